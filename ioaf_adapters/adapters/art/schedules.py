@@ -1,0 +1,78 @@
+"""Which samples an ART attack is working on. It does not say, but its loops have a fixed order."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from ...tracing.call import Method
+from ...tracing.recorder import Recorder
+
+
+class Schedule:
+    """Opens a run of the recorder for each batch and restart. This one knows of none."""
+
+    def __init__(self, attack: Any, recorder: Recorder, samples: Tensor, method: Method) -> None:
+        self._attack = attack
+        self._recorder = recorder
+        self._samples = samples
+        self._method = method
+        self._batches: Iterator[Tensor] = iter(())
+        self._batch: Tensor | None = None
+
+    def before_gradient(self) -> None:
+        pass
+
+    def before_prediction(self, rows: int) -> None:
+        pass
+
+    def after_prediction(self, scores: Tensor) -> None:
+        pass
+
+    def _open(self) -> None:
+        self.close()
+        self._batch = next(self._batches, self._samples)
+        self._recorder.open_run(self._batch, self._method)
+
+    def close(self) -> None:
+        if self._batch is not None:
+            self._recorder.close_run()
+            self._batch = None
+
+
+class FixedSteps(Schedule):
+    """PGD goes batch, restart, step. FGM goes restart, batch."""
+
+    def __init__(self, attack: Any, recorder: Recorder, samples: Tensor, method: Method) -> None:
+        super().__init__(attack, recorder, samples, method)
+        batches, restarts = samples.split(attack.batch_size), max(1, attack.num_random_init)
+        if hasattr(attack, "max_iter"):
+            self._batches = (batch for batch in batches for _ in range(restarts))
+        else:
+            self._batches = iter(batches * restarts)
+        self._steps = 0
+
+    def before_gradient(self) -> None:
+        if not self._steps % getattr(self._attack, "max_iter", 1):
+            self._open()
+        self._steps += 1
+
+    def before_prediction(self, rows: int) -> None:
+        if self._batch is not None and rows != len(self._batch):
+            self.close()
+
+
+class UnbrokenBatches(Schedule):
+    """APGD predicts all, then attacks the unbroken in batches, and predicts each batch's end."""
+
+    def before_gradient(self) -> None:
+        if self._batch is None:
+            self._open()
+
+    def after_prediction(self, scores: Tensor) -> None:
+        goal = self._recorder.goal
+        if self._batch is not None:
+            self.close()
+        elif goal is not None and len(scores) == len(self._samples):
+            unbroken = ~goal.select(self._samples).met_by(scores.argmax(1))
+            self._batches = iter(self._samples[unbroken].split(self._attack.batch_size))

@@ -1,0 +1,210 @@
+"""AutoAttack, as `autoattack` and as `pyautoattack`. Each member holds its own model and eps."""
+
+from dataclasses import replace
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..report.data import Scalar
+from ..tracing import losses
+from ..tracing.call import Call, Method, Rerun, Visit, stepping
+from ..tracing.goal import Goal
+from ..tracing.model import Model
+from ..tracing.threat import Threat, per_row
+from . import reading
+from .hooks import Attribute, Entry, Hook, Invocation, NotCovered, Steps, Tap
+from .watch import StandIn, Watch, visiting
+
+_MEMBERS = {
+    "apgd-ce": "apgd",
+    "apgd-dlr": "apgd",
+    "apgd-t": "apgd_targeted",
+    "fab": "fab",
+    "fab-t": "fab",
+    "square": "square",
+}
+_LOSSES = {"ce": losses.CROSS_ENTROPY, "dlr": losses.DLR, "dlr-targeted": losses.targeted_dlr()}
+
+
+def hooks(module: ModuleType) -> list[Hook]:
+    part = module.__name__.rpartition(".")[2]
+    if part == "autoattack":
+        return [Entry(module.AutoAttack, "run_standard_evaluation", _describe_ensemble, _inputs)]
+    if part == "autopgd_base":
+        member, model = module.APGDAttack, "model"
+    else:
+        member, model = module.SquareAttack if part == "square" else module.FABAttack_PT, "predict"
+    # FAB's loops are in a base class that it shares with its TensorFlow twin.
+    loops = next(cls for cls in member.__mro__ if "perturb" in vars(cls))
+    return [
+        Entry(loops, "perturb", _describe_member, _inputs),
+        Tap(loops, "attack_single_run", _restart),
+        Attribute(member, model, _tapped),
+    ]
+
+
+def _inputs(invocation: Invocation) -> Any:
+    return invocation.argument(1)
+
+
+class _Watch(Watch):
+    def observe(self, points: Any, output: Any, step: bool) -> None:
+        """Outside their runs, members query only clean inputs and results."""
+        if self.recorder.in_run or self.recorder.goal is None:
+            super().observe(points, output, step)
+
+    def returned(self, result: Any) -> list[Tensor]:
+        return super().returned(result[0] if isinstance(result, tuple) else result)
+
+
+def _tapped(watch: _Watch, _: Any, model: Any) -> Any:
+    return StandIn(model, watch.query) if model is watch.recorder.call.model.source else model
+
+
+def _restart(watch: _Watch, invocation: Invocation) -> Steps:
+    member, clean, labels = (invocation.argument(position) for position in range(3))
+    method = None
+    # L1 APGD first runs in larger balls. Only its last stretch has to converge.
+    if _is_apgd(member) and member.eps <= watch.recorder.call.threat.largest_eps:
+        method = _method(member, member.loss)
+        if member.loss == "dlr-targeted":
+            method = replace(method, loss=losses.targeted_dlr(member.y_target))
+    with watch.run(watch.recorder.locate(clean, labels), method):
+        yield
+
+
+def _is_apgd(member: Any) -> bool:
+    return hasattr(member, "eot_iter")
+
+
+def _model(member: Any) -> Any:
+    return member.model if _is_apgd(member) else member.predict
+
+
+def _eps(member: Any) -> float:
+    return float(member.eps_orig if getattr(member, "use_largereps", False) else member.eps)
+
+
+def _steps(member: Any) -> int:
+    return member.n_iter_orig if member.use_largereps else member.n_iter
+
+
+def _settings(member: Any) -> dict[str, Scalar]:
+    changed_by_runs = {"n_iter": _steps(member), "eps": _eps(member)} if _is_apgd(member) else {}
+    return reading.settings_of(member) | changed_by_runs
+
+
+def _describe_ensemble(invocation: Invocation) -> Watch:
+    ensemble, given = invocation.args[0], invocation.by_name()
+    if given.get("state_path") is not None and given["state_path"].exists():
+        raise NotCovered("it resumes from state_path, so it returns only part of its results")
+    names = list(ensemble.attacks_to_run or ())
+    if not names or not set(names) <= set(_MEMBERS):
+        raise NotCovered(f"its list of attacks is {names}")
+    members = [getattr(ensemble, _MEMBERS[name]) for name in names]
+    if getattr(ensemble, "is_tf_model", False):
+        raise NotCovered("TensorFlow models are not covered")
+    if any(_model(member) is not ensemble.model for member in members):
+        raise NotCovered("its members attack another model than the ensemble's")
+    settings: dict[str, Scalar] = {"version": ensemble.version, "attacks": ", ".join(names)}
+    methods = []
+    for name, member in zip(names, members, strict=True):
+        loss = name.removeprefix("apgd-").replace("t", "dlr-targeted")
+        methods.append(_method(member, loss))
+        settings |= {
+            f"{_MEMBERS[name]}.{key}": value
+            for key, value in _settings(member).items()
+            if key not in ("loss", "targeted")  # the ensemble sets these as it goes
+        }
+    batch_size = given.get("bs", given.get("batch_size"))
+    model = Model(ensemble.model, ensemble.model, torch.device(ensemble.device), batch_size)
+    return _watch(invocation, members, model, settings, methods)
+
+
+def _describe_member(invocation: Invocation) -> Watch:
+    member = invocation.args[0]
+    if not _is_apgd(member):
+        raise NotCovered("on its own, it is not a fixed-budget gradient attack")
+    if member.is_tf_model:
+        raise NotCovered("TensorFlow models are not covered")
+    device = member.device and torch.device(member.device)
+    model = Model(lambda points: _model(member)(points.float()), _model(member), device)
+    return _watch(invocation, [member], model, _settings(member), [_method(member, member.loss)])
+
+
+def _watch(
+    invocation: Invocation,
+    members: list[Any],
+    model: Model,
+    settings: dict[str, Scalar],
+    methods: list[Method],
+) -> Watch:
+    attack, labels = invocation.args[0], invocation.argument(2)
+    clean = reading.inputs(_inputs(invocation))
+    return _Watch(
+        Call(
+            attack=type(attack).__name__,
+            settings=settings,
+            model=model,
+            threat=Threat(clean, reading.order(members[0].norm), max(map(_eps, members)), 0.0, 1.0),
+            goal=None if labels is None else Goal(reading.labels(labels)),
+            labels_predicted=labels is None,
+            methods=tuple(methods),
+            advice=_advice(in_ensemble=attack is not members[0]),
+        )
+    )
+
+
+def _method(member: Any, loss: str) -> Method:
+    if not _is_apgd(member):
+        is_square = hasattr(member, "n_queries")
+        return Method("black_box") if is_square else Method("minimum_norm", losses.MARGIN)
+    own = _LOSSES.get(loss, losses.UNKNOWN)
+    return Method(stepping(_steps(member)), own, _rerun(member, loss), averaged=member.eot_iter)
+
+
+class _NoLog:
+    """AutoAttack's own logger appends to the user's log file."""
+
+    def __getattr__(self, _: str) -> Any:
+        return lambda *args, **kwargs: None
+
+
+def _rerun(member: Any, loss: str) -> Rerun:
+    def rerun(threat: Threat, goal: Goal, visit: Visit) -> Tensor:
+        def attack_single_run(clean: Tensor, labels: Tensor) -> Any:
+            noise = 2 * torch.rand_like(clean) - 1
+            start = clean + _eps(member) * noise / per_row(threat.length(noise), noise)
+            return type(member).attack_single_run(copy, clean, labels, x_init=start)
+
+        copy = reading.twin(
+            member,
+            model=visiting(member.model, visit),
+            loss=loss,
+            eps=threat.eps,
+            n_iter=_steps(member),
+            n_restarts=1,
+            use_largereps=False,
+            logger=_NoLog(),
+            attack_single_run=attack_single_run,
+        )
+        return copy.perturb(threat.clean, goal.labels)
+
+    return rerun
+
+
+def _advice(in_ensemble: bool) -> dict[str, str]:
+    if in_ensemble:
+        loss, eot = 'include "apgd-dlr" or "apgd-t" in the attacks', 'pass version="rand"'
+        steps = "raise apgd.n_iter and apgd_targeted.n_iter on the AutoAttack object"
+    else:
+        loss, eot, steps = 'pass loss="dlr"', "raise eot_iter=", "raise n_iter="
+    return {
+        "I1": f"In AutoAttack, {loss}.",
+        "I2": f"In AutoAttack, {eot}.",
+        "I4": f"In AutoAttack, {steps}.",
+        "I5": "In AutoAttack, pass the defended model as the first argument.",
+        "I6": f"In AutoAttack, {loss}, or {steps}.",
+    }

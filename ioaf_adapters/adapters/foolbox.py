@@ -1,0 +1,152 @@
+"""Foolbox: the attack gets a stand-in for its `Model`, so we see inputs before preprocessing."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor
+
+from ..tracing import losses
+from ..tracing.call import Call, Method, Visit, stepping
+from ..tracing.goal import Goal
+from ..tracing.model import Model
+from ..tracing.threat import Threat
+from . import reading
+from .hooks import Entry, Hook, Invocation, NotCovered, Steps
+from .watch import StandIn, Watch, visiting
+
+_ADVICE = {
+    "I1": "In Foolbox, override the attack's get_loss_fn() with a margin loss.",
+    "I2": "In Foolbox, wrap the model in ExpectationOverTransformationWrapper(model, n_steps=16).",
+    "I4": "In Foolbox, raise steps= and tune rel_stepsize=.",
+    "I5": "In Foolbox, pass the defended model as model=.",
+    "I6": "In Foolbox, raise steps= or rel_stepsize=, or override get_loss_fn().",
+}
+
+
+def hooks(foolbox: ModuleType) -> list[Hook]:
+    base = foolbox.attacks.base.Attack
+    return [
+        Entry(base, "__call__", _describe_call, _inputs),
+        Entry(base, "run", _describe_run, _inputs, nested=_restart),
+    ]
+
+
+def _raw(tensor: Any) -> Any:
+    return getattr(tensor, "raw", tensor)
+
+
+def _inputs(invocation: Invocation) -> Any:
+    return _raw(invocation.argument(2))
+
+
+class _Watch(Watch):
+    """`__call__` runs the attack once for each epsilon, and `Repeated` goes round them again."""
+
+    runs = 0
+
+    def observe(self, points: Any, output: Any, step: bool) -> None:
+        super().observe(_raw(points), _raw(output), step)
+
+    def returned(self, result: Any) -> list[Tensor]:
+        clipped = result[1] if isinstance(result, tuple) else result
+        return [
+            _raw(each).detach() for each in (clipped if isinstance(clipped, list) else [clipped])
+        ]
+
+
+def _restart(watch: _Watch, _: Invocation) -> Steps:
+    if watch.recorder.in_run:
+        yield
+        return
+    watch.part = watch.runs % len(watch.calls)
+    watch.runs += 1
+    with watch.run(None, watch.recorder.call.methods[0]):
+        yield
+
+
+def _describe_call(invocation: Invocation) -> Watch:
+    epsilons = invocation.kwargs.get("epsilons")
+    if isinstance(epsilons, Iterable) and not hasattr(epsilons, "__len__"):
+        raise NotCovered("epsilons= is an iterator, which can be read only once")
+    return _describe(invocation, list(epsilons) if isinstance(epsilons, Iterable) else [epsilons])
+
+
+def _describe_run(invocation: Invocation) -> Watch:
+    return _describe(invocation, [invocation.kwargs.get("epsilon")])
+
+
+def _describe(invocation: Invocation, epsilons: list[Any]) -> Watch:
+    import foolbox
+
+    attack, model = invocation.args[0], invocation.argument(1)
+    settings = {}
+    if isinstance(attack, foolbox.attacks.base.Repeated):
+        attack, settings = attack.attack, {"times": attack.times}
+    method = _method(attack, model)
+    clean = reading.inputs(_inputs(invocation))
+    goal = _goal(invocation.argument(3))
+    p = reading.order(attack.distance.p)
+    low, high = map(float, model.bounds)
+    calls = [
+        Call(
+            attack=type(attack).__name__,
+            settings=reading.settings_of(attack) | settings | {"epsilon": float(eps)},
+            model=Model(model, model),
+            threat=Threat(clean, p, float(eps), low, high),
+            goal=goal,
+            methods=(replace(method, rerun=_rerun(attack, model, float(eps))),),
+            advice=_ADVICE,
+        )
+        for eps in epsilons
+    ]
+    watch = _Watch(*calls)
+    invocation.replace(1, StandIn(model, watch.query))
+    return watch
+
+
+def _goal(criterion: Any) -> Goal:
+    from foolbox import criteria
+
+    if not isinstance(criterion, criteria.Criterion):
+        return Goal(reading.labels(_raw(criterion)))
+    if reading.is_stock(criterion, "__call__", "foolbox"):
+        if isinstance(criterion, criteria.Misclassification):
+            return Goal(reading.labels(_raw(criterion.labels)))
+        if isinstance(criterion, criteria.TargetedMisclassification):
+            return Goal(reading.labels(_raw(criterion.target_classes)), targeted=True)
+    raise NotCovered(f"the criterion {type(criterion).__name__} has its own idea of success")
+
+
+def _method(attack: Any, model: Any) -> Method:
+    import eagerpy
+    from foolbox.attacks.gradient_descent_base import BaseGradientDescent
+
+    if not isinstance(attack, BaseGradientDescent):
+        raise NotCovered("it is not a fixed-budget gradient attack")
+    if all(reading.is_stock(attack, name, "foolbox") for name in ("get_loss_fn", "value_and_grad")):
+        return Method(stepping(attack.steps), losses.CROSS_ENTROPY)
+
+    def gradient(points: Tensor, goal: Goal) -> Tensor:
+        loss = attack.get_loss_fn(model, eagerpy.astensor(goal.labels))
+        return attack.value_and_grad(loss, eagerpy.astensor(points))[1].raw
+
+    return Method(stepping(attack.steps), replace(losses.UNKNOWN, gradient=gradient))
+
+
+def _rerun(attack: Any, model: Any, eps: float) -> Any:
+    def rerun(threat: Threat, goal: Goal, visit: Visit) -> Tensor:
+        from foolbox import criteria
+
+        copy = reading.twin(attack, get_random_start=lambda x, _: attack.get_random_start(x, eps))
+        if attack.abs_stepsize is not None:
+            copy.abs_stepsize = attack.abs_stepsize * threat.eps / eps
+        criterion = (
+            criteria.TargetedMisclassification if goal.targeted else criteria.Misclassification
+        )
+        return copy.run(
+            visiting(model, visit), threat.clean, criterion(goal.labels), epsilon=threat.eps
+        )
+
+    return rerun

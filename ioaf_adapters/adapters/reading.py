@@ -1,0 +1,100 @@
+"""Helpers for reading an attack object."""
+
+import inspect
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from ..report.data import Scalar
+from ..tracing.model import as_tensor
+from ..tracing.threat import Bound
+from .hooks import NotCovered
+
+T = TypeVar("T")
+
+# They change from call to call, or do not change the attack.
+_INCIDENTAL = frozenset({"seed", "verbose", "device", "batch_size", "sanity_checks"})
+
+
+def plain(values: Mapping[str, Any]) -> dict[str, Scalar]:
+    """The settings that are single values, as JSON can hold them."""
+    found: dict[str, Scalar] = {}
+    for name, value in values.items():
+        if isinstance(value, np.generic | np.ndarray | Tensor) and value.ndim == 0:
+            value = value.item()
+        if name not in _INCIDENTAL and isinstance(value, bool | int | float | str):
+            finite = not isinstance(value, float) or math.isfinite(value)
+            found[name] = value if finite else str(value)
+    return found
+
+
+def settings_of(attack: object) -> dict[str, Scalar]:
+    """The current values of the attack's constructor arguments."""
+    constructors = (vars(cls).get("__init__") for cls in type(attack).__mro__)
+    codes = (each.__code__ for each in constructors if inspect.isfunction(each))
+    names = [
+        name
+        for code in codes
+        for name in code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
+    ]
+    return plain({name: vars(attack).get(name, vars(attack).get(f"_{name}")) for name in names})
+
+
+def twin(original: T, **changes: Any) -> T:
+    """A shallow copy made past `__getstate__` and `__setattr__`, which here have side effects."""
+    copy = object.__new__(type(original))
+    vars(copy).update(vars(original), **changes)
+    return copy
+
+
+def known_as(attack: object, package: str, table: Mapping[str, T]) -> T | None:
+    """The table's row for the attack's class, or for its nearest ancestor in the library."""
+    for cls in type(attack).__mro__:
+        if cls.__module__.partition(".")[0] == package and cls.__name__ in table:
+            return table[cls.__name__]
+    return None
+
+
+def is_stock(item: object, method: str, package: str) -> bool:
+    """Whether the library's own code, and not the user's, answers to this method."""
+    owner = next(cls for cls in type(item).__mro__ if method in vars(cls))
+    return method not in vars(item) and owner.__module__.partition(".")[0] == package
+
+
+def order(norm: Any) -> float:
+    """The p of a norm, however a library spells it."""
+    p = float(norm.removeprefix("L") if isinstance(norm, str) else norm)
+    if p < 1:
+        raise NotCovered(f"the norm L{p:g} is not covered")
+    return p
+
+
+def bound(value: Any, clean: Tensor, absent: float = math.nan) -> Bound:
+    """A radius or an edge of the box, as a number or as a tensor that fits `clean`."""
+    if value is None:
+        return absent
+    if isinstance(value, numbers.Real):
+        return float(value)
+    return as_tensor(value).to(clean).expand_as(clean)
+
+
+def inputs(values: Any) -> Tensor:
+    """A private copy of the clean inputs."""
+    if not isinstance(values, Tensor) or not values.is_floating_point():
+        kind = values.dtype if isinstance(values, Tensor) else type(values).__name__
+        raise NotCovered(f"only floating-point PyTorch inputs are covered, not {kind}")
+    return values.detach().clone()
+
+
+def labels(values: Any) -> Tensor:
+    """Class indices, from indices or from one row of weights per sample."""
+    found = as_tensor(values)
+    return (
+        found.float().argmax(1)
+        if found.ndim == 2 and found.shape[1] > 1
+        else found.flatten().long()
+    )

@@ -1,0 +1,58 @@
+"""The `ioaf` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from ..report import Report, ReportError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        options.command(options)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (ReportError, OSError, ModuleNotFoundError) as error:
+        print(f"ioaf: {_explain(error)}", file=sys.stderr)
+        return 2
+    return 0
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ioaf", description="Tells whether a robust accuracy can be believed."
+    )
+    parser.add_argument("--version", action="version", version=f"ioaf-adapters {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    demo = commands.add_parser("demo", help="attack small MNIST models and show the report")
+    demo.add_argument("-o", "--output", metavar="FILE", help="also save the report as JSON")
+    demo.set_defaults(command=_demo)
+
+    report = commands.add_parser("report", help="show saved reports")
+    report.add_argument("files", nargs="+", metavar="FILE")
+    report.set_defaults(command=_report)
+    return parser
+
+
+def _demo(options: argparse.Namespace) -> None:
+    from . import demo  # imports torch
+
+    report = demo.run()
+    if options.output:
+        report.save(options.output)
+
+
+def _report(options: argparse.Namespace) -> None:
+    reports = [Report.load(file) for file in options.files]
+    Report(evaluation for report in reports for evaluation in report.evaluations).show()

@@ -1,0 +1,147 @@
+"""Measures one finished call and adds it to its evaluation. Run it in isolation."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..tracing.anatomy import Anatomy
+from ..tracing.best_point import Choice, Outcome, is_random
+from ..tracing.call import Call, Family
+from ..tracing.goal import Goal
+from ..tracing.model import Model
+from ..tracing.recorder import Recorder
+from . import path, setup
+from .count import Count, describe_error
+from .gradients import unavailable_gradients
+from .stability import unstable_predictions
+from .tally import Probes, Tally
+from .unconstrained import unconstrained_failure
+
+_GRADIENT_FAMILIES: set[Family] = {"iterative", "single_step", "minimum_norm"}
+
+
+def not_applicable(call: Call, has_target: bool) -> dict[str, str]:
+    """The indicators that make no sense for this attack, each with the reason."""
+    families = {method.family for method in call.methods}
+    reasons = {} if has_target else {"I5": "no target was given"}
+    if not families & _GRADIENT_FAMILIES:
+        reasons |= dict.fromkeys(("I1", "I4", "I6"), "the attack follows no gradient")
+    elif "minimum_norm" in families and "iterative" not in families:
+        reasons |= dict.fromkeys(("I4", "I6"), "the attack minimises the norm and has no bound")
+    elif "iterative" not in families:
+        reasons |= dict.fromkeys(("I4", "I6"), "the attack takes a single step")
+    elif call.threat.largest_eps == 0:
+        reasons |= dict.fromkeys(("I4", "I6"), "eps is 0")
+    return reasons
+
+
+def measure(
+    tally: Tally, recorder: Recorder, returned: Tensor, target: Model | None, anatomy: Anatomy
+) -> Outcome:
+    """Choose the best points, and add the accuracies, I3, I4 and I5 to the tally."""
+    call = recorder.call
+    if recorder.goal is None:
+        raise ValueError("the attack's labels were not seen")
+    if tally.random_model is None:
+        models = [call.model] if target is None else [call.model, target]
+        tally.random_model = any(is_random(model, call.threat.clean) for model in models)
+    choice = Choice(recorder, returned, target)
+    draws = tally.thresholds.fresh_draws
+    outcome = choice.on_fresh_draws(draws) if tally.random_model else choice.on_one_pass()
+    counts = {
+        "I3": path.silent_success(recorder, outcome),
+        "I4": path.incomplete_optimisation(recorder, outcome, tally.thresholds.convergence_limit),
+        "I5": path.transfer_failure(outcome),
+    }
+    tally.faults.update(setup.faults(call.threat, returned, anatomy))
+    for code, count in counts.items():
+        tally.counts[code].add(count)
+    tally.targeted = recorder.goal.targeted
+    tally.calls += 1
+    tally.samples += len(returned)
+    tally.correct += float(outcome.correct.sum())
+    tally.broken_as_returned += float(outcome.broken_as_returned.sum())
+    tally.broken_at_best += float(outcome.broken_at_best.sum())
+    tally.queries += recorder.queries
+    tally.unmatched += recorder.unmatched
+    return outcome
+
+
+def probe(
+    tally: Tally, recorder: Recorder, outcome: Outcome, target: Model | None
+) -> list[Exception]:
+    """Run I1, I2 and I6 until the evaluation has had its share of samples. Returns our errors."""
+    correct = outcome.correct > 0.5
+    pool, probes = correct & outcome.unbroken, tally.on_unbroken
+    if not pool.any():
+        if probes.samples:
+            return []
+        pool, probes = correct if correct.any() else ~correct, tally.on_others
+    samples = pool.nonzero()[: max(0, tally.thresholds.probe_samples - probes.samples), 0]
+    if not len(samples):
+        return []
+    assert recorder.goal is not None
+    call = recorder.call
+    threat, goal = call.threat.select(samples), recorder.goal.select(samples)
+    standing = samples[outcome.unbroken[samples]]
+    tests: dict[str, Callable[[], Count]] = {
+        "I1": lambda: _gradients(call, samples, goal, had_gradients=recorder.steps > 0),
+        "I2": lambda: unstable_predictions(
+            call.model, threat, goal, tally.thresholds, "I1" not in tally.not_applicable
+        ),
+        "I6": lambda: _unconstrained(recorder, target, standing, len(samples)),
+    }
+    probes.samples += len(samples)
+    errors = (
+        _attempt(probes, code, test)
+        for code, test in tests.items()
+        if code not in tally.not_applicable
+    )
+    return [error for error in errors if error]
+
+
+def autopsy(tally: Tally, recorder: Recorder) -> None:
+    """After the library raised: was it for want of a gradient?"""
+    call, probes = recorder.call, tally.on_others
+    if probes.samples or "I1" in tally.not_applicable:
+        return
+    samples = torch.arange(min(len(call.threat.clean), tally.thresholds.probe_samples))
+
+    def test() -> Count:
+        predicted = call.model.scores(call.threat.select(samples).clean).argmax(1)
+        goal = recorder.goal.select(samples) if recorder.goal else Goal(predicted)
+        return _gradients(call, samples, goal, had_gradients=False)
+
+    probes.samples += len(samples)
+    _attempt(probes, "I1", test)
+
+
+def _attempt(probes: Probes, code: str, test: Callable[[], Count]) -> Exception | None:
+    try:
+        probes.counts[code].add(test())
+    except Exception as error:
+        probes.counts[code].add(Count(gap=f"the probe raised {describe_error(error)}"))
+        return error
+    return None
+
+
+def _gradients(call: Call, samples: Tensor, goal: Goal, had_gradients: bool) -> Count:
+    losses = list(dict.fromkeys(method.loss for method in call.methods if method.loss))
+    threat = call.threat.select(samples)
+    return unavailable_gradients(call.model, threat, goal, losses, had_gradients)
+
+
+def _unconstrained(recorder: Recorder, target: Model | None, standing: Tensor, of: int) -> Count:
+    if not len(standing):
+        return Count(0, of, note="the attack broke these samples even within its bound")
+    call = recorder.call
+    reruns = [
+        method.rerun for method in call.methods if method.family == "iterative" and method.rerun
+    ]
+    if not reruns:
+        return Count(gap="this attack cannot be rerun with its bound lifted")
+    assert recorder.goal is not None
+    threat, goal = call.threat.select(standing), recorder.goal.select(standing)
+    failures = unconstrained_failure(target or call.model, threat, goal, reruns, call.threat.span)
+    return Count(failures.count, of)

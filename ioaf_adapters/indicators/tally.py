@@ -1,0 +1,165 @@
+"""An evaluation's running totals, whose size does not grow with its calls, and its verdict."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+
+from ..report.data import (
+    INDICATORS,
+    Accuracy,
+    Evaluation,
+    Finding,
+    Indicator,
+    Scalar,
+    Status,
+    Verdict,
+)
+from . import setup
+from .count import Count
+from .thresholds import Thresholds
+
+PROBED = ("I1", "I2", "I6")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Heading:
+    """What is known of an evaluation before anything is measured."""
+
+    library: str
+    library_version: str | None
+    attack: str
+    site: str
+    norm: str | None = None
+    eps: float | None = None
+    on_target: bool = False
+    loss: str | None = None
+    settings: dict[str, Scalar] = field(default_factory=dict)
+
+
+@dataclass
+class Probes:
+    """I1, I2 and I6 on one kind of samples."""
+
+    samples: int = 0
+    counts: defaultdict[str, Count] = field(default_factory=lambda: defaultdict(Count))
+
+
+@dataclass
+class Tally:
+    heading: Heading
+    thresholds: Thresholds
+    advice: Mapping[str, str] = field(default_factory=dict)
+    not_applicable: Mapping[str, str] = field(default_factory=dict)
+    targeted: bool = False
+    random_model: bool | None = None
+    calls: int = 0
+    fixed_calls: int = 0
+    samples: int = 0
+    correct: float = 0
+    broken_as_returned: float = 0
+    broken_at_best: float = 0
+    queries: int = 0
+    unmatched: int = 0
+    counts: defaultdict[str, Count] = field(default_factory=lambda: defaultdict(Count))
+    on_unbroken: Probes = field(default_factory=Probes)
+    on_others: Probes = field(default_factory=Probes)  # count only if no sample is left unbroken
+    faults: Counter[str] = field(default_factory=Counter)
+    findings: dict[str, str] = field(default_factory=dict)
+    skipped_samples: int = 0
+    skipped_because: str | None = None
+
+    def skip(self, samples: int, code: str, reason: str) -> None:
+        """Note a call that was not measured."""
+        self.calls += 1
+        self.skipped_samples += samples
+        self.skipped_because = self.skipped_because or reason
+        self.findings.setdefault(code, reason)
+
+    def evaluation(self) -> Evaluation:
+        indicators = {code: self._indicator(code) for code in INDICATORS}
+        indicators["I2"] = self._explain_instability(indicators["I2"])
+        if indicators["I2"].status == "triggered" and "I4" not in self.not_applicable:
+            distrust = "not to be trusted while I2 is triggered: the loss curve is noisy"
+            indicators["I4"] = replace(
+                indicators["I4"],
+                reason=indicators["I4"].reason or distrust,
+                details={"trusted": False},
+            )
+        verdict = self._verdict({indicator.status for indicator in indicators.values()})
+        return Evaluation(
+            **asdict(self.heading),
+            samples=self.samples or self.skipped_samples,
+            accuracy=self._accuracy(),
+            indicators=indicators,
+            findings=self._findings(),
+            verdict=verdict,
+            reason=self._unchecked_because(indicators) if verdict == "not_checked" else None,
+            calls=self.calls,
+            targeted=self.targeted,
+            random_model=self.random_model,
+            fixed=self.fixed_calls == self.calls > 0,
+            queries=self.queries,
+            unmatched=self.unmatched,
+            thresholds=asdict(self.thresholds),
+        )
+
+    def _accuracy(self) -> Accuracy:
+        if not self.samples:
+            return Accuracy()
+        standing = (
+            self.correct,
+            self.samples - self.broken_as_returned,
+            self.samples - self.broken_at_best,
+        )
+        return Accuracy(*(min(1.0, max(0.0, each / self.samples)) for each in standing))
+
+    def _indicator(self, code: str) -> Indicator:
+        if code in self.not_applicable:
+            return Indicator("not_applicable", reason=self.not_applicable[code])
+        probes = self.on_unbroken if self.on_unbroken.samples else self.on_others
+        total = self.counts.get(code) or probes.counts.get(code)
+        if total is None:
+            return Indicator("not_measured", reason=self.skipped_because or "probes=False")
+        details: dict[str, Scalar] = dict(total.parts)
+        allowed = self.thresholds.convergence_share * total.of if code == "I4" else 0
+        if total.count > allowed:
+            advice = self.advice.get(code)
+            if code == "I3":
+                advice = _FIXED if self.fixed_calls else "fix=True returns it."
+            return Indicator("triggered", total.count, total.of, total.note, advice, details)
+        gap = total.gap or (None if code in PROBED else self.skipped_because)
+        status: Status = "not_measured" if gap else "clear"
+        return Indicator(status, total.count, total.of, gap or total.note, None, details)
+
+    def _explain_instability(self, indicator: Indicator) -> Indicator:
+        if indicator.status == "triggered":
+            tests = ", ".join(f"{name} test: {count}" for name, count in indicator.details.items())
+            kind = "random" if self.random_model else "deterministic"
+            indicator = replace(indicator, reason=f"the model is {kind} ({tests})")
+        return replace(indicator, details=indicator.details | {"random": self.random_model})
+
+    def _findings(self) -> list[Finding]:
+        messages = {
+            code: setup.MESSAGES[code].format(count=count, samples=self.samples)
+            for code, count in self.faults.items()
+            if count
+        }
+        if self.samples and self.skipped_samples:
+            messages["partial"] = f"The figures leave out {self.skipped_samples} further samples."
+        return [Finding(code, message) for code, message in (messages | self.findings).items()]
+
+    def _verdict(self, statuses: set[Status]) -> Verdict:
+        if any(self.faults.values()):
+            return "invalid"
+        if "triggered" in statuses:
+            return "unreliable"
+        return "not_checked" if "not_measured" in statuses else "no_known_failure"
+
+    def _unchecked_because(self, indicators: dict[str, Indicator]) -> str:
+        missing = [code for code, each in indicators.items() if each.status == "not_measured"]
+        return (
+            self.skipped_because or f"nothing triggered, but {', '.join(missing)} went unmeasured"
+        )
+
+
+_FIXED = "Done: your program received these points."

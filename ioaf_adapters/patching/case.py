@@ -1,0 +1,202 @@
+"""One outermost attack call, from its description to its place in the report."""
+
+import importlib
+import math
+import sys
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from ..adapters.hooks import Entry, Invocation, NotCovered
+from ..adapters.watch import Watch
+from ..indicators import assessment
+from ..indicators.count import describe_error
+from ..indicators.path import decrement
+from ..indicators.tally import Heading, Tally
+from ..tracing.anatomy import dissect
+from ..tracing.call import Call
+from ..tracing.isolation import isolated
+from ..tracing.model import Model
+from ..tracing.recorder import Recorder
+from .identity import Fingerprint, build_of, call_site
+from .libraries import Library, Package
+from .options import Options
+from .session import LOCK, Session
+from .target import target_model
+
+_TRAINING = (
+    "the model's weights change from call to call, as in a training loop, so these attacks are "
+    "neither checked nor fixed. To evaluate checkpoints, give each its own ioaf.audit() block"
+)
+
+
+@dataclass(frozen=True)
+class Origin:
+    library: Library
+    package: Package
+
+
+class Case:
+    """Its methods may raise; the wrapper decides what that means for the user."""
+
+    def __init__(self, origin: Origin, session: Session, options: Options) -> None:
+        self.options = options
+        self.errors: list[Exception] = []
+        self.watch = Watch()  # deaf until `open` succeeds
+        self._origin = origin
+        self._session = session
+        self._site = call_site(origin.package.name)
+        self._attack = "unknown"
+        self._samples = 0
+        self._tallies: list[Tally] = []
+
+    def open(self, entry: Entry, invocation: Invocation) -> None:
+        """Describe the call and start recording, unless it is to run untouched."""
+        is_method = isinstance(entry.owner, type)
+        self._attack = type(invocation.args[0]).__name__ if is_method else entry.name
+        self._samples = len(entry.inputs(invocation))
+        if not self._samples:
+            return
+        try:
+            watch = entry.describe(invocation)
+        except NotCovered as reason:
+            self._skip("not-covered", str(reason))
+            return
+        if not watch.calls:
+            return
+        self._sources = (watch.calls[0].model.source, self.options.target)
+        self._anatomy = dissect(self._sources)
+        self._weights = Fingerprint.of(self._anatomy.weights())
+        if not self._in_training(watch.calls[0]):
+            self._targets = [self._target(call) for call in watch.calls]
+            watch.recorders = list(map(self._recorder, watch.calls, self._targets))
+            self.watch = watch
+
+    def close(self, result: Any) -> Any:
+        """Measure the call, and return what the user is to get."""
+        watch, options = self.watch, self.options
+        if not watch.recorders:
+            return result
+        fixes = []
+        with LOCK:
+            self._tallies = self._find_tallies()
+            if watch.error:
+                raise watch.error
+            parts = zip(watch.recorders, watch.returned(result), self._targets, strict=True)
+            for tally, (recorder, returned, target) in zip(self._tallies, parts, strict=True):
+                recorder.finish()
+                with isolated(self._anatomy, self._session.next_seed()):
+                    outcome = assessment.measure(tally, recorder, returned, target, self._anatomy)
+                    if options.probes:
+                        self.errors += assessment.probe(tally, recorder, outcome, target)
+                fixes.append(outcome.fix)
+            tallies, self._tallies = self._tallies, []
+            if self.errors or not options.fix or self._anatomy.mixes_rows():
+                return result
+            if any(fix.changed.any() for fix in fixes):
+                result = importlib.import_module(self._origin.library.patch).write_back(
+                    result, fixes
+                )
+            for tally in tallies:
+                tally.fixed_calls += 1
+        return result
+
+    def mourn(self, error: Exception) -> None:
+        """The library raised. Say so, and whether it was for want of a gradient."""
+        if not self.watch.recorders:
+            return
+        with LOCK:
+            for tally, recorder in zip(self._find_tallies(), self.watch.recorders, strict=True):
+                tally.skip(
+                    self._samples, "attack-raised", f"the attack raised {describe_error(error)}"
+                )
+                if self.options.probes:
+                    with isolated(self._anatomy, self._session.next_seed()):
+                        assessment.autopsy(tally, recorder)
+
+    def fail(self, error: Exception) -> None:
+        """We raised. The call is listed as unchecked."""
+        self.errors.append(error)
+        self._skip("not-measured", f"measuring this call raised {describe_error(error)}")
+
+    def _skip(self, code: str, reason: str) -> Tally:
+        heading = self._heading()
+        with LOCK:
+            key = (self._site.path, self._site.line, heading.library, heading.attack, code)
+            make = partial(Tally, heading, self.options.thresholds)
+            tallies = self._tallies or [self._session.tally(key, make)]
+            for tally in tallies:
+                tally.skip(self._samples, code, reason)
+        return tallies[0]
+
+    def _in_training(self, call: Call) -> bool:
+        inputs = Fingerprint.of([call.threat.clean]).digest
+        with LOCK:
+            # Not by settings: a training schedule may change eps at each call.
+            place = (self._site.route, self._attack)
+            self._loop = self._session.trainings.advance(
+                place, self._anatomy, self._weights, inputs
+            )
+            if not self._loop.training:
+                return False
+            while self._loop.evaluations:
+                self._session.forget(self._loop.evaluations.pop())
+            if self._skip("training-loop", _TRAINING).calls == 1:
+                print(f"ioaf: {self._site}: {_TRAINING}.", file=sys.stderr)
+        return True
+
+    def _target(self, call: Call) -> Model | None:
+        target = self.options.target
+        return None if target is None else target_model(target, dissect(target), call)
+
+    def _recorder(self, call: Call, target: Model | None) -> Recorder:
+        judge = target or (call.model if call.rescore else None)
+        progress = partial(decrement, window=self.options.thresholds.convergence_window)
+        return Recorder(call, judge and self._unnoticed(judge), self.options.reject, progress)
+
+    def _unnoticed(self, model: Model) -> Callable[[Tensor], Tensor]:
+        anatomy, session = dissect(model.source), self._session
+
+        def scores(points: Tensor) -> Tensor:
+            with isolated(anatomy, session.next_seed()):
+                return model.scores(points)
+
+        return scores
+
+    def _find_tallies(self) -> list[Tally]:
+        options = self.options
+        model = (build_of(self._anatomy, dissect(self._sources)), self._weights.digest)
+        manner = (options.fix, options.probes, options.reject, options.thresholds)
+        return [self._tally(call, (model, manner)) for call in self.watch.calls]
+
+    def _tally(self, call: Call, rest: Hashable) -> Tally:
+        threat, has_target = call.threat, self.options.target is not None
+        losses = dict.fromkeys(method.loss.name for method in call.methods if method.loss)
+        heading = self._heading(
+            norm=threat.norm,
+            eps=threat.largest_eps if math.isfinite(threat.largest_eps) else None,
+            on_target=has_target,
+            loss=", ".join(losses) or None,
+            settings=dict(call.settings),
+        )
+        attack = (heading.library, heading.attack, heading.norm, *call.settings.items())
+        key = (self._site.path, self._site.line, attack, rest)
+        exempt = assessment.not_applicable(call, has_target)
+        tally = self._session.tally(
+            key, partial(Tally, heading, self.options.thresholds, call.advice, exempt)
+        )
+        if not tally.calls:
+            self._loop.evaluations.add(key)
+        return tally
+
+    def _heading(self, **known: Any) -> Heading:
+        return Heading(
+            library=self._origin.library.name,
+            library_version=self._origin.package.version(),
+            attack=self._attack,
+            site=str(self._site),
+            **known,
+        )

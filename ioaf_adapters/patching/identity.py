@@ -1,0 +1,83 @@
+"""What tells one evaluation from another: the call site and the model."""
+
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+
+import torch
+from torch import Tensor
+
+from ..tracing.anatomy import Anatomy
+
+_SKETCH_LENGTH = 64
+_PLUMBING = ("ioaf_adapters.patching", "torch.utils._contextlib")
+
+
+@dataclass(frozen=True)
+class Site:
+    """The user's line that called the attack, and a digest of the calls that led there."""
+
+    path: str
+    line: int
+    route: int
+
+    def __str__(self) -> str:
+        path = Path(self.path)
+        try:
+            return f"{path.relative_to(os.getcwd())}:{self.line}"
+        except (ValueError, OSError):
+            return f"{path.name}:{self.line}"
+
+
+def call_site(package: str) -> Site:
+    frames = []
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        module = str(frame.f_globals.get("__name__"))
+        if not module.startswith(_PLUMBING) and module.partition(".")[0] != package:
+            frames.append((frame.f_code.co_filename, frame.f_lineno))
+        frame = frame.f_back
+    return Site(*(frames[0] if frames else ("<unknown>", 0)), route=hash(tuple(frames)))
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """Some values of some tensors. Version counters would miss a write through `.data`."""
+
+    digest: int
+    sketch: Tensor
+
+    @classmethod
+    def of(cls, tensors: list[Tensor]) -> "Fingerprint":
+        dense = [each.detach().flatten() for each in tensors if _is_dense(each)]
+        if not dense:
+            return cls(0, torch.zeros(0))
+        device = dense[0].device
+        picks = (each[:: len(each) // _SKETCH_LENGTH + 1] for each in dense)
+        sketch = torch.cat([each.to(device, torch.float32) for each in picks]).cpu()
+        sums = torch.stack([each.sum(dtype=torch.float32).to(device) for each in dense]).cpu()
+        return cls(hash(sketch.numpy().tobytes() + sums.numpy().tobytes()), sketch)
+
+    def change_from(self, other: "Fingerprint") -> float:
+        """The distance between the two, as a share of the other's size."""
+        if self.sketch.shape != other.sketch.shape:
+            return float("inf")
+        return float((self.sketch - other.sketch).norm() / other.sketch.norm())
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    lazy = torch.nn.parameter.is_lazy(tensor)
+    return (
+        not lazy
+        and tensor.layout == torch.strided
+        and tensor.is_floating_point()
+        and not tensor.is_meta
+    )
+
+
+def build_of(before: Anatomy, after: Anatomy) -> int:
+    """A digest of a model's code and settings. A value that the attack changed is no setting."""
+    steady = [item for item in before.settings.items() if after.settings.get(item[0]) == item[1]]
+    return hash((tuple(before.layout), tuple(steady)))

@@ -1,0 +1,35 @@
+"""Where each library stands."""
+
+from .libraries import Library
+from .switchboard import Installation
+
+
+class Status(str):
+    """ "absent", "pending", "patched", "untested version" or "failed", with the particulars."""
+
+    version: str | None
+    detail: str
+
+    def __new__(cls, state: str, version: str | None = None, detail: str = "") -> "Status":
+        status = super().__new__(cls, state)
+        status.version, status.detail = version, detail
+        return status
+
+
+def status_of(library: Library, installation: Installation | None) -> Status:
+    hooked = list(installation.modules.values()) if installation else []
+    packages = hooked or [package for package in library.packages if package.installed()]
+    if not packages:
+        return Status("absent", None, "it is not installed")
+    version = packages[0].version()
+    if installation is None:
+        return Status("pending", version, "it is installed, and patching is switched off")
+    if installation.failure:
+        return Status("failed", version, installation.failure)
+    if not hooked:
+        return Status("pending", version, "it will be patched when its attacks are imported")
+    for package in hooked:
+        if package.version() not in package.tested:
+            detail = f"it is patched, but the tested releases are {', '.join(package.tested)}"
+            return Status("untested version", package.version(), detail)
+    return Status("patched", version)

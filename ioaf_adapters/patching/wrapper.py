@@ -1,0 +1,155 @@
+"""The one safe wrapper, through which every hook runs.
+
+The library's code runs exactly once and its exceptions pass unchanged. An error of ours is
+reported; with `strict` it is raised, after the library has finished.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from ..adapters.hooks import Around, Attribute, Entry, Hook, Invocation, Tap
+from ..adapters.watch import Watch, genuine
+from .case import Case, Origin
+from .ledger import Ledger
+from .options import Options
+from .session import Session
+
+Listener = Callable[[], tuple[Session, Options] | None]
+Original = Callable[..., Any]
+
+
+class _Thread(threading.local):
+    """The outermost attack call that this thread is in."""
+
+    origin: Origin | None = None
+    watch: Watch | None = None
+
+    def listening_to(self, origin: Origin) -> Watch | None:
+        mine = self.watch and self.origin == origin and self.watch.listening
+        return self.watch if mine else None
+
+
+_thread = _Thread()
+
+
+def install(ledger: Ledger, hook: Hook, origin: Origin, listener: Listener) -> None:
+    if isinstance(hook, Attribute):
+        ledger.set(hook.owner, hook.name, _Disguised(hook, origin))
+    elif isinstance(hook, Tap):
+        ledger.wrap_methods(hook.owner, hook.name, partial(_tap, origin, hook.around))
+    elif isinstance(hook.owner, type):
+        ledger.wrap_methods(hook.owner, hook.name, partial(_enter, origin, hook, listener))
+    else:
+        ledger.wrap_function(
+            getattr(hook.owner, hook.name), partial(_enter, origin, hook, listener)
+        )
+
+
+def _enter(
+    origin: Origin,
+    entry: Entry,
+    listener: Listener,
+    original: Original,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    if _thread.watch is not None:
+        return _tap(origin, entry.nested, original, args, kwargs)
+    audience = listener()
+    if audience is None:
+        return original(*args, **kwargs)
+    case = Case(origin, *audience)
+    invocation = Invocation(original, args, kwargs)
+    with _inside(origin, case.watch), _reporting(case):
+        case.open(entry, invocation)
+    watch = case.watch
+    if watch.recorders:
+        args, kwargs = invocation.args, invocation.kwargs
+    with _inside(origin, watch):
+        try:
+            result = original(*args, **kwargs)
+        except Exception as error:
+            watch.busy = True
+            with _reporting(case):
+                case.mourn(error)
+            raise
+        else:
+            watch.busy = True
+            with _reporting(case):
+                result = case.close(result)
+        finally:
+            watch.recorders = []  # a stand-in that the user's code kept goes quiet
+    if case.errors and case.options.strict:
+        raise case.errors[0]
+    return result
+
+
+def _tap(
+    origin: Origin,
+    around: Around | None,
+    original: Original,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    watch = _thread.listening_to(origin)
+    if watch is None or around is None:
+        return original(*args, **kwargs)
+    steps = around(watch, Invocation(original, args, kwargs))
+    with watch.guarded():
+        next(steps, None)
+    try:
+        result = original(*args, **kwargs)
+        with watch.guarded(), suppress(StopIteration):
+            steps.send(result)
+    finally:
+        with watch.guarded():
+            steps.close()
+    return result
+
+
+@contextmanager
+def _inside(origin: Origin, watch: Watch) -> Iterator[None]:
+    _thread.origin, _thread.watch = origin, watch
+    try:
+        yield
+    finally:
+        _thread.origin = _thread.watch = None
+
+
+@contextmanager
+def _reporting(case: Case) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        case.fail(error)
+
+
+class _Disguised:
+    """A descriptor on the library's class, so that the user's instance holds nothing of ours."""
+
+    def __init__(self, hook: Attribute, origin: Origin) -> None:
+        self._hook = hook
+        self._origin = origin
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        try:
+            value = vars(instance)[self._hook.name]
+        except KeyError:
+            message = f"{type(instance).__name__!r} object has no attribute {self._hook.name!r}"
+            raise AttributeError(message) from None
+        if watch := _thread.listening_to(self._origin):
+            with watch.guarded():
+                return self._hook.disguise(watch, instance, value)
+        return value
+
+    def __set__(self, instance: Any, value: Any) -> None:
+        vars(instance)[self._hook.name] = genuine(value)
+
+    def __delete__(self, instance: Any) -> None:
+        self.__get__(instance)
+        del vars(instance)[self._hook.name]

@@ -1,0 +1,75 @@
+"""The records of a report. Field names are the JSON keys of the stored format."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Status = Literal["clear", "triggered", "not_applicable", "not_measured"]
+Verdict = Literal["invalid", "unreliable", "no_known_failure", "not_checked"]
+Scalar = bool | int | float | str | None
+
+INDICATORS = {
+    "I1": "unavailable gradients",
+    "I2": "unstable predictions",
+    "I3": "silent success",
+    "I4": "incomplete optimisation",
+    "I5": "transfer failure",
+    "I6": "unconstrained failure",
+}
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """Shares of the evaluation's samples; None where there is no figure."""
+
+    clean: float | None = None
+    reported: float | None = None
+    best_point: float | None = None
+    repaired: float | None = None
+
+
+@dataclass(frozen=True)
+class Indicator:
+    """One indicator: it held on `count` of the `of` samples that it looked at."""
+
+    status: Status
+    count: int = 0
+    of: int = 0
+    reason: str | None = None
+    advice: str | None = None
+    details: dict[str, Scalar] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something about the set-up or the run that is not one of the six indicators."""
+
+    code: str
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    """All calls with one call site, attack configuration and set of model weights."""
+
+    library: str
+    library_version: str | None
+    attack: str
+    site: str
+    samples: int
+    norm: str | None
+    eps: float | None
+    accuracy: Accuracy
+    indicators: dict[str, Indicator]
+    findings: list[Finding]
+    verdict: Verdict
+    reason: str | None = None
+    calls: int = 1
+    targeted: bool = False
+    on_target: bool = False
+    random_model: bool | None = None
+    fixed: bool = False
+    loss: str | None = None
+    queries: int = 0
+    unmatched: int = 0
+    settings: dict[str, Scalar] = field(default_factory=dict)
+    thresholds: dict[str, Scalar] = field(default_factory=dict)

@@ -1,0 +1,1 @@
+"""Threat models, row matching and the streaming recorder. Knows no attack library."""

@@ -1,0 +1,64 @@
+"""An adapter's description of one attack call."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torch import Tensor
+
+from ..report.data import Scalar
+from .goal import Goal
+from .losses import Loss
+from .model import Model
+from .threat import Threat
+
+Family = Literal["iterative", "single_step", "minimum_norm", "black_box"]
+
+Visit = Callable[[Tensor], None]
+Rerun = Callable[[Threat, Goal, Visit], Tensor]
+"""Runs a copy of the attack in a larger ball, and returns its result.
+
+The step grows with the ball and the random start does not. `Visit` is shown the iterates.
+"""
+
+
+@dataclass(frozen=True)
+class Method:
+    """How an attack, or one member of an ensemble, searches.
+
+    Each step makes `averaged` gradient queries whose mean loss is the step's, then `skipped`
+    others. With `on_path_only`, a query's loss counts only if the query is a candidate.
+    """
+
+    family: Family
+    loss: Loss | None = None
+    rerun: Rerun | None = None
+    averaged: int = 1
+    skipped: int = 0
+    on_path_only: bool = False
+
+
+def stepping(steps: int) -> Family:
+    return "iterative" if steps > 1 else "single_step"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    """One attack on one batch under one threat model.
+
+    `goal` is None while the library has yet to choose the labels. With `labels_predicted` they
+    are the predictions at its first query; otherwise the adapter supplies them.
+    `to_user` maps the attack's input space to the one that the user's own tensors are in.
+    `rescore` says that the scores seen at the tap are not those of `model`.
+    """
+
+    attack: str
+    settings: Mapping[str, Scalar]
+    model: Model
+    threat: Threat
+    goal: Goal | None
+    methods: tuple[Method, ...]
+    labels_predicted: bool = False
+    rescore: bool = False
+    to_user: Callable[[Tensor], Tensor] | None = None
+    advice: Mapping[str, str] = field(default_factory=dict)

@@ -1,0 +1,61 @@
+"""The zoo's architecture and its defensive layers."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+class KWinners(nn.Module):
+    """k-winners-take-all (Xiao et al., 2020): keeps a sample's largest activations."""
+
+    def __init__(self, share: float) -> None:
+        super().__init__()
+        self.share = share
+
+    def forward(self, x: Tensor) -> Tensor:
+        values = x.detach().flatten(1)
+        kept = max(1, int(self.share * values.shape[1]))
+        cut = values.topk(kept, sorted=False).values.amin(1, keepdim=True)
+        return x * (values >= cut).view(x.shape)
+
+
+class RandomAffine(nn.Module):
+    """Rotates and shifts each image anew at every pass (after Guo et al., 2018)."""
+
+    def __init__(self, degrees: float, shift: float) -> None:
+        super().__init__()
+        self.degrees = degrees
+        self.shift = shift
+
+    def forward(self, x: Tensor) -> Tensor:
+        turn, right, down = 2 * torch.rand(3, len(x), device=x.device, dtype=x.dtype) - 1
+        angle = turn * math.radians(self.degrees)
+        cos, sin = angle.cos(), angle.sin()
+        matrix = torch.stack([cos, -sin, right * self.shift, sin, cos, down * self.shift], dim=1)
+        grid = functional.affine_grid(matrix.view(-1, 2, 3), list(x.shape), align_corners=False)
+        return functional.grid_sample(x, grid, align_corners=False)
+
+
+class Scale(nn.Module):
+    def __init__(self, factor: float) -> None:
+        super().__init__()
+        self.factor = factor
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.factor
+
+
+def cnn(activation: Callable[[], nn.Module] = nn.ReLU) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Conv2d(1, 16, 5, stride=2, padding=2),
+        activation(),
+        nn.Conv2d(16, 32, 5, stride=2, padding=2),
+        activation(),
+        nn.Flatten(),
+        nn.Linear(32 * 7 * 7, 64),
+        nn.ReLU(),
+        nn.Linear(64, 10),
+    )
