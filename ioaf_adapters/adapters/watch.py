@@ -84,7 +84,7 @@ def takes_gradient(points: Any) -> bool:
     return bool(getattr(getattr(points, "raw", points), "requires_grad", False))
 
 
-class StandIn(wrapt.ObjectProxy):
+class StandIn(wrapt.ObjectProxy):  # type: ignore[type-arg]
     """A model in all but its call, which goes through `query(model, *args)`. Copies are real."""
 
     def __init__(self, model: Any, query: Callable[..., Any]) -> None:

@@ -1,7 +1,6 @@
 """I1, unavailable gradients."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -37,6 +36,6 @@ def unavailable_gradients(
 
 def _gradient(model: Model, loss: Loss, points: Tensor, goal: Goal) -> Tensor:
     if loss.gradient is None:
-        return model.gradient(points, partial(loss.of, goal=goal))
+        return model.gradient(points, lambda scores: loss.of(scores, goal))
     with torch.enable_grad():
         return loss.gradient(points.clone(), goal).to(points.device)

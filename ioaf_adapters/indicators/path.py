@@ -10,6 +10,9 @@ from ..tracing.recorder import Recorder
 from ..tracing.threat import precise, resolution
 from .count import Count
 
+# On a random model, a share of draws that goes from just under half to just over it is noise.
+_CLEAR_GAIN = 0.25
+
 
 def decrement(curve: Tensor, window: int) -> Tensor:
     """The paper's D: the fall of the best loss over the last steps, as a share of its range.
@@ -27,7 +30,8 @@ def decrement(curve: Tensor, window: int) -> Tensor:
 
 
 def silent_success(recorder: Recorder, outcome: Outcome) -> Count:
-    silent = ~outcome.unbroken & (outcome.broken_as_returned <= 0.5)
+    gain = outcome.broken_at_best - outcome.broken_as_returned
+    silent = ~outcome.unbroken & (outcome.broken_as_returned <= 0.5) & (gain >= _CLEAR_GAIN)
     blind = _standing(outcome) & ~recorder.seen
     count = Count.among(silent[~blind])
     if blind.any():

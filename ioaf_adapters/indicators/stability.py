@@ -17,6 +17,7 @@ _NOISE_FLOOR = 100
 # The fidelity test is local. Beyond this share of the input range per feature, eps is no
 # longer a small distance, and smooth networks bend within one step.
 _LARGEST_REACH = 0.1
+_STOPS = 8  # at which the gradient is taken along a step
 
 
 def unstable_predictions(
@@ -26,8 +27,7 @@ def unstable_predictions(
     unfaithful, gap = torch.zeros_like(varies), None
     if uses_gradients:
         try:
-            error = (fidelity(model, threat, goal, thresholds) - 1).abs()
-            unfaithful = error > thresholds.fidelity_limit
+            unfaithful = infidelity(model, threat, goal, thresholds) > thresholds.fidelity_limit
         except (RuntimeError, ValueError, TypeError) as failure:
             gap = f"the fidelity test needs a gradient, which raised {describe_error(failure)}"
     count = Count.among(varies | unfaithful)
@@ -59,9 +59,11 @@ def variability(model: Model, threat: Threat, thresholds: Thresholds) -> Tensor:
     return (change / thresholds.variability_draws / scale).clamp(max=1)
 
 
-def fidelity(model: Model, threat: Threat, goal: Goal, thresholds: Thresholds) -> Tensor:
-    """The real fall of the margin over one small step, as a share of the predicted fall.
+def infidelity(model: Model, threat: Threat, goal: Goal, thresholds: Thresholds) -> Tensor:
+    """How far the margin's real fall over one small step is off the predicted one, as a share.
 
+    A deep network may simply bend within the step. So where the first prediction fails, the
+    gradient is integrated along the step: that accounts for any bend, and for no jump.
     NaN where the gradient predicts no measurable fall: zero gradients belong to I1.
     """
     eps = _local_eps(threat)
@@ -76,11 +78,17 @@ def fidelity(model: Model, threat: Threat, goal: Goal, thresholds: Thresholds) -
 
     gradient = precise(model.gradient(start, margin))
     end = threat.confine(start - thresholds.fidelity_step * eps * _descent(threat, gradient))
-    predicted = flat(gradient * (precise(start) - precise(end))).sum(1)
+    stride = precise(end) - precise(start)
+    predicted = -flat(gradient * stride).sum(1)
     real = margin(scores) - margin(model.scores(end))
     step = resolution(scores.dtype)
     noise = step * (4 if step > 1e-4 else _NOISE_FLOOR) * scores.nan_to_num(0, 0, 0).abs().amax(1)
-    return (real / predicted).where(predicted > noise, math.nan)
+    error = ((real - predicted).abs() / predicted).where(predicted > noise, math.nan)
+    if not (error > thresholds.fidelity_limit).any():
+        return error
+    stops = ((start + (i + 0.5) / _STOPS * stride).to(start.dtype) for i in range(_STOPS))
+    integral = -sum(flat(model.gradient(stop, margin) * stride).sum(1) for stop in stops) / _STOPS
+    return torch.minimum(error, (real - integral).abs() / predicted)
 
 
 def _local_eps(threat: Threat) -> Tensor:

@@ -154,8 +154,9 @@ class Case:
 
     def _recorder(self, call: Call, target: Model | None) -> Recorder:
         judge = target or (call.model if call.rescore else None)
+        scorer = self._unnoticed(judge) if judge else None
         progress = partial(decrement, window=self.options.thresholds.convergence_window)
-        return Recorder(call, judge and self._unnoticed(judge), self.options.reject, progress)
+        return Recorder(call, scorer, self.options.reject, progress)
 
     def _unnoticed(self, model: Model) -> Callable[[Tensor], Tensor]:
         anatomy, session = dissect(model.source), self._session

@@ -35,7 +35,8 @@ class Ledger:
         family = [base]
         for cls in family:
             wrap(cls)
-            family += [child for child in type.__subclasses__(cls) if child not in family]
+            children: list[type] = type.__subclasses__(cls)
+            family += [child for child in children if child not in family]
         self._on_subclass(base, wrap)
 
     def wrap_function(self, function: types.FunctionType, intercept: Intercept) -> None:

@@ -17,7 +17,7 @@ class Package:
     name: str
     distribution: str
     modules: tuple[str, ...]
-    tested: tuple[str, ...]
+    tested: tuple[str, ...] = ()
 
     def installed(self) -> bool:
         if self.name in sys.modules:

@@ -38,7 +38,8 @@ def parse(given: Mapping[str, Any]) -> Options:
     if not isinstance(thresholds, Mapping):
         raise TypeError(f"thresholds must be a dict of names and values, not {thresholds!r}")
     _refuse_unknown("threshold", thresholds, Thresholds)
-    return Options(**values | {"thresholds": Thresholds(**thresholds)})
+    values["thresholds"] = Thresholds(**thresholds)
+    return Options(**values)
 
 
 def _refuse_unknown(kind: str, names: Iterable[str], record: type) -> None:

@@ -120,7 +120,9 @@ def _decode_record(kind: Any, value: Any, where: str) -> Any:
 def _fits(kind: type, value: Any) -> bool:
     if kind is float:
         return abs(value) < 1e308 if type(value) is int else _is_finite_float(value)
-    return type(value) is kind and (kind is not int or 0 <= value < 2**63)
+    if kind is int:
+        return type(value) is int and 0 <= value < 2**63
+    return type(value) is kind
 
 
 def _is_finite_float(value: Any) -> bool:

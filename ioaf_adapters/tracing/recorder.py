@@ -41,6 +41,7 @@ class Recorder:
         self.last = clean.clone()  # each sample's latest iterate, or its clean input
         self.seen = torch.zeros_like(self.best.rank, dtype=torch.bool)
         self.progress = torch.full_like(self.best.rank, math.nan)
+        self._closest = self.best.rank.clone()
         self.queries = 0
         self.unmatched = 0
         self.steps = 0
@@ -130,5 +131,8 @@ class Recorder:
             self.last[samples[valid]] = run.last.to(self.last)[valid]
         curve = run.curve()
         if curve is not None:
-            progress = self._progress(curve).to(self.progress)
-            self.progress[samples] = torch.fmax(self.progress[samples], progress)
+            # The restart that came closest counts. One towards a hopeless class may never settle.
+            progress, rank = self._progress(curve).to(self.progress), rank.to(self._closest)
+            closer = progress.isfinite() & (rank <= self._closest[samples])
+            self.progress[samples[closer]] = progress[closer]
+            self._closest[samples[closer]] = rank[closer]

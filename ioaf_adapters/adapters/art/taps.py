@@ -58,7 +58,8 @@ def compute_loss(watch: ArtWatch, invocation: Invocation) -> Steps:
 
 def _inner_pass(watch: ArtWatch, invocation: Invocation, step: bool) -> Steps:
     """These methods return no scores, so take them from the forward pass that they make."""
-    watch.passes = passes = []
+    passes: list[Any] = []
+    watch.passes = passes
     try:
         yield
     finally:

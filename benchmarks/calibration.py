@@ -1,0 +1,43 @@
+"""How often each of I2's two tests fires, by model and norm: `python benchmarks/calibration.py`."""
+
+import math
+import sys
+from pathlib import Path
+
+import torch
+
+from ioaf_adapters import zoo
+from ioaf_adapters.indicators.stability import infidelity, variability
+from ioaf_adapters.indicators.thresholds import Thresholds
+from ioaf_adapters.tracing.goal import Goal
+from ioaf_adapters.tracing.model import Model
+from ioaf_adapters.tracing.threat import Threat
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+import real_networks
+
+INF = math.inf
+MNIST = [(INF, 0.1), (INF, 0.3), (2, 1.5), (1, 10)]
+CIFAR = [(INF, 8 / 255), (INF, 16 / 255), (2, 0.5), (1, 12)]
+IMAGENET = [(INF, 4 / 255), (INF, 16 / 255), (2, 3), (1, 60)]
+
+
+def row(name, network, x, y, balls):
+    model, limits = Model(network, network), Thresholds()
+    torch.manual_seed(0)
+    varies = variability(model, Threat(x, *balls[0], 0.0, 1.0), limits) > limits.variability_limit
+    cells = [f"{int(varies.sum())}"]
+    for p, eps in balls:
+        threat = Threat(x, p, eps, 0.0, 1.0)
+        unfaithful = infidelity(model, threat, Goal(y), limits) > limits.fidelity_limit
+        cells.append(f"{int(unfaithful.sum())} ({threat.norm} {eps:.3g})")
+    print(f"| {name} | {len(x)} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    print("| model | samples | V | fidelity | | | |\n" + "| --- " * 7 + "|")
+    digits = [part[:300] for part in zoo.mnist("test")]
+    for name in ("standard", "adversarial", "distilled", "kwta", "random"):
+        row(name, zoo.load(name), *digits, MNIST)
+    row("CIFAR-10 ResNet-18", *real_networks.cifar10(), CIFAR)
+    row("ImageNet ResNet-18", *real_networks.imagenet(), IMAGENET)

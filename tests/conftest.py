@@ -1,0 +1,51 @@
+import functools
+import os
+
+import numpy as np
+import pytest
+import torch
+
+import ioaf_adapters as ioaf
+from ioaf_adapters import zoo
+
+pytest_plugins = ["pytester"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the models run: cpu or cuda")
+
+
+def pytest_configure(config):
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)
+        os.environ["OMP_NUM_THREADS"] = "1"
+    if config.getoption("--device") != "cpu":  # bit-for-bit comparisons need repeatable kernels
+        torch.backends.cudnn.deterministic = True
+        torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    chosen = torch.device(request.config.getoption("--device"))
+    if chosen.type == "cuda" and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    return chosen
+
+
+@pytest.fixture(autouse=True)
+def _fresh_start():
+    torch.manual_seed(0)
+    np.random.seed(0)
+    yield
+    ioaf.unpatch_all()
+
+
+@pytest.fixture(scope="session")
+def models(device):
+    """Shared between tests: copy one before changing it."""
+    return functools.cache(lambda name: zoo.load(name).to(device))
+
+
+@pytest.fixture(scope="session")
+def digits(device):
+    return lambda count: tuple(part[:count].to(device) for part in zoo.mnist("test"))

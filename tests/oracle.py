@@ -1,0 +1,53 @@
+"""Checks that share no code with the product: they keep every query, and go through them."""
+
+import math
+
+import torch
+from torch import nn
+
+
+class Observer(nn.Module):
+    """Wraps a model, and keeps each input with the label that the model gave it."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+        self.queries = []
+        self.train(model.training)
+
+    def forward(self, x):
+        scores = self.model(x)
+        self.queries.append((x.detach().clone(), scores.detach().argmax(1)))
+        return scores
+
+    def saw_broken(self, x, y, eps, p=math.inf, box=(0, 1), targeted=False):
+        """The samples whose ball and box hold a query that was classified as the attack wants."""
+        broken = torch.zeros_like(y, dtype=torch.bool)
+        for points, labels in self.queries:
+            if points.shape[1:] == x.shape[1:] and len(points):
+                distances = torch.cdist(points.flatten(1).double(), x.flatten(1).double(), p)
+                inside = (distances <= eps * (1 + 2e-6)) & in_box(points, box)[:, None]
+                broken |= (inside & ((labels[:, None] == y) == targeted)).any(0)
+        return broken
+
+
+def distance(points, x, p=math.inf):
+    return torch.linalg.vector_norm((points.double() - x.double()).flatten(1), p, dim=1)
+
+
+def in_box(points, box=(0, 1)):
+    low, high = box or (-math.inf, math.inf)
+    return ((points >= low - 1e-6) & (points <= high + 1e-6)).flatten(1).all(1)
+
+
+def valid(points, x, eps, p=math.inf, box=(0, 1)):
+    return (distance(points, x, p) <= eps * (1 + 1e-4) + 1e-6) & in_box(points, box)
+
+
+def broken(model, points, y, targeted=False):
+    with torch.no_grad():
+        return (model(points).argmax(1) == y) == targeted
+
+
+def share(flags):
+    return int(flags.sum()) / len(flags)
