@@ -1,6 +1,6 @@
 """Tells whether the robust accuracy from an attack library can be believed.
 
-The names below and `ioaf_adapters.zoo` are public. Everything else may change.
+The names below, `zoo` and `testing` are public. Everything else may change.
 """
 
 # This loads the subpackage `report` first, so that the name ends up meaning the function.

@@ -1,5 +1,7 @@
 """All that changes what a library returns. Private, and loaded by name.
 
-Each library's module has `write_back(result, fixes)`, which puts the best points (M3) into the
-library's result and keeps its types. There is one `Fix` for each batch of points in the result.
+Each library's module has two functions. `write_back(result, fixes)` puts the best points (M3)
+into the library's result and keeps its types; there is one `Fix` for each batch of points in it.
+`examine(invocation, dossier)` sees each attack before it runs, nested ones too. It notes the
+library's known defects, and mends one by changing the invocation if the dossier says so.
 """

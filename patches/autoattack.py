@@ -2,9 +2,15 @@
 
 from typing import Any
 
+from ioaf_adapters.adapters.hooks import Invocation
+from ioaf_adapters.indicators.defects import Dossier
 from ioaf_adapters.tracing.best_point import Fix
 
 from . import _tensors
+
+
+def examine(invocation: Invocation, dossier: Dossier) -> None:
+    """Its defects raise, or show as findings about the set-up."""
 
 
 def write_back(result: Any, fixes: list[Fix]) -> Any:

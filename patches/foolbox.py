@@ -6,9 +6,37 @@ import eagerpy
 import torch
 from torch import Tensor
 
+from ioaf_adapters.adapters.hooks import Invocation
+from ioaf_adapters.indicators.defects import Defect, Dossier
 from ioaf_adapters.tracing.best_point import Fix
+from ioaf_adapters.tracing.threat import flat
 
 from ._tensors import replace_rows
+
+_ZEROS = Defect(
+    "Where it fails, this Foolbox attack returns an input of all zeros, which then counts as a "
+    "success.",
+    voids=True,
+)
+_NAN = Defect(
+    "Foolbox's NewtonFool divides by a vanishing gradient, and the NaN counts as a success.",
+    voids=True,
+)
+_NO_PROJECTION = Defect(
+    "Foolbox's L2FMNAttack never projects onto its shrinking ball, so its distances are too large.",
+    cure="Use DDNAttack as well.",  # with a projection, it fails on other samples
+    releases=("3.3.2", "3.3.4"),
+)
+
+
+def examine(invocation: Invocation, dossier: Dossier) -> None:
+    attack, owner = invocation.args[0], invocation.function.__qualname__
+    if owner in ("L2CarliniWagnerAttack.run", "EADAttack.run"):
+        dossier.suspect(_ZEROS, lambda clean, points: ~flat(points).any(1) & flat(clean).any(1))
+    elif owner == "NewtonFoolAttack.run":
+        dossier.suspect(_NAN, lambda _, points: flat(points).isnan().any(1))
+    elif owner == "FMNAttackLp.run" and attack.project.__qualname__ == "L2FMNAttack.project":
+        dossier.note(_NO_PROJECTION)
 
 
 def write_back(result: Any, fixes: list[Fix]) -> Any:

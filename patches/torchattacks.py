@@ -1,5 +1,45 @@
 """Torchattacks returns one tensor. We change it in `forward`, before it is normalised again."""
 
+from typing import Any
+
+from torch import Tensor
+
+from ioaf_adapters.adapters import reading
+from ioaf_adapters.adapters.hooks import Invocation
+from ioaf_adapters.indicators.defects import Defect, Dossier
+
 from ._tensors import write_back
 
-__all__ = ["write_back"]
+__all__ = ["examine", "write_back"]
+
+_FROZEN_PIXELS = Defect(
+    "Torchattacks' CW cannot move a pixel that is exactly 0 or 1, and these inputs have some.",
+    cure="Use another minimum-norm attack, such as FAB.",
+    releases=("3.2.6", "3.5.1"),
+)
+_LOGIT_OFFSET = Defect(
+    "Torchattacks' CW takes negative logits for zero, so its loss depends on their offset.",
+    releases=("3.2.6", "3.5.1"),
+)
+_IGNORED_TARGETS = Defect(
+    "Torchattacks' SPSA ignores the target function, and aims at the labels that it is given.",
+    cure="Call set_mode_targeted_by_label() and pass the targets as labels.",
+    voids=True,
+    releases=("3.4.0", "3.5.1"),
+)
+
+
+def examine(invocation: Invocation, dossier: Dossier) -> None:
+    attack, owner = invocation.args[0], invocation.function.__qualname__
+    if owner == "CW.forward":
+        images = invocation.argument(1)
+        if ((images == 0) | (images == 1)).any():
+            dossier.note(_FROZEN_PIXELS)
+        if reading.is_stock(attack, "f", "torchattacks") and dossier.note(_LOGIT_OFFSET):
+
+            def shifted(scores: Tensor, labels: Tensor) -> Any:
+                return attack.f(scores - scores.detach().amin(1, keepdim=True), labels)
+
+            invocation.replace(0, reading.twin(attack, f=shifted))
+    elif owner == "SPSA.forward" and attack.targeted and attack.attack_mode != "targeted(label)":
+        dossier.note(_IGNORED_TARGETS)

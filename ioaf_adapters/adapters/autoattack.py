@@ -125,13 +125,19 @@ def _describe_ensemble(invocation: Invocation) -> Watch:
 
 def _describe_member(invocation: Invocation) -> Watch:
     member = invocation.args[0]
-    if not _is_apgd(member):
-        raise NotCovered("on its own, it is not a fixed-budget gradient attack")
-    if member.is_tf_model:
+    if getattr(member, "is_tf_model", False) or not hasattr(
+        member, "model" if _is_apgd(member) else "predict"
+    ):
         raise NotCovered("TensorFlow models are not covered")
     device = member.device and torch.device(member.device)
     model = Model(lambda points: _model(member)(points.float()), _model(member), device)
-    return _watch(invocation, [member], model, _settings(member), [_method(member, member.loss)])
+    return _watch(
+        invocation,
+        [member],
+        model,
+        _settings(member),
+        [_method(member, getattr(member, "loss", ""))],
+    )
 
 
 def _watch(
@@ -143,24 +149,30 @@ def _watch(
 ) -> Watch:
     attack, labels = invocation.args[0], invocation.argument(2)
     clean = reading.inputs(_inputs(invocation))
+    alone = attack is members[0]
+    # FAB's `targeted` only says how it searches. Square's changes the goal.
+    targeted = alone and methods[0].family == "black_box" and attack.targeted
+    if targeted and labels is None:
+        raise NotCovered("it draws its own target classes")
+    p, eps = reading.order(members[0].norm), max(map(_eps, members))
     return _Watch(
         Call(
             attack=type(attack).__name__,
             settings=settings,
             model=model,
-            threat=Threat(clean, reading.order(members[0].norm), max(map(_eps, members)), 0.0, 1.0),
-            goal=None if labels is None else Goal(reading.labels(labels)),
+            threat=Threat(clean, p, eps, 0.0, 1.0, minimal=alone and methods[0].unbounded),
+            goal=None if labels is None else Goal(reading.labels(labels), targeted),
             labels_predicted=labels is None,
             methods=tuple(methods),
-            advice=_advice(in_ensemble=attack is not members[0]),
+            advice=_advice(in_ensemble=not alone),
         )
     )
 
 
 def _method(member: Any, loss: str) -> Method:
     if not _is_apgd(member):
-        is_square = hasattr(member, "n_queries")
-        return Method("black_box") if is_square else Method("minimum_norm", losses.MARGIN)
+        fab = Method("minimum_norm", losses.MARGIN, unbounded=True)
+        return Method("black_box") if hasattr(member, "n_queries") else fab
     own = _LOSSES.get(loss, losses.UNKNOWN)
     return Method(stepping(_steps(member)), own, _rerun(member, loss), averaged=member.eot_iter)
 

@@ -17,7 +17,12 @@ from . import reading
 from .hooks import Entry, Hook, Invocation, NotCovered
 from .watch import StandIn, Watch, visiting
 
-_GRADIENT_ATTACKS = {"fast_gradient_method", "projected_gradient_descent", "sparse_l1_descent"}
+_METHODS = {
+    "carlini_wagner_l2": Method("minimum_norm", losses.HINGE, unbounded=True),
+    "hop_skip_jump_attack": Method("black_box", aligned=False, unbounded=True),
+    "spsa": Method("black_box", aligned=False),
+}
+_NORMS = {"carlini_wagner_l2": 2, "sparse_l1_descent": 1}
 
 _ADVICE = {
     "I1": "CleverHans always uses cross-entropy: have model_fn divide the logits by a temperature.",
@@ -25,6 +30,10 @@ _ADVICE = {
     "I4": "In CleverHans, raise nb_iter= and tune eps_iter=.",
     "I5": "In CleverHans, pass the defended model as model_fn=.",
     "I6": "In CleverHans, raise nb_iter= or eps_iter=, or rescale the logits in model_fn.",
+}
+_MINIMAL_ADVICE = _ADVICE | {
+    "I1": "In CleverHans, have model_fn return logits that depend smoothly on the input.",
+    "I6": "In CleverHans, allow more iterations or search steps.",
 }
 
 
@@ -35,32 +44,36 @@ def hooks(module: ModuleType) -> list[Hook]:
 
 def _describe(invocation: Invocation) -> Watch:
     name, given = invocation.function.__name__, invocation.by_name()
-    if name not in _GRADIENT_ATTACKS:
-        raise NotCovered("it is not a fixed-budget gradient attack")
+    if "model_fn" not in given:
+        raise NotCovered("it is given no model, so there is nothing to measure")
     model, clean = given["model_fn"], reading.inputs(given["x"])
     threat = Threat(
         clean,
-        reading.order(given.get("norm", 1)),
-        float(given["eps"]),
+        reading.order(given.get("norm", _NORMS.get(name))),
+        float(given.get("eps", math.inf)),
         reading.bound(given["clip_min"], clean, -math.inf),
         reading.bound(given["clip_max"], clean, math.inf),
+        minimal="eps" not in given,
     )
-    targeted = bool(given["targeted"])
-    if targeted and given["y"] is None:
+    labels = given.get("y", given.get("y_target"))
+    targeted = bool(given.get("targeted", labels is not None))
+    if targeted and labels is None:
         raise NotCovered("targeted=True without y= aims at the class that is already predicted")
-    steps = given.get("nb_iter", 1)
+    rerun = _rerun(invocation.function, given)
+    descent = Method(stepping(given.get("nb_iter", 1)), losses.CROSS_ENTROPY, rerun)
+    # The gradient attacks cast their inputs to single precision.
+    forward = model if name in _METHODS else lambda points: model(points.float())
     watch = Watch(
         Call(
             attack=name,
             settings=reading.plain(given),
-            model=Model(lambda points: model(points.float()), model),  # as CleverHans casts them
+            model=Model(forward, model),
             threat=threat,
-            goal=None if given["y"] is None else Goal(reading.labels(given["y"]), targeted),
-            labels_predicted=given["y"] is None,
-            methods=(
-                Method(stepping(steps), losses.CROSS_ENTROPY, _rerun(invocation.function, given)),
-            ),
-            advice=_ADVICE,
+            goal=None if labels is None else Goal(reading.labels(labels), targeted),
+            labels_predicted=labels is None,
+            methods=(_METHODS.get(name, descent),),
+            keeps_successes=bool(given.get("confidence")),
+            advice=_MINIMAL_ADVICE if threat.minimal else _ADVICE,
         )
     )
     invocation.replace(0, StandIn(model, watch.query))

@@ -1,5 +1,6 @@
 """Foolbox: the attack gets a stand-in for its `Model`, so we see inputs before preprocessing."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from types import ModuleType
@@ -23,6 +24,10 @@ _ADVICE = {
     "I5": "In Foolbox, pass the defended model as model=.",
     "I6": "In Foolbox, raise steps= or rel_stepsize=, or override get_loss_fn().",
 }
+_MINIMAL_ADVICE = _ADVICE | {
+    "I1": "In Foolbox, use an attack on the logits, such as L2FMNAttack or L2DeepFoolAttack.",
+    "I6": "In Foolbox, raise steps=, or use another attack.",
+}
 
 
 def hooks(foolbox: ModuleType) -> list[Hook]:
@@ -42,12 +47,19 @@ def _inputs(invocation: Invocation) -> Any:
 
 
 class _Watch(Watch):
-    """`__call__` runs the attack once for each epsilon, and `Repeated` goes round them again."""
+    """`__call__` runs the attack once for each epsilon, and `Repeated` goes round them again.
+
+    A minimum-norm attack runs once for all epsilons.
+    """
 
     runs = 0
 
     def observe(self, points: Any, output: Any, step: bool) -> None:
-        super().observe(_raw(points), _raw(output), step)
+        if self.recorder.in_run or not self.calls[0].threat.minimal:
+            super().observe(_raw(points), _raw(output), step)
+        else:  # its check of the result, which may be a mere mark of failure
+            for recorder in self.recorders:
+                recorder.seen.fill_(True)
 
     def returned(self, result: Any) -> list[Tensor]:
         clipped = result[1] if isinstance(result, tuple) else result
@@ -60,8 +72,9 @@ def _restart(watch: _Watch, _: Invocation) -> Steps:
     if watch.recorder.in_run:
         yield
         return
-    watch.part = watch.runs % len(watch.calls)
-    watch.runs += 1
+    if not watch.calls[0].threat.minimal:
+        watch.part = watch.runs % len(watch.calls)
+        watch.runs += 1
     with watch.run(None, watch.recorder.call.methods[0]):
         yield
 
@@ -84,26 +97,39 @@ def _describe(invocation: Invocation, epsilons: list[Any]) -> Watch:
     settings = {}
     if isinstance(attack, foolbox.attacks.base.Repeated):
         attack, settings = attack.attack, {"times": attack.times}
-    method = _method(attack, model)
+    minimal = isinstance(attack, foolbox.attacks.base.MinimizationAttack)
+    if not minimal and not isinstance(attack, foolbox.attacks.base.FixedEpsilonAttack):
+        raise NotCovered("it states no Lp distance")
     clean = reading.inputs(_inputs(invocation))
     goal = _goal(invocation.argument(3))
-    p = reading.order(attack.distance.p)
+    p = _order(attack)
     low, high = map(float, model.bounds)
     calls = [
         Call(
             attack=type(attack).__name__,
-            settings=reading.settings_of(attack) | settings | {"epsilon": float(eps)},
+            settings=reading.settings_of(attack) | settings | reading.plain({"epsilon": eps}),
             model=Model(model, model),
-            threat=Threat(clean, p, float(eps), low, high),
+            threat=Threat(clean, 2 if p is None else p, eps, low, high, minimal=minimal),
             goal=goal,
-            methods=(replace(method, rerun=_rerun(attack, model, float(eps))),),
-            advice=_ADVICE,
+            methods=(_method(attack, model, eps, minimal),),
+            keeps_successes=p is None or bool(getattr(attack, "confidence", 0)),
+            advice=_MINIMAL_ADVICE if minimal else _ADVICE,
         )
-        for eps in epsilons
+        for eps in (math.inf if each is None else float(each) for each in epsilons)
     ]
     watch = _Watch(*calls)
     invocation.replace(1, StandIn(model, watch.query))
     return watch
+
+
+def _order(attack: Any) -> float | None:
+    try:
+        distance = attack.distance
+    except (ValueError, AttributeError):  # some need none unless they are given an epsilon
+        return reading.known_as(attack, "foolbox", {"PointwiseAttack": 0})
+    if not hasattr(distance, "p"):
+        raise NotCovered(f"its distance, {type(distance).__name__}, is no Lp norm")
+    return reading.order(distance.p)
 
 
 def _goal(criterion: Any) -> Goal:
@@ -119,20 +145,26 @@ def _goal(criterion: Any) -> Goal:
     raise NotCovered(f"the criterion {type(criterion).__name__} has its own idea of success")
 
 
-def _method(attack: Any, model: Any) -> Method:
+def _method(attack: Any, model: Any, eps: float, minimal: bool) -> Method:
     import eagerpy
+    from foolbox.attacks import VirtualAdversarialAttack
     from foolbox.attacks.gradient_descent_base import BaseGradientDescent
 
-    if not isinstance(attack, BaseGradientDescent):
-        raise NotCovered("it is not a fixed-budget gradient attack")
+    if isinstance(attack, VirtualAdversarialAttack):  # its steps only refine one direction
+        return Method("single_step", losses.UNKNOWN)
+    if not isinstance(attack, BaseGradientDescent) or not reading.is_stock(
+        attack, "run", "foolbox"
+    ):
+        return Method("observed", unbounded=minimal)
+    method = Method(stepping(attack.steps), losses.CROSS_ENTROPY, _rerun(attack, model, eps))
     if all(reading.is_stock(attack, name, "foolbox") for name in ("get_loss_fn", "value_and_grad")):
-        return Method(stepping(attack.steps), losses.CROSS_ENTROPY)
+        return method
 
     def gradient(points: Tensor, goal: Goal) -> Tensor:
         loss = attack.get_loss_fn(model, eagerpy.astensor(goal.labels))
         return attack.value_and_grad(loss, eagerpy.astensor(points))[1].raw
 
-    return Method(stepping(attack.steps), replace(losses.UNKNOWN, gradient=gradient))
+    return replace(method, loss=replace(losses.UNKNOWN, gradient=gradient))
 
 
 def _rerun(attack: Any, model: Any, eps: float) -> Any:

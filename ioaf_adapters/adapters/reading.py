@@ -53,7 +53,7 @@ def twin(original: T, **changes: Any) -> T:
 
 def known_as(attack: object, package: str, table: Mapping[str, T]) -> T | None:
     """The table's row for the attack's class, or for its nearest ancestor in the library."""
-    for cls in type(attack).__mro__:
+    for cls in (attack if isinstance(attack, type) else type(attack)).__mro__:
         if cls.__module__.partition(".")[0] == package and cls.__name__ in table:
             return table[cls.__name__]
     return None
@@ -68,7 +68,7 @@ def is_stock(item: object, method: str, package: str) -> bool:
 def order(norm: Any) -> float:
     """The p of a norm, however a library spells it."""
     p = float(norm.removeprefix("L") if isinstance(norm, str) else norm)
-    if p < 1:
+    if p < 1 and p != 0:
         raise NotCovered(f"the norm L{p:g} is not covered")
     return p
 

@@ -1,15 +1,18 @@
 """The live state of one intercepted call, and the stand-in that taps a model."""
 
 import copy
+import math
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import wrapt
 from torch import Tensor
 
 from ..tracing.call import Call, Method
+from ..tracing.goal import Goal
 from ..tracing.model import as_scores, as_tensor
 from ..tracing.recorder import Recorder
 
@@ -17,20 +20,28 @@ from ..tracing.recorder import Recorder
 class Watch:
     """Holds one `Call` for each result that the library will return, usually one.
 
+    With `guessing`, the calls are guesses at the norm of a single result. All of them hear every
+    query, and `settle` keeps the one that fits.
+
     While `busy`, all hooks stand aside: the model is running, or we are. A defence that uses
     an attack library inside its forward pass is not the attack under watch.
     """
 
-    def __init__(self, *calls: Call) -> None:
+    def __init__(self, *calls: Call, guessing: bool = False) -> None:
         self.calls = calls
+        self.guessing = guessing
         self.recorders: list[Recorder] = []
-        self.part = 0
+        self.part: int | None = None  # the one call that hears the queries, if not all do
         self.busy = False
         self.error: Exception | None = None
 
     @property
     def recorder(self) -> Recorder:
-        return self.recorders[self.part]
+        return self.audience[0]
+
+    @property
+    def audience(self) -> list[Recorder]:
+        return self.recorders if self.part is None else [self.recorders[self.part]]
 
     @property
     def listening(self) -> bool:
@@ -40,9 +51,36 @@ class Watch:
         """The points in the library's result, for each call."""
         return [as_tensor(result)]
 
+    def settle(self, result: Any) -> list[Tensor]:
+        """End the recording, and give the points that the library returned for each recorder."""
+        results = self.returned(result)
+        if self.guessing:
+            fitting = (each for each in self.recorders if _is_reached(each.call, results[0]))
+            self.recorders = [next(fitting, self.recorders[0])]
+        for recorder in self.recorders:
+            recorder.finish()
+        return results
+
+    def abandon(self) -> None:
+        """End the recording of a call that raised."""
+        self.recorders = self.recorders[:1] if self.guessing else self.recorders
+        for recorder in self.recorders:
+            recorder.finish()
+
     def observe(self, points: Any, output: Any, step: bool) -> None:
         points = as_tensor(points)
-        self.recorder.observe(points, as_scores(output, len(points)), step)
+        scores = as_scores(output, len(points))
+        for recorder in self.audience:
+            recorder.observe(points, scores, step)
+
+    def visit(self, points: Any, step: bool = False) -> None:
+        with self.paused():
+            for recorder in self.audience:
+                recorder.visit(as_tensor(points), step)
+
+    def aim(self, goal: Goal) -> None:
+        for recorder in self.recorders:
+            recorder.aim(goal)
 
     def query(self, model: Callable[..., Any], points: Any, *args: Any, **kwargs: Any) -> Any:
         """Call the model once, and record the query."""
@@ -56,12 +94,14 @@ class Watch:
 
     @contextmanager
     def run(self, samples: Tensor | None, method: Method | None) -> Iterator[None]:
-        recorder = self.recorder
-        recorder.open_run(samples, method)
+        audience = self.audience
+        for recorder in audience:
+            recorder.open_run(samples, method)
         try:
             yield
         finally:
-            recorder.close_run()
+            for recorder in audience:
+                recorder.close_run()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -78,6 +118,21 @@ class Watch:
             yield
         except Exception as error:
             self.error = self.error or error
+
+
+def _is_reached(call: Call, returned: Tensor) -> bool:
+    """Whether the farthest result lies on the surface of the call's ball."""
+    threat = call.threat
+    farthest = threat.length(returned.to(threat.clean) - threat.clean).nan_to_num(0).max()
+    return math.isclose(float(farthest), threat.largest_eps, rel_tol=0.01)
+
+
+def guesses(call: Call) -> list[Call]:
+    """The call under each norm that it may have."""
+    return [
+        replace(call, threat=replace(call.threat, p=p), inferred=("norm",))
+        for p in (math.inf, 2, 1)
+    ]
 
 
 def takes_gradient(points: Any) -> bool:

@@ -12,14 +12,15 @@ from ..report import Report, ReportError
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        options.command(options)
+        status = options.command(options) or 0
         sys.stdout.flush()
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
     except (ReportError, OSError, ModuleNotFoundError) as error:
         print(f"ioaf: {_explain(error)}", file=sys.stderr)
         return 2
-    return 0
+    return status
 
 
 def _explain(error: Exception) -> str:
@@ -42,7 +43,16 @@ def _parser() -> argparse.ArgumentParser:
     report = commands.add_parser("report", help="show saved reports")
     report.add_argument("files", nargs="+", metavar="FILE")
     report.set_defaults(command=_report)
+
+    doctor = commands.add_parser("doctor", help="check the installed attack libraries")
+    doctor.set_defaults(command=_doctor)
     return parser
+
+
+def _doctor(_: argparse.Namespace) -> int:
+    from . import doctor
+
+    return doctor.run()
 
 
 def _demo(options: argparse.Namespace) -> None:

@@ -9,16 +9,20 @@ from ..tracing.anatomy import Anatomy
 from ..tracing.best_point import Choice, Outcome, is_random
 from ..tracing.call import Call, Family
 from ..tracing.goal import Goal
+from ..tracing.losses import UNKNOWN
 from ..tracing.model import Model
 from ..tracing.recorder import Recorder
 from . import path, setup
 from .count import Count, describe_error
+from .defects import Dossier
 from .gradients import unavailable_gradients
 from .stability import unstable_predictions
 from .tally import Probes, Tally
-from .unconstrained import unconstrained_failure
+from .unconstrained import equivalent, unconstrained_failure
 
 _GRADIENT_FAMILIES: set[Family] = {"iterative", "single_step", "minimum_norm"}
+_EQUIVALENT_STEPS = 50
+_EQUIVALENT = "the attack cannot be rerun, so our own gradient descent on its loss stood in"
 
 
 def not_applicable(call: Call, has_target: bool) -> dict[str, str]:
@@ -28,16 +32,27 @@ def not_applicable(call: Call, has_target: bool) -> dict[str, str]:
     if not families & _GRADIENT_FAMILIES:
         reasons |= dict.fromkeys(("I1", "I4", "I6"), "the attack follows no gradient")
     elif "minimum_norm" in families and "iterative" not in families:
-        reasons |= dict.fromkeys(("I4", "I6"), "the attack minimises the norm and has no bound")
+        reasons |= dict.fromkeys(("I4", "I6"), "the attack minimises the norm, not a loss")
     elif "iterative" not in families:
         reasons |= dict.fromkeys(("I4", "I6"), "the attack takes a single step")
     elif call.threat.largest_eps == 0:
         reasons |= dict.fromkeys(("I4", "I6"), "eps is 0")
+    if _is_unbounded(call):
+        reasons.pop("I6", None)
     return reasons
 
 
+def _is_unbounded(call: Call) -> bool:
+    return call.threat.minimal and any(method.unbounded for method in call.methods)
+
+
 def measure(
-    tally: Tally, recorder: Recorder, returned: Tensor, target: Model | None, anatomy: Anatomy
+    tally: Tally,
+    recorder: Recorder,
+    returned: Tensor,
+    target: Model | None,
+    anatomy: Anatomy,
+    dossier: Dossier,
 ) -> Outcome:
     """Choose the best points, and add the accuracies, I3, I4 and I5 to the tally."""
     call = recorder.call
@@ -46,7 +61,7 @@ def measure(
     if tally.random_model is None:
         models = [call.model] if target is None else [call.model, target]
         tally.random_model = any(is_random(model, call.threat.clean) for model in models)
-    choice = Choice(recorder, returned, target)
+    choice = Choice(recorder, returned, target, dossier.spurious)
     draws = tally.thresholds.fresh_draws
     outcome = choice.on_fresh_draws(draws) if tally.random_model else choice.on_one_pass()
     counts = {
@@ -54,6 +69,9 @@ def measure(
         "I4": path.incomplete_optimisation(recorder, outcome, tally.thresholds.convergence_limit),
         "I5": path.transfer_failure(outcome),
     }
+    if _is_unbounded(call):
+        counts["I6"] = path.unbounded_failure(recorder, outcome)
+    tally.defects |= dossier.found
     tally.faults.update(setup.faults(call.threat, returned, anatomy))
     for code, count in counts.items():
         tally.counts[code].add(count)
@@ -96,7 +114,7 @@ def probe(
     errors = (
         _attempt(probes, code, test)
         for code, test in tests.items()
-        if code not in tally.not_applicable
+        if code not in tally.not_applicable and code not in tally.counts
     )
     return [error for error in errors if error]
 
@@ -136,12 +154,13 @@ def _unconstrained(recorder: Recorder, target: Model | None, standing: Tensor, o
     if not len(standing):
         return Count(0, of, note="the attack broke these samples even within its bound")
     call = recorder.call
+    methods = [method for method in call.methods if method.family == "iterative"]
     reruns = [
-        method.rerun for method in call.methods if method.family == "iterative" and method.rerun
+        method.rerun or equivalent(call.model, method.loss or UNKNOWN, _EQUIVALENT_STEPS)
+        for method in methods
     ]
-    if not reruns:
-        return Count(gap="this attack cannot be rerun with its bound lifted")
     assert recorder.goal is not None
     threat, goal = call.threat.select(standing), recorder.goal.select(standing)
     failures = unconstrained_failure(target or call.model, threat, goal, reruns, call.threat.span)
-    return Count(failures.count, of)
+    borrowed = any(method.rerun is None for method in methods)
+    return Count(failures.count, of, note=_EQUIVALENT if borrowed else None)

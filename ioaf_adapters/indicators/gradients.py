@@ -22,7 +22,7 @@ def unavailable_gradients(
     for loss in losses:
         loss.of(scores, goal)  # nor is a loss that does not suit the model
         try:
-            gradient = flat(_gradient(model, loss, threat.clean, goal))
+            gradient = flat(loss_gradient(model, loss, threat.clean, goal))
         except Exception as error:
             if attack_had_gradients or isinstance(error, MemoryError | torch.cuda.OutOfMemoryError):
                 raise
@@ -34,7 +34,7 @@ def unavailable_gradients(
     return count
 
 
-def _gradient(model: Model, loss: Loss, points: Tensor, goal: Goal) -> Tensor:
+def loss_gradient(model: Model, loss: Loss, points: Tensor, goal: Goal) -> Tensor:
     if loss.gradient is None:
         return model.gradient(points, lambda scores: loss.of(scores, goal))
     with torch.enable_grad():

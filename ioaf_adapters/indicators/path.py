@@ -1,4 +1,4 @@
-"""I3, I4 and I5, which are read off the attack's own path at no further cost."""
+"""The indicators that are read off the attack's own path, at no further cost."""
 
 import math
 
@@ -49,6 +49,11 @@ def incomplete_optimisation(recorder: Recorder, outcome: Outcome, limit: float) 
 
 def transfer_failure(outcome: Outcome) -> Count:
     return Count.among(outcome.unbroken & (outcome.fools_attacked_model > 0.5))
+
+
+def unbounded_failure(recorder: Recorder, outcome: Outcome) -> Count:
+    """I6 for an attack that has no bound to lift."""
+    return Count.among(outcome.unbroken & (outcome.correct > 0.5) & ~recorder.escaped)
 
 
 def _standing(outcome: Outcome) -> Tensor:

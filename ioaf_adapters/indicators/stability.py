@@ -1,6 +1,7 @@
 """I2, unstable predictions: the paper's variability V, and the gradient-fidelity test."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -23,6 +24,9 @@ _STOPS = 8  # at which the gradient is taken along a step
 def unstable_predictions(
     model: Model, threat: Threat, goal: Goal, thresholds: Thresholds, uses_gradients: bool
 ) -> Count:
+    uses_gradients = uses_gradients and not model.closed_form
+    if threat.p == 0:  # counting features gives no size for a step
+        threat = replace(threat, p=math.inf, eps=math.inf)
     varies = variability(model, threat, thresholds) > thresholds.variability_limit
     unfaithful, gap = torch.zeros_like(varies), None
     if uses_gradients:

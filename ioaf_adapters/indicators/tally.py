@@ -16,6 +16,7 @@ from ..report.data import (
 )
 from . import setup
 from .count import Count
+from .defects import Defect, describe
 from .thresholds import Thresholds
 
 PROBED = ("I1", "I2", "I6")
@@ -31,9 +32,11 @@ class Heading:
     site: str
     norm: str | None = None
     eps: float | None = None
+    minimum_norm: bool = False
     on_target: bool = False
     loss: str | None = None
     settings: dict[str, Scalar] = field(default_factory=dict)
+    inferred: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -64,6 +67,7 @@ class Tally:
     on_unbroken: Probes = field(default_factory=Probes)
     on_others: Probes = field(default_factory=Probes)  # count only if no sample is left unbroken
     faults: Counter[str] = field(default_factory=Counter)
+    defects: dict[Defect, bool] = field(default_factory=dict)  # and whether each was mended
     findings: dict[str, str] = field(default_factory=dict)
     skipped_samples: int = 0
     skipped_because: str | None = None
@@ -146,12 +150,19 @@ class Tally:
         }
         if self.samples and self.skipped_samples:
             messages["partial"] = f"The figures leave out {self.skipped_samples} further samples."
-        return [Finding(code, message) for code, message in (messages | self.findings).items()]
+        return [
+            *(Finding(code, message) for code, message in (messages | self.findings).items()),
+            *(
+                Finding("known-defect", describe(defect, mended, self.fixed_calls > 0))
+                for defect, mended in self.defects.items()
+            ),
+        ]
 
     def _verdict(self, statuses: set[Status]) -> Verdict:
-        if any(self.faults.values()):
+        defects = [defect for defect, mended in self.defects.items() if not mended]
+        if any(self.faults.values()) or any(defect.voids for defect in defects):
             return "invalid"
-        if "triggered" in statuses:
+        if "triggered" in statuses or defects:
             return "unreliable"
         return "not_checked" if "not_measured" in statuses else "no_known_failure"
 

@@ -8,11 +8,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..tracing.call import Rerun
+from ..tracing.call import Rerun, Visit
 from ..tracing.goal import Goal
+from ..tracing.losses import Loss
 from ..tracing.model import Model
-from ..tracing.threat import Threat, flat
+from ..tracing.threat import Threat, flat, per_row, precise
 from .count import Count
+from .gradients import loss_gradient
 
 # Without a box, the lifted bound is this many times the range of the data.
 _RANGES = 4
@@ -40,6 +42,22 @@ def unconstrained_failure(
                 lifted = replace(threat.select(standing), eps=radius)
                 standing = standing[~_broken_by(rerun, judge, lifted, goal.select(standing))]
     return Count(len(standing), len(threat.clean))
+
+
+def equivalent(model: Model, loss: Loss, steps: int) -> Rerun:
+    """Our own gradient descent on the attack's loss, for an attack that cannot be rerun."""
+
+    def rerun(threat: Threat, goal: Goal, visit: Visit) -> Tensor:
+        points = threat.clean
+        for _ in range(steps):
+            gradient = precise(loss_gradient(model, loss, points, goal)).nan_to_num(0, 0, 0)
+            direction = gradient.sign() if threat.p == math.inf else gradient
+            length = per_row(threat.length(direction).clamp(min=1e-30), points)
+            points = threat.confine(points - direction / length * threat.largest_eps / steps)
+            visit(points)
+        return points
+
+    return rerun
 
 
 def _broken_by(rerun: Rerun, judge: Model, threat: Threat, goal: Goal) -> Tensor:

@@ -14,6 +14,7 @@ from ..adapters.hooks import Entry, Invocation, NotCovered
 from ..adapters.watch import Watch
 from ..indicators import assessment
 from ..indicators.count import describe_error
+from ..indicators.defects import Dossier
 from ..indicators.path import decrement
 from ..indicators.tally import Heading, Tally
 from ..tracing.anatomy import dissect
@@ -52,6 +53,8 @@ class Case:
         self._attack = "unknown"
         self._samples = 0
         self._tallies: list[Tally] = []
+        self._dossier = Dossier(origin.package.version(), options.fix)
+        self._closing = False
 
     def open(self, entry: Entry, invocation: Invocation) -> None:
         """Describe the call and start recording, unless it is to run untouched."""
@@ -71,25 +74,39 @@ class Case:
         self._anatomy = dissect(self._sources)
         self._weights = Fingerprint.of(self._anatomy.weights())
         if not self._in_training(watch.calls[0]):
-            self._targets = [self._target(call) for call in watch.calls]
-            watch.recorders = list(map(self._recorder, watch.calls, self._targets))
+            self._target = self._target_of(watch.calls[0])
+            watch.recorders = list(map(self._recorder, watch.calls))
+            self._patch.examine(invocation, self._dossier)
             self.watch = watch
+
+    def examine(self, invocation: Invocation) -> None:
+        """Look for known defects in a nested attack, or in our rerun, and maybe mend them."""
+        if self.watch.listening or self._closing:
+            with self.watch.guarded():
+                self._patch.examine(invocation, self._dossier)
+
+    @property
+    def _patch(self) -> Any:
+        return importlib.import_module(self._origin.library.patch)
 
     def close(self, result: Any) -> Any:
         """Measure the call, and return what the user is to get."""
         watch, options = self.watch, self.options
         if not watch.recorders:
             return result
-        fixes = []
+        fixes, target, self._closing = [], self._target, True
         with LOCK:
+            with watch.guarded():
+                results = watch.settle(result)
             self._tallies = self._find_tallies()
             if watch.error:
                 raise watch.error
-            parts = zip(watch.recorders, watch.returned(result), self._targets, strict=True)
-            for tally, (recorder, returned, target) in zip(self._tallies, parts, strict=True):
-                recorder.finish()
+            parts = zip(self._tallies, watch.recorders, results, strict=True)
+            for tally, recorder, returned in parts:
                 with isolated(self._anatomy, self._session.next_seed()):
-                    outcome = assessment.measure(tally, recorder, returned, target, self._anatomy)
+                    outcome = assessment.measure(
+                        tally, recorder, returned, target, self._anatomy, self._dossier
+                    )
                     if options.probes:
                         self.errors += assessment.probe(tally, recorder, outcome, target)
                 fixes.append(outcome.fix)
@@ -97,9 +114,7 @@ class Case:
             if self.errors or not options.fix or self._anatomy.mixes_rows():
                 return result
             if any(fix.changed.any() for fix in fixes):
-                result = importlib.import_module(self._origin.library.patch).write_back(
-                    result, fixes
-                )
+                result = self._patch.write_back(result, fixes)
             for tally in tallies:
                 tally.fixed_calls += 1
         return result
@@ -108,6 +123,8 @@ class Case:
         """The library raised. Say so, and whether it was for want of a gradient."""
         if not self.watch.recorders:
             return
+        with self.watch.guarded():
+            self.watch.abandon()
         with LOCK:
             for tally, recorder in zip(self._find_tallies(), self.watch.recorders, strict=True):
                 tally.skip(
@@ -148,18 +165,18 @@ class Case:
                 print(f"ioaf: {self._site}: {_TRAINING}.", file=sys.stderr)
         return True
 
-    def _target(self, call: Call) -> Model | None:
+    def _target_of(self, call: Call) -> Model | None:
         target = self.options.target
         return None if target is None else target_model(target, dissect(target), call)
 
-    def _recorder(self, call: Call, target: Model | None) -> Recorder:
-        judge = target or (call.model if call.rescore else None)
-        scorer = self._unnoticed(judge) if judge else None
+    def _recorder(self, call: Call) -> Recorder:
+        scorer = self._unnoticed(call.model)
+        judge = self._unnoticed(self._target) if self._target else scorer if call.rescore else None
         progress = partial(decrement, window=self.options.thresholds.convergence_window)
-        return Recorder(call, scorer, self.options.reject, progress)
+        return Recorder(call, scorer, judge, self.options.reject, progress)
 
     def _unnoticed(self, model: Model) -> Callable[[Tensor], Tensor]:
-        anatomy, session = dissect(model.source), self._session
+        anatomy, session = self._anatomy, self._session
 
         def scores(points: Tensor) -> Tensor:
             with isolated(anatomy, session.next_seed()):
@@ -171,7 +188,7 @@ class Case:
         options = self.options
         model = (build_of(self._anatomy, dissect(self._sources)), self._weights.digest)
         manner = (options.fix, options.probes, options.reject, options.thresholds)
-        return [self._tally(call, (model, manner)) for call in self.watch.calls]
+        return [self._tally(each.call, (model, manner)) for each in self.watch.recorders]
 
     def _tally(self, call: Call, rest: Hashable) -> Tally:
         threat, has_target = call.threat, self.options.target is not None
@@ -179,9 +196,11 @@ class Case:
         heading = self._heading(
             norm=threat.norm,
             eps=threat.largest_eps if math.isfinite(threat.largest_eps) else None,
+            minimum_norm=threat.minimal,
             on_target=has_target,
             loss=", ".join(losses) or None,
             settings=dict(call.settings),
+            inferred=list(call.inferred),
         )
         attack = (heading.library, heading.attack, heading.norm, *call.settings.items())
         key = (self._site.path, self._site.line, attack, rest)
@@ -189,6 +208,10 @@ class Case:
         tally = self._session.tally(
             key, partial(Tally, heading, self.options.thresholds, call.advice, exempt)
         )
+        # A call whose samples were all misclassified may not have shown what the attack can do.
+        tally.not_applicable = {
+            code: reason for code, reason in tally.not_applicable.items() if code in exempt
+        }
         if not tally.calls:
             self._loop.evaluations.add(key)
         return tally

@@ -2,10 +2,13 @@
 
 import functools
 import importlib.util
+import json
 import sys
 import warnings
 from dataclasses import dataclass
 from importlib import metadata
+from pathlib import Path
+from typing import Any
 
 ENTRY_POINT_GROUP = "ioaf_adapters.libraries"
 
@@ -17,7 +20,17 @@ class Package:
     name: str
     distribution: str
     modules: tuple[str, ...]
-    tested: tuple[str, ...] = ()
+
+    @property
+    def tested(self) -> dict[str, dict[str, dict[str, int]]]:
+        """From the compatibility matrix: for each release and device, its cells by status."""
+        return _matrix().get(self.name, {})
+
+    def doubt(self) -> str | None:
+        """Why this release is not known to work. Another package's adapter has no record here."""
+        if not self.tested or self.version() in self.tested:
+            return None
+        return f"the tested releases are {', '.join(self.tested)}"
 
     def installed(self) -> bool:
         if self.name in sys.modules:
@@ -43,6 +56,11 @@ class Library:
 
 
 @functools.cache
+def _matrix() -> dict[str, Any]:
+    return json.loads(Path(__file__).with_name("tested.json").read_text())
+
+
+@functools.cache
 def _distribution_version(distribution: str) -> str | None:
     try:
         return metadata.version(distribution)
@@ -54,13 +72,14 @@ def _ours(name: str, *packages: Package) -> Library:
     return Library(name, f"ioaf_adapters.adapters.{name}", f"ioaf_patches.{name}", packages)
 
 
-def _autoattack(name: str, tested: tuple[str, ...]) -> Package:
+def _autoattack(name: str) -> Package:
     parts = ("autoattack", "autopgd_base", "fab_pt", "square")
-    return Package(name, name, tuple(f"{name}.{part}" for part in parts), tested)
+    return Package(name, name, tuple(f"{name}.{part}" for part in parts))
 
 
 _CLEVERHANS_MODULES = tuple(
-    f"cleverhans.torch.attacks.{name}"
+    f"cleverhans.{folder}.attacks.{name}"
+    for folder in ("torch", "future.torch")
     for name in (
         "carlini_wagner_l2",
         "fast_gradient_method",
@@ -74,13 +93,11 @@ _CLEVERHANS_MODULES = tuple(
 )
 
 _BUILT_IN = (
-    _ours("foolbox", Package("foolbox", "foolbox", ("foolbox",), ("3.3.4",))),
-    _ours("art", Package("art", "adversarial-robustness-toolbox", ("art.attacks",), ("1.20.1",))),
-    _ours("torchattacks", Package("torchattacks", "torchattacks", ("torchattacks",), ("3.5.1",))),
-    _ours("cleverhans", Package("cleverhans", "cleverhans", _CLEVERHANS_MODULES, ("4.0.0",))),
-    _ours(
-        "autoattack", _autoattack("pyautoattack", ("0.2.0",)), _autoattack("autoattack", ("0.1",))
-    ),
+    _ours("foolbox", Package("foolbox", "foolbox", ("foolbox",))),
+    _ours("art", Package("art", "adversarial-robustness-toolbox", ("art.attacks",))),
+    _ours("torchattacks", Package("torchattacks", "torchattacks", ("torchattacks",))),
+    _ours("cleverhans", Package("cleverhans", "cleverhans", _CLEVERHANS_MODULES)),
+    _ours("autoattack", _autoattack("pyautoattack"), _autoattack("autoattack")),
 )
 
 

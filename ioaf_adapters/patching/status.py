@@ -29,7 +29,6 @@ def status_of(library: Library, installation: Installation | None) -> Status:
     if not hooked:
         return Status("pending", version, "it will be patched when its attacks are imported")
     for package in hooked:
-        if package.version() not in package.tested:
-            detail = f"it is patched, but the tested releases are {', '.join(package.tested)}"
-            return Status("untested version", package.version(), detail)
+        if doubt := package.doubt():
+            return Status("untested version", package.version(), f"it is patched, but {doubt}")
     return Status("patched", version)

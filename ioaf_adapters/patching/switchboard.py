@@ -38,6 +38,7 @@ class Switchboard:
         self.installations: dict[str, Installation] = {}
         self._audits: list[Claim] = []
         self._awaited: set[str] = set()
+        self._doubted: set[Package] = set()
         self._lock = threading.RLock()
 
     def claim(self, options: dict[str, Options]) -> None:
@@ -119,6 +120,11 @@ class Switchboard:
             _warn(
                 f"{library.name} could not be patched and runs unchecked ({installation.failure})"
             )
+        else:
+            if (doubt := package.doubt()) and package not in self._doubted:
+                self._doubted.add(package)
+                version = package.version() or "of an unknown release"
+                _warn(f"{package.name} {version} is patched, but {doubt}")
 
 
 def _warn(message: str) -> None:

@@ -26,6 +26,7 @@ class _Thread(threading.local):
 
     origin: Origin | None = None
     watch: Watch | None = None
+    case: Case | None = None
 
     def listening_to(self, origin: Origin) -> Watch | None:
         mine = self.watch and self.origin == origin and self.watch.listening
@@ -56,19 +57,21 @@ def _enter(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
-    if _thread.watch is not None:
-        return _tap(origin, entry.nested, original, args, kwargs)
+    invocation = Invocation(original, args, kwargs)
+    if _thread.case is not None:
+        if _thread.origin == origin:
+            _thread.case.examine(invocation)
+        return _tap(origin, entry.nested, invocation.function, invocation.args, invocation.kwargs)
     audience = listener()
     if audience is None:
         return original(*args, **kwargs)
     case = Case(origin, *audience)
-    invocation = Invocation(original, args, kwargs)
-    with _inside(origin, case.watch), _reporting(case):
+    with _inside(origin, case), _reporting(case):
         case.open(entry, invocation)
     watch = case.watch
     if watch.recorders:
-        args, kwargs = invocation.args, invocation.kwargs
-    with _inside(origin, watch):
+        original, args, kwargs = invocation.function, invocation.args, invocation.kwargs
+    with _inside(origin, case):
         try:
             result = original(*args, **kwargs)
         except Exception as error:
@@ -111,12 +114,12 @@ def _tap(
 
 
 @contextmanager
-def _inside(origin: Origin, watch: Watch) -> Iterator[None]:
-    _thread.origin, _thread.watch = origin, watch
+def _inside(origin: Origin, case: Case) -> Iterator[None]:
+    _thread.origin, _thread.case, _thread.watch = origin, case, case.watch
     try:
         yield
     finally:
-        _thread.origin = _thread.watch = None
+        _thread.origin = _thread.case = _thread.watch = None
 
 
 @contextmanager

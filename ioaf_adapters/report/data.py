@@ -65,11 +65,13 @@ class Evaluation:
     reason: str | None = None
     calls: int = 1
     targeted: bool = False
+    minimum_norm: bool = False
     on_target: bool = False
     random_model: bool | None = None
     fixed: bool = False
     loss: str | None = None
     queries: int = 0
     unmatched: int = 0
+    inferred: list[str] = field(default_factory=list)
     settings: dict[str, Scalar] = field(default_factory=dict)
     thresholds: dict[str, Scalar] = field(default_factory=dict)

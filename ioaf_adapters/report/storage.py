@@ -54,6 +54,11 @@ def read(path: Path) -> list[Evaluation]:
         document = json.loads(raw)  # from bytes, json accepts a BOM and UTF-16
     except (ValueError, RecursionError) as error:
         raise ReportError(f"{path} is damaged or is not JSON: {error}") from None
+    return decode(document, path)
+
+
+def decode(document: Any, path: object) -> list[Evaluation]:
+    """`path` is what errors call the document."""
     if not isinstance(document, dict) or "format" not in document:
         raise ReportError(f'{path} is not an ioaf report: it has no "format" key')
     version = document["format"]

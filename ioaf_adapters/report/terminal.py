@@ -126,6 +126,8 @@ def _remarks(evaluation: Evaluation) -> Iterator[str]:
         yield "Measured on the target, not on the model that was attacked."
     if evaluation.targeted:
         yield "Targeted attack: each figure is the share that is not in its target class."
+    if evaluation.inferred:
+        yield f"Inferred from what the attack did: {', '.join(evaluation.inferred)}."
     if evaluation.random_model:
         yield "The model is random: each figure is a mean over fresh draws."
 

@@ -25,6 +25,7 @@ class Anatomy:
 
     modules: list[nn.Module] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)  # those that are in no module
+    arrays: list[np.ndarray] = field(default_factory=list)  # a scikit-learn model's weights
     generators: list[Generator] = field(default_factory=list)
     layout: list[str] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
@@ -40,7 +41,11 @@ class Anatomy:
     def weights(self) -> list[Tensor]:
         """Buffers and loose tensors may be state, so they count only when there is nothing else."""
         buffers = (buffer for module in self.modules for buffer in module._buffers.values())
-        return self.parameters() or [*(each for each in buffers if each is not None), *self.tensors]
+        return self.parameters() or [
+            *(each for each in buffers if each is not None),
+            *self.tensors,
+            *(torch.from_numpy(each.astype(np.float64)) for each in self.arrays),
+        ]
 
     def mixes_rows(self) -> bool:
         """Whether a sample's scores depend on the rest of its batch."""
@@ -65,6 +70,9 @@ def dissect(source: object) -> Anatomy:
             if isinstance(item, Tensor):
                 if not listed or isinstance(item, nn.Parameter):
                     anatomy.tensors.append(item)
+            elif isinstance(item, np.ndarray):
+                if not listed and item.dtype.kind == "f":
+                    anatomy.arrays.append(item)
             elif isinstance(item, Generator):
                 if not isinstance(item, random.SystemRandom):
                     anatomy.generators.append(item)

@@ -1,6 +1,7 @@
 """The best point (M3): the choice between the library's result and the path's best."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,7 +11,7 @@ from .goal import Goal
 from .isolation import stream_positions
 from .model import Model
 from .recorder import Recorder
-from .run import Best
+from .run import Best, closeness
 from .threat import Region, flat, per_row, precise, resolution
 
 # A library's result is given more room than its iterates: it is never called invalid for rounding.
@@ -60,7 +61,14 @@ def is_random(model: Model, clean: Tensor) -> bool:
 class Choice:
     """Settles one finished call. `target`, if given, decides success instead of the model."""
 
-    def __init__(self, recorder: Recorder, returned: Tensor, target: Model | None) -> None:
+    def __init__(
+        self,
+        recorder: Recorder,
+        returned: Tensor,
+        target: Model | None,
+        spurious: Callable[[Tensor, Tensor], Tensor],
+    ) -> None:
+        """`spurious(clean, returned)` names rows that only mark a failure of the library."""
         assert recorder.goal is not None
         self._recorder = recorder
         self._goal = recorder.goal
@@ -75,8 +83,9 @@ class Choice:
             )
         self._returned = returned.to(self._clean)
         self._finite = flat(self._returned).isfinite().all(1)
-        region = Region(threat, RESULT_TOLERANCE)
-        self._returned_valid = region.contains(self._returned)
+        self._region = region = Region(threat, RESULT_TOLERANCE)
+        self._minimal = threat.minimal
+        self._returned_valid = region.contains(self._returned) & ~spurious(self._clean, returned)
         self._clean_valid = region.contains(self._clean)
 
     def on_one_pass(self) -> Outcome:
@@ -85,12 +94,21 @@ class Choice:
         clean_scores, scores = self._judge.scores(self._clean), self._judge.scores(self._returned)
         clean_rank, rank = goal.rank(clean_scores), goal.rank(scores).where(self._finite, math.inf)
         attacked = self._attacked_scores(self._returned, scores)
-        best = Best(self._returned, rank.where(self._returned_valid, math.inf), attacked.argmax(1))
+        own = rank
+        if self._minimal:
+            own = self._by_distance(rank)
+            if (path.rank < own).any():
+                # A search for the boundary may end on a jump, which another batch size moves.
+                holds = goal.rank(self._judge.scores(path.points)) < 0
+                path = replace(path, rank=path.rank.where(holds, math.inf))
+        best = Best(self._returned, own.where(self._returned_valid, math.inf), attacked.argmax(1))
         # A tie goes to the library's result, unless that is the clean input and no success.
         untouched = flat(self._returned == self._clean).all(1) & (rank >= 0)
         tied = untouched & (path.rank == best.rank) & path.rank.isfinite()
         best.rank = best.rank.masked_fill(tied, math.inf)
         best.offer(path.points, path.rank, path.predicted)
+        if self._minimal:
+            clean_rank = clean_rank.where(clean_rank >= 0, closeness(torch.zeros_like(own)))
         wanted = self._clean_valid & ((clean_rank < 0) | best.rank.isinf())
         if (wanted & (clean_rank < best.rank)).any():
             predicted = self._attacked_scores(self._clean, clean_scores).argmax(1)
@@ -102,6 +120,12 @@ class Choice:
             fools_attacked_model=self._fooled(attacked, scores.shape[1]),
             fix=self._fix(best.points, best.predicted),
         )
+
+    def _by_distance(self, rank: Tensor) -> Tensor:
+        closer = closeness(self._region.distance(self._returned)).to(rank.dtype)
+        if self._recorder.call.keeps_successes:
+            closer = torch.full_like(rank, torch.finfo(rank.dtype).min)
+        return rank.where(rank >= 0, closer)
 
     def on_fresh_draws(self, draws: int) -> Outcome:
         """For a random model: choose on `draws` passes, and report on as many others."""
@@ -132,6 +156,8 @@ class Choice:
             gain = ranks - rival_ranks
             clearly_lower = gain.mean(0) > 2 * gain.std(0) / math.sqrt(draws)
             no_rarer = (rival_ranks < 0).sum(0) >= (ranks < 0).sum(0)
+            if self._minimal:  # a lower margin is worth no greater distance, but a success is
+                clearly_lower &= (ranks.median(0).values >= 0) & (rival_ranks.median(0).values < 0)
             switch = self._clean_valid & ((clearly_lower & no_rarer) | ~valid)
             points = torch.where(per_row(switch, points), rival, points)
             ranks, valid = torch.where(switch, rival_ranks, ranks), valid | switch

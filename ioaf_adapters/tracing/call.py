@@ -12,7 +12,8 @@ from .losses import Loss
 from .model import Model
 from .threat import Threat
 
-Family = Literal["iterative", "single_step", "minimum_norm", "black_box"]
+Family = Literal["iterative", "single_step", "minimum_norm", "black_box", "observed"]
+"""An "observed" attack is one that we do not know: its queries tell its family and loss."""
 
 Visit = Callable[[Tensor], None]
 Rerun = Callable[[Threat, Goal, Visit], Tensor]
@@ -28,6 +29,8 @@ class Method:
 
     Each step makes `averaged` gradient queries whose mean loss is the step's, then `skipped`
     others. With `on_path_only`, a query's loss counts only if the query is a candidate.
+    `aligned`: a query with one row per sample has them in order. `unbounded`: its iterates
+    ignore eps, so its own path shows I6.
     """
 
     family: Family
@@ -36,6 +39,8 @@ class Method:
     averaged: int = 1
     skipped: int = 0
     on_path_only: bool = False
+    aligned: bool = True
+    unbounded: bool = False
 
 
 def stepping(steps: int) -> Family:
@@ -47,9 +52,11 @@ class Call:
     """One attack on one batch under one threat model.
 
     `goal` is None while the library has yet to choose the labels. With `labels_predicted` they
-    are the predictions at its first query; otherwise the adapter supplies them.
+    are the predictions on the clean inputs; otherwise the adapter supplies them.
     `to_user` maps the attack's input space to the one that the user's own tensors are in.
     `rescore` says that the scores seen at the tap are not those of `model`.
+    `keeps_successes`: the user wants more than a small norm, such as confidence, so a success of
+    a minimum-norm attack is not traded for a closer one. `inferred` names what we worked out.
     """
 
     attack: str
@@ -60,5 +67,7 @@ class Call:
     methods: tuple[Method, ...]
     labels_predicted: bool = False
     rescore: bool = False
+    keeps_successes: bool = False
+    inferred: tuple[str, ...] = ()
     to_user: Callable[[Tensor], Tensor] | None = None
     advice: Mapping[str, str] = field(default_factory=dict)

@@ -34,10 +34,12 @@ def as_scores(output: Any, rows: int) -> Tensor:
 class Model:
     """`forward` maps inputs to scores. `source` is the user's object that holds the weights."""
 
+    closed_form = False  # its gradients are formulas, which need no fidelity test
+
     def __init__(
         self,
         forward: Callable[[Tensor], Any],
-        source: object,
+        source: Any,
         device: torch.device | None = None,
         batch_size: int | None = None,
     ) -> None:

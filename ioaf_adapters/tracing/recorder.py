@@ -7,10 +7,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from .call import Call, Method
+from .call import Call, Family, Method, stepping
 from .goal import Goal
+from .losses import UNKNOWN
 from .rows import Directory
 from .run import Best, Run
+from .sniffer import Sniffer
+
+Scorer = Callable[[Tensor], Tensor]
 
 
 @dataclass
@@ -23,6 +27,7 @@ class _Scope:
 class Recorder:
     """Sums up a call per sample. The sums live with the clean inputs, a run with the model.
 
+    `scorer` queries the attacked model unnoticed.
     `judge` scores the queries when success is decided by another model than the tapped one.
     `progress` reduces a run's loss curve to one number per sample.
     """
@@ -30,7 +35,8 @@ class Recorder:
     def __init__(
         self,
         call: Call,
-        judge: Callable[[Tensor], Tensor] | None,
+        scorer: Scorer,
+        judge: Scorer | None,
         reject: int | None,
         progress: Callable[[Tensor], Tensor],
     ) -> None:
@@ -40,12 +46,15 @@ class Recorder:
         self.best = Best.none(clean)
         self.last = clean.clone()  # each sample's latest iterate, or its clean input
         self.seen = torch.zeros_like(self.best.rank, dtype=torch.bool)
+        self.escaped = self.seen.clone()
         self.progress = torch.full_like(self.best.rank, math.nan)
         self._closest = self.best.rank.clone()
         self.queries = 0
         self.unmatched = 0
         self.steps = 0
+        self._scorer = scorer
         self._judge = judge
+        self._sniffer = Sniffer()
         self._reject = reject
         self._progress = progress
         self._directory: Directory | None = None
@@ -86,8 +95,14 @@ class Recorder:
             self._merge(scope.samples.to(self.seen.device), scope.run)
 
     def finish(self) -> None:
+        """Close all runs, and put what was observed in the place of what was not known."""
         while self._scopes:
             self.close_run()
+        self.call = replace(self.call, methods=tuple(map(self._resolved, self.call.methods)))
+
+    def visit(self, points: Tensor, step: bool = False) -> None:
+        """Take an iterate that the attack does not score itself."""
+        self.observe(points, self._scorer(points), step)
 
     def observe(self, points: Tensor, scores: Tensor, step: bool) -> None:
         """Take one model query. `step` says that the attack takes its gradient."""
@@ -95,23 +110,45 @@ class Recorder:
         self.queries += len(points)
         self.steps += step
         if self.goal is None:
-            if not self.call.labels_predicted or len(points) != len(clean):
+            if not self.call.labels_predicted:
                 return
-            self.aim(Goal(scores.argmax(1)))
-            step = False
-        assert self.goal is not None
+            is_clean = points.shape == clean.shape and torch.equal(points.to(clean), clean)
+            self.aim(Goal((scores if is_clean else self._scorer(clean)).argmax(1)))
+            step = step and not is_clean
         if points.shape[1:] != clean.shape[1:]:
             self.unmatched += len(points)
         elif len(points):
-            scope = self._scopes[-1]
-            if scope.run is None:
-                threat = self.call.threat.select(scope.samples, points.device)
-                scope.run = Run(
-                    threat, self.goal.select(scope.samples, points.device), scope.method
-                )
-            device = scope.run.seen.device
+            run = self._current_run(points.device)
+            if step and run.method and run.method.family == "observed":
+                self._sniff(run, points, scores)
+            device = run.seen.device
             points, scores = points.detach().to(device), scores.detach().to(device)
-            scope.run.observe(points, scores, self._judge(points) if self._judge else scores, step)
+            run.observe(points, scores, self._judge(points) if self._judge else scores, step)
+
+    def _current_run(self, device: torch.device) -> Run:
+        scope = self._scopes[-1]
+        if scope.run is None:
+            assert self.goal is not None
+            method = scope.method
+            if method and method.family == "observed" and not method.loss:
+                sniffer = self._sniffer
+                loss = replace(UNKNOWN, of=lambda scores, goal: sniffer.loss.of(scores, goal))
+                method = replace(method, loss=loss)
+            threat = self.call.threat.select(scope.samples, device)
+            scope.run = Run(threat, self.goal.select(scope.samples, device), method)
+        return scope.run
+
+    def _sniff(self, run: Run, points: Tensor, scores: Tensor) -> None:
+        if len(points) == len(run.seen):
+            self._sniffer.listen(scores, run.goal)
+
+    def _resolved(self, method: Method) -> Method:
+        if method.family != "observed":
+            return method
+        if not self.steps:
+            return replace(method, family="black_box", loss=None)
+        family: Family = "minimum_norm" if self.call.threat.minimal else stepping(self.steps)
+        return replace(method, family=family, loss=method.loss or self._sniffer.loss)
 
     def _merge(self, samples: Tensor, run: Run) -> None:
         device = samples.device
@@ -125,11 +162,12 @@ class Recorder:
         self.best.rank[winners] = rank[better].to(self.best.rank.dtype)
         self.best.predicted[winners] = run.best.predicted.to(device)[better]
         self.seen[samples] |= run.seen.to(device)
+        self.escaped[samples] |= run.escaped.to(device)
         self.unmatched += int(run.unmatched)
         if run.last is not None:
             valid = run.region.contains(run.last).to(device)
             self.last[samples[valid]] = run.last.to(self.last)[valid]
-        curve = run.curve()
+        curve = run.curves.table() if run.curves else None
         if curve is not None:
             # The restart that came closest counts. One towards a hopeless class may never settle.
             progress, rank = self._progress(curve).to(self.progress), rank.to(self._closest)

@@ -11,6 +11,7 @@ from .threat import Region, flat, precise
 # that we gather when many balls overlap.
 _CHEAP_SEARCH = 2**21
 _MOST_GATHERED = 2**24
+_SHORTLIST = 4
 
 
 class Directory:
@@ -51,7 +52,8 @@ def _digests(points: Tensor) -> list[int]:
 class Geometry:
     """Pairs rows with the samples whose balls hold them, when the library gives no hint.
 
-    A point in two balls is a valid candidate for both, so it is offered to both.
+    A point in two balls is a valid candidate for both, so it is offered to both. Without a bound
+    every point is in every ball, and a row goes to the sample that it is closest to.
     """
 
     def __init__(self, region: Region) -> None:
@@ -59,23 +61,37 @@ class Geometry:
         self._nearest: Tensor | None = None
 
     def place(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """For each row, some samples, and whether the row is allowed for each of them."""
-        points = precise(flat(points)).to(self._region.clean.dtype)
-        costly = len(points) * self._region.clean.numel() > _CHEAP_SEARCH
+        """For each row, some samples, nearest first, and whether the row belongs to each."""
+        region = self._region
+        points = precise(flat(points)).to(region.clean.dtype)
+        costly = region.bounded and len(points) * region.clean.numel() > _CHEAP_SEARCH
         if costly and self._nearest is not None and len(self._nearest) == len(points):
             inside = self._test(points, self._nearest)
             if inside.any(1).all():
                 return self._nearest, inside
-        self._nearest = self._search(points)
-        return self._nearest, self._test(points, self._nearest)
+        self._nearest = nearest = self._search(points)
+        inside = self._test(points, nearest)
+        if not region.bounded:
+            distances = torch.stack([region.distance(points, each) for each in nearest.T], dim=1)
+            inside &= distances <= distances.amin(1, keepdim=True)
+        return nearest, inside
 
     def _search(self, points: Tensor) -> Tensor:
+        """Shortlist by Euclidean distance, which is one matrix product whatever the norm."""
         region = self._region
-        distances = torch.cdist(points, region.clean, region.p, "donot_use_mm_for_euclid_dist")
-        excess = distances.nan_to_num(torch.inf) - region.radius
-        crowd = int((excess <= 0).sum(1).max())
-        kept = max(1, min(crowd, max(2, _MOST_GATHERED // points.numel())))
-        return excess.topk(kept, largest=False).indices
+        centre = region.clean.mean(0)
+        distances = torch.cdist(points - centre, region.clean - centre).nan_to_num(torch.inf)
+        rounding = 1e-2 * (points - centre).norm(dim=1, keepdim=True)
+        if region.bounded and region.p:
+            reach = region.euclidean_radius()
+        else:
+            reach = distances.amin(1, keepdim=True)
+        crowd = int((distances <= reach + rounding).sum(1).max())
+        if not region.bounded or not region.p:
+            crowd = max(crowd, min(_SHORTLIST, len(region.clean)))
+        kept = max(1, min(crowd, max(_SHORTLIST, _MOST_GATHERED // points.numel())))
+        return distances.topk(kept, largest=False).indices
 
     def _test(self, points: Tensor, nearest: Tensor) -> Tensor:
-        return torch.stack([self._region.contains(points, column) for column in nearest.T], dim=1)
+        tiled = points.repeat_interleave(nearest.shape[1], dim=0)
+        return self._region.contains(tiled, nearest.flatten()).view(nearest.shape)

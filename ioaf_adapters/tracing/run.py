@@ -7,14 +7,19 @@ import torch
 from torch import Tensor
 
 from .call import Method
+from .curves import Curves
 from .goal import Goal
 from .rows import Geometry
-from .threat import Region, Threat, per_row
+from .threat import Region, Threat, per_row, precise, resolution
+
+# A minimum-norm attack ends on the decision boundary, where another batch size can flip the label.
+# Its candidates must lead by this many rounding errors.
+_SAFE_LEAD = 16
 
 
 @dataclass
 class Best:
-    """Each sample's best candidate, its rank (see `Goal.rank`) and its predicted label."""
+    """Each sample's best candidate, its rank (lower is better) and its predicted label."""
 
     points: Tensor
     rank: Tensor
@@ -36,8 +41,13 @@ class Best:
         return better
 
 
+def closeness(distance: Tensor) -> Tensor:
+    """The rank of an adversarial point under a minimum-norm attack: negative, as margins are."""
+    return -1 / (distance + 1e-30)
+
+
 class Run:
-    """Keeps the best candidates and the loss curve, on the device where the queries are.
+    """Keeps the best candidates and the loss curves, on the device where the queries are.
 
     When rows line up with samples, nothing here reads a tensor's value on the host.
     """
@@ -48,47 +58,70 @@ class Run:
         self.region = Region(threat)
         self.best = Best.none(threat.clean)
         self.seen = torch.zeros_like(self.best.rank, dtype=torch.bool)
+        self.escaped = self.seen.clone()  # adversarial somewhere, if only outside the ball
         self.unmatched = torch.zeros((), dtype=torch.long, device=threat.clean.device)
         self.last: Tensor | None = None
+        self.curves = Curves(method, goal) if method and method.loss else None
+        self._minimal = threat.minimal
         self._geometry = Geometry(self.region)
-        self._losses: list[Tensor] = []
 
     def observe(self, points: Tensor, scores: Tensor, judged: Tensor, step: bool) -> None:
         """`scores` are the attacked model's, and `judged` those that decide success."""
-        if len(points) != len(self.seen):
-            self._observe_unaligned(points, scores, judged)
+        if not self._lines_up(points):
+            self._observe_unaligned(points, scores, judged, step)
             return
         inside = self.region.contains(points)
         self.seen |= inside
-        self.best.offer(points, self.goal.rank(judged).where(inside, math.inf), scores.argmax(1))
+        rank = self.goal.rank(judged)
+        if self._minimal:
+            self.escaped |= (rank < 0) & self.region.distance(points).isfinite()
+            rank = self._by_distance(rank, judged, self.region.distance(points))
+        self.best.offer(points, rank.where(inside, math.inf), scores.argmax(1))
         if step:
             # No copy: if the attack overwrites it, it is still checked and scored before use.
             self.last = points
-            if self.method and self.method.loss:
-                loss = self.method.loss.of(scores, self.goal)
-                self._losses.append(
-                    loss.where(inside, math.nan) if self.method.on_path_only else loss
-                )
+            if self.curves:
+                self.curves.add(scores, inside)
 
-    def _observe_unaligned(self, points: Tensor, scores: Tensor, judged: Tensor) -> None:
+    def _lines_up(self, points: Tensor) -> bool:
+        if len(points) != len(self.seen):
+            return False
+        if self.method is None or self.method.aligned:
+            return True
+        return self.region.bounded and bool(self.region.contains(points).all())
+
+    def _observe_unaligned(
+        self, points: Tensor, scores: Tensor, judged: Tensor, step: bool
+    ) -> None:
         nearest, inside = self._geometry.place(points)
-        self.unmatched += (~inside.any(1)).sum()
-        samples, inside = nearest.flatten(), inside.flatten()
-        rows = torch.arange(len(points), device=points.device).repeat_interleave(nearest.shape[1])
-        rank = self.goal.select(samples).rank(judged[rows]).where(inside, math.inf)
-        lowest = rank.new_full(self.seen.shape, math.inf).scatter_reduce(0, samples, rank, "amin")
-        winning = rows.where(rank == lowest[samples], 0)
-        winners = torch.zeros_like(self.best.predicted).scatter_reduce(0, samples, winning, "amax")
-        self.seen |= torch.zeros_like(winners).index_add(0, samples, inside.long()) > 0
-        self.best.offer(points[winners], lowest, scores.argmax(1)[winners])
+        placed = inside.any(1)
+        self.unmatched += (~placed).sum()
+        if step and self.curves:
+            owners = nearest.gather(1, inside.int().argmax(1, keepdim=True))[:, 0]
+            self.curves.add(scores[placed], inside=None, samples=owners[placed])
+        rows, columns = inside.nonzero(as_tuple=True)
+        if not len(rows):
+            return
+        samples = nearest[rows, columns]
+        rank = self.goal.select(samples).rank(judged[rows])
+        self.seen[samples] = True
+        if self._minimal:
+            self.escaped[samples[rank < 0]] = True
+            distance = self.region.distance(points[rows], samples)
+            rank = self._by_distance(rank, judged[rows], distance)
+        samples, group = samples.unique(return_inverse=True)
+        lowest = rank.new_full(samples.shape, math.inf).scatter_reduce(0, group, rank, "amin")
+        winning = rows.where(rank == lowest[group], 0)
+        winners = torch.zeros_like(samples).scatter_reduce(0, group, winning, "amax")
+        better = lowest < self.best.rank[samples]
+        samples, winners = samples[better], winners[better]
+        self.best.points[samples] = points[winners].to(self.best.points.dtype)
+        self.best.rank[samples] = lowest[better].to(self.best.rank.dtype)
+        self.best.predicted[samples] = scores[winners].argmax(1)
 
-    def curve(self) -> Tensor | None:
-        """The loss at each step (rows) of each sample (columns); NaN where it is not known."""
-        if self.method is None:
-            return None
-        stride = self.method.averaged + self.method.skipped
-        steps = len(self._losses) // stride
-        if not steps:
-            return None
-        queries = torch.stack(self._losses[: steps * stride]).unflatten(0, (steps, stride))
-        return queries[:, : self.method.averaged].mean(1)
+    @staticmethod
+    def _by_distance(margin: Tensor, scores: Tensor, distance: Tensor) -> Tensor:
+        size = precise(scores).nan_to_num(0, 0, 0).abs().amax(1)
+        step = resolution(scores.dtype)
+        lead = step * (1 if step > 1e-4 else _SAFE_LEAD) * size
+        return closeness(distance).where(margin < -lead, math.inf)

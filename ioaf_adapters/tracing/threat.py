@@ -10,6 +10,16 @@ from torch import Tensor
 Bound = float | Tensor
 
 
+_NORMS = {"linf": math.inf, "inf": math.inf, "l2": 2.0, "2": 2.0, "l1": 1.0, "1": 1.0}
+
+
+def parse_norm(norm: object) -> float:
+    """The p of a norm that a user names."""
+    if (p := _NORMS.get(str(norm).lower().removesuffix(".0"))) is None:
+        raise ValueError(f"unknown norm {norm!r}: choose from Linf, L2, L1")
+    return p
+
+
 def flat(points: Tensor) -> Tensor:
     return points.reshape(len(points), -1)
 
@@ -32,7 +42,10 @@ def resolution(dtype: torch.dtype) -> float:
 
 @dataclass(frozen=True)
 class Threat:
-    """An Lp ball around each clean input. Tensor fields broadcast against `clean`."""
+    """An Lp ball around each clean input. Tensor fields broadcast against `clean`.
+
+    With `minimal`, the attack looks for the closest adversarial point, and eps may be infinite.
+    """
 
     clean: Tensor
     p: float
@@ -40,6 +53,7 @@ class Threat:
     low: Bound = -math.inf
     high: Bound = math.inf
     mask: Tensor | None = None
+    minimal: bool = False
 
     @property
     def norm(self) -> str:
@@ -64,7 +78,7 @@ class Threat:
     @property
     def corner(self) -> float:
         """The norm of a perturbation that moves every feature by one."""
-        return float(self.clean[0].numel() ** (1 / self.p))
+        return float(self.clean[0].numel() ** (1 / (self.p or 1)))
 
     def select(self, samples: Tensor, device: torch.device | None = None) -> "Threat":
         def part(values: Tensor) -> Tensor:
@@ -105,6 +119,8 @@ class Region:
         if threat.mask is not None:
             lower, upper = lower.where(threat.mask, clean), upper.where(threat.mask, clean)
         self.p = threat.p
+        self.span = threat.span if threat.p == 0 else math.nan
+        self.bounded = math.isfinite(threat.largest_eps)
         self.clean = flat(clean)
         self._lower, self._upper = flat(lower - slack), flat(upper + slack)
         rounding = torch.linalg.vector_norm(flat(slack), max(threat.p, 2), dim=1)
@@ -117,5 +133,16 @@ class Region:
         inside = excess.amax(1) <= 0  # NaN compares false
         if self.p == math.inf:
             return inside
-        distance = torch.linalg.vector_norm(points - self.clean[samples], self.p, dim=1)
-        return inside & (distance <= self.radius[samples])
+        return inside & (self.distance(points, samples) <= self.radius[samples])
+
+    def distance(self, points: Tensor, samples: Tensor | slice = slice(None)) -> Tensor:
+        steps = flat(points) - self.clean[samples]
+        if self.p == 0:  # a feature that went through a rescaling and back has not moved
+            return (~(steps.abs() <= 1e-6 * self.span)).sum(1).to(steps.dtype)
+        return torch.linalg.vector_norm(steps, self.p, dim=1)
+
+    def euclidean_radius(self) -> Tensor:
+        """No allowed point is farther than this in L2."""
+        if self.p == 0:
+            return torch.full_like(self.radius, math.inf)
+        return self.radius * self.clean.shape[1] ** max(0, 1 / 2 - 1 / self.p)

@@ -6,20 +6,17 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ...tracing.call import Call, Method, Rerun, Visit, stepping
+from ...report.data import Scalar
+from ...tracing.call import Call
 from ...tracing.goal import Goal
 from ...tracing.model import as_tensor
-from ...tracing.threat import Threat
+from ...tracing.threat import Bound, Threat
 from .. import reading
 from ..hooks import Invocation, NotCovered
-from .estimator import EstimatorModel, loss_of, one_hot, predicts_otherwise
-from .schedules import FixedSteps, Schedule, UnbrokenBatches
+from ..watch import guesses
+from .estimator import model_of, predicts_otherwise
+from .kinds import Kind, kind_of, method_of, worker
 from .taps import ArtWatch
-
-_SCHEDULES: dict[str, type[Schedule]] = {
-    "FastGradientMethod": FixedSteps,  # the PGD classes derive from it
-    "AutoProjectedGradientDescent": UnbrokenBatches,
-}
 
 _ADVICE = {
     "I1": 'In ART, use AutoProjectedGradientDescent(loss_type="difference_logits_ratio"), and '
@@ -29,6 +26,7 @@ _ADVICE = {
     "I5": "In ART, build the attack with the defended model as estimator=.",
     "I6": "In ART, raise max_iter= or eps_step=, or give the classifier another loss=.",
 }
+_MINIMAL_ADVICE = _ADVICE | {"I6": "In ART, raise max_iter=, or use another attack."}
 
 
 def inputs(invocation: Invocation) -> Any:
@@ -36,76 +34,67 @@ def inputs(invocation: Invocation) -> Any:
 
 
 def describe(invocation: Invocation) -> ArtWatch:
+    from art.attacks.evasion import AutoAttack
     from art.config import ART_NUMPY_DTYPE
-    from art.estimators.classification.pytorch import PyTorchClassifier
 
     front = invocation.args[0]
-    # PGD, BIM and MIM hand the work to this object, whose settings are the ones that count.
-    attack = vars(front).get("_attack", front)
-    schedule = reading.known_as(attack, "art", _SCHEDULES)
-    if schedule is None or getattr(attack, "minimal", False):
-        raise NotCovered("it is not a fixed-budget gradient attack")
-    if not reading.is_stock(front, "generate", "art"):
-        raise NotCovered("it has a generate() of its own")
-    estimator = attack.estimator
-    if not isinstance(estimator, PyTorchClassifier):
-        raise NotCovered(f"its estimator is a {type(estimator).__name__}, not a PyTorchClassifier")
-    if getattr(attack, "random_eps", False):
-        raise NotCovered("random_eps=True draws a new eps for each call")
+    attack = worker(front)
+    kind = kind_of(attack)
+    model = model_of(attack.estimator, getattr(attack, "batch_size", 128))
     clean = as_tensor(np.asarray(inputs(invocation), dtype=ART_NUMPY_DTYPE))
     labels = invocation.argument(2, "y")
-    method = Method(stepping(getattr(attack, "max_iter", 1)), loss_of(attack), _rerun(attack))
+    # In AutoAttack, `targeted` adds runs towards each class, and leaves the goal as it is.
+    is_ensemble = isinstance(attack, AutoAttack)
+    targeted = not is_ensemble and (kind.aims_at_labels or bool(getattr(attack, "targeted", False)))
+    if is_ensemble and (vars(attack).get("parallel_pool_size") or vars(attack).get("parallel")):
+        raise NotCovered("its members run in other processes")
+    members = [worker(each) for each in attack.attacks] if is_ensemble else []
     call = Call(
         attack=type(front).__name__,
-        settings=reading.settings_of(attack),
-        model=EstimatorModel(estimator, attack.batch_size),
-        threat=_threat(attack, clean, invocation.kwargs.get("mask")),
-        goal=None if labels is None else Goal(reading.labels(labels), attack.targeted),
+        settings=_settings(attack, members),
+        model=model,
+        threat=_threat(attack, kind, clean, invocation.kwargs.get("mask")),
+        goal=None if labels is None else Goal(reading.labels(labels), targeted),
         labels_predicted=labels is None,
-        methods=(method,),
-        rescore=predicts_otherwise(estimator),
-        advice=_ADVICE,
+        methods=tuple(map(method_of, [attack, *members])),
+        rescore=predicts_otherwise(attack.estimator),
+        keeps_successes=bool(getattr(attack, "confidence", 0)),
+        advice=_MINIMAL_ADVICE if kind.minimal else _ADVICE,
     )
-    return ArtWatch(call, attack, schedule)
+    if kind.p is None and not hasattr(attack, "norm"):
+        return ArtWatch(attack, *guesses(call), guessing=True)
+    return ArtWatch(attack, call)
 
 
-def _threat(attack: Any, clean: Tensor, mask: Any) -> Threat:
+def _settings(attack: Any, members: list[Any]) -> dict[str, Scalar]:
+    settings = reading.settings_of(attack)
+    for number, member in enumerate(members):
+        own = reading.settings_of(member)
+        own.pop("targeted", None)  # the ensemble sets it as it goes
+        settings |= {f"{number}.{type(member).__name__}.{key}": own[key] for key in own}
+    return settings
+
+
+def _threat(attack: Any, kind: Kind, clean: Tensor, mask: Any) -> Threat:
     box = attack.estimator.clip_values
     low, high = (None, None) if box is None else box
     return Threat(
         clean,
-        reading.order(attack.norm),
-        reading.bound(attack.eps, clean),
+        reading.order(getattr(attack, "norm", math.inf) if kind.p is None else kind.p),
+        _eps(attack, kind, clean),
         reading.bound(low, clean, -math.inf),
         reading.bound(high, clean, math.inf),
         None if mask is None else (as_tensor(mask) != 0).expand_as(clean),
+        kind.minimal,
     )
 
 
-def _rerun(attack: Any) -> Rerun:
-    """APGD draws its random start before the first gradient, so its bound is lifted only then."""
-
-    def rerun(threat: Threat, goal: Goal, visit: Visit) -> Tensor:
-        def loss_gradient(x: Any, y: Any, **kwargs: Any) -> Any:
-            copy.eps = threat.eps
-            visit(as_tensor(x))
-            return attack.estimator.loss_gradient(x, y, **kwargs)
-
-        eps = float(np.max(attack.eps))
-        copy = reading.twin(
-            attack,
-            _estimator=reading.twin(attack.estimator, loss_gradient=loss_gradient),
-            _summary_writer=None,
-            eps=threat.eps if hasattr(attack, "num_random_init") else eps,
-            eps_step=float(np.max(attack.eps_step)) * threat.largest_eps / eps,
-            num_random_init=0,
-            nb_random_init=1,
-            batch_size=len(threat.clean),
-            verbose=False,
-        )
-        mask = {} if threat.mask is None else {"mask": threat.mask.float().numpy()}
-        return as_tensor(
-            copy.generate(threat.clean.numpy(), one_hot(attack.estimator, goal.labels), **mask)
-        )
-
-    return rerun
+def _eps(attack: Any, kind: Kind, clean: Tensor) -> Bound:
+    if kind.eps == "gamma":  # a share of the features, which it changes two at a time
+        return float(math.ceil(attack.gamma * clean[0].numel()) + 2)
+    if kind.eps == "th" and kind.p == 0:  # pixels
+        return float(attack.th * clean.shape[1 if attack.estimator.channels_first else -1])
+    if kind.eps == "th":  # levels of an 8-bit image
+        low, high = attack.estimator.clip_values
+        return float(attack.th * np.max(high - low) / 255)
+    return reading.bound(attack.eps, clean) if kind.eps else math.inf

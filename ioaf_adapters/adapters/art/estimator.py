@@ -11,6 +11,7 @@ from ...tracing import losses
 from ...tracing.goal import Goal
 from ...tracing.model import Model, Objective, as_tensor
 from .. import reading
+from ..hooks import NotCovered
 
 _NAMED_LOSSES = {"cross_entropy": losses.CROSS_ENTROPY, "difference_logits_ratio": losses.DLR}
 
@@ -46,6 +47,59 @@ class EstimatorModel(Model):
             return _loss_gradient(estimator, points, torch.zeros(len(points), dtype=torch.long))
 
 
+class ScikitModel(Model):
+    """Scores are decision values where it has them: an SVM's `predict` is only one-hot."""
+
+    def __init__(self, estimator: Any) -> None:
+        super().__init__(self._scores, estimator, torch.device("cpu"))
+        self.closed_form = not estimator.preprocessing_defences
+
+    def _scores(self, points: Tensor) -> Any:
+        estimator = self.source
+        predicted = estimator.predict(points.numpy())
+        if not hasattr(estimator.model, "decision_function"):
+            return predicted
+        features, _ = estimator._apply_preprocessing(points.numpy(), y=None, fit=False)
+        values = estimator.model.decision_function(features)
+        values = np.stack([-values, values], axis=1) / 2 if values.ndim == 1 else values
+        if values.shape != predicted.shape:
+            return predicted
+        return np.where((values.argmax(1) == predicted.argmax(1))[:, None], values, predicted)
+
+    def gradient(self, points: Tensor, objective: Objective) -> Tensor:
+        raise RuntimeError("a scikit-learn estimator gives the gradient of its own loss only")
+
+
+def _is_scikit(estimator: Any) -> bool:
+    from art.estimators.classification.scikitlearn import ScikitlearnClassifier
+
+    return isinstance(estimator, ScikitlearnClassifier)
+
+
+def model_of(estimator: Any, batch_size: int) -> Model:
+    from art.estimators.classification.pytorch import PyTorchClassifier
+
+    if _is_scikit(estimator):
+        return ScikitModel(estimator)
+    if not isinstance(estimator, PyTorchClassifier):
+        name = type(estimator).__name__
+        raise NotCovered(f"its estimator, {name}, is no PyTorch or scikit-learn classifier")
+    return EstimatorModel(estimator, batch_size)
+
+
+def is_alike(estimator: Any, other: Any) -> bool:
+    """Whether both give the same scores. APGD rebuilds its estimator to change the loss."""
+
+    def stages(each: Any) -> list[Any]:
+        scaling = [
+            vars(each.preprocessing).get(key) for key in ("mean", "std") if each.preprocessing
+        ]
+        defences = [*(each.preprocessing_defences or ()), *(each.postprocessing_defences or ())]
+        return [id(each.model), *map(id, defences), *(np.ravel(part).tolist() for part in scaling)]
+
+    return estimator is other or (hasattr(other, "model") and stages(estimator) == stages(other))
+
+
 def _loss_gradient(estimator: Any, points: Tensor, labels: Tensor) -> Tensor:
     return as_tensor(estimator.loss_gradient(points.cpu().numpy(), one_hot(estimator, labels)))
 
@@ -54,6 +108,8 @@ def predicts_otherwise(estimator: Any) -> bool:
     """Whether `predict` gives other scores than the forward pass inside `loss_gradient`."""
     from art.estimators.classification.pytorch import PyTorchClassifier
 
+    if _is_scikit(estimator):
+        return False
     postprocessed = any(each.apply_predict for each in estimator.postprocessing_defences or ())
     return postprocessed or type(estimator).predict is not PyTorchClassifier.predict
 
@@ -62,7 +118,7 @@ def loss_of(attack: Any) -> losses.Loss:
     estimator = attack.estimator
     if named := _NAMED_LOSSES.get(getattr(attack, "loss_type", None) or ""):
         return named
-    own = estimator.loss
+    own: Any = getattr(estimator, "loss", None)
     if type(own) is nn.CrossEntropyLoss and own.weight is None and not own.label_smoothing:
         return losses.CROSS_ENTROPY
     if type(own) in (nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiMarginLoss):
@@ -73,6 +129,8 @@ def loss_of(attack: Any) -> losses.Loss:
             return losses.signed(unreduced.forward(scores, goal.labels.to(scores.device)), goal)
 
         return losses.Loss(type(own).__name__, of)
+    is_logistic = type(estimator).__name__ == "ScikitlearnLogisticRegression"
     return replace(
-        losses.UNKNOWN, gradient=lambda x, goal: _loss_gradient(estimator, x, goal.labels)
+        losses.CROSS_ENTROPY if is_logistic else losses.UNKNOWN,
+        gradient=lambda x, goal: _loss_gradient(estimator, x, goal.labels),
     )

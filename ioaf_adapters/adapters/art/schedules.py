@@ -1,24 +1,26 @@
 """Which samples an ART attack is working on. It does not say, but its loops have a fixed order."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
 
 from ...tracing.call import Method
-from ...tracing.recorder import Recorder
+from ..watch import Watch
 
 
 class Schedule:
     """Opens a run of the recorder for each batch and restart. This one knows of none."""
 
-    def __init__(self, attack: Any, recorder: Recorder, samples: Tensor, method: Method) -> None:
+    def __init__(self, attack: Any, watch: Watch, samples: Tensor, method: Method) -> None:
         self._attack = attack
-        self._recorder = recorder
+        self._watch = watch
         self._samples = samples
         self._method = method
         self._batches: Iterator[Tensor] = iter(())
         self._batch: Tensor | None = None
+        self._run = ExitStack()
 
     def before_gradient(self) -> None:
         pass
@@ -32,19 +34,18 @@ class Schedule:
     def _open(self) -> None:
         self.close()
         self._batch = next(self._batches, self._samples)
-        self._recorder.open_run(self._batch, self._method)
+        self._run.enter_context(self._watch.run(self._batch, self._method))
 
     def close(self) -> None:
-        if self._batch is not None:
-            self._recorder.close_run()
-            self._batch = None
+        self._run.close()
+        self._batch = None
 
 
 class FixedSteps(Schedule):
     """PGD goes batch, restart, step. FGM goes restart, batch."""
 
-    def __init__(self, attack: Any, recorder: Recorder, samples: Tensor, method: Method) -> None:
-        super().__init__(attack, recorder, samples, method)
+    def __init__(self, attack: Any, watch: Watch, samples: Tensor, method: Method) -> None:
+        super().__init__(attack, watch, samples, method)
         batches, restarts = samples.split(attack.batch_size), max(1, attack.num_random_init)
         if hasattr(attack, "max_iter"):
             self._batches = (batch for batch in batches for _ in range(restarts))
@@ -70,7 +71,7 @@ class UnbrokenBatches(Schedule):
             self._open()
 
     def after_prediction(self, scores: Tensor) -> None:
-        goal = self._recorder.goal
+        goal = self._watch.recorder.goal
         if self._batch is not None:
             self.close()
         elif goal is not None and len(scores) == len(self._samples):

@@ -1,0 +1,1 @@
+"""Regenerates the compatibility matrix: `python -m compat_matrix --help`."""

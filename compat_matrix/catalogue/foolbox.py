@@ -1,0 +1,67 @@
+"""Every concrete attack class that `foolbox.attacks` exports."""
+
+import inspect
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+
+from . import EPS, Entry, accepted
+
+_BRIEF = {
+    "steps": 20,
+    "rel_stepsize": 0.25,
+    "repeats": 10,
+    "binary_search_steps": 3,
+    "directions": 20,
+    "population": 4,
+    "initial_const": 1.0,
+    "max_gradient_eval_steps": 20,
+    "initial_gradient_eval_steps": 10,
+    "num_translations": 2,
+    "num_rotations": 2,
+}
+_SLOW = ("BrendelBethge", "HopSkipJump", "Pointwise", "Boundary")
+
+
+def _run(foolbox: ModuleType, kind: type, model: nn.Module, x: Tensor, y: Tensor) -> Any:
+    name, slow = kind.__name__, any(each in kind.__name__ for each in _SLOW)
+    options = _BRIEF | {"distance": foolbox.distances.l2} | ({"steps": 3} if slow else {})
+    attack = kind(**accepted(kind, options))
+    wrapped = foolbox.PyTorchModel(model, bounds=(0, 1), device=x.device)
+    criterion, extra = foolbox.criteria.Misclassification(y), {}
+    if slow or name == "BinarizationRefinementAttack":
+        predicted = getattr(model, "model", model)(x).argmax(1)  # past the observer
+        extra["starting_points"] = x[(predicted[None] != y[:, None]).int().argmax(1)]
+    if name == "DatasetAttack":
+        attack.feed(wrapped, x)
+    if name == "SpatialAttack":
+        return attack(wrapped, x, criterion)[1]
+    if name == "GenAttack":
+        criterion = foolbox.criteria.TargetedMisclassification(y)
+    bounded = isinstance(attack, foolbox.attacks.base.FixedEpsilonAttack)
+    epsilon = EPS[attack.distance.p] if bounded else None
+    return attack(wrapped, x, criterion, epsilons=epsilon, **extra)[1]
+
+
+def inventory(foolbox: ModuleType) -> dict[str, Entry]:
+    kinds = {
+        kind
+        for kind in vars(foolbox.attacks).values()
+        if isinstance(kind, type)
+        and issubclass(kind, foolbox.attacks.base.Attack)
+        and not inspect.isabstract(kind)
+    }
+    unclipped = foolbox.__version__ == "3.0.4"  # where GenAttack queries no point in the box
+    return {
+        kind.__name__: Entry(
+            partial(_run, foolbox, kind),
+            samples=3 if any(each in kind.__name__ for each in _SLOW) else 48,
+            targeted=kind.__name__ == "GenAttack",
+            binary=kind.__name__ == "BinarizationRefinementAttack",
+            in_order=True,
+            unmeasurable=frozenset({"I3"} if kind.__name__ == "GenAttack" and unclipped else ()),
+        )
+        for kind in kinds
+    }

@@ -1,0 +1,89 @@
+"""The pins, and the cached folder that each is installed into."""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+HERE = Path(__file__).parent
+
+
+class Unavailable(Exception):
+    """A pin cannot be installed on this machine."""
+
+
+@dataclass(frozen=True)
+class Pin:
+    name: str
+    libraries: list[str]
+    install: list[str]
+    python: str | None = None
+    digest: str | None = None
+    stand_ins: list[str] = field(default_factory=list)
+
+
+def pins() -> dict[str, Pin]:
+    tables = tomllib.loads((HERE / "pins.toml").read_text())
+    return {name: Pin(name, **table) for name, table in tables.items()}
+
+
+def default_cache() -> Path:
+    return Path(os.environ.get("IOAF_MATRIX_CACHE") or HERE / ".cache")
+
+
+def prepare(pin: Pin, cache: Path, sources: Mapping[str, str] | None = None) -> Path:
+    """Install the pin unless it is cached. `sources` has its local folder or its interpreter."""
+    python = pin.python or "{}.{}".format(*sys.version_info)
+    key = hashlib.sha256(repr((pin.install, python)).encode()).hexdigest()[:8]
+    folder = cache.resolve() / f"{pin.name}-{key}"
+    if (folder / "ready").exists():
+        return folder
+    shutil.rmtree(folder, ignore_errors=True)
+    source = (sources or {}).get(pin.name)
+    if pin.python:
+        _run([source or f"python{pin.python}", "-m", "venv", str(folder)])
+        _run([str(interpreter(pin, folder)), "-m", "pip", "install", *pin.install])
+    else:
+        wanted = [str(Path(source).resolve())] if source else pin.install
+        _run(
+            [sys.executable, "-m", "pip", "install", "--no-deps", "--target", str(folder), *wanted]
+        )
+    if pin.digest and _digest(folder / pin.libraries[0]) != pin.digest:
+        raise Unavailable("its files are not those of the pinned commit")
+    (folder / "ready").touch()
+    return folder
+
+
+def interpreter(pin: Pin, folder: Path) -> Path:
+    return folder / "bin" / "python" if pin.python else Path(sys.executable)
+
+
+def search_path(pin: Pin, folder: Path) -> str:
+    """The pin's packages first, then this checkout."""
+    return os.pathsep.join(map(str, [HERE.parent] if pin.python else [folder, HERE.parent]))
+
+
+def _digest(package: Path) -> str:
+    sources = b"".join(path.read_bytes() for path in sorted(package.glob("*.py")))
+    return hashlib.sha256(sources).hexdigest()[:16]
+
+
+def _run(command: Sequence[str]) -> None:
+    quiet = os.environ | {"GIT_TERMINAL_PROMPT": "0", "PIP_NO_COMPILE": "0"}
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, env=quiet)
+    except OSError as error:
+        raise Unavailable(f"{command[0]} cannot be run: {error.strerror}") from None
+    if done.returncode:
+        lines = [line.strip() for line in done.stderr.splitlines() if line.strip()]
+        causes = [line for line in lines if line.lower().startswith(("fatal", "error"))]
+        raise Unavailable((causes or lines or ["the installer failed"])[0])

@@ -1,0 +1,61 @@
+"""`ioaf doctor`: can each installed library be patched, and was its release tested?"""
+
+import importlib
+import importlib.util
+import platform
+import warnings
+from collections.abc import Iterator
+
+from .. import __version__
+from ..patching.api import audit, status
+from ..patching.libraries import Library, Package, known
+
+
+def run() -> int:
+    import torch
+
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    python = platform.python_version()
+    print(f"ioaf-adapters {__version__}, Python {python}, torch {torch.__version__}, {gpu}")
+    with warnings.catch_warnings(), audit():
+        warnings.simplefilter("ignore")
+        rows = [row for library in known().values() for row in _rows(library)]
+    for name, state, detail in rows:
+        print(f"{name:<20} {state:<17} {detail}".rstrip())
+    return int(any(state == "failed" for _, state, _ in rows))
+
+
+def _rows(library: Library) -> Iterator[tuple[str, str, str]]:
+    packages = [package for package in library.packages if package.installed()]
+    if not packages:
+        yield library.name, "absent", ""
+    for package in packages:
+        error = _import(package)
+        name, state = f"{package.name} {package.version() or ''}", status()[library.name]
+        if error or state == "failed":
+            yield name, "failed", error or state.detail
+        elif doubt := package.doubt():
+            yield name, "untested version", doubt
+        else:
+            yield name, "patched", _matrix(package)
+
+
+def _import(package: Package) -> str | None:
+    for module in package.modules:
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            # Releases differ in which of these modules they have.
+            missing = getattr(error, "name", None) if isinstance(error, ModuleNotFoundError) else ""
+            if not (missing and "." in missing and module.startswith(missing)):
+                return f"importing it raised {type(error).__name__}: {error}"
+    return None
+
+
+def _matrix(package: Package) -> str:
+    devices = package.tested.get(package.version() or "", {})
+    return "; ".join(
+        f"{device.upper()}: "
+        + (", ".join(f"{n} {s}" for s, n in devices.get(device, {}).items() if n) or "not run")
+        for device in ("cpu", "cuda")
+    )

@@ -1,0 +1,74 @@
+"""`pytest --ioaf`, and the fixture `ioaf_audit`. Unless one is used, no hook runs for any test."""
+
+from collections import Counter
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import pytest
+
+from .patching.api import Audit, audit
+from .report import Report, storage
+
+_AUDITS = pytest.StashKey[list[Audit]]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("ioaf", "indicators of attack failure")
+    group.addoption("--ioaf", action="store_true", help="watch each test's attacks, and sum up")
+    group.addoption("--ioaf-report", metavar="FILE", help="also save the report; implies --ioaf")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "ioaf(**options): options for the ioaf_audit fixture")
+    if config.getoption("--ioaf") or config.getoption("--ioaf-report"):
+        config.pluginmanager.register(_Watcher(config), "ioaf-watcher")
+
+
+@pytest.fixture
+def ioaf_audit(request: pytest.FixtureRequest) -> Iterator[Audit]:
+    """Watches the test's attacks without changing them. `.report` has what was seen so far."""
+    marker = request.node.get_closest_marker("ioaf")
+    with audit(**{"fix": False} | dict(marker.kwargs if marker else {})) as run:
+        request.node.stash.setdefault(_AUDITS, []).append(run)
+        yield run
+
+
+class _Watcher:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._reports: dict[str, Report] = {}
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Iterator[None]:
+        with audit(fix=False) as run:
+            item.stash[_AUDITS] = [run]
+            yield
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item, call: Any) -> Generator[None, Any, None]:
+        outcome = yield
+        if call.when == "teardown":  # as plain data, which xdist can send between processes
+            runs = item.stash.get(_AUDITS, [])
+            seen = Report(each for run in runs for each in run.report.evaluations)
+            outcome.get_result().ioaf = seen.to_dict()
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        document = getattr(report, "ioaf", None)
+        if document and document["evaluations"]:
+            self._reports[report.nodeid] = Report(storage.decode(document, report.nodeid))
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        terminalreporter.section("ioaf")
+        for test, report in sorted(self._reports.items()):
+            terminalreporter.line(test)
+            for each in report.evaluations:
+                codes = [code for code, it in each.indicators.items() if it.status == "triggered"]
+                causes = " ".join([*codes, *(finding.code for finding in each.findings)])
+                line = f"  {each.library} {each.attack}: {each.verdict.replace('_', ' ')}"
+                terminalreporter.line(f"{line} ({causes})" if causes else line)
+        whole = Report(each for report in self._reports.values() for each in report.evaluations)
+        verdicts = Counter(each.verdict.replace("_", " ") for each in whole.evaluations)
+        totals = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common())
+        terminalreporter.line(totals or "no attack was seen, so nothing was checked")
+        if path := self._config.getoption("--ioaf-report"):
+            whole.save(self._config.invocation_params.dir / path)
