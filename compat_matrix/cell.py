@@ -6,6 +6,7 @@ import math
 import random
 import warnings
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -73,6 +74,13 @@ def _lengths(steps: Tensor, p: float) -> Tensor:
     return torch.linalg.vector_norm(steps, p, dim=-1)
 
 
+class _Seeded(np.random.RandomState):
+    """Some of ART's attacks make a stream of their own, and leave its seed to chance."""
+
+    def __init__(self, seed: Any = 0) -> None:
+        super().__init__(seed)
+
+
 def _seeded(entry: Entry, model: nn.Module, x: Tensor, y: Tensor) -> tuple[Any, list[float]]:
     """The attack's result or exception, and the next draw from each random stream."""
     torch.manual_seed(0)
@@ -82,7 +90,7 @@ def _seeded(entry: Entry, model: nn.Module, x: Tensor, y: Tensor) -> tuple[Any, 
     result: Tensor | str
     with contextlib.redirect_stdout(quiet), contextlib.redirect_stderr(quiet):
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), mock.patch("numpy.random.RandomState", _Seeded):
                 warnings.simplefilter("ignore")
                 result = torch.as_tensor(entry.run(model, x.clone(), y.clone())).detach().to(x)
         except Exception as error:
