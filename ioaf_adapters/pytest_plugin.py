@@ -55,7 +55,7 @@ class _Watcher:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         document = getattr(report, "ioaf", None)
         if document and document["evaluations"]:
-            self._reports[report.nodeid] = Report(storage.decode(document, report.nodeid))
+            self._reports[report.nodeid] = Report(*storage.decode(document, report.nodeid))
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         terminalreporter.section("ioaf")

@@ -25,24 +25,27 @@ _MEMBERS = {
     "fab-t": "fab",
     "square": "square",
 }
+_MODEL_ATTRIBUTES = {"APGDAttack": "model", "FABAttack_PT": "predict", "SquareAttack": "predict"}
 _LOSSES = {"ce": losses.CROSS_ENTROPY, "dlr": losses.DLR, "dlr-targeted": losses.targeted_dlr()}
 
 
 def hooks(module: ModuleType) -> list[Hook]:
-    part = module.__name__.rpartition(".")[2]
-    if part == "autoattack":
-        return [Entry(module.AutoAttack, "run_standard_evaluation", _describe_ensemble, _inputs)]
-    if part == "autopgd_base":
-        member, model = module.APGDAttack, "model"
-    else:
-        member, model = module.SquareAttack if part == "square" else module.FABAttack_PT, "predict"
-    # FAB's loops are in a base class that it shares with its TensorFlow twin.
-    loops = next(cls for cls in member.__mro__ if "perturb" in vars(cls))
-    return [
-        Entry(loops, "perturb", _describe_member, _inputs),
-        Tap(loops, "attack_single_run", _restart),
-        Attribute(member, model, _tapped),
-    ]
+    found: list[Hook] = []
+    own = reading.defined_in(module)
+    if "AutoAttack" in own:
+        found.append(
+            Entry(module.AutoAttack, "run_standard_evaluation", _describe_ensemble, _inputs)
+        )
+    for name in own & _MODEL_ATTRIBUTES.keys():
+        member = getattr(module, name)
+        # FAB's loops are in a base class that it shares with its TensorFlow twin.
+        loops = next(cls for cls in member.__mro__ if "perturb" in vars(cls))
+        found += [
+            Entry(loops, "perturb", _describe_member, _inputs),
+            Tap(loops, "attack_single_run", _restart),
+            Attribute(member, _MODEL_ATTRIBUTES[name], _tapped),
+        ]
+    return found
 
 
 def _inputs(invocation: Invocation) -> Any:
@@ -88,7 +91,7 @@ def _eps(member: Any) -> float:
 
 
 def _steps(member: Any) -> int:
-    return member.n_iter_orig if member.use_largereps else member.n_iter
+    return member.n_iter_orig if getattr(member, "use_largereps", False) else member.n_iter
 
 
 def _settings(member: Any) -> dict[str, Scalar]:
@@ -111,7 +114,7 @@ def _describe_ensemble(invocation: Invocation) -> Watch:
     settings: dict[str, Scalar] = {"version": ensemble.version, "attacks": ", ".join(names)}
     methods = []
     for name, member in zip(names, members, strict=True):
-        loss = name.removeprefix("apgd-").replace("t", "dlr-targeted")
+        loss = "dlr-targeted" if name == "apgd-t" else name.removeprefix("apgd-")
         methods.append(_method(member, loss))
         settings |= {
             f"{_MEMBERS[name]}.{key}": value
@@ -170,11 +173,19 @@ def _watch(
 
 
 def _method(member: Any, loss: str) -> Method:
+    sweeps = loss in ("dlr-targeted", "fab-t") or (not loss and member.targeted)
+    classes = getattr(member, "n_target_classes", 1) + 1 if sweeps else 2
     if not _is_apgd(member):
-        fab = Method("minimum_norm", losses.MARGIN, unbounded=True)
+        fab = Method("minimum_norm", losses.MARGIN, unbounded=True, classes=classes)
         return Method("black_box") if hasattr(member, "n_queries") else fab
     own = _LOSSES.get(loss, losses.UNKNOWN)
-    return Method(stepping(_steps(member)), own, _rerun(member, loss), averaged=member.eot_iter)
+    return Method(
+        stepping(_steps(member)),
+        own,
+        _rerun(member, loss),
+        averaged=member.eot_iter,
+        classes=classes,
+    )
 
 
 class _NoLog:

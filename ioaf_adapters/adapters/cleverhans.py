@@ -22,6 +22,11 @@ _METHODS = {
     "hop_skip_jump_attack": Method("black_box", aligned=False, unbounded=True),
     "spsa": Method("black_box", aligned=False),
 }
+_ATTACKS = {
+    *_METHODS,
+    *("fast_gradient_method", "projected_gradient_descent", "sparse_l1_descent"),
+    *("noise", "semantic"),
+}
 _NORMS = {"carlini_wagner_l2": 2, "sparse_l1_descent": 1}
 
 _ADVICE = {
@@ -38,8 +43,12 @@ _MINIMAL_ADVICE = _ADVICE | {
 
 
 def hooks(module: ModuleType) -> list[Hook]:
-    name = module.__name__.rpartition(".")[2]  # each module is named after its attack
-    return [Entry(module, name, _describe, lambda invocation: invocation.by_name()["x"])]
+    names = reading.defined_in(module) & _ATTACKS
+    return [Entry(module, name, _describe, _inputs) for name in names]
+
+
+def _inputs(invocation: Invocation) -> Any:
+    return invocation.by_name()["x"]
 
 
 def _describe(invocation: Invocation) -> Watch:
@@ -60,7 +69,8 @@ def _describe(invocation: Invocation) -> Watch:
     if targeted and labels is None:
         raise NotCovered("targeted=True without y= aims at the class that is already predicted")
     rerun = _rerun(invocation.function, given)
-    descent = Method(stepping(given.get("nb_iter", 1)), losses.CROSS_ENTROPY, rerun)
+    reach = reading.reach(given.get("nb_iter"), given.get("eps_iter"))
+    descent = Method(stepping(given.get("nb_iter", 1)), losses.CROSS_ENTROPY, rerun, reach=reach)
     # The gradient attacks cast their inputs to single precision.
     forward = model if name in _METHODS else lambda points: model(points.float())
     watch = Watch(

@@ -91,8 +91,7 @@ def _describe_run(invocation: Invocation) -> Watch:
 
 
 def _describe(invocation: Invocation, epsilons: list[Any]) -> Watch:
-    import foolbox
-
+    foolbox = reading.module("foolbox")
     attack, model = invocation.args[0], invocation.argument(1)
     settings = {}
     if isinstance(attack, foolbox.attacks.base.Repeated):
@@ -133,8 +132,7 @@ def _order(attack: Any) -> float | None:
 
 
 def _goal(criterion: Any) -> Goal:
-    from foolbox import criteria
-
+    criteria = reading.module("foolbox", "criteria")
     if not isinstance(criterion, criteria.Criterion):
         return Goal(reading.labels(_raw(criterion)))
     if reading.is_stock(criterion, "__call__", "foolbox"):
@@ -147,16 +145,22 @@ def _goal(criterion: Any) -> Goal:
 
 def _method(attack: Any, model: Any, eps: float, minimal: bool) -> Method:
     import eagerpy
-    from foolbox.attacks import VirtualAdversarialAttack
-    from foolbox.attacks.gradient_descent_base import BaseGradientDescent
 
-    if isinstance(attack, VirtualAdversarialAttack):  # its steps only refine one direction
+    attacks = reading.module("foolbox", "attacks")
+    if isinstance(attack, attacks.VirtualAdversarialAttack):  # its steps only refine one direction
         return Method("single_step", losses.UNKNOWN)
-    if not isinstance(attack, BaseGradientDescent) or not reading.is_stock(
-        attack, "run", "foolbox"
-    ):
+    if not isinstance(
+        attack, attacks.gradient_descent_base.BaseGradientDescent
+    ) or not reading.is_stock(attack, "run", "foolbox"):
         return Method("observed", unbounded=minimal)
-    method = Method(stepping(attack.steps), losses.CROSS_ENTROPY, _rerun(attack, model, eps))
+    step = attack.rel_stepsize * eps if attack.abs_stepsize is None else attack.abs_stepsize
+    momentum = getattr(attack, "momentum", 0)  # it adds up steps, and does not normalise the sum
+    method = Method(
+        stepping(attack.steps),
+        losses.CROSS_ENTROPY,
+        _rerun(attack, model, eps),
+        reach=math.inf if momentum else reading.reach(attack.steps, step),
+    )
     if all(reading.is_stock(attack, name, "foolbox") for name in ("get_loss_fn", "value_and_grad")):
         return method
 
@@ -169,8 +173,7 @@ def _method(attack: Any, model: Any, eps: float, minimal: bool) -> Method:
 
 def _rerun(attack: Any, model: Any, eps: float) -> Any:
     def rerun(threat: Threat, goal: Goal, visit: Visit) -> Tensor:
-        from foolbox import criteria
-
+        criteria = reading.module("foolbox", "criteria")
         copy = reading.twin(attack, get_random_start=lambda x, _: attack.get_random_start(x, eps))
         if attack.abs_stepsize is not None:
             copy.abs_stepsize = attack.abs_stepsize * threat.eps / eps

@@ -2,10 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Generator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 from .watch import Watch
+
+# The import name of the library whose attack is running. A repository's copy may have any.
+PACKAGE: ContextVar[str | None] = ContextVar("package", default=None)
 
 
 class NotCovered(Exception):

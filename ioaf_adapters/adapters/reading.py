@@ -1,9 +1,11 @@
 """Helpers for reading an attack object."""
 
+import importlib
 import inspect
 import math
 import numbers
 from collections.abc import Mapping
+from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,7 +14,7 @@ from torch import Tensor
 from ..report.data import Scalar
 from ..tracing.model import as_tensor
 from ..tracing.threat import Bound
-from .hooks import NotCovered
+from .hooks import PACKAGE, NotCovered
 
 T = TypeVar("T")
 
@@ -51,10 +53,35 @@ def twin(original: T, **changes: Any) -> T:
     return copy
 
 
+def module(package: str, name: str = "") -> Any:
+    """A module of the library, under whatever name the running copy of it has."""
+    return importlib.import_module(f"{PACKAGE.get() or package}.{name}".rstrip("."))
+
+
+def defined_in(source: ModuleType) -> set[str]:
+    """The module's own classes and functions."""
+    return {
+        name
+        for name, value in list(vars(source).items())
+        if issubclass(type(value), type | FunctionType) and value.__module__ == source.__name__
+    }
+
+
+def _is_within(cls: type, package: str) -> bool:
+    return f"{cls.__module__}.".startswith(f"{PACKAGE.get() or package}.")
+
+
+def reach(steps: int | None, size: Any) -> float:
+    """How far the steps go together, for an attack that has several of a known size."""
+    if size is None or steps is None or steps < 2:
+        return math.inf
+    return steps * float(as_tensor(size).max())
+
+
 def known_as(attack: object, package: str, table: Mapping[str, T]) -> T | None:
     """The table's row for the attack's class, or for its nearest ancestor in the library."""
     for cls in (attack if isinstance(attack, type) else type(attack)).__mro__:
-        if cls.__module__.partition(".")[0] == package and cls.__name__ in table:
+        if _is_within(cls, package) and cls.__name__ in table:
             return table[cls.__name__]
     return None
 
@@ -62,7 +89,7 @@ def known_as(attack: object, package: str, table: Mapping[str, T]) -> T | None:
 def is_stock(item: object, method: str, package: str) -> bool:
     """Whether the library's own code, and not the user's, answers to this method."""
     owner = next(cls for cls in type(item).__mro__ if method in vars(cls))
-    return method not in vars(item) and owner.__module__.partition(".")[0] == package
+    return method not in vars(item) and _is_within(owner, package)
 
 
 def order(norm: Any) -> float:

@@ -33,6 +33,7 @@ class Watch:
         self.recorders: list[Recorder] = []
         self.part: int | None = None  # the one call that hears the queries, if not all do
         self.busy = False
+        self.fixable = True  # whether the result has a place for the best points
         self.error: Exception | None = None
 
     @property

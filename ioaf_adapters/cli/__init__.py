@@ -4,13 +4,17 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from .. import __version__
-from ..report import Report, ReportError
+from ..report import Report, ReportError, storage
+from . import run
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
+    if options.command is run.run:  # the program's errors are its own
+        return run.run(options)
     try:
         status = options.command(options) or 0
         sys.stdout.flush()
@@ -40,9 +44,12 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("-o", "--output", metavar="FILE", help="also save the report as JSON")
     demo.set_defaults(command=_demo)
 
-    report = commands.add_parser("report", help="show saved reports")
+    report = commands.add_parser("report", help="show saved reports, combined")
     report.add_argument("files", nargs="+", metavar="FILE")
+    report.add_argument("--html", metavar="FILE", help="write one self-contained page")
+    report.add_argument("--markdown", action="store_true", help="print a Markdown table")
     report.set_defaults(command=_report)
+    run.add_command(commands)
 
     doctor = commands.add_parser("doctor", help="check the installed attack libraries")
     doctor.set_defaults(command=_doctor)
@@ -64,5 +71,12 @@ def _demo(options: argparse.Namespace) -> None:
 
 
 def _report(options: argparse.Namespace) -> None:
-    reports = [Report.load(file) for file in options.files]
-    Report(evaluation for report in reports for evaluation in report.evaluations).show()
+    report = Report.combine(map(Report.load, options.files))
+    if options.html:
+        if any(Path(options.html).resolve() == Path(file).resolve() for file in options.files):
+            raise ReportError(f"--html would overwrite the report {options.html}")
+        storage.write(report.to_html(), Path(options.html))
+    if options.markdown:
+        print(report.to_markdown(), end="")
+    elif not options.html:
+        report.show()

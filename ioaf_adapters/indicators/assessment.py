@@ -1,16 +1,18 @@
 """Measures one finished call and adds it to its evaluation. Run it in isolation."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from ..report.data import Finding
 from ..tracing.anatomy import Anatomy
 from ..tracing.best_point import Choice, Outcome, is_random
 from ..tracing.call import Call, Family
 from ..tracing.goal import Goal
 from ..tracing.losses import UNKNOWN
-from ..tracing.model import Model
+from ..tracing.model import Model, SingleOutput
 from ..tracing.recorder import Recorder
 from . import path, setup
 from .count import Count, describe_error
@@ -72,9 +74,21 @@ def measure(
     if _is_unbounded(call):
         counts["I6"] = path.unbounded_failure(recorder, outcome)
     tally.defects |= dossier.found
-    tally.faults.update(setup.faults(call.threat, returned, anatomy))
+    tally.note(setup.before(call) | setup.after(recorder, returned, outcome, anatomy))
+    tally.note(setup.in_scores(call, outcome.returned_scores))
+    if tally.random_model and "train-mode" not in tally.faults:
+        tally.note({"random-model": setup.Fault(len(returned))})
+    if call.doubt:
+        tally.findings.setdefault("ambiguous", Finding("ambiguous", call.doubt, "not_checked"))
+    valid_successes = setup.valid_successes(recorder, outcome, target or call.model)
+    silent = torch.zeros(len(returned), dtype=torch.bool)
+    silent[counts["I3"].rows] = counts["I3"].flags
+    first = len(tally.records)
+    tally.records.add(recorder, outcome, silent.to(outcome.correct.device))
     for code, count in counts.items():
         tally.counts[code].add(count)
+        tally.records.mark(code, first + count.rows, count.flags)
+    tally.valid_successes += valid_successes
     tally.targeted = recorder.goal.targeted
     tally.calls += 1
     tally.samples += len(returned)
@@ -102,29 +116,36 @@ def probe(
     assert recorder.goal is not None
     call = recorder.call
     threat, goal = call.threat.select(samples), recorder.goal.select(samples)
-    standing = samples[outcome.unbroken[samples]]
     tests: dict[str, Callable[[], Count]] = {
         "I1": lambda: _gradients(call, samples, goal, had_gradients=recorder.steps > 0),
         "I2": lambda: unstable_predictions(
             call.model, threat, goal, tally.thresholds, "I1" not in tally.not_applicable
         ),
-        "I6": lambda: _unconstrained(recorder, target, standing, len(samples)),
+        "I6": lambda: _unconstrained(recorder, target, samples, outcome.unbroken[samples]),
     }
     probes.samples += len(samples)
+    rows = len(tally.records) - len(correct) + samples.cpu()
     errors = (
-        _attempt(probes, code, test)
+        _attempt(probes, code, test, rows)
         for code, test in tests.items()
         if code not in tally.not_applicable and code not in tally.counts
     )
     return [error for error in errors if error]
 
 
-def autopsy(tally: Tally, recorder: Recorder) -> None:
-    """After the library raised: was it for want of a gradient?"""
+def autopsy(tally: Tally, recorder: Recorder, probing: bool) -> None:
+    """After the library raised, or we did: was it the set-up, or for want of a gradient?"""
     call, probes = recorder.call, tally.on_others
-    if probes.samples or "I1" in tally.not_applicable:
-        return
     samples = torch.arange(min(len(call.threat.clean), tally.thresholds.probe_samples))
+    tally.note(setup.before(call))
+    try:
+        tally.note(setup.in_scores(call, call.model.scores(call.threat.select(samples).clean)))
+    except SingleOutput:
+        tally.note({"too-few-classes": setup.Fault(len(samples), 1, 2)})
+    except Exception:  # the model itself fails, which the library's exception has told
+        return
+    if not probing or probes.samples or "I1" in tally.not_applicable:
+        return
 
     def test() -> Count:
         predicted = call.model.scores(call.threat.select(samples).clean).argmax(1)
@@ -132,12 +153,16 @@ def autopsy(tally: Tally, recorder: Recorder) -> None:
         return _gradients(call, samples, goal, had_gradients=False)
 
     probes.samples += len(samples)
-    _attempt(probes, "I1", test)
+    _attempt(probes, "I1", test, None)
 
 
-def _attempt(probes: Probes, code: str, test: Callable[[], Count]) -> Exception | None:
+def _attempt(
+    probes: Probes, code: str, test: Callable[[], Count], rows: Tensor | None
+) -> Exception | None:
     try:
-        probes.counts[code].add(test())
+        probes.counts[code].add(count := test())
+        if rows is not None:
+            probes.marks.append((code, rows[count.rows], count.flags))
     except Exception as error:
         probes.counts[code].add(Count(gap=f"the probe raised {describe_error(error)}"))
         return error
@@ -150,9 +175,13 @@ def _gradients(call: Call, samples: Tensor, goal: Goal, had_gradients: bool) -> 
     return unavailable_gradients(call.model, threat, goal, losses, had_gradients)
 
 
-def _unconstrained(recorder: Recorder, target: Model | None, standing: Tensor, of: int) -> Count:
+def _unconstrained(
+    recorder: Recorder, target: Model | None, samples: Tensor, unbroken: Tensor
+) -> Count:
+    failed, standing = torch.zeros_like(unbroken), samples[unbroken]
     if not len(standing):
-        return Count(0, of, note="the attack broke these samples even within its bound")
+        note = "the attack broke these samples even within its bound"
+        return replace(Count.among(failed), note=note)
     call = recorder.call
     methods = [method for method in call.methods if method.family == "iterative"]
     reruns = [
@@ -163,4 +192,5 @@ def _unconstrained(recorder: Recorder, target: Model | None, standing: Tensor, o
     threat, goal = call.threat.select(standing), recorder.goal.select(standing)
     failures = unconstrained_failure(target or call.model, threat, goal, reruns, call.threat.span)
     borrowed = any(method.rerun is None for method in methods)
-    return Count(failures.count, of, note=_EQUIVALENT if borrowed else None)
+    failed[unbroken.nonzero()[failures, 0]] = True
+    return replace(Count.among(failed), note=_EQUIVALENT if borrowed else None)

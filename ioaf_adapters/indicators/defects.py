@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..report.data import Finding, Verdict
+
 
 @dataclass(frozen=True)
 class Defect:
@@ -56,10 +58,10 @@ class Dossier:
         return rows
 
 
-def describe(defect: Defect, mended: bool, fixed: bool) -> str:
+def describe(defect: Defect, mended: bool, fixed: bool) -> Finding:
     if mended:
-        return f"{defect.message} It was mended for this run, and the figures show the mend."
-    return f"{defect.message} " + (
-        defect.cure
-        or ("Your program received corrected results." if fixed else "fix=True mends it.")
-    )
+        remedy = "It was mended for this run, and the figures show the mend."
+        return Finding("known-defect", f"{defect.message} {remedy}")
+    remedy = "Your program received corrected results." if fixed else "fix=True mends it."
+    effect: Verdict = "invalid" if defect.voids else "unreliable"
+    return Finding("known-defect", f"{defect.message} {defect.cure or remedy}", effect)

@@ -33,7 +33,7 @@ def silent_success(recorder: Recorder, outcome: Outcome) -> Count:
     gain = outcome.broken_at_best - outcome.broken_as_returned
     silent = ~outcome.unbroken & (outcome.broken_as_returned <= 0.5) & (gain >= _CLEAR_GAIN)
     blind = _standing(outcome) & ~recorder.seen
-    count = Count.among(silent[~blind])
+    count = Count.among(silent, ~blind)
     if blind.any():
         count.gap = "on some unbroken samples the attack queried no point inside the ball"
     return count
@@ -41,7 +41,7 @@ def silent_success(recorder: Recorder, outcome: Outcome) -> Count:
 
 def incomplete_optimisation(recorder: Recorder, outcome: Outcome, limit: float) -> Count:
     traced = recorder.progress.isfinite()
-    count = Count.among(recorder.progress[outcome.unbroken & traced] > limit)
+    count = Count.among(recorder.progress > limit, outcome.unbroken & traced)
     if _standing(outcome).any() and not count.of:
         count.gap = "no loss was seen along the attack's path"
     return count

@@ -1,41 +1,193 @@
-"""Faults of the set-up, under which a figure does not describe the stated threat model."""
+"""Mistakes in the set-up of an evaluation, each with its evidence and its cure."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
+from ..report.data import Finding, Verdict
 from ..tracing.anatomy import Anatomy
-from ..tracing.best_point import RESULT_TOLERANCE
-from ..tracing.threat import Region, Threat, flat
+from ..tracing.best_point import RESULT_TOLERANCE, Outcome
+from ..tracing.call import Call
+from ..tracing.model import Model
+from ..tracing.recorder import Recorder
+from ..tracing.threat import Region, Threat, flat, precise, resolution
 
-MESSAGES = {
-    "input-out-of-range": "{count} of {samples} inputs lie outside the attack's box before it "
-    "starts, so clipping alone changes them. Attack unnormalised inputs and normalise inside "
-    "the model, or tell the library the real range.",
-    "non-finite": "{count} of {samples} returned points hold NaN or infinity. They are not "
-    "counted as successes here. Look for a zero or non-finite gradient.",
-    "outside-ball": "{count} of {samples} returned points lie farther than eps from their "
-    "inputs. The best-point accuracy uses valid points only.",
-    "outside-box": "{count} of {samples} returned points lie outside the box. The best-point "
-    "accuracy uses valid points only.",
-    "train-mode": "BatchNorm was in training mode on {count} of {samples} samples, so each score "
-    "depends on the rest of its batch and the model's statistics were overwritten. The "
-    "library's points were left as they are. Call model.eval() first.",
+_BARELY = 0.1  # of eps
+
+_FINDINGS: dict[str, tuple[Verdict | None, str]] = {
+    "input-out-of-range": (
+        "invalid",
+        "{count} inputs lie outside the attack's box before it starts: they range from {low:.3g} "
+        "to {high:.3g}, so clipping alone changes them. Attack unnormalised inputs and normalise "
+        "inside the model, or tell the library the real range.",
+    ),
+    "eps-covers-range": (
+        "invalid",
+        "eps={high:g} covers the whole input range, whose diameter is {low:.4g}, so any input may "
+        "become any other. For inputs in [0, 1], write 8/255 and not 8.",
+    ),
+    "non-finite": (
+        "invalid",
+        "{count} returned points hold NaN or infinity. They are not counted as successes here. "
+        "Look for a zero or non-finite gradient.",
+    ),
+    "outside-ball": (
+        "invalid",
+        "{count} returned points lie beyond eps or the mask, at distances up to {high:.4g}. On "
+        "valid points the accuracy is {valid}. Project the result onto the ball.",
+    ),
+    "outside-box": (
+        "invalid",
+        "{count} returned points leave the range of valid inputs, with values from {low:.3g} to "
+        "{high:.3g}. On valid points the accuracy is {valid}. Give the attack the box to clip to.",
+    ),
+    "train-mode": (
+        "invalid",
+        "BatchNorm or dropout was in training mode for {count} samples, so the attack met another "
+        "model than the deployed one, and BatchNorm's statistics are overwritten. Reload the "
+        "weights and call model.eval() first.",
+    ),
+    "too-few-classes": (
+        "invalid",
+        "The attack needs at least {high:g} outputs, and the model has {low:g}. Use cross-entropy "
+        "or the margin, and no more target classes than there are. Give a binary model two "
+        "outputs.",
+    ),
+    "probability-output": (
+        "unreliable",
+        "The model's outputs are probabilities, and the attack takes them for logits, which "
+        "flattens its loss and inflates distances. Remove the final softmax.",
+    ),
+    "budget-unreachable": (
+        "unreliable",
+        "All steps together go {low:.4g}, less than eps={high:.4g}, so a larger eps changes "
+        "little. Make steps times step size at least twice eps.",
+    ),
+    "budget-unused": (
+        "unreliable",
+        "{count} unbroken samples moved by at most {high:.1%} of eps. Look for a vanishing "
+        "gradient, or a step size in other units than eps.",
+    ),
+    "labels-from-predictions": (
+        None,
+        "The attack got no labels, so the accuracies are against the model's own predictions and "
+        "not against true labels, and it may correct a misclassified sample. Pass the labels.",
+    ),
+    "random-model": (
+        "unreliable",
+        "The model gives the same input different scores, so a single pass, as most scripts make, "
+        "gives a noisy figure. Average several passes, as the figures here do.",
+    ),
 }
 
 
-def faults(threat: Threat, returned: Tensor, anatomy: Anatomy) -> dict[str, int]:
-    """How many samples show each fault in `MESSAGES`."""
-    returned = returned.to(threat.clean)
-    box = Region(replace(threat, p=math.inf, eps=math.inf, mask=None), RESULT_TOLERANCE)
-    ball = Region(replace(threat, low=-math.inf, high=math.inf), RESULT_TOLERANCE)
-    in_range, finite = box.contains(threat.clean), flat(returned).isfinite().all(1)
-    flagged = {
-        "input-out-of-range": ~in_range,
-        "non-finite": ~finite,
-        "outside-ball": in_range & finite & ~ball.contains(returned),
-        "outside-box": in_range & finite & ~box.contains(returned),
+@dataclass(frozen=True)
+class Fault:
+    """How many samples show it, and the extremes of its evidence."""
+
+    count: int
+    low: float = math.inf
+    high: float = -math.inf
+
+    def __add__(self, other: "Fault") -> "Fault":
+        low, high = min(self.low, other.low), max(self.high, other.high)
+        return Fault(self.count + other.count, low, high)
+
+
+def finding(code: str, fault: Fault, samples: int, valid: float | None = None) -> Finding:
+    effect, message = _FINDINGS[code]
+    words = {"count": f"{fault.count} of {samples}", "valid": f"{valid or 0:.1%}"}
+    return Finding(code, message.format(**vars(fault) | words), effect)
+
+
+def _box(threat: Threat) -> Region:
+    return Region(replace(threat, p=math.inf, eps=math.inf, mask=None), RESULT_TOLERANCE)
+
+
+def _with_evident_box(threat: Threat) -> Threat:
+    """Images that fill [0, 1] have that box, even if the attack was not told."""
+    clean = threat.clean
+    if threat.boxed or clean.ndim < 4 or not 0 <= clean.min() <= clean.max() <= 1:
+        return threat
+    levels = precise(clean) * 255
+    evident = ((clean == 0) | (clean == 1)).any() or (levels - levels.round()).abs().max() < 1e-3
+    return replace(threat, low=0.0, high=1.0) if evident else threat
+
+
+def _spread(flagged: Tensor, values: Tensor) -> Fault:
+    if not flagged.any():
+        return Fault(0)
+    return Fault(int(flagged.sum()), float(values[flagged].min()), float(values[flagged].max()))
+
+
+def before(call: Call) -> dict[str, Fault]:
+    """What shows without running anything."""
+    threat, samples = call.threat, len(call.threat.clean)
+    eps, finite = threat.largest_eps, flat(threat.clean).isfinite().all(1)
+    found = {
+        "input-out-of-range": _spread(finite & ~_box(threat).contains(threat.clean), threat.clean)
     }
-    counts = {code: int(samples.sum()) for code, samples in flagged.items()}
-    return counts | {"train-mode": len(returned) * anatomy.mixes_rows()}
+    boxed = _with_evident_box(threat)
+    diameter = boxed.span * boxed.corner
+    if boxed.boxed and threat.p and diameter <= eps < math.inf:
+        found["eps-covers-range"] = Fault(samples, diameter, eps)
+    elif len(call.methods) == 1 and call.methods[0].reach < 0.999 * eps < math.inf:
+        found["budget-unreachable"] = Fault(samples, call.methods[0].reach, eps)
+    found["labels-from-predictions"] = Fault(samples * call.labels_predicted)
+    return {code: fault for code, fault in found.items() if fault.count}
+
+
+def in_scores(call: Call, scores: Tensor) -> dict[str, Fault]:
+    """What shows in the attacked model's scores."""
+    found, width = {}, scores.shape[1]
+    needed = max(max(each.classes, each.loss.classes if each.loss else 2) for each in call.methods)
+    if width < needed:
+        found["too-few-classes"] = Fault(len(scores), width, needed)
+    on_logits = any(each.loss and each.loss.wants_logits for each in call.methods)
+    sums_to_one = (precise(scores).sum(1) - 1).abs() < max(1e-4, 4 * resolution(scores.dtype))
+    if on_logits and not call.model.closed_form and sums_to_one.all() and (scores >= 0).all():
+        found["probability-output"] = Fault(len(scores))
+    return found
+
+
+def after(
+    recorder: Recorder, returned: Tensor, outcome: Outcome, anatomy: Anatomy
+) -> dict[str, Fault]:
+    threat = recorder.call.threat
+    returned = returned.to(threat.clean)
+    box = _box(_with_evident_box(threat))
+    ball = Region(replace(threat, low=-math.inf, high=math.inf), RESULT_TOLERANCE)
+    finite = flat(returned).isfinite().all(1)
+    fair = finite & box.contains(threat.clean)
+    found = {
+        "non-finite": Fault(int((~finite).sum())),
+        "outside-ball": _spread(fair & ~ball.contains(returned), ball.distance(returned)),
+        "outside-box": _spread(fair & ~box.contains(returned), returned),
+        "train-mode": Fault(len(returned) * (anatomy.mixes_rows() or anatomy.drops_out())),
+        "budget-unused": _unused(recorder, returned, outcome, ball),
+    }
+    return {code: fault for code, fault in found.items() if fault.count}
+
+
+def _unused(recorder: Recorder, returned: Tensor, outcome: Outcome, ball: Region) -> Fault:
+    threat = recorder.call.threat
+    descends = any(each.family in ("iterative", "single_step") for each in recorder.call.methods)
+    standing = outcome.unbroken & (outcome.correct > 0.5)
+    if not descends or threat.minimal or not 0 < threat.largest_eps < threat.span * threat.corner:
+        return Fault(0)
+    tried = (returned, recorder.last, recorder.best.points)
+    used = torch.stack([ball.distance(each) for each in tried]).amax(0) / ball.radius
+    idle = standing & (used < _BARELY)
+    return _spread(idle, used) if 2 * idle.sum() > standing.sum() else Fault(0)
+
+
+def valid_successes(recorder: Recorder, outcome: Outcome, judge: Model) -> float:
+    """Best points are valid, but for a box that the attack was not told of: clip them to it."""
+    threat, boxed = recorder.call.threat, _with_evident_box(recorder.call.threat)
+    points = outcome.fix.points
+    if boxed is threat or _box(boxed).contains(points).all():
+        return float(outcome.broken_at_best.sum())
+    assert recorder.goal is not None
+    return float((recorder.goal.rank(judge.scores(boxed.confine(points))) < 0).sum())

@@ -1,9 +1,12 @@
-"""An evaluation's running totals, whose size does not grow with its calls, and its verdict."""
+"""An evaluation's running totals, and the record that they add up to."""
 
-from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 
+from torch import Tensor
+
+from ..report import verdicts
 from ..report.data import (
     INDICATORS,
     Accuracy,
@@ -12,11 +15,11 @@ from ..report.data import (
     Indicator,
     Scalar,
     Status,
-    Verdict,
 )
 from . import setup
 from .count import Count
 from .defects import Defect, describe
+from .samples import Samples
 from .thresholds import Thresholds
 
 PROBED = ("I1", "I2", "I6")
@@ -35,6 +38,7 @@ class Heading:
     minimum_norm: bool = False
     on_target: bool = False
     loss: str | None = None
+    model: str | None = None
     settings: dict[str, Scalar] = field(default_factory=dict)
     inferred: list[str] = field(default_factory=list)
 
@@ -45,6 +49,7 @@ class Probes:
 
     samples: int = 0
     counts: defaultdict[str, Count] = field(default_factory=lambda: defaultdict(Count))
+    marks: list[tuple[str, Tensor, Tensor]] = field(default_factory=list)  # code, rows, flags
 
 
 @dataclass
@@ -66,18 +71,26 @@ class Tally:
     counts: defaultdict[str, Count] = field(default_factory=lambda: defaultdict(Count))
     on_unbroken: Probes = field(default_factory=Probes)
     on_others: Probes = field(default_factory=Probes)  # count only if no sample is left unbroken
-    faults: Counter[str] = field(default_factory=Counter)
+    records: Samples = field(default_factory=Samples)
+    valid_successes: float = 0
+    faults: dict[str, setup.Fault] = field(default_factory=dict)
     defects: dict[Defect, bool] = field(default_factory=dict)  # and whether each was mended
-    findings: dict[str, str] = field(default_factory=dict)
+    findings: dict[str, Finding] = field(default_factory=dict)
     skipped_samples: int = 0
     skipped_because: str | None = None
+    hidden: bool = False  # its points were only ever meant for another model
+    amend: list[Callable[[Evaluation], Evaluation]] = field(default_factory=list)
 
     def skip(self, samples: int, code: str, reason: str) -> None:
         """Note a call that was not measured."""
         self.calls += 1
         self.skipped_samples += samples
         self.skipped_because = self.skipped_because or reason
-        self.findings.setdefault(code, reason)
+        self.findings.setdefault(code, Finding(code, reason))
+
+    def note(self, faults: Mapping[str, setup.Fault]) -> None:
+        for code, fault in faults.items():
+            self.faults[code] = self.faults.get(code, setup.Fault(0)) + fault
 
     def evaluation(self) -> Evaluation:
         indicators = {code: self._indicator(code) for code in INDICATORS}
@@ -89,13 +102,16 @@ class Tally:
                 reason=indicators["I4"].reason or distrust,
                 details={"trusted": False},
             )
-        verdict = self._verdict({indicator.status for indicator in indicators.values()})
-        return Evaluation(
+        findings = self.all_findings()
+        verdict = verdicts.verdict(indicators, findings)
+        for mark in self._probes.marks:
+            self.records.mark(*mark)
+        evaluation = Evaluation(
             **asdict(self.heading),
             samples=self.samples or self.skipped_samples,
             accuracy=self._accuracy(),
             indicators=indicators,
-            findings=self._findings(),
+            findings=findings,
             verdict=verdict,
             reason=self._unchecked_because(indicators) if verdict == "not_checked" else None,
             calls=self.calls,
@@ -105,7 +121,20 @@ class Tally:
             queries=self.queries,
             unmatched=self.unmatched,
             thresholds=asdict(self.thresholds),
+            curves=self.records.curves(),
+            pictures=self.records.pictures(),
+            records={
+                column: [None] * len(values) if column in self.not_applicable else list(values)
+                for column, values in self.records.columns.items()
+            },
         )
+        for amend in self.amend:
+            evaluation = amend(evaluation)
+        return evaluation
+
+    @property
+    def _probes(self) -> Probes:
+        return self.on_unbroken if self.on_unbroken.samples else self.on_others
 
     def _accuracy(self) -> Accuracy:
         if not self.samples:
@@ -120,8 +149,7 @@ class Tally:
     def _indicator(self, code: str) -> Indicator:
         if code in self.not_applicable:
             return Indicator("not_applicable", reason=self.not_applicable[code])
-        probes = self.on_unbroken if self.on_unbroken.samples else self.on_others
-        total = self.counts.get(code) or probes.counts.get(code)
+        total = self.counts.get(code) or self._probes.counts.get(code)
         if total is None:
             return Indicator("not_measured", reason=self.skipped_because or "probes=False")
         details: dict[str, Scalar] = dict(total.parts)
@@ -142,35 +170,23 @@ class Tally:
             indicator = replace(indicator, reason=f"the model is {kind} ({tests})")
         return replace(indicator, details=indicator.details | {"random": self.random_model})
 
-    def _findings(self) -> list[Finding]:
-        messages = {
-            code: setup.MESSAGES[code].format(count=count, samples=self.samples)
-            for code, count in self.faults.items()
-            if count
-        }
+    def all_findings(self) -> list[Finding]:
+        samples = self.samples + self.skipped_samples
+        valid = 1 - self.valid_successes / max(1, self.samples)
+        found = [setup.finding(code, fault, samples, valid) for code, fault in self.faults.items()]
         if self.samples and self.skipped_samples:
-            messages["partial"] = f"The figures leave out {self.skipped_samples} further samples."
-        return [
-            *(Finding(code, message) for code, message in (messages | self.findings).items()),
-            *(
-                Finding("known-defect", describe(defect, mended, self.fixed_calls > 0))
-                for defect, mended in self.defects.items()
-            ),
+            message = f"The figures leave out {self.skipped_samples} further samples."
+            found.append(Finding("partial", message))
+        found += self.findings.values()
+        return found + [
+            describe(defect, mended, self.fixed_calls > 0)
+            for defect, mended in self.defects.items()
         ]
-
-    def _verdict(self, statuses: set[Status]) -> Verdict:
-        defects = [defect for defect, mended in self.defects.items() if not mended]
-        if any(self.faults.values()) or any(defect.voids for defect in defects):
-            return "invalid"
-        if "triggered" in statuses or defects:
-            return "unreliable"
-        return "not_checked" if "not_measured" in statuses else "no_known_failure"
 
     def _unchecked_because(self, indicators: dict[str, Indicator]) -> str:
         missing = [code for code, each in indicators.items() if each.status == "not_measured"]
-        return (
-            self.skipped_because or f"nothing triggered, but {', '.join(missing)} went unmeasured"
-        )
+        doubt = f"{', '.join(missing)} went unmeasured" if missing else "something is ambiguous"
+        return self.skipped_because or f"nothing triggered, but {doubt}"
 
 
 _FIXED = "Done: your program received these points."

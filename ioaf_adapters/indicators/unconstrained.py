@@ -13,7 +13,6 @@ from ..tracing.goal import Goal
 from ..tracing.losses import Loss
 from ..tracing.model import Model
 from ..tracing.threat import Threat, flat, per_row, precise
-from .count import Count
 from .gradients import loss_gradient
 
 # Without a box, the lifted bound is this many times the range of the data.
@@ -26,8 +25,8 @@ class _AllBroken(Exception):
 
 def unconstrained_failure(
     judge: Model, threat: Threat, goal: Goal, reruns: Sequence[Rerun], span: float
-) -> Count:
-    """Samples that no member of the attack breaks when its ball covers the whole input space.
+) -> Tensor:
+    """The rows that no member of the attack breaks when its ball covers the whole input space.
 
     Steps as long as the box can leap over every success, so a sample that fails gets a second
     run with a ball, and steps, midway (geometrically) to the original ones.
@@ -41,7 +40,7 @@ def unconstrained_failure(
             if len(standing):
                 lifted = replace(threat.select(standing), eps=radius)
                 standing = standing[~_broken_by(rerun, judge, lifted, goal.select(standing))]
-    return Count(len(standing), len(threat.clean))
+    return standing
 
 
 def equivalent(model: Model, loss: Loss, steps: int) -> Rerun:

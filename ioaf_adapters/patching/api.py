@@ -1,21 +1,23 @@
 """The functions that users call."""
 
 import atexit
+import functools
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from ..report import Report
 from .libraries import known
-from .options import parse
+from .options import Options, parse
 from .session import Session, report_of
 from .status import Status, status_of
-from .switchboard import Claim, Switchboard
+from .switchboard import SWITCHBOARD, Claim
 
-_switchboard = Switchboard()
-_sessions = [_switchboard.standing.session]
+Attack = TypeVar("Attack", bound=Callable[..., Any])
+
+_sessions = [SWITCHBOARD.standing.session]
 
 
 class Audit:
@@ -52,14 +54,36 @@ def patch(library: str, **options: Any) -> None:
     _patch([library], options)
 
 
+def watch(function: Attack) -> Attack:
+    """Watch a hand-written attack, such as `pgd(model, x, y, eps)`.
+
+    It may return the points, the perturbation, or only counts. It takes the options of the
+    current `audit` or `patch_all`, or else the defaults.
+    """
+    if not callable(function):
+        raise TypeError(f"watch decorates an attack function, not {function!r}")
+
+    @functools.wraps(function)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        from .named import run_watched  # imports torch
+
+        audience = SWITCHBOARD.any_listener()
+        if audience is None:
+            _summarise_at_exit()
+        session, options = audience or (SWITCHBOARD.standing.session, Options())
+        return run_watched(function, args, kwargs, session, options)
+
+    return cast(Attack, watched)
+
+
 def unpatch_all() -> None:
     """Restore every name that was replaced. What was seen stays in `report()`."""
-    _switchboard.release_all()
+    SWITCHBOARD.release_all()
 
 
 def status() -> dict[str, Status]:
     """For each library: "absent", "pending", "patched", "untested version" or "failed"."""
-    installations = _switchboard.installations
+    installations = SWITCHBOARD.installations
     return {name: status_of(library, installations.get(name)) for name, library in known().items()}
 
 
@@ -74,23 +98,29 @@ def audit(**options: Any) -> Iterator[Audit]:
     claim = Claim(options=dict.fromkeys(known(), parse(options)), thread=threading.get_ident())
     _sessions.append(claim.session)
     try:
-        _switchboard.open_audit(claim)
+        SWITCHBOARD.open_audit(claim)
         yield Audit(claim.session)
     finally:
-        _switchboard.close_audit(claim)
+        SWITCHBOARD.close_audit(claim)
 
 
 def _patch(libraries: list[str], options: dict[str, Any]) -> None:
-    _switchboard.claim(dict.fromkeys(libraries, parse(options)))
+    SWITCHBOARD.claim(dict.fromkeys(libraries, parse(options)))
+    _summarise_at_exit()
+
+
+def _summarise_at_exit() -> None:
     atexit.unregister(_summarise)
     atexit.register(_summarise)
 
 
 def _summarise() -> None:
-    summary = report_of(_switchboard.standing.session)
+    if SWITCHBOARD.commanded:
+        return
+    summary = report_of(SWITCHBOARD.standing.session)
     # A spawned data-loading worker runs the script's top level, and has nothing to tell.
     multiprocessing = sys.modules.get("multiprocessing")
     is_worker = multiprocessing is not None and multiprocessing.parent_process() is not None
-    in_vain = _switchboard.standing.options and not is_worker and not report().evaluations
+    in_vain = SWITCHBOARD.standing.options and not is_worker and not report().evaluations
     if (summary.evaluations or in_vain) and sys.stderr is not None and not sys.stderr.closed:
         summary.show(sys.stderr)

@@ -3,8 +3,9 @@
 import importlib
 import math
 import sys
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,18 +13,22 @@ from torch import Tensor
 
 from ..adapters.hooks import Entry, Invocation, NotCovered
 from ..adapters.watch import Watch
-from ..indicators import assessment
+from ..indicators import assessment, setup
 from ..indicators.count import describe_error
 from ..indicators.defects import Dossier
 from ..indicators.path import decrement
 from ..indicators.tally import Heading, Tally
-from ..tracing.anatomy import dissect
+from ..report.data import Finding
+from ..tracing.anatomy import Anatomy, dissect
+from ..tracing.best_point import Outcome
 from ..tracing.call import Call
 from ..tracing.isolation import isolated
 from ..tracing.model import Model
 from ..tracing.recorder import Recorder
-from .identity import Fingerprint, build_of, call_site
-from .libraries import Library, Package
+from .current import inside
+from .identity import Fingerprint, Site, build_of, call_site, model_id
+from .libraries import Origin
+from .notices import warn
 from .options import Options
 from .session import LOCK, Session
 from .target import target_model
@@ -35,21 +40,32 @@ _TRAINING = (
 
 
 @dataclass(frozen=True)
-class Origin:
-    library: Library
-    package: Package
+class Measured:
+    """A finished call, for those who go on from it."""
+
+    tally: Tally
+    recorder: Recorder
+    returned: Tensor
+    outcome: Outcome
+    anatomy: Anatomy
+    target: Model | None
+    options: Options
+    fixed: bool  # the program gets the best points
+    unwatched: Callable[[], AbstractContextManager[None]]  # for running the attack again
 
 
 class Case:
     """Its methods may raise; the wrapper decides what that means for the user."""
 
-    def __init__(self, origin: Origin, session: Session, options: Options) -> None:
+    def __init__(
+        self, origin: Origin, session: Session, options: Options, site: Site | None = None
+    ) -> None:
         self.options = options
         self.errors: list[Exception] = []
         self.watch = Watch()  # deaf until `open` succeeds
         self._origin = origin
         self._session = session
-        self._site = call_site(origin.package.name)
+        self._site = site or call_site(origin.package.name)
         self._attack = "unknown"
         self._samples = 0
         self._tallies: list[Tally] = []
@@ -77,6 +93,11 @@ class Case:
             self._target = self._target_of(watch.calls[0])
             watch.recorders = list(map(self._recorder, watch.calls))
             self._patch.examine(invocation, self._dossier)
+            call = watch.calls[0]
+            place = (self._site.route, self._attack, *call.settings.items(), self._weights.digest)
+            self._session.observer.admit(place, self._samples)
+            faults = setup.before(call).items()
+            self._warn(setup.finding(code, fault, self._samples) for code, fault in faults)
             self.watch = watch
 
     def examine(self, invocation: Invocation) -> None:
@@ -100,7 +121,9 @@ class Case:
                 results = watch.settle(result)
             self._tallies = self._find_tallies()
             if watch.error:
+                self._autopsy(probing=False)
                 raise watch.error
+            fixing = options.fix and watch.fixable and not self._anatomy.mixes_rows()
             parts = zip(self._tallies, watch.recorders, results, strict=True)
             for tally, recorder, returned in parts:
                 with isolated(self._anatomy, self._session.next_seed()):
@@ -110,8 +133,22 @@ class Case:
                     if options.probes:
                         self.errors += assessment.probe(tally, recorder, outcome, target)
                 fixes.append(outcome.fix)
+                self._warn(tally.all_findings())
+                self._session.observer.measured(
+                    Measured(
+                        tally,
+                        recorder,
+                        returned,
+                        outcome,
+                        self._anatomy,
+                        target,
+                        options,
+                        fixing,
+                        partial(inside, self._origin, self),
+                    )
+                )
             tallies, self._tallies = self._tallies, []
-            if self.errors or not options.fix or self._anatomy.mixes_rows():
+            if self.errors or not fixing:
                 return result
             if any(fix.changed.any() for fix in fixes):
                 result = self._patch.write_back(result, fixes)
@@ -126,13 +163,34 @@ class Case:
         with self.watch.guarded():
             self.watch.abandon()
         with LOCK:
-            for tally, recorder in zip(self._find_tallies(), self.watch.recorders, strict=True):
-                tally.skip(
-                    self._samples, "attack-raised", f"the attack raised {describe_error(error)}"
-                )
-                if self.options.probes:
-                    with isolated(self._anatomy, self._session.next_seed()):
-                        assessment.autopsy(tally, recorder)
+            self._tallies = self._find_tallies()
+            self._skip("attack-raised", f"the attack raised {describe_error(error)}")
+            self._autopsy(self.options.probes)
+
+    def conclude(self) -> None:
+        """The call is over, and the library has its result."""
+        self._session.observer.after_call()
+        if self.errors and self.options.strict:
+            raise self.errors[0]
+
+    def _autopsy(self, probing: bool) -> None:
+        for tally, recorder in zip(self._tallies, self.watch.recorders, strict=True):
+            with isolated(self._anatomy, self._session.next_seed()):
+                assessment.autopsy(tally, recorder, probing)
+            self._warn(tally.all_findings())
+
+    def _warn(self, findings: Iterable[Finding]) -> None:
+        """At once, so that nobody waits hours for a figure that is void."""
+        for finding in findings:
+            key = (self._site.path, self._site.line, finding.code)
+            if finding.effect == "invalid" and key not in self._session.warned:
+                self._session.warned.add(key)
+                warn(f"{self._site}: {finding.code}: {finding.message}")
+
+    def skip(self, code: str, reason: str, attack: str = "", samples: int = 0) -> None:
+        """List the call as unchecked. Before `open`, its name and size have to be given."""
+        self._attack, self._samples = attack or self._attack, samples or self._samples
+        self._skip(code, reason)
 
     def fail(self, error: Exception) -> None:
         """We raised. The call is listed as unchecked."""
@@ -194,8 +252,10 @@ class Case:
         threat, has_target = call.threat, self.options.target is not None
         losses = dict.fromkeys(method.loss.name for method in call.methods if method.loss)
         heading = self._heading(
-            norm=threat.norm,
-            eps=threat.largest_eps if math.isfinite(threat.largest_eps) else None,
+            norm=None if call.doubt else threat.norm,
+            eps=threat.largest_eps
+            if math.isfinite(threat.largest_eps) and not call.doubt
+            else None,
             minimum_norm=threat.minimal,
             on_target=has_target,
             loss=", ".join(losses) or None,
@@ -212,7 +272,11 @@ class Case:
         tally.not_applicable = {
             code: reason for code, reason in tally.not_applicable.items() if code in exempt
         }
+        if "eps" in call.inferred and tally.heading.eps and heading.eps:
+            tally.heading = replace(tally.heading, eps=max(tally.heading.eps, heading.eps))
         if not tally.calls:
+            judged = dissect(self.options.target if has_target else call.model.source)
+            tally.heading = replace(tally.heading, model=model_id(judged))
             self._loop.evaluations.add(key)
         return tally
 

@@ -1,5 +1,6 @@
 """What tells one evaluation from another: the call site and the model."""
 
+import hashlib
 import os
 import sys
 from dataclasses import dataclass
@@ -12,7 +13,18 @@ from torch import Tensor
 from ..tracing.anatomy import Anatomy
 
 _SKETCH_LENGTH = 64
-_PLUMBING = ("ioaf_adapters.patching", "torch.utils._contextlib")
+_PLUMBING = ("ioaf_adapters.patching.", "torch.utils._contextlib.", "torch.nn.modules.module.")
+# They hold a model, and are no part of it.
+_WRAPPERS = (
+    *("art.estimators.", "art.preprocessing.standardisation", "foolbox.", "eagerpy."),
+    *(
+        "torch.nn.parallel.",
+        "torch.nn.modules.loss.",
+        "torch.nn.modules.container.",
+        "builtins.",
+        "typing.",
+    ),
+)
 
 
 @dataclass(frozen=True)
@@ -36,7 +48,7 @@ def call_site(package: str) -> Site:
     frame: FrameType | None = sys._getframe()
     while frame:
         module = str(frame.f_globals.get("__name__"))
-        if not module.startswith(_PLUMBING) and module.partition(".")[0] != package:
+        if not f"{module}.".startswith((*_PLUMBING, f"{package}.")):
             frames.append((frame.f_code.co_filename, frame.f_lineno))
         frame = frame.f_back
     return Site(*(frames[0] if frames else ("<unknown>", 0)), route=hash(tuple(frames)))
@@ -75,6 +87,21 @@ def _is_dense(tensor: Tensor) -> bool:
         and tensor.is_floating_point()
         and not tensor.is_meta
     )
+
+
+def model_id(anatomy: Anatomy) -> str:
+    """A short name that is the same for the same model in any library and any process."""
+    settings = (
+        f"{name}={value}"
+        for module in anatomy.modules
+        if not f"{type(module).__module__}.".startswith(_WRAPPERS)
+        for name, value in vars(module).items()
+        if type(value) in (float, str) and not name.startswith("_")  # integers often are counters
+    )
+    code = (name for name in anatomy.layout if not name.startswith(_WRAPPERS))
+    weights = sorted(Fingerprint.of([each]).sketch.numpy().tobytes() for each in anatomy.weights())
+    text = " ".join(sorted([*code, *settings])).encode()
+    return hashlib.sha256(b"".join([text, *weights])).hexdigest()[:8]
 
 
 def build_of(before: Anatomy, after: Anatomy) -> int:

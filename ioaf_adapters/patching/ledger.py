@@ -19,6 +19,9 @@ class Ledger:
     def restore(self) -> None:
         self._undo.close()
 
+    def on_restore(self, undo: Callable[[], object]) -> None:
+        self._undo.callback(undo)
+
     def set(self, owner: Any, name: str, value: Any) -> None:
         before = vars(owner).get(name, _ABSENT)
         setattr(owner, name, value)

@@ -42,7 +42,7 @@ class Package:
         loaded = getattr(sys.modules.get(self.name), "__version__", None)
         if isinstance(loaded, str):
             return loaded.partition("-")[0]  # CleverHans appends a hash of its files
-        return _distribution_version(self.distribution)
+        return _distribution_version(self.distribution) if self.distribution else None
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,12 @@ class Library:
     adapter: str
     patch: str
     packages: tuple[Package, ...]
+
+
+@dataclass(frozen=True)
+class Origin:
+    library: Library
+    package: Package
 
 
 @functools.cache

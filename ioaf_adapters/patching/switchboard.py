@@ -3,7 +3,6 @@
 import importlib
 import sys
 import threading
-import warnings
 from dataclasses import dataclass, field
 from functools import partial
 from types import ModuleType
@@ -11,7 +10,8 @@ from types import ModuleType
 import wrapt
 
 from .ledger import Ledger
-from .libraries import Library, Package, known
+from .libraries import Library, Origin, Package, known
+from .notices import warn
 from .options import Options
 from .session import Session
 
@@ -35,6 +35,7 @@ class Installation:
 class Switchboard:
     def __init__(self) -> None:
         self.standing = Claim()
+        self.commanded = False  # by `ioaf run`, which prints the summary itself
         self.installations: dict[str, Installation] = {}
         self._audits: list[Claim] = []
         self._awaited: set[str] = set()
@@ -69,6 +70,9 @@ class Switchboard:
                 return claim.session, options
         return None
 
+    def any_listener(self) -> tuple[Session, Options] | None:
+        return next(filter(None, map(self.listener, known())), None)
+
     def _reconcile(self) -> None:
         for library in known().values():
             with self._lock:
@@ -82,23 +86,22 @@ class Switchboard:
 
     def _when_imported(self, name: str, library: Library, package: Package) -> None:
         if module := sys.modules.get(name):
-            self._patch(library, package, module)
+            self.patch(library, package, module)
         elif name not in self._awaited:  # wrapt's hooks fire once and cannot be withdrawn
             self._awaited.add(name)
             wrapt.register_post_import_hook(partial(self._imported, name, library, package), name)
 
     def _imported(self, name: str, library: Library, package: Package, module: ModuleType) -> None:
         self._awaited.discard(name)
-        self._patch(library, package, module)
+        self.patch(library, package, module)
 
-    def _patch(self, library: Library, package: Package, module: ModuleType) -> None:
+    def patch(self, library: Library, package: Package, module: ModuleType) -> None:
         """Runs inside the user's import statement, which must not fail because of us."""
         installation = self.installations.get(library.name)
         if installation is None or installation.failure or module in installation.modules:
             return
         try:
-            from .case import Origin  # with the adapter, this imports torch
-            from .wrapper import install
+            from .wrapper import install  # with the adapter, this imports torch
 
             hooks = importlib.import_module(library.adapter).hooks(module)
             with self._lock:
@@ -117,18 +120,12 @@ class Switchboard:
             audience = self.listener(library.name)
             if audience and audience[1].strict:
                 raise
-            _warn(
-                f"{library.name} could not be patched and runs unchecked ({installation.failure})"
-            )
+            warn(f"{library.name} could not be patched and runs unchecked ({installation.failure})")
         else:
             if (doubt := package.doubt()) and package not in self._doubted:
                 self._doubted.add(package)
                 version = package.version() or "of an unknown release"
-                _warn(f"{package.name} {version} is patched, but {doubt}")
+                warn(f"{package.name} {version} is patched, but {doubt}")
 
 
-def _warn(message: str) -> None:
-    try:
-        warnings.warn(f"ioaf: {message}", RuntimeWarning, stacklevel=2)
-    except RuntimeWarning:  # the program turns warnings into errors
-        print(f"ioaf: {message}", file=sys.stderr)
+SWITCHBOARD = Switchboard()

@@ -4,36 +4,22 @@ The library's code runs exactly once and its exceptions pass unchanged. An error
 reported; with `strict` it is raised, after the library has finished.
 """
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from ..adapters.hooks import Around, Attribute, Entry, Hook, Invocation, Tap
-from ..adapters.watch import Watch, genuine
-from .case import Case, Origin
+from ..adapters.watch import genuine
+from .case import Case
+from .current import current, inside
 from .ledger import Ledger
+from .libraries import Origin
 from .options import Options
 from .session import Session
 
 Listener = Callable[[], tuple[Session, Options] | None]
 Original = Callable[..., Any]
-
-
-class _Thread(threading.local):
-    """The outermost attack call that this thread is in."""
-
-    origin: Origin | None = None
-    watch: Watch | None = None
-    case: Case | None = None
-
-    def listening_to(self, origin: Origin) -> Watch | None:
-        mine = self.watch and self.origin == origin and self.watch.listening
-        return self.watch if mine else None
-
-
-_thread = _Thread()
 
 
 def install(ledger: Ledger, hook: Hook, origin: Origin, listener: Listener) -> None:
@@ -58,35 +44,36 @@ def _enter(
     kwargs: dict[str, Any],
 ) -> Any:
     invocation = Invocation(original, args, kwargs)
-    if _thread.case is not None:
-        if _thread.origin == origin:
-            _thread.case.examine(invocation)
+    if current.case is not None:
+        if current.origin and current.origin.library is origin.library:
+            current.case.examine(invocation)
         return _tap(origin, entry.nested, invocation.function, invocation.args, invocation.kwargs)
     audience = listener()
     if audience is None:
         return original(*args, **kwargs)
+    audience[0].observer.before_attack()
     case = Case(origin, *audience)
-    with _inside(origin, case), _reporting(case):
+    with inside(origin, case), reporting(case):
         case.open(entry, invocation)
     watch = case.watch
     if watch.recorders:
         original, args, kwargs = invocation.function, invocation.args, invocation.kwargs
-    with _inside(origin, case):
+    with inside(origin, case):
         try:
             result = original(*args, **kwargs)
         except Exception as error:
             watch.busy = True
-            with _reporting(case):
+            with reporting(case):
                 case.mourn(error)
+            audience[0].observer.after_call()
             raise
         else:
             watch.busy = True
-            with _reporting(case):
+            with reporting(case):
                 result = case.close(result)
         finally:
             watch.recorders = []  # a stand-in that the user's code kept goes quiet
-    if case.errors and case.options.strict:
-        raise case.errors[0]
+    case.conclude()
     return result
 
 
@@ -97,7 +84,7 @@ def _tap(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
-    watch = _thread.listening_to(origin)
+    watch = current.listening_to(origin)
     if watch is None or around is None:
         return original(*args, **kwargs)
     steps = around(watch, Invocation(original, args, kwargs))
@@ -114,16 +101,7 @@ def _tap(
 
 
 @contextmanager
-def _inside(origin: Origin, case: Case) -> Iterator[None]:
-    _thread.origin, _thread.case, _thread.watch = origin, case, case.watch
-    try:
-        yield
-    finally:
-        _thread.origin = _thread.case = _thread.watch = None
-
-
-@contextmanager
-def _reporting(case: Case) -> Iterator[None]:
+def reporting(case: Case) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -145,7 +123,7 @@ class _Disguised:
         except KeyError:
             message = f"{type(instance).__name__!r} object has no attribute {self._hook.name!r}"
             raise AttributeError(message) from None
-        if watch := _thread.listening_to(self._origin):
+        if watch := current.listening_to(self._origin):
             with watch.guarded():
                 return self._hook.disguise(watch, instance, value)
         return value

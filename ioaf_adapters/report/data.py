@@ -6,6 +6,7 @@ from typing import Literal
 Status = Literal["clear", "triggered", "not_applicable", "not_measured"]
 Verdict = Literal["invalid", "unreliable", "no_known_failure", "not_checked"]
 Scalar = bool | int | float | str | None
+Records = dict[str, list[Scalar]]  # one list per column, one value per sample
 
 INDICATORS = {
     "I1": "unavailable gradients",
@@ -45,6 +46,42 @@ class Finding:
 
     code: str
     message: str
+    effect: Verdict | None = None  # the best verdict that it allows
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One sample's loss. `best` is the step of its best point, unless the library returned that."""
+
+    sample: int
+    steps: list[int]
+    losses: list[float]
+    best: int | None
+    returned: float | None
+    broken: bool
+
+
+@dataclass(frozen=True)
+class Picture:
+    """One sample as three PNG files in base64."""
+
+    sample: int
+    label: int
+    predicted: int
+    clean: str
+    adversarial: str
+    difference: str
+
+
+@dataclass(frozen=True)
+class Run:
+    """The process that a report comes from."""
+
+    partial: bool = False
+    ended_by: str | None = None
+    command: list[str] = field(default_factory=list)
+    options: dict[str, Scalar] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,3 +112,7 @@ class Evaluation:
     inferred: list[str] = field(default_factory=list)
     settings: dict[str, Scalar] = field(default_factory=dict)
     thresholds: dict[str, Scalar] = field(default_factory=dict)
+    model: str | None = None
+    curves: list[Curve] = field(default_factory=list, repr=False)
+    pictures: list[Picture] = field(default_factory=list, repr=False)
+    records: Records = field(default_factory=dict, repr=False)

@@ -54,6 +54,10 @@ class Anatomy:
             for module in self.modules
         )
 
+    def drops_out(self) -> bool:
+        dropout = nn.modules.dropout._DropoutNd
+        return any(isinstance(each, dropout) and each.training and each.p for each in self.modules)
+
 
 def dissect(source: object) -> Anatomy:
     """Follow attributes, closures and the globals that a function names, breadth first."""
@@ -78,16 +82,22 @@ def dissect(source: object) -> Anatomy:
                     anatomy.generators.append(item)
             elif isinstance(item, nn.Module):
                 anatomy.modules.append(item)
-                anatomy.layout.append(type(item).__qualname__)
+                anatomy.layout.append(_name(type(item)))
                 queue += [(f"{path}.{name}", child, depth) for name, child in item._modules.items()]
-                queue += [(path + step, part, depth + 1) for step, part in _attributes(item)]
+                if not isinstance(item, nn.parallel.DistributedDataParallel):  # it keeps records
+                    queue += [(path + step, part, depth + 1) for step, part in _attributes(item)]
             elif depth < _DEPTH:
                 if isinstance(item, types.FunctionType):
-                    anatomy.layout.append(f"{item.__qualname__}:{item.__code__.co_firstlineno}")
+                    anatomy.layout.append(f"{_name(item)}:{item.__code__.co_firstlineno}")
                 elif callable(item):
-                    anatomy.layout.append(getattr(item, "__name__", type(item).__qualname__))
+                    anatomy.layout.append(_name(item if hasattr(item, "__name__") else type(item)))
                 queue += [(path + step, part, depth + 1) for step, part in _parts(item)]
     return anatomy
+
+
+def _name(item: Any) -> str:
+    module = str(getattr(item, "__module__", "")).replace("__mp_main__", "__main__")
+    return f"{module}.{getattr(item, '__qualname__', item.__name__)}"
 
 
 def _attributes(item: object) -> Iterator[tuple[str, Any]]:

@@ -40,6 +40,8 @@ class Outcome:
     broken_at_best: Tensor
     fools_attacked_model: Tensor
     fix: Fix
+    margin: Tensor  # at the best point; NaN for a minimum-norm attack
+    returned_scores: Tensor  # the attacked model's
 
     @property
     def unbroken(self) -> Tensor:
@@ -119,6 +121,8 @@ class Choice:
             broken_at_best=(best.rank.where(best.rank.isfinite(), rank) < 0).float(),
             fools_attacked_model=self._fooled(attacked, scores.shape[1]),
             fix=self._fix(best.points, best.predicted),
+            margin=best.rank * (math.nan if self._minimal else 1),
+            returned_scores=attacked,
         )
 
     def _by_distance(self, rank: Tensor) -> Tensor:
@@ -131,8 +135,10 @@ class Choice:
         """For a random model: choose on `draws` passes, and report on as many others."""
         points = self._choose(draws)
         changed = self._changed(points)
-        as_returned = (self._ranks(self._returned, draws) < 0).float().mean(0) * self._finite
-        at_best = (self._ranks(points, draws) < 0).float().mean(0) if changed.any() else as_returned
+        ranks = self._ranks(self._returned, draws)
+        as_returned = (ranks < 0).float().mean(0) * self._finite
+        ranks = self._ranks(points, draws) if changed.any() else ranks
+        at_best = (ranks < 0).float().mean(0)
         clean_scores = [self._judge.scores(self._clean) for _ in range(draws)]
         fooled = as_returned
         if self._judge is not self._model:
@@ -145,6 +151,8 @@ class Choice:
             broken_at_best=torch.where(changed, at_best, as_returned),
             fools_attacked_model=fooled,
             fix=self._fix(points, self._model.scores(points).argmax(1)),
+            margin=ranks.mean(0),
+            returned_scores=self._model.scores(self._returned),
         )
 
     def _choose(self, draws: int) -> Tensor:

@@ -1,5 +1,6 @@
 """An adapter's description of one attack call."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -30,7 +31,8 @@ class Method:
     Each step makes `averaged` gradient queries whose mean loss is the step's, then `skipped`
     others. With `on_path_only`, a query's loss counts only if the query is a candidate.
     `aligned`: a query with one row per sample has them in order. `unbounded`: its iterates
-    ignore eps, so its own path shows I6.
+    ignore eps, so its own path shows I6. `reach` is its steps times its step size, and `classes`
+    the number of outputs that its settings assume.
     """
 
     family: Family
@@ -41,6 +43,8 @@ class Method:
     on_path_only: bool = False
     aligned: bool = True
     unbounded: bool = False
+    reach: float = math.inf
+    classes: int = 2
 
 
 def stepping(steps: int) -> Family:
@@ -56,7 +60,8 @@ class Call:
     `to_user` maps the attack's input space to the one that the user's own tensors are in.
     `rescore` says that the scores seen at the tap are not those of `model`.
     `keeps_successes`: the user wants more than a small norm, such as confidence, so a success of
-    a minimum-norm attack is not traded for a closer one. `inferred` names what we worked out.
+    a minimum-norm attack is not traded for a closer one. `inferred` names what we worked out,
+    and `doubt` what we could not.
     """
 
     attack: str
@@ -69,5 +74,6 @@ class Call:
     rescore: bool = False
     keeps_successes: bool = False
     inferred: tuple[str, ...] = ()
+    doubt: str | None = None
     to_user: Callable[[Tensor], Tensor] | None = None
     advice: Mapping[str, str] = field(default_factory=dict)

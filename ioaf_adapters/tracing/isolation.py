@@ -42,6 +42,12 @@ def _shield(undo: ExitStack, module: nn.Module) -> None:
     undo.callback(_restore_attributes, vars(module), dict(vars(module)))
     if isinstance(module, torch.jit.ScriptModule):  # its flag is not in its __dict__
         undo.callback(setattr, module, "training", module.training)
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        # The other ranks make no such pass, so ours must start no collective.
+        vars(module)["forward"] = module.module.__call__
+        for weight in module.parameters():
+            undo.callback(weight.requires_grad_, weight.requires_grad)
+            weight.requires_grad_(False)
     for name, buffer in list(module._buffers.items()):
         if buffer is not None:
             undo.callback(module._buffers.__setitem__, name, buffer)

@@ -12,11 +12,16 @@ from .goal import Goal
 
 @dataclass(frozen=True)
 class Loss:
-    """`gradient` takes inputs to the attack's own gradient, where `of` is only a stand-in."""
+    """`gradient` takes inputs to the attack's own gradient, where `of` is only a stand-in.
+
+    `classes` is the least number of outputs that it works on.
+    """
 
     name: str
     of: Callable[[Tensor, Goal], Tensor]
     gradient: Callable[[Tensor, Goal], Tensor] | None = None
+    classes: int = 2
+    wants_logits: bool = True
 
 
 def signed(values: Tensor, goal: Goal) -> Tensor:
@@ -51,11 +56,11 @@ def targeted_dlr(rivals: Tensor | None = None) -> Loss:
         top = scores.topk(4).values
         return lead / (top[:, 0] - top[:, 2:].mean(1) + 1e-12)
 
-    return Loss("targeted DLR", of)
+    return Loss("targeted DLR", of, classes=4)
 
 
 CROSS_ENTROPY = Loss("cross-entropy", _cross_entropy)
-DLR = Loss("DLR", _logit_ratio)
+DLR = Loss("DLR", _logit_ratio, classes=3)
 MARGIN = Loss("margin", _margin)
 HINGE = Loss("hinge", lambda scores, goal: _margin(scores, goal).clamp(min=0))
-UNKNOWN = Loss("margin (the attack's own loss could not be had)", _margin)
+UNKNOWN = Loss("margin (the attack's own loss could not be had)", _margin, wants_logits=False)

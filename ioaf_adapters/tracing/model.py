@@ -1,6 +1,6 @@
 """A classifier as we query it ourselves, in the attack's input space."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,10 @@ import torch
 from torch import Tensor
 
 Objective = Callable[[Tensor], Tensor]
+
+
+class SingleOutput(ValueError):
+    """The model gives one number per input."""
 
 
 def as_tensor(values: Any) -> Tensor:
@@ -18,13 +22,16 @@ def as_tensor(values: Any) -> Tensor:
 def as_scores(output: Any, rows: int) -> Tensor:
     """The class scores in a model's output, or an error that says what came instead."""
     output = getattr(output, "logits", output)
-    if isinstance(output, tuple | list):
-        output = output[0]
+    if isinstance(output, Mapping):
+        output = output.get("logits", list(output.values()))
+    if isinstance(output, tuple | list):  # scores beside features, which are wider
+        tables = [each for each in output if getattr(each, "ndim", 0) == 2 and each.shape[1] > 1]
+        output = min(tables, key=lambda each: each.shape[1]) if tables else output[0]
     if not isinstance(output, Tensor | np.ndarray):
         raise TypeError(f"the model returned a {type(output).__name__}, not class scores")
     scores = output if isinstance(output, Tensor) else as_tensor(output)
     if scores.ndim != 2 or len(scores) != rows or scores.shape[1] < 2:
-        raise ValueError(
+        raise (SingleOutput if scores.numel() == rows else ValueError)(
             f"the model returned shape {tuple(scores.shape)} for {rows} inputs, "
             "not one score for each of two or more classes"
         )

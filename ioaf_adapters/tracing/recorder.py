@@ -47,7 +47,9 @@ class Recorder:
         self.last = clean.clone()  # each sample's latest iterate, or its clean input
         self.seen = torch.zeros_like(self.best.rank, dtype=torch.bool)
         self.escaped = self.seen.clone()
+        self.wait = torch.zeros_like(self.best.predicted)
         self.progress = torch.full_like(self.best.rank, math.nan)
+        self._curves: list[tuple[Tensor, Tensor, Tensor]] = []  # samples, losses, best steps
         self._closest = self.best.rank.clone()
         self.queries = 0
         self.unmatched = 0
@@ -99,6 +101,18 @@ class Recorder:
         while self._scopes:
             self.close_run()
         self.call = replace(self.call, methods=tuple(map(self._resolved, self.call.methods)))
+
+    def hear(self, scores: Tensor, sent: Tensor | None) -> None:
+        """Take the gradient that an observed attack's loss has already sent into these scores."""
+        if self.goal:
+            self._sniffer.hear(scores, sent, self.goal)
+
+    def curve_of(self, sample: int) -> tuple[Tensor, int] | None:
+        """The losses in the run that came closest for this sample, and that run's best step."""
+        for samples, losses, best in reversed(self._curves):
+            for column in (samples == sample).nonzero()[:, 0].tolist():
+                return losses[:, column], int(best[column])
+        return None
 
     def visit(self, points: Tensor, step: bool = False) -> None:
         """Take an iterate that the attack does not score itself."""
@@ -156,6 +170,7 @@ class Recorder:
         self.best.rank = (
             self.best.rank.to(rank.dtype) if rank.dtype == torch.float64 else self.best.rank
         )
+        self.wait[samples] += run.wait.to(device) * (self.best.rank[samples] >= 0)
         better = rank < self.best.rank[samples]
         winners = samples[better]
         self.best.points[winners] = run.best.points.to(device)[better]
@@ -174,3 +189,6 @@ class Recorder:
             closer = progress.isfinite() & (rank <= self._closest[samples])
             self.progress[samples[closer]] = progress[closer]
             self._closest[samples[closer]] = rank[closer]
+            assert run.method is not None
+            best = run.best_step.to(device) // (run.method.averaged + run.method.skipped)
+            self._curves.append((samples[closer], curve.to(device)[:, closer], best[closer]))

@@ -59,6 +59,10 @@ class Run:
         self.best = Best.none(threat.clean)
         self.seen = torch.zeros_like(self.best.rank, dtype=torch.bool)
         self.escaped = self.seen.clone()  # adversarial somewhere, if only outside the ball
+        self.wait = torch.zeros_like(self.best.predicted)  # steps before the first success
+        self.best_step = self.wait.clone()
+        self._steps = 0
+        self._every_query_counts = method is not None and method.family == "black_box"
         self.unmatched = torch.zeros((), dtype=torch.long, device=threat.clean.device)
         self.last: Tensor | None = None
         self.curves = Curves(method, goal) if method and method.loss else None
@@ -76,7 +80,11 @@ class Run:
         if self._minimal:
             self.escaped |= (rank < 0) & self.region.distance(points).isfinite()
             rank = self._by_distance(rank, judged, self.region.distance(points))
-        self.best.offer(points, rank.where(inside, math.inf), scores.argmax(1))
+        better = self.best.offer(points, rank.where(inside, math.inf), scores.argmax(1))
+        self.best_step.masked_fill_(better, self._steps)
+        if step or self._every_query_counts:
+            self.wait += self.best.rank >= 0
+            self._steps += 1
         if step:
             # No copy: if the attack overwrites it, it is still checked and scored before use.
             self.last = points
@@ -109,7 +117,8 @@ class Run:
             self.escaped[samples[rank < 0]] = True
             distance = self.region.distance(points[rows], samples)
             rank = self._by_distance(rank, judged[rows], distance)
-        samples, group = samples.unique(return_inverse=True)
+        touched, group = samples.unique(return_inverse=True)
+        samples = touched
         lowest = rank.new_full(samples.shape, math.inf).scatter_reduce(0, group, rank, "amin")
         winning = rows.where(rank == lowest[group], 0)
         winners = torch.zeros_like(samples).scatter_reduce(0, group, winning, "amax")
@@ -118,6 +127,8 @@ class Run:
         self.best.points[samples] = points[winners].to(self.best.points.dtype)
         self.best.rank[samples] = lowest[better].to(self.best.rank.dtype)
         self.best.predicted[samples] = scores[winners].argmax(1)
+        if step or self._every_query_counts:
+            self.wait[touched] += self.best.rank[touched] >= 0
 
     @staticmethod
     def _by_distance(margin: Tensor, scores: Tensor, distance: Tensor) -> Tensor:

@@ -47,11 +47,11 @@ class Sniffer:
         if self._heard is None and scores.requires_grad:
             values = scores.detach().clone()
 
-            def hear(sent: Tensor | None) -> None:
-                if sent is not None:
-                    self._heard = self._heard or (values, sent.detach().clone(), goal)
+            scores.register_hook(lambda sent: self.hear(values, sent, goal))
 
-            scores.register_hook(hear)
+    def hear(self, scores: Tensor, sent: Tensor | None, goal: Goal) -> None:
+        if sent is not None:
+            self._heard = self._heard or (scores, sent.detach().clone(), goal)
 
     @property
     def loss(self) -> Loss:

@@ -103,7 +103,7 @@ class Region:
     """A threat model's limits with float slack, laid out for a test at every step."""
 
     def __init__(self, threat: Threat, tolerance: float = 1e-5) -> None:
-        """`tolerance` is the share of eps by which an L1 or L2 norm may overshoot."""
+        """`tolerance` is the share of eps by which a norm may overshoot. Linf needs little."""
         clean = precise(threat.clean)
         eps = torch.as_tensor(threat.eps, dtype=clean.dtype, device=clean.device).expand_as(clean)
         step = resolution(threat.clean.dtype)
@@ -115,7 +115,8 @@ class Region:
         lower = torch.full_like(clean, -largest).clamp(min=threat.low)
         upper = torch.full_like(clean, largest).clamp(max=threat.high)
         if threat.p == math.inf:
-            lower, upper = lower.clamp(min=clean - eps), upper.clamp(max=clean + eps)
+            reach = eps * (1 + tolerance * (tolerance > 1e-5))
+            lower, upper = lower.clamp(min=clean - reach), upper.clamp(max=clean + reach)
         if threat.mask is not None:
             lower, upper = lower.where(threat.mask, clean), upper.where(threat.mask, clean)
         self.p = threat.p

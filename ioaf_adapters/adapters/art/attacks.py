@@ -34,17 +34,16 @@ def inputs(invocation: Invocation) -> Any:
 
 
 def describe(invocation: Invocation) -> ArtWatch:
-    from art.attacks.evasion import AutoAttack
-    from art.config import ART_NUMPY_DTYPE
-
     front = invocation.args[0]
     attack = worker(front)
     kind = kind_of(attack)
     model = model_of(attack.estimator, getattr(attack, "batch_size", 128))
-    clean = as_tensor(np.asarray(inputs(invocation), dtype=ART_NUMPY_DTYPE))
+    clean = as_tensor(
+        np.asarray(inputs(invocation), dtype=reading.module("art", "config").ART_NUMPY_DTYPE)
+    )
     labels = invocation.argument(2, "y")
     # In AutoAttack, `targeted` adds runs towards each class, and leaves the goal as it is.
-    is_ensemble = isinstance(attack, AutoAttack)
+    is_ensemble = isinstance(attack, reading.module("art", "attacks.evasion").AutoAttack)
     targeted = not is_ensemble and (kind.aims_at_labels or bool(getattr(attack, "targeted", False)))
     if is_ensemble and (vars(attack).get("parallel_pool_size") or vars(attack).get("parallel")):
         raise NotCovered("its members run in other processes")

@@ -71,17 +71,18 @@ class ScikitModel(Model):
 
 
 def _is_scikit(estimator: Any) -> bool:
-    from art.estimators.classification.scikitlearn import ScikitlearnClassifier
+    scikit = reading.module("art", "estimators.classification.scikitlearn")
+    return isinstance(estimator, scikit.ScikitlearnClassifier)
 
-    return isinstance(estimator, ScikitlearnClassifier)
+
+def _pytorch_classifier() -> Any:
+    return reading.module("art", "estimators.classification.pytorch").PyTorchClassifier
 
 
 def model_of(estimator: Any, batch_size: int) -> Model:
-    from art.estimators.classification.pytorch import PyTorchClassifier
-
     if _is_scikit(estimator):
         return ScikitModel(estimator)
-    if not isinstance(estimator, PyTorchClassifier):
+    if not isinstance(estimator, _pytorch_classifier()):
         name = type(estimator).__name__
         raise NotCovered(f"its estimator, {name}, is no PyTorch or scikit-learn classifier")
     return EstimatorModel(estimator, batch_size)
@@ -106,12 +107,10 @@ def _loss_gradient(estimator: Any, points: Tensor, labels: Tensor) -> Tensor:
 
 def predicts_otherwise(estimator: Any) -> bool:
     """Whether `predict` gives other scores than the forward pass inside `loss_gradient`."""
-    from art.estimators.classification.pytorch import PyTorchClassifier
-
     if _is_scikit(estimator):
         return False
     postprocessed = any(each.apply_predict for each in estimator.postprocessing_defences or ())
-    return postprocessed or type(estimator).predict is not PyTorchClassifier.predict
+    return postprocessed or type(estimator).predict is not _pytorch_classifier().predict
 
 
 def loss_of(attack: Any) -> losses.Loss:
@@ -128,7 +127,7 @@ def loss_of(attack: Any) -> losses.Loss:
             scores = scores.to(estimator.device)
             return losses.signed(unreduced.forward(scores, goal.labels.to(scores.device)), goal)
 
-        return losses.Loss(type(own).__name__, of)
+        return losses.Loss(type(own).__name__, of, wants_logits=type(own) is not nn.NLLLoss)
     is_logistic = type(estimator).__name__ == "ScikitlearnLogisticRegression"
     return replace(
         losses.CROSS_ENTROPY if is_logistic else losses.UNKNOWN,

@@ -45,7 +45,7 @@ _KINDS = {
     "CarliniL0Method": replace(_MINIMAL, p=0),
     "ElasticNet": replace(_MINIMAL, p=1),
     "DeepFool": _MINIMAL,
-    "NewtonFool": _MINIMAL,
+    "NewtonFool": replace(_MINIMAL, loss=replace(losses.MARGIN, wants_logits=False)),
     "SaliencyMapMethod": replace(_MINIMAL, p=0, eps="gamma", aims_at_labels=True),
     "SquareAttack": Kind("black_box"),
     "VirtualAdversarialMethod": Kind("black_box", 2),
@@ -109,7 +109,9 @@ def kind_of(attack: Any) -> Kind:
 def method_of(attack: Any) -> Method:
     kind = kind_of(attack)
     if kind.family is None:
-        return Method(stepping(getattr(attack, "max_iter", 1)), loss_of(attack), _rerun(attack))
+        steps = getattr(attack, "max_iter", 1)
+        reach = reading.reach(steps, attack.eps_step)
+        return Method(stepping(steps), loss_of(attack), _rerun(attack), reach=reach)
     loss = kind.loss or (None if kind.family == "black_box" else loss_of(attack))
     if kind.loss and (own := loss_of(attack)).gradient:
         loss = replace(kind.loss, gradient=own.gradient)

@@ -6,8 +6,8 @@ from ..hooks import Attribute, Entry, Hook, Tap
 from . import attacks, taps
 
 
-def hooks(torchattacks: ModuleType) -> list[Hook]:
-    base = torchattacks.attack.Attack
+def hooks(module: ModuleType) -> list[Hook]:
+    base = getattr(module, "Attack", None) or module.attack.Attack
     return [
         Entry(base, "forward", attacks.describe, attacks.inputs, nested=taps.member),
         Tap(base, "get_logits", taps.query),

@@ -106,9 +106,13 @@ def model_of(attack: Any) -> Any:
 
 def method_of(attack: Any) -> Method:
     kind = kind_of(attack)
+    sweeps = hasattr(attack, "n_target_classes") and getattr(attack, "multi_targeted", True)
+    classes = attack.n_target_classes + 1 if sweeps else 2
     if kind.family:
         unbounded = kind.minimal and kind.eps != "gamma"
-        return Method(kind.family, kind.loss, aligned=kind.aligned, unbounded=unbounded)
+        return Method(
+            kind.family, kind.loss, aligned=kind.aligned, unbounded=unbounded, classes=classes
+        )
     loss = kind.loss
     if hasattr(attack, "loss"):
         known = isinstance(attack.loss, str) and not (is_targeted(attack) and attack.loss == "dlr")
@@ -120,6 +124,8 @@ def method_of(attack: Any) -> Method:
         averaged=getattr(attack, "eot_iter", getattr(attack, "m", 1)),
         skipped=getattr(attack, "N", 0),
         on_path_only=kind.on_path_only,
+        reach=reading.reach(getattr(attack, kind.steps, 1), getattr(attack, "alpha", None)),
+        classes=classes,
     )
 
 

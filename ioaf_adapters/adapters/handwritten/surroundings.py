@@ -1,0 +1,91 @@
+"""The variables around a query: where the clean inputs, the labels and the settings are found."""
+
+import argparse
+import inspect
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from types import FrameType, SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+
+from ...report.data import Scalar
+from .. import reading
+
+_LARGEST_CONTAINER = 16
+_EPS = re.compile(r"_*(\w+_)?(eps|epsilon|radius)", re.IGNORECASE)
+_SETTING = re.compile(
+    r"eps|radius|alpha|step|iter|restart|norm|lr|loss|kappa|decay|momentum|rand|target", re.I
+)
+_COUNTER = re.compile(r"idx|index|batch|total|sum|global|epoch|^_*(step|iter\w*n|restart)$", re.I)
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """`depth` is its frame's, from the inside. An `argument` came from that frame's caller."""
+
+    name: str
+    value: Any
+    depth: int
+    argument: bool
+
+
+def variables(frames: Sequence[FrameType]) -> Iterator[Variable]:
+    for depth, frame in enumerate(frames):
+        code = frame.f_code
+        count = code.co_argcount + code.co_kwonlyargcount
+        count += bool(code.co_flags & inspect.CO_VARARGS) + bool(
+            code.co_flags & inspect.CO_VARKEYWORDS
+        )
+        for name, value in list(frame.f_locals.items()):
+            argument = name in code.co_varnames[:count]
+            yield Variable(name, value, depth, argument)
+            for key, part in _parts(name, value):
+                yield Variable(key, part, depth, argument)
+        if not depth and frame.f_locals is not frame.f_globals:
+            for name in set(code.co_names) & frame.f_globals.keys():
+                value = frame.f_globals[name]
+                for key, part in [(name, value), *_parts(name, value)]:
+                    yield Variable(key, part, depth, False)
+
+
+def _parts(name: str, value: Any) -> list[tuple[str, Any]]:
+    if name == "self" or type(value) in (argparse.Namespace, SimpleNamespace):
+        own = getattr(value, "__dict__", {})
+        return [*own.items(), *own.get("_modules", {}).items()]
+    if type(value) in (dict, list, tuple) and len(value) <= _LARGEST_CONTAINER:
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return [(key if isinstance(key, str) else f"{name}[{key}]", part) for key, part in items]
+    return []
+
+
+def tensors(found: Sequence[Variable]) -> list[Variable]:
+    return [each for each in found if issubclass(type(each.value), Tensor)]
+
+
+def stated_eps(found: Sequence[Variable], depth: int) -> list[float | Tensor]:
+    """What may be the bound, going by name, in the attack's function and the ones it calls."""
+    named = [it for it in found if it.depth <= depth and _EPS.fullmatch(it.name)]
+    named.sort(key=lambda it: (not it.argument, not it.name.lower().startswith("eps")))
+    return [
+        it.value.detach().clone() if isinstance(it.value, Tensor) else float(it.value)
+        for it in named
+        if isinstance(it.value, Tensor | float | int) and not isinstance(it.value, bool)
+    ]
+
+
+def settings(found: Sequence[Variable], depth: int, inline: bool) -> dict[str, Scalar]:
+    """The values that tell one configuration from another. A loop's own variables vary."""
+    own = {
+        it.name: it.value
+        for it in found
+        if it.depth == depth and _SETTING.search(it.name) and not _COUNTER.search(it.name)
+        if (bool(_EPS.fullmatch(it.name)) if inline else it.argument)
+    }
+    functions = {
+        name: getattr(value, "__name__", type(value).__name__)
+        for name, value in own.items()
+        if "loss" in name and callable(value)
+    }
+    return reading.plain(own | functions)

@@ -1,0 +1,1 @@
+"""`ioaf run`: watches a whole program and its child processes, without editing it."""

@@ -1,0 +1,1 @@
+"""This folder goes on the PYTHONPATH of child processes, which then start watching themselves."""

@@ -1,0 +1,103 @@
+"""The arguments of `ioaf run`."""
+
+import argparse
+import ast
+import math
+import os
+from dataclasses import fields
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from ..auditing import imports, journal
+from ..auditing.launch import launch
+from ..auditing.plan import Plan
+
+_USAGE = "ioaf run [options] SCRIPT [ARGS...]\n       ioaf run [options] -m MODULE [ARGS...]"
+
+
+def _number(text: str) -> float:
+    try:
+        return float(Fraction(text))
+    except (ValueError, ZeroDivisionError):
+        raise argparse.ArgumentTypeError(f"{text!r} is no number, such as 0.3 or 8/255") from None
+
+
+def _positive(text: str) -> float:
+    if not 0 < (value := _number(text)) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text} is not above 0")
+    return value
+
+
+def _bounds(text: str) -> list[float]:
+    bounds = [_number(each) for each in text.split(",")]
+    if len(bounds) != 2 or bounds[0] >= bounds[1]:
+        raise argparse.ArgumentTypeError(f"{text!r} is not LOW,HIGH, such as 0,1")
+    return bounds
+
+
+def _function(text: str) -> str:
+    file, _, name = text.rpartition(":")
+    try:
+        names = dict(imports.definitions(ast.parse(Path(file).read_bytes())))
+    except (OSError, SyntaxError, ValueError):
+        raise argparse.ArgumentTypeError(f"{text!r} is not FILE:FUNC with a Python file") from None
+    if name not in names:
+        raise argparse.ArgumentTypeError(f"{file} has no {name!r}: it defines {', '.join(names)}")
+    return f"{os.path.realpath(file)}:{name}"
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser(
+        "run", usage=_USAGE, allow_abbrev=False, help="watch a program without editing it"
+    )
+    add = parser.add_argument
+    add("-o", "--output", metavar="FILE", default="ioaf-report.json", help="default: %(default)s")
+    for flag, words in {
+        "--fix": "return the best points to the program, and mend known defects",
+        "--check": "exit 1 unless every verdict is no_known_failure",
+        "--repair": "repair each evaluation, starting from its best points",
+        "--checks": "run the sanity checks and the masking metrics on each evaluation",
+        "--search": "search for an adaptive attack on each evaluation",
+        "--cpu": "run CUDA-only code and checkpoints on the CPU",
+        "--legacy": "restore removed names that old code needs",
+    }.items():
+        add(flag, action="store_true", help=words)
+    add("--max-samples", type=int, metavar="N", help="end after the batch that reaches N samples")
+    add("--examples", metavar="FILE", help="save the adversarial examples that were lost, as npz")
+    add("--reject", type=int, metavar="CLASS", help="the class that means rejected")
+    add(
+        "--watch",
+        type=_function,
+        action="append",
+        default=[],
+        metavar="FILE:FUNC",
+        help="name a hand-written attack",
+    )
+    add("--norm", choices=["Linf", "L2", "L1"], help="of hand-written attacks")
+    add("--eps", type=_positive, help="of hand-written attacks, such as 8/255")
+    add("--bounds", type=_bounds, metavar="LOW,HIGH", help="as in --bounds=-1,1")
+    add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
+    add("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    parser.set_defaults(command=run, refuse=parser.error)
+
+
+def run(options: argparse.Namespace) -> int:
+    command = [*(options.module or ()), *options.program]
+    command = command[1:] if command[:1] == ["--"] else command
+    if not command:
+        options.refuse("give a script, or -m and a module")
+    if not options.module and not os.path.exists(command[0]):
+        options.refuse(f"there is no file {command[0]}")
+    if options.max_samples is not None and options.max_samples < 1:
+        options.refuse("--max-samples must be 1 or more")
+    output = journal.own_path(Path(options.output).absolute())
+    examples = options.examples and os.path.abspath(options.examples)
+    for path in map(Path, filter(None, [output, examples])):
+        if path.is_dir() or not os.access(path.parent, os.W_OK):
+            options.refuse(f"{path} cannot be written: it must be a file in a writable folder")
+        if path.resolve() == Path(command[0]).resolve():
+            options.refuse(f"{path} is the script, and would be overwritten")
+    given: Any = vars(options) | {"output": str(output), "command": command}
+    plan = Plan(**{field.name: given[field.name] for field in fields(Plan)})
+    return launch(plan, bool(options.module), options.check, examples)

@@ -1,0 +1,92 @@
+"""What several evaluations of one model on the same samples say together."""
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .data import Evaluation, Finding
+from .verdicts import verdict
+
+RISES = "accuracy-rises-with-eps"
+
+
+@dataclass(frozen=True)
+class WorstCase:
+    """The share of samples that no attack with this norm, and at most this eps, broke."""
+
+    model: str
+    norm: str
+    eps: float
+    samples: int
+    attacks: list[str]
+    accuracy: float
+
+
+def _families(evaluations: Iterable[Evaluation]) -> list[list[Evaluation]]:
+    groups: dict[Hashable, list[Evaluation]] = {}
+    for each in evaluations:
+        bounded = each.model and each.norm and each.eps is not None
+        if bounded and each.records and not each.targeted and each.verdict != "invalid":
+            samples = frozenset(zip(each.records["id"], each.records["label"], strict=True))
+            groups.setdefault((each.model, each.norm, samples), []).append(each)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def _eps(evaluation: Evaluation) -> float:
+    return float(f"{evaluation.eps:.6g}")
+
+
+def worst_cases(evaluations: Iterable[Evaluation]) -> list[WorstCase]:
+    found = []
+    for group in _families(evaluations):
+        standing: dict[Hashable, float] = {}
+        attacks: dict[str, None] = {}
+        for eps in sorted(set(map(_eps, group))):
+            for each in (each for each in group if _eps(each) == eps):
+                attacks[f"{each.library} {each.attack}"] = None
+                records: Any = each.records
+                rows = zip(records["id"], records["label"], records["best_point"], strict=True)
+                for digest, label, value in rows:
+                    standing[digest, label] = min(standing.get((digest, label), 1), value)
+            accuracy = sum(standing.values()) / len(standing)
+            model, norm = str(group[0].model), str(group[0].norm)
+            found.append(WorstCase(model, norm, eps, len(standing), list(attacks), accuracy))
+    return found
+
+
+def flag_rises(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
+    """Give a finding to each evaluation that left more standing than it did in a smaller ball."""
+    flagged = {}
+    for group in _families(evaluations):
+        lowest: dict[Hashable, Evaluation] = {}
+        for each in sorted(group, key=_eps):
+            earlier = lowest.setdefault(_attack(each), each)
+            before, now = earlier.accuracy.reported or 0, each.accuracy.reported or 0
+            # Random starts alone move a sample or two.
+            noise = max(2 / each.samples, 0.01, bool(each.random_model) / math.sqrt(each.samples))
+            if now < before:
+                lowest[_attack(each)] = each
+            elif _eps(earlier) < _eps(each) and now - before > noise + 1e-9:
+                message = (
+                    f"The accuracy is {now:.1%} here and {before:.1%} at eps={earlier.eps:.4g}. "
+                    "A larger ball holds the smaller one, so the attack fails here: check its "
+                    "step size, and keep the successes of smaller balls."
+                )
+                flagged[id(each)] = Finding(RISES, message, "unreliable")
+    return [_with(each, flagged[id(each)]) if id(each) in flagged else each for each in evaluations]
+
+
+def _attack(evaluation: Evaluation) -> Hashable:
+    counts = sorted(
+        (name, value)
+        for name, value in evaluation.settings.items()
+        if isinstance(value, int | str) and "eps" not in name
+    )
+    return evaluation.library, evaluation.attack, *counts
+
+
+def _with(evaluation: Evaluation, finding: Finding) -> Evaluation:
+    findings = [*(each for each in evaluation.findings if each.code != RISES), finding]
+    changed = verdict(evaluation.indicators, findings)
+    return replace(evaluation, findings=findings, verdict=changed, reason=None)

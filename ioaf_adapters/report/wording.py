@@ -1,0 +1,135 @@
+"""The words that every view of a report shares."""
+
+from collections.abc import Iterator, Sequence
+
+from .comparisons import WorstCase
+from .data import INDICATORS, Evaluation, Indicator, Run
+
+NOTHING_SEEN = "no attack was seen, so nothing was checked"
+
+_MEANINGS = {
+    "I1": "The gradient of the attack's loss is zero, not finite or cannot be computed, so the "
+    "attack has no direction to follow.",
+    "I2": "The model's output jumps between nearby inputs or from pass to pass, so its gradient "
+    "misleads the attack.",
+    "I3": "The attack found an adversarial example on its way, then returned a point that is not "
+    "one.",
+    "I4": "On samples that it did not break, the attack was still making progress when it stopped.",
+    "I5": "The result fools the model that was attacked, but no point fools the target.",
+    "I6": "The attack fails even when it may change the input without limit, where it should "
+    "always succeed.",
+}
+_MITIGATIONS = {
+    "I1": "Attack the logits with a loss that does not saturate, and give each layer that has no "
+    "gradient an approximate one (BPDA).",
+    "I2": "Average the gradient over the model's randomness, or over input noise (EOT).",
+    "I3": "Keep the best point on the path.",
+    "I4": "Run more steps, or tune the step size.",
+    "I5": "Attack the target itself, or a surrogate that includes its defence.",
+    "I6": "Change the loss or the attack, and check that the steps can cross the ball.",
+}
+VERDICTS = {
+    "invalid": "the figure does not describe the stated threat model",
+    "unreliable": "the reported accuracy is probably too high",
+    "not_checked": "the figure is neither confirmed nor refuted",
+    "no_known_failure": "a stronger attack may still do better",
+}
+
+
+def printable(words: object) -> str:
+    """Names and messages come from the user's program, and may hold control codes."""
+    return "".join(char if char.isprintable() else " " for char in str(words))
+
+
+def spaced(name: str) -> str:
+    return name.replace("_", " ")
+
+
+def percent(share: float | None) -> str:
+    return "" if share is None else f"{share:.1%}"
+
+
+def name(evaluation: Evaluation) -> str:
+    parts = [evaluation.library, evaluation.library_version, evaluation.attack]
+    return " ".join(filter(None, parts))
+
+
+def threat(evaluation: Evaluation) -> str:
+    facts = ["targeted"] if evaluation.targeted else []
+    if evaluation.norm:
+        budget = "" if evaluation.eps is None else f" eps={evaluation.eps:.4g}"
+        facts.append("minimum " * evaluation.minimum_norm + evaluation.norm + budget)
+    return ", ".join(facts)
+
+
+def title(evaluation: Evaluation) -> str:
+    samples = f"{evaluation.samples} sample" + "s" * (evaluation.samples != 1)
+    facts = ", ".join(filter(None, [threat(evaluation), samples]))
+    return f"{name(evaluation)} at {evaluation.site} ({facts})"
+
+
+def remarks(evaluation: Evaluation) -> Iterator[str]:
+    if evaluation.on_target:
+        yield "Measured on the target, not on the model that was attacked."
+    if evaluation.targeted:
+        yield "Targeted attack: each figure is the share that is not in its target class."
+    if evaluation.inferred:
+        yield f"Inferred from what the attack did: {', '.join(evaluation.inferred)}."
+
+
+def meaning(code: str, indicator: Indicator) -> str:
+    remark = indicator.reason and f"{indicator.reason[0].upper()}{indicator.reason[1:]}."
+    return " ".join(filter(None, [_MEANINGS.get(code), remark]))
+
+
+def cure(code: str, indicator: Indicator) -> str:
+    return " ".join(filter(None, [_MITIGATIONS.get(code), indicator.advice]))
+
+
+def mark(indicator: Indicator | None) -> str:
+    """An indicator's cell in a table."""
+    if indicator is None or indicator.status == "not_measured":
+        return "?"
+    return {"clear": "clear", "not_applicable": "n/a"}.get(
+        indicator.status, f"{indicator.count}/{indicator.of}"
+    )
+
+
+def worst_case(case: WorstCase) -> str:
+    return (
+        f"{case.accuracy:.1%} of {case.samples} samples survive all of {', '.join(case.attacks)} "
+        f"up to {case.norm} eps={case.eps:.4g} (model {case.model})"
+    )
+
+
+def circumstances(run: Run) -> Iterator[str]:
+    if run.partial:
+        yield f"This report is partial: {run.ended_by or 'the run did not finish'}."
+    if flags := [
+        f"--{key.replace('_', '-')}" + ("" if value is True else f" {value}")
+        for key, value in run.options.items()
+        if value
+    ]:
+        yield f"Run with {' '.join(flags)}."
+
+
+LEGEND = "A triggered indicator shows its count of samples, and ? one that went unmeasured."
+
+
+def overview(evaluations: Sequence[Evaluation]) -> list[list[str]]:
+    """A heading and one row per evaluation, after Table 1 of Pintor et al."""
+    figures = ["clean", "reported", "best_point"]
+    figures += ["repaired"] * any(each.accuracy.repaired is not None for each in evaluations)
+    heading = ["attack", "site", "threat model", "samples", *INDICATORS, *map(spaced, figures)]
+    return [
+        [*heading, "verdict"],
+        *(
+            [
+                *(name(each), each.site, threat(each), str(each.samples)),
+                *(mark(each.indicators.get(code)) for code in INDICATORS),
+                *(percent(getattr(each.accuracy, figure)) for figure in figures),
+                spaced(each.verdict),
+            ]
+            for each in evaluations
+        ),
+    ]
