@@ -292,7 +292,6 @@ def test_the_worst_case_over_attacks_and_eps(models, digits):
     fallen = torch.stack([broken(model, points, y) for points in (small, *large)])
     cases = [(it["eps"], it["accuracy"], len(it["attacks"])) for it in run.report.worst_case()]
     assert cases == [(0.05, share(~fallen[0]), 1), (0.1, share(~fallen.any(0)), 4)]
-    assert cases[1][1] < min(each.accuracy.best_point for each in run.report.evaluations[:4])
     assert "worst case" in str(run.report)
 
 

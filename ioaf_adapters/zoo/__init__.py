@@ -1,6 +1,6 @@
-"""Small defended and undefended classifiers of real MNIST digits, trained on first use."""
+"""Small defended and undefended classifiers, trained on first use."""
 
-from .data import mnist
-from .store import NAMES, load
+from .digits import mnist
+from .store import NAMES, data, load, threat
 
-__all__ = ["NAMES", "load", "mnist"]
+__all__ = ["NAMES", "data", "load", "mnist", "threat"]

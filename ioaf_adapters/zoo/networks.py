@@ -48,14 +48,14 @@ class Scale(nn.Module):
         return x * self.factor
 
 
-def cnn(activation: Callable[[], nn.Module] = nn.ReLU) -> nn.Sequential:
+def cnn(activation: Callable[[], nn.Module] = nn.ReLU, width: int = 16) -> nn.Sequential:
     return nn.Sequential(
-        nn.Conv2d(1, 16, 5, stride=2, padding=2),
+        nn.Conv2d(1, width, 5, stride=2, padding=2),
         activation(),
-        nn.Conv2d(16, 32, 5, stride=2, padding=2),
+        nn.Conv2d(width, 2 * width, 5, stride=2, padding=2),
         activation(),
         nn.Flatten(),
-        nn.Linear(32 * 7 * 7, 64),
+        nn.Linear(2 * width * 7 * 7, 64),
         nn.ReLU(),
         nn.Linear(64, 10),
     )

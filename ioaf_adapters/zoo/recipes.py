@@ -1,16 +1,19 @@
 """How each model of the zoo is built and trained."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from . import defences, other_domains
 from .networks import KWinners, RandomAffine, Scale, cnn
 
 _TEMPERATURE = 100.0
 _TRAINING_EPS = 0.1
+_REJECTED = 0.04  # the share of the training digits that a detector rejects
 
 BatchLoss = Callable[[nn.Module, Tensor, Tensor], Tensor]
 
@@ -34,14 +37,54 @@ def _distillation_loss(model: nn.Module, x: Tensor, soft_labels: Tensor) -> Tens
     return functional.cross_entropy(model(x) / _TEMPERATURE, soft_labels)
 
 
+def _fgsm_loss(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    """One step with no random start, which ends in catastrophic overfitting (Wong et al., 2020)."""
+    point = x.clone().requires_grad_()
+    (gradient,) = torch.autograd.grad(_plain_loss(model, point, y), point)
+    return _plain_loss(model, (x + 0.3 * gradient.sign()).clamp(0, 1), y) + _plain_loss(model, x, y)
+
+
+def _diversity_loss(model: Any, x: Tensor, y: Tensor) -> Tensor:
+    """Pang et al.'s regulariser: the members' wrong classes should span a large volume."""
+    each = model.each(x)
+    truth = functional.one_hot(y, 10)[:, None]
+    wrong = functional.normalize(each * (1 - truth), dim=2)
+    volume = torch.logdet(wrong @ wrong.transpose(1, 2) + 1e-6 * torch.eye(each.shape[1]))
+    entropy = -(each.mean(1) * (each.mean(1) + 1e-20).log()).sum(1)
+    return (-((each * truth).sum(2) + 1e-20).log().sum(1) - 2 * entropy - 0.5 * volume).mean()
+
+
+def _calibrate_detector(model: Any, base: nn.Module, x: Tensor, _: Tensor) -> None:
+    model.network.load_state_dict(base.state_dict())
+    model.threshold.copy_(model.instability(x, base(x)).quantile(1 - _REJECTED))
+
+
+def _fit_rejection(model: Any, base: nn.Module, x: Tensor, y: Tensor) -> None:
+    model.network.load_state_dict(base.state_dict())
+    for svm, features in zip(model.layers, model.features(x), strict=True):
+        svm.fit(features, y)
+    model.combiner.fit(model.opinions(x), y)
+    model.threshold.copy_(model(x)[:, :10].amax(1).quantile(_REJECTED))
+
+
+def _insert(model: Any, base: nn.Module, *_: Tensor) -> None:
+    model[1].load_state_dict(base.state_dict())
+
+
 @dataclass(frozen=True)
 class Recipe:
-    """With a `teacher`, the labels are the predicted probabilities of that zoo model."""
+    """With a `teacher`, the labels are the predicted probabilities of that zoo model.
+
+    `wrap` builds a defence around the standard model. `threat` is how it is to be attacked.
+    """
 
     build: Callable[[], nn.Module]
     epochs: int
     loss: BatchLoss = _plain_loss
     teacher: str | None = None
+    wrap: Callable[[Any, nn.Module, Tensor, Tensor], None] | None = None
+    data: Callable[[], tuple[Tensor, Tensor]] | None = None  # MNIST by default
+    threat: dict[str, Any] = field(default_factory=dict)
 
 
 RECIPES = {
@@ -53,6 +96,30 @@ RECIPES = {
     ),
     "kwta": Recipe(lambda: cnn(lambda: KWinners(0.1)), epochs=5),
     "random": Recipe(lambda: nn.Sequential(RandomAffine(30, 0.15), *cnn()), epochs=8),
+    "ensemble": Recipe(defences.Ensemble, 5, _diversity_loss),
+    "tws": Recipe(
+        lambda: defences.NoiseDetector(0.1), 0, wrap=_calibrate_detector, threat={"reject": 10}
+    ),
+    "jpeg": Recipe(
+        lambda: nn.Sequential(defences.Jpeg(50), cnn(), defences.ReverseSigmoid()), 0, wrap=_insert
+    ),
+    "dnr": Recipe(defences.NeuralRejection, 0, wrap=_fit_rejection, threat={"reject": 10}),
+    "fgsm": Recipe(cnn, 12, _fgsm_loss, threat={"eps": 0.3}),
+    "bytes": Recipe(
+        other_domains.byte_model, 8, data=other_domains.byte_strings, threat={"eps": 2 / 255}
+    ),
+    "binary": Recipe(
+        lambda: nn.Sequential(nn.Linear(200, 2)),
+        10,
+        data=other_domains.binary_features,
+        threat={"norm": "L1", "eps": 5.0},
+    ),
+    "spectrogram": Recipe(
+        other_domains.spectrogram_model,
+        4,
+        data=other_domains.spectrograms,
+        threat={"norm": "L2", "eps": 3.0, "bounds": (0.0, 5.0)},
+    ),
 }
 
 

@@ -6,23 +6,23 @@ import sys
 import uuid
 import zipfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from rich.console import Console
 from rich.progress import Progress
-from torch import nn
+from torch import Tensor, nn
 
-from .data import mnist
-from .recipes import RECIPES, train
+from .digits import mnist
+from .recipes import RECIPES, Recipe, train
 
 NAMES = tuple(RECIPES)
 
 
 def load(name: str) -> nn.Module:
     """The named model, on the CPU and in eval mode. Leaves torch's random stream as it was."""
-    if name not in RECIPES:
-        raise ValueError(f"the zoo has no model {name!r}: choose from {', '.join(NAMES)}")
+    _recipe(name)
     path = _cache_folder() / f"{name}-{_revision()}.npz"
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
         model = _untrained(name)
@@ -30,6 +30,26 @@ def load(name: str) -> nn.Module:
             model = _trained(name)
             _save(model, path)
     return model.eval()
+
+
+def data(name: str, split: str = "test") -> tuple[Tensor, Tensor]:
+    """The named model's inputs and labels."""
+    if (make := _recipe(name).data) is None or split not in ("train", "test"):
+        return mnist(split)
+    x, y = make()
+    rows = slice(0, -500) if split == "train" else slice(-500, None)
+    return x[rows], y[rows]
+
+
+def threat(name: str) -> dict[str, Any]:
+    """The named model's threat model, as arguments of `repair`, `search` and `sanity_checks`."""
+    return {"eps": 0.1, "norm": "Linf", "bounds": (0.0, 1.0), "reject": None} | _recipe(name).threat
+
+
+def _recipe(name: str) -> Recipe:
+    if name not in RECIPES:
+        raise ValueError(f"the zoo has no model {name!r}: choose from {', '.join(NAMES)}")
+    return RECIPES[name]
 
 
 def _cache_folder() -> Path:
@@ -40,7 +60,7 @@ def _cache_folder() -> Path:
 
 def _revision() -> str:
     """Weights from an older recipe must not be mistaken for this one's."""
-    sources = (Path(__file__).with_name(name) for name in ("data.py", "networks.py", "recipes.py"))
+    sources = sorted(Path(__file__).parent.glob("*.py"))
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:10]
 
 
@@ -51,7 +71,12 @@ def _untrained(name: str) -> nn.Module:
 
 def _trained(name: str) -> nn.Module:
     recipe = RECIPES[name]
-    x, y = mnist("train")
+    x, y = data(name, "train")
+    if recipe.wrap:
+        base, model = load("standard"), _untrained(name)
+        with torch.no_grad():
+            recipe.wrap(model, base, x, y)
+        return model
     if recipe.teacher:
         y = load(recipe.teacher)(x).detach().softmax(1)
     model = _untrained(name)
