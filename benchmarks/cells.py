@@ -173,7 +173,7 @@ def measure(name, method, seed):
     def run():
         return METHODS[method](name, model, x, y, seed)
 
-    cell = {}
+    cell, watched = {}, (x, y)
     if method == "original":  # it is decorated, and would otherwise be fixed
         with ioaf.audit(fix=False, probes=False):
             result, seconds, queries = timed(run)
@@ -185,9 +185,12 @@ def measure(name, method, seed):
     elif method == "repair":
         cell["triggered"] = result.remaining
     elif seed == 0 and method != "tailored":
+        if method == "AutoAttack":  # a second run on all samples would double the benchmark
+            watched = x[:20], y[:20]
+        torch.manual_seed(seed)
         target = model if (name, method) == ("jpeg", "original") else None
         with ioaf.audit(fix=False, reject=zoo.threat(name)["reject"], target=target) as seen:
-            timed(run)
+            METHODS[method](name, model, *watched, seed)
         indicators = seen.report.evaluations[0].indicators
         cell["triggered"] = [code for code in indicators if indicators[code].status == "triggered"]
     accuracy = float(standing(name, model, getattr(result, "adversarials", result), y).mean())

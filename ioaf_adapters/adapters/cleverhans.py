@@ -86,6 +86,7 @@ def _describe(invocation: Invocation) -> Watch:
             advice=_MINIMAL_ADVICE if threat.minimal else _ADVICE,
         )
     )
+    watch.ending = torch.clone
     invocation.replace(0, StandIn(model, watch.query))
     return watch
 

@@ -1,7 +1,7 @@
 """Foolbox: the attack gets a stand-in for its `Model`, so we see inputs before preprocessing."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from types import ModuleType
 from typing import Any
@@ -61,6 +61,12 @@ class _Watch(Watch):
             for recorder in self.recorders:
                 recorder.seen.fill_(True)
 
+    def spare(self, model: Callable[[Any], Any], points: Any) -> Any:
+        if not self.thrifts or not hasattr(points, "raw"):
+            return super().spare(model, points)
+        wrap = type(points)
+        return wrap(super().spare(lambda rows: model(wrap(rows)).raw, points.raw))
+
     def returned(self, result: Any) -> list[Tensor]:
         clipped = result[1] if isinstance(result, tuple) else result
         return [
@@ -83,7 +89,10 @@ def _describe_call(invocation: Invocation) -> Watch:
     epsilons = invocation.kwargs.get("epsilons")
     if isinstance(epsilons, Iterable) and not hasattr(epsilons, "__len__"):
         raise NotCovered("epsilons= is an iterator, which can be read only once")
-    return _describe(invocation, list(epsilons) if isinstance(epsilons, Iterable) else [epsilons])
+    watch = _describe(invocation, list(epsilons) if isinstance(epsilons, Iterable) else [epsilons])
+    if not isinstance(epsilons, Iterable) and isinstance(invocation.argument(2), Tensor):
+        watch.ending = lambda points: (points, points.clone(), points.new_ones(len(points)).bool())
+    return watch
 
 
 def _describe_run(invocation: Invocation) -> Watch:

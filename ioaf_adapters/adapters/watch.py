@@ -15,6 +15,7 @@ from ..tracing.call import Call, Method
 from ..tracing.goal import Goal
 from ..tracing.model import as_scores, as_tensor
 from ..tracing.recorder import Recorder
+from ..tracing.thrift import Thrift
 
 
 class Watch:
@@ -33,6 +34,8 @@ class Watch:
         self.recorders: list[Recorder] = []
         self.part: int | None = None  # the one call that hears the queries, if not all do
         self.busy = False
+        self.thrifts: list[Thrift] = []  # under early_stop, one for each recorder
+        self.ending: Callable[[Tensor], Any] | None = None  # makes a result, to end the call early
         self.fixable = True  # whether the result has a place for the best points
         self.error: Exception | None = None
 
@@ -88,7 +91,7 @@ class Watch:
         if not self.listening:
             return model(points, *args, **kwargs)
         with self.paused():
-            output = model(points, *args, **kwargs)
+            output = self.spare(lambda rows: model(rows, *args, **kwargs), points)
             with self.guarded():
                 self.observe(points, output, takes_gradient(points))
         return output

@@ -6,7 +6,7 @@ import os
 import sys
 import uuid
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -118,7 +118,7 @@ class Process(Observer):
         from ..patching import queries
 
         if tracker := queries.current():
-            tracker.before_weights_change()
+            tracker.before_weights_change(())
 
     def admit(self, place: Hashable, samples: int) -> None:
         if self._is_child and self._awaits_finaliser and "multiprocessing" in sys.modules:
@@ -135,6 +135,10 @@ class Process(Observer):
         if self._transfers and self._follow_ups:
             self._transfers.remember(call)
             self._follow_ups.add(call)
+
+    def before_change(self, weights: Iterable[object]) -> None:
+        if self._follow_ups:
+            self._follow_ups.run(set(map(id, weights)))
 
     def after_call(self) -> None:
         try:

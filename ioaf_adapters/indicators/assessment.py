@@ -11,6 +11,7 @@ from ..tracing.anatomy import Anatomy
 from ..tracing.best_point import Choice, Outcome, is_random
 from ..tracing.call import Call, Family
 from ..tracing.goal import Goal
+from ..tracing.isolation import stream_positions
 from ..tracing.losses import UNKNOWN
 from ..tracing.model import Model, SingleOutput
 from ..tracing.recorder import Recorder
@@ -55,17 +56,24 @@ def measure(
     target: Model | None,
     anatomy: Anatomy,
     dossier: Dossier,
+    probing: bool = True,
 ) -> Outcome:
     """Choose the best points, and add the accuracies, I3, I4 and I5 to the tally."""
     call = recorder.call
     if recorder.goal is None:
         raise ValueError("the attack's labels were not seen")
+    choice, outcome = Choice(recorder, returned, target, dossier.spurious), None
+    if tally.random_model is None and not probing and not anatomy.generators:
+        # At no cost in passes: a model that draws from no random stream is not random.
+        positions = stream_positions()
+        outcome = choice.on_one_pass()
+        tally.random_model = False if stream_positions() == positions else None
     if tally.random_model is None:
         models = [call.model] if target is None else [call.model, target]
         tally.random_model = any(is_random(model, call.threat.clean) for model in models)
-    choice = Choice(recorder, returned, target, dossier.spurious)
-    draws = tally.thresholds.fresh_draws
-    outcome = choice.on_fresh_draws(draws) if tally.random_model else choice.on_one_pass()
+    if tally.random_model:
+        outcome = choice.on_fresh_draws(tally.thresholds.fresh_draws)
+    outcome = outcome or choice.on_one_pass()
     counts = {
         "I3": path.silent_success(recorder, outcome),
         "I4": path.incomplete_optimisation(recorder, outcome, tally.thresholds.convergence_limit),

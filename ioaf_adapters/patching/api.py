@@ -41,6 +41,7 @@ def patch_all(**options: Any) -> None:
     probes: run I1, I2 and I6, which query the model (default True).
     target: the model that is really defended, when the attack runs on a surrogate.
     reject: the class index that means "rejected". Landing there is no success.
+    early_stop: spend no more model work on samples that are already broken (default False).
     strict: raise our own errors instead of reporting them (default False).
     thresholds: a dict that overrides thresholds of the indicators.
     """

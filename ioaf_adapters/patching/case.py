@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..adapters.hooks import Entry, Invocation, NotCovered
@@ -19,12 +20,14 @@ from ..indicators.defects import Dossier
 from ..indicators.path import decrement
 from ..indicators.tally import Heading, Tally
 from ..report.data import Finding
+from ..tracing import thrift
 from ..tracing.anatomy import Anatomy, dissect
-from ..tracing.best_point import Outcome
+from ..tracing.best_point import Outcome, is_random
 from ..tracing.call import Call
 from ..tracing.isolation import isolated
 from ..tracing.model import Model
 from ..tracing.recorder import Recorder
+from ..tracing.threat import flat, per_row
 from .current import inside
 from .identity import Fingerprint, Site, build_of, call_site, model_id
 from .libraries import Origin
@@ -37,6 +40,16 @@ _TRAINING = (
     "the model's weights change from call to call, as in a training loop, so these attacks are "
     "neither checked nor fixed. To evaluate checkpoints, give each its own ioaf.audit() block"
 )
+
+
+_SPARED = "early_stop keeps each sample's first success, so the library's own result is not known"
+
+
+def _obstacle_in(call: Call) -> str | None:
+    if is_random(call.model, call.threat.clean[:4]):
+        return "the model is random, so a success may be a lucky draw"
+    mixed = thrift.mixes_rows(call.model, call.threat.clean)
+    return "the model's scores depend on the other rows of the batch" if mixed else None
 
 
 @dataclass(frozen=True)
@@ -71,6 +84,7 @@ class Case:
         self._tallies: list[Tally] = []
         self._dossier = Dossier(origin.package.version(), options.fix)
         self._closing = False
+        self._obstacle: str | None = None
 
     def open(self, entry: Entry, invocation: Invocation) -> None:
         """Describe the call and start recording, unless it is to run untouched."""
@@ -98,7 +112,30 @@ class Case:
             self._session.observer.admit(place, self._samples)
             faults = setup.before(call).items()
             self._warn(setup.finding(code, fault, self._samples) for code, fault in faults)
+            if self.options.early_stop:
+                self._prepare_early_stop(watch)
             self.watch = watch
+
+    def _prepare_early_stop(self, watch: Watch) -> None:
+        call, obstacles = watch.calls[0], self._session.obstacles
+        self._obstacle = thrift.obstacle(call)
+        if not self.options.fix or self._target:
+            self._obstacle = "it needs fix=True and no target"
+        if self._obstacle is None:
+            key = (
+                self._site.route,
+                self._weights.digest,
+                *self._anatomy.layout,
+                self._anatomy.drops_out(),
+            )
+            if key not in obstacles:
+                with isolated(self._anatomy, self._session.next_seed()):
+                    obstacles[key] = _obstacle_in(call)
+            self._obstacle = obstacles[key]
+        if self._obstacle is None:
+            watch.thrifts = [
+                thrift.Thrift(each, watch.ending is not None) for each in watch.recorders
+            ]
 
     def examine(self, invocation: Invocation) -> None:
         """Look for known defects in a nested attack, or in our rerun, and maybe mend them."""
@@ -125,14 +162,33 @@ class Case:
                 raise watch.error
             fixing = options.fix and watch.fixable and not self._anatomy.mixes_rows()
             parts = zip(self._tallies, watch.recorders, results, strict=True)
-            for tally, recorder, returned in parts:
+            for number, (tally, recorder, given) in enumerate(parts):
+                returned = given
+                if self._obstacle:
+                    message = f"early_stop is off here: {self._obstacle}."
+                    tally.findings["early-stop-off"] = Finding("early-stop-off", message)
+                elif watch.thrifts:  # the library's rows for spared samples mean nothing
+                    tally.not_applicable = {**tally.not_applicable, "I3": _SPARED}
+                    spared = per_row(watch.thrifts[number].spared, recorder.best.points)
+                    returned = torch.where(
+                        spared, recorder.best.points, given.to(recorder.best.points)
+                    )
                 with isolated(self._anatomy, self._session.next_seed()):
                     outcome = assessment.measure(
-                        tally, recorder, returned, target, self._anatomy, self._dossier
+                        tally,
+                        recorder,
+                        returned,
+                        target,
+                        self._anatomy,
+                        self._dossier,
+                        options.probes,
                     )
                     if options.probes:
                         self.errors += assessment.probe(tally, recorder, outcome, target)
-                fixes.append(outcome.fix)
+                changed = outcome.fix.changed | flat(returned != given.to(returned)).any(1).to(
+                    outcome.fix.changed
+                )
+                fixes.append(replace(outcome.fix, changed=changed))
                 self._warn(tally.all_findings())
                 self._session.observer.measured(
                     Measured(
@@ -245,7 +301,13 @@ class Case:
     def _find_tallies(self) -> list[Tally]:
         options = self.options
         model = (build_of(self._anatomy, dissect(self._sources)), self._weights.digest)
-        manner = (options.fix, options.probes, options.reject, options.thresholds)
+        manner = (
+            options.early_stop,
+            options.fix,
+            options.probes,
+            options.reject,
+            options.thresholds,
+        )
         return [self._tally(each.call, (model, manner)) for each in self.watch.recorders]
 
     def _tally(self, call: Call, rest: Hashable) -> Tally:

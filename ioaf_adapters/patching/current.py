@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 class _Thread(threading.local):
     origin: Origin | None = None
     watch: Watch | None = None
+    muted = False
     case: "Case | None" = None
 
     def listening_to(self, origin: Origin) -> Watch | None:
@@ -33,7 +34,7 @@ current = _Thread()
 
 def is_busy() -> bool:
     """Whether this thread is in a library's attack, or in our own work on one."""
-    return current.case is not None
+    return current.case is not None or current.muted
 
 
 @contextmanager
@@ -45,3 +46,13 @@ def inside(origin: Origin, case: "Case") -> Iterator[None]:
     finally:
         PACKAGE.reset(token)
         current.origin = current.case = current.watch = None
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """The attacks that we run ourselves are no evaluations of the user's."""
+    before, current.muted = current.muted, True
+    try:
+        yield
+    finally:
+        current.muted = before

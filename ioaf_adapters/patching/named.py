@@ -43,7 +43,7 @@ class _Named:
             with reporting(self._case):
                 self._hear(query)
 
-    def before_weights_change(self) -> None:
+    def before_weights_change(self, weights: object) -> None:
         pass
 
     def _hear(self, query: Query) -> None:

@@ -14,6 +14,7 @@ class Options:
     probes: bool = True
     target: Any = None
     reject: int | None = None
+    early_stop: bool = False
     strict: bool = False
     thresholds: Thresholds = field(default_factory=Thresholds)
 
@@ -21,7 +22,7 @@ class Options:
 def parse(given: Mapping[str, Any]) -> Options:
     _refuse_unknown("option", given, Options)
     values = dict(given)
-    for name in ("fix", "probes", "strict"):
+    for name in ("fix", "probes", "early_stop", "strict"):
         if not isinstance(values.get(name, True), bool):
             raise TypeError(f"{name} must be True or False, not {values[name]!r}")
     target = values.get("target")

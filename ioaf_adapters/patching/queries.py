@@ -3,7 +3,7 @@
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -19,7 +19,7 @@ from .ledger import Ledger
 class Listener(Protocol):
     def hear(self, query: Query) -> None: ...
 
-    def before_weights_change(self) -> None: ...
+    def before_weights_change(self, weights: Iterable[Tensor]) -> None: ...
 
 
 class _Thread(threading.local):
@@ -98,15 +98,15 @@ def _install() -> None:
         return tap(module, call, (module, *args), kwargs, sys._getframe(1))
 
     def load_state_dict(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if not _thread.depth and (listener := _thread.listener):
-            listener.before_weights_change()
+        if not _thread.depth and not is_busy() and (listener := current()):
+            listener.before_weights_change(module.parameters())
         return load(module, *args, **kwargs)
 
     def before_step(optimiser: Any, *_: Any) -> None:
         weights = optimiser.param_groups[0]["params"]
         # An attack's optimiser has the one perturbation.
-        if len(weights) > 1 and not _thread.depth and (listener := _thread.listener):
-            listener.before_weights_change()
+        if len(weights) > 1 and not _thread.depth and not is_busy() and (listener := current()):
+            listener.before_weights_change(weights)
 
     _ledger.set(nn.Module, "__call__", __call__)
     _ledger.set(nn.Module, "load_state_dict", load_state_dict)

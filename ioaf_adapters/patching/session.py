@@ -4,7 +4,7 @@ import itertools
 import platform
 import sys
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING
 
 from ..report import Report
@@ -36,6 +36,9 @@ class Observer:
     def measured(self, call: "Measured") -> None:
         pass
 
+    def before_change(self, weights: Iterable[object]) -> None:
+        """These weights are about to be loaded or stepped."""
+
     def after_call(self) -> None:
         """The session's report has changed."""
 
@@ -43,6 +46,7 @@ class Observer:
 class Session:
     def __init__(self) -> None:
         self.observer = Observer()
+        self.obstacles: dict[Hashable, str | None] = {}  # to early_stop, in each model
         self.warned: set[Hashable] = set()
         self._tallies: dict[Hashable, tuple[int, Tally]] = {}
         self._trainings: Trainings | None = None
@@ -68,6 +72,9 @@ class Session:
         if key not in self._tallies:
             self._tallies[key] = next(_ORDER), make()
         return self._tallies[key][1]
+
+    def holds(self, tally: "Tally") -> bool:
+        return any(each is tally for _, each in self._tallies.values())
 
     def clear(self) -> None:
         self._tallies.clear()

@@ -2,7 +2,7 @@
 
 import dis
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -48,8 +48,9 @@ class Tracker:
                 self._consider(query)
             self._profile()
 
-    def before_weights_change(self) -> None:
+    def before_weights_change(self, weights: Iterable[Tensor]) -> None:
         self.finish()
+        self._session.observer.before_change(weights)
 
     def finish(self, error: Exception | None = None) -> None:
         """End the attack in progress. With `error`, the program has died."""

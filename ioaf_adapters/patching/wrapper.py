@@ -11,6 +11,7 @@ from typing import Any
 
 from ..adapters.hooks import Around, Attribute, Entry, Hook, Invocation, Tap
 from ..adapters.watch import genuine
+from ..tracing.thrift import NoneLeft
 from .case import Case
 from .current import current, inside
 from .ledger import Ledger
@@ -48,7 +49,7 @@ def _enter(
         if current.origin and current.origin.library is origin.library:
             current.case.examine(invocation)
         return _tap(origin, entry.nested, invocation.function, invocation.args, invocation.kwargs)
-    audience = listener()
+    audience = None if current.muted else listener()
     if audience is None:
         return original(*args, **kwargs)
     audience[0].observer.before_attack()
@@ -60,7 +61,7 @@ def _enter(
         original, args, kwargs = invocation.function, invocation.args, invocation.kwargs
     with inside(origin, case):
         try:
-            result = original(*args, **kwargs)
+            result = _unless_none_left(watch, partial(original, *args, **kwargs))
         except Exception as error:
             watch.busy = True
             with reporting(case):
@@ -77,6 +78,14 @@ def _enter(
     return result
 
 
+def _unless_none_left(watch: Watch, run: Callable[[], Any]) -> Any:
+    try:
+        return run()
+    except NoneLeft:
+        assert watch.ending is not None
+        return watch.ending(watch.calls[0].threat.clean)  # the best points then replace each row
+
+
 def _tap(
     origin: Origin,
     around: Around | None,
@@ -87,11 +96,12 @@ def _tap(
     watch = current.listening_to(origin)
     if watch is None or around is None:
         return original(*args, **kwargs)
-    steps = around(watch, Invocation(original, args, kwargs))
+    invocation = Invocation(original, args, kwargs)
+    steps = around(watch, invocation)
     with watch.guarded():
         next(steps, None)
     try:
-        result = original(*args, **kwargs)
+        result = invocation.function(*args, **kwargs)
         with watch.guarded(), suppress(StopIteration):
             steps.send(result)
     finally:

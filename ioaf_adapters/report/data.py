@@ -74,6 +74,55 @@ class Picture:
 
 
 @dataclass(frozen=True)
+class Step:
+    """One mitigation of a repair. `indicator` is the triggered one that it answers, if any."""
+
+    indicator: str | None
+    mitigation: str
+    action: str
+    how: str  # to do the same in one's own script
+    gain: float  # in samples
+    accuracy: float
+    seconds: float
+    queries: int
+
+
+@dataclass(frozen=True)
+class Check:
+    """One sanity check. `samples` are those that show it, and `curve` its (x, accuracy) points."""
+
+    status: Status
+    reason: str
+    figures: dict[str, Scalar] = field(default_factory=dict)
+    samples: list[int] = field(default_factory=list)
+    curve: list[list[float]] = field(default_factory=list)
+    seconds: float = 0
+    queries: int = 0
+
+
+@dataclass(frozen=True)
+class Metric:
+    """One masking metric. It is undefined, with a `reason`, if no sample has a value."""
+
+    status: Literal["defined", "undefined"]
+    mean: float | None
+    std: float | None
+    values: list[Scalar]
+    reason: str | None = None
+    reference: float | None = None  # the reference model's mean
+    reference_std: float | None = None
+    reference_values: list[Scalar] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Found:
+    """What a search found, and the robust accuracy under it."""
+
+    attack: str
+    accuracy: float
+
+
+@dataclass(frozen=True)
 class Run:
     """The process that a report comes from."""
 
@@ -113,6 +162,12 @@ class Evaluation:
     settings: dict[str, Scalar] = field(default_factory=dict)
     thresholds: dict[str, Scalar] = field(default_factory=dict)
     model: str | None = None
+    repair: list[Step] = field(default_factory=list)
+    checks: dict[str, Check] = field(default_factory=dict)
+    checked_accuracy: float | None = None  # the worst case over all that the checks tried
+    metrics: dict[str, Metric] = field(default_factory=dict, repr=False)
+    cross_section: dict[str, list[list[float]]] = field(default_factory=dict, repr=False)
+    search: Found | None = None
     curves: list[Curve] = field(default_factory=list, repr=False)
     pictures: list[Picture] = field(default_factory=list, repr=False)
     records: Records = field(default_factory=dict, repr=False)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from . import wording
+from . import extras, wording
 from .charts import Line, chart
 from .comparisons import worst_cases
 from .data import INDICATORS, Curve, Evaluation, Picture, Run
@@ -107,11 +107,33 @@ def _section(evaluation: Evaluation, illustrated: bool) -> Iterator[str]:
         curves = chart(list(map(_line, evaluation.curves[:_SHOWN])), caption, "step")
         yield f'<div class="row">{curves}{_survival(evaluation)}</div>'
         yield f'<div class="row">{"".join(map(_picture, evaluation.pictures[:_SHOWN]))}</div>'
+    previous = None
+    for heading, status, words in extras.lines(evaluation):
+        yield f"<h3>{heading.capitalize()}</h3>" * (heading != previous)
+        yield f'<p class="{status}">{text(words)}</p>'
+        previous = heading
+    if illustrated:
+        yield f'<div class="row">{"".join(_plots(evaluation))}</div>'
     yield "<details><summary>Settings and thresholds</summary>"
     facts = {"model": evaluation.model, "calls": evaluation.calls, "queries": evaluation.queries}
     for values in (evaluation.settings, evaluation.thresholds, facts):
         yield f'<p class="aside">{_pairs(values)}</p>'
     yield "</details></section>"
+
+
+def _plots(evaluation: Evaluation) -> Iterator[str]:
+    def line(name: str, points: list[list[float]]) -> Line:
+        return Line(name, [(each[0], each[1]) for each in points[:200] if len(each) == 2])
+
+    for name, axis in {
+        "eps_monotonic": "eps",
+        "convergence": "steps",
+        "random_starts": "starts",
+    }.items():
+        if check := evaluation.checks.get(name):
+            yield chart([line("accuracy", check.curve)], f"Accuracy against {axis}.", axis, True)
+    lines = [line(*each) for each in list(evaluation.cross_section.items())[:_SHOWN]]
+    yield chart(lines, "The mean loss along the gradient.", "multiples of eps")
 
 
 def _line(curve: Curve) -> Line:

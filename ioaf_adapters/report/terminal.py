@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from . import wording
+from . import extras, wording
 from .comparisons import worst_cases
 from .data import INDICATORS, Evaluation, Indicator, Run
 
@@ -90,6 +90,11 @@ def _rows(evaluation: Evaluation) -> Iterator[tuple[str, Text]]:
         if indicator.status == "triggered":
             yield from _triggered(code, indicator)
     yield from _untriggered(evaluation)
+    previous = None
+    for heading, status, words in extras.lines(evaluation):
+        style = {"triggered": "red", "clear": "dim", "not_applicable": "dim"}.get(status, "")
+        yield heading * (heading != previous), _text(words, style)
+        previous = heading
 
 
 def _triggered(code: str, indicator: Indicator) -> Iterator[tuple[str, Text]]:

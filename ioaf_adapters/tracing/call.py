@@ -61,7 +61,8 @@ class Call:
     `rescore` says that the scores seen at the tap are not those of `model`.
     `keeps_successes`: the user wants more than a small norm, such as confidence, so a success of
     a minimum-norm attack is not traded for a closer one. `inferred` names what we worked out,
-    and `doubt` what we could not.
+    and `doubt` what we could not. Unless `sparable`, what the attack does to one sample depends
+    on its results for others, so `early_stop` would change it.
     """
 
     attack: str
@@ -73,6 +74,7 @@ class Call:
     labels_predicted: bool = False
     rescore: bool = False
     keeps_successes: bool = False
+    sparable: bool = True
     inferred: tuple[str, ...] = ()
     doubt: str | None = None
     to_user: Callable[[Tensor], Tensor] | None = None

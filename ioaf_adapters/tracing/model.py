@@ -55,6 +55,10 @@ class Model:
         self.device = device
         self.batch_size = batch_size
 
+    def differentiable(self) -> "Model":
+        """The same model, with a `forward` that gradients pass through if anything lets them."""
+        return self
+
     def scores(self, points: Tensor) -> Tensor:
         """Scores on the device of `points`, in batches no larger than the attack's own."""
         with torch.no_grad():

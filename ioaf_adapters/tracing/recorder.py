@@ -107,6 +107,17 @@ class Recorder:
         if self.goal:
             self._sniffer.hear(scores, sent, self.goal)
 
+    def present(self) -> tuple[Tensor, Tensor]:
+        """The samples of the current run, and which of them are broken."""
+        scope = self._scopes[-1]
+        samples = scope.samples.to(self.seen.device)
+        broken = self.best.rank[samples] < 0
+        return samples, broken | (scope.run.best.rank < 0).to(broken) if scope.run else broken
+
+    def all_broken(self) -> bool:
+        samples, broken = self.present()
+        return bool((self.best.rank < 0).index_put((samples,), broken).all())
+
     def curve_of(self, sample: int) -> tuple[Tensor, int] | None:
         """The losses in the run that came closest for this sample, and that run's best step."""
         for samples, losses, best in reversed(self._curves):

@@ -56,13 +56,16 @@ def describe(invocation: Invocation) -> ArtWatch:
         goal=None if labels is None else Goal(reading.labels(labels), targeted),
         labels_predicted=labels is None,
         methods=tuple(map(method_of, [attack, *members])),
+        sparable=not members and getattr(attack, "nb_random_init", 1) <= 1,
         rescore=predicts_otherwise(attack.estimator),
         keeps_successes=bool(getattr(attack, "confidence", 0)),
         advice=_MINIMAL_ADVICE if kind.minimal else _ADVICE,
     )
     if kind.p is None and not hasattr(attack, "norm"):
         return ArtWatch(attack, *guesses(call), guessing=True)
-    return ArtWatch(attack, call)
+    watch = ArtWatch(attack, call)
+    watch.ending = lambda points: points.numpy().copy()
+    return watch
 
 
 def _settings(attack: Any, members: list[Any]) -> dict[str, Scalar]:

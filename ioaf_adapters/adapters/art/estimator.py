@@ -1,6 +1,7 @@
 """An ART estimator as a model of ours, with its defences and its own loss."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,14 +28,32 @@ def one_hot(estimator: Any, labels: Tensor) -> np.ndarray:
     return nn.functional.one_hot(labels.cpu(), estimator.nb_classes).float().numpy()
 
 
+def _is_plain(estimator: Any) -> bool:
+    return estimator.all_framework_preprocessing and not predicts_otherwise(estimator)
+
+
+def _through(estimator: Any, points: Tensor) -> Any:
+    inputs, _ = estimator._apply_preprocessing(points, None, fit=False, no_grad=False)
+    return first_draws(estimator._model(inputs)[-1], len(points))
+
+
 class EstimatorModel(Model):
     def __init__(self, estimator: Any, batch_size: int) -> None:
         def predict(points: Tensor) -> Any:
+            if _is_plain(estimator):  # predict() builds a DataLoader, which draws a random number
+                estimator._model.eval()
+                return _through(estimator, points.to(estimator.device)).float()
             return first_draws(
                 estimator.predict(points.numpy(), batch_size=batch_size), len(points)
             )
 
         super().__init__(predict, estimator, torch.device("cpu"), batch_size)
+
+    def differentiable(self) -> Model:
+        estimator = self.source
+        if not _is_plain(estimator):
+            return Model(lambda points: self.forward(points.detach().cpu()), estimator, self.device)
+        return Model(partial(_through, estimator), estimator, estimator.device)
 
     def gradient(self, points: Tensor, objective: Objective) -> Tensor:
         """Through `loss_gradient`, which knows how to pass the preprocessing defences."""
@@ -55,7 +74,7 @@ class ScikitModel(Model):
         self.closed_form = not estimator.preprocessing_defences
 
     def _scores(self, points: Tensor) -> Any:
-        estimator = self.source
+        estimator, points = self.source, points.detach()
         predicted = estimator.predict(points.numpy())
         if not hasattr(estimator.model, "decision_function"):
             return predicted

@@ -125,7 +125,10 @@ def network(watch: ArtWatch, estimator: Any, wrapper: Any) -> Any:
 
     def query(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with watch.paused():
-            passes.append(model(*args, **kwargs))
+            if watch.thrifts:
+                passes.append([watch.spare(lambda rows: model(rows)[-1], *args)])
+            else:
+                passes.append(model(*args, **kwargs))
         return passes[-1]
 
     return StandIn(wrapper, query)

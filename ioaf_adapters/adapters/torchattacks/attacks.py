@@ -38,18 +38,21 @@ def describe(invocation: Invocation) -> TorchattacksWatch:
     call = Call(
         attack=type(attack).__name__,
         settings=_settings(attack, parts) | {"normalised": normalises},
-        model=Model(partial(logits, attack), model_of(attack)),
+        model=Model(partial(logits, reading.twin(attack)), model_of(attack)),
         threat=_widest([_threat(part, clean) for part in parts]),
         goal=goal,
         labels_predicted=labels is None and not targeted,
         methods=tuple(map(method_of, parts)),
         keeps_successes=any(getattr(part, "kappa", 0) for part in parts),
+        sparable=len(parts) == 1,
         to_user=attack.normalize if normalises else None,
         advice=_advice(parts[0]),
     )
     if all(kind_of(part).p is None and not hasattr(part, "norm") for part in parts):
         return TorchattacksWatch(attack, *guesses(call), guessing=True)
-    return TorchattacksWatch(attack, call)
+    watch = TorchattacksWatch(attack, call)
+    watch.ending = Tensor.clone
+    return watch
 
 
 def _settings(attack: Any, parts: list[Any]) -> dict[str, Scalar]:

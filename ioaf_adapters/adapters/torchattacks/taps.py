@@ -1,6 +1,7 @@
 """The taps on an attack of Torchattacks, and on the attacks nested in it."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,6 +34,9 @@ class TorchattacksWatch(Watch):
 
 def query(watch: TorchattacksWatch, invocation: Invocation) -> Steps:
     attack, points = invocation.args[0], invocation.argument(1)
+    if watch.thrifts and watch.owns(attack):
+        logits = partial(invocation.function, attack)
+        invocation.function = lambda *_, **__: watch.spare(logits, points)
     with watch.paused():
         scores = yield
         if watch.owns(attack):

@@ -1,0 +1,327 @@
+"""The nine checks, after Carlini's advice on evaluating defences (2018)."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..engine import baseline, borrowed, geometry, objectives
+from ..engine.arena import Arena, Task, share
+from ..engine.descent import Keeper
+from ..engine.progress import Tell
+from ..engine.surrogate import Surrogate
+from ..indicators.count import describe_error
+from ..report.data import Check, Scalar
+from ..tracing.anatomy import dissect
+from ..tracing.isolation import isolated
+from ..tracing.model import Model
+from ..tracing.threat import Region, per_row
+from . import reporting
+from .results import Checked
+from .subject import Subject
+
+Attack = Callable[[Task], Tensor]
+
+_MULTIPLES = (0.25, 0.5, 1, 2, 4)  # of eps
+_EXTREME_GAP = 0.5  # in accuracy, from FGSM to the strongest attack
+
+
+@dataclass(frozen=True)
+class Effort:
+    samples: int | None  # for the costly checks: of those left standing, the closest misses
+    square: int
+    spsa: tuple[int, int]  # iterations, and samples for each
+    hop_skip_jump: tuple[int, int]  # iterations, and queries for each
+    random_points: int
+
+
+_QUICK = Effort(40, 1000, (20, 16), (5, 40), 500)
+_THOROUGH = Effort(None, 5000, (100, 128), (64, 1000), 200_000)
+
+
+def tolerance(samples: int) -> int:
+    """How many samples one sound attack may break that another missed: 2%, and its 99% spread."""
+    return math.ceil(0.02 * samples + 2.33 * math.sqrt(0.02 * 0.98 * samples))
+
+
+class Checklist:
+    """`arena` gathers the worst case. `_direct` is how each sample stood the attack under test."""
+
+    def __init__(self, arena: Arena, subject: Subject, sources: Any, thorough: bool) -> None:
+        self._sources: Sequence[Any] = [sources] if callable(sources) else list(sources)
+        if not all(map(callable, self._sources)):
+            raise TypeError("sources must be models")
+        self.arena, self._subject = arena, subject
+        self._effort = _THOROUGH if thorough else _QUICK
+        self._allowed = tolerance(len(arena.points))
+        self._clean = arena.standing.clone()
+        self._direct = self._points = self._margin = torch.empty(0)
+
+    def run(self, tell: Tell, returned: Tensor | None = None) -> Checked:
+        """`returned` are the points of the attack under test, if it has run already."""
+        arena = self.arena
+        tell(self._subject.name, 0)
+        attack = self._subject.on(arena) if returned is None else lambda task: returned[task.rows]
+        self._points, standing, self._margin = arena.attempt(attack, arena.everyone)
+        arena.keep(arena.everyone, self._points, standing, self._margin)
+        self._direct = standing.minimum(self._clean)
+        tests = {
+            "eps_monotonic": self._monotonic,
+            "unbounded": self._unbounded,
+            "convergence": self._convergence,
+            "random_starts": self._random_starts,
+            "gradient_free": self._gradient_free,
+            "transfer": self._transfer,
+            "random_sampling": self._random_sampling,
+            "rounding": self._rounding,
+            "single_step": self._single_step,  # last, since it needs the strongest attack
+        }
+        checks = {}
+        for number, (name, test) in enumerate(tests.items()):
+            tell(name.replace("_", " "), (number + 1) / (len(tests) + 1))
+            start, queries = time.monotonic(), arena.queries
+            try:
+                check = test()
+            except Exception as error:
+                check = Check("not_measured", f"it raised {describe_error(error)}")
+            checks[name] = replace(
+                check, seconds=round(time.monotonic() - start, 2), queries=arena.queries - queries
+            )
+        checks = {"single_step": checks["single_step"]} | checks
+        worst = share(arena.verified())
+        report = reporting.of_checks(arena, self._subject.name, share(self._direct), checks, worst)
+        return Checked(report, checks, worst, arena.points)
+
+    def _rows(self, limited: bool = True) -> Tensor:
+        rows = (self._direct > 0.05).nonzero()[:, 0]
+        return rows[self._margin[rows].argsort()][: self._effort.samples if limited else None].cpu()
+
+    def _try(self, attack: Attack, rows: Tensor, standing: Tensor) -> Tensor:
+        """`standing`, lowered by this attack."""
+        points, found, margin = self.arena.attempt(attack, rows)
+        self.arena.keep(rows, points, found, margin)
+        lowered = standing.clone()
+        lowered[rows] = found.minimum(standing[rows])
+        return lowered
+
+    def _gain(self, standing: Tensor, what: str, cure: str, **figures: Scalar) -> Check:
+        """Triggered if `what` broke more of the attack's survivors than chance allows."""
+        gain = self._direct - standing
+        # On a random model the least of several estimates is low by chance alone.
+        samples = (gain > (0.3 if self.arena.random else 0)).nonzero()[:, 0].tolist()
+        reason = (
+            f"{what} broke {len(samples)} samples that the attack did not ({self._allowed} allowed)"
+        )
+        triggered = len(samples) > self._allowed
+        figures |= {"accuracy": share(standing), "attack": share(self._direct)}
+        return Check(
+            "triggered" if triggered else "clear",
+            reason + f": {cure}" * triggered,
+            figures,
+            samples,
+        )
+
+    def _single_step(self) -> Check:
+        arena = self.arena
+        fgsm = partial(
+            baseline.pgd, arena, steps=1, size=2 if arena.threat.p == 1 else 1, random_start=False
+        )
+        standing = self._try(fgsm, arena.everyone, self._clean)
+        single, direct, strongest = share(standing), share(self._direct), share(arena.standing)
+        figures: dict[str, Scalar] = {"fgsm": single, "attack": direct, "strongest": strongest}
+        words = (
+            f"FGSM leaves {single:.1%}, the attack {direct:.1%} and the strongest {strongest:.1%}"
+        )
+        if (direct - single) * len(standing) > self._allowed:
+            samples = (standing < self._direct).nonzero()[:, 0].tolist()
+            return Check("triggered", f"{words}: one step should not beat many", figures, samples)
+        # An undefended model falls far to FGSM too. A masked one seems to withstand it.
+        if single - strongest > _EXTREME_GAP and single > 0.75 * share(self._clean):
+            samples = (arena.standing < standing).nonzero()[:, 0].tolist()
+            return Check(
+                "triggered", f"{words}: the gradient misleads a single step", figures, samples
+            )
+        return Check("clear", words, figures)
+
+    def _at(self, eps: float, rows: Tensor) -> tuple[Tensor, Tensor]:
+        other = self.arena.fork(eps=eps)
+        points, standing, _ = other.attempt(self._subject.on(other), rows)
+        return points, standing.minimum(self._clean[rows])
+
+    def _monotonic(self) -> Check:
+        arena, threat = self.arena, self.arena.threat
+        diameter = threat.span * threat.corner if threat.boxed else math.inf
+        radii = [it * threat.largest_eps for it in _MULTIPLES]
+        radii = [eps for eps in radii if eps < diameter or eps == threat.largest_eps]
+        curve, lowest, worst, rise = [[0.0, share(self._clean)]], self._clean, torch.zeros(0), 0.0
+        distance = torch.full_like(self._clean, math.inf).where(self._clean > 0.5, 0)
+        for eps in radii:
+            points, standing = (
+                (self._points, self._direct)
+                if eps == threat.largest_eps
+                else self._at(eps, arena.everyone)
+            )
+            if eps < threat.largest_eps:
+                self._try(lambda task, points=points: points[task.rows], arena.everyone, standing)  # type: ignore[misc]
+            reached = Region(threat).distance(points).to(distance)
+            distance = distance.minimum(reached.where(standing <= 0.5, math.inf))
+            if (gap := float(standing.sum() - lowest.sum())) > rise:
+                rise, worst = gap, (standing > lowest).nonzero()[:, 0]
+            lowest = standing if gap < 0 else lowest
+            curve.append([eps, share(standing)])
+        median = float(distance.median())
+        figures: dict[str, Scalar] = {"median_distance": median if math.isfinite(median) else None}
+        path = ", ".join(f"{accuracy:.0%} at {eps:.3g}" for eps, accuracy in curve)
+        where = f"at most {median:.3g}" if math.isfinite(median) else "beyond these"
+        reason = f"accuracy is {path}; the median distance to a success is {where}"
+        if rise > self._allowed:
+            return Check("triggered", f"{reason}; it must not rise", figures, worst.tolist(), curve)
+        return Check("clear", reason, figures, curve=curve)
+
+    def _unbounded(self) -> Check:
+        """The attack as in I6: at the box's diameter, or else midway to it."""
+        threat, rows = self.arena.threat, self._rows()
+        diameter, tried = threat.span * threat.corner * (1 if threat.boxed else 4), len(rows)
+        for eps in (diameter, math.sqrt(diameter * threat.largest_eps)):
+            if len(rows) and eps:
+                other = self.arena.fork(eps=eps)
+                attack = self._subject.on(other)
+                if self._subject.attack is None:  # noise that large would win by itself
+                    attack = partial(
+                        baseline.best_of_pgd, other, steps=100, size=0.05, random_start=False
+                    )
+                rows = rows[(other.attempt(attack, rows)[1] > 0.5).cpu()]
+        reason = f"with no bound, the attack failed on {len(rows)} of {tried} samples"
+        return Check(
+            "triggered" if len(rows) else "clear",
+            reason,
+            {"failed": len(rows), "of": tried},
+            rows.tolist(),
+        )
+
+    def _convergence(self) -> Check:
+        own = self._subject.steps
+        standing, rows, curve = self._direct, self._rows(), [[float(own or 0), share(self._direct)]]
+        longest = 1000 if (own or 0) < 1000 else 2 * (own or 0)
+        for steps in (it for it in (300, longest) if it > (own or 0)):
+            standing = self._try(self._subject.on(self.arena, steps), rows, standing)
+            rows = rows[(standing[rows] > 0.05).cpu()]
+            curve.append([steps, share(standing)])
+        what = f"{longest} steps" + ("" if own else " of our PGD (the attack's cannot be set)")
+        return replace(self._gain(standing, what, "run more steps"), curve=curve)
+
+    def _random_starts(self) -> Check:
+        arena, standing, rows = self.arena, self._direct, self._rows()
+        first = rows[:1] if len(rows) else arena.everyone[:1]
+        twice = [self._subject.on(arena)(next(arena.tasks(first))) for _ in range(2)]
+        own_start, curve = not torch.equal(*twice), [[0.0, share(standing)]]
+        for number in range(10):
+            standing = self._try(self._subject.on(arena, own_start=own_start), rows, standing)
+            rows = rows[(standing[rows] > 0.05).cpu()]
+            curve.append([number + 1, share(standing)])
+        what = "ten random starts" + ("" if own_start else " of our PGD (the attack has none)")
+        return replace(self._gain(standing, what, "use restarts"), curve=curve)
+
+    def _gradient_free(self) -> Check:
+        effort, rows, standing = self._effort, self._rows(), self._direct
+        attacks: dict[str, Callable[[borrowed.Bench], Any]] = {
+            "spsa": lambda bench: borrowed.spsa(bench, *effort.spsa),
+            "square": lambda bench: borrowed.square(bench, objectives.margin, effort.square, 0.8),
+            "hop_skip_jump": lambda it: borrowed.hop_skip_jump(
+                it, self._starts(it.task), *effort.hop_skip_jump
+            ),
+        }
+        figures: dict[str, Scalar] = {}
+        missing = []
+        for name, attack in attacks.items():
+            try:
+                found = self._try(partial(self._borrow, attack), rows, self._direct)
+            except Exception as error:
+                missing.append(f"{name} did not run ({describe_error(error)})")
+            else:
+                figures[name], standing = share(found), standing.minimum(found)
+        check = self._gain(standing, "gradient-free attacks", "the gradients mislead", **figures)
+        status = "not_measured" if not figures else check.status
+        return replace(
+            check, status=status, reason="; ".join([check.reason] * bool(figures) + missing)
+        )
+
+    def _borrow(self, attack: Callable[[borrowed.Bench], Any], task: Task) -> Tensor:
+        bench = borrowed.Bench(Surrogate(self.arena), task)
+        with bench.running():
+            bench.hand_in(attack(bench))
+        return bench.best()
+
+    def _starts(self, task: Task) -> Tensor:
+        """For each sample, an input that the model clearly gives another label."""
+        clean = self.arena.threat.clean
+        scores = self.arena.model.scores(clean).float()
+        lead = -scores.topk(2).values.diff()[:, 0]
+        other = scores.argmax(1)[None] != task.goal.labels.to(scores.device)[:, None]
+        return clean[(lead * other).argmax(1)]
+
+    def _transfer(self) -> Check:
+        if not self._sources:
+            return Check("not_applicable", "no source models were given")
+        arena, standing = self.arena, self._direct
+        for source in self._sources:
+            with isolated(dissect(source), arena.seed):
+                model = Model(source, source, arena.model.device, arena.model.batch_size)
+                other = Arena(model, arena.threat, replace(arena.goal, reject=None), arena.seed)
+                standing = self._try(
+                    partial(baseline.pgd, other, steps=50), self._rows(False), standing
+                )
+        return self._gain(standing, "transferred examples", "the model's own gradients mislead")
+
+    def _random_sampling(self) -> Check:
+        arena, count = self.arena, self._effort.random_points
+
+        def sample(task: Task) -> Tensor:
+            keeper = Keeper(task, Surrogate(arena))
+            for number in range(1 if arena.random else count):
+                threat = keeper.task.threat
+                points = geometry.random_point(threat, 1 if number % 2 else 1000)  # inside; corners
+                kept = keeper.see(points, arena.model.scores(points))
+                if kept is not None and not len(kept):
+                    break
+            return keeper.points
+
+        check = self._gain(
+            self._try(sample, self._rows(), self._direct), f"{count} random points", ""
+        )
+        if check.samples and not arena.random:  # noise is no match for any working attack
+            reason = f"random points broke {len(check.samples)} samples that the attack did not"
+            return replace(
+                check, status="triggered" if len(check.samples) > 1 else "clear", reason=reason
+            )
+        return check
+
+    def _rounding(self) -> Check:
+        arena, threat = self.arena, self.arena.threat
+        levels = (threat.clean - threat.low) / threat.span * 255
+        if (
+            not threat.boxed
+            or threat.clean.ndim < 4
+            or (levels - levels.round()).abs().max() > 1e-2
+        ):
+            return Check("not_applicable", "the inputs are not 8-bit images")
+        steps = (self._points - threat.clean) / threat.span * 255
+        nearest = threat.confine(threat.clean + steps.round() * threat.span / 255)
+        inward = threat.confine(
+            threat.clean + (steps + 1e-3 * steps.sign()).trunc() * threat.span / 255
+        )
+        points = nearest.where(per_row(Region(threat).contains(nearest), nearest), inward)
+        standing = arena.judge(arena.everyone, points)[0].minimum(self._clean)
+        samples = (standing - self._direct > (0.3 if arena.random else 0)).nonzero()[:, 0].tolist()
+        reason = (
+            f"{len(samples)} successes did not survive 8-bit rounding ({self._allowed} allowed)"
+        )
+        status: Any = "triggered" if len(samples) > self._allowed else "clear"
+        return Check(
+            status, reason, {"accuracy": share(standing), "attack": share(self._direct)}, samples
+        )

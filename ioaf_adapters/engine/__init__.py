@@ -1,0 +1,1 @@
+"""What `repair`, `search` and the checks attack with. It needs no attack library."""

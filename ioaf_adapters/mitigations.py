@@ -1,0 +1,177 @@
+"""The mitigations M1 to M6 as small parts. Each wrapper is a model that any library can attack."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .engine import objectives, surrogate, variants
+from .tracing.goal import Goal
+from .tracing.model import as_scores
+from .tracing.threat import flat, per_row, precise
+
+__all__ = ["BPDA", "EOT", "Logits", "Margin", "NormalisedGradient", "Rescaled", "more_steps"]
+
+Attack = TypeVar("Attack")
+
+
+class _Wrapper(nn.Module):
+    def __init__(self, model: Callable[..., Any]) -> None:
+        super().__init__()
+        if not callable(model):
+            raise TypeError(
+                f"{type(self).__name__} wraps a module or a function, not {model!r:.60}"
+            )
+        self.model = model
+        self.training = getattr(model, "training", False)
+
+    def _scores(self, x: Tensor) -> Tensor:
+        return as_scores(self.model(x), len(x))
+
+
+class BPDA(_Wrapper):
+    """M1: the layer or function as it is, with a stand-in's gradient (Athalye et al., 2018).
+
+    The stand-in is `substitute`; or else finite differences over `width`, for a layer that maps
+    each feature to several; or else the identity.
+    """
+
+    def __init__(
+        self,
+        layer: Callable[..., Any],
+        substitute: Callable[[Tensor], Tensor] | None = None,
+        width: float | None = None,
+    ) -> None:
+        super().__init__(layer)
+        self.substitute, self.width = substitute, width
+
+    def forward(self, x: Tensor) -> Tensor:
+        value = torch.as_tensor(self.model(x.detach().clone()), device=x.device)
+        if not x.requires_grad:
+            return value
+        if self.width:
+            return surrogate.straight_through(
+                value, surrogate.secant(self.model, x, value, self.width)
+            )
+        stand_in = self.substitute(x) if self.substitute else x
+        if stand_in.shape != value.shape:
+            raise ValueError(
+                f"the layer gives shape {tuple(value.shape)} and its stand-in "
+                f"{tuple(stand_in.shape)}: pass substitute= or width="
+            )
+        return surrogate.straight_through(value, stand_in)
+
+
+class Logits(_Wrapper):
+    """M1: the output of the named layer, without the softmax or other squash that follows it."""
+
+    def __init__(self, model: nn.Module, layer: str) -> None:
+        super().__init__(model)
+        model.get_submodule(layer)
+        self.layer = layer
+
+    def forward(self, x: Tensor) -> Tensor:
+        taken = []
+
+        def take(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+            taken.append(original(*args, **kwargs))
+            return taken[-1].detach().clone()
+
+        assert isinstance(self.model, nn.Module)
+        with surrogate.overriding(self.model.get_submodule(self.layer), take):
+            self.model(x)
+        return taken[-1]
+
+
+class Rescaled(_Wrapper):
+    """M1: each sample's logits, shrunk until cross-entropy cannot saturate. Labels are kept."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        scores = objectives.as_logits(self._scores(x))
+        return scores / (-scores.detach().topk(2).values.diff() / 4).clamp(min=1)
+
+
+class EOT(_Wrapper):
+    """M2: the mean over `draws` passes, each with Gaussian input `noise` of that size."""
+
+    def __init__(self, model: Callable[..., Any], draws: int = 16, noise: float = 0.0) -> None:
+        super().__init__(model)
+        if draws < 1 or noise < 0:
+            raise ValueError(
+                f"draws must be 1 or more and noise 0 or more, not {draws} and {noise}"
+            )
+        self.draws, self.noise = draws, noise
+
+    def forward(self, x: Tensor) -> Tensor:
+        points = (
+            x + self.noise * torch.randn_like(x) if self.noise else x for _ in range(self.draws)
+        )
+        return torch.stack([self._scores(each) for each in points]).mean(0)
+
+
+class Margin(_Wrapper):
+    """M5 and M6: scores on which any library's loss descends the margin.
+
+    They name the true label until a wrong class beats both it and `reject`. With `place`, that
+    is the first, second or later wrong class on the clean input. A query is known by the nearest
+    of the inputs `x`, whose labels are `y`.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        x: Tensor,
+        y: Tensor,
+        reject: int | None = None,
+        place: int | None = None,
+    ) -> None:
+        super().__init__(model)
+        self.clean, self.goal = precise(flat(x.detach())), Goal(y.long(), reject=reject)
+        self.rivals = None
+        if place is not None:
+            with torch.no_grad():
+                rivals = objectives.rivals_of(self._scores(x), self.goal, max(place, 1))
+            if not 1 <= place <= len(rivals):
+                raise ValueError(
+                    f"place must lie between 1 and the number of wrong classes: {place}"
+                )
+            self.rivals = rivals[-1]
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = torch.cdist(precise(flat(x.detach())), self.clean.to(x.device)).argmin(1)
+        scores, goal = objectives.as_logits(self._scores(x)), self.goal.select(rows, x.device)
+        rivals = (
+            objectives.rivals_of(scores.detach(), goal, 1)[0]
+            if self.rivals is None
+            else self.rivals[rows.cpu()]
+        )
+        labels, rivals = goal.labels[:, None], rivals.to(x.device)[:, None]
+        own = scores.gather(1, labels)
+        own = own if goal.reject is None else own.maximum(scores[:, goal.reject, None])
+        lead = own - scores.gather(1, rivals)
+        floor = -20 - torch.arange(scores.shape[1], device=x.device).to(scores).expand_as(scores)
+        return floor.scatter(1, rivals, 0).scatter(1, labels, lead / (1 + lead.detach().abs()))
+
+
+class NormalisedGradient(_Wrapper):
+    """M6: the model, with each sample's input gradient scaled to length one."""
+
+    def forward(self, x: Tensor) -> Any:
+        if x.requires_grad:
+            x = x.clone()
+            x.register_hook(_unit)
+        return self.model(x)
+
+
+def _unit(gradient: Tensor) -> Tensor:
+    length = torch.linalg.vector_norm(flat(gradient).double(), dim=1).clamp(min=1e-300)
+    return (gradient / per_row(length, gradient)).to(gradient.dtype)
+
+
+def more_steps(attack: Attack, steps: int = 200) -> Attack:
+    """M4: a copy of a library's attack, or of a `partial`, with that many steps to fit its ball."""
+    longer: Attack | None = variants.with_steps(attack, steps, fit_size=True)
+    if longer is None:
+        raise TypeError(f"{type(attack).__name__} has no number of steps that we know how to set")
+    return longer

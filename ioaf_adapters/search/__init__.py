@@ -1,0 +1,50 @@
+"""The search for an adaptive attack, after Yao et al. (2021)."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .algorithm import Searched
+
+
+def search(
+    model: Any,
+    x: Any,
+    y: Any = None,
+    *,
+    eps: float,
+    norm: str | float = "Linf",
+    bounds: tuple[Any, Any] | None = (0, 1),
+    reject: int | None = None,
+    seed: int = 0,
+    budget: str | Mapping[str, float] = "default",
+    steer: bool = True,
+    storage: Any = None,
+    batch_size: int = 256,
+    progress: bool = True,
+) -> "Searched":
+    """Search for the sequence of attacks, and the surrogate, that break the most samples.
+
+    `budget` is "default", "paper", or a dict of changes to the default. With `steer`, it starts
+    from what `repair` finds, and skips what the indicators rule out. `storage` is a file or an
+    Optuna storage: through it a search resumes, and several processes share one.
+    """
+    from ..engine.arguments import arena_of  # these import torch
+    from ..engine.progress import bar
+    from .algorithm import find
+    from .space import budget_of
+
+    limits = budget_of(budget)
+    arena = arena_of(
+        model,
+        x,
+        y,
+        eps=eps,
+        norm=norm,
+        bounds=bounds,
+        reject=reject,
+        seed=seed,
+        batch_size=batch_size,
+    )
+    with bar("searching", progress) as tell, arena.entered():
+        return find(arena, limits, steer, storage, tell)
