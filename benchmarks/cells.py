@@ -155,7 +155,7 @@ def standing(name, model, points, y):
     return ((labels == y) | (labels == 10)).float().mean(0)
 
 
-def measure(name, method, seed):
+def measure(folder, name, method, seed):
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
@@ -181,6 +181,8 @@ def measure(name, method, seed):
         result, seconds, queries = timed(run)
     if method.endswith("search"):
         cell = {"search seconds": seconds, "attack": str(result.attack)}
+        if cell["attack"] == "repair":  # with this seed, that very run has been timed
+            return cached(folder, name, "repair", seed) | cell
         result, seconds, queries = timed(lambda: result.attack.run(model, x, y, progress=False))
     elif method == "repair":
         cell["triggered"] = result.remaining
@@ -201,5 +203,5 @@ def cached(folder, name, method, seed):
     path = Path(folder) / f"{name}-{method}-{seed}.json"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(measure(name, method, seed)))
+        path.write_text(json.dumps(measure(folder, name, method, seed)))
     return json.loads(path.read_text())

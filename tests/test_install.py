@@ -48,5 +48,6 @@ def test_the_demo_runs_after_a_plain_install(source, tmp_path):
     for library in present:
         assert re.search(rf"adversarial +{library} .* no known failure", output)
         assert re.search(rf"distilled +{library} .* I1 I6 +unreliable", output)
+    assert re.search(r"distilled +9\d% +9\d% +[345]\d% +M1", output)
     shown = run(sys.executable, "-m", "ioaf_adapters", "report", "demo.json", **outside)
     assert shown.count("ioaf: ") >= 5 * len(present)

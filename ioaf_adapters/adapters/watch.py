@@ -86,6 +86,10 @@ class Watch:
         for recorder in self.recorders:
             recorder.aim(goal)
 
+    def spare(self, model: Callable[[Any], Any], points: Any) -> Any:
+        """Call the model; under `early_stop`, on the unbroken rows only."""
+        return self.thrifts[self.part or 0](model, points) if self.thrifts else model(points)
+
     def query(self, model: Callable[..., Any], points: Any, *args: Any, **kwargs: Any) -> Any:
         """Call the model once, and record the query."""
         if not self.listening:

@@ -112,7 +112,7 @@ def _as_it_was(waiting: _Waiting) -> None:
 
 
 def _arena(waiting: _Waiting) -> Arena:
-    threats, goals = ([batch[i] for batch in waiting.batches] for i in (0, 1))
+    threats, goals = [it[0] for it in waiting.batches], [it[1] for it in waiting.batches]
     first = threats[0]
     if not first.p or not math.isfinite(first.largest_eps) or waiting.tally.heading.norm is None:
         raise ValueError("it needs a Linf, L2 or L1 ball, and the attack has none")

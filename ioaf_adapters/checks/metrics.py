@@ -153,6 +153,6 @@ def beside(own: Measured, reference: Measured) -> Measured:
         )
         for name, other in reference.metrics.items()
     }
-    section = own.cross_section | {"reference": it for it in reference.cross_section.values()}
+    section = own.cross_section | {"reference": reference.cross_section.get("model", [])}
     evaluation = replace(own.report.evaluations[0], metrics=metrics, cross_section=section)
     return Measured(Report([evaluation]), metrics, section)

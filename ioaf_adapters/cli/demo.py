@@ -11,10 +11,12 @@ from rich.table import Table
 
 from .. import zoo
 from ..patching.api import audit, status
+from ..repair import repair
 from ..report import Evaluation, Report
 from .demo_attacks import ATTACKS, EPS
 
-_SAMPLES = 100
+_SAMPLES = 50
+_REPAIR_BUDGET = 1200  # queries per sample
 _DESCRIPTIONS = {
     "standard": "no defence",
     "adversarial": "adversarial training",
@@ -41,12 +43,24 @@ def run() -> Report:
             warnings.simplefilter("ignore")  # the libraries' notes about their other back ends
             ATTACKS[library](models[name], x, y)
         results[name, library] = seen.report.evaluations[0]
+    repairs = {
+        name: repair(models[name], x, y, eps=EPS, budget=_REPAIR_BUDGET, progress=False)
+        for name in track(models, "repairing           ", console=Console(stderr=True))
+    }
     for number, name in enumerate(models):
         print(f"\n== {name}: {_DESCRIPTIONS[name]} ==")
         Report([results[name, libraries[number % len(libraries)]]]).show()
     print(f"\n== Every library: {_SAMPLES} MNIST test images at Linf {EPS} ==")
     Console(width=None if sys.stdout.isatty() else 100).print(_overview(results))
-    return Report(results.values())
+    print(f"\n== Repaired: the same images under {libraries[0]}, then ioaf.repair ==")
+    table = Table("model", "reported", "best point", "repaired", "by", box=None, pad_edge=False)
+    for name, result in repairs.items():
+        before = results[name, libraries[0]].accuracy
+        shares = (before.reported, before.best_point, result.robust_accuracy)
+        gainful = sorted({step.mitigation for step in result.steps if step.gain >= 1})
+        table.add_row(name, *(f"{share or 0:.0%}" for share in shares), " ".join(gainful) or "-")
+    Console(width=None if sys.stdout.isatty() else 100).print(table)
+    return Report([*results.values(), *(each.report.evaluations[0] for each in repairs.values())])
 
 
 def _overview(results: dict[tuple[str, str], Evaluation]) -> Table:

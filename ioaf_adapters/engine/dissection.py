@@ -19,7 +19,7 @@ _SAMPLES = 8
 
 @dataclass(frozen=True)
 class Passage:
-    """One layer's first call, on floating-point inputs. `spread` is how far an attack moves them."""
+    """One layer's first call. `spread` is how far an attack moves its inputs."""
 
     name: str
     layer: nn.Module

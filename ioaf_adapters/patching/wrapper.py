@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from ..adapters.hooks import Around, Attribute, Entry, Hook, Invocation, Tap
-from ..adapters.watch import genuine
+from ..adapters.watch import Watch, genuine
 from ..tracing.thrift import NoneLeft
 from .case import Case
 from .current import current, inside

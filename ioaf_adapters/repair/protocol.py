@@ -81,7 +81,7 @@ class Protocol:
         how: str,
         attacks: Sequence[tuple[Callable[[Task], Tensor], int]],
     ) -> float:
-        """Run each attack, given with its queries per sample, on as many samples as it can afford."""
+        """Run each attack, given with its queries per sample, on the samples it can afford."""
         arena, began, queries, gain = self.arena, time.monotonic(), self.arena.queries, 0.0
         for attack, cost in attacks:
             spent = arena.queries - self._start
@@ -141,7 +141,7 @@ class Protocol:
         self._do(
             "I6",
             "M6",
-            f"Aim at each of the {len(rivals)} likeliest wrong classes, with the margin as the loss",
+            f"Aim at each of the {len(rivals)} likeliest wrong classes, by the margin",
             "Attack mitigations.Margin(model, x, y, place=k) for each k, or use APGD-T.",
             [self._descent(objectives.towards(it, False), steps, **draws) for it in rivals],
         )

@@ -8,7 +8,8 @@ from .wording import spaced
 
 def _step(step: Step) -> str:
     cause = f"{step.indicator} -> " if step.indicator else ""
-    return f"{cause}{step.mitigation}: {step.action}. Broke {step.gain:g} more, leaving {step.accuracy:.1%}."
+    result = f"Broke {step.gain:g} more, leaving {step.accuracy:.1%}."
+    return f"{cause}{step.mitigation}: {step.action}. {result}"
 
 
 def _metric(metric: Metric) -> str:

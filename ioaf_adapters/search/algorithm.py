@@ -76,7 +76,7 @@ class Search:
         self._budget, self._steer, self._tell = budget, steer, tell
         self._end = time.monotonic() + budget.total_seconds
         threat = arena.threat
-        edges = [
+        edges: list[Any] = [
             each if isinstance(each, float) else each[0].tolist()
             for each in (threat.low, threat.high)
         ]

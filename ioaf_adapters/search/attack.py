@@ -3,7 +3,7 @@
 import importlib
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -184,7 +184,7 @@ def decode_changes(encoded: list[dict[str, Any]], weights: dict[str, Any]) -> tu
 
 
 def decode_stage(encoded: dict[str, Any]) -> Stage:
-    stage = Stage(**encoded | {"loss": LossChoice(**encoded["loss"])})
+    stage = replace(Stage(**encoded), loss=LossChoice(**encoded["loss"]))
     counts = (stage.draws, stage.repeat, stage.loss.targets, stage.seconds)
     if stage.loss.formula not in FORMULAS or stage.loss.aim not in AIMS or min(counts) <= 0:
         raise ValueError(f"no such stage: {encoded}")

@@ -39,7 +39,7 @@ def mixes_rows(model: Model, clean: Tensor) -> bool:
 
 
 class Thrift:
-    """A broken row is answered with its latest real scores, which cannot displace its best point."""
+    """A broken row gets its latest real scores, which cannot displace its best point."""
 
     def __init__(self, recorder: Recorder, may_end: bool) -> None:
         self._recorder, self._may_end = recorder, may_end

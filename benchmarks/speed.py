@@ -1,0 +1,277 @@
+"""Patched attacks against bare ones: `python benchmarks/speed.py [--device cuda] [CASE...]`.
+
+The two take turns in one process. On the CPU they run on one thread and are timed in CPU seconds,
+which other load on the machine hardly changes.
+"""
+
+import argparse
+import contextlib
+import gc
+import logging
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+import ioaf_adapters as ioaf
+from ioaf_adapters import zoo
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+import real_networks
+from drivers import LIBRARIES, art_classifier, generate, pgd, seed
+
+
+def clock():
+    if DEVICE == "cpu":
+        return time.process_time()
+    torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def timed(run, context=contextlib.nullcontext):
+    with context():
+        seed()
+        start = clock()
+        run()
+        return clock() - start
+
+
+def ratios(run, rounds, *options):
+    """For each set of options, the median ratio of its time to the bare run's before it."""
+    found = []
+    for _ in range(rounds):
+        bare = timed(run)
+        found.append(
+            [timed(run, lambda it=it: ioaf.audit(strict=True, **it)) / bare for it in options]
+        )
+    return [statistics.median(column) for column in zip(*found, strict=True)]
+
+
+def rows(cases, attack, rounds):
+    """`cases` maps a name and a target to options."""
+    by_library = [ratios(lambda it=it: attack(it), rounds, *cases.values()) for it in LIBRARIES]
+    for (name, target), values in zip(cases, zip(*by_library, strict=True), strict=True):
+        cells = [f"{each:.2f}" + " **missed**" * (round(each, 2) > target) for each in values]
+        print(f"| {name} | {target:.2f} | {' | '.join(cells)} |", flush=True)
+
+
+def digits(count):
+    x, y = (
+        torch.cat(pair)[:count] for pair in zip(zoo.mnist("test"), zoo.mnist("train"), strict=True)
+    )
+    return x.to(DEVICE), y.to(DEVICE)
+
+
+WATCH, THRIFTY = {"probes": False}, {"probes": False, "early_stop": True}
+
+
+def resnet():
+    model, x, y = (part.to(DEVICE) for part in real_networks.cifar10())
+    cases = {("ResNet-18, 50 steps", 1.03): WATCH, ("The same, `early_stop`", 0.15): THRIFTY}
+    rows(cases, lambda it: pgd(it, model, x[:4], y[:4], 8 / 255, 50), 1)
+
+
+def cnn():
+    model, (x, y) = zoo.load("standard").to(DEVICE), digits(256)
+    cases = {
+        ("Undefended CNN, 100 steps, batch 256", 1.10): WATCH,
+        ("The same, `early_stop`", 0.40): THRIFTY,
+    }
+    rows(cases, lambda it: pgd(it, model, x, y, 0.2, 100), 2)
+
+
+def robust():
+    model, (x, y) = zoo.load("adversarial").to(DEVICE), digits(256)
+    cases = {("Adversarially trained CNN, `early_stop`", 0.90): THRIFTY}
+    rows(cases, lambda it: pgd(it, model, x, y, 0.18, 100), 1)
+    print(
+        f"({(model(pgd('art', model, x, y, 0.18, 50)).argmax(1) == y).float().mean():.0%} robust)"
+    )
+
+
+def many():
+    model, (x, y) = zoo.load("standard").to(DEVICE), digits(SAMPLES)
+
+    def attack(library):
+        for batch in zip(x.split(256), y.split(256), strict=True):
+            pgd(library, model, *batch, 0.1, 100)
+
+    rows({(f"The CNN on {SAMPLES} samples, all six indicators", 1.15): {}}, attack, 1)
+
+
+def loop():
+    model, (x, y) = zoo.load("standard").to(DEVICE), digits(1024)
+
+    def attack(x, y, eps=0.1):
+        delta = torch.zeros_like(x, requires_grad=True)
+        for _ in range(100):
+            (gradient,) = torch.autograd.grad(functional.cross_entropy(model(x + delta), y), delta)
+            delta.data = (delta + eps / 4 * gradient.sign()).clamp(-eps, eps).clamp(-x, 1 - x)
+        return x + delta.detach()
+
+    batches = list(zip(x.split(256), y.split(256), strict=True))
+    print(timed(lambda: [model(attack(*batch)) for batch in batches]))
+
+
+def discovery():
+    """`ioaf run` cannot be switched off within a process, so this takes two."""
+    with tempfile.TemporaryDirectory() as folder:
+        watched = ["-m", "ioaf_adapters", "run", "-o", f"{folder}/report.json"]
+        bare, ours = (
+            float(
+                subprocess.check_output(
+                    [sys.executable, *it, __file__, "--device", DEVICE, "loop"],
+                    stderr=subprocess.DEVNULL,
+                )
+            )
+            for it in ([], watched)
+        )
+    print(f"ioaf run with discovery: {ours / bare:.2f} (target 1.20)")
+
+
+class Meter(nn.Module):
+    """Counts forward passes, and weighs the live tensors at one of them."""
+
+    def __init__(self, model, when=0):
+        super().__init__()
+        self.model, self.when, self.log = model, when, []
+        self.eval()
+
+    def forward(self, x):
+        self.log.append(0)
+        if len(self.log) == self.when:
+            live = {it.data_ptr(): it.nbytes for it in gc.get_objects() if type(it) is torch.Tensor}
+            self.log[0] = sum(live.values())
+        return self.model(x)
+
+
+def secml(tracked):
+    def run(model, x, y, steps):
+        from secmlt.adv.evasion.pgd import PGDNative
+        from secmlt.trackers import trackers
+
+        kinds = [trackers.LossTracker, trackers.PredictionTracker, trackers.SampleTracker]
+        attack = PGDNative(
+            "linf", 0.1, steps, 0.025, True, trackers=[it() for it in kinds] if tracked else None
+        )
+        attack(model, torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), len(x)))
+
+    return run
+
+
+def summary_writer(tracked):
+    def run(model, x, y, steps):
+        from art.attacks.evasion import ProjectedGradientDescent
+        from art.summary_writer import SummaryWriterDefault
+
+        with tempfile.TemporaryDirectory() as folder:
+            writer = tracked and SummaryWriterDefault(folder, True, True, True, True)
+            options = {"max_iter": steps, "batch_size": len(x), "verbose": False}
+            classifier = art_classifier(model, x)
+            generate(
+                ProjectedGradientDescent(
+                    classifier, eps=0.1, eps_step=0.025, summary_writer=writer, **options
+                ),
+                x,
+                y,
+            )
+
+    return run
+
+
+def ours(tracked):
+    def run(model, x, y, steps):
+        with ioaf.audit(probes=False) if tracked else contextlib.nullcontext():
+            pgd("torchattacks", model, x, y, 0.1, steps)
+
+    return run
+
+
+def peers():
+    """Needs secml-torch and tensorboardX."""
+    model, (x, y) = zoo.load("standard").to(DEVICE), digits(64)
+
+    def measure(run, steps):
+        meter = Meter(model)
+        seconds = timed(lambda: run(meter, x, y, steps))
+        scale = Meter(model, len(meter.log) - 3)
+        gc.collect()
+        run(scale, x, y, steps)
+        return seconds, len(meter.log), scale.log[0]
+
+    print("| recorder | time | forward passes, 20 steps | extra memory, 20 steps | 200 steps |")
+    for name, make in {
+        "ours": ours,
+        "secml-torch": secml,
+        "ART SummaryWriter": summary_writer,
+    }.items():
+        make(True)(model, x, y, 2)
+        (bare, tracked), (long_bare, long) = (
+            [measure(make(it), n) for it in (False, True)] for n in (20, 200)
+        )
+        memory = " | ".join(
+            f"{(a[2] - b[2]) / 2**20:.2f} MB" for a, b in ((tracked, bare), (long, long_bare))
+        )
+        print(f"| {name} | {long[0] / long_bare[0]:.2f} | {bare[1]} → {tracked[1]} | {memory} |")
+
+
+def scaling():
+    from ioaf_adapters.tracing.goal import Goal
+    from ioaf_adapters.tracing.run import Run
+    from ioaf_adapters.tracing.threat import Threat
+
+    def matching(count, kept):
+        x, y = digits(count)
+        run, scores = (
+            Run(Threat(x, torch.inf, 0.1, 0.0, 1.0), Goal(y), None),
+            torch.rand(count, 10).to(x),
+        )
+        rows = slice(int(kept * count))
+        return timed(
+            lambda: [run.observe(x[rows], scores[rows], scores[rows], False) for _ in range(50)]
+        )
+
+    for name, kept in (("in order", 1), ("a subset, with no hint", 0.5)):
+        print(
+            f"row matching, {name}, 2,000 samples to 200: {matching(2000, kept) / matching(200, kept):.1f}"
+        )
+    weights = []
+    for batches in (4, 40):
+        meter = Meter(zoo.load("standard").to(DEVICE), 7 * batches - 3)
+        x, y = digits(40 * 32)
+        with ioaf.audit(probes=False):
+            for batch in list(zip(x.split(32), y.split(32), strict=True))[:batches]:
+                pgd("torchattacks", meter, *batch, steps=5)
+        weights.append(meter.log[0])
+    print(f"live tensors after 40 batches, less after 4: {(weights[1] - weights[0]) / 1024:.0f} kB")
+
+
+CASES = [resnet, cnn, robust, many, discovery, peers, scaling]
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=[case.__name__ for case in CASES])
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--samples", type=int, default=5000, help="for the case `many`")
+    options = parser.parse_args()
+    DEVICE, SAMPLES = options.device, options.samples
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    if options.cases != ["loop"]:
+        for library in LIBRARIES:  # imports, and first calls
+            ratios(
+                lambda it=library: pgd(it, zoo.load("standard").to(DEVICE), *digits(4), steps=2),
+                1,
+                {},
+            )
+        print(f"| case | target | {' | '.join(LIBRARIES)} |\n" + "| --- " * 7 + "|")
+    for case in options.cases:
+        globals()[case]()
