@@ -240,7 +240,7 @@ def scaling():
 
     for name, kept in (("in order", 1), ("a subset, with no hint", 0.5)):
         print(
-            f"row matching, {name}, 2,000 samples to 200: {matching(2000, kept) / matching(200, kept):.1f}"
+            f"row matching, {name}, 2000 to 200: {matching(2000, kept) / matching(200, kept):.1f}"
         )
     weights = []
     for batches in (4, 40):

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import math
 
 import foolbox.attacks as fa
 import oracle
@@ -70,7 +69,8 @@ def test_the_users_own_weak_attack_is_shown_up(library, models, digits, brief, m
     attack = ATTACKS[library](model, x)
     before = dict(vars(attack))
     result = ioaf.sanity_checks(model, x, y, eps=0.2, attack=attack, progress=False)
-    assert flagged(result) >= {"single_step", "convergence"} and vars(attack) == before
+    assert flagged(result) >= {"single_step", "convergence"}, str(result)
+    assert vars(attack) == before
     assert "not_measured" not in {check["status"] for check in result.to_dict().values()}
 
 
@@ -126,7 +126,8 @@ def test_catastrophic_overfitting_stands_out(models, digits):
     assert share(~broken(model, ta.FGSM(model, 0.3)(x, y), y)) > 0.7
     assert share(~broken(model, ta.PGD(model, 0.3, 0.03, 30)(x, y), y)) < 0.05
     result = ioaf.masking_metrics(model, x, y, eps=0.3, reference=models("adversarial"))
-    cosine, collinear = (result.to_dict()[it] for it in ("fgsm_pgd_cosine", "pgd_collinearity"))
-    assert cosine["mean"] < cosine["reference"] - 2 * cosine["std"]
-    assert collinear["mean"] < collinear["reference"] and math.isfinite(collinear["mean"])
+    found = result.to_dict()
+    for name in ("robustness_information", "pgd_collinearity"):
+        assert found[name]["mean"] < found[name]["reference"] - 2 * found[name]["reference_std"]
+    assert found["linearization_error"]["mean"] > 2 * found["linearization_error"]["reference"]
     assert result.cross_section.keys() == {"model", "reference"} and "reference" in str(result)

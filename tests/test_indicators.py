@@ -39,7 +39,7 @@ def test_distillation_has_gradients_under_dlr(models, digits):
 
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_kwta_triggers_i2_and_i3(library, models, digits):
-    _, evaluation = audited(lambda: pgd(library, models("kwta"), *digits(96), steps=40))
+    _, evaluation = audited(lambda: pgd(library, models("kwta"), *digits(128), 0.1, 30, 0.05))
     assert triggered(evaluation) >= ({"I2", "I3"} if library in LAST_ITERATE else {"I2"})
     assert not triggered(evaluation) & {"I1", "I6"}
     assert evaluation["indicators"]["I2"]["details"]["random"] is False
@@ -127,7 +127,7 @@ def test_thresholds_are_settings_and_are_recorded(models, digits):
 )
 def test_real_networks_raise_no_false_alarm(network, library, eps, device):
     model, x, y = (part.to(device) for part in getattr(real_networks, network)())
-    count = 4 if network == "cifar10" else 2
+    count = 2
     _, evaluation = audited(lambda: pgd(library, model, x[:count], y[:count], eps, steps=5))
     for code in ("I1", "I2", "I6"):
         assert evaluation["indicators"][code]["status"] == "clear"

@@ -199,20 +199,17 @@ def test_eot_more_steps_and_normalised_gradients(models, digits):
 
 def test_ioaf_run_repairs_checks_and_searches_what_it_saw(tmp_path):
     script = """
-    import drivers
     from patterns import MODELS, X, Y, batches, correct, pgd
     model = MODELS["distilled"]
-    for x, y in batches(4, X[:8], Y[:8]):
+    for x, y in batches(2, X[:4], Y[:4]):
         correct(model, pgd(model, x, y, 0.25, 0.05), y)
-    drivers.pgd("art", model, X[:4], Y[:4], 0.25)
     model.load_state_dict({key: 0 * value for key, value in model.state_dict().items()})
     """
-    shutil.copy(Path(__file__).with_name("drivers.py"), tmp_path)
     done, report = ioaf_run(
         tmp_path, "--repair", "--checks", "--search", "script.py", script=script
     )
     assert done.returncode == 0 and "I1 -> M1" in done.stderr and "unbounded" in done.stderr
-    assert [each["samples"] for each in report["evaluations"]] == [8, 4]
+    assert [each["samples"] for each in report["evaluations"]] == [4]
     for each in report["evaluations"]:
         assert each["accuracy"]["best_point"] > 0.5 and each["accuracy"]["repaired"] == 0
         assert (
@@ -222,3 +219,15 @@ def test_ioaf_run_repairs_checks_and_searches_what_it_saw(tmp_path):
         )
     page = ioaf.Report.load(tmp_path / "report.json").to_html()
     assert "Accuracy against eps" in page and "along the gradient" in page
+
+
+def test_ioaf_run_repairs_the_evaluations_of_libraries(tmp_path):
+    shutil.copy(Path(__file__).with_name("drivers.py"), tmp_path)
+    script = """
+    import drivers
+    from patterns import MODELS, X, Y
+    for library in drivers.LIBRARIES:
+        drivers.pgd(library, MODELS["distilled"], X[:4], Y[:4], 0.25, steps=5)
+    """
+    _, report = ioaf_run(tmp_path, "--repair", "script.py", script=script)
+    assert [each["accuracy"]["repaired"] for each in report["evaluations"]] == [0] * 5

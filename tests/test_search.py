@@ -16,6 +16,7 @@ from torch import nn
 import ioaf_adapters as ioaf
 from ioaf_adapters import adaptive
 from ioaf_adapters.adaptive import AdaptiveAttack
+from ioaf_adapters.search import attack as saved
 from ioaf_adapters.search import backbones
 from ioaf_adapters.search.losses import AIMS, FORMULAS, LossChoice
 from ioaf_adapters.search.stage import Stage
@@ -117,7 +118,7 @@ def test_steering_starts_from_repair_and_holds_samples_out(device):
 
 
 def test_steering_spends_no_trial_on_gradients_that_are_not_there(models, digits, monkeypatch):
-    monkeypatch.setattr("ioaf_adapters.search.attack.REPAIR_BUDGET", 0)
+    monkeypatch.setattr(saved, "REPAIR_BUDGET", 0)
     base = models("adversarial")
     result = ioaf.search(
         lambda x: base(x.detach()), *digits(4), eps=0.1, budget=SMALL, progress=False

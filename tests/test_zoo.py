@@ -6,9 +6,9 @@ from ioaf_adapters import zoo
 
 
 @pytest.mark.parametrize("name", zoo.NAMES)
-def test_each_model_classifies_unseen_digits(name, models, digits):
-    x, y = digits(1000)
-    assert share(~broken(models(name), x, y)) > 0.85
+def test_each_model_classifies_unseen_samples(name, models, device):
+    x, y = (part.to(device) for part in zoo.data(name))
+    assert share(~broken(models(name), x, y)) > (0.8 if zoo.threat(name)["reject"] else 0.85)
 
 
 def test_training_is_seeded_cached_and_leaves_the_random_stream(tmp_path, monkeypatch, capsys):

@@ -63,7 +63,8 @@ class _Batch:
             path.append(
                 geometry.step(threat, path[-1], -self._gradient(self._loss, path[-1]), 0.25)
             )
-        steps = [after - before for before, after in pairwise(path)]
+        moves = (after - before for before, after in pairwise(path))
+        steps = [move.where(move.abs() > 1e-6 * threat.span, 0) for move in moves]  # not rounding
         values = (
             flat(gradient).double().norm(dim=1),
             _cosine(fgsm - clean, path[-1] - clean),

@@ -186,6 +186,7 @@ class Checklist:
     def _unbounded(self) -> Check:
         """The attack as in I6: at the box's diameter, or else midway to it."""
         threat, rows = self.arena.threat, self._rows()
+        rows = rows if len(rows) else self.arena.everyone[:10]
         diameter, tried = threat.span * threat.corner * (1 if threat.boxed else 4), len(rows)
         for eps in (diameter, math.sqrt(diameter * threat.largest_eps)):
             if len(rows) and eps:

@@ -1,6 +1,7 @@
 """The attack under test, from whichever library, as something that runs at any eps."""
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -31,7 +32,8 @@ class Subject:
                 f"(model, x, y, eps), not {attack!r:.60}"
             )
         self.attack, self._eps = attack, eps
-        self.name = "PGD" if attack is None else getattr(attack, "__name__", type(attack).__name__)
+        named = getattr(attack, "func", attack)
+        self.name = "PGD" if attack is None else getattr(named, "__name__", type(named).__name__)
         self.steps = DEFAULT_STEPS if attack is None else variants.steps_of(attack)
 
     def on(
@@ -79,8 +81,13 @@ def _call(attack: Any, arena: Arena, task: Task) -> Any:
     if "model_fn" not in parameters:
         return attack(arena.source, x, labels, eps)
     # CleverHans, whose functions have no defaults for these.
-    given = getattr(attack, "keywords", {})
-    needed = {"norm": threat.p, "eps_iter": eps / 4, "nb_iter": 40, "sanity_checks": False}
+    needed = {"norm": threat.p, "eps_iter": eps / 4, "nb_iter": 40}
     needed |= {"clip_min": low, "clip_max": high} if threat.boxed else {}
-    needed = {key: it for key, it in needed.items() if key in parameters and key not in given}
+    unset = (inspect.Parameter.empty, None, math.inf, -math.inf)
+    needed = {
+        key: it
+        for key, it in needed.items()
+        if key in parameters and parameters[key].default in unset
+    }
+    needed |= {"sanity_checks": False} if "sanity_checks" in parameters else {}
     return attack(model_fn=arena.forward, x=x, y=labels, eps=eps, **needed)

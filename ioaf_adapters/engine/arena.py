@@ -108,11 +108,12 @@ class Arena:
         self, attack: Callable[[Task], Tensor], rows: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The attack's valid points on these rows, with how far they stand and their margins."""
-        parts = [attack(task).detach().to(self.points) for task in self.tasks(rows)]
         threat = self.threat.select(rows)
-        points = torch.cat(parts) if parts else threat.clean
+        if not len(rows):
+            return threat.clean, self.standing[:0], self.margin[:0]
+        points = torch.cat([attack(task).detach().to(self.points) for task in self.tasks(rows)])
         points = points.where(per_row(Region(threat).contains(points), points), threat.clean)
-        return points, *(self.judge(rows, points) if len(rows) else (self.margin[:0],) * 2)
+        return points, *self.judge(rows, points)
 
     def attack(self, attack: Callable[[Task], Tensor], rows: Tensor | None = None) -> float:
         """Run it on the samples that still stand, and return by how many samples that fell."""

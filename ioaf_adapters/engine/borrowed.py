@@ -168,7 +168,10 @@ def carlini_wagner(
     )
     options |= {"targeted": targets is not None, "batch_size": len(bench.x), "verbose": False}
     if bench.p == math.inf:  # this form has no line search, and no search for its constant
-        attack = evasion.CarliniLInfMethod(classifier, **options)
+        # From its default constant of 1e-5, it would spend all its time on the first sample.
+        attack = evasion.CarliniLInfMethod(
+            classifier, initial_const=5.0, decrease_factor=0.5, **options
+        )
     else:
         search = {"max_halving": max_halving, "max_doubling": max_doubling}
         attack = evasion.CarliniL2Method(

@@ -194,6 +194,8 @@ class Protocol:
             if arena.threat.p == math.inf and not arena.random:
                 first = 0.02 if self.has_gradients and not stuck else 0.3
                 queries = 1000 if self.rough else 300 if self.has_gradients else 2000
+                left = self._budget - (arena.queries - self._start)
+                queries = max(1, min(queries, left // max(1, len(arena.unbroken))))
                 attack = (
                     RandomSearch(self.surrogate, objectives.margin, queries, arena.points, first),
                     queries,

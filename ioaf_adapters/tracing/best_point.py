@@ -103,7 +103,8 @@ class Choice:
                 # A search for the boundary may end on a jump, which another batch size moves.
                 holds = goal.rank(self._judge.scores(path.points)) < 0
                 path = replace(path, rank=path.rank.where(holds, math.inf))
-        best = Best(self._returned, own.where(self._returned_valid, math.inf), attacked.argmax(1))
+        own = own.where(self._returned_valid, math.inf)
+        best = Best(self._returned.clone(), own, attacked.argmax(1))
         # A tie goes to the library's result, unless that is the clean input and no success.
         untouched = flat(self._returned == self._clean).all(1) & (rank >= 0)
         tied = untouched & (path.rank == best.rank) & path.rank.isfinite()

@@ -33,9 +33,8 @@ class Best:
     def offer(self, points: Tensor, rank: Tensor, predicted: Tensor) -> Tensor:
         """Copy in the rows that rank lower, and return which those are."""
         better = rank < self.rank
-        self.points = torch.where(
-            per_row(better, points), points.to(self.points.dtype), self.points
-        )
+        points = points.to(self.points.dtype)
+        torch.where(per_row(better, points), points, self.points, out=self.points)
         self.rank = torch.where(better, rank, self.rank)
         self.predicted = torch.where(better, predicted, self.predicted)
         return better
@@ -67,6 +66,7 @@ class Run:
         self.last: Tensor | None = None
         self.curves = Curves(method, goal) if method and method.loss else None
         self._minimal = threat.minimal
+        self._scratch = torch.empty_like(self.region.clean)
         self._geometry = Geometry(self.region)
 
     def observe(self, points: Tensor, scores: Tensor, judged: Tensor, step: bool) -> None:
@@ -74,7 +74,7 @@ class Run:
         if not self._lines_up(points):
             self._observe_unaligned(points, scores, judged, step)
             return
-        inside = self.region.contains(points)
+        inside = self.region.contains(points, scratch=self._scratch)
         self.seen |= inside
         rank = self.goal.rank(judged)
         if self._minimal:

@@ -127,11 +127,17 @@ class Region:
         rounding = torch.linalg.vector_norm(flat(slack), max(threat.p, 2), dim=1)
         self.radius = flat(eps).amax(1) * (1 + max(tolerance, step)) + rounding
 
-    def contains(self, points: Tensor, samples: Tensor | slice = slice(None)) -> Tensor:
-        """Whether each row is finite and allowed for the sample in the same position."""
-        points = flat(points)
-        excess = torch.maximum(self._lower[samples] - points, points - self._upper[samples])
-        inside = excess.amax(1) <= 0  # NaN compares false
+    def contains(
+        self, points: Tensor, samples: Tensor | slice = slice(None), scratch: Tensor | None = None
+    ) -> Tensor:
+        """Whether each row is finite and allowed for the sample in the same position.
+
+        `scratch` saves an allocation at each step, which on a small model costs more than the test.
+        """
+        points = flat(points.detach())
+        lower, upper = self._lower[samples], self._upper[samples]
+        excess = torch.clamp(points.to(lower.dtype), lower, upper, out=scratch).sub_(points)
+        inside = torch.linalg.vector_norm(excess, dim=1) == 0  # NaN compares false
         if self.p == math.inf:
             return inside
         return inside & (self.distance(points, samples) <= self.radius[samples])
