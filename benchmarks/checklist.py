@@ -2,6 +2,7 @@
 
 import time
 
+import torch
 from tables import show
 
 import ioaf_adapters as ioaf
@@ -28,6 +29,7 @@ def metrics(name):
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)
     names = ["standard", "adversarial", "distilled", "jpeg", "kwta"]
     show(["model", "PGD", "worst case", "triggered", "CPU time"], map(checks, names))
     print()

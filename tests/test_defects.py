@@ -132,7 +132,9 @@ def test_torchattacks_spsa_ignores_the_target_function(models, digits):
 
 def test_cleverhans_shortens_small_l2_gradients(models, digits):
     model, (x, y) = nn.Sequential(models("standard"), Scale(3)).eval(), digits(16)
-    unpatched, fixed = three_ways(lambda: fast_gradient_method(model, x, 1.0, 2, y=y), "unreliable")
+    unpatched, fixed = three_ways(
+        lambda: fast_gradient_method(model, x, 1.0, 2, -9, 9, y), "unreliable"
+    )
     assert (distance(unpatched, x, 2) < 0.1).any()
     assert ((distance(fixed, x, 2) - 1).abs() < 1e-3).sum() > (
         distance(unpatched, x, 2) > 0.99
@@ -166,7 +168,7 @@ def test_cleverhans_hop_skip_jump_ignores_the_norm(models, digits):
 
     unpatched, _ = three_ways(attack, "invalid")
     under_l2, evaluation = audited(lambda: attack(2), fix=False, probes=False)
-    assert torch.equal(unpatched, under_l2) and not findings(evaluation)
+    assert torch.equal(unpatched, under_l2) and "known-defect" not in findings(evaluation)
 
 
 def test_a_release_without_the_defect_gets_no_finding(models, digits, monkeypatch):

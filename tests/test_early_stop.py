@@ -11,6 +11,8 @@ from drivers import LAST_ITERATE, LIBRARIES, audited, bare, findings, foolbox_mo
 from oracle import Observer, broken, share
 from torch import nn
 
+from ioaf_adapters.indicators import assessment
+
 
 def rows(observer):
     return sum(len(points) for points, _ in observer.queries)
@@ -89,3 +91,12 @@ def test_watching_adds_two_forward_passes_and_no_backward_pass(library, models, 
 
     forward, backward = passes(bare)
     assert passes(lambda attack: audited(attack, probes=False)) == (forward + 2, backward)
+
+
+def test_an_error_of_ours_does_not_cost_the_spared_samples(models, digits, monkeypatch):
+    model, (x, y) = models("standard"), digits(8)
+    monkeypatch.setattr(assessment, "measure", lambda *_: 1 / 0)
+    points, evaluation = audited(
+        lambda: pgd("foolbox", model, x, y, 0.3), early_stop=True, strict=False
+    )
+    assert broken(model, points, y).all() and evaluation["verdict"] == "not_checked"

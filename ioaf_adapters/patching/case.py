@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..adapters.hooks import Entry, Invocation, NotCovered
@@ -20,14 +19,13 @@ from ..indicators.defects import Dossier
 from ..indicators.path import decrement
 from ..indicators.tally import Heading, Tally
 from ..report.data import Finding
-from ..tracing import thrift
 from ..tracing.anatomy import Anatomy, dissect
-from ..tracing.best_point import Outcome, is_random
+from ..tracing.best_point import Fix, Outcome
 from ..tracing.call import Call
 from ..tracing.isolation import isolated
 from ..tracing.model import Model
 from ..tracing.recorder import Recorder
-from ..tracing.threat import flat, per_row
+from . import early_stop
 from .current import inside
 from .identity import Fingerprint, Site, build_of, call_site, model_id
 from .libraries import Origin
@@ -42,16 +40,6 @@ _TRAINING = (
 )
 
 
-_SPARED = "early_stop keeps each sample's first success, so the library's own result is not known"
-
-
-def _obstacle_in(call: Call) -> str | None:
-    if is_random(call.model, call.threat.clean[:4]):
-        return "the model is random, so a success may be a lucky draw"
-    mixed = thrift.mixes_rows(call.model, call.threat.clean)
-    return "the model's scores depend on the other rows of the batch" if mixed else None
-
-
 @dataclass(frozen=True)
 class Measured:
     """A finished call, for those who go on from it."""
@@ -62,7 +50,6 @@ class Measured:
     outcome: Outcome
     anatomy: Anatomy
     target: Model | None
-    options: Options
     fixed: bool  # the program gets the best points
     unwatched: Callable[[], AbstractContextManager[None]]  # for running the attack again
 
@@ -113,29 +100,11 @@ class Case:
             faults = setup.before(call).items()
             self._warn(setup.finding(code, fault, self._samples) for code, fault in faults)
             if self.options.early_stop:
-                self._prepare_early_stop(watch)
+                model = (self._weights.digest, build_of(self._anatomy, self._anatomy))
+                self._obstacle = early_stop.switch_on(
+                    watch, self.options, self._session, self._anatomy, model
+                )
             self.watch = watch
-
-    def _prepare_early_stop(self, watch: Watch) -> None:
-        call, obstacles = watch.calls[0], self._session.obstacles
-        self._obstacle = thrift.obstacle(call)
-        if not self.options.fix or self._target:
-            self._obstacle = "it needs fix=True and no target"
-        if self._obstacle is None:
-            key = (
-                self._site.route,
-                self._weights.digest,
-                *self._anatomy.layout,
-                self._anatomy.drops_out(),
-            )
-            if key not in obstacles:
-                with isolated(self._anatomy, self._session.next_seed()):
-                    obstacles[key] = _obstacle_in(call)
-            self._obstacle = obstacles[key]
-        if self._obstacle is None:
-            watch.thrifts = [
-                thrift.Thrift(each, watch.ending is not None) for each in watch.recorders
-            ]
 
     def examine(self, invocation: Invocation) -> None:
         """Look for known defects in a nested attack, or in our rerun, and maybe mend them."""
@@ -149,68 +118,63 @@ class Case:
 
     def close(self, result: Any) -> Any:
         """Measure the call, and return what the user is to get."""
-        watch, options = self.watch, self.options
+        watch = self.watch
         if not watch.recorders:
             return result
-        fixes, target, self._closing = [], self._target, True
+        self._closing = True
         with LOCK:
-            with watch.guarded():
-                results = watch.settle(result)
-            self._tallies = self._find_tallies()
-            if watch.error:
-                self._autopsy(probing=False)
-                raise watch.error
-            fixing = options.fix and watch.fixable and not self._anatomy.mixes_rows()
-            parts = zip(self._tallies, watch.recorders, results, strict=True)
-            for number, (tally, recorder, given) in enumerate(parts):
-                returned = given
-                if self._obstacle:
-                    message = f"early_stop is off here: {self._obstacle}."
-                    tally.findings["early-stop-off"] = Finding("early-stop-off", message)
-                elif watch.thrifts:  # the library's rows for spared samples mean nothing
-                    tally.not_applicable = {**tally.not_applicable, "I3": _SPARED}
-                    spared = per_row(watch.thrifts[number].spared, recorder.best.points)
-                    returned = torch.where(
-                        spared, recorder.best.points, given.to(recorder.best.points)
-                    )
-                with isolated(self._anatomy, self._session.next_seed()):
-                    outcome = assessment.measure(
-                        tally,
-                        recorder,
-                        returned,
-                        target,
-                        self._anatomy,
-                        self._dossier,
-                        options.probes,
-                    )
-                    if options.probes:
-                        self.errors += assessment.probe(tally, recorder, outcome, target)
-                changed = outcome.fix.changed | flat(returned != given.to(returned)).any(1).to(
-                    outcome.fix.changed
+            try:
+                return self._settled(result)
+            except Exception as error:
+                if not watch.thrifts:
+                    raise
+                self.fail(error)
+                parts = range(len(watch.recorders))
+                return self._patch.write_back(
+                    result, [early_stop.spared(watch, it) for it in parts]
                 )
-                fixes.append(replace(outcome.fix, changed=changed))
-                self._warn(tally.all_findings())
-                self._session.observer.measured(
-                    Measured(
-                        tally,
-                        recorder,
-                        returned,
-                        outcome,
-                        self._anatomy,
-                        target,
-                        options,
-                        fixing,
-                        partial(inside, self._origin, self),
-                    )
-                )
-            tallies, self._tallies = self._tallies, []
-            if self.errors or not fixing:
-                return result
-            if any(fix.changed.any() for fix in fixes):
-                result = self._patch.write_back(result, fixes)
-            for tally in tallies:
-                tally.fixed_calls += 1
+
+    def _settled(self, result: Any) -> Any:
+        watch = self.watch
+        with watch.guarded():
+            results = watch.settle(result)
+        self._tallies = self._find_tallies()
+        if watch.error:
+            self._autopsy(probing=False)
+            raise watch.error
+        fixing = self.options.fix and watch.fixable and not self._anatomy.mixes_rows()
+        fixes = [self._measure(part, returned, fixing) for part, returned in enumerate(results)]
+        tallies, self._tallies = self._tallies, []
+        if not fixing or (self.errors and not watch.thrifts):
+            return result
+        if any(fix.changed.any() for fix in fixes):
+            result = self._patch.write_back(result, fixes)
+        for tally in tallies:
+            tally.fixed_calls += 1
         return result
+
+    def _measure(self, part: int, returned: Tensor, fixing: bool) -> Fix:
+        tally, recorder, options = self._tallies[part], self.watch.recorders[part], self.options
+        target, anatomy = self._target, self._anatomy
+        spared = early_stop.spared(self.watch, part) if self.watch.thrifts else None
+        if spared:
+            tally.not_applicable = {**tally.not_applicable, "I3": early_stop.SPARED}
+            returned = early_stop.restored(returned, spared)
+        elif self._obstacle:
+            message = f"early_stop is off here: {self._obstacle}."
+            tally.findings["early-stop-off"] = Finding("early-stop-off", message)
+        with isolated(anatomy, self._session.next_seed()):
+            outcome = assessment.measure(
+                tally, recorder, returned, target, anatomy, self._dossier, options.probes
+            )
+            if options.probes:
+                self.errors += assessment.probe(tally, recorder, outcome, target)
+        self._warn(tally.all_findings())
+        unwatched = partial(inside, self._origin, self)
+        self._session.observer.measured(
+            Measured(tally, recorder, returned, outcome, anatomy, target, fixing, unwatched)
+        )
+        return early_stop.including(outcome.fix, spared) if spared else outcome.fix
 
     def mourn(self, error: Exception) -> None:
         """The library raised. Say so, and whether it was for want of a gradient."""
