@@ -15,7 +15,8 @@ from oracle import broken, share
 from torch import nn
 
 import ioaf_adapters as ioaf
-from ioaf_adapters.checks import sanity
+from ioaf_adapters.checks import effort, sanity
+from ioaf_adapters.report.data import Check
 
 
 def flagged(result):
@@ -24,7 +25,7 @@ def flagged(result):
 
 @pytest.fixture
 def brief(monkeypatch):
-    monkeypatch.setattr(sanity, "_QUICK", sanity.Effort(12, 150, (3, 8), (1, 8), 50))
+    monkeypatch.setattr(effort, "QUICK", effort.Effort(12, 150, (3, 8), (1, 8), 50))
 
 
 @pytest.mark.parametrize("name", ["standard", "adversarial"])
@@ -49,6 +50,16 @@ def test_a_masked_model_does(name, models, digits, brief):
     assert result.robust_accuracy < result.report.evaluations[0].accuracy.reported - 0.5
 
 
+def test_k_wta_is_outdone_without_gradients_and_a_short_attack_is_not(models, digits, monkeypatch):
+    monkeypatch.setattr(effort, "QUICK", effort.Effort(30, 1000, (1, 2), (1, 4), 1))
+    monkeypatch.setattr(sanity.Checklist, "_convergence", lambda _: Check("not_measured", "slow"))
+    x, y = digits(40)
+    rough = ioaf.sanity_checks(models("kwta"), x, y, eps=0.05, progress=False)
+    assert flagged(rough) == {"gradient_free"}
+    model, attack = models("adversarial"), fa.LinfPGD()
+    assert not flagged(ioaf.sanity_checks(model, x, y, eps=0.1, attack=attack, progress=False))
+
+
 ATTACKS = {
     "foolbox": lambda model, x: fa.LinfPGD(abs_stepsize=0.01, steps=2),
     "art": lambda model, x: evasion.BasicIterativeMethod(
@@ -64,7 +75,7 @@ ATTACKS = {
 
 @pytest.mark.parametrize("library", ATTACKS)
 def test_the_users_own_weak_attack_is_shown_up(library, models, digits, brief, monkeypatch):
-    monkeypatch.setattr(sanity, "_QUICK", sanity.Effort(6, 20, (1, 2), (1, 4), 5))
+    monkeypatch.setattr(effort, "QUICK", effort.Effort(6, 20, (1, 2), (1, 4), 5))
     model, (x, y) = models("standard"), digits(10)
     attack = ATTACKS[library](model, x)
     before = dict(vars(attack))

@@ -3,14 +3,14 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..engine import baseline, borrowed, geometry, objectives
+from ..engine import baseline, geometry
 from ..engine.arena import Arena, Task, share
 from ..engine.descent import Keeper
 from ..engine.progress import Tell
@@ -21,7 +21,7 @@ from ..tracing.anatomy import dissect
 from ..tracing.isolation import isolated
 from ..tracing.model import Model
 from ..tracing.threat import Region, per_row
-from . import reporting
+from . import black_box, effort, reporting
 from .results import Checked
 from .subject import Subject
 
@@ -29,24 +29,15 @@ Attack = Callable[[Task], Tensor]
 
 _MULTIPLES = (0.25, 0.5, 1, 2, 4)  # of eps
 _EXTREME_GAP = 0.5  # in accuracy, from FGSM to the strongest attack
+# Without gradients, an attack outdoes the one under test if the margin falls this much further.
+# On sound models it does so on under a tenth of the samples, and under k-WTA on a third or more.
+_FURTHER = 0.1
+_OUTDONE_BY_CHANCE = 0.1
 
 
-@dataclass(frozen=True)
-class Effort:
-    samples: int | None  # for the costly checks: of those left standing, the closest misses
-    square: int
-    spsa: tuple[int, int]  # iterations, and samples for each
-    hop_skip_jump: tuple[int, int]  # iterations, and queries for each
-    random_points: int
-
-
-_QUICK = Effort(40, 1000, (20, 16), (5, 40), 500)
-_THOROUGH = Effort(None, 5000, (100, 128), (64, 1000), 200_000)
-
-
-def tolerance(samples: int) -> int:
-    """How many samples one sound attack may break that another missed: 2%, and its 99% spread."""
-    return math.ceil(0.02 * samples + 2.33 * math.sqrt(0.02 * 0.98 * samples))
+def tolerance(samples: int, rate: float = 0.02) -> int:
+    """On how many samples one sound attack may beat another: `rate`, and its 99% spread."""
+    return math.ceil(rate * samples + 2.33 * math.sqrt(rate * (1 - rate) * samples))
 
 
 class Checklist:
@@ -57,7 +48,7 @@ class Checklist:
         if not all(map(callable, self._sources)):
             raise TypeError("sources must be models")
         self.arena, self._subject = arena, subject
-        self._effort = _THOROUGH if thorough else _QUICK
+        self._effort = effort.THOROUGH if thorough else effort.QUICK
         self._allowed = tolerance(len(arena.points))
         self._clean = arena.standing.clone()
         self._direct = self._points = self._margin = torch.empty(0)
@@ -105,6 +96,10 @@ class Checklist:
         """`standing`, lowered by this attack."""
         points, found, margin = self.arena.attempt(attack, rows)
         self.arena.keep(rows, points, found, margin)
+        return self._lowered(standing, rows, found)
+
+    @staticmethod
+    def _lowered(standing: Tensor, rows: Tensor, found: Tensor) -> Tensor:
         lowered = standing.clone()
         lowered[rows] = found.minimum(standing[rows])
         return lowered
@@ -229,42 +224,50 @@ class Checklist:
         return replace(self._gain(standing, what, "use restarts"), curve=curve)
 
     def _gradient_free(self) -> Check:
-        effort, rows, standing = self._effort, self._rows(), self._direct
-        attacks: dict[str, Callable[[borrowed.Bench], Any]] = {
-            "spsa": lambda bench: borrowed.spsa(bench, *effort.spsa),
-            "square": lambda bench: borrowed.square(bench, objectives.margin, effort.square, 0.8),
-            "hop_skip_jump": lambda it: borrowed.hop_skip_jump(
-                it, self._starts(it.task), *effort.hop_skip_jump
-            ),
-        }
+        arena, rows, standing = self.arena, self._rows(), self._direct
+        lowest = self._margin[rows]
         figures: dict[str, Scalar] = {}
         missing = []
-        for name, attack in attacks.items():
+        for name, attack in black_box.attacks(arena, self._effort).items():
             try:
-                found = self._try(partial(self._borrow, attack), rows, self._direct)
+                points, found, margin = arena.attempt(attack, rows)
             except Exception as error:
                 missing.append(f"{name} did not run ({describe_error(error)})")
-            else:
-                figures[name], standing = share(found), standing.minimum(found)
+                continue
+            arena.keep(rows, points, found, margin)
+            left = self._lowered(self._direct, rows, found)
+            figures[name], standing = share(left), standing.minimum(left)
+            lowest = lowest.minimum(margin)
+        if not figures:
+            return Check("not_measured", "; ".join(missing))
         check = self._gain(standing, "gradient-free attacks", "the gradients mislead", **figures)
-        status = "not_measured" if not figures else check.status
-        return replace(
-            check, status=status, reason="; ".join([check.reason] * bool(figures) + missing)
+        if len(rows) and not arena.random:  # there, margins differ by chance
+            check = self._with_margins(check, rows, lowest)
+        return replace(check, reason="; ".join([check.reason, *missing]))
+
+    def _with_margins(self, check: Check, rows: Tensor, lowest: Tensor) -> Check:
+        """Few labels flip among a hundred samples, but each sample has a margin to compare.
+
+        Our PGD runs too: an attack that merely stops early says nothing of the gradients.
+        """
+        arena = self.arena
+        start = arena.judge(rows, arena.threat.clean[rows])[1]
+        points, found, reached = arena.attempt(self._subject.on(arena, own_start=False), rows)
+        arena.keep(rows, points, found, reached)
+        reached = reached.minimum(self._margin[rows])
+        needed = (_FURTHER * (start - reached)).maximum(1e-3 * start.abs())
+        outdone = rows[(reached - lowest > needed).cpu()].tolist()
+        allowed = tolerance(len(rows), _OUTDONE_BY_CHANCE)
+        check = replace(check, figures=check.figures | {"outdone": len(outdone), "of": len(rows)})
+        if check.status == "triggered" or len(outdone) <= allowed:
+            return check
+        reason = (
+            f"gradient-free attacks came clearly closer to a success than gradients did on "
+            f"{len(outdone)} of {len(rows)} samples ({allowed} allowed), and broke "
+            f"{len(check.samples)}: the gradients mislead"
         )
-
-    def _borrow(self, attack: Callable[[borrowed.Bench], Any], task: Task) -> Tensor:
-        bench = borrowed.Bench(Surrogate(self.arena), task)
-        with bench.running():
-            bench.hand_in(attack(bench))
-        return bench.best()
-
-    def _starts(self, task: Task) -> Tensor:
-        """For each sample, an input that the model clearly gives another label."""
-        clean = self.arena.threat.clean
-        scores = self.arena.model.scores(clean).float()
-        lead = -scores.topk(2).values.diff()[:, 0]
-        other = scores.argmax(1)[None] != task.goal.labels.to(scores.device)[:, None]
-        return clean[(lead * other).argmax(1)]
+        samples = sorted({*outdone, *check.samples})
+        return replace(check, status="triggered", reason=reason, samples=samples)
 
     def _transfer(self) -> Check:
         if not self._sources:
