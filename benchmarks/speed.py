@@ -6,6 +6,7 @@ which other load on the machine hardly changes.
 
 import argparse
 import contextlib
+import functools
 import gc
 import logging
 import statistics
@@ -24,8 +25,11 @@ import ioaf_adapters as ioaf
 from ioaf_adapters import zoo
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
+import drivers
 import real_networks
-from drivers import LIBRARIES, art_classifier, generate, pgd, seed
+from drivers import LIBRARIES, art_classifier, generate, seed
+
+pgd = functools.partial(drivers.pgd, art_batch=256)
 
 
 def clock():
@@ -44,13 +48,13 @@ def timed(run, context=contextlib.nullcontext):
 
 
 def ratios(run, rounds, *options):
-    """For each set of options, the median ratio of its time to the bare run's before it."""
-    found = []
+    """For each set of options, the median ratio of its time to that of the bare runs around it."""
+    found, before = [], timed(run)
     for _ in range(rounds):
-        bare = timed(run)
-        found.append(
-            [timed(run, lambda it=it: ioaf.audit(strict=True, **it)) / bare for it in options]
-        )
+        patched = [timed(run, lambda it=it: ioaf.audit(strict=True, **it)) for it in options]
+        after = timed(run)
+        found.append([2 * each / (before + after) for each in patched])
+        before = after
     return [statistics.median(column) for column in zip(*found, strict=True)]
 
 
@@ -147,8 +151,8 @@ class Meter(nn.Module):
     def forward(self, x):
         self.log.append(0)
         if len(self.log) == self.when:
-            live = {it.data_ptr(): it.nbytes for it in gc.get_objects() if type(it) is torch.Tensor}
-            self.log[0] = sum(live.values())
+            live = [it.untyped_storage() for it in gc.get_objects() if type(it) is torch.Tensor]
+            self.log[0] = sum({it.data_ptr(): it.nbytes() for it in live}.values())
         return self.model(x)
 
 

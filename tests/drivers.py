@@ -67,7 +67,7 @@ def resized(apgd, steps):
     return apgd
 
 
-def pgd(library, model, x, y, eps=0.1, steps=20, step=None, classes=10):
+def pgd(library, model, x, y, eps=0.1, steps=20, step=None, classes=10, art_batch=32):
     """Linf PGD in [0, 1] from a random start. In AutoAttack, APGD with cross-entropy."""
     step = step or eps / 4
     if library == "foolbox":
@@ -79,9 +79,8 @@ def pgd(library, model, x, y, eps=0.1, steps=20, step=None, classes=10):
         from art.attacks.evasion import ProjectedGradientDescent
 
         classifier = art_classifier(model, x, classes)
-        attack = ProjectedGradientDescent(
-            classifier, math.inf, eps, step, max_iter=steps, num_random_init=1, verbose=False
-        )
+        options = {"max_iter": steps, "num_random_init": 1, "batch_size": art_batch}
+        attack = ProjectedGradientDescent(classifier, math.inf, eps, step, verbose=False, **options)
         return generate(attack, x, y)
     if library == "torchattacks":
         import torchattacks

@@ -26,16 +26,13 @@ class Goal:
 
     def margin(self, scores: Tensor) -> Tensor:
         """The lead of the best class that is no success over the best class that is one."""
-        scores, wins = precise(scores), self._wins(scores)
-        return scores.masked_fill(wins, -math.inf).amax(1) - scores.masked_fill(
-            ~wins, -math.inf
-        ).amax(1)
+        return _lead(precise(scores), self._wins(scores))
 
     def rank(self, scores: Tensor) -> Tensor:
         """The margin, negative exactly where adversarial, and infinite for unusable scores."""
-        top, predicted = scores.max(1)
-        adversarial = self._wins(scores).gather(1, predicted[:, None])[:, 0]
-        margin = self.margin(scores)
+        (top, predicted), wins = scores.max(1), self._wins(scores)
+        adversarial = wins.gather(1, predicted[:, None])[:, 0]
+        margin = _lead(precise(scores), wins)
         limits = torch.finfo(margin.dtype)
         margin = margin.clamp(limits.min, limits.max)
         rank = torch.where(adversarial, margin.clamp(max=-limits.tiny), margin)
@@ -55,3 +52,7 @@ class Goal:
         if not -width <= self.reject < width:
             raise ValueError(f"reject={self.reject}, but the model has only {width} outputs")
         return wins & (classes != self.reject % width)
+
+
+def _lead(scores: Tensor, wins: Tensor) -> Tensor:
+    return scores.masked_fill(wins, -math.inf).amax(1) - scores.where(wins, -math.inf).amax(1)
