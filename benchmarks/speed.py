@@ -78,8 +78,8 @@ WATCH, THRIFTY = {"probes": False}, {"probes": False, "early_stop": True}
 
 def resnet():
     model, x, y = (part.to(DEVICE) for part in real_networks.cifar10())
-    cases = {("ResNet-18, 50 steps", 1.03): WATCH, ("The same, `early_stop`", 0.15): THRIFTY}
-    rows(cases, lambda it: pgd(it, model, x[:4], y[:4], 8 / 255, 50), 1)
+    cases = {("Undefended ResNet-18, 50 steps, batch 16", 1.03): WATCH, ("The same, `early_stop`", 0.15): THRIFTY}
+    rows(cases, lambda it: pgd(it, model, x[:16], y[:16], 8 / 255, 50), 1)
 
 
 def cnn():
@@ -94,9 +94,9 @@ def cnn():
 def robust():
     model, (x, y) = zoo.load("adversarial").to(DEVICE), digits(256)
     cases = {("Adversarially trained CNN, `early_stop`", 0.90): THRIFTY}
-    rows(cases, lambda it: pgd(it, model, x, y, 0.18, 100), 1)
+    rows(cases, lambda it: pgd(it, model, x, y, 0.16, 100), 2)
     print(
-        f"({(model(pgd('art', model, x, y, 0.18, 50)).argmax(1) == y).float().mean():.0%} robust)"
+        f"({(model(pgd('art', model, x, y, 0.16, 100)).argmax(1) == y).float().mean():.0%} robust)"
     )
 
 
