@@ -1,7 +1,7 @@
 """Patched attacks against bare ones: `python benchmarks/speed.py [--device cuda] [CASE...]`.
 
-The two take turns in one process. On the CPU they run on one thread and are timed in CPU seconds,
-which other load on the machine hardly changes.
+The two take turns in one process. On the CPU they run on one thread and are timed in CPU seconds.
+Run it on an idle machine.
 """
 
 import argparse
@@ -62,8 +62,12 @@ def rows(cases, attack, rounds):
     """`cases` maps a name and a target to options."""
     by_library = [ratios(lambda it=it: attack(it), rounds, *cases.values()) for it in LIBRARIES]
     for (name, target), values in zip(cases, zip(*by_library, strict=True), strict=True):
-        cells = [f"{each:.2f}" + " **missed**" * (round(each, 2) > target) for each in values]
-        print(f"| {name} | {target:.2f} | {' | '.join(cells)} |", flush=True)
+        row(name, target, values)
+
+
+def row(name, target, values):
+    cells = [f"{each:.2f}" + " **missed**" * (round(each, 2) > target) for each in values]
+    print(f"| {name} | {target:.2f} | {' | '.join(cells)} |", flush=True)
 
 
 def digits(count):
@@ -78,8 +82,11 @@ WATCH, THRIFTY = {"probes": False}, {"probes": False, "early_stop": True}
 
 def resnet():
     model, x, y = (part.to(DEVICE) for part in real_networks.cifar10())
-    cases = {("Undefended ResNet-18, 50 steps, batch 16", 1.03): WATCH, ("The same, `early_stop`", 0.15): THRIFTY}
-    rows(cases, lambda it: pgd(it, model, x[:16], y[:16], 8 / 255, 50), 1)
+    cases = {
+        ("Undefended ResNet-18, 50 steps, batch 16", 1.03): WATCH,
+        ("The same, `early_stop`", 0.15): THRIFTY,
+    }
+    rows(cases, lambda it: pgd(it, model, x[:16], y[:16], 8 / 255, 50), 5)
 
 
 def cnn():
@@ -88,26 +95,38 @@ def cnn():
         ("Undefended CNN, 100 steps, batch 256", 1.10): WATCH,
         ("The same, `early_stop`", 0.40): THRIFTY,
     }
-    rows(cases, lambda it: pgd(it, model, x, y, 0.2, 100), 2)
+    rows(cases, lambda it: pgd(it, model, x, y, 0.2, 100), 5)
 
 
 def robust():
     model, (x, y) = zoo.load("adversarial").to(DEVICE), digits(256)
     cases = {("Adversarially trained CNN, `early_stop`", 0.90): THRIFTY}
-    rows(cases, lambda it: pgd(it, model, x, y, 0.16, 100), 2)
+    rows(cases, lambda it: pgd(it, model, x, y, 0.16, 100), 5)
     print(
         f"({(model(pgd('art', model, x, y, 0.16, 100)).argmax(1) == y).float().mean():.0%} robust)"
     )
 
 
+@contextlib.contextmanager
+def patched():
+    """Unlike `audit`, this carries an evaluation on from one block to the next."""
+    ioaf.patch_all(strict=True)
+    yield
+    ioaf.unpatch_all()
+
+
 def many():
     model, (x, y) = zoo.load("standard").to(DEVICE), digits(SAMPLES)
 
-    def attack(library):
+    def ratio(library):
+        bare = watched = 0
         for batch in zip(x.split(256), y.split(256), strict=True):
-            pgd(library, model, *batch, 0.1, 100)
+            run = functools.partial(pgd, library, model, *batch, 0.1, 100)
+            bare, watched = bare + timed(run), watched + timed(run, patched)
+        assert ioaf.report().evaluations[-1].samples == len(x)
+        return watched / bare
 
-    rows({(f"The CNN on {SAMPLES} samples, all six indicators", 1.15): {}}, attack, 1)
+    row(f"The CNN on {len(x):,} samples, all six indicators", 1.15, list(map(ratio, LIBRARIES)))
 
 
 def loop():
@@ -126,18 +145,15 @@ def loop():
 
 def discovery():
     """`ioaf run` cannot be switched off within a process, so this takes two."""
+
+    def seconds(*launcher):
+        command = [sys.executable, *launcher, __file__, "--device", DEVICE, "loop"]
+        return float(subprocess.check_output(command, stderr=subprocess.DEVNULL))
+
     with tempfile.TemporaryDirectory() as folder:
         watched = ["-m", "ioaf_adapters", "run", "-o", f"{folder}/report.json"]
-        bare, ours = (
-            float(
-                subprocess.check_output(
-                    [sys.executable, *it, __file__, "--device", DEVICE, "loop"],
-                    stderr=subprocess.DEVNULL,
-                )
-            )
-            for it in ([], watched)
-        )
-    print(f"ioaf run with discovery: {ours / bare:.2f} (target 1.20)")
+        ratio = statistics.median(seconds(*watched) / seconds() for _ in range(5))
+    print(f"ioaf run with discovery: {ratio:.2f} (target 1.20)")
 
 
 class Meter(nn.Module):
@@ -204,11 +220,15 @@ def peers():
 
     def measure(run, steps):
         meter = Meter(model)
-        seconds = timed(lambda: run(meter, x, y, steps))
+        run(meter, x, y, steps)
         scale = Meter(model, len(meter.log) - 3)
         gc.collect()
         run(scale, x, y, steps)
-        return seconds, len(meter.log), scale.log[0]
+        return len(meter.log), scale.log[0]
+
+    def cost(make):
+        bare, tracked = (functools.partial(make(it), model, x, y, 100) for it in (False, True))
+        return statistics.median(timed(tracked) / timed(bare) for _ in range(5))
 
     print("| recorder | time | forward passes, 20 steps | extra memory, 20 steps | 200 steps |")
     for name, make in {
@@ -221,9 +241,9 @@ def peers():
             [measure(make(it), n) for it in (False, True)] for n in (20, 200)
         )
         memory = " | ".join(
-            f"{(a[2] - b[2]) / 2**20:.2f} MB" for a, b in ((tracked, bare), (long, long_bare))
+            f"{(a[1] - b[1]) / 2**20:.2f} MB" for a, b in ((tracked, bare), (long, long_bare))
         )
-        print(f"| {name} | {long[0] / long_bare[0]:.2f} | {bare[1]} → {tracked[1]} | {memory} |")
+        print(f"| {name} | {cost(make):.2f} | {bare[0]} → {tracked[0]} | {memory} |")
 
 
 def scaling():
