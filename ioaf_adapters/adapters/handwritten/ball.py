@@ -71,7 +71,7 @@ def ball(
     shown += [math.inf] * (level >= 3 * tops.numel() or not moved)
     norm_shown = p or next(iter(shown), None)
     if norm_shown is None:
-        return None
+        return next(((math.inf, eps, True) for eps in bounds if _fills_cube(steps, eps)), None)
     for eps in bounds:
         if 1 / _OTHER_UNITS < used(norm_shown, eps) < 1 or not moved:
             return norm_shown, eps, True
@@ -82,6 +82,15 @@ def ball(
     if norm_shown == math.inf and tops.min() < 0.99 * tops.max():
         return norm_shown, as_channels(tops, clean).expand_as(clean), False
     return norm_shown, float(f"{lengths[norm_shown].max():.5g}"), False
+
+
+def _fills_cube(steps: Tensor, eps: Bound) -> bool:
+    """Without a gradient, an attack stays at its random start, which comes near eps but not to it.
+
+    Three such features in one sample fit no L2 or L1 ball of that size.
+    """
+    shares = flat(steps.abs() / eps)
+    return bool(shares.max() <= 1 and (shares > 0.9).sum(1).max() >= 3)
 
 
 def _fitted(eps: Bound, clean: Tensor) -> Bound | None:
