@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..engine import baseline, geometry
-from ..engine.arena import Arena, Task, share
+from ..engine.arena import BEATEN, Arena, Task, share
 from ..engine.descent import Keeper
 from ..engine.progress import Tell
 from ..engine.surrogate import Surrogate
@@ -89,7 +89,7 @@ class Checklist:
         return Checked(report, checks, worst, arena.points)
 
     def _rows(self, limited: bool = True) -> Tensor:
-        rows = (self._direct > 0.05).nonzero()[:, 0]
+        rows = (self._direct > BEATEN).nonzero()[:, 0]
         return rows[self._margin[rows].argsort()][: self._effort.samples if limited else None].cpu()
 
     def _try(self, attack: Attack, rows: Tensor, standing: Tensor) -> Tensor:
@@ -206,7 +206,7 @@ class Checklist:
         longest = 1000 if (own or 0) < 1000 else 2 * (own or 0)
         for steps in (it for it in (300, longest) if it > (own or 0)):
             standing = self._try(self._subject.on(self.arena, steps), rows, standing)
-            rows = rows[(standing[rows] > 0.05).cpu()]
+            rows = rows[(standing[rows] > BEATEN).cpu()]
             curve.append([steps, share(standing)])
         what = f"{longest} steps" + ("" if own else " of our PGD (the attack's cannot be set)")
         return replace(self._gain(standing, what, "run more steps"), curve=curve)
@@ -218,7 +218,7 @@ class Checklist:
         own_start, curve = not torch.equal(*twice), [[0.0, share(standing)]]
         for number in range(10):
             standing = self._try(self._subject.on(arena, own_start=own_start), rows, standing)
-            rows = rows[(standing[rows] > 0.05).cpu()]
+            rows = rows[(standing[rows] > BEATEN).cpu()]
             curve.append([number + 1, share(standing)])
         what = "ten random starts" + ("" if own_start else " of our PGD (the attack has none)")
         return replace(self._gain(standing, what, "use restarts"), curve=curve)

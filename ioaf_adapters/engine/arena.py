@@ -21,7 +21,7 @@ from ..tracing.threat import Region, Threat, per_row
 _CHOOSING_DRAWS = 16
 _REPORTING_DRAWS = 32
 # On a random model, a sample that stands in fewer draws than this is not attacked again.
-_BEATEN = 0.05
+BEATEN = 0.05
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Arena:
 
     @property
     def unbroken(self) -> Tensor:
-        return (self.standing > _BEATEN).nonzero()[:, 0].cpu()
+        return (self.standing > BEATEN).nonzero()[:, 0].cpu()
 
     def _draws(self, reporting: bool) -> int:
         return (_REPORTING_DRAWS if reporting else _CHOOSING_DRAWS) if self.random else 1

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from ..indicators.path import decrement
+from ..indicators.thresholds import Thresholds
 from ..tracing.threat import flat, per_row, precise
 from . import geometry
 from .arena import Task
 from .objectives import Objective
 from .surrogate import Surrogate
-
-_WINDOW = 10
 
 
 def input_gradient(loss: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
@@ -116,7 +115,8 @@ class Descent:
                 before, points = points, moved
         keeper.see(points, self.surrogate(points.clone())[1])
         if not noisy:
-            improving = decrement(curve, _WINDOW)[keeper.active] > 0.01
+            fall = decrement(curve, Thresholds.convergence_window)[keeper.active]
+            improving = fall > Thresholds.convergence_limit
             self.unsettled += keeper.task.rows[improving.cpu()].tolist()
         return keeper.points
 

@@ -63,11 +63,10 @@ class Protocol:
         stuck = self.has_gradients and self._fails_unbounded()
         if stuck or self.rough or not self.has_gradients:
             self._go_without_gradients(stuck)
-        unsettled = len(self._unsettled & set(arena.unbroken.tolist()))
         flags = {
             "I1": not self.has_gradients,
             "I2": "I2" in self._triggered and (arena.random or not self.surrogate.changes),
-            "I4": unsettled > Thresholds.convergence_share * len(arena.unbroken),
+            "I4": self._is_incomplete(),
             "I6": stuck,
         }
         self.remaining = [code for code in flags if flags[code] and len(arena.unbroken)]
@@ -137,7 +136,7 @@ class Protocol:
             self._do("I5 I4 I3", mitigation, action, how, [self._descent(self._loss, 100)])
         scores = arena.model.scores(arena.threat.clean)
         rivals = objectives.rivals_of(scores, arena.goal, 3 if arena.random else _RIVALS)
-        steps, draws = (30, {"draws": _EOT // 2}) if arena.random else (30, {})
+        steps, draws = 30, {"draws": _EOT // 2} if arena.random else {}
         self._do(
             "I6",
             "M6",
@@ -162,9 +161,13 @@ class Protocol:
             polish = self._descent(loss, steps, start=arena.points, first=1.0 / (number + 1))
             action = f"Go on from the best points for {steps} shorter steps"
             gain = self._do("I4", "M4", action, "Use mitigations.more_steps(attack).", [polish])
-            standing = set(arena.unbroken.tolist())
-            if not gain and len(self._unsettled & standing) <= 0.05 * len(standing):
+            if not gain and not self._is_incomplete():
                 break
+
+    def _is_incomplete(self) -> bool:
+        """I4 for the mended attack."""
+        standing = set(self.arena.unbroken.tolist())
+        return len(self._unsettled & standing) > Thresholds.convergence_share * len(standing)
 
     def _fails_unbounded(self) -> bool:
         """I6 for the mended attack."""

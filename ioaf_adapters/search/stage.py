@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..engine import objectives
-from ..engine.arena import Task
+from ..engine.arena import BEATEN, Task
 from ..engine.borrowed import Bench, library
 from ..engine.surrogate import Surrogate
 from ..tracing.threat import per_row
@@ -87,7 +87,7 @@ class Runner:
                 rank = standing + 1e-3 * margin.atan()
                 best[going] = points.where(per_row(rank < lowest[going], points), best[going])
                 lowest[going] = lowest[going].minimum(rank)
-                going = going[standing > 0.05]
+                going = going[standing > BEATEN]
                 self.timed_out |= bench.timed_out
                 if bench.timed_out or not len(going):
                     return best
