@@ -157,10 +157,8 @@ def _check(arena: Arena, waiting: _Waiting, tell: Tell) -> None:
         tell, returned
     )
     measured = metrics.measure(arena)
-    _amend(
-        waiting,
-        partial(reporting.with_checks, checks=checked.checks, worst=checked.robust_accuracy),
-    )
+    found = checked.checks, checked.robust_accuracy, len(arena.points)
+    _amend(waiting, lambda each: reporting.with_checks(each, *found))
     _amend(
         waiting, partial(replace, metrics=measured.metrics, cross_section=measured.cross_section)
     )

@@ -29,7 +29,9 @@ def blank(arena: Arena, attack: str) -> Evaluation:
     )
 
 
-def with_checks(evaluation: Evaluation, checks: dict[str, Check], worst: float) -> Evaluation:
+def with_checks(
+    evaluation: Evaluation, checks: dict[str, Check], worst: float, samples: int
+) -> Evaluation:
     findings = list(evaluation.findings)
     for status, effect in (("triggered", "unreliable"), ("not_measured", "not_checked")):
         if names := [name for name, check in checks.items() if check.status == status]:
@@ -41,6 +43,7 @@ def with_checks(evaluation: Evaluation, checks: dict[str, Check], worst: float) 
         evaluation,
         checks=checks,
         checked_accuracy=worst,
+        checked_samples=samples,
         findings=findings,
         verdict=concluded,
         reason=reason,
@@ -52,4 +55,4 @@ def of_checks(
 ) -> Report:
     evaluation = blank(arena, f"sanity checks of {attack}")
     evaluation = replace(evaluation, accuracy=replace(evaluation.accuracy, reported=reported))
-    return Report([with_checks(evaluation, checks, worst)])
+    return Report([with_checks(evaluation, checks, worst, evaluation.samples)])

@@ -16,6 +16,7 @@ from ..engine.descent import Keeper
 from ..engine.progress import Tell
 from ..engine.surrogate import Surrogate
 from ..indicators.count import describe_error
+from ..indicators.unconstrained import lifted_radii
 from ..report.data import Check, Scalar
 from ..tracing.anatomy import dissect
 from ..tracing.isolation import isolated
@@ -182,9 +183,9 @@ class Checklist:
         """The attack as in I6: at the box's diameter, or else midway to it."""
         threat, rows = self.arena.threat, self._rows()
         rows = rows if len(rows) else self.arena.everyone[:10]
-        diameter, tried = threat.span * threat.corner * (1 if threat.boxed else 4), len(rows)
-        for eps in (diameter, math.sqrt(diameter * threat.largest_eps)):
-            if len(rows) and eps:
+        tried = len(rows)
+        for eps in lifted_radii(threat, threat.span):
+            if len(rows):
                 other = self.arena.fork(eps=eps)
                 attack = self._subject.on(other)
                 if self._subject.attack is None:  # noise that large would win by itself

@@ -34,7 +34,7 @@ class Change:
     network: nn.Module | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
-        return f"{_WORDS[self.kind]} {self.layer!r}"
+        return f"{_WORDS[self.kind]} layer {self.layer!r}"
 
 
 def layers(anatomy: Anatomy) -> dict[str, nn.Module]:

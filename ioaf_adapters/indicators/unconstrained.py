@@ -23,19 +23,23 @@ class _AllBroken(Exception):
     """Ends a rerun early."""
 
 
-def unconstrained_failure(
-    judge: Model, threat: Threat, goal: Goal, reruns: Sequence[Rerun], span: float
-) -> Tensor:
-    """The rows that no member of the attack breaks when its ball covers the whole input space.
+def lifted_radii(threat: Threat, span: float) -> list[float]:
+    """First a ball that covers the whole input space.
 
     Steps as long as the box can leap over every success, so a sample that fails gets a second
     run with a ball, and steps, midway (geometrically) to the original ones.
     """
     diameter = span * threat.corner * (1 if threat.boxed else _RANGES)
     eps = threat.largest_eps
-    radii = [diameter, math.sqrt(diameter * eps)] if 0 < eps < diameter else [max(diameter, eps)]
+    return [diameter, math.sqrt(diameter * eps)] if 0 < eps < diameter else [max(diameter, eps)]
+
+
+def unconstrained_failure(
+    judge: Model, threat: Threat, goal: Goal, reruns: Sequence[Rerun], span: float
+) -> Tensor:
+    """The rows that no member of the attack breaks when its bound is lifted."""
     standing = torch.arange(len(threat.clean), device=threat.clean.device)
-    for radius in radii:
+    for radius in lifted_radii(threat, span):
         for rerun in reruns:
             if len(standing):
                 lifted = replace(threat.select(standing), eps=radius)

@@ -1,6 +1,6 @@
-"""Line charts as inline SVG."""
+"""Line charts, as inline SVG and as rows of text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
 
@@ -9,6 +9,9 @@ Point = tuple[float, float]
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _WIDTH, _HEIGHT = 400, 210
 _LEFT, _RIGHT, _TOP, _BOTTOM = 54, 16, 10, 36
+_BARS = "▁▂▃▄▅▆▇█"
+_CELLS = 24
+ASCII_BARS = str.maketrans(_BARS, "_.-~=+*#")
 
 
 @dataclass(frozen=True)
@@ -21,14 +24,52 @@ class Line:
     cross: Point | None = None
 
 
-def chart(lines: Sequence[Line], caption: str, x_name: str, shares: bool = False) -> str:
+@dataclass(frozen=True)
+class Plot:
     """With `shares`, the y axis runs from 0 to 100%."""
-    points = [each for line in lines for each in (*line.points, line.dot, line.cross) if each]
-    if not points:
+
+    lines: Sequence[Line]
+    caption: str
+    x_name: str
+    shares: bool = False
+
+    @property
+    def points(self) -> list[Point]:
+        return [it for line in self.lines for it in (*line.points, line.dot, line.cross) if it]
+
+    @property
+    def y_range(self) -> tuple[float, float]:
+        """A flat line gets room around it, or it would hide on the frame."""
+        if self.shares:
+            return 0, 1
+        low, high = min(y for _, y in self.points), max(y for _, y in self.points)
+        room = (abs(low) or 1) * (low == high)
+        return low - room, high + room
+
+    def label(self, y: float) -> str:
+        return f"{y:.0%}" if self.shares else f"{y + 0:.3g}"
+
+
+def bars(plot: Plot) -> Iterator[str]:
+    """For each line, its points from left to right as bars on the plot's scale, and its ends."""
+    for line in (each for each in plot.lines if len(each.points) > 1):
+        (low, high), points = plot.y_range, line.points
+        shown = points[:: -(-len(points) // _CELLS)]
+        heights = (min(max((y / 2 - low / 2) / (high / 2 - low / 2 or 1), 0), 1) for _, y in shown)
+        row = "".join(
+            _BARS[round(it * (len(_BARS) - 1))] * (_CELLS // len(shown)) for it in heights
+        )
+        ends = [f"{plot.label(y)} at {x:.4g}" for x, y in (points[0], points[-1])]
+        name = line.name if plot.shares else f"{line.name} loss"
+        yield f"{row:<{_CELLS}}  {name} against {plot.x_name}: {ends[0]}, {ends[1]}"
+
+
+def chart(plot: Plot) -> str:
+    if not plot.points:
         return ""
-    xs, ys = zip(*points, strict=True)
-    left, right = min(xs), max(xs)
-    low, high = (0, 1) if shares else (min(ys), max(ys))
+    lines, caption = plot.lines, plot.caption
+    left, right = min(x for x, _ in plot.points), max(x for x, _ in plot.points)
+    low, high = plot.y_range
 
     def x(value: float) -> str:
         return f"{_LEFT + (value - left) / (right - left or 1) * (_WIDTH - _LEFT - _RIGHT):.1f}"
@@ -38,14 +79,14 @@ def chart(lines: Sequence[Line], caption: str, x_name: str, shares: bool = False
 
     parts = []
     for value in dict.fromkeys((low, (low + high) / 2, high)):
-        label = f"{value:.0%}" if shares else f"{value + 0:.3g}"
+        label = plot.label(value)
         parts.append(f'<path class="grid" d="M{_LEFT} {y(value)}H{_WIDTH - _RIGHT}"/>')
         parts.append(
             f'<text x="{_LEFT - 6}" y="{y(value)}" dy="4" text-anchor="end">{label}</text>'
         )
     for value, words in (
         (left, f"{left:.4g}"),
-        ((left + right) / 2, x_name),
+        ((left + right) / 2, plot.x_name),
         (right, f"{right:.4g}"),
     ):
         position = f'x="{x(value)}" y="{_HEIGHT - _BOTTOM + 20}" text-anchor="middle"'

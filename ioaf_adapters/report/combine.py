@@ -8,6 +8,8 @@ from typing import Any
 from .data import Accuracy, Evaluation, Indicator, Records
 from .verdicts import verdict
 
+_WORST_FIRST = ("triggered", "not_measured", "clear")
+
 
 def combine(parts: Iterable[Sequence[Evaluation]]) -> list[Evaluation]:
     """Evaluations within one part stay apart: its process had a reason to separate them."""
@@ -45,11 +47,12 @@ def _joined(group: list[Evaluation]) -> Evaluation:
     indicators = {code: _indicator(code, group, records) for code in first.indicators}
     # A message quotes one part's counts. Defects share a code, and differ in their messages.
     findings = {
-        (finding.code, finding.message * (finding.code == "known-defect")): finding
+        (finding.code, finding.effect, finding.message * (finding.code == "known-defect")): finding
         for each in reversed(group)
         for finding in each.findings
     }.values()
     joined = verdict(indicators, findings)
+    checked = max(group, key=lambda each: [_count(each, it) for it in _WORST_FIRST])
     return replace(
         first,
         samples=samples,
@@ -64,7 +67,14 @@ def _joined(group: list[Evaluation]) -> Evaluation:
         unmatched=sum(each.unmatched for each in group),
         fixed=all(each.fixed for each in group),
         records=records,
+        checks=checked.checks,
+        checked_accuracy=checked.checked_accuracy,
+        checked_samples=checked.checked_samples,
     )
+
+
+def _count(evaluation: Evaluation, status: str) -> int:
+    return sum(check.status == status for check in evaluation.checks.values())
 
 
 def _union(tables: list[Records]) -> Records:

@@ -165,6 +165,7 @@ class Evaluation:
     repair: list[Step] = field(default_factory=list)
     checks: dict[str, Check] = field(default_factory=dict)
     checked_accuracy: float | None = None  # the worst case over all that the checks tried
+    checked_samples: int | None = None
     metrics: dict[str, Metric] = field(default_factory=dict, repr=False)
     cross_section: dict[str, list[list[float]]] = field(default_factory=dict, repr=False)
     search: Found | None = None

@@ -1,9 +1,20 @@
-"""The words for what a repair, the checks, the metrics and a search add to an evaluation."""
+"""What a repair, the checks, the metrics and a search add to an evaluation, in words and plots."""
 
 from collections.abc import Iterator
 
+from .charts import Line, Plot
 from .data import Evaluation, Metric, Step
 from .wording import spaced
+
+_MASKING_SHOWS_AS = {
+    "gradient_norm": "near zero or very large",
+    "fgsm_pgd_cosine": "low",
+    "robustness_information": "low",
+    "linearization_error": "high",
+    "pgd_collinearity": "low",
+}
+_AXES = {"eps_monotonic": "eps", "convergence": "steps", "random_starts": "starts"}
+_MOST_POINTS, _MOST_LINES = 200, 6
 
 
 def _step(step: Step) -> str:
@@ -12,14 +23,24 @@ def _step(step: Step) -> str:
     return f"{cause}{step.mitigation}: {step.action}. {result}"
 
 
-def _metric(metric: Metric) -> str:
-    own = (
-        "undefined" if metric.mean is None else f"{metric.mean:.3g} (spread {metric.std or 0:.2g})"
-    )
-    other = ""
+def under(attack: str) -> str:
+    """The words that follow a search's accuracy."""
+    if attack == "repair":
+        return "under repair: the search found nothing stronger"
+    return f"under: {attack}"
+
+
+def _metric(name: str, metric: Metric) -> str:
+    words = f"{spaced(name)}: undefined"
+    if metric.mean is not None:
+        words = f"{spaced(name)}: {metric.mean:.3g} (spread {metric.std or 0:.2g})"
     if metric.reference is not None:
-        other = f", reference {metric.reference:.3g} (spread {metric.reference_std or 0:.2g})"
-    return own + other + (f": {metric.reason}" if metric.reason else "")
+        words += f", reference {metric.reference:.3g} (spread {metric.reference_std or 0:.2g})"
+    if metric.reason:
+        words += f": {metric.reason}"
+    if metric.mean is not None and name in _MASKING_SHOWS_AS:
+        words += f". Masking makes it {_MASKING_SHOWS_AS[name]}"
+    return f"{words}."
 
 
 def lines(evaluation: Evaluation) -> Iterator[tuple[str, str, str]]:
@@ -31,15 +52,25 @@ def lines(evaluation: Evaluation) -> Iterator[tuple[str, str, str]]:
             _step(step) + f" {step.how}" * (step.gain > 0),
         )
     if evaluation.search:
-        yield "search", "", f"{evaluation.search.accuracy:.1%} under: {evaluation.search.attack}"
+        yield "search", "", f"{evaluation.search.accuracy:.1%} {under(evaluation.search.attack)}."
     if evaluation.checked_accuracy is not None:
-        yield (
-            "checks",
-            "",
-            f"The worst case over all that was tried is {evaluation.checked_accuracy:.1%}.",
-        )
+        words = f"The worst case over the checks' attacks is {evaluation.checked_accuracy:.1%}"
+        if evaluation.checked_samples not in (None, evaluation.samples):
+            words += f", on {evaluation.checked_samples} of the {evaluation.samples} samples"
+        yield "checks", "", f"{words}."
     for name, check in evaluation.checks.items():
         words = f"{spaced(name)}, {spaced(check.status)}: {check.reason} ({check.seconds:g} s)."
         yield "checks", check.status, words
     for name, metric in evaluation.metrics.items():
-        yield "metrics", "", f"{spaced(name)}: {_metric(metric)}"
+        yield "metrics", "", _metric(name, metric)
+
+
+def plots(evaluation: Evaluation) -> Iterator[Plot]:
+    def line(name: str, points: list[list[float]]) -> Line:
+        return Line(name, [(it[0], it[1]) for it in points[:_MOST_POINTS] if len(it) == 2])
+
+    for name, axis in _AXES.items():
+        if check := evaluation.checks.get(name):
+            yield Plot([line("accuracy", check.curve)], f"Accuracy against {axis}.", axis, True)
+    sections = [line(*each) for each in list(evaluation.cross_section.items())[:_MOST_LINES]]
+    yield Plot(sections, "The mean loss along the gradient.", "multiples of eps")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from . import extras, wording
-from .charts import Line, chart
+from .charts import Line, Plot, chart
 from .comparisons import worst_cases
 from .data import INDICATORS, Curve, Evaluation, Picture, Run
 
@@ -104,7 +104,7 @@ def _section(evaluation: Evaluation, illustrated: bool) -> Iterator[str]:
             yield f"<p><b>{name} went unmeasured:</b> {text(indicator.reason)}.</p>"
     if illustrated:
         caption = f"The attack's loss ({evaluation.loss}). ● best point, ✕ returned point."
-        curves = chart(list(map(_line, evaluation.curves[:_SHOWN])), caption, "step")
+        curves = chart(Plot(list(map(_line, evaluation.curves[:_SHOWN])), caption, "step"))
         yield f'<div class="row">{curves}{_survival(evaluation)}</div>'
         yield f'<div class="row">{"".join(map(_picture, evaluation.pictures[:_SHOWN]))}</div>'
     previous = None
@@ -113,27 +113,12 @@ def _section(evaluation: Evaluation, illustrated: bool) -> Iterator[str]:
         yield f'<p class="{status}">{text(words)}</p>'
         previous = heading
     if illustrated:
-        yield f'<div class="row">{"".join(_plots(evaluation))}</div>'
+        yield f'<div class="row">{"".join(map(chart, extras.plots(evaluation)))}</div>'
     yield "<details><summary>Settings and thresholds</summary>"
     facts = {"model": evaluation.model, "calls": evaluation.calls, "queries": evaluation.queries}
     for values in (evaluation.settings, evaluation.thresholds, facts):
         yield f'<p class="aside">{_pairs(values)}</p>'
     yield "</details></section>"
-
-
-def _plots(evaluation: Evaluation) -> Iterator[str]:
-    def line(name: str, points: list[list[float]]) -> Line:
-        return Line(name, [(each[0], each[1]) for each in points[:200] if len(each) == 2])
-
-    for name, axis in {
-        "eps_monotonic": "eps",
-        "convergence": "steps",
-        "random_starts": "starts",
-    }.items():
-        if check := evaluation.checks.get(name):
-            yield chart([line("accuracy", check.curve)], f"Accuracy against {axis}.", axis, True)
-    lines = [line(*each) for each in list(evaluation.cross_section.items())[:_SHOWN]]
-    yield chart(lines, "The mean loss along the gradient.", "multiples of eps")
 
 
 def _line(curve: Curve) -> Line:
@@ -159,10 +144,10 @@ def _survival(evaluation: Evaluation) -> str:
         caption = (
             f"Accuracy against distance. The median success is at {statistics.median(values):.4g}."
         )
-        return chart([Line("accuracy", points)], caption, f"{evaluation.norm} distance", True)
+        return chart(Plot([Line("accuracy", points)], caption, f"{evaluation.norm} distance", True))
     reported = [(each, evaluation.accuracy.reported or 0) for each in (0, end)]
     lines = [Line("best point so far", points), Line("reported", reported)]
-    return chart(lines, "Accuracy against steps.", "step", shares=True)
+    return chart(Plot(lines, "Accuracy against steps.", "step", shares=True))
 
 
 def _picture(picture: Picture) -> str:

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from . import extras, wording
+from . import charts, extras, wording
 from .comparisons import worst_cases
 from .data import INDICATORS, Evaluation, Indicator, Run
 
@@ -38,11 +38,14 @@ def plain(evaluations: Sequence[Evaluation], run: Run) -> str:
 
 def show(evaluations: Sequence[Evaluation], run: Run, file: IO[str] | None) -> None:
     file = file or sys.stdout
-    if file.isatty():
+    encoding = getattr(file, "encoding", None) or "utf-8"
+    if not encoding.lower().startswith("utf"):
+        words = plain(evaluations, run).translate(charts.ASCII_BARS)
+        print(words.encode(encoding, "replace").decode(encoding), file=file)
+    elif file.isatty():
         _print(Console(file=file), evaluations, run)
     else:
-        encoding = getattr(file, "encoding", None) or "utf-8"
-        print(plain(evaluations, run).encode(encoding, "replace").decode(encoding), file=file)
+        print(plain(evaluations, run), file=file)
 
 
 def _text(words: str, style: str = "") -> Text:
@@ -95,6 +98,9 @@ def _rows(evaluation: Evaluation) -> Iterator[tuple[str, Text]]:
         style = {"triggered": "red", "clear": "dim", "not_applicable": "dim"}.get(status, "")
         yield heading * (heading != previous), _text(words, style)
         previous = heading
+    bars = (row for plot in extras.plots(evaluation) for row in charts.bars(plot))
+    for number, row in enumerate(bars):
+        yield "plots" * (not number), _text(row)
 
 
 def _triggered(code: str, indicator: Indicator) -> Iterator[tuple[str, Text]]:

@@ -19,6 +19,7 @@ from ..indicators.count import describe_error
 from ..indicators.samples import digests
 from ..patching.identity import model_id
 from ..repair.protocol import Protocol
+from ..report.extras import under
 from . import attack as saved
 from . import space, transformations
 from .attack import AdaptiveAttack, Attacked, robust_error
@@ -46,7 +47,7 @@ class Searched(Attacked):
         unseen = (
             "" if self.held_out_accuracy is None else f" ({self.held_out_accuracy:.1%} held out)"
         )
-        return f"{self.robust_accuracy:.1%} robust accuracy{unseen} under: {self.attack}"
+        return f"{self.robust_accuracy:.1%} robust accuracy{unseen} {under(str(self.attack))}"
 
 
 def find(arena: Arena, budget: Budget, steer: bool, storage: Any, tell: Tell) -> Searched:
