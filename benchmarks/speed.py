@@ -95,7 +95,7 @@ def cnn():
         ("Undefended CNN, 100 steps, batch 256", 1.10): WATCH,
         ("The same, `early_stop`", 0.40): THRIFTY,
     }
-    rows(cases, lambda it: pgd(it, model, x, y, 0.2, 100), 5)
+    rows(cases, lambda it: pgd(it, model, x, y, 0.2, 100), 15)
 
 
 def robust():

@@ -153,13 +153,26 @@ SUBCLASSES = {
 
 
 @pytest.mark.parametrize("name", SUBCLASSES)
-def test_a_users_own_subclass(name, models, digits):
+def test_a_users_own_subclass(name, models, digits, recwarn):
     (x, y), run = digits(32), SUBCLASSES[name]
     eps, p = (1.5, 2) if name.endswith("L2") else (0.1, math.inf)
     evaluation = assert_nothing_is_lost(lambda m: run(m, x, y), models("kwta"), x, y, eps, p)
     assert evaluation["loss"] == "cross-entropy" and evaluation["indicators"]["I4"]["of"] > 0
     assert triggered(audited(lambda: run(models("distilled"), x, y))[1]) == {"I1", "I6"}
     assert not triggered(audited(lambda: run(models("adversarial"), x, y))[1]) - {"I3", "I4"}
+    assert not [str(each.message) for each in recwarn if str(each.message).startswith("ioaf")]
+
+
+class SmallSteps(OwnTorchattacks):
+    def forward(self, images, labels):
+        return descend(images, through(self.model, labels), 0.04, 10, self.p)
+
+
+@pytest.mark.parametrize("kind", [OwnTorchattacks, SmallSteps])
+def test_a_subclass_of_unknown_norm_is_still_warned_of_a_huge_eps(kind, models, digits):
+    with pytest.warns(RuntimeWarning, match="eps-covers-range"):
+        _, evaluation = audited(lambda: kind(models("standard"), 8, math.inf)(*digits(4)))
+    assert evaluation["verdict"] == "invalid"
 
 
 def test_arts_masks_and_per_sample_eps(models, digits):
@@ -229,3 +242,19 @@ def test_a_row_is_placed_in_exactly_the_balls_that_hold_it(seed, p, eps, feature
     placed = torch.zeros(20, 12, dtype=torch.bool).scatter(1, nearest, inside)
     gap = torch.cdist(rows.double(), clean.double(), p) - eps
     assert placed[gap < 0].all() and not placed[gap > 1e-3].any()
+
+
+@pytest.mark.parametrize(("p", "eps"), [(math.inf, 0.1), (2, 1.0), (1, 10.0)])
+def test_rows_of_a_large_subset_are_offered_to_each_ball_that_they_drift_into(p, eps, digits):
+    """Every sample has a twin 1.5 eps away, and the rows walk from the far side towards it."""
+    x = digits(150)[0].flatten(1)
+    way = torch.randn_like(x).sign()
+    way *= eps / way.norm(p, dim=1, keepdim=True)
+    clean = torch.cat([x, x + 1.5 * way])
+    geometry = Geometry(Region(Threat(clean, p, eps)))
+    for share_of_eps in (-0.95, -0.9, 0, 0.95):
+        rows = (x + share_of_eps * way)[:100]
+        nearest, inside = geometry.place(rows)
+        found = torch.zeros(100, 300, dtype=torch.bool).to(inside).scatter(1, nearest, inside)
+        assert torch.equal(found, torch.cdist(rows, clean, p) <= eps)
+    assert found.sum() == 200

@@ -1,11 +1,9 @@
 """The live state of one intercepted call, and the stand-in that taps a model."""
 
 import copy
-import math
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import wrapt
@@ -16,6 +14,7 @@ from ..tracing.goal import Goal
 from ..tracing.model import as_scores, as_tensor
 from ..tracing.recorder import Recorder
 from ..tracing.thrift import Thrift
+from . import norms
 
 
 class Watch:
@@ -58,16 +57,17 @@ class Watch:
     def settle(self, result: Any) -> list[Tensor]:
         """End the recording, and give the points that the library returned for each recorder."""
         results = self.returned(result)
-        if self.guessing:
-            fitting = (each for each in self.recorders if _is_reached(each.call, results[0]))
-            self.recorders = [next(fitting, self.recorders[0])]
-        for recorder in self.recorders:
-            recorder.finish()
+        self._finish(results[0])
         return results
 
     def abandon(self) -> None:
         """End the recording of a call that raised."""
-        self.recorders = self.recorders[:1] if self.guessing else self.recorders
+        self._finish(self.calls[0].threat.clean)
+
+    def _finish(self, returned: Tensor) -> None:
+        if self.guessing:
+            threats = [each.call.threat for each in self.recorders]
+            self.recorders = [self.recorders[norms.fitting(threats, returned)]]
         for recorder in self.recorders:
             recorder.finish()
 
@@ -126,21 +126,6 @@ class Watch:
             yield
         except Exception as error:
             self.error = self.error or error
-
-
-def _is_reached(call: Call, returned: Tensor) -> bool:
-    """Whether the farthest result lies on the surface of the call's ball."""
-    threat = call.threat
-    farthest = threat.length(returned.to(threat.clean) - threat.clean).nan_to_num(0).max()
-    return math.isclose(float(farthest), threat.largest_eps, rel_tol=0.01)
-
-
-def guesses(call: Call) -> list[Call]:
-    """The call under each norm that it may have."""
-    return [
-        replace(call, threat=replace(call.threat, p=p), inferred=("norm",))
-        for p in (math.inf, 2, 1)
-    ]
 
 
 def takes_gradient(points: Any) -> bool:

@@ -97,8 +97,7 @@ class Case:
             call = watch.calls[0]
             place = (self._site.route, self._attack, *call.settings.items(), self._weights.digest)
             self._session.observer.admit(place, self._samples)
-            faults = setup.before(call).items()
-            self._warn(setup.finding(code, fault, self._samples) for code, fault in faults)
+            self._warn_before(watch)
             if self.options.early_stop:
                 model = (self._weights.digest, build_of(self._anatomy, self._anatomy))
                 self._obstacle = early_stop.switch_on(
@@ -198,6 +197,12 @@ class Case:
             with isolated(self._anatomy, self._session.next_seed()):
                 assessment.autopsy(tally, recorder, probing)
             self._warn(tally.all_findings())
+
+    def _warn_before(self, watch: Watch) -> None:
+        """While the norm is a guess, only of what is wrong under every norm."""
+        faults, *others = map(setup.before, watch.calls if watch.guessing else watch.calls[:1])
+        certain = (code for code in faults if all(code in each for each in others))
+        self._warn(setup.finding(code, faults[code], self._samples) for code in certain)
 
     def _warn(self, findings: Iterable[Finding]) -> None:
         """At once, so that nobody waits hours for a figure that is void."""

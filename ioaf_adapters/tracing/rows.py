@@ -12,6 +12,7 @@ from .threat import Region, flat, precise
 _CHEAP_SEARCH = 2**21
 _MOST_GATHERED = 2**24
 _SHORTLIST = 4
+_DRIFT = 3  # radii: across a row's own ball, and from there to the centre of another
 
 
 class Directory:
@@ -58,32 +59,39 @@ class Geometry:
 
     def __init__(self, region: Region) -> None:
         self._region = region
-        self._nearest: Tensor | None = None
+        self._rows = 0  # in the latest query
+        self._reachable: Tensor | None = None  # a shortlist that lasts while those rows go on
 
     def place(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """For each row, some samples, nearest first, and whether the row belongs to each."""
         region = self._region
         points = precise(flat(points)).to(region.clean.dtype)
         costly = region.bounded and len(points) * region.clean.numel() > _CHEAP_SEARCH
-        if costly and self._nearest is not None and len(self._nearest) == len(points):
-            inside = self._test(points, self._nearest)
+        if costly and len(points) == self._rows:
+            if self._reachable is None:
+                self._reachable = self._within_reach(points)
+            inside = self._test(points, self._reachable)
             if inside.any(1).all():
-                return self._nearest, inside
-        self._nearest = nearest = self._search(points)
+                return self._reachable, inside
+            self._rows = 0  # other rows, or some in no ball: a lasting shortlist would be wasted
+        else:
+            self._rows = len(points)
+        self._reachable = None
+        nearest = self._search(points)
         inside = self._test(points, nearest)
         if not region.bounded:
             distances = torch.stack([region.distance(points, each) for each in nearest.T], dim=1)
             inside &= distances <= distances.amin(1, keepdim=True)
         return nearest, inside
 
-    def _search(self, points: Tensor) -> Tensor:
+    def _search(self, points: Tensor, radii: int = 1) -> Tensor:
         """Shortlist by Euclidean distance, which is one matrix product whatever the norm."""
         region = self._region
         centre = region.clean.mean(0)
         distances = torch.cdist(points - centre, region.clean - centre).nan_to_num(torch.inf)
         rounding = 1e-2 * (points - centre).norm(dim=1, keepdim=True)
         if region.bounded and region.p:
-            reach = region.euclidean_radius()
+            reach = radii * region.euclidean_radius()
         else:
             reach = distances.amin(1, keepdim=True)
         crowd = int((distances <= reach + rounding).sum(1).max())
@@ -91,6 +99,15 @@ class Geometry:
             crowd = max(crowd, min(_SHORTLIST, len(region.clean)))
         kept = max(1, min(crowd, max(_SHORTLIST, _MOST_GATHERED // points.numel())))
         return distances.topk(kept, largest=False).indices
+
+    def _within_reach(self, points: Tensor) -> Tensor:
+        """The samples whose balls a row can enter while it stays in its own."""
+        region, nearest = self._region, self._search(points, _DRIFT)
+        tiled = points.repeat_interleave(nearest.shape[1], dim=0)
+        distances = region.distance(tiled, nearest.flatten()).view(nearest.shape)
+        far = distances > _DRIFT * region.radius.max()
+        needed = max(1, int((~far).sum(1).max()))
+        return nearest.gather(1, far.int().argsort(dim=1, stable=True)[:, :needed])
 
     def _test(self, points: Tensor, nearest: Tensor) -> Tensor:
         tiled = points.repeat_interleave(nearest.shape[1], dim=0)

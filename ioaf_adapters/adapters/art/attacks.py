@@ -13,7 +13,7 @@ from ...tracing.model import as_tensor
 from ...tracing.threat import Bound, Threat
 from .. import reading
 from ..hooks import Invocation, NotCovered
-from ..watch import guesses
+from ..norms import guesses
 from .estimator import model_of, predicts_otherwise
 from .kinds import Kind, kind_of, method_of, worker
 from .taps import ArtWatch

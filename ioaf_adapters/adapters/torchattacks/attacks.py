@@ -13,7 +13,7 @@ from ...tracing.model import Model
 from ...tracing.threat import Threat
 from .. import reading
 from ..hooks import Invocation, NotCovered
-from ..watch import guesses
+from ..norms import guesses
 from .kinds import is_targeted, kind_of, logits, members, method_of, model_of
 from .taps import TorchattacksWatch
 
