@@ -15,6 +15,16 @@ LINES = {
     if isinstance(node, ast.FunctionDef) and node.decorator_list
 }
 NO_ATTACKS = ["training", "saliency_maps"]
+SWEEPS = {
+    "sweep_over_eps": (0.05, 0.15),
+    "sweep_over_an_eps_that_is_no_argument": (0.05, 0.15),
+    "sweep_over_steps_within_each_batch": (0.1, 0.1),
+    "sweep_over_a_configuration_of_an_attack_object": (0.05, 0.15),
+    "sweep_over_a_literal_with_a_small_last_batch": (0.05, 0.15),
+    "sweep_of_one_inline_step_on_each_look_alike": (0.05, 0.3),
+}
+UNCHECKED = {"several_models": "runs through several models", "through_torch_func": "torch.func"}
+REPEATED = "restarts_by_calling_it_again"
 BALLS = {
     "normalised_space_with_eps_per_channel": ("Linf", 0.5),
     "module_that_returns_logits_from_a_pickled_copy": ("Linf", 0.2),
@@ -55,7 +65,9 @@ def test_the_output_and_the_random_stream_are_as_without_us(run, tmp_path):
     assert run[0].stdout == call(tmp_path, sys.executable, SCRIPT).stdout
 
 
-@pytest.mark.parametrize("name", sorted(LINES.keys() - {*NO_ATTACKS, "sweep_over_eps"}))
+@pytest.mark.parametrize(
+    "name", sorted(LINES.keys() - {*NO_ATTACKS, *SWEEPS, *UNCHECKED, REPEATED})
+)
 def test_a_pattern_gives_one_evaluation_with_the_printed_accuracy(name, seen):
     printed, (evaluation,) = seen[name]
     assert evaluation["accuracy"]["reported"] == printed
@@ -87,11 +99,24 @@ def test_the_indicators_fall_as_they_do_in_a_library(seen):
         assert "I5" in triggered(first[name]) and first[name]["on_target"]
 
 
-def test_a_sweep_over_eps_is_one_evaluation_each(seen):
-    printed, own = seen["sweep_over_eps"]
-    assert [(it["eps"], it["accuracy"]["reported"]) for it in own] == [
-        *zip((0.05, 0.15), printed, strict=True)
-    ]
+@pytest.mark.parametrize("name", SWEEPS)
+def test_a_sweep_is_one_evaluation_for_each_value(name, seen):
+    printed, own = seen[name]
+    assert [it["accuracy"]["reported"] for it in own] == printed and len(set(printed)) == 2
+    assert [it["eps"] for it in own] == pytest.approx(SWEEPS[name], rel=1e-4)
+
+
+@pytest.mark.parametrize("name", UNCHECKED)
+def test_what_cannot_be_followed_gets_a_reason_and_no_figure(name, seen):
+    (evaluation,) = seen[name][1]
+    assert evaluation["verdict"] == "not_checked" and UNCHECKED[name] in evaluation["reason"]
+    assert evaluation["accuracy"]["reported"] is None
+
+
+def test_samples_that_are_attacked_again_are_summed_up_once(run, seen):
+    words = " ".join(run[0].stderr.split())
+    assert "These are 32 distinct samples" in words
+    assert f"{seen[REPEATED][0]:.1%} survived every time" in words
 
 
 def test_fix_hands_the_script_the_best_points(seen, tmp_path):

@@ -92,3 +92,20 @@ def test_a_loop_that_dies_for_want_of_a_gradient_is_i1(models, digits):
 def test_a_function_that_is_no_attack_is_listed_as_unchecked(digits):
     result, evaluation = audited(lambda: ioaf.watch(lambda x: x + 1)(digits(2)[0]))
     assert result.min() == 1 and evaluation["verdict"] == "not_checked"
+
+
+def test_a_loss_over_rescaled_copies_is_judged_on_the_plain_one(models, digits):
+    @ioaf.watch
+    def attack(model, x, y, eps):
+        point = x.clone()
+        for _ in range(5):
+            point.requires_grad_()
+            loss = sum(functional.cross_entropy(model(point / it), y) for it in (1, 2, 4))
+            point = point.detach() + 0.04 * torch.autograd.grad(loss, point)[0].sign()
+            point = point.clamp(x - eps, x + eps).clamp(0, 1)
+        return point
+
+    model, (x, y) = models("standard"), digits(32)
+    points, evaluation = audited(lambda: attack(model, x, y, 0.1), fix=False, probes=False)
+    assert not evaluation["targeted"] and evaluation["eps"] == 0.1
+    assert evaluation["accuracy"]["reported"] == share(~broken(model, points, y))

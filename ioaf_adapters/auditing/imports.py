@@ -44,8 +44,8 @@ def definitions(tree: ast.AST, prefix: str = "") -> Iterable[tuple[str, ast.Func
 
 def compiled(path: str) -> CodeType:
     """The file's code, with `@watch` on the functions that were named."""
-    with open(path, "rb") as file:
-        tree = ast.parse(file.read(), path)
+    with open(path, "rb") as file:  # ast.parse would show in a syntax error's traceback
+        tree: Any = compile(file.read(), path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
     for name, node in list(definitions(tree)):
         if name in _watched.get(os.path.realpath(path), ()):
             decorator = ast.parse("__import__('ioaf_adapters').watch", mode="eval").body

@@ -18,7 +18,7 @@ from ..indicators.count import describe_error
 from ..indicators.defects import Dossier
 from ..indicators.path import decrement
 from ..indicators.tally import Heading, Tally
-from ..report.data import Finding
+from ..report.data import Finding, Scalar
 from ..tracing.anatomy import Anatomy, dissect
 from ..tracing.best_point import Fix, Outcome
 from ..tracing.call import Call
@@ -90,6 +90,7 @@ class Case:
         self._sources = (watch.calls[0].model.source, self.options.target)
         self._anatomy = dissect(self._sources)
         self._weights = Fingerprint.of(self._anatomy.weights())
+        self._inputs = Fingerprint.of([watch.calls[0].threat.clean]).digest
         if not self._in_training(watch.calls[0]):
             self._target = self._target_of(watch.calls[0])
             watch.recorders = list(map(self._recorder, watch.calls))
@@ -233,12 +234,11 @@ class Case:
         return tallies[0]
 
     def _in_training(self, call: Call) -> bool:
-        inputs = Fingerprint.of([call.threat.clean]).digest
         with LOCK:
             # Not by settings: a training schedule may change eps at each call.
             place = (self._site.route, self._attack)
             self._loop = self._session.trainings.advance(
-                place, self._anatomy, self._weights, inputs
+                place, self._anatomy, self._weights, self._inputs
             )
             if not self._loop.training:
                 return False
@@ -294,7 +294,8 @@ class Case:
             inferred=list(call.inferred),
         )
         attack = (heading.library, heading.attack, heading.norm, *call.settings.items())
-        key = (self._site.path, self._site.line, attack, rest)
+        key, swept = self._staged((self._site.path, self._site.line, attack, rest), call)
+        heading = replace(heading, settings={**swept, **call.settings})
         exempt = assessment.not_applicable(call, has_target)
         tally = self._session.tally(
             key, partial(Tally, heading, self.options.thresholds, call.advice, exempt)
@@ -310,6 +311,16 @@ class Case:
             tally.heading = replace(tally.heading, model=model_id(judged))
             self._loop.evaluations.add(key)
         return tally
+
+    def _staged(self, key: Hashable, call: Call) -> tuple[Hashable, dict[str, Scalar]]:
+        """The key of the call's stage in a sweep, and the settings that tell that stage."""
+        if not call.variables and not call.eps_observed:
+            return (key, 0, None), {}
+        sweep = self._session.sweeps[key]
+        stage = sweep.stage(tuple(call.variables.items()), self._inputs)
+        bound = sweep.bound(call.threat.largest_eps, self._samples) if call.eps_observed else None
+        swept = dict(call.variables) if stage else {}
+        return (key, stage, bound), swept | ({"reached": bound} if bound else {})
 
     def _heading(self, **known: Any) -> Heading:
         return Heading(

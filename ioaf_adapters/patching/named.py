@@ -22,6 +22,7 @@ from .own_attack import HANDWRITTEN, Attack, write_back
 from .session import Session
 from .wrapper import reporting
 
+_MOST_COPIES = 3
 _NO_INPUTS = "none of its arguments is a batch of floating-point inputs"
 _NO_QUERY = "it made no query of a classifier near its inputs"
 
@@ -35,6 +36,7 @@ class _Named:
         self.suspect: Suspect | None = None
         self.attack: Attack | None = None
         self.has_labels = True
+        self._earlier: list[Suspect] = []
         self._code = getattr(function, "__code__", None)
         self._inputs, self._case, self._given = inputs.detach().clone(), case, given
 
@@ -47,13 +49,19 @@ class _Named:
         pass
 
     def _hear(self, query: Query) -> None:
+        if not self.attack:
+            # A loss may sum over several copies of the inputs. The first is the plain one.
+            self.suspect = next(
+                (it for it in self._earlier if it.gradient is not None), self.suspect
+            )
         suspect = self.suspect
         if suspect is None or (
             suspect.gradient is None and query.takes_gradient and not self.attack
         ):
             leaves = optimised_leaves(query.points) if query.takes_gradient else []
             suspect = Suspect(query, leaves, self._inputs)
-            self.suspect = self.suspect if suspect.clean is None else suspect
+            if suspect.clean is not None:
+                self._earlier, self.suspect = [*self._earlier[:_MOST_COPIES], suspect], suspect
             return
         points = suspect.space.from_model(query.points)
         if points is None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..adapters.handwritten.query import Network, Query, current_autocast, user_frames
+from ..adapters.handwritten.surroundings import instance_of
 from ..tracing.model import as_scores
 from .current import is_busy
 from .ledger import Ledger
@@ -157,7 +158,7 @@ def _announce(listener: Listener, network: Network, inputs: Tensor, output: Any)
 
 def _is_inside_a_model(caller: Any) -> bool:
     """`model.forward(x)` gets past us, and its layers do not. We tap that method from now on."""
-    owner = caller.f_locals.get("self") if caller and caller.f_code.co_name == "forward" else None
+    owner = instance_of(caller) if caller and caller.f_code.co_name == "forward" else None
     if not isinstance(owner, nn.Module) or caller.f_code.co_argcount != 2:
         return False
     kind = next(each for each in type(owner).__mro__ if "forward" in vars(each))

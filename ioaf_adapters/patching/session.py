@@ -4,11 +4,13 @@ import itertools
 import platform
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING
 
 from ..report import Report
 from ..report.data import Run
+from .sweeps import Sweep
 
 if TYPE_CHECKING:  # these import torch
     from ..indicators.tally import Tally
@@ -48,6 +50,7 @@ class Session:
         self.observer = Observer()
         self.obstacles: dict[Hashable, str | None] = {}  # to early_stop, in each model
         self.warned: set[Hashable] = set()
+        self.sweeps: defaultdict[Hashable, Sweep] = defaultdict(Sweep)
         self._tallies: dict[Hashable, tuple[int, Tally]] = {}
         self._trainings: Trainings | None = None
         self._seeds = itertools.count(0x10AF)
@@ -78,6 +81,7 @@ class Session:
 
     def clear(self) -> None:
         self._tallies.clear()
+        self.sweeps.clear()
 
     def forget(self, key: Hashable) -> None:
         self._tallies.pop(key, None)

@@ -20,7 +20,7 @@ from .case import Case
 from .identity import Site
 from .notices import warn
 from .options import Options
-from .own_attack import HANDWRITTEN, NO_CLEAN, Attack, write_back
+from .own_attack import HANDWRITTEN, NO_CLEAN, TRANSFORMED, Attack, write_back
 from .session import Session
 
 
@@ -39,11 +39,18 @@ class Tracker:
         self._suspect: Suspect | None = None
         self._attack: Attack | None = None
         self._is_result = False  # whether the current query scores an attack's result
+        self._passed_over = False
         self._lost: tuple[Any, Any] | None = None  # the attack whose clean inputs were not found
 
     def hear(self, query: Query) -> None:
         self._is_result = False
         with self._guarded():
+            if query.is_transformed:
+                self._pass_over(query)
+                return
+            if self._passed_over:  # what is scored now may be that attack's result
+                self._passed_over = False
+                self.finish()
             if not self._continues(query) and not self._confirms(query):
                 self._consider(query)
             self._profile()
@@ -104,6 +111,7 @@ class Tracker:
         points = episode.space.from_model(query.points)
         in_call = not episode.inline and any(each is episode.frame for each, _ in query.frames)
         claimed = points is not None and episode.claims(points, in_call)
+        claimed = claimed and not (points is not None and episode.has_moved_on(query, points))
         if points is None or not claimed:
             if points is not None:
                 self.finish()
@@ -116,6 +124,7 @@ class Tracker:
             if attack.returned is None and query.takes_gradient:
                 # Its result, scored on a target, or else one of several models that it attacks.
                 attack.elsewhere = query, episode.gradients
+                query.scores.register_hook(episode.note_ally)
                 return True
             # The script scores what it made of the result, unless this begins the next attack.
             if whole and (not query.takes_gradient or _is_result(attack, points)):
@@ -181,6 +190,17 @@ class Tracker:
             self._elsewhere(query)
         if leaves and not self._attack:
             self._suspect = Suspect(query, leaves)
+
+    def _pass_over(self, query: Query) -> None:
+        """Under torch.func no tensor's values can be kept, so nothing is measured in there."""
+        frame, line = query.frames[0]
+        self._passed_over = True
+        if query.takes_gradient and self._lost != (place := (frame.f_code, line)):
+            self._lost = place
+            site = Site(frame.f_code.co_filename, line, route=hash(place))
+            case = Case(HANDWRITTEN, self._session, self._options, site)
+            case.skip("not-covered", TRANSFORMED, frame.f_code.co_name, len(query.points))
+            case.conclude()
 
     def _give_up(self, suspect: Suspect, depth: int) -> bool:
         if self._lost != (place := suspect.frames[depth]):

@@ -37,6 +37,15 @@ def _eps(evaluation: Evaluation) -> float:
     return float(f"{evaluation.eps:.6g}")
 
 
+def per_sample(evaluation: Evaluation, column: str) -> dict[Hashable, float]:
+    """Each distinct sample's lowest value in a column of the records."""
+    records: Any = evaluation.records
+    lowest: dict[Hashable, float] = {}
+    for digest, label, value in zip(records["id"], records["label"], records[column], strict=True):
+        lowest[digest, label] = min(lowest.get((digest, label), value), value)
+    return lowest
+
+
 def worst_cases(evaluations: Iterable[Evaluation]) -> list[WorstCase]:
     found = []
     for group in _families(evaluations):
@@ -45,10 +54,8 @@ def worst_cases(evaluations: Iterable[Evaluation]) -> list[WorstCase]:
         for eps in sorted(set(map(_eps, group))):
             for each in (each for each in group if _eps(each) == eps):
                 attacks[f"{each.library} {each.attack}"] = None
-                records: Any = each.records
-                rows = zip(records["id"], records["label"], records["best_point"], strict=True)
-                for digest, label, value in rows:
-                    standing[digest, label] = min(standing.get((digest, label), 1), value)
+                for sample, value in per_sample(each, "best_point").items():
+                    standing[sample] = min(standing.get(sample, 1), value)
             accuracy = sum(standing.values()) / len(standing)
             model, norm = str(group[0].model), str(group[0].norm)
             found.append(WorstCase(model, norm, eps, len(standing), list(attacks), accuracy))

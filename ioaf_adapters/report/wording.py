@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from .comparisons import WorstCase
+from .comparisons import WorstCase, per_sample
 from .data import INDICATORS, Evaluation, Indicator, Run
 
 NOTHING_SEEN = "no attack was seen, so nothing was checked"
+
+_MOSTLY_DISTINCT = 0.9  # data sets have a few duplicates of their own
 
 _MEANINGS = {
     "I1": "The gradient of the attack's loss is zero, not finite or cannot be computed, so the "
@@ -73,6 +75,15 @@ def remarks(evaluation: Evaluation) -> Iterator[str]:
         yield "Measured on the target, not on the model that was attacked."
     if evaluation.targeted:
         yield "Targeted attack: each figure is the share that is not in its target class."
+    standing = per_sample(evaluation, "reported") if evaluation.records else {}
+    if 0 < len(standing) < _MOSTLY_DISTINCT * evaluation.samples:
+        yield (
+            f"These are {len(standing)} distinct samples, counted once for each attack on them. "
+            f"{sum(standing.values()) / len(standing):.1%} survived every time."
+        )
+    one_by_one = evaluation.library == "handwritten" and evaluation.calls == evaluation.samples > 1
+    if one_by_one and evaluation.accuracy.clean == 1:
+        yield "Any misclassified samples that the program skipped are not counted."
     if evaluation.inferred:
         yield f"Inferred from what the attack did: {', '.join(evaluation.inferred)}."
 

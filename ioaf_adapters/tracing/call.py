@@ -77,5 +77,7 @@ class Call:
     sparable: bool = True
     inferred: tuple[str, ...] = ()
     doubt: str | None = None
+    eps_observed: bool = False  # nothing states eps: it is as far as the results went
+    variables: Mapping[str, Scalar] = field(default_factory=dict)  # that may be settings too
     to_user: Callable[[Tensor], Tensor] | None = None
     advice: Mapping[str, str] = field(default_factory=dict)

@@ -1,6 +1,7 @@
 """Evaluations in the styles of published code. Each prints its accuracy. None knows of ioaf."""
 
 import copy
+import dataclasses
 import json
 import pickle
 import sys
@@ -352,6 +353,167 @@ def no_ball():
 @pattern
 def sweep_over_eps():
     return [correct(NET, pgd(NET, X, Y, e, e / 4), Y) / 32 for e in (0.05, 0.15)]
+
+
+@pattern
+def sweep_over_an_eps_that_is_no_argument():
+    def attack(x, y):
+        point = x.clone()
+        for _ in range(6):
+            loss = functional.cross_entropy(NET(point.requires_grad_()), y)
+            point = point.detach() + eps / 4 * torch.autograd.grad(loss, point)[0].sign()
+            point = point.clamp(x - eps, x + eps).clamp(0, 1)
+        return point
+
+    found = []
+    for eps in (0.05, 0.15):  # noqa: B007
+        order = torch.randperm(32)
+        found.append(sum(correct(NET, attack(x, y), y) for x, y in batches(16, X[order], Y[order])))
+    return [each / 32 for each in found]
+
+
+@pattern
+def sweep_over_steps_within_each_batch():
+    found = {3: 0, 12: 0}
+    for x, y in batches():
+        for steps in found:
+            point = x.clone()
+            for _ in range(steps):
+                loss = functional.cross_entropy(NET(point.requires_grad_()), y)
+                point = point.detach() + 0.04 * torch.autograd.grad(loss, point)[0].sign()
+                point = point.clamp(x - 0.1, x + 0.1).clamp(0, 1)
+            found[steps] += correct(NET, point, y)
+    return [each / 32 for each in found.values()]
+
+
+@pattern
+def a_counter_named_like_a_setting():
+    right = steps = 0
+    for x, y in batches():
+        point = x.clone()
+        for _ in range(6):
+            loss = functional.cross_entropy(NET(point.requires_grad_()), y)
+            point = point.detach() + 0.04 * torch.autograd.grad(loss, point)[0].sign()
+            point, steps = point.clamp(x - 0.1, x + 0.1).clamp(0, 1), steps + 1
+        right += correct(NET, point, y)
+    return right / 32
+
+
+def step(model, point, x, y, eps):
+    loss = functional.cross_entropy(model(point.requires_grad_()), y)
+    point = point.detach() + 0.04 * torch.autograd.grad(loss, point)[0].sign()
+    return point.clamp(x - eps, x + eps).clamp(0, 1)
+
+
+@pattern
+def sweep_over_a_configuration_of_an_attack_object():
+    @dataclasses.dataclass
+    class Budget:
+        eps: float
+
+    class Attacker:
+        def perturb(this, x, y):
+            point = x.clone()
+            for _ in range(5):
+                point = step(NET, point, x, y, this.budget.eps)
+            return point
+
+    attacker, found = Attacker(), []
+    for eps in (0.05, 0.15):
+        attacker.budget = Budget(eps)
+        found.append(sum(correct(NET, attacker.perturb(x, y), y) for x, y in batches(15)) / 32)
+    return found
+
+
+@pattern
+def sweep_over_a_literal_with_a_small_last_batch():
+    def attack(x, y, size):
+        point = x.clone()
+        for _ in range(5):
+            loss = functional.cross_entropy(NET(point.requires_grad_()), y)
+            point = point.detach() + 0.04 * torch.autograd.grad(loss, point)[0].sign()
+            point = point.clamp(x - size / 100, x + size / 100).clamp(0, 1)
+        return point
+
+    return [sum(correct(NET, attack(x, y, it), y) for x, y in batches(15)) / 32 for it in (5, 15)]
+
+
+def look_alikes():
+    x, y = zoo.mnist()
+    ones = (y == 1) & (NET(x).argmax(1) == 1)
+    return x[ones][:16], y[ones][:16]
+
+
+@pattern
+def sweep_of_one_inline_step_on_each_look_alike():
+    found = {0.05: 0, 0.3: 0}
+    for epsilon in found:
+        for image, label in batches(1, *look_alikes()):
+            image = image.clone().requires_grad_()
+            functional.cross_entropy(NET(image), label).backward()
+            perturbed = (image + epsilon * image.grad.sign()).clamp(0, 1)
+            found[epsilon] += int(NET(perturbed).argmax(1) == label)
+    return [each / 16 for each in found.values()]
+
+
+@pattern
+def inline_on_each_look_alike_until_it_falls():
+    right = 0
+    for image, label in batches(1, *look_alikes()):
+        correct(NET, image, label)
+        point, eps = image.clone(), 0.1
+        for _ in range(6):
+            scores = NET(point.requires_grad_())
+            if scores.argmax(1) != label:
+                break
+            functional.cross_entropy(scores, label).backward()
+            point = point.detach() + 0.04 * point.grad.sign()
+            point = point.clamp(image - eps, image + eps).clamp(0, 1)
+        right += correct(NET, point, label)
+    return right / 16
+
+
+@pattern
+def inline_restarts_that_keep_the_first_success():
+    right = 0
+    for x, y in batches(7, *look_alikes()):
+        best, standing = x.clone(), torch.ones(len(x), dtype=torch.bool)
+        for _ in range(2):
+            point, alpha = (x + torch.empty_like(x).uniform_(-0.1, 0.1)).clamp(0, 1), 0.04
+            for _ in range(8):
+                loss = functional.cross_entropy(NET(point.requires_grad_()), y)
+                point = point.detach() + alpha * torch.autograd.grad(loss, point)[0].sign()
+                point, alpha = point.clamp(x - 0.1, x + 0.1).clamp(0, 1), 0.9 * alpha
+                best[standing] = point[standing]
+                standing &= NET(point).argmax(1) == y
+        right += correct(NET, best, y)
+    return right / 16
+
+
+@pattern
+def restarts_by_calling_it_again():
+    standing = torch.ones(32, dtype=torch.bool)
+    for _ in range(2):
+        x, y = X[standing], Y[standing]
+        standing[standing.clone()] = NET(pgd(NET, x, y, iters=5)).argmax(1) == y
+    return float(standing.float().mean())
+
+
+@pattern
+def several_models():
+    def ensemble(x):
+        return NET(x) + MODELS["adversarial"](x)
+
+    return correct(ensemble, pgd(ensemble, X, Y, iters=4), Y) / 32
+
+
+@pattern
+def through_torch_func():
+    point = X
+    for _ in range(3):
+        gradient = torch.func.grad(lambda it: functional.cross_entropy(NET(it), Y))(point)
+        point = (point + 0.03 * gradient.sign()).clamp(0, 1)
+    return correct(NET, point, Y) / 32
 
 
 @pattern

@@ -21,6 +21,7 @@ _NO_BALL = (
     "The attack's results lie on no Linf, L2 or L1 sphere, and no variable named eps fits them, "
     "so its threat model is not known. State it with --norm and --eps."
 )
+_LEAP = 1.5  # times a step
 _ADVICE = {"I4": "Raise the loop's number of steps.", "I5": "Pass the target as the loop's model."}
 
 
@@ -54,6 +55,11 @@ class Episode(Watch):
         self._first: tuple[Tensor, Tensor] | None = suspect.start, suspect.scores
         self._previous = suspect.start
         self._distance = 0.0  # from the previous step to the latest query
+        self._first_step: tuple[float, float] | None = None  # its length in L2 and Linf
+        if second.shape == suspect.start.shape:
+            step = precise(second - suspect.start)
+            self._first_step = float(step.norm()), float(step.abs().max())
+        self.has_allies = False  # whether its loss also runs through another model
         self._stride = 0.0  # the longest step so far, in L2
         self._steps_in_run, self._longest_run, self._step_size = 1, 1, 0.0
         self.gradients = int(suspect.gradient is not None)
@@ -67,12 +73,14 @@ class Episode(Watch):
             it.argument and it.depth == depth for it in surroundings.tensors(suspect.variables)
         )
         name = self.frame.f_code.co_name
-        if name in ("forward", "__call__", "perturb") and "self" in self.frame.f_locals:
-            name = type(self.frame.f_locals["self"]).__name__
+        owner = surroundings.instance_of(self.frame)
+        if name in ("forward", "__call__", "perturb") and owner is not None:
+            name = type(owner).__name__
         super().__init__(
             Call(
                 attack="inline loop" if name == "<module>" else name,
                 settings=surroundings.settings(suspect.variables, depth, inline),
+                variables=surroundings.possible_settings(suspect.variables, depth),
                 model=Model(lambda points: network(space.to_model(points)), network.parts),
                 threat=Threat(self.clean, math.inf, math.inf, low, high),
                 goal=goal,
@@ -105,7 +113,40 @@ class Episode(Watch):
             rows = torch.cdist(flat(precise(points)), flat(precise(self.clean))).argmin(1)
             return is_near(points, self.clean[rows])
         self._distance = float(torch.dist(points, self._previous))
-        return in_call or self._distance <= 2 * self._stride or is_near(points, self.clean)
+        if in_call or self._latest is None:  # the query that followed the gradient needs no test
+            return True
+        return self._distance <= 2 * self._stride or is_near(points, self.clean)
+
+    def has_moved_on(self, query: Query, points: Tensor) -> bool:
+        """Whether a query that `claims` accepted belongs to an inline loop's next round.
+
+        Nothing returns to mark the end of a round, and the next inputs may resemble the last.
+        """
+        if not self.inline or not self._latest:
+            return False
+        whole = points.shape == self.clean.shape
+        scored = self.has_scored or self._latest[1] == self.gradients
+        if not (scored or query.takes_gradient) or (whole and not self._is_leap(points, scored)):
+            return False
+        found = list(surroundings.variables([self.frame]))
+        held = (it.value.detach() for it in surroundings.tensors(found))
+        if not any(is_same(self.clean, each) for each in held):
+            return True
+        if not whole:
+            return False
+        if query.takes_gradient:  # a restart, unless a setting has changed
+            return scored and surroundings.possible_settings(found, 0) != self.calls[0].variables
+        reach = (self._latest[0] - self.clean).abs().max()
+        return bool((points - self.clean).abs().max() > _LEAP * 2 * reach)
+
+    def _is_leap(self, points: Tensor, closely: bool) -> bool:
+        """Whether no step explains these points. Looking `closely` costs more."""
+        if self._first_step is None:
+            return False
+        length, size = self._first_step
+        if self._distance > _LEAP * max(self._stride, length):
+            return True
+        return closely and float((points - self._previous).abs().max()) > _LEAP * size
 
     def take(self, query: Query, points: Tensor) -> None:
         """Record a query that `claims` has just accepted."""
@@ -124,6 +165,9 @@ class Episode(Watch):
         if self.listening:
             with self.guarded():
                 self.observe(points, query.scores, step)
+
+    def note_ally(self, _: Tensor) -> None:
+        self.has_allies = True
 
     def _count(self, _: Tensor) -> None:
         self.gradients += 1
@@ -221,8 +265,9 @@ class Episode(Watch):
         threat, (method,), settings = replace(threat, p=p, eps=eps), call.methods, call.settings
         if is_stated and p == math.inf and self._step_size and self.gradients > 2:
             method = replace(method, reach=self._longest_run * self._step_size * 1.001)
-        if not is_stated and len(points) >= 4:  # a sweep over eps is several evaluations
-            settings = {**settings, "reached": float(f"{threat.largest_eps:.3g}")}
+        if is_stated and threat.largest_eps not in settings.values():  # a sweep may change it
+            settings = {**settings, "bound": threat.largest_eps}
+        call = replace(call, eps_observed=not is_stated)
         return replace(call, threat=threat, methods=(method,), settings=settings)
 
 

@@ -67,6 +67,11 @@ class Query:
     def takes_gradient(self) -> bool:
         return self.points.requires_grad and self.scores.requires_grad
 
+    @property
+    def is_transformed(self) -> bool:
+        """Whether it is made inside `torch.func.grad`, `vmap` or their like."""
+        return bool(torch._C._functorch.is_functorch_wrapped_tensor(self.points))
+
 
 def user_frames() -> tuple[tuple[FrameType, int], ...]:
     found: list[tuple[FrameType, int]] = []

@@ -135,7 +135,10 @@ def _is_everywhere(rest: Tensor, shift: Tensor, size: float) -> bool:
 
 
 def _clean(start: Tensor, options: Sequence[Variable]) -> Tensor | None:
-    """Arguments come before other variables. Then data has fewer values than its noisy copies."""
+    """Arguments come before other variables, and what is left of an earlier round comes last.
+
+    Then data has fewer values than its noisy copies.
+    """
     near = [it for it in options if is_near(start, it.value.detach())]
     if not near:
         return None
@@ -143,7 +146,8 @@ def _clean(start: Tensor, options: Sequence[Variable]) -> Tensor | None:
     def order(it: Variable) -> tuple[Any, ...]:
         values = it.value.detach().to(start)
         distinct = len(values.flatten()[:100_000].unique())
-        return not it.argument, distinct, -it.depth, float((values - start).norm())
+        is_other = bool((values - start).abs().max() > 0.6 * (start.max() - start.min()))
+        return not it.argument, is_other, distinct, -it.depth, float((values - start).norm())
 
     clean: Tensor = min(near, key=order).value
     return clean.detach().to(start, copy=True)

@@ -1,10 +1,12 @@
 """The variables around a query: where the clean inputs, the labels and the settings are found."""
 
 import argparse
+import dataclasses
 import inspect
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from types import FrameType, SimpleNamespace
 from typing import Any
 
@@ -14,6 +16,8 @@ from ...report.data import Scalar
 from .. import reading
 
 _LARGEST_CONTAINER = 16
+_LARGEST_CONFIGURATION = 200
+_CONFIGURATION = re.compile(r"cfg|conf|args|opts?$|options|params|flags|settings", re.IGNORECASE)
 _EPS = re.compile(r"_*(\w+_)?(eps|epsilon|radius)", re.IGNORECASE)
 _SETTING = re.compile(
     r"eps|radius|alpha|step|iter|restart|norm|lr|loss|kappa|decay|momentum|rand|target", re.I
@@ -38,10 +42,11 @@ def variables(frames: Sequence[FrameType]) -> Iterator[Variable]:
         count += bool(code.co_flags & inspect.CO_VARARGS) + bool(
             code.co_flags & inspect.CO_VARKEYWORDS
         )
+        owner = instance_of(frame)
         for name, value in list(frame.f_locals.items()):
             argument = name in code.co_varnames[:count]
-            yield Variable(name, value, depth, argument)
-            for key, part in _parts(name, value):
+            parts = _attributes(value) if value is owner else _parts(name, value)
+            for key, part in [(name, value), *parts]:
                 yield Variable(key, part, depth, argument)
         if not depth and frame.f_locals is not frame.f_globals:
             for name in set(code.co_names) & frame.f_globals.keys():
@@ -50,14 +55,42 @@ def variables(frames: Sequence[FrameType]) -> Iterator[Variable]:
                     yield Variable(key, part, depth, False)
 
 
+def instance_of(frame: FrameType) -> Any:
+    """The `self` of a method's frame, under whatever name. Otherwise None."""
+    code, values = frame.f_code, frame.f_locals
+    first = values.get(code.co_varnames[0]) if code.co_argcount else None
+    methods = (vars(each).get(code.co_name) for each in type(first).__mro__)
+    is_method = any(getattr(each, "__code__", None) is code for each in methods)
+    return first if is_method else values.get("self")
+
+
+def _attributes(instance: Any) -> list[tuple[str, Any]]:
+    own = getattr(instance, "__dict__", {})
+    found = [*own.items(), *own.get("_modules", {}).items()]
+    return found + [each for name, value in found for each in _configuration(name, value)]
+
+
+def _configuration(name: str, value: Any) -> list[tuple[str, Any]]:
+    """The fields of an object that holds settings, read without running any of its code."""
+    kind = type(value)
+    is_known = kind in (argparse.Namespace, SimpleNamespace) or dataclasses.is_dataclass(kind)
+    if not is_known and not _CONFIGURATION.search(name):
+        return []
+    if issubclass(kind, dict):
+        fields = dict(dict.items(value))
+    elif issubclass(kind, tuple):
+        fields = dict(zip(getattr(kind, "_fields", ()), value, strict=False))
+    else:
+        fields = {**vars(kind), **(vars(value) if kind.__dictoffset__ else {})}
+    public = [it for it in fields.items() if isinstance(it[0], str) and not it[0].startswith("_")]
+    return public if len(public) <= _LARGEST_CONFIGURATION else []
+
+
 def _parts(name: str, value: Any) -> list[tuple[str, Any]]:
-    if name == "self" or type(value) in (argparse.Namespace, SimpleNamespace):
-        own = getattr(value, "__dict__", {})
-        return [*own.items(), *own.get("_modules", {}).items()]
     if type(value) in (dict, list, tuple) and len(value) <= _LARGEST_CONTAINER:
         items = value.items() if isinstance(value, dict) else enumerate(value)
         return [(key if isinstance(key, str) else f"{name}[{key}]", part) for key, part in items]
-    return []
+    return _configuration(name, value)
 
 
 def tensors(found: Sequence[Variable]) -> list[Variable]:
@@ -89,3 +122,16 @@ def settings(found: Sequence[Variable], depth: int, inline: bool) -> dict[str, S
         if "loss" in name and callable(value)
     }
     return reading.plain(own | functions)
+
+
+def possible_settings(found: Sequence[Variable], depth: int) -> dict[str, Scalar]:
+    """Numbers that a sweep may change, or that may be the loop's own."""
+    return reading.plain(
+        {
+            it.name: it.value
+            for it in found
+            if it.depth == depth and isinstance(it.value, Real)
+            if _SETTING.search(it.name) or (it.argument and isinstance(it.value, float))
+            if not _COUNTER.search(it.name) and "loss" not in it.name.lower()
+        }
+    )
