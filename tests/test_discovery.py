@@ -23,7 +23,11 @@ SWEEPS = {
     "sweep_over_a_literal_with_a_small_last_batch": (0.05, 0.15),
     "sweep_of_one_inline_step_on_each_look_alike": (0.05, 0.3),
 }
-UNCHECKED = {"several_models": "runs through several models", "through_torch_func": "torch.func"}
+UNCHECKED = {
+    "several_models": "runs through several models",
+    "through_torch_func": "torch.func",
+    "a_defence_outside_the_module": "If that is a defence",
+}
 REPEATED = "restarts_by_calling_it_again"
 BALLS = {
     "normalised_space_with_eps_per_channel": ("Linf", 0.5),
@@ -31,6 +35,7 @@ BALLS = {
     "margin_loss_with_adam_under_l2": ("L2", 1.5),
     "targeted": ("Linf", 0.2),
     "no_ball": (None, None),
+    "rounded_to_eight_bits": ("Linf", 26 / 255),
     "eps_in_the_wrong_units": ("Linf", 8),
 }
 FINDINGS = {

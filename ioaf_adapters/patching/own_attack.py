@@ -23,10 +23,6 @@ HANDWRITTEN = Origin(
 NO_CLEAN = "its clean inputs are in none of the variables around it. Name it with --watch"
 NO_RESULT = "its result was neither returned nor scored. Name the attack with --watch"
 TRANSFORMED = "it takes input gradients through torch.func, where an attack cannot be followed"
-SEVERAL = (
-    "its loss runs through several models, and how it combines their scores cannot be seen. "
-    "Put them in one nn.Module"
-)
 
 
 class Attack:
@@ -66,8 +62,8 @@ class Attack:
         with inside(HANDWRITTEN, self.case), reporting(self.case), self._as_it_was():
             if error:
                 self.case.mourn(error)
-            elif self.episode.has_allies and self.episode.recorders:
-                self.case.skip("ambiguous", SEVERAL)
+            elif self.episode.obstacle and self.episode.recorders:
+                self.case.skip("ambiguous", self.episode.obstacle)
             elif points is not None:
                 fixed = self.case.close(points)
             elif self.episode.recorders:

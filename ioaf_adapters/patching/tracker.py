@@ -128,6 +128,8 @@ class Tracker:
                 return True
             # The script scores what it made of the result, unless this begins the next attack.
             if whole and (not query.takes_gradient or _is_result(attack, points)):
+                if attack.returned is not None:
+                    episode.note_scored(points, attack.returned)
                 attack.returned, self._is_result = points.clone(), True
             self.finish()
             return False

@@ -508,6 +508,33 @@ def several_models():
 
 
 @pattern
+def a_defence_outside_the_module():
+    return correct(NET, (pgd(NET, X, Y, iters=4) * 7).round() / 7, Y) / 32
+
+
+@pattern
+def rounded_to_eight_bits():
+    return correct(NET, (pgd(NET, X, Y, 26 / 255, iters=6) * 255).round() / 255, Y) / 32
+
+
+@pattern
+def targets_of_its_own_choosing():
+    def attack(x, y, eps):
+        best = x.clone()
+        for shift in (1, 2, 3):
+            point, target = x.clone(), (y + shift) % 10
+            for _ in range(6):
+                loss = functional.cross_entropy(NET(point.requires_grad_()), target)
+                point = point.detach() - 0.04 * torch.autograd.grad(loss, point)[0].sign()
+                point = point.clamp(x - eps, x + eps).clamp(0, 1)
+            fooled = NET(point).argmax(1) != y
+            best[fooled] = point[fooled]
+        return best
+
+    return correct(NET, attack(X, Y, 0.1), Y) / 32
+
+
+@pattern
 def through_torch_func():
     point = X
     for _ in range(3):

@@ -14,12 +14,20 @@ from ...tracing.threat import Bound, Region, Threat, flat, per_row, precise
 from ..watch import Watch
 from . import ball, labels, surroundings
 from .query import Query
-from .space import is_near
+from .space import is_near, is_tidied
 from .suspect import Suspect, is_same
 
 _NO_BALL = (
     "The attack's results lie on no Linf, L2 or L1 sphere, and no variable named eps fits them, "
     "so its threat model is not known. State it with --norm and --eps."
+)
+_SEVERAL = (
+    "its loss runs through several models, and how it combines their scores cannot be seen. "
+    "Put them in one nn.Module"
+)
+_DEFENDED = (
+    "the program changes the attack's result before the model sees it, in code that we cannot "
+    "call. If that is a defence, put it in one nn.Module with the model"
 )
 _LEAP = 1.5  # times a step
 _ADVICE = {"I4": "Raise the loop's number of steps.", "I5": "Pass the target as the loop's model."}
@@ -59,7 +67,7 @@ class Episode(Watch):
         if second.shape == suspect.start.shape:
             step = precise(second - suspect.start)
             self._first_step = float(step.norm()), float(step.abs().max())
-        self.has_allies = False  # whether its loss also runs through another model
+        self.obstacle: str | None = None  # to any figure that the program would agree with
         self._stride = 0.0  # the longest step so far, in L2
         self._steps_in_run, self._longest_run, self._step_size = 1, 1, 0.0
         self.gradients = int(suspect.gradient is not None)
@@ -167,7 +175,11 @@ class Episode(Watch):
                 self.observe(points, query.scores, step)
 
     def note_ally(self, _: Tensor) -> None:
-        self.has_allies = True
+        self.obstacle = _SEVERAL
+
+    def note_scored(self, points: Tensor, returned: Tensor) -> None:
+        if not is_tidied(points, returned, self.clean):
+            self.obstacle = _DEFENDED
 
     def _count(self, _: Tensor) -> None:
         self.gradients += 1

@@ -48,7 +48,12 @@ def choose(
     used.sort(key=lambda each: (not each.argument, is_prediction(each), -agreement(each)))
     for each in used:
         if agreement(each) < 0.5 and _gain(each.values, first, then) > 0:
-            return Goal(each.values, targeted=True)
+            # Targets that it picks for itself are a means: its caller knows only the true labels.
+            given = (it for it in options if it.argument and it.depth == each.depth)
+            true = (
+                None if each.argument else next((it for it in given if agreement(it) >= 0.5), None)
+            )
+            return Goal(true.values) if true else Goal(each.values, targeted=True)
     if used and not is_prediction(used[0]):
         return Goal(used[0].values)
     # The loss names no labels, or it attacks the predictions while the script counts true labels.

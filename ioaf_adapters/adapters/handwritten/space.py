@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...tracing.threat import flat, precise
+from ...tracing.threat import flat, precise, resolution
 from .surroundings import Variable
 
 _LARGEST_GRAPH = 40  # nodes between the optimised tensor and the model's input
@@ -88,6 +88,16 @@ def is_near(points: Tensor, clean: Tensor) -> bool:
         if (points - centre).norm() <= 0.85 * min(spread, others or torch.inf):
             return True
     return False
+
+
+def is_tidied(points: Tensor, result: Tensor, clean: Tensor) -> bool:
+    """Whether the points are an attack's result, at most clipped, projected or rounded."""
+    result = result.to(points)
+    level = 1.01 * max(float(clean.max() - clean.min()), 1) / 255
+    level += resolution(points.dtype) * float(clean.abs().max())
+    low, high = result.minimum(clean) - level, result.maximum(clean) + level
+    beyond = (points < low) | (points > high)  # a NaN is for the findings to name
+    return not (beyond & (points != result.clamp(0, 1))).any()
 
 
 def locate(
