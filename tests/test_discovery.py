@@ -111,6 +111,13 @@ def test_a_sweep_is_one_evaluation_for_each_value(name, seen):
     assert [it["eps"] for it in own] == pytest.approx(SWEEPS[name], rel=1e-4)
 
 
+def test_the_settings_are_read_from_a_configuration(seen):
+    _, own = seen["sweep_over_a_configuration_of_an_attack_object"]
+    assert [(it["attack"], it["settings"]) for it in own] == [
+        ("Attacker", {"eps": eps}) for eps in (0.05, 0.15)
+    ]
+
+
 @pytest.mark.parametrize("name", UNCHECKED)
 def test_what_cannot_be_followed_gets_a_reason_and_no_figure(name, seen):
     (evaluation,) = seen[name][1]

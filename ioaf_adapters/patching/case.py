@@ -87,15 +87,15 @@ class Case:
             return
         if not watch.calls:
             return
-        self._sources = (watch.calls[0].model.source, self.options.target)
+        call = watch.calls[0]
+        self._sources = (call.model.source, self.options.target)
         self._anatomy = dissect(self._sources)
         self._weights = Fingerprint.of(self._anatomy.weights())
-        self._inputs = Fingerprint.of([watch.calls[0].threat.clean]).digest
-        if not self._in_training(watch.calls[0]):
-            self._target = self._target_of(watch.calls[0])
+        self._inputs = Fingerprint.of([call.threat.clean]).digest
+        if not self._in_training():
+            self._target = self._target_of(call)
             watch.recorders = list(map(self._recorder, watch.calls))
             self._patch.examine(invocation, self._dossier)
-            call = watch.calls[0]
             place = (self._site.route, self._attack, *call.settings.items(), self._weights.digest)
             self._session.observer.admit(place, self._samples)
             self._warn_before(watch)
@@ -233,7 +233,7 @@ class Case:
                 tally.skip(self._samples, code, reason)
         return tallies[0]
 
-    def _in_training(self, call: Call) -> bool:
+    def _in_training(self) -> bool:
         with LOCK:
             # Not by settings: a training schedule may change eps at each call.
             place = (self._site.route, self._attack)

@@ -109,12 +109,11 @@ class Tracker:
         if query.network.parts == parts[: len(query.network.parts)] != parts:
             return True  # only the first part of the model so far
         points = episode.space.from_model(query.points)
+        if points is None:
+            return False
         in_call = not episode.inline and any(each is episode.frame for each, _ in query.frames)
-        claimed = points is not None and episode.claims(points, in_call)
-        claimed = claimed and not (points is not None and episode.has_moved_on(query, points))
-        if points is None or not claimed:
-            if points is not None:
-                self.finish()
+        if not episode.claims(points, in_call) or episode.has_moved_on(query, points):
+            self.finish()
             return False
         whole, own = points.shape == episode.clean.shape, attack.is_on(query)
         if attack.returned is not None or not own:

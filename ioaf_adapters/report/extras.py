@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from .charts import Line, Plot
+from .charts import MOST_LINES, MOST_POINTS, Line, Plot
 from .data import Evaluation, Metric, Step
 from .wording import spaced
 
@@ -14,7 +14,6 @@ _MASKING_SHOWS_AS = {
     "pgd_collinearity": "low",
 }
 _AXES = {"eps_monotonic": "eps", "convergence": "steps", "random_starts": "starts"}
-_MOST_POINTS, _MOST_LINES = 200, 6
 
 
 def _step(step: Step) -> str:
@@ -67,10 +66,10 @@ def lines(evaluation: Evaluation) -> Iterator[tuple[str, str, str]]:
 
 def plots(evaluation: Evaluation) -> Iterator[Plot]:
     def line(name: str, points: list[list[float]]) -> Line:
-        return Line(name, [(it[0], it[1]) for it in points[:_MOST_POINTS] if len(it) == 2])
+        return Line(name, [(it[0], it[1]) for it in points[:MOST_POINTS] if len(it) == 2])
 
     for name, axis in _AXES.items():
         if check := evaluation.checks.get(name):
             yield Plot([line("accuracy", check.curve)], f"Accuracy against {axis}.", axis, True)
-    sections = [line(*each) for each in list(evaluation.cross_section.items())[:_MOST_LINES]]
+    sections = [line(*each) for each in list(evaluation.cross_section.items())[:MOST_LINES]]
     yield Plot(sections, "The mean loss along the gradient.", "multiples of eps")

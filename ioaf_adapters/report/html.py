@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from . import extras, wording
-from .charts import Line, Plot, chart
+from .charts import MOST_LINES, MOST_POINTS, Line, Plot, chart
 from .comparisons import worst_cases
 from .data import INDICATORS, Curve, Evaluation, Picture, Run
 
 _ILLUSTRATED = 30  # evaluations, the worst verdicts first
-_SHOWN = 6  # curves and pictures of each
+_PICTURES = 6  # of each
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
@@ -104,9 +104,9 @@ def _section(evaluation: Evaluation, illustrated: bool) -> Iterator[str]:
             yield f"<p><b>{name} went unmeasured:</b> {text(indicator.reason)}.</p>"
     if illustrated:
         caption = f"The attack's loss ({evaluation.loss}). ● best point, ✕ returned point."
-        curves = chart(Plot(list(map(_line, evaluation.curves[:_SHOWN])), caption, "step"))
+        curves = chart(Plot(list(map(_line, evaluation.curves[:MOST_LINES])), caption, "step"))
         yield f'<div class="row">{curves}{_survival(evaluation)}</div>'
-        yield f'<div class="row">{"".join(map(_picture, evaluation.pictures[:_SHOWN]))}</div>'
+        yield f'<div class="row">{"".join(map(_picture, evaluation.pictures[:_PICTURES]))}</div>'
     previous = None
     for heading, status, words in extras.lines(evaluation):
         yield f"<h3>{heading.capitalize()}</h3>" * (heading != previous)
@@ -122,7 +122,7 @@ def _section(evaluation: Evaluation, illustrated: bool) -> Iterator[str]:
 
 
 def _line(curve: Curve) -> Line:
-    points = list(zip(curve.steps, curve.losses, strict=True))[:200]
+    points = list(zip(curve.steps, curve.losses, strict=True))[:MOST_POINTS]
     returned = points[-1] if curve.returned is None else (points[-1][0] + 1, curve.returned)
     best = next((point for point in points if point[0] == curve.best), returned)
     return Line(f"sample {curve.sample}", points, best, returned)

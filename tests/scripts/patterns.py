@@ -399,12 +399,6 @@ def a_counter_named_like_a_setting():
     return right / 32
 
 
-def step(model, point, x, y, eps):
-    loss = functional.cross_entropy(model(point.requires_grad_()), y)
-    point = point.detach() + 0.04 * torch.autograd.grad(loss, point)[0].sign()
-    return point.clamp(x - eps, x + eps).clamp(0, 1)
-
-
 @pattern
 def sweep_over_a_configuration_of_an_attack_object():
     @dataclasses.dataclass
@@ -415,7 +409,9 @@ def sweep_over_a_configuration_of_an_attack_object():
         def perturb(this, x, y):
             point = x.clone()
             for _ in range(5):
-                point = step(NET, point, x, y, this.budget.eps)
+                loss = functional.cross_entropy(NET(point.requires_grad_()), y)
+                point = point.detach() + 0.04 * torch.autograd.grad(loss, point)[0].sign()
+                point = point.clamp(x - this.budget.eps, x + this.budget.eps).clamp(0, 1)
             return point
 
     attacker, found = Attacker(), []

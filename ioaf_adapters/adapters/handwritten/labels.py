@@ -46,14 +46,17 @@ def choose(
 
     used = [each for each in options if sent is not None and _drives(each.values, sent)]
     used.sort(key=lambda each: (not each.argument, is_prediction(each), -agreement(each)))
-    for each in used:
-        if agreement(each) < 0.5 and _gain(each.values, first, then) > 0:
-            # Targets that it picks for itself are a means: its caller knows only the true labels.
-            given = (it for it in options if it.argument and it.depth == each.depth)
-            true = (
-                None if each.argument else next((it for it in given if agreement(it) >= 0.5), None)
-            )
-            return Goal(true.values) if true else Goal(each.values, targeted=True)
+    aims = (it for it in used if agreement(it) < 0.5 and _gain(it.values, first, then) > 0)
+    if targets := next(aims, None):
+        # Targets that it picks for itself are a means: its caller knows only the true labels.
+        given = [
+            it
+            for it in options
+            if it.argument and it.depth == targets.depth and agreement(it) >= 0.5
+        ]
+        if given and not targets.argument:
+            return Goal(given[0].values)
+        return Goal(targets.values, targeted=True)
     if used and not is_prediction(used[0]):
         return Goal(used[0].values)
     # The loss names no labels, or it attacks the predictions while the script counts true labels.
