@@ -60,6 +60,8 @@ def lines(evaluation: Evaluation) -> Iterator[tuple[str, str, str]]:
     for name, check in evaluation.checks.items():
         words = f"{spaced(name)}, {spaced(check.status)}: {check.reason} ({check.seconds:g} s)."
         yield "checks", check.status, words
+    if evaluation.metrics:
+        yield "metrics", "", "These give no verdict. Compare them with a sound model's."
     for name, metric in evaluation.metrics.items():
         yield "metrics", "", _metric(name, metric)
 
