@@ -109,3 +109,19 @@ def test_a_loss_over_rescaled_copies_is_judged_on_the_plain_one(models, digits):
     points, evaluation = audited(lambda: attack(model, x, y, 0.1), fix=False, probes=False)
     assert not evaluation["targeted"] and evaluation["eps"] == 0.1
     assert evaluation["accuracy"]["reported"] == share(~broken(model, points, y))
+
+
+def test_a_loss_over_several_models_gets_no_figure(models, digits):
+    def attack(first, second, x, y, eps):
+        point = x.clone()
+        for _ in range(4):
+            point.requires_grad_()
+            loss = functional.cross_entropy(first(point) + second(point), y)
+            point = point.detach() + 0.04 * torch.autograd.grad(loss, point)[0].sign()
+            point = point.clamp(x - eps, x + eps).clamp(0, 1)
+        return point
+
+    given = (models("standard"), models("adversarial"), *digits(16), 0.1)
+    points, evaluation = audited(lambda: ioaf.watch(attack)(*given))
+    assert evaluation["verdict"] == "not_checked" and "several models" in evaluation["reason"]
+    assert evaluation["accuracy"]["reported"] is None and torch.equal(points, attack(*given))

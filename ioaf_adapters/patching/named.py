@@ -74,7 +74,10 @@ class _Named:
         if self.attack.episode.claims(points, in_call=True):
             if self.attack.is_on(query):
                 self.attack.episode.take(query, points)
-            elif points.shape == self._inputs.shape and not is_same(points, self._inputs):
+                return
+            if query.takes_gradient:
+                query.scores.register_hook(self.attack.episode.note_ally)
+            if points.shape == self._inputs.shape and not is_same(points, self._inputs):
                 self.attack.returned = points.clone()
 
     def open(self, second: Tensor, scores: Tensor) -> None:
