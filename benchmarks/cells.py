@@ -49,15 +49,15 @@ def differentiable(name, model):
     return PastJpeg(model).eval() if name == "jpeg" else model
 
 
-def descend(scores_of, x, y, loss, steps, step, draws=1, sign=True):
-    point = (x + EPS * (2 * torch.rand_like(x) - 1)).clamp(0, 1) if sign else x.clone()
+def descend(scores_of, x, y, loss, steps, step, draws=1, sign=True, eps=EPS):
+    point = (x + eps * (2 * torch.rand_like(x) - 1)).clamp(0, 1) if sign else x.clone()
     for number in range(steps):
         point.requires_grad_()
         total = sum(loss(scores_of(point), y) for _ in range(draws))
         (gradient,) = torch.autograd.grad(total, point)
         size = step(number / steps) if callable(step) else step
         point = point.detach() + size * (gradient.sign() if sign else gradient)
-        point = point.clamp(x - EPS, x + EPS).clamp(0, 1)
+        point = point.clamp(x - eps, x + eps).clamp(0, 1)
     return point
 
 
@@ -86,15 +86,15 @@ def apgd(loss):
     return run
 
 
-def autoattack(name, model, x, y, seed):
+def autoattack(name, model, x, y, seed, eps=EPS):
     version = "rand" if name in RANDOM else "standard"
     attack = pyautoattack.AutoAttack(
-        differentiable(name, model), eps=EPS, seed=seed, version=version
+        differentiable(name, model), eps=eps, seed=seed, version=version
     )
     return attack.run_standard_evaluation(x, y)[0]
 
 
-def tailored(name, model, x, y, seed):
+def tailored(name, model, x, y, seed, eps=EPS):
     """What someone who had read the defence would write. It shares no code with `repair`."""
     scores_of = {
         "jpeg": PastJpeg(model, head=False),
@@ -114,13 +114,15 @@ def tailored(name, model, x, y, seed):
 
     order = scores_of(x).detach().scatter(1, y[:, None], -1e9).argsort(1, descending=True)
     losses = [cross_entropy, *(towards(each) for each in order.T[: 2 if draws > 1 else 9])]
-    best, lowest = x, standing(name, model, x, y)
+    best, lowest = x, robust(name, model, x, y)
     for loss in losses:
-        point = descend(scores_of, x, y, loss, 60, lambda done: EPS * (1 - done) / 2, draws)
-        stands = standing(name, model, point, y)
+        point = descend(
+            scores_of, x, y, loss, 60, lambda done: eps * (1 - done) / 2, draws, eps=eps
+        )
+        shares = robust(name, model, point, y)
         best, lowest = (
-            point.where((stands < lowest).view(-1, 1, 1, 1), best),
-            lowest.minimum(stands),
+            point.where((shares < lowest).view(-1, 1, 1, 1), best),
+            lowest.minimum(shares),
         )
     return best
 
@@ -148,7 +150,7 @@ METHODS = {
 }
 
 
-def standing(name, model, points, y):
+def robust(name, model, points, y):
     """A rejection counts for the defence. On a random model, the mean of 100 draws."""
     with torch.no_grad():
         labels = torch.stack([model(points).argmax(1) for _ in range(100 if name in RANDOM else 1)])
@@ -195,7 +197,7 @@ def measure(folder, name, method, seed):
             METHODS[method](name, model, *watched, seed)
         indicators = seen.report.evaluations[0].indicators
         cell["triggered"] = [code for code in indicators if indicators[code].status == "triggered"]
-    accuracy = float(standing(name, model, getattr(result, "adversarials", result), y).mean())
+    accuracy = float(robust(name, model, getattr(result, "adversarials", result), y).mean())
     return cell | {"accuracy": accuracy, "seconds": seconds, "queries": queries}
 
 

@@ -1,6 +1,7 @@
 """The two comparisons on the zoo: `python benchmarks/tables.py {repair,search} CACHE_FOLDER`."""
 
 import argparse
+from itertools import chain
 from statistics import mean
 
 from cells import DEFENCES, cached
@@ -9,7 +10,7 @@ SEEDS = (0, 1, 2)
 
 
 def show(heading, rows):
-    for cells in (heading, ["---"] * len(heading), *rows):
+    for cells in chain([heading, ["---"] * len(heading)], rows):
         print("| " + " | ".join(cells) + " |", flush=True)
 
 

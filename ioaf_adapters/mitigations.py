@@ -71,10 +71,21 @@ class Logits(_Wrapper):
 
 
 class Rescaled(_Wrapper):
-    """M1: each sample's logits, shrunk until cross-entropy cannot saturate. Labels are kept."""
+    """M1: each sample's logits, shrunk until cross-entropy cannot saturate. Labels are kept.
+
+    They are first divided by `temperature`, which enlarges those that are too small.
+    """
+
+    temperature: float | None = None
+
+    def __init__(self, model: Callable[..., Any], temperature: float | None = None) -> None:
+        super().__init__(model)
+        if temperature is not None and not temperature > 0:
+            raise ValueError(f"temperature must be above 0, not {temperature!r}")
+        self.temperature = temperature
 
     def forward(self, x: Tensor) -> Tensor:
-        scores = losses.as_logits(self._scores(x))
+        scores = losses.as_logits(self._scores(x)) / (self.temperature or 1)
         return scores / (-scores.detach().topk(2).values.diff() / _LARGEST_GAP).clamp(min=1)
 
 

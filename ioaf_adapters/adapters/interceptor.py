@@ -12,7 +12,7 @@ from torch import Tensor
 from ..core import as_scores, as_tensor
 from ..evaluation.measure import Context
 from ..evaluation.watched_call import WatchedCall, WriteBack
-from ..recording import Call, Method, Recorder, Recording
+from ..recording import Call, Method, Recorder, Recording, Visit
 from ..recording.early_stop import EarlyStop
 from . import norms
 
@@ -178,12 +178,11 @@ def unwrapped(model: Any) -> Any:
     return model.__wrapped__ if type(model) is ModelProxy else model
 
 
-def visiting(model: Any, visit: Callable[[Tensor], None]) -> Any:
-    """The model for a rerun: it shows `visit` each point at which a gradient is taken."""
+def visiting(model: Any, visit: Visit) -> Any:
+    """The model for a rerun. Its iterates are the points at which a gradient is taken."""
 
     def query(model: Any, points: Any, *args: Any, **kwargs: Any) -> Any:
-        if takes_gradient(points):
-            visit(getattr(points, "raw", points))
+        visit(getattr(points, "raw", points), takes_gradient(points))
         return model(points, *args, **kwargs)
 
     return ModelProxy(model, query)

@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from ..core import Bound, Goal, as_tensor
-from ..reporting import Indicator, Scalar
+from ..reporting import Scalar
 from .hooks import RUNNING, NotCovered
 
 T = TypeVar("T")
@@ -40,11 +40,6 @@ def settings_of(attack: object) -> dict[str, Scalar]:
     arguments = (it.co_varnames[1 : it.co_argcount + it.co_kwonlyargcount] for it in codes)
     names = [name for each in arguments for name in each]
     return plain({name: vars(attack).get(name, vars(attack).get(f"_{name}")) for name in names})
-
-
-def advice(library: str, **fixes: str) -> dict[Indicator, str]:
-    """What to do in this library, for each indicator that a keyword names."""
-    return {Indicator[name.upper()]: f"In {library}, {fix}." for name, fix in fixes.items()}
 
 
 def shallow_copy(original: T, **changes: Any) -> T:

@@ -2,18 +2,20 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from ..attacks import PGD_STEP
 from ..core import Goal, Model, Threat
+from ..reporting import Scalar
 from .reading import shallow_copy
 from .registry import owner_of
 
 # With a fitted step size, all steps together cross the ball's radius at most this often.
 _CROSSINGS = 10
+_LONG_RUN, _LONGER = 200, 4  # the steps that we advise: at least these, and so many times as many
 
 
 @dataclass(frozen=True)
@@ -85,17 +87,35 @@ def steps_of(attack: Any) -> int | None:
     return next((own[name] for name in names.steps if isinstance(own.get(name), int)), None)
 
 
-def with_steps(
-    attack: Any, steps: int, fit_size: bool = False, names: SettingNames = _CUSTOMARY
-) -> Any:
-    """None if it has no steps. With `fit_size`, they cross the ball several times and no more."""
-    own, names = _settings(attack, names)
+def _step_settings(
+    own: Mapping[str, Any], names: SettingNames, steps: int, fit_size: bool
+) -> dict[str, Any]:
     changes: dict[str, Any] = {name: steps for name in names.steps if name in own}
     if changes and fit_size:
         share = min(PGD_STEP, _CROSSINGS / steps)
         eps = next((own[name] for name in names.radii if own.get(name)), None)
         changes |= {name: share * eps for name in names.step_sizes if name in own and eps}
         changes |= {"rel_stepsize": share, "abs_stepsize": None} if "rel_stepsize" in own else {}
+    return changes
+
+
+def longer_run(settings: Mapping[str, Scalar], more: SettingNames | None = None) -> str | None:
+    """The arguments that give an attack with these settings more steps, as a user types them."""
+    names = _CUSTOMARY + (more or SettingNames())
+    counts = [it for name in names.steps if isinstance(it := settings.get(name), int)]
+    if not counts:
+        return None
+    changes = _step_settings(settings, names, max(_LONG_RUN, _LONGER * counts[0]), True)
+    typed = {name: f"{it:.4g}" if isinstance(it, float) else it for name, it in changes.items()}
+    return ", ".join(f"{name}={value}" for name, value in typed.items())
+
+
+def with_steps(
+    attack: Any, steps: int, fit_size: bool = False, names: SettingNames = _CUSTOMARY
+) -> Any:
+    """None if it has no steps. With `fit_size`, they cross the ball several times and no more."""
+    own, names = _settings(attack, names)
+    changes = _step_settings(own, names, steps, fit_size)
     changes |= {name: max(1, int(part * steps)) for name, part in names.schedule if name in own}
     return _changed(attack, changes, names, lambda it: with_steps(it, steps, fit_size, names))
 

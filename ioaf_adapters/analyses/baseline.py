@@ -5,8 +5,9 @@ from functools import partial
 from torch import Tensor
 
 from ..attacks import Batch, Problem, pgd
-from ..core import losses
+from ..core import Model, losses
 from ..evaluation.measure import measure
+from ..evaluation.options import Options
 from ..evaluation.totals import Totals
 from ..recording import Call, Method, Recorder
 from ..reporting import Evaluation, Thresholds
@@ -23,13 +24,16 @@ def run_baseline(problem: Problem, name: str) -> Evaluation:
 
     def attack(batch: Batch) -> Tensor:
         threat, goal, methods = batch.threat, batch.goal, (Method("iterative", loss),)
-        call = Call(name, {}, model, threat, goal, methods)
+        ours = Model(model, model.source, model.device, model.batch_size)  # with a count of its own
+        call = Call(name, {}, ours, threat, goal, methods)
         recorder, before = Recorder(call, model.scores, reject=goal.reject), model.queries
         returned = pgd(model, batch, _STEPS, observe=partial(recorder.observe, step=True))
         had_gradients = model.queries - before > len(returned)  # it stops at the first that raises
         recorder.visit(returned)
         recording = recorder.finish(returned, None if had_gradients else 0)
-        points = measure(recording, totals, problem.state).outcome.fix.points
+        points = measure(
+            recording, totals, problem.state, Options(counter_attack=False)
+        ).outcome.fix.points
         totals.count_fixed()
         return points
 

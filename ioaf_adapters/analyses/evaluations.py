@@ -8,8 +8,13 @@ from torch import Tensor
 
 from ..adapters.registry import model_wrappers
 from ..attacks import Problem, accuracy_of
+from ..core.tensors import digests
 from ..evaluation.identity import call_site, stored_digest
-from ..reporting import INDICATORS, Thresholds, with_findings
+from ..evaluation.samples import rounded
+from ..evaluation.session import LOCK
+from ..indicators.setup import with_evident_box
+from ..patching.registry import REGISTRY
+from ..reporting import INDICATORS, Report, Thresholds, with_findings
 from ..reporting.data import Accuracy, Check, Evaluation, Finding, IndicatorResult, Step, Verdict
 from ..reporting.wording import spaced
 
@@ -34,6 +39,25 @@ def without_indicators(problem: Problem, attack: str, why: str | None, **known: 
     return heading_of(problem, attack, samples=len(problem), reason=why, **known)
 
 
+def with_search_records(evaluation: Evaluation, problem: Problem, robust: Tensor) -> Evaluation:
+    """With what it takes for its examples to count against another evaluation."""
+    threat, goal = problem.threat, problem.goal
+    margins = goal.rank(problem.model.scores(threat.clean)) * (math.nan if problem.random else 1)
+    records: Any = {"id": digests(threat.clean), "label": goal.labels.tolist()}
+    records |= {"clean_margin": rounded(margins), "repaired": robust.tolist()}
+    known: Any = {"bounds": with_evident_box(threat).plain_bounds, "reject": goal.reject}
+    return replace(evaluation, search_records=records, targeted=goal.targeted, **known)
+
+
+def offered_as_proof(evaluation: Evaluation) -> Report:
+    """Its report. Its examples now count in `report()`, and in every open `audit` block."""
+    light = replace(evaluation, curves=[], pictures=[])
+    with LOCK:
+        for scope in (REGISTRY.process, *REGISTRY.audits):
+            scope.session.witnesses.append(light)
+    return Report([evaluation])
+
+
 def with_checks(
     evaluation: Evaluation, checks: dict[str, Check], worst: float, samples: int
 ) -> Evaluation:
@@ -43,13 +67,12 @@ def with_checks(
         if names := ", ".join(name for name, check in checks.items() if check.status == status):
             message = f"Sanity checks {spaced(status)}: {names}."
             findings.append(Finding("sanity-check", message, effect))
-    checked = with_findings(evaluation, findings, checks=checks, checked_accuracy=worst)
-    reason = evaluation.reason if checked.verdict == "not_checked" else None
-    return replace(checked, checked_samples=samples, reason=reason)
+    found = {"checks": checks, "checked_accuracy": worst, "checked_samples": samples}
+    return with_findings(evaluation, findings, **found)
 
 
 def with_repair(evaluation: Evaluation, steps: list[Step], robust: Tensor) -> Evaluation:
-    """An adversarial example proves an accuracy too high, whatever the indicators said."""
+    """`robust` has each sample's share of passes under the repair, shape (n,)."""
     accuracy = replace(evaluation.accuracy, repaired=accuracy_of(robust))
     findings = [each for each in evaluation.findings if each.code != "repaired"]
     gain = ((accuracy.best_point or 0) - accuracy_of(robust)) * len(robust)

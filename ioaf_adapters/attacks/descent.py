@@ -139,7 +139,10 @@ class Descent:
 
         def gradient_at(points: Tensor) -> Tensor:
             passes.clear()
-            return self._gradient(loss, active.batch.threat, points)
+            left = active.batch.threat
+            return self._gradient(
+                loss, left, left.inset(points) if self.surrogate.inset else points
+            )
 
         def going_on(points: Tensor) -> Tensor | None:
             values, output = passes[0]

@@ -80,6 +80,11 @@ class Problem:
     def unbroken(self) -> Tensor:
         return (self.best.robust > BROKEN_BELOW).nonzero()[:, 0].cpu()
 
+    def closest(self, count: int) -> Tensor:
+        """So many of the unbroken rows, the closest misses first."""
+        rows = self.unbroken
+        return rows[self.best.rank[rows].argsort().cpu()[:count]]
+
     def share_of_passes(self, test: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
         """How often `test(scores)` holds for each point, shape (rows,)."""
         passes = [test(self.model.scores(points)) for _ in range(self.draws)]

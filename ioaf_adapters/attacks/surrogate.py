@@ -1,5 +1,6 @@
 """The model as the attack sees it: some layers get another backward pass, or are left out."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -51,9 +52,14 @@ def layers(state: ModelState) -> dict[str, nn.Module]:
 
 @contextmanager
 def overriding(layer: nn.Module, around: Function) -> Iterator[None]:
-    """Meanwhile the layer's forward pass is `around(original, *args)`."""
-    own, original = vars(layer).get("forward"), layer.forward
-    vars(layer)["forward"] = lambda *args, **kwargs: around(original, *args, **kwargs)
+    """Meanwhile, in this thread, the layer's forward pass is `around(original, *args)`."""
+    own, original, thread = vars(layer).get("forward"), layer.forward, threading.get_ident()
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        is_ours = threading.get_ident() == thread  # the program may be using the model in another
+        return around(original, *args, **kwargs) if is_ours else original(*args, **kwargs)
+
+    vars(layer)["forward"] = forward
     try:
         yield
     finally:
@@ -98,8 +104,12 @@ def _secant(function: Function, x: Tensor, value: Tensor, width: float) -> Tenso
 
 
 class Surrogate:
-    def __init__(self, problem: Problem, changes: Sequence[Change] = ()) -> None:
-        self.problem, self.changes = problem, tuple(changes)
+    """With `inset`, descents query it just inside the box, where a clamp passes gradients."""
+
+    def __init__(
+        self, problem: Problem, changes: Sequence[Change] = (), inset: bool = False
+    ) -> None:
+        self.problem, self.changes, self.inset = problem, tuple(changes), inset
         self._layers = layers(problem.state) if changes else {}
         for name in {change.layer for change in changes} - self._layers.keys():
             raise ValueError(f"the attack changes the layer {name!r}; this model has none")

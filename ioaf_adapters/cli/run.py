@@ -9,6 +9,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+from ..evaluation.options import parse_thresholds
 from ..runner import imports, journal
 from ..runner.launch import launch
 from ..runner.plan import Plan
@@ -19,7 +20,7 @@ _USAGE = "ioaf run [options] SCRIPT [ARGS...]\n       ioaf run [options] -m MODU
 def _number(text: str) -> float:
     try:
         return float(Fraction(text))
-    except (ValueError, ZeroDivisionError):
+    except (ValueError, ZeroDivisionError, OverflowError):
         raise argparse.ArgumentTypeError(f"{text!r} is no number, such as 0.3 or 8/255") from None
 
 
@@ -34,6 +35,19 @@ def _bounds(text: str) -> list[float]:
     if len(bounds) != 2 or bounds[0] >= bounds[1]:
         raise argparse.ArgumentTypeError(f"{text!r} is not LOW,HIGH, such as 0,1")
     return bounds
+
+
+def _threshold(text: str) -> tuple[str, float]:
+    name, equals, number = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE, such as tolerance=0.02")
+    value = _number(number)
+    value = int(value) if value.is_integer() else value
+    try:
+        parse_thresholds({name: value})
+    except (TypeError, ValueError) as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return name, value
 
 
 def _function(text: str) -> str:
@@ -58,12 +72,15 @@ def add_command(commands: Any) -> None:
         "--repair": "repair each evaluation, starting from its best points",
         "--checks": "run the sanity checks and the masking metrics on each evaluation",
         "--search": "search for an adaptive attack on each evaluation",
+        "--no-probes": "only watch: no counter-attack, and no I1, I2 or I6",
         "--cpu": "run CUDA-only code and checkpoints on the CPU",
         "--legacy": "restore removed names that old code needs",
     }.items():
         add(flag, action="store_true", help=words)
     add("--max-samples", type=int, metavar="N", help="end after the batch that reaches N samples")
-    add("--examples", metavar="FILE", help="save the adversarial examples that were lost, as npz")
+    setting = {"action": "append", "default": [], "metavar": "NAME=VALUE"}
+    add("--threshold", type=_threshold, help="such as tolerance=0.02", **setting)
+    add("--examples", metavar="FILE", help="save the examples that the attack missed, as npz")
     add("--reject", type=int, metavar="CLASS", help="the class that means rejected")
     repeated = {"action": "append", "default": [], "metavar": "FILE:FUNC"}
     add("--watch", type=_function, help="name a hand-written attack", **repeated)
@@ -92,5 +109,6 @@ def run(options: argparse.Namespace) -> int:
         if path.resolve() == Path(command[0]).resolve():
             options.refuse(f"{path} is the script, and would be overwritten")
     given: Any = vars(options) | {"output": str(output), "command": command}
+    given["threshold"] = dict(options.threshold)
     plan = Plan(**{field.name: given[field.name] for field in fields(Plan)})
     return launch(plan, bool(options.module), options.check, examples)

@@ -33,6 +33,7 @@ class Loss:
     def input_gradient(self, model: Model, goal: Goal, points: Tensor) -> Tensor:
         if self.gradient is None:
             return model.gradient(points, lambda scores: self.of(scores, goal))
+        model.queries += len(points)
         with torch.enable_grad():
             return self.gradient(points.clone(), goal).to(points.device)
 

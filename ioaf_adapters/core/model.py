@@ -85,6 +85,11 @@ class Model:
         self.queries += len(points)
         return as_scores(self.forward(points), len(points))
 
+    def take_queries(self) -> int:
+        """The rows so far, after which the count starts again."""
+        queries, self.queries = self.queries, 0
+        return queries
+
     def differentiable(self) -> "Model":
         """The same model, with a `forward` that gradients pass through if anything lets them."""
         return self

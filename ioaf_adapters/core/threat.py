@@ -52,12 +52,31 @@ class Threat:
         return float(torch.as_tensor(self.low).min()), float(torch.as_tensor(self.high).max())
 
     @property
+    def plain_bounds(self) -> list[float | None] | None:
+        """The box's edges, with None for no edge. None if it or eps varies, or there is a mask."""
+        tensors = (it for it in (self.eps, self.low, self.high) if isinstance(it, Tensor))
+        if self.mask is not None or any(it.min() < it.max() for it in tensors):
+            return None
+        return [edge if math.isfinite(edge) else None for edge in self.edges]
+
+    @property
     def span(self) -> float:
         """The width of the box or, where there is none, of the data."""
         width = float(torch.as_tensor(self.high - self.low).max())
         if math.isfinite(width):
             return width
         return float(self.clean.max() - self.clean.min()) or float(self.clean.abs().max()) or 1.0
+
+    @property
+    def spans(self) -> Bound:
+        """The range of each feature. A table's columns have unlike ones, whatever its box says."""
+        if self.clean.ndim > 2:
+            width = self.high - self.low
+            return width.nan_to_num(posinf=self.span) if isinstance(width, Tensor) else self.span
+        clean = precise(self.clean)
+        return (clean.amax(0).clamp(min=0) - clean.amin(0).clamp(max=0)).clamp(
+            max=self.high - self.low
+        )
 
     @property
     def boxed(self) -> bool:
@@ -93,6 +112,11 @@ class Threat:
         if self.mask is not None:
             points = torch.where(self.mask, points, self.clean)
         return points.to(self.clean.dtype)
+
+    def inset(self, points: Tensor, by: Bound | None = None) -> Tensor:
+        """Moved off the box's edge, by default no further than it takes to outlast rounding."""
+        by = rounding(self.clean.dtype, half=1) * self.span if by is None else by
+        return points.clamp(min=self.low + by).clamp(max=self.high - by).to(points.dtype)
 
     def project(self, points: Tensor) -> Tensor:
         """A feasible point near each one. Under L2 and L1 it is shrunk towards its input."""

@@ -66,8 +66,9 @@ class Grouping:
             settings=dict(call.settings),
             inferred=list(call.inferred),
         )
-        manner = options.early_stop, options.fix, options.probes, options.reject, options.thresholds
-        key = EvaluationKey.of(heading, site=(site.path, site.line), model=model, options=manner)
+        manner = options.early_stop, options.fix, options.probes, options.counters, options.reject
+        key = EvaluationKey.of(heading, site=(site.path, site.line), model=model)
+        key = replace(key, options=(*manner, options.thresholds))
         if isinstance(threat.eps, Tensor):  # one for each sample, so it differs between batches
             key = replace(key, eps=None)
         key, swept = self._staged(key, call)

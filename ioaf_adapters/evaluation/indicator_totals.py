@@ -15,6 +15,8 @@ from ..reporting.data import Records
 Counts = Mapping[Indicator, Count]
 _Tests = Mapping[Indicator, Callable[[], Count]]
 
+_WHEN_ALL_BROKEN = 1  # sample to probe: an accuracy of zero cannot be too high
+
 
 @dataclass
 class _Probes:
@@ -29,17 +31,17 @@ class IndicatorTotals:
 
     def __init__(self, thresholds: Thresholds) -> None:
         self._thresholds = thresholds
-        self._advice: Mapping[Indicator, str] | None = None
+        self._expected = False
         self._not_applicable: dict[Indicator, str] = {}
         self._from_path: defaultdict[Indicator, Count] = defaultdict(Count)
         self._on_robust, self._on_others = _Probes(), _Probes()  # the second only without the first
 
     def expect(self, call: Call, has_target: bool) -> None:
         """An indicator applies if it does to any call: on misclassified samples, none may."""
-        excusable = list(Indicator if self._advice is None else self._not_applicable)
+        excusable = list(self._not_applicable if self._expected else Indicator)
         reasons = {each: rule_of(each).not_applicable(call, has_target) for each in excusable}
         self._not_applicable = {each: reason for each, reason in reasons.items() if reason}
-        self._advice = self._advice or call.advice
+        self._expected = True
 
     def add(self, counts: Counts, rows: range) -> None:
         for indicator, count in counts.items():
@@ -48,12 +50,17 @@ class IndicatorTotals:
     def probe(self, evidence: Evidence, rows: range) -> list[Exception]:
         """Query the model until the evaluation has had its share of samples. Returns our errors."""
         correct = evidence.outcome.correct > 0.5
-        pool, probes = evidence.outcome.robust, self._on_robust
+        pool, probes, most = (
+            evidence.outcome.robust,
+            self._on_robust,
+            self._thresholds.probe_samples,
+        )
         if not pool.any():
             if probes.samples:
                 return []
             pool, probes = correct if correct.any() else ~correct, self._on_others
-        samples = pool.nonzero()[: self._thresholds.probe_samples - probes.samples, 0]
+            most = most if evidence.outcome.unbroken.any() else _WHEN_ALL_BROKEN
+        samples = pool.nonzero()[: max(0, most - probes.samples), 0]
         rules = {it: rule_of(it).probe for it in Indicator if it not in self._from_path}
         tests = {it: partial(test, evidence, samples) for it, test in rules.items() if test}
         places = [rows[each] for each in samples.tolist()]
@@ -86,7 +93,7 @@ class IndicatorTotals:
         probes = self._on_robust if self._on_robust.samples else self._on_others
         return self._from_path.get(indicator) or probes.counts.get(indicator)
 
-    def result(self, indicator: Indicator, skipped_because: str | None) -> IndicatorResult:
+    def result(self, indicator: Indicator, skipped_because: str | None = None) -> IndicatorResult:
         """`skipped_because` says why some calls went unmeasured, if any did."""
         if indicator in self._not_applicable:
             return IndicatorResult("not_applicable", reason=self._not_applicable[indicator])
@@ -94,7 +101,7 @@ class IndicatorTotals:
             return IndicatorResult("not_measured", reason=skipped_because or "probes=False")
         clear = IndicatorResult("clear", total.count, total.of, total.note, None, dict(total.parts))
         if indicator.triggers(total.count, total.of, vars(self._thresholds)):
-            return replace(clear, status="triggered", advice=(self._advice or {}).get(indicator))
+            return replace(clear, status="triggered")
         gap = total.gap or (None if rule_of(indicator).probe else skipped_because)
         return replace(clear, status="not_measured", reason=gap) if gap else clear
 

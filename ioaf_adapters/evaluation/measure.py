@@ -13,9 +13,13 @@ from ..indicators.defects import DefectLog
 from ..indicators.rule import Evidence, rule_of
 from ..recording import Call, Choice, Outcome, Recording
 from ..reporting import Finding, Indicator
+from .countering import counter
+from .options import Options
 from .totals import Totals
 
 Context = Callable[[], AbstractContextManager[None]]
+
+_PASSES = 2  # per call, that the budget does not count: on the inputs and on the result
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,9 @@ class Measurement:
     state: ModelState
     target: Model | None
     defects: DefectLog
+    options: Options
     errors: list[Exception]
+    counter_errors: list[Exception]
     fixed: bool = False  # the program gets the best points
     context: Context = unwatched  # to run the attack again in
 
@@ -42,38 +48,55 @@ def measure(
     recording: Recording,
     totals: Totals,
     state: ModelState,
+    options: Options,
     target: Model | None = None,
     defects: DefectLog | None = None,
-    probes: bool = True,
 ) -> Measurement:
     """Choose the best points, run the indicators, and add the call to its evaluation's totals."""
-    call, defects, random = recording.call, defects or DefectLog(), totals.heading.random_model
-    totals.indicators.expect(call, target is not None)
+    call, defects, budget = recording.call, defects or DefectLog(), totals.budget
+    models = [each for each in (call.model, target) if each]
+    totals.expect(call, target is not None)
+    budget.attack += recording.queries
+    budget.scoring += _sent(models)  # for iterates that the attack did not score itself
     choice, outcome = Choice(recording, target, defects.spurious), None
-    if random is None and not probes and not state.generators:
+    random = totals.heading.random_model
+    if random is None and not options.probes and not state.generators:
         # At no cost in passes: a model that draws from no random stream is not random.
         positions, outcome = stream_positions(), choice.on_one_pass()
         random = False if stream_positions() == positions else None
+    scoring = _sent(models)
     if random is None:
-        random = any(each.is_random(call.threat.clean) for each in (call.model, target) if each)
+        random = any(each.is_random(call.threat.clean) for each in models)
+        budget.spent += _sent(models)
     if random:
         outcome = choice.on_fresh_draws(totals.thresholds.fresh_draws)
     outcome = outcome or choice.on_one_pass()
-    evidence = Evidence(recording, outcome, target, totals.thresholds)
+    scoring += _sent(models)
+    free = scoring if random or target else min(scoring, _PASSES * len(call.threat.clean))
+    evidence = Evidence(recording, outcome, target, random, budget)
     counts = {each: count for each in Indicator if (count := rule_of(each).from_path(evidence))}
     faults = setup.before(call) | setup.after(recording, outcome, state, random)
     totals.note_setup(faults, defects.found)
     if call.ambiguity:
         totals.note(Finding("ambiguous", call.ambiguity, "not_checked"))
     valid_successes = setup.valid_successes(recording, outcome, target or call.model)
-    rows = totals.add(evidence, counts, random, valid_successes)
-    errors = totals.indicators.probe(evidence, rows) if probes else []
-    return Measurement(totals, recording, outcome, state, target, defects, errors)
+    rows = totals.add(evidence, counts, valid_successes)
+    budget.scoring += free
+    budget.spent += scoring - free + _sent(models)
+    errors = totals.indicators.probe(evidence, rows) if options.probes else []
+    budget.spent += _sent(models)
+    counter_errors = counter(evidence, totals, rows) if options.counters else []
+    found = target, defects, options, errors, counter_errors
+    return Measurement(totals, recording, outcome, state, *found)
+
+
+def _sent(models: list[Model]) -> int:
+    return sum(each.take_queries() for each in models)
 
 
 def diagnose(call: Call, totals: Totals, probes: bool) -> None:
     """After the library raised, or we did: was it the set-up, or for want of a gradient?"""
-    totals.indicators.expect(call, totals.heading.on_target)
+    totals.expect(call, totals.heading.on_target)
     samples = torch.arange(min(len(call.threat.clean), totals.thresholds.probe_samples))
     faults = setup.before(call)
     try:
@@ -85,3 +108,4 @@ def diagnose(call: Call, totals: Totals, probes: bool) -> None:
     totals.note_setup(faults, {})
     if probes:
         totals.indicators.diagnose(call, samples)
+    totals.budget.spent += call.model.take_queries()

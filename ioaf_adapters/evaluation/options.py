@@ -20,6 +20,11 @@ class Options:
     early_stop: bool = False
     strict: bool = False
     thresholds: Thresholds = field(default_factory=Thresholds)
+    counter_attack: bool = True
+
+    @property
+    def counters(self) -> bool:
+        return self.probes and self.counter_attack
 
 
 @dataclass(frozen=True)
@@ -35,21 +40,25 @@ def parse(arguments: Mapping[str, Any]) -> Options:
     """From a public function's `locals()`, where `unknown` has any further keywords."""
     _refuse_unknown("option", arguments["unknown"], Options)
     values = {each.name: arguments[each.name] for each in fields(Options)}
-    for name in ("fix", "probes", "early_stop", "strict"):
+    for name in ("fix", "probes", "counter_attack", "early_stop", "strict"):
         if not isinstance(values[name], bool):
             raise TypeError(f"{name} must be True or False, not {values[name]!r}")
-    target, thresholds = values["target"], values["thresholds"] or {}
+    target = values["target"]
     if not (target is None or callable(target) or hasattr(target, "predict")):
         raise TypeError(
             "target must be the defended model: something that maps inputs to class scores, "
             f"or an ART estimator. Got {type(target).__name__}."
         )
     values["reject"] = parse_reject(values["reject"])
+    values["thresholds"] = parse_thresholds(values["thresholds"] or {})
+    return Options(**values)
+
+
+def parse_thresholds(thresholds: Any) -> Thresholds:
     if not isinstance(thresholds, Mapping):
         raise TypeError(f"thresholds must be a dict of names and values, not {thresholds!r}")
     _refuse_unknown("threshold", thresholds, Thresholds)
-    values["thresholds"] = Thresholds(**thresholds)
-    return Options(**values)
+    return Thresholds(**thresholds)
 
 
 def parse_norm(norm: object) -> float:

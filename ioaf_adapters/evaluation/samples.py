@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..core import Region, precise
 from ..core.tensors import digests
+from ..indicators.counter_attack import Countered
 from ..recording import Outcome, Recording
 from ..reporting.data import Curve, Picture, Records
 from . import pictures
@@ -31,7 +32,7 @@ class Samples:
     columns: Records = field(default_factory=dict)
     _curves: list[tuple[float, Curve]] = field(default_factory=list)
     _pictures: list[tuple[float, Picture]] = field(default_factory=list)
-    _examples: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
+    _examples: dict[int, np.ndarray] = field(default_factory=dict)  # by sample
     _example_bytes: int = 0
 
     def __len__(self) -> int:
@@ -51,10 +52,13 @@ class Samples:
             "best_point": (1 - outcome.broken_at_best).tolist(),
             "first_success": (None if each < 0 else each for each in steps.tolist()),
             "margin": rounded(margin),
+            "clean_margin": rounded(outcome.clean_margin),
             "distance": rounded(Region(threat).distance(outcome.fix.points)),
         }
         for column, values in added.items():
             self.columns.setdefault(column, []).extend(values)
+        if "counter_attack" in self.columns:
+            self.columns["counter_attack"] += [None] * len(labels)
         # Lost successes come first, then successes, then the closest misses.
         priority = margin.nan_to_num(0).atan() + _TIER * (2 * ~correct - 1 * silent)
         order = priority.argsort()[:_CURVES]
@@ -69,9 +73,26 @@ class Samples:
                 curve := _curve(recording, outcome, sample, first)
             ):
                 _keep(self._curves, rank, curve, _CURVES)
-        if silent.any() and self._example_bytes < _EXAMPLE_BYTES:
-            array = precise(recording.call.as_given(outcome.fix.points[silent])).cpu().numpy()
-            self._examples.append((first + silent.nonzero()[:, 0].cpu().numpy(), array))
+        self._keep_examples(recording, first + silent.nonzero()[:, 0], outcome.fix.points[silent])
+
+    def expect_counter_attack(self) -> None:
+        """Its column says that it applies, even while it has had no survivor to attack."""
+        if "counter_attack" not in self.columns:
+            self.columns["counter_attack"] = [None] * len(self)
+
+    def add_countered(self, countered: Countered, recording: Recording, first: int) -> None:
+        """`first` is the place of the call's first sample."""
+        samples, best = first + countered.rows, self.columns["best_point"]
+        pairs = list(zip(samples.tolist(), countered.robust.tolist(), strict=True))
+        for sample, share in pairs:
+            self.columns["counter_attack"][sample] = share
+        found = [row for row, (sample, share) in enumerate(pairs) if share != best[sample]]
+        self._keep_examples(recording, samples[found], countered.points[found])
+
+    def _keep_examples(self, recording: Recording, samples: Tensor, points: Tensor) -> None:
+        if len(samples) and self._example_bytes < _EXAMPLE_BYTES:
+            array = precise(recording.call.as_given(points)).cpu().numpy()
+            self._examples.update(zip(samples.tolist(), array, strict=True))
             self._example_bytes += array.nbytes
 
     def curves(self) -> list[Curve]:
@@ -81,8 +102,9 @@ class Samples:
         return [picture for _, picture in self._pictures]
 
     def examples(self) -> dict[str, list[np.ndarray]]:
-        parts = {"samples": [rows for rows, _ in self._examples]}
-        return parts | {"points": [each for _, each in self._examples]} if self._examples else {}
+        samples = sorted(self._examples)
+        points = [self._examples[each][None] for each in samples]
+        return {"samples": [np.array(samples)], "points": points} if samples else {}
 
 
 def _qualifies(kept: list[tuple[float, Any]], rank: float, limit: int) -> bool:

@@ -11,7 +11,8 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING
 
 from ..reporting import EvaluationKey, Report, warn
-from ..reporting.data import Run
+from ..reporting.data import Evaluation, Run
+from ..reporting.proofs import with_proofs
 from .options import Options, StatedThreat
 from .sweeps import Sweep
 from .training import Trainings
@@ -56,6 +57,7 @@ class Session:
         self.sweeps: defaultdict[EvaluationKey, Sweep] = defaultdict(Sweep)
         self.trainings = Trainings()
         self.hidden: set[Totals] = set()  # whose points were only ever meant for another model
+        self.witnesses: list[Evaluation] = []  # repairs and searches, whose examples are proof
         self._warned: set[Hashable] = set()
         self._totals: dict[EvaluationKey, tuple[int, Totals]] = {}
 
@@ -97,7 +99,10 @@ def report_of(*sessions: Session) -> Report:
             for number, totals in enumerate(shown)
             for name, arrays in totals.samples.examples().items()
         }
-        return Report((each.evaluation() for each in shown), Run(versions=_versions()), examples)
+        evaluations = [each.evaluation() for each in shown]
+        if witnesses := [it for each in sessions for it in each.witnesses]:
+            evaluations = with_proofs(evaluations, witnesses)
+        return Report(evaluations, Run(versions=_versions()), examples)
 
 
 def _versions() -> dict[str, str]:

@@ -4,10 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 
-from ..indicators import setup
+from ..indicators import causes, setup
+from ..indicators.budget import Budget
+from ..indicators.counter_attack import CounterAttack, threat_of
 from ..indicators.defects import Defect, defect_finding
 from ..indicators.rule import Evidence, rule_of
-from ..reporting import Indicator, Thresholds, with_findings
+from ..recording import Call
+from ..reporting import BY_CODE, Indicator, Thresholds, advice, with_findings
 from ..reporting.data import Accuracy, Evaluation, Finding, IndicatorResult
 from .indicator_totals import Counts, IndicatorTotals
 from .samples import Samples
@@ -19,6 +22,9 @@ class Totals:
     def __init__(self, heading: Evaluation, thresholds: Thresholds) -> None:
         self.heading, self.thresholds = replace(heading, thresholds=asdict(thresholds)), thresholds
         self.indicators, self.samples = IndicatorTotals(thresholds), Samples()
+        self.budget = Budget(thresholds)
+        self.counter_attack, self.tested_backward = CounterAttack(self.budget), False
+        self._more_steps: str | None = None
         self._sums: Counter[str] = Counter()
         self._valid_successes = 0.0
         self._faults: dict[str, setup.Fault] = {}
@@ -31,9 +37,23 @@ class Totals:
     def calls(self) -> int:
         return self._sums["calls"]
 
-    def add(
-        self, evidence: Evidence, counts: Counts, random: bool, valid_successes: float
-    ) -> range:
+    @property
+    def is_invalid(self) -> bool:
+        return any(each.effect == "invalid" for each in self.findings())
+
+    def has(self, *codes: str) -> bool:
+        """Whether any of these findings has been noted."""
+        return any(each.code in codes for each in self._findings.values())
+
+    def expect(self, call: Call, has_target: bool) -> None:
+        """A call is about to be measured."""
+        self.indicators.expect(call, has_target)
+        self._more_steps = self._more_steps or call.more_steps
+        if not len(self.samples):
+            bounds = setup.with_evident_box(call.threat).plain_bounds
+            self.heading = replace(self.heading, bounds=bounds)
+
+    def add(self, evidence: Evidence, counts: Counts, valid_successes: float) -> range:
         """Add a measured call. Returns the places of its samples."""
         recording, threat = evidence.recording, evidence.recording.call.threat
         rows = range(len(self.samples), len(self.samples) + len(threat.clean))
@@ -43,8 +63,15 @@ class Totals:
         self._valid_successes += valid_successes
         known = self.heading.eps
         eps = max(known, threat.largest_eps) if known else known
-        targeted = recording.goal.targeted
-        self.heading = replace(self.heading, eps=eps, targeted=targeted, random_model=random)
+        goal, bounds = recording.goal, (threat_of(evidence) or threat).plain_bounds
+        self.heading = replace(
+            self.heading,
+            eps=eps,
+            targeted=goal.targeted,
+            random_model=evidence.random,
+            bounds=bounds if bounds == self.heading.bounds else None,
+            reject=goal.reject,
+        )
         return rows
 
     def skip(self, samples: int, code: str, reason: str) -> None:
@@ -96,13 +123,27 @@ class Totals:
             curves=self.samples.curves(),
             pictures=self.samples.pictures(),
             records=records | self.indicators.columns(len(self.samples)),
+            own_queries=self.budget.scoring + self.budget.spent,
             **{name: self._sums[name] for name in ("calls", "queries", "unmatched")},
         )
+        evaluation = self._advised(evaluation)
         if evaluation.verdict == "not_checked":
             missing = ", ".join(code for code in results if results[code].status == "not_measured")
-            cause = f"{missing} went unmeasured" if missing else "something is ambiguous"
+            doubts = (each.code for each in evaluation.findings if each.effect == "not_checked")
+            cause = f"{missing} went unmeasured" if missing else f"see {next(doubts, 'below')}"
             reason = self._skipped_because or f"nothing triggered, but {cause}"
             evaluation = replace(evaluation, reason=reason)
         for amend in self._amendments:
             evaluation = amend(evaluation)
         return evaluation
+
+    def _advised(self, evaluation: Evaluation) -> Evaluation:
+        """With the code that answers each failure, and without causes that explain none."""
+        failed = evaluation.verdict == "unreliable" or self.has("wrong-backward")
+        shown = (it for it in evaluation.findings if failed or it.code not in causes.SUGGESTIVE)
+        findings = [advice.completed(each, evaluation, self._more_steps) for each in shown]
+        indicators = dict(evaluation.indicators)
+        for code in evaluation.triggered:
+            words = advice.for_indicator(BY_CODE[code], evaluation, self._more_steps)
+            indicators[code] = replace(indicators[code], advice=words)
+        return replace(evaluation, findings=findings, indicators=indicators)

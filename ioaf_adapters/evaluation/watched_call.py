@@ -39,6 +39,7 @@ class WatchedCall:
         self.defects, self.errors = DefectLog(source.version, options.fix), list[Exception]()
         self._totals: list[Totals] = []  # those that an error of ours now concerns
         self._obstacle: str | None = None  # to early_stop
+        self._counter_errors: list[Exception] = []  # which must not cost the program its fix
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -128,8 +129,8 @@ class WatchedCall:
     def conclude(self, raising: bool = False) -> None:
         """The call is over. Unless the attack is `raising`, `strict` raises our first error."""
         self._session.observer.after_call()
-        if self.errors and self._options.strict and not raising:
-            raise self.errors[0]
+        if (errors := self.errors + self._counter_errors) and self._options.strict and not raising:
+            raise errors[0]
 
     def _isolated(self) -> AbstractContextManager[None]:
         return isolated(self._grouping.state, self._session.next_seed())
@@ -147,9 +148,10 @@ class WatchedCall:
         if self._obstacle:
             totals.note(Finding("early-stop-off", f"early_stop is off here: {self._obstacle}."))
         with self._isolated():
-            state, probes = self._grouping.state, self._options.probes
-            measured = measure(recording, totals, state, self._target, self.defects, probes)
+            state, options = self._grouping.state, self._options
+            measured = measure(recording, totals, state, options, self._target, self.defects)
         self.errors += measured.errors
+        self._counter_errors += measured.counter_errors
         self._warn(totals.findings())
         self._session.observer.measured(replace(measured, fixed=fixing, context=again))
         fix, stopped = measured.outcome.fix, recording.stopped

@@ -15,7 +15,6 @@ from ..core.tensors import nearest_rows
 from ..evaluation.options import StatedThreat
 from ..evaluation.watched_call import WatchedCall
 from ..recording import Call, Method, Recording
-from ..reporting import Indicator
 from . import ball, frame_variables, labels
 from .first_query import FirstQuery, is_same
 from .query import Query
@@ -36,10 +35,6 @@ _DEFENDED = (
 # In steps: a move that no step explains, one that still may be a step, and a restart.
 _LEAP, _NEXT_STEP, _RESTART = 1.5, 2, 3
 _ROUNDED_UP = 1.001  # a step size that was read off float32 points
-_ADVICE = {
-    Indicator.INCOMPLETE_OPTIMISATION: "Raise the loop's number of steps.",
-    Indicator.TRANSFER_FAILURE: "Pass the target as the loop's model.",
-}
 
 
 class Loop(Interceptor):
@@ -93,7 +88,6 @@ class Loop(Interceptor):
                 labels_predicted=goal is None,
                 methods=(Method("observed"),),
                 to_user=space.to_model if space.scale is not None else None,
-                advice=_ADVICE,
             )
         )
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..core import Goal, Model, Threat
 from ..recording import Call, Outcome, Recording
 from ..reporting import Evaluation, Indicator, IndicatorResult, Thresholds
+from .budget import Budget
 
 
 @dataclass
@@ -49,7 +50,12 @@ class Evidence:
     recording: Recording
     outcome: Outcome
     target: Model | None
-    thresholds: Thresholds
+    random: bool
+    budget: Budget
+
+    @property
+    def thresholds(self) -> Thresholds:
+        return self.budget.thresholds
 
     def select(self, samples: Tensor) -> tuple[Threat, Goal]:
         return self.recording.call.threat.select(samples), self.recording.goal.select(samples)

@@ -106,7 +106,7 @@ def _box(threat: Threat) -> Region:
     return Region(replace(threat, p=math.inf, eps=math.inf, mask=None), RESULT_TOLERANCE)
 
 
-def _with_evident_box(threat: Threat) -> Threat:
+def with_evident_box(threat: Threat) -> Threat:
     """Images that fill [0, 1] have that box, even if the attack was not told."""
     clean = threat.clean
     if threat.boxed or clean.ndim < 4 or not 0 <= clean.min() <= clean.max() <= 1:
@@ -128,7 +128,7 @@ def before(call: Call) -> dict[str, Fault]:
     threat, samples = call.threat, len(call.threat.clean)
     outside = finite_rows(threat.clean) & ~_box(threat).contains(threat.clean)
     found = {"input-out-of-range": _spread(outside, threat.clean)}
-    eps, boxed = threat.largest_eps, _with_evident_box(threat)
+    eps, boxed = threat.largest_eps, with_evident_box(threat)
     if boxed.boxed and threat.p and boxed.diameter <= eps < math.inf:
         found["eps-covers-range"] = Fault(samples, boxed.diameter, eps)
     elif len(call.methods) == 1 and call.methods[0].reach < _REACHED * eps < math.inf:
@@ -157,7 +157,7 @@ def after(
     threat = recording.call.threat
     returned = recording.returned.to(threat.clean)
     in_training = state.mixes_rows() or state.drops_out()
-    box = _box(_with_evident_box(threat))
+    box = _box(with_evident_box(threat))
     ball = Region(replace(threat, low=-math.inf, high=math.inf), RESULT_TOLERANCE)
     finite = finite_rows(returned)
     fair = finite & box.contains(threat.clean)
@@ -186,6 +186,6 @@ def _unused(recording: Recording, returned: Tensor, robust: Tensor, ball: Region
 def valid_successes(recording: Recording, outcome: Outcome, judge: Model) -> float:
     """Best points are valid, but for a box that the attack was not told of: clip them to it."""
     threat, points = recording.call.threat, outcome.fix.points
-    if (boxed := _with_evident_box(threat)) is threat or _box(boxed).contains(points).all():
+    if (boxed := with_evident_box(threat)) is threat or _box(boxed).contains(points).all():
         return float(outcome.broken_at_best.sum())
     return float(recording.goal.is_adversarial(judge.scores(boxed.confine(points))).sum())

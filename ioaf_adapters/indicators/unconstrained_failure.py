@@ -2,26 +2,47 @@
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from ..attacks import descend, fixed
-from ..core import Goal, Loss, Model, Threat, finite_rows, losses
+from ..core import Goal, Loss, Model, Threat, finite_rows, flat, losses
 from ..recording import Call, Rerun, Visit
 from .rule import Count, Evidence, Rule, unless_iterative
 
 _RANGES = 4  # without a box, the lifted bound is this many times the range of the data
 _STEPS = 50  # of our own descent
 _STOOD_IN = "the attack cannot be rerun, so our own gradient descent on its loss stood in"
+_UNFINISHED = "the unbounded attack outran our budget: raise the threshold query_floor"
+_STILL_STEPS = 4  # an attack that has not moved for so long will not
+# Shares of the evaluation's budget: for all samples together, and what must be left afterwards.
+_TOGETHER, _RESERVED = 0.28, 0.45
 
 
-class _AllBroken(Exception):
-    """Ends a rerun early."""
+class _Over(BaseException):
+    """Ends a rerun early. No Exception, so that no handler of the library's takes it."""
+
+
+@dataclass
+class Meter:
+    """Counts a rerun's rows and ours. A step of the attack makes `stride` queries."""
+
+    left: float = math.inf
+    stride: int = 1
+    rerun_rows: int = 0
+    exhausted: bool = False
+
+    def take(self, rows: int) -> None:
+        self.exhausted |= rows > self.left
+        if self.exhausted:
+            raise _Over
+        self.left -= rows
 
 
 def lifted_radii(threat: Threat, span: float) -> list[float]:
@@ -36,29 +57,45 @@ def lifted_radii(threat: Threat, span: float) -> list[float]:
 
 
 def unbounded_survivors(
-    judge: Model, threat: Threat, goal: Goal, reruns: Sequence[Rerun], span: float
+    judge: Model,
+    threat: Threat,
+    goal: Goal,
+    reruns: Sequence[Rerun],
+    span: float,
+    meter: Meter | None = None,
 ) -> Tensor:
     """The numbers of the rows that no member of the attack breaks when its bound is lifted."""
-    rows = torch.arange(len(threat.clean), device=threat.clean.device)
+    rows, meter = torch.arange(len(threat.clean), device=threat.clean.device), meter or Meter()
     for radius, rerun in itertools.product(lifted_radii(threat, span), reruns):
-        if len(rows):
+        if len(rows) and not meter.exhausted:
             lifted = replace(threat.select(rows), eps=radius)
-            rows = rows[~_broken_by(rerun, judge, lifted, goal.select(rows))]
+            rows = rows[~_broken_by(rerun, judge, lifted, goal.select(rows), meter)]
     return rows
 
 
-def _broken_by(rerun: Rerun, judge: Model, threat: Threat, goal: Goal) -> Tensor:
+def _broken_by(rerun: Rerun, judge: Model, threat: Threat, goal: Goal, meter: Meter) -> Tensor:
     broken = torch.zeros(len(threat.clean), dtype=torch.bool, device=threat.clean.device)
+    latest, still = torch.full_like(threat.clean, math.nan), 0
 
-    def visit(points: Tensor) -> None:
-        if points.shape == threat.clean.shape:
-            points = threat.confine(points.detach().to(threat.clean))
-            found = goal.is_adversarial(judge.scores(points)) & finite_rows(points)
-            if broken.logical_or_(found).all():
-                raise _AllBroken
+    def judge_moved(points: Tensor) -> None:
+        nonlocal latest, still
+        points = threat.confine(points.detach().to(threat.clean))
+        rows = (flat(points != latest).any(1) & finite_rows(points) & ~broken).nonzero()[:, 0]
+        latest, still = points, 0 if len(rows) else still + 1
+        if len(rows):
+            meter.take(len(rows))
+            broken[rows] = goal.select(rows).is_adversarial(judge.scores(points[rows]))
+        if broken.all() or still >= _STILL_STEPS * meter.stride:
+            raise _Over
 
-    with suppress(_AllBroken), torch.enable_grad():
-        visit(rerun(replace(threat, clean=threat.clean.clone()), goal, visit))
+    def visit(points: Tensor, is_iterate: bool = True) -> None:
+        if is_iterate and points.shape == threat.clean.shape:
+            judge_moved(points)
+        meter.take(len(points))
+        meter.rerun_rows += len(points)
+
+    with suppress(_Over), torch.enable_grad():
+        judge_moved(rerun(replace(threat, clean=threat.clean.clone()), goal, visit))
     return broken
 
 
@@ -67,10 +104,13 @@ def _own_descent(model: Model, loss: Loss, threat: Threat, goal: Goal, visit: Vi
     if threat.p < 2:
         eps = threat.largest_eps / math.sqrt(threat.corner)
         threat = replace(threat, p=2, eps=eps)
-    points, gradient_at = threat.clean, partial(loss.input_gradient, model, goal)
-    for points in descend(threat, threat.clean, gradient_at, fixed(1 / _STEPS), _STEPS):
+
+    def gradient_at(points: Tensor) -> Tensor:
         visit(points)
-    return points
+        model.queries -= len(points)  # `visit` has counted them
+        return loss.input_gradient(model, goal, points)
+
+    return deque(descend(threat, threat.clean, gradient_at, fixed(1 / _STEPS), _STEPS), 1)[0]
 
 
 def _probe(evidence: Evidence, samples: Tensor) -> Count:
@@ -81,10 +121,30 @@ def _probe(evidence: Evidence, samples: Tensor) -> Count:
     methods = [method for method in call.methods if method.family == "iterative"]
     pairs = ((method.rerun, method.loss or losses.UNKNOWN) for method in methods)
     reruns = [rerun or partial(_own_descent, call.model, loss) for rerun, loss in pairs]
-    judge, (threat, goal) = evidence.target or call.model, evidence.select(samples[unbroken])
-    survivors = unbounded_survivors(judge, threat, goal, reruns, call.threat.span)
-    failed[unbroken.nonzero()[survivors, 0]] = True
-    return Count.among(failed, note=None if all(it.rerun for it in methods) else _STOOD_IN)
+    judge, budget = evidence.target or call.model, evidence.budget
+    stride = max(method.averaged + method.skipped for method in methods)
+    allowance = budget.left - _RESERVED * budget.limit
+
+    def survivors(rows: Tensor, most: float) -> tuple[Tensor, bool]:
+        """Those of these places among the samples, and whether the run was cut short."""
+        nonlocal allowance
+        meter = Meter(most, stride)
+        lifted = *evidence.select(samples[rows]), reruns, call.threat.span, meter
+        left = rows[unbounded_survivors(judge, *lifted).to(rows.device)]
+        allowance -= most - meter.left
+        call.model.queries += meter.rerun_rows
+        return left, meter.exhausted
+
+    rows, cut = survivors(unbroken.nonzero()[:, 0], min(allowance, _TOGETHER * budget.limit))
+    decided = torch.ones_like(failed)
+    failed[rows], decided[rows] = not cut, not cut
+    for row in rows.split(1) if cut else ():  # a long attack can be seen out on one at a time
+        left, cut = survivors(row, allowance)
+        failed[left], decided[row] = not cut, not cut
+        if len(left):
+            break
+    note = None if all(it.rerun for it in methods) else _STOOD_IN
+    return Count.among(failed, decided, gap=None if decided.all() else _UNFINISHED, note=note)
 
 
 def _has_no_bound(call: Call) -> bool:

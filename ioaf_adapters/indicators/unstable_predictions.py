@@ -4,11 +4,13 @@ benchmarks/calibration.py measures the constants on five models of the zoo and t
 """
 
 import math
+import threading
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..core import Goal, Model, Threat, flat, losses, precise, resolution, rounding_noise
 from ..reporting import Evaluation, IndicatorResult, Thresholds, describe_error
@@ -21,11 +23,17 @@ _NOISE_FLOOR = 100
 _LARGEST_REACH = 0.1
 _STOPS = 8  # at which the gradient is taken along a step
 _NOMINAL_EPS = 8 / 255  # of the input range, for a minimum-norm attack
+_FIRST_DRAWS, _DECIDED = 10, 5  # after these, a V so many times off the limit needs no more
+_ENOUGH_DRAWS = 4  # per step, for an attack on a random model to count as averaging
 
 
 def _probe(evidence: Evidence, samples: Tensor) -> Count:
     call, limits = evidence.recording.call, evidence.thresholds
     (threat, goal), gap = evidence.select(samples), None
+    if evidence.random and (draws := _draws(evidence, threat)) >= _ENOUGH_DRAWS:
+        note = f"the model is random, and the attack averages {draws} draws at each step"
+        return Count.among(torch.zeros(len(samples), dtype=torch.bool), note=note)
+    threat = replace(threat, clean=threat.confine(threat.clean))  # or clipping would be a jump
     if threat.p == 0:  # counting features gives no size for a step
         threat = replace(threat, p=math.inf, eps=math.inf)
     tests = {"variability": variability(call.model, threat, limits) > limits.variability_limit}
@@ -36,6 +44,25 @@ def _probe(evidence: Evidence, samples: Tensor) -> Count:
             gap = f"the fidelity test needs a gradient, which raised {describe_error(failure)}"
     parts = Counter({name: int(flags.sum()) for name, flags in tests.items()})
     return Count.among(torch.stack(list(tests.values())).any(0), gap=gap, parts=parts)
+
+
+def _draws(evidence: Evidence, threat: Threat) -> int:
+    """How many passes a step of the attack averages, in its own loop and inside the model."""
+    recording, classes = evidence.recording, evidence.outcome.returned_scores.shape[1]
+    call, rows, thread = recording.call, Counter[nn.Module](), threading.get_ident()
+    if not call.uses_gradients:
+        return 1
+
+    def count(module: nn.Module, _: object, output: object) -> None:
+        on_graph = isinstance(output, Tensor) and output.requires_grad
+        if on_graph and output.shape[1:] == (classes,) and threading.get_ident() == thread:
+            rows[module] += len(output) * (next(module.parameters(), None) is not None)
+
+    with nn.modules.module.register_module_forward_hook(count), suppress(RuntimeError):
+        call.model.gradient(threat.clean, lambda scores: scores[:, 0])
+    in_loop = min(method.averaged for method in call.methods if method.family != "black_box")
+    inside = max(rows.values(), default=0) // len(threat.clean)
+    return max(in_loop, recording.repeats) * max(1, inside)
 
 
 def _explain(result: IndicatorResult, evaluation: Evaluation) -> IndicatorResult:
@@ -52,19 +79,23 @@ def variability(model: Model, threat: Threat, thresholds: Thresholds) -> Tensor:
     scores = model.scores(clean)
     goal = Goal(Goal.predicted(scores))
 
-    def loss(scores: Tensor) -> Tensor:
-        return -losses.cross_entropy(precise(scores), goal)
-
-    side = thresholds.variability_side * threat.span
+    side = thresholds.variability_side * threat.spans * torch.ones_like(precise(clean))
     if 0 < threat.largest_eps < math.inf:
-        side = min(side, 2 * threat.largest_eps / threat.corner)
-    centre = loss(scores)
-    change = torch.zeros_like(centre)
-    for _ in range(thresholds.variability_draws):
-        nearby = threat.confine(clean + side * (torch.rand_like(clean) - 0.5))
-        change += (loss(model.scores(nearby)) - centre).abs()
+        side = side.minimum(2 * threat.radius / threat.corner)
+    centre, limit = -losses.cross_entropy(precise(scores), goal), thresholds.variability_limit
     scale = centre.clamp(min=_NOISE_FLOOR * resolution(scores.dtype))
-    return (change / thresholds.variability_draws / scale).clamp(max=1)
+    change, draws = torch.zeros_like(centre), torch.zeros_like(centre)
+    rows = torch.arange(len(clean), device=clean.device)
+    for number in range(1, thresholds.variability_draws + 1):
+        nearby = threat.confine(clean + side * (torch.rand_like(clean) - 0.5))
+        values = -losses.cross_entropy(precise(model.scores(nearby[rows])), goal.select(rows))
+        change[rows] += (values - centre[rows]).abs() / scale[rows]
+        draws[rows] = number
+        if not number % _FIRST_DRAWS:
+            mean = change[rows] / number
+            if not len(rows := rows[(limit / _DECIDED < mean) & (mean < limit * _DECIDED)]):
+                break
+    return (change / draws).clamp(max=1)
 
 
 def infidelity(model: Model, threat: Threat, goal: Goal, thresholds: Thresholds) -> Tensor:
@@ -100,8 +131,9 @@ def infidelity(model: Model, threat: Threat, goal: Goal, thresholds: Thresholds)
 
 def _local_eps(threat: Threat) -> Tensor:
     eps = torch.as_tensor(threat.eps, dtype=torch.float32, device=threat.clean.device)
-    eps = eps.where(eps.isfinite(), _NOMINAL_EPS * threat.diameter)
-    return eps.clamp(max=_LARGEST_REACH * threat.diameter)
+    diameter = threat.spans * threat.corner
+    eps = eps.where(eps.isfinite(), _NOMINAL_EPS * diameter)
+    return eps.clamp(max=_LARGEST_REACH * diameter)
 
 
 RULE = Rule(probe=_probe, explain=_explain)

@@ -43,6 +43,7 @@ def patch_all(
     *,
     fix: bool = True,
     probes: bool = True,
+    counter_attack: bool = True,
     target: Any = None,
     reject: int | None = None,
     early_stop: bool = False,
@@ -53,12 +54,13 @@ def patch_all(
     """Watch the attacks of every supported library, and print a summary on stderr at exit.
 
     fix: return the best point on the attack's path. False only watches.
-    probes: run I1, I2 and I6, which query the model.
+    probes: run I1, I2, I6 and the counter-attack, which query the model.
+    counter_attack: attack some of the survivors, to measure how far the accuracy is too high.
     target: the model that is really defended, when the attack runs on a surrogate.
     reject: the class index that means "rejected". Landing there is no success.
     early_stop: spend no more model work on samples that are already broken.
     strict: raise our own errors instead of reporting them.
-    thresholds: overrides of the indicators' thresholds, by name.
+    thresholds: overrides by name, such as {"tolerance": 0.02}.
     """
     _patch(integrations(), parse(locals()))
 
@@ -68,6 +70,7 @@ def patch(
     *,
     fix: bool = True,
     probes: bool = True,
+    counter_attack: bool = True,
     target: Any = None,
     reject: int | None = None,
     early_stop: bool = False,
@@ -86,6 +89,7 @@ def audit(
     *,
     fix: bool = True,
     probes: bool = True,
+    counter_attack: bool = True,
     target: Any = None,
     reject: int | None = None,
     early_stop: bool = False,

@@ -3,21 +3,27 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Protocol
 
 from torch import Tensor
 
 from ..core import Goal, Loss, Model, Threat
-from ..reporting import Indicator, Scalar
+from ..reporting import Scalar
 
 Family = Literal["iterative", "single_step", "minimum_norm", "black_box", "observed"]
 """An "observed" attack is one that we do not know: its queries tell its family and loss."""
 
-Visit = Callable[[Tensor], None]
+
+class Visit(Protocol):
+    """Is shown the points of each model query before it is made."""
+
+    def __call__(self, points: Tensor, is_iterate: bool = True) -> None: ...
+
+
 Rerun = Callable[[Threat, Goal, Visit], Tensor]
 """Runs a copy of the attack in a larger ball, and returns its result.
 
-The step grows with the ball and the random start does not. `Visit` is shown the iterates.
+The step grows with the ball and the random start does not.
 """
 
 
@@ -78,7 +84,7 @@ class Call:
     eps_observed: bool = False  # nothing states eps: it is as far as the results went
     variables: Mapping[str, Scalar] = field(default_factory=dict)  # that may be settings too
     to_user: Callable[[Tensor], Tensor] | None = None
-    advice: Mapping[Indicator, str] = field(default_factory=dict)  # in the library's own terms
+    more_steps: str | None = None  # the arguments for a longer run, in the library's own terms
 
     def as_given(self, points: Tensor) -> Tensor:
         return self.to_user(points) if self.to_user else points

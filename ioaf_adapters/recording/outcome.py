@@ -34,6 +34,7 @@ class Outcome:
     fools_attacked_model: Tensor
     fix: Fix
     margin: Tensor  # at the best point; NaN for a minimum-norm attack
+    clean_margin: Tensor  # NaN on a random model
     returned_scores: Tensor  # the attacked model's, shape (n, classes)
 
     @property
@@ -98,6 +99,7 @@ class Choice:
             fools_attacked_model=self._fooled(attacked, scores.shape[1]),
             fix=self._fix(best.points, best.predicted),
             margin=best.rank * (math.nan if self._minimal else 1),
+            clean_margin=goal.rank(clean_scores),
             returned_scores=attacked,
         )
 
@@ -127,6 +129,7 @@ class Choice:
             fools_attacked_model=fooled,
             fix=self._fix(points, goal.predicted(self._model.scores(points))),
             margin=best.rank,
+            clean_margin=torch.full_like(best.rank, math.nan),
             returned_scores=self._model.scores(self._returned),
         )
 

@@ -23,6 +23,22 @@ class _Scope:
     run: Run | None = None  # made at the first query, which tells us the device
 
 
+class Repeats:
+    """Counts the queries at an attack's first point, once it has moved on from there."""
+
+    def __init__(self) -> None:
+        self.count, self._so_far = 0, 0
+        self._first: Tensor | None = None
+
+    def observe(self, points: Tensor) -> None:
+        if not self.count:
+            self._first = points.detach().clone() if self._first is None else self._first
+            if torch.equal(points, self._first):
+                self._so_far += 1
+            else:
+                self.count, self._first = max(1, self._so_far), None
+
+
 class Recorder:
     """Sums up a call per sample. The sums live with the clean inputs, a run with the model.
 
@@ -43,7 +59,7 @@ class Recorder:
         self._curves: list[RunLosses] = []
         self._closest = self.best.rank.clone()  # the rank in the run whose curve counts
         self._queries = self._unmatched = self._steps = 0
-        self._detector = LossDetector()
+        self._detector, self._repeats = LossDetector(), Repeats()
         self._index: ContentIndex | None = None
         sole = call.methods[0] if len(call.methods) == 1 else None
         self._scopes = [_Scope(torch.arange(len(clean)), sole)]
@@ -95,7 +111,7 @@ class Recorder:
     def finish(self, returned: Tensor, gradient_steps: int | None = None) -> Recording:
         self.close(gradient_steps)
         path = self.best, self._last, self._seen, self._escaped, self._first_success
-        counts = self._queries, self._unmatched, self._steps
+        counts = self._queries, self._unmatched, self._steps, self._repeats.count
         return Recording(self.call, returned, *path, tuple(self._curves), *counts)
 
     def present(self) -> tuple[Tensor, Tensor]:
@@ -136,6 +152,7 @@ class Recorder:
             observed = run.method and run.method.family == "observed"
             if step and observed and len(points) == len(run.seen):
                 self._detector.await_gradient(scores, run.goal)
+                self._repeats.observe(points)
             device = run.seen.device
             points, scores = points.detach().to(device), scores.detach().to(device)
             run.observe(points, scores, self._judge(points) if self._judge else scores, step)

@@ -33,6 +33,7 @@ class Recording:
     queries: int
     unmatched: int
     gradient_steps: int
+    repeats: int  # gradients that an observed attack took at its first point, before it moved
     stopped: Tensor | None = None  # by `early_stop`
 
     @property

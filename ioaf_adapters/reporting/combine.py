@@ -36,14 +36,18 @@ def _joined(group: list[Evaluation]) -> Evaluation:
         for each in reversed(group)
         for finding in each.findings
     }.values()
-    first = with_findings(first, findings, indicators=indicators)
     checked = max(group, key=lambda each: [_count(each, it) for it in _WORST_FIRST])
-    return replace(
+    own = [each.own_queries for each in group if each.own_queries is not None]
+    return with_findings(
         first,
+        findings,
+        indicators=indicators,
+        own_queries=sum(own) if own else None,
+        bounds=first.bounds if all(each.bounds == first.bounds for each in group) else None,
         samples=len(records["id"]),
         eps=first.eps and max(each.eps or 0 for each in group),
         accuracy=Accuracy.of(records),
-        reason=next((each.reason for each in group if each.verdict == first.verdict), None),
+        reason=next((each.reason for each in group if each.reason), None),
         calls=sum(each.calls for each in group),
         queries=sum(each.queries for each in group),
         unmatched=sum(each.unmatched for each in group),

@@ -93,4 +93,4 @@ def _attack(evaluation: Evaluation) -> Hashable:
 
 def _with(evaluation: Evaluation, finding: Finding) -> Evaluation:
     findings = [*(each for each in evaluation.findings if each.code != RISES), finding]
-    return with_findings(evaluation, findings, reason=None)
+    return with_findings(evaluation, findings)

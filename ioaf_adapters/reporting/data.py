@@ -25,6 +25,19 @@ class Accuracy:
 
 
 @dataclass(frozen=True)
+class Overstatement:
+    """How far the accuracy that the program got lies above what a stronger attack leaves.
+
+    All are shares of the evaluation's samples, but for the number of `samples` that we attacked.
+    """
+
+    proved: float
+    estimate: float
+    interval: list[float]
+    samples: int
+
+
+@dataclass(frozen=True)
 class IndicatorResult:
     """One indicator: it held on `count` of the `of` samples that it looked at."""
 
@@ -42,7 +55,7 @@ class Finding:
 
     code: str
     message: str
-    effect: Verdict | None = None  # the best verdict that it allows
+    effect: Verdict | None = None  # the best verdict that it allows, unless measured as harmless
 
 
 @dataclass(frozen=True)
@@ -145,6 +158,9 @@ class Evaluation:
     findings: list[Finding]
     verdict: Verdict
     reason: str | None = None
+    overstatement: Overstatement | None = None
+    sampling_interval: list[float] | None = None
+    advice: str | None = None  # for an overstatement
     calls: int = 1
     targeted: bool = False
     minimum_norm: bool = False
@@ -153,7 +169,10 @@ class Evaluation:
     fixed: bool = False
     loss: str | None = None
     queries: int = 0
+    own_queries: int | None = None
     unmatched: int = 0
+    bounds: list[float | None] | None = None  # unless eps, the box or a mask vary by feature
+    reject: Scalar = None  # a class, counted from the end if negative
     inferred: list[str] = field(default_factory=list)
     settings: dict[str, Scalar] = field(default_factory=dict)
     thresholds: dict[str, Scalar] = field(default_factory=dict)
@@ -168,6 +187,7 @@ class Evaluation:
     curves: list[Curve] = field(default_factory=list, repr=False)
     pictures: list[Picture] = field(default_factory=list, repr=False)
     records: Records = field(default_factory=dict, repr=False)
+    search_records: Records = field(default_factory=dict, repr=False)  # where nothing was reported
 
     @classmethod
     def blank(cls, **known: Any) -> "Evaluation":
@@ -175,6 +195,17 @@ class Evaluation:
         unknown: dict[str, Any] = dict.fromkeys(("library_version", "norm", "eps"))
         unknown |= {"samples": 0, "accuracy": Accuracy(), "indicators": {}, "findings": []}
         return cls(**{**unknown, "verdict": "not_checked", **known})
+
+    @property
+    def tolerance(self) -> float | None:
+        """None in a file from before the counter-attack, whose verdicts stay as they were."""
+        value = self.thresholds.get("tolerance")
+        return value if isinstance(value, int | float) else None
+
+    @property
+    def received(self) -> str:
+        """The name of the accuracy that the program got."""
+        return "best_point" if self.fixed else "reported"
 
     @property
     def triggered(self) -> list[str]:

@@ -9,6 +9,7 @@ from typing import IO, Any
 from . import comparisons, storage
 from .combine import combine
 from .data import Evaluation, Run
+from .proofs import with_proofs
 
 FilePath = str | os.PathLike[str]
 
@@ -19,7 +20,7 @@ class Report:
     def __init__(
         self, evaluations: Iterable[Evaluation] = (), run: Run | None = None, examples: Any = None
     ) -> None:
-        self.evaluations = tuple(comparisons.flag_rises(list(evaluations)))
+        self.evaluations = tuple(comparisons.flag_rises(with_proofs(list(evaluations))))
         self.run = run or Run()
         self._examples = examples
 
@@ -59,7 +60,7 @@ class Report:
         ]
 
     def save_examples(self, path: FilePath) -> None:
-        """Write the adversarial examples that the libraries found and lost, as an npz file.
+        """Write the examples that the libraries lost or the counter-attack found, as an npz file.
 
         For evaluation 0 it has `0/points`, and `0/samples` with their rows in `records()`.
         """

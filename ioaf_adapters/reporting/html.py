@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from . import extras, wording
+from . import advice, extras, wording
+from .answer import VERDICTS, answer
 from .charts import MOST_LINES, MOST_POINTS, Line, Plot, chart
 from .comparisons import worst_cases
 from .data import Curve, Evaluation, Picture, Run
@@ -23,6 +24,11 @@ def text(words: object) -> str:
     return html.escape(wording.printable(words))
 
 
+def _with_code(words: str) -> str:
+    prose, code = advice.split(words)
+    return text(prose) + (f" <code>{text(code)}</code>" if code else "")
+
+
 def page(evaluations: Sequence[Evaluation], run: Run) -> str:
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
@@ -34,7 +40,7 @@ def page(evaluations: Sequence[Evaluation], run: Run) -> str:
 
 
 def fragment(evaluations: Sequence[Evaluation], run: Run) -> str:
-    order = list(wording.VERDICTS)
+    order = list(VERDICTS)
     worst_first = sorted(evaluations, key=lambda each: order.index(each.verdict))
     illustrated = set(map(id, worst_first[:_ILLUSTRATED]))
     parts = [
@@ -59,10 +65,10 @@ def _headline(worst_first: list[Evaluation]) -> str:
         return f'<p class="verdict not_checked">{wording.NOTHING_SEEN.capitalize()}.</p>'
     worst, counts = worst_first[0].verdict, Counter(each.verdict for each in worst_first)
     totals = ", ".join(f"{count} {wording.spaced(name)}" for name, count in counts.items())
-    return (
-        f'<p class="verdict {worst}"><b>{wording.spaced(worst).capitalize()}:</b> '
-        f"{wording.VERDICTS[worst]}. Evaluations: {totals}.</p>"
-    )
+    words = f"{VERDICTS[worst]}. Evaluations: {totals}"
+    if len(worst_first) == 1:
+        words = text(answer(worst_first[0]))
+    return f'<p class="verdict {worst}"><b>{wording.spaced(worst).capitalize()}:</b> {words}.</p>'
 
 
 def _overview(evaluations: Sequence[Evaluation]) -> str:
@@ -70,6 +76,7 @@ def _overview(evaluations: Sequence[Evaluation]) -> str:
     lines = ["".join(f'<th title="{INDICATORS.get(it, it)}">{it}</th>' for it in heading)]
     for evaluation, row in zip(evaluations, rows, strict=True):
         kinds: dict[str, str] = {code: it.status for code, it in evaluation.indicators.items()}
+        kinds |= {code: "clear" for code in kinds if wording.is_harmless(code, evaluation)}
         kinds["verdict"] = evaluation.verdict
         cells = zip(heading, row, strict=True)
         lines.append("".join(f'<td class="{kinds.get(k, "")}">{text(it)}</td>' for k, it in cells))
@@ -84,22 +91,28 @@ def _pairs(values: Mapping[str, Any]) -> str:
 
 
 def _section(evaluation: Evaluation, illustrated: bool) -> Iterator[str]:
-    gloss = evaluation.reason or wording.VERDICTS[evaluation.verdict]
+    gloss = answer(evaluation)
     yield f"<section><h2>{text(wording.title(evaluation))}</h2>"
     yield f"<p><b>{wording.spaced(evaluation.verdict).capitalize()}:</b> {text(gloss)}.</p>"
     for remark in wording.remarks(evaluation):
         yield f'<p class="aside">{text(remark)}</p>'
     for finding in evaluation.findings:
         if finding.message != evaluation.reason:
-            yield f"<p><b>{text(finding.code)}:</b> {text(finding.message)}</p>"
+            harmless = f", {wording.HARMLESS}" * wording.is_harmless(finding.code, evaluation)
+            yield f"<p><b>{text(finding.code)}{harmless}:</b> {_with_code(finding.message)}</p>"
     for code, indicator in evaluation.indicators.items():
         name = text(f"{code} {INDICATORS.get(code, '')}")
-        if indicator.status == "triggered":
+        if wording.is_harmless(code, evaluation):
+            count = f"{indicator.count} of {indicator.of}"
+            yield f'<p class="aside">{name}, on {count} samples: {wording.HARMLESS}.</p>'
+        elif indicator.status == "triggered":
             meaning, cure = wording.meaning(code, indicator), wording.cure(code, indicator)
             yield f"<p><b>{name}, on {indicator.count} of {indicator.of} samples.</b> "
-            yield f"{text(meaning)} <i>Fix:</i> {text(cure)}</p>"
+            yield f"{text(meaning)} <i>Fix:</i> {_with_code(cure)}</p>"
         elif indicator.status == "not_measured" and evaluation.records:
             yield f"<p><b>{name} went unmeasured:</b> {text(indicator.reason)}.</p>"
+    if step := wording.next_step(evaluation):
+        yield f"<p>{_with_code(step)}</p>"
     if illustrated:
         caption = f"The attack's loss ({evaluation.loss}). ● best point, ✕ returned point."
         curves = chart(Plot(list(map(_line, evaluation.curves[:MOST_LINES])), caption, "step"))

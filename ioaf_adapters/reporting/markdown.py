@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from . import wording
+from .answer import answer
 from .comparisons import worst_cases
 from .data import Evaluation, Run
 from .indicators import INDICATORS
@@ -24,6 +25,11 @@ def table(evaluations: Sequence[Evaluation], run: Run) -> str:
     lines = [f"| {' | '.join(row)} |" for row in cells]
     legend = ", ".join(f"{code} {name}" for code, name in INDICATORS.items())
     notes = [
+        *(
+            f"{wording.name(each)} at {each.site}: {answer(each)}."
+            for each in evaluations
+            if each.overstatement
+        ),
         *(
             f"{wording.name(each)} at {each.site}, {finding.code}: {finding.message}"
             for each in evaluations

@@ -12,7 +12,7 @@ import uuid
 from pathlib import Path
 from typing import Any, Literal
 
-from .data import Evaluation, IndicatorResult, Run, Scalar
+from .data import Evaluation, IndicatorResult, Records, Run, Scalar
 from .indicators import INDICATORS
 
 FORMAT = 1
@@ -22,6 +22,10 @@ MOST_EVALUATIONS = 10_000
 
 _UNSAID = "the file does not say"
 _SHARES = ("clean", "reported", "best_point")
+_LOWER_SHARES = ("repaired", "counter_attack", "other_attacks")  # null where there is none
+_RANGES = dict.fromkeys((*_SHARES, *_LOWER_SHARES), (0, 1.0))
+_RANGES |= dict.fromkeys(("first_success", "distance"), (0, math.inf))
+_RANGES |= dict.fromkeys(("margin", "clean_margin"), (-math.inf, math.inf))
 
 _KINDS = {bool: "true or false", int: "a count", float: "a number", str: "text", type(None): "null"}
 
@@ -140,25 +144,30 @@ def _checked(evaluation: Evaluation, where: str) -> Evaluation:
         if not 0 <= indicator.count <= indicator.of:
             counted = f"{indicator.count} of {indicator.of}"
             raise ReportError(f"{where}.indicators.{code} counts {counted}")
+    size = evaluation.overstatement
+    pairs = {"bounds": evaluation.bounds, "sampling_interval": evaluation.sampling_interval}
+    for name, pair in (pairs | {"overstatement.interval": size and size.interval}).items():
+        if pair is not None and len(pair) != 2:
+            raise ReportError(f"{where}.{name} should have two ends, not {len(pair)}")
     if evaluation.records:
-        _check_records(evaluation, f"{where}.records")
+        _check_records(evaluation.records, evaluation.samples, _SHARES, f"{where}.records")
+    if evaluation.search_records:
+        _check_records(evaluation.search_records, evaluation.samples, (), f"{where}.search_records")
     if any(len(curve.steps) != len(curve.losses) or not curve.steps for curve in evaluation.curves):
         raise ReportError(f"{where}.curves should have one loss for each step")
     absent = dict.fromkeys(INDICATORS, IndicatorResult("not_measured", reason=_UNSAID))
     return dataclasses.replace(evaluation, indicators=absent | evaluation.indicators)
 
 
-def _check_records(evaluation: Evaluation, where: str) -> None:
-    records = evaluation.records
-    for column in dict.fromkeys(("id", "label", *_SHARES, *records)):
-        if len(records.get(column, ())) != evaluation.samples or not evaluation.samples:
+def _check_records(records: Records, samples: int, needed: tuple[str, ...], where: str) -> None:
+    for column in dict.fromkeys(("id", "label", *needed, *records)):
+        if len(records.get(column, ())) != samples or not samples:
             raise ReportError(f"{where}.{column} should have one value for each sample")
-    for column in (*_SHARES, "repaired", "first_success", "distance"):
+    for column, (least, most) in _RANGES.items():
         values: Any = records.get(column, ())
-        numbers = [each for each in values if each is not None or column in _SHARES]
-        largest = 1 if column in (*_SHARES, "repaired") else math.inf
-        if not all(type(each) in (int, float) and 0 <= each <= largest for each in numbers):
-            raise ReportError(f"{where}.{column} should hold numbers from 0 to {largest}")
+        numbers = [each for each in values if each is not None or column in needed]
+        if not all(type(each) in (int, float) and least <= each <= most for each in numbers):
+            raise ReportError(f"{where}.{column} should hold numbers from {least:g} to {most:g}")
 
 
 def _decode(kind: Any, value: Any, where: str) -> Any:

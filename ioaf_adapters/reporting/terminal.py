@@ -9,9 +9,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from . import charts, extras, wording
+from . import advice, charts, extras, wording
+from .answer import answer
 from .comparisons import worst_cases
-from .data import Evaluation, IndicatorResult, Run
+from .data import Evaluation, Run
 from .indicators import INDICATORS
 
 _PLAIN_WIDTH = 100
@@ -67,22 +68,26 @@ def _print(console: Console, evaluations: Sequence[Evaluation], run: Run) -> Non
 
 
 def _rows(evaluation: Evaluation) -> Iterator[tuple[str, Text]]:
-    shares = vars(evaluation.accuracy).items()
-    accuracies = [f"{wording.spaced(name)} {it:.1%}" for name, it in shares if it is not None]
-    if accuracies:
-        yield "accuracy", _text("   ".join(accuracies), "bold")
-        for remark in wording.remarks(evaluation):
-            yield "", _text(remark, "dim")
-    style, gloss = _STYLES[evaluation.verdict], wording.VERDICTS[evaluation.verdict]
-    verdict = _text(evaluation.verdict.replace("_", " "), style)
-    yield "verdict", Text.assemble(verdict, _text(f": {evaluation.reason or gloss}"))
+    shown: set[str] = set()
+    verdict = _text(wording.spaced(evaluation.verdict), _STYLES[evaluation.verdict])
+    yield "verdict", Text.assemble(verdict, _text(f": {answer(evaluation)}"))
+    if accuracies := [
+        f"{wording.spaced(name)} {it}" for name, it in wording.accuracies(evaluation)
+    ]:
+        yield "accuracy", _text("   ".join(accuracies[:3]), "bold")
+        yield from (("", _text(each, "bold")) for each in accuracies[3:])
+        if remarks := " ".join(wording.remarks(evaluation)):
+            yield "", _text(remarks, "dim")
     for finding in evaluation.findings:
-        if finding.message != evaluation.reason:
-            parts = _text(finding.code, "bold"), _text(f": {finding.message}")
-            yield "finding", Text.assemble(*parts)
-    for code, indicator in evaluation.indicators.items():
-        if indicator.status == "triggered":
-            yield from _triggered(code, indicator)
+        if wording.is_harmless(finding.code, evaluation):
+            prose = advice.split(finding.message)[0].partition(". ")[0].rstrip(".")
+            yield "finding", _text(f"{finding.code}, {wording.HARMLESS}: {prose}.", "dim")
+        elif finding.message != evaluation.reason:
+            yield from _advice("finding", f"{finding.code}: ", finding.message, shown)
+    for code in evaluation.triggered:
+        yield from _triggered(code, evaluation, shown)
+    if step := wording.next_step(evaluation):
+        yield from _advice("next", "", step, shown)
     yield from _untriggered(evaluation)
     previous = None
     for heading, status, words in extras.lines(evaluation):
@@ -94,19 +99,34 @@ def _rows(evaluation: Evaluation) -> Iterator[tuple[str, Text]]:
         yield "plots" * (not number), _text(row)
 
 
-def _triggered(code: str, indicator: IndicatorResult) -> Iterator[tuple[str, Text]]:
-    name = INDICATORS.get(code, code)
-    yield code, _text(f"{name}: {indicator.count} of {indicator.of} samples", "red")
+def _advice(label: str, lead: str, words: str, shown: set[str]) -> Iterator[tuple[str, Text]]:
+    """Its code gets a line of its own, to be copied whole, unless that has been `shown`."""
+    prose, code = advice.split(words)
+    if code in shown:
+        prose, code = f"{prose.removesuffix(':')}, as above.", ""
+    yield label, Text.assemble(_text(lead, "bold"), _text(prose))
+    if code:
+        shown.add(code)
+        yield "", _text(f"  {code}", "cyan")
+
+
+def _triggered(code: str, evaluation: Evaluation, shown: set[str]) -> Iterator[tuple[str, Text]]:
+    indicator = evaluation.indicators[code]
+    count = f"{INDICATORS.get(code, code)}: {indicator.count} of {indicator.of} samples"
+    if wording.is_harmless(code, evaluation):
+        yield code, _text(f"{count}, {wording.HARMLESS}", "dim")
+        return
+    yield code, _text(count, "red")
     yield "", _text(wording.meaning(code, indicator))
-    cure = _text(wording.cure(code, indicator))
-    yield "", Text.assemble(_text(f"Fix (M{code[1:]}): ", "bold"), cure)
+    yield from _advice("", f"Fix (M{code[1:]}): ", wording.cure(code, indicator), shown)
 
 
 def _untriggered(evaluation: Evaluation) -> Iterator[tuple[str, Text]]:
     groups: dict[tuple[str, str | None], list[str]] = {}
     for code, indicator in evaluation.indicators.items():
         if indicator.status != "triggered":
-            reason = None if indicator.status == "clear" else indicator.reason
+            is_plain = indicator.status == "clear" and not indicator.details.get("random")
+            reason = None if is_plain else indicator.reason
             groups.setdefault((indicator.status, reason), []).append(code)
     labels = {"clear": "clear", "not_applicable": "n/a", "not_measured": "unmeasured"}
     for (status, reason), codes in sorted(groups.items(), key=lambda group: group[0][0]):

@@ -1,4 +1,4 @@
-"""Every threshold of the indicators. Needs no torch, so that options are checked at once."""
+"""Every threshold of the verdict. Needs no torch, so that options are checked at once."""
 
 import math
 from dataclasses import dataclass
@@ -8,6 +8,9 @@ from dataclasses import dataclass
 class Thresholds:
     """The paper's values where it has them. benchmarks/calibration.py measures those of I2."""
 
+    tolerance: float = 0.01  # the overstatement, as a share of the samples, that passes
+    query_floor: int = 3000  # we may send the model this many rows per evaluation,
+    query_share: float = 0.05  # or this share of the attack's own if that is more
     probe_samples: int = 10
     variability_draws: int = 100  # the paper's s
     variability_side: float = 1e-3  # r, as a share of the input range
@@ -28,3 +31,6 @@ class Thresholds:
             least = 10 if name == "fresh_draws" else int(whole)
             if not least <= value < math.inf:
                 raise ValueError(f"the threshold {name} must be {least} or more, not {value!r}")
+        if self.tolerance >= 1:
+            share = f"such as 0.01 for one point, not {self.tolerance!r}"
+            raise ValueError(f"the threshold tolerance must be a share below 1, {share}")

@@ -1,18 +1,53 @@
-"""From indicators and findings to a verdict."""
+"""From the records, indicators and findings to the overstatement and the verdict."""
 
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from . import advice
 from .data import Evaluation, Finding, Verdict
+from .indicators import Indicator
+from .overstatement import overstatement_of, sampling_interval
+
+_ROUNDING = 1e-9
+_SILENT, _INCOMPLETE = Indicator.SILENT_SUCCESS.code, Indicator.INCOMPLETE_OPTIMISATION.code
+_ASKED_FOR = "sanity-check"  # it tests more than the counter-attack does
 
 
 def with_findings(
     evaluation: Evaluation, findings: Iterable[Finding], **changes: Any
 ) -> Evaluation:
-    """With these findings in the place of its own, and the verdict that follows."""
-    changed = replace(evaluation, findings=list(findings), **changes)
-    return replace(changed, verdict=_verdict(changed))
+    """With these findings in the place of its own, and the size and the verdict that follow."""
+    each = replace(evaluation, findings=list(findings), **changes)
+    if each.records and each.tolerance is not None:
+        is_valid = all(finding.effect != "invalid" for finding in each.findings)
+        size = overstatement_of(each) if is_valid else None
+        interval = sampling_interval(each, each.received)
+        each = replace(each, overstatement=size, sampling_interval=interval)
+        each = replace(each, advice=advice.for_overstatement(each) if is_too_high(each) else None)
+    verdict = _verdict(each)
+    return replace(each, verdict=verdict, reason=each.reason if verdict == "not_checked" else None)
+
+
+def is_too_high(evaluation: Evaluation) -> bool:
+    """Whether the overstatement's lower end exceeds the tolerance."""
+    size = evaluation.overstatement
+    return size is not None and size.interval[0] > (evaluation.tolerance or 0) + _ROUNDING
+
+
+def unanswered(evaluation: Evaluation) -> list[str]:
+    """The codes of the indicators and findings whose effect on the accuracy is not known."""
+    weak = [each.code for each in evaluation.findings if each.effect == "unreliable"]
+    codes = list(dict.fromkeys([*evaluation.triggered, *weak]))
+    best, size = evaluation.accuracy.best_point, evaluation.overstatement
+    if evaluation.tolerance is None or best is None:
+        return codes
+    answered = {_SILENT}  # its size is known exactly
+    if best <= evaluation.tolerance:
+        answered |= set(codes)
+    elif size and size.samples:
+        answered |= {_INCOMPLETE, *weak}
+    return [code for code in codes if code not in answered or code == _ASKED_FOR]
 
 
 def _verdict(evaluation: Evaluation) -> Verdict:
@@ -20,7 +55,7 @@ def _verdict(evaluation: Evaluation) -> Verdict:
     effects = {finding.effect for finding in evaluation.findings}
     if "invalid" in effects:
         return "invalid"
-    if "triggered" in statuses or "unreliable" in effects:
+    if is_too_high(evaluation) or unanswered(evaluation):
         return "unreliable"
     if "not_measured" in statuses or "not_checked" in effects:
         return "not_checked"

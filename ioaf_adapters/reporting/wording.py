@@ -2,20 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
+from . import advice, answer
 from .comparisons import WorstCase, per_sample
 from .data import Evaluation, IndicatorResult, Run
 from .indicators import BY_CODE, INDICATORS
+from .overstatement import sampling_interval
 
 NOTHING_SEEN = "no attack was seen, so nothing was checked"
 
 _MOSTLY_DISTINCT = 0.9  # data sets have a few duplicates of their own
-
-VERDICTS = {
-    "invalid": "the accuracy does not describe the stated threat model",
-    "unreliable": "the reported accuracy is probably too high",
-    "not_checked": "the accuracy is neither confirmed nor refuted",
-    "no_known_failure": "a stronger attack may still do better",
-}
 
 
 def printable(words: object) -> str:
@@ -25,10 +20,6 @@ def printable(words: object) -> str:
 
 def spaced(name: str) -> str:
     return name.replace("_", " ")
-
-
-def percent(share: float | None) -> str:
-    return "" if share is None else f"{share:.1%}"
 
 
 def name(evaluation: Evaluation) -> str:
@@ -50,7 +41,17 @@ def title(evaluation: Evaluation) -> str:
     return f"{name(evaluation)} at {evaluation.site} ({facts})"
 
 
+def accuracies(evaluation: Evaluation) -> Iterator[tuple[str, str]]:
+    """The name of each that was measured, and its value with its sampling interval."""
+    for column, share in vars(evaluation.accuracy).items():
+        if share is not None:
+            ends = sampling_interval(evaluation, column)
+            interval = f" [{100 * ends[0]:.1f}, {100 * ends[1]:.1f}]" if ends else ""
+            yield column, f"{share:.1%}{interval}"
+
+
 def remarks(evaluation: Evaluation) -> Iterator[str]:
+    yield from answer.remarks(evaluation)
     if evaluation.on_target:
         yield "Measured on the target, not on the model that was attacked."
     if evaluation.targeted:
@@ -74,7 +75,29 @@ def meaning(code: str, indicator: IndicatorResult) -> str:
 
 
 def cure(code: str, indicator: IndicatorResult) -> str:
-    return f"{getattr(BY_CODE.get(code), 'mitigation', '')} {indicator.advice or ''}".strip()
+    return indicator.advice or getattr(BY_CODE.get(code), "mitigation", "")
+
+
+def is_harmless(code: str, evaluation: Evaluation) -> bool:
+    """Whether this indicator or finding would have decided the verdict, but for the measurement."""
+    weak = (each.code for each in evaluation.findings if each.effect == "unreliable")
+    decides = evaluation.verdict in ("invalid", "unreliable") or evaluation.tolerance is None
+    return not decides and code in (*evaluation.triggered, *weak)
+
+
+def next_step(evaluation: Evaluation) -> str | None:
+    """The advice for an overstatement, unless that for its cause has the same code."""
+    given = [each.advice or "" for each in evaluation.indicators.values()]
+    given += [each.message for each in evaluation.findings]
+    code = advice.split(evaluation.advice or "")[1]
+    return None if any(code in each for each in given) else evaluation.advice
+
+
+def too_high_by(evaluation: Evaluation) -> str:
+    """A cell of the table, in points."""
+    if (size := evaluation.overstatement) is None:
+        return ""
+    return "{} [{}, {}]".format(*map(answer.points, (size.estimate, *size.interval)))
 
 
 def mark(indicator: IndicatorResult | None) -> str:
@@ -103,7 +126,11 @@ def circumstances(run: Run) -> Iterator[str]:
         yield f"Run with {' '.join(flags)}."
 
 
-LEGEND = "A triggered indicator shows its count of samples, and ? one that went unmeasured."
+HARMLESS = "measured as harmless"
+LEGEND = (
+    "Brackets hold 95% intervals. A triggered indicator shows its count of samples, and ? one that "
+    "went unmeasured."
+)
 
 
 def overview(evaluations: Sequence[Evaluation]) -> list[list[str]]:
@@ -112,12 +139,13 @@ def overview(evaluations: Sequence[Evaluation]) -> list[list[str]]:
     columns += ["repaired"] * any(each.accuracy.repaired is not None for each in evaluations)
     heading = ["attack", "site", "threat model", "samples", *INDICATORS, *map(spaced, columns)]
     return [
-        [*heading, "verdict"],
+        [*heading, "points too high", "verdict"],
         *(
             [
                 *(name(each), each.site, threat(each), str(each.samples)),
                 *(mark(each.indicators.get(code)) for code in INDICATORS),
-                *(percent(getattr(each.accuracy, column)) for column in columns),
+                *(dict(accuracies(each)).get(column, "") for column in columns),
+                too_high_by(each),
                 spaced(each.verdict),
             ]
             for each in evaluations

@@ -15,6 +15,8 @@ class Plan:
     repair: bool = False
     checks: bool = False
     search: bool = False
+    no_probes: bool = False
+    threshold: dict[str, float] = field(default_factory=dict)
     max_samples: int | None = None
     reject: int | None = None
     norm: str | None = None
@@ -27,4 +29,5 @@ class Plan:
         found = {key: it for key, it in asdict(self).items() if key not in ("output", "command")}
         found["bounds"] = self.bounds and ",".join(f"{each:g}" for each in self.bounds)
         found["watch"] = " ".join(each.rpartition("/")[2] for each in self.watch) or None
+        found["threshold"] = " ".join(f"{name}={it}" for name, it in self.threshold.items()) or None
         return found

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import wrapt
 
 from ..adapters.registry import integrations
-from ..evaluation.options import Options, StatedThreat, parse_norm
+from ..evaluation.options import Options, StatedThreat, parse_norm, parse_thresholds
 from ..evaluation.session import Observer
 from ..patching.registry import REGISTRY
 from ..reporting import Report, warn
@@ -41,7 +41,13 @@ class Process(Observer):
         bounds = (plan.bounds[0], plan.bounds[1]) if plan.bounds else None
         p = parse_norm(plan.norm) if plan.norm else None
         self.session.stated = StatedThreat(p, plan.eps, bounds)
-        self._options = Options(plan.fix, reject=plan.reject, strict="IOAF_STRICT" in os.environ)
+        self._options = Options(
+            fix=plan.fix,
+            probes=not plan.no_probes,
+            reject=plan.reject,
+            strict="IOAF_STRICT" in os.environ,
+            thresholds=parse_thresholds(plan.threshold),
+        )
         self._admitted: Counter[Hashable] = Counter()
         self._discoveries: list[Discovery] = []
         self._transfers: Transfers | None = None

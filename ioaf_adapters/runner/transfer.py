@@ -93,7 +93,9 @@ class Transfers:
         with LOCK, isolated(state_of((target.source, call.recording.call.model.source)), 0):
             totals = self._session.totals(key, partial(Totals, heading, source.thresholds))
             recording = call.recording.transferred(target, call.points)
-            self._measured(measure(recording, totals, call.state, target, call.defects))
+            self._measured(
+                measure(recording, totals, call.state, call.options, target, call.defects)
+            )
         if source not in self._scored_at_home:
             self._session.hidden.add(source)
         self._session.observer.after_call()

@@ -15,22 +15,11 @@ from .. import reading
 from ..hooks import Attribute, Entry, Hook, Invocation, NotCovered, Tap
 from ..integration import parent
 from ..norms import guesses
+from ..reconfigure import longer_run
 from . import taps
 from .estimator import model_of, predicts_otherwise
 from .kinds import Kind, kind_of, method_of, worker
 from .taps import ArtInterceptor
-
-_ADVICE = reading.advice(
-    "ART",
-    unavailable_gradients='use AutoProjectedGradientDescent(loss_type="difference_logits_ratio"), '
-    "and pass a defence without a gradient as preprocessing_defences=",
-    unstable_predictions="add an EoT preprocessor to preprocessing_defences=, or average in the "
-    "model",
-    incomplete_optimisation="raise max_iter= and tune eps_step=",
-    transfer_failure="build the attack with the defended model as estimator=",
-    unconstrained_failure="raise max_iter= or eps_step=, or give the classifier another loss=",
-)
-_IF_MINIMAL = reading.advice("ART", unconstrained_failure="raise max_iter=, or use another attack")
 
 
 def hooks(module: ModuleType) -> list[Hook]:
@@ -68,7 +57,7 @@ def describe(invocation: Invocation) -> ArtInterceptor:
     members = [worker(each) for each in attack.attacks] if is_ensemble else []
     call = Call(
         attack=type(front).__name__,
-        settings=_settings(attack, members),
+        settings=(settings := _settings(attack, members)),
         model=model,
         threat=_threat(attack, kind, clean, invocation.kwargs.get("mask")),
         goal=None if labels is None else Goal(reading.labels(labels), targeted),
@@ -77,7 +66,7 @@ def describe(invocation: Invocation) -> ArtInterceptor:
         independent=not members and getattr(attack, "nb_random_init", 1) <= 1,
         rescore=predicts_otherwise(attack.estimator),
         keeps_successes=bool(getattr(attack, "confidence", 0)),
-        advice=_ADVICE | _IF_MINIMAL if kind.minimal else _ADVICE,
+        more_steps=longer_run(settings),
     )
     if kind.p is None and not hasattr(attack, "norm"):
         return ArtInterceptor(attack, *guesses(call))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...core import Goal, Model, as_tensor, losses
+from ...core import Goal, Model, as_scores, as_tensor, losses
 from .. import reading
 from ..hooks import NotCovered
 
@@ -35,6 +35,19 @@ def _through(estimator: Any, points: Tensor) -> Any:
     return first_draws(estimator._model(inputs)[-1], len(points))
 
 
+class _ByLossGradient(torch.autograd.Function):
+    """The scores of `predict`, with the gradient that ART passes through its NumPy defences."""
+
+    @staticmethod
+    def forward(context: Any, model: Model, points: Tensor) -> Tensor:
+        context.model, context.points = model, points.detach().cpu()
+        return as_scores(model.forward(context.points), len(points))
+
+    @staticmethod
+    def backward(context: Any, sent: Tensor) -> tuple[None, Tensor]:
+        return None, context.model.gradient(context.points, lambda it: it * sent.to(it))
+
+
 class EstimatorModel(Model):
     def __init__(self, estimator: Any, batch_size: int) -> None:
         def predict(points: Tensor) -> Any:
@@ -49,8 +62,9 @@ class EstimatorModel(Model):
     def differentiable(self) -> Model:
         estimator = self.source
         if not _is_plain(estimator):
-            return Model(lambda points: self.forward(points.detach().cpu()), estimator, self.device)
-        return Model(partial(_through, estimator), estimator, estimator.device)
+            forward = partial(_ByLossGradient.apply, self)
+            return Model(forward, estimator, self.device, self.batch_size)
+        return Model(partial(_through, estimator), estimator, estimator.device, self.batch_size)
 
     def gradient(self, points: Tensor, loss: Callable[[Tensor], Tensor]) -> Tensor:
         """Through `loss_gradient`, which knows how to pass the preprocessing defences."""
@@ -59,6 +73,7 @@ class EstimatorModel(Model):
             return loss(first_draws(scores, len(points))).sum()
 
         estimator = reading.shallow_copy(self.source, _loss=total)
+        self.queries += len(points)
         with torch.enable_grad():
             return _loss_gradient(estimator, points, torch.zeros(len(points), dtype=torch.long))
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -119,15 +120,17 @@ def _rerun(attack: Any) -> Rerun:
     """APGD draws its random start before the first gradient, so its bound is lifted only then."""
 
     def rerun(threat: Threat, goal: Goal, visit: Visit) -> Tensor:
-        def loss_gradient(x: Any, y: Any, **kwargs: Any) -> Any:
-            copy.eps = threat.eps
-            visit(as_tensor(x))
-            return attack.estimator.loss_gradient(x, y, **kwargs)
+        def query(name: str, x: Any, *args: Any, **kwargs: Any) -> Any:
+            if name == "loss_gradient":
+                copy.eps = threat.eps
+            visit(as_tensor(x), name == "loss_gradient")
+            return getattr(attack.estimator, name)(x, *args, **kwargs)
 
+        methods = {it: partial(query, it) for it in ("loss_gradient", "compute_loss", "predict")}
         eps = float(np.max(attack.eps))
         copy = reading.shallow_copy(
             attack,
-            _estimator=reading.shallow_copy(attack.estimator, loss_gradient=loss_gradient),
+            _estimator=reading.shallow_copy(attack.estimator, **methods),
             _summary_writer=None,
             _targeted=goal.targeted,
             eps=threat.eps if hasattr(attack, "num_random_init") else eps,

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ...core import Goal, Model, Threat, losses
 from ...recording import Call, Method, Rerun, Visit, stepping
-from ...reporting import Indicator, Scalar
+from ...reporting import Scalar
 from .. import reading
 from ..hooks import Attribute, Entry, Hook, Invocation, NotCovered, Steps, Tap
 from ..interceptor import Interceptor, ModelProxy, visiting
-from ..reconfigure import SettingNames
+from ..reconfigure import SettingNames, longer_run
 from . import MODEL_ATTRIBUTES
 
 _MEMBERS = {
@@ -161,7 +161,7 @@ def _interceptor(
             goal=None if labels is None else Goal(reading.labels(labels), targeted),
             labels_predicted=labels is None,
             methods=tuple(methods),
-            advice=_advice(in_ensemble=not alone),
+            more_steps=longer_run(settings) if alone else None,
         )
     )
 
@@ -204,19 +204,3 @@ def _rerun(member: Any, loss: str) -> Rerun:
         return copy.perturb(threat.clean, goal.labels)
 
     return rerun
-
-
-def _advice(in_ensemble: bool) -> dict[Indicator, str]:
-    if in_ensemble:
-        loss, eot = 'include "apgd-dlr" or "apgd-t" in the attacks', 'pass version="rand"'
-        steps = "raise apgd.n_iter and apgd_targeted.n_iter on the AutoAttack object"
-    else:
-        loss, eot, steps = 'pass loss="dlr"', "raise eot_iter=", "raise n_iter="
-    return reading.advice(
-        "AutoAttack",
-        unavailable_gradients=loss,
-        unstable_predictions=eot,
-        incomplete_optimisation=steps,
-        transfer_failure="pass the defended model as the first argument",
-        unconstrained_failure=f"{loss}, or {steps}",
-    )

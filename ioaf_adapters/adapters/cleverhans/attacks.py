@@ -15,6 +15,7 @@ from ...recording import Call, Method, Rerun, Visit, stepping
 from .. import reading
 from ..hooks import Entry, Hook, Invocation, NotCovered
 from ..interceptor import Interceptor, ModelProxy, visiting
+from ..reconfigure import longer_run
 from . import ATTACKS
 
 _METHODS = {
@@ -24,20 +25,6 @@ _METHODS = {
 }
 _DEFAULT_STEPS = 40
 _NORMS = {"carlini_wagner_l2": 2, "sparse_l1_descent": 1}
-
-_ADVICE = reading.advice(
-    "CleverHans",
-    unavailable_gradients="whose loss is fixed, have model_fn divide the logits by a temperature",
-    unstable_predictions="have model_fn return the mean of several passes",
-    incomplete_optimisation="raise nb_iter= and tune eps_iter=",
-    transfer_failure="pass the defended model as model_fn=",
-    unconstrained_failure="raise nb_iter= or eps_iter=, or rescale the logits in model_fn",
-)
-_IF_MINIMAL = reading.advice(
-    "CleverHans",
-    unavailable_gradients="have model_fn return logits that depend smoothly on the input",
-    unconstrained_failure="allow more iterations or search steps",
-)
 
 
 def hooks(module: ModuleType) -> list[Hook]:
@@ -77,14 +64,14 @@ def _describe(invocation: Invocation) -> Interceptor:
     forward = model if name in _METHODS else lambda points: model(points.float())
     call = Call(
         attack=name,
-        settings=reading.plain(given),
+        settings=(settings := reading.plain(given)),
         model=Model(forward, model),
         threat=threat,
         goal=None if labels is None else Goal(reading.labels(labels), targeted),
         labels_predicted=labels is None,
         methods=(_METHODS.get(name, descent),),
         keeps_successes=bool(given.get("confidence")),
-        advice=_ADVICE | _IF_MINIMAL if threat.minimal else _ADVICE,
+        more_steps=longer_run(settings),
     )
     interceptor = Interceptor(call, ending=torch.clone)
     invocation.replace(0, ModelProxy(model, interceptor.query))

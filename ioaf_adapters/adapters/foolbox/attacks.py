@@ -13,20 +13,7 @@ from ...recording import Call, Method, Visit, stepping
 from .. import reading
 from ..hooks import Entry, Hook, Invocation, NotCovered, Steps
 from ..interceptor import Interceptor, ModelProxy, visiting
-
-_ADVICE = reading.advice(
-    "Foolbox",
-    unavailable_gradients="override the attack's get_loss_fn() with a margin loss",
-    unstable_predictions="wrap the model in ExpectationOverTransformationWrapper(model, 16)",
-    incomplete_optimisation="raise steps= and tune rel_stepsize=",
-    transfer_failure="pass the defended model as model=",
-    unconstrained_failure="raise steps= or rel_stepsize=, or override get_loss_fn()",
-)
-_IF_MINIMAL = reading.advice(
-    "Foolbox",
-    unavailable_gradients="use an attack on the logits, such as L2FMNAttack or L2DeepFoolAttack",
-    unconstrained_failure="raise steps=, or use another attack",
-)
+from ..reconfigure import longer_run
 
 
 def hooks(foolbox: ModuleType) -> list[Hook]:
@@ -121,17 +108,17 @@ def calls_of(
     if not minimal and not isinstance(attack, foolbox.attacks.base.FixedEpsilonAttack):
         raise NotCovered("it states no Lp distance")
     clean, goal, p = reading.inputs(_raw(inputs)), _goal(criterion), _order(attack)
-    low, high = map(float, model.bounds)
+    (low, high), settings = map(float, model.bounds), reading.settings_of(attack) | settings
     return [
         Call(
             attack=type(attack).__name__,
-            settings=reading.settings_of(attack) | settings | reading.plain({"epsilon": eps}),
+            settings=settings | reading.plain({"epsilon": eps}),
             model=Model(model, model),
             threat=Threat(clean, 2 if p is None else p, eps, low, high, minimal=minimal),
             goal=goal,
             methods=(_method(attack, model, eps, minimal),),
             keeps_successes=p is None or bool(getattr(attack, "confidence", 0)),
-            advice=_ADVICE | _IF_MINIMAL if minimal else _ADVICE,
+            more_steps=longer_run(settings),
         )
         for eps in (math.inf if each is None else float(each) for each in epsilons)
     ]

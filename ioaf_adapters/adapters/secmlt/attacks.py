@@ -15,17 +15,9 @@ from ..foolbox.attacks import FoolboxInterceptor, calls_of, foolbox_model
 from ..hooks import Entry, Hook, Invocation, NotCovered, Steps, Tap, record_query
 from ..interceptor import Interceptor, ModelProxy
 from ..norms import guesses
-from ..reconfigure import SettingNames
+from ..reconfigure import SettingNames, longer_run
 from . import native
 
-_ADVICE = reading.advice(
-    "SecML-Torch",
-    unavailable_gradients="set loss_function = LogitDifferenceLoss on a native attack",
-    unstable_predictions="attack a model that returns the mean of several passes",
-    incomplete_optimisation="raise num_steps= and tune step_size=",
-    transfer_failure="call the attack on the defended model",
-    unconstrained_failure="raise num_steps= or step_size=, or use another attack",
-)
 _ADV_LIB_NORMS = {"pgd_linf": math.inf, "ddn": 2, "carlini_wagner_l2": 2}
 
 
@@ -96,13 +88,13 @@ def _describe(invocation: Invocation) -> Interceptor:
         goal = Goal(torch.zeros_like(goal.labels) + target, targeted=True)
     call = Call(
         attack=type(attack).__name__,
-        settings=reading.settings_of(attack),
+        settings=(settings := reading.settings_of(attack)),
         model=Model(model, model),
         threat=Threat(clean, math.inf, math.inf),
         goal=goal,
         methods=(Method("observed", aligned=False),),
         independent=not attack.trackers,
-        advice=_ADVICE,
+        more_steps=longer_run(settings, setting_names(attack)),
     )
     interceptor = _Interceptor(*_calls(attack, call), ending=lambda it: (it, torch.zeros_like(it)))
     interceptor.initialiser = getattr(attack, "initializer", None)

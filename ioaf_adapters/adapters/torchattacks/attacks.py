@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ...core import Goal, Model, Threat
 from ...recording import Call
-from ...reporting import Indicator, Scalar
+from ...reporting import Scalar
 from .. import reading
 from ..hooks import Attribute, Entry, Hook, Invocation, NotCovered, Tap
 from ..norms import guesses
-from ..reconfigure import SettingNames
+from ..reconfigure import SettingNames, longer_run
 from . import taps
 from .kinds import is_targeted, kind_of, logits, members, method_of, model_of, step_names
 from .taps import TorchattacksInterceptor
@@ -52,9 +52,10 @@ def describe(invocation: Invocation) -> TorchattacksInterceptor:
     if labels is not None and (not targeted or kind.takes_targets):
         goal = Goal(reading.labels(labels), targeted)
     normalises = getattr(attack, "_normalization_applied", None) is False
+    settings = _settings(attack, parts)
     call = Call(
         attack=type(attack).__name__,
-        settings=_settings(attack, parts) | {"normalised": normalises},
+        settings=settings | {"normalised": normalises},
         model=Model(partial(logits, reading.shallow_copy(attack)), model_of(attack)),
         threat=_widest([_threat(part, clean) for part in parts]),
         goal=goal,
@@ -63,7 +64,7 @@ def describe(invocation: Invocation) -> TorchattacksInterceptor:
         keeps_successes=any(getattr(part, "kappa", 0) for part in parts),
         independent=len(parts) == 1,
         to_user=attack.normalize if normalises else None,
-        advice=_advice(parts[0]),
+        more_steps=longer_run(settings),
     )
     if all(kind_of(part).p is None and not hasattr(part, "norm") for part in parts):
         return TorchattacksInterceptor(attack, *guesses(call))
@@ -95,19 +96,3 @@ def _widest(threats: list[Threat]) -> Threat:
     if len({(threat.p, math.isfinite(threat.largest_eps)) for threat in threats}) > 1:
         raise NotCovered("its members do not share one threat model")
     return max(threats, key=lambda threat: (threat.largest_eps, not threat.minimal))
-
-
-def _advice(attack: Any) -> dict[Indicator, str]:
-    loss = 'pass loss="dlr"' if hasattr(attack, "loss") else 'use APGD(loss="dlr")'
-    eot = "raise eot_iter=" if hasattr(attack, "eot_iter") else "use EOTPGD(eot_iter=20)"
-    names = step_names(attack)
-    steps = f"raise {names[0]}=" if names else "give the attack a larger budget"
-    steps += " and tune alpha=" * hasattr(attack, "alpha")
-    return reading.advice(
-        "Torchattacks",
-        unavailable_gradients=loss,
-        unstable_predictions=eot,
-        incomplete_optimisation=steps,
-        transfer_failure="build the attack with the defended model as model=",
-        unconstrained_failure=f"{loss}, or {steps}",
-    )

@@ -150,8 +150,7 @@ def _rerun(attack: Any, kind: Kind) -> Rerun:
         def query(points: Tensor, *_: Any) -> Tensor:
             if points.requires_grad:
                 vars(copy).update(lifted)
-                if not kind.strays:
-                    visit(points)
+            visit(points, points.requires_grad and not kind.strays)
             return logits(attack, points)
 
         def attack_single_run(*args: Any) -> Any:
@@ -169,7 +168,7 @@ def _rerun(attack: Any, kind: Kind) -> Rerun:
             **(lifted if kind is _PATCHWISE else {}),
         )
         if goal.targeted and not kind.takes_targets:
-            return copy.forward(threat.clean, Goal.predicted(logits(attack, threat.clean)))
+            return copy.forward(threat.clean, Goal.predicted(query(threat.clean)))
         return copy.forward(threat.clean, goal.labels)
 
     return rerun

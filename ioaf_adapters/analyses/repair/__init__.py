@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ...reporting import Report, Result, Step
+from ...reporting import Result, Step
 from .. import Bounds, Norm
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def repair(
     """
     from ..arguments import problem_of  # these import torch
     from ..baseline import run_baseline
-    from ..evaluations import with_repair
+    from ..evaluations import offered_as_proof, with_repair
     from ..progress import bar
     from .protocol import Protocol
 
@@ -59,4 +59,5 @@ def repair(
         protocol = Protocol(problem, before, budget, show).run()
         after = with_repair(before, protocol.steps, problem.verified())
     remaining, accuracy = [each.code for each in protocol.remaining], after.accuracy.repaired or 0.0
-    return Repaired(problem.best.points, accuracy, after.repair, remaining, report=Report([after]))
+    report = offered_as_proof(after)
+    return Repaired(problem.best.points, accuracy, after.repair, remaining, report=report)

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from ...attacks import Batch, Descent, Problem, RandomSearch, Surrogate, accuracy_of
+from ...attacks.landscape import survey
 from ...core import Goal, LossFunction, Threat, losses
 from ...indicators.incomplete_optimisation import is_improving
 from ...indicators.unconstrained_failure import unbounded_survivors
 from ...reporting import BY_CODE, Evaluation, Indicator, Step, Thresholds
 from ..progress import Show
-from .landscape import survey
 
 NO_GRADIENTS, UNSTABLE = Indicator.UNAVAILABLE_GRADIENTS, Indicator.UNSTABLE_PREDICTIONS
 SILENT, INCOMPLETE = Indicator.SILENT_SUCCESS, Indicator.INCOMPLETE_OPTIMISATION
@@ -99,8 +99,7 @@ class Protocol:
         for attack in runs:
             self._show(action, min(0.95, len(self.steps) / _USUAL_STEPS))
             rows, affordable = problem.unbroken, self._queries_left // attack.queries
-            if affordable < len(rows):  # the closest misses first
-                rows = rows[problem.best.rank[rows].argsort().cpu()[:affordable]]
+            rows = problem.closest(affordable) if affordable < len(rows) else rows
             gain += problem.attack(attack, rows)
             if isinstance(attack, Descent):
                 self._improving -= set(rows.tolist())

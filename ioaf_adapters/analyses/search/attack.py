@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from ...attacks import Change, ChangeKind, Problem, Surrogate, accuracy_of
-from ...reporting import Accuracy, Report, Result, storage
+from ...reporting import Accuracy, Result, storage
 from ...reporting.data import Found
 from ..arguments import problem_of
 from ..baseline import run_baseline
-from ..evaluations import without_indicators
+from ..evaluations import offered_as_proof, with_search_records, without_indicators
 from ..library_attacks import library
 from ..progress import Show, bar
 from ..repair import BUDGET
@@ -55,7 +55,8 @@ def result_of(problem: Problem, attack: object, robust: Tensor, name: str) -> At
     known = {"accuracy": Accuracy(repaired=accuracy), "search": Found(str(attack), accuracy)}
     evaluation = without_indicators(problem, name, "nobody reported an accuracy to judge", **known)
     error = robust_error(problem, problem.all_rows, points, robust)
-    return Attacked(points, accuracy, error, report=Report([evaluation]))
+    report = offered_as_proof(with_search_records(evaluation, problem, robust))
+    return Attacked(points, accuracy, error, report=report)
 
 
 def repaired(problem: Problem, show: Show) -> Protocol:

@@ -1,0 +1,115 @@
+"""Finds a surrogate whose loss can be followed (I1, I2), for repair and the counter-attack."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..core import input_gradient, is_usable, losses
+from .descent import SMALL_START, Descent
+from .layer_analysis import LayerCall, changes_needed, layer_calls
+from .problem import Batch, Problem
+from .surrogate import Change, Surrogate
+
+# These were set on the zoo's nine defences (benchmarks/tables.py).
+_PROBED_SAMPLES = 16
+_TRIED_KINDS, _TRIAL_STEPS = 6, 15  # in the search for a kind of layer whose gradient misleads
+TRIAL_QUERIES = (_TRIED_KINDS + 1) * (_TRIAL_STEPS + 3)  # per sample, at most
+# Behind a clamp, this share of the features at the box's edge has no gradient, and that share of
+# them has one just inside it. Dead ReLUs keep the second far from one.
+_DEAD, _REVIVED = 0.4, 0.1
+# The median gap between the top two logits is brought to the first, if it is beyond the second.
+_COOLED_GAP, _SATURATING_GAP = 8, 30
+_SHARPENED_GAP, _FLAT_GAP = 4, 1.5
+
+
+@dataclass(frozen=True)
+class Landscape:
+    """`temperature` divides the logits, so that cross-entropy sees more than one rival."""
+
+    surrogate: Surrogate
+    has_gradients: bool
+    temperature: float
+
+
+def _gradient(surrogate: Surrogate, batch: Batch, points: Tensor) -> Tensor:
+    """Zero where computing it raises, unless that is for want of memory."""
+    try:
+        return input_gradient(lambda it: losses.log_odds(surrogate(it)[0], batch.goal), points)
+    except (MemoryError, torch.cuda.OutOfMemoryError):
+        raise
+    except Exception:
+        return torch.zeros_like(points)
+
+
+def has_gradients(surrogate: Surrogate, batch: Batch) -> bool:
+    gradient = _gradient(surrogate, batch, batch.threat.random_point(SMALL_START))
+    return bool(is_usable(gradient).float().mean() > 0.5)
+
+
+def past_clamp(surrogate: Surrogate, batch: Batch) -> Surrogate:
+    """The same, but inset if features have no gradient at the box's edge, and one just inside."""
+    threat = batch.threat
+    outwards = torch.where(threat.clean - threat.low < threat.high - threat.clean, -1, 1)
+    points = threat.project(threat.clean + threat.radius * outwards)
+    at_edge = threat.inset(points) != points
+    if surrogate.problem.random or not at_edge.any():  # two passes would differ anyway
+        return surrogate
+    dead = at_edge & (_gradient(surrogate, batch, points) == 0)
+    if dead.sum() < _DEAD * at_edge.sum():
+        return surrogate
+    revived = dead & (_gradient(surrogate, batch, threat.inset(points)) != 0)
+    if revived.sum() < _REVIVED * dead.sum():
+        return surrogate
+    return Surrogate(surrogate.problem, surrogate.changes, inset=True)
+
+
+def plain_landscape(problem: Problem, samples: int) -> Landscape:
+    """That of the model as it is. Unlike `survey`, this touches none of its layers."""
+    return _of(Surrogate(problem), next(problem.batches(problem.unbroken[:samples])))
+
+
+def survey(
+    problem: Problem, misleading: bool, samples: int = _PROBED_SAMPLES, trials: bool = True
+) -> Landscape:
+    """With `misleading`, also try each kind of layer with the identity for its gradient."""
+    batch, found = next(problem.batches(problem.unbroken[:samples])), layer_calls(problem)
+    surrogate = Surrogate(problem, changes_needed(problem, found, whole_blocks=False))
+    if not has_gradients(surrogate, batch):
+        surrogate = Surrogate(problem, changes_needed(problem, found, whole_blocks=True))
+    usable = has_gradients(surrogate, batch)
+    if trials and (misleading or not usable):
+        surrogate = _best_of(surrogate, found, batch, usable)
+    return _of(surrogate, batch)
+
+
+def _of(surrogate: Surrogate, batch: Batch) -> Landscape:
+    scores = losses.as_logits(surrogate(batch.threat.clean.clone())[0])
+    gap = float(-scores.topk(2).values.diff().median())
+    temperature = gap / _COOLED_GAP if gap > _SATURATING_GAP else 1.0
+    temperature = max(gap, 1e-6) / _SHARPENED_GAP if gap < _FLAT_GAP else temperature
+    return Landscape(past_clamp(surrogate, batch), has_gradients(surrogate, batch), temperature)
+
+
+def _best_of(surrogate: Surrogate, found: list[LayerCall], batch: Batch, usable: bool) -> Surrogate:
+    problem, changed = surrogate.problem, {change.layer for change in surrogate.changes}
+    kinds: defaultdict[type, list[Change]] = defaultdict(list)
+    for each in found:
+        stock = each.is_stock and usable
+        if each.keeps_shape and each.weightless and each.name not in changed and not stock:
+            kinds[type(each.layer)].append(Change(each.name, "identity"))
+    if not kinds:
+        return surrogate
+
+    def result(candidate: Surrogate) -> tuple[float, float]:
+        if not has_gradients(candidate, batch):
+            return torch.inf, 0
+        best = problem.attempt(Descent(candidate, losses.logit_margin, _TRIAL_STEPS), batch.rows)
+        return float(best.robust.sum()), float(best.rank.clamp(min=0).sum())
+
+    tried = list(kinds.values())[:_TRIED_KINDS]
+    options = [Surrogate(problem, [*it, *surrogate.changes]) for it in tried]
+    results = {candidate: result(candidate) for candidate in (surrogate, *options)}
+    best = min(results, key=results.__getitem__)
+    return best if results[best][0] + 1 < results[surrogate][0] else surrogate

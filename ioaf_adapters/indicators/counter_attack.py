@@ -1,0 +1,143 @@
+"""A short, strong attack on some of an evaluation's survivors, whose successes are proof."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..attacks import Change, Problem, Surrogate
+from ..attacks.landscape import TRIAL_QUERIES, Landscape, plain_landscape, survey
+from ..attacks.race import queries_per_row, race
+from ..core import BestPoints, Model, Threat, flat, is_safe_success, per_row
+from ..reporting import Thresholds
+from ..reporting.overstatement import CLEAR_GAIN
+from .budget import Budget
+from .rule import Evidence
+from .setup import with_evident_box
+
+# Nothing tells which batch is the last, so the budget is released as survivors come: half of it
+# by this many, and never all.
+_HALF_SPENT_AT = 25
+_MOST_PER_SURVIVOR = 150  # rows
+_ABOVE_FLOOR = 0.5  # the share that is used of a budget beyond its floor: small batches are slow
+_LEAST_INSTALMENT = 0.05  # of what has been spent, for the same reason
+_SPREAD = 5  # one in so many attacked samples stands for the farther ones
+_SURVEYED, _SURVEY_QUERIES = 6, 10  # samples; and rows for each, apart from trials
+_MASKED = (
+    0.1  # the share of a point's inner features that an unmasked attack may leave as they were
+)
+
+
+@dataclass(frozen=True)
+class Countered:
+    """Some `rows` of a call, their best `points`, and the share of passes that each survives."""
+
+    rows: Tensor
+    points: Tensor
+    robust: Tensor
+
+
+def threat_of(evidence: Evidence) -> Threat | None:
+    """What the user's attack was surely allowed, or None if we have no attack for it."""
+    recording = evidence.recording
+    call, threat = recording.call, replace(with_evident_box(recording.call.threat), minimal=False)
+    if call.ambiguity or not threat.p or not 0 < threat.largest_eps < math.inf:
+        return None
+    if "box" not in call.inferred or threat.p < 2:
+        return threat
+    # A hand-written attack does not state its mask, but shows it.
+    clean, tried = threat.clean, (recording.returned, recording.last, recording.best.points)
+    moved = torch.stack([each.to(clean) != clean for each in tried]).any(0)
+    stuck = per_row(~flat(moved).any(1), clean)
+    inner = (threat.inset(clean) == clean) & ~stuck
+    is_masked = (inner & ~moved).sum() > _MASKED * inner.sum()
+    return replace(threat, mask=moved | (stuck & moved.any(0))) if is_masked else threat
+
+
+class CounterAttack:
+    """One evaluation's. It holds nothing of the model from one call to the next."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget, self._spent, self._attacked = budget, 0, 0
+        self._margins: list[float] = []  # of all survivors so far
+        self._changes: tuple[Change, ...] | None = None
+        self._temperature, self.inset, self.has_gradients = 1.0, False, True
+
+    def run(self, evidence: Evidence, threat: Threat, misleading: bool) -> Countered | None:
+        """On one call. With `misleading` gradients, it tries other ones and a random search."""
+        outcome, minimal = evidence.outcome, evidence.recording.call.threat.minimal
+        survivors = outcome.unbroken.nonzero()[:, 0].cpu()
+        all_margins = outcome.clean_margin if minimal else outcome.margin
+        margins, order = all_margins.cpu()[survivors].sort(stable=True)
+        self._margins += margins.tolist()
+        allowance, draws = self._allowance(len(margins)), Thresholds.fresh_draws**evidence.random
+        surveyed = min(_SURVEYED, len(margins)) * (self._changes is None)
+        affordable = allowance - _SURVEY_QUERIES * surveyed
+        affordable //= queries_per_row(evidence.random, draws, self.has_gradients) + draws
+        if not len(rows := survivors[order][self._choose(margins, affordable)]):
+            return None
+        model = (evidence.target or evidence.recording.call.model).differentiable()
+        model = Model(model.forward, model.source, model.device, model.batch_size)
+        problem = Problem(model, threat.select(rows), evidence.recording.goal.select(rows), 0)
+        start, before = outcome.fix.points[rows], 1 - outcome.broken_at_best[rows]
+        problem.random, known = evidence.random, (all_margins[rows], outcome.fix.predicted[rows])
+        problem.best = BestPoints(problem.threat.project(start), *known, before.clone())
+        try:
+            with torch.no_grad():
+                landscape = self._landscape(problem, misleading, allowance)
+                left = allowance - model.queries - len(rows) * draws
+                attacked = race(landscape, misleading, left)
+                robust = _confirmed(problem, start, before)
+        finally:
+            self._spent += model.queries
+            self._budget.spent += model.queries
+        self._attacked += len(attacked)
+        return Countered(rows[attacked], problem.best.points[attacked], robust[attacked])
+
+    def _allowance(self, survivors: int) -> int:
+        budget, seen = self._budget, len(self._margins)
+        unused = (1 - _ABOVE_FLOOR) * (budget.limit - budget.thresholds.query_floor)
+        whole = budget.left + self._spent - unused
+        released = int(whole * seen / (seen + _HALF_SPENT_AT)) - self._spent
+        if released < _LEAST_INSTALMENT * self._spent:
+            return 0
+        return min(released, _MOST_PER_SURVIVOR * survivors)
+
+    def _choose(self, margins: Tensor, count: int) -> Tensor:
+        """Places among a call's sorted margins: the closest, and a few spread over the rest."""
+        if count < 1 or not len(margins):
+            return torch.zeros(0, dtype=torch.long)
+        done, seen = self._attacked, self._margins
+        spread = (done + count) // _SPREAD - done // _SPREAD
+        # A batch with no close miss leaves its rows to a later one.
+        seen.sort()
+        close = min(count - spread, int((margins <= seen[min(done + count, len(seen)) - 1]).sum()))
+        spread = min(spread, others := len(margins) - close)
+        places = close + (torch.arange(spread) + 0.5) * others / max(1, spread)
+        return torch.cat([torch.arange(close), places.long()])
+
+    def _landscape(self, problem: Problem, misleading: bool, allowance: int) -> Landscape:
+        if self._changes is not None:
+            surrogate = Surrogate(problem, self._changes, self.inset)
+            return Landscape(surrogate, self.has_gradients, self._temperature)
+        found = plain_landscape(problem, _SURVEYED)
+        if misleading or not found.has_gradients:
+            trials = 0 if problem.random else min(_SURVEYED, allowance // (2 * TRIAL_QUERIES))
+            found = survey(problem, misleading, trials or _SURVEYED, trials > 1)
+        self._changes, self.inset = found.surrogate.changes, found.surrogate.inset
+        self.has_gradients, self._temperature = found.has_gradients, found.temperature
+        return found
+
+
+def _confirmed(problem: Problem, start: Tensor, before: Tensor) -> Tensor:
+    """`before`, less each gain that holds on passes that played no part in finding it; (rows,)."""
+    robust, after = before.clone(), problem.best.robust
+    if len(rows := (before - after >= CLEAR_GAIN).nonzero()[:, 0]):
+        if problem.random:  # the user's point was chosen for its low margin, so it is drawn again
+            gain = problem.verify(rows, start[rows]).robust - after[rows]
+        else:
+            scores = problem.model.scores(problem.best.points[rows])
+            gain = is_safe_success(problem.goal.select(rows).rank(scores), scores).to(robust)
+        robust[rows] = (before[rows] - gain * (gain >= CLEAR_GAIN)).clamp(min=0)
+    return robust

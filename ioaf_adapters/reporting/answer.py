@@ -1,0 +1,60 @@
+"""The sentence that a report leads with: by how much the accuracy is too high, and the proof."""
+
+from collections.abc import Iterator
+
+from .data import Evaluation, Overstatement
+from .overstatement import gains
+from .verdicts import is_too_high, unanswered
+
+VERDICTS = {
+    "invalid": "the accuracy does not describe the stated threat model",
+    "unreliable": "the reported accuracy is probably too high",
+    "not_checked": "the accuracy is neither confirmed nor refuted",
+    "no_known_failure": "a stronger attack may still do better",
+}
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + "s" * (count != 1)
+
+
+def points(share: float) -> str:
+    return f"{100 * share:.{1 if share >= 0.001 or not share else 3}f}".removesuffix(".0")
+
+
+def answer(evaluation: Evaluation) -> str:
+    """What follows the verdict."""
+    size, doubts = evaluation.overstatement, unanswered(evaluation)
+    parts = [evaluation.reason] if evaluation.reason else []
+    if evaluation.verdict == "unreliable" and size and not is_too_high(evaluation):
+        parts.append(f"{', '.join(doubts)} may hide an error of any size")
+    if size and evaluation.records:
+        parts.append(_size(evaluation, size))
+    return "; ".join(parts) or VERDICTS[evaluation.verdict]
+
+
+def _size(evaluation: Evaluation, size: Overstatement) -> str:
+    examples = counted(sum(map(bool, gains(evaluation))), "example")
+    least, estimate = points(size.interval[0]), points(size.estimate)
+    amount = f"{least} point{'s' * (least != '1')}"
+    if is_too_high(evaluation):
+        beyond_proof = f", which prove {points(size.proved)}" * (least != points(size.proved))
+        likely = f", probably about {estimate}" * (estimate != least)
+        return f"at least {amount} too high ({examples} found{beyond_proof}){likely}"
+    if size.interval[0]:
+        return f"only {amount} too high for certain ({examples} found)"
+    if size.samples:
+        closest = "closest sample" if size.samples == 1 else f"{size.samples:,} closest samples"
+        return f"a stronger attack on the {closest} found nothing"
+    if size.interval[1]:
+        return "the budget left no room for a stronger attack"
+    return "no sample survives, so the accuracy cannot be too high"
+
+
+def remarks(evaluation: Evaluation) -> Iterator[str]:
+    """The overstatement's interval, and our share of the queries."""
+    size, own, theirs = evaluation.overstatement, evaluation.own_queries, evaluation.queries
+    if size and size.interval[0] < size.interval[1]:
+        yield "The overstatement lies between {} and {} points.".format(*map(points, size.interval))
+    if own and theirs and evaluation.library != "ioaf_adapters":
+        yield f"We sent {own:,} of the model's {own + theirs:,} rows ({own / (own + theirs):.0%})."

@@ -1,0 +1,97 @@
+"""Lets an adversarial example that one evaluation holds count against another's accuracy."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from .data import Evaluation, Scalar
+from .verdicts import with_findings
+
+_SAME_EPS = 1.0001  # distances are stored to five digits
+_SAME_MARGIN = 2e-3  # of the largest, which covers TF32 and other batch sizes
+
+
+def _records(evaluation: Evaluation) -> Any:
+    return evaluation.records or evaluation.search_records
+
+
+def _samples(evaluation: Evaluation) -> list[Hashable]:
+    return list(zip(_records(evaluation)["id"], _records(evaluation)["label"], strict=True))
+
+
+@dataclass
+class _Model:
+    """The evaluations of one model. A digest misses some settings, so its margins must agree."""
+
+    margins: dict[Hashable, float] = field(default_factory=dict)
+    evaluations: list[Evaluation] = field(default_factory=list)
+
+    def admits(self, evaluation: Evaluation) -> bool:
+        pairs = zip(_samples(evaluation), _records(evaluation)["clean_margin"], strict=True)
+        own = {sample: margin for sample, margin in pairs if margin is not None}
+        noise = _SAME_MARGIN * max(map(abs, own.values()), default=0)
+        if any(abs(self.margins.get(sample, it) - it) > noise for sample, it in own.items()):
+            return False
+        self.margins |= own
+        self.evaluations.append(evaluation)
+        return True
+
+
+def _by_model(evaluations: Sequence[Evaluation]) -> Iterator[list[Evaluation]]:
+    groups: defaultdict[Hashable, list[Evaluation]] = defaultdict(list)
+    for each in evaluations:
+        known = each.model and each.norm and each.bounds and "clean_margin" in _records(each)
+        if known and each.verdict != "invalid":
+            threat = each.norm, tuple(each.bounds or ()), each.reject, each.targeted
+            groups[each.model, threat].append(each)
+    for group in (each for each in groups.values() if len(each) > 1):
+        models: list[_Model] = []
+        for each in group:
+            if not any(model.admits(each) for model in models):
+                models.append(_Model())
+                models[-1].admits(each)
+        yield from (model.evaluations for model in models)
+
+
+def _examples(evaluation: Evaluation) -> Iterator[tuple[Hashable, float, float]]:
+    """Each has its sample, a distance that it does not exceed, and its share of robust draws."""
+    records, samples = _records(evaluation), _samples(evaluation)
+    eps = math.inf if evaluation.eps is None else evaluation.eps
+    for column in ("best_point", "counter_attack", "repaired"):
+        distances = records.get("distance") if column == "best_point" else None
+        for row, share in enumerate(records.get(column, ())):
+            if share is not None and share <= 0.5:
+                distance = distances[row] if distances else None
+                yield samples[row], eps if distance is None else min(eps, distance), share
+
+
+def with_proofs(
+    evaluations: Sequence[Evaluation], witnesses: Sequence[Evaluation] = ()
+) -> list[Evaluation]:
+    """`witnesses` only give examples. Those that count land in the column `other_attacks`."""
+    changed = {}
+    for group in _by_model([*evaluations, *witnesses]):
+        examples = defaultdict(list)
+        for each in group:
+            for sample, *example in _examples(each):
+                examples[sample].append((*example, each))
+        for each in (each for each in group if each.records and each.eps is not None):
+            if (column := _lowest(each, examples)) is not None:
+                records = each.records | {"other_attacks": column}
+                changed[id(each)] = with_findings(each, each.findings, records=records)
+    return [changed.get(id(each), each) for each in evaluations]
+
+
+def _lowest(evaluation: Evaluation, examples: Any) -> list[Scalar] | None:
+    """None if the others add nothing."""
+    records: Any = evaluation.records
+    known = records.get("other_attacks", [None] * evaluation.samples)
+    column, eps = list(known), _SAME_EPS * (evaluation.eps or 0)
+    for row, sample in enumerate(_samples(evaluation)):
+        for distance, share, source in examples.get(sample, ()):
+            least = records["best_point"][row] if column[row] is None else column[row]
+            if source is not evaluation and distance <= eps and share < least:
+                column[row] = share
+    return None if column == known else column
