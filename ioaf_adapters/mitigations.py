@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .adapters.reconfigure import with_steps
-from .attacks.surrogate import bpda, overriding, take_output
+from .attacks.surrogate import Reweighting, bpda, overriding, take_output
 from .core import Goal, as_scores, flat, losses, per_row, precise
 from .core.tensors import nearest_rows
 
@@ -70,13 +70,13 @@ class Logits(_Wrapper):
         return taken[-1]
 
 
-class Rescaled(_Wrapper):
+class Rescaled(_Wrapper, Reweighting):
     """M1: each sample's logits, shrunk until cross-entropy cannot saturate. Labels are kept.
 
     They are first divided by `temperature`, which enlarges those that are too small.
     """
 
-    temperature: float | None = None
+    temperature: float | None = None  # for one that was pickled without it
 
     def __init__(self, model: Callable[..., Any], temperature: float | None = None) -> None:
         super().__init__(model)
@@ -104,7 +104,7 @@ class EOT(_Wrapper):
         return torch.stack([self._scores(each) for each in points]).mean(0)
 
 
-class Margin(_Wrapper):
+class Margin(_Wrapper, Reweighting):
     """M5 and M6: scores on which any library's loss descends the margin.
 
     They name the true label until a wrong class beats both it and `reject`. With `place`, that
@@ -135,7 +135,7 @@ class Margin(_Wrapper):
         return floor.scatter(1, rivals, 0).scatter(1, labels, lead / (1 + lead.detach().abs()))
 
 
-class NormalisedGradient(_Wrapper):
+class NormalisedGradient(_Wrapper, Reweighting):
     """M6: the model, with each sample's input gradient scaled to length one."""
 
     def forward(self, x: Tensor) -> Any:

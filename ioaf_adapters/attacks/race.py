@@ -1,6 +1,5 @@
 """The counter-attack's schedule: short descents on all rows, and more on the closest misses."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -29,7 +28,7 @@ _LAP = (
     *(_Round(1, 10), _Round(0.7, 10, 1), _Round(0.5, 10, 2), _Round(0.5, 10, 0)),
     *(_Round(0.4, 8, 3), _Round(0.3, 30), _Round(0.25, 8, 4)),
 )
-_RIVALS_PER_LAP, _RIVALS = 4, 9
+_LAPS, _RIVALS_PER_LAP, _RIVALS = 3, 4, 9
 _RANDOM_STEPS, _DRAWS = 15, 4
 _SEARCHED_SHARE, _SEARCH_QUERIES, _WINDOW, _BLIND_WINDOW = 0.25, 100, 0.02, 0.3
 _NES_STEPS, _PAIRS = 8, 6
@@ -44,14 +43,14 @@ def queries_per_row(random: bool, draws: int, has_gradients: bool = True) -> int
     return math.ceil(1 + sum(each.share * (each.steps + _SCORINGS) for each in _LAP))
 
 
-def race(landscape: Landscape, misleading: bool, queries: int) -> Tensor:
+def race(landscape: Landscape, misleading: bool, queries: int, one_lap: bool) -> Tensor:
     """Attack the surrogate's problem with at most so many queries. Returns the rows attacked.
 
     With `misleading` gradients, the closest misses get a random search too.
     """
     problem = landscape.surrogate.problem
     last_query, attacked = problem.model.queries + queries, problem.all_rows[:0]
-    for share, attack in _attacks(landscape, misleading):
+    for share, attack in _attacks(landscape, misleading, range(1 if one_lap else _LAPS)):
         cost = attack.queries + _SCORINGS + 2 * problem.draws * problem.random
         count = min(math.ceil(share * len(problem)), (last_query - problem.model.queries) // cost)
         if count < 1 or not len(rows := problem.closest(count)):
@@ -62,7 +61,7 @@ def race(landscape: Landscape, misleading: bool, queries: int) -> Tensor:
 
 
 def _attacks(
-    landscape: Landscape, misleading: bool
+    landscape: Landscape, misleading: bool, laps: range
 ) -> Iterator[tuple[float, Descent | RandomSearch]]:
     surrogate, problem = landscape.surrogate, landscape.surrogate.problem
     best, descent = problem.best.points, partial(Descent, surrogate)  # `best` is kept up to date
@@ -73,14 +72,16 @@ def _attacks(
         return descent(losses.logit_margin, _NES_STEPS, estimates=_PAIRS, start=best)
 
     if not landscape.has_gradients:
-        yield from ((1, search(it)) for it in itertools.cycle((_BLIND_WINDOW, _WINDOW)))
+        yield from ((1, search(_WINDOW if lap % 2 else _BLIND_WINDOW)) for lap in laps)
+        return
     if problem.random:
         loss = partial(losses.log_odds, temperature=landscape.temperature)
-        yield from itertools.repeat((1, descent(loss, _RANDOM_STEPS, _DRAWS, start=best)))
+        yield from ((1, descent(loss, _RANDOM_STEPS, _DRAWS, start=best)) for _ in laps)
+        return
     scores = [surrogate(each.threat.clean.clone())[0] for each in problem.batches(problem.all_rows)]
     rivals = problem.goal.likeliest_rivals(torch.cat(scores).to(best.device), _RIVALS)
     aimed = partial(losses.logit_lead, past_reject=True)
-    for lap in itertools.count():
+    for lap in laps:
         for each in _LAP:
             steps = each.steps * (lap + 1)
             if each.rival is None:

@@ -68,6 +68,25 @@ def overriding(layer: nn.Module, around: Function) -> Iterator[None]:
             vars(layer)["forward"] = own
 
 
+class Reweighting(nn.Module):
+    """Wraps a `model`, and gives its gradient another length on purpose."""
+
+    model: Function
+
+
+@contextmanager
+def without_reweighting(state: ModelState) -> Iterator[None]:
+    """Meanwhile each `Reweighting` is its bare model, whose gradient is to match its slope."""
+    with ExitStack() as stack:
+        for each in (each for each in state.modules if isinstance(each, Reweighting)):
+            stack.enter_context(overriding(each, partial(_bare, each)))
+        yield
+
+
+def _bare(wrapper: Reweighting, _: Function, x: Tensor) -> Any:
+    return wrapper.model(x)
+
+
 def bpda(
     layer: Function, x: Tensor, substitute: Function | None = None, width: float | None = None
 ) -> Tensor:

@@ -39,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"ioaf-adapters {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    demo = commands.add_parser("demo", help="attack small MNIST models and show the report")
+    demo = commands.add_parser("demo", help="check five evaluations of small MNIST models")
     demo.add_argument("-o", "--output", metavar="FILE", help="also save the report as JSON")
     demo.set_defaults(command=_demo)
 

@@ -1,29 +1,25 @@
-"""`ioaf demo`: each model of the zoo under each installed library."""
+"""`ioaf demo`: five everyday evaluations, and how far each accuracy is too high."""
 
+import itertools
 import sys
 import warnings
 
 import numpy as np
 import torch
 from rich.console import Console
-from rich.progress import track
 from rich.table import Table
 
 from .. import zoo
-from ..analyses.repair import repair
+from ..mitigations import Rescaled
 from ..patching.api import audit, status
 from ..reporting import Evaluation, Report
-from .demo_attacks import ATTACKS, EPS
+from ..reporting.advice import split
+from ..reporting.answer import points
+from ..reporting.wording import spaced
+from .demo_attacks import ATTACKS
 
-_SAMPLES = 50
-_REPAIR_BUDGET = 1200  # queries per sample
-_DESCRIPTIONS = {
-    "standard": "no defence",
-    "adversarial": "adversarial training",
-    "distilled": "defensive distillation",
-    "kwta": "k-winners-take-all",
-    "random": "random input transformations",
-}
+_SAMPLES = 200
+_WIDTH = 100
 
 
 def run() -> Report:
@@ -32,47 +28,45 @@ def run() -> Report:
         raise ModuleNotFoundError(
             "the demo needs an attack library: pip install foolbox, or this package's [all] extra"
         )
+    # Models this small gain nothing from threads, which on a busy machine wait for each other.
+    torch.set_num_threads(1)
     x, y = (part[:_SAMPLES] for part in zoo.mnist("test"))
-    models = {name: zoo.load(name) for name in _DESCRIPTIONS}
-    results: dict[tuple[str, str], Evaluation] = {}
-    pairs = [(name, library) for name in models for library in libraries]
-    for name, library in track(pairs, "attacking           ", console=Console(stderr=True)):
+    robust, distilled = zoo.load("adversarial"), zoo.load("distilled")
+    cases = [
+        ("adversarial", robust, 0.16, 1),
+        ("adversarial", robust, 0.16, 10),
+        ("adversarial", robust, 0.08, 20),
+        ("distilled", distilled, 0.1, 20),
+        ("Rescaled(distilled)", Rescaled(distilled), 0.1, 100),
+    ]
+    headings = "model", "eps", "attack", "accuracy", "points too high", "verdict"
+    table, evaluations = Table(*headings, box=None, pad_edge=False), []
+    for (name, model, eps, steps), library in zip(cases, itertools.cycle(libraries)):
         torch.manual_seed(0)
         np.random.seed(0)
         with audit() as seen, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the libraries' notes about their other back ends
-            ATTACKS[library](models[name], x, y)
-        results[name, library] = seen.report.evaluations[0]
-    repairs = {
-        name: repair(models[name], x, y, eps=EPS, budget=_REPAIR_BUDGET, progress=False)
-        for name in track(models, "repairing           ", console=Console(stderr=True))
-    }
-    for number, name in enumerate(models):
-        print(f"\n== {name}: {_DESCRIPTIONS[name]} ==")
-        Report([results[name, libraries[number % len(libraries)]]]).show()
-    print(f"\n== Every library: {_SAMPLES} MNIST test images at Linf {EPS} ==")
-    Console(width=None if sys.stdout.isatty() else 100).print(_overview(results))
-    print(f"\n== Repaired: the same images under {libraries[0]}, then ioaf.repair ==")
-    table = Table("model", "reported", "best point", "repaired", "by", box=None, pad_edge=False)
-    for name, result in repairs.items():
-        before = results[name, libraries[0]].accuracy
-        shares = (before.reported, before.best_point, result.robust_accuracy)
-        gainful = sorted({step.mitigation for step in result.steps if step.gain >= 1})
-        table.add_row(name, *(f"{share or 0:.0%}" for share in shares), " ".join(gainful) or "-")
-    Console(width=None if sys.stdout.isatty() else 100).print(table)
-    return Report([*results.values(), *(each.report.evaluations[0] for each in repairs.values())])
+            ATTACKS[library](model, x, y, eps, steps)
+        evaluations += seen.report.evaluations
+        attack = "FGSM" if steps == 1 else f"PGD-{steps}"
+        attack = f"APGD-{steps}" if library == "autoattack" else attack
+        table.add_row(name, f"{eps:g}", f"{library} {attack}", *_cells(evaluations[-1]))
+    console = Console(width=None if sys.stdout.isatty() else _WIDTH, highlight=False)
+    console.print(
+        f"Five evaluations on {_SAMPLES} MNIST digits under Linf, and a counter-attack on each:\n"
+    )
+    console.print(table, "")
+    for finding in evaluations[3].findings:
+        if code := split(finding.message)[1]:
+            console.print(
+                f"The fourth has the finding {finding.code}. The fifth follows its advice:"
+            )
+            console.print(f"  {code}\n")
+    Report(evaluations[:1]).show()
+    return Report(evaluations)
 
 
-def _overview(results: dict[tuple[str, str], Evaluation]) -> Table:
-    table = Table("model", "library", box=None, pad_edge=False)
-    for heading in ("clean", "reported", "best"):
-        table.add_column(heading, justify="right")
-    table.add_column("triggered")
-    table.add_column("verdict")
-    for (name, library), evaluation in results.items():
-        accuracy = evaluation.accuracy
-        shares = (accuracy.clean, accuracy.reported, accuracy.best_point)
-        percents = ("" if share is None else f"{share:.0%}" for share in shares)
-        triggered = " ".join(evaluation.triggered) or "-"
-        table.add_row(name, library, *percents, triggered, evaluation.verdict.replace("_", " "))
-    return table
+def _cells(evaluation: Evaluation) -> tuple[str, str, str]:
+    least = evaluation.overstatement.interval[0] if evaluation.overstatement else 0
+    size = f"at least {points(least)}" if least else "none found"
+    return f"{evaluation.accuracy.best_point:.1%}", size, spaced(evaluation.verdict)

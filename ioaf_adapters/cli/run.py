@@ -108,7 +108,7 @@ def run(options: argparse.Namespace) -> int:
             options.refuse(f"{path} cannot be written: it must be a file in a writable folder")
         if path.resolve() == Path(command[0]).resolve():
             options.refuse(f"{path} is the script, and would be overwritten")
-    given: Any = vars(options) | {"output": str(output), "command": command}
+    given: Any = vars(options) | {"output": str(output), "command": command, "examples": examples}
     given["threshold"] = dict(options.threshold)
     plan = Plan(**{field.name: given[field.name] for field in fields(Plan)})
-    return launch(plan, bool(options.module), options.check, examples)
+    return launch(plan, bool(options.module), options.check)

@@ -164,25 +164,27 @@ class Region:
         self.radius = flat(eps).amax(1) * (1 + max(tolerance, step)) + error
 
     def contains(
-        self, points: Tensor, samples: Tensor | slice = slice(None), scratch: Tensor | None = None
+        self, points: Tensor, samples: Tensor | slice = slice(None), stacked: bool = False
     ) -> Tensor:
         """Whether each row is finite and feasible for the sample in the same position, shape (n,).
 
-        `scratch` saves an allocation at each step, which on a small model costs more than the test.
+        Here and in `distance`, `stacked` points of shape (k, n, ...) give a result of shape (k, n).
         """
-        points = flat(points.detach())
+        points = points.detach().flatten(1 + stacked)
         lower, upper = self._lower[samples], self._upper[samples]
-        excess = torch.clamp(points.to(lower.dtype), lower, upper, out=scratch).sub_(points)
-        inside = torch.linalg.vector_norm(excess, dim=1) == 0  # NaN compares false
+        excess = torch.clamp(points.to(lower.dtype), lower, upper).sub_(points)
+        inside = torch.linalg.vector_norm(excess, dim=-1) == 0  # NaN compares false
         if self.p == math.inf:
             return inside
-        return inside & (self.distance(points, samples) <= self.radius[samples])
+        return inside & (self.distance(points, samples, stacked) <= self.radius[samples])
 
-    def distance(self, points: Tensor, samples: Tensor | slice = slice(None)) -> Tensor:
-        steps = flat(points) - self.clean[samples]
+    def distance(
+        self, points: Tensor, samples: Tensor | slice = slice(None), stacked: bool = False
+    ) -> Tensor:
+        steps = points.flatten(1 + stacked) - self.clean[samples]
         if self.p == 0:
-            return (~(steps.abs() <= _UNMOVED * self.span)).sum(1).to(steps.dtype)
-        return torch.linalg.vector_norm(steps, self.p, dim=1)
+            return (~(steps.abs() <= _UNMOVED * self.span)).sum(-1).to(steps.dtype)
+        return torch.linalg.vector_norm(steps, self.p, dim=-1)
 
     def euclidean_radius(self) -> Tensor:
         """No allowed point is farther than this in L2."""

@@ -17,18 +17,14 @@ def counter(evidence: Evidence, totals: Totals, rows: range) -> list[Exception]:
     attack = totals.counter_attack
     try:
         totals.samples.expect_counter_attack()
-        _name_causes(evidence, threat, totals)
-        triggered = {it for it in _MISLEADING if totals.indicators.result(it).status == "triggered"}
-        if Indicator.UNCONSTRAINED_FAILURE in triggered and totals.has("large-logits"):
-            triggered.remove(Indicator.UNCONSTRAINED_FAILURE)
-        misleading = bool(triggered) or totals.has("wrong-backward", "dead-gradients")
-        if countered := attack.run(evidence, threat, misleading):
+        misleading = _name_causes(evidence, threat, totals)
+        for countered in attack.run(evidence, threat, misleading):
             totals.samples.add_countered(countered, evidence.recording, rows.start)
     except Exception as error:
         message = f"The counter-attack raised {describe_error(error)}."
         totals.note(Finding("not-measured", message, "not_checked"), topic="counter-attack")
         return [error]
-    finally:
+    finally:  # ART counts the gradients that it passes through its defences there
         totals.budget.spent += evidence.recording.call.model.take_queries()
     if attack.inset:
         totals.note(causes.CLAMPED)
@@ -37,22 +33,18 @@ def counter(evidence: Evidence, totals: Totals, rows: range) -> list[Exception]:
     return []
 
 
-def _name_causes(evidence: Evidence, threat: Threat, totals: Totals) -> None:
-    if scale := causes.logit_scale(evidence):
+def _name_causes(evidence: Evidence, threat: Threat, totals: Totals) -> bool:
+    """Returns whether the model's gradients mislead."""
+    unstable, stuck = (totals.indicators.result(it).status == "triggered" for it in _MISLEADING)
+    if not unstable and (scale := causes.logit_scale(evidence)):
         totals.note(scale, topic="logits")
-    recording, samples = (
-        evidence.recording,
-        evidence.outcome.unbroken.nonzero()[: causes.SAMPLES, 0],
-    )
-    model = recording.call.model
+    recording, model = evidence.recording, evidence.recording.call.model
+    samples = evidence.outcome.unbroken.nonzero()[: causes.SAMPLES, 0]
     is_testable = recording.gradient_steps and not evidence.random and not model.closed_form
-    if not is_testable or totals.tested_backward or not len(samples):
-        return
-    totals.tested_backward = True
-    try:
-        for each in causes.backward_faults(
-            model, threat.select(samples), recording.goal.select(samples)
-        ):
+    if is_testable and len(samples) and not totals.tested_backward:
+        totals.tested_backward, goal = True, recording.goal.select(samples)
+        for each in causes.backward_faults(model, threat.select(samples), goal):
             totals.note(each)
-    finally:
         totals.budget.spent += model.take_queries()
+    unexplained = stuck and not totals.has("large-logits")
+    return unstable or unexplained or totals.has("wrong-backward", "dead-gradients")

@@ -15,12 +15,12 @@ _NORMS = {"linf": math.inf, "inf": math.inf, "l2": 2.0, "2": 2.0, "l1": 1.0, "1"
 class Options:
     fix: bool = True
     probes: bool = True
+    counter_attack: bool = True
     target: Any = None
     reject: int | None = None
     early_stop: bool = False
     strict: bool = False
     thresholds: Thresholds = field(default_factory=Thresholds)
-    counter_attack: bool = True
 
     @property
     def counters(self) -> bool:

@@ -30,9 +30,9 @@ def rounded(values: Tensor) -> list[Any]:
 @dataclass
 class Samples:
     columns: Records = field(default_factory=dict)
+    examples: dict[int, np.ndarray] = field(default_factory=dict)  # by sample
     _curves: list[tuple[float, Curve]] = field(default_factory=list)
     _pictures: list[tuple[float, Picture]] = field(default_factory=list)
-    _examples: dict[int, np.ndarray] = field(default_factory=dict)  # by sample
     _example_bytes: int = 0
 
     def __len__(self) -> int:
@@ -92,7 +92,7 @@ class Samples:
     def _keep_examples(self, recording: Recording, samples: Tensor, points: Tensor) -> None:
         if len(samples) and self._example_bytes < _EXAMPLE_BYTES:
             array = precise(recording.call.as_given(points)).cpu().numpy()
-            self._examples.update(zip(samples.tolist(), array, strict=True))
+            self.examples.update(zip(samples.tolist(), array, strict=True))
             self._example_bytes += array.nbytes
 
     def curves(self) -> list[Curve]:
@@ -100,11 +100,6 @@ class Samples:
 
     def pictures(self) -> list[Picture]:
         return [picture for _, picture in self._pictures]
-
-    def examples(self) -> dict[str, list[np.ndarray]]:
-        samples = sorted(self._examples)
-        points = [self._examples[each][None] for each in samples]
-        return {"samples": [np.array(samples)], "points": points} if samples else {}
 
 
 def _qualifies(kept: list[tuple[float, Any]], rank: float, limit: int) -> bool:

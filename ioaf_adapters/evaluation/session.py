@@ -94,11 +94,7 @@ def report_of(*sessions: Session) -> Report:
     """The sessions' evaluations, in the order in which they began."""
     with LOCK:
         shown = [totals for _, totals in sorted(it for each in sessions for it in each.shown())]
-        examples = {
-            f"{number}/{name}": arrays
-            for number, totals in enumerate(shown)
-            for name, arrays in totals.samples.examples().items()
-        }
+        examples = [dict(each.samples.examples) for each in shown]
         evaluations = [each.evaluation() for each in shown]
         if witnesses := [it for each in sessions for it in each.witnesses]:
             evaluations = with_proofs(evaluations, witnesses)

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..attacks.surrogate import without_reweighting
 from ..core import Goal, Model, Threat, flat, is_usable, losses, precise, rounding_noise
+from ..core.model_state import state_of
 from ..reporting import Finding
 from .rule import Evidence
 
@@ -50,7 +52,7 @@ def logit_scale(evidence: Evidence) -> Finding | None:
         return Finding(
             "large-logits",
             f"The logits are too large for cross-entropy: the top one leads by up to "
-            f"{gaps.max():.3g}, and the loss is flat to rounding beyond {_SATURATED_GAP}.",
+            f"{gaps.max():,.0f}, and the loss is flat to rounding beyond {_SATURATED_GAP}.",
         )
     are_logits = torch.equal(losses.as_logits(scores), scores)
     if not are_logits or scores.shape[1] < 3 or not 0 < width < _FLAT_RANGE:
@@ -65,7 +67,11 @@ def logit_scale(evidence: Evidence) -> Finding | None:
 
 def backward_faults(model: Model, threat: Threat, goal: Goal) -> list[Finding]:
     """Holds a deterministic model's gradient against its forward pass, on a few samples."""
-    slope = Slope(model, threat, goal)
+    with without_reweighting(state_of(model.source)):
+        return _faults(Slope(model, threat, goal))
+
+
+def _faults(slope: "Slope") -> list[Finding]:
     if not is_usable(slope.gradient).all():  # a case of I1
         return []
     found = []

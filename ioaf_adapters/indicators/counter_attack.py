@@ -1,6 +1,7 @@
 """A short, strong attack on some of an evaluation's survivors, whose successes are proof."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -64,36 +65,34 @@ class CounterAttack:
         self._changes: tuple[Change, ...] | None = None
         self._temperature, self.inset, self.has_gradients = 1.0, False, True
 
-    def run(self, evidence: Evidence, threat: Threat, misleading: bool) -> Countered | None:
+    def run(self, evidence: Evidence, threat: Threat, misleading: bool) -> Iterator[Countered]:
         """On one call. With `misleading` gradients, it tries other ones and a random search."""
-        outcome, minimal = evidence.outcome, evidence.recording.call.threat.minimal
-        survivors = outcome.unbroken.nonzero()[:, 0].cpu()
-        all_margins = outcome.clean_margin if minimal else outcome.margin
-        margins, order = all_margins.cpu()[survivors].sort(stable=True)
+        survivors = evidence.outcome.unbroken.nonzero()[:, 0].cpu()
+        margins, order = _margins(evidence).cpu()[survivors].sort(stable=True)
         self._margins += margins.tolist()
-        allowance, draws = self._allowance(len(margins)), Thresholds.fresh_draws**evidence.random
-        surveyed = min(_SURVEYED, len(margins)) * (self._changes is None)
-        affordable = allowance - _SURVEY_QUERIES * surveyed
-        affordable //= queries_per_row(evidence.random, draws, self.has_gradients) + draws
-        if not len(rows := survivors[order][self._choose(margins, affordable)]):
-            return None
-        model = (evidence.target or evidence.recording.call.model).differentiable()
-        model = Model(model.forward, model.source, model.device, model.batch_size)
-        problem = Problem(model, threat.select(rows), evidence.recording.goal.select(rows), 0)
-        start, before = outcome.fix.points[rows], 1 - outcome.broken_at_best[rows]
-        problem.random, known = evidence.random, (all_margins[rows], outcome.fix.predicted[rows])
-        problem.best = BestPoints(problem.threat.project(start), *known, before.clone())
-        try:
-            with torch.no_grad():
-                landscape = self._landscape(problem, misleading, allowance)
-                left = allowance - model.queries - len(rows) * draws
-                attacked = race(landscape, misleading, left)
-                robust = _confirmed(problem, start, before)
-        finally:
-            self._spent += model.queries
-            self._budget.spent += model.queries
-        self._attacked += len(attacked)
-        return Countered(rows[attacked], problem.best.points[attacked], robust[attacked])
+        survivors, last_query = survivors[order], self._spent + self._allowance(len(order))
+        draws = Thresholds.fresh_draws if evidence.random else 1
+        while True:  # samples that break at once leave queries for further ones
+            left = last_query - self._spent
+            surveyed = min(_SURVEYED, len(margins)) * (self._changes is None)
+            each = queries_per_row(evidence.random, draws, self.has_gradients) + draws
+            chosen = self._choose(margins, (left - _SURVEY_QUERIES * surveyed) // each)
+            if not chosen.any():
+                return
+            problem = _problem(evidence, threat, rows := survivors[chosen])
+            survivors, margins = survivors[~chosen], margins[~chosen]
+            start, before = evidence.outcome.fix.points[rows], problem.best.robust.clone()
+            try:
+                with torch.no_grad():
+                    landscape = self._landscape(problem, misleading, left)
+                    left -= problem.model.queries + len(rows) * draws
+                    attacked = race(landscape, misleading, left, one_lap=len(survivors) > 0)
+                    robust = _confirmed(problem, start, before)
+            finally:
+                self._spent += problem.model.queries
+                self._budget.spent += problem.model.queries
+            self._attacked += len(attacked)
+            yield Countered(rows[attacked], problem.best.points[attacked], robust[attacked])
 
     def _allowance(self, survivors: int) -> int:
         budget, seen = self._budget, len(self._margins)
@@ -105,9 +104,10 @@ class CounterAttack:
         return min(released, _MOST_PER_SURVIVOR * survivors)
 
     def _choose(self, margins: Tensor, count: int) -> Tensor:
-        """Places among a call's sorted margins: the closest, and a few spread over the rest."""
+        """Flags among a call's sorted margins: the closest, and a few spread over the rest."""
+        chosen = torch.zeros(len(margins), dtype=torch.bool)
         if count < 1 or not len(margins):
-            return torch.zeros(0, dtype=torch.long)
+            return chosen
         done, seen = self._attacked, self._margins
         spread = (done + count) // _SPREAD - done // _SPREAD
         # A batch with no close miss leaves its rows to a later one.
@@ -115,7 +115,7 @@ class CounterAttack:
         close = min(count - spread, int((margins <= seen[min(done + count, len(seen)) - 1]).sum()))
         spread = min(spread, others := len(margins) - close)
         places = close + (torch.arange(spread) + 0.5) * others / max(1, spread)
-        return torch.cat([torch.arange(close), places.long()])
+        return chosen.index_fill(0, torch.cat([torch.arange(close), places.long()]), True)
 
     def _landscape(self, problem: Problem, misleading: bool, allowance: int) -> Landscape:
         if self._changes is not None:
@@ -128,6 +128,27 @@ class CounterAttack:
         self._changes, self.inset = found.surrogate.changes, found.surrogate.inset
         self.has_gradients, self._temperature = found.has_gradients, found.temperature
         return found
+
+
+def _margins(evidence: Evidence) -> Tensor:
+    """How far each sample is from breaking. A minimum-norm attack's failures say nothing of it."""
+    outcome = evidence.outcome
+    return outcome.clean_margin if evidence.recording.call.threat.minimal else outcome.margin
+
+
+def _problem(evidence: Evidence, threat: Threat, rows: Tensor) -> Problem:
+    """These rows of the call, on the model that decides success, from the call's best points."""
+    outcome, judge = evidence.outcome, evidence.target or evidence.recording.call.model
+    model = judge.differentiable()
+    model = Model(model.forward, model.source, model.device, model.batch_size)  # to count apart
+    problem = Problem(model, threat.select(rows), evidence.recording.goal.select(rows), 0)
+    points, rank = problem.threat.project(outcome.fix.points[rows]), _margins(evidence)[rows]
+    robust = 1 - outcome.broken_at_best[rows]
+    problem.best = BestPoints(
+        points, rank.nan_to_num(math.inf), outcome.fix.predicted[rows], robust
+    )
+    problem.random = evidence.random
+    return problem
 
 
 def _confirmed(problem: Problem, start: Tensor, before: Tensor) -> Tensor:

@@ -8,11 +8,14 @@ import threading
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..attacks.surrogate import without_reweighting
 from ..core import Goal, Model, Threat, flat, losses, precise, resolution, rounding_noise
+from ..core.model_state import state_of
 from ..reporting import Evaluation, IndicatorResult, Thresholds, describe_error
 from .rule import Count, Evidence, Rule
 
@@ -28,6 +31,11 @@ _ENOUGH_DRAWS = 4  # per step, for an attack on a random model to count as avera
 
 
 def _probe(evidence: Evidence, samples: Tensor) -> Count:
+    with without_reweighting(state_of(evidence.recording.call.model.source)):
+        return _count(evidence, samples)
+
+
+def _count(evidence: Evidence, samples: Tensor) -> Count:
     call, limits = evidence.recording.call, evidence.thresholds
     (threat, goal), gap = evidence.select(samples), None
     if evidence.random and (draws := _draws(evidence, threat)) >= _ENOUGH_DRAWS:
@@ -53,7 +61,7 @@ def _draws(evidence: Evidence, threat: Threat) -> int:
     if not call.uses_gradients:
         return 1
 
-    def count(module: nn.Module, _: object, output: object) -> None:
+    def count(module: nn.Module, _: object, output: Any) -> None:
         on_graph = isinstance(output, Tensor) and output.requires_grad
         if on_graph and output.shape[1:] == (classes,) and threading.get_ident() == thread:
             rows[module] += len(output) * (next(module.parameters(), None) is not None)

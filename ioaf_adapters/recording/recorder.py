@@ -179,6 +179,7 @@ class Recorder:
 
     def _merge(self, samples: Tensor, run: Run) -> None:
         device = samples.device
+        run.settle()
         unbroken = self.best.rank[samples] >= 0
         self._first_success[samples] += run.first_success.to(device) * unbroken
         self.best.offer(run.best.to(device), samples)

@@ -1,6 +1,7 @@
 """One stretch of an attack: a restart on some of the samples."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,21 +11,26 @@ from .call import Method
 from .curves import Curves
 from .rows import BallMatcher
 
+# On a small model, our cost is that of starting tensor operations. So queries are taken in groups
+# of at most so many, with at most so many elements in all.
+_GROUP, _GROUP_ELEMENTS = 20, 2**20
+
 
 class Run:
     """Keeps the best candidates and the loss curves, on the device where the queries are.
 
-    When rows line up with samples, nothing here reads a tensor's value on the host.
+    When rows line up with samples, nothing here reads a tensor's value on the host. Call
+    `settle()` before reading any result but `best`.
     """
 
     def __init__(self, threat: Threat, goal: Goal, method: Method | None) -> None:
         self.goal = goal
         self.method = method
         self.region = Region(threat)
-        self.best = BestPoints.none(threat.clean)
-        self.seen = torch.zeros_like(self.best.rank, dtype=torch.bool)
+        self._best = BestPoints.none(threat.clean)
+        self.seen = torch.zeros_like(self._best.rank, dtype=torch.bool)
         self.escaped = self.seen.clone()
-        self.first_success = torch.zeros_like(self.best.predicted)
+        self.first_success = torch.zeros_like(self._best.predicted)
         self.best_step = self.first_success.clone()
         self._steps = 0
         self._every_query_counts = method is not None and method.family == "black_box"
@@ -32,32 +38,68 @@ class Run:
         self.last: Tensor | None = None
         self.curves = Curves(method, goal) if method and method.loss else None
         self._minimal = threat.minimal
-        self._scratch = torch.empty_like(self.region.clean)
         self._matcher = BallMatcher(self.region)
+        self._needs_inside = bool(method and method.on_path_only)  # of each query, at once
+        group = 1 if self._needs_inside else _GROUP_ELEMENTS // threat.clean.numel()
+        self._group = max(1, min(_GROUP, group))
+        self._points: Tensor | None = None  # of the waiting queries, shape (group, n, ...)
+        self._waiting: list[tuple[Tensor, Tensor, bool]] = []  # scores, judged, counts as a step
+
+    @property
+    def best(self) -> BestPoints:
+        self.settle()
+        return self._best
 
     def observe(self, points: Tensor, scores: Tensor, judged: Tensor, step: bool) -> None:
         """`scores` are the attacked model's, and `judged` those that decide success."""
         if not self._lines_up(points):
+            self.settle()
             self._observe_unaligned(points, scores, judged, step)
             return
-        inside = self.region.contains(points, scratch=self._scratch)
-        self.seen |= inside
-        rank = self.goal.rank(judged)
-        if self._minimal:
-            distance = self.region.distance(points)
-            self.escaped |= (rank < 0) & distance.isfinite()
-            rank = closeness(distance).where(is_safe_success(rank, judged), math.inf)
-        rank = rank.where(inside, math.inf)
-        better = self.best.offer(BestPoints(points, rank, Goal.predicted(scores)))
-        self.best_step.masked_fill_(better, self._steps)
-        if step or self._every_query_counts:
-            self.first_success += self.best.rank >= 0
-            self._steps += 1
+        if self._group == 1:
+            self._points = points[None]
+        else:
+            if self._points is None:
+                self._points = self._best.points.new_empty(self._group, *points.shape)
+            self._points[len(self._waiting)] = points
+        kept = scores.clone()
+        counts = step or self._every_query_counts
+        self._waiting.append((kept, kept if judged is scores else judged, counts))
+        inside = self.settle() if len(self._waiting) == self._group else None
         if step:
             # No copy: if the attack overwrites it, it is still checked and scored before use.
             self.last = points
             if self.curves:
-                self.curves.add(scores, inside)
+                self.curves.add(scores, inside if self._needs_inside else None)
+
+    def settle(self) -> Tensor | None:
+        """Take in the waiting queries. Returns which rows of the last were feasible, shape (n,)."""
+        if not self._waiting or self._points is None:
+            return None
+        scores, judged, counts = zip(*self._waiting, strict=True)
+        points, all_judged, self._waiting = self._points[: len(counts)], torch.cat(judged), []
+        inside = self.region.contains(points, stacked=True)
+        self.seen |= inside.any(0)
+        tiled = replace(self.goal, labels=self.goal.labels.repeat(len(counts)))
+        rank = tiled.rank(all_judged).view_as(inside)
+        if self._minimal:
+            distance = self.region.distance(points, stacked=True)
+            self.escaped |= ((rank < 0) & distance.isfinite()).any(0)
+            is_safe = is_safe_success(rank.flatten(), all_judged).view_as(rank)
+            rank = closeness(distance).where(is_safe, math.inf)
+        rank = rank.where(inside, math.inf)
+        is_step = torch.tensor(counts).to(rank.device, non_blocking=True)
+        unbroken = (rank.cummin(0).values >= 0) & (self._best.rank >= 0)
+        self.first_success += (unbroken & is_step[:, None]).sum(0)
+        lowest, query = rank.min(0)
+        rows = query, torch.arange(len(query), device=query.device)
+        predicted = Goal.predicted(torch.stack(scores)[rows])
+        best = points[rows] if len(counts) > 1 else points[0]
+        better = self._best.offer(BestPoints(best, lowest, predicted))
+        steps_before = self._steps + is_step.cumsum(0) - is_step.long()
+        self.best_step = torch.where(better, steps_before[query], self.best_step)
+        self._steps += sum(counts)
+        return inside[-1]
 
     def _lines_up(self, points: Tensor) -> bool:
         if len(points) != len(self.seen):
@@ -89,6 +131,6 @@ class Run:
         lowest = rank.new_full(samples.shape, math.inf).scatter_reduce(0, group, rank, "amin")
         winning = rows.where(rank == lowest[group], 0)
         rows = torch.zeros_like(samples).scatter_reduce(0, group, winning, "amax")
-        self.best.offer(BestPoints(points[rows], lowest, Goal.predicted(scores[rows])), samples)
+        self._best.offer(BestPoints(points[rows], lowest, Goal.predicted(scores[rows])), samples)
         if step or self._every_query_counts:
-            self.first_success[samples] += self.best.rank[samples] >= 0
+            self.first_success[samples] += self._best.rank[samples] >= 0

@@ -12,8 +12,11 @@ from .verdicts import with_findings
 _WORST_FIRST = ("triggered", "not_measured", "clear")
 
 
-def combine(parts: Iterable[Sequence[Evaluation]]) -> list[Evaluation]:
-    """Evaluations within one part stay apart: its process had a reason to separate them."""
+def combine(parts: Iterable[Sequence[Evaluation]]) -> list[tuple[Evaluation, list[Evaluation]]]:
+    """Each joined evaluation, with those that it was made of.
+
+    Evaluations within one part stay apart: its process had a reason to separate them.
+    """
     groups: dict[tuple[EvaluationKey, int], list[Evaluation]] = {}
     for part in parts:
         met: Counter[EvaluationKey] = Counter()
@@ -23,8 +26,11 @@ def combine(parts: Iterable[Sequence[Evaluation]]) -> list[Evaluation]:
             group = groups.setdefault((key, met[key]), [])
             if evaluation not in group:
                 group.append(evaluation)
-    parted = ([_joined(it)] if len(it) > 1 and it[0].records else it for it in groups.values())
-    return [each for group in parted for each in group]
+    joined = []
+    for group in groups.values():
+        is_split = len(group) > 1 and group[0].records
+        joined += [(_joined(group), group)] if is_split else [(each, [each]) for each in group]
+    return joined
 
 
 def _joined(group: list[Evaluation]) -> Evaluation:

@@ -29,7 +29,7 @@ def _families(evaluations: Iterable[Evaluation]) -> list[list[Evaluation]]:
     for each in evaluations:
         bounded = each.model and each.norm and each.eps is not None
         if bounded and each.records and not each.targeted and each.verdict != "invalid":
-            samples = frozenset(zip(each.records["id"], each.records["label"], strict=True))
+            samples = frozenset(each.sample_keys)
             groups.setdefault((each.model, each.norm, samples), []).append(each)
     return [group for group in groups.values() if len(group) > 1]
 

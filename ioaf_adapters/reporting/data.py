@@ -203,6 +203,12 @@ class Evaluation:
         return value if isinstance(value, int | float) else None
 
     @property
+    def sample_keys(self) -> list[tuple[Scalar, Scalar]]:
+        """What tells each sample in another evaluation: its digest and its label."""
+        records = self.records or self.search_records
+        return list(zip(records["id"], records["label"], strict=True))
+
+    @property
     def received(self) -> str:
         """The name of the accuracy that the program got."""
         return "best_point" if self.fixed else "reported"

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
 
-from . import comparisons, storage
+from . import comparisons, examples, storage
 from .combine import combine
 from .data import Evaluation, Run
 from .proofs import with_proofs
@@ -43,8 +43,12 @@ class Report:
         parts = list(reports)
         runs = [part.run for part in parts]
         run = next((each for each in runs if each.partial), runs[0] if runs else None)
-        examples = parts[0]._examples if len(parts) == 1 else None
-        return cls(combine(part.evaluations for part in parts), run, examples)
+        joined, found = combine(part.evaluations for part in parts), None
+        if all(part._examples is not None for part in parts):
+            pairs = (zip(it.evaluations, it._examples, strict=True) for it in parts)
+            held = {id(each): (each, own) for part in pairs for each, own in part}
+            found = [examples.joined(it, [held[id(each)] for each in of]) for it, of in joined]
+        return cls((each for each, _ in joined), run, found)
 
     def worst_case(self) -> list[dict[str, Any]]:
         """Where several attacks or eps met one model and one set of samples: what survived all."""
@@ -65,10 +69,8 @@ class Report:
         For evaluation 0 it has `0/points`, and `0/samples` with their rows in `records()`.
         """
         if self._examples is None:
-            raise ValueError(
-                "a loaded or combined report holds no examples: save them from the run itself"
-            )
-        storage.write_arrays(self._examples, Path(path))
+            raise ValueError("a loaded report holds no examples: save them from the run itself")
+        examples.write(self._examples, Path(path))
 
     def to_html(self) -> str:
         """One self-contained page."""

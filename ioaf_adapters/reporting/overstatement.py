@@ -21,7 +21,9 @@ _PROOFS = {
 BLINDING = frozenset({"wrong-backward", "no-gradient"})
 
 _Z = 1.96  # two-sided, 95%
-_LEAST_POWER = 0.5  # we allow for a long attack breaking twice as many samples as our short one
+# Of the samples that a long attack breaks, ours breaks this share or more where it tries. Its
+# median is near one on the sound models of benchmarks/verdicts.py.
+_LEAST_POWER = 0.7
 
 
 def wilson(share: float, samples: int) -> list[float]:

@@ -17,10 +17,6 @@ def _records(evaluation: Evaluation) -> Any:
     return evaluation.records or evaluation.search_records
 
 
-def _samples(evaluation: Evaluation) -> list[Hashable]:
-    return list(zip(_records(evaluation)["id"], _records(evaluation)["label"], strict=True))
-
-
 @dataclass
 class _Model:
     """The evaluations of one model. A digest misses some settings, so its margins must agree."""
@@ -29,7 +25,7 @@ class _Model:
     evaluations: list[Evaluation] = field(default_factory=list)
 
     def admits(self, evaluation: Evaluation) -> bool:
-        pairs = zip(_samples(evaluation), _records(evaluation)["clean_margin"], strict=True)
+        pairs = zip(evaluation.sample_keys, _records(evaluation)["clean_margin"], strict=True)
         own = {sample: margin for sample, margin in pairs if margin is not None}
         noise = _SAME_MARGIN * max(map(abs, own.values()), default=0)
         if any(abs(self.margins.get(sample, it) - it) > noise for sample, it in own.items()):
@@ -57,7 +53,7 @@ def _by_model(evaluations: Sequence[Evaluation]) -> Iterator[list[Evaluation]]:
 
 def _examples(evaluation: Evaluation) -> Iterator[tuple[Hashable, float, float]]:
     """Each has its sample, a distance that it does not exceed, and its share of robust draws."""
-    records, samples = _records(evaluation), _samples(evaluation)
+    records, samples = _records(evaluation), evaluation.sample_keys
     eps = math.inf if evaluation.eps is None else evaluation.eps
     for column in ("best_point", "counter_attack", "repaired"):
         distances = records.get("distance") if column == "best_point" else None
@@ -89,7 +85,7 @@ def _lowest(evaluation: Evaluation, examples: Any) -> list[Scalar] | None:
     records: Any = evaluation.records
     known = records.get("other_attacks", [None] * evaluation.samples)
     column, eps = list(known), _SAME_EPS * (evaluation.eps or 0)
-    for row, sample in enumerate(_samples(evaluation)):
+    for row, sample in enumerate(evaluation.sample_keys):
         for distance, share, source in examples.get(sample, ()):
             least = records["best_point"][row] if column[row] is None else column[row]
             if source is not evaluation and distance <= eps and share < least:

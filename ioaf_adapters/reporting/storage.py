@@ -1,8 +1,6 @@
 """Reports on disk: strict JSON, written atomically and checked when read."""
 
 import dataclasses
-import importlib
-import io
 import json
 import math
 import os
@@ -23,7 +21,7 @@ MOST_EVALUATIONS = 10_000
 _UNSAID = "the file does not say"
 _SHARES = ("clean", "reported", "best_point")
 _LOWER_SHARES = ("repaired", "counter_attack", "other_attacks")  # null where there is none
-_RANGES = dict.fromkeys((*_SHARES, *_LOWER_SHARES), (0, 1.0))
+_RANGES = dict.fromkeys((*_SHARES, *_LOWER_SHARES), (0.0, 1.0))
 _RANGES |= dict.fromkeys(("first_success", "distance"), (0, math.inf))
 _RANGES |= dict.fromkeys(("margin", "clean_margin"), (-math.inf, math.inf))
 
@@ -74,13 +72,6 @@ def write(content: str | bytes, path: Path) -> None:
         os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
-
-
-def write_arrays(parts: typing.Mapping[str, Any], path: Path) -> None:
-    """Write each list of arrays, joined, to an npz file."""
-    numpy = importlib.import_module("numpy")  # whoever has arrays has it; reports do not need it
-    numpy.savez(buffer := io.BytesIO(), **{key: numpy.concatenate(parts[key]) for key in parts})
-    write(buffer.getvalue(), path)
 
 
 def read(path: Path) -> tuple[list[Evaluation], Run]:
@@ -146,7 +137,7 @@ def _checked(evaluation: Evaluation, where: str) -> Evaluation:
             raise ReportError(f"{where}.indicators.{code} counts {counted}")
     size = evaluation.overstatement
     pairs = {"bounds": evaluation.bounds, "sampling_interval": evaluation.sampling_interval}
-    for name, pair in (pairs | {"overstatement.interval": size and size.interval}).items():
+    for name, pair in (pairs | {"overstatement.interval": size.interval if size else None}).items():
         if pair is not None and len(pair) != 2:
             raise ReportError(f"{where}.{name} should have two ends, not {len(pair)}")
     if evaluation.records:

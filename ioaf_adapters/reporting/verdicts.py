@@ -43,7 +43,7 @@ def unanswered(evaluation: Evaluation) -> list[str]:
     if evaluation.tolerance is None or best is None:
         return codes
     answered = {_SILENT}  # its size is known exactly
-    if best <= evaluation.tolerance:
+    if best <= evaluation.tolerance and evaluation.eps is not None:  # else distances are reported
         answered |= set(codes)
     elif size and size.samples:
         answered |= {_INCOMPLETE, *weak}

@@ -30,6 +30,11 @@ def child_path(output: Path, run: str) -> Path:
     return output.with_name(name + output.suffix)
 
 
+def examples_path(part: Path) -> Path:
+    """Where a child leaves the examples that go with its part of the report."""
+    return part.with_name(f".{part.name}.npz")
+
+
 def child_paths(output: Path, run: str) -> list[Path]:
     return sorted(output.parent.glob(f"{glob.escape(output.stem)}.{run}-*"))
 
@@ -46,11 +51,16 @@ class Journal:
         seen.run = replace(seen.run, partial=partial, ended_by=ended_by, **known)  # type: ignore[arg-type]
         return seen
 
-    def update(self) -> None:
+    def save(self, report: Report, is_child: bool) -> None:
+        report.save(self.path)
+        if is_child and self._plan.examples and report.evaluations:
+            report.save_examples(examples_path(self.path))
+
+    def update(self, is_child: bool = False) -> None:
         """Until the run ends and says otherwise, the file says that it is partial."""
         start = time.monotonic()
         if start >= self._next:
             with LOCK:
-                self.report(None, partial=True).save(self.path)
+                self.save(self.report(None, partial=True), is_child)
             spent = time.monotonic() - start
             self._next = start + spent / _SHARE_OF_TIME * (spent > _CHEAP_SECONDS)

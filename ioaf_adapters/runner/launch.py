@@ -11,7 +11,7 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
-from ..reporting import Report, ReportError
+from ..reporting import Report, ReportError, examples
 from . import imports, journal
 from .plan import Plan
 from .process import Enough, Process, start
@@ -28,7 +28,7 @@ class _Terminated(BaseException):
     """SIGTERM, as an exception that unwinds the program."""
 
 
-def launch(plan: Plan, is_module: bool, check: bool, examples: str | None) -> int:
+def launch(plan: Plan, is_module: bool, check: bool) -> int:
     process, owner = start(plan), os.getpid()
     process.journal.update()
     if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
@@ -40,8 +40,8 @@ def launch(plan: Plan, is_module: bool, check: bool, examples: str | None) -> in
         _join_threads_and_workers()
     status = _status(error)
     report = _final_report(process, error, status)
-    if examples:
-        process.journal.report(None, False).save_examples(examples)
+    if plan.examples:
+        report.save_examples(plan.examples)
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()
     report.show(sys.stderr)
@@ -131,7 +131,7 @@ def _final_report(process: Process, error: BaseException | None, status: int) ->
     parts = {}
     for child in journal.child_paths(path, process.run):
         try:
-            parts[child] = Report.load(child)
+            parts[child] = _part(child)
         except (ReportError, OSError) as failure:
             print(f"ioaf: a child's part is left out: {failure}", file=sys.stderr)
     report = Report.combine([own, *parts.values()])
@@ -141,5 +141,13 @@ def _final_report(process: Process, error: BaseException | None, status: int) ->
         print(f"ioaf: the report was not saved: {failure}", file=sys.stderr)
     else:
         for child in parts:
-            Path(child).unlink(missing_ok=True)
+            child.unlink(missing_ok=True)
+            journal.examples_path(child).unlink(missing_ok=True)
     return report
+
+
+def _part(path: Path) -> Report:
+    part, kept = Report.load(path), journal.examples_path(path)
+    count = len(part.evaluations)
+    found = examples.read(kept, count) if kept.exists() else [{}] * count
+    return Report(part.evaluations, part.run, found)

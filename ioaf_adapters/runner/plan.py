@@ -9,6 +9,7 @@ from ..reporting import Scalar
 class Plan:
     output: str
     command: list[str]
+    examples: str | None = None
     fix: bool = False
     cpu: bool = False
     legacy: bool = False
@@ -26,7 +27,8 @@ class Plan:
 
     def options(self) -> dict[str, Scalar]:
         """As the report records them."""
-        found = {key: it for key, it in asdict(self).items() if key not in ("output", "command")}
+        found = asdict(self)
+        del found["output"], found["command"], found["examples"]
         found["bounds"] = self.bounds and ",".join(f"{each:g}" for each in self.bounds)
         found["watch"] = " ".join(each.rpartition("/")[2] for each in self.watch) or None
         found["threshold"] = " ".join(f"{name}={it}" for name, it in self.threshold.items()) or None

@@ -114,7 +114,7 @@ class Process(Observer):
         if self._is_child:
             report = self.finish(None, sys.exc_info()[1] or getattr(sys, "last_value", None))
             if report.evaluations:
-                report.save(self.journal.path)
+                self.journal.save(report, is_child=True)
             self._is_child = False
 
     def before_attack(self) -> None:
@@ -145,7 +145,7 @@ class Process(Observer):
 
     def after_call(self) -> None:
         try:
-            self.journal.update()
+            self.journal.update(self._is_child)
         except OSError as error:
             self.session.warn_once("journal", f"the report cannot be kept up to date: {error}")
 

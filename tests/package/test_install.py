@@ -47,9 +47,10 @@ def test_the_demo_runs_after_a_plain_install(source, tmp_path):
     assert run(sys.executable, "-c", where, **outside).count(str(site)) == 2
     output = run(site / "bin" / "ioaf", "demo", "-o", "demo.json", **outside)
 
-    for library in present:
-        assert re.search(rf"adversarial +{library} .* no known failure", output)
-        assert re.search(rf"distilled +{library} .* I1 I6 +unreliable", output)
-    assert re.search(r"distilled +9\d% +9\d% +[345]\d% +M1", output)
+    assert all(library in output for library in present) and len(output.splitlines()) <= 24
+    assert re.search(r"FGSM +8\d.\d% +at least [12]\d\S* +unreliable", output)
+    assert re.search(r"adversarial .* PGD-20 .* no known failure", output)
+    assert re.search(r"\ndistilled .* 9\d.\d% +at least [345]\d\S* +unreliable", output)
+    assert re.search(r"Rescaled\(distilled\) .* [345]\d.\d% ", output) and "large-logits" in output
     shown = run(sys.executable, "-m", "ioaf_adapters", "report", "demo.json", **outside)
-    assert shown.count("ioaf: ") >= 5 * len(present)
+    assert shown.count("  verdict ") == 5
