@@ -1,4 +1,4 @@
-"""How often each of I2's two tests fires, by model and norm: `python benchmarks/calibration.py`."""
+"""How often I2 fires, and how backward passes agree: `python benchmarks/calibration.py`."""
 
 import math
 import sys
@@ -10,11 +10,13 @@ from ioaf_adapters import zoo
 from ioaf_adapters.core.goal import Goal
 from ioaf_adapters.core.model import Model
 from ioaf_adapters.core.threat import Threat
+from ioaf_adapters.indicators.causes import SAMPLES, Slope
 from ioaf_adapters.indicators.unstable_predictions import infidelity, variability
 from ioaf_adapters.reporting.thresholds import Thresholds
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import real_networks
+from flawed import flawed
 
 INF = math.inf
 MNIST = [(INF, 0.1), (INF, 0.3), (2, 1.5), (1, 10)]
@@ -31,13 +33,23 @@ def row(name, network, x, y, balls):
         threat = Threat(x, p, eps, 0.0, 1.0)
         unfaithful = infidelity(model, threat, Goal(y), limits) > limits.fidelity_limit
         cells.append(f"{int(unfaithful.sum())} ({threat.norm} {eps:.3g})")
-    print(f"| {name} | {len(x)} | {' | '.join(cells)} |", flush=True)
+    cosine = "random" if name == "random" else f"{min(cosines(network, x, y, balls[0])):.2f}"
+    print(f"| {name} | {len(x)} | {' | '.join(cells)} | {cosine} |", flush=True)
+
+
+def cosines(network, x, y, ball):
+    """The test of the backward pass on five groups of samples."""
+    for rows in torch.arange(5 * SAMPLES).split(SAMPLES):
+        threat = Threat(x[rows], *ball, 0.0, 1.0)
+        yield Slope(Model(network, network), threat, Goal(y[rows])).agreement()
 
 
 if __name__ == "__main__":
-    print("| model | samples | V | fidelity | | | |\n" + "| --- " * 7 + "|")
+    print("| model | samples | V | fidelity | | | | least cosine |\n" + "| --- " * 8 + "|")
     digits = [part[:300] for part in zoo.mnist("test")]
     for name in ("standard", "adversarial", "distilled", "kwta", "random"):
         row(name, zoo.load(name), *digits, MNIST)
+    for flaw in ("wrong backward", "half detached"):
+        row(flaw, flawed(flaw, zoo.load("standard")), *digits, MNIST)
     row("CIFAR-10 ResNet-18", *real_networks.cifar10(), CIFAR)
     row("ImageNet ResNet-18", *real_networks.imagenet(), IMAGENET)

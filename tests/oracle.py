@@ -31,6 +31,28 @@ class Observer(nn.Module):
         return broken
 
 
+class Counter(nn.Module):
+    """Wraps a model, and keeps the size of each batch."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.batches = model, []
+        self.eval()
+
+    def forward(self, x):
+        self.batches.append(len(x))
+        return self.model(x)
+
+
+def linear_robust(layer, x, y, eps):
+    """Exactly which samples a linear layer keeps under Linf in [0, 1]."""
+    x = x.flatten(1)[:, None]
+    slopes = (layer.weight[y][:, None] - layer.weight).detach()
+    worst = (x - eps * slopes.sign()).clamp(0, 1)
+    leads = (slopes * worst).sum(2) + (layer.bias[y][:, None] - layer.bias).detach()
+    return (leads >= 0).all(1)
+
+
 def distance(points, x, p=math.inf):
     return torch.linalg.vector_norm((points.double() - x.double()).flatten(1), p, dim=1)
 

@@ -40,7 +40,7 @@ def run() -> Report:
         ("Rescaled(distilled)", Rescaled(distilled), 0.1, 100),
     ]
     headings = "model", "eps", "attack", "accuracy", "points too high", "verdict"
-    table, evaluations = Table(*headings, box=None, pad_edge=False), []
+    table, evaluations = Table(*headings, box=None, pad_edge=False), list[Evaluation]()
     for (name, model, eps, steps), library in zip(cases, itertools.cycle(libraries)):
         torch.manual_seed(0)
         np.random.seed(0)

@@ -20,10 +20,13 @@ from .setup import with_evident_box
 # Nothing tells which batch is the last, so the budget is released as survivors come: half of it
 # by this many, and never all.
 _HALF_SPENT_AT = 25
+# Only this share of it goes to calls with no success of ours and no near miss, whose margin is
+# below that share of a typical input's.
+_UNPROMISING, _NEAR_MISS = 0.6, 0.15
 _MOST_PER_SURVIVOR = 150  # rows
 _ABOVE_FLOOR = 0.5  # the share that is used of a budget beyond its floor: small batches are slow
 _LEAST_INSTALMENT = 0.05  # of what has been spent, for the same reason
-_SPREAD = 5  # one in so many attacked samples stands for the farther ones
+_SPREAD = 4  # one in so many attacked samples represents the farther ones
 _SURVEYED, _SURVEY_QUERIES = 6, 10  # samples; and rows for each, apart from trials
 _MASKED = (
     0.1  # the share of a point's inner features that an unmasked attack may leave as they were
@@ -70,10 +73,12 @@ class CounterAttack:
         survivors = evidence.outcome.unbroken.nonzero()[:, 0].cpu()
         margins, order = _margins(evidence).cpu()[survivors].sort(stable=True)
         self._margins += margins.tolist()
-        survivors, last_query = survivors[order], self._spent + self._allowance(len(order))
+        survivors, last_query = survivors[order], self._spent + _MOST_PER_SURVIVOR * len(order)
+        typical = evidence.outcome.clean_margin.abs().median().cpu()
+        is_promising = not (margins > _NEAR_MISS * typical).all()
         draws = Thresholds.fresh_draws if evidence.random else 1
         while True:  # samples that break at once leave queries for further ones
-            left = last_query - self._spent
+            left = min(last_query - self._spent, self._released(is_promising))
             surveyed = min(_SURVEYED, len(margins)) * (self._changes is None)
             each = queries_per_row(evidence.random, draws, self.has_gradients) + draws
             chosen = self._choose(margins, (left - _SURVEY_QUERIES * surveyed) // each)
@@ -92,19 +97,18 @@ class CounterAttack:
                 self._spent += problem.model.queries
                 self._budget.spent += problem.model.queries
             self._attacked += len(attacked)
+            is_promising |= bool((robust < before).any())
             yield Countered(rows[attacked], problem.best.points[attacked], robust[attacked])
 
-    def _allowance(self, survivors: int) -> int:
+    def _released(self, is_promising: bool) -> int:
         budget, seen = self._budget, len(self._margins)
         unused = (1 - _ABOVE_FLOOR) * (budget.limit - budget.thresholds.query_floor)
-        whole = budget.left + self._spent - unused
+        whole = (budget.left + self._spent - unused) * (1 if is_promising else _UNPROMISING)
         released = int(whole * seen / (seen + _HALF_SPENT_AT)) - self._spent
-        if released < _LEAST_INSTALMENT * self._spent:
-            return 0
-        return min(released, _MOST_PER_SURVIVOR * survivors)
+        return 0 if released < _LEAST_INSTALMENT * self._spent else released
 
     def _choose(self, margins: Tensor, count: int) -> Tensor:
-        """Flags among a call's sorted margins: the closest, and a few spread over the rest."""
+        """Flags among a call's sorted margins: the closest, and others at ever wider gaps."""
         chosen = torch.zeros(len(margins), dtype=torch.bool)
         if count < 1 or not len(margins):
             return chosen
@@ -113,9 +117,10 @@ class CounterAttack:
         # A batch with no close miss leaves its rows to a later one.
         seen.sort()
         close = min(count - spread, int((margins <= seen[min(done + count, len(seen)) - 1]).sum()))
-        spread = min(spread, others := len(margins) - close)
-        places = close + (torch.arange(spread) + 0.5) * others / max(1, spread)
-        return chosen.index_fill(0, torch.cat([torch.arange(close), places.long()]), True)
+        steps = torch.arange(spread := min(spread, len(margins) - close))
+        places = (close + 1) * (len(margins) / (close + 1)) ** ((steps + 1) / (spread + 0.5))
+        places = (places.long() - 1).maximum(close + steps)
+        return chosen.index_fill(0, torch.cat([torch.arange(close), places]), True)
 
     def _landscape(self, problem: Problem, misleading: bool, allowance: int) -> Landscape:
         if self._changes is not None:

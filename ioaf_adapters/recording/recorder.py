@@ -10,6 +10,7 @@ from ..core import BestPoints, Goal, losses
 from .call import Call, Family, Method, stepping
 from .loss_detection import LossDetector
 from .recording import Recording, RunLosses
+from .repeats import Repeats
 from .rows import ContentIndex
 from .run import Run
 
@@ -21,22 +22,6 @@ class _Scope:
     samples: Tensor
     method: Method | None
     run: Run | None = None  # made at the first query, which tells us the device
-
-
-class Repeats:
-    """Counts the queries at an attack's first point, once it has moved on from there."""
-
-    def __init__(self) -> None:
-        self.count, self._so_far = 0, 0
-        self._first: Tensor | None = None
-
-    def observe(self, points: Tensor) -> None:
-        if not self.count:
-            self._first = points.detach().clone() if self._first is None else self._first
-            if torch.equal(points, self._first):
-                self._so_far += 1
-            else:
-                self.count, self._first = max(1, self._so_far), None
 
 
 class Recorder:

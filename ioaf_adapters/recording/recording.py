@@ -33,7 +33,7 @@ class Recording:
     queries: int
     unmatched: int
     gradient_steps: int
-    repeats: int  # gradients that an observed attack took at its first point, before it moved
+    repeats: int  # gradients per step, of an observed attack
     stopped: Tensor | None = None  # by `early_stop`
 
     @property

@@ -69,7 +69,7 @@ class Report:
         For evaluation 0 it has `0/points`, and `0/samples` with their rows in `records()`.
         """
         if self._examples is None:
-            raise ValueError("a loaded report holds no examples: save them from the run itself")
+            raise ValueError("this report holds no examples: save them from the watched run itself")
         examples.write(self._examples, Path(path))
 
     def to_html(self) -> str:

@@ -24,6 +24,7 @@ _Z = 1.96  # two-sided, 95%
 # Of the samples that a long attack breaks, ours breaks this share or more where it tries. Its
 # median is near one on the sound models of benchmarks/verdicts.py.
 _LEAST_POWER = 0.7
+_NEAR = 0.25  # for the upper end, this closest share of the survivors is taken to be all alike
 
 
 def wilson(share: float, samples: int) -> list[float]:
@@ -107,10 +108,11 @@ def _extrapolated(evaluation: Evaluation) -> tuple[int, float, float, float]:
     closer, farther = gaps[:-1], [gaps[0] + gaps[1], *gaps[2:]]
     at_least = [hit * count for hit, count in zip(hits, closer, strict=True)]
     at_most = [hit * (1 + count) for hit, count in zip(hits, farther, strict=True)]
-    missed = [1 + count for hit, count in zip(hits, farther, strict=True) if not hit] or [1]
-    likeliest = missed[: len(missed) // 2 + 1]  # where one more success would have come
+    near = survivors[: math.ceil(_NEAR * len(survivors))]
+    weight = len(near) / max(1, sum(results[row] is not None for row in near))
     low = sum(hits) + math.floor(_quantile(at_least, -_Z))
-    high = _quantile([*at_most, sum(likeliest) / len(likeliest)], _Z) / _LEAST_POWER
+    weights = [max(each, hit * weight) for hit, each in zip(hits, at_most, strict=True)]
+    high = _quantile([*weights, weight], _Z) / _LEAST_POWER
     return len(hits), low, (sum(hits) + sum(at_least) + sum(at_most)) / 2, high
 
 

@@ -21,7 +21,7 @@ def _records(evaluation: Evaluation) -> Any:
 class _Model:
     """The evaluations of one model. A digest misses some settings, so its margins must agree."""
 
-    margins: dict[Hashable, float] = field(default_factory=dict)
+    margins: dict[Any, float] = field(default_factory=dict)
     evaluations: list[Evaluation] = field(default_factory=list)
 
     def admits(self, evaluation: Evaluation) -> bool:

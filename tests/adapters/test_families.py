@@ -50,7 +50,7 @@ def test_a_minimum_norm_attack_returns_its_closest_success(models, digits):
 
 def test_one_minimum_norm_run_serves_several_epsilons(models, digits):
     model, (x, y) = models("standard"), digits(16)
-    with ioaf.audit(strict=True) as run:
+    with ioaf.audit(strict=True, counter_attack=False) as run:
         _, clipped, success = fa.DDNAttack(steps=30)(foolbox_model(model, x), x, y, epsilons=[1, 2])
     for points, flags, evaluation in zip(clipped, success, run.report.evaluations, strict=True):
         assert oracle.valid(points, x, evaluation.eps, 2).all()
@@ -77,7 +77,8 @@ def test_an_unbounded_attack_that_fails_is_i6(models, digits):
 
 
 def test_a_black_box_attack_has_no_gradient_indicators(models, digits):
-    _, evaluation = audited(lambda: ta.Square(models("distilled"), n_queries=20)(*digits(8)))
+    attack = ta.Square(models("distilled"), n_queries=20)
+    _, evaluation = audited(lambda: attack(*digits(8)), counter_attack=False)
     for code in ("I1", "I4", "I6"):
         assert evaluation["indicators"][code]["status"] == "not_applicable"
     assert evaluation["verdict"] == "no_known_failure"

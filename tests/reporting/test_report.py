@@ -23,15 +23,16 @@ def report(models, digits):
     return run.report
 
 
-def test_the_text_leads_with_accuracy_then_says_what_to_do(report):
-    title, accuracy, verdict, *rest = str(report).splitlines()
+def test_the_text_leads_with_the_verdict_then_says_what_to_do(report):
+    title, verdict, *rest = str(report).splitlines()
+    accuracy = next(line for line in rest if line.startswith("  accuracy"))
     assert "torchattacks" in title and "Linf eps=0.1, 16 samples" in title
     assert [word for word in accuracy.split() if word.isalpha()] == [
         *("accuracy", "clean", "reported", "best", "point")
     ]
     assert "unreliable" in verdict
     text = " ".join(" ".join(rest).split())
-    assert "unavailable gradients: 10 of 10 samples" in text and 'APGD(loss="dlr")' in text
+    assert "unavailable gradients: 10 of 10 samples" in text and "Rescaled(model)" in text
     assert "\x1b" not in str(report) and "robust" not in str(report)
 
 

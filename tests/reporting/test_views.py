@@ -145,7 +145,7 @@ def test_markdown_is_the_table(seen, tmp_path, capsys):
     assert main(["report", "--markdown", str(tmp_path / "report.json")]) == 0
     heading, _, row = (re.split(r" ?\| ?", it) for it in capsys.readouterr().out.splitlines()[:3])
     cells = dict(zip(heading, row, strict=True))
-    assert cells["reported"] == f"{seen[0].evaluations[0].accuracy.reported:.1%}"
+    assert cells["reported"].split()[0] == f"{seen[0].evaluations[0].accuracy.reported:.1%}"
     assert (cells["I1"], cells["I5"], cells["verdict"]) == ("clear", "n/a", "unreliable")
 
 
