@@ -63,7 +63,8 @@ class Totals:
         self._valid_successes += valid_successes
         known = self.heading.eps
         eps = max(known, threat.largest_eps) if known else known
-        goal, bounds = recording.goal, (threat_of(evidence) or threat).plain_bounds
+        goal, shown = recording.goal, threat_of(evidence) or threat
+        bounds = setup.with_evident_box(replace(threat, mask=shown.mask)).plain_bounds
         self.heading = replace(
             self.heading,
             eps=eps,

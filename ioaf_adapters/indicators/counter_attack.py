@@ -11,6 +11,7 @@ from ..attacks import Change, Problem, Surrogate
 from ..attacks.landscape import TRIAL_QUERIES, Landscape, plain_landscape, survey
 from ..attacks.race import queries_per_row, race
 from ..core import BestPoints, Model, Threat, flat, is_safe_success, per_row
+from ..recording.recording import Recording
 from ..reporting import Thresholds
 from ..reporting.overstatement import CLEAR_GAIN
 from .budget import Budget
@@ -24,6 +25,7 @@ _HALF_SPENT_AT = 25
 # below that share of a typical input's.
 _UNPROMISING, _NEAR_MISS = 0.6, 0.15
 _MOST_PER_SURVIVOR = 150  # rows
+_MISSES, _LEAST_MISSES = 1 / 3, 10  # we stop once this share of the survivors has resisted us
 _ABOVE_FLOOR = 0.5  # the share that is used of a budget beyond its floor: small batches are slow
 _LEAST_INSTALMENT = 0.05  # of what has been spent, for the same reason
 _SPREAD = 4  # one in so many attacked samples represents the farther ones
@@ -48,11 +50,20 @@ def threat_of(evidence: Evidence) -> Threat | None:
     call, threat = recording.call, replace(with_evident_box(recording.call.threat), minimal=False)
     if call.ambiguity or not threat.p or not 0 < threat.largest_eps < math.inf:
         return None
-    if "box" not in call.inferred or threat.p < 2:
+    return _as_shown(threat, recording) if "box" in call.inferred else threat
+
+
+def _as_shown(threat: Threat, recording: Recording) -> Threat:
+    """A hand-written attack states no box and no mask, so keep to where it went."""
+    clean, results = threat.clean, (recording.returned, recording.last, recording.best.points)
+    tried = torch.stack([clean, *(each.to(clean) for each in results)]).nan_to_num(0, 0, 0)
+    if not threat.boxed:
+        others = [dim for dim in range(tried.ndim) if dim != 2 or clean.ndim < 4]  # than channels
+        low, high = tried.amin(others, True)[0], tried.amax(others, True)[0]
+        threat = replace(threat, low=low.clamp(min=threat.low), high=high.clamp(max=threat.high))
+    if threat.p < 2:  # whose steps leave most features as they are
         return threat
-    # A hand-written attack does not state its mask, but shows it.
-    clean, tried = threat.clean, (recording.returned, recording.last, recording.best.points)
-    moved = torch.stack([each.to(clean) != clean for each in tried]).any(0)
+    moved = (tried != clean).any(0)
     stuck = per_row(~flat(moved).any(1), clean)
     inner = (threat.inset(clean) == clean) & ~stuck
     is_masked = (inner & ~moved).sum() > _MASKED * inner.sum()
@@ -63,7 +74,7 @@ class CounterAttack:
     """One evaluation's. It holds nothing of the model from one call to the next."""
 
     def __init__(self, budget: Budget) -> None:
-        self._budget, self._spent, self._attacked = budget, 0, 0
+        self._budget, self._spent, self._attacked, self._missed = budget, 0, 0, 0
         self._margins: list[float] = []  # of all survivors so far
         self._changes: tuple[Change, ...] | None = None
         self._temperature, self.inset, self.has_gradients = 1.0, False, True
@@ -81,7 +92,9 @@ class CounterAttack:
             left = min(last_query - self._spent, self._released(is_promising))
             surveyed = min(_SURVEYED, len(margins)) * (self._changes is None)
             each = queries_per_row(evidence.random, draws, self.has_gradients) + draws
-            chosen = self._choose(margins, (left - _SURVEY_QUERIES * surveyed) // each)
+            worthwhile = max(_LEAST_MISSES, int(_MISSES * len(self._margins))) - self._missed
+            affordable = (left - _SURVEY_QUERIES * surveyed) // each
+            chosen = self._choose(margins, min(worthwhile, affordable))
             if not chosen.any():
                 return
             problem = _problem(evidence, threat, rows := survivors[chosen])
@@ -97,6 +110,7 @@ class CounterAttack:
                 self._spent += problem.model.queries
                 self._budget.spent += problem.model.queries
             self._attacked += len(attacked)
+            self._missed += int((robust == before)[attacked].sum())
             is_promising |= bool((robust < before).any())
             yield Countered(rows[attacked], problem.best.points[attacked], robust[attacked])
 
