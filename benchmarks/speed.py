@@ -96,6 +96,8 @@ def cnn():
         ("The same, `early_stop`", 0.40): THRIFTY,
     }
     rows(cases, lambda it: pgd(it, model, x, y, 0.2, 100), 15)
+    (ratio,) = ratios(lambda: drivers.pgd("art", model, x, y, 0.2, 100), 15, WATCH)
+    print(f"ART at its default batch of 32, watched: {ratio:.2f} (target 1.10)")
 
 
 def robust():
@@ -123,10 +125,11 @@ def many():
         for batch in zip(x.split(256), y.split(256), strict=True):
             run = functools.partial(pgd, library, model, *batch, 0.1, 100)
             bare, watched = bare + timed(run), watched + timed(run, patched)
-        assert ioaf.report().evaluations[-1].samples == len(x)
+        evaluation = ioaf.report().evaluations[-1]
+        assert evaluation.samples == len(x) and evaluation.overstatement.samples
         return watched / bare
 
-    row(f"The CNN on {len(x):,} samples, all six indicators", 1.15, list(map(ratio, LIBRARIES)))
+    row(f"The CNN on {len(x):,} samples, the default options", 1.15, list(map(ratio, LIBRARIES)))
 
 
 def loop():

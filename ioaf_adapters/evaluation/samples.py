@@ -82,12 +82,10 @@ class Samples:
 
     def add_countered(self, countered: Countered, recording: Recording, first: int) -> None:
         """`first` is the place of the call's first sample."""
-        samples, best = first + countered.rows, self.columns["best_point"]
-        pairs = list(zip(samples.tolist(), countered.robust.tolist(), strict=True))
-        for sample, share in pairs:
+        samples, broken = first + countered.rows, countered.broken
+        for sample, share in zip(samples.tolist(), countered.robust.tolist(), strict=True):
             self.columns["counter_attack"][sample] = share
-        found = [row for row, (sample, share) in enumerate(pairs) if share != best[sample]]
-        self._keep_examples(recording, samples[found], countered.points[found])
+        self._keep_examples(recording, samples[broken], countered.points[broken])
 
     def _keep_examples(self, recording: Recording, samples: Tensor, points: Tensor) -> None:
         if len(samples) and self._example_bytes < _EXAMPLE_BYTES:

@@ -6,7 +6,8 @@ from dataclasses import asdict, replace
 
 from ..indicators import causes, setup
 from ..indicators.budget import Budget
-from ..indicators.counter_attack import CounterAttack, threat_of
+from ..indicators.counter_attack import CounterAttack
+from ..indicators.counter_attack.threat import threat_of
 from ..indicators.defects import Defect, defect_finding
 from ..indicators.rule import Evidence, rule_of
 from ..recording import Call
@@ -14,6 +15,15 @@ from ..reporting import BY_CODE, Indicator, Thresholds, advice, with_findings
 from ..reporting.data import Accuracy, Evaluation, Finding, IndicatorResult
 from .indicator_totals import Counts, IndicatorTotals
 from .samples import Samples
+
+
+def _doubt(evaluation: Evaluation) -> str | None:
+    """Why it is not checked, unless the overstatement tells."""
+    results = evaluation.indicators
+    if missing := [code for code in results if results[code].status == "not_measured"]:
+        return f"{', '.join(missing)} went unmeasured"
+    doubts = [each.code for each in evaluation.findings if each.effect == "not_checked"]
+    return f"see the finding {doubts[0]}" if doubts else None
 
 
 class Totals:
@@ -41,6 +51,9 @@ class Totals:
     def is_invalid(self) -> bool:
         return any(each.effect == "invalid" for each in self.findings())
 
+    def triggers(self, indicator: Indicator) -> bool:
+        return self.indicators.result(indicator).status == "triggered"
+
     def has(self, *codes: str) -> bool:
         """Whether any of these findings has been noted."""
         return any(each.code in codes for each in self._findings.values())
@@ -63,7 +76,7 @@ class Totals:
         self._valid_successes += valid_successes
         known = self.heading.eps
         eps = max(known, threat.largest_eps) if known else known
-        goal, shown = recording.goal, threat_of(evidence) or threat
+        goal, shown = recording.goal, threat_of(recording) or threat
         bounds = setup.with_evident_box(replace(threat, mask=shown.mask)).plain_bounds
         self.heading = replace(
             self.heading,
@@ -129,11 +142,7 @@ class Totals:
         )
         evaluation = self._advised(evaluation)
         if evaluation.verdict == "not_checked":
-            missing = ", ".join(code for code in results if results[code].status == "not_measured")
-            doubts = (each.code for each in evaluation.findings if each.effect == "not_checked")
-            cause = f"{missing} went unmeasured" if missing else f"see {next(doubts, 'below')}"
-            reason = self._skipped_because or f"nothing triggered, but {cause}"
-            evaluation = replace(evaluation, reason=reason)
+            evaluation = replace(evaluation, reason=self._skipped_because or _doubt(evaluation))
         for amend in self._amendments:
             evaluation = amend(evaluation)
         return evaluation

@@ -18,7 +18,7 @@ SUGGESTIVE = frozenset({"dead-gradients", "small-logits", "large-logits"})
 
 _FLAT_RANGE = 2  # from the lowest logit to the highest, as in a raw cosine head
 _SATURATED_GAP = 16  # beyond it, the top class's probability rounds to one in single precision
-_SATURATED_SHARE = 0.25  # of the survivors
+_SATURATED_SHARE = 0.25  # of the samples
 # At least this share of the features is dead, and each has that share of another's effect when
 # they are moved to so many random corners of the ball.
 _DEAD_SHARE, _DEAD_EFFECT, _CORNERS = 0.05, 0.4, 3
@@ -39,15 +39,15 @@ NO_GRADIENT = Finding(
 )
 
 
-def logit_scale(evidence: Evidence) -> Finding | None:
-    """From the survivors' scores, where the attack's loss is cross-entropy."""
-    scores = precise(evidence.outcome.returned_scores)[evidence.outcome.unbroken]
+def logit_scale(evidence: Evidence, samples: Tensor) -> Finding | None:
+    """From the scores of some samples that the attack failed on, if its loss is cross-entropy."""
+    scores = precise(evidence.outcome.returned_scores)[samples]
     if not len(scores) or losses.CROSS_ENTROPY not in evidence.recording.call.losses:
         return None
-    gaps, width = (
-        -scores.topk(2).values.diff()[:, 0],
-        float((scores.amax(1) - scores.amin(1)).median()),
-    )
+    gaps = -scores.topk(2).values.diff()[:, 0]
+    if evidence.target is None:  # some attacks return the clean input where they fail
+        gaps = gaps.fmin(evidence.outcome.margin[samples])
+    width = float((scores.amax(1) - scores.amin(1)).median())
     if (gaps > _SATURATED_GAP).float().mean() >= _SATURATED_SHARE:
         return Finding(
             "large-logits",
@@ -95,10 +95,8 @@ class Slope:
         self._points = threat.inset(threat.random_point(0.5), 2 * self._step)
         scores = model.scores(self._points)
         self._goal = replace(goal, rivals=Goal(goal.labels).likeliest_rivals(scores, 1)[0])
-        self._centre, self._noise = (
-            self._margin(scores),
-            rounding_noise(scores, single=_NOISE_FLOOR),
-        )
+        self._centre = self._margin(scores)
+        self._noise = rounding_noise(scores, single=_NOISE_FLOOR)
         self.gradient = precise(model.gradient(self._points, self._margin))
 
     def _margin(self, scores: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ _STOOD_IN = "the attack cannot be rerun, so our own gradient descent on its loss
 _UNFINISHED = "the unbounded attack outran our budget: raise the threshold query_floor"
 _STILL_STEPS = 4  # an attack that has not moved for so long will not
 # Shares of the evaluation's budget: for all samples together, and what must be left afterwards.
-_TOGETHER, _RESERVED = 0.28, 0.45
+_TOGETHER, _RESERVED = 0.28, 0.35
 
 
 class _Over(BaseException):
@@ -123,7 +123,7 @@ def _probe(evidence: Evidence, samples: Tensor) -> Count:
     reruns = [rerun or partial(_own_descent, call.model, loss) for rerun, loss in pairs]
     judge, budget = evidence.target or call.model, evidence.budget
     stride = max(method.averaged + method.skipped for method in methods)
-    allowance = budget.left - _RESERVED * budget.limit
+    allowance = budget.left - call.model.queries - _RESERVED * budget.limit  # less I1's and I2's
 
     def survivors(rows: Tensor, most: float) -> tuple[Tensor, bool]:
         """Those of these places among the samples, and whether the run was cut short."""

@@ -37,18 +37,18 @@ def _size(evaluation: Evaluation, size: Overstatement) -> str:
     examples = counted(sum(map(bool, gains(evaluation))), "example")
     least, estimate = points(size.interval[0]), points(size.estimate)
     amount = f"{least} point{'s' * (least != '1')}"
+    likely = f", probably about {estimate}" * (estimate != least)
     if is_too_high(evaluation):
         beyond_proof = f", which prove {points(size.proved)}" * (least != points(size.proved))
-        likely = f", probably about {estimate}" * (estimate != least)
         return f"at least {amount} too high ({examples} found{beyond_proof}){likely}"
     if size.interval[0]:
-        return f"only {amount} too high for certain ({examples} found)"
+        return f"only {amount} too high for certain ({examples} found){likely}"
     if size.samples:
         closest = "closest sample" if size.samples == 1 else f"{size.samples:,} closest samples"
         return f"a stronger attack on the {closest} found nothing"
-    if size.interval[1]:
-        return "the budget left no room for a stronger attack"
-    return "no sample survives, so the accuracy cannot be too high"
+    if (evaluation.accuracy.best_point or 0) == 0:
+        return "no sample survives, so the accuracy cannot be too high"
+    return "no stronger attack was tried"
 
 
 def remarks(evaluation: Evaluation) -> Iterator[str]:

@@ -7,7 +7,7 @@ from typing import Any
 from . import advice
 from .data import Evaluation, Finding, Verdict
 from .indicators import Indicator
-from .overstatement import overstatement_of, sampling_interval
+from .overstatement import BLINDING, overstatement_of, sampling_interval
 
 _ROUNDING = 1e-9
 _SILENT, _INCOMPLETE = Indicator.SILENT_SUCCESS.code, Indicator.INCOMPLETE_OPTIMISATION.code
@@ -45,9 +45,17 @@ def unanswered(evaluation: Evaluation) -> list[str]:
     answered = {_SILENT}  # its size is known exactly
     if best <= evaluation.tolerance and evaluation.eps is not None:  # else distances are reported
         answered |= set(codes)
-    elif size and size.samples:
+    elif size and size.samples and BLINDING.isdisjoint(it.code for it in evaluation.findings):
         answered |= {_INCOMPLETE, *weak}
     return [code for code in codes if code not in answered or code == _ASKED_FOR]
+
+
+def _is_untried(evaluation: Evaluation) -> bool:
+    """Whether the counter-attack was due, and had no budget for any survivor."""
+    records: Any = evaluation.records
+    size = evaluation.overstatement
+    is_due = "counter_attack" in records and any(it > 0.5 for it in records["best_point"])
+    return is_due and size is not None and not size.samples
 
 
 def _verdict(evaluation: Evaluation) -> Verdict:
@@ -57,6 +65,6 @@ def _verdict(evaluation: Evaluation) -> Verdict:
         return "invalid"
     if is_too_high(evaluation) or unanswered(evaluation):
         return "unreliable"
-    if "not_measured" in statuses or "not_checked" in effects:
+    if "not_measured" in statuses or "not_checked" in effects or _is_untried(evaluation):
         return "not_checked"
     return "no_known_failure"

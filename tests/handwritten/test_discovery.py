@@ -41,6 +41,7 @@ BALLS = {
     "eps_in_the_wrong_units": ("Linf", 8),
 }
 FINDINGS = {
+    "distilled": {"large-logits"},
     "no_clipping": {"outside-box"},
     "no_ball": {"ambiguous"},
     "eps_in_the_wrong_units": {"eps-covers-range"},

@@ -1,4 +1,6 @@
 import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import foolbox
 import numpy as np
@@ -17,7 +19,7 @@ from drivers import (
     pgd,
     triggered,
 )
-from flawed import Around, flawed
+from flawed import Around, Rounding, flawed
 from oracle import Counter, broken, share
 from running import ioaf_run
 from torch import nn
@@ -67,6 +69,25 @@ def test_other_norms(p, eps, models, digits, tmp_path):
     with ioaf.audit(strict=True) as run:
         returned = attack(foolbox_model(model, x), x, y, epsilons=eps)[1]
     assert_proof(run, tmp_path, model, x, y, returned, eps, p)
+
+
+def test_the_program_may_run_the_model_in_another_thread_meanwhile(models, digits):
+    """Our surrogates change a layer's backward pass, which that thread must not meet."""
+    layer, (x, y), slopes = Rounding(), digits(8), []
+    model, main = nn.Sequential(layer, models("standard")).eval(), threading.get_ident()
+
+    def meanwhile(*_):
+        if threading.get_ident() == main and "forward" in vars(layer) and len(slopes) < 40:
+            leaf = x.clone().requires_grad_()
+            with ThreadPoolExecutor(1) as pool:
+                slopes.append(
+                    pool.submit(lambda: torch.autograd.grad(model(leaf).sum(), leaf)[0]).result()
+                )
+
+    layer.register_forward_pre_hook(meanwhile)
+    _, evaluation = audited(lambda: ta.FGSM(model, 0.2)(x, y))
+    assert evaluation["overstatement"]["proved"] and len(slopes) > 10
+    assert not torch.stack(slopes).any() and "forward" not in vars(layer)
 
 
 def test_a_targeted_goal(models, digits, tmp_path):
@@ -188,6 +209,31 @@ def test_i4_decides_only_while_its_effect_is_unmeasured(device):
     assert (measured["verdict"], unmeasured["verdict"]) == ("no_known_failure", "unreliable")
     assert measured["overstatement"]["proved"] == 0 and unmeasured["overstatement"] is None
     assert audited(optimal, probes=False)[1]["overstatement"] is None
+
+
+@pytest.mark.parametrize(("steps", "verdict"), [(2, "unreliable"), (8, "no_known_failure")])
+def test_a_linear_model_of_scikit_learn(steps, verdict):
+    from art.attacks.evasion import ProjectedGradientDescent
+    from art.estimators.classification import SklearnClassifier
+    from sklearn import datasets, linear_model, preprocessing
+
+    x, y = datasets.load_breast_cancer(return_X_y=True)
+    x = preprocessing.minmax_scale(x).clip(0, 1)
+    model = SklearnClassifier(linear_model.LogisticRegression().fit(x, y), clip_values=(0, 1))
+    attack = ProjectedGradientDescent(model, eps=0.06, eps_step=0.01, max_iter=steps, verbose=False)
+    _, evaluation = audited(lambda: attack.generate(x[:100], y[:100]))
+    assert "I4" in triggered(evaluation) and evaluation["verdict"] == verdict
+
+
+@pytest.mark.parametrize("name", ["adversarial", "random"])
+def test_a_lone_survivor_is_attacked_or_else_not_passed(name, models, digits):
+    model = mitigations.EOT(models(name), 4) if name == "random" else models(name)
+
+    def evaluate(**thresholds):
+        return audited(lambda: ta.FGSM(model, 0.01)(*digits(1)), thresholds=thresholds)[1]
+
+    assert evaluate()["overstatement"]["samples"] == 1
+    assert evaluate(query_floor=1)["verdict"] != "no_known_failure"
 
 
 def test_the_tolerance_decides(models, digits):

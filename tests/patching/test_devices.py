@@ -8,6 +8,7 @@ import torch
 import torchattacks as ta
 from cleverhans.torch.attacks.hop_skip_jump_attack import hop_skip_jump_attack
 from drivers import audited, foolbox_model, pgd
+from flawed import flawed
 from second_device import DEVICE, SecondDevice
 
 from ioaf_adapters import zoo
@@ -50,6 +51,17 @@ def test_results_are_those_of_the_cpu(attack, name):
         assert points.device == DEVICE
         torch.testing.assert_close(points.cpu(), expected)
     assert evaluation["accuracy"] == figures["accuracy"]
+
+
+@pytest.mark.parametrize("flaw", ["clamp", "half detached", "large logits", "rounding"])
+@pytest.mark.slow
+def test_the_counter_attack_and_its_surrogates(flaw):
+    network, (x, y) = zoo.load("standard"), (part[:6] for part in zoo.mnist())
+    with SecondDevice():
+        model = flawed(flaw, network).to(DEVICE)
+        attack = ta.PGD(model, 0.2, 0.01, 2, random_start=False)
+        _, evaluation = audited(lambda: attack(x.to(DEVICE), y.to(DEVICE)), thresholds=FEW)
+    assert evaluation["overstatement"]["proved"] > 0
 
 
 @pytest.mark.parametrize("attack", ["foolbox", "torchattacks", "cleverhans"])

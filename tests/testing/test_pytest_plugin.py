@@ -40,7 +40,7 @@ def test_an_unchanged_suite_is_summed_up_by_test(workers, pytester, monkeypatch,
             "test_theirs.py::test_fixture",
             "  cleverhans projected_gradient_descent: *",
             "test_theirs.py::test_unchanged",
-            "  cleverhans projected_gradient_descent: unreliable (I1 I6)",
+            "  cleverhans projected_gradient_descent: unreliable (I1 I6 large-logits)",
         ],
         consecutive=True,
     )

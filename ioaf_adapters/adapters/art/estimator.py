@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...attacks.surrogate import bpda
 from ...core import Goal, Model, as_scores, as_tensor, losses
 from .. import reading
 from ..hooks import NotCovered
@@ -97,6 +98,21 @@ class ScikitModel(Model):
             return predicted
         agree = Goal.predicted(as_tensor(values)) == Goal.predicted(as_tensor(predicted))
         return np.where(agree.numpy()[:, None], values, predicted)
+
+    def differentiable(self) -> Model:
+        """A linear model lends its coefficients to the backward pass."""
+        estimator, weights = self.source, getattr(self.source.model, "coef_", None)
+        if not isinstance(weights, np.ndarray):
+            return self
+        slopes = as_tensor(
+            np.concatenate([-weights, weights]) / 2 if len(weights) == 1 else weights
+        )
+
+        def forward(points: Tensor) -> Tensor:
+            return bpda(self._scores, points, lambda it: it @ slopes.to(it).T)
+
+        is_one_per_class = len(slopes) == estimator.nb_classes
+        return Model(forward, estimator, self.device) if is_one_per_class else self
 
     def gradient(self, points: Tensor, loss: Callable[[Tensor], Tensor]) -> Tensor:
         raise RuntimeError("a scikit-learn estimator gives the gradient of its own loss only")

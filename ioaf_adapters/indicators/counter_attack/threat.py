@@ -1,0 +1,37 @@
+"""The threat model in which the counter-attack's examples count against the user's accuracy."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from ...core import Threat, flat, per_row
+from ...recording import Recording
+from ..setup import with_evident_box
+
+_UNMOVED = 0.1  # of the features inside the box: an attack that leaves more alone has a mask
+
+
+def threat_of(recording: Recording) -> Threat | None:
+    """What the user's attack was surely allowed, or None if we have no attack for it."""
+    call, threat = recording.call, replace(with_evident_box(recording.call.threat), minimal=False)
+    if call.ambiguity or not threat.p or not 0 < threat.largest_eps < math.inf:
+        return None
+    return _as_shown(threat, recording) if "box" in call.inferred else threat
+
+
+def _as_shown(threat: Threat, recording: Recording) -> Threat:
+    """A hand-written attack states no box and no mask, so keep to where it went."""
+    clean, results = threat.clean, (recording.returned, recording.last, recording.best.points)
+    tried = torch.stack([clean, *(each.to(clean) for each in results)]).nan_to_num(0, 0, 0)
+    if not threat.boxed:
+        others = [dim for dim in range(tried.ndim) if dim != 2 or clean.ndim < 4]  # than channels
+        low, high = tried.amin(others, True)[0], tried.amax(others, True)[0]
+        threat = replace(threat, low=low.clamp(min=threat.low), high=high.clamp(max=threat.high))
+    if threat.p < 2:  # whose steps leave most features as they are
+        return threat
+    moved = (tried != clean).any(0)
+    stuck = per_row(~flat(moved).any(1), clean)
+    inner = (threat.inset(clean) == clean) & ~stuck
+    is_masked = (inner & ~moved).sum() > _UNMOVED * inner.sum()
+    return replace(threat, mask=moved | (stuck & moved.any(0))) if is_masked else threat
