@@ -23,8 +23,9 @@ _SATURATED_SHARE = 0.25  # of the samples
 # they are moved to so many random corners of the ball.
 _DEAD_SHARE, _DEAD_EFFECT, _CORNERS = 0.05, 0.4, 3
 _DIRECTIONS, _STEP = 6, 1e-3  # per sample; and as a share of the input range
-# Cosines. benchmarks/calibration.py has those of sound models and of wrong backward passes.
-_SAME_SLOPE, _WRONG_SLOPE = 0.99, 0.93
+# A backward pass is wrong below this cosine, if it is so many times further from one than the
+# forward pass is from itself over a shorter step. See benchmarks/calibration.py.
+_WRONG_SLOPE, _BEYOND_BENDS, _SHORTER = 0.96, 5, 0.25
 _NOISE_FLOOR = 20  # in rounding errors
 
 CLAMPED = Finding(
@@ -52,7 +53,7 @@ def logit_scale(evidence: Evidence, samples: Tensor) -> Finding | None:
         return Finding(
             "large-logits",
             f"The logits are too large for cross-entropy: the top one leads by up to "
-            f"{gaps.max():,.0f}, and the loss is flat to rounding beyond {_SATURATED_GAP}.",
+            f"{float(gaps.max()):,.0f}, and the loss is flat to rounding beyond {_SATURATED_GAP}.",
         )
     are_logits = torch.equal(losses.as_logits(scores), scores)
     if not are_logits or scores.shape[1] < 3 or not 0 < width < _FLAT_RANGE:
@@ -139,5 +140,8 @@ class Slope:
         real, predicted = changes(1), torch.stack([flat(self.gradient * it).sum(1) for it in steps])
         if not (real.abs().mean(0) > self._noise).all():
             return 1.0
-        found = cosine(real, predicted)
-        return found if found >= _WRONG_SLOPE or cosine(real, changes(0.25)) > _SAME_SLOPE else 1.0
+        if (found := cosine(real, predicted)) >= _WRONG_SLOPE:
+            return found
+        local = changes(_SHORTER)
+        found = cosine(local, predicted)
+        return found if 1 - found > _BEYOND_BENDS * (1 - cosine(real, local)) else 1.0

@@ -83,6 +83,30 @@ def test_an_older_file_opens_with_nulls_and_its_own_verdicts():
         assert new["verdict"] == old["verdict"]
 
 
+def test_a_file_with_overstatements_opens_whole():
+    path = FORMATS / "report-1-overstatement.json"
+    stored, loaded = json.loads(path.read_text()), ioaf.Report.load(path).to_dict()
+    for old, new in zip(stored["evaluations"], loaded["evaluations"], strict=True):
+        assert {key: new[key] for key in old} == old and old["overstatement"]["proved"]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda it: it["overstatement"].update(interval=[0.1]), "interval should have two ends"),
+        (lambda it: it["overstatement"].pop("proved"), 'overstatement has no "proved"'),
+        (lambda it: it["records"]["counter_attack"].pop(), "counter_attack should have one value"),
+        (lambda it: it["records"].update(margin=["x"] * 12), "margin should hold numbers"),
+    ],
+)
+def test_damage_to_them_is_named(damage, message, tmp_path):
+    document = json.loads((FORMATS / "report-1-overstatement.json").read_text())
+    damage(document["evaluations"][0])
+    (tmp_path / "report.json").write_text(json.dumps(document))
+    with pytest.raises(ioaf.ReportError, match=message):
+        ioaf.Report.load(tmp_path / "report.json")
+
+
 def test_another_attacks_examples_are_proof(models, digits):
     model, (x, y) = models("adversarial"), digits(60)
     with ioaf.audit(counter_attack=False) as first:

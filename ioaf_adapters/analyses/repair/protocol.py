@@ -122,6 +122,9 @@ class Protocol:
         if temperature > 1 or (not changes and NO_GRADIENTS in self._triggered):
             actions.append("on logits rescaled so that cross-entropy cannot saturate")
             advice.append("Attack mitigations.Rescaled(model).")
+        if self.surrogate.inset:
+            actions.append("just inside the box, where a clamp passes gradients")
+            advice.append("Remove the clamp at the start of the model.")
         if actions:
             answers = [NO_GRADIENTS, TRANSFER, UNBOUNDED, UNSTABLE]
             first = self._descent(self._loss, effort.first_steps)

@@ -51,7 +51,11 @@ class CounterAttack:
         while True:  # samples that break at once leave queries for further ones
             left, surveyed = schedule.rows, min(_SURVEYED, len(margins)) * (self._changes is None)
             each = queries_per_row(evidence.random, draws, self.has_gradients) + draws
-            chosen = schedule.choose(margins, (left - _SURVEY_QUERIES * surveyed) // each)
+            count = (left - _SURVEY_QUERIES * surveyed) // each
+            if misleading and surveyed:  # the survey may show that the margins mislead too
+                count = min(count, surveyed)
+            is_squashed = any(change.kind == "logits" for change in self._changes or ())
+            chosen = schedule.choose(margins, count, evenly=is_squashed)
             if not chosen.any():
                 return
             problem = _problem(evidence, threat, rows := survivors[chosen])

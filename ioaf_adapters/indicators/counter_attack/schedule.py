@@ -42,12 +42,15 @@ class Schedule:
             return 0
         return min(released, self._call_ends_at - self._spent)
 
-    def choose(self, margins: Tensor, affordable: int) -> Tensor:
+    def choose(self, margins: Tensor, affordable: int, evenly: bool) -> Tensor:
         """Flags among a call's sorted margins: the closest, and others at ever wider gaps."""
         chosen, done, seen = torch.zeros(len(margins)).bool(), self._attacked, self._margins
         count = min(affordable, max(_LEAST_MISSES, int(_MISSES * len(seen))) - self._missed)
         if count < 1 or not len(margins):
             return chosen
+        if evenly:
+            places = (torch.arange(count) + 0.5) * len(margins) / count
+            return chosen.index_fill(0, places.long(), True)
         spread = (done + count) // _SPREAD - done // _SPREAD
         seen.sort()  # a batch with no close miss leaves its rows to a later one
         close = min(count - spread, int((margins <= seen[min(done + count, len(seen)) - 1]).sum()))
