@@ -95,8 +95,8 @@ def cnn():
         ("Undefended CNN, 100 steps, batch 256", 1.10): WATCH,
         ("The same, `early_stop`", 0.40): THRIFTY,
     }
-    rows(cases, lambda it: pgd(it, model, x, y, 0.2, 100), 15)
-    (ratio,) = ratios(lambda: drivers.pgd("art", model, x, y, 0.2, 100), 15, WATCH)
+    rows(cases, lambda it: pgd(it, model, x, y, 0.2, 100), 9)
+    (ratio,) = ratios(lambda: drivers.pgd("art", model, x, y, 0.2, 100), 9, WATCH)
     print(f"ART at its default batch of 32, watched: {ratio:.2f} (target 1.10)")
 
 

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from ..attacks.surrogate import without_reweighting
 from ..core import Goal, Model, Threat, flat, is_usable, losses, precise, rounding_noise
-from ..core.model_state import state_of
+from ..core import state_of
 from ..reporting import Finding
 from .rule import Evidence
 

@@ -12,8 +12,10 @@ _HALF_SPENT_AT, _FIRST_ROWS, _ROWS_PER_SURVIVOR = 25, 300, 150
 # below that share of a typical input's.
 _UNPROMISING, _NEAR_MISS = 0.6, 0.15
 _MISSES, _LEAST_MISSES = 1 / 3, 10  # we stop once this share of the survivors has resisted us
-_ABOVE_FLOOR = 0.5  # the share that is used of a budget beyond its floor: small batches are slow
-_LEAST_INSTALMENT = 0.05  # of what has been spent, for the same reason
+# In small batches a row takes three times as long as the attack's. So we use only this share of a
+# budget beyond its floor, and wait for an instalment of that share of what has been spent.
+_ABOVE_FLOOR, _LARGE_INSTALMENT = 0.4, 0.4
+_SMALL_INSTALMENT = 0.05  # within the floor
 _SPREAD = 4  # one in so many attacked samples represents the farther ones
 
 
@@ -32,13 +34,14 @@ class Schedule:
     @property
     def rows(self) -> int:
         """How many may be sent now."""
-        budget, seen = self._budget, len(self._margins)
-        unused = (1 - _ABOVE_FLOOR) * (budget.limit - budget.thresholds.query_floor)
+        budget, seen, floor = self._budget, len(self._margins), self._budget.thresholds.query_floor
+        unused = (1 - _ABOVE_FLOOR) * (budget.limit - floor)
         whole = (budget.left + self._spent - unused) * (1 if self._is_promising else _UNPROMISING)
         released = int(whole * seen / (seen + _HALF_SPENT_AT)) - self._spent
         if not self._spent:
             released = max(released, min(_FIRST_ROWS, budget.left))
-        if released < _LEAST_INSTALMENT * self._spent:
+        share = _LARGE_INSTALMENT if budget.limit > floor else _SMALL_INSTALMENT
+        if released < min(floor, share * self._spent):
             return 0
         return min(released, self._call_ends_at - self._spent)
 
