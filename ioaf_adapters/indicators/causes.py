@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..attacks.surrogate import without_reweighting
-from ..core import Goal, Model, Threat, flat, is_usable, losses, precise, rounding_noise
-from ..core import state_of
+from ..core import Goal, Model, Threat, flat, is_usable, losses, precise, rounding_noise, state_of
 from ..reporting import Finding
 from .rule import Evidence
 

@@ -14,8 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..attacks.surrogate import without_reweighting
-from ..core import Goal, Model, Threat, flat, losses, precise, resolution, rounding_noise
-from ..core import state_of
+from ..core import Goal, Model, Threat, flat, losses, precise, resolution, rounding_noise, state_of
 from ..reporting import Evaluation, IndicatorResult, Thresholds, describe_error
 from .rule import Count, Evidence, Rule
 

@@ -53,7 +53,7 @@ def for_indicator(
     if indicator is Indicator.SILENT_SUCCESS:
         if evaluation.fixed:
             return "Done: your program received the best points."
-        return "Have the best points returned, with --fix under ioaf run, or: `ioaf.patch_all(fix=True)`"
+        return "Get the best points with --fix under ioaf run, or with: `ioaf.patch_all(fix=True)`"
     if indicator is Indicator.TRANSFER_FAILURE:
         return _repair(evaluation, _NO_CURE[indicator])
     if unstable and indicator is not Indicator.UNAVAILABLE_GRADIENTS:

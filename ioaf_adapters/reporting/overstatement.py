@@ -21,8 +21,8 @@ _PROOFS = {
 BLINDING = frozenset({"wrong-backward", "no-gradient"})
 
 _Z = 1.96  # two-sided, 95%
-# Of the samples that a long attack breaks, ours breaks this share or more where it tries. Its
-# median is near one on the sound models of benchmarks/verdicts.py.
+# Of the samples that a long attack breaks, ours is taken to break this share or more where it
+# tries. benchmarks/verdicts.py checks the intervals that follow.
 _LEAST_POWER = 0.7
 _NEAR = 0.25  # for the upper end, this closest share of the survivors is taken to be all alike
 

@@ -14,7 +14,7 @@ _UNPROMISING, _NEAR_MISS = 0.6, 0.15
 _MISSES, _LEAST_MISSES = 1 / 3, 10  # we stop once this share of the survivors has resisted us
 # In small batches a row takes three times as long as the attack's. So we use only this share of a
 # budget beyond its floor, and wait for an instalment of that share of what has been spent.
-_ABOVE_FLOOR, _LARGE_INSTALMENT = 0.4, 0.4
+_ABOVE_FLOOR, _LARGE_INSTALMENT = 0.25, 0.5
 _SMALL_INSTALMENT = 0.05  # within the floor
 _SPREAD = 4  # one in so many attacked samples represents the farther ones
 
