@@ -75,8 +75,11 @@ def test_the_recovered_examples_can_be_saved(seen, tmp_path):
     report.save_examples(tmp_path / "examples.npz")
     saved = np.load(tmp_path / "examples.npz")
     lost = broken(observer.model, points, y) & ~broken(observer.model, returned, y)
-    assert saved["0/samples"].tolist() == lost.nonzero()[:, 0].tolist() != []
-    assert np.array_equal(saved["0/points"], points[lost].cpu())
+    lost_rows = lost.nonzero()[:, 0].tolist()
+    countered = [it["sample"] for it in report.records() if it["counter_attack"] == 0]
+    assert lost_rows and saved["0/samples"].tolist() == sorted(lost_rows + countered)
+    was_lost = np.isin(saved["0/samples"], lost_rows)
+    assert np.array_equal(saved["0/points"][was_lost], points[lost].cpu())
     report.save(tmp_path / "report.json")
     with pytest.raises(ValueError, match="holds no examples"):
         ioaf.Report.load(tmp_path / "report.json").save_examples(tmp_path / "again.npz")

@@ -53,7 +53,7 @@ class CounterAttack:
             each = queries_per_row(evidence.random, draws, self.has_gradients) + draws
             count = (left - _SURVEY_QUERIES * surveyed) // each
             if misleading and surveyed:  # the survey may show that the margins mislead too
-                count = min(count, surveyed)
+                count = min(count, 2 * surveyed)
             is_squashed = any(change.kind == "logits" for change in self._changes or ())
             chosen = schedule.choose(margins, count, evenly=is_squashed)
             if not chosen.any():
