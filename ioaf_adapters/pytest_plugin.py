@@ -7,7 +7,8 @@ from typing import Any
 import pytest
 
 from .patching.api import Audit, audit
-from .reporting import Report, storage
+from .reporting import Report, ReportError, storage
+from .reporting.notices import explain
 
 _AUDITS = pytest.StashKey[list[Audit]]()
 
@@ -37,6 +38,7 @@ class _Watcher:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._reports: dict[str, Report] = {}
+        self._unsaved: str | None = None
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Iterator[None]:
@@ -57,6 +59,23 @@ class _Watcher:
         if document and document["evaluations"]:
             self._reports[report.nodeid] = Report(*storage.decode(document, report.nodeid))
 
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        path, is_worker = (
+            self._config.getoption("--ioaf-report"),
+            hasattr(self._config, "workerinput"),
+        )
+        if not path or is_worker:
+            return
+        whole, target = self._whole(), self._config.invocation_params.dir / path
+        if session.exitstatus and not whole.evaluations and target.is_file():
+            self._unsaved = f"{path} is an earlier run's, and was left as it is"
+            return
+        try:
+            whole.save(target)
+        except (OSError, ReportError) as error:
+            self._unsaved = f"the report was not saved: {explain(error)}"
+            session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         terminalreporter.section("ioaf")
         for test, report in sorted(self._reports.items()):
@@ -65,9 +84,12 @@ class _Watcher:
                 causes = " ".join([*each.triggered, *(finding.code for finding in each.findings)])
                 line = f"  {each.library} {each.attack}: {each.verdict.replace('_', ' ')}"
                 terminalreporter.line(f"{line} ({causes})" if causes else line)
-        whole = Report(each for report in self._reports.values() for each in report.evaluations)
+        whole = self._whole()
         verdicts = Counter(each.verdict.replace("_", " ") for each in whole.evaluations)
         totals = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common())
         terminalreporter.line(totals or "no attack was seen, so nothing was checked")
-        if path := self._config.getoption("--ioaf-report"):
-            whole.save(self._config.invocation_params.dir / path)
+        if self._unsaved:
+            terminalreporter.line(f"ioaf: {self._unsaved}", red=True)
+
+    def _whole(self) -> Report:
+        return Report(each for report in self._reports.values() for each in report.evaluations)

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import json
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,7 +30,22 @@ class Package:
         """Why this release is not known to work. Another package's adapter has no record here."""
         if not self.tested or self.version() in self.tested:
             return None
-        return f"the tested releases are {', '.join(self.tested)}"
+        doubt = f"it may be {misfit}: " if (misfit := self._misfit()) else ""
+        return f"{doubt}the tested releases are {', '.join(self.tested)}"
+
+    def why_failed(self, error: str) -> str:
+        """The error, led by its likely cause if this release lies outside the tested range."""
+        if not (misfit := self._misfit()):
+            return error
+        oldest, *later = sorted(self.tested, key=_numbers)
+        tested = " to ".join([oldest, *later[-1:]])
+        return f"{self.name} {self.version()} is {misfit}: we have tested {tested} ({error})"
+
+    def _misfit(self) -> str | None:
+        own, tested = _numbers(self.version() or ""), list(map(_numbers, self.tested))
+        if not own or not tested or min(tested) <= own <= max(tested):
+            return None
+        return "too old" if own < min(tested) else "too new"
 
     def installed(self) -> bool:
         if self.name in sys.modules:
@@ -78,6 +94,12 @@ def own(module: ModuleType, name: str) -> Any:
 
 def parent(module: ModuleType) -> str:
     return module.__name__.rpartition(".")[0] or module.__name__
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    """(3, 1, 0) for "3.1" and for "3.1.0rc2". Empty if it begins with no number."""
+    release = re.match(r"\d+(\.\d+)*", version)
+    return (*map(int, release[0].split(".")), 0, 0)[:3] if release else ()
 
 
 @functools.cache

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .._version import __version__
-from ..reporting import Report, ReportError, storage
+from ..reporting import Report, ReportError, files, tell
+from ..reporting.notices import drop_unwritten, encodable, explain
 from . import doctor, run
 
 
@@ -17,20 +18,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return run.run(options)
     try:
         status = options.command(options) or 0
-        sys.stdout.flush()
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        print(end="", flush=True)
     except (ReportError, OSError, ModuleNotFoundError) as error:
-        print(f"ioaf: {_explain(error)}", file=sys.stderr)
+        drop_unwritten(sys.stdout)
+        if isinstance(error, BrokenPipeError):  # as under `| head`
+            return 0
+        tell(explain(error))
         return 2
     return status
-
-
-def _explain(error: Exception) -> str:
-    if isinstance(error, OSError) and error.filename:
-        return f"{error.filename}: {error.strerror}"
-    return str(error)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -56,6 +51,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _demo(options: argparse.Namespace) -> None:
+    if options.output and (fault := files.why_unwritable(Path(options.output))):
+        raise OSError(f"{options.output} cannot be written: {fault}")
     from . import demo  # imports torch
 
     report = demo.run()
@@ -66,10 +63,10 @@ def _demo(options: argparse.Namespace) -> None:
 def _report(options: argparse.Namespace) -> None:
     report = Report.combine(map(Report.load, options.files))
     if options.html:
-        if any(Path(options.html).resolve() == Path(file).resolve() for file in options.files):
+        if os.path.realpath(options.html) in map(os.path.realpath, options.files):
             raise ReportError(f"--html would overwrite the report {options.html}")
-        storage.write(report.to_html(), Path(options.html))
+        files.write(report.to_html(), Path(options.html))
     if options.markdown:
-        print(report.to_markdown(), end="")
+        print(encodable(report.to_markdown(), sys.stdout), end="")
     elif not options.html:
         report.show()

@@ -1,13 +1,12 @@
 """`ioaf demo`: five everyday evaluations, and how far each accuracy is too high."""
 
 import itertools
-import sys
 import warnings
 
 import numpy as np
 import torch
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from .. import zoo
 from ..mitigations import Rescaled
@@ -40,7 +39,8 @@ def run() -> Report:
         ("Rescaled(distilled)", Rescaled(distilled), 0.1, 100),
     ]
     headings = "model", "eps", "attack", "accuracy", "points too high", "verdict"
-    table, evaluations = Table(*headings, box=None, pad_edge=False), list[Evaluation]()
+    columns = (Column(each, overflow="fold") for each in headings)  # an ellipsis is not ASCII
+    table, evaluations = Table(*columns, box=None, pad_edge=False), list[Evaluation]()
     for (name, model, eps, steps), library in zip(cases, itertools.cycle(libraries)):
         torch.manual_seed(0)
         np.random.seed(0)
@@ -51,7 +51,7 @@ def run() -> Report:
         attack = "FGSM" if steps == 1 else f"PGD-{steps}"
         attack = f"APGD-{steps}" if library == "autoattack" else attack
         table.add_row(name, f"{eps:g}", f"{library} {attack}", *_cells(evaluations[-1]))
-    console = Console(width=None if sys.stdout.isatty() else _WIDTH, highlight=False)
+    console = Console(width=None if Console().is_terminal else _WIDTH, highlight=False)
     console.print(
         f"Five evaluations on {_SAMPLES} MNIST digits under Linf, and a counter-attack on each:\n"
     )

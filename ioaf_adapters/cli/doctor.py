@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import platform
+import sys
 import warnings
 from collections.abc import Iterator
 
@@ -10,6 +11,7 @@ from .._version import __version__
 from ..adapters.integration import Integration, Package
 from ..adapters.registry import integrations
 from ..patching.api import audit, status
+from ..reporting.notices import encodable
 
 
 def run() -> int:
@@ -22,7 +24,7 @@ def run() -> int:
         warnings.simplefilter("ignore")
         rows = [row for library in integrations().values() for row in _rows(library)]
     for name, state, detail in rows:
-        print(f"{name:<20} {state:<17} {detail}".rstrip())
+        print(encodable(f"{name:<20} {state:<17} {detail}".rstrip(), sys.stdout))
     return int(any(state == "failed" for _, state, _ in rows))
 
 
@@ -33,8 +35,10 @@ def _rows(library: Integration) -> Iterator[tuple[str, str, str]]:
     for package in packages:
         error = _import(package)
         name, state = f"{package.name} {package.version() or ''}", status()[library.name]
-        if error or state == "failed":
-            yield name, "failed", error or state.detail
+        if error:
+            yield name, "failed", package.why_failed(error)
+        elif state == "failed":
+            yield name, "failed", state.detail
         elif why := package.why_untested():
             yield name, "untested version", why
         else:
@@ -50,7 +54,8 @@ def _import(package: Package) -> str | None:
             missing = getattr(error, "name", None) if isinstance(error, ModuleNotFoundError) else ""
             if not (missing and "." in missing and module.startswith(missing)):
                 return f"importing it raised {type(error).__name__}: {error}"
-    return None
+    is_hooked = any(module in sys.modules for module in package.modules)
+    return None if is_hooked else "it has none of the modules that we patch"
 
 
 def _matrix(package: Package) -> str:

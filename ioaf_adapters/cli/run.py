@@ -7,11 +7,13 @@ import os
 from dataclasses import fields
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from ..evaluation.options import parse_thresholds
-from ..runner import imports, journal
+from ..reporting import files, tell
+from ..runner import imports
 from ..runner.launch import launch
+from ..runner.output import own_path
 from ..runner.plan import Plan
 
 _USAGE = "ioaf run [options] SCRIPT [ARGS...]\n       ioaf run [options] -m MODULE [ARGS...]"
@@ -92,6 +94,11 @@ def add_command(commands: Any) -> None:
     parser.set_defaults(command=run, refuse=parser.error)
 
 
+def _refuse(message: str) -> NoReturn:
+    tell(message)
+    raise SystemExit(2)
+
+
 def run(options: argparse.Namespace) -> int:
     command = [*(options.module or ()), *options.program]
     command = command[1:] if command[:1] == ["--"] else command
@@ -101,14 +108,16 @@ def run(options: argparse.Namespace) -> int:
         options.refuse(f"there is no file {command[0]}")
     if options.max_samples is not None and options.max_samples < 1:
         options.refuse("--max-samples must be 1 or more")
-    output = journal.own_path(Path(options.output).absolute())
-    examples = options.examples and os.path.abspath(options.examples)
+    output = own_path(Path(options.output).absolute())
+    examples = options.examples and str(own_path(Path(options.examples).absolute()))
+    taken = {os.path.realpath(command[0]): "the script"}
     for path in map(Path, filter(None, [output, examples])):
-        if path.is_dir() or not os.access(path.parent, os.W_OK):
-            options.refuse(f"{path} cannot be written: it must be a file in a writable folder")
-        if path.resolve() == Path(command[0]).resolve():
-            options.refuse(f"{path} is the script, and would be overwritten")
+        if fault := files.why_unwritable(path):
+            _refuse(f"{path} cannot be written: {fault}")
+        if other := taken.get(real := os.path.realpath(path)):
+            _refuse(f"{path} is {other}, and would be overwritten")
+        taken[real] = "the report"
     given: Any = vars(options) | {"output": str(output), "command": command, "examples": examples}
     given["threshold"] = dict(options.threshold)
     plan = Plan(**{field.name: given[field.name] for field in fields(Plan)})
-    return launch(plan, bool(options.module), options.check)
+    return launch(plan, bool(options.module))

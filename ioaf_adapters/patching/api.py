@@ -1,8 +1,6 @@
 """The functions that users call."""
 
-import atexit
 import functools
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +10,7 @@ from ..adapters.registry import integrations
 from ..evaluation.options import Options, parse
 from ..evaluation.session import LOCK, Session, report_of
 from ..reporting import Report, Result
+from . import summary
 from .registry import REGISTRY, Scope
 from .status import Status, status_of
 
@@ -165,17 +164,11 @@ def _patch(libraries: Iterable[str], options: Options) -> None:
 
 
 def _summarise_at_exit() -> None:
-    atexit.unregister(_summarise)
-    atexit.register(_summarise)
+    if not REGISTRY.under_ioaf_run:
+        summary.arrange(REGISTRY.process.session, _expects_attacks)
 
 
-def _summarise() -> None:
-    if REGISTRY.under_ioaf_run or sys.stderr is None or sys.stderr.closed:
-        return
-    summary = report_of(REGISTRY.process.session)
-    # A spawned data-loading worker runs the script's top level, and has nothing to tell.
-    multiprocessing = sys.modules.get("multiprocessing")
-    is_worker = multiprocessing is not None and multiprocessing.parent_process() is not None
+def _expects_attacks() -> bool:
+    """Whether it is news that `patch_all` has seen none."""
     saw_any = _seen_before_reset or any(each.calls for each in _sessions)
-    if summary.evaluations or (REGISTRY.process.options and not is_worker and not saw_any):
-        summary.show(sys.stderr)
+    return bool(REGISTRY.process.options) and not saw_any

@@ -112,10 +112,10 @@ class Registry:
                     install(installation.replacements, hook, library, partial(self.watcher, name))
         except Exception as error:
             installation.replacements.restore()
-            installation.failure = f"{type(error).__name__}: {error}"
+            installation.failure = package.why_failed(f"{type(error).__name__}: {error}")
             if (watching := self.watcher(name)) and watching[1].strict:
                 raise
-            warn(f"{name} could not be patched and runs unchecked ({installation.failure})")
+            warn(f"{name} could not be patched and runs unchecked: {installation.failure}")
         else:
             if (why := package.why_untested()) and package not in self._untested:
                 self._untested.add(package)

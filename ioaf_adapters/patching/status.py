@@ -27,7 +27,8 @@ def status_of(library: Integration, installation: Installation | None) -> Status
     if installation.failure:
         return Status("failed", version, installation.failure)
     if not hooked:
-        return Status("pending", version, "it will be patched when its attacks are imported")
+        detail, why = "it will be patched when its attacks are imported", packages[0].why_untested()
+        return Status("pending", version, f"{detail}, but {why}" if why else detail)
     for package in hooked:
         if why := package.why_untested():
             return Status("untested version", package.version(), f"it is patched, but {why}")

@@ -4,7 +4,7 @@ from .data import Accuracy, Check, Evaluation, Finding, IndicatorResult, Scalar,
 from .document import Report
 from .indicators import BY_CODE, INDICATORS, Indicator
 from .key import EvaluationKey
-from .notices import describe_error, warn
+from .notices import describe_error, tell, warn
 from .result import Result
 from .storage import ReportError
 from .thresholds import Thresholds

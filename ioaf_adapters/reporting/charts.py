@@ -10,9 +10,8 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 MOST_POINTS, MOST_LINES = 200, 6  # of a line, and of a chart
 _WIDTH, _HEIGHT = 400, 210
 _LEFT, _RIGHT, _TOP, _BOTTOM = 54, 16, 10, 36
-_BARS = "▁▂▃▄▅▆▇█"
+_BARS = "_.-~=+*#"
 _CELLS = 24
-ASCII_BARS = str.maketrans(_BARS, "_.-~=+*#")
 
 
 @dataclass(frozen=True)

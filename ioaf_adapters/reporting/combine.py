@@ -3,13 +3,15 @@
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
-from .data import Accuracy, Evaluation, IndicatorResult, Records
+from .data import Accuracy, Evaluation, Found, IndicatorResult, Records, Step
 from .indicators import BY_CODE
 from .key import EvaluationKey
 from .verdicts import with_findings
 
 _WORST_FIRST = ("triggered", "not_measured", "clear")
+_SHARED_CODES = ("known-defect", "not-measured")
 
 
 def combine(parts: Iterable[Sequence[Evaluation]]) -> list[tuple[Evaluation, list[Evaluation]]]:
@@ -36,14 +38,15 @@ def combine(parts: Iterable[Sequence[Evaluation]]) -> list[tuple[Evaluation, lis
 def _joined(group: list[Evaluation]) -> Evaluation:
     first, records = group[0], _union([each.records for each in group])
     indicators = {code: _indicator(code, group, records) for code in first.indicators}
-    # A message quotes one part's counts. Defects share a code, and differ in their messages.
+    # A message quotes one part's counts. Defects and errors share codes, and differ in messages.
     findings = {
-        (finding.code, finding.effect, finding.message * (finding.code == "known-defect")): finding
+        (finding.code, finding.effect, finding.message * (finding.code in _SHARED_CODES)): finding
         for each in reversed(group)
         for finding in each.findings
     }.values()
     checked = max(group, key=lambda each: [_count(each, it) for it in _WORST_FIRST])
     own = [each.own_queries for each in group if each.own_queries is not None]
+    accuracy = Accuracy.of(records)
     return with_findings(
         first,
         findings,
@@ -52,7 +55,9 @@ def _joined(group: list[Evaluation]) -> Evaluation:
         bounds=first.bounds if all(each.bounds == first.bounds for each in group) else None,
         samples=len(records["id"]),
         eps=first.eps and max(each.eps or 0 for each in group),
-        accuracy=Accuracy.of(records),
+        accuracy=accuracy,
+        repair=_steps(group, accuracy),
+        search=_found(group),
         reason=next((each.reason for each in group if each.reason), None),
         calls=sum(each.calls for each in group),
         queries=sum(each.queries for each in group),
@@ -63,6 +68,31 @@ def _joined(group: list[Evaluation]) -> Evaluation:
         checked_accuracy=checked.checked_accuracy,
         checked_samples=checked.checked_samples,
     )
+
+
+def _steps(group: list[Evaluation], accuracy: Accuracy) -> list[Step]:
+    """Each process repairs its own samples. The steps that several took are added up."""
+    if accuracy.best_point is None or accuracy.repaired is None:
+        return []
+    alike: dict[Hashable, list[Step]] = {}
+    for step in (step for each in group for step in each.repair):
+        alike.setdefault((step.mitigation, step.action), []).append(step)
+    joined, left, samples = [], accuracy.best_point, sum(each.samples for each in group)
+    for steps in alike.values():
+        names = ("gain", "seconds", "queries")
+        sums: Any = {name: sum(getattr(step, name) for step in steps) for name in names}
+        left = max(accuracy.repaired, left - sums["gain"] / samples)
+        joined.append(replace(steps[0], accuracy=left, **sums))
+    return joined
+
+
+def _found(group: list[Evaluation]) -> Found | None:
+    searched = [(each.search, each.samples) for each in group if each.search]
+    if len(searched) < len(group):
+        return None
+    robust = sum(found.accuracy * samples for found, samples in searched)
+    attacks = " | ".join(dict.fromkeys(found.attack for found, _ in searched))
+    return Found(attacks, robust / sum(samples for _, samples in searched))
 
 
 def _count(evaluation: Evaluation, status: str) -> int:

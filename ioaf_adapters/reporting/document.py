@@ -6,9 +6,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
 
-from . import comparisons, examples, storage
+from . import comparisons, examples, files, storage
 from .combine import combine
 from .data import Evaluation, Run
+from .notices import Stderr, encodable
 from .proofs import with_proofs
 
 FilePath = str | os.PathLike[str]
@@ -29,8 +30,8 @@ class Report:
         return storage.encode(self.evaluations, self.run) | {"worst_case": self.worst_case()}
 
     def save(self, path: FilePath) -> None:
-        """Write the report as JSON. The file is replaced whole or not at all."""
-        storage.write(storage.as_json(self.to_dict()) + "\n", Path(path))
+        """Write it as JSON. The file is replaced whole or not at all, and `load` opens it."""
+        files.write(storage.dump(self.to_dict(), path), Path(path))
 
     @classmethod
     def load(cls, path: FilePath) -> "Report":
@@ -84,7 +85,7 @@ class Report:
 
         return table(self.evaluations, self.run)
 
-    def show(self, file: IO[str] | None = None) -> None:
+    def show(self, file: IO[str] | Stderr | None = None) -> None:
         """Print the report, in colour if `file` (stdout by default) is a terminal."""
         from . import terminal  # rich is slow to import, and most runs need it only at exit
 
@@ -98,7 +99,7 @@ class Report:
     def __str__(self) -> str:
         from . import terminal
 
-        return terminal.plain(self.evaluations, self.run)
+        return encodable(terminal.plain(self.evaluations, self.run))
 
     def __repr__(self) -> str:
         return f"<Report of {len(self.evaluations)} evaluation(s)>"

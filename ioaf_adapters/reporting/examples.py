@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from . import storage
+from . import files
 from .data import Evaluation
 
 Examples = Mapping[int, Any]  # one evaluation's: an array for each of some of its samples
@@ -23,7 +23,7 @@ def write(examples: Sequence[Examples], path: Path) -> None:
             arrays[f"{number}/samples"] = samples
             arrays[f"{number}/points"] = _numpy().stack([each[sample] for sample in samples])
     _numpy().savez(buffer := io.BytesIO(), **arrays)
-    storage.write(buffer.getvalue(), path)
+    files.write(buffer.getvalue(), path)
 
 
 def read(path: Path, evaluations: int) -> list[Examples]:

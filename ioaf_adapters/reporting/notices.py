@@ -1,16 +1,89 @@
-"""Warnings while the program runs, and errors as the report quotes them."""
+"""What we say while the program runs, and errors as we quote them.
 
+A message of ours never raises into the program and never changes its exit status, whatever the
+program has put in the place of `sys.stderr`.
+"""
+
+import os
 import sys
 import warnings
+from contextlib import suppress
+from typing import Any
+
+
+def encodable(text: str, stream: object = None) -> str:
+    """With escapes for what the stream cannot take. Without one, any stream can take it."""
+    encoding = getattr(stream, "encoding", None) or "ascii"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+class Stderr:
+    """Writes to `stream`, or to the process's own stderr if that is None or fails."""
+
+    def __init__(self, stream: Any = None) -> None:
+        self._stream: Any = sys.__stderr__ if stream is None else stream
+
+    @property
+    def encoding(self) -> str | None:
+        return getattr(self._stream, "encoding", None)
+
+    def isatty(self) -> bool:
+        with suppress(Exception):
+            return bool(self._stream.isatty())
+        return False
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(encodable(text, self._stream))
+            self._stream.flush()
+        except Exception:
+            drop_unwritten(self._stream)
+            drop_unwritten(sys.__stderr__)  # which may be behind a logger
+            if sys.__stderr__ is not None:  # else descriptor 2 may be a file of the program's
+                with suppress(OSError):
+                    os.write(2, encodable(text).encode())
+        return len(text)
+
+    def flush(self) -> None:
+        """Each write is flushed."""
+
+
+def tell(message: str) -> None:
+    """One line on the program's stderr."""
+    Stderr(sys.stderr).write(f"ioaf: {message}\n")
 
 
 def warn(message: str) -> None:
+    """Like `tell`, but as a warning that the program can filter."""
     try:
-        warnings.warn(f"ioaf: {message}", RuntimeWarning, stacklevel=2)
-    except RuntimeWarning:  # the program turns warnings into errors
-        print(f"ioaf: {message}", file=sys.stderr)
+        warnings.warn(encodable(f"ioaf: {message}", sys.stderr), RuntimeWarning, stacklevel=2)
+        sys.stderr.flush()
+    except Exception:  # the program turns warnings into errors, or its stderr is broken
+        tell(message)
+
+
+def drop_unwritten(stream: Any) -> None:
+    """Python exits with status 120 if a standard stream still holds text that it cannot write."""
+    with suppress(Exception):
+        try:
+            stream.flush()
+        except OSError:
+            descriptor = stream.fileno()
+            inherited, kept = os.get_inheritable(descriptor), os.dup(descriptor)
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), descriptor)
+            stream.flush()
+            os.dup2(kept, descriptor, inherited)
+            os.close(kept)
 
 
 def describe_error(error: BaseException) -> str:
     first_line = str(error).strip().partition("\n")[0][:300]
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
+
+
+def explain(error: Exception) -> str:
+    """One line for the user, on a file that could not be read or written."""
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)

@@ -1,4 +1,4 @@
-"""Reports on disk: strict JSON, written atomically and checked when read."""
+"""Reports on disk: strict JSON, put through the same checks when written and when read."""
 
 import dataclasses
 import json
@@ -6,18 +6,20 @@ import math
 import os
 import types
 import typing
-import uuid
 from pathlib import Path
 from typing import Any, Literal
 
 from .data import Evaluation, IndicatorResult, Records, Run, Scalar
 from .indicators import INDICATORS
+from .notices import warn
 
 FORMAT = 1
-LARGEST_MEGABYTES = 128
+LARGEST_MEGABYTES = 1024  # a sample takes about 100 bytes
 DEEPEST_NESTING = 32
-MOST_EVALUATIONS = 10_000
+MOST_CONTAINERS = 10_000_000  # an evaluation has about 70, and each takes memory however empty
 
+_MEGABYTE = 2**20
+_UNILLUSTRATED: dict[str, Any] = {"curves": [], "pictures": [], "cross_section": {}}
 _UNSAID = "the file does not say"
 _SHARES = ("clean", "reported", "best_point")
 _LOWER_SHARES = ("repaired", "counter_attack", "other_attacks")  # null where there is none
@@ -52,46 +54,60 @@ def as_json(value: Any, indent: str = "\n") -> str:
     return json.dumps(value, allow_nan=False)
 
 
-def write(content: str | bytes, path: Path) -> None:
-    """Replace the file whole or not at all."""
-    data = content.encode() if isinstance(content, str) else content
-    if path.is_dir():
-        raise IsADirectoryError(f"cannot save {path}: it is a folder")
-    if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
-        path.write_bytes(data)
-        return
-    path = path.resolve()
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot save {path.name}: there is no folder {path.parent}")
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+def dump(document: dict[str, Any], path: object) -> bytes:
+    """The file's content, which has passed the checks of `read`. Illustrations give way to them."""
     try:
-        with draft.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
+        return _readable(document, path)
+    except ReportError as error:
+        bare = [each | _UNILLUSTRATED for each in document["evaluations"]]
+        try:
+            raw = _readable(document | {"evaluations": bare}, path)
+        except ReportError as refusal:
+            raise ReportError(f"it could not be opened again: {refusal}") from None
+        warn(f"the report is saved without its curves and pictures. With them, {error}")
+        return raw
+
+
+def _readable(document: dict[str, Any], path: object) -> bytes:
+    try:
+        text = as_json(document)
+    except ValueError:  # strict JSON has null for NaN and infinity
+        text = as_json(json.loads(json.dumps(document), parse_constant=lambda _: None))
+    _parse(raw := f"{text}\n".encode(), path)
+    return raw
 
 
 def read(path: Path) -> tuple[list[Evaluation], Run]:
-    limit = LARGEST_MEGABYTES * 2**20
+    raw = bytearray()
     with path.open("rb") as file:
-        # A pipe has no size, so the read is limited too.
-        size = os.fstat(file.fileno()).st_size
-        too_large = size > limit or len(raw := file.read(limit + 1)) > limit
-    if too_large:
-        raise ReportError(f"{path} is larger than the limit of {LARGEST_MEGABYTES} MB")
-    if not raw.strip():
+        _refuse_size(os.fstat(file.fileno()).st_size, path)
+        while block := file.read(_MEGABYTE):  # a pipe has no size
+            raw += block
+            _refuse_size(len(raw), path)
+    return _parse(raw, path)
+
+
+def _parse(raw: bytes | bytearray, path: object) -> tuple[list[Evaluation], Run]:
+    _refuse_size(len(raw), path)
+    if not raw or raw.isspace():
         raise ReportError(f"{path} is empty")
+    if raw.count(b"[") + raw.count(b"{") > MOST_CONTAINERS:
+        raise ReportError(f"{path} has more than the limit of {MOST_CONTAINERS} lists and objects")
     try:
         document = json.loads(raw)  # from bytes, json accepts a BOM and UTF-16
         _refuse_depth(document, DEEPEST_NESTING)
     except RecursionError:
         raise ReportError(f"{path} is nested deeper than the limit of {DEEPEST_NESTING}") from None
+    except MemoryError:
+        raise ReportError(f"{path} does not fit in memory") from None
     except ValueError as error:
         raise ReportError(f"{path} is damaged or is not JSON: {error}") from None
     return decode(document, path)
+
+
+def _refuse_size(size: int, path: object) -> None:
+    if size > LARGEST_MEGABYTES * _MEGABYTE:
+        raise ReportError(f"{path} is larger than the limit of {LARGEST_MEGABYTES} MB")
 
 
 def _refuse_depth(value: Any, left: int) -> None:
@@ -117,8 +133,6 @@ def decode(document: Any, path: object) -> tuple[list[Evaluation], Run]:
         )
     if "evaluations" not in document:
         raise ReportError(f'{path} is not an ioaf report: it has no "evaluations" key')
-    if isinstance(listed := document["evaluations"], list) and len(listed) > MOST_EVALUATIONS:
-        raise ReportError(f"{path} has more than the limit of {MOST_EVALUATIONS} evaluations")
     try:
         run = _decode(Run, document, "the report")
         evaluations = _decode(list[Evaluation], document["evaluations"], "evaluations")
@@ -163,10 +177,14 @@ def _check_records(records: Records, samples: int, needed: tuple[str, ...], wher
 
 def _decode(kind: Any, value: Any, where: str) -> Any:
     """Build `kind` from parsed JSON, or say which value does not fit."""
+    if kind in _KINDS and _fits(kind, value):
+        return value
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is list:
         _expect(isinstance(value, list), where, "a list", value)
         if arguments[0] == Scalar and all(map(_is_scalar, value)):  # long, so checked quickly
+            return value
+        if arguments[0] in _KINDS and all(_fits(arguments[0], item) for item in value):
             return value
         return [_decode(arguments[0], item, f"{where}[{i}]") for i, item in enumerate(value)]
     if origin is dict:
@@ -180,8 +198,8 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
     kinds = arguments if origin in (types.UnionType, typing.Union) else (kind,)
     if kinds[0] not in _KINDS:  # an optional choice or record
         return None if value is None else _decode(kinds[0], value, where)
-    wanted = " or ".join(_KINDS[each] for each in kinds)
-    _expect(any(_fits(each, value) for each in kinds), where, wanted, value)
+    if not any(_fits(each, value) for each in kinds):
+        _expect(False, where, " or ".join(_KINDS[each] for each in kinds), value)
     return value
 
 

@@ -3,7 +3,7 @@
 import io
 import sys
 from collections.abc import Iterator, Sequence
-from typing import IO, Any
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table
@@ -14,6 +14,7 @@ from .answer import answer
 from .comparisons import worst_cases
 from .data import Evaluation, Run
 from .indicators import INDICATORS
+from .notices import encodable
 
 _PLAIN_WIDTH = 100
 
@@ -33,16 +34,17 @@ def plain(evaluations: Sequence[Evaluation], run: Run) -> str:
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
 
 
-def show(evaluations: Sequence[Evaluation], run: Run, file: IO[str] | None) -> None:
-    file = file or sys.stdout
-    encoding = getattr(file, "encoding", None) or "utf-8"
-    if not encoding.lower().startswith("utf"):
-        words = plain(evaluations, run).translate(charts.ASCII_BARS)
-        print(words.encode(encoding, "replace").decode(encoding), file=file)
-    elif file.isatty():
-        _print(Console(file=file), evaluations, run)
+def show(evaluations: Sequence[Evaluation], run: Run, file: Any) -> None:
+    """`file` needs only a `write`."""
+    file = sys.stdout if file is None else file
+    if hasattr(file, "isatty") and file.isatty():
+        console = Console(file=file)
+        with console.capture() as coloured:
+            _print(console, evaluations, run)
+        words = coloured.get().removesuffix("\n")
     else:
-        print(plain(evaluations, run), file=file)
+        words = plain(evaluations, run)
+    print(encodable(words, file), file=file)
 
 
 def _text(words: str, style: str = "") -> Text:

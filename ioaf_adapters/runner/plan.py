@@ -10,6 +10,7 @@ class Plan:
     output: str
     command: list[str]
     examples: str | None = None
+    check: bool = False
     fix: bool = False
     cpu: bool = False
     legacy: bool = False
@@ -28,7 +29,7 @@ class Plan:
     def options(self) -> dict[str, Scalar]:
         """As the report records them."""
         found = asdict(self)
-        del found["output"], found["command"], found["examples"]
+        del found["output"], found["command"], found["examples"], found["check"]
         found["bounds"] = self.bounds and ",".join(f"{each:g}" for each in self.bounds)
         found["watch"] = " ".join(each.rpartition("/")[2] for each in self.watch) or None
         found["threshold"] = " ".join(f"{name}={it}" for name, it in self.threshold.items()) or None

@@ -28,9 +28,9 @@ def words(evaluation):
 def test_the_terminal_plots_the_curves(sound):
     section = {"model": [[0, 1], [1, 8]], "reference": [[0, 1], [1, 2]]}
     text = words(replace(sound, checks={"eps_monotonic": FALLING}, cross_section=section))
-    assert f"{'█' * 8}{'▅' * 8}{'▁' * 8} accuracy against eps: 100% at 0, 0% at 0.2" in text
-    assert f"{'▁' * 12}{'█' * 12} model loss" in text
-    assert f"{'▁' * 12}{'▂' * 12} reference loss" in text
+    assert f"{'#' * 8}{'=' * 8}{'_' * 8} accuracy against eps: 100% at 0, 0% at 0.2" in text
+    assert f"{'_' * 12}{'#' * 12} model loss" in text
+    assert f"{'_' * 12}{'.' * 12} reference loss" in text
 
 
 @pytest.mark.parametrize("is_terminal", [False, True])

@@ -2,7 +2,6 @@
 
 import base64
 import io
-import json
 import os
 import re
 import shutil
@@ -170,6 +169,6 @@ def test_an_absurd_report_is_refused_at_a_stated_limit(tmp_path):
         path.write_text('{"format": 1, "evaluations": [], "x": ' + "[" * depth + "]" * depth + "}")
         with pytest.raises(ioaf.ReportError, match="deeper than the limit of 32"):
             ioaf.Report.load(path)
-    path.write_text(json.dumps({"format": 1, "evaluations": [{}] * 10_001}))
-    with pytest.raises(ioaf.ReportError, match="limit of 10000 evaluations"):
+    path.write_text('{"format": 1, "evaluations": [' + "{}," * storage.MOST_CONTAINERS + "{}]}")
+    with pytest.raises(ioaf.ReportError, match="limit of 10000000 lists and objects"):
         ioaf.Report.load(path)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from ...attacks import Change, ChangeKind, Problem, Surrogate, accuracy_of
-from ...reporting import Accuracy, Result, storage
+from ...reporting import Accuracy, Result, files, storage
 from ...reporting.data import Found
+from ...reporting.notices import encodable
 from ..arguments import problem_of
 from ..baseline import run_baseline
 from ..evaluations import offered_as_proof, with_search_records, without_indicators
@@ -19,8 +20,9 @@ from ..library_attacks import library
 from ..progress import Show, bar
 from ..repair import BUDGET
 from ..repair.protocol import Protocol
-from .losses import AIMS, FORMULAS, LossChoice
 from .stage import Runner, Stage
+from .stored import checked_threat, require, require_number
+from .stored import decode_stage as decode_stage
 from .transformations import substitute_network
 
 FORMAT = 1
@@ -76,7 +78,7 @@ class AdaptiveAttack:
         parts = ["repair"] * self.repairs + [str(stage) for stage in self.stages]
         changes = ", ".join(map(str, self.changes))
         surrogate = f" [{changes}]" if changes and self.stages else ""
-        return ("; then ".join(parts) or "no attack") + surrogate
+        return encodable(("; then ".join(parts) or "no attack") + surrogate)
 
     def __repr__(self) -> str:
         return f"<AdaptiveAttack: {self}>"
@@ -113,7 +115,7 @@ class AdaptiveAttack:
         """Write it as JSON. Learned weights go beside it, in a file that ends in .safetensors."""
         path = Path(path)
         if weights := encode_weights(self.changes):
-            storage.write(library("safetensors.torch").save(weights), Path(f"{path}.safetensors"))
+            files.write(library("safetensors.torch").save(weights), Path(f"{path}.safetensors"))
         threat = json.loads(json.dumps(self.threat, default=lambda values: values.tolist()))
         document = {
             "attack_format": FORMAT,
@@ -122,7 +124,7 @@ class AdaptiveAttack:
             "changes": encode_changes(self.changes),
             "stages": [asdict(stage) for stage in self.stages],
         }
-        storage.write(storage.as_json(document) + "\n", path)
+        files.write(storage.as_json(document) + "\n", path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "AdaptiveAttack":
@@ -140,13 +142,14 @@ class AdaptiveAttack:
             weights = library("safetensors.torch").load(beside.read_bytes()) if learned else {}
             changes = decode_changes(document["changes"], weights)
             stages = tuple(map(decode_stage, document["stages"]))
-            keys = ("eps", "norm", "bounds", "reject", "seed")
-            threat = {key: document["threat"][key] for key in keys}
-            return cls(threat, bool(document["repairs"]), changes, stages)
+            repairs = document["repairs"]
+            require(isinstance(repairs, bool), "repairs", "true or false", repairs)
+            return cls(checked_threat(document["threat"]), repairs, changes, stages)
         except (OSError, ImportError):
             raise
         except Exception as error:
-            raise ValueError(f"{path} or its weights are damaged: {error!r}") from None
+            cause = f"there is no {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"{path} or its weights are damaged: {cause}") from None
 
 
 def encode_weights(changes: tuple[Change, ...]) -> dict[str, Tensor]:
@@ -173,19 +176,21 @@ def decode_changes(encoded: list[dict[str, Any]], weights: dict[str, Any]) -> tu
     for number, each in enumerate(encoded):
         if each["kind"] not in vars(ChangeKind)["__args__"]:
             raise ValueError(f"unknown change {each['kind']!r}")
-        network = None
-        if each["shape"]:
+        network, name = None, f"the {each['kind']} change's"
+        require_number(each["width"], f"{name} width", 0, above=each["kind"] == "secant")
+        if each["kind"] in ("conv1", "conv2"):
+            stored = [
+                torch.as_tensor(it) for key, it in weights.items() if key.startswith(f"{number}.")
+            ]
+            if not stored or not all(it.isfinite().all() for it in stored):
+                raise ValueError(f"{name} weights are missing, or hold NaN or infinity")
+            *channels, dimensions = each["shape"]
+            for count in channels:  # before a network of that size is built
+                require_number(count, f"{name} channels", 1, max(it.numel() for it in stored), True)
+            require_number(dimensions, f"{name} dimensions", 0, 3, whole=True)
             with torch.random.fork_rng(devices=[]):
                 network = substitute_network(each["kind"], *each["shape"]).requires_grad_(False)
             own = {key: torch.as_tensor(weights[f"{number}.{key}"]) for key in network.state_dict()}
             network.load_state_dict(own)
         changes.append(Change(str(each["layer"]), each["kind"], float(each["width"]), network))
     return tuple(changes)
-
-
-def decode_stage(encoded: dict[str, Any]) -> Stage:
-    stage = replace(Stage(**encoded), loss=LossChoice(**encoded["loss"]))
-    counts = (stage.draws, stage.repeat, stage.loss.targets, stage.seconds)
-    if stage.loss.formula not in FORMULAS or stage.loss.aim not in AIMS or min(counts) <= 0:
-        raise ValueError(f"no such stage: {encoded}")
-    return stage

@@ -33,7 +33,11 @@ def budget_of(given: Any) -> Budget:
             f"or give a dict with any of {', '.join(names)}"
         )
     for name, value in given.items():
-        if not isinstance(value, int | float if "seconds" in name else int) or not value > 0:
+        if (
+            not isinstance(value, int | float if "seconds" in name else int)
+            or isinstance(value, bool)
+            or not value > 0
+        ):
             kind = "a number" if "seconds" in name else "a whole number"
             raise ValueError(f"the budget's {name} must be {kind} above 0, not {value!r}")
     return replace(Budget(), **given)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..library_attacks import library
+from .stored import decode_stage, require, require_number
 
 FORMAT = 1
 
@@ -33,6 +34,8 @@ class SearchState:
         name, storage = f"{self._name}-{part}", self._storage
         create = partial(self.optuna.create_study, direction="maximize", load_if_exists=True)
         study = create(storage=storage, study_name=name)
+        for trial in study.get_trials(deepcopy=False):
+            _check(trial.user_attrs)
         # A resumed or second worker must not draw what has been drawn.
         others = os.getpid() if study.get_trials(deepcopy=False) else 0
         sampler = self.optuna.samplers.TPESampler
@@ -49,6 +52,23 @@ class SearchState:
     def _recorded(self, key: str) -> list[Any]:
         attributes = (trial.user_attrs for trial in self._decisions.get_trials(deepcopy=False))
         return [each["value"] for each in attributes if each.get("key") == key and "value" in each]
+
+
+def _check(recorded: dict[str, Any]) -> None:
+    """A trial's result or a decision, as the storage holds it."""
+    key, value = recorded.get("key", ""), recorded.get("value")
+    try:
+        if result := recorded.get("result"):
+            decode_stage(result["stage"])
+            require_number(result["score"], "a trial's score")
+        if key.startswith("winner"):
+            decode_stage(value)
+        elif key.startswith("rows"):
+            require(isinstance(value, list), key, "a list", value)
+            for row in value or ():
+                require_number(row, f"each of {key}", 0, whole=True)
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"the stored search is damaged: {error}") from None
 
 
 def _is_journal(path: Path) -> bool:
