@@ -23,7 +23,7 @@ def edited(folder, part, changes):
     document = json.loads(SAMPLE.read_text())
     (document[part] if part == "threat" else document[part][0]).update(changes)
     (path := folder / "attack.json").write_text(json.dumps(document))
-    shutil.copy(f"{SAMPLE}.safetensors", folder)
+    shutil.copy(f"{SAMPLE}.safetensors", f"{path}.safetensors")
     return path
 
 

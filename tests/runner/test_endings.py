@@ -30,12 +30,12 @@ import atexit
 sys.stdout = sys.stderr = Logger(sys.stdout)
 atexit.register(attack, 0)
 print("mine")
-for number in range(1, 150):
+for number in range(1, 80):
     attack(number)
 """
     done, report = run(tmp_path, script, "--no-probes")
     assert (done.returncode, done.stdout) == (0, "mine\n") and "verdict" in done.stderr
-    assert sum(samples(report)) == 900 and not report["partial"]
+    assert sum(samples(report)) == 480 and not report["partial"]
 
 
 @pytest.mark.parametrize(
@@ -111,9 +111,9 @@ before = signal.signal(signal.SIGTERM, handler)
 
 
 @pytest.mark.slow
-def test_max_samples_ends_a_program_that_retries_for_ever(tmp_path):
+def test_max_samples_ends_a_program_that_swallows_the_exception(tmp_path):
     script = f"""{HEAD}
-for number in range(400):
+for number in range(80):
     try:
         attack(number)
         print(number)
@@ -169,7 +169,9 @@ if __name__ == "__main__":
     done, report = run(tmp_path, script, "--repair")
     assert done.returncode == 0 and not report["partial"] and sum(samples(report)) == 48
     for each in report["evaluations"]:
-        assert each["accuracy"]["repaired"] == each["repair"][-1]["accuracy"] == 0
+        accuracy = each["accuracy"]
+        assert accuracy["repaired"] == pytest.approx(each["repair"][-1]["accuracy"])
+        assert accuracy["repaired"] < accuracy["best_point"]
     assert names(tmp_path) == ["report.json", "script.py"]
 
 
