@@ -22,6 +22,14 @@ def pytest_configure(config):
     if config.getoption("--device") != "cpu":  # bit-for-bit comparisons need repeatable kernels
         torch.backends.cudnn.deterministic = True
         torch.backends.cudnn.allow_tf32 = False
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # read when cuBLAS starts
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "device" in item.fixturenames:
+            item.add_marker("device")
 
 
 @pytest.fixture(scope="session")
@@ -30,6 +38,14 @@ def device(request):
     if chosen.type == "cuda" and not torch.cuda.is_available():
         pytest.skip("there is no GPU")
     return chosen
+
+
+@pytest.fixture(scope="session")
+def gpu(device):
+    """The device, for a test that means nothing on a CPU."""
+    if device.type != "cuda":
+        pytest.skip("it needs --device cuda")
+    return device
 
 
 @pytest.fixture(autouse=True)
