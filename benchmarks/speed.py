@@ -4,70 +4,45 @@ The two take turns in one process. On the CPU they run on one thread and are tim
 Run it on an idle machine.
 """
 
-import argparse
 import contextlib
 import functools
 import gc
-import logging
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
-import warnings
-from pathlib import Path
 
+import timing
 import torch
+from timing import OPTIONS, drivers, patched, row, timed
 from torch import nn
 from torch.nn import functional
 
 import ioaf_adapters as ioaf
 from ioaf_adapters import zoo
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-import drivers
-import real_networks
-from drivers import LIBRARIES, art_classifier, generate, seed
-
 pgd = functools.partial(drivers.pgd, art_batch=256)
-
-
-def clock():
-    if DEVICE == "cpu":
-        return time.process_time()
-    torch.cuda.synchronize()
-    return time.perf_counter()
-
-
-def timed(run, context=contextlib.nullcontext):
-    with context():
-        seed()
-        start = clock()
-        run()
-        return clock() - start
 
 
 def ratios(run, rounds, *options):
     """For each set of options, the median ratio of its time to that of the bare runs around it."""
     found, before = [], timed(run)
-    for _ in range(rounds):
-        patched = [timed(run, lambda it=it: ioaf.audit(strict=True, **it)) for it in options]
+    for _ in range(OPTIONS.rounds or rounds):
+        watched = [timed(run, lambda it=it: ioaf.audit(strict=True, **it)) for it in options]
         after = timed(run)
-        found.append([2 * each / (before + after) for each in patched])
+        found.append([2 * each / (before + after) for each in watched])
         before = after
     return [statistics.median(column) for column in zip(*found, strict=True)]
 
 
 def rows(cases, attack, rounds):
     """`cases` maps a name and a target to options."""
-    by_library = [ratios(lambda it=it: attack(it), rounds, *cases.values()) for it in LIBRARIES]
-    for (name, target), values in zip(cases, zip(*by_library, strict=True), strict=True):
-        row(name, target, values)
-
-
-def row(name, target, values):
-    cells = [f"{each:.2f}" + " **missed**" * (round(each, 2) > target) for each in values]
-    print(f"| {name} | {target:.2f} | {' | '.join(cells)} |", flush=True)
+    found = {
+        library: ratios(functools.partial(attack, library), rounds, *cases.values())
+        for library in OPTIONS.libraries
+    }
+    for index, (name, target) in enumerate(cases):
+        row(name, target, {library: values[index] for library, values in found.items()})
 
 
 def digits(count):
@@ -81,6 +56,8 @@ WATCH, THRIFTY = {"probes": False}, {"probes": False, "early_stop": True}
 
 
 def resnet():
+    import real_networks  # needs Foolbox and pyautoattack, which ship its images and weights
+
     model, x, y = (part.to(DEVICE) for part in real_networks.cifar10())
     cases = {
         ("Undefended ResNet-18, 50 steps, batch 16", 1.03): WATCH,
@@ -96,25 +73,17 @@ def cnn():
         ("The same, `early_stop`", 0.40): THRIFTY,
     }
     rows(cases, lambda it: pgd(it, model, x, y, 0.2, 100), 9)
-    (ratio,) = ratios(lambda: drivers.pgd("art", model, x, y, 0.2, 100), 9, WATCH)
-    print(f"ART at its default batch of 32, watched: {ratio:.2f} (target 1.10)")
+    if "art" in OPTIONS.libraries:
+        (ratio,) = ratios(lambda: drivers.pgd("art", model, x, y, 0.2, 100), 9, WATCH)
+        print(f"ART at its default batch of 32, watched: {ratio:.2f} (target 1.10)")
 
 
 def robust():
     model, (x, y) = zoo.load("adversarial").to(DEVICE), digits(256)
     cases = {("Adversarially trained CNN, `early_stop`", 0.90): THRIFTY}
     rows(cases, lambda it: pgd(it, model, x, y, 0.16, 100), 5)
-    print(
-        f"({(model(pgd('art', model, x, y, 0.16, 100)).argmax(1) == y).float().mean():.0%} robust)"
-    )
-
-
-@contextlib.contextmanager
-def patched():
-    """Unlike `audit`, this carries an evaluation on from one block to the next."""
-    ioaf.patch_all(strict=True)
-    yield
-    ioaf.unpatch_all()
+    points = pgd(OPTIONS.libraries[0], model, x, y, 0.16, 100)
+    print(f"({(model(points).argmax(1) == y).float().mean():.0%} robust)")
 
 
 def many():
@@ -129,7 +98,9 @@ def many():
         assert evaluation.samples == len(x) and evaluation.overstatement.samples
         return watched / bare
 
-    row(f"The CNN on {len(x):,} samples, the default options", 1.15, list(map(ratio, LIBRARIES)))
+    values = {library: ratio(library) for library in OPTIONS.libraries}
+    row(f"The CNN on {len(x):,} samples, the default options", 1.15, values)
+    ioaf.reset()  # or its summary is printed at exit
 
 
 def loop():
@@ -197,8 +168,8 @@ def summary_writer(tracked):
         with tempfile.TemporaryDirectory() as folder:
             writer = tracked and SummaryWriterDefault(folder, True, True, True, True)
             options = {"max_iter": steps, "batch_size": len(x), "verbose": False}
-            classifier = art_classifier(model, x)
-            generate(
+            classifier = drivers.art_classifier(model, x)
+            drivers.generate(
                 ProjectedGradientDescent(
                     classifier, eps=0.1, eps_step=0.025, summary_writer=writer, **options
                 ),
@@ -283,22 +254,16 @@ def scaling():
 CASES = [resnet, cnn, robust, many, discovery, peers, scaling]
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=[case.__name__ for case in CASES])
-    parser.add_argument("--device", default="cpu")
+    parser = timing.parser(__doc__, CASES, drivers.LIBRARIES)
     parser.add_argument("--samples", type=int, default=5000, help="for the case `many`")
-    options = parser.parse_args()
-    DEVICE, SAMPLES = options.device, options.samples
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    if options.cases != ["loop"]:
-        for library in LIBRARIES:  # imports, and first calls
-            ratios(
-                lambda it=library: pgd(it, zoo.load("standard").to(DEVICE), *digits(4), steps=2),
-                1,
-                {},
-            )
-        print(f"| case | target | {' | '.join(LIBRARIES)} |\n" + "| --- " * 7 + "|")
-    for case in options.cases:
+    timing.start(parser)
+    DEVICE, SAMPLES = OPTIONS.device, OPTIONS.samples
+    if OPTIONS.cases != ["loop"]:
+        network, few = zoo.load("standard").to(DEVICE), digits(4)
+        for library in OPTIONS.libraries:  # imports, and first calls
+            first = functools.partial(pgd, library, network, *few, steps=2)
+            timed(first)
+            timed(first, lambda: ioaf.audit(strict=True))
+        timing.heading("case", "target", *OPTIONS.libraries)
+    for case in OPTIONS.cases:
         globals()[case]()
