@@ -68,8 +68,7 @@ def main() -> int:
             sound &= _tell(pin.name, result)
             if isinstance(result, dict) and result and not options.only:
                 runner.record(options.device, pin.name, result)
-    for path, text in render.documents().items():
-        path.write_text(text)
+    render.write()
     return 0 if sound else 1
 
 

@@ -1,11 +1,13 @@
 """The pins, and the cached folder that each is installed into."""
 
+import contextlib
 import hashlib
 import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,6 +17,7 @@ else:
     import tomli as tomllib
 
 HERE = Path(__file__).parent
+ROOT = HERE.parent
 
 
 class Unavailable(Exception):
@@ -67,9 +70,16 @@ def interpreter(pin: Pin, folder: Path) -> Path:
     return folder / "bin" / "python" if pin.python else Path(sys.executable)
 
 
-def search_path(pin: Pin, folder: Path) -> str:
-    """The pin's packages first, then this checkout."""
-    return os.pathsep.join(map(str, [HERE.parent] if pin.python else [folder, HERE.parent]))
+@contextlib.contextmanager
+def checkout(before: Sequence[Path] = (), after: Sequence[Path] = ()) -> Iterator[dict[str, str]]:
+    """Variables for a process on one thread that imports this checkout, installed or not.
+
+    Other packages are sought in the folders `before` and `after` it.
+    """
+    with tempfile.TemporaryDirectory() as links:
+        Path(links, "ioaf_patches").symlink_to(ROOT / "patches")
+        search_path = os.pathsep.join(map(str, [*before, ROOT, links, *after]))
+        yield os.environ | {"PYTHONPATH": search_path, "OMP_NUM_THREADS": "1"}
 
 
 def _digest(package: Path) -> str:

@@ -1,13 +1,15 @@
-"""All that is derived from the recorded results: the table, and the package's list of releases."""
+"""All that is derived from the recorded results: the tables, and the list of tested releases."""
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .environments import HERE, pins
+from .environments import HERE, ROOT, pins
+from .gpu import manual, record
 from .runner import Results, recorded
+from .tables import table
 
 _STATUSES = ("passed", "failed", "broken upstream", "not applicable")
 
@@ -21,11 +23,17 @@ Rendered from `results/` by `python -m compat_matrix`; do not edit it.
 
 def documents() -> dict[Path, str]:
     cpu, cuda = recorded("cpu"), recorded("cuda")
-    tested = HERE.parent / "ioaf_adapters" / "adapters" / "tested.json"
+    tested = ROOT / "ioaf_adapters" / "adapters" / "tested.json"
     return {
         HERE / "README.md": "\n".join([_INTRODUCTION, *_summary(cpu, cuda), *_details(cpu, cuda)]),
         tested: json.dumps(_releases({"cpu": cpu, "cuda": cuda}), indent=1) + "\n",
+        manual.PAGE: manual.page(record.kept()),
     }
+
+
+def write() -> None:
+    for path, text in documents().items():
+        path.write_text(text)
 
 
 def _rows() -> list[tuple[str, str]]:
@@ -33,8 +41,10 @@ def _rows() -> list[tuple[str, str]]:
 
 
 def _counts(row: dict[str, Any]) -> dict[str, int]:
+    """Its cells by status. A slice also says how many it left out."""
     counts = Counter(cell["status"] for cell in row["cells"].values())
-    return {status: counts[status] for status in _STATUSES}
+    left_out = len(row["inventory"]) - len(row["cells"])
+    return {each: counts[each] for each in _STATUSES} | ({"not run": left_out} if left_out else {})
 
 
 def _releases(devices: dict[str, Results]) -> dict[str, Any]:
@@ -45,13 +55,6 @@ def _releases(devices: dict[str, Results]) -> dict[str, Any]:
                 release = releases.setdefault(package, {}).setdefault(row["version"], {})
                 release.setdefault(device, _counts(row))
     return releases
-
-
-def _table(*rows: Iterable[object]) -> Iterator[str]:
-    heading, *body = (["" if each is None else str(each) for each in row] for row in rows)
-    for cells in (heading, ["---"] * len(heading), *body):
-        yield "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
-    yield ""
 
 
 def _summary(cpu: Results, cuda: Results) -> Iterator[str]:
@@ -72,7 +75,7 @@ def _summary(cpu: Results, cuda: Results) -> Iterator[str]:
             ]
         )
     heading = ["pin", "CPU: passed", *_STATUSES[1:], "lose successes unpatched (F3)", "CUDA"]
-    yield from _table(heading, *lines)
+    yield from table(heading, *lines)
 
 
 def _details(cpu: Results, cuda: Results) -> Iterator[str]:
@@ -91,7 +94,7 @@ def _details(cpu: Results, cuda: Results) -> Iterator[str]:
             lines.append([attack, *statuses, *_particulars(cells[0] or cells[1] or {})])
         heading = ["intercepted", "identical", "indicators", "best point", "F3", "notes"]
         if lines:
-            yield from _table(["attack", *rows, *heading], *lines)
+            yield from table(["attack", *rows, *heading], *lines)
 
 
 def _particulars(cell: dict[str, Any]) -> list[str]:

@@ -1,41 +1,20 @@
 """Runs one library's cells inside a pin's environment, and writes them as JSON."""
 
 import argparse
-import importlib
-import importlib.util
 import json
 import platform
 import sys
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-HERE = Path(__file__).parent
+from .machine import hardware
 
 
-def _hardware(device: str) -> str:
-    import torch
-
-    if device != "cpu":
-        return torch.cuda.get_device_name(device)
-    description = Path("/proc/cpuinfo")
-    lines = description.read_text().splitlines() if description.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return names[0] if names else platform.machine()
-
-
-def _load_patches() -> None:
-    """Take the checkout's `patches` under its installed name, whatever is installed here."""
-    spec = importlib.util.spec_from_file_location(
-        "ioaf_patches", HERE.parent / "patches" / "__init__.py"
-    )
-    assert spec and spec.loader
-    sys.modules["ioaf_patches"] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-
-
-def run(package: str, subject_file: Path, device: str, only: str) -> dict[str, Any]:
+def run(package: str, cache: Path, device: str, only: str) -> Iterator[dict[str, Any]]:
+    """The library's row: before the first cell, and after each."""
     import numpy
     import torch
 
@@ -44,7 +23,7 @@ def run(package: str, subject_file: Path, device: str, only: str) -> dict[str, A
     from . import catalogue, cell, subject
 
     torch.backends.cudnn.deterministic = True
-    model, x, y = subject.load(subject_file, device)
+    model, x, y = subject.load(subject.prepare(cache), device)
     entries = catalogue.inventory(package)
     chosen = {
         name: entry
@@ -52,25 +31,31 @@ def run(package: str, subject_file: Path, device: str, only: str) -> dict[str, A
         if only in ("all", name) or (only == "quick" and name in catalogue.QUICK)
     }
     packages = {each.name: each for library in integrations().values() for each in library.packages}
-    return {
+    cells: dict[str, cell.Cell] = {}
+    row = {
         "version": packages[package].version(),
         "python": platform.python_version(),
         "torch": torch.__version__,
         "numpy": numpy.__version__,
-        "hardware": _hardware(device),
+        "hardware": hardware(device),
         "inventory": list(entries),
-        "cells": {name: cell.test(entry, model, x, y) for name, entry in chosen.items()},
+        "cells": cells,
     }
+    yield row
+    for name, entry in chosen.items():
+        cells[name] = cell.test(entry, model, x, y)
+        yield row
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    for name in ("package", "subject", "device", "only", "output"):
+    for name in ("package", "cache", "device", "only", "output"):
         parser.add_argument(name)
     parser.add_argument("stand_ins", nargs="*")
     given = parser.parse_args()
     warnings.simplefilter("ignore")
     sys.modules.update({name: mock.MagicMock() for name in given.stand_ins})
-    _load_patches()
-    result = run(given.package, Path(given.subject), given.device, given.only)
-    Path(given.output).write_text(json.dumps(result))
+    draft = Path(f"{given.output}.draft")  # so that a kill leaves a whole file
+    for so_far in run(given.package, Path(given.cache), given.device, given.only):
+        draft.write_text(json.dumps(so_far) + "\n")
+        draft.replace(given.output)

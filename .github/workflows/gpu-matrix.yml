@@ -13,8 +13,9 @@ jobs:
             3.10
             3.11
       - run: pip install --editable ".[dev]"
+      # A runner has no ten-minute limit, and may have few cores.
+      - run: python -m compat_matrix.gpu --seconds 3000
       - run: python -m compat_matrix --device cuda
-      - run: pytest -n 2 --device cuda
         if: always()
       - uses: actions/upload-artifact@v4
         if: always()
@@ -22,5 +23,8 @@ jobs:
           name: results-to-commit
           path: |
             compat_matrix/results/cuda.json
+            compat_matrix/results/gpu-run.json
             compat_matrix/README.md
+            docs/hardware.md
             ioaf_adapters/adapters/tested.json
+            build/gpu/log.txt

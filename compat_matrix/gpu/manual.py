@@ -1,0 +1,66 @@
+"""The last section of docs/hardware.md, which says what has run on a GPU."""
+
+from collections.abc import Iterator
+
+from ..environments import ROOT
+from ..tables import table
+from .record import PARTS, Run, counts
+
+PAGE = ROOT / "docs" / "hardware.md"
+_HEADING = "## What has run where\n"
+_TESTS = "tests/patching/test_accelerator.py::test_"
+
+# Each feature, what stands in for it on a CPU, and how the names of its tests on a GPU begin.
+FEATURES = [
+    ("CUDA, one GPU", "a second device that refuses what a GPU refuses", "tests/"),
+    ("`DataParallel` on several GPUs", "replicas on that second device", _TESTS + "data_parallel"),
+    ("Apple's MPS", "a device without float64", None),
+    ("TF32", "scores that depend a little on the batch size", _TESTS + "tf32"),
+    ("float16 and bfloat16", "the CPU's own half precision", _TESTS + "half_precision"),
+    ("Running out of memory", "a model that raises on a large batch", _TESTS + "out_of_memory"),
+    ("Peak GPU memory", "a count of live tensors", _TESTS + "peak_memory"),
+    ("Deterministic algorithms", "operations that raise as on CUDA", _TESTS + "deterministic"),
+    ("A GPU as the default device", "the second device as the default", _TESTS + "default_device"),
+]
+
+
+def page(run: Run | None) -> str:
+    written = PAGE.read_text().partition(_HEADING)[0]
+    return "\n".join([written + _HEADING, *_section(run)])
+
+
+def _section(run: Run | None) -> Iterator[str]:
+    yield "<!-- From here on, `python -m compat_matrix --render` writes this page. -->\n"
+    yield from _setting(run) if run else ["**Nothing has run on a real GPU.**\n"]
+    tests = run["tests"] if run else {}
+    rows = [
+        (feature, emulation, counts(tests[it] for it in tests if start and it.startswith(start)))
+        for feature, emulation, start in FEATURES
+    ]
+    yield from table(["feature", "emulated on a CPU by", "tests on real hardware"], *rows)
+    if run and (
+        measured := [row for case in run["speed"].values() for row in case.get("rows", ())]
+    ):
+        columns = list(dict.fromkeys(library for row in measured for library in row["values"]))
+        lines = [
+            [row["name"], row["target"], *(_number(row["values"].get(it)) for it in columns)]
+            for row in measured
+        ]
+        yield from table(["speed on that GPU", "target", *columns], *lines)
+
+
+def _setting(run: Run) -> Iterator[str]:
+    yield (
+        "The last run was on {date}, at commit {commit}, on {gpus} x {hardware}, with Python"
+        " {python}, torch {torch} and CUDA {cuda}.\n"
+        "[Its record](../compat_matrix/results/gpu-run.json) has each outcome.\n"
+    ).format(**run | run["machine"] | {"commit": run["commit"] or "unknown"})
+    if run["narrowed"]:
+        yield f"It was narrowed to `{run['narrowed']}`.\n"
+    names = ("a slice of the matrix, by library", "benchmarks", "tests")
+    outcomes = [counts(run[part].values()) for part in PARTS]
+    yield from table(["part", "outcome"], *zip(names, outcomes, strict=True))
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}"
