@@ -5,16 +5,16 @@ All but `BPDA`, which wraps one layer, map inputs (n, ...) to scores (n, classes
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from .adapters.reconfigure import with_steps
-from .attacks.surrogate import Reweighting, bpda, overriding, take_output
+from .attacks.overriding import taking_output
+from .attacks.surrogate import Reweighting, bpda
 from .core import Goal, as_scores, flat, losses, per_row, precise
-from .core.tensors import nearest_rows
+from .core.tensors import nearest_rows, normalised
 
 __all__ = ["BPDA", "EOT", "Logits", "Margin", "NormalisedGradient", "Rescaled", "more_steps"]
 
@@ -64,10 +64,9 @@ class Logits(_Wrapper):
 
     def forward(self, x: Tensor) -> Tensor:
         assert isinstance(self.model, nn.Module)
-        taken: list[Tensor] = []
-        with overriding(self.model.get_submodule(self.layer), partial(take_output, taken)):
+        with taking_output(self.model.get_submodule(self.layer)) as taken:
             self.model(x)
-        return taken[-1]
+        return taken(x)
 
 
 class Rescaled(_Wrapper, Reweighting):
@@ -146,8 +145,8 @@ class NormalisedGradient(_Wrapper, Reweighting):
 
 
 def _unit(gradient: Tensor) -> Tensor:
-    length = torch.linalg.vector_norm(flat(gradient).double(), dim=1).clamp(min=1e-300)
-    return (gradient / per_row(length, gradient)).to(gradient.dtype)
+    is_moving = per_row(flat(gradient).any(1), gradient)
+    return normalised(gradient).to(gradient.dtype).where(is_moving, gradient)
 
 
 def more_steps(attack: Attack, steps: int = 200) -> Attack:

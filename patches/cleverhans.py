@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ioaf_adapters.adapters.hooks import Invocation
-from ioaf_adapters.core import flat, per_row
+from ioaf_adapters.core import per_row
+from ioaf_adapters.core.tensors import euclidean, normalised
 from ioaf_adapters.indicators.defects import Defect, DefectLog
 from ioaf_adapters.patching.replacements import copy_function
 
@@ -50,10 +50,10 @@ def _watch_floor(invocation: Invocation, defects: DefectLog) -> None:
     stock = invocation.function.__globals__["optimize_linear"]
 
     def optimize_linear(gradient: Tensor, *args: Any) -> Any:
-        length = torch.linalg.vector_norm(flat(gradient).double(), dim=1)
+        length = euclidean(gradient)
         floored = (length > 0) & (length < _FLOOR)
         if floored.any() and defects.note(_SHORT_STEPS):
-            gradient = (gradient / per_row(length.where(floored, 1), gradient)).to(gradient.dtype)
+            gradient = normalised(gradient).to(gradient).where(per_row(floored, gradient), gradient)
         return stock(gradient, *args)
 
     invocation.function = copy_function(invocation.function, optimize_linear=optimize_linear)

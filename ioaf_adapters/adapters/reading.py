@@ -73,7 +73,7 @@ def reach(steps: int | None, size: Any) -> float:
     """How far the steps go together, for an attack that has several of a known size."""
     if size is None or steps is None or steps < 2:
         return math.inf
-    return steps * float(as_tensor(size).max())
+    return steps * float(size if isinstance(size, float) else as_tensor(size).max())
 
 
 def known_as(attack: object, package: str, table: Mapping[str, T]) -> T | None:
@@ -111,12 +111,16 @@ def box(low: Any, high: Any, clean: Tensor) -> tuple[Bound, Bound]:
     return bound(low, clean, -math.inf), bound(high, clean, math.inf)
 
 
-def inputs(values: Any) -> Tensor:
-    """A private copy of the clean inputs."""
+def inputs(values: Any, batch_size: int | None = None) -> Tensor:
+    """A private copy of the clean inputs.
+
+    A whole test set, which the attack only reads in batches, is copied only to get it to the host.
+    """
     if not isinstance(values, Tensor) or not values.is_floating_point():
         kind = values.dtype if isinstance(values, Tensor) else type(values).__name__
         raise NotCovered(f"only floating-point PyTorch inputs are covered, not {kind}")
-    return values.detach().clone()
+    is_whole_set = batch_size is not None and len(values) > batch_size
+    return values.detach().cpu() if is_whole_set else values.detach().clone()
 
 
 def labels(values: Any) -> Tensor:

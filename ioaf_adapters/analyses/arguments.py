@@ -63,6 +63,8 @@ def _samples(x: Any, y: Any) -> tuple[Tensor, Tensor]:
 
 
 def _threat(clean: Tensor, eps: Any, p: float, bounds: Any) -> Threat:
+    if math.prod(shape := getattr(eps, "shape", ())) != 1:
+        raise ValueError(f"eps must be one number for all features, not of shape {tuple(shape)}")
     if isinstance(eps, bool | str) or not hasattr(eps, "__float__") or not 0 <= eps < math.inf:
         raise ValueError(f"eps must be a number, 0 or more, not {eps!r}")
     if bounds is not None and (not isinstance(bounds, tuple | list) or len(bounds) != 2):

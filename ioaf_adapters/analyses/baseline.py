@@ -21,16 +21,17 @@ def run_baseline(problem: Problem, name: str) -> Evaluation:
     model, loss = problem.model, losses.CROSS_ENTROPY
     settings = {"baseline": "PGD", "steps": _STEPS, "seed": problem.seed}
     totals = Totals(heading_of(problem, name, loss=loss.name, settings=settings), Thresholds())
+    totals.noise = model.noise
 
     def attack(batch: Batch) -> Tensor:
         threat, goal, methods = batch.threat, batch.goal, (Method("iterative", loss),)
         ours = Model(model, model.source, model.device, model.batch_size)  # with a count of its own
         call = Call(name, {}, ours, threat, goal, methods)
-        recorder, before = Recorder(call, model.scores, reject=goal.reject), model.queries
+        recorder = Recorder(call, model.scores, reject=goal.reject)
         returned = pgd(model, batch, _STEPS, observe=partial(recorder.observe, step=True))
-        had_gradients = model.queries - before > len(returned)  # it stops at the first that raises
         recorder.visit(returned)
-        recording = recorder.finish(returned, None if had_gradients else 0)
+        ours.batch_size = model.batch_size  # which may have been halved
+        recording = recorder.finish(returned)
         points = measure(
             recording, totals, problem.state, Options(counter_attack=False)
         ).outcome.fix.points

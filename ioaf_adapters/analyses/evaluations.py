@@ -12,6 +12,7 @@ from ..core.tensors import digests
 from ..evaluation.identity import call_site, stored_digest
 from ..evaluation.samples import rounded
 from ..evaluation.session import LOCK
+from ..indicators import stateful
 from ..indicators.setup import with_evident_box
 from ..patching.registry import REGISTRY
 from ..reporting import INDICATORS, Report, Thresholds, with_findings
@@ -36,6 +37,7 @@ def without_indicators(problem: Problem, attack: str, why: str | None, **known: 
     clean = accuracy_of(problem.correct)
     known["accuracy"] = replace(known.get("accuracy", Accuracy()), clean=clean)
     known |= {"indicators": dict.fromkeys(INDICATORS, _UNASKED), "random_model": problem.random}
+    known["findings"] = list(filter(None, [stateful.finding(problem.model, problem.threat.clean)]))
     return heading_of(problem, attack, samples=len(problem), reason=why, **known)
 
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ..adapters.registry import integrations
 from ..attacks import Batch, Surrogate
-from ..core import LossFunction, is_safe_success, precise
+from ..core import LossFunction, as_tensor, is_safe_success, precise
 from ..recording import Method, Run
 
 # From its default constant of 1e-5, it would spend all its time on the first sample.
@@ -79,7 +79,8 @@ class LibraryModel(nn.Module):
         else:
             judged = output if self._surrogate.faithful else problem.model.scores(points.detach())
             self._run.observe(points.detach(), judged, judged, step=False)
-            if is_safe_success(self._run.best.rank, judged.abs().amax(0, keepdim=True)).all():
+            largest = judged.abs().amax(0, keepdim=True)
+            if is_safe_success(self._run.best.rank, largest, problem.model.noise).all():
                 raise _AllBroken
         return precise(scores)
 
@@ -102,7 +103,7 @@ class LibraryModel(nn.Module):
 
     def hand_in(self, unit: Any) -> None:
         """Take a library's result, which may be too far away or unscored."""
-        points = self._points(torch.as_tensor(unit).detach().to(self.x))
+        points = self._points(as_tensor(unit).to(self.x))
         points = self.batch.threat.project(points)
         if self._surrogate.problem.random:
             self._latest = points if self._latest is None else self._latest
@@ -145,10 +146,12 @@ def deepfool(model: LibraryModel, candidates: int, loss: str) -> Tensor:
 
 def carlini_wagner(model: LibraryModel, **options: Any) -> Any:
     evasion, targets = library("art.attacks.evasion"), model.batch.goal.rivals
-    classes, device = model(model.x).shape[1], "gpu" if model.x.is_cuda else "cpu"
+    classes, host = model(model.x).shape[1], nn.Module()
+    # ART knows only the CPU and the current CUDA device, and moves its model there.
+    vars(host)["forward"] = lambda unit: model(unit.to(model.x.device)).cpu()
     wrap = library("art.estimators.classification").PyTorchClassifier
     shapes = model.x.shape[1:], classes
-    classifier = wrap(model, nn.CrossEntropyLoss(), *shapes, clip_values=(0, 1), device_type=device)
+    classifier = wrap(host, nn.CrossEntropyLoss(), *shapes, clip_values=(0, 1), device_type="cpu")
     search = {it: options.pop(it) for it in ("binary_search_steps", "max_halving", "max_doubling")}
     options |= {"targeted": targets is not None, "batch_size": len(model.x), "verbose": False}
     if model.p == math.inf:  # this form has no line search, and no search for its constant

@@ -29,7 +29,7 @@ class ActiveSet:
         if not self._surrogate.faithful and (rank < 0).any():
             rank = goal.rank(output := problem.model.scores(points))
         self.best.offer(BestPoints(points, rank, goal.predicted(output)), self.rows)
-        if not (broken := is_safe_success(rank, output)).any():
+        if not (broken := is_safe_success(rank, output, problem.model.noise)).any():
             return None
         kept = (~broken).nonzero()[:, 0]
         self.batch, self.rows = self.batch.select(kept), self.rows[kept]

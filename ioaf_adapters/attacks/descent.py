@@ -11,7 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core import Bound, LossFunction, Model, Threat, input_gradient, losses, per_row, precise
+from ..core import (
+    Bound,
+    LossFunction,
+    Model,
+    NoGradient,
+    Threat,
+    input_gradient,
+    losses,
+    per_row,
+    precise,
+)
 from ..recording import Run
 from . import steps as step_rules
 from .active_set import ActiveSet
@@ -68,18 +78,18 @@ def pgd(
     random_start: bool = True,
     observe: Callable[[Tensor, Tensor], None] = lambda *_: None,
 ) -> Tensor:
-    """Plain PGD with cross-entropy. It returns its last point, and stops where gradients fail."""
+    """Plain PGD with cross-entropy. It returns its last point, and stops at `NoGradient`."""
 
     def gradient_at(points: Tensor) -> Tensor:
-        def loss(scores: Tensor) -> Tensor:
-            observe(points, scores)
-            return losses.cross_entropy(scores, batch.goal)
-
-        return model.gradient(points, loss)
+        scores, gradient = model.scored_gradient(
+            points, lambda scores: losses.cross_entropy(scores, batch.goal)
+        )
+        observe(points, scores)
+        return gradient
 
     threat = batch.threat
     last = deque([threat.random_point() if random_start else threat.clean], maxlen=1)
-    with suppress(RuntimeError):
+    with suppress(NoGradient):
         last.extend(descend(threat, last[0], gradient_at, step_rules.fixed(size), steps))
     return last[0]
 
@@ -89,7 +99,7 @@ def best_of_pgd(problem: Problem, batch: Batch, steps: int, **options: Any) -> T
     run = Run(batch.threat, batch.goal, None)
 
     def observe(points: Tensor, scores: Tensor) -> None:
-        run.observe(points, scores.detach(), scores.detach(), step=False)
+        run.observe(points, scores, scores, step=False)
 
     last = pgd(problem.model, batch, steps, observe=observe, **options)
     observe(last, problem.model.scores(last))

@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from ..core import input_gradient, is_usable, losses
+from ..core import NoGradient, input_gradient, is_usable, losses
 from .descent import SMALL_START, Descent
 from .layer_analysis import LayerCall, changes_needed, layer_calls
 from .problem import Batch, Problem
@@ -34,12 +35,10 @@ class Landscape:
 
 
 def _gradient(surrogate: Surrogate, batch: Batch, points: Tensor) -> Tensor:
-    """Zero where computing it raises, unless that is for want of memory."""
+    """Zero where there is none."""
     try:
         return input_gradient(lambda it: losses.log_odds(surrogate(it)[0], batch.goal), points)
-    except (MemoryError, torch.cuda.OutOfMemoryError):
-        raise
-    except Exception:
+    except NoGradient:
         return torch.zeros_like(points)
 
 
@@ -67,14 +66,19 @@ def past_clamp(surrogate: Surrogate, batch: Batch) -> Surrogate:
 
 def plain_landscape(problem: Problem, samples: int) -> Landscape:
     """That of the model as it is. Unlike `survey`, this touches none of its layers."""
-    return _of(Surrogate(problem), next(problem.batches(problem.unbroken[:samples])))
+    return problem.on_one_batch(partial(_of, Surrogate(problem)), problem.unbroken[:samples])
 
 
 def survey(
     problem: Problem, misleading: bool, samples: int = _PROBED_SAMPLES, trials: bool = True
 ) -> Landscape:
     """With `misleading`, also try each kind of layer with the identity for its gradient."""
-    batch, found = next(problem.batches(problem.unbroken[:samples])), layer_calls(problem)
+    work = partial(_survey, problem, misleading, trials)
+    return problem.on_one_batch(work, problem.unbroken[:samples])
+
+
+def _survey(problem: Problem, misleading: bool, trials: bool, batch: Batch) -> Landscape:
+    found = layer_calls(problem)
     surrogate = Surrogate(problem, changes_needed(problem, found, whole_blocks=False))
     if not has_gradients(surrogate, batch):
         surrogate = Surrogate(problem, changes_needed(problem, found, whole_blocks=True))

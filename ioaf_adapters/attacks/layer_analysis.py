@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core import Goal, flat, input_gradient, precise
-from .problem import Problem
-from .surrogate import Change, Function, layers, overriding
+from ..core import Goal, NoGradient, flat, input_gradient, is_out_of_memory, precise
+from .overriding import Function, overriding, taking_output
+from .problem import Batch, Problem
+from .surrogate import Change, layers
 
 _SAMPLES = 8
 _MOST_CHANNELS = 4  # of an image
@@ -56,6 +57,9 @@ def _record(problem: Problem, points: Tensor) -> tuple[dict[str, Any], Counter[s
     seen: dict[str, Any] = {}
     calls: Counter[str] = Counter()
 
+    def for_replica(name: str, number: int) -> Function | None:
+        return None if number else partial(around, name)
+
     def around(name: str, original: Function, *args: Any, **kwargs: Any) -> Any:
         calls[name] += 1
         first = args[0].clone() if args and isinstance(args[0], Tensor) else None
@@ -68,14 +72,19 @@ def _record(problem: Problem, points: Tensor) -> tuple[dict[str, Any], Counter[s
 
     with ExitStack() as stack:
         for name, layer in layers(problem.state).items():
-            stack.enter_context(overriding(layer, partial(around, name)))
+            own = partial(around, name), partial(for_replica, name)
+            stack.enter_context(overriding(layer, *own))
         problem.model(points.to(problem.model.device, copy=True))
     return seen, calls
 
 
 def layer_calls(problem: Problem, samples: int = _SAMPLES) -> list[LayerCall]:
     """In the order in which the layers finish, so each comes after its parts."""
-    threat = problem.threat.select(problem.all_rows[:samples])
+    return problem.on_one_batch(partial(_layer_calls, problem), problem.all_rows[:samples])
+
+
+def _layer_calls(problem: Problem, batch: Batch) -> list[LayerCall]:
+    threat = batch.threat
     seen, calls = _record(problem, threat.random_point())
     clean, named = _record(problem, threat.clean)[0], layers(problem.state)
     found = []
@@ -93,27 +102,35 @@ def withholds_gradient(call: LayerCall) -> bool:
 
     try:
         gradient = input_gradient(random_sum, call.inputs)
-    except Exception:  # it cuts the graph, or hands the tensor to NumPy or PIL
+    except NoGradient:  # it cuts the graph, or hands the tensor to NumPy or PIL
         return True
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return False  # it cannot be called on its own
     rows = flat(precise(gradient))
     return bool(((rows.abs().amax(1) < _ZERO) | ~rows.isfinite().all(1)).float().mean() > 0.5)
 
 
 def logits(problem: Problem, found: list[LayerCall]) -> Change | None:
     """The last layer with weights, if what follows only reshapes its scores."""
-    points = problem.threat.clean[:_SAMPLES].to(problem.model.device)
-    output = problem.model(points.clone())
+    points = problem.on_one_batch(lambda batch: batch.threat.clean, problem.all_rows[:_SAMPLES])
     leaves = [it for it in found if not it.weightless and next(it.layer.children(), None) is None]
-    if not leaves or leaves[-1].output.shape != output.shape or leaves[-1].calls != 1:
+    if not leaves or (last := leaves[-1]).output.ndim != 2 or last.calls != 1:
         return None
-    last = leaves[-1]
-    # Name a winner there, class by class, and see whether the model follows.
-    shifts = torch.arange(len(points), device=points.device) + 1
-    wanted = (Goal.predicted(output) + shifts) % output.shape[1]
-    planted = (nn.functional.one_hot(wanted, output.shape[1]) * last.output.abs().max()).to(output)
-    with overriding(last.layer, lambda *_, **__: planted.clone()):
+
+    def plant(original: Function, *args: Any, **kwargs: Any) -> Tensor:
+        """Name another winner there, class by class, to see whether the model follows."""
+        scores = original(*args, **kwargs)
+        shifts = torch.arange(len(scores), device=scores.device) + 1
+        wanted = (Goal.predicted(scores) + shifts) % scores.shape[1]
+        return (nn.functional.one_hot(wanted, scores.shape[1]) * scores.abs().max()).to(scores)
+
+    with overriding(last.layer, plant), taking_output(last.layer) as taken:
         result = problem.model(points.clone())
-    follows = torch.equal(Goal.predicted(result), wanted) and not torch.equal(result, planted)
+    if (planted := taken(result)).shape != result.shape or torch.equal(result, planted.to(result)):
+        return None
+    follows = torch.equal(Goal.predicted(result), Goal.predicted(planted))
     return Change(last.name, "logits") if follows else None
 
 

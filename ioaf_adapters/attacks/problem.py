@@ -4,13 +4,27 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from ..core import BestPoints, Goal, Model, Region, Threat, isolated, per_row, unwatched
+from ..core import (
+    CPU,
+    BestPoints,
+    Goal,
+    Model,
+    Region,
+    Threat,
+    isolated,
+    per_row,
+    row_numbers,
+    unwatched,
+)
 from ..core.model_state import BatchNorm, state_of
 from ..reporting import Thresholds, warn
+
+T = TypeVar("T")
 
 # On a random model, a sample that is robust in fewer draws than this is not attacked again.
 BROKEN_BELOW = 0.05
@@ -43,9 +57,9 @@ class Problem:
     def __init__(self, model: Model, threat: Threat, goal: Goal, seed: int) -> None:
         self.model, self.threat, self.goal, self.seed = model, threat, goal, seed
         self.state = state_of(model.source)
-        self.all_rows = torch.arange(len(threat.clean))
+        self.all_rows = row_numbers(len(threat.clean))
         self.best = BestPoints.none(threat.clean)
-        self.correct, self.random = torch.empty(0), False
+        self.correct, self.random = torch.empty(0, device=CPU), False
 
     def __len__(self) -> int:
         return len(self.all_rows)
@@ -55,7 +69,7 @@ class Problem:
         """All our queries are made in here, where the user's model and streams cannot tell."""
         if self.state.mixes_rows():
             warn("BatchNorm is in training mode; it is attacked in eval mode, as it is deployed")
-        with isolated(self.state, self.seed * 1000 + 1), unwatched(), torch.no_grad():
+        with isolated(self.state, self.seed * 1000 + 1, insist=True), unwatched(), torch.no_grad():
             for module in self.state.modules:
                 if isinstance(module, BatchNorm):
                     module.training = False
@@ -64,11 +78,16 @@ class Problem:
 
     def _start(self) -> None:
         clean, labels = self.threat.clean, self.goal.labels
-        width = self.model.scores(clean[:1]).shape[1]
+        scores = self.model.scores(clean)
+        width = scores.shape[1]
         if not 0 <= labels.min() <= labels.max() < width:
             found = f"{int(labels.min())} to {int(labels.max())}"
             raise ValueError(f"the labels run from {found}, but the model has {width} outputs")
+        if unscored := int(self.goal.rank(scores).isinf().sum()):
+            raise ValueError(f"the model gives NaN or infinity for {unscored} of the inputs")
         self.random = self.model.is_random(clean)
+        if not self.random:
+            self.model.measure_noise(clean, scores)
         self.best = self.verify(self.all_rows, clean.clone())
         self.correct = self.share_of_passes(self.goal.is_correct, clean)
 
@@ -98,17 +117,23 @@ class Problem:
         """`best.robust` on fresh passes, in the batches that a user would make."""
         return self.verify(self.all_rows, self.best.points).robust
 
-    def batches(self, rows: Tensor) -> Iterator[Batch]:
-        for part in rows.split(self.model.batch_size or len(rows)) if len(rows) else ():
-            device = self.model.device
-            yield Batch(part, self.threat.select(part, device), self.goal.select(part, device))
+    def batch(self, rows: Tensor) -> Batch:
+        device = self.model.device
+        return Batch(rows, self.threat.select(rows, device), self.goal.select(rows, device))
+
+    def in_batches(self, work: Callable[[Batch], T], rows: Tensor) -> list[T]:
+        return self.model.in_batches(lambda part: work(self.batch(rows[part])), len(rows))
+
+    def on_one_batch(self, work: Callable[[Batch], T], rows: Tensor) -> T:
+        """On as many of these rows as fit."""
+        return self.model.on_one_batch(lambda size: work(self.batch(rows[:size])), len(rows))
 
     def attempt(self, attack: Attack, rows: Tensor) -> BestPoints:
         """The attack's points on these rows, verified. An infeasible one becomes its input."""
         threat = self.threat.select(rows)
         if not len(rows):
             return BestPoints.none(threat.clean)
-        points = torch.cat([attack(each).detach().to(threat.clean) for each in self.batches(rows)])
+        points = torch.cat(self.in_batches(lambda it: attack(it).detach().to(threat.clean), rows))
         feasible = per_row(Region(threat).contains(points), points)
         return self.verify(rows, points.where(feasible, threat.clean))
 

@@ -78,7 +78,7 @@ def _attacks(
         loss = partial(losses.log_odds, temperature=landscape.temperature)
         yield from ((1, descent(loss, _RANDOM_STEPS, _DRAWS, start=best)) for _ in laps)
         return
-    scores = [surrogate(each.threat.clean.clone())[0] for each in problem.batches(problem.all_rows)]
+    scores = problem.in_batches(lambda it: surrogate(it.threat.clean.clone())[0], problem.all_rows)
     rivals = problem.goal.likeliest_rivals(torch.cat(scores).to(best.device), _RIVALS)
     aimed = partial(losses.logit_lead, past_reject=True)
     for lap in laps:

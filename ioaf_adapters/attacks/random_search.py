@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..core import LossFunction, per_row
+from ..core import CPU, LossFunction, per_row
 from .active_set import ActiveSet
 from .problem import Batch
 from .surrogate import Surrogate
@@ -51,7 +51,7 @@ class RandomSearch:
         window = [slice(None)] * kept
         for side in sides:
             length = max(1, round(side * part))
-            start = int(torch.randint(side - length + 1, ()))
+            start = int(torch.randint(side - length + 1, (), device=CPU))
             window.append(slice(start, start + length))
         shape = (*points.shape[:kept], *[1] * len(sides)) if points.ndim > 3 else points.shape
         return tuple(window), torch.randint(2, shape, device=points.device) * 2 - 1

@@ -67,5 +67,7 @@ def _corner(threat: Threat, gradient: Tensor) -> Tensor:
     room = room.clamp(min=0).minimum(eps)
     order = flat(gradient).abs().argsort(1, descending=True)
     room = flat(room).gather(1, order)
-    spent = (flat(eps) - (room.cumsum(1) - room)).clamp(min=0).minimum(room)
+    is_refused = torch.are_deterministic_algorithms_enabled()  # on CUDA, in older releases
+    total = room.cpu().cumsum(1).to(room.device) if is_refused else room.cumsum(1)
+    spent = (flat(eps) - (total - room)).clamp(min=0).minimum(room)
     return clean - gradient.sign() * spent.scatter(1, order, spent).view_as(clean)

@@ -1,7 +1,7 @@
 """The model as the attack sees it: some layers get another backward pass, or are left out."""
 
-import threading
-from collections.abc import Callable, Iterator, Sequence
+import copy
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from ..core import ModelState
+from .overriding import Function, overriding, taking_output
 from .problem import Problem
 
 ChangeKind = Literal["identity", "secant", "conv1", "conv2", "remove", "logits"]
-Function = Callable[..., Any]
 
 _WORDS = {
     "identity": "BPDA by identity around",
@@ -50,24 +50,6 @@ def layers(state: ModelState) -> dict[str, nn.Module]:
     return {name: it for it, name in found.items() if not isinstance(it, torch.jit.ScriptModule)}
 
 
-@contextmanager
-def overriding(layer: nn.Module, around: Function) -> Iterator[None]:
-    """Meanwhile, in this thread, the layer's forward pass is `around(original, *args)`."""
-    own, original, thread = vars(layer).get("forward"), layer.forward, threading.get_ident()
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        is_ours = threading.get_ident() == thread  # the program may be using the model in another
-        return around(original, *args, **kwargs) if is_ours else original(*args, **kwargs)
-
-    vars(layer)["forward"] = forward
-    try:
-        yield
-    finally:
-        del vars(layer)["forward"]
-        if own is not None:
-            vars(layer)["forward"] = own
-
-
 class Reweighting(nn.Module):
     """Wraps a `model`, and gives its gradient another length on purpose."""
 
@@ -83,8 +65,8 @@ def without_reweighting(state: ModelState) -> Iterator[None]:
         yield
 
 
-def _bare(wrapper: Reweighting, _: Function, x: Tensor) -> Any:
-    return wrapper.model(x)
+def _bare(layer: Reweighting, forward: Function, x: Tensor) -> Any:
+    return getattr(forward, "__self__", layer).model(x)  # a replica has a model of its own
 
 
 def bpda(
@@ -99,12 +81,6 @@ def bpda(
         shapes = f"shape {tuple(value.shape)} and its substitute {tuple(stand_in.shape)}"
         raise ValueError(f"the layer gives {shapes}: pass substitute= or width=")
     return value.detach() + (stand_in - stand_in.detach()).to(value.dtype)
-
-
-def take_output(taken: list[Tensor], original: Function, *args: Any, **kwargs: Any) -> Tensor:
-    """For `overriding`: the layer's output goes to `taken`, and off the graph to what follows."""
-    taken.append(original(*args, **kwargs))
-    return taken[-1].detach().clone()
 
 
 def _secant(function: Function, x: Tensor, value: Tensor, width: float) -> Tensor:
@@ -140,18 +116,27 @@ class Surrogate:
 
     def __call__(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """The scores to take a loss on, and the model's output; both of shape (n, classes)."""
-        taken: list[Tensor] = []
+        parts = self.problem.model.in_batches(lambda part: self._on(points[part]), len(points))
+        scores, outputs = zip(*parts, strict=True)
+        return parts[0] if len(parts) == 1 else (torch.cat(scores), torch.cat(outputs))
+
+    def _on(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        taken = None
         with ExitStack() as stack:
             for change in self.changes:
-                takes = change.kind == "logits"
-                around = partial(take_output, taken) if takes else partial(_changed, change)
-                stack.enter_context(overriding(self._layers[change.layer], around))
+                layer = self._layers[change.layer]
+                if change.kind == "logits":
+                    taken = stack.enter_context(taking_output(layer))
+                else:
+                    stack.enter_context(overriding(layer, partial(_changed, change)))
             output = self.problem.model(points)
-        return (taken[-1] if taken else output), output.detach()
+        return (taken(output) if taken else output), output.detach()
 
 
 def _changed(change: Change, original: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if change.kind == "remove":
         return x
-    network = change.network.to(x) if change.network else None
+    network = change.network
+    if network and any((it.device, it.dtype) != (x.device, x.dtype) for it in network.parameters()):
+        network = copy.deepcopy(network).to(x)  # replicas on other GPUs use it at the same time
     return bpda(lambda values: original(values, *args, **kwargs), x, network, change.width)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from .goal import Goal
-from .model import Model, rounding_noise
+from .model import Model
+from .precision import largest_score, rounding
 from .tensors import per_row
 
 # In rounding errors. Points on the decision boundary change their label with the batch size; with
@@ -56,8 +57,9 @@ class BestPoints:
             self.rank = torch.where(better, other.rank, self.rank)
             self.predicted = torch.where(better, other.predicted, self.predicted)
             return better
-        samples = torch.arange(len(self.rank)) if samples is None else samples
-        samples = samples.to(self.rank.device)
+        device = self.rank.device
+        samples = torch.arange(len(self.rank), device=device) if samples is None else samples
+        samples = samples.to(device)
         better = other.rank < self.rank[samples]
         if other.share is not None:
             known = self.robust[samples]
@@ -75,9 +77,13 @@ class BestPoints:
         self.predicted[samples] = other.predicted[rows]
 
 
-def is_safe_success(rank: Tensor, scores: Tensor) -> Tensor:
-    """Whether each success would survive being scored in another batch, shape (n,)."""
-    return rank < -rounding_noise(scores, single=_SAFE_LEAD, half=1)
+def is_safe_success(rank: Tensor, scores: Tensor, noise: float | None = None) -> Tensor:
+    """Whether each success would survive being scored in another batch, shape (n,).
+
+    `noise` is the model's, where it has been measured.
+    """
+    share = max(rounding(scores.dtype, single=_SAFE_LEAD, half=1), noise or 0)
+    return rank < -share * largest_score(scores)
 
 
 def is_clearly_better(ranks: Tensor, than: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from .tensors import precise
+from .precision import precise
 
 EXCLUDED = -1e30  # a score that no class falls below, and that leaves sums finite
 

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .errors import differentiating
 from .goal import EXCLUDED, Goal
 from .model import Model
-from .tensors import precise
+from .precision import precise
 
 LossFunction = Callable[[Tensor, Goal], Tensor]
 
@@ -33,9 +34,14 @@ class Loss:
     def input_gradient(self, model: Model, goal: Goal, points: Tensor) -> Tensor:
         if self.gradient is None:
             return model.gradient(points, lambda scores: self.of(scores, goal))
-        model.queries += len(points)
-        with torch.enable_grad():
-            return self.gradient(points.clone(), goal).to(points.device)
+        own, rows = self.gradient, torch.arange(len(points), device=points.device)
+
+        def of_batch(part: slice) -> Tensor:
+            model.count(len(rows[part]))
+            with torch.enable_grad(), differentiating():
+                return own(points[part].clone(), goal.select(rows[part])).to(points.device)
+
+        return torch.cat(model.in_batches(of_batch, len(points)))
 
 
 def as_logits(scores: Tensor) -> Tensor:

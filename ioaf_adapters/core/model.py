@@ -1,20 +1,35 @@
 """A classifier as we query it ourselves, in the attack's input space."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from .isolation import stream_positions
-from .tensors import as_tensor, finite_rows, flat, precise, rounding
+from .errors import NoGradient, differentiating, is_out_of_memory
+from .isolation import before_query, stream_positions
+from .precision import evident_resolution, is_coarse, largest_score, precise, rounding
+from .tensors import as_tensor, euclidean, finite_rows, flat
+
+T = TypeVar("T")
+OfScores = Callable[[Tensor], Tensor]
 
 # Scores differ by chance, and not by rounding, beyond this share of their size. The zoo's
 # deterministic models and two ResNet-18s stay below both.
 _BETWEEN_PASSES = 1e-4
 _BETWEEN_BATCHES = 1e-2
+# Kernels are chosen by batch size. The noise is so many times the largest change of a score in
+# batches of these sizes: a margin has two scores, and a few rows do not show the worst.
+_NOISE_BATCHES, _NOISE_ROOM = (8, 3, 2), 4
+MOST_NOISE = 0.05  # a model that changes by more mixes its rows
+# Scaling a loss by this changes every rounding in its backward pass, and nothing else. The gradient
+# then moves by about a third of the resolution, and beyond the last the pass is not linear.
+_SCALE, _STEPS_PER_CHANGE, _COARSEST = 1.2345, 3, 0.05
+_RESOLUTION_ROWS = 2
 _RANDOMNESS_ROWS = 32
 _RANDOMNESS_PASSES = 12  # a model that tosses one coin per batch is missed once in 4,096 times
 
@@ -34,7 +49,7 @@ def as_scores(output: Any, rows: int) -> Tensor:
     if not isinstance(output, Tensor | np.ndarray):
         raise TypeError(f"the model returned a {type(output).__name__}, not class scores")
     scores = output if isinstance(output, Tensor) else as_tensor(output)
-    if scores.ndim != 2 or len(scores) != rows or scores.shape[1] < 2:
+    if scores.ndim != 2 or scores.shape[0] != rows or scores.shape[1] < 2:
         raise (SingleOutput if scores.numel() == rows else ValueError)(
             f"the model returned shape {tuple(scores.shape)} for {rows} inputs, "
             "not one score for each of two or more classes"
@@ -42,14 +57,9 @@ def as_scores(output: Any, rows: int) -> Tensor:
     return scores if scores.is_floating_point() else scores.float()
 
 
-def rounding_noise(scores: Tensor, **errors: int) -> Tensor:
-    """So many `rounding` errors of each row's largest score, shape (n,)."""
-    return rounding(scores.dtype, **errors) * precise(scores).nan_to_num(0, 0, 0).abs().amax(1)
-
-
 def input_gradient(function: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
-    """The gradient of `function(points).sum()`, in the shape of `points`."""
-    with torch.enable_grad():
+    """The gradient of `function(points).sum()`, in the shape of `points`, or `NoGradient`."""
+    with torch.enable_grad(), differentiating():
         leaf = points.detach().clone().requires_grad_()
         total = function(leaf.clone()).sum()
         try:
@@ -60,7 +70,7 @@ def input_gradient(function: Callable[[Tensor], Tensor], points: Tensor) -> Tens
             function(leaf.clone()).sum().backward()  # reentrant checkpoints insist on it
             gradient = leaf.grad
     if gradient is None:
-        raise RuntimeError("the model's output does not depend on its input in the graph")
+        raise NoGradient("the model's output does not depend on its input in the graph")
     return gradient
 
 
@@ -71,7 +81,11 @@ def is_usable(gradient: Tensor) -> Tensor:
 
 @dataclass(eq=False, repr=False)
 class Model:
-    """`forward` maps inputs (n, ...) to scores. `source` is the user's object with the weights."""
+    """`forward` maps inputs (n, ...) to scores. `source` is the user's object with the weights.
+
+    `batch_size` is the largest batch that the user sent, and is halved when memory runs out.
+    `noise` is how far a margin may move with the batch size, as a share of the largest score.
+    """
 
     forward: Callable[[Tensor], Any]
     source: Any
@@ -79,11 +93,17 @@ class Model:
     batch_size: int | None = None
     closed_form: bool = False  # its gradients are formulas, which need no fidelity test
     queries: int = 0  # rows so far
+    noise: float | None = None  # until it is measured
 
     def __call__(self, points: Tensor) -> Tensor:
         """Scores on the graph, shape (n, classes), for one batch on the model's device."""
-        self.queries += len(points)
-        return as_scores(self.forward(points), len(points))
+        self.count(rows := points.shape[0])
+        return as_scores(self.forward(points), rows)
+
+    def count(self, rows: int) -> None:
+        """A query of so many rows is about to be made."""
+        before_query()
+        self.queries += rows
 
     def take_queries(self) -> int:
         """The rows so far, after which the count starts again."""
@@ -94,22 +114,98 @@ class Model:
         """The same model, with a `forward` that gradients pass through if anything lets them."""
         return self
 
-    def scores(self, points: Tensor) -> Tensor:
-        """Scores on the device of `points`, in batches no larger than the attack's own."""
-        parts = points.split(self.batch_size or len(points))
-        with torch.no_grad():
-            scores = [self(part.to(self.device, copy=True)).to(points.device) for part in parts]
-        return torch.cat(scores).detach()
+    def apart(self) -> "Model":
+        """The same model, with a count of its own."""
+        return Model(self.forward, self.source, self.device, self.batch_size, noise=self.noise)
 
-    def gradient(self, points: Tensor, loss: Callable[[Tensor], Tensor]) -> Tensor:
+    def in_batches(self, work: Callable[[slice], T], rows: int) -> list[T]:
+        """`work` on each batch of so many rows. One that runs out of memory is done in halves."""
+        results, start = [], 0
+        while start < rows:
+            size = min(self.batch_size or rows, rows - start)
+            try:
+                results.append(work(slice(start, start + size)))
+                start += size
+            except Exception as error:
+                self._halve(size, error)
+        return results
+
+    def on_one_batch(self, work: Callable[[int], T], rows: int) -> T:
+        """`work(size)` on as many of so many rows as make a batch that fits in memory."""
+        while True:
+            try:
+                return work(size := min(self.batch_size or rows, rows))
+            except Exception as error:
+                self._halve(size, error)
+
+    def _halve(self, size: int, error: Exception) -> None:
+        if size <= 1 or not is_out_of_memory(error):
+            raise error
+        self.batch_size = min(self.batch_size or size, (size + 1) // 2)
+
+    def scores(self, points: Tensor) -> Tensor:
+        """Shape (n, classes), on the device of `points`."""
+
+        def of_batch(part: slice) -> Tensor:
+            return self(points[part].to(self.device, copy=True)).to(points.device)
+
+        with torch.no_grad():
+            parts = self.in_batches(of_batch, points.shape[0])
+        return (torch.cat(parts) if len(parts) != 1 else parts[0].clone()).detach()
+
+    def gradient(self, points: Tensor, loss: OfScores) -> Tensor:
         """The input gradient of `loss(scores).sum()`, in the shape of `points`."""
-        return input_gradient(lambda x: loss(self(x)), points.to(self.device)).to(points.device)
+        return self.scored_gradient(points, loss)[1]
+
+    def scored_gradient(self, points: Tensor, loss: OfScores) -> tuple[Tensor, Tensor]:
+        """The scores and the `gradient` of one pass. No row's loss may depend on another row."""
+
+        def of_batch(part: slice) -> tuple[Tensor, Tensor]:
+            seen, others = [], (0, 0, part.start, len(points) - part.stop)
+
+            def padded_loss(scores: Tensor) -> Tensor:  # since `loss` has a label for every row
+                seen.append(scores.detach().to(points.device))
+                scores = scores.to(points.device)
+                return loss(functional.pad(scores, others) if any(others) else scores)
+
+            gradient = self._gradient_of_batch(points[part].to(self.device), padded_loss)
+            return seen[-1], gradient.to(points.device)
+
+        scores, gradients = zip(*self.in_batches(of_batch, len(points)), strict=True)
+        return torch.cat(scores), torch.cat(gradients)
+
+    def _gradient_of_batch(self, points: Tensor, loss: OfScores) -> Tensor:
+        return input_gradient(lambda x: loss(self(x)), points)
+
+    def measure_noise(self, points: Tensor, scores: Tensor) -> float:
+        """Of a deterministic model, which gave the points these `scores` in full batches."""
+        full, largest = min(self.batch_size or len(points), len(points)), 0.0
+        for size in (each for each in _NOISE_BATCHES if each < full):
+            change = (precise(self.scores(points[:size])) - scores[:size]).nan_to_num(0, 0, 0)
+            shares = change.abs().amax(1) / largest_score(scores[:size])
+            largest = max(largest, float(shares.nan_to_num(0, 0, 0).max()))
+        self.noise = _NOISE_ROOM * largest * (_NOISE_ROOM * largest <= MOST_NOISE)
+        return self.noise
+
+    def resolution(self, points: Tensor, scores: Tensor, by_gradient: bool) -> float:
+        """The relative rounding error of its arithmetic, whatever the type of its `scores`.
+
+        Only a deterministic model can be measured `by_gradient`.
+        """
+        own, points = evident_resolution(scores), points[:_RESOLUTION_ROWS]
+        if by_gradient and not is_coarse(own):
+            with suppress(NoGradient):
+                first = precise(self.gradient(points, lambda it: it.amax(1)))
+                second = precise(self.gradient(points, lambda it: it.amax(1) * _SCALE)) / _SCALE
+                step = _STEPS_PER_CHANGE * (euclidean(second - first) / euclidean(first)).mean()
+                return float(step) if is_coarse(float(step)) and step < _COARSEST else own
+        return own
 
     def is_random(self, clean: Tensor) -> bool:
         """Whether the same inputs get different scores."""
         points, positions = clean[:_RANDOMNESS_ROWS], stream_positions()
         first = self.scores(points)
-        noise = max(_BETWEEN_PASSES, rounding(first.dtype))
+        noise = max(_BETWEEN_PASSES, rounding(evident_resolution(first)))
         passes = range(1 if stream_positions() == positions else _RANDOMNESS_PASSES)
         return any(_differ(self.scores(points), first, noise) for _ in passes)
 

@@ -1,6 +1,7 @@
-"""The state that a model holds, whether it is a module, a closure or a library's wrapper."""
+"""What makes a model the one that it is, whether a module, a closure or a library's wrapper."""
 
 import functools
+import itertools
 import random
 import types
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ Generator = torch.Generator | np.random.Generator | np.random.RandomState | rand
 BatchNorm = nn.modules.batchnorm._BatchNorm
 _DEPTH = 5  # of attributes and closures, outside modules: enough for each library's wrapper
 _LARGEST_CONTAINER = 256  # a longer one is taken for data
-_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 _OPAQUE_PACKAGES = frozenset({"builtins", "logging", "numpy", "threading", "torch", "_pytest"})
 
 
@@ -25,10 +26,10 @@ _OPAQUE_PACKAGES = frozenset({"builtins", "logging", "numpy", "threading", "torc
 class ModelState:
     """`layout` names the code that was met, and `settings` holds the plain values beside it."""
 
+    source: Any = None
     modules: list[nn.Module] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)  # those that are in no module
     arrays: list[np.ndarray] = field(default_factory=list)  # a scikit-learn model's weights
-    generators: list[Generator] = field(default_factory=list)
     layout: list[str] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
 
@@ -37,13 +38,21 @@ class ModelState:
         return [each for each in held if each is not None]
 
     def weights(self) -> list[Tensor]:
-        """Buffers and loose tensors may be state, so they count only when there is nothing else."""
-        buffers = (buffer for module in self.modules for buffer in module._buffers.values())
-        return self.parameters() or [
-            *(each for each in buffers if each is not None),
-            *self.tensors,
-            *(torch.from_numpy(each.astype(np.float64)) for each in self.arrays),
-        ]
+        return [tensor for _, _, tensor in self.held_weights()]
+
+    def held_weights(self) -> list[tuple[object, str, Tensor]]:
+        """Each with its holder, and its name there.
+
+        Buffers and loose tensors may be state, so they count only when there is nothing else.
+        """
+
+        def of_modules(table: str) -> list[tuple[object, str, Tensor]]:
+            tables = ((it, vars(it)[table].items()) for it in self.modules)
+            return [(it, key, one) for it, its in tables for key, one in its if one is not None]
+
+        arrays = (torch.from_numpy(each.astype(np.float64)) for each in self.arrays)
+        loose = ((each, "", each) for each in itertools.chain(self.tensors, arrays))
+        return of_modules("_parameters") or [*of_modules("_buffers"), *loose]
 
     def modes(self) -> dict[nn.Module, bool]:
         return {module: module.training for module in self.modules}
@@ -69,7 +78,7 @@ def in_modes(modes: dict[nn.Module, bool]) -> Iterator[None]:
 
 def state_of(source: object) -> ModelState:
     """Follow attributes, closures and the globals that a function names, breadth first."""
-    state = ModelState()
+    state = ModelState(source)
     met: set[int] = set()
     queue: list[tuple[str, Any, int]] = [("", source, 0)]
     for path, item, depth in queue:
@@ -86,8 +95,7 @@ def state_of(source: object) -> ModelState:
                 if not listed and item.dtype.kind == "f":
                     state.arrays.append(item)
             elif isinstance(item, Generator):
-                if not isinstance(item, random.SystemRandom):
-                    state.generators.append(item)
+                continue
             elif isinstance(item, nn.Module):
                 state.modules.append(item)
                 state.layout.append(_name(type(item)))
@@ -111,7 +119,7 @@ def _name(item: Any) -> str:
 
 def _attributes(item: object) -> Iterator[tuple[str, Any]]:
     for name, value in list(getattr(item, "__dict__", {}).items()):
-        if name not in _MODULE_INTERNALS:
+        if name not in MODULE_INTERNALS:
             yield f".{name}", value
 
 

@@ -1,13 +1,37 @@
 """Small operations on batches, whose first dimension is the sample."""
 
 import hashlib
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-_FEW = 4  # rounding errors, which a few operations add up to
+from .precision import precise
+
+# Every tensor that we make names its device, since the program may have changed the default.
+CPU = torch.device("cpu")
+
+_CHUNKS, _CHUNKED_BEYOND = 16, 2**19  # elements
+
+
+def row_numbers(count: int) -> Tensor:
+    return torch.arange(count, device=CPU)
+
+
+def chunks(batch: Tensor) -> list[slice]:
+    """Its rows in a few parts if it is large, so that temporaries stay small."""
+    size = math.ceil(len(batch) / _CHUNKS) if batch.numel() > _CHUNKED_BEYOND else len(batch)
+    return [slice(start, start + size) for start in range(0, len(batch), size or 1)]
+
+
+def rowwise(function: Callable[..., Tensor], *batches: Tensor) -> Tensor:
+    """`function(*batches)`, in `chunks` on the host, where whole test sets are."""
+    if batches[0].numel() <= _CHUNKED_BEYOND or batches[0].device != CPU:
+        return function(*batches)
+    return torch.cat([function(*(each[part] for each in batches)) for part in chunks(batches[0])])
 
 
 def as_tensor(values: Any) -> Tensor:
@@ -26,28 +50,40 @@ def per_row(values: Tensor, points: Tensor) -> Tensor:
 
 
 def finite_rows(points: Tensor) -> Tensor:
-    return flat(points).isfinite().all(1)
+    return rowwise(lambda part: flat(part).isfinite().all(1), points)
+
+
+def changed_rows(points: Tensor, before: Tensor) -> Tensor:
+    """Whether each row differs, shape (n,). NaN equals NaN."""
+
+    def changed(new: Tensor, old: Tensor) -> Tensor:
+        return flat((new != old) & ~(new.isnan() & old.isnan())).any(1)
+
+    return rowwise(changed, points, before)
+
+
+def euclidean(points: Tensor) -> Tensor:
+    """Each row's L2 norm, shape (n,), where the squares would underflow too."""
+    rows = flat(precise(points))
+    largest = rows.abs().amax(1, keepdim=True)
+    return largest[:, 0] * torch.linalg.vector_norm(rows / largest.where(largest > 0, 1), dim=1)
+
+
+def normalised(points: Tensor) -> Tensor:
+    """Each row at length one in L2, or NaN where it is zero."""
+    rows = precise(points) / per_row(flat(points).abs().amax(1), points)
+    return rows / per_row(euclidean(rows), rows)
+
+
+def lower_median(values: Tensor, dim: int) -> Tensor:
+    """Without NaN. On CUDA, `median` along a dimension has no deterministic form."""
+    middle = ((~values.isnan()).sum(dim, keepdim=True) - 1).clamp(min=0) // 2
+    return values.sort(dim).values.gather(dim, middle).squeeze(dim)
 
 
 def nearest_rows(points: Tensor, among: Tensor) -> Tensor:
     """For each point, the number of the nearest row of `among` in L2."""
     return torch.cdist(flat(precise(points)), flat(precise(among))).argmin(1)
-
-
-def precise(values: Tensor) -> Tensor:
-    """At least single precision: our own arithmetic should add no error to a half model's."""
-    return values if values.dtype == torch.float64 else values.float()
-
-
-def resolution(dtype: torch.dtype) -> float:
-    """Relative rounding error. Libraries drop to single precision whatever they are given."""
-    single = torch.finfo(torch.float32).eps
-    return max(torch.finfo(dtype).eps, single) if dtype.is_floating_point else single
-
-
-def rounding(dtype: torch.dtype, single: int = _FEW, half: int = _FEW) -> float:
-    """So many rounding errors, as a share. Half precision has no room for as many as single."""
-    return resolution(dtype) * (half if dtype in (torch.float16, torch.bfloat16) else single)
 
 
 def digests(points: Tensor) -> list[str]:

@@ -7,15 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .tensors import flat, per_row, precise, resolution, rounding
+from .precision import precise, rounding
+from .tensors import flat, per_row
 
 Bound = float | Tensor
 
-# Shares of eps by which a norm may overshoot. A library's result gets more room than its iterates,
-# so that it is never called invalid for rounding. Both hold on every cell of the matrix.
-_ITERATE_TOLERANCE = 1e-5
-RESULT_TOLERANCE = 1e-3
-_UNMOVED = 1e-6  # of the input range: a feature that was rescaled and back has not moved (L0)
+
+def lowest(bound: Bound) -> float:
+    return float(bound.min() if isinstance(bound, Tensor) else bound)
+
+
+def highest(bound: Bound) -> float:
+    return float(bound.max() if isinstance(bound, Tensor) else bound)
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Threat:
 
     @property
     def largest_eps(self) -> float:
-        return float(self.eps.max() if isinstance(self.eps, Tensor) else self.eps)
+        return highest(self.eps)
 
     @property
     def radius(self) -> Tensor:
@@ -49,7 +52,7 @@ class Threat:
     @property
     def edges(self) -> tuple[float, float]:
         """The lowest and the highest value in the box."""
-        return float(torch.as_tensor(self.low).min()), float(torch.as_tensor(self.high).max())
+        return lowest(self.low), highest(self.high)
 
     @property
     def plain_bounds(self) -> list[float | None] | None:
@@ -62,8 +65,7 @@ class Threat:
     @property
     def span(self) -> float:
         """The width of the box or, where there is none, of the data."""
-        width = float(torch.as_tensor(self.high - self.low).max())
-        if math.isfinite(width):
+        if math.isfinite(width := highest(self.high - self.low)):
             return width
         return float(self.clean.max() - self.clean.min()) or float(self.clean.abs().max()) or 1.0
 
@@ -80,12 +82,12 @@ class Threat:
 
     @property
     def boxed(self) -> bool:
-        return bool(torch.as_tensor(self.high - self.low).isfinite().all())
+        return math.isfinite(highest(self.high - self.low))
 
     @property
     def corner(self) -> float:
         """The norm of a perturbation that moves every feature by one."""
-        return float(self.clean[0].numel() ** (1 / (self.p or 1)))
+        return float(self.clean.shape[1:].numel() ** (1 / (self.p or 1)))
 
     @property
     def diameter(self) -> float:
@@ -134,60 +136,3 @@ class Threat:
 
     def random_point(self, share: float = 1.0) -> Tensor:
         return self.project(self.clean + share * self.radius * self.random_direction())
-
-
-class Region:
-    """A threat model's feasible set with slack for rounding, laid out for a test at every step."""
-
-    def __init__(self, threat: Threat, tolerance: float = _ITERATE_TOLERANCE) -> None:
-        clean = precise(threat.clean)
-        eps = torch.as_tensor(threat.eps, dtype=clean.dtype, device=clean.device).expand_as(clean)
-        step = resolution(threat.clean.dtype)
-        # Rounding scales with the values that a library computes on: x + eps, and the box.
-        width = torch.as_tensor(threat.high - threat.low, device=clean.device).nan_to_num(posinf=0)
-        scale = (clean.abs() + eps.clamp(max=threat.span)).clamp(min=width)
-        slack = rounding(threat.clean.dtype, half=1) * scale
-        largest = torch.finfo(clean.dtype).max
-        lower = torch.full_like(clean, -largest).clamp(min=threat.low)
-        upper = torch.full_like(clean, largest).clamp(max=threat.high)
-        if threat.p == math.inf:
-            reach = eps * (1 + tolerance * (tolerance > _ITERATE_TOLERANCE))  # clamping is exact
-            lower, upper = lower.clamp(min=clean - reach), upper.clamp(max=clean + reach)
-        if threat.mask is not None:
-            lower, upper = lower.where(threat.mask, clean), upper.where(threat.mask, clean)
-        self.p = threat.p
-        self.span = threat.span if threat.p == 0 else math.nan
-        self.bounded = math.isfinite(threat.largest_eps)
-        self.clean = flat(clean)
-        self._lower, self._upper = flat(lower - slack), flat(upper + slack)
-        error = torch.linalg.vector_norm(flat(slack), max(threat.p, 2), dim=1)
-        self.radius = flat(eps).amax(1) * (1 + max(tolerance, step)) + error
-
-    def contains(
-        self, points: Tensor, samples: Tensor | slice = slice(None), stacked: bool = False
-    ) -> Tensor:
-        """Whether each row is finite and feasible for the sample in the same position, shape (n,).
-
-        Here and in `distance`, `stacked` points of shape (k, n, ...) give a result of shape (k, n).
-        """
-        points = points.detach().flatten(1 + stacked)
-        lower, upper = self._lower[samples], self._upper[samples]
-        excess = torch.clamp(points.to(lower.dtype), lower, upper).sub_(points)
-        inside = torch.linalg.vector_norm(excess, dim=-1) == 0  # NaN compares false
-        if self.p == math.inf:
-            return inside
-        return inside & (self.distance(points, samples, stacked) <= self.radius[samples])
-
-    def distance(
-        self, points: Tensor, samples: Tensor | slice = slice(None), stacked: bool = False
-    ) -> Tensor:
-        steps = points.flatten(1 + stacked) - self.clean[samples]
-        if self.p == 0:
-            return (~(steps.abs() <= _UNMOVED * self.span)).sum(-1).to(steps.dtype)
-        return torch.linalg.vector_norm(steps, self.p, dim=-1)
-
-    def euclidean_radius(self) -> Tensor:
-        """No allowed point is farther than this in L2."""
-        if self.p == 0:
-            return torch.full_like(self.radius, math.inf)
-        return self.radius * self.clean.shape[1] ** max(0, 1 / 2 - 1 / self.p)

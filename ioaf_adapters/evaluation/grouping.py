@@ -5,12 +5,12 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..core import state_of
 from ..recording import Call
 from ..reporting import Evaluation, EvaluationKey, Scalar
-from .identity import Fingerprint, Site, code_digest, stored_digest
+from .identity import Fingerprint, Site, note_self_written, settings_digest, stored_digest
 from .options import Options
 from .session import LOCK, Session
 from .totals import Totals
@@ -38,20 +38,49 @@ class Grouping:
     def __init__(self, call: Call, source: Source, session: Session, options: Options) -> None:
         self._source, self._session, self._options = source, session, options
         self._models = call.model.source, options.target
-        self.state = state_of(self._models)
-        weights = Fingerprint.of(self.state.weights())
         self._inputs = Fingerprint.of([call.threat.clean]).digest
-        self.weights = weights.digest
         with LOCK:
+            self._look()
             place = source.site.route, source.attack  # not the settings: a schedule may change eps
-            self._history = session.trainings.advance(place, self.state, weights, self._inputs)
+            self._history = session.trainings.advance(
+                place, self.state, self._weights, self._inputs
+            )
             self.is_training = self._history.training
             while self.is_training and self._history.evaluations:
                 session.forget(self._history.evaluations.pop())
 
+    def _look(self) -> None:
+        self.state = state_of(self._models)
+        self._weights = Fingerprint.of_weights(self.state)
+        self._is_lazy = any(map(nn.parameter.is_lazy, self.state.parameters()))
+        self._volatile = self._session.volatile[tuple(self.state.layout)]
+        self._identify()
+
+    def _identify(self, same_as: Hashable = None) -> None:
+        """`model` stays what it was when we learn that a part of it changes by itself."""
+        digests = settings_digest(self.state, self._volatile), self._weights.digest
+        aliases = self._session.aliases
+        self.model = (
+            aliases.setdefault(digests, same_as) if same_as else aliases.get(digests, digests)
+        )
+
     def totals_for(self, calls: Sequence[Call]) -> list[Totals]:
-        model = code_digest(self.state, state_of(self._models)), self.weights
-        return [self._totals(call, model) for call in calls]
+        if self._is_lazy:  # its first query has made it
+            self._look()
+            self._history.weights = self._weights
+        after = state_of(self._models).settings
+        if after != self.state.settings:  # a value that an attack changes is no setting
+            changed = {name for name, _ in after.items() ^ self.state.settings.items()}
+            if not changed <= self._volatile:
+                self._volatile |= changed
+                self._identify(self.model)
+        return [self._totals(call, self.model) for call in calls]
+
+    def note_written(self, tensors: list[Tensor]) -> None:
+        """Our own queries made the model write these."""
+        if note_self_written(self.state, tensors):
+            self._history.weights = self._weights = Fingerprint.of_weights(self.state)
+            self._identify(self.model)
 
     def _totals(self, call: Call, model: Hashable) -> Totals:
         threat, options, site = call.threat, self._options, self._source.site

@@ -9,8 +9,9 @@ from types import FrameType
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from ..core import ModelState
+from ..core import CPU, ModelState
 
 _SKETCH_LENGTH = 64  # values of each tensor; stored model digests depend on it
 _OURS = f"{__name__.partition('.')[0]}."
@@ -21,6 +22,9 @@ _WRAPPERS = (
     *("torch.nn.parallel.", "torch.nn.modules.loss.", "torch.nn.modules.container."),
     *("builtins.", "typing."),
 )
+# By holder, the names of weights that a model writes as it is queried: a test-time adaptation's,
+# or a Bayesian layer's draw. They neither tell two models apart nor show training.
+_SELF_WRITTEN = WeakIdKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -62,12 +66,24 @@ class Fingerprint:
     def of(cls, tensors: list[Tensor]) -> "Fingerprint":
         dense = [each.detach().flatten() for each in tensors if _is_dense(each)]
         if not dense:
-            return cls(0, torch.zeros(0))
+            return cls(0, torch.zeros(0, device=CPU))
         device = dense[0].device
-        picks = (each[:: len(each) // _SKETCH_LENGTH + 1] for each in dense)
+        picks = (each[:: each.shape[0] // _SKETCH_LENGTH + 1] for each in dense)
         sketch = torch.cat([each.to(device, torch.float32) for each in picks]).cpu()
         sums = torch.stack([each.sum(dtype=torch.float32).to(device) for each in dense]).cpu()
         return cls(hash(sketch.numpy().tobytes() + sums.numpy().tobytes()), sketch)
+
+    @classmethod
+    def of_weights(cls, state: ModelState) -> "Fingerprint":
+        """One that the model writes itself counts by where it is held, and not by its values."""
+        steady, places = [], []
+        for holder, name, weight in state.held_weights():
+            if _SELF_WRITTEN and name in _SELF_WRITTEN.get(holder, ()):
+                places.append(id(holder))
+            else:
+                steady.append(weight)
+        found = cls.of(steady)
+        return cls(hash((found.digest, *places)), found.sketch) if places else found
 
     def change_from(self, other: "Fingerprint") -> float:
         """The distance between the two, as a share of the other's size."""
@@ -83,7 +99,17 @@ def _is_dense(tensor: Tensor) -> bool:
 
 
 def weights_digest(state: ModelState) -> int:
-    return Fingerprint.of(state.weights()).digest
+    return Fingerprint.of_weights(state).digest
+
+
+def note_self_written(state: ModelState, written: list[Tensor]) -> bool:
+    """Our queries made the model write these tensors. Returns whether that is news of a weight."""
+    ids, is_news = set(map(id, written)), False
+    for holder, name, weight in state.held_weights() if written else ():
+        if id(weight) in ids and name not in (known := _SELF_WRITTEN.setdefault(holder, set())):
+            known.add(name)
+            is_news = True
+    return is_news
 
 
 def stored_digest(state: ModelState, wrappers: tuple[str, ...]) -> str:
@@ -102,7 +128,7 @@ def stored_digest(state: ModelState, wrappers: tuple[str, ...]) -> str:
     return hashlib.sha256(b"".join([text, *weights])).hexdigest()[:8]
 
 
-def code_digest(before: ModelState, after: ModelState) -> int:
-    """A digest of a model's code and settings. A value that the attack changed is no setting."""
-    steady = [item for item in before.settings.items() if after.settings.get(item[0]) == item[1]]
-    return hash((tuple(before.layout), tuple(steady)))
+def settings_digest(state: ModelState, volatile: set[str]) -> int:
+    """A digest of a model's code, and of its settings but for the `volatile` ones."""
+    steady = (item for item in state.settings.items() if item[0] not in volatile)
+    return hash((*state.layout, *steady))

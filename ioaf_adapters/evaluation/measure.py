@@ -4,11 +4,18 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from ..core import Model, ModelState, SingleOutput, stream_positions, unwatched
-from ..indicators import setup
+from ..core import (
+    Model,
+    ModelState,
+    SingleOutput,
+    current_isolation,
+    row_numbers,
+    stream_positions,
+    unwatched,
+)
+from ..indicators import setup, stateful
 from ..indicators.defects import DefectLog
 from ..indicators.rule import Evidence, rule_of
 from ..recording import Call, Choice, Outcome, Recording
@@ -58,9 +65,35 @@ def measure(
     totals.expect(call, target is not None)
     budget.attack += recording.queries
     budget.scoring += _sent(models)  # for iterates that the attack did not score itself
-    choice, outcome = Choice(recording, target, defects.spurious), None
-    random = totals.heading.random_model
-    if random is None and not options.probes and not state.generators:
+    outcome, random = _outcome(recording, totals, options, target, defects)
+    if _turns_out_stateful(models, call.threat.clean, totals):
+        outcome, random = _outcome(recording, totals, options, target, defects)
+    evidence = Evidence(recording, outcome, target, random, budget)
+    counts = {each: count for each in Indicator if (count := rule_of(each).from_path(evidence))}
+    faults = setup.before(call, outcome.is_feasible)
+    faults |= setup.after(recording, outcome, state, random)
+    totals.note_setup(faults, defects.found)
+    if call.ambiguity:
+        totals.note(Finding("ambiguous", call.ambiguity, "not_checked"))
+    valid_successes = setup.valid_successes(recording, outcome, target or call.model)
+    rows = totals.add(evidence, counts, valid_successes)
+    budget.spent += _sent(models)
+    errors = totals.indicators.probe(evidence, rows) if options.probes else []
+    budget.spent += _sent(models)
+    counter_errors = counter(evidence, totals, rows) if options.counters else []
+    found = target, defects, options, errors, counter_errors
+    return Measurement(totals, recording, outcome, state, *found)
+
+
+def _outcome(
+    recording: Recording, totals: Totals, options: Options, target: Model | None, defects: DefectLog
+) -> tuple[Outcome, bool]:
+    """With whether the model is random."""
+    call, budget, random = recording.call, totals.budget, totals.heading.random_model
+    judge, models = target or call.model, [each for each in (call.model, target) if each]
+    judge.noise, outcome = totals.noise, None
+    choice = Choice(recording, target, defects.spurious, options.probes, totals.is_stateful)
+    if random is None and not options.probes and not current_isolation().has_generators:
         # At no cost in passes: a model that draws from no random stream is not random.
         positions, outcome = stream_positions(), choice.on_one_pass()
         random = False if stream_positions() == positions else None
@@ -73,21 +106,20 @@ def measure(
     outcome = outcome or choice.on_one_pass()
     scoring += _sent(models)
     free = scoring if random or target else min(scoring, _PASSES * len(call.threat.clean))
-    evidence = Evidence(recording, outcome, target, random, budget)
-    counts = {each: count for each in Indicator if (count := rule_of(each).from_path(evidence))}
-    faults = setup.before(call) | setup.after(recording, outcome, state, random)
-    totals.note_setup(faults, defects.found)
-    if call.ambiguity:
-        totals.note(Finding("ambiguous", call.ambiguity, "not_checked"))
-    valid_successes = setup.valid_successes(recording, outcome, target or call.model)
-    rows = totals.add(evidence, counts, valid_successes)
-    budget.scoring += free
-    budget.spent += scoring - free + _sent(models)
-    errors = totals.indicators.probe(evidence, rows) if options.probes else []
-    budget.spent += _sent(models)
-    counter_errors = counter(evidence, totals, rows) if options.counters else []
-    found = target, defects, options, errors, counter_errors
-    return Measurement(totals, recording, outcome, state, *found)
+    budget.scoring, budget.spent = budget.scoring + free, budget.spent + scoring - free
+    totals.noise = None if random else judge.noise
+    return outcome, random
+
+
+def _turns_out_stateful(models: list[Model], clean: Tensor, totals: Totals) -> bool:
+    """We look in the first calls, and then ever more seldom."""
+    if totals.has(stateful.CODE) or totals.calls & (totals.calls - 1):
+        return False
+    if found := next(filter(None, (stateful.finding(each, clean) for each in models)), None):
+        totals.note(found)
+        totals.is_stateful = found.effect is not None
+    totals.budget.spent += _sent(models)
+    return totals.is_stateful
 
 
 def _sent(models: list[Model]) -> int:
@@ -97,7 +129,7 @@ def _sent(models: list[Model]) -> int:
 def diagnose(call: Call, totals: Totals, probes: bool) -> None:
     """After the library raised, or we did: was it the set-up, or for want of a gradient?"""
     totals.expect(call, totals.heading.on_target)
-    samples = torch.arange(min(len(call.threat.clean), totals.thresholds.probe_samples))
+    samples = row_numbers(min(len(call.threat.clean), totals.thresholds.probe_samples))
     faults = setup.before(call)
     try:
         faults |= setup.in_scores(call, call.model.scores(call.threat.select(samples).clean))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core import Region, precise
+from ..core import CPU, precise
 from ..core.tensors import digests
 from ..indicators.counter_attack import Countered
 from ..recording import Outcome, Recording
@@ -42,7 +42,7 @@ class Samples:
         """`lost` says of some rows whether they are silent successes."""
         threat, first, labels = recording.call.threat, len(self), recording.goal.labels
         correct, margin = outcome.correct > 0.5, outcome.margin
-        silent = torch.tensor([lost.get(row, False) for row in range(len(correct))]).to(correct)
+        silent = correct.new_tensor([lost.get(row, False) for row in range(len(correct))])
         steps = recording.first_success.where(correct, 0).masked_fill(outcome.unbroken, -1)
         added: dict[str, Iterable[Any]] = {
             "id": digests(threat.clean),
@@ -53,7 +53,7 @@ class Samples:
             "first_success": (None if each < 0 else each for each in steps.tolist()),
             "margin": rounded(margin),
             "clean_margin": rounded(outcome.clean_margin),
-            "distance": rounded(Region(threat).distance(outcome.fix.points)),
+            "distance": rounded(outcome.distance),
         }
         for column, values in added.items():
             self.columns.setdefault(column, []).extend(values)
@@ -115,7 +115,8 @@ def _curve(recording: Recording, outcome: Outcome, sample: int, first: int) -> C
     known = losses.isfinite().nonzero()[:, 0]
     if len(known) < 2:
         return None
-    picks = torch.linspace(0, len(known) - 1, min(len(known), _CURVE_POINTS)).round().long()
+    count = min(len(known), _CURVE_POINTS)
+    picks = torch.linspace(0, len(known) - 1, count, device=CPU).round().long()
     steps = torch.cat([known[picks], known[known == best]]).unique()
     returned = None
     method, *others = recording.call.methods

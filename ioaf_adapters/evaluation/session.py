@@ -56,6 +56,8 @@ class Session:
         self.obstacles: dict[Hashable, str | None] = {}  # to early_stop, in each model
         self.sweeps: defaultdict[EvaluationKey, Sweep] = defaultdict(Sweep)
         self.trainings = Trainings()
+        self.volatile: defaultdict[Hashable, set[str]] = defaultdict(set)  # by a model's layout
+        self.aliases: dict[Hashable, Hashable] = {}  # from a model's digests to its first ones
         self.hidden: set[Totals] = set()  # whose points were only ever meant for another model
         self.witnesses: list[Evaluation] = []  # repairs and searches, whose examples are proof
         self._warned: set[Hashable] = set()

@@ -16,6 +16,8 @@ from ..reporting.data import Accuracy, Evaluation, Finding, IndicatorResult
 from .indicator_totals import Counts, IndicatorTotals
 from .samples import Samples
 
+_FEW_SAMPLES = 4  # of fewer, all may be misclassified by chance
+
 
 def _doubt(evaluation: Evaluation) -> str | None:
     """Why it is not checked, unless the overstatement tells."""
@@ -34,6 +36,8 @@ class Totals:
         self.indicators, self.samples = IndicatorTotals(thresholds), Samples()
         self.budget = Budget(thresholds)
         self.counter_attack, self.tested_backward = CounterAttack(self.budget), False
+        self.noise: float | None = None  # of the model that decides success
+        self.is_stateful = False  # so that scores from the attack's path no longer hold
         self._more_steps: str | None = None
         self._sums: Counter[str] = Counter()
         self._valid_successes = 0.0
@@ -102,6 +106,12 @@ class Totals:
         """Only the first on each topic, by default its code, is kept."""
         self._findings.setdefault(topic or finding.code, finding)
 
+    def revise(self, code: str, message: str | None) -> None:
+        """Replace the finding with this code, or with None withdraw it."""
+        self._findings.pop(code, None)
+        if message:
+            self.note(Finding(code, message))
+
     def note_setup(self, faults: Mapping[str, setup.Fault], defects: Mapping[Defect, bool]) -> None:
         for code, fault in faults.items():
             self._faults[code] = self._faults.get(code, setup.Fault(0)) + fault
@@ -121,6 +131,12 @@ class Totals:
         found += self._findings.values()
         return found + [defect_finding(*each, fixed) for each in self._defects.items()]
 
+    def _unattacked(self) -> list[Finding]:
+        """An attack that had no correct sample to work on has shown nothing."""
+        correct = self.samples.columns.get("clean", [])
+        is_empty = len(correct) >= _FEW_SAMPLES and not any(correct) and not self.is_invalid
+        return [setup.finding("labels-mismatch", setup.Fault(0), len(correct))] * is_empty
+
     def evaluation(self) -> Evaluation:
         results: dict[str, IndicatorResult] = {}
         so_far = replace(self.heading, indicators=results, fixed=self._sums["fixed"] > 0)
@@ -130,7 +146,7 @@ class Totals:
         records = {column: list(values) for column, values in self.samples.columns.items()}
         evaluation = with_findings(
             so_far,
-            self.findings(),
+            [*self.findings(), *self._unattacked()],
             samples=len(self.samples) or self._sums["skipped"],
             accuracy=Accuracy.of(records),
             fixed=self._sums["fixed"] == self.calls > 0,

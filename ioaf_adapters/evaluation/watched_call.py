@@ -1,6 +1,5 @@
 """One outermost attack call of the user's program, from its start to its place in the report."""
 
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -9,14 +8,14 @@ from typing import Any
 
 from torch import Tensor
 
-from ..core import Model, isolated, state_of
-from ..indicators import setup
+from ..core import Model, Unrestorable, isolated, state_of
+from ..core.isolation import Isolation
+from ..indicators import setup, stateful
 from ..indicators.defects import DefectLog
 from ..recording import Call, Fix, Recorder, Recording
 from ..recording.early_stop import obstacle_in_attack, obstacle_in_model
-from ..reporting import EvaluationKey, Finding, describe_error
+from ..reporting import EvaluationKey, Finding, describe_error, tell
 from .grouping import Grouping, Source
-from .identity import code_digest
 from .measure import Context, diagnose, measure
 from .options import Options
 from .session import LOCK, Session
@@ -55,11 +54,11 @@ class WatchedCall:
         self._grouping = grouping = Grouping(call, source, self._session, self._options)
         if grouping.is_training:
             if self.skip("training-loop", _TRAINING).calls == 1:
-                print(f"ioaf: {source.site}: {_TRAINING}.", file=sys.stderr)
+                tell(f"{source.site}: {_TRAINING}.")
             return []
         self._target = None if target is None else _target_model(target, call)
         recorders = list(map(self._recorder, calls))
-        place = (source.site.route, source.attack, *call.settings.items(), grouping.weights)
+        place = (source.site.route, source.attack, *call.settings.items(), grouping.model)
         self._session.observer.admit(place, source.samples)
         # While the norm is a guess, warn only of what is wrong under every norm.
         faults, *others = map(setup.before, calls if "norm" in call.inferred else calls[:1])
@@ -74,7 +73,7 @@ class WatchedCall:
         if not options.fix or options.target is not None:
             self._obstacle = "it needs fix=True and no target"
         elif not (reason := obstacle_in_attack(call)):
-            if (model := (self._grouping.weights, code_digest(state, state))) not in known:
+            if (model := self._grouping.model) not in known:
                 with self._isolated():
                     known[model] = obstacle_in_model(call, state)
             self._obstacle = known[model]
@@ -124,15 +123,19 @@ class WatchedCall:
 
     def fail(self, error: Exception) -> None:
         self.errors.append(error)
-        self.skip("not-measured", f"measuring this call raised {describe_error(error)}")
+        if isinstance(error, Unrestorable):
+            self.skip(stateful.CODE, f"{error}, so we made none")
+        else:
+            self.skip("not-measured", f"measuring this call raised {describe_error(error)}")
 
     def conclude(self, raising: bool = False) -> None:
         """The call is over. Unless the attack is `raising`, `strict` raises our first error."""
         self._session.observer.after_call()
-        if (errors := self.errors + self._counter_errors) and self._options.strict and not raising:
-            raise errors[0]
+        for error in self.errors + self._counter_errors:
+            if self._options.strict and not raising and not isinstance(error, Unrestorable):
+                raise error
 
-    def _isolated(self) -> AbstractContextManager[None]:
+    def _isolated(self) -> AbstractContextManager[Isolation]:
         return isolated(self._grouping.state, self._session.next_seed())
 
     def _recorder(self, call: Call) -> Recorder:
@@ -147,9 +150,12 @@ class WatchedCall:
     def _measure(self, fixing: bool, again: Context, recording: Recording, totals: Totals) -> Fix:
         if self._obstacle:
             totals.note(Finding("early-stop-off", f"early_stop is off here: {self._obstacle}."))
-        with self._isolated():
+        if self._target:
+            self._target.batch_size = recording.call.model.batch_size
+        with self._isolated() as block:
             state, options = self._grouping.state, self._options
             measured = measure(recording, totals, state, options, self._target, self.defects)
+        self._grouping.note_written(block.written)
         self.errors += measured.errors
         self._counter_errors += measured.counter_errors
         self._warn(totals.findings())

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core import flat, precise, resolution
+from ..core.tensors import lower_median
 from .frame_variables import Variable
 
 _LARGEST_GRAPH = 40  # nodes between the optimised tensor and the model's input
@@ -70,7 +71,7 @@ def as_channels(values: Tensor, like: Tensor) -> Tensor:
 def _constant(values: Tensor, size: float) -> Tensor | None:
     """Each channel's value, if much of the channel has it. The rest may have been clipped."""
     rows = by_channel(precise(values))
-    middle = rows.nanmedian(1, keepdim=True).values
+    middle = lower_median(rows, 1)[:, None]
     equal = (rows - middle).abs() <= _EQUAL * size
     agreeing = equal.sum(1) >= _UNCLIPPED * rows.isfinite().sum(1)
     return as_channels(middle, values) if agreeing.all() and middle.isfinite().all() else None

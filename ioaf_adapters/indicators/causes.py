@@ -96,7 +96,8 @@ class Slope:
         scores = model.scores(self._points)
         self._goal = replace(goal, rivals=Goal(goal.labels).likeliest_rivals(scores, 1)[0])
         self._centre = self._margin(scores)
-        self._noise = rounding_noise(scores, single=_NOISE_FLOOR)
+        step = model.resolution(self._points, scores, by_gradient=True)
+        self._noise = rounding_noise(scores, step, single=_NOISE_FLOOR)
         self.gradient = precise(model.gradient(self._points, self._margin))
 
     def _margin(self, scores: Tensor) -> Tensor:

@@ -6,8 +6,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..core import Model, ModelState, finite_rows, precise, rounding
-from ..core.threat import RESULT_TOLERANCE, Region, Threat
+from ..core import (
+    RESULT_TOLERANCE,
+    Model,
+    ModelState,
+    Region,
+    Threat,
+    finite_rows,
+    precise,
+    rounding,
+)
 from ..recording import Call, Outcome, Recording
 from ..reporting import Finding, Verdict
 
@@ -32,6 +40,11 @@ _FINDINGS: dict[str, tuple[Verdict | None, str]] = {
         "invalid",
         "{count} returned points hold NaN or infinity. They are not counted as successes here. "
         "Look for a zero or non-finite gradient.",
+    ),
+    "non-finite-scores": (
+        "invalid",
+        "The model gives NaN or infinity for {count} samples, on the input or the returned point. "
+        "They count as errors here. Look for overflow in half precision, or for broken weights.",
     ),
     "outside-ball": (
         "invalid",
@@ -70,6 +83,11 @@ _FINDINGS: dict[str, tuple[Verdict | None, str]] = {
         "{count} unbroken samples moved by at most {high:.1%} of eps. Look for a vanishing "
         "gradient, or a step size in other units than eps.",
     ),
+    "labels-mismatch": (
+        "not_checked",
+        "{count} inputs are classified correctly, so the attack had nothing to do. Check the order "
+        "of the classes, the labels, the weights and the preprocessing.",
+    ),
     "labels-from-predictions": (
         None,
         "The attack got no labels, so the accuracies are against the model's own predictions and "
@@ -102,10 +120,6 @@ def finding(code: str, fault: Fault, samples: int, valid: float | None = None) -
     return Finding(code, message.format(**vars(fault) | words), effect)
 
 
-def _box(threat: Threat) -> Region:
-    return Region(replace(threat, p=math.inf, eps=math.inf, mask=None), RESULT_TOLERANCE)
-
-
 def with_evident_box(threat: Threat) -> Threat:
     """Images that fill [0, 1] have that box, even if the attack was not told."""
     clean = threat.clean
@@ -123,11 +137,11 @@ def _spread(flagged: Tensor, values: Tensor) -> Fault:
     return Fault(int(flagged.sum()), float(values[flagged].min()), float(values[flagged].max()))
 
 
-def before(call: Call) -> dict[str, Fault]:
-    """What shows without running anything."""
-    threat, samples = call.threat, len(call.threat.clean)
-    outside = finite_rows(threat.clean) & ~_box(threat).contains(threat.clean)
-    found = {"input-out-of-range": _spread(outside, threat.clean)}
+def before(call: Call, is_feasible: bool = False) -> dict[str, Fault]:
+    """What shows without running anything. With `is_feasible`, the inputs are known to be."""
+    threat, samples, found = call.threat, len(call.threat.clean), {}
+    if not is_feasible and not (inside := Region(threat).in_box(threat.clean)).all():
+        found["input-out-of-range"] = _spread(finite_rows(threat.clean) & ~inside, threat.clean)
     eps, boxed = threat.largest_eps, with_evident_box(threat)
     if boxed.boxed and threat.p and boxed.diameter <= eps < math.inf:
         found["eps-covers-range"] = Fault(samples, boxed.diameter, eps)
@@ -144,9 +158,10 @@ def in_scores(call: Call, scores: Tensor) -> dict[str, Fault]:
     if width < needed:
         found["too-few-classes"] = Fault(len(scores), width, needed)
     on_logits = any(loss.wants_logits for loss in call.losses)
-    sums_to_one = (precise(scores).sum(1) - 1).abs() < max(_SUM_ERROR, rounding(scores.dtype))
-    if on_logits and not call.model.closed_form and sums_to_one.all() and (scores >= 0).all():
-        found["probability-output"] = Fault(len(scores))
+    if on_logits and not call.model.closed_form and float(scores.min()) >= 0:
+        error = (precise(scores).sum(1) - 1).abs().max()
+        if error < max(_SUM_ERROR, rounding(scores.dtype)):
+            found["probability-output"] = Fault(len(scores))
     return found
 
 
@@ -154,30 +169,40 @@ def after(
     recording: Recording, outcome: Outcome, state: ModelState, random: bool
 ) -> dict[str, Fault]:
     """What shows in the returned points, and in the model that they came from."""
-    threat = recording.call.threat
-    returned = recording.returned.to(threat.clean)
-    in_training = state.mixes_rows() or state.drops_out()
-    box = _box(with_evident_box(threat))
-    ball = Region(replace(threat, low=-math.inf, high=math.inf), RESULT_TOLERANCE)
-    finite = finite_rows(returned)
-    fair = finite & box.contains(threat.clean)
+    threat, samples = recording.call.threat, len(recording.returned)
+    in_training, boxed = state.mixes_rows() or state.drops_out(), with_evident_box(threat)
+    is_feasible = outcome.is_feasible and boxed is threat
     found = {
-        "non-finite": Fault(int((~finite).sum())),
-        "outside-ball": _spread(fair & ~ball.contains(returned), ball.distance(returned)),
-        "outside-box": _spread(fair & ~box.contains(returned), returned),
-        "train-mode": Fault(len(returned) * in_training),
-        "budget-unused": _unused(recording, returned, outcome.robust, ball),
+        **({} if is_feasible else _infeasible(boxed, recording.returned)),
+        "non-finite-scores": Fault(outcome.unscored),
+        "train-mode": Fault(samples * in_training),
+        "budget-unused": _unused(recording, outcome),
         **in_scores(recording.call, outcome.returned_scores),
-        "random-model": Fault(len(returned) * (random and not in_training)),
+        "random-model": Fault(samples * (random and not in_training)),
     }
     return {code: fault for code, fault in found.items() if fault.count}
 
 
-def _unused(recording: Recording, returned: Tensor, robust: Tensor, ball: Region) -> Fault:
+def _infeasible(threat: Threat, returned: Tensor) -> dict[str, Fault]:
+    region, returned = Region(threat, RESULT_TOLERANCE), returned.to(threat.clean)
+    finite = finite_rows(returned)
+    fair = finite & region.in_box(threat.clean)
+    return {
+        "non-finite": Fault(int((~finite).sum())),
+        "outside-ball": _spread(fair & ~region.in_ball(returned), region.distance(returned)),
+        "outside-box": _spread(fair & ~region.in_box(returned), returned),
+    }
+
+
+def _unused(recording: Recording, outcome: Outcome) -> Fault:
     threat, descends = recording.call.threat, recording.call.families & {"iterative", "single_step"}
     if not descends or threat.minimal or not 0 < threat.largest_eps < threat.diameter:
         return Fault(0)
-    tried = (returned, recording.last, recording.best.points)
+    robust = outcome.robust
+    if not (robust & (outcome.distance < _BARELY * threat.largest_eps)).any():
+        return Fault(0)
+    ball = Region(threat, RESULT_TOLERANCE)
+    tried = (recording.returned.to(threat.clean), recording.last, recording.best.points)
     used = torch.stack([ball.distance(each) for each in tried]).amax(0) / ball.radius
     idle = robust & (used < _BARELY)
     return _spread(idle, used) if 2 * idle.sum() > robust.sum() else Fault(0)
@@ -186,6 +211,6 @@ def _unused(recording: Recording, returned: Tensor, robust: Tensor, ball: Region
 def valid_successes(recording: Recording, outcome: Outcome, judge: Model) -> float:
     """Best points are valid, but for a box that the attack was not told of: clip them to it."""
     threat, points = recording.call.threat, outcome.fix.points
-    if (boxed := with_evident_box(threat)) is threat or _box(boxed).contains(points).all():
+    if (boxed := with_evident_box(threat)) is threat or Region(boxed).in_box(points).all():
         return float(outcome.broken_at_best.sum())
     return float(recording.goal.is_adversarial(judge.scores(boxed.confine(points))).sum())

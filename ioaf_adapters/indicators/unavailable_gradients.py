@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..core import Goal, Threat, is_usable
+from ..core import Goal, NoGradient, Threat, is_usable
 from ..recording import Call
-from ..reporting import describe_error
 from .rule import Count, Evidence, Rule, unless_gradients
 
 
@@ -17,10 +16,10 @@ def _count(call: Call, threat: Threat, goal: Goal | None, attack_had_gradients: 
         loss.of(scores, goal)  # nor is a loss that does not suit the model
         try:
             gradient = loss.input_gradient(call.model, goal, threat.clean)
-        except Exception as error:
-            if attack_had_gradients or isinstance(error, MemoryError | torch.cuda.OutOfMemoryError):
+        except NoGradient as error:
+            if attack_had_gradients:
                 raise
-            note = f"computing the gradient raised {describe_error(error)}"
+            note = f"computing the gradient raised {error}"
             continue
         unavailable &= ~is_usable(gradient)
     return Count.among(unavailable, note=note)

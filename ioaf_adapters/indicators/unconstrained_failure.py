@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..attacks import descend, fixed
-from ..core import Goal, Loss, Model, Threat, finite_rows, flat, losses
+from ..core import Goal, Loss, Model, Threat, before_query, finite_rows, flat, losses
 from ..recording import Call, Rerun, Visit
 from .rule import Count, Evidence, Rule, unless_iterative
 
@@ -66,10 +66,14 @@ def unbounded_survivors(
 ) -> Tensor:
     """The numbers of the rows that no member of the attack breaks when its bound is lifted."""
     rows, meter = torch.arange(len(threat.clean), device=threat.clean.device), meter or Meter()
+
+    def survivors(radius: float, rerun: Rerun, rows: Tensor, part: slice) -> Tensor:
+        lifted = replace(threat.select(rows := rows[part]), eps=radius)
+        return rows[~_broken_by(rerun, judge, lifted, goal.select(rows), meter)]
+
     for radius, rerun in itertools.product(lifted_radii(threat, span), reruns):
         if len(rows) and not meter.exhausted:
-            lifted = replace(threat.select(rows), eps=radius)
-            rows = rows[~_broken_by(rerun, judge, lifted, goal.select(rows), meter)]
+            rows = torch.cat(judge.in_batches(partial(survivors, radius, rerun, rows), len(rows)))
     return rows
 
 
@@ -93,6 +97,7 @@ def _broken_by(rerun: Rerun, judge: Model, threat: Threat, goal: Goal, meter: Me
             judge_moved(points)
         meter.take(len(points))
         meter.rerun_rows += len(points)
+        before_query()
 
     with suppress(_Over), torch.enable_grad():
         judge_moved(rerun(replace(threat, clean=threat.clean.clone()), goal, visit))

@@ -14,12 +14,26 @@ import torch
 from torch import Tensor, nn
 
 from ..attacks.surrogate import without_reweighting
-from ..core import Goal, Model, Threat, flat, losses, precise, resolution, rounding_noise, state_of
-from ..reporting import Evaluation, IndicatorResult, Thresholds, describe_error
+from ..core import (
+    CPU,
+    Goal,
+    Model,
+    NoGradient,
+    Threat,
+    flat,
+    losses,
+    precise,
+    resolution,
+    rounding_noise,
+    state_of,
+)
+from ..core.precision import is_coarse
+from ..reporting import Evaluation, IndicatorResult, Thresholds
 from .rule import Count, Evidence, Rule
 
 # In units of rounding error: a loss or a predicted fall below this is mostly noise.
 _NOISE_FLOOR = 100
+_COARSE_NOISE = 1  # in half precision or TF32, so much of any change in a margin is noise
 # The fidelity test is local. Beyond this share of the input range per feature, eps is no
 # longer a small distance, and smooth networks bend within one step.
 _LARGEST_REACH = 0.1
@@ -39,16 +53,20 @@ def _count(evidence: Evidence, samples: Tensor) -> Count:
     (threat, goal), gap = evidence.select(samples), None
     if evidence.random and (draws := _draws(evidence, threat)) >= _ENOUGH_DRAWS:
         note = f"the model is random, and the attack averages {draws} draws at each step"
-        return Count.among(torch.zeros(len(samples), dtype=torch.bool), note=note)
+        return Count.among(torch.zeros(len(samples), dtype=torch.bool, device=CPU), note=note)
     threat = replace(threat, clean=threat.confine(threat.clean))  # or clipping would be a jump
     if threat.p == 0:  # counting features gives no size for a step
         threat = replace(threat, p=math.inf, eps=math.inf)
-    tests = {"variability": variability(call.model, threat, limits) > limits.variability_limit}
-    if call.uses_gradients and not call.model.closed_form:
+    model, has_gradients = call.model, call.uses_gradients and not call.model.closed_form
+    scores, by_gradient = evidence.outcome.returned_scores, has_gradients and not evidence.random
+    step = model.resolution(threat.clean, scores[samples], by_gradient)
+    tests = {"variability": variability(model, threat, limits, step) > limits.variability_limit}
+    if has_gradients:
         try:
-            tests["fidelity"] = infidelity(call.model, threat, goal, limits) > limits.fidelity_limit
-        except (RuntimeError, ValueError, TypeError) as failure:
-            gap = f"the fidelity test needs a gradient, which raised {describe_error(failure)}"
+            errors = infidelity(model, threat, goal, limits, step)
+            tests["fidelity"] = errors > limits.fidelity_limit
+        except NoGradient as failure:
+            gap = f"the fidelity test needs a gradient, which raised {failure}"
     parts = Counter({name: int(flags.sum()) for name, flags in tests.items()})
     return Count.among(torch.stack(list(tests.values())).any(0), gap=gap, parts=parts)
 
@@ -65,7 +83,7 @@ def _draws(evidence: Evidence, threat: Threat) -> int:
         if on_graph and output.shape[1:] == (classes,) and threading.get_ident() == thread:
             rows[module] += len(output) * (next(module.parameters(), None) is not None)
 
-    with nn.modules.module.register_module_forward_hook(count), suppress(RuntimeError):
+    with nn.modules.module.register_module_forward_hook(count), suppress(NoGradient):
         call.model.gradient(threat.clean, lambda scores: scores[:, 0])
     in_loop = min(method.averaged for method in call.methods if method.family != "black_box")
     inside = max(rows.values(), default=0) // len(threat.clean)
@@ -80,8 +98,17 @@ def _explain(result: IndicatorResult, evaluation: Evaluation) -> IndicatorResult
     return replace(result, details=result.details | {"random": evaluation.random_model})
 
 
-def variability(model: Model, threat: Threat, thresholds: Thresholds) -> Tensor:
-    """V: the mean relative change of the cross-entropy in a small cube around each input, (n,)."""
+def _coarse_noise(scores: Tensor, step: float | None) -> Tensor | float:
+    return rounding_noise(scores, step, half=_COARSE_NOISE) if step and is_coarse(step) else 0
+
+
+def variability(
+    model: Model, threat: Threat, thresholds: Thresholds, step: float | None = None
+) -> Tensor:
+    """V: the mean relative change of the cross-entropy in a small cube around each input, (n,).
+
+    `step` is the model's resolution, here and in `infidelity`.
+    """
     clean = threat.clean
     scores = model.scores(clean)
     goal = Goal(Goal.predicted(scores))
@@ -92,11 +119,12 @@ def variability(model: Model, threat: Threat, thresholds: Thresholds) -> Tensor:
     centre, limit = -losses.cross_entropy(precise(scores), goal), thresholds.variability_limit
     scale = centre.clamp(min=_NOISE_FLOOR * resolution(scores.dtype))
     change, draws = torch.zeros_like(centre), torch.zeros_like(centre)
+    noise = _coarse_noise(scores, step) * -torch.expm1(-centre)  # by the loss's slope in the margin
     rows = torch.arange(len(clean), device=clean.device)
     for number in range(1, thresholds.variability_draws + 1):
         nearby = threat.confine(clean + side * (torch.rand_like(clean) - 0.5))
         values = -losses.cross_entropy(precise(model.scores(nearby[rows])), goal.select(rows))
-        change[rows] += (values - centre[rows]).abs() / scale[rows]
+        change[rows] += ((values - centre[rows]).abs() - noise[rows]).clamp(min=0) / scale[rows]
         draws[rows] = number
         if not number % _FIRST_DRAWS:
             mean = change[rows] / number
@@ -105,7 +133,9 @@ def variability(model: Model, threat: Threat, thresholds: Thresholds) -> Tensor:
     return (change / draws).clamp(max=1)
 
 
-def infidelity(model: Model, threat: Threat, goal: Goal, thresholds: Thresholds) -> Tensor:
+def infidelity(
+    model: Model, threat: Threat, goal: Goal, thresholds: Thresholds, step: float | None = None
+) -> Tensor:
     """The relative error of the margin's predicted fall over one small step, shape (n,).
 
     A deep network may simply bend within the step. So where the first prediction fails, the
@@ -127,13 +157,17 @@ def infidelity(model: Model, threat: Threat, goal: Goal, thresholds: Thresholds)
     stride = precise(end) - precise(start)
     predicted = -flat(gradient * stride).sum(1)
     real = margin(scores) - margin(model.scores(end))
-    noise = rounding_noise(scores, single=_NOISE_FLOOR)
-    error = ((real - predicted).abs() / predicted).where(predicted > noise, math.nan)
+    floor, noise = rounding_noise(scores, step, single=_NOISE_FLOOR), _coarse_noise(scores, step)
+
+    def error_of(fall: Tensor | float) -> Tensor:
+        return ((real - fall).abs() - noise).clamp(min=0) / predicted
+
+    error = error_of(predicted).where(predicted > floor, math.nan)
     if not (error > thresholds.fidelity_limit).any():
         return error
     stops = ((start + (i + 0.5) / _STOPS * stride).to(start.dtype) for i in range(_STOPS))
     integral = -sum(flat(model.gradient(stop, margin) * stride).sum(1) for stop in stops) / _STOPS
-    return torch.minimum(error, (real - integral).abs() / predicted)
+    return torch.minimum(error, error_of(integral))
 
 
 def _local_eps(threat: Threat) -> Tensor:

@@ -65,7 +65,8 @@ class Call:
     `keeps_successes`: the user wants more than a small norm, such as confidence, so a success of
     a minimum-norm attack is not traded for a closer one. `inferred` names what we worked out,
     and `ambiguity` what we could not. Unless `independent`, what the attack does to one sample
-    depends on its results for others, so `early_stop` would change it.
+    depends on its results for others, so `early_stop` would change it. Without `keeps_last`, we
+    hold no copy of the latest iterates, which only a random model makes worth having.
     """
 
     attack: str
@@ -78,6 +79,7 @@ class Call:
     rescore: bool = False
     keeps_successes: bool = False
     independent: bool = True
+    keeps_last: bool = True
     stopped_early: bool = False
     inferred: tuple[str, ...] = ()
     ambiguity: str | None = None

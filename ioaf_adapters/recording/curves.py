@@ -58,8 +58,8 @@ class Curves:
         if not len(samples):
             return None
         samples, order = samples.sort(stable=True)
-        counts = samples.bincount(minlength=len(everyone))
-        from_end = torch.arange(len(samples), device=samples.device) - counts.cumsum(0)[samples]
-        table = self._losses[0].new_full((int(counts.max()), len(everyone)), math.nan)
+        ends = torch.searchsorted(samples, samples, right=True)
+        from_end = torch.arange(len(samples), device=samples.device) - ends
+        table = self._losses[0].new_full((-int(from_end.min()), len(everyone)), math.nan)
         table[from_end, samples] = torch.cat(self._losses)[order]
         return table

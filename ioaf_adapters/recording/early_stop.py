@@ -1,5 +1,6 @@
 """`early_stop`: sends only the unbroken rows through the model."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,7 @@ from .recorder import Recorder
 from .recording import Recording
 
 _TESTED_ROWS = 4
+_SIZES = (1 / 32, 1 / 8, 1 / 4, 1 / 2, 5 / 8, 3 / 4, 1)  # of the attack's batch
 
 
 class NoneLeft(BaseException):
@@ -37,6 +39,12 @@ def obstacle_in_model(call: Call, state: ModelState) -> str | None:
         return "the model is random, so a success may be a lucky draw"
     mixed = state.mixes_rows() or call.model.mixes_rows(clean)
     return "the model's scores depend on the other rows of the batch" if mixed else None
+
+
+def _padded(rows: int, batch: int) -> int:
+    """The next of a few sizes, since cuDNN's autotuner and `torch.compile` pay for each new one."""
+    sizes = (math.ceil(batch * share) for share in _SIZES)
+    return rows and next(size for size in sizes if size >= rows)
 
 
 class EarlyStop:
@@ -64,7 +72,7 @@ class EarlyStop:
             return model(inputs)
         stopped = broken & self._known[samples]
         going = (~stopped).nonzero()[:, 0].to(inputs.device)
-        if self._scores is None or len(going) == len(inputs):
+        if self._scores is None or (size := _padded(len(going), len(inputs))) == len(inputs):
             output = model(inputs)
         else:
             self._stopped = self._stopped.index_fill(0, samples[stopped], True)
@@ -72,11 +80,14 @@ class EarlyStop:
             if may_end and (self._recorder.best.rank < 0).index_put((samples,), broken).all():
                 raise NoneLeft
             # Some gradient must reach each row, or attacks that normalise it would divide by zero.
-            total = inputs.flatten(1).sum(1, keepdim=True).to(self._scores)
-            slope = torch.linspace(0, 1, self._scores.shape[1]).to(self._scores)
-            output = self._scores[samples.to(total.device)] + (total - total.detach()) * slope
+            zero = (inputs - inputs.detach()).flatten(1).sum(1, keepdim=True).to(self._scores)
+            slope = torch.linspace(0, 1, self._scores.shape[1], device=zero.device).to(zero)
+            output = self._scores[samples.to(zero.device)] + zero * slope
             if len(going):
-                output = output.index_copy(0, going, model(inputs.index_select(0, going)))
+                rows = inputs.index_select(0, going)
+                filling = rows.detach()[:1].expand(size - len(going), *rows.shape[1:])
+                real = model(torch.cat([rows, filling]))[: len(going)]
+                output = output.index_put((going.to(real.device),), real)
         if isinstance(output, Tensor) and output.ndim == 2:
             if self._scores is None:
                 self._scores = output.new_zeros(len(self._known), output.shape[1])

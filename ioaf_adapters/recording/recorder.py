@@ -1,18 +1,20 @@
 """The streaming recorder: sees every model query of one call, and keeps no path."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from ..core import BestPoints, Goal, losses
+from ..core import BestPoints, Goal, losses, per_row, row_numbers
 from .call import Call, Family, Method, stepping
 from .loss_detection import LossDetector
 from .recording import Recording, RunLosses
 from .repeats import Repeats
 from .rows import ContentIndex
-from .run import Run
+from .run import Run, Sums
 
 Scorer = Callable[[Tensor], Tensor]
 
@@ -34,22 +36,28 @@ class Recorder:
     def __init__(
         self, call: Call, scorer: Scorer, judge: Scorer | None = None, reject: int | None = None
     ) -> None:
-        clean = call.threat.clean
-        self.call, self.best = call, BestPoints.none(clean)
+        self.call, self._device = call, call.threat.clean.device
         self._scorer, self._judge, self._reject = scorer, judge, reject
-        self._last = clean.clone()
-        self._seen = torch.zeros_like(self.best.rank, dtype=torch.bool)
-        self._escaped = self._seen.clone()
-        self._first_success = torch.zeros_like(self.best.predicted)
+        self._everyone, self._last = row_numbers(len(call.threat.clean)), call.threat.clean
         self._curves: list[RunLosses] = []
-        self._closest = self.best.rank.clone()  # the rank in the run whose curve counts
+        self._closest: Tensor | None = None  # the rank in the run whose curve counts
         self._queries = self._unmatched = self._steps = 0
+        self._sizes: set[int] = set()  # of its batches
+        self._finds_batch_size = call.model.batch_size is None
         self._detector, self._repeats = LossDetector(), Repeats()
         self._index: ContentIndex | None = None
         sole = call.methods[0] if len(call.methods) == 1 else None
-        self._scopes = [_Scope(torch.arange(len(clean)), sole)]
+        self._scopes = [_Scope(self._everyone, sole)]
         if call.goal:
             self.set_goal(call.goal)
+
+    @cached_property
+    def _sums(self) -> Sums:
+        return Sums.none(self.call.threat.clean)
+
+    @property
+    def best(self) -> BestPoints:
+        return self._sums.best
 
     @property
     def goal(self) -> Goal | None:
@@ -60,10 +68,10 @@ class Recorder:
         return len(self._scopes) > 1
 
     def set_goal(self, goal: Goal) -> None:
-        labels, count = goal.labels.detach(), len(self._seen)
-        if labels.shape != self._seen.shape:
+        labels, count = goal.labels.detach(), len(self._everyone)
+        if labels.shape != (count,):
             raise ValueError(f"{count} inputs came with labels of shape {tuple(labels.shape)}")
-        labels = labels.to(self._seen.device, torch.long, copy=True)
+        labels = labels.to(self._device, torch.long, copy=True)
         self.call = replace(self.call, goal=replace(goal, labels=labels, reject=self._reject))
 
     def locate(self, clean: Tensor, labels: Tensor) -> Tensor | None:
@@ -81,7 +89,7 @@ class Recorder:
     def close_run(self) -> None:
         scope = self._scopes.pop()
         if scope.run:
-            self._merge(scope.samples.to(self._seen.device), scope.run)
+            self._merge(scope.samples, scope.run)
 
     def close(self, gradient_steps: int | None = None) -> None:
         """Close all runs, and put what was observed in the place of what was not known.
@@ -91,18 +99,21 @@ class Recorder:
         while self._scopes:
             self.close_run()
         self._steps = self._steps if gradient_steps is None else gradient_steps
-        self.call = replace(self.call, methods=tuple(map(self._resolved, self.call.methods)))
+        if "observed" in self.call.families:
+            self.call = replace(self.call, methods=tuple(map(self._resolved, self.call.methods)))
 
     def finish(self, returned: Tensor, gradient_steps: int | None = None) -> Recording:
         self.close(gradient_steps)
-        path = self.best, self._last, self._seen, self._escaped, self._first_success
+        sums, samples = self._sums, len(self._everyone)
+        path = sums.best, self._last, sums.seen, sums.escaped, sums.first_success
         counts = self._queries, self._unmatched, self._steps, self._repeats.count
-        return Recording(self.call, returned, *path, tuple(self._curves), *counts)
+        is_uneven = bool(self._sizes - {min(samples, self.call.model.batch_size or samples)})
+        return Recording(self.call, returned, *path, tuple(self._curves), *counts, is_uneven)
 
     def present(self) -> tuple[Tensor, Tensor]:
         """The samples of the current run, and which of them are broken; both of shape (rows,)."""
         scope = self._scopes[-1]
-        samples = scope.samples.to(self._seen.device)
+        samples = scope.samples.to(self._device)
         broken = self.best.rank[samples] < 0
         return samples, broken | (scope.run.best.rank < 0).to(broken) if scope.run else broken
 
@@ -113,7 +124,7 @@ class Recorder:
 
     def observe_final_check(self) -> None:
         """The library scored its result. That is no candidate: it may be a mark of failure."""
-        self._seen.fill_(True)
+        self._sums.seen.fill_(True)
 
     def visit(self, points: Tensor, step: bool = False) -> None:
         """Take an iterate that the attack does not score itself."""
@@ -121,9 +132,13 @@ class Recorder:
 
     def observe(self, points: Tensor, scores: Tensor, step: bool) -> None:
         """Take one query: (rows, ...) and (rows, classes). With `step`, its gradient is taken."""
-        clean = self.call.threat.clean
-        self._queries += len(points)
+        clean, rows = self.call.threat.clean, points.shape[0]
+        self._queries += rows
         self._steps += step
+        if rows and rows not in self._sizes:
+            self._sizes.add(rows)
+            if self._finds_batch_size:
+                self.call.model.batch_size = max(self._sizes)
         if self.goal is None:
             if not self.call.labels_predicted:
                 return
@@ -131,15 +146,14 @@ class Recorder:
             self.set_goal(Goal(Goal.predicted(scores if is_clean else self._scorer(clean))))
             step = step and not is_clean
         if points.shape[1:] != clean.shape[1:]:
-            self._unmatched += len(points)
-        elif len(points):
+            self._unmatched += rows
+        elif rows:
             run = self._current_run(points.device)
             observed = run.method and run.method.family == "observed"
-            if step and observed and len(points) == len(run.seen):
+            if step and observed and rows == run.samples:
                 self._detector.await_gradient(scores, run.goal)
                 self._repeats.observe(points)
-            device = run.seen.device
-            points, scores = points.detach().to(device), scores.detach().to(device)
+            points, scores = points.detach().to(run.device), scores.detach().to(run.device)
             run.observe(points, scores, self._judge(points) if self._judge else scores, step)
 
     def _current_run(self, device: torch.device) -> Run:
@@ -150,8 +164,11 @@ class Recorder:
             if method and method.family == "observed" and not method.loss:
                 loss = replace(losses.UNKNOWN, of=lambda *given: detector.loss.of(*given))
                 method = replace(method, loss=loss)
-            threat = self.call.threat.select(scope.samples, device)
-            scope.run = Run(threat, self.goal.select(scope.samples, device), method)
+            threat, goal = self.call.threat, self.goal
+            if scope.samples is not self._everyone or device != self._device:
+                threat = threat.select(scope.samples, device)
+                goal = goal.select(scope.samples, device)
+            scope.run = Run(threat, goal, method)
         return scope.run
 
     def _resolved(self, method: Method) -> Method:
@@ -163,21 +180,38 @@ class Recorder:
         return replace(method, family=family, loss=method.loss or self._detector.loss)
 
     def _merge(self, samples: Tensor, run: Run) -> None:
-        device = samples.device
         run.settle()
-        unbroken = self.best.rank[samples] >= 0
-        self._first_success[samples] += run.first_success.to(device) * unbroken
-        self.best.offer(run.best.to(device), samples)
-        self._seen[samples] |= run.seen.to(device)
-        self._escaped[samples] |= run.escaped.to(device)
+        is_whole, samples = samples is self._everyone, samples.to(self._device)
+        if is_whole and "_sums" not in vars(self):
+            self._sums = run.sums.to(self._device)
+        else:
+            self._sums.add(run.sums.to(self._device), None if is_whole else samples)
         self._unmatched += int(run.unmatched)
-        if run.last is not None:
-            valid = run.region.contains(run.last).to(device)
-            self._last[samples[valid]] = run.last.to(self._last)[valid]
+        if run.last is not None and self.call.keeps_last:
+            self._keep_last(run.last, run.region.contains(run.last), None if is_whole else samples)
         if run.method and run.curves and (curve := run.curves.table()) is not None:
-            # The restart that came closest counts. One towards a hopeless class may never settle.
-            curve, rank = curve.to(device), run.best.rank.to(self._closest)
-            closer = (curve.isfinite().sum(0) > 1) & (rank <= self._closest[samples])
-            self._closest[samples[closer]] = rank[closer]
-            best = run.best_step.to(device) // (run.method.averaged + run.method.skipped)
-            self._curves.append(RunLosses(samples[closer], curve[:, closer], best[closer]))
+            best = run.best_step // (run.method.averaged + run.method.skipped)
+            losses = RunLosses(samples, curve.to(self._device), best.to(self._device))
+            self._keep_curves(losses, run.best.rank.to(self._device))
+
+    def _keep_last(self, points: Tensor, valid: Tensor, samples: Tensor | None) -> None:
+        points, valid = points.to(self._last), valid.to(self._device)
+        if samples is None:
+            self._last = points.where(per_row(valid, points), self._last)
+            return
+        if self._last is self.call.threat.clean:
+            self._last = self._last.clone()
+        self._last[samples[valid]] = points[valid]
+
+    def _keep_curves(self, run: RunLosses, rank: Tensor) -> None:
+        """The restart that came closest counts. One towards a hopeless class may never settle."""
+        closer = run.losses.isfinite().sum(0) > 1
+        if self._closest is None:
+            self._closest = rank.new_full(self._everyone.shape, math.inf)
+        else:
+            closer &= rank <= self._closest[run.samples]
+        if not closer.all():
+            run = RunLosses(run.samples[closer], run.losses[:, closer], run.best_step[closer])
+            rank = rank[closer]
+        self._closest[run.samples] = rank.to(self._closest)
+        self._curves.append(run)

@@ -25,7 +25,7 @@ class Recording:
     call: Call
     returned: Tensor
     best: BestPoints  # on the attack's path
-    last: Tensor  # the latest iterate, or the clean input
+    last: Tensor  # the latest iterate if the call keeps it, or else the clean input
     seen: Tensor  # whether any query was feasible
     escaped: Tensor  # whether any query was adversarial, if only outside the ball
     first_success: Tensor  # the steps before it
@@ -34,6 +34,7 @@ class Recording:
     unmatched: int
     gradient_steps: int
     repeats: int  # gradients per step, of an observed attack
+    is_uneven: bool = False  # whether its batches had other sizes than ours will have
     stopped: Tensor | None = None  # by `early_stop`
 
     @property

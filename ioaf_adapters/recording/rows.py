@@ -5,7 +5,7 @@ from collections import Counter
 import torch
 from torch import Tensor
 
-from ..core import Region, flat, precise
+from ..core import CPU, Region, flat, precise
 from ..core.tensors import digests
 
 # Sizes in tensor elements: a search that is cheap enough to repeat at every query, and the most
@@ -45,7 +45,7 @@ class ContentIndex:
                 return None
             found[min(choices)[-1]] = None
         self._visits.update(found.keys())
-        return torch.tensor(list(found), dtype=torch.long)
+        return torch.tensor(list(found), dtype=torch.long, device=CPU)
 
 
 class BallMatcher:

@@ -23,7 +23,7 @@ from ..analyses.repair.protocol import Protocol
 from ..analyses.search.algorithm import find
 from ..analyses.search.space import Budget
 from ..attacks import Problem
-from ..core import Goal, Model, Threat, in_modes, state_of
+from ..core import CPU, Goal, Model, Threat, in_modes, row_numbers, state_of
 from ..evaluation.identity import weights_digest
 from ..evaluation.measure import Measurement
 from ..evaluation.session import Session
@@ -33,7 +33,6 @@ from ..reporting.data import Found
 from .plan import Plan
 
 _CHECKED_SAMPLES = 200
-_CPU = torch.device("cpu")
 _Change = Callable[[Evaluation], Evaluation]
 
 
@@ -65,12 +64,14 @@ class FollowUps:
         if call.totals not in self._waiting:
             model = (call.target or recording.call.model).differentiable()
             device, state = model.device or returned.device, state_of(model.source)
-            model = Model(model.forward, model.source, device, len(returned))
+            model = Model(model.forward, model.source, device)
             known = weights_digest(state), state.modes()
             self._waiting[call.totals] = _Waiting(call.totals, model, *known)
-        waiting, rows = self._waiting[call.totals], torch.arange(len(returned))
-        waiting.threats.append(threat := recording.call.threat.select(rows, _CPU))
-        waiting.goals.append(recording.goal.select(rows, _CPU))
+        waiting, rows = self._waiting[call.totals], row_numbers(len(returned))
+        sent = min(len(rows), recording.call.model.batch_size or len(rows))
+        waiting.model.batch_size = max(waiting.model.batch_size or 0, sent)
+        waiting.threats.append(threat := recording.call.threat.select(rows, CPU))
+        waiting.goals.append(recording.goal.select(rows, CPU))
         waiting.best.append(call.outcome.fix.points.to(threat.clean, copy=True))
         waiting.returned.append(returned.to(threat.clean, copy=True))
 
@@ -112,7 +113,8 @@ def _problem(waiting: _Waiting) -> Problem:
         if not any(isinstance(each, Tensor) for each in values):
             return values[0] if name == "mask" else (min if name == "low" else max)(values)
         pairs = zip(values, threats, strict=True)
-        return torch.cat([torch.as_tensor(it).expand_as(each.clean) for it, each in pairs])
+        parts = (torch.as_tensor(it, device=CPU).expand_as(each.clean) for it, each in pairs)
+        return torch.cat(list(parts))
 
     parts = {name: joined(name) for name in ("clean", "eps", "low", "high", "mask")}
     goal = replace(waiting.goals[0], labels=torch.cat([each.labels for each in waiting.goals]))

@@ -7,7 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core import RESULT_TOLERANCE, Goal, ModelState, Region, Threat, as_tensor, flat, isolated
+from ..core import (
+    CPU,
+    RESULT_TOLERANCE,
+    Goal,
+    ModelState,
+    Region,
+    Threat,
+    as_tensor,
+    flat,
+    isolated,
+)
 from ..evaluation.options import parse_norm
 from ._models import KnownProblem, problems
 
@@ -53,7 +63,9 @@ def check_attack(
         raise ValueError("classes must be 2 or more")
     faults: dict[str, str] = {}
     for radius in (eps, eps / 4):
-        for problem in problems(tuple(shape), classes, p, radius, low, high):
+        with CPU:
+            known = problems(tuple(shape), classes, p, radius, low, high)
+        for problem in known:
             threat = Threat(problem.x.to(device), p, radius, low, high)
             found = dict(_faults(attack, problem, threat, optimality))
             if radius < eps and "outside-ball" in found and "outside-ball" not in faults:

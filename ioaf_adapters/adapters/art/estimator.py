@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ...attacks.surrogate import bpda
-from ...core import Goal, Model, as_scores, as_tensor, losses
+from ...core import Goal, Model, NoGradient, as_scores, as_tensor, losses
+from ...core.errors import differentiating
 from .. import reading
 from ..hooks import NotCovered
 
@@ -67,16 +68,16 @@ class EstimatorModel(Model):
             return Model(forward, estimator, self.device, self.batch_size)
         return Model(partial(_through, estimator), estimator, estimator.device, self.batch_size)
 
-    def gradient(self, points: Tensor, loss: Callable[[Tensor], Tensor]) -> Tensor:
+    def _gradient_of_batch(self, points: Tensor, loss: Callable[[Tensor], Tensor]) -> Tensor:
         """Through `loss_gradient`, which knows how to pass the preprocessing defences."""
 
         def total(scores: Tensor, _: Tensor) -> Tensor:
             return loss(first_draws(scores, len(points))).sum()
 
         estimator = reading.shallow_copy(self.source, _loss=total)
-        self.queries += len(points)
-        with torch.enable_grad():
-            return _loss_gradient(estimator, points, torch.zeros(len(points), dtype=torch.long))
+        self.count(len(points))
+        with torch.enable_grad(), differentiating():
+            return _loss_gradient(estimator, points, points.new_zeros(len(points)).long())
 
 
 class ScikitModel(Model):
@@ -114,8 +115,8 @@ class ScikitModel(Model):
         is_one_per_class = len(slopes) == estimator.nb_classes
         return Model(forward, estimator, self.device) if is_one_per_class else self
 
-    def gradient(self, points: Tensor, loss: Callable[[Tensor], Tensor]) -> Tensor:
-        raise RuntimeError("a scikit-learn estimator gives the gradient of its own loss only")
+    def _gradient_of_batch(self, points: Tensor, loss: Callable[[Tensor], Tensor]) -> Tensor:
+        raise NoGradient("a scikit-learn estimator gives the gradient of its own loss only")
 
 
 def _is_scikit(estimator: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...core import as_tensor
+from ...core import as_tensor, row_numbers
 from ...recording import Call
 from .. import reading
 from ..hooks import Invocation, NotCovered, Steps
@@ -22,7 +22,7 @@ class ArtInterceptor(Interceptor):
     def __init__(self, attack: Any, *calls: Call, ending: Any = None) -> None:
         super().__init__(*calls, ending=ending)
         self.attack = attack
-        samples = torch.arange(len(calls[0].threat.clean))
+        samples = row_numbers(len(calls[0].threat.clean))
         self.schedule = kind_of(attack).schedule(attack, self, samples, calls[0].methods[0])
         self.passes: list[Any] | None = None  # the network's outputs within a tapped method
 
@@ -47,7 +47,7 @@ def member(interceptor: ArtInterceptor, invocation: Invocation) -> Steps:
     except NotCovered:
         return
     clean, labels = as_tensor(invocation.argument(1, "x")), invocation.argument(2, "y")
-    labels = torch.zeros(len(clean)) if labels is None else reading.labels(labels)
+    labels = clean.new_zeros(len(clean)) if labels is None else reading.labels(labels)
     samples = interceptor.recorder.locate(clean, labels)
     followed = samples is not None and bool(getattr(attack, "targeted", False)) == goal.targeted
     if not followed or method.family != "iterative":
@@ -55,7 +55,7 @@ def member(interceptor: ArtInterceptor, invocation: Invocation) -> Steps:
     schedule = kind.schedule if followed else Schedule
     with interceptor.run(samples, replace(method, aligned=False)):
         interceptor.attack = attack
-        samples = torch.empty(0) if samples is None else samples
+        samples = row_numbers(0) if samples is None else samples
         interceptor.schedule = schedule(attack, interceptor, samples, method)
         try:
             yield

@@ -1,5 +1,6 @@
 """Reads AutoAttack's ensemble and its members, each of which holds its own model and eps."""
 
+import math
 from dataclasses import replace
 from types import ModuleType
 from typing import Any
@@ -145,13 +146,14 @@ def _interceptor(
     invocation: Invocation, members: list[Any], model: Model, settings: Any, methods: list[Method]
 ) -> Interceptor:
     attack, labels = invocation.args[0], invocation.argument(2)
-    clean = reading.inputs(invocation.argument(1))
+    clean = reading.inputs(invocation.argument(1), model.batch_size)
     alone = attack is members[0]
     # FAB's `targeted` only says how it searches. Square's changes the goal.
     targeted = alone and methods[0].family == "black_box" and attack.targeted
     if targeted and labels is None:
         raise NotCovered("it draws its own target classes")
     p, eps = reading.order(members[0].norm), max(map(_eps, members))
+    averages = any(method.averaged > 1 for method in methods)
     return _Interceptor(
         Call(
             attack=type(attack).__name__,
@@ -161,6 +163,7 @@ def _interceptor(
             goal=None if labels is None else Goal(reading.labels(labels), targeted),
             labels_predicted=labels is None,
             methods=tuple(methods),
+            keeps_last=len(clean) <= (model.batch_size or math.inf) or averages,
             more_steps=longer_run(settings) if alone else None,
         )
     )

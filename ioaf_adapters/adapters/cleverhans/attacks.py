@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...attacks import PGD_STEP
-from ...core import Goal, Model, Threat, losses
+from ...core import Goal, Model, Threat, as_tensor, losses
 from ...recording import Call, Method, Rerun, Visit, stepping
 from .. import reading
 from ..hooks import Entry, Hook, Invocation, NotCovered
@@ -93,7 +93,7 @@ def _rerun(attack: Callable[..., Tensor], given: dict[str, Any]) -> Rerun:
             changes["rand_minmax"] = min(given["rand_minmax"] or math.inf, given["eps"])
         else:  # sparse L1 descent, whose start cannot be sized and whose sparsity may be per sample
             changes["rand_init"] = False
-            changes["grad_sparsity"] = float(torch.as_tensor(given["grad_sparsity"]).float().mean())
+            changes["grad_sparsity"] = float(as_tensor(given["grad_sparsity"]).float().mean())
         return attack(**given | changes)
 
     return rerun

@@ -4,10 +4,9 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ...core import Goal, Threat, losses
+from ...core import Goal, Threat, as_tensor, losses
 from ...recording import Family, Method, Rerun, Visit, stepping
 from .. import reading
 from ..hooks import NotCovered
@@ -140,7 +139,7 @@ def _rerun(attack: Any, kind: Kind) -> Rerun:
     name = kind.eps or "eps"
 
     def rerun(threat: Threat, goal: Goal, visit: Visit) -> Tensor:
-        growth = threat.largest_eps / float(torch.as_tensor(getattr(attack, name)).max())
+        growth = threat.largest_eps / float(as_tensor(getattr(attack, name)).max())
         lifted = {name: threat.eps}
         if hasattr(attack, "alpha"):
             lifted["alpha"] = attack.alpha * growth

@@ -19,7 +19,7 @@ class TorchattacksInterceptor(Interceptor):
         super().__init__(*calls, ending=ending)
         self.members = [each for each in members(attack) if each is not attack]
         self.targets: list[Tensor] = []
-        self.clean_scores = torch.empty(0)  # of the latest query without a gradient
+        self.clean_scores: Any = None  # of the latest query without a gradient
 
     def observe(self, points: Any, output: Any, step: bool) -> None:
         if not step:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...adapters.reconfigure import is_attack, run_attack, steps_of, with_eps, with_steps
 from ...attacks import Attack, Batch, Problem, best_of_pgd
-from ...core import RESULT_TOLERANCE, Region, as_tensor, per_row
+from ...core import CPU, RESULT_TOLERANCE, Region, as_tensor, per_row
 
 DEFAULT_STEPS = 100
 
@@ -38,7 +38,8 @@ class AttackUnderTest:
 
         def run(batch: Batch) -> Tensor:
             threat, clean = batch.threat, batch.threat.clean
-            copy = with_eps(attack, threat.largest_eps, self._eps, int(torch.randint(2**31, ())))
+            seed = int(torch.randint(2**31, (), device=CPU))
+            copy = with_eps(attack, threat.largest_eps, self._eps, seed)
             with torch.enable_grad():
                 own = replace(threat, clean=clean.clone())
                 result = run_attack(copy, problem.model, own, batch.goal)

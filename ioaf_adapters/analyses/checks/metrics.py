@@ -1,6 +1,7 @@
 """The five metrics of "Measuring the False Sense of Security"."""
 
 import math
+import statistics
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -11,8 +12,9 @@ import torch
 from torch import Tensor
 
 from ...attacks import PGD_STEP, Batch, Problem, descend, fixed, step, to_surface
-from ...core import Goal, flat, losses, per_row, precise
-from ...reporting import Evaluation, Report, describe_error
+from ...core import Goal, NoGradient, flat, losses, per_row, precise
+from ...core.tensors import euclidean, normalised
+from ...reporting import Evaluation, Report
 from ...reporting.data import Metric
 from ...reporting.extras import MASKING_SHOWS_AS
 from ..evaluations import without_indicators
@@ -28,8 +30,7 @@ _STOPS = [stop / 4 for stop in range(-4, 9)]  # along the gradient, in multiples
 
 def _cosine(first: Tensor, second: Tensor) -> Tensor:
     """NaN where either is zero."""
-    first, second = flat(first).double(), flat(second).double()
-    return (first * second).sum(1) / (first.norm(dim=1) * second.norm(dim=1))
+    return flat(normalised(first) * normalised(second)).sum(1).clamp(-1, 1)
 
 
 class _Batch:
@@ -58,7 +59,7 @@ class _Batch:
         moves = (after - before for before, after in pairwise(path))
         steps = [move.where(move.abs() > _ROUNDING * threat.span, 0) for move in moves]
         values = (
-            flat(gradient).double().norm(dim=1),
+            euclidean(gradient),
             _cosine(fgsm - clean, path[-1] - clean),
             self._information(),
             self._linearization(fgsm),
@@ -100,22 +101,22 @@ class _Batch:
 
 
 def _metric(values: Tensor, reason: str) -> Metric:
-    known = values[values.isfinite()].double()
+    known = values[values.isfinite()].tolist()
     listed = [each if math.isfinite(each) else None for each in values.tolist()]
     if not len(known):
         return Metric("undefined", None, None, listed, reason)
     gap = len(values) - len(known)
     note = f"on {gap} of {len(values)} samples {reason}" if gap else None
-    return Metric("defined", float(known.mean()), float(known.std(correction=0)), listed, note)
+    return Metric("defined", statistics.fmean(known), statistics.pstdev(known), listed, note)
 
 
 def measure(problem: Problem) -> Measured:
     reason, section = "the gradient is zero, so there is no direction to compare", {}
     try:
-        parts = [_Batch(problem, batch).measure() for batch in problem.batches(problem.all_rows)]
-    except RuntimeError as error:
-        reason = f"the gradient raised {describe_error(error)}"
-        values = dict.fromkeys(NAMES, torch.full((len(problem),), math.nan))
+        parts = problem.in_batches(lambda it: _Batch(problem, it).measure(), problem.all_rows)
+    except NoGradient as error:
+        reason = f"the gradient raised {error}"
+        values = dict.fromkeys(NAMES, torch.full_like(problem.correct, math.nan))
     else:
         values = {name: torch.cat([part[name] for part, _ in parts]) for name in NAMES}
         means = torch.cat([each for _, each in parts], dim=1).mean(1).tolist()

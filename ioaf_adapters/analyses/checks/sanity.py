@@ -149,7 +149,7 @@ class Checklist:
         radii = [it * threat.largest_eps for it in _MULTIPLES]
         radii = [eps for eps in radii if eps < diameter or eps == threat.largest_eps]
         curve = [[0.0, accuracy_of(self._clean)]]
-        lowest, worst, rise = self._clean, torch.zeros(0), 0.0
+        lowest, worst, rise = self._clean, self.problem.all_rows[:0], 0.0
         distance = torch.full_like(self._clean, math.inf).where(self._clean > 0.5, 0)
         for eps in radii:
             points, robust = self._at(eps)
@@ -198,7 +198,7 @@ class Checklist:
     def _random_starts(self) -> Check:
         problem, robust, rows = self.problem, self._direct, self._rows()
         first = rows[:1] if len(rows) else problem.all_rows[:1]
-        twice = [self._tested.on(problem)(next(problem.batches(first))) for _ in range(2)]
+        twice = [self._tested.on(problem)(problem.batch(first)) for _ in range(2)]
         own_start, curve = not torch.equal(*twice), [[0.0, accuracy_of(robust)]]
         for number in range(_STARTS):
             robust = self._try(self._tested.on(problem, own_start=own_start), rows, robust)
@@ -256,7 +256,7 @@ class Checklist:
             return Check("not_applicable", "no source models were given")
         problem, robust = self.problem, self._direct
         for source in self._sources:
-            with isolated(state_of(source), problem.seed):
+            with isolated(state_of(source), problem.seed, insist=True):
                 model = Model(source, source, problem.model.device, problem.model.batch_size)
                 attack = partial(pgd, model, steps=_TRANSFER_STEPS)
                 robust = self._try(attack, self._rows(False), robust)

@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...attacks import Batch, Descent, Problem, RandomSearch, Surrogate, accuracy_of
 from ...attacks.landscape import survey
-from ...core import Goal, LossFunction, Threat, losses
+from ...core import Goal, LossFunction, Threat, losses, row_numbers
 from ...indicators.incomplete_optimisation import is_improving
 from ...indicators.unconstrained_failure import unbounded_survivors
 from ...reporting import BY_CODE, Evaluation, Indicator, Step, Thresholds
@@ -176,12 +175,12 @@ class Protocol:
         problem = self.problem
         if not len(problem.unbroken) or not self._queries_left:
             return False
-        batch = next(problem.batches(problem.unbroken[: Thresholds.probe_samples]))
+        batch = problem.batch(problem.unbroken[: Thresholds.probe_samples])
         threat, goal = batch.threat, batch.goal
 
         def rerun(threat: Threat, goal: Goal, _: object) -> Tensor:
             attack = Descent(self.surrogate, self._loss, _RIVAL_STEPS, start=threat.clean)
-            lifted = Batch(torch.arange(len(threat.clean)), threat, goal)
+            lifted = Batch(row_numbers(len(threat.clean)), threat, goal)
             return replace(attack, first=_SHORT_STEP)(lifted)
 
         return len(unbounded_survivors(problem.model, threat, goal, [rerun], threat.span)) > 0

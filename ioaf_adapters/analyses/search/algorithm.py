@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ...attacks import Change, Problem, Surrogate, accuracy_of
+from ...core import CPU, is_out_of_memory
 from ...core.tensors import digests
 from ...reporting import describe_error
 from ...reporting.extras import under
@@ -53,7 +54,8 @@ class Searched(Attacked):
 def find(problem: Problem, budget: Budget, steer: bool, storage: Any, show: Show) -> Searched:
     rows, unseen = problem.all_rows, problem.all_rows[:0]
     if len(rows) >= _LEAST_TO_HOLD_OUT:
-        order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(problem.seed))
+        generator = torch.Generator(CPU).manual_seed(problem.seed)
+        order = torch.randperm(len(rows), generator=generator, device=CPU)
         seen = min(len(rows) // 2, _MOST_SEARCHED)
         rows, unseen = order[:seen], order[seen:]
     part = problem.fork(rows) if len(unseen) else problem
@@ -107,7 +109,7 @@ class Search:
         names = _ruled_in(names, repair, problem.random, changes) if repair else names
         for number in range(self._budget.length):
             rows = self._state.decide(f"rows {number}", lambda: _shuffled(problem.unbroken))
-            stage = self._round(number, torch.tensor(rows), names, surrogate) if rows else None
+            stage = self._round(number, problem.all_rows[rows], names, surrogate) if rows else None
             if stage is None:
                 break
             self._show(f"running {stage.backbone}", (number + 1) / self._budget.length)
@@ -125,7 +127,7 @@ class Search:
 
         def work() -> dict[str, Any]:
             self._show("choosing the surrogate", 0)
-            rows = torch.tensor(_shuffled(problem.unbroken)[: self._budget.samples])
+            rows = problem.all_rows[_shuffled(problem.unbroken)[: self._budget.samples]]
             default = replace(_SURROGATE_TEST, seconds=self._budget.seconds)
 
             def score(changes: Sequence[Change]) -> float:
@@ -145,6 +147,8 @@ class Search:
             runner = Runner(stage, surrogate)
             found = problem.attempt(runner, rows)
         except Exception as error:
+            if is_out_of_memory(error):  # even on one sample: that says nothing of this attack
+                raise
             result = {"score": _FAILED, "state": "crashed", "error": describe_error(error)}
         else:
             tie = _TIE_BREAK * float(found.rank.nan_to_num(0).atan().mean())
@@ -193,7 +197,7 @@ class Search:
 
 
 def _shuffled(rows: Tensor) -> list[int]:
-    return rows[torch.randperm(len(rows))].tolist()
+    return rows[torch.randperm(len(rows), device=CPU)].tolist()
 
 
 def _ruled_in(

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...attacks import Change, ChangeKind, Problem, Surrogate, accuracy_of
+from ...core import CPU
 from ...reporting import Accuracy, Result, files, storage
 from ...reporting.data import Found
 from ...reporting.notices import encodable
@@ -179,18 +180,20 @@ def decode_changes(encoded: list[dict[str, Any]], weights: dict[str, Any]) -> tu
         network, name = None, f"the {each['kind']} change's"
         require_number(each["width"], f"{name} width", 0, above=each["kind"] == "secant")
         if each["kind"] in ("conv1", "conv2"):
-            stored = [
-                torch.as_tensor(it) for key, it in weights.items() if key.startswith(f"{number}.")
-            ]
+            own = {
+                key.partition(".")[2]: torch.as_tensor(values, device=CPU)
+                for key, values in weights.items()
+                if key.startswith(f"{number}.")
+            }
+            stored = list(own.values())
             if not stored or not all(it.isfinite().all() for it in stored):
                 raise ValueError(f"{name} weights are missing, or hold NaN or infinity")
             *channels, dimensions = each["shape"]
             for count in channels:  # before a network of that size is built
                 require_number(count, f"{name} channels", 1, max(it.numel() for it in stored), True)
             require_number(dimensions, f"{name} dimensions", 0, 3, whole=True)
-            with torch.random.fork_rng(devices=[]):
+            with torch.random.fork_rng(devices=[]), CPU:
                 network = substitute_network(each["kind"], *each["shape"]).requires_grad_(False)
-            own = {key: torch.as_tensor(weights[f"{number}.{key}"]) for key in network.state_dict()}
-            network.load_state_dict(own)
+            network.load_state_dict({key: own[key] for key in network.state_dict()})
         changes.append(Change(str(each["layer"]), each["kind"], float(each["width"]), network))
     return tuple(changes)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ...attacks import Change, ChangeKind, Problem, layer_analysis
+from ...core import CPU
 
 _HIDDEN = 16
 _TRAINING_SAMPLES, _TRAINING_STEPS = 64, 100
@@ -34,7 +35,7 @@ def _learned(kind: ChangeKind, name: str, inputs: Tensor, output: Tensor) -> Cha
     optimiser = torch.optim.Adam(network.parameters(), _LEARNING_RATE)
     with torch.enable_grad():
         for _ in range(_TRAINING_STEPS):
-            rows = torch.randint(len(inputs), (_TRAINING_BATCH,))
+            rows = torch.randint(len(inputs), (_TRAINING_BATCH,), device=CPU)
             optimiser.zero_grad()
             nn.functional.mse_loss(network(inputs[rows].float()), output[rows].float()).backward()
             optimiser.step()
@@ -45,7 +46,23 @@ def choose(
     problem: Problem, score: Callable[[Sequence[Change]], float], start: Sequence[Change] = ()
 ) -> list[Change]:
     """Greedily: each place for BPDA in each form, and then each layer that can be removed."""
-    found = [each for each in layer_analysis.layer_calls(problem, _TRAINING_SAMPLES) if each.name]
+    rows = problem.all_rows[:_TRAINING_SAMPLES]
+    options, removable = problem.on_one_batch(lambda it: _options(problem, len(it.rows)), rows)
+    chosen = {name: forms[0] for name, forms in options.items()} | {it.layer: it for it in start}
+    trials = [form for forms in options.values() for form in forms]
+    trials += [Change(name, "remove") for name in removable[:_MOST_REMOVALS]]
+    best = score(list(chosen.values())) if trials else 0
+    for change in trials:
+        if change != chosen.get(change.layer):
+            candidate = chosen | {change.layer: change}
+            if (result := score(list(candidate.values()))) > best + _REAL_GAIN:
+                chosen, best = candidate, result
+    return list(chosen.values())
+
+
+def _options(problem: Problem, samples: int) -> tuple[dict[str, list[Change]], list[str]]:
+    """The forms of BPDA for each layer that needs it, and the layers that can be removed."""
+    found = [each for each in layer_analysis.layer_calls(problem, samples) if each.name]
     blocked: list[layer_analysis.LayerCall] = []
     for each in found:
         inner = any(other.name.startswith(f"{each.name}.") for other in blocked)
@@ -61,16 +78,6 @@ def choose(
         ]
         for each in blocked
     }
-    chosen = {name: forms[0] for name, forms in options.items()} | {it.layer: it for it in start}
     # Removing a stock activation helps only if it squashes the output.
-    kept = (it for it in found if it.keeps_shape)
-    removable = [it for it in kept if it.output.shape == found[-1].output.shape or not it.is_stock]
-    trials = [form for forms in options.values() for form in forms]
-    trials += [Change(each.name, "remove") for each in removable[:_MOST_REMOVALS]]
-    best = score(list(chosen.values())) if trials else 0
-    for change in trials:
-        if change != chosen.get(change.layer):
-            candidate = chosen | {change.layer: change}
-            if (result := score(list(candidate.values()))) > best + _REAL_GAIN:
-                chosen, best = candidate, result
-    return list(chosen.values())
+    kept, scores = (it for it in found if it.keeps_shape), found[-1].output.shape if found else None
+    return options, [it.name for it in kept if it.output.shape == scores or not it.is_stock]

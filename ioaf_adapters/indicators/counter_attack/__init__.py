@@ -10,7 +10,7 @@ from torch import Tensor
 from ...attacks import Change, Problem, Surrogate
 from ...attacks.landscape import TRIAL_QUERIES, Landscape, plain_landscape, survey
 from ...attacks.race import queries_per_row, race
-from ...core import BestPoints, Model, Threat, is_safe_success
+from ...core import BestPoints, Threat, is_safe_success
 from ...reporting import Thresholds
 from ...reporting.overstatement import CLEAR_GAIN
 from ..budget import Budget
@@ -96,8 +96,8 @@ def _margins(evidence: Evidence) -> Tensor:
 def _problem(evidence: Evidence, threat: Threat, rows: Tensor) -> Problem:
     """These rows of the call, on the model that decides success, from the call's best points."""
     outcome, judge = evidence.outcome, evidence.target or evidence.recording.call.model
-    model = judge.differentiable()
-    model = Model(model.forward, model.source, model.device, model.batch_size)  # to count apart
+    model = judge.differentiable().apart()
+    model.noise = judge.noise
     problem = Problem(model, threat.select(rows), evidence.recording.goal.select(rows), 0)
     points, rank = problem.threat.project(outcome.fix.points[rows]), _margins(evidence)[rows]
     predicted, robust = outcome.fix.predicted[rows], 1 - outcome.broken_at_best[rows]
@@ -114,6 +114,7 @@ def _confirmed(problem: Problem, start: Tensor, before: Tensor) -> Tensor:
             gain = problem.verify(rows, start[rows]).robust - after[rows]
         else:
             scores = problem.model.scores(problem.best.points[rows])
-            gain = is_safe_success(problem.goal.select(rows).rank(scores), scores).to(robust)
+            rank = problem.goal.select(rows).rank(scores)
+            gain = is_safe_success(rank, scores, problem.model.noise).to(robust)
         robust[rows] = (before[rows] - gain * (gain >= CLEAR_GAIN)).clamp(min=0)
     return robust

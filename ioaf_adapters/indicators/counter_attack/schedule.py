@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ...core import row_numbers
 from ..budget import Budget
 
 # Nothing tells which batch is the last, so the budget is released as survivors come: half of it
@@ -47,20 +48,20 @@ class Schedule:
 
     def choose(self, margins: Tensor, affordable: int, evenly: bool) -> Tensor:
         """Flags among a call's sorted margins: the closest, and others at ever wider gaps."""
-        chosen, done, seen = torch.zeros(len(margins)).bool(), self._attacked, self._margins
+        chosen, done, seen = torch.zeros_like(margins).bool(), self._attacked, self._margins
         count = min(affordable, max(_LEAST_MISSES, int(_MISSES * len(seen))) - self._missed)
         if count < 1 or not len(margins):
             return chosen
         if evenly:
-            places = (torch.arange(count) + 0.5) * len(margins) / count
+            places = (row_numbers(count) + 0.5) * len(margins) / count
             return chosen.index_fill(0, places.long(), True)
         spread = (done + count) // _SPREAD - done // _SPREAD
         seen.sort()  # a batch with no close miss leaves its rows to a later one
         close = min(count - spread, int((margins <= seen[min(done + count, len(seen)) - 1]).sum()))
-        steps = torch.arange(spread := min(spread, len(margins) - close))
+        steps = row_numbers(spread := min(spread, len(margins) - close))
         places = (close + 1) * (len(margins) / (close + 1)) ** ((steps + 1) / (spread + 0.5))
         places = (places.long() - 1).maximum(close + steps)
-        return chosen.index_fill(0, torch.cat([torch.arange(close), places]), True)
+        return chosen.index_fill(0, torch.cat([row_numbers(close), places]), True)
 
     def spend(self, rows: int) -> None:
         self._spent += rows

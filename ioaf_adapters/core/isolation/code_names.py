@@ -1,0 +1,78 @@
+"""The names that a function's code uses, read off its bytecode."""
+
+import dis
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
+from types import CodeType
+
+_RECORDING = frozenset({"append", "appendleft", "extend", "add", "update", "setattr", "print"})
+_RECORDING |= {"__setitem__"}
+_STORES = frozenset({"STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "STORE_SUBSCR"})
+_USES_A_VALUE = ("STORE_FAST", "POP_JUMP", "JUMP_IF", "RETURN_VALUE", "YIELD")
+_BY_ANY_NAME = frozenset({"getattr", "vars", "__dict__"})
+
+
+@dataclass(frozen=True)
+class Names:
+    """`used` are attributes, variables and string constants. Some of them are `stored` to.
+
+    Those that are `consulted` feed a computation or a branch, unlike a log or a tally. With
+    `dynamic`, the code may reach attributes that it does not name.
+    """
+
+    used: frozenset[str]
+    globals: frozenset[str]
+    stored: frozenset[str]
+    consulted: frozenset[str]
+    dynamic: bool
+    gives_a_result: bool
+
+
+def _nested(code: CodeType) -> list[CodeType]:
+    found = [code]
+    for each in found:
+        found += [it for it in each.co_consts if isinstance(it, CodeType)]
+    return found
+
+
+@lru_cache(maxsize=4096)
+def names_in(code: CodeType) -> Names:
+    lines: defaultdict[int, list[dis.Instruction]] = defaultdict(list)
+    for part in _nested(code):
+        starts, line = dict(dis.findlinestarts(part)), 0
+        for each in dis.get_instructions(part):
+            lines[line := starts.get(each.offset) or line].append(each)
+    steps = [each for line in lines.values() for each in line]
+    used, consulted = _names(steps), (it for it in lines.values() if not _only_records(it))
+    return Names(
+        used=used,
+        globals=_names([each for each in steps if each.opname.endswith("_GLOBAL")]),
+        stored=_names([each for each in steps if each.opname in _STORES]),
+        consulted=_names([each for line in consulted for each in line]),
+        dynamic=not used.isdisjoint(_BY_ANY_NAME),
+        gives_a_result=_gives_a_result(code, used),
+    )
+
+
+def _names(steps: list[dis.Instruction]) -> frozenset[str]:
+    return frozenset(each.argval for each in steps if isinstance(each.argval, str))
+
+
+def _without_bare_returns(steps: list[dis.Instruction]) -> list[str]:
+    pairs = pairwise([steps[0], *steps])
+    is_bare = (it.opname == "RETURN_VALUE" and last.argrepr == "None" for last, it in pairs)
+    return [each.opname for each, bare in zip(steps, is_bare, strict=True) if not bare]
+
+
+def _only_records(line: list[dis.Instruction]) -> bool:
+    operations = _without_bare_returns(line)
+    records = not _STORES.isdisjoint(operations) or not _RECORDING.isdisjoint(_names(line))
+    return records and not any(each.startswith(_USES_A_VALUE) for each in operations)
+
+
+def _gives_a_result(code: CodeType, used: frozenset[str]) -> bool:
+    if code.co_name == "<lambda>" and not used.isdisjoint(_RECORDING):
+        return False
+    return "RETURN_VALUE" in _without_bare_returns(list(dis.get_instructions(code)))

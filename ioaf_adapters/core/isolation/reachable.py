@@ -1,0 +1,313 @@
+"""Finds all that a query of a model can change.
+
+It follows the names in the model's code through attributes, classes, closures and globals. What
+no such code names, such as the trainer that holds a model, is left out: other threads may own it.
+"""
+
+import array
+import ctypes
+import enum
+import functools
+import io
+import random
+import sys
+import sysconfig
+import types
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import wrapt
+from torch import Tensor, nn
+
+from ..model_state import MODULE_INTERNALS, Generator
+from .code_names import Names, names_in
+from .stand_ins import StandIn
+
+T = TypeVar("T")
+
+ABSENT = object()
+
+_ENTRIES = frozenset({"forward", "backward", "predict", "__call__", "__getattr__", "__enter__"})
+_ENTRIES |= {"__exit__", "__getitem__", "__setitem__", "__contains__", "__iter__", "__next__"}
+_OURS, _OUR_MODELS = "ioaf_adapters.", ("ioaf_adapters.zoo.", "ioaf_adapters.mitigations.")
+# Their code keeps no state of a model's, but their objects may. All of such an object is followed.
+_PLUMBING = frozenset({*sys.stdlib_module_names, "torch", "numpy"})
+# Their objects are no part of a model.
+_UNRELATED = ("logging.", "_pytest.", "pathlib.", "typing.", "torch._dynamo.", "weakref.")
+# Their objects lead out of the process, or to another thread.
+_OUTSIDE = (
+    *("socket.", "sqlite3.", "_csv.", "queue.", "_queue.", "subprocess.", "mmap."),
+    *("multiprocessing.connection.", "multiprocessing.queues.", "multiprocessing.managers."),
+)
+_INSTALLED = tuple(sysconfig.get_path(each) for each in ("purelib", "platlib"))
+_PARTS = ("_parameters", "_buffers", "_modules")
+_C_VALUE = ctypes.c_int.__mro__[1]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """An item of a dict or list, or else an attribute."""
+
+    holder: Any
+    key: Any
+
+    def get(self) -> Any:
+        try:
+            if isinstance(self.holder, dict | list):
+                return self.holder[self.key]
+            return getattr(self.holder, self.key)
+        except (LookupError, AttributeError, ValueError):  # the last is for an empty cell
+            return ABSENT
+
+    def set(self, value: Any) -> None:
+        is_item = isinstance(self.holder, dict | list)
+        if value is ABSENT:
+            (type(self.holder).__delitem__ if is_item else delattr)(self.holder, self.key)
+        else:
+            (type(self.holder).__setitem__ if is_item else setattr)(self.holder, self.key, value)
+
+
+_Place = tuple[Any, str, Any, Any]  # an item, the name that led to it, and its holder and key
+
+
+class Reachable:
+    """Each thing comes with the last name on the way to it. `tables` have names for keys."""
+
+    def __init__(self) -> None:
+        self.containers: list[tuple[str, Any]] = []
+        self.tables: list[Any] = []
+        self.slots: list[tuple[str, Slot]] = []
+        self.tensors: list[tuple[str, Tensor]] = []
+        self.buffers: list[tuple[str, Any]] = []  # arrays, and other bare memory
+        self.outside: list[tuple[str, Any, Slot | None]] = []  # whose state cannot be put back
+        self.modules: list[nn.Module] = []
+        self.generators: list[Generator] = []
+        self.consulted: set[str] = set()
+        self._met: dict[int, Any] = {}
+        self._used, self._stored = set(_ENTRIES), set[str]()
+        self._is_dynamic = False
+        self._queue: list[_Place] = []
+        self._unnamed: list[tuple[Mapping[str, Any], Any, set[str], bool]] = []
+        self._globals: list[dict[str, Any]] = []
+
+    def has(self, item: object) -> bool:
+        return id(item) in self._met
+
+    def walk(self, roots: Iterable[object]) -> "Reachable":
+        self.roots = list(roots)
+        self._queue = [(each, "", None, None) for each in self.roots]
+        while self._queue:
+            for place in self._queue:
+                visit = _visitor(type(place[0]))
+                if visit and (visit is Reachable._outside or id(place[0]) not in self._met):
+                    self._met[id(place[0])] = place[0]
+                    visit(self, *place)
+            self._queue = []
+            for table, holder, keys, is_instance in self._unnamed:
+                named = set(keys) if self._is_dynamic and is_instance else keys & self._used
+                if named:
+                    keys -= named
+                    self._queue += [(table.get(key), key, holder, key) for key in named]
+        self.slots += [(key, Slot(it, key)) for it in self._globals for key in self._stored]
+        return self
+
+    def _tensor(self, item: Tensor, name: str, *_: Any) -> None:
+        self.tensors.append((name, item))
+
+    def _buffer(self, item: Any, name: str, *_: Any) -> None:
+        self.buffers.append((name, item))
+
+    def _generator(self, item: Generator, *_: Any) -> None:
+        self.generators.append(item)
+
+    def _outside(self, item: Any, name: str, holder: Any, key: Any) -> None:
+        self.outside.append((name, item, None if holder is None else Slot(holder, key)))
+
+    def _container(self, item: Any, name: str, *_: Any) -> None:
+        if not isinstance(item, tuple | frozenset):
+            self.containers.append((name, item))
+        values = list(dict.values(item) if isinstance(item, dict) else item)
+        if any(map(_visitor, set(map(type, values)))):
+            keys = list(dict.keys(item)) if isinstance(item, dict) else range(len(values))
+            holder = item if isinstance(item, dict | list) else None
+            self._queue += [(it, name, holder, key) for key, it in zip(keys, values, strict=False)]
+        if not _is_plumbing(type(item).__module__):
+            self._instance(item)
+
+    def _instance(self, item: Any, *_: Any) -> None:
+        own, slots, is_whole = _layout(type(item))
+        self._queue += [(each, "", None, None) for each in own]
+        for key in slots:
+            self.slots.append((key, slot := Slot(item, key)))
+            self._queue.append((slot.get(), key, item, key))
+        if not type(item).__dictoffset__ and "__dict__" not in dir(item):
+            return
+        self.tables.append(table := vars(item))
+        unnamed = set[str]()
+        for key in table.keys() - MODULE_INTERNALS:
+            if visit := _visitor(type(value := table[key])):
+                if is_whole or visit in _ALWAYS:
+                    self._queue.append((value, key, table, key))
+                else:
+                    unnamed.add(key)
+        if unnamed:
+            self._unnamed.append((table, table, unnamed, True))
+
+    def _module(self, item: nn.Module, *_: Any) -> None:
+        self.modules.append(item)
+        if isinstance(item, nn.parallel.DistributedDataParallel):  # we query what it holds
+            self._queue.append((item.module, "module", None, None))
+            return
+        self._instance(item)
+        for part in map(vars(item).__getitem__, _PARTS):
+            if isinstance(part, dict):
+                self.tables.append(part)
+            self._queue += [(value, key, None, None) for key, value in part.items()]
+        if isinstance(item, torch.jit._script.RecursiveScriptModule):  # its attributes are in C++
+            self.slots += [(key, Slot(item, key)) for key in item._concrete_type.get_attributes()]
+        for hooks in (item._forward_pre_hooks, item._forward_hooks):
+            self._queue += [(it, "", None, None) for it in hooks.values() if not _observes(it)]
+
+    def _class(self, item: type, *_: Any) -> None:
+        for each in _layout(item)[0]:
+            if each is not item:
+                self._queue.append((each, "", None, None))
+                continue
+            self._unnamed.append((vars(item), item, set(vars(item)), False))
+            if not _is_installed(getattr(sys.modules.get(item.__module__), "__file__", None)):
+                self.tables.append(item)
+
+    def _python_module(self, item: types.ModuleType, *_: Any) -> None:
+        path = vars(item).get("__file__")
+        if not _is_plumbing(item.__name__) and not _is_installed(path):
+            self._unnamed.append((vars(item), vars(item), set(vars(item)), False))
+            self._globals.append(vars(item))
+
+    def _function(self, item: types.FunctionType, *_: Any) -> None:
+        scope, code = item.__globals__, item.__code__
+        if _is_ours(module := str(scope.get("__name__"))):
+            self._queue.append((vars(item).get("__wrapped__"), "", None, None))
+            return
+        names = None if _is_plumbing(module) else names_in(code)
+        for key, cell in zip(code.co_freevars, item.__closure__ or (), strict=True):
+            slot = Slot(cell, "cell_contents")
+            self._queue.append((slot.get(), key, cell, slot.key))
+            if names and key in names.stored:
+                self.slots.append((key, slot))
+        if names:
+            self._code(item, names)
+
+    def _code(self, function: types.FunctionType, names: Names) -> None:
+        scope = function.__globals__
+        self._used |= names.used
+        self.slots += [(key, Slot(scope, key)) for key in names.stored & names.globals]
+        values = [(scope[key], key, scope, key) for key in names.globals if key in scope]
+        if _is_installed(function.__code__.co_filename):  # its tables are registries and caches
+            self._queue += [it for it in values if _is_helper(it[0], scope)]
+            return
+        self._stored |= names.stored
+        self.consulted |= names.consulted
+        self._is_dynamic |= names.dynamic
+        self._queue += values
+        for own in (function.__defaults__, function.__kwdefaults__):
+            self._queue.append((own, function.__name__, None, None))
+        self._instance(function)
+
+    def _native_method(self, item: Any, name: str, holder: Any, key: Any) -> None:
+        if _visitor(type(item.__self__)) is Reachable._outside:
+            self._outside(item, name, holder, key)
+        else:
+            self._queue.append((item.__self__, name, None, None))
+
+    def _wrapper(self, item: Any, name: str, *_: Any) -> None:
+        parts = next(parts for kind, parts in _WRAPPERS if issubclass(type(item), kind))
+        self._queue += [(getattr(item, part), name, None, None) for part in parts]
+
+
+_ALWAYS = {Reachable._tensor, Reachable._generator, Reachable._module}
+_WRAPPERS: list[tuple[Any, tuple[str, ...]]] = [
+    (wrapt.ObjectProxy, ("__wrapped__",)),
+    (types.MethodType, ("__self__", "__func__")),
+    (staticmethod | classmethod, ("__func__",)),
+    (property, ("fget", "fset")),
+    (functools.partial, ("func", "args", "keywords")),
+]
+_Visitor = Callable[..., None]
+_VISITORS: list[tuple[Any, _Visitor | None]] = [
+    (str | bytes | int | float | enum.Enum | np.generic | random.SystemRandom | np.memmap, None),
+    (StandIn, None),
+    (torch.utils.data.Dataset | torch.utils.data.DataLoader, None),
+    (Tensor, Reachable._tensor),
+    (nn.Module, Reachable._module),
+    (Generator, Reachable._generator),
+    (np.ndarray | bytearray | array.array | ctypes.Array | _C_VALUE, Reachable._buffer),
+    (dict | list | set | deque | tuple | frozenset, Reachable._container),
+    (type, Reachable._class),
+    (types.ModuleType, Reachable._python_module),
+    (types.FunctionType, Reachable._function),
+    (types.BuiltinMethodType | types.MethodWrapperType, Reachable._native_method),
+    *((kind, Reachable._wrapper) for kind, _ in _WRAPPERS),
+    (io.IOBase, Reachable._outside),
+]
+
+
+def _by_type(function: Callable[[type], T]) -> Callable[[type], T]:
+    return functools.lru_cache(maxsize=1024)(function)
+
+
+@_by_type
+def _visitor(kind: type) -> _Visitor | None:
+    for known, visit in _VISITORS:
+        if issubclass(kind, known):
+            return visit
+    module = f"{kind.__module__}."
+    is_native_iterator = issubclass(kind, Iterator) and _is_plumbing(module)
+    if is_native_iterator or module.startswith(_OUTSIDE):
+        return Reachable._outside
+    if _is_ours(module) or module.startswith(_UNRELATED):
+        return None
+    has_state = kind.__dictoffset__ or _layout(kind)[1] or module == "_thread."
+    return Reachable._instance if has_state or _layout(kind)[0] else None
+
+
+@_by_type
+def _layout(kind: type) -> tuple[list[type], list[str], bool]:
+    """Its classes whose code is followed, its slots, and whether other code may use any part."""
+    own = [each for each in kind.__mro__ if not _is_plumbing(each.__module__)]
+    members = (it for each in own if "__slots__" in vars(each) for it in vars(each).items())
+    slots = [key for key, value in members if isinstance(value, types.MemberDescriptorType)]
+    bases = {each.__module__ for each in kind.__mro__ if each not in own}
+    is_whole = not own or bool(bases - {"builtins", "abc", "typing", nn.Module.__module__})
+    return own, slots, is_whole
+
+
+def _is_ours(module: str) -> bool:
+    return f"{module}.".startswith(_OURS) and not f"{module}.".startswith(_OUR_MODELS)
+
+
+@functools.cache
+def _is_plumbing(module: str) -> bool:
+    root = str(module).partition(".")[0]
+    path = getattr(sys.modules.get(root), "__file__", None)
+    is_namesake = path and not _is_installed(path) and not path.startswith(sys.base_prefix)
+    return (root in _PLUMBING and not is_namesake) or _is_ours(module)
+
+
+def _is_installed(path: str | None) -> bool:
+    return bool(path and (path.startswith(_INSTALLED) or "-packages" in path))
+
+
+def _is_helper(value: object, scope: dict[str, Any]) -> bool:
+    if type(value) is types.FunctionType:
+        return value.__globals__ is scope
+    return _visitor(type(value)) is Reachable._generator
+
+
+def _observes(hook: Any) -> bool:
+    """A hook that returns nothing is there to see the passes, ours too."""
+    code = getattr(hook, "__code__", None)
+    return isinstance(code, types.CodeType) and not names_in(code).gives_a_result
