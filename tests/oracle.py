@@ -7,18 +7,22 @@ from torch import nn
 
 
 class Observer(nn.Module):
-    """Wraps a model, and keeps each input with the label that the model gave it."""
+    """Wraps a model, and keeps each input with the label that the model gave it.
+
+    It does so in a hook, since what `forward` records of our own passes is undone.
+    """
 
     def __init__(self, model):
         super().__init__()
         self.model = model
         self.queries = []
-        self.train(model.training)
+        self.train(model.training).register_forward_hook(Observer._keep)
 
     def forward(self, x):
-        scores = self.model(x)
-        self.queries.append((x.detach().clone(), scores.detach().argmax(1)))
-        return scores
+        return self.model(x)
+
+    def _keep(self, inputs, scores):
+        self.queries.append((inputs[0].detach().clone(), scores.detach().argmax(1)))
 
     def saw_broken(self, x, y, eps, p=math.inf, box=(0, 1), targeted=False):
         """The samples whose ball and box hold a query that was classified as the attack wants."""
@@ -37,11 +41,13 @@ class Counter(nn.Module):
     def __init__(self, model):
         super().__init__()
         self.model, self.batches = model, []
-        self.eval()
+        self.eval().register_forward_pre_hook(Counter._keep)
 
     def forward(self, x):
-        self.batches.append(len(x))
         return self.model(x)
+
+    def _keep(self, inputs):
+        self.batches.append(len(inputs[0]))
 
 
 def linear_robust(layer, x, y, eps):

@@ -69,7 +69,7 @@ class Goal:
         """The scores, with the reject class out of the running."""
         if self.reject is None:
             return scores
-        column = self.labels.new_tensor([self.reject % scores.shape[1]])
+        column = self.labels.new_full((1,), self.reject % scores.shape[1])
         return scores.index_fill(1, column, EXCLUDED)
 
     def likeliest_rivals(self, scores: Tensor, count: int) -> Tensor:

@@ -42,7 +42,8 @@ class Samples:
         """`lost` says of some rows whether they are silent successes."""
         threat, first, labels = recording.call.threat, len(self), recording.goal.labels
         correct, margin = outcome.correct > 0.5, outcome.margin
-        silent = correct.new_tensor([lost.get(row, False) for row in range(len(correct))])
+        flags = [lost.get(row, False) for row in range(len(correct))]
+        silent = torch.tensor(flags, device=correct.device)
         steps = recording.first_success.where(correct, 0).masked_fill(outcome.unbroken, -1)
         added: dict[str, Iterable[Any]] = {
             "id": digests(threat.clean),

@@ -21,7 +21,7 @@ from test_variations import assert_nothing_is_lost
 from torch.nn import functional
 
 import ioaf_adapters as ioaf
-from ioaf_adapters.core.threat import Region, Threat
+from ioaf_adapters.core import Region, Threat
 from ioaf_adapters.recording.rows import BallMatcher
 
 

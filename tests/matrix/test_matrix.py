@@ -65,7 +65,7 @@ def test_an_untested_release_is_patched_with_one_warning(monkeypatch, capsys):
     import foolbox
 
     monkeypatch.setattr(foolbox, "__version__", "99.0")
-    with pytest.warns(RuntimeWarning, match="foolbox 99.0 is patched, but the tested") as caught:
+    with pytest.warns(RuntimeWarning, match="99.0 is patched, but it may be too new") as caught:
         ioaf.patch("foolbox")
         ioaf.unpatch_all()
         ioaf.patch("foolbox")

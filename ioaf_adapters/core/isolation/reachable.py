@@ -172,12 +172,14 @@ class Reachable:
         for hooks in (item._forward_pre_hooks, item._forward_hooks):
             self._queue += [(it, "", None, None) for it in hooks.values() if not _observes(it)]
 
-    def _class(self, item: type, *_: Any) -> None:
+    def _class(self, item: type, name: str, *_: Any) -> None:
+        """Only one that the code names may be constructed."""
         for each in _layout(item)[0]:
             if each is not item:
-                self._queue.append((each, "", None, None))
+                self._queue.append((each, name, None, None))
                 continue
-            self._unnamed.append((vars(item), item, set(vars(item)), False))
+            self._queue.append((name and vars(item).get("__init__"), "", None, None))
+            self._unnamed.append((vars(item), item, vars(item).keys() - {"__init__"}, False))
             if not _is_installed(getattr(sys.modules.get(item.__module__), "__file__", None)):
                 self.tables.append(item)
 
