@@ -17,5 +17,15 @@ from .model import Model, SingleOutput, as_scores, input_gradient, is_usable
 from .model_state import BatchNorm, ModelState, in_modes, state_of
 from .precision import precise, resolution, rounding, rounding_noise
 from .region import RESULT_TOLERANCE, Region
-from .tensors import CPU, as_tensor, finite_rows, flat, per_row, row_numbers, rowwise
+from .tensors import (
+    CPU,
+    as_tensor,
+    beside,
+    finite_rows,
+    flat,
+    on_host,
+    per_row,
+    row_numbers,
+    rowwise,
+)
 from .threat import Bound, Threat

@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +12,8 @@ from .goal import Goal
 from .model import Model
 from .precision import largest_score, rounding
 from .tensors import per_row
+
+Numbers = TypeVar("Numbers", Tensor, np.ndarray)
 
 # In rounding errors. Points on the decision boundary change their label with the batch size; with
 # this lead, those of the matrix's minimum-norm attacks do not.
@@ -31,7 +35,7 @@ class BestPoints:
 
     @classmethod
     def none(cls, clean: Tensor) -> "BestPoints":
-        rank = torch.full((len(clean),), math.inf, device=clean.device)
+        rank = torch.full(clean.shape[:1], math.inf, device=clean.device)
         return cls(clean.clone(), rank, torch.zeros_like(rank, dtype=torch.long))
 
     @classmethod
@@ -93,6 +97,6 @@ def is_clearly_better(ranks: Tensor, than: Tensor) -> Tensor:
     return beyond_noise & ((ranks < 0).sum(0) >= (than < 0).sum(0))
 
 
-def closeness(distance: Tensor) -> Tensor:
+def closeness(distance: Numbers) -> Numbers:
     """The rank of an adversarial point under a minimum-norm attack: negative, as margins are."""
     return -1 / (distance + 1e-30)

@@ -37,21 +37,24 @@ class Goal:
 
     def met_by(self, predicted: Tensor) -> Tensor:
         """Success as the libraries derive it, from the predicted labels alone."""
-        return (predicted == self.labels.to(predicted.device)) == self.targeted
+        labels = self.labels.to(predicted.device)
+        return predicted == labels if self.targeted else predicted != labels
 
     def margin(self, scores: Tensor) -> Tensor:
         """The lead of the best class that is no success over the best class that is one."""
         return _lead(precise(scores), self._wins(scores))
 
     def rank(self, scores: Tensor) -> Tensor:
-        """The margin, negative exactly where adversarial, and infinite for unusable scores."""
-        (top, predicted), wins = scores.max(1), self._wins(scores)
-        adversarial = wins.gather(1, predicted[:, None])[:, 0]
-        margin = _lead(precise(scores), wins)
-        limits = torch.finfo(margin.dtype)
-        margin = margin.clamp(limits.min, limits.max)
-        rank = torch.where(adversarial, margin.clamp(max=-limits.tiny), margin)
-        return rank.where(top.isfinite(), math.inf)  # max() hands on any NaN
+        """The margin, negative exactly where adversarial, and infinite for unusable scores.
+
+        Scores of shape (k, n, classes) give shape (k, n).
+        """
+        top, predicted = (scores := precise(scores)).max(-1)
+        margin, adversarial = _lead(scores, self._wins(scores)), self.met_by(predicted)
+        if self.reject is not None:
+            adversarial &= predicted != self.reject % scores.shape[-1]
+        rank = margin.add(adversarial, alpha=-torch.finfo(margin.dtype).tiny)  # for a tie
+        return (rank + (top - top)).nan_to_num(math.inf)  # NaN unless the top score is finite
 
     def is_adversarial(self, scores: Tensor) -> Tensor:
         return self.rank(scores) < 0
@@ -59,7 +62,7 @@ class Goal:
     def is_correct(self, scores: Tensor) -> Tensor:
         """Whether a clean input is handled correctly. Unlike an attacked one, not if rejected."""
         top, predicted = scores.max(1)
-        return ~self.met_by(predicted) & top.isfinite()
+        return ~self.met_by(predicted) & (top.abs() < math.inf)
 
     def is_accepted(self, scores: Tensor) -> Tensor:
         assert self.reject is not None
@@ -81,9 +84,10 @@ class Goal:
         return others.nan_to_num(0, neginf=-math.inf).topk(count).indices.T
 
     def _wins(self, scores: Tensor) -> Tensor:
-        width = scores.shape[1]
+        width = scores.shape[-1]
         classes = torch.arange(width, device=scores.device)
-        wins = (classes == self.labels.to(scores.device)[:, None]) == self.targeted
+        labels = self.labels.to(scores.device).unsqueeze(1)
+        wins = classes == labels if self.targeted else classes != labels
         if self.reject is None:
             return wins
         if not -width <= self.reject < width:
@@ -92,4 +96,5 @@ class Goal:
 
 
 def _lead(scores: Tensor, wins: Tensor) -> Tensor:
-    return scores.masked_fill(wins, -math.inf).amax(1) - scores.where(wins, -math.inf).amax(1)
+    losing, winning = scores.masked_fill(wins, -math.inf), scores.masked_fill(~wins, -math.inf)
+    return losing.amax(-1) - winning.amax(-1)

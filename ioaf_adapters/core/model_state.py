@@ -18,6 +18,7 @@ Generator = torch.Generator | np.random.Generator | np.random.RandomState | rand
 BatchNorm = nn.modules.batchnorm._BatchNorm
 _DEPTH = 5  # of attributes and closures, outside modules: enough for each library's wrapper
 _LARGEST_CONTAINER = 256  # a longer one is taken for data
+_PLAIN = (int, float, str)
 MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 _OPAQUE_PACKAGES = frozenset({"builtins", "logging", "numpy", "threading", "torch", "_pytest"})
 
@@ -83,26 +84,24 @@ def state_of(source: object) -> ModelState:
     queue: list[tuple[str, Any, int]] = [("", source, 0)]
     for path, item, depth in queue:
         listed = path.endswith("]")  # lists and dicts often are logs, which change with each call
-        if isinstance(item, bool | int | float | str):
+        if isinstance(item, _PLAIN):
             if not listed:
                 state.settings[path] = item
-        elif id(item) not in met:
+        elif item is not None and id(item) not in met:
             met.add(id(item))
-            if isinstance(item, Tensor):
-                if not listed or isinstance(item, nn.Parameter):
-                    state.tensors.append(item)
-            elif isinstance(item, np.ndarray):
-                if not listed and item.dtype.kind == "f":
-                    state.arrays.append(item)
-            elif isinstance(item, Generator):
-                continue
-            elif isinstance(item, nn.Module):
+            if isinstance(item, nn.Module):
                 state.modules.append(item)
                 state.layout.append(_name(type(item)))
                 queue += [(f"{path}.{name}", child, depth) for name, child in item._modules.items()]
                 if not isinstance(item, nn.parallel.DistributedDataParallel):  # it keeps records
                     queue += [(path + step, part, depth + 1) for step, part in _attributes(item)]
-            elif depth < _DEPTH:
+            elif isinstance(item, Tensor):
+                if not listed or isinstance(item, nn.Parameter):
+                    state.tensors.append(item)
+            elif isinstance(item, np.ndarray):
+                if not listed and item.dtype.kind == "f":
+                    state.arrays.append(item)
+            elif depth < _DEPTH and not isinstance(item, Generator):
                 if isinstance(item, types.FunctionType):
                     state.layout.append(f"{_name(item)}:{item.__code__.co_firstlineno}")
                 elif callable(item):
@@ -117,10 +116,10 @@ def _name(item: Any) -> str:
     return f"{module}.{getattr(item, '__qualname__', item.__name__)}"
 
 
-def _attributes(item: object) -> Iterator[tuple[str, Any]]:
-    for name, value in list(getattr(item, "__dict__", {}).items()):
-        if name not in MODULE_INTERNALS:
-            yield f".{name}", value
+def _attributes(item: object) -> list[tuple[str, Any]]:
+    table = dict(getattr(item, "__dict__", ()))
+    names = itertools.filterfalse(MODULE_INTERNALS.__contains__, table)
+    return [(f".{name}", table[name]) for name in names]
 
 
 def _parts(item: Any) -> Iterator[tuple[str, Any]]:

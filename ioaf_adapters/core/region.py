@@ -52,10 +52,16 @@ class Region:
         """With the slack, shape (n,)."""
         return self.clean.new_zeros(len(self.clean)) + self._radius
 
-    def contains(self, points: Tensor, samples: _Samples = None, stacked: bool = False) -> Tensor:
-        """Whether each row is finite and feasible."""
+    def contains(
+        self,
+        points: Tensor,
+        samples: _Samples = None,
+        stacked: bool = False,
+        distance: Tensor | None = None,
+    ) -> Tensor:
+        """Whether each row is finite and feasible. Give their `distance` if it is known."""
         rows = self._rows(points, stacked)
-        return self._in_box(rows, samples) & self._in_ball(rows, samples)
+        return self._in_box(rows, samples) & self._in_ball(rows, samples, distance)
 
     def in_box(self, points: Tensor) -> Tensor:
         """Whether each row is finite and within the box."""
@@ -84,10 +90,11 @@ class Region:
         below = (rows <= high).all(-1) if isinstance(high, Tensor) else rows.amax(-1) <= high
         return above & below  # NaN compares false
 
-    def _in_ball(self, rows: Tensor, samples: _Samples) -> Tensor:
+    def _in_ball(self, rows: Tensor, samples: _Samples, distance: Tensor | None = None) -> Tensor:
         limit = self._reach if self.p == math.inf else self._radius
         if not isinstance(self._reach, Tensor):
-            return self._distance(rows, samples) <= _of(limit, samples)
+            distance = self._distance(rows, samples) if distance is None else distance
+            return distance <= _of(limit, samples)
         inside = ((rows - _of(self.clean, samples)).abs_() <= _of(self._reach, samples)).all(-1)
         if self.p == math.inf:
             return inside

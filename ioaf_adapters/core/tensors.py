@@ -39,9 +39,19 @@ def as_tensor(values: Any) -> Tensor:
     return values.detach() if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
 
 
+def on_host(values: Tensor) -> np.ndarray:
+    """For a few numbers per sample: NumPy starts faster on them, and waits for no device."""
+    return values.cpu().numpy()
+
+
+def beside(values: np.ndarray, other: Tensor) -> Tensor:
+    """The way back from `on_host`, to the device of the other tensor."""
+    return torch.from_numpy(values).to(other.device)
+
+
 def flat(points: Tensor) -> Tensor:
     """Shape (n, ...) to (n, features)."""
-    return points.reshape(len(points), -1)
+    return points.reshape(points.shape[0], -1)
 
 
 def per_row(values: Tensor, points: Tensor) -> Tensor:
@@ -88,5 +98,5 @@ def nearest_rows(points: Tensor, among: Tensor) -> Tensor:
 
 def digests(points: Tensor) -> list[str]:
     """One for each row: the same for the same input, in any process."""
-    rows = flat(points.detach()).float().cpu().contiguous().numpy()
+    rows = np.ascontiguousarray(on_host(precise(points.detach())), np.float32)
     return [hashlib.sha1(row.data, usedforsecurity=False).hexdigest()[:12] for row in rows]

@@ -1,8 +1,9 @@
 """Runs the counter-attack on a measured call, with the tests that name a cause."""
 
-from torch import Tensor
+import numpy as np
+import torch
 
-from ..core import Threat
+from ..core import Threat, on_host
 from ..indicators import causes
 from ..indicators.counter_attack.threat import threat_of
 from ..indicators.rule import Evidence
@@ -17,7 +18,7 @@ def counter(evidence: Evidence, totals: Totals, rows: range) -> list[Exception]:
     attack = totals.counter_attack
     try:
         totals.samples.expect_counter_attack()
-        survivors = evidence.outcome.unbroken.nonzero()[:, 0]
+        (survivors,) = evidence.outcome.unbroken.nonzero()
         _test_backward(evidence, threat, totals, survivors[: causes.SAMPLES])
         is_stuck = totals.triggers(Indicator.UNCONSTRAINED_FAILURE)
         if is_stuck or totals.triggers(Indicator.UNAVAILABLE_GRADIENTS):
@@ -29,7 +30,7 @@ def counter(evidence: Evidence, totals: Totals, rows: range) -> list[Exception]:
         )
         for countered in attack.run(evidence, threat, misleading):
             totals.samples.add_countered(countered, evidence.recording, rows.start)
-            _test_logits(evidence, totals, countered.rows[countered.broken])
+            _test_logits(evidence, totals, on_host(countered.rows[countered.broken]))
     except Exception as error:
         message = f"The counter-attack raised {describe_error(error)}."
         totals.note(Finding("not-measured", message, "not_checked"), topic="counter-attack")
@@ -43,16 +44,17 @@ def counter(evidence: Evidence, totals: Totals, rows: range) -> list[Exception]:
     return []
 
 
-def _test_logits(evidence: Evidence, totals: Totals, samples: Tensor) -> None:
+def _test_logits(evidence: Evidence, totals: Totals, samples: np.ndarray) -> None:
     is_unstable = totals.triggers(Indicator.UNSTABLE_PREDICTIONS)  # which explains enough
     if not is_unstable and (finding := causes.logit_scale(evidence, samples)):
         totals.note(finding, topic="logits")
 
 
-def _test_backward(evidence: Evidence, threat: Threat, totals: Totals, samples: Tensor) -> None:
+def _test_backward(evidence: Evidence, threat: Threat, totals: Totals, rows: np.ndarray) -> None:
     recording, model = evidence.recording, evidence.recording.call.model
     is_testable = recording.gradient_steps and not evidence.random and not model.closed_form
-    if is_testable and len(samples) and not totals.tested_backward:
+    if is_testable and len(rows) and not totals.tested_backward:
+        samples = torch.from_numpy(rows)
         totals.tested_backward, goal = True, recording.goal.select(samples)
         for each in causes.backward_faults(model, threat.select(samples), goal):
             totals.note(each)

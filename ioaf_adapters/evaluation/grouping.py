@@ -38,7 +38,7 @@ class Grouping:
     def __init__(self, call: Call, source: Source, session: Session, options: Options) -> None:
         self._source, self._session, self._options = source, session, options
         self._models = call.model.source, options.target
-        self._inputs = Fingerprint.of([call.threat.clean]).digest
+        self._clean = call.threat.clean
         with LOCK:
             self._look()
             place = source.site.route, source.attack  # not the settings: a schedule may change eps
@@ -48,6 +48,9 @@ class Grouping:
             self.is_training = self._history.training
             while self.is_training and self._history.evaluations:
                 session.forget(self._history.evaluations.pop())
+
+    def _inputs(self) -> int:
+        return Fingerprint.of([self._clean]).digest
 
     def _look(self) -> None:
         self.state = state_of(self._models)
@@ -96,8 +99,8 @@ class Grouping:
             inferred=list(call.inferred),
         )
         manner = options.early_stop, options.fix, options.probes, options.counters, options.reject
-        key = EvaluationKey.of(heading, site=(site.path, site.line), model=model)
-        key = replace(key, options=(*manner, options.thresholds))
+        exactly = {"options": (*manner, options.thresholds), "sweep_stage": (0, None)}
+        key = EvaluationKey.of(heading, site=(site.path, site.line), model=model, **exactly)
         if isinstance(threat.eps, Tensor):  # one for each sample, so it differs between batches
             key = replace(key, eps=None)
         key, swept = self._staged(key, call)
@@ -114,9 +117,9 @@ class Grouping:
     def _staged(self, key: EvaluationKey, call: Call) -> tuple[EvaluationKey, dict[str, Scalar]]:
         """The key of the call's stage in a sweep, and the settings that tell that stage."""
         if not call.variables and not call.eps_observed:
-            return replace(key, sweep_stage=(0, None)), {}
+            return key, {}
         sweep, threat = self._session.sweeps[key], call.threat
-        stage = sweep.stage(tuple(call.variables.items()), self._inputs)
+        stage = sweep.stage(tuple(call.variables.items()), self._inputs())
         bound = sweep.bound(threat.largest_eps, len(threat.clean)) if call.eps_observed else None
         swept = (dict(call.variables) if stage else {}) | ({"reached": bound} if bound else {})
         return replace(key, sweep_stage=(stage, bound)), swept

@@ -4,6 +4,7 @@ import hashlib
 import os
 import sys
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from types import FrameType
 
@@ -36,11 +37,16 @@ class Site:
     route: int
 
     def __str__(self) -> str:
-        path = Path(self.path)
         try:
-            return f"{path.relative_to(os.getcwd())}:{self.line}"
-        except (ValueError, OSError):
-            return f"{path.name}:{self.line}"
+            return f"{_relative(self.path, os.getcwd())}:{self.line}"
+        except OSError:
+            return f"{Path(self.path).name}:{self.line}"
+
+
+@lru_cache(maxsize=256)
+def _relative(name: str, folder: str) -> str:
+    path = Path(name)
+    return str(path.relative_to(folder)) if path.is_relative_to(folder) else path.name
 
 
 def call_site(*packages: str) -> Site:

@@ -7,6 +7,7 @@ from functools import partial
 
 from torch import Tensor
 
+from ..core import beside
 from ..indicators.rule import Count, Evidence, rule_of
 from ..recording import Call
 from ..reporting import Indicator, IndicatorResult, Thresholds, describe_error
@@ -49,18 +50,17 @@ class IndicatorTotals:
 
     def probe(self, evidence: Evidence, rows: range) -> list[Exception]:
         """Query the model until the evaluation has had its share of samples. Returns our errors."""
-        correct = evidence.outcome.correct > 0.5
-        pool, probes, most = (
-            evidence.outcome.robust,
-            self._on_robust,
-            self._thresholds.probe_samples,
-        )
+        outcome, most = evidence.outcome, self._thresholds.probe_samples
+        pool, probes = outcome.robust, self._on_robust
+        if probes.samples >= most:
+            return []
         if not pool.any():
             if probes.samples:
                 return []
+            correct = outcome.correct > 0.5
             pool, probes = correct if correct.any() else ~correct, self._on_others
-            most = most if evidence.outcome.unbroken.any() else _WHEN_ALL_BROKEN
-        samples = pool.nonzero()[: max(0, most - probes.samples), 0]
+            most = most if outcome.unbroken.any() else _WHEN_ALL_BROKEN
+        samples = beside(pool.nonzero()[0][: max(0, most - probes.samples)], outcome.fix.points)
         rules = {it: rule_of(it).probe for it in Indicator if it not in self._from_path}
         tests = {it: partial(test, evidence, samples) for it, test in rules.items() if test}
         places = [rows[each] for each in samples.tolist()]
@@ -93,6 +93,10 @@ class IndicatorTotals:
         probes = self._on_robust if self._on_robust.samples else self._on_others
         return self._from_path.get(indicator) or probes.counts.get(indicator)
 
+    def triggers(self, indicator: Indicator) -> bool:
+        total = self._count(indicator)
+        return bool(total and indicator.triggers(total.count, total.of, vars(self._thresholds)))
+
     def result(self, indicator: Indicator, skipped_because: str | None = None) -> IndicatorResult:
         """`skipped_because` says why some calls went unmeasured, if any did."""
         if indicator in self._not_applicable:
@@ -100,7 +104,7 @@ class IndicatorTotals:
         if (total := self._count(indicator)) is None:
             return IndicatorResult("not_measured", reason=skipped_because or "probes=False")
         clear = IndicatorResult("clear", total.count, total.of, total.note, None, dict(total.parts))
-        if indicator.triggers(total.count, total.of, vars(self._thresholds)):
+        if self.triggers(indicator):
             return replace(clear, status="triggered")
         gap = total.gap or (None if rule_of(indicator).probe else skipped_because)
         return replace(clear, status="not_measured", reason=gap) if gap else clear

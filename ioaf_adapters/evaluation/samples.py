@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core import CPU, precise
+from ..core import on_host, precise
 from ..core.tensors import digests
 from ..indicators.counter_attack import Countered
 from ..recording import Outcome, Recording
@@ -23,7 +23,7 @@ _EXAMPLE_BYTES = 2**28
 _TIER = 4  # more than the range of atan
 
 
-def rounded(values: Tensor) -> list[Any]:
+def rounded(values: Tensor | np.ndarray) -> list[Any]:
     return [float(f"{each:.5g}") if math.isfinite(each) else None for each in values.tolist()]
 
 
@@ -42,9 +42,8 @@ class Samples:
         """`lost` says of some rows whether they are silent successes."""
         threat, first, labels = recording.call.threat, len(self), recording.goal.labels
         correct, margin = outcome.correct > 0.5, outcome.margin
-        flags = [lost.get(row, False) for row in range(len(correct))]
-        silent = torch.tensor(flags, device=correct.device)
-        steps = recording.first_success.where(correct, 0).masked_fill(outcome.unbroken, -1)
+        silent = np.array([lost.get(row, False) for row in range(len(correct))])
+        steps = np.where(outcome.unbroken, -1, recording.first_success * correct)
         added: dict[str, Iterable[Any]] = {
             "id": digests(threat.clean),
             "label": labels.tolist(),
@@ -59,10 +58,11 @@ class Samples:
         for column, values in added.items():
             self.columns.setdefault(column, []).extend(values)
         if "counter_attack" in self.columns:
-            self.columns["counter_attack"] += [None] * len(labels)
+            self.columns["counter_attack"] += [None] * len(correct)
         # Lost successes come first, then successes, then the closest misses.
-        priority = margin.nan_to_num(0).atan() + _TIER * (2 * ~correct - 1 * silent)
-        order = priority.argsort()[:_CURVES]
+        tier = _TIER * (2 * ~correct - silent)
+        priority = tier + np.where(np.isnan(margin), 0, np.arctan(margin))
+        order = priority.argsort(kind="stable")[:_CURVES]
         for sample, rank in zip(order.tolist(), priority[order].tolist(), strict=True):
             if _qualifies(self._pictures, rank, _PICTURES) and (
                 images := pictures.triplet(threat.clean[sample], outcome.fix.points[sample], threat)
@@ -74,7 +74,9 @@ class Samples:
                 curve := _curve(recording, outcome, sample, first)
             ):
                 _keep(self._curves, rank, curve, _CURVES)
-        self._keep_examples(recording, first + silent.nonzero()[:, 0], outcome.fix.points[silent])
+        if silent.any():
+            rows = torch.from_numpy(np.flatnonzero(silent))
+            self._keep_examples(recording, first + rows, outcome.fix.points[rows])
 
     def expect_counter_attack(self) -> None:
         """Its column says that it applies, even while it has had no survivor to attack."""
@@ -90,7 +92,7 @@ class Samples:
 
     def _keep_examples(self, recording: Recording, samples: Tensor, points: Tensor) -> None:
         if len(samples) and self._example_bytes < _EXAMPLE_BYTES:
-            array = precise(recording.call.as_given(points)).cpu().numpy()
+            array = on_host(precise(recording.call.as_given(points)))
             self.examples.update(zip(samples.tolist(), array, strict=True))
             self._example_bytes += array.nbytes
 
@@ -112,13 +114,13 @@ def _keep(kept: list[tuple[float, Any]], rank: float, item: Any, limit: int) -> 
 def _curve(recording: Recording, outcome: Outcome, sample: int, first: int) -> Curve | None:
     if (found := recording.curve_of(sample)) is None:
         return None
-    losses, best = found[0].cpu(), found[1]
-    known = losses.isfinite().nonzero()[:, 0]
+    losses, best = found
+    known = np.flatnonzero(np.isfinite(losses))
     if len(known) < 2:
         return None
     count = min(len(known), _CURVE_POINTS)
-    picks = torch.linspace(0, len(known) - 1, count, device=CPU).round().long()
-    steps = torch.cat([known[picks], known[known == best]]).unique()
+    picks = np.linspace(0, len(known) - 1, count).round().astype(int)
+    steps = np.union1d(known[picks], known[known == best])
     returned = None
     method, *others = recording.call.methods
     if method.loss and not others:

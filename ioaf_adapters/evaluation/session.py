@@ -54,6 +54,7 @@ class Session:
 
     def clear(self) -> None:
         self.obstacles: dict[Hashable, str | None] = {}  # to early_stop, in each model
+        self.announced: dict[Hashable, float] = {}  # each place's latest eps
         self.sweeps: defaultdict[EvaluationKey, Sweep] = defaultdict(Sweep)
         self.trainings = Trainings()
         self.volatile: defaultdict[Hashable, set[str]] = defaultdict(set)  # by a model's layout

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
+from typing import Any
 
 from ..indicators import causes, setup
 from ..indicators.budget import Budget
@@ -56,7 +57,7 @@ class Totals:
         return any(each.effect == "invalid" for each in self.findings())
 
     def triggers(self, indicator: Indicator) -> bool:
-        return self.indicators.result(indicator).status == "triggered"
+        return self.indicators.triggers(indicator)
 
     def has(self, *codes: str) -> bool:
         """Whether any of these findings has been noted."""
@@ -76,20 +77,24 @@ class Totals:
         rows = range(len(self.samples), len(self.samples) + len(threat.clean))
         self.samples.add(recording, evidence.outcome, counts[Indicator.SILENT_SUCCESS].flags)
         self.indicators.add(counts, rows)
-        self._sums.update(calls=1, queries=recording.queries, unmatched=recording.unmatched)
+        self._sums["calls"] += 1
+        self._sums["queries"] += recording.queries
+        self._sums["unmatched"] += recording.unmatched
         self._valid_successes += valid_successes
         known = self.heading.eps
         eps = max(known, threat.largest_eps) if known else known
         goal, shown = recording.goal, threat_of(recording) or threat
-        bounds = setup.with_evident_box(replace(threat, mask=shown.mask)).plain_bounds
-        self.heading = replace(
-            self.heading,
-            eps=eps,
-            targeted=goal.targeted,
-            random_model=evidence.random,
-            bounds=bounds if bounds == self.heading.bounds else None,
-            reject=goal.reject,
-        )
+        threat = threat if shown.mask is threat.mask else replace(threat, mask=shown.mask)
+        bounds = setup.with_evident_box(threat).plain_bounds
+        found: dict[str, Any] = {
+            "eps": eps,
+            "targeted": goal.targeted,
+            "random_model": evidence.random,
+            "bounds": bounds if bounds == self.heading.bounds else None,
+            "reject": goal.reject,
+        }
+        if not found.items() <= vars(self.heading).items():
+            self.heading = replace(self.heading, **found)
         return rows
 
     def skip(self, samples: int, code: str, reason: str) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
@@ -30,8 +30,9 @@ class WeightHistory:
     _calls_per_step: int = 0
     _steps: int = 0
 
-    def advance(self, weights: Fingerprint, inputs: int) -> None:
+    def advance(self, weights: Fingerprint, inputs_digest: Callable[[], int]) -> None:
         if weights.digest != self.weights.digest:
+            inputs = inputs_digest()
             loaded = inputs == self.first_inputs and weights.change_from(self.weights) > _STEP_SIZE
             if loaded or self._calls > _LONGEST_ACCUMULATION:
                 self._steps = 0
@@ -53,12 +54,13 @@ class Trainings:
         self._others: dict[Hashable, WeightHistory] = {}
 
     def advance(
-        self, place: Hashable, state: ModelState, weights: Fingerprint, inputs: int
+        self, place: Hashable, state: ModelState, weights: Fingerprint, inputs: Callable[[], int]
     ) -> WeightHistory:
         """Note a call. Wrappers may be built anew for each batch, so go by who owns the weights."""
         owners = [module for module in state.modules if len(module._parameters)]
         histories = self._by_module.setdefault(owners[-1], {}) if owners else self._others
         key = place, tuple(map(id, owners))
-        history = histories.setdefault(key, WeightHistory(weights, inputs))
+        if (history := histories.get(key)) is None:
+            history = histories[key] = WeightHistory(weights, inputs())
         history.advance(weights, inputs)
         return history

@@ -60,11 +60,16 @@ class WatchedCall:
         recorders = list(map(self._recorder, calls))
         place = (source.site.route, source.attack, *call.settings.items(), grouping.model)
         self._session.observer.admit(place, source.samples)
-        # While the norm is a guess, warn only of what is wrong under every norm.
-        faults, *others = map(setup.before, calls if "norm" in call.inferred else calls[:1])
-        certain = (code for code in faults if all(code in each for each in others))
-        self._warn(setup.finding(code, faults[code], source.samples) for code in certain)
+        if self._session.announced.get(place) != (eps := call.threat.largest_eps):
+            self._session.announced[place] = eps
+            self._warn_before(calls)
         return recorders
+
+    def _warn_before(self, calls: Sequence[Call]) -> None:
+        """While the norm is a guess, warn only of what is wrong under every norm."""
+        faults, *others = map(setup.before, calls if "norm" in calls[0].inferred else calls[:1])
+        certain = (code for code in faults if all(code in each for each in others))
+        self._warn(setup.finding(code, faults[code], self._source.samples) for code in certain)
 
     def may_stop_early(self, call: Call) -> bool:
         options, state, known = self._options, self._grouping.state, self._session.obstacles

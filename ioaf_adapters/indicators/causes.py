@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ..attacks.surrogate import without_reweighting
 from ..core import Goal, Model, Threat, flat, is_usable, losses, precise, rounding_noise, state_of
+from ..core.tensors import beside
 from ..reporting import Finding
 from .rule import Evidence
 
@@ -39,14 +41,14 @@ NO_GRADIENT = Finding(
 )
 
 
-def logit_scale(evidence: Evidence, samples: Tensor) -> Finding | None:
+def logit_scale(evidence: Evidence, samples: np.ndarray) -> Finding | None:
     """From the scores of some samples that the attack failed on, if its loss is cross-entropy."""
-    scores = precise(evidence.outcome.returned_scores)[samples]
-    if not len(scores) or losses.CROSS_ENTROPY not in evidence.recording.call.losses:
+    if not len(samples) or losses.CROSS_ENTROPY not in evidence.recording.call.losses:
         return None
+    scores = precise(evidence.outcome.returned_scores)[torch.from_numpy(samples)]
     gaps = -scores.topk(2).values.diff()[:, 0]
     if evidence.target is None:  # some attacks return the clean input where they fail
-        gaps = gaps.fmin(evidence.outcome.margin[samples])
+        gaps = gaps.fmin(beside(evidence.outcome.margin[samples], gaps))
     width = float((scores.amax(1) - scores.amin(1)).median())
     if (gaps > _SATURATED_GAP).float().mean() >= _SATURATED_SHARE:
         return Finding(

@@ -48,7 +48,11 @@ class DefectLog:
         """`test(clean, returned)` will show which returned rows are no results at all, (n,)."""
         self._tests[defect] = test
 
-    def spurious(self, clean: Tensor, returned: Tensor) -> Tensor:
+    @property
+    def spurious(self) -> RowTest | None:
+        return self._spurious if self._tests else None
+
+    def _spurious(self, clean: Tensor, returned: Tensor) -> Tensor:
         rows = torch.zeros(len(clean), dtype=torch.bool, device=clean.device)
         for defect, test in self._tests.items():
             if (flagged := test(clean, returned.to(clean))).any():

@@ -1,38 +1,35 @@
 """I4: on unbroken samples, the loss was still falling when the attack stopped."""
 
-import math
 from dataclasses import replace
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from ..core import precise, rounding
 from ..reporting import Evaluation, Indicator, IndicatorResult, Thresholds
 from .rule import Count, Evidence, Rule, unless_iterative
 
 
-def is_improving(losses: Tensor, thresholds: Thresholds) -> Tensor:
+def is_improving(losses: np.ndarray, rounding: float, thresholds: Thresholds) -> np.ndarray:
     """From losses (steps, n), NaN where unknown: whether the paper's D exceeds its limit, (n,).
 
     D is the fall of the best loss over the last steps, as a share of the loss's range.
     """
-    noise = rounding(losses.dtype)
-    losses, known = precise(losses), losses.isfinite()
-    best = losses.where(known, math.inf).cummin(0).values
-    first = losses.gather(0, known.int().argmax(0, keepdim=True))[0]
+    known = np.isfinite(losses)
+    first = losses[known.argmax(0), np.arange(losses.shape[1])]
+    losses = np.where(known, losses, np.nan)
+    best = np.fmin.accumulate(losses)
     earlier = best[max(0, len(best) - 1 - thresholds.convergence_window)]
-    fall = torch.minimum(earlier, first) - best[-1]
-    spread = losses.where(known, -math.inf).amax(0) - best[-1]
-    is_real = fall > noise * best[-1].abs().clamp(min=1)
-    return is_real & (fall / spread > thresholds.convergence_limit)
+    with np.errstate(all="ignore"):
+        fall, spread = np.fmin(earlier, first) - best[-1], np.fmax.reduce(losses) - best[-1]
+        is_real = fall > rounding * np.maximum(np.abs(best[-1]), 1)
+        return np.logical_and(is_real, fall / spread > thresholds.convergence_limit)
 
 
 def _count(evidence: Evidence) -> Count:
     unbroken = evidence.outcome.unbroken
-    traced, improving = torch.zeros_like(unbroken), torch.zeros_like(unbroken)
+    traced, improving = np.zeros((2, len(unbroken)), bool)
     for run in evidence.recording.curves:
         traced[run.samples] = True
-        improving[run.samples] = is_improving(run.losses, evidence.thresholds)
+        improving[run.samples] = is_improving(run.losses, run.rounding, evidence.thresholds)
     blind = evidence.resisted.any() and not (unbroken & traced).any()
     gap = "no loss was seen along the attack's path" if blind else None
     return Count.among(improving, unbroken & traced, gap=gap)

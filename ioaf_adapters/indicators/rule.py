@@ -1,18 +1,21 @@
 """What each indicator's module provides, as its `RULE`, and what that is given."""
 
 import importlib
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
+from itertools import compress
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from ..core import Goal, Model, Threat
 from ..recording import Call, Outcome, Recording
 from ..reporting import Evaluation, Indicator, IndicatorResult, Thresholds
 from .budget import Budget
+
+Mask = Tensor | np.ndarray
 
 
 @dataclass
@@ -23,15 +26,15 @@ class Count:
     of: int = 0
     gap: str | None = None
     note: str | None = None
-    parts: Counter[str] = field(default_factory=Counter)
+    parts: dict[str, int] = field(default_factory=dict)
     flags: dict[int, bool] = field(default_factory=dict)  # for each row that it looked at
 
     @classmethod
-    def among(cls, flagged: Tensor, looked_at: Tensor | None = None, **rest: Any) -> "Count":
+    def among(cls, flagged: Mask, looked_at: Mask | None = None, **rest: Any) -> "Count":
         """From two masks of shape (n,)."""
         flags = dict(enumerate(flagged.tolist()))
         if looked_at is not None:
-            flags = {row: flags[row] for row in looked_at.nonzero()[:, 0].tolist()}
+            flags = dict(compress(flags.items(), looked_at.tolist()))
         return cls(sum(flags.values()), len(flags), flags=flags, **rest)
 
     def add(self, other: "Count", rows: Sequence[int]) -> None:
@@ -39,7 +42,8 @@ class Count:
         self.count += other.count
         self.of += other.of
         self.gap, self.note = self.gap or other.gap, self.note or other.note
-        self.parts.update(other.parts)
+        for part, count in other.parts.items():
+            self.parts[part] = self.parts.get(part, 0) + count
         self.flags |= {rows[row]: flag for row, flag in other.flags.items() if rows}
 
 
@@ -60,10 +64,10 @@ class Evidence:
     def select(self, samples: Tensor) -> tuple[Threat, Goal]:
         return self.recording.call.threat.select(samples), self.recording.goal.select(samples)
 
-    @property
-    def resisted(self) -> Tensor:
+    @cached_property
+    def resisted(self) -> np.ndarray:
         """Robust samples that the attacked model got right too, so the library had work to do."""
-        return self.outcome.robust & (self.outcome.fools_attacked_model == 0)
+        return np.logical_and(self.outcome.robust, self.outcome.fools_attacked_model == 0)
 
 
 @dataclass(frozen=True)

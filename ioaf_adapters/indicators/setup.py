@@ -12,6 +12,7 @@ from ..core import (
     ModelState,
     Region,
     Threat,
+    beside,
     finite_rows,
     precise,
     rounding,
@@ -204,8 +205,8 @@ def _unused(recording: Recording, outcome: Outcome) -> Fault:
     ball = Region(threat, RESULT_TOLERANCE)
     tried = (recording.returned.to(threat.clean), recording.last, recording.best.points)
     used = torch.stack([ball.distance(each) for each in tried]).amax(0) / ball.radius
-    idle = robust & (used < _BARELY)
-    return _spread(idle, used) if 2 * idle.sum() > robust.sum() else Fault(0)
+    idle = beside(robust, used) & (used < _BARELY)
+    return _spread(idle, used) if 2 * int(idle.sum()) > robust.sum() else Fault(0)
 
 
 def valid_successes(recording: Recording, outcome: Outcome, judge: Model) -> float:

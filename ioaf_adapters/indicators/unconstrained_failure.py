@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..attacks import descend, fixed
 from ..core import Goal, Loss, Model, Threat, before_query, finite_rows, flat, losses
+from ..core.tensors import beside, on_host
 from ..recording import Call, Rerun, Visit
 from .rule import Count, Evidence, Rule, unless_iterative
 
@@ -119,7 +120,8 @@ def _own_descent(model: Model, loss: Loss, threat: Threat, goal: Goal, visit: Vi
 
 
 def _probe(evidence: Evidence, samples: Tensor) -> Count:
-    call, unbroken = evidence.recording.call, evidence.outcome.unbroken[samples]
+    call = evidence.recording.call
+    unbroken = beside(evidence.outcome.unbroken[on_host(samples)], samples)
     failed = torch.zeros_like(unbroken)
     if not unbroken.any():
         return Count.among(failed, note="the attack broke these samples even within its bound")

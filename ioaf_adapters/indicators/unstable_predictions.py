@@ -67,7 +67,7 @@ def _count(evidence: Evidence, samples: Tensor) -> Count:
             tests["fidelity"] = errors > limits.fidelity_limit
         except NoGradient as failure:
             gap = f"the fidelity test needs a gradient, which raised {failure}"
-    parts = Counter({name: int(flags.sum()) for name, flags in tests.items()})
+    parts = {name: int(flags.sum()) for name, flags in tests.items()}
     return Count.among(torch.stack(list(tests.values())).any(0), gap=gap, parts=parts)
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, Protocol
 
 from torch import Tensor
@@ -91,7 +92,7 @@ class Call:
     def as_given(self, points: Tensor) -> Tensor:
         return self.to_user(points) if self.to_user else points
 
-    @property
+    @cached_property
     def families(self) -> set[Family]:
         return {method.family for method in self.methods}
 

@@ -34,8 +34,10 @@ class Curves:
         steps = len(self._losses) // stride
         if not steps:
             return None
-        queries = torch.stack(self._losses[: steps * stride]).unflatten(0, (steps, stride))
-        return queries[:, : self._method.averaged].mean(1)
+        queries = torch.stack(self._losses[: steps * stride])
+        if stride == 1:
+            return queries
+        return queries.unflatten(0, (steps, stride))[:, : self._method.averaged].mean(1)
 
     def _release(self) -> None:
         if self._held:

@@ -1,20 +1,20 @@
 """The streaming recorder: sees every model query of one call, and keeps no path."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..core import BestPoints, Goal, losses, per_row, row_numbers
+from ..core import CPU, BestPoints, Goal, losses, on_host, precise, rounding, row_numbers
 from .call import Call, Family, Method, stepping
 from .loss_detection import LossDetector
 from .recording import Recording, RunLosses
 from .repeats import Repeats
 from .rows import ContentIndex
-from .run import Run, Sums
+from .run import Run, Tally
 
 Scorer = Callable[[Tensor], Tensor]
 
@@ -27,7 +27,7 @@ class _Scope:
 
 
 class Recorder:
-    """Sums up a call per sample. The sums live with the clean inputs, a run with the model.
+    """Sums up a call per sample. Its points live with the clean inputs, a run's with the model.
 
     `scorer` queries the attacked model unnoticed. `judge` scores the queries when success is
     decided by another model than the tapped one.
@@ -38,9 +38,11 @@ class Recorder:
     ) -> None:
         self.call, self._device = call, call.threat.clean.device
         self._scorer, self._judge, self._reject = scorer, judge, reject
-        self._everyone, self._last = row_numbers(len(call.threat.clean)), call.threat.clean
+        samples = call.threat.clean.shape[0]
+        self._everyone, self._tally = row_numbers(samples), Tally.none(samples)
+        self._last, self._owns_last = call.threat.clean, False
         self._curves: list[RunLosses] = []
-        self._closest: Tensor | None = None  # the rank in the run whose curve counts
+        self._closest = np.full(samples, np.inf)  # the rank in the run whose curve counts
         self._queries = self._unmatched = self._steps = 0
         self._sizes: set[int] = set()  # of its batches
         self._finds_batch_size = call.model.batch_size is None
@@ -52,12 +54,9 @@ class Recorder:
             self.set_goal(call.goal)
 
     @cached_property
-    def _sums(self) -> Sums:
-        return Sums.none(self.call.threat.clean)
-
-    @property
     def best(self) -> BestPoints:
-        return self._sums.best
+        """Of the runs that are closed."""
+        return BestPoints.none(self.call.threat.clean)
 
     @property
     def goal(self) -> Goal | None:
@@ -68,11 +67,11 @@ class Recorder:
         return len(self._scopes) > 1
 
     def set_goal(self, goal: Goal) -> None:
-        labels, count = goal.labels.detach(), len(self._everyone)
+        labels, count = goal.labels, len(self._closest)
         if labels.shape != (count,):
             raise ValueError(f"{count} inputs came with labels of shape {tuple(labels.shape)}")
         labels = labels.to(self._device, torch.long, copy=True)
-        self.call = replace(self.call, goal=replace(goal, labels=labels, reject=self._reject))
+        self.call = replace(self.call, goal=Goal(labels, goal.targeted, self._reject, goal.rivals))
 
     def locate(self, clean: Tensor, labels: Tensor) -> Tensor | None:
         """The samples that these clean inputs are, if they are; shape (rows,)."""
@@ -84,7 +83,8 @@ class Recorder:
     def open_run(self, samples: Tensor | None, method: Method | None) -> None:
         """Until `close_run`, rows are these samples (by default, the same ones as now)."""
         samples = self._scopes[-1].samples if samples is None else samples
-        self._scopes.append(_Scope(samples, method))
+        is_whole = samples.device == CPU and torch.equal(samples, self._everyone)
+        self._scopes.append(_Scope(self._everyone if is_whole else samples, method))
 
     def close_run(self) -> None:
         scope = self._scopes.pop()
@@ -104,8 +104,8 @@ class Recorder:
 
     def finish(self, returned: Tensor, gradient_steps: int | None = None) -> Recording:
         self.close(gradient_steps)
-        sums, samples = self._sums, len(self._everyone)
-        path = sums.best, self._last, sums.seen, sums.escaped, sums.first_success
+        tally, samples = self._tally, len(self._closest)
+        path = self.best, self._last, tally.seen, tally.escaped, tally.first_success
         counts = self._queries, self._unmatched, self._steps, self._repeats.count
         is_uneven = bool(self._sizes - {min(samples, self.call.model.batch_size or samples)})
         return Recording(self.call, returned, *path, tuple(self._curves), *counts, is_uneven)
@@ -122,9 +122,10 @@ class Recorder:
         if self.goal:
             self._detector.observe(scores, sent, self.goal)
 
-    def observe_final_check(self) -> None:
+    def observe_final_check(self, queries: int = 0) -> None:
         """The library scored its result. That is no candidate: it may be a mark of failure."""
-        self._sums.seen.fill_(True)
+        self._tally.seen[:] = True
+        self._queries += queries
 
     def visit(self, points: Tensor, step: bool = False) -> None:
         """Take an iterate that the attack does not score itself."""
@@ -180,38 +181,32 @@ class Recorder:
         return replace(method, family=family, loss=method.loss or self._detector.loss)
 
     def _merge(self, samples: Tensor, run: Run) -> None:
-        run.settle()
-        is_whole, samples = samples is self._everyone, samples.to(self._device)
-        if is_whole and "_sums" not in vars(self):
-            self._sums = run.sums.to(self._device)
+        is_whole, best, tally = samples is self._everyone, run.best, run.tally
+        best = best if run.device == self._device else best.to(self._device)
+        if is_whole and "best" not in vars(self):
+            self.best = best
         else:
-            self._sums.add(run.sums.to(self._device), None if is_whole else samples)
+            self.best.offer(best, None if is_whole else samples)
+        self._tally.add(tally, slice(None) if is_whole else on_host(samples))
         self._unmatched += int(run.unmatched)
         if run.last is not None and self.call.keeps_last:
-            self._keep_last(run.last, run.region.contains(run.last), None if is_whole else samples)
+            self._keep_last(run.last.to(self._last), None if is_whole else samples)
         if run.method and run.curves and (curve := run.curves.table()) is not None:
-            best = run.best_step // (run.method.averaged + run.method.skipped)
-            losses = RunLosses(samples, curve.to(self._device), best.to(self._device))
-            self._keep_curves(losses, run.best.rank.to(self._device))
+            best_step = tally.best_step // (run.method.averaged + run.method.skipped)
+            table, noise = on_host(precise(curve)), rounding(curve.dtype)
+            self._keep_curves(RunLosses(on_host(samples), table, best_step, noise), tally.rank)
 
-    def _keep_last(self, points: Tensor, valid: Tensor, samples: Tensor | None) -> None:
-        points, valid = points.to(self._last), valid.to(self._device)
+    def _keep_last(self, points: Tensor, samples: Tensor | None) -> None:
         if samples is None:
-            self._last = points.where(per_row(valid, points), self._last)
+            self._last, self._owns_last = points, False
             return
-        if self._last is self.call.threat.clean:
-            self._last = self._last.clone()
-        self._last[samples[valid]] = points[valid]
+        if not self._owns_last:
+            self._last, self._owns_last = self._last.clone(), True
+        self._last[samples.to(self._device)] = points
 
-    def _keep_curves(self, run: RunLosses, rank: Tensor) -> None:
+    def _keep_curves(self, run: RunLosses, rank: np.ndarray) -> None:
         """The restart that came closest counts. One towards a hopeless class may never settle."""
-        closer = run.losses.isfinite().sum(0) > 1
-        if self._closest is None:
-            self._closest = rank.new_full(self._everyone.shape, math.inf)
-        else:
-            closer &= rank <= self._closest[run.samples]
-        if not closer.all():
-            run = RunLosses(run.samples[closer], run.losses[:, closer], run.best_step[closer])
-            rank = rank[closer]
-        self._closest[run.samples] = rank.to(self._closest)
-        self._curves.append(run)
+        closer = (np.isfinite(run.losses).sum(0) > 1) & (rank <= self._closest[run.samples])
+        self._closest[samples := run.samples[closer]] = rank[closer]
+        kept = run.losses[:, closer], run.best_step[closer], run.rounding
+        self._curves.append(RunLosses(samples, *kept))

@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
+import numpy as np
 from torch import Tensor
 
 from ..core import RESULT_TOLERANCE, BestPoints, Goal, Model, Region, per_row
@@ -13,22 +15,23 @@ from .call import Call
 class RunLosses:
     """One run's `losses`, shape (steps, k), on k `samples`, and the `best_step` of each."""
 
-    samples: Tensor
-    losses: Tensor
-    best_step: Tensor
+    samples: np.ndarray
+    losses: np.ndarray
+    best_step: np.ndarray
+    rounding: float  # of the losses, as a share
 
 
 @dataclass(frozen=True)
 class Recording:
-    """Points have the shape of the clean inputs, and other tensors shape (n,)."""
+    """Points have the shape of the clean inputs, and other tensors and arrays shape (n,)."""
 
     call: Call
     returned: Tensor
     best: BestPoints  # on the attack's path
-    last: Tensor  # the latest iterate if the call keeps it, or else the clean input
-    seen: Tensor  # whether any query was feasible
-    escaped: Tensor  # whether any query was adversarial, if only outside the ball
-    first_success: Tensor  # the steps before it
+    latest: Tensor  # iterate, feasible or not, if the call keeps it; or else the clean input
+    seen: np.ndarray  # whether any query was feasible
+    escaped: np.ndarray  # whether any query was adversarial, if only outside the ball
+    first_success: np.ndarray  # the steps before it
     curves: tuple[RunLosses, ...]  # of a sample's runs, the last one here came closest
     queries: int
     unmatched: int
@@ -43,10 +46,19 @@ class Recording:
             raise ValueError("the attack's labels were not seen")
         return self.call.goal
 
-    def curve_of(self, sample: int) -> tuple[Tensor, int] | None:
+    @cached_property
+    def last(self) -> Tensor:
+        """The `latest` iterate where it is feasible, and otherwise the clean input."""
+        threat, points = self.call.threat, self.latest
+        if points is threat.clean:
+            return points
+        region = Region(threat, RESULT_TOLERANCE) if self.call.inferred else Region(threat)
+        return points.where(per_row(region.contains(points), points), threat.clean)
+
+    def curve_of(self, sample: int) -> tuple[np.ndarray, int] | None:
         """The losses in the run that came closest, shape (steps,), and that run's best step."""
         for run in reversed(self.curves):
-            for column in (run.samples == sample).nonzero()[:, 0].tolist():
+            for column in np.flatnonzero(run.samples == sample):
                 return run.losses[:, column], int(run.best_step[column])
         return None
 
@@ -54,8 +66,7 @@ class Recording:
         """For an attack whose ball is known only afterwards: without the points outside it."""
         region = Region(call.threat, RESULT_TOLERANCE)
         rank = self.best.rank.where(region.contains(self.best.points), math.inf)
-        last = self.last.where(per_row(region.contains(self.last), self.last), call.threat.clean)
-        return replace(self, call=call, best=replace(self.best, rank=rank), last=last)
+        return replace(self, call=call, best=replace(self.best, rank=rank))
 
     def transferred(self, target: Model, returned: Tensor) -> "Recording":
         """As if `target` had decided success. The path is gone, but for its best points."""

@@ -1,12 +1,14 @@
 """One stretch of an attack: a restart on some of the samples."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..core import CPU, BestPoints, Goal, Region, Threat, closeness, is_safe_success
+from ..core import BestPoints, Goal, Region, Threat, closeness, is_safe_success, on_host
 from .call import Method
 from .curves import Curves
 from .rows import BallMatcher
@@ -14,124 +16,136 @@ from .rows import BallMatcher
 # On a small model, our cost is that of starting tensor operations. So queries are taken in groups
 # of at most so many, with at most so many elements in all.
 _GROUP, _GROUP_ELEMENTS = 20, 2**20
+_LOGGED_QUERIES = 1000  # whose ranks may wait on the device
 
 
 @dataclass
-class Sums:
-    """What some queries add up to for each sample, as `Recording` describes it."""
+class Tally:
+    """What some queries add up to for each sample, as `Recording` describes it; shape (n,)."""
 
-    best: BestPoints
-    seen: Tensor
-    escaped: Tensor
-    first_success: Tensor
+    rank: np.ndarray  # the lowest
+    seen: np.ndarray
+    escaped: np.ndarray
+    first_success: np.ndarray
+    best_step: np.ndarray
 
     @classmethod
-    def none(cls, clean: Tensor) -> "Sums":
-        best = BestPoints.none(clean)
-        seen = torch.zeros_like(best.rank, dtype=torch.bool)
-        return cls(best, seen, seen.clone(), torch.zeros_like(best.predicted))
+    def none(cls, samples: int) -> "Tally":
+        flags, steps = np.zeros(samples, bool), np.zeros(samples, np.int64)
+        return cls(steps + np.inf, flags, flags.copy(), steps, steps.copy())
 
-    def to(self, device: torch.device) -> "Sums":
-        if self.seen.device == device:
-            return self
-        return Sums(**{name: each.to(device) for name, each in vars(self).items()})
-
-    def add(self, later: "Sums", samples: Tensor | None) -> None:
-        """`later` has a row for each of these samples, or for all."""
-        if samples is None:
-            self.first_success += later.first_success * (self.best.rank >= 0)
-            self.seen |= later.seen
-            self.escaped |= later.escaped
-        else:
-            self.first_success[samples] += later.first_success * (self.best.rank[samples] >= 0)
-            self.seen[samples] |= later.seen
-            self.escaped[samples] |= later.escaped
-        self.best.offer(later.best, samples)
+    def add(self, later: "Tally", samples: np.ndarray | slice) -> None:
+        """`later` has a row for each of these samples."""
+        rank = self.rank[samples]
+        self.first_success[samples] += later.first_success * (rank >= 0)
+        self.seen[samples] |= later.seen
+        self.escaped[samples] |= later.escaped
+        self.best_step[samples] = np.where(
+            later.rank < rank, later.best_step, self.best_step[samples]
+        )
+        self.rank[samples] = np.minimum(rank, later.rank)
 
 
 class Run:
     """Keeps the best candidates and the loss curves, on the device where the queries are.
 
-    When rows line up with samples, nothing here reads a tensor's value on the host. Call
-    `settle()` before reading any result but `best`.
+    When rows line up with samples, the host waits for no tensor until `tally` is read.
     """
 
     def __init__(self, threat: Threat, goal: Goal, method: Method | None) -> None:
-        self.goal = goal
-        self.method = method
-        self.region = Region(threat)
-        self.samples, self.device = len(threat.clean), threat.clean.device
-        self.sums = Sums.none(threat.clean)
-        self.best_step = torch.zeros_like(self.sums.first_success)
-        self._steps = 0
-        self._every_query_counts = method is not None and method.family == "black_box"
+        self.goal, self.method, self.region = goal, method, Region(threat)
+        self.samples, self.device = threat.clean.shape[0], threat.clean.device
         self.unmatched: int | Tensor = 0
         self.last: Tensor | None = None
         self.curves = Curves(method, goal) if method and method.loss else None
+        self._best = BestPoints.none(threat.clean)
+        self._tally: Tally | None = None
+        self._every_query_counts = method is not None and method.family == "black_box"
         self._minimal = threat.minimal
         self._matcher = BallMatcher(self.region)
         self._needs_inside = bool(method and method.on_path_only)  # of each query, at once
         group = 1 if self._needs_inside else _GROUP_ELEMENTS // threat.clean.numel()
         self._group = max(1, min(_GROUP, group))
         self._points: Tensor | None = None  # of the waiting queries, shape (group, n, ...)
-        self._waiting: list[tuple[Tensor, Tensor, bool]] = []  # scores, judged, counts as a step
+        self._waiting: list[tuple[Tensor, Tensor]] = []  # their scores, and those that judge
+        # Of the queries that are not in the tally yet: ranks, feasible rows and adversarial ones.
+        self._log: list[tuple[Tensor, Tensor, Tensor | None]] = []
+        self._is_step: list[bool] = []
+        self._steps = 0  # in the tally
 
     @property
     def best(self) -> BestPoints:
-        self.settle()
-        return self.sums.best
+        self._settle()
+        return self._best
+
+    @property
+    def tally(self) -> Tally:
+        self._settle()
+        if self._log:
+            self._read_log()
+        self._tally = self._tally or Tally.none(self.samples)
+        return self._tally
 
     def observe(self, points: Tensor, scores: Tensor, judged: Tensor, step: bool) -> None:
         """`scores` are the attacked model's, and `judged` those that decide success."""
         if not self._lines_up(points):
-            self.settle()
             self._observe_unaligned(points, scores, judged, step)
             return
         if self._group == 1:
             self._points = points[None]
         else:
             if self._points is None:
-                self._points = self.sums.best.points.new_empty(self._group, *points.shape)
+                self._points = self._best.points.new_empty(self._group, *points.shape)
             self._points[len(self._waiting)] = points
         kept = scores.clone()
-        counts = step or self._every_query_counts
-        self._waiting.append((kept, kept if judged is scores else judged, counts))
-        inside = self.settle() if len(self._waiting) == self._group else None
+        self._waiting.append((kept, kept if judged is scores else judged))
+        self._is_step.append(step or self._every_query_counts)
+        if len(self._waiting) == self._group:
+            self._settle()
         if step:
             # No copy: if the attack overwrites it, it is still checked and scored before use.
             self.last = points
             if self.curves:
-                self.curves.add(scores, inside if self._needs_inside else None)
+                self.curves.add(scores, self._log[-1][1][0] if self._needs_inside else None)
+        if not self._waiting and len(self._is_step) >= _LOGGED_QUERIES:
+            self._read_log()
 
-    def settle(self) -> Tensor | None:
-        """Take in the waiting queries. Returns which rows of the last were feasible, shape (n,)."""
+    def _settle(self) -> None:
+        """Take in the waiting queries."""
         if not self._waiting or self._points is None:
-            return None
-        scores, judged, counts = zip(*self._waiting, strict=True)
-        points, all_judged, self._waiting = self._points[: len(counts)], torch.cat(judged), []
-        inside = self.region.contains(points, stacked=True)
-        sums = self.sums
-        sums.seen |= inside.any(0)
-        tiled = replace(self.goal, labels=self.goal.labels.repeat(len(counts)))
-        rank = tiled.rank(all_judged).view_as(inside)
+            return
+        own, others = zip(*self._waiting, strict=True)
+        points, scores, self._waiting = self._points[: len(own)], torch.stack(own), []
+        judged = scores if own[0] is others[0] else torch.stack(others)
+        inside, rank = self.region.contains(points, stacked=True), self.goal.rank(judged)
+        escaped = None
         if self._minimal:
             distance = self.region.distance(points, stacked=True)
-            sums.escaped |= ((rank < 0) & distance.isfinite()).any(0)
-            is_safe = is_safe_success(rank.flatten(), all_judged).view_as(rank)
+            escaped = (rank < 0) & distance.isfinite()
+            is_safe = is_safe_success(rank.flatten(), judged.flatten(0, 1)).view_as(rank)
             rank = closeness(distance).where(is_safe, math.inf)
-        rank = rank.where(inside, math.inf)
-        is_step = torch.tensor(counts, device=CPU).to(rank.device, non_blocking=True)
-        unbroken = (rank.cummin(0).values >= 0) & (sums.best.rank >= 0)
-        sums.first_success += (unbroken & is_step[:, None]).sum(0)
-        lowest, query = rank.min(0)
-        rows = query, torch.arange(len(query), device=query.device)
-        predicted = Goal.predicted(torch.stack(scores)[rows])
-        best = points[rows] if len(counts) > 1 else points[0]
-        better = sums.best.offer(BestPoints(best, lowest, predicted))
-        steps_before = self._steps + is_step.cumsum(0) - is_step.long()
-        self.best_step = torch.where(better, steps_before[query], self.best_step)
-        self._steps += sum(counts)
-        return inside[-1]
+        rank = rank.masked_fill(~inside, math.inf)
+        self._log.append((rank, inside, escaped))
+        if len(own) == 1:
+            self._best.offer(BestPoints(points[0], rank[0], Goal.predicted(own[0])))
+        else:
+            lowest, query = rank.min(0)
+            rows = query, torch.arange(self.samples, device=self.device)
+            self._best.offer(BestPoints(points[rows], lowest, Goal.predicted(scores[rows])))
+
+    def _read_log(self) -> None:
+        ranks, insides, escapes = zip(*self._log, strict=True)
+        rank, seen = _joined(ranks), np.logical_or.reduce(_joined(insides))
+        escaped = np.logical_or.reduce(_joined(escapes)) if self._minimal else np.zeros_like(seen)
+        steps = np.array([0, *accumulate(self._is_step)])  # before each query, and after the last
+        lowest, best_step = np.minimum.reduce(rank), self._steps + steps[rank.argmin(0)]
+        first_success = steps[np.where(lowest < 0, (rank < 0).argmax(0), -1)]
+        later = Tally(lowest, seen, escaped, first_success, best_step)
+        if self._tally:
+            self._tally.add(later, slice(None))
+        self._tally = self._tally or later
+        self._steps += int(steps[-1])
+        self._log, self._is_step = [], []
 
     def _lines_up(self, points: Tensor) -> bool:
         if points.shape[0] != self.samples:
@@ -143,7 +157,7 @@ class Run:
     def _observe_unaligned(
         self, points: Tensor, scores: Tensor, judged: Tensor, step: bool
     ) -> None:
-        nearest, inside = self._matcher.match(points)
+        tally, (nearest, inside) = self.tally, self._matcher.match(points)
         placed = inside.any(1)
         self.unmatched = self.unmatched + (~placed).sum()
         if step and self.curves:
@@ -154,16 +168,20 @@ class Run:
             return
         samples = nearest[rows, columns]
         rank = self.goal.select(samples).rank(judged[rows])
-        sums = self.sums
-        sums.seen[samples] = True
         if self._minimal:
-            sums.escaped[samples[rank < 0]] = True
+            tally.escaped[on_host(samples[rank < 0])] = True
             distance = self.region.distance(points[rows], samples)
             rank = closeness(distance).where(is_safe_success(rank, judged[rows]), math.inf)
         samples, group = samples.unique(return_inverse=True)
         lowest = rank.new_full(samples.shape, math.inf).scatter_reduce(0, group, rank, "amin")
         winning = rows.where(rank == lowest[group], 0)
         rows = torch.zeros_like(samples).scatter_reduce(0, group, winning, "amax")
-        sums.best.offer(BestPoints(points[rows], lowest, Goal.predicted(scores[rows])), samples)
+        self._best.offer(BestPoints(points[rows], lowest, Goal.predicted(scores[rows])), samples)
+        met = on_host(samples)
+        tally.seen[met], tally.rank[met] = True, np.minimum(tally.rank[met], on_host(lowest))
         if step or self._every_query_counts:
-            sums.first_success[samples] += sums.best.rank[samples] >= 0
+            tally.first_success[met] += tally.rank[met] >= 0
+
+
+def _joined(parts: tuple[Tensor, ...]) -> np.ndarray:
+    return on_host(torch.cat(parts) if len(parts) > 1 else parts[0])

@@ -48,11 +48,16 @@ class FoolboxInterceptor(Interceptor):
     runs = 0
 
     def observe(self, points: Any, output: Any, step: bool) -> None:
-        if self.recorder.in_run or not self.calls[0].threat.minimal:
+        call = self.calls[0]
+        if self.recorder.in_run:
             super().observe(_raw(points), _raw(output), step)
-        else:
+        elif call.threat.minimal:
             for recorder in self.recorders:
                 recorder.observe_final_check()
+        elif self.runs and "times" not in call.settings:  # its result, which we score anyway
+            self.recorder.observe_final_check(len(points))
+        else:
+            super().observe(_raw(points), _raw(output), step)
 
     def forward(self, model: Callable[[Any], Any], points: Any) -> Any:
         if not self.early_stops or not hasattr(points, "raw"):

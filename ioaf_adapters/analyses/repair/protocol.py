@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...attacks import Batch, Descent, Problem, RandomSearch, Surrogate, accuracy_of
 from ...attacks.landscape import survey
-from ...core import Goal, LossFunction, Threat, losses, row_numbers
+from ...core import Goal, LossFunction, Threat, losses, on_host, precise, rounding, row_numbers
 from ...indicators.incomplete_optimisation import is_improving
 from ...indicators.unconstrained_failure import unbounded_survivors
 from ...reporting import BY_CODE, Evaluation, Indicator, Step, Thresholds
@@ -103,7 +103,8 @@ class Protocol:
             if isinstance(attack, Descent):
                 self._improving -= set(rows.tolist())
                 for unbroken, curve in attack.curves:
-                    self._improving.update(unbroken[is_improving(curve, _LIMITS).cpu()].tolist())
+                    falling = is_improving(on_host(precise(curve)), rounding(curve.dtype), _LIMITS)
+                    self._improving.update(on_host(unbroken)[falling].tolist())
         if queries := problem.model.queries - before:
             answered = next((each.code for each in answers if each in self._triggered), None)
             seconds = round(time.monotonic() - began, 2)

@@ -34,7 +34,10 @@ def keep_random_streams(undo: ExitStack, generators: Sequence[Generator]) -> Non
         elif hasattr(stream, "getstate"):
             undo.callback(stream.setstate, stream.getstate())
         else:
-            undo.callback(stream.set_state, stream.get_state(legacy=False))
+            state = stream.get_state(legacy=False)
+            if "key" in state["state"]:  # NumPy reads a list twenty times as fast
+                state["state"]["key"] = state["state"]["key"].tolist()
+            undo.callback(stream.set_state, state)
 
 
 def seed_random_streams(generators: Sequence[Generator], seed: int) -> None:

@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ...attacks import Change, Problem, Surrogate
 from ...attacks.landscape import TRIAL_QUERIES, Landscape, plain_landscape, survey
 from ...attacks.race import queries_per_row, race
-from ...core import BestPoints, Threat, is_safe_success
+from ...core import BestPoints, Threat, beside, is_safe_success
 from ...reporting import Thresholds
 from ...reporting.overstatement import CLEAR_GAIN
 from ..budget import Budget
@@ -43,10 +44,10 @@ class CounterAttack:
 
     def run(self, evidence: Evidence, threat: Threat, misleading: bool) -> Iterator[Countered]:
         """On one call. With `misleading` gradients, it tries other ones and a random search."""
-        survivors = evidence.outcome.unbroken.nonzero()[:, 0].cpu()
-        margins, order = _margins(evidence).cpu()[survivors].sort(stable=True)
-        survivors, schedule = survivors[order], self._schedule
-        schedule.begin_call(margins, evidence.outcome.clean_margin.cpu())
+        (survivors,), margins = evidence.outcome.unbroken.nonzero(), _margins(evidence)
+        survivors = survivors[margins[survivors].argsort(kind="stable")]
+        margins, schedule = margins[survivors], self._schedule
+        schedule.begin_call(margins, evidence.outcome.clean_margin)
         draws = Thresholds.fresh_draws if evidence.random else 1
         while True:  # samples that break at once leave queries for further ones
             left, surveyed = schedule.rows, min(_SURVEYED, len(margins)) * (self._changes is None)
@@ -58,7 +59,7 @@ class CounterAttack:
             chosen = schedule.choose(margins, count, evenly=is_squashed)
             if not chosen.any():
                 return
-            problem = _problem(evidence, threat, rows := survivors[chosen])
+            problem = _problem(evidence, threat, rows := torch.from_numpy(survivors[chosen]))
             survivors, margins = survivors[~chosen], margins[~chosen]
             start, before = evidence.outcome.fix.points[rows], problem.best.robust.clone()
             try:
@@ -87,7 +88,7 @@ class CounterAttack:
         return found
 
 
-def _margins(evidence: Evidence) -> Tensor:
+def _margins(evidence: Evidence) -> np.ndarray:
     """How far each sample is from breaking. A minimum-norm attack's failures say nothing of it."""
     outcome = evidence.outcome
     return outcome.clean_margin if evidence.recording.call.threat.minimal else outcome.margin
@@ -99,8 +100,9 @@ def _problem(evidence: Evidence, threat: Threat, rows: Tensor) -> Problem:
     model = judge.differentiable().apart()
     model.noise = judge.noise
     problem = Problem(model, threat.select(rows), evidence.recording.goal.select(rows), 0)
-    points, rank = problem.threat.project(outcome.fix.points[rows]), _margins(evidence)[rows]
-    predicted, robust = outcome.fix.predicted[rows], 1 - outcome.broken_at_best[rows]
+    points = problem.threat.project(outcome.fix.points[rows])
+    rank, predicted = beside(_margins(evidence), points)[rows], outcome.fix.predicted[rows]
+    robust = beside(1 - outcome.broken_at_best, points)[rows]
     problem.best = BestPoints(points, rank.nan_to_num(math.inf), predicted, robust)
     problem.random = evidence.random
     return problem

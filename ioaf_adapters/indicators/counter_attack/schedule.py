@@ -1,9 +1,7 @@
 """When the counter-attack spends an evaluation's budget, and on which survivors."""
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from ...core import row_numbers
 from ..budget import Budget
 
 # Nothing tells which batch is the last, so the budget is released as survivors come: half of it
@@ -26,11 +24,12 @@ class Schedule:
         self._margins: list[float] = []  # of all survivors so far
         self._call_ends_at, self._is_promising = 0, False
 
-    def begin_call(self, margins: Tensor, clean_margins: Tensor) -> None:
+    def begin_call(self, margins: np.ndarray, clean_margins: np.ndarray) -> None:
         """From the margins of its survivors, and those of all its clean inputs."""
         self._margins += margins.tolist()
         self._call_ends_at = self._spent + max(_FIRST_ROWS, _ROWS_PER_SURVIVOR * len(margins))
-        self._is_promising = not (margins > _NEAR_MISS * clean_margins.abs().median()).all()
+        typical = np.sort(np.abs(clean_margins))[(len(clean_margins) - 1) // 2]
+        self._is_promising = not (margins > _NEAR_MISS * typical).all()
 
     @property
     def rows(self) -> int:
@@ -46,22 +45,22 @@ class Schedule:
             return 0
         return min(released, self._call_ends_at - self._spent)
 
-    def choose(self, margins: Tensor, affordable: int, evenly: bool) -> Tensor:
+    def choose(self, margins: np.ndarray, affordable: int, evenly: bool) -> np.ndarray:
         """Flags among a call's sorted margins: the closest, and others at ever wider gaps."""
-        chosen, done, seen = torch.zeros_like(margins).bool(), self._attacked, self._margins
+        chosen, done, seen = np.zeros(len(margins), bool), self._attacked, self._margins
         count = min(affordable, max(_LEAST_MISSES, int(_MISSES * len(seen))) - self._missed)
         if count < 1 or not len(margins):
             return chosen
         if evenly:
-            places = (row_numbers(count) + 0.5) * len(margins) / count
-            return chosen.index_fill(0, places.long(), True)
+            chosen[((np.arange(count) + 0.5) * len(margins) / count).astype(int)] = True
+            return chosen
         spread = (done + count) // _SPREAD - done // _SPREAD
         seen.sort()  # a batch with no close miss leaves its rows to a later one
         close = min(count - spread, int((margins <= seen[min(done + count, len(seen)) - 1]).sum()))
-        steps = row_numbers(spread := min(spread, len(margins) - close))
+        steps = np.arange(spread := min(spread, len(margins) - close))
         places = (close + 1) * (len(margins) / (close + 1)) ** ((steps + 1) / (spread + 0.5))
-        places = (places.long() - 1).maximum(close + steps)
-        return chosen.index_fill(0, torch.cat([row_numbers(close), places]), True)
+        chosen[:close] = chosen[np.maximum(places.astype(int) - 1, close + steps)] = True
+        return chosen
 
     def spend(self, rows: int) -> None:
         self._spent += rows
