@@ -47,7 +47,7 @@ def flawed(name, network):
         "half detached": lambda: Around(network, half_detached),
         "small logits": lambda: Around(network, after=lambda scores: scores / 500),
         "large logits": lambda: Around(network, after=lambda scores: scores * 300),
-        "softmax": lambda: Around(network, after=lambda scores: (5 * scores).softmax(1)),
+        "softmax": lambda: Around(network, after=lambda scores: (4.3 * scores).softmax(1)),
         "wrong backward": lambda: nn.Sequential(WrongBackward(), network).eval(),
         "rounding": lambda: nn.Sequential(Rounding(), network).eval(),
     }[name]()

@@ -5,7 +5,9 @@ raises, and so does turning one into an array. `reads` counts the times the host
 """
 
 import torch
+from torch import nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -14,6 +16,8 @@ aten = torch.ops.aten
 _CROSSING = {aten.copy_, aten._to_copy}
 _INDEXING = {aten.index, aten.index_put_, aten.index_put, aten._index_put_impl_}
 _WAITING = {aten._local_scalar_dense, aten.nonzero, aten.equal, aten._unique2, aten.allclose}
+_NOT_DETERMINISTIC = {aten.median.dim, aten.nanmedian.dim, aten.kthvalue.default}
+_NOT_DETERMINISTIC |= {aten.histc.default, aten.put.default, aten.put_.default}
 
 
 class Remote(torch.Tensor):
@@ -90,3 +94,48 @@ class _Literals(TorchFunctionMode):
         if function is torch.Tensor.__setitem__ and isinstance(args[2], bool | int | float):
             return function(*args[:2], torch.tensor(args[2], dtype=args[0].dtype))
         return function(*args, **kwargs)
+
+
+class AsDefault(TorchFunctionMode):
+    """What `torch.set_default_device` does, with the second device."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = dict(kwargs or {})
+        if function in _device_constructors() and kwargs.get("device") is None:
+            kwargs["device"] = DEVICE
+        return function(*args, **kwargs)
+
+
+class Refusing(TorchDispatchMode):
+    """Raises as MPS does on float64, and as CUDA does under deterministic algorithms."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        tensors = [each for each in tree_leaves(result) if isinstance(each, torch.Tensor)]
+        if any(each.dtype == torch.float64 and each.ndim for each in tensors):
+            raise TypeError(f"{function}: the MPS framework doesn't support float64")
+        is_sum = function.overloadpacket is aten.cumsum and tensors[0].is_floating_point()
+        if is_sum or function in _NOT_DETERMINISTIC:
+            raise RuntimeError(f"{function} does not have a deterministic implementation")
+        return result
+
+
+class TwoGpus(nn.Module):
+    """`DataParallel` over the CPU and the second device, with replicas made as torch makes them."""
+
+    def __init__(self, module):
+        super().__init__()
+        self.module = module
+        self.eval()
+
+    def forward(self, x):
+        parts = zip(x.chunk(2), ("cpu", DEVICE), strict=False)
+        return torch.cat([_replica(self.module, on)(part.to(on)).cpu() for part, on in parts])
+
+
+def _replica(module, device):
+    twin = module._replicate_for_data_parallel()
+    twin._modules = {name: _replica(child, device) for name, child in module._modules.items()}
+    for name, weight in module._parameters.items():
+        setattr(twin, name, weight.to(device))
+    return twin

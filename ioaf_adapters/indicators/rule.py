@@ -67,7 +67,8 @@ class Evidence:
     @cached_property
     def resisted(self) -> np.ndarray:
         """Robust samples that the attacked model got right too, so the library had work to do."""
-        return np.logical_and(self.outcome.robust, self.outcome.fools_attacked_model == 0)
+        is_right = self.outcome.fools_attacked_model == 0
+        return np.logical_and(self.outcome.robust & ~self.outcome.borderline, is_right)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..core import RESULT_TOLERANCE, Model, Region, beside, finite_rows, on_host, per_row
-from ..core.best_points import BestPoints, closeness, is_clearly_better, is_safe_success
+from ..core.best_points import BestPoints, closeness, is_clearly_better
 from ..core.model import MOST_NOISE
 from ..core.precision import largest_score
 from ..core.tensors import changed_rows, lower_median
@@ -75,7 +75,7 @@ class Choice:
             predicted = goal.predicted(self._attacked_scores(self._clean, clean_scores))
             self._offer(best, BestPoints(self._clean, beside(offered, scores), predicted))
             lowest = np.minimum(lowest, offered)
-        as_returned = (rank < 0).astype(np.float32)
+        as_returned, unseen = (rank < 0).astype(np.float32), ~self._recording.seen & (rank >= 0)
         fooled = as_returned if attacked is scores else self._fooled(attacked, scores.shape[1])
         return self._outcome(
             best.points,
@@ -86,6 +86,7 @@ class Choice:
             fools_attacked_model=fooled,
             margin=np.full_like(lowest, np.nan) if self._minimal else lowest,
             clean_margin=clean_rank,
+            borderline=self._within_noise(unseen, clean_rank, clean_scores, clean_scores),
             returned_scores=attacked,
             unscored=unscored,
         )
@@ -125,14 +126,20 @@ class Choice:
                 path = replace(BestPoints.verified(judge, self._goal, path.points), share=None)
                 path_rank = np.where(path_rank < np.inf, on_host(path.rank), np.inf)
             scores, margin, claimed = clean_scores, path_rank, (path_rank < 0) & (rank >= 0)
-        if not claimed.any():
-            return path, path_rank
-        if judge.noise is None and self._recording.is_uneven:
-            is_safe = on_host(is_safe_success(beside(margin, scores), scores, MOST_NOISE))
-            if (claimed & ~is_safe).any():
-                judge.measure_noise(self._clean, clean_scores)
-        fragile = claimed & (margin >= -(judge.noise or 0) * on_host(largest_score(scores)))
+        fragile = self._within_noise(claimed, margin, scores, clean_scores)
         return path, np.where(fragile, np.inf, path_rank)
+
+    def _within_noise(
+        self, rows: np.ndarray, margin: np.ndarray, scores: Tensor, clean_scores: Tensor
+    ) -> np.ndarray:
+        """Those of the flagged rows whose margin may have another sign in another batch."""
+        if not rows.any():
+            return rows
+        judge, size, largest = self._judge, np.abs(margin), on_host(largest_score(scores))
+        is_unknown = judge.noise is None and self._recording.is_uneven
+        if is_unknown and (rows & (size <= MOST_NOISE * largest)).any():
+            judge.measure_noise(self._clean, clean_scores)
+        return np.logical_and(rows, size < (judge.noise or 0) * largest)
 
     def _clean_offer(self, rank: np.ndarray, best: np.ndarray) -> np.ndarray:
         """The clean input's rank, where it is misclassified already or nothing else is feasible."""
@@ -174,6 +181,7 @@ class Choice:
             fools_attacked_model=fooled,
             margin=on_host(best.rank),
             clean_margin=np.full_like(rank, math.nan),
+            borderline=np.zeros_like(changed),
             returned_scores=self._model.scores(self._returned),
             unscored=unscored,
         )

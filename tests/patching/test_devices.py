@@ -1,17 +1,25 @@
 """No tensor of ours lands on the wrong device. Needs no GPU."""
 
+import ast
 import copy
+from pathlib import Path
 
+import awkward
 import foolbox.attacks as fa
 import pytest
 import torch
 import torchattacks as ta
 from cleverhans.torch.attacks.hop_skip_jump_attack import hop_skip_jump_attack
-from drivers import audited, foolbox_model, pgd
-from flawed import flawed
-from second_device import DEVICE, SecondDevice
+from cleverhans.torch.attacks.projected_gradient_descent import projected_gradient_descent
+from drivers import audited, ensemble, foolbox_model, pgd
+from flawed import Rounding, flawed
+from second_device import DEVICE, AsDefault, Refusing, SecondDevice, TwoGpus
+from torch import nn
+from torch.utils._device import _device_constructors
 
+import ioaf_adapters as ioaf
 from ioaf_adapters import zoo
+from ioaf_adapters.analyses.checks import effort
 
 ATTACKS = {
     "foolbox": lambda model, x, y: fa.LinfBasicIterativeAttack(steps=3)(
@@ -78,3 +86,108 @@ def test_the_recorder_does_not_wait_for_the_device_at_each_step(attack):
 
     network, (x, y) = zoo.load("adversarial"), (part[:6] for part in zoo.mnist())
     assert 0 < ours(30) == ours(3)
+
+
+def hand_written(model, x, y, eps=0.02):
+    points = x.clone()
+    for _ in range(4):
+        loss = nn.functional.cross_entropy(model(points.requires_grad_()), y)
+        step = eps / 2 * torch.autograd.grad(loss, points)[0].sign()
+        points = (points.detach() + step).clamp(x - eps, x + eps).clamp(0, 1)
+    return points
+
+
+def watched(attack):
+    return lambda *given: audited(lambda: attack(*given), thresholds=FEW)[1]["accuracy"]["reported"]
+
+
+def analysed(analysis, **options):
+    def run(*given):
+        return analysis(*given, eps=0.02, **options).report.evaluations[0].accuracy.clean
+
+    return run
+
+
+USES = {
+    "torchattacks": watched(lambda model, x, y: pgd("torchattacks", model, x, y, 0.02, 3)),
+    "cleverhans in L2": watched(
+        lambda model, x, y: projected_gradient_descent(
+            model, x, 0.1, 0.05, 3, 2, 0, 1, y, sanity_checks=False
+        )
+    ),
+    "hand-written": watched(ioaf.watch(hand_written)),
+    "repair": analysed(ioaf.repair, budget=40, progress=False),
+    "checks": analysed(ioaf.sanity_checks, progress=False),
+    "metrics": analysed(ioaf.masking_metrics),
+}
+
+
+@pytest.fixture
+def small(monkeypatch):
+    monkeypatch.setattr(effort, "QUICK", effort.Effort(3, 4, (2, 2), (1, 2), 2))
+    model, x, y = awkward.built()
+    return model, x[:4], y[:4]
+
+
+@pytest.mark.parametrize("use", USES)
+def test_nothing_needs_float64_or_a_kernel_that_is_not_deterministic(use, small):
+    with Refusing():
+        assert USES[use](*small) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("use", USES)
+def test_the_default_device_may_be_another(use, small):
+    with SecondDevice():
+        given = [each.to(DEVICE) for each in small]
+        with AsDefault():
+            assert USES[use](*given) > 0
+
+
+def test_every_tensor_that_we_make_names_its_device():
+    factories = {each.__name__ for each in _device_constructors()} | {"randperm", "normal"}
+    package = Path(ioaf.__file__).parent
+    files = [*package.rglob("*.py"), *(package.parent / "patches").glob("*.py")]
+    unnamed = [
+        f"{file}:{node.lineno}"
+        for file in files
+        if file.parent.name != "zoo" and file.name != "_models.py"  # which train on the CPU
+        for node in ast.walk(ast.parse(file.read_text("utf-8")))
+        if isinstance(node, ast.Call)
+        and ast.unparse(node.func) in {f"torch.{name}" for name in factories}
+        and "device" not in {each.arg for each in node.keywords}
+    ]
+    assert len(files) > 100 and not unnamed
+
+
+@pytest.mark.slow
+def test_a_whole_test_set_stays_off_the_models_device(small):
+    model, x = small[0], torch.rand(60, 3, 4, 4)
+    y, sizes = model(x).argmax(1), []
+
+    class Measuring(SecondDevice):
+        def __torch_dispatch__(self, *given, **named):
+            result = super().__torch_dispatch__(*given, **named)
+            if isinstance(result, torch.Tensor) and result.shape == x.shape:
+                sizes.append(result.device)
+            return result
+
+    with Measuring():
+        attack = ensemble(model.to(DEVICE), x[:1].to(DEVICE), ["apgd-ce"], eps=0.02, steps=3)
+        attack.seed = None
+        audited(lambda: attack.run_standard_evaluation(x, y, batch_size=10), thresholds=FEW)
+    assert sizes and DEVICE not in sizes
+
+
+@pytest.mark.slow
+def test_replicas_on_two_gpus_are_repaired_through_their_obstacle(small):
+    network, x, y = small
+    with SecondDevice():
+        model = TwoGpus(nn.Sequential(Rounding(), network))
+        y = model(x).argmax(1)
+        repaired = ioaf.repair(model, x, y, eps=0.2, budget=100, progress=False)
+        found = ioaf.search(model, x, y, eps=0.2, progress=False, steer=False)
+        logits = ioaf.mitigations.Logits(model, "module.1.3")(x)
+        torch.testing.assert_close(logits, model(x))
+    assert repaired.robust_accuracy == found.robust_accuracy == 0
+    assert "module.0" in str(repaired)

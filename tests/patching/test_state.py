@@ -1,0 +1,160 @@
+"""Our queries leave no trace in a model, however it keeps its state."""
+
+import contextlib
+import queue
+import sqlite3
+
+import awkward
+import pytest
+import torch
+from awkward import BATCH, HARMLESS, RANDOMNESS, STATE, Part, built, whole_state
+from drivers import INTEGRATIONS, art_classifier, audited, findings, generate, pgd, seed
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracle import Counter
+
+import ioaf_adapters as ioaf
+
+EPS = 0.02
+QUICK = {"query_floor": 400, "variability_draws": 4}
+
+
+def program(library, parts, watching=None):
+    """Attacks three batches and scores each. Returns all that it saw, and our evaluations."""
+    (model, x, y), seen = built(*parts), []
+    seed()
+    with watching or contextlib.nullcontext() as run:
+        for inputs, labels in zip(x.split(BATCH), y.split(BATCH), strict=True):
+            points = pgd(library, model, inputs, labels, EPS, steps=4)
+            seen += [points.tolist(), model(points).tolist()]
+    return (seen, whole_state(model)), run and run.report.to_dict()["evaluations"]
+
+
+def unchanged(library, parts):
+    watching = ioaf.audit(fix=False, strict=True, thresholds=QUICK)
+    (expected, _), (found, evaluations) = program(library, parts), program(library, parts, watching)
+    assert found == expected
+    assert [each["samples"] for each in evaluations] == [3 * BATCH]
+    return evaluations[0]
+
+
+@pytest.mark.parametrize("library", INTEGRATIONS)
+@settings(derandomize=True, deadline=None, max_examples=15, database=None)
+@given(
+    parts=st.lists(
+        st.sampled_from(STATE + RANDOMNESS + HARMLESS), min_size=2, max_size=5, unique=True
+    )
+)
+def test_any_model_of_awkward_parts_runs_bit_for_bit(library, parts):
+    evaluation = unchanged(library, parts)
+    assert evaluation["accuracy"]["reported"] is not None and evaluation["own_queries"] > 0
+    assert not findings(evaluation) & {"not-measured", "training-loop"}
+
+
+@pytest.mark.parametrize("part", STATE)
+def test_a_stateful_model_is_named_and_never_passed(part):
+    evaluation = unchanged("torchattacks", [part])
+    (finding,) = (it for it in evaluation["findings"] if it["code"] == "stateful-model")
+    assert "changes as it is queried (`" in finding["message"]
+    assert evaluation["verdict"] != "no_known_failure"
+    assert "random-model" not in findings(evaluation)
+
+
+@pytest.mark.parametrize("part", RANDOMNESS)
+def test_a_random_model_is_not_called_stateful(part):
+    assert findings(unchanged("torchattacks", [part])) == {"random-model"}
+
+
+@pytest.mark.parametrize("part", HARMLESS)
+def test_a_harmless_part_costs_no_verdict(part):
+    evaluation = unchanged("torchattacks", [part])
+    assert all(each["effect"] is None for each in evaluation["findings"])
+    assert evaluation["verdict"] == unchanged("torchattacks", [])["verdict"]
+
+
+ANALYSES = {
+    "repair": lambda *given: ioaf.repair(*given, eps=EPS, budget=50, progress=False),
+    "masking_metrics": lambda *given: ioaf.masking_metrics(*given, eps=EPS),
+}
+
+
+@pytest.mark.parametrize("analysis", ANALYSES)
+def test_an_analysis_leaves_the_model_as_it_was(analysis):
+    def state_after(work):
+        model, x, y = built(*STATE, awkward.OwnGenerators, awkward.Logging)
+        seed()
+        model(x)
+        work(model, x[:3], y[:3])
+        return whole_state(model)
+
+    assert state_after(ANALYSES[analysis]) == state_after(lambda *_: None)
+
+
+class FromGenerator(Part):
+    def prepare(self):
+        self.shifts = (each / 999 for each in range(10**6))
+
+    def forward(self, x):
+        return self.inner(x + next(self.shifts))
+
+    def trace(self):
+        return next(self.shifts)
+
+
+class InDatabase(Part):
+    def prepare(self):
+        self.base = sqlite3.connect(":memory:")
+        self.base.execute("create table queries (size)")
+
+    def forward(self, x):
+        with contextlib.suppress(Exception):
+            self.base.execute("insert into queries values (?)", [len(x)])
+        return self.inner(x)
+
+    def trace(self):
+        return self.base.execute("select * from queries").fetchall()
+
+
+class ToAnotherThread(Part):
+    def prepare(self):
+        self.outbox = queue.Queue()
+
+    def forward(self, x):
+        self.outbox.put(len(x))
+        return self.inner(x)
+
+    def trace(self):
+        return self.outbox.qsize()
+
+
+@pytest.mark.parametrize(
+    ("part", "name"), [(FromGenerator, "shifts"), (InDatabase, "base"), (ToAnotherThread, "outbox")]
+)
+def test_a_query_that_cannot_be_undone_is_not_made(part, name):
+    evaluation = unchanged("torchattacks", [part])
+    assert evaluation["verdict"] == "not_checked" and "stateful-model" in findings(evaluation)
+    assert f"'{name}'" in evaluation["reason"] and "we made none" in evaluation["reason"]
+
+
+def test_a_graph_that_the_program_holds_still_goes_backward():
+    model, x, y = built()
+    expected = torch.autograd.grad(model(x).sum(), model[1].weight)[0]
+    loss = model(x).sum()
+    audited(lambda: pgd("torchattacks", model, x, y, EPS), fix=False)
+    assert torch.equal(torch.autograd.grad(loss, model[1].weight)[0], expected)
+
+
+def test_a_hook_that_only_looks_sees_our_queries_too():
+    model, x, y = built(Counter)
+    _, evaluation = audited(lambda: pgd("torchattacks", model, x, y, EPS))
+    assert sum(model.batches) == evaluation["queries"] + evaluation["own_queries"]
+
+
+def test_one_art_attack_over_batches_is_one_evaluation():
+    from art.attacks.evasion import FastGradientMethod
+
+    model, x, y = built()
+    attack = FastGradientMethod(art_classifier(model, x), eps=EPS)
+    batches = zip(x.split(BATCH), y.split(BATCH), strict=True)
+    _, evaluation = audited(lambda: [generate(attack, *each) for each in batches])
+    assert evaluation["samples"] == len(x)
