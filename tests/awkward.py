@@ -25,7 +25,7 @@ def network():
 
 def nudged(scores, by):
     """Scores that show the number, whatever it is."""
-    return scores + 0.05 * torch.sin(float(by) * torch.arange(CLASSES).to(scores))
+    return scores + 0.05 * torch.sin(by * torch.arange(CLASSES)).to(scores)
 
 
 class Part(nn.Module):

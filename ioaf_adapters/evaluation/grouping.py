@@ -68,12 +68,13 @@ class Grouping:
         )
 
     def totals_for(self, calls: Sequence[Call]) -> list[Totals]:
+        before = self.state.settings
         if self._is_lazy:  # its first query has made it
             self._look()
             self._history.weights = self._weights
         after = state_of(self._models).settings
-        if after != self.state.settings:  # a value that an attack changes is no setting
-            changed = {name for name, _ in after.items() ^ self.state.settings.items()}
+        if after != before:  # a value that an attack changes is no setting
+            changed = {name for name, _ in after.items() ^ before.items()}
             if not changed <= self._volatile:
                 self._volatile |= changed
                 self._identify(self.model)

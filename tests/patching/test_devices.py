@@ -85,10 +85,10 @@ def test_the_recorder_does_not_wait_for_the_device_at_each_step(attack):
         return reads(steps, lambda it: audited(it, probes=False)) - reads(steps, lambda it: it())
 
     network, (x, y) = zoo.load("adversarial"), (part[:6] for part in zoo.mnist())
-    assert 0 < ours(30) == ours(3)
+    assert 0 < ours(90) == ours(30)
 
 
-def hand_written(model, x, y, eps=0.02):
+def hand_written(model, x, y, eps=0.005):
     points = x.clone()
     for _ in range(4):
         loss = nn.functional.cross_entropy(model(points.requires_grad_()), y)
@@ -98,21 +98,21 @@ def hand_written(model, x, y, eps=0.02):
 
 
 def watched(attack):
-    return lambda *given: audited(lambda: attack(*given), thresholds=FEW)[1]["accuracy"]["reported"]
+    return lambda *given: audited(lambda: attack(*given), thresholds=FEW)[1]
 
 
 def analysed(analysis, **options):
     def run(*given):
-        return analysis(*given, eps=0.02, **options).report.evaluations[0].accuracy.clean
+        return analysis(*given, eps=0.005, **options).report.to_dict()["evaluations"][0]
 
     return run
 
 
 USES = {
-    "torchattacks": watched(lambda model, x, y: pgd("torchattacks", model, x, y, 0.02, 3)),
+    "torchattacks": watched(lambda model, x, y: pgd("torchattacks", model, x, y, 0.005, 5)),
     "cleverhans in L2": watched(
         lambda model, x, y: projected_gradient_descent(
-            model, x, 0.1, 0.05, 3, 2, 0, 1, y, sanity_checks=False
+            model, x, 0.02, 0.01, 3, 2, 0, 1, y, sanity_checks=False
         )
     ),
     "hand-written": watched(ioaf.watch(hand_written)),
@@ -126,22 +126,30 @@ USES = {
 def small(monkeypatch):
     monkeypatch.setattr(effort, "QUICK", effort.Effort(3, 4, (2, 2), (1, 2), 2))
     model, x, y = awkward.built()
-    return model, x[:4], y[:4]
+    return model, x[:6], y[:6]
+
+
+def result_of(use, *given):
+    evaluation = USES[use](*given)
+    assert evaluation["accuracy"]["clean"] == 1 and evaluation["accuracy"]["reported"] != 0
+    return evaluation["verdict"], evaluation["accuracy"]
 
 
 @pytest.mark.parametrize("use", USES)
 def test_nothing_needs_float64_or_a_kernel_that_is_not_deterministic(use, small):
+    expected = result_of(use, *small)
     with Refusing():
-        assert USES[use](*small) > 0
+        assert result_of(use, *small) == expected
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("use", USES)
 def test_the_default_device_may_be_another(use, small):
+    expected = result_of(use, *small)
     with SecondDevice():
         given = [each.to(DEVICE) for each in small]
         with AsDefault():
-            assert USES[use](*given) > 0
+            assert result_of(use, *given) == expected
 
 
 def test_every_tensor_that_we_make_names_its_device():

@@ -71,8 +71,8 @@ class BrokenKernel(Part):
 
 def test_an_error_in_our_gradient_is_reported_and_is_no_indicator():
     model, x, y = built(BrokenKernel)
-    _, evaluation = audited(lambda: pgd("torchattacks", model, x, y, EPS), strict=False)
-    assert evaluation["verdict"] == "not_checked" and not triggered(evaluation) - {"I4"}
+    _, evaluation = audited(lambda: pgd("torchattacks", model, x, y, EPS, 80), strict=False)
+    assert evaluation["verdict"] == "not_checked" and not triggered(evaluation)
     assert "CUDNN_STATUS" in evaluation["indicators"]["I1"]["reason"]
     with pytest.raises(RuntimeError, match="CUDNN_STATUS"):
         ioaf.repair(model, x[:5], y[:5], eps=EPS, progress=False)

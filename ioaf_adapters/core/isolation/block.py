@@ -93,6 +93,8 @@ class Isolation:
         return first, second, changes | dict.fromkeys(used, "number")
 
     def _before_query(self) -> None:
+        if not self._insist and (refusal := self._refusal()):  # the model has swallowed it
+            raise refusal
         # A model that is unchanged so far is looked at ever more seldom.
         is_due = self._queries and not self._queries & (self._queries - 1)
         self._queries += 1
