@@ -4,6 +4,7 @@ import collections
 import io
 import itertools
 import random
+import threading
 import types
 
 import numpy as np
@@ -107,7 +108,7 @@ class Adaptation(Part):
 
 
 class Counters(Part):
-    """On its class, in a global, in a closure, in a slot and in an iterator."""
+    """On its class, in a global, a closure, a slot, a thread's own data and an iterator."""
 
     on_class = 0
 
@@ -124,7 +125,8 @@ class Counters(Part):
             return in_closure
 
         self.advance, self.slotted, self.ticks = advance, self.Slotted(), itertools.count()
-        self.slotted.passes = 0
+        self.local = threading.local()
+        self.slotted.passes = self.local.passes = 0
 
     def forward(self, x):
         return nudged(self.inner(x), sum(self.trace()))
@@ -134,7 +136,8 @@ class Counters(Part):
         global_passes += 1
         Counters.on_class += 1
         self.slotted.passes += 1
-        own = self.advance(), self.slotted.passes, next(self.ticks)
+        self.local.passes += 1
+        own = self.advance(), self.slotted.passes, self.local.passes, next(self.ticks)
         return global_passes, Counters.on_class, *own
 
 

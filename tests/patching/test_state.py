@@ -1,6 +1,7 @@
 """Our queries leave no trace in a model, however it keeps its state."""
 
 import contextlib
+import hashlib
 import queue
 import sqlite3
 
@@ -127,13 +128,50 @@ class ToAnotherThread(Part):
         return self.outbox.qsize()
 
 
+class InNativeMemory(Part):
+    def prepare(self):
+        self.digest = hashlib.sha1()
+
+    def forward(self, x):
+        self.digest.update(bytes(len(x)))
+        return self.inner(x)
+
+    def trace(self):
+        return self.digest.hexdigest()
+
+
 @pytest.mark.parametrize(
-    ("part", "name"), [(FromGenerator, "shifts"), (InDatabase, "base"), (ToAnotherThread, "outbox")]
+    ("part", "name"),
+    [
+        (FromGenerator, "shifts"),
+        (InDatabase, "base"),
+        (ToAnotherThread, "outbox"),
+        (InNativeMemory, "digest"),
+    ],
 )
 def test_a_query_that_cannot_be_undone_is_not_made(part, name):
     evaluation = unchanged("torchattacks", [part])
     assert evaluation["verdict"] == "not_checked" and "stateful-model" in findings(evaluation)
     assert f"'{name}'" in evaluation["reason"] and "we made none" in evaluation["reason"]
+    assert evaluation["accuracy"]["reported"] is None
+
+
+class ImportsInForward(Part):
+    def prepare(self):
+        awkward.global_passes = 0
+
+    def forward(self, x):
+        import awkward as elsewhere
+
+        elsewhere.global_passes += 1
+        return self.inner(x)
+
+    def trace(self):
+        return awkward.global_passes
+
+
+def test_a_module_that_forward_imports_is_restored():
+    assert unchanged("torchattacks", [ImportsInForward])["own_queries"] > 0
 
 
 def test_a_graph_that_the_program_holds_still_goes_backward():

@@ -24,6 +24,7 @@ class Names:
 
     used: frozenset[str]
     globals: frozenset[str]
+    imported: frozenset[str]
     stored: frozenset[str]
     consulted: frozenset[str]
     dynamic: bool
@@ -49,6 +50,7 @@ def names_in(code: CodeType) -> Names:
     return Names(
         used=used,
         globals=_names([each for each in steps if each.opname.endswith("_GLOBAL")]),
+        imported=_names([each for each in steps if each.opname == "IMPORT_NAME"]),
         stored=_names([each for each in steps if each.opname in _STORES]),
         consulted=_names([each for line in consulted for each in line]),
         dynamic=not used.isdisjoint(_BY_ANY_NAME),

@@ -12,6 +12,7 @@ import io
 import random
 import sys
 import sysconfig
+import threading
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -25,7 +26,7 @@ from torch import Tensor, nn
 
 from ..model_state import MODULE_INTERNALS, Generator
 from .code_names import Names, names_in
-from .stand_ins import StandIn
+from .stand_ins import StandIn, is_native_store
 
 T = TypeVar("T")
 
@@ -144,7 +145,7 @@ class Reachable:
         for key in slots:
             self.slots.append((key, slot := Slot(item, key)))
             self._queue.append((slot.get(), key, item, key))
-        if not type(item).__dictoffset__ and "__dict__" not in dir(item):
+        if not type(item).__dictoffset__ and not isinstance(item, threading.local):
             return
         self.tables.append(table := vars(item))
         unnamed = set[str]()
@@ -215,6 +216,9 @@ class Reachable:
         self.consulted |= names.consulted
         self._is_dynamic |= names.dynamic
         self._queue += values
+        for name in names.imported:
+            homes = name, f"{scope.get('__package__')}.{name}".rstrip(".")
+            self._queue += [(sys.modules.get(home), name, None, None) for home in homes]
         for own in (function.__defaults__, function.__kwdefaults__):
             self._queue.append((own, function.__name__, None, None))
         self._instance(function)
@@ -272,7 +276,9 @@ def _visitor(kind: type) -> _Visitor | None:
         return Reachable._outside
     if _is_ours(module) or module.startswith(_UNRELATED):
         return None
-    has_state = kind.__dictoffset__ or _layout(kind)[1] or module == "_thread."
+    if is_native_store(kind):
+        return Reachable._outside
+    has_state = kind.__dictoffset__ or _layout(kind)[1] or issubclass(kind, threading.local)
     return Reachable._instance if has_state or _layout(kind)[0] else None
 
 

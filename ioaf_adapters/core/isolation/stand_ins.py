@@ -1,6 +1,7 @@
 """What takes the place of an iterator, a file or a connection while we query a model."""
 
 import copy
+import inspect
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +9,17 @@ from typing import Any
 import wrapt
 
 _WRITES = frozenset({"write", "writelines", "writerow", "writerows", "flush"})
+_ADDITIONS = frozenset({"add", "add_item", "add_items", "add_with_ids", "append", "insert"})
+_ADDITIONS |= {"update"}
+
+
+def is_native_store(kind: type) -> bool:
+    """Whether it takes things into memory outside Python, as a hash or a search index does."""
+    if kind.__module__.partition(".")[0] in ("torch", "numpy"):
+        return False
+    methods = [getattr(kind, name) for name in _ADDITIONS if hasattr(kind, name)]
+    is_swig = hasattr(kind, "thisown")
+    return any(is_swig or (inspect.isroutine(it) and not hasattr(it, "__code__")) for it in methods)
 
 
 class Unrestorable(Exception):
@@ -15,7 +27,7 @@ class Unrestorable(Exception):
 
     def __init__(self, name: str, item: object) -> None:
         super().__init__(
-            f"a query of the model would use {name!r}, a {type(item).__name__} whose state can be "
+            f"a query of the model would use {name!r} ({type(item).__name__}), whose state can be "
             "neither copied nor put back"
         )
 
@@ -23,8 +35,8 @@ class Unrestorable(Exception):
 class StandIn(wrapt.ObjectProxy):  # type: ignore[type-arg]
     """For the thread that made it, writes go nowhere and an iterator is a copy.
 
-    Any other use raises `Unrestorable`, or with `insist` reaches the real thing. Either way it is
-    kept as `refusal`, since the model may swallow the error.
+    A native store may be read. Any other use raises `Unrestorable`, or with `insist` reaches the
+    real thing. Either way it is kept as `refusal`, since the model may swallow the error.
     """
 
     def __init__(self, name: str, item: Any, insist: bool) -> None:
@@ -37,9 +49,9 @@ class StandIn(wrapt.ObjectProxy):  # type: ignore[type-arg]
     def _is_ours(self) -> bool:
         return threading.get_ident() == self._self_thread
 
-    def _usable(self) -> Any:
+    def _usable(self, to_add: bool = False) -> Any:
         item = self.__wrapped__
-        if not self._is_ours():
+        if not self._is_ours() or (not to_add and is_native_store(type(item))):
             return item
         if self._self_copy is None and isinstance(getattr(item, "__self__", item), Iterator):
             try:
@@ -57,7 +69,7 @@ class StandIn(wrapt.ObjectProxy):  # type: ignore[type-arg]
         value = getattr(self.__wrapped__, name)
         if not callable(value) or name.startswith("__") or not self._is_ours():
             return value
-        return _discard if name in _WRITES else getattr(self._usable(), name)
+        return _discard if name in _WRITES else getattr(self._usable(name in _ADDITIONS), name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         is_write = getattr(self.__wrapped__, "__name__", None) in _WRITES and self._is_ours()
@@ -73,7 +85,7 @@ class StandIn(wrapt.ObjectProxy):  # type: ignore[type-arg]
         return self._usable().__enter__()
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._usable()[key] = value
+        self._usable(to_add=True)[key] = value
 
 
 def _copied(item: Any) -> Any:
