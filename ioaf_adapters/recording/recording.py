@@ -30,7 +30,7 @@ class Recording:
     best: BestPoints  # on the attack's path
     latest: Tensor  # iterate, feasible or not, if the call keeps it; or else the clean input
     seen: np.ndarray  # whether any query was feasible
-    escaped: np.ndarray  # whether any query was adversarial, if only outside the ball
+    escaped: np.ndarray  # of a minimum-norm attack: whether any query was adversarial at all
     first_success: np.ndarray  # the steps before it
     curves: tuple[RunLosses, ...]  # of a sample's runs, the last one here came closest
     queries: int

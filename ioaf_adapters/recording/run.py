@@ -3,12 +3,13 @@
 import math
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..core import BestPoints, Goal, Region, Threat, closeness, is_safe_success, on_host
+from ..core import CPU, BestPoints, Goal, Region, Threat, closeness, is_safe_success, on_host
 from .call import Method
 from .curves import Curves
 from .rows import BallMatcher
@@ -16,7 +17,6 @@ from .rows import BallMatcher
 # On a small model, our cost is that of starting tensor operations. So queries are taken in groups
 # of at most so many, with at most so many elements in all.
 _GROUP, _GROUP_ELEMENTS = 20, 2**20
-_LOGGED_QUERIES = 1000  # whose ranks may wait on the device
 
 
 @dataclass
@@ -46,6 +46,15 @@ class Tally:
         self.rank[samples] = np.minimum(rank, later.rank)
 
 
+class _Marks(NamedTuple):
+    """The part of a tally that is still on the device."""
+
+    seen: Tensor
+    escaped: Tensor
+    first_success: Tensor
+    best_step: Tensor
+
+
 class Run:
     """Keeps the best candidates and the loss curves, on the device where the queries are.
 
@@ -67,11 +76,9 @@ class Run:
         group = 1 if self._needs_inside else _GROUP_ELEMENTS // threat.clean.numel()
         self._group = max(1, min(_GROUP, group))
         self._points: Tensor | None = None  # of the waiting queries, shape (group, n, ...)
-        self._waiting: list[tuple[Tensor, Tensor]] = []  # their scores, and those that judge
-        # Of the queries that are not in the tally yet: ranks, feasible rows and adversarial ones.
-        self._log: list[tuple[Tensor, Tensor, Tensor | None]] = []
-        self._is_step: list[bool] = []
-        self._steps = 0  # in the tally
+        self._waiting: list[tuple[Tensor, Tensor, bool]] = []  # scores, judged, counts as a step
+        self._marks: _Marks | None = None
+        self._steps = self._tallied_steps = 0
 
     @property
     def best(self) -> BestPoints:
@@ -81,8 +88,13 @@ class Run:
     @property
     def tally(self) -> Tally:
         self._settle()
-        if self._log:
-            self._read_log()
+        if self._marks:
+            seen, escaped, first_success, best_step = (on_host(it).copy() for it in self._marks)
+            first_success -= self._tallied_steps
+            later = Tally(on_host(self._best.rank).copy(), seen, escaped, first_success, best_step)
+            if self._tally:
+                self._tally.add(later, slice(None))
+            self._tally, self._marks, self._tallied_steps = self._tally or later, None, self._steps
         self._tally = self._tally or Tally.none(self.samples)
         return self._tally
 
@@ -98,54 +110,45 @@ class Run:
                 self._points = self._best.points.new_empty(self._group, *points.shape)
             self._points[len(self._waiting)] = points
         kept = scores.clone()
-        self._waiting.append((kept, kept if judged is scores else judged))
-        self._is_step.append(step or self._every_query_counts)
-        if len(self._waiting) == self._group:
-            self._settle()
+        counts = step or self._every_query_counts
+        self._waiting.append((kept, kept if judged is scores else judged, counts))
+        inside = self._settle() if len(self._waiting) == self._group else None
         if step:
             # No copy: if the attack overwrites it, it is still checked and scored before use.
             self.last = points
             if self.curves:
-                self.curves.add(scores, self._log[-1][1][0] if self._needs_inside else None)
-        if not self._waiting and len(self._is_step) >= _LOGGED_QUERIES:
-            self._read_log()
+                self.curves.add(scores, inside if self._needs_inside else None)
 
-    def _settle(self) -> None:
-        """Take in the waiting queries."""
+    def _settle(self) -> Tensor | None:
+        """Take in the waiting queries. Returns which samples had a feasible one, shape (n,)."""
         if not self._waiting or self._points is None:
-            return
-        own, others = zip(*self._waiting, strict=True)
+            return None
+        own, others, counts = zip(*self._waiting, strict=True)
         points, scores, self._waiting = self._points[: len(own)], torch.stack(own), []
         judged = scores if own[0] is others[0] else torch.stack(others)
         inside, rank = self.region.contains(points, stacked=True), self.goal.rank(judged)
-        escaped = None
+        escaped = seen = inside.any(0)
         if self._minimal:
             distance = self.region.distance(points, stacked=True)
-            escaped = (rank < 0) & distance.isfinite()
+            escaped = ((rank < 0) & distance.isfinite()).any(0)
             is_safe = is_safe_success(rank.flatten(), judged.flatten(0, 1)).view_as(rank)
             rank = closeness(distance).where(is_safe, math.inf)
         rank = rank.masked_fill(~inside, math.inf)
-        self._log.append((rank, inside, escaped))
-        if len(own) == 1:
-            self._best.offer(BestPoints(points[0], rank[0], Goal.predicted(own[0])))
-        else:
-            lowest, query = rank.min(0)
-            rows = query, torch.arange(self.samples, device=self.device)
-            self._best.offer(BestPoints(points[rows], lowest, Goal.predicted(scores[rows])))
-
-    def _read_log(self) -> None:
-        ranks, insides, escapes = zip(*self._log, strict=True)
-        rank, seen = _joined(ranks), np.logical_or.reduce(_joined(insides))
-        escaped = np.logical_or.reduce(_joined(escapes)) if self._minimal else np.zeros_like(seen)
-        steps = np.array([0, *accumulate(self._is_step)])  # before each query, and after the last
-        lowest, best_step = np.minimum.reduce(rank), self._steps + steps[rank.argmin(0)]
-        first_success = steps[np.where(lowest < 0, (rank < 0).argmax(0), -1)]
-        later = Tally(lowest, seen, escaped, first_success, best_step)
-        if self._tally:
-            self._tally.add(later, slice(None))
-        self._tally = self._tally or later
-        self._steps += int(steps[-1])
-        self._log, self._is_step = [], []
+        numbers = list(accumulate(counts, initial=self._steps))  # before each query, and after all
+        steps = torch.tensor(numbers, device=CPU).to(self.device, non_blocking=True)
+        (lowest, query), (has_success, success) = rank.min(0), (rank < 0).max(0)
+        marks = _Marks(seen, escaped, steps[success.masked_fill(~has_success, -1)], steps[query])
+        if earlier := self._marks:
+            marks = _Marks(
+                earlier.seen | seen,
+                earlier.escaped | escaped,
+                earlier.first_success.where(self._best.rank < 0, marks.first_success),
+                marks.best_step.where(lowest < self._best.rank, earlier.best_step),
+            )
+        self._marks, self._steps = marks, numbers[-1]
+        rows = (query, torch.arange(self.samples, device=self.device)) if len(own) > 1 else 0
+        self._best.offer(BestPoints(points[rows], lowest, Goal.predicted(scores[rows])))
+        return seen
 
     def _lines_up(self, points: Tensor) -> bool:
         if points.shape[0] != self.samples:
@@ -181,7 +184,3 @@ class Run:
         tally.seen[met], tally.rank[met] = True, np.minimum(tally.rank[met], on_host(lowest))
         if step or self._every_query_counts:
             tally.first_success[met] += tally.rank[met] >= 0
-
-
-def _joined(parts: tuple[Tensor, ...]) -> np.ndarray:
-    return on_host(torch.cat(parts) if len(parts) > 1 else parts[0])

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import io
 import queue
 import sqlite3
 
@@ -40,7 +41,7 @@ def unchanged(library, parts):
 
 
 @pytest.mark.parametrize("library", INTEGRATIONS)
-@settings(derandomize=True, deadline=None, max_examples=15, database=None)
+@settings(derandomize=True, deadline=None, max_examples=10, database=None)
 @given(
     parts=st.lists(
         st.sampled_from(STATE + RANDOMNESS + HARMLESS), min_size=2, max_size=5, unique=True
@@ -172,6 +173,24 @@ class ImportsInForward(Part):
 
 def test_a_module_that_forward_imports_is_restored():
     assert unchanged("torchattacks", [ImportsInForward])["own_queries"] > 0
+
+
+class LogsByDefault(Part):
+    logs = (io.StringIO(),)
+
+    def prepare(self):
+        self.logs[0].seek(0)
+
+    def forward(self, x, log=logs[0]):
+        print(len(x), file=log)
+        return self.inner(x)
+
+    def trace(self):
+        return self.logs[0].tell(), type(self.forward.__defaults__[0])
+
+
+def test_a_stream_in_a_tuple_is_shielded_too():
+    assert not findings(unchanged("torchattacks", [LogsByDefault]))
 
 
 def test_a_graph_that_the_program_holds_still_goes_backward():

@@ -11,7 +11,6 @@ import functools
 import io
 import random
 import sys
-import sysconfig
 import threading
 import types
 from collections import deque
@@ -26,6 +25,7 @@ from torch import Tensor, nn
 
 from ..model_state import MODULE_INTERNALS, Generator
 from .code_names import Names, names_in
+from .origins import is_installed, is_ours, is_plumbing
 from .stand_ins import StandIn, is_native_store
 
 T = TypeVar("T")
@@ -34,9 +34,6 @@ ABSENT = object()
 
 _ENTRIES = frozenset({"forward", "backward", "predict", "__call__", "__getattr__", "__enter__"})
 _ENTRIES |= {"__exit__", "__getitem__", "__setitem__", "__contains__", "__iter__", "__next__"}
-_OURS, _OUR_MODELS = "ioaf_adapters.", ("ioaf_adapters.zoo.", "ioaf_adapters.mitigations.")
-# Their code keeps no state of a model's, but their objects may. All of such an object is followed.
-_PLUMBING = frozenset({*sys.stdlib_module_names, "torch", "numpy"})
 # Their objects are no part of a model.
 _UNRELATED = ("logging.", "_pytest.", "pathlib.", "typing.", "torch._dynamo.", "weakref.")
 # Their objects lead out of the process, or to another thread.
@@ -44,20 +41,21 @@ _OUTSIDE = (
     *("socket.", "sqlite3.", "_csv.", "queue.", "_queue.", "subprocess.", "mmap."),
     *("multiprocessing.connection.", "multiprocessing.queues.", "multiprocessing.managers."),
 )
-_INSTALLED = tuple(sysconfig.get_path(each) for each in ("purelib", "platlib"))
 _PARTS = ("_parameters", "_buffers", "_modules")
 _C_VALUE = ctypes.c_int.__mro__[1]
 
 
 @dataclass(frozen=True)
 class Slot:
-    """An item of a dict or list, or else an attribute."""
+    """An item of a dict or list, or of the tuple in another slot, or else an attribute."""
 
     holder: Any
     key: Any
 
     def get(self) -> Any:
         try:
+            if isinstance(self.holder, Slot):
+                return self.holder.get()[self.key]
             if isinstance(self.holder, dict | list):
                 return self.holder[self.key]
             return getattr(self.holder, self.key)
@@ -66,7 +64,10 @@ class Slot:
 
     def set(self, value: Any) -> None:
         is_item = isinstance(self.holder, dict | list)
-        if value is ABSENT:
+        if isinstance(self.holder, Slot):
+            items = self.holder.get()
+            self.holder.set((*items[: self.key], value, *items[self.key + 1 :]))
+        elif value is ABSENT:
             (type(self.holder).__delitem__ if is_item else delattr)(self.holder, self.key)
         else:
             (type(self.holder).__setitem__ if is_item else setattr)(self.holder, self.key, value)
@@ -128,15 +129,17 @@ class Reachable:
     def _outside(self, item: Any, name: str, holder: Any, key: Any) -> None:
         self.outside.append((name, item, None if holder is None else Slot(holder, key)))
 
-    def _container(self, item: Any, name: str, *_: Any) -> None:
+    def _container(self, item: Any, name: str, *place: Any) -> None:
         if not isinstance(item, tuple | frozenset):
             self.containers.append((name, item))
         values = list(dict.values(item) if isinstance(item, dict) else item)
         if any(map(_visitor, set(map(type, values)))):
             keys = list(dict.keys(item)) if isinstance(item, dict) else range(len(values))
-            holder = item if isinstance(item, dict | list) else None
+            holder: Any = item if isinstance(item, dict | list) else None
+            if type(item) is tuple and place[0] is not None and Slot(*place).get() is item:
+                holder = Slot(*place)
             self._queue += [(it, name, holder, key) for key, it in zip(keys, values, strict=False)]
-        if not _is_plumbing(type(item).__module__):
+        if not is_plumbing(type(item).__module__):
             self._instance(item)
 
     def _instance(self, item: Any, *_: Any) -> None:
@@ -181,21 +184,21 @@ class Reachable:
                 continue
             self._queue.append((name and vars(item).get("__init__"), "", None, None))
             self._unnamed.append((vars(item), item, vars(item).keys() - {"__init__"}, False))
-            if not _is_installed(getattr(sys.modules.get(item.__module__), "__file__", None)):
+            if not is_installed(getattr(sys.modules.get(item.__module__), "__file__", None)):
                 self.tables.append(item)
 
     def _python_module(self, item: types.ModuleType, *_: Any) -> None:
         path = vars(item).get("__file__")
-        if not _is_plumbing(item.__name__) and not _is_installed(path):
+        if not is_plumbing(item.__name__) and not is_installed(path):
             self._unnamed.append((vars(item), vars(item), set(vars(item)), False))
             self._globals.append(vars(item))
 
     def _function(self, item: types.FunctionType, *_: Any) -> None:
         scope, code = item.__globals__, item.__code__
-        if _is_ours(module := str(scope.get("__name__"))):
+        if is_ours(module := str(scope.get("__name__"))):
             self._queue.append((vars(item).get("__wrapped__"), "", None, None))
             return
-        names = None if _is_plumbing(module) else names_in(code)
+        names = None if is_plumbing(module) else names_in(code)
         for key, cell in zip(code.co_freevars, item.__closure__ or (), strict=True):
             slot = Slot(cell, "cell_contents")
             self._queue.append((slot.get(), key, cell, slot.key))
@@ -209,7 +212,7 @@ class Reachable:
         self._used |= names.used
         self.slots += [(key, Slot(scope, key)) for key in names.stored & names.globals]
         values = [(scope[key], key, scope, key) for key in names.globals if key in scope]
-        if _is_installed(function.__code__.co_filename):  # its tables are registries and caches
+        if is_installed(function.__code__.co_filename):  # its tables are registries and caches
             self._queue += [it for it in values if _is_helper(it[0], scope)]
             return
         self._stored |= names.stored
@@ -219,8 +222,8 @@ class Reachable:
         for name in names.imported:
             homes = name, f"{scope.get('__package__')}.{name}".rstrip(".")
             self._queue += [(sys.modules.get(home), name, None, None) for home in homes]
-        for own in (function.__defaults__, function.__kwdefaults__):
-            self._queue.append((own, function.__name__, None, None))
+        for key in ("__defaults__", "__kwdefaults__"):
+            self._queue.append((getattr(function, key), key, function, key))
         self._instance(function)
 
     def _native_method(self, item: Any, name: str, holder: Any, key: Any) -> None:
@@ -271,10 +274,10 @@ def _visitor(kind: type) -> _Visitor | None:
         if issubclass(kind, known):
             return visit
     module = f"{kind.__module__}."
-    is_native_iterator = issubclass(kind, Iterator) and _is_plumbing(module)
+    is_native_iterator = issubclass(kind, Iterator) and is_plumbing(module)
     if is_native_iterator or module.startswith(_OUTSIDE):
         return Reachable._outside
-    if _is_ours(module) or module.startswith(_UNRELATED):
+    if is_ours(module) or module.startswith(_UNRELATED):
         return None
     if is_native_store(kind):
         return Reachable._outside
@@ -285,28 +288,12 @@ def _visitor(kind: type) -> _Visitor | None:
 @_by_type
 def _layout(kind: type) -> tuple[list[type], list[str], bool]:
     """Its classes whose code is followed, its slots, and whether other code may use any part."""
-    own = [each for each in kind.__mro__ if not _is_plumbing(each.__module__)]
+    own = [each for each in kind.__mro__ if not is_plumbing(each.__module__)]
     members = (it for each in own if "__slots__" in vars(each) for it in vars(each).items())
     slots = [key for key, value in members if isinstance(value, types.MemberDescriptorType)]
     bases = {each.__module__ for each in kind.__mro__ if each not in own}
     is_whole = not own or bool(bases - {"builtins", "abc", "typing", nn.Module.__module__})
     return own, slots, is_whole
-
-
-def _is_ours(module: str) -> bool:
-    return f"{module}.".startswith(_OURS) and not f"{module}.".startswith(_OUR_MODELS)
-
-
-@functools.cache
-def _is_plumbing(module: str) -> bool:
-    root = str(module).partition(".")[0]
-    path = getattr(sys.modules.get(root), "__file__", None)
-    is_namesake = path and not _is_installed(path) and not path.startswith(sys.base_prefix)
-    return (root in _PLUMBING and not is_namesake) or _is_ours(module)
-
-
-def _is_installed(path: str | None) -> bool:
-    return bool(path and (path.startswith(_INSTALLED) or "-packages" in path))
 
 
 def _is_helper(value: object, scope: dict[str, Any]) -> bool:
