@@ -127,7 +127,7 @@ class Run:
         points, scores, self._waiting = self._points[: len(own)], torch.stack(own), []
         judged = scores if own[0] is others[0] else torch.stack(others)
         inside, rank = self.region.contains(points, stacked=True), self.goal.rank(judged)
-        escaped = seen = inside.any(0)
+        escaped = seen = inside.any(0)  # which means something only for a minimum-norm attack
         if self._minimal:
             distance = self.region.distance(points, stacked=True)
             escaped = ((rank < 0) & distance.isfinite()).any(0)
@@ -140,8 +140,8 @@ class Run:
         marks = _Marks(seen, escaped, steps[success.masked_fill(~has_success, -1)], steps[query])
         if earlier := self._marks:
             marks = _Marks(
-                earlier.seen | seen,
-                earlier.escaped | escaped,
+                either := earlier.seen | seen,
+                earlier.escaped | escaped if self._minimal else either,
                 earlier.first_success.where(self._best.rank < 0, marks.first_success),
                 marks.best_step.where(lowest < self._best.rank, earlier.best_step),
             )

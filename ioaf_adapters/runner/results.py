@@ -72,7 +72,7 @@ class Results:
         if not len(points := points[flat(points != clean).any(1)]):
             return
         marks, number = _marks(call.recording.call.as_given(points)), next(self._numbers)
-        result = Result(_moved(call, CPU), clean.device, marks, weights)
+        result = Result(_moved(_slim(call), CPU), clean.device, marks, weights)
         self._by_number[number] = result
         for total in marks.sum(1).tolist():
             insort(self._sums, (total, number))
@@ -118,6 +118,14 @@ def _marks(points: Tensor) -> np.ndarray:
     some = rows[:, :: rows.shape[1] // _COMPARED_FEATURES * 2 + 1].float().cpu().numpy()
     finite: np.ndarray = some[np.isfinite(some).all(1)]
     return finite.astype(np.float64)
+
+
+def _slim(call: Measurement) -> Measurement:
+    """Without the points that scoring it on another model can spare."""
+    recording, fix = call.recording, call.outcome.fix
+    returned = recording.returned if fix.changed.any() else fix.points
+    slim = replace(recording, returned=returned, latest=recording.call.threat.clean)
+    return replace(call, recording=slim)
 
 
 def _moved(item: Any, device: torch.device) -> Any:
