@@ -323,4 +323,5 @@ def test_memory_grows_by_one_loss_per_sample_and_step(library, models, digits):
     def ours(steps):
         return weigh(steps, lambda attack: audited(attack, probes=False)) - weigh(steps, bare)
 
+    ours(2)  # what a first call loads stays loaded
     assert 0 < ours(140) - ours(40) <= 100 * 16 * 4  # both after the first group of queries
