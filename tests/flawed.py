@@ -17,6 +17,19 @@ class Around(nn.Module):
         return self.after(scores) if self.after else scores
 
 
+class Autocast(nn.Module):
+    """Computes in half precision, and returns scores of the type `returned`."""
+
+    def __init__(self, model, inside, returned=torch.float32):
+        super().__init__()
+        self.model, self.inside, self.returned = model, inside, returned
+        self.eval()
+
+    def forward(self, x):
+        with torch.autocast(x.device.type, self.inside):
+            return self.model(x).to(self.returned)
+
+
 class _Scrambled(torch.autograd.Function):
     @staticmethod
     def forward(_, x):

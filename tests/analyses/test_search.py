@@ -6,10 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import awkward
 import oracle
 import pytest
 import torch
 from oracle import broken, share
+from second_device import DEVICE, SecondDevice
 from test_repair import Apply
 from torch import nn
 
@@ -56,6 +58,14 @@ def test_each_backbone_breaks_every_sample_within_the_ball(name, models, digits)
     result = alone(Stage(name, BRIEF.get(name, {}), loss, seconds=60), model, x, y, eps=0.4)
     assert result.robust_accuracy == 0 and broken(model, result.adversarials, y).all()
     assert oracle.valid(result.adversarials, x, 0.4).all()
+
+
+def test_arts_attack_works_on_a_device_that_art_does_not_know():
+    model, x, y = awkward.built()
+    stage = Stage("C&W", BRIEF["C&W"], LossChoice("hinge", "untargeted", 1), seconds=60)
+    with SecondDevice():
+        given = (each.to(DEVICE) for each in (model, x[:2], y[:2]))
+        assert alone(stage, *given, eps=0.3).robust_accuracy == 0
 
 
 @pytest.mark.parametrize("formula", FORMULAS)

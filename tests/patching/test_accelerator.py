@@ -11,6 +11,7 @@ from functools import partial
 import pytest
 import torch
 from drivers import audited, bare, ensemble, findings, foolbox_model, pgd
+from flawed import Autocast
 from oracle import broken, share, valid
 from torch import nn
 from torch.nn import functional
@@ -20,19 +21,6 @@ from ioaf_adapters import mitigations
 
 FEW = {"variability_draws": 20, "probe_samples": 4}
 ROW_BYTES = 8 * 2**20  # far more than the zoo's networks take, so that it decides what fits
-
-
-class Autocast(nn.Module):
-    """Computes in half precision, and returns scores of the type `returned`."""
-
-    def __init__(self, model, inside, returned=torch.float32):
-        super().__init__()
-        self.model, self.inside, self.returned = model, inside, returned
-        self.eval()
-
-    def forward(self, x):
-        with torch.autocast(x.device.type, self.inside):
-            return self.model(x).to(self.returned)
 
 
 class Large(nn.Module):

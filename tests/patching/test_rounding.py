@@ -4,22 +4,11 @@ import awkward
 import pytest
 import torch
 from drivers import audited, ensemble, findings, pgd, triggered
-from flawed import Around
+from flawed import Around, Autocast
 from oracle import Counter, broken
 from torch import nn
 
 import ioaf_adapters as ioaf
-
-
-class Autocast(nn.Module):
-    def __init__(self, network, dtype, output):
-        super().__init__()
-        self.network, self.dtype, self.output = network, dtype, output
-        self.eval()
-
-    def forward(self, x):
-        with torch.autocast(x.device.type, self.dtype):
-            return self.network(x).to(self.output)
 
 
 @pytest.mark.parametrize(

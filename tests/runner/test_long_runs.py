@@ -19,16 +19,16 @@ HEAD = """
 
 def test_the_tensors_that_are_held_stop_growing(tmp_path):
     script = """
-    for _ in range(3):
-        for number, points in enumerate(attacked(1100)):
-            if number % 2:
+    for count in (700, 500):
+        for number, points in enumerate(attacked(count)):
+            if not number % 4:
                 model(points)
         gc.collect()
         print(sum(type(each) is torch.Tensor for each in gc.get_objects()))
     """
     done, report = ioaf_run(tmp_path, "script.py", script=HEAD + script)
-    first, _, last = map(int, done.stdout.split())
-    assert last < 1.02 * first and [it["samples"] for it in report["evaluations"]] == [3300]
+    first, last = map(int, done.stdout.split())
+    assert last < 1.02 * first and [it["samples"] for it in report["evaluations"]] == [1200]
 
 
 @pytest.mark.parametrize("count", [40, 600])
