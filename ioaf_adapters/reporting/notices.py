@@ -24,8 +24,8 @@ class Stderr:
         self._stream: Any = sys.__stderr__ if stream is None else stream
 
     @property
-    def encoding(self) -> str | None:
-        return getattr(self._stream, "encoding", None)
+    def encoding(self) -> str:
+        return getattr(self._stream, "encoding", None) or "ascii"
 
     def isatty(self) -> bool:
         with suppress(Exception):
