@@ -136,13 +136,15 @@ class Meter(nn.Module):
     def __init__(self, model, when=0):
         super().__init__()
         self.model, self.when, self.log = model, when, []
-        self.eval()
+        self.eval().register_forward_pre_hook(Meter._count)  # which sees our passes too
 
-    def forward(self, x):
+    def _count(self, _):
         self.log.append(0)
         if len(self.log) == self.when:
             live = [it.untyped_storage() for it in gc.get_objects() if type(it) is torch.Tensor]
             self.log[0] = sum({it.data_ptr(): it.nbytes() for it in live}.values())
+
+    def forward(self, x):
         return self.model(x)
 
 

@@ -12,7 +12,14 @@ from torch.nn import functional
 
 from .errors import NoGradient, differentiating, is_out_of_memory
 from .isolation import before_query, stream_positions
-from .precision import evident_resolution, is_coarse, largest_score, precise, rounding
+from .precision import (
+    evident_resolution,
+    graph_resolution,
+    is_coarse,
+    largest_score,
+    precise,
+    rounding,
+)
 from .tensors import as_tensor, euclidean, finite_rows, flat
 
 T = TypeVar("T")
@@ -27,8 +34,9 @@ _BETWEEN_BATCHES = 1e-2
 _NOISE_BATCHES, _NOISE_ROOM = (8, 3, 2), 4
 MOST_NOISE = 0.05  # a model that changes by more mixes its rows
 # Scaling a loss by this changes every rounding in its backward pass, and nothing else. The gradient
-# then moves by about a third of the resolution, and beyond the last the pass is not linear.
-_SCALE, _STEPS_PER_CHANGE, _COARSEST = 1.2345, 3, 0.05
+# then moves by about a third of the resolution. Below the range, single precision may have lost
+# digits to cancellation, and above it the pass is not linear.
+_SCALE, _STEPS_PER_CHANGE, _FINEST, _COARSEST = 1.2345, 3, 3e-4, 0.05
 _RESOLUTION_ROWS = 2
 _RANDOMNESS_ROWS = 32
 _RANDOMNESS_PASSES = 12  # a model that tosses one coin per batch is missed once in 4,096 times
@@ -192,14 +200,21 @@ class Model:
 
         Only a deterministic model can be measured `by_gradient`.
         """
-        own, points = evident_resolution(scores), points[:_RESOLUTION_ROWS]
-        if by_gradient and not is_coarse(own):
+        steps, points = [evident_resolution(scores)], points[:_RESOLUTION_ROWS]
+
+        def loss(scores: Tensor) -> Tensor:
+            steps.append(graph_resolution(scores))
+            return scores.topk(2).values[:, 1]  # behind a softmax, the top one's gradient cancels
+
+        if by_gradient and not is_coarse(steps[0]):
             with suppress(NoGradient):
-                first = precise(self.gradient(points, lambda it: it.amax(1)))
-                second = precise(self.gradient(points, lambda it: it.amax(1) * _SCALE)) / _SCALE
-                step = _STEPS_PER_CHANGE * (euclidean(second - first) / euclidean(first)).mean()
-                return float(step) if is_coarse(float(step)) and step < _COARSEST else own
-        return own
+                first = precise(self.gradient(points, loss))
+                if torch.cuda.is_initialized() and not is_coarse(max(steps)):  # TF32 has no type
+                    second = precise(self.gradient(points, lambda it: loss(it) * _SCALE)) / _SCALE
+                    change = float((euclidean(second - first) / euclidean(first)).min())
+                    is_rounding = _FINEST < _STEPS_PER_CHANGE * change < _COARSEST
+                    steps += [_STEPS_PER_CHANGE * change] * is_rounding
+        return max(steps)
 
     def is_random(self, clean: Tensor) -> bool:
         """Whether the same inputs get different scores."""

@@ -37,6 +37,18 @@ def evident_resolution(scores: Tensor) -> float:
     return resolution(scores.dtype)
 
 
+def graph_resolution(scores: Tensor) -> float:
+    """That of the coarsest type on the way to these scores, as far as their graph shows."""
+    nodes, met, types = [scores.grad_fn], set(), {scores.dtype}
+    for node in nodes:
+        if node is not None and node not in met:
+            met.add(node)
+            if node.next_functions:  # a weight's own type says nothing of the arithmetic
+                types |= {each.dtype for each in getattr(node, "_input_metadata", ())}
+            nodes += [each for each, _ in node.next_functions]
+    return max(map(resolution, types))
+
+
 def rounding(precision: torch.dtype | float, single: int = _FEW, half: int = _FEW) -> float:
     """So many rounding errors of a type or a resolution, as a share.
 

@@ -9,6 +9,7 @@ from oracle import Counter, broken
 from torch import nn
 
 import ioaf_adapters as ioaf
+from ioaf_adapters.core import Model
 
 
 @pytest.mark.parametrize(
@@ -31,6 +32,20 @@ def test_mixed_precision_does_not_hide_an_unstable_model(models, digits):
     options = {"thresholds": {"variability_draws": 20}, "counter_attack": False}
     _, evaluation = audited(lambda: pgd("torchattacks", model, *digits(12), 0.1, 5), **options)
     assert "I2" in triggered(evaluation)
+
+
+@pytest.mark.parametrize("head", [nn.Identity(), nn.Softmax(1), nn.LogSoftmax(1)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_the_precision_inside_a_model_is_measured(dtype, head, models, digits):
+    network, (x, _) = models("standard"), digits(8)
+    inner = network if dtype == torch.float32 else Autocast(network, dtype)
+    model = Model(nn.Sequential(inner, Around(head, lambda it: 1.1 * it)), network)
+    assert model.resolution(x, model.scores(x), by_gradient=True) == torch.finfo(dtype).eps
+
+
+def test_a_head_that_loses_digits_is_still_single_precision(models, digits):
+    model, (x, _) = Model(models("jpeg")[1:], None), digits(2)
+    assert model.resolution(x, model.scores(x), by_gradient=True) == torch.finfo(x.dtype).eps
 
 
 @pytest.mark.parametrize("error", [1e-4, 1e-3, 4e-3])
