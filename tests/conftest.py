@@ -13,6 +13,7 @@ pytest_plugins = ["pytester"]
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the models run: cpu or cuda")
+    parser.addoption("--every-attack", action="store_true", help="of the large libraries too")
 
 
 def pytest_configure(config):

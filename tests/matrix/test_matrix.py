@@ -43,7 +43,10 @@ def test_a_quick_slice_of_each_pin_gives_what_is_recorded(name, device):
 
 @pytest.mark.parametrize("package", INSTALLED)
 @pytest.mark.slow
-def test_every_attack_of_the_installed_release(package, device):
+def test_every_attack_of_the_installed_release(package, device, request):
+    is_large = package in ("foolbox", "art", "torchattacks")
+    if is_large and not request.config.getoption("--every-attack"):
+        pytest.skip("its quick slice runs by default, and the rest with --every-attack")
     problem = subject.load(subject.prepare(environments.default_cache()), device)
     cells = {
         name: cell.test(entry, *problem)

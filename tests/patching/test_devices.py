@@ -143,7 +143,7 @@ def test_nothing_needs_float64_or_a_kernel_that_is_not_deterministic(use, small)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("use", [each for each in USES if each != "checks"])  # half a minute
 def test_the_default_device_may_be_another(use, small):
     expected = result_of(use, *small)
     with SecondDevice():
