@@ -185,7 +185,7 @@ class Model:
     def _gradient_of_batch(self, points: Tensor, loss: OfScores) -> Tensor:
         return input_gradient(lambda x: loss(self(x)), points)
 
-    def measure_noise(self, points: Tensor, scores: Tensor) -> float:
+    def measure_noise(self, points: Tensor, scores: Tensor) -> None:
         """Of a deterministic model, which gave the points these `scores` in full batches."""
         full, largest = min(self.batch_size or len(points), len(points)), 0.0
         for size in (each for each in _NOISE_BATCHES if each < full):
@@ -193,7 +193,6 @@ class Model:
             shares = change.abs().amax(1) / largest_score(scores[:size])
             largest = max(largest, float(shares.nan_to_num(0, 0, 0).max()))
         self.noise = _NOISE_ROOM * largest * (_NOISE_ROOM * largest <= MOST_NOISE)
-        return self.noise
 
     def resolution(self, points: Tensor, scores: Tensor, by_gradient: bool) -> float:
         """The relative rounding error of its arithmetic, whatever the type of its `scores`.
