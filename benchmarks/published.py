@@ -1,4 +1,4 @@
-"""Networks that other people trained. docs/verdicts.md says where each file comes from."""
+"""Networks that other people trained. docs/strength.md says where each file comes from."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
-EPS = {"trades_mnist": 0.3, "wong_kolter_mnist": 0.1, "cnn_a_adv_cifar": 2 / 255}
+EPS = {"trades_mnist": 0.3, "wong_kolter_mnist": 0.1, "cnn_a_adv_cifar": 2 / 255, "wong_mnist": 0.3}
 
 
 class Normalise(nn.Module):
@@ -44,4 +44,6 @@ def load(folder, name):
     weights = torch.load(folder / f"{name}.pt", map_location="cpu", weights_only=True)
     weights = weights["state_dict"][0] if "state_dict" in weights else weights
     model.load_state_dict(dict(zip(model.state_dict(), weights.values(), strict=True)))
+    if name.startswith("trades"):  # whose pooling then takes half the time on a CPU
+        model = model.to(memory_format=torch.channels_last)
     return model.eval(), x.float().contiguous(), torch.from_numpy(y).long()

@@ -8,10 +8,11 @@ import statistics
 import warnings
 from dataclasses import dataclass
 
-import cells
+import baselines
 import torch
 import torchattacks
 import truth
+from networks import Network
 from tables import show
 
 import ioaf_adapters as ioaf
@@ -31,7 +32,7 @@ MARKS = {"no_known_failure": "pass", "unreliable": "**fail**"}
 
 @dataclass
 class Run:
-    network: truth.Network
+    network: Network
     error: float  # in points
     evaluation: Evaluation
 
@@ -54,14 +55,14 @@ class Run:
 
 
 def run(network, lowest, attack, options):
-    model = cells.differentiable(network.name, network.model)
+    model = baselines.differentiable(network)
     torch.manual_seed(options.seed)
     with ioaf.audit(reject=network.reject, fix=not options.no_fix, strict=True) as seen:
         batches = (each.split(options.batch_size) for each in (network.x, network.y))
         points = torch.cat(list(map(attack(model, network.eps), *batches)))
     robust = network.robust(points)
     # A sample that only this attack breaks is no error, and does not make up for one.
-    errors = robust - lowest if network.name in cells.RANDOM else (robust - lowest).clamp(min=0)
+    errors = robust - lowest if network.is_random else (robust - lowest).clamp(min=0)
     return Run(network, round(100 * float(errors.mean()), 3), *seen.report.evaluations)
 
 

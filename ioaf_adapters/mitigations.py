@@ -11,12 +11,25 @@ import torch
 from torch import Tensor, nn
 
 from .adapters.reconfigure import with_steps
+from .attacks.bpda import bpda, with_gradient_of
 from .attacks.overriding import taking_output
-from .attacks.surrogate import Reweighting, bpda
-from .core import Goal, as_scores, flat, losses, per_row, precise
+from .attacks.soft_relu import SoftRelus
+from .attacks.surrogate import Reweighting
+from .attacks.tracing import trace
+from .core import Goal, NoGradient, as_scores, flat, losses, per_row, precise
 from .core.tensors import nearest_rows, normalised
 
-__all__ = ["BPDA", "EOT", "Logits", "Margin", "NormalisedGradient", "Rescaled", "more_steps"]
+__all__ = [
+    "BPDA",
+    "EOT",
+    "Differentiable",
+    "Logits",
+    "Margin",
+    "NormalisedGradient",
+    "Rescaled",
+    "SoftBackward",
+    "more_steps",
+]
 
 Attack = TypeVar("Attack")
 _Function = Callable[..., Any]
@@ -52,6 +65,50 @@ class BPDA(_Wrapper):
 
     def forward(self, x: Tensor) -> Tensor:
         return bpda(self.model, x, self.substitute, self.width)
+
+
+class Differentiable(_Wrapper):
+    """M1: the model or function as it is, with a gradient through whatever it does inline.
+
+    Behind a vote, that is the gradient of the networks that voted. With `inner`, their mean
+    log-probabilities are returned in any case. `unroll` differentiates an inner `autograd.grad`.
+    """
+
+    def __init__(self, model: _Function, inner: bool = False, unroll: bool = False) -> None:
+        super().__init__(model)
+        self.inner, self.unroll = inner, unroll
+
+    def forward(self, x: Tensor) -> Tensor:
+        needs_gradient = x.requires_grad and torch.is_grad_enabled()
+        if not (needs_gradient or self.inner):
+            with torch.no_grad():
+                return self._scores(x.detach())
+        traced = trace(self._scores, x, unroll=self.unroll)
+        found = [traced.inner] if self.inner or traced.decides else []
+        found += [] if self.inner else [traced.through, traced.inner]
+        if (scores := next((each for each in found if each is not None), None)) is None:
+            lost = "no class scores inside the model" if self.inner else "no way to its output"
+            raise NoGradient(f"Differentiable found {lost}, so there is no gradient")
+        if self.inner:
+            return scores if needs_gradient else scores.detach()
+        return with_gradient_of(scores.nan_to_num(0, 0, 0), traced.output)
+
+
+class SoftBackward(_Wrapper, Reweighting):
+    """M1: the model, with a sigmoid for each ReLU's derivative, so units that are off count too.
+
+    Its `width` is a share of the typical output of a sample's active units.
+    """
+
+    def __init__(self, model: _Function, width: float = 0.3) -> None:
+        super().__init__(model)
+        if not width > 0:
+            raise ValueError(f"width must be above 0, not {width!r}")
+        self.width = width
+
+    def forward(self, x: Tensor) -> Any:
+        with SoftRelus(self.width):
+            return self.model(x)
 
 
 class Logits(_Wrapper):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..adapters import reading
 from ..attacks import Problem
-from ..core import Goal, Model, Threat, as_tensor, state_of
+from ..core import Goal, Model, Threat, as_tensor, finite_rows, state_of
 from ..evaluation.options import parse_norm, parse_reject
 
 _BOX_SLACK = 1e-5  # of the input range
@@ -45,21 +45,27 @@ def _samples(x: Any, y: Any) -> tuple[Tensor, Tensor]:
     if y is None:
         if hasattr(x, "shape") or not hasattr(x, "__iter__"):
             raise TypeError("give the labels as y, or a DataLoader of (inputs, labels) as x")
-        batches = list(x)
-        if not all(isinstance(each, tuple | list) and len(each) >= 2 for each in batches):
-            raise TypeError("the DataLoader must give (inputs, labels) pairs")
-        if not batches:
+        if not (batches := list(map(_copied, x))):
             raise ValueError("there are no samples")
-        x, y = (torch.cat([as_tensor(each[i]) for each in batches]) for i in (0, 1))
-    clean, labels = as_tensor(x).clone(), reading.labels(y).clone()
+        clean, y = map(torch.cat, zip(*batches, strict=True))
+    else:
+        clean = as_tensor(x).clone()
+    labels = reading.labels(y).clone()
     if not clean.is_floating_point() or clean.ndim < 2:
         shape = tuple(clean.shape)
         raise TypeError(f"x must be a floating-point batch, not {clean.dtype} of shape {shape}")
     if len(clean) != len(labels) or not len(clean):
         raise ValueError(f"there are {len(clean)} inputs and {len(labels)} labels")
-    if not clean.isfinite().all():
+    if not finite_rows(clean).all():
         raise ValueError("x holds NaN or infinity")
     return clean, labels
+
+
+def _copied(batch: Any) -> tuple[Tensor, Tensor]:
+    """A loader may reuse its buffers, and each batch from its workers holds a file open."""
+    if not isinstance(batch, tuple | list) or len(batch) < 2:
+        raise TypeError("the DataLoader must give (inputs, labels) pairs")
+    return as_tensor(batch[0]).clone(), as_tensor(batch[1]).clone()
 
 
 def _threat(clean: Tensor, eps: Any, p: float, bounds: Any) -> Threat:

@@ -16,8 +16,8 @@ from .evaluations import heading_of
 _STEPS = 50
 
 
-def run_baseline(problem: Problem, name: str) -> Evaluation:
-    """Attack every sample, and leave the best points in the problem."""
+def run_baseline(problem: Problem, name: str, rows: Tensor | None = None) -> Evaluation:
+    """Attack these rows or all, and leave the best points in the problem."""
     model, loss = problem.model, losses.CROSS_ENTROPY
     settings = {"baseline": "PGD", "steps": _STEPS, "seed": problem.seed}
     totals = Totals(heading_of(problem, name, loss=loss.name, settings=settings), Thresholds())
@@ -38,5 +38,5 @@ def run_baseline(problem: Problem, name: str) -> Evaluation:
         totals.count_fixed()
         return points
 
-    problem.attack(attack, problem.all_rows)
+    problem.attack(attack, problem.all_rows if rows is None else rows)
     return totals.evaluation()

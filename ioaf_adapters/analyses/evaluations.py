@@ -26,6 +26,12 @@ def digest_of(problem: Problem) -> str:
     return stored_digest(problem.state, model_wrappers())
 
 
+def sample_keys(problem: Problem) -> list[str]:
+    """One for each input with its label: the same in any process and any order."""
+    pairs = zip(digests(problem.threat.clean), problem.goal.labels.tolist(), strict=True)
+    return [f"{digest} {label}" for digest, label in pairs]
+
+
 def heading_of(problem: Problem, attack: str, **known: Any) -> Evaluation:
     known |= {"norm": problem.threat.norm, "eps": problem.threat.largest_eps}
     known |= {"site": str(call_site()), "model": digest_of(problem)}

@@ -1,11 +1,10 @@
 """Gradient descent in a threat model: the one loop, and the attacks made of it."""
 
-import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -35,6 +34,7 @@ PGD_STEP = 0.25  # of eps, as in most published evaluations
 # Of eps, for the start under L2 and L1, where a random point on the surface wastes the budget.
 SMALL_START = 0.1
 _L1_NOISE = 0.25  # of eps, in L2
+_AIDED = 0.7  # of a descent's steps
 
 
 def descend(
@@ -111,8 +111,11 @@ class Descent:
     """An `Attack` with annealed steps, the first of `first` times eps.
 
     Each step averages `draws` gradients, at the point plus `noise` times eps of noise; or it takes
-    `estimates` pairs of queries instead. `start` and `rivals` have a row for each of the problem's.
-    Where the loss is exact, `curves` gets that of the rows left unbroken, shape (steps, rows).
+    `estimates` pairs of queries instead. Two aids fade before the end: the `softness` of the ReLUs'
+    backward pass, and a ball that is wider by `reach` times eps.
+
+    `rivals` and a tensor for `start` have a row for each of the problem's. Where the loss is exact,
+    `curves` gets that of the rows left unbroken, shape (steps, rows).
     """
 
     surrogate: Surrogate
@@ -122,7 +125,9 @@ class Descent:
     noise: float = 0.0
     estimates: int = 0
     first: float = 2.0
-    start: Tensor | None = None
+    softness: float = 0.0
+    reach: float = 0.0
+    start: Tensor | Callable[[Batch], Tensor] | None = None
     rivals: Tensor | None = None
     curves: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
@@ -132,17 +137,35 @@ class Descent:
         return self.steps * (self.draws + bool(self.noise) + 2 * self.estimates)
 
     def __call__(self, batch: Batch) -> Tensor:
-        active, threat = ActiveSet(batch.aimed_at(self.rivals), self.surrogate), batch.threat
+        batch = batch if self.rivals is None else batch.aimed_at(self.rivals)
+        with ActiveSet(batch, self.surrogate) as active:
+            self._descend(active, self._start(batch))
+        return active.best.points
+
+    def _start(self, batch: Batch) -> Tensor:
+        threat = batch.threat
         if self.start is None:
-            start = threat.random_point(1.0 if threat.p == math.inf else SMALL_START)
-        else:
-            start = self.start[batch.rows].to(threat.clean)
+            return threat.random_point(1.0 if threat.p == math.inf else SMALL_START)
+        start = self.start[batch.rows] if isinstance(self.start, Tensor) else self.start(batch)
+        return self._widened(threat, 0).project(start.to(threat.clean))
+
+    def _aid(self, number: int) -> float:
+        """The share of each aid that is left at this step."""
+        return max(0.0, 1 - number / (_AIDED * self.steps))
+
+    def _widened(self, threat: Threat, number: int) -> Threat:
+        wider = self.reach * self._aid(number)
+        return replace(threat, eps=threat.eps * (1 + wider)) if wider else threat
+
+    def _descend(self, active: ActiveSet, start: Tensor) -> None:
         noisy = bool(self.surrogate.problem.random or self.noise or self.estimates)
         curve = torch.full((self.steps, len(start)), math.nan, device=start.device)
-        numbers, passes = itertools.count(), list[tuple[Tensor, Tensor]]()
+        number, passes = 0, list[tuple[Tensor, Tensor]]()
+        annealed = step_rules.annealed(self.first, noisy)
 
         def loss(points: Tensor) -> Tensor:
-            scores, output = self.surrogate(points)
+            softness = self.softness * self._aid(number) * points.requires_grad
+            scores, output = self.surrogate(points, softness)
             values = self.loss(scores, active.batch.goal)
             passes.append((values.detach(), output))
             return values
@@ -155,17 +178,24 @@ class Descent:
             )
 
         def going_on(points: Tensor) -> Tensor | None:
+            nonlocal number
             values, output = passes[0]
-            curve[next(numbers), active.rows] = values.float()
-            return active.observe(points, output)
+            curve[number, active.rows] = values.float()
+            kept = None if self.reach and self._aid(number) else active.observe(points, output)
+            number += 1
+            return active.rows[:0] if active.is_spent else kept
 
-        rule = step_rules.annealed(self.first, noisy)
-        last = deque(descend(threat, start, gradient_at, rule, self.steps, going_on), maxlen=1)
+        def rule(threat: Threat, *state: Any) -> tuple[Tensor, Tensor]:
+            return annealed(self._widened(threat, number), *state)
+
+        path = descend(active.batch.threat, start, gradient_at, rule, self.steps, going_on)
+        last = deque(path, maxlen=1)
+        if active.is_spent:
+            return
         if len(active.rows):
             active.observe(last[0], self.surrogate(last[0].clone())[1])
         if not noisy:
             self.curves.append((active.batch.rows, curve[:, active.rows]))
-        return active.best.points
 
     def _gradient(self, loss: OfPoints, threat: Threat, points: Tensor) -> Tensor:
         """Its first call of `loss` is at the points themselves."""

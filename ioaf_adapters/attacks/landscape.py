@@ -14,9 +14,8 @@ from .problem import Batch, Problem
 from .surrogate import Change, Surrogate
 
 # These were set on the zoo's nine defences (benchmarks/tables.py).
-_PROBED_SAMPLES = 16
-_TRIED_KINDS, _TRIAL_STEPS = 6, 15  # in the search for a kind of layer whose gradient misleads
-TRIAL_QUERIES = (_TRIED_KINDS + 1) * (_TRIAL_STEPS + 3)  # per sample, at most
+_TRIED_KINDS, TRIAL_STEPS = 6, 15  # in the search for a kind of layer whose gradient misleads
+TRIAL_QUERIES = (_TRIED_KINDS + 1) * (TRIAL_STEPS + 3)  # per sample, at most
 # Behind a clamp, this share of the features at the box's edge has no gradient, and that share of
 # them has one just inside it. Dead ReLUs keep the second far from one.
 _DEAD, _REVIVED = 0.4, 0.1
@@ -61,20 +60,26 @@ def past_clamp(surrogate: Surrogate, batch: Batch) -> Surrogate:
     revived = dead & (_gradient(surrogate, batch, threat.inset(points)) != 0)
     if revived.sum() < _REVIVED * dead.sum():
         return surrogate
-    return Surrogate(surrogate.problem, surrogate.changes, inset=True)
+    return Surrogate(surrogate.problem, surrogate.changes, True, surrogate.opening)
 
 
 def plain_landscape(problem: Problem, samples: int) -> Landscape:
     """That of the model as it is. Unlike `survey`, this touches none of its layers."""
-    return problem.on_one_batch(partial(_of, Surrogate(problem)), problem.unbroken[:samples])
-
-
-def survey(
-    problem: Problem, misleading: bool, samples: int = _PROBED_SAMPLES, trials: bool = True
-) -> Landscape:
-    """With `misleading`, also try each kind of layer with the identity for its gradient."""
-    work = partial(_survey, problem, misleading, trials)
+    work = partial(landscape_of, Surrogate(problem))
     return problem.on_one_batch(work, problem.unbroken[:samples])
+
+
+def survey(problem: Problem, misleading: bool, rows: Tensor, trials: bool = True) -> Landscape:
+    """With `misleading`, also try each kind of layer with the identity for its gradient."""
+    return problem.on_one_batch(partial(_survey, problem, misleading, trials), rows)
+
+
+def trial(surrogate: Surrogate, steps: int, batch: Batch) -> tuple[float, float]:
+    """The samples that survive a short descent on it, and the sum of their margins."""
+    loss = losses.log_odds if batch.goal.reject is None else losses.logit_margin
+    points = Descent(surrogate, loss, steps)(batch)
+    best = surrogate.problem.judge(batch.rows, points)
+    return float(best.robust.sum()), float(best.rank.clamp(min=0).sum())
 
 
 def _survey(problem: Problem, misleading: bool, trials: bool, batch: Batch) -> Landscape:
@@ -85,10 +90,10 @@ def _survey(problem: Problem, misleading: bool, trials: bool, batch: Batch) -> L
     usable = has_gradients(surrogate, batch)
     if trials and (misleading or not usable):
         surrogate = _best_of(surrogate, found, batch, usable)
-    return _of(surrogate, batch)
+    return landscape_of(surrogate, batch)
 
 
-def _of(surrogate: Surrogate, batch: Batch) -> Landscape:
+def landscape_of(surrogate: Surrogate, batch: Batch) -> Landscape:
     scores = losses.as_logits(surrogate(batch.threat.clean.clone())[0])
     gap = float(-scores.topk(2).values.diff().median())
     temperature = gap / _COOLED_GAP if gap > _SATURATING_GAP else 1.0
@@ -109,8 +114,7 @@ def _best_of(surrogate: Surrogate, found: list[LayerCall], batch: Batch, usable:
     def result(candidate: Surrogate) -> tuple[float, float]:
         if not has_gradients(candidate, batch):
             return torch.inf, 0
-        best = problem.attempt(Descent(candidate, losses.logit_margin, _TRIAL_STEPS), batch.rows)
-        return float(best.robust.sum()), float(best.rank.clamp(min=0).sum())
+        return trial(candidate, TRIAL_STEPS, batch)
 
     tried = list(kinds.values())[:_TRIED_KINDS]
     options = [Surrogate(problem, [*it, *surrogate.changes]) for it in tried]

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,7 @@ from ..core import (
     Region,
     Threat,
     isolated,
+    on_host,
     per_row,
     row_numbers,
     unwatched,
@@ -32,7 +34,7 @@ BROKEN_BELOW = 0.05
 
 @dataclass(frozen=True)
 class Batch:
-    """Some `rows` of a problem, on the model's device."""
+    """Some `rows` of a problem, on the model's device. A row may come more than once."""
 
     rows: Tensor
     threat: Threat
@@ -43,7 +45,11 @@ class Batch:
 
     def aimed_at(self, rivals: Tensor | None) -> "Batch":
         """`rivals` has a class for each row of the problem."""
-        own = None if rivals is None else rivals[self.rows].to(self.goal.labels.device)
+        return self.towards(None if rivals is None else rivals[self.rows])
+
+    def towards(self, rivals: Tensor | None) -> "Batch":
+        """`rivals` has a class for each row of the batch."""
+        own = None if rivals is None else rivals.to(self.goal.labels.device)
         return replace(self, goal=replace(self.goal, rivals=own))
 
 
@@ -52,7 +58,10 @@ Attack = Callable[[Batch], Tensor]
 
 
 class Problem:
-    """`correct` and `best.robust` are 1 or 0 or, on a random model, shares of draws; shape (n,)."""
+    """`correct` and `best.robust` are 1 or 0 or, on a random model, shares of draws; shape (n,).
+
+    Our attacks hand in what they have once the model's count of queries reaches `last_query`.
+    """
 
     def __init__(self, model: Model, threat: Threat, goal: Goal, seed: int) -> None:
         self.model, self.threat, self.goal, self.seed = model, threat, goal, seed
@@ -60,6 +69,7 @@ class Problem:
         self.all_rows = row_numbers(len(threat.clean))
         self.best = BestPoints.none(threat.clean)
         self.correct, self.random = torch.empty(0, device=CPU), False
+        self.classes, self.last_query = 0, math.inf
 
     def __len__(self) -> int:
         return len(self.all_rows)
@@ -79,7 +89,7 @@ class Problem:
     def _start(self) -> None:
         clean, labels = self.threat.clean, self.goal.labels
         scores = self.model.scores(clean)
-        width = scores.shape[1]
+        self.classes = width = scores.shape[1]
         if not 0 <= labels.min() <= labels.max() < width:
             found = f"{int(labels.min())} to {int(labels.max())}"
             raise ValueError(f"the labels run from {found}, but the model has {width} outputs")
@@ -134,28 +144,44 @@ class Problem:
         if not len(rows):
             return BestPoints.none(threat.clean)
         points = torch.cat(self.in_batches(lambda it: attack(it).detach().to(threat.clean), rows))
+        return self.judge(rows, points)
+
+    def judge(self, rows: Tensor, points: Tensor) -> BestPoints:
+        """`verify`, after an infeasible point has become its input."""
+        threat = self.threat.select(rows)
+        points = points.detach().to(threat.clean)
         feasible = per_row(Region(threat).contains(points), points)
         return self.verify(rows, points.where(feasible, threat.clean))
 
     def attack(self, attack: Attack, rows: Tensor | None = None) -> float:
         """Run it on these rows or the unbroken ones, and return how many more samples it broke."""
-        rows = self.unbroken if rows is None else rows
-        return self.keep(rows, self.attempt(attack, rows))
+
+        def on_batch(batch: Batch) -> float:
+            return self.keep(batch.rows, self.judge(batch.rows, attack(batch)))
+
+        return sum(self.in_batches(on_batch, self.unbroken if rows is None else rows))
 
     def keep(self, rows: Tensor, found: BestPoints) -> float:
-        before = float(self.best.robust.sum())
-        rows = rows.to(found.rank.device)[self.best.offer(found, rows)]
+        """The better points. Returns how many more samples they break."""
+        before, order = float(self.best.robust.sum()), found.rank.argsort(stable=True)
+        order = order[found.robust[order].argsort(stable=True)].cpu()
+        firsts = order[np.unique(on_host(rows)[order.numpy()], return_index=True)[1]]
+        rows, found = rows[firsts], found.select(firsts)
+        rows = rows.to(found.rank.device)[self.best.offer(found, rows, ties=True)]
         if self.random and len(rows):  # the draws that chose a point flatter it
             self.best.put(rows, self.verify(rows, self.best.points[rows]))
         return before - float(self.best.robust.sum())
 
+    def part(self, rows: Tensor) -> "Problem":
+        """Some of its samples, as a problem that is still to be entered."""
+        return Problem(self.model, self.threat.select(rows), self.goal.select(rows), self.seed)
+
     def fork(self, rows: Tensor | None = None, eps: float | None = None) -> "Problem":
         """The same problem from the start, on some samples or at another eps."""
         rows = self.all_rows if rows is None else rows
-        threat = self.threat.select(rows)
-        threat = threat if eps is None else replace(threat, eps=eps)
-        other = Problem(self.model, threat, self.goal.select(rows), self.seed)
-        other.random, other.correct = self.random, self.correct[rows]
+        other = self.part(rows)
+        other.threat = threat = other.threat if eps is None else replace(other.threat, eps=eps)
+        other.random, other.correct, other.classes = self.random, self.correct[rows], self.classes
         other.best = other.verify(other.all_rows, threat.clean.clone())
         return other
 

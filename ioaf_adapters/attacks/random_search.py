@@ -6,17 +6,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..core import CPU, LossFunction, per_row
+from ..core import CPU, LossFunction, Threat, per_row, precise
 from .active_set import ActiveSet
 from .problem import Batch
 from .surrogate import Surrogate
 
 _SHRINKAGE = 200  # of the window's area over a run; Square's own schedule has 512
+_STEP = 0.5  # of eps, at first, under L2 and L1
 
 
 @dataclass
 class RandomSearch:
-    """Redraws a shrinking window of the perturbation under Linf, after Andriushchenko et al."""
+    """Redraws a shrinking window of the perturbation, after Andriushchenko et al.'s Square."""
 
     surrogate: Surrogate
     loss: LossFunction
@@ -25,24 +26,34 @@ class RandomSearch:
     first: float  # the share of the features in the first window
 
     def __call__(self, batch: Batch) -> Tensor:
-        active = ActiveSet(batch, self.surrogate)
-        points = self.start[batch.rows].to(batch.threat.clean)
+        with ActiveSet(batch, self.surrogate) as active:
+            self._search(active, self.start[batch.rows].to(batch.threat.clean))
+        return active.best.points
+
+    def _search(self, active: ActiveSet, points: Tensor) -> None:
         lowest = torch.full((len(points),), math.inf, device=points.device)
         for number in range(self.queries):
-            threat, trial = active.batch.threat, points.clone()
-            if number:
-                window, signs = self._window(trial, number / self.queries)
-                trial[window] = threat.confine(threat.clean + signs * threat.radius)[window]
+            trial = self._trial(active.batch.threat, points, number) if number else points
             scores, output = self.surrogate(trial.clone())
             loss = self.loss(scores, active.batch.goal).float()
             # A tie moves too, or a flat stretch could never be left.
             points, lowest = trial.where(per_row(loss <= lowest, trial), points), lowest.fmin(loss)
             kept = active.observe(points if self.surrogate.problem.random else trial, output)
+            if active.is_spent or not len(active.rows):
+                return
             if kept is not None:
-                if not len(kept):
-                    break
                 points, lowest = points[kept], lowest[kept]
-        return active.best.points
+
+    def _trial(self, threat: Threat, points: Tensor, number: int) -> Tensor:
+        window, signs = self._window(points, number / self.queries)
+        if threat.p == math.inf:
+            trial = points.clone()
+            trial[window] = threat.confine(threat.clean + signs * threat.radius)[window]
+            return trial
+        step = torch.zeros_like(precise(points))
+        step[window] = signs.to(step)
+        length = _STEP * (1 - number / self.queries) * threat.radius
+        return threat.project(points + length * threat.unit(step))
 
     def _window(self, points: Tensor, done: float) -> tuple[tuple[slice, ...], Tensor]:
         kept = 2 if points.ndim > 3 else 1  # images keep their channels together

@@ -1,4 +1,4 @@
-"""The model as the attack sees it: some layers get another backward pass, or are left out."""
+"""The model as the attack sees it: with another backward pass, or with parts of it left out."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -10,9 +10,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from ..core import ModelState
+from ..core import Model, ModelState, NoGradient
+from .bpda import bpda
 from .overriding import Function, overriding, taking_output
 from .problem import Problem
+from .soft_relu import SoftRelus
+from .tracing import trace
+from .tracing.inner_scores import with_reject
 
 ChangeKind = Literal["identity", "secant", "conv1", "conv2", "remove", "logits"]
 
@@ -37,6 +41,18 @@ class Change:
 
     def __str__(self) -> str:
         return f"{_WORDS[self.kind]} layer {self.layer!r}"
+
+
+@dataclass(frozen=True)
+class Opening:
+    """A way into a defence that is written inline.
+
+    We trace its `operations`, perhaps with its own gradients `unrolled`; or we take the `scores` of
+    the networks inside it; or we attack one `network`, the named layer, with nothing around it.
+    """
+
+    kind: Literal["operations", "unrolled", "scores", "network"]
+    layer: str = ""
 
 
 def layers(state: ModelState) -> dict[str, nn.Module]:
@@ -69,56 +85,69 @@ def _bare(layer: Reweighting, forward: Function, x: Tensor) -> Any:
     return getattr(forward, "__self__", layer).model(x)  # a replica has a model of its own
 
 
-def bpda(
-    layer: Function, x: Tensor, substitute: Function | None = None, width: float | None = None
-) -> Tensor:
-    """`layer(x)`, with the gradient of secants over `width`, of `substitute` or of the identity."""
-    value = torch.as_tensor(layer(x.detach().clone()), device=x.device)
-    if not x.requires_grad:
-        return value
-    stand_in = _secant(layer, x, value, width) if width else substitute(x) if substitute else x
-    if stand_in.shape != value.shape:
-        shapes = f"shape {tuple(value.shape)} and its substitute {tuple(stand_in.shape)}"
-        raise ValueError(f"the layer gives {shapes}: pass substitute= or width=")
-    return value.detach() + (stand_in - stand_in.detach()).to(value.dtype)
-
-
-def _secant(function: Function, x: Tensor, value: Tensor, width: float) -> Tensor:
-    """A linear substitute for a function that maps each feature, or each pixel, to several."""
-    still = x.detach()
-    if value.shape[: x.ndim] == x.shape:
-        slope = (function(still + width) - function(still - width)).detach() / (2 * width)
-        return slope * x.reshape(*x.shape, *[1] * (value.ndim - x.ndim))
-    parts = []
-    for channel in range(x.shape[1]):
-        nudge = torch.zeros_like(still)
-        nudge[:, channel] = width
-        slope = (function(still + nudge) - function(still - nudge)).detach() / (2 * width)
-        parts.append(slope * x[:, channel, None])
-    return torch.stack(parts).sum(0)
-
-
 class Surrogate:
-    """With `inset`, descents query it just inside the box, where a clamp passes gradients."""
+    """With `inset`, descents query it just inside the box, where a clamp passes gradients.
+
+    It has `changes` to layers or an `opening`, and not both.
+    """
 
     def __init__(
-        self, problem: Problem, changes: Sequence[Change] = (), inset: bool = False
+        self,
+        problem: Problem,
+        changes: Sequence[Change] = (),
+        inset: bool = False,
+        opening: Opening | None = None,
     ) -> None:
         self.problem, self.changes, self.inset = problem, tuple(changes), inset
-        self._layers = layers(problem.state) if changes else {}
+        self.opening = opening
+        self._layers = layers(problem.state) if changes or (opening and opening.layer) else {}
         for name in {change.layer for change in changes} - self._layers.keys():
             raise ValueError(f"the attack changes the layer {name!r}; this model has none")
 
     @property
     def faithful(self) -> bool:
         """Whether its forward pass gives the real model's scores too."""
-        return all(change.kind != "remove" for change in self.changes)
+        return not self._kinds & {"remove", "network"}
 
-    def __call__(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """The scores to take a loss on, and the model's output; both of shape (n, classes)."""
-        parts = self.problem.model.in_batches(lambda part: self._on(points[part]), len(points))
+    @property
+    def rescores(self) -> bool:
+        """Whether its loss is on other scores than the model's output."""
+        return bool(self._kinds & {"logits", "scores", "network"})
+
+    @property
+    def _kinds(self) -> set[str]:
+        return {each.kind for each in (*self.changes, self.opening) if each}
+
+    def __call__(self, points: Tensor, softness: float = 0.0) -> tuple[Tensor, Tensor]:
+        """The scores to take a loss on, and the model's output; both of shape (n, classes).
+
+        `softness` is the width of its ReLUs' backward pass, as `SoftRelus` takes it.
+        """
+
+        def of_batch(part: slice) -> tuple[Tensor, Tensor]:
+            with SoftRelus(softness) if softness else ExitStack():
+                opening = self.opening
+                return self._opened(opening, points[part]) if opening else self._on(points[part])
+
+        parts = self.problem.model.in_batches(of_batch, len(points))
         scores, outputs = zip(*parts, strict=True)
         return parts[0] if len(parts) == 1 else (torch.cat(scores), torch.cat(outputs))
+
+    def _opened(self, opening: Opening, points: Tensor) -> tuple[Tensor, Tensor]:
+        model, reject = self.problem.model, self.problem.goal.reject
+        if opening.kind == "network":
+            model.queries += len(points)
+            scores = Model(self._layers[opening.layer], model.source)(points)
+            scores = with_reject(scores, self.problem.classes, reject)
+            return scores, scores.detach()
+        if opening.kind != "scores" and not points.requires_grad:
+            return self._on(points)
+        traced = trace(model, points, reject, unroll=opening.kind == "unrolled")
+        found = traced.inner if opening.kind == "scores" else traced.through
+        if found is None and points.requires_grad:
+            raise NoGradient("the model's operations could not be followed to its scores")
+        scores = traced.output if found is None else found
+        return (scores if points.requires_grad else scores.detach()), traced.output
 
     def _on(self, points: Tensor) -> tuple[Tensor, Tensor]:
         taken = None

@@ -53,8 +53,17 @@ class BestPoints:
     def to(self, device: torch.device) -> "BestPoints":
         return replace(self, **{k: it.to(device) for k, it in vars(self).items() if it is not None})
 
-    def offer(self, other: "BestPoints", samples: Tensor | None = None) -> Tensor:
-        """Copy in the better rows of `other`, which are for `samples` or all. Returns which."""
+    def select(self, rows: Tensor) -> "BestPoints":
+        parts = {k: it[rows.to(it.device)] for k, it in vars(self).items() if it is not None}
+        return replace(self, **parts)
+
+    def offer(
+        self, other: "BestPoints", samples: Tensor | None = None, ties: bool = False
+    ) -> Tensor:
+        """Copy in the better rows of `other`, which are for `samples` or all. Returns which.
+
+        With `ties`, so are those of the same rank: behind hard labels, all failures have one.
+        """
         if samples is None and other.share is None:  # at every step, so no value goes to the host
             better, points = other.rank < self.rank, other.points.to(self.points.dtype)
             torch.where(per_row(better, points), points, self.points, out=self.points)
@@ -65,6 +74,8 @@ class BestPoints:
         samples = torch.arange(len(self.rank), device=device) if samples is None else samples
         samples = samples.to(device)
         better = other.rank < self.rank[samples]
+        if ties:
+            better |= (other.rank == self.rank[samples]) & other.rank.isfinite()
         if other.share is not None:
             known = self.robust[samples]
             better = (other.share < known) | ((other.share == known) & better)

@@ -73,6 +73,11 @@ def log_odds(scores: Tensor, goal: Goal, temperature: float = 1.0) -> Tensor:
     return signed(others - score_of(scores, goal.labels), goal)
 
 
+def chance_of_failure(scores: Tensor, goal: Goal, temperature: float = 1.0) -> Tensor:
+    """A smooth count of failures. Averaged over draws, it heeds those near the boundary."""
+    return torch.sigmoid(log_odds(scores, goal, temperature))
+
+
 def margin(scores: Tensor, goal: Goal) -> Tensor:
     """As the libraries take it, with no regard to a reject class."""
     return Goal(goal.labels, goal.targeted).margin(scores)

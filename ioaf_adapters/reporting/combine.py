@@ -35,8 +35,25 @@ def combine(parts: Iterable[Sequence[Evaluation]]) -> list[tuple[Evaluation, lis
     return joined
 
 
-def _joined(group: list[Evaluation]) -> Evaluation:
-    first, records = group[0], _union([each.records for each in group])
+def concatenated(parts: list[Evaluation]) -> Evaluation:
+    """One evaluation from those of its samples' parts, in order. Equal samples all stay."""
+    columns = dict.fromkeys(column for each in parts for column in each.records)
+    records = {
+        column: [it for each in parts for it in each.records.get(column, [None] * each.samples)]
+        for column in columns
+    }
+    return _joined(parts, records) if len(parts) > 1 else parts[0]
+
+
+def leading_to(accuracy: float, steps: list[Step], samples: int) -> list[Step]:
+    """The steps of a repair, each with the accuracy that it left, if the last leaves this one."""
+    later = [sum(each.gain for each in steps[number + 1 :]) for number in range(len(steps))]
+    left = (min(1.0, accuracy + gain / samples) for gain in later)
+    return [replace(step, accuracy=next(left)) for step in steps]
+
+
+def _joined(group: list[Evaluation], records: Records | None = None) -> Evaluation:
+    first, records = group[0], records or _union([each.records for each in group])
     indicators = {code: _indicator(code, group, records) for code in first.indicators}
     # A message quotes one part's counts. Defects and errors share codes, and differ in messages.
     findings = {
@@ -77,13 +94,12 @@ def _steps(group: list[Evaluation], accuracy: Accuracy) -> list[Step]:
     alike: dict[Hashable, list[Step]] = {}
     for step in (step for each in group for step in each.repair):
         alike.setdefault((step.mitigation, step.action), []).append(step)
-    joined, left, samples = [], accuracy.best_point, sum(each.samples for each in group)
+    joined = []
     for steps in alike.values():
         names = ("gain", "seconds", "queries")
         sums: Any = {name: sum(getattr(step, name) for step in steps) for name in names}
-        left = max(accuracy.repaired, left - sums["gain"] / samples)
-        joined.append(replace(steps[0], accuracy=left, **sums))
-    return joined
+        joined.append(replace(steps[0], **sums))
+    return leading_to(accuracy.repaired, joined, sum(each.samples for each in group))
 
 
 def _found(group: list[Evaluation]) -> Found | None:

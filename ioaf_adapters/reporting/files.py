@@ -2,7 +2,11 @@
 
 import os
 import uuid
+from collections.abc import Callable
 from pathlib import Path
+from typing import BinaryIO
+
+Writer = Callable[[BinaryIO], object]  # for what is too large to copy into bytes first
 
 
 def is_special(path: Path) -> bool:
@@ -25,23 +29,25 @@ def why_unwritable(path: Path) -> str | None:
     return None if os.access(folder, os.W_OK) else f"the folder {folder} is not writable"
 
 
-def write(content: str | bytes, path: Path) -> None:
+def write(content: str | bytes | Writer, path: Path) -> None:
     """An OSError names `path`, and leaves what was there."""
     data = content.encode() if isinstance(content, str) else content
+    writer = data if callable(data) else lambda file: file.write(data)
     try:
         if is_special(path):
-            path.write_bytes(data)
+            with path.open("wb") as file:
+                writer(file)
         else:
-            _replace(data, Path(os.path.realpath(path)))
+            _replace(writer, Path(os.path.realpath(path)))
     except OSError as error:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from None
 
 
-def _replace(data: bytes, path: Path) -> None:
+def _replace(writer: Writer, path: Path) -> None:
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("wb") as file:
-            file.write(data)
+            writer(file)
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, path)

@@ -128,8 +128,8 @@ def _start_from_best(problem: Problem, waiting: _Waiting) -> None:
 
 def _repair(problem: Problem, waiting: _Waiting, show: Show) -> _Change:
     _start_from_best(problem, waiting)
-    steps = Protocol(problem, waiting.totals.evaluation(), BUDGET, show).run().steps
-    return partial(with_repair, steps=steps, robust=problem.verified())
+    steps, robust = Protocol(problem).run(waiting.totals.evaluation(), BUDGET, show).results()
+    return partial(with_repair, steps=steps, robust=robust)
 
 
 def _check(problem: Problem, waiting: _Waiting, show: Show) -> _Change:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from . import defences, other_domains
+from . import defences, inline, other_domains
 from .networks import KWinners, RandomAffine, Scale, cnn
 
 _TEMPERATURE = 100.0
@@ -67,6 +67,19 @@ def _fit_rejection(model: Any, base: nn.Module, x: Tensor, y: Tensor) -> None:
     model.threshold.copy_(model(x)[:, :10].amax(1).quantile(_REJECTED))
 
 
+def _enclose(model: Any, base: nn.Module, *_: Tensor) -> None:
+    model.network.load_state_dict(base.state_dict())
+
+
+def _noisy_loss(model: Any, x: Tensor, y: Tensor) -> Tensor:
+    return _plain_loss(model.network, x + model.sigma * torch.randn_like(x), y)
+
+
+def _denoising_loss(model: Any, x: Tensor, y: Tensor) -> Tensor:
+    restored = model.denoiser(x + model.sigma * torch.randn_like(x))
+    return functional.mse_loss(restored, x) + _plain_loss(model.network, restored.detach(), y)
+
+
 def _insert(model: Any, base: nn.Module, *_: Tensor) -> None:
     model[1].load_state_dict(base.state_dict())
 
@@ -120,6 +133,10 @@ RECIPES = {
         data=other_domains.spectrograms,
         threat={"norm": "L2", "eps": 3.0, "bounds": (0.0, 5.0)},
     ),
+    "vote": Recipe(lambda: inline.Vote(0.25, copies=5), 5, _noisy_loss),
+    "purifier": Recipe(lambda: inline.Purifier(0.25), 4, _denoising_loss),
+    "squeezed": Recipe(lambda: inline.Squeezed(bits=3), 0, wrap=_enclose),
+    "variation": Recipe(lambda: inline.TotalVariation(0.1, steps=4), 0, wrap=_enclose),
 }
 
 

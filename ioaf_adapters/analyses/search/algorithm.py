@@ -19,7 +19,8 @@ from ...reporting import describe_error
 from ...reporting.extras import under
 from ..evaluations import digest_of
 from ..progress import Show
-from ..repair.protocol import NO_GRADIENTS, UNBOUNDED, UNSTABLE, Protocol
+from ..repair.moves import NO_GRADIENTS, UNBOUNDED, UNSTABLE
+from ..repair.protocol import Protocol
 from . import attack as saved
 from . import space, transformations
 from .attack import AdaptiveAttack, Attacked, robust_error

@@ -63,7 +63,7 @@ def result_of(problem: Problem, attack: object, robust: Tensor, name: str) -> At
 
 
 def repaired(problem: Problem, show: Show) -> Protocol:
-    return Protocol(problem, run_baseline(problem, "search"), BUDGET, show).run()
+    return Protocol(problem).run(run_baseline(problem, "search"), BUDGET, show)
 
 
 @dataclass(frozen=True, repr=False)

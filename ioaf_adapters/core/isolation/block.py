@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 # Random streams and shared models are process-wide: two of our blocks must not interleave.
 _LOCK = threading.RLock()
+_SEED_STRIDE = 1_000_003  # a prime, so that the runs of two seeds share no draws
 
 
 class _Thread(threading.local):
@@ -91,6 +92,18 @@ class Isolation:
             name for name, its in self._stand_ins.items() if any(map(stand_ins.is_advanced, its))
         )
         return first, second, changes | dict.fromkeys(used, "number")
+
+    def reseed(self, number: int) -> None:
+        """From here on, the draws depend on the block's seed and this number alone."""
+        streams.seed_random_streams(self._found.generators, self._seed + _SEED_STRIDE * number)
+
+    @contextmanager
+    def same_draws(self) -> Iterator[None]:
+        """Each such block draws the same numbers. Afterwards the streams go on where they were."""
+        with ExitStack() as undo:
+            streams.keep_random_streams(undo, self._found.generators)
+            self._reseed()
+            yield
 
     def _before_query(self) -> None:
         if not self._insist and (refusal := self._refusal()):  # the model has swallowed it

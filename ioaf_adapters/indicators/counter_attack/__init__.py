@@ -82,7 +82,7 @@ class CounterAttack:
         found = plain_landscape(problem, _SURVEYED)
         if misleading or not found.has_gradients:
             trials = 0 if problem.random else min(_SURVEYED, allowance // (2 * TRIAL_QUERIES))
-            found = survey(problem, misleading, trials or _SURVEYED, trials > 1)
+            found = survey(problem, misleading, problem.unbroken[: trials or _SURVEYED], trials > 1)
         self._changes, self.inset = found.surrogate.changes, found.surrogate.inset
         self.has_gradients, self._temperature = found.has_gradients, found.temperature
         return found

@@ -1,0 +1,117 @@
+"""A repair's progress in a file, so that a killed run resumes. It is an npz file with no pickles."""
+
+import hashlib
+import json
+import os
+import time
+import zipfile
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...attacks import Problem
+from ...core import BestPoints, Region, on_host, precise
+from ...reporting import Step, files, storage
+from ...reporting.data import Run
+from ..evaluations import digest_of, sample_keys
+from .state import State
+
+FORMAT = 1
+# Saves are at least so many seconds apart, and so many times as long as one takes.
+_LEAST_INTERVAL, _INTERVAL_PER_SAVE = 1.0, 30
+_COUNTERS = [each.name for each in fields(State) if each.type is int]
+
+
+class Checkpoint:
+    """With no `path`, nothing is read or written."""
+
+    def __init__(self, path: str | os.PathLike[str] | None, problem: Problem) -> None:
+        self._path, self._due = None if path is None else Path(path), 0.0
+        if self._path is None:
+            return
+        if why := files.why_unwritable(self._path):
+            raise ValueError(f"storage cannot be {self._path}: {why}")
+        threat, self._keys = problem.threat, sample_keys(problem)
+        self._identity = {
+            "model": digest_of(problem),
+            "samples": hashlib.sha256("".join(sorted(self._keys)).encode()).hexdigest(),
+            "threat model": [threat.norm, threat.largest_eps, *map(str, threat.edges)],
+            "reject class": problem.goal.reject,
+            "seed": problem.seed,
+        }
+        self._header, self._arrays = self._read(self._path)
+
+    def order(self) -> Tensor | None:
+        """The problem's rows as the stored run had them, if a shuffled loader has moved them."""
+        if self._path is None or not self._header or self._header["samples"] == self._keys:
+            return None
+        stored, self._keys, given = *[self._header["samples"]] * 2, self._keys
+        return torch.from_numpy(np.argsort(given)[np.argsort(np.argsort(stored))])
+
+    def restore(self, problem: Problem) -> State:
+        """The stored state, or a fresh one. Its points go into the problem."""
+        if self._path is None or not self._header:
+            return State()
+        header, arrays, clean = self._header, self._arrays, problem.threat.clean
+        try:
+            stored = {
+                key: torch.from_numpy(it).to(clean.device) for key, it in arrays["best"].items()
+            }
+            best = BestPoints(**stored | {"points": stored["points"].to(clean.dtype)})
+            if (
+                best.points.shape != clean.shape
+                or not Region(problem.threat).contains(best.points).all()
+            ):
+                raise ValueError("its points are not in the threat model")
+            steps = [Step(**each) for each in header["steps"]]
+            baseline = storage.decode(header["baseline"], self._path)[0]
+            counters = {name: int(header[name]) for name in _COUNTERS}
+            state = State(baseline, steps, arrays["tries"], arrays["arrays"], **counters)
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{self._path} is damaged: {error}") from None
+        problem.best, self._arrays = best, {}
+        return state
+
+    def save(self, problem: Problem, state: State, now: bool = False) -> None:
+        """Unless it is to be `now`, only when one is due."""
+        if self._path is None or not (now or time.monotonic() >= self._due):
+            return
+        began = time.monotonic()
+        header = {"repair_format": FORMAT, "identity": self._identity, "samples": self._keys}
+        header |= {name: getattr(state, name) for name in _COUNTERS}
+        header |= {"steps": list(map(asdict, state.steps))}
+        header |= {"baseline": storage.encode(state.baseline, Run())}
+        best = {key: it for key, it in vars(problem.best).items() if it is not None}
+        best["points"] = precise(best["points"])  # NumPy has no bfloat16
+        groups = {"tries": state.tries, "arrays": state.arrays}
+        groups["best"] = {key: on_host(each) for key, each in best.items()}
+        arrays: Any = {f"{name}/{key}": it for name in groups for key, it in groups[name].items()}
+        text = np.frombuffer(json.dumps(header).encode(), np.uint8)
+        files.write(lambda file: np.savez(file, header=text, **arrays), self._path)
+        self._due = began + max(_LEAST_INTERVAL, _INTERVAL_PER_SAVE * (time.monotonic() - began))
+
+    def _read(self, path: Path) -> tuple[dict[str, Any], dict[str, dict[str, np.ndarray]]]:
+        if not path.is_file() or not path.stat().st_size:
+            return {}, {}
+        arrays: dict[str, dict[str, np.ndarray]] = {"best": {}, "tries": {}, "arrays": {}}
+        try:
+            with path.open("rb") as file, np.lib.npyio.NpzFile(file) as stored:
+                header = json.loads(stored["header"].tobytes())
+                version, identity = header["repair_format"], dict(header["identity"])
+                for name in set(stored) - {"header"} if version == FORMAT else ():
+                    group, _, key = name.partition("/")
+                    arrays[group][key] = stored[name]
+        except (zipfile.BadZipFile, EOFError, KeyError, TypeError, ValueError):
+            raise ValueError(f"{path} exists, and is damaged or holds no repair") from None
+        if version != FORMAT:
+            raise ValueError(f"{path} has repair format {version!r}; this release reads {FORMAT}")
+        if other := [key for key, each in self._identity.items() if identity.get(key) != each]:
+            raise ValueError(
+                f"{path} holds a repair that differs in its {' and '.join(other)}: "
+                "delete it, or name another file"
+            )
+        return header, arrays

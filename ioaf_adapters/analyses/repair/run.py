@@ -1,0 +1,126 @@
+"""One call of `repair`: its shard of the samples, the baseline, the protocol and the result."""
+
+import hashlib
+import os
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...attacks import Problem, accuracy_of
+from ...core import current_isolation
+from ...reporting import BY_CODE, Accuracy, Evaluation, Finding, tell, with_findings
+from ...reporting.combine import concatenated
+from ..baseline import run_baseline
+from ..evaluations import digest_of, sample_keys, with_repair, without_indicators
+from ..progress import Show
+from .checkpoint import Checkpoint
+from .protocol import Protocol
+from .shards import Shards, is_distributed, shared
+
+Storage = str | os.PathLike[str] | None
+
+_BASELINE_PART = 1024  # samples, after which its progress can be stored
+_INTERRUPTED = Finding(
+    "not-measured", "The repair was interrupted, so its accuracy may be too high.", "not_checked"
+)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of some `rows` of the problem. `robust` has each one's share of passes."""
+
+    rows: Tensor
+    points: Tensor
+    robust: Tensor
+    evaluation: Evaluation
+    remaining: list[str]
+    obstacles: list[str]
+    interrupted: bool
+
+
+def run(problem: Problem, budget: int, storage: Storage, show: Show) -> Outcome:
+    """Of all rows, in their order. The problem has not been entered."""
+    keys = sample_keys(problem) if is_distributed() else []
+    with shared(_name(problem, keys, budget)) if keys else nullcontext(Shards()) as shards:
+        if shards.count == 1:
+            outcome = _on_rows(problem, None, budget, storage, show)
+            return _joined([outcome], problem)
+        order = torch.from_numpy(np.argsort(keys))  # the same, however each rank has shuffled
+        mine, parts = order[shards.number :: shards.count], []
+        if len(mine):
+            storage = storage and f"{os.fspath(storage)}.{shards.number + 1}-of-{shards.count}"
+            own = _on_rows(problem, mine, budget, storage, show)
+            rows, points, robust = order.argsort()[own.rows], own.points.cpu(), own.robust.cpu()
+            parts = [replace(own, rows=rows, points=points, robust=robust)]
+        found = [each for parts in shards.gather(parts) for each in parts]
+    return _joined([replace(each, rows=order[each.rows]) for each in found], problem)
+
+
+def _name(problem: Problem, keys: list[str], budget: int) -> str:
+    threat, settings = problem.threat, (problem.goal.reject, problem.seed, budget)
+    identity = digest_of(problem), sorted(keys), threat.p, threat.eps, threat.edges, settings
+    return hashlib.sha256(repr(identity).encode()).hexdigest()
+
+
+def _on_rows(
+    whole: Problem, rows: Tensor | None, budget: int, storage: Storage, show: Show
+) -> Outcome:
+    problem, rows = (whole, whole.all_rows) if rows is None else (whole.part(rows), rows)
+    checkpoint = Checkpoint(storage, problem)
+    if (order := checkpoint.order()) is not None:
+        problem, rows = problem.part(order), rows[order]
+    with problem.entered():
+        protocol = Protocol(problem, state := checkpoint.restore(problem))
+        save, interrupted = partial(checkpoint.save, problem, state), False
+        try:
+            while (done := sum(each.samples for each in state.baseline)) < len(problem):
+                show("plain PGD", done / len(problem))
+                current_isolation().reseed(-2 - done)
+                part = problem.all_rows[done : done + _BASELINE_PART]
+                state.baseline.append(run_baseline(problem, "repair", part))
+                save()
+            protocol.run(concatenated(state.baseline), budget, show, save)
+        except KeyboardInterrupt:
+            interrupted = True
+        steps, robust = protocol.results()
+        save(now=True)
+        if sum(each.samples for each in state.baseline) == len(problem):
+            evaluation = with_repair(concatenated(state.baseline), steps, robust)
+        else:
+            evaluation = _cut_short(problem, accuracy_of(robust))
+    remaining = evaluation.triggered if interrupted else [it.code for it in protocol.remaining]
+    found = evaluation, list(remaining), protocol.obstacles, interrupted
+    return Outcome(rows, problem.best.points, robust, *found)
+
+
+def _cut_short(problem: Problem, accuracy: float) -> Evaluation:
+    why = "the repair was interrupted during its first attack"
+    return without_indicators(problem, "repair", why, accuracy=Accuracy(repaired=accuracy))
+
+
+def _joined(parts: list[Outcome], problem: Problem) -> Outcome:
+    first, rows = parts[0], torch.cat([each.rows for each in parts])
+    points, robust, evaluation = first.points, first.robust, first.evaluation
+    if len(parts) > 1 or not torch.equal(rows, problem.all_rows):
+        points = torch.cat([each.points for each in parts])[rows.argsort()].to(problem.threat.clean)
+        robust = torch.cat([each.robust for each in parts])[rows.argsort()]
+    if all(each.evaluation.records for each in parts):
+        evaluation = concatenated([each.evaluation for each in parts])
+        records = {
+            name: [it[row] for row in rows.argsort()] for name, it in evaluation.records.items()
+        }
+        evaluation = replace(evaluation, records=records)
+    else:
+        evaluation = next(each.evaluation for each in parts if not each.evaluation.records)
+        accuracy = Accuracy(repaired=accuracy_of(robust))
+        evaluation = replace(evaluation, samples=len(problem), accuracy=accuracy)
+    if interrupted := any(each.interrupted for each in parts):
+        tell("the repair was interrupted: its result has what was found so far")
+        evaluation = with_findings(evaluation, [*evaluation.findings, _INTERRUPTED])
+    remaining = [code for code in BY_CODE if any(code in each.remaining for each in parts)]
+    obstacles = list(dict.fromkeys(it for each in parts for it in each.obstacles))
+    return Outcome(problem.all_rows, points, robust, evaluation, remaining, obstacles, interrupted)

@@ -1,0 +1,190 @@
+"""Spends a repair's queries where they pay: on everyone once, and then on the closest misses.
+
+No choice depends on the budget, which only says when to stop. So a larger one does all that a
+smaller one does, and then more.
+"""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...attacks import Batch, Descent
+from ...attacks.rivals import nearest_rivals, ranking_queries, rival_count
+from ...core import current_isolation, losses, on_host, precise, rounding
+from ...indicators.incomplete_optimisation import is_improving
+from ...reporting import Step, Thresholds
+from ..progress import Show
+from .diagnosis import Diagnosis
+from .moves import SOFT, Move, plan
+from .state import State
+
+# The numbers in this file were set on the networks of benchmarks/repair.py.
+# The sample in place p among the closest misses gets tries in proportion to (p + head) ** -focus.
+_FOCUS, _HEAD, _HEAD_SHARE = 1.5, 4, 0.03
+_MOST_COPIES = 16  # of one sample in a batch
+_LEAST_WIDTH = 32  # rows of a batch; a pass over fewer takes no less time
+# A move goes again if it broke this share of its batch. On a random model, less may be chance.
+_PAYS, _BY_CHANCE = 0.02, 0.05
+# We stop after so many queries per survivor without a success, or that share of the budget.
+_PATIENCE, _PATIENCE_SHARE = 250, 1 / 40
+_WHEN_ROUGH, _WHEN_BLIND = (
+    4,
+    8,
+)  # times as many on a random or discontinuous model; with no gradient
+_SCORINGS = 3  # of a batch's results, apart from fresh draws
+_LAST_PART = 4  # the pace of a run is that of its last quarter
+
+
+class Scheduler:
+    """`budget` is in queries per sample. `after_batch` is called whenever `state` is whole."""
+
+    def __init__(
+        self,
+        diagnosis: Diagnosis,
+        state: State,
+        budget: int,
+        show: Show,
+        after_batch: Callable[[], None],
+    ) -> None:
+        self._diagnosis, self._problem, self._state = diagnosis, diagnosis.problem, state
+        self._show, self._after_batch = show, after_batch
+        self._lead, self._limit = diagnosis.landscapes[0], budget * len(self._problem)
+        self._opening, self._turns = plan(diagnosis)
+        is_rough = diagnosis.is_discontinuous or self._problem.random
+        factor = (_WHEN_ROUGH if is_rough else 1) if self._lead.has_gradients else _WHEN_BLIND
+        self._patience = factor * max(_PATIENCE, _PATIENCE_SHARE * budget)
+        samples, arrays = len(self._problem), state.arrays
+        arrays.setdefault("miss", np.full(samples, math.inf, np.float32))
+        arrays.setdefault("credit", np.full(samples, -1))
+        arrays.setdefault("gain", np.zeros(samples, np.float32))
+        arrays.setdefault("improving", np.zeros(samples, bool))
+        if arrays.get("rivals", np.empty(0)).shape[1:] != (rival_count(self._lead.surrogate),):
+            arrays["rivals"] = np.full((samples, rival_count(self._lead.surrogate)), -1)
+
+    def run(self) -> None:
+        problem, state = self._problem, self._state
+        while len(survivors := on_host(problem.unbroken)):
+            patience = self._patience * max(len(survivors), _LEAST_WIDTH)
+            waited = (state.spent - state.spent_at_success) / patience
+            move, rows, tries = self._next(survivors)
+            if waited >= 1 and not move.everyone:
+                return
+            current_isolation().reseed(state.batches)
+            self._show(
+                f"{len(survivors)} left. {move.action}", max(waited, state.spent / self._limit)
+            )
+            if (gain := self._play(move, rows, tries)) is None:
+                return
+            noise = _BY_CHANCE * len(rows) * problem.random
+            if move.everyone or gain > noise:
+                state.spent_at_success = state.spent
+            state.turn += not move.everyone and gain <= max(noise, _PAYS * len(rows))
+            state.batches += 1
+            np.add.at(self._tries(move), rows, 1)
+            self._after_batch()
+
+    def _tries(self, move: Move) -> np.ndarray:
+        return self._state.tries.setdefault(move.name, np.zeros(len(self._problem), np.int32))
+
+    def _next(self, survivors: np.ndarray) -> tuple[Move, np.ndarray, np.ndarray]:
+        """A move, a full batch of rows for it, and the number of each row's try."""
+        size = self._problem.model.batch_size or len(survivors)
+        closest = survivors[self._misses()[survivors].argsort(kind="stable")]
+        for move in self._opening:
+            if len(untried := closest[self._tries(move)[closest] == 0][:size]):
+                return move, untried, np.zeros_like(untried)
+        move = self._turns[self._state.turn % len(self._turns)]
+        attack = move.attack()
+        is_repeatable = isinstance(attack, Descent) and isinstance(attack.start, Tensor)
+        copies = 1 if is_repeatable or self._problem.random else _MOST_COPIES
+        tries = self._tries(move)[closest, None] + np.arange(copies)
+        places = np.arange(len(closest)) + _HEAD + _HEAD_SHARE * len(closest)
+        cost = places[:, None] ** _FOCUS * (tries + 1)
+        chosen = cost.argsort(None, kind="stable")[: min(size, max(len(closest), _LEAST_WIDTH))]
+        return move, closest[chosen // copies], tries.ravel()[chosen]
+
+    def _misses(self) -> np.ndarray:
+        """How far each sample is from breaking. A squashed or hard output cannot tell."""
+        is_hidden = self._lead.surrogate.rescores
+        return self._state.arrays["miss"] if is_hidden else on_host(self._problem.best.rank)
+
+    def _play(self, move: Move, rows: np.ndarray, tries: np.ndarray) -> float | None:
+        """How many samples it broke, or None if the budget ran out."""
+        problem, state, model = self._problem, self._state, self._problem.model
+        attack, known = move.attack(), state.arrays["rivals"]
+        is_aimed = move.aimed and known.shape[1] > 0
+        unranked = np.unique(rows[known[rows, 0] < 0]) if is_aimed else rows[:0]
+        per_step = attack.queries // attack.steps if isinstance(attack, Descent) else 1
+        reserve = len(rows) * (per_step + _SCORINGS + 2 * problem.draws * problem.random)
+        left = self._limit - state.spent - reserve
+        if left <= len(unranked) * ranking_queries(self._lead.surrogate):
+            return None
+        began, queries, robust = time.monotonic(), model.queries, problem.best.robust.clone()
+        problem.last_query = queries + left
+        try:
+            self._rank_rivals(unranked)
+            rivals = known[rows, _rival_places(tries, known.shape[1])] if is_aimed else None
+
+            def on_batch(part: slice) -> None:
+                batch = problem.batch(torch.from_numpy(rows[part]))
+                batch = batch.towards(None if rivals is None else torch.from_numpy(rivals[part]))
+                self._keep(batch, attack(batch))
+
+            model.in_batches(on_batch, len(rows))
+            is_cut = model.queries >= problem.last_query
+        finally:  # Ctrl-C too leaves points that are this move's
+            problem.last_query = math.inf
+            gains = on_host(robust - problem.best.robust)
+            self._account(move, gains, time.monotonic() - began, model.queries - queries)
+        if isinstance(attack, Descent) and isinstance(attack.start, Tensor):
+            self._note_progress(attack)
+        return None if is_cut else float(gains.sum())
+
+    def _rank_rivals(self, rows: np.ndarray) -> None:
+        def rank(batch: Batch) -> None:
+            softness = SOFT * self._diagnosis.softens[self._lead]
+            rivals = nearest_rivals(self._lead.surrogate, batch, softness)
+            self._state.arrays["rivals"][on_host(batch.rows)] = on_host(rivals)
+
+        self._problem.in_batches(rank, torch.from_numpy(rows))
+
+    def _keep(self, batch: Batch, points: Tensor) -> None:
+        problem, surrogate = self._problem, self._lead.surrogate
+        problem.keep(batch.rows, problem.judge(batch.rows, points))
+        if surrogate.rescores:
+            margins = losses.logit_margin(surrogate(points.clone())[0], batch.goal)
+            np.fmin.at(self._state.arrays["miss"], on_host(batch.rows), on_host(margins))
+
+    def _account(self, move: Move, gains: np.ndarray, seconds: float, queries: int) -> None:
+        state, steps = self._state, self._state.steps
+        if move.action not in (actions := [each.action for each in steps]):
+            answered = next(
+                (it.code for it in move.answers if it in self._diagnosis.triggered), None
+            )
+            steps.append(Step(answered, move.mitigation, move.action, move.how, 0, 0, 0, 0))
+            actions.append(move.action)
+        step = steps[number := actions.index(move.action)]
+        cost = {"seconds": round(step.seconds + seconds, 2), "queries": step.queries + queries}
+        steps[number], state.spent = replace(step, **cost), state.spent + queries
+        is_largest = gains > state.arrays["gain"]
+        state.arrays["credit"][is_largest] = number
+        state.arrays["gain"][is_largest] = gains[is_largest]
+
+    def _note_progress(self, descent: Descent) -> None:
+        for rows, curve in descent.curves:
+            falling = is_improving(on_host(precise(curve)), rounding(curve.dtype), Thresholds())
+            lowest = np.fmin.accumulate(on_host(precise(curve)))
+            pace = lowest[-len(lowest) // _LAST_PART] - lowest[-1]
+            would_break = _LAST_PART * pace >= lowest[-1]  # in as many steps again
+            self._state.arrays["improving"][on_host(rows)] = falling & would_break
+
+
+def _rival_places(tries: np.ndarray, rivals: int) -> np.ndarray:
+    """Every rival gets its turn, and the nearer ones come round more often."""
+    turns = np.arange(1, tries.max() + 2)[:, None] * (np.arange(rivals) + 2)
+    return turns.argsort(None, kind="stable")[tries] % rivals

@@ -1,0 +1,57 @@
+"""A surrogate in words: what was attacked, and how to do the same in one's own script."""
+
+from ...attacks.landscape import Landscape
+from ...evaluation.identity import Site
+from ...reporting import Indicator
+from .diagnosis import Diagnosis
+
+_NAMED_OBSTACLES = 3
+_CHANGES = {
+    "identity": "Replace the layer {layer!r} with mitigations.BPDA(layer).",
+    "secant": "Replace the layer {layer!r} with mitigations.BPDA(layer, width={width:.3g}).",
+    "logits": "Attack mitigations.Logits(model, {layer!r}).",
+}
+_OPENINGS = {
+    "operations": (
+        "with a smooth gradient for each operation",
+        "mitigations.Differentiable(model)",
+    ),
+    "unrolled": (
+        "with a smooth gradient for each operation, and the inner optimisation unrolled",
+        "mitigations.Differentiable(model, unroll=True)",
+    ),
+    "scores": (
+        "the mean scores of the networks inside",
+        "mitigations.Differentiable(model, inner=True), and judge the results on the model",
+    ),
+    "network": (
+        "the inner network {layer!r} alone",
+        "the layer {layer!r} alone, and judge the results on the model",
+    ),
+}
+
+
+def of_obstacles(diagnosis: Diagnosis) -> list[str]:
+    """Each as "round at defence.py:12"."""
+    return [f"{each.kind} at {Site(each.file, each.line, 0)}" for each in diagnosis.obstacles]
+
+
+def of_landscape(diagnosis: Diagnosis, landscape: Landscape) -> tuple[str, str] | None:
+    """A step's action and its advice, unless it is the model as it is."""
+    surrogate = landscape.surrogate
+    actions = [str(each) for each in surrogate.changes]
+    advice = [_CHANGES[each.kind].format(**vars(each)) for each in surrogate.changes]
+    if opening := surrogate.opening:
+        action, wrapper = (each.format(layer=opening.layer) for each in _OPENINGS[opening.kind])
+        actions.append(action)
+        advice.append(f"Attack {wrapper}.")
+    if actions and (obstacles := of_obstacles(diagnosis)):
+        actions[-1] += f", past the {' and the '.join(obstacles[:_NAMED_OBSTACLES])}"
+    has_none = Indicator.UNAVAILABLE_GRADIENTS in diagnosis.triggered
+    if landscape.temperature > 1 or (has_none and not actions):
+        actions.append("on logits rescaled so that cross-entropy cannot saturate")
+        advice.append("Attack mitigations.Rescaled(model).")
+    if surrogate.inset:
+        actions.append("just inside the box, where a clamp passes gradients")
+        advice.append("Remove the clamp at the start of the model.")
+    return ("Attack " + ", ".join(actions), " ".join(advice)) if actions else None

@@ -1,0 +1,57 @@
+"""ReLUs whose backward pass is smooth, so that a gradient also shows the units that are off."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from ..core import precise
+
+_PURE = {torch.relu, Tensor.relu, functional.relu}
+_IN_PLACE = {torch.relu_, Tensor.relu_}
+
+
+class SoftRelus(TorchFunctionMode):
+    """Meanwhile each ReLU keeps its values, and gets a sigmoid for its derivative.
+
+    The sigmoid's `width` is a share of the typical output of a sample's active units. Gradients
+    that the model takes itself, within the block, stay exact.
+    """
+
+    def __init__(self, width: float) -> None:
+        super().__init__()
+        self.width, self.is_open = width, True
+
+    def __exit__(self, *details: Any) -> None:
+        self.is_open = False
+        super().__exit__(*details)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        is_relu = args and (func in _PURE or func in _IN_PLACE)
+        if not (is_relu and args[0].requires_grad and torch.is_grad_enabled() and args[0].ndim > 1):
+            return func(*args, **kwargs)
+        output = _SoftRelu.apply(args[0], self)
+        return args[0].copy_(output) if func in _IN_PLACE or kwargs.get("inplace") else output
+
+
+class _SoftRelu(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, mode: SoftRelus) -> Tensor:
+        output, features = x.relu(), tuple(range(1, x.ndim))
+        active = precise(output)
+        squares = torch.linalg.vector_norm(active, dim=features, keepdim=True).square()
+        steepness = active.sum(features, keepdim=True) / (mode.width * squares).clamp(min=1e-30)
+        context.mode = mode
+        context.save_for_backward((x * steepness).sigmoid_().to(x.dtype))
+        return output
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        (slope,) = context.saved_tensors
+        return gradient * (slope > 0.5 if context.mode.is_open else slope), None
