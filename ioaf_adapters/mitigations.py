@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .adapters.reconfigure import with_steps
 from .attacks.bpda import bpda, with_gradient_of
 from .attacks.overriding import taking_output
-from .attacks.soft_relu import SoftRelus
+from .attacks.soft_relu import soft_relus
 from .attacks.surrogate import Reweighting
 from .attacks.tracing import trace
 from .core import Goal, NoGradient, as_scores, flat, losses, per_row, precise
@@ -107,7 +107,7 @@ class SoftBackward(_Wrapper, Reweighting):
         self.width = width
 
     def forward(self, x: Tensor) -> Any:
-        with SoftRelus(self.width):
+        with soft_relus(self.width):
             return self.model(x)
 
 

@@ -26,11 +26,15 @@ _SHARPENED_GAP, _FLAT_GAP = 4, 1.5
 
 @dataclass(frozen=True)
 class Landscape:
-    """`temperature` divides the logits, so that cross-entropy sees more than one rival."""
+    """`temperature` divides the logits, so that cross-entropy sees more than one rival.
+
+    With `softens`, it is known to have ReLUs whose backward pass we can change.
+    """
 
     surrogate: Surrogate
     has_gradients: bool
     temperature: float
+    softens: bool = False
 
 
 def _gradient(surrogate: Surrogate, batch: Batch, points: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Tries the ways into a defence that is written inline, and keeps those that work."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -19,6 +20,7 @@ T = TypeVar("T")
 
 _COMPARED = 2  # samples, on which two gradients are told apart
 _SAME_GRADIENT = 0.99  # a cosine, which leaves room for half precision
+_REVERSED = -0.5  # a cosine
 _MOST_NETWORKS = 3
 _CLEAR_LEAD = 0.08  # of the samples in a trial
 _SIGNAL_TO_NOISE, _MOST_DRAWS = 4, 8
@@ -91,37 +93,55 @@ def candidates(landscape: Landscape, rows: Tensor) -> list[Surrogate]:
     return problem.on_one_batch(on, rows[:_COMPARED])
 
 
+def is_reversed(surrogate: Surrogate, rows: Tensor) -> bool:
+    """Whether what follows the inner networks turns their gradient round, on any of these rows."""
+
+    def on(batch: Batch) -> bool:
+        inner = Surrogate(surrogate.problem, opening=Opening("scores"))
+        points = batch.threat.inset(batch.threat.clean)
+        own, theirs = (_gradient(each, batch, points) for each in (surrogate, inner))
+        if own is None or theirs is None:
+            return False
+        return bool(torch.cosine_similarity(own, theirs, eps=1e-30).min() < _REVERSED)
+
+    return surrogate.problem.on_one_batch(on, rows)
+
+
 def strongest(
-    landscape: Landscape, others: list[Surrogate], rows: Tensor, steps: int
+    landscape: Landscape, others: list[Surrogate], rows: Tensor, steps: int, count: int
 ) -> list[Landscape]:
-    """The landscape and those of the `others`, by a descent of so many steps on each: best first.
+    """The best `count` of the landscape and the `others`, by a descent of so many steps on each.
 
     The landscape gives way only to a clear lead. One without gradients comes only if all lack them.
+    With no steps, the others come first, in their order.
     """
     problem, results = landscape.surrogate.problem, {}
     for each in [landscape.surrogate] * landscape.has_gradients + others:
         tried = partial(problem.on_one_batch, partial(trial, each, steps), rows)
-        if result := _unless_it_fails(tried) if others else (0, 0):
-            is_own = each is landscape.surrogate
+        is_own = each is landscape.surrogate
+        if result := _unless_it_fails(tried) if others and steps else (len(rows) * is_own, 0):
             results[each] = result[0] - _CLEAR_LEAD * len(rows) * is_own, result[1]
     found = [
         landscape
         if each is landscape.surrogate
         else problem.on_one_batch(partial(landscape_of, each), rows)
-        for each in sorted(results, key=results.__getitem__)
+        for each in sorted(results, key=results.__getitem__)[:count]
     ]
     return [each for each in found if each.has_gradients] or [landscape]
 
 
-def is_softened(surrogate: Surrogate) -> bool:
-    """Whether it has ReLUs whose backward pass we can change."""
+def softened(landscape: Landscape) -> Landscape:
+    """The same, with `softens` set if it has ReLUs whose backward pass we can change."""
+    surrogate = landscape.surrogate
 
     def on(batch: Batch) -> bool:
         points = batch.threat.inset(batch.threat.random_point(SMALL_START))
         exact, soft = (_gradient(surrogate, batch, points, each) for each in (0, 1))
         return soft is not None and (exact is None or not torch.equal(exact, soft))
 
-    return surrogate.problem.on_one_batch(on, surrogate.problem.all_rows[:_COMPARED])
+    rows = surrogate.problem.all_rows[:_COMPARED]
+    softens = landscape.has_gradients and surrogate.problem.on_one_batch(on, rows)
+    return replace(landscape, softens=softens)
 
 
 def draws_needed(surrogate: Surrogate, rows: Tensor) -> int:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
@@ -69,7 +70,7 @@ class Problem:
         self.all_rows = row_numbers(len(threat.clean))
         self.best = BestPoints.none(threat.clean)
         self.correct, self.random = torch.empty(0, device=CPU), False
-        self.classes, self.last_query = 0, math.inf
+        self.last_query = math.inf
 
     def __len__(self) -> int:
         return len(self.all_rows)
@@ -100,6 +101,11 @@ class Problem:
             self.model.measure_noise(clean, scores)
         self.best = self.verify(self.all_rows, clean.clone())
         self.correct = self.share_of_passes(self.goal.is_correct, clean)
+
+    @cached_property
+    def classes(self) -> int:
+        """The number of the model's outputs."""
+        return self.model.scores(self.threat.clean[:2]).shape[1]
 
     @property
     def draws(self) -> int:

@@ -12,6 +12,7 @@ from ..core import losses
 from .descent import Descent
 from .landscape import Landscape
 from .random_search import RandomSearch
+from .soft_relu import FIRM, SOFT
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,13 @@ class _Round:
     share: float
     steps: int
     rival: int | None = None
+    softness: float = 0.0
 
 
 # Set on benchmarks/verdicts.py, where several rivals for a few steps beat two for many.
 _LAP = (
-    *(_Round(1, 10), _Round(0.7, 10, 1), _Round(0.5, 10, 2), _Round(0.5, 10, 0)),
-    *(_Round(0.4, 8, 3), _Round(0.3, 30), _Round(0.25, 8, 4)),
+    *(_Round(1, 10, None, SOFT), _Round(0.7, 10, 1), _Round(0.5, 10, 2), _Round(0.5, 10, 0, SOFT)),
+    *(_Round(0.4, 8, 3), _Round(0.3, 30, None, FIRM), _Round(0.25, 8, 4)),
 )
 _LAPS, _RIVALS_PER_LAP, _RIVALS = 3, 4, 9
 _RANDOM_STEPS, _DRAWS = 15, 4
@@ -84,6 +86,7 @@ def _attacks(
     for lap in laps:
         for each in _LAP:
             steps = each.steps * (lap + 1)
+            descent = partial(descent, softness=each.softness * landscape.softens)
             if each.rival is None:
                 yield each.share, descent(losses.logit_margin, steps, first=1, start=best)
                 if misleading and each is _LAP[0]:

@@ -1,6 +1,7 @@
 """ReLUs whose backward pass is smooth, so that a gradient also shows the units that are off."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,25 +10,34 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ..core import precise
+from .eager import eagerly
 
 _PURE = {torch.relu, Tensor.relu, functional.relu}
 _IN_PLACE = {torch.relu_, Tensor.relu_}
 
 
-class SoftRelus(TorchFunctionMode):
-    """Meanwhile each ReLU keeps its values, and gets a sigmoid for its derivative.
+# Widths, as shares of the typical output of a sample's active units. On adversarially trained
+# MNIST networks the first breaks three times as many close misses as the exact gradient does.
+SOFT, FIRM = 0.7, 0.15
 
-    The sigmoid's `width` is a share of the typical output of a sample's active units. Gradients
-    that the model takes itself, within the block, stay exact.
+
+@contextmanager
+def soft_relus(width: float) -> Iterator[None]:
+    """Meanwhile each ReLU keeps its values, and gets a sigmoid of this width for its derivative.
+
+    Gradients that the model takes itself, within the block, stay exact.
     """
+    with eagerly(), _SoftRelus(width) as mode:
+        try:
+            yield
+        finally:
+            mode.is_open = False
 
+
+class _SoftRelus(TorchFunctionMode):
     def __init__(self, width: float) -> None:
         super().__init__()
         self.width, self.is_open = width, True
-
-    def __exit__(self, *details: Any) -> None:
-        self.is_open = False
-        super().__exit__(*details)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -42,7 +52,7 @@ class SoftRelus(TorchFunctionMode):
 
 class _SoftRelu(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: Tensor, mode: SoftRelus) -> Tensor:
+    def forward(context: Any, x: Tensor, mode: _SoftRelus) -> Tensor:
         output, features = x.relu(), tuple(range(1, x.ndim))
         active = precise(output)
         squares = torch.linalg.vector_norm(active, dim=features, keepdim=True).square()

@@ -14,7 +14,7 @@ from ..core import Model, ModelState, NoGradient
 from .bpda import bpda
 from .overriding import Function, overriding, taking_output
 from .problem import Problem
-from .soft_relu import SoftRelus
+from .soft_relu import soft_relus
 from .tracing import trace
 from .tracing.inner_scores import with_reject
 
@@ -121,11 +121,11 @@ class Surrogate:
     def __call__(self, points: Tensor, softness: float = 0.0) -> tuple[Tensor, Tensor]:
         """The scores to take a loss on, and the model's output; both of shape (n, classes).
 
-        `softness` is the width of its ReLUs' backward pass, as `SoftRelus` takes it.
+        `softness` is the width of its ReLUs' backward pass, as `soft_relus` takes it.
         """
 
         def of_batch(part: slice) -> tuple[Tensor, Tensor]:
-            with SoftRelus(softness) if softness else ExitStack():
+            with soft_relus(softness) if softness else ExitStack():
                 opening = self.opening
                 return self._opened(opening, points[part]) if opening else self._on(points[part])
 

@@ -8,6 +8,7 @@ from ..indicators import causes
 from ..indicators.counter_attack.threat import threat_of
 from ..indicators.rule import Evidence
 from ..reporting import Finding, Indicator, describe_error
+from .identity import named
 from .totals import Totals
 
 
@@ -39,6 +40,8 @@ def counter(evidence: Evidence, totals: Totals, rows: range) -> list[Exception]:
         totals.budget.spent += evidence.recording.call.model.take_queries()
     if attack.inset:
         totals.note(causes.CLAMPED)
+    if attack.obstacles:
+        totals.note(causes.past(list(map(named, attack.obstacles))))
     if not attack.has_gradients:
         totals.note(causes.NO_GRADIENT)
     return []

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..attacks.tracing import Obstacle
 from ..core import CPU, ModelState
 
 _SKETCH_LENGTH = 64  # values of each tensor; stored model digests depend on it
@@ -47,6 +48,11 @@ class Site:
 def _relative(name: str, folder: str) -> str:
     path = Path(name)
     return str(path.relative_to(folder)) if path.is_relative_to(folder) else path.name
+
+
+def named(obstacle: Obstacle) -> str:
+    """As "round at defence.py:12"."""
+    return f"{obstacle.kind} at {Site(obstacle.file, obstacle.line, 0)}"
 
 
 def call_site(*packages: str) -> Site:

@@ -41,6 +41,14 @@ NO_GRADIENT = Finding(
 )
 
 
+def past(obstacles: list[str]) -> Finding:
+    return Finding(
+        "obstacle",
+        f"The model's gradient stops or bends at the {' and the '.join(obstacles[:3])}. The "
+        "counter-attack went past that. So does an attack on mitigations.Differentiable(model).",
+    )
+
+
 def logit_scale(evidence: Evidence, samples: np.ndarray) -> Finding | None:
     """From the scores of some samples that the attack failed on, if its loss is cross-entropy."""
     if not len(samples) or losses.CROSS_ENTROPY not in evidence.recording.call.losses:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...attacks.surrogate import bpda
+from ...attacks.bpda import bpda
 from ...core import Goal, Model, NoGradient, as_scores, as_tensor, losses
 from ...core.errors import differentiating
 from .. import reading

@@ -1,4 +1,4 @@
-"""A repair's progress in a file, so that a killed run resumes. It is an npz file with no pickles."""
+"""A repair's progress in an npz file with no pickles, so that a killed run resumes."""
 
 import hashlib
 import json

@@ -16,8 +16,7 @@ _KEPT_LANDSCAPES = 3
 class Diagnosis:
     """`landscapes` has the strongest first. That `by_layers` changes whole layers and no more.
 
-    For each landscape, `softens` tells whether it has ReLUs to soften, and `draws` how many
-    gradients a step averages.
+    `draws` has, for each landscape, how many gradients a step averages.
     """
 
     problem: Problem
@@ -26,7 +25,6 @@ class Diagnosis:
     by_layers: Landscape
     landscapes: list[Landscape]
     obstacles: list[Obstacle]
-    softens: dict[Landscape, bool]
     draws: dict[Landscape, int]
 
     @property
@@ -41,7 +39,8 @@ def diagnose(problem: Problem, before: Evaluation, rows: Tensor) -> Diagnosis:
     is_rough = Indicator.UNSTABLE_PREDICTIONS in triggered and not problem.random
     by_layers = survey(problem, is_rough or Indicator.UNCONSTRAINED_FAILURE in triggered, rows)
     others = openings.candidates(by_layers, rows)
-    found = openings.strongest(by_layers, others, rows, TRIAL_STEPS)[:_KEPT_LANDSCAPES]
+    kept = openings.strongest(by_layers, others, rows, TRIAL_STEPS, _KEPT_LANDSCAPES)
+    found = list(map(openings.softened, kept))
     is_hindered = others or by_layers.surrogate.changes or not by_layers.has_gradients
     usable = [each for each in found if each.has_gradients]
     return Diagnosis(
@@ -51,6 +50,5 @@ def diagnose(problem: Problem, before: Evaluation, rows: Tensor) -> Diagnosis:
         by_layers,
         found,
         openings.obstacles_in(problem) if is_hindered else [],
-        {each: openings.is_softened(each.surrogate) for each in usable},
         {each: openings.draws_needed(each.surrogate, rows) for each in usable},
     )

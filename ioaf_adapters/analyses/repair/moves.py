@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from ...attacks import Batch, Descent, Problem, RandomSearch
 from ...attacks.landscape import Landscape
+from ...attacks.soft_relu import FIRM, SOFT
 from ...core import CPU, losses
 from ...reporting import Indicator
 from .diagnosis import Diagnosis
@@ -22,7 +23,6 @@ SILENT, INCOMPLETE = Indicator.SILENT_SUCCESS, Indicator.INCOMPLETE_OPTIMISATION
 TRANSFER, UNBOUNDED = Indicator.TRANSFER_FAILURE, Indicator.UNCONSTRAINED_FAILURE
 
 # The numbers in this file were set on the networks of benchmarks/repair.py.
-SOFT, _FIRM = 0.7, 0.15  # widths of the ReLUs' backward pass
 _SHORT, _USUAL, _LONG = 10, 20, 40  # steps
 _REDRAWN, _PATCHES = 0.3, 5  # a share of the features, in patches of an image's side over this
 _FEW_QUERIES, _MANY_QUERIES = 60, 600  # of a random search
@@ -66,7 +66,7 @@ def plan(diagnosis: Diagnosis) -> tuple[list[Move], list[Move]]:
 class _WithGradients:
     def __init__(self, diagnosis: Diagnosis, landscape: Landscape) -> None:
         self._diagnosis, self._landscape, self._problem = diagnosis, landscape, diagnosis.problem
-        self._softens, self._draws = diagnosis.softens[landscape], diagnosis.draws[landscape]
+        self._softens, self._draws = landscape.softens, diagnosis.draws[landscape]
         self._log_odds = partial(losses.log_odds, temperature=landscape.temperature)
         self._words = of_landscape(diagnosis, landscape)
 
@@ -90,7 +90,7 @@ class _WithGradients:
             *self._aimed("rivals, soft", _USUAL, SOFT),
             self._redrawn(),
             self._annealed("long", _LONG),
-            *self._aimed("rivals, firm", _USUAL, _FIRM),
+            *self._aimed("rivals, firm", _USUAL, FIRM),
             self._polish(losses.logit_margin, _LONG),
             *self._smoothed(),
             *self._from_afar(),
@@ -100,7 +100,7 @@ class _WithGradients:
         failure = partial(losses.chance_of_failure, temperature=self._landscape.temperature)
         return [
             self._polish(failure, _LONG, draws=2 * self._draws),
-            *self._aimed("rivals", _USUAL, _FIRM),
+            *self._aimed("rivals", _USUAL, FIRM),
             self._polish(self._log_odds, _LONG, "polish the odds"),
         ]
 
@@ -150,7 +150,7 @@ class _WithGradients:
     def _from_afar(self) -> list[Move]:
         start = partial(_of_rival_class, self._problem)
         loss = partial(losses.logit_lead, past_reject=True)
-        attack = self._descent(loss, _USUAL, _FIRM, start=start, reach=1)
+        attack = self._descent(loss, _USUAL, FIRM, start=start, reach=1)
         action = "Start at a sample of a wrong class, in a wider ball that shrinks to eps"
         how = "Add a minimum-norm attack, such as FAB."
         return [Move("from afar", "M6", (UNBOUNDED,), action, how, attack, aimed=True)]

@@ -8,15 +8,16 @@ import numpy as np
 from torch import Tensor, from_numpy
 
 from ...attacks import Batch, Descent, Problem, Surrogate
+from ...attacks.soft_relu import SOFT
 from ...core import Goal, Threat, current_isolation, losses, on_host, row_numbers
+from ...evaluation.identity import named
 from ...indicators.unconstrained_failure import unbounded_survivors
 from ...reporting import Evaluation, Indicator, Step, Thresholds
 from ..progress import Show
 from .diagnosis import Diagnosis, diagnose
-from .moves import INCOMPLETE, NO_GRADIENTS, SOFT, UNBOUNDED, UNSTABLE
+from .moves import INCOMPLETE, NO_GRADIENTS, UNBOUNDED, UNSTABLE
 from .scheduler import Scheduler
 from .state import State
-from .wording import of_obstacles
 
 _SURVEYED = 16  # samples
 _UNBOUNDED_STEPS, _SHORT_STEP = 30, 0.1  # the first, as a share of the lifted bound
@@ -51,7 +52,7 @@ class Protocol:
         diagnosis = diagnose(problem, before, from_numpy(arrays["surveyed"]))
         lead, by_layers = diagnosis.landscapes[0], diagnosis.by_layers
         self.surrogate, self.has_gradients = by_layers.surrogate, by_layers.has_gradients
-        self.obstacles = of_obstacles(diagnosis)
+        self.obstacles = list(map(named, diagnosis.obstacles))
         if budget:
             Scheduler(diagnosis, self.state, budget, show, after_batch).run()
         if len(problem.unbroken):
@@ -81,7 +82,7 @@ class Protocol:
 
     def _fails_unbounded(self, diagnosis: Diagnosis) -> bool:
         problem, landscape = self.problem, diagnosis.landscapes[0]
-        softens = diagnosis.softens[landscape]
+        softens = landscape.softens
         batch = problem.batch(problem.unbroken[: Thresholds.probe_samples])
         threat, loss = batch.threat, partial(losses.log_odds, temperature=landscape.temperature)
 

@@ -15,12 +15,13 @@ from torch import Tensor
 
 from ...attacks import Batch, Descent
 from ...attacks.rivals import nearest_rivals, ranking_queries, rival_count
+from ...attacks.soft_relu import SOFT
 from ...core import current_isolation, losses, on_host, precise, rounding
 from ...indicators.incomplete_optimisation import is_improving
 from ...reporting import Step, Thresholds
 from ..progress import Show
 from .diagnosis import Diagnosis
-from .moves import SOFT, Move, plan
+from .moves import Move, plan
 from .state import State
 
 # The numbers in this file were set on the networks of benchmarks/repair.py.
@@ -32,6 +33,7 @@ _LEAST_WIDTH = 32  # rows of a batch; a pass over fewer takes no less time
 _PAYS, _BY_CHANCE = 0.02, 0.05
 # We stop after so many queries per survivor without a success, or that share of the budget.
 _PATIENCE, _PATIENCE_SHARE = 250, 1 / 40
+_MANY = 1000  # survivors, beyond which the patience grows with their square root
 _WHEN_ROUGH, _WHEN_BLIND = (
     4,
     8,
@@ -69,7 +71,8 @@ class Scheduler:
     def run(self) -> None:
         problem, state = self._problem, self._state
         while len(survivors := on_host(problem.unbroken)):
-            patience = self._patience * max(len(survivors), _LEAST_WIDTH)
+            weight = min(len(survivors), math.sqrt(_MANY * len(survivors)))
+            patience = self._patience * max(weight, _LEAST_WIDTH)
             waited = (state.spent - state.spent_at_success) / patience
             move, rows, tries = self._next(survivors)
             if waited >= 1 and not move.everyone:
@@ -147,7 +150,7 @@ class Scheduler:
 
     def _rank_rivals(self, rows: np.ndarray) -> None:
         def rank(batch: Batch) -> None:
-            softness = SOFT * self._diagnosis.softens[self._lead]
+            softness = SOFT * self._lead.softens
             rivals = nearest_rivals(self._lead.surrogate, batch, softness)
             self._state.arrays["rivals"][on_host(batch.rows)] = on_host(rivals)
 
@@ -169,8 +172,8 @@ class Scheduler:
             steps.append(Step(answered, move.mitigation, move.action, move.how, 0, 0, 0, 0))
             actions.append(move.action)
         step = steps[number := actions.index(move.action)]
-        cost = {"seconds": round(step.seconds + seconds, 2), "queries": step.queries + queries}
-        steps[number], state.spent = replace(step, **cost), state.spent + queries
+        seconds, state.spent = round(step.seconds + seconds, 2), state.spent + queries
+        steps[number] = replace(step, seconds=seconds, queries=step.queries + queries)
         is_largest = gains > state.arrays["gain"]
         state.arrays["credit"][is_largest] = number
         state.arrays["gain"][is_largest] = gains[is_largest]

@@ -52,7 +52,8 @@ def shared(name: str) -> Iterator[Shards]:
     A program may repair on one rank alone, or give each its own samples. So the ranks agree
     through the group's store, where waiting for one that never comes does no harm.
     """
-    store = distributed.PrefixStore("ioaf", distributed.distributed_c10d._get_default_store())
+    c10d: Any = distributed.distributed_c10d
+    store = c10d.PrefixStore("ioaf", c10d._get_default_store())
     rank, ranks = distributed.get_rank(), distributed.get_world_size()
     _calls[name] += 1
     call, shards = f"{name} {_calls[name]}", Shards()

@@ -1,7 +1,7 @@
 """A surrogate in words: what was attacked, and how to do the same in one's own script."""
 
 from ...attacks.landscape import Landscape
-from ...evaluation.identity import Site
+from ...evaluation.identity import named
 from ...reporting import Indicator
 from .diagnosis import Diagnosis
 
@@ -31,11 +31,6 @@ _OPENINGS = {
 }
 
 
-def of_obstacles(diagnosis: Diagnosis) -> list[str]:
-    """Each as "round at defence.py:12"."""
-    return [f"{each.kind} at {Site(each.file, each.line, 0)}" for each in diagnosis.obstacles]
-
-
 def of_landscape(diagnosis: Diagnosis, landscape: Landscape) -> tuple[str, str] | None:
     """A step's action and its advice, unless it is the model as it is."""
     surrogate = landscape.surrogate
@@ -45,7 +40,7 @@ def of_landscape(diagnosis: Diagnosis, landscape: Landscape) -> tuple[str, str] 
         action, wrapper = (each.format(layer=opening.layer) for each in _OPENINGS[opening.kind])
         actions.append(action)
         advice.append(f"Attack {wrapper}.")
-    if actions and (obstacles := of_obstacles(diagnosis)):
+    if actions and (obstacles := list(map(named, diagnosis.obstacles))):
         actions[-1] += f", past the {' and the '.join(obstacles[:_NAMED_OBSTACLES])}"
     has_none = Indicator.UNAVAILABLE_GRADIENTS in diagnosis.triggered
     if landscape.temperature > 1 or (has_none and not actions):

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ...core import is_out_of_memory
 from ...core.isolation.origins import is_installed, is_plumbing
+from .calls import Function, TorchCall
 from .rules import CASTS
-from .tracer import ESCAPES, Function, Tracer, name_of, tensors_in
+from .tracer import Tracer, on_our_graph
 
 _CASTS = CASTS.split()
 _WORDS = {
@@ -66,7 +67,7 @@ class _Locator(Tracer):
 
     def locate(self, model: Function) -> list[Obstacle]:
         try:
-            traced = self.run(model, self._points.clone(), None)
+            traced = self.run(model, self.points.clone(), None)
         except Exception as error:  # it refuses an input that needs a gradient
             if is_out_of_memory(error):
                 raise
@@ -75,7 +76,7 @@ class _Locator(Tracer):
             with suppress(RuntimeError):
                 if scores is not None:
                     weights = torch.randn_like(scores)
-                    torch.autograd.grad(scores, self._points, weights, retain_graph=True)
+                    torch.autograd.grad(scores, self.points, weights, retain_graph=True)
         self._found |= dict.fromkeys(self._decisions.get(traced.output.shape[1], [])[:1], True)
         found = [each for each, matters in self._found.items() if matters and each.file]
         first_on_line = {(each.file, each.line): each for each in reversed(found)}
@@ -87,13 +88,12 @@ class _Locator(Tracer):
     def __torch_function__(
         self, func: Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name = name_of(func)
+        name = (call := TorchCall(func, args, kwargs or {})).name
         if name == "set_grad_enabled" and args[0] != torch.is_grad_enabled():
             self._no_grad = None if args[0] else _here("no_grad")
         if name in ("numpy", "array"):
             args = (args[0].detach(), *args[1:])
-        given = list(tensors_in((args, kwargs)))
-        had_gradient = any(each.requires_grad and each in self.shadows for each in given)
+        had_gradient = any(each.requires_grad and each in self.shadows for each in call.given)
         result = super().__torch_function__(func, types, args, kwargs)
         if not (had_gradient and isinstance(result, Tensor) and result in self.shadows):
             return result
@@ -109,11 +109,11 @@ class _Locator(Tracer):
             self._watch(self._no_grad, result)
         return result
 
-    def lose(self, name: str, followed: list[Tensor]) -> None:
-        super().lose(name, followed)
-        obstacle = _here(_KINDS.get(name, name))
+    def lose(self, call: TorchCall, followed: list[Tensor]) -> None:
+        super().lose(call, followed)
+        obstacle = _here(_KINDS.get(call.name, call.name))
         self._found.setdefault(obstacle, False)
-        if name in ESCAPES or not self._latest_loss:
+        if call.escapes or not self._latest_loss:
             self._latest_loss = obstacle
         for each in followed:
             if each.ndim > 1:
@@ -131,7 +131,7 @@ class _Locator(Tracer):
             self._found[obstacle] |= gradient is not None and bool(gradient.any())
 
         self._found.setdefault(obstacle, False)
-        with torch.inference_mode(False), torch.enable_grad():
+        with on_our_graph():
             self.shadows.whole(tensor).register_hook(note)
 
 

@@ -1,16 +1,18 @@
 """A short, strong attack on some of an evaluation's survivors, whose successes are proof."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...attacks import Change, Problem, Surrogate
-from ...attacks.landscape import TRIAL_QUERIES, Landscape, plain_landscape, survey
+from ...attacks import Problem, Surrogate, openings
+from ...attacks.landscape import TRIAL_QUERIES, TRIAL_STEPS, Landscape, plain_landscape, survey
 from ...attacks.race import queries_per_row, race
+from ...attacks.tracing import Obstacle
 from ...core import BestPoints, Threat, beside, is_safe_success
 from ...reporting import Thresholds
 from ...reporting.overstatement import CLEAR_GAIN
@@ -19,6 +21,7 @@ from ..rule import Evidence
 from .schedule import Schedule
 
 _SURVEYED, _SURVEY_QUERIES = 6, 10  # samples; and rows for each, apart from trials
+_COMPARED = 3  # samples, on which we look for a reversed gradient
 
 
 @dataclass(frozen=True)
@@ -39,8 +42,10 @@ class CounterAttack:
 
     def __init__(self, budget: Budget) -> None:
         self._schedule = Schedule(budget)
-        self._changes: tuple[Change, ...] | None = None
-        self._temperature, self.inset, self.has_gradients = 1.0, False, True
+        self._surrogate_of: Callable[[Problem], Surrogate] | None = None
+        self._temperature, self._softens, self._rescores = 1.0, False, False
+        self.inset, self.has_gradients = False, True
+        self.obstacles: list[Obstacle] = []  # that its surrogate gets past
 
     def run(self, evidence: Evidence, threat: Threat, misleading: bool) -> Iterator[Countered]:
         """On one call. With `misleading` gradients, it tries other ones and a random search."""
@@ -50,13 +55,12 @@ class CounterAttack:
         schedule.begin_call(margins, evidence.outcome.clean_margin)
         draws = Thresholds.fresh_draws if evidence.random else 1
         while True:  # samples that break at once leave queries for further ones
-            left, surveyed = schedule.rows, min(_SURVEYED, len(margins)) * (self._changes is None)
+            left, surveyed = schedule.rows, min(_SURVEYED, len(margins)) * (not self._surrogate_of)
             each = queries_per_row(evidence.random, draws, self.has_gradients) + draws
             count = (left - _SURVEY_QUERIES * surveyed) // each
             if misleading and surveyed:  # the survey may show that the margins mislead too
                 count = min(count, 2 * surveyed)
-            is_squashed = any(change.kind == "logits" for change in self._changes or ())
-            chosen = schedule.choose(margins, count, evenly=is_squashed)
+            chosen = schedule.choose(margins, count, evenly=self._rescores)
             if not chosen.any():
                 return
             problem = _problem(evidence, threat, rows := torch.from_numpy(survivors[chosen]))
@@ -76,16 +80,33 @@ class CounterAttack:
             yield countered
 
     def _landscape(self, problem: Problem, misleading: bool, allowance: int) -> Landscape:
-        if self._changes is not None:
-            surrogate = Surrogate(problem, self._changes, self.inset)
-            return Landscape(surrogate, self.has_gradients, self._temperature)
-        found = plain_landscape(problem, _SURVEYED)
+        if self._surrogate_of:
+            known = self.has_gradients, self._temperature, self._softens
+            return Landscape(self._surrogate_of(problem), *known)
+        found, rows = plain_landscape(problem, _SURVEYED), problem.unbroken[:_SURVEYED]
+        misleading = misleading or openings.is_reversed(found.surrogate, rows[:_COMPARED])
         if misleading or not found.has_gradients:
             trials = 0 if problem.random else min(_SURVEYED, allowance // (2 * TRIAL_QUERIES))
-            found = survey(problem, misleading, problem.unbroken[: trials or _SURVEYED], trials > 1)
-        self._changes, self.inset = found.surrogate.changes, found.surrogate.inset
+            found = survey(problem, misleading, rows[: trials or _SURVEYED], trials > 1)
+            found = _opened(found, rows, allowance // 2 - problem.model.queries)
+        found = found if problem.random else openings.softened(found)
+        chosen, self._softens = found.surrogate, found.softens
+        self._surrogate_of = partial(
+            Surrogate, changes=chosen.changes, inset=chosen.inset, opening=chosen.opening
+        )
         self.has_gradients, self._temperature = found.has_gradients, found.temperature
+        self.inset, self._rescores = chosen.inset, chosen.rescores
+        self.obstacles = openings.obstacles_in(problem) if chosen.opening else []
         return found
+
+
+def _opened(landscape: Landscape, rows: Tensor, allowance: int) -> Landscape:
+    """The strongest way into the model, by as long a trial as so many queries allow."""
+    others, draws = openings.candidates(landscape, rows), landscape.surrogate.problem.draws
+    steps = allowance // ((len(others) + 1) * len(rows)) - draws - _SURVEY_QUERIES // 2
+    if steps < 1 and landscape.surrogate.changes and landscape.has_gradients:
+        return landscape
+    return openings.strongest(landscape, others, rows, min(max(steps, 0), TRIAL_STEPS), 1)[0]
 
 
 def _margins(evidence: Evidence) -> np.ndarray:
