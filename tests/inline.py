@@ -10,11 +10,11 @@ import torch
 from PIL import Image
 from torch.nn import functional
 
-OPENED = {}
+DEFENCES = {}
 
 
 def defence(function):
-    OPENED[function.__name__] = function
+    DEFENCES[function.__name__] = function
     return function
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..core import current_isolation, flat, input_gradient, is_out_of_memory, is_usable, losses
 from .descent import SMALL_START
 from .landscape import Landscape, landscape_of, trial
-from .layer_analysis import layer_calls
+from .layer_analysis import LayerCall, layer_calls
 from .problem import Batch, Problem
 from .surrogate import Opening, Surrogate
 from .tracing import Obstacle, obstacles
@@ -58,13 +58,19 @@ def _is_new(gradient: Tensor | None, known: list[Tensor]) -> bool:
 
 
 def _inner_networks(problem: Problem) -> Iterator[Opening]:
-    """Layers with weights that map an input to class scores, the outermost first."""
-    shape, classes = problem.threat.clean.shape[1:], problem.classes
+    """Layers with weights that map an input to class scores, the outermost first.
+
+    One that does just what a layer around it does is left out.
+    """
+    shape, classes, met = problem.threat.clean.shape[1:], problem.classes, list[LayerCall]()
     for call in reversed(_unless_it_fails(partial(layer_calls, problem, _COMPARED)) or ()):
         gives_scores = call.output.shape[1:] in ((classes,), (classes - 1,))
         takes_inputs = call.inputs.ndim == 1 + len(shape) and call.inputs.shape[1] == shape[0]
-        if call.name and gives_scores and takes_inputs and not call.weightless:
-            yield Opening("network", call.name)
+        if gives_scores and takes_inputs and not call.weightless:
+            same = (call.inputs.equal(it.inputs) and call.output.equal(it.output) for it in met)
+            if call.name and not any(same):
+                yield Opening("network", call.name)
+            met.append(call)
 
 
 def candidates(landscape: Landscape, rows: Tensor) -> list[Surrogate]:

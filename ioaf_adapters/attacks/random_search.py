@@ -51,7 +51,7 @@ class RandomSearch:
             trial[window] = threat.confine(threat.clean + signs * threat.radius)[window]
             return trial
         step = torch.zeros_like(precise(points))
-        step[window] = signs.to(step)
+        step[window] = signs.to(step).expand_as(step)[window]
         length = _STEP * (1 - number / self.queries) * threat.radius
         return threat.project(points + length * threat.unit(step))
 

@@ -35,7 +35,7 @@ def stands(model, points, y, reject=None, draws=1):
         ("jpeg", "I1 M1"),
         ("bytes", "I1 M1"),
         ("random", "I2 M2"),
-        ("dnr", "I6 M6"),
+        ("dnr", "I6 M5"),
     ],
 )
 @pytest.mark.slow
@@ -98,11 +98,17 @@ def test_it_finds_the_offending_layer_in_an_unknown_model(kind, models, digits):
     assert layer in result.steps[0].action and result.robust_accuracy == 0
 
 
-def test_a_buried_obstacle_gets_a_gradient_free_attack(models, digits):
-    base, (x, y) = models("standard"), digits(8)
-    result = ioaf.repair(lambda points: base(points.detach()), x, y, eps=0.3, progress=False)
+@pytest.mark.parametrize(("norm", "eps"), [("Linf", 0.3), ("L2", 2.5)])
+def test_a_model_outside_pytorch_gets_a_gradient_free_attack(norm, eps):
+    weights, x = np.random.randn(64, 3).astype(np.float32), torch.rand(8, 1, 8, 8)
+
+    def model(points):
+        return (points.numpy().reshape(-1, 64) - 0.5) @ weights
+
+    y = torch.from_numpy(model(x).argmax(1))
+    result = ioaf.repair(model, x, y, eps=eps, norm=norm, progress=False)
     assert "without gradients" in result.steps[0].action and "buried" in result.steps[0].action
-    assert result.robust_accuracy == share(~broken(base, result.adversarials, y)) < 0.3
+    assert result.robust_accuracy == 0 and (model(result.adversarials).argmax(1) != y.numpy()).all()
 
 
 def test_the_model_and_the_random_streams_are_left_alone(models, digits, device, capsys):
@@ -164,6 +170,7 @@ def test_a_hugging_face_model(device):
         ({"y": None}, "give the labels"),
         ({"reject": 12}, "only 10 outputs"),
         ({"model": "model.pt"}, "model must map inputs"),
+        ({"storage": 3}, "storage must be the path of a file"),
     ],
 )
 def test_bad_input_is_explained(change, message, models, digits):

@@ -10,6 +10,7 @@ from ...core import flat, precise
 
 # Between a purified input and the input. Noise of three times the image's contrast leaves 0.3.
 _LEAST_CORRELATION = 0.3
+_CLEARLY = 0.01  # by which an earlier anchor must beat a later one
 _LOOSE_ENDS = 4  # that are remembered
 
 
@@ -35,7 +36,7 @@ class Bridges:
             scale = theirs.norm() / ours.norm()
             correlation = float((ours * theirs).sum() / (ours.norm() * theirs.norm()))
             if correlation > highest:
-                found, highest = anchor.to(values.device) * scale, correlation
+                found, highest = anchor.to(values.device) * scale, correlation + _CLEARLY
         return found
 
     def _in_shape_of(self, values: Tensor) -> Iterator[Tensor]:

@@ -63,7 +63,7 @@ class Shadows:
     def whole(self, tensor: Tensor) -> Tensor:
         """The shadow of what this is a view of."""
         shaped = self._entries[storage_of(tensor)].shaped
-        return self[tensor] if shaped is None else shaped
+        return self._flat(tensor) if shaped is None else shaped
 
     def _flat(self, tensor: Tensor) -> Tensor:
         entry = self._entries.get(storage_of(tensor))

@@ -1,0 +1,167 @@
+"""Defences with no layer to swap: the mitigation, `repair` and the counter-attack open them."""
+
+import linecache
+from functools import partial
+
+import numpy as np
+import oracle
+import pytest
+import torch
+import torchattacks as ta
+from drivers import LIBRARIES, audited, pgd
+from flawed import Around, flawed
+from inline import DEFENCES
+from oracle import broken, share
+from torch import nn
+from torch.nn import functional
+
+import ioaf_adapters as ioaf
+from ioaf_adapters import mitigations, zoo
+
+
+def gradient(model, x, y):
+    x = x.clone().requires_grad_()
+    scores = model(x)
+    own = scores.gather(1, y[:, None]).sum()
+    return scores.detach(), torch.autograd.grad(own - scores.mean(1).sum(), x)[0].flatten(1)
+
+
+@pytest.mark.parametrize("name", DEFENCES)
+def test_the_scores_stay_and_the_gradient_is_the_networks(name, models, digits):
+    network, (x, y) = models("standard"), digits(6)
+    x, defended = (x + 0.1 * torch.rand_like(x)).clamp(0, 1), partial(DEFENCES[name], network)
+    torch.manual_seed(1)
+    with torch.no_grad():
+        real = defended(x.clone())
+    after = torch.get_rng_state()
+    torch.manual_seed(1)
+    scores, found = gradient(mitigations.Differentiable(defended), x, y)
+    assert torch.equal(scores, real) and torch.equal(torch.get_rng_state(), after)
+    is_vote = not real.frac().any()
+    reference = gradient((lambda it: network(it).log_softmax(1)) if is_vote else network, x, y)[1]
+    assert torch.cosine_similarity(found, reference).min() > 0.75
+    assert all(each.grad is None for each in network.parameters())
+
+
+@pytest.mark.parametrize("name", DEFENCES)
+def test_the_obstacle_is_named_by_its_line(name, models, digits):
+    from ioaf_adapters.attacks.tracing import obstacles
+
+    first = obstacles(partial(DEFENCES[name], models("standard")), digits(2)[0])[0]
+    assert linecache.getline(first.file, first.line).rstrip().endswith("# obstacle")
+
+
+def test_a_sound_model_keeps_its_exact_gradient_whatever_it_does_in_place(digits, device):
+    class Residual(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.norm = nn.Conv2d(1, 4, 3, padding=1), nn.BatchNorm2d(4)
+            self.attention, self.last = nn.MultiheadAttention(4, 2), nn.Linear(4, 10)
+
+        def forward(self, x):
+            features = functional.relu(self.norm(self.first(x)), inplace=True).clone()
+            features += x
+            features[:, 0].mul_(2)
+            tokens = functional.max_pool2d(features, 7).flatten(2).permute(2, 0, 1)
+            tokens = functional.dropout(self.attention(tokens, tokens, tokens)[0], 0.3)
+            return self.last(tokens.mean(0))
+
+    model, (x, y) = Residual().eval().to(device), digits(3)
+    results = []
+    for each in (model, mitigations.Differentiable(model)):
+        torch.manual_seed(0)
+        results.append(gradient(each, x, y))
+    torch.testing.assert_close(*results)
+
+
+def test_unrolling_gives_the_exact_gradient_of_an_inner_descent(device):
+    def purified(x, graph=False):
+        z = x.clone()
+        for _ in range(3):
+            with torch.enable_grad():
+                z = z if graph else z.detach().requires_grad_()
+                energy = z.diff().square().sum()
+                z = z - 0.2 * torch.autograd.grad(energy, z, create_graph=graph)[0]
+        return z
+
+    x, y = torch.randn(4, 10, device=device), torch.arange(4, device=device)
+    exact = gradient(partial(purified, graph=True), x, y)
+    unrolled = gradient(mitigations.Differentiable(purified, unroll=True), x, y)
+    torch.testing.assert_close(unrolled, exact)
+
+
+def test_a_model_that_cannot_be_followed_says_so():
+    def opaque(x):
+        return torch.from_numpy(x.numpy() @ np.random.RandomState(0).randn(40, 3))
+
+    with pytest.raises(RuntimeError, match="no way to its output"):
+        mitigations.Differentiable(opaque)(torch.randn(8, 40, requires_grad=True))
+
+
+def test_soft_relus_keep_the_values_and_the_models_own_gradients(device):
+    weight = torch.tensor([[1.0, 0.0], [0.0, 1.0]], device=device)
+
+    def model(x):
+        hidden = x @ weight
+        functional.relu(hidden, inplace=True)
+        (inner,) = torch.autograd.grad(hidden.sum(), x, retain_graph=True)
+        return hidden + inner
+
+    x = torch.tensor([[2.0, -1.0]], device=device, requires_grad=True)
+    scores = mitigations.SoftBackward(model, width=0.5)(x)
+    assert scores.tolist() == [[3, 0]]
+    torch.testing.assert_close(torch.autograd.grad(scores.sum(), x)[0], x.detach().sigmoid())
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.slow
+def test_each_library_attacks_the_mitigation(library, models, digits):
+    x, y = digits(16)
+    for name in ("through_numpy", "hard_label"):
+        defended = partial(DEFENCES[name], models("standard"))
+        points = pgd(library, mitigations.Differentiable(defended).eval(), x, y, 0.25, 10)
+        assert share(broken(defended, points, y)) > 0.8
+
+
+@pytest.mark.parametrize("name", ["under_no_grad", "inner_optimiser", "hard_label", "tiled_vote"])
+@pytest.mark.slow
+def test_repair_matches_an_attack_on_the_network_inside(name, models, digits):
+    network, (x, y) = models("standard"), digits(16)
+    defended = partial(DEFENCES[name], network)
+    result = ioaf.repair(defended, x, y, eps=0.12, budget=150, progress=False)
+    tailored = ta.PGD(network, 0.12, 0.02, 30)(x, y)
+    ours, theirs = (share(~broken(defended, it, y)) for it in (result.adversarials, tailored))
+    assert result.robust_accuracy == pytest.approx(ours, abs=0.07 * ("vote" in name) + 1e-6)
+    assert ours <= theirs < 0.6 and oracle.valid(result.adversarials, x, 0.12).all()
+    assert "inline.py:" in result.obstacles[0] and result.obstacles[0] in str(result.steps)
+    assert result.to_dict()["obstacles"] == result.obstacles and "I1" not in result.remaining
+
+
+@pytest.mark.slow
+def test_rounding_inline_is_no_safer_than_as_a_layer(models, digits):
+    network, (x, y) = models("standard"), digits(24)
+    written = flawed("rounding", network), Around(network, lambda it: (7 * it).round() / 7)
+    options = {"eps": 1.5, "norm": "L2", "budget": 100, "progress": False}
+    layer, inline = (ioaf.repair(each, x, y, **options).robust_accuracy for each in written)
+    assert inline <= layer + 1 / 24 and layer < 0.7
+
+
+@pytest.mark.parametrize("name", ["vote", "purifier", "squeezed", "variation"])
+@pytest.mark.slow
+def test_the_zoos_inline_defences_work_and_are_opened(name, models, digits):
+    model, (x, y) = models(name), digits(12)
+    assert share(broken(model, x, y)) < 0.25
+    result = ioaf.repair(
+        model, x, y, **zoo.threat(name) | {"eps": 0.25}, budget=150, progress=False
+    )
+    assert share(broken(model, result.adversarials, y)) > 0.9
+    assert result.report.evaluations[0].accuracy.reported > result.robust_accuracy
+    assert all("inline.py" in each for each in result.obstacles) and result.obstacles
+
+
+def test_the_counter_attack_goes_past_a_wrong_backward_pass(models, digits):
+    model, (x, y) = models("squeezed"), digits(48)
+    _, evaluation = audited(lambda: ta.PGD(model, 0.12, 0.03, 10)(x, y))
+    (finding,) = (each for each in evaluation["findings"] if each["code"] == "obstacle")
+    assert "custom backward at" in finding["message"] and "inline.py:" in finding["message"]
+    assert evaluation["verdict"] == "unreliable" and evaluation["overstatement"]["proved"] > 0.2
