@@ -125,9 +125,9 @@ class Problem:
         passes = [test(self.model.scores(points)) for _ in range(self.draws)]
         return torch.stack(passes).float().mean(0)
 
-    def verify(self, rows: Tensor, points: Tensor) -> BestPoints:
+    def verify(self, rows: Tensor, points: Tensor, draws: int | None = None) -> BestPoints:
         """The points, one for each of these rows, as the original model scores them."""
-        return BestPoints.verified(self.model, self.goal.select(rows), points, self.draws)
+        return BestPoints.verified(self.model, self.goal.select(rows), points, draws or self.draws)
 
     def verified(self) -> Tensor:
         """`best.robust` on fresh passes, in the batches that a user would make."""

@@ -35,7 +35,7 @@ def stands(model, points, y, reject=None, draws=1):
         ("jpeg", "I1 M1"),
         ("bytes", "I1 M1"),
         ("random", "I2 M2"),
-        ("dnr", "I6 M5"),
+        ("dnr", "I6 M4"),
     ],
 )
 @pytest.mark.slow

@@ -114,14 +114,14 @@ class _WithGradients:
     def _annealed(self, name: str, steps: int) -> Move:
         on_target = self._diagnosis.on_target
         action, how = "Take steps that shrink from twice eps to nothing", f"{_MORE_STEPS}, or APGD."
+        answers = [TRANSFER, INCOMPLETE, SILENT]
         if self._softens:
+            answers.append(UNBOUNDED)
             action += ", with a smooth backward pass for the ReLUs"
             how = f"{_MORE_STEPS} on mitigations.SoftBackward(model)."
         words = "Attack the target itself. " * on_target + action, how
         attack = self._descent(self._log_odds, steps, SOFT)
-        return Move(
-            name, "M5" if on_target else "M4", (TRANSFER, INCOMPLETE, SILENT), *words, attack
-        )
+        return Move(name, "M5" if on_target else "M4", tuple(answers), *words, attack)
 
     def _aimed(self, name: str, steps: int, softness: float) -> list[Move]:
         action = "Aim at the wrong classes that are nearest, by the margin"

@@ -34,11 +34,10 @@ _PAYS, _BY_CHANCE = 0.02, 0.05
 # We stop after so many queries per survivor without a success, or that share of the budget.
 _PATIENCE, _PATIENCE_SHARE = 250, 1 / 40
 _MANY = 1000  # survivors, beyond which the patience grows with their square root
-_WHEN_ROUGH, _WHEN_BLIND = (
-    4,
-    8,
-)  # times as many on a random or discontinuous model; with no gradient
+# So many times as long on a discontinuous model, and on a random one or with no gradient.
+_WHEN_ROUGH, _WHEN_BLIND = 4, 8
 _SCORINGS = 3  # of a batch's results, apart from fresh draws
+_CLOSE, _DECIDING_DRAWS = 0.3, 64  # shares of 16 draws differ by the first by chance
 _LAST_PART = 4  # the pace of a run is that of its last quarter
 
 
@@ -57,8 +56,8 @@ class Scheduler:
         self._show, self._after_batch = show, after_batch
         self._lead, self._limit = diagnosis.landscapes[0], budget * len(self._problem)
         self._opening, self._turns = plan(diagnosis)
-        is_rough = diagnosis.is_discontinuous or self._problem.random
-        factor = (_WHEN_ROUGH if is_rough else 1) if self._lead.has_gradients else _WHEN_BLIND
+        is_blind = self._problem.random or not self._lead.has_gradients
+        factor = _WHEN_BLIND if is_blind else _WHEN_ROUGH if diagnosis.is_discontinuous else 1
         self._patience = factor * max(_PATIENCE, _PATIENCE_SHARE * budget)
         samples, arrays = len(self._problem), state.arrays
         arrays.setdefault("miss", np.full(samples, math.inf, np.float32))
@@ -123,7 +122,8 @@ class Scheduler:
         is_aimed = move.aimed and known.shape[1] > 0
         unranked = np.unique(rows[known[rows, 0] < 0]) if is_aimed else rows[:0]
         per_step = attack.queries // attack.steps if isinstance(attack, Descent) else 1
-        reserve = len(rows) * (per_step + _SCORINGS + 2 * problem.draws * problem.random)
+        draws = 2 * (problem.draws + _DECIDING_DRAWS * (not move.everyone)) * problem.random
+        reserve = len(rows) * (per_step + _SCORINGS + draws)
         left = self._limit - state.spent - reserve
         if left <= len(unranked) * ranking_queries(self._lead.surrogate):
             return None
@@ -136,7 +136,7 @@ class Scheduler:
             def on_batch(part: slice) -> None:
                 batch = problem.batch(torch.from_numpy(rows[part]))
                 batch = batch.towards(None if rivals is None else torch.from_numpy(rivals[part]))
-                self._keep(batch, attack(batch))
+                self._keep(batch, attack(batch), careful=problem.random and not move.everyone)
 
             model.in_batches(on_batch, len(rows))
             is_cut = model.queries >= problem.last_query
@@ -156,9 +156,18 @@ class Scheduler:
 
         self._problem.in_batches(rank, torch.from_numpy(rows))
 
-    def _keep(self, batch: Batch, points: Tensor) -> None:
-        problem, surrogate = self._problem, self._lead.surrogate
-        problem.keep(batch.rows, problem.judge(batch.rows, points))
+    def _keep(self, batch: Batch, points: Tensor, careful: bool) -> None:
+        """If `careful`, more draws decide between a new point and an old one that are close."""
+        problem, surrogate, rows = self._problem, self._lead.surrogate, batch.rows
+        found = problem.judge(rows, points)
+        new, old = found.robust, problem.best.robust[rows]
+        is_close = (((new - old).abs() < _CLOSE) & (new.minimum(old) < 1) & careful).cpu()
+        problem.keep(rows[~is_close], found.select(~is_close))
+        if len(rows := rows[is_close]):
+            rivals = problem.best.points[rows], found.select(is_close).points
+            known, other = (problem.verify(rows, each, _DECIDING_DRAWS) for each in rivals)
+            problem.best.put(rows, known)
+            problem.best.offer(other, rows)
         if surrogate.rescores:
             margins = losses.logit_margin(surrogate(points.clone())[0], batch.goal)
             np.fmin.at(self._state.arrays["miss"], on_host(batch.rows), on_host(margins))
