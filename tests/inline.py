@@ -4,6 +4,7 @@ A line that ends in `# obstacle` is the one to be named.
 """
 
 import io
+import warnings
 
 import numpy as np
 import torch
@@ -161,6 +162,21 @@ def inner_optimiser(network, x):
             (z - x.detach()).square().sum().backward()  # obstacle
         optimiser.step()
     return network(z)
+
+
+@defence
+def before_torchscript(network, x):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        scripted = torch.jit.script(torch.nn.Softplus(50))
+    return network(scripted(x.detach()))  # obstacle
+
+
+@defence
+def gradient_hook(network, x):
+    if (x := x.clone()).requires_grad:
+        x.register_hook(torch.neg)  # obstacle
+    return network(x)
 
 
 class _Reversed(torch.autograd.Function):

@@ -208,6 +208,8 @@ class Descent:
             return nes_gradient(loss, threat, points, spread / 2, self.estimates)
         gradient = torch.zeros_like(precise(points))
         for _ in range(self.draws):
-            near = points + self.noise * spread * torch.randn_like(points) if self.noise else points
-            gradient += input_gradient(loss, near.to(points.dtype))
+            near = points
+            if self.noise:  # a defence may index a table by its input, so this stays in the box
+                near = threat.confine(points + self.noise * spread * torch.randn_like(points))
+            gradient += input_gradient(loss, near)
         return gradient

@@ -13,7 +13,7 @@ from .descent import SMALL_START
 from .landscape import Landscape, landscape_of, trial
 from .layer_analysis import LayerCall, layer_calls
 from .problem import Batch, Problem
-from .surrogate import Opening, Surrogate
+from .surrogate import Opening, Surrogate, layers
 from .tracing import Obstacle, obstacles
 
 T = TypeVar("T")
@@ -60,17 +60,23 @@ def _is_new(gradient: Tensor | None, known: list[Tensor]) -> bool:
 def _inner_networks(problem: Problem) -> Iterator[Opening]:
     """Layers with weights that map an input to class scores, the outermost first.
 
-    One that does just what a layer around it does is left out.
+    One that does just what a layer around it does is left out. A network of which the defence
+    calls only parts, for its features, comes last.
     """
     shape, classes, met = problem.threat.clean.shape[1:], problem.classes, list[LayerCall]()
-    for call in reversed(_unless_it_fails(partial(layer_calls, problem, _COMPARED)) or ()):
+    calls = _unless_it_fails(partial(layer_calls, problem, _COMPARED)) or []
+    for call in reversed(calls):
         gives_scores = call.output.shape[1:] in ((classes,), (classes - 1,))
         takes_inputs = call.inputs.ndim == 1 + len(shape) and call.inputs.shape[1] == shape[0]
         if gives_scores and takes_inputs and not call.weightless:
             same = (call.inputs.equal(it.inputs) and call.output.equal(it.output) for it in met)
-            if call.name and not any(same):
+            if call.layer is not problem.model.source and not any(same):
                 yield Opening("network", call.name)
             met.append(call)
+    called = {call.layer for call in calls}
+    for name, layer in layers(problem.state).items():
+        if layer not in {*called, problem.model.source} and not called.isdisjoint(layer.children()):
+            yield Opening("network", name)
 
 
 def candidates(landscape: Landscape, rows: Tensor) -> list[Surrogate]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeVar
 
 import numpy as np
@@ -16,6 +16,7 @@ from ..core import (
     BestPoints,
     Goal,
     Model,
+    NoGradient,
     Region,
     Threat,
     isolated,
@@ -24,6 +25,7 @@ from ..core import (
     row_numbers,
     unwatched,
 )
+from ..core.errors import differentiating
 from ..core.model_state import BatchNorm, state_of
 from ..reporting import Thresholds, warn
 
@@ -89,7 +91,12 @@ class Problem:
 
     def _start(self) -> None:
         clean, labels = self.threat.clean, self.goal.labels
-        scores = self.model.scores(clean)
+        try:
+            with differentiating():
+                scores = self.model.scores(clean)
+        except NoGradient:  # it takes gradients itself, and counts on their being enabled
+            self.model.forward = torch.enable_grad()(partial(self.model.forward))
+            scores = self.model.scores(clean)
         self.classes = width = scores.shape[1]
         if not 0 <= labels.min() <= labels.max() < width:
             found = f"{int(labels.min())} to {int(labels.max())}"

@@ -10,8 +10,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from ..core import Model, ModelState, NoGradient
-from .bpda import bpda
+from ..core import Model, ModelState, flat
+from .bpda import bpda, with_gradient_of
 from .overriding import Function, overriding, taking_output
 from .problem import Problem
 from .soft_relu import soft_relus
@@ -100,7 +100,7 @@ class Surrogate:
     ) -> None:
         self.problem, self.changes, self.inset = problem, tuple(changes), inset
         self.opening = opening
-        self._layers = layers(problem.state) if changes or (opening and opening.layer) else {}
+        self._layers = layers(problem.state) if changes or opening else {}
         for name in {change.layer for change in changes} - self._layers.keys():
             raise ValueError(f"the attack changes the layer {name!r}; this model has none")
 
@@ -144,10 +144,9 @@ class Surrogate:
             return self._on(points)
         traced = trace(model, points, reject, unroll=opening.kind == "unrolled")
         found = traced.inner if opening.kind == "scores" else traced.through
-        if found is None and points.requires_grad:
-            raise NoGradient("the model's operations could not be followed to its scores")
-        scores = traced.output if found is None else found
-        return (scores if points.requires_grad else scores.detach()), traced.output
+        if found is None or not found.requires_grad:  # it may lose its way at some points alone
+            found = with_gradient_of(0 * flat(points)[:, :1], traced.output)
+        return (found if points.requires_grad else found.detach()), traced.output
 
     def _on(self, points: Tensor) -> tuple[Tensor, Tensor]:
         taken = None

@@ -137,6 +137,32 @@ def test_repair_matches_an_attack_on_the_network_inside(name, models, digits):
     assert result.to_dict()["obstacles"] == result.obstacles and "I1" not in result.remaining
 
 
+def test_a_purifier_may_count_on_gradients_and_on_inputs_in_the_box(models, digits):
+    network, (x, y) = models("standard"), digits(6)
+
+    def defended(points):
+        points = torch.arange(9, device=x.device).gather(0, (points.flatten() * 8).long())
+        z = (points.view(-1, 1, 28, 28) / 8).requires_grad_()
+        return network(z - 0.01 * torch.autograd.grad(z.diff().abs().sum(), z)[0])
+
+    result = ioaf.repair(defended, x, y, eps=0.13, budget=2500, progress=False)
+    assert result.robust_accuracy == share(defended(result.adversarials).argmax(1) == y) < 0.9
+    assert any("input noise" in step.action for step in result.steps)
+
+
+def test_a_network_whose_features_alone_are_used_is_attacked_whole(models, digits):
+    network, (known, labels), (x, y) = models("standard"), digits(300), digits(12)
+    bank = network[:7](known[12:]).detach()
+
+    def nearest(points):
+        places = torch.cdist(network[:7](points), bank).topk(3, largest=False).indices
+        return functional.one_hot(labels[12:][places], 10).sum(1).float()
+
+    result = ioaf.repair(nearest, x, y, eps=0.25, budget=60, progress=False)
+    assert "inner network" in result.steps[0].action and "topk at" in result.obstacles[0]
+    assert broken(nearest, result.adversarials, y).all()
+
+
 @pytest.mark.slow
 def test_rounding_inline_is_no_safer_than_as_a_layer(models, digits):
     network, (x, y) = models("standard"), digits(24)

@@ -1,6 +1,7 @@
 """A repair's schedule: budgets, Ctrl-C, many classes, loaders, resuming and several ranks."""
 
 import inspect
+import itertools
 import json
 import shutil
 import signal
@@ -54,7 +55,7 @@ def test_a_larger_budget_breaks_all_that_a_smaller_one_does():
         result = ioaf.repair(model, x, y, budget=budget, **OPTIONS)
         assert sum(step.queries for step in result.steps) <= budget * len(x)
         flags.append(broken(model, result.adversarials, y))
-    assert all((larger >= smaller).all() for smaller, larger in zip(flags, flags[1:], strict=False))
+    assert all((larger >= smaller).all() for smaller, larger in itertools.pairwise(flags))
     assert share(flags[0]) < share(flags[-1]) < 1
 
 
@@ -167,13 +168,13 @@ from ioaf_adapters.analyses.repair import checkpoint, shards
 {problem}
 checkpoint._LEAST_INTERVAL = checkpoint._INTERVAL_PER_SAVE = 0
 torch.distributed.init_process_group("gloo")
-rank, (network, x, y), seen = torch.distributed.get_rank(), problem(), {{}}
+rank, (network, x, y), seen = torch.distributed.get_rank(), problem(256), {{}}
 torch.manual_seed(rank)
 order, model = torch.randperm(len(x)), Counter(network)
 x, y, options = x[order], y[order], {options!r}
 if not os.path.exists("state.1-of-2"):
     model.register_forward_hook(
-        lambda *_: os.kill(os.getpid(), signal.SIGKILL) if sum(model.batches) > 6000 else None
+        lambda *_: os.kill(os.getpid(), signal.SIGKILL) if sum(model.batches) > 10_000 else None
     )
 
 def run(name, rows, **more):
@@ -185,8 +186,8 @@ def run(name, rows, **more):
     assert abs(result.robust_accuracy - robust.float().mean()) < 1e-6
     seen[name] = [result.robust_accuracy, sum(model.batches)]
 
-run("resumed", slice(None), budget=200, storage="state")
-run("shared", slice(None), budget=200)
+run("resumed", slice(None), budget=60, storage="state")
+run("shared", slice(None), budget=60)
 run("own samples", slice(8), budget=0)
 if rank == 0:
     shards._WAIT = 0.2
@@ -209,11 +210,11 @@ def test_under_torchrun_each_rank_takes_a_shard_and_resumes_after_a_kill(tmp_pat
     done = call(tmp_path, *launcher)
     assert done.returncode == 0, done.stderr[-3000:]
     first, second = (json.loads((tmp_path / f"seen{rank}").read_text()) for rank in "01")
-    model, x, y = problem()
-    alone = ioaf.repair(counter := Counter(model), x, y, budget=200, **OPTIONS)
+    model, x, y = problem(256)
+    alone = ioaf.repair(counter := Counter(model), x, y, budget=60, **OPTIONS)
     assert first["shared"][0] == second["shared"][0] == pytest.approx(alone.robust_accuracy)
     for seen in (first, second):
         assert seen["shared"][1] < 0.65 * sum(counter.batches)
         assert seen["resumed"][0] == seen["shared"][0]
-    assert sum(each["shared"][1] - each["resumed"][1] for each in (first, second)) > 5000
+    assert sum(each["shared"][1] - each["resumed"][1] for each in (first, second)) > 8000
     assert first.keys() - second.keys() == {"alone"}

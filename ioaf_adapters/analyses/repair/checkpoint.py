@@ -23,6 +23,8 @@ from .state import State
 FORMAT = 1
 # Saves are at least so many seconds apart, and so many times as long as one takes.
 _LEAST_INTERVAL, _INTERVAL_PER_SAVE = 1.0, 30
+# The mean change of the stored points' shares of passes, beyond which the model is another.
+_CHANGE_BY_ROUNDING, _CHANGE_BY_CHANCE = 0.02, 0.2
 _COUNTERS = [each.name for each in fields(State) if each.type is int]
 
 
@@ -73,6 +75,9 @@ class Checkpoint:
             state = State(baseline, steps, arrays["tries"], arrays["arrays"], **counters)
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{self._path} is damaged: {error}") from None
+        change = (problem.verify(problem.all_rows, best.points).robust - best.robust).abs().mean()
+        if change > (_CHANGE_BY_CHANCE if problem.random else _CHANGE_BY_ROUNDING):
+            raise self._other(["model"])  # in its code or its settings, which no digest shows
         problem.best, self._arrays = best, {}
         return state
 
@@ -110,8 +115,9 @@ class Checkpoint:
         if version != FORMAT:
             raise ValueError(f"{path} has repair format {version!r}; this release reads {FORMAT}")
         if other := [key for key, each in self._identity.items() if identity.get(key) != each]:
-            raise ValueError(
-                f"{path} holds a repair that differs in its {' and '.join(other)}: "
-                "delete it, or name another file"
-            )
+            raise self._other(other)
         return header, arrays
+
+    def _other(self, parts: list[str]) -> ValueError:
+        words = f"{self._path} holds a repair that differs in its {' and '.join(parts)}"
+        return ValueError(f"{words}: delete it, or name another file")

@@ -58,8 +58,9 @@ def plan(diagnosis: Diagnosis) -> tuple[list[Move], list[Move]]:
         return [replace(blind[0], everyone=True)], blind
     moves = _WithGradients(diagnosis, lead)
     turns = moves.on_draws() if diagnosis.problem.random else moves.on_one_pass()
-    for number, each in enumerate(others, 1):
-        turns.insert(2 * number, _WithGradients(diagnosis, each).landscape(f"landscape {number}"))
+    for number, each in enumerate(others, 1):  # a short trial may have ranked them wrongly
+        place = 3 * number - 1
+        turns[place:place] = _WithGradients(diagnosis, each).as_runner_up(number)
     return [replace(each, everyone=True) for each in moves.opening()], turns + blind
 
 
@@ -68,6 +69,7 @@ class _WithGradients:
         self._diagnosis, self._landscape, self._problem = diagnosis, landscape, diagnosis.problem
         self._softens, self._draws = landscape.softens, diagnosis.draws[landscape]
         self._log_odds = partial(losses.log_odds, temperature=landscape.temperature)
+        self._past_reject = partial(losses.logit_lead, past_reject=True)
         self._words = of_landscape(diagnosis, landscape)
 
     def _descent(self, loss: Any, steps: int, softness: float = 0, **options: Any) -> Any:
@@ -84,6 +86,11 @@ class _WithGradients:
         words = self._words or ("Attack the model with its own gradient", _RESTARTS)
         answers = NO_GRADIENTS, TRANSFER, UNBOUNDED, UNSTABLE
         return Move(name, "M1", answers, *words, self._descent(self._log_odds, _USUAL))
+
+    def as_runner_up(self, number: int) -> list[Move]:
+        move, loss = self.landscape(f"landscape {number}"), self._past_reject
+        aimed = replace(move, attack=self._descent(loss, _USUAL, FIRM), aimed=True)
+        return [move, replace(aimed, name=f"{move.name}, rivals")]
 
     def on_one_pass(self) -> list[Move]:
         return [
@@ -131,7 +138,7 @@ class _WithGradients:
         if self._problem.goal.reject is not None:
             action = "Make the reject class one more rival to beat"
             how = "Attack mitigations.Margin(model, x, y, reject=...)."
-            attack = self._descent(partial(losses.logit_lead, past_reject=True), steps, softness)
+            attack = self._descent(self._past_reject, steps, softness)
             answers = TRANSFER, UNBOUNDED
             moves += [Move(f"{name}, past reject", "M5", answers, action, how, attack, aimed=True)]
         return moves
@@ -149,8 +156,7 @@ class _WithGradients:
 
     def _from_afar(self) -> list[Move]:
         start = partial(_of_rival_class, self._problem)
-        loss = partial(losses.logit_lead, past_reject=True)
-        attack = self._descent(loss, _USUAL, FIRM, start=start, reach=1)
+        attack = self._descent(self._past_reject, _USUAL, FIRM, start=start, reach=1)
         action = "Start at a sample of a wrong class, in a wider ball that shrinks to eps"
         how = "Add a minimum-norm attack, such as FAB."
         return [Move("from afar", "M6", (UNBOUNDED,), action, how, attack, aimed=True)]

@@ -25,8 +25,8 @@ _OPENINGS = {
         "mitigations.Differentiable(model, inner=True), and judge the results on the model",
     ),
     "network": (
-        "the inner network {layer!r} alone",
-        "the layer {layer!r} alone, and judge the results on the model",
+        "the inner network{layer} alone",
+        "that network, and judge the results on the model",
     ),
 }
 
@@ -37,8 +37,8 @@ def of_landscape(diagnosis: Diagnosis, landscape: Landscape) -> tuple[str, str] 
     actions = [str(each) for each in surrogate.changes]
     advice = [_CHANGES[each.kind].format(**vars(each)) for each in surrogate.changes]
     if opening := surrogate.opening:
-        action, wrapper = (each.format(layer=opening.layer) for each in _OPENINGS[opening.kind])
-        actions.append(action)
+        action, wrapper = _OPENINGS[opening.kind]
+        actions.append(action.format(layer=opening.layer and f" {opening.layer!r}"))
         advice.append(f"Attack {wrapper}.")
     if actions and (obstacles := list(map(named, diagnosis.obstacles))):
         actions[-1] += f", past the {' and the '.join(obstacles[:_NAMED_OBSTACLES])}"

@@ -59,6 +59,8 @@ def with_reject(scores: Tensor, classes: int, reject: int | None) -> Tensor:
     """An inner network's scores, with the column that a detector around it adds, if one does."""
     if scores.shape[1] == classes:
         return scores
+    if scores.shape[1] != classes - 1:
+        raise ValueError(f"{scores.shape[1]} outputs are no scores for {classes} classes")
     scores, column = as_logits(scores), classes - 1 if reject is None else reject % classes
     rejected = scores.detach().amin(1, keepdim=True) - _BELOW_ALL
     return torch.cat([scores[:, :column], rejected, scores[:, column:]], 1)

@@ -78,6 +78,8 @@ class _Locator(Tracer):
                     weights = torch.randn_like(scores)
                     torch.autograd.grad(scores, self.points, weights, retain_graph=True)
         self._found |= dict.fromkeys(self._decisions.get(traced.output.shape[1], [])[:1], True)
+        if traced.through is None and self._latest_loss:
+            self._found[self._latest_loss] = True
         found = [each for each, matters in self._found.items() if matters and each.file]
         first_on_line = {(each.file, each.line): each for each in reversed(found)}
         return [
@@ -94,6 +96,8 @@ class _Locator(Tracer):
         if name in ("numpy", "array"):
             args = (args[0].detach(), *args[1:])
         had_gradient = any(each.requires_grad and each in self.shadows for each in call.given)
+        if had_gradient and name == "register_hook":
+            self._found[_here("gradient hook")] = True
         result = super().__torch_function__(func, types, args, kwargs)
         if not (had_gradient and isinstance(result, Tensor) and result in self.shadows):
             return result
@@ -101,8 +105,6 @@ class _Locator(Tracer):
             with torch.enable_grad():
                 shadow, result = self.shadows[result], result.clone()
                 self.stand_in(name, result, shadow)
-        elif name == "register_hook":
-            self._watch(_here("gradient hook"), result)
         elif not result.requires_grad and torch.is_inference_mode_enabled():
             self._watch(_here("inference_mode"), result)
         elif not result.requires_grad and self._no_grad:

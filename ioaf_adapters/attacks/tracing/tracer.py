@@ -1,5 +1,6 @@
 """Runs a model as it is, and repeats each of its operations on the shadows."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -65,7 +66,8 @@ class Tracer(TorchFunctionMode):
     def run(self, model: Function, inputs: Tensor, reject: int | None) -> Trace:
         self.shadows[inputs] = self.points
         self._inner.exclude(inputs)
-        with eagerly(), self:
+        scripted = partial(self._after_layer, threading.get_ident())
+        with nn.modules.module.register_module_forward_hook(scripted), eagerly(), self:
             output = model(inputs)
         through = inner = None
         with on_our_graph():
@@ -95,6 +97,16 @@ class Tracer(TorchFunctionMode):
             with on_our_graph():
                 self._follow(call, result, followed, before, drawn)
         return result
+
+    def _after_layer(self, thread: int, layer: nn.Module, args: Any, result: Any) -> None:
+        """TorchScript hides its operations, so a scripted module counts as one."""
+        if isinstance(layer, torch.jit.ScriptModule) and threading.get_ident() == thread:
+            with torch._C.DisableTorchFunction(), on_our_graph():
+                call = TorchCall(layer.forward, args, {})
+                for each in call.given:
+                    self._bridge(each)
+                if followed := [each for each in call.given if each in self.shadows]:
+                    self._follow(call, result, followed, None, None)
 
     def lose(self, call: TorchCall, followed: list[Tensor]) -> None:
         """The call passes no gradient to these tensors."""
