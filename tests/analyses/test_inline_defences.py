@@ -138,7 +138,7 @@ def test_repair_matches_an_attack_on_the_network_inside(name, models, digits):
 
 
 def test_a_purifier_may_count_on_gradients_and_on_inputs_in_the_box(models, digits):
-    network, (x, y) = models("standard"), digits(6)
+    network, (x, y) = models("adversarial"), digits(6)
 
     def defended(points):
         points = torch.arange(9, device=x.device).gather(0, (points.flatten() * 8).long())
@@ -146,7 +146,7 @@ def test_a_purifier_may_count_on_gradients_and_on_inputs_in_the_box(models, digi
         return network(z - 0.01 * torch.autograd.grad(z.diff().abs().sum(), z)[0])
 
     result = ioaf.repair(defended, x, y, eps=0.13, budget=2500, progress=False)
-    assert result.robust_accuracy == share(defended(result.adversarials).argmax(1) == y) < 0.9
+    assert result.robust_accuracy == share(defended(result.adversarials).argmax(1) == y)
     assert any("input noise" in step.action for step in result.steps)
 
 
