@@ -54,8 +54,8 @@ def run(problem: Problem, budget: int, storage: Storage, show: Show) -> Outcome:
         if len(mine):
             storage = storage and f"{os.fspath(storage)}.{shards.number + 1}-of-{shards.count}"
             own = _on_rows(problem, mine, budget, storage, show)
-            rows, points, robust = order.argsort()[own.rows], own.points.cpu(), own.robust.cpu()
-            parts = [replace(own, rows=rows, points=points, robust=robust)]
+            places = order.argsort()[own.rows]  # in that order, which the other ranks know
+            parts = [replace(own, rows=places, points=own.points.cpu(), robust=own.robust.cpu())]
         found = [each for parts in shards.gather(parts) for each in parts]
     return _joined([replace(each, rows=order[each.rows]) for each in found], problem)
 
@@ -103,17 +103,13 @@ def _cut_short(problem: Problem, accuracy: float) -> Evaluation:
 
 
 def _joined(parts: list[Outcome], problem: Problem) -> Outcome:
-    first, rows = parts[0], torch.cat([each.rows for each in parts])
-    points, robust, evaluation = first.points, first.robust, first.evaluation
-    if len(parts) > 1 or not torch.equal(rows, problem.all_rows):
-        points = torch.cat([each.points for each in parts])[rows.argsort()].to(problem.threat.clean)
-        robust = torch.cat([each.robust for each in parts])[rows.argsort()]
+    order, points = torch.cat([each.rows for each in parts]).argsort(), parts[0].points
+    robust = torch.cat([each.robust for each in parts])[order]
+    if len(parts) > 1 or not torch.equal(order, problem.all_rows):
+        points = torch.cat([each.points for each in parts])[order].to(problem.threat.clean)
     if all(each.evaluation.records for each in parts):
-        evaluation = concatenated([each.evaluation for each in parts])
-        records = {
-            name: [it[row] for row in rows.argsort()] for name, it in evaluation.records.items()
-        }
-        evaluation = replace(evaluation, records=records)
+        evaluation = _in_order(concatenated([each.evaluation for each in parts]), order.tolist())
+        evaluation = with_repair(evaluation, evaluation.repair, robust)
     else:
         evaluation = next(each.evaluation for each in parts if not each.evaluation.records)
         accuracy = Accuracy(repaired=accuracy_of(robust))
@@ -124,3 +120,10 @@ def _joined(parts: list[Outcome], problem: Problem) -> Outcome:
     remaining = [code for code in BY_CODE if any(code in each.remaining for each in parts)]
     obstacles = list(dict.fromkeys(it for each in parts for it in each.obstacles))
     return Outcome(problem.all_rows, points, robust, evaluation, remaining, obstacles, interrupted)
+
+
+def _in_order(evaluation: Evaluation, order: list[int]) -> Evaluation:
+    records = {name: [its[row] for row in order] for name, its in evaluation.records.items()}
+    pictures = [replace(each, sample=order.index(each.sample)) for each in evaluation.pictures]
+    curves = [replace(each, sample=order.index(each.sample)) for each in evaluation.curves]
+    return replace(evaluation, records=records, pictures=pictures, curves=curves)
