@@ -156,7 +156,7 @@ def test_format_1_still_resumes(tmp_path):
     result = ioaf.repair(model, x, y, budget=0, storage=path, **OPTIONS)
     assert torch.equal(result.adversarials, stored) and len(result.steps) > 1
     assert result.robust_accuracy == share(~broken(model, stored, y)) < 1
-    longer = ioaf.repair(model, x, y, budget=200, storage=path, **OPTIONS)
+    longer = ioaf.repair(model, x, y, budget=400, storage=path, **OPTIONS)
     assert sum(it.queries for it in longer.steps) > sum(it.queries for it in result.steps)
 
 

@@ -23,7 +23,7 @@ SILENT, INCOMPLETE = Indicator.SILENT_SUCCESS, Indicator.INCOMPLETE_OPTIMISATION
 TRANSFER, UNBOUNDED = Indicator.TRANSFER_FAILURE, Indicator.UNCONSTRAINED_FAILURE
 
 # The numbers in this file were set on the networks of benchmarks/repair.py.
-_SHORT, _USUAL, _LONG = 10, 20, 40  # steps
+_SHORT, _USUAL, _LONG = 8, 20, 40  # steps
 _REDRAWN, _PATCHES = 0.3, 5  # a share of the features, in patches of an image's side over this
 _FEW_QUERIES, _MANY_QUERIES = 60, 600  # of a random search
 _FINE_WINDOW, _COARSE_WINDOW = 0.02, 0.3
@@ -37,7 +37,8 @@ _RESTARTS = "Give the attack more restarts."
 class Move:
     """It `answers` the first of these indicators that triggered. Moves of one action make one step.
 
-    One that is `aimed` gets a rival for each row. One for `everyone` is run once on each survivor.
+    One that is `aimed` gets a rival for each row. One for `everyone` is run once on each survivor,
+    or, if it `sweeps`, once towards each rival of the closer ones.
     """
 
     name: str
@@ -48,6 +49,7 @@ class Move:
     attack: Callable[[], Descent | RandomSearch]
     aimed: bool = False
     everyone: bool = False
+    sweeps: bool = False
 
 
 def plan(diagnosis: Diagnosis) -> tuple[list[Move], list[Move]]:
@@ -80,7 +82,8 @@ class _WithGradients:
         moves = [self.landscape("landscape")] if self._words else []
         if self._problem.random:
             return [*moves, self._averaged("averaged")]
-        return [*moves, self._annealed("annealed", _USUAL), *self._aimed("first rival", _SHORT, 0)]
+        moves += [self._annealed("annealed", _USUAL), *self._aimed("first rival", _SHORT, 0)]
+        return [*moves, replace(self._aimed("each rival", _SHORT, FIRM)[-1], sweeps=True)]
 
     def landscape(self, name: str) -> Move:
         words = self._words or ("Attack the model with its own gradient", _RESTARTS)

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from ...attacks import Batch, Descent
-from ...attacks.rivals import nearest_rivals, ranking_queries, rival_count
 from ...attacks.soft_relu import SOFT
 from ...core import current_isolation, losses, on_host, precise, rounding
 from ...indicators.incomplete_optimisation import is_improving
@@ -22,11 +21,13 @@ from ...reporting import Step, Thresholds
 from ..progress import Show
 from .diagnosis import Diagnosis
 from .moves import Move, plan
+from .rival_order import RivalOrder
 from .state import State
 
 # The numbers in this file were set on the networks of benchmarks/repair.py.
 # The sample in place p among the closest misses gets tries in proportion to (p + head) ** -focus.
 _FOCUS, _HEAD, _HEAD_SHARE = 1.5, 4, 0.03
+_SWEPT, _LEAST_SWEPT = 0.4, 48  # the survivors that get a try at each rival: a share, and a count
 _MOST_COPIES = 16  # of one sample in a batch
 _LEAST_WIDTH = 32  # rows of a batch; a pass over fewer takes no less time
 # A move goes again if it broke this share of its batch. On a random model, less may be chance.
@@ -64,22 +65,19 @@ class Scheduler:
         arrays.setdefault("credit", np.full(samples, -1))
         arrays.setdefault("gain", np.zeros(samples, np.float32))
         arrays.setdefault("improving", np.zeros(samples, bool))
-        if arrays.get("rivals", np.empty(0)).shape[1:] != (rival_count(self._lead.surrogate),):
-            arrays["rivals"] = np.full((samples, rival_count(self._lead.surrogate)), -1)
+        self._rivals = RivalOrder(self._lead.surrogate, SOFT * self._lead.softens, state)
 
     def run(self) -> None:
         problem, state = self._problem, self._state
         while len(survivors := on_host(problem.unbroken)):
-            weight = min(len(survivors), math.sqrt(_MANY * len(survivors)))
-            patience = self._patience * max(weight, _LEAST_WIDTH)
+            patience = self._patience * max(_weight(len(survivors)), _LEAST_WIDTH)
             waited = (state.spent - state.spent_at_success) / patience
             move, rows, tries = self._next(survivors)
             if waited >= 1 and not move.everyone:
                 return
             current_isolation().reseed(state.batches)
-            self._show(
-                f"{len(survivors)} left. {move.action}", max(waited, state.spent / self._limit)
-            )
+            done = max(waited, state.spent / self._limit)
+            self._show(f"{len(survivors)} left. {move.action}", done)
             if (gain := self._play(move, rows, tries)) is None:
                 return
             noise = _BY_CHANCE * len(rows) * problem.random
@@ -98,8 +96,11 @@ class Scheduler:
         size = self._problem.model.batch_size or len(survivors)
         closest = survivors[self._misses()[survivors].argsort(kind="stable")]
         for move in self._opening:
-            if len(untried := closest[self._tries(move)[closest] == 0][:size]):
-                return move, untried, np.zeros_like(untried)
+            swept = max(_LEAST_SWEPT, int(_SWEPT * _weight(len(closest))))
+            rows, wanted = (closest[:swept], self._rivals.count) if move.sweeps else (closest, 1)
+            owed, tries = (self._tries(move)[rows, None] <= np.arange(wanted)).nonzero()
+            if len(owed):
+                return move, rows[owed[:size]], tries[:size]
         move = self._turns[self._state.turn % len(self._turns)]
         attack = move.attack()
         is_repeatable = isinstance(attack, Descent) and isinstance(attack.start, Tensor)
@@ -118,20 +119,17 @@ class Scheduler:
     def _play(self, move: Move, rows: np.ndarray, tries: np.ndarray) -> float | None:
         """How many samples it broke, or None if the budget ran out."""
         problem, state, model = self._problem, self._state, self._problem.model
-        attack, known = move.attack(), state.arrays["rivals"]
-        is_aimed = move.aimed and known.shape[1] > 0
-        unranked = np.unique(rows[known[rows, 0] < 0]) if is_aimed else rows[:0]
+        attack, is_aimed = move.attack(), move.aimed and self._rivals.count > 0
         per_step = attack.queries // attack.steps if isinstance(attack, Descent) else 1
         draws = 2 * (problem.draws + _DECIDING_DRAWS * (not move.everyone)) * problem.random
         reserve = len(rows) * (per_step + _SCORINGS + draws)
         left = self._limit - state.spent - reserve
-        if left <= len(unranked) * ranking_queries(self._lead.surrogate):
+        if left <= (self._rivals.queries(rows) if is_aimed else 0):
             return None
         began, queries, robust = time.monotonic(), model.queries, problem.best.robust.clone()
         problem.last_query = queries + left
         try:
-            self._rank_rivals(unranked)
-            rivals = known[rows, _rival_places(tries, known.shape[1])] if is_aimed else None
+            rivals = self._rivals.choose(rows, tries, move.everyone) if is_aimed else None
 
             def on_batch(part: slice) -> None:
                 batch = problem.batch(torch.from_numpy(rows[part]))
@@ -148,14 +146,6 @@ class Scheduler:
             self._note_progress(attack)
         return None if is_cut else float(gains.sum())
 
-    def _rank_rivals(self, rows: np.ndarray) -> None:
-        def rank(batch: Batch) -> None:
-            softness = SOFT * self._lead.softens
-            rivals = nearest_rivals(self._lead.surrogate, batch, softness)
-            self._state.arrays["rivals"][on_host(batch.rows)] = on_host(rivals)
-
-        self._problem.in_batches(rank, torch.from_numpy(rows))
-
     def _keep(self, batch: Batch, points: Tensor, careful: bool) -> None:
         """If `careful`, more draws decide between a new point and an old one that are close."""
         problem, surrogate, rows = self._problem, self._lead.surrogate, batch.rows
@@ -168,9 +158,12 @@ class Scheduler:
             known, other = (problem.verify(rows, each, _DECIDING_DRAWS) for each in rivals)
             problem.best.put(rows, known)
             problem.best.offer(other, rows)
-        if surrogate.rescores:
-            margins = losses.logit_margin(surrogate(points.clone())[0], batch.goal)
-            np.fmin.at(self._state.arrays["miss"], on_host(batch.rows), on_host(margins))
+        if surrogate.rescores or batch.goal.rivals is not None:
+            scores = surrogate(points.clone())[0]
+            margins = on_host(losses.logit_margin(scores, batch.goal))
+            np.fmin.at(self._state.arrays["miss"], on_host(batch.rows), margins)
+            if batch.goal.rivals is not None:
+                self._rivals.note(batch, scores)
 
     def _account(self, move: Move, gains: np.ndarray, seconds: float, queries: int) -> None:
         state, steps = self._state, self._state.steps
@@ -196,7 +189,5 @@ class Scheduler:
             self._state.arrays["improving"][on_host(rows)] = falling & would_break
 
 
-def _rival_places(tries: np.ndarray, rivals: int) -> np.ndarray:
-    """Every rival gets its turn, and the nearer ones come round more often."""
-    turns = np.arange(1, tries.max() + 2)[:, None] * (np.arange(rivals) + 2)
-    return turns.argsort(None, kind="stable")[tries] % rivals
+def _weight(survivors: int) -> float:
+    return min(survivors, math.sqrt(_MANY * survivors))

@@ -16,8 +16,9 @@ class State:
     steps: list[Step] = field(default_factory=list)  # with their cost; gains come from `credit`
     tries: dict[str, np.ndarray] = field(default_factory=dict)  # by the move's name
     # `surveyed` are the rows of the diagnosis, and `before` the baseline's shares on fresh draws.
-    # `miss` is the lowest margin so far, `rivals` the nearest wrong classes, `credit` the step
-    # that made the largest `gain`, and `improving` whether the latest long run still made progress.
+    # `miss` is the lowest margin so far, `rivals` the nearest wrong classes, `leads` the lowest
+    # margin to each, `credit` the step that made the largest `gain`, and `improving` whether the
+    # latest long run still made progress.
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
     turn: int = 0  # among the moves
     batches: int = 0
