@@ -34,7 +34,7 @@ _LEAST_WIDTH = 32  # rows of a batch; a pass over fewer takes no less time
 _PAYS, _BY_CHANCE = 0.02, 0.05
 # We stop after so many queries per survivor without a success, or that share of the budget.
 _PATIENCE, _PATIENCE_SHARE = 250, 1 / 40
-_MANY = 1000  # survivors, beyond which the patience grows with their square root
+_MANY = 400  # survivors, beyond which sweep and patience grow with their square root
 # So many times as long on a discontinuous model, and on a random one or with no gradient.
 _WHEN_ROUGH, _WHEN_BLIND = 4, 8
 _SCORINGS = 3  # of a batch's results, apart from fresh draws
@@ -81,7 +81,7 @@ class Scheduler:
             if (gain := self._play(move, rows, tries)) is None:
                 return
             noise = _BY_CHANCE * len(rows) * problem.random
-            if move.everyone or gain > noise:
+            if gain > noise or (move.everyone and not state.turn):  # a sweep may be taken up again
                 state.spent_at_success = state.spent
             state.turn += not move.everyone and gain <= max(noise, _PAYS * len(rows))
             state.batches += 1
