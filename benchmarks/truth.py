@@ -1,4 +1,4 @@
-"""Each sample's robustness under the union of `repair`, a tailored attack and AutoAttack."""
+"""Each sample's robustness under the union of `repair` and a tailored attack."""
 
 from pathlib import Path
 
@@ -19,11 +19,11 @@ def networks(published_folder):
     yield of_zoo("adversarial", SAMPLES, 0.16)
 
 
-def union(network, folder, methods=("repair", "tailored", "AutoAttack")):
+def union(network, folder):
     """Each attack gets what the earlier ones left. Its points are cached in the folder."""
     torch.manual_seed(0)
     best, lowest = network.x.clone(), network.robust(network.x)
-    for method in methods:
+    for method in ("repair", "tailored"):
         path = Path(folder) / f"{network.name}-{network.eps:.2g}-{method}.npy"
         if not path.exists():
             points, left = network.x.clone(), lowest > 0

@@ -32,6 +32,8 @@ def counter(evidence: Evidence, totals: Totals, rows: range) -> list[Exception]:
         for countered in attack.run(evidence, threat, misleading):
             totals.samples.add_countered(countered, evidence.recording, rows.start)
             _test_logits(evidence, totals, on_host(countered.rows[countered.broken]))
+            if attack.obstacles and countered.broken.any():
+                totals.note(causes.past(list(map(named, attack.obstacles))))
     except Exception as error:
         message = f"The counter-attack raised {describe_error(error)}."
         totals.note(Finding("not-measured", message, "not_checked"), topic="counter-attack")
@@ -40,8 +42,6 @@ def counter(evidence: Evidence, totals: Totals, rows: range) -> list[Exception]:
         totals.budget.spent += evidence.recording.call.model.take_queries()
     if attack.inset:
         totals.note(causes.CLAMPED)
-    if attack.obstacles:
-        totals.note(causes.past(list(map(named, attack.obstacles))))
     if not attack.has_gradients:
         totals.note(causes.NO_GRADIENT)
     return []

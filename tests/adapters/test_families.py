@@ -194,7 +194,8 @@ def test_arts_masks_and_per_sample_eps(models, digits):
     assert (change <= eps * mask + 1e-6).all() and not torch.equal(points, returned)
     assert (broken(model, points, y) >= broken(model, returned, y)).all()
     assert evaluation["accuracy"]["best_point"] == share(~broken(model, points, y))
-    assert not evaluation["findings"] and evaluation["indicators"]["I6"]["status"] == "clear"
+    assert findings(evaluation) <= {"obstacle"}  # k-WTA's own
+    assert evaluation["indicators"]["I6"]["status"] == "clear"
 
 
 @pytest.mark.parametrize("kind", [linear_model.LogisticRegression, svm.LinearSVC])

@@ -1,5 +1,6 @@
 """Defences with no layer to swap: the mitigation, `repair` and the counter-attack open them."""
 
+import copy
 import linecache
 from functools import partial
 
@@ -28,7 +29,8 @@ def gradient(model, x, y):
 
 @pytest.mark.parametrize("name", DEFENCES)
 def test_the_scores_stay_and_the_gradient_is_the_networks(name, models, digits):
-    network, (x, y) = models("standard"), digits(6)
+    network, (x, y) = copy.deepcopy(models("standard")), digits(6)
+    network.zero_grad()
     x, defended = (x + 0.1 * torch.rand_like(x)).clamp(0, 1), partial(DEFENCES[name], network)
     torch.manual_seed(1)
     with torch.no_grad():
