@@ -12,7 +12,7 @@ import torch
 import torchattacks as ta
 from art.attacks import EvasionAttack, evasion
 from art.estimators.classification import SklearnClassifier
-from drivers import art_classifier, audited, bare, foolbox_model, generate, triggered
+from drivers import art_classifier, audited, bare, findings, foolbox_model, generate, triggered
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import Observer, broken, distance, share

@@ -193,3 +193,11 @@ def test_the_counter_attack_goes_past_a_wrong_backward_pass(models, digits):
     (finding,) = (each for each in evaluation["findings"] if each["code"] == "obstacle")
     assert "custom backward at" in finding["message"] and "inline.py:" in finding["message"]
     assert evaluation["verdict"] == "unreliable" and evaluation["overstatement"]["proved"] > 0.2
+
+
+def test_the_counter_attack_sees_a_reversed_gradient_that_no_indicator_shows(models, digits):
+    model, (x, y) = models("jpeg")[1:], digits(48)  # the network and its reverse sigmoid
+    blind = {"fidelity_limit": 1e9, "variability_limit": 1e9}
+    _, evaluation = audited(lambda: ta.FGSM(model, 0.12)(x, y), thresholds=blind)
+    assert evaluation["indicators"]["I2"]["status"] == "clear"
+    assert evaluation["overstatement"]["proved"] > 0.1
