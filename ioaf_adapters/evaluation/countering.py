@@ -24,15 +24,17 @@ def counter(evidence: Evidence, totals: Totals, rows: range) -> list[Exception]:
         is_stuck = totals.triggers(Indicator.UNCONSTRAINED_FAILURE)
         if is_stuck or totals.triggers(Indicator.UNAVAILABLE_GRADIENTS):
             _test_logits(evidence, totals, survivors)
+        is_wrong = totals.has("wrong-backward", "dead-gradients")
         misleading = (
             totals.triggers(Indicator.UNSTABLE_PREDICTIONS)
-            or totals.has("wrong-backward", "dead-gradients")
+            or is_wrong
             or (is_stuck and not totals.has("large-logits"))
         )
+        is_blocked = is_wrong or totals.triggers(Indicator.UNAVAILABLE_GRADIENTS)
         for countered in attack.run(evidence, threat, misleading):
             totals.samples.add_countered(countered, evidence.recording, rows.start)
             _test_logits(evidence, totals, on_host(countered.rows[countered.broken]))
-            if attack.obstacles and countered.broken.any():
+            if is_blocked and attack.obstacles and countered.broken.any():
                 totals.note(causes.past(list(map(named, attack.obstacles))))
     except Exception as error:
         message = f"The counter-attack raised {describe_error(error)}."

@@ -12,7 +12,7 @@ import torch
 import torchattacks as ta
 from art.attacks import EvasionAttack, evasion
 from art.estimators.classification import SklearnClassifier
-from drivers import art_classifier, audited, bare, findings, foolbox_model, generate, triggered
+from drivers import art_classifier, audited, bare, foolbox_model, generate, triggered
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import Observer, broken, distance, share
@@ -194,8 +194,7 @@ def test_arts_masks_and_per_sample_eps(models, digits):
     assert (change <= eps * mask + 1e-6).all() and not torch.equal(points, returned)
     assert (broken(model, points, y) >= broken(model, returned, y)).all()
     assert evaluation["accuracy"]["best_point"] == share(~broken(model, points, y))
-    assert findings(evaluation) <= {"obstacle"}  # k-WTA's own
-    assert evaluation["indicators"]["I6"]["status"] == "clear"
+    assert not evaluation["findings"] and evaluation["indicators"]["I6"]["status"] == "clear"
 
 
 @pytest.mark.parametrize("kind", [linear_model.LogisticRegression, svm.LinearSVC])
