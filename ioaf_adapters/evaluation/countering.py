@@ -34,6 +34,7 @@ def counter(evidence: Evidence, totals: Totals, rows: range) -> list[Exception]:
         for countered in attack.run(evidence, threat, misleading):
             totals.samples.add_countered(countered, evidence.recording, rows.start)
             _test_logits(evidence, totals, on_host(countered.rows[countered.broken]))
+            is_blocked |= any(each.replaces_gradient for each in attack.obstacles)
             if is_blocked and attack.obstacles and countered.broken.any():
                 totals.note(causes.past(list(map(named, attack.obstacles))))
     except Exception as error:

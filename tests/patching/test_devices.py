@@ -16,6 +16,7 @@ from flawed import Rounding, flawed
 from second_device import DEVICE, AsDefault, Refusing, SecondDevice, TwoGpus
 from torch import nn
 from torch.utils._device import _device_constructors
+from torch.utils.data import DataLoader, TensorDataset
 
 import ioaf_adapters as ioaf
 from ioaf_adapters import zoo
@@ -199,3 +200,23 @@ def test_replicas_on_two_gpus_are_repaired_through_their_obstacle(small):
         torch.testing.assert_close(logits, model(x))
     assert repaired.robust_accuracy == found.robust_accuracy == 0
     assert "module.0" in str(repaired)
+
+
+@pytest.mark.slow
+def test_a_repair_holds_only_batches_on_the_device(small):
+    network, x, _ = small
+    x, rows = torch.rand(200, *x.shape[1:]), set()
+
+    class Measuring(SecondDevice):
+        def __torch_dispatch__(self, *given, **named):
+            result = super().__torch_dispatch__(*given, **named)
+            if isinstance(result, torch.Tensor) and result.shape[1:] == x.shape[1:]:
+                rows.update([len(result)] * (result.device == DEVICE))
+            return result
+
+    loader = DataLoader(TensorDataset(x, network(x).argmax(1)), 20)
+    with Measuring():
+        model = copy.deepcopy(network).to(DEVICE)
+        result = ioaf.repair(model, loader, eps=0.01, budget=60, batch_size=50, progress=False)
+        assert result.adversarials.device == x.device and result.steps
+    assert max(rows) == 50

@@ -36,6 +36,10 @@ class Obstacle:
     file: str
     line: int
 
+    @property
+    def replaces_gradient(self) -> bool:
+        return self.kind in ("custom backward", "gradient hook")
+
 
 def obstacles(model: Function, points: Tensor) -> list[Obstacle]:
     """Those between the points (n, ...) and the model's scores, in the order of its pass."""
