@@ -23,6 +23,7 @@ PAPERS = {
 }
 METHODS = {"AutoAttack": baselines.autoattack, "tailored": baselines.tailored, "repair": repair}
 QUERY_SHARE, TIME_SHARE, TAILORED_LEAD = 0.10, 0.15, 0.02
+PUBLISHED_WONG = 0.8293  # AutoAttack's accuracy on Wong et al.'s network
 ALL_ERRORS, LEAST_ERRORS = 438, 436  # of Wong and Kolter's network; Tjeng et al. proved the first
 
 
@@ -84,6 +85,11 @@ def targets(folder, options):
         ours, theirs = (sum(row[it][cost] for _, row in papers) for it in ("repair", "AutoAttack"))
         words = f"{ours / theirs:.1%} of AutoAttack's {cost} over the published networks"
         yield words, ours / theirs <= most
+    if any(network.name == "wong_mnist" for network, _ in papers):
+        whole = networks.of_paper(options.published, "wong_mnist", None, 0.3)
+        accuracy = measured(folder, whole, "repair")["accuracy"]
+        words = f"{accuracy:.2%} on all of wong_mnist's digits, against {PUBLISHED_WONG:.2%}"
+        yield words, accuracy <= PUBLISHED_WONG
     whole = networks.of_paper(options.published, "wong_kolter_mnist", None, 0.1)
     cell = measured(folder, whole, "repair")
     errors = cell["robust"].count(0)
