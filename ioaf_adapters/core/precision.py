@@ -1,6 +1,8 @@
 """How large rounding errors are."""
 
 import functools
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,15 +39,22 @@ def evident_resolution(scores: Tensor) -> float:
     return resolution(scores.dtype)
 
 
-def graph_resolution(scores: Tensor) -> float:
-    """That of the coarsest type on the way to these scores, as far as their graph shows."""
-    nodes, met, types = [scores.grad_fn], set(), {scores.dtype}
+def graph_nodes(scores: Tensor) -> Iterator[Any]:
+    """Each node of the backward pass from these scores, once."""
+    nodes, met = [scores.grad_fn], set()
     for node in nodes:
         if node is not None and node not in met:
             met.add(node)
-            if node.next_functions:  # a weight's own type says nothing of the arithmetic
-                types |= {each.dtype for each in getattr(node, "_input_metadata", ())}
             nodes += [each for each, _ in node.next_functions]
+            yield node
+
+
+def graph_resolution(scores: Tensor) -> float:
+    """That of the coarsest type on the way to these scores, as far as their graph shows."""
+    types = {scores.dtype}
+    for node in graph_nodes(scores):
+        if node.next_functions:  # a weight's own type says nothing of the arithmetic
+            types |= {each.dtype for each in getattr(node, "_input_metadata", ())}
     return max(map(resolution, types))
 
 

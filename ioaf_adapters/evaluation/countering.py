@@ -8,7 +8,7 @@ from ..indicators import causes
 from ..indicators.counter_attack.threat import threat_of
 from ..indicators.rule import Evidence
 from ..reporting import Finding, Indicator, describe_error
-from .identity import named
+from .identity import listed
 from .totals import Totals
 
 
@@ -36,7 +36,7 @@ def counter(evidence: Evidence, totals: Totals, rows: range) -> list[Exception]:
             _test_logits(evidence, totals, on_host(countered.rows[countered.broken]))
             is_blocked |= any(each.replaces_gradient for each in attack.obstacles)
             if is_blocked and attack.obstacles and countered.broken.any():
-                totals.note(causes.past(list(map(named, attack.obstacles))))
+                totals.note(causes.past(listed(attack.obstacles)))
     except Exception as error:
         message = f"The counter-attack raised {describe_error(error)}."
         totals.note(Finding("not-measured", message, "not_checked"), topic="counter-attack")

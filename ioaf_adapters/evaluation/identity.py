@@ -18,6 +18,7 @@ from ..core import CPU, ModelState
 _SKETCH_LENGTH = 64  # values of each tensor; stored model digests depend on it
 _OURS = f"{__name__.partition('.')[0]}."
 _OUR_USER = f"{_OURS}cli.demo"  # it calls attacks as a user does
+_LISTED_OBSTACLES = 3
 _PLUMBING = (_OURS, "torch.utils._contextlib.", "torch.nn.modules.module.")
 # They hold a model, and are no part of it. Each library adds its own.
 _WRAPPERS = (
@@ -53,6 +54,11 @@ def _relative(name: str, folder: str) -> str:
 def named(obstacle: Obstacle) -> str:
     """As "round at defence.py:12"."""
     return f"{obstacle.kind} at {Site(obstacle.file, obstacle.line, 0)}"
+
+
+def listed(obstacles: list[Obstacle]) -> str:
+    """The first few, as "the round at defence.py:12 and the argmax at defence.py:15"."""
+    return " and ".join(f"the {named(each)}" for each in obstacles[:_LISTED_OBSTACLES])
 
 
 def call_site(*packages: str) -> Site:

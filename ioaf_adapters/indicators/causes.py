@@ -41,10 +41,10 @@ NO_GRADIENT = Finding(
 )
 
 
-def past(obstacles: list[str]) -> Finding:
+def past(obstacles: str) -> Finding:
     return Finding(
         "obstacle",
-        f"The model's gradient stops or bends at the {' and the '.join(obstacles[:3])}. The "
+        f"The model's gradient stops or bends at {obstacles}. The "
         "counter-attack went past that. So does an attack on mitigations.Differentiable(model).",
     )
 

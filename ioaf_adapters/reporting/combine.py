@@ -37,12 +37,14 @@ def combine(parts: Iterable[Sequence[Evaluation]]) -> list[tuple[Evaluation, lis
 
 def concatenated(parts: list[Evaluation]) -> Evaluation:
     """One evaluation from those of its samples' parts, in order. Equal samples all stay."""
+    if len(parts) == 1:
+        return parts[0]
     columns = dict.fromkeys(column for each in parts for column in each.records)
     records = {
         column: [it for each in parts for it in each.records.get(column, [None] * each.samples)]
         for column in columns
     }
-    return _joined(parts, records) if len(parts) > 1 else parts[0]
+    return _joined(parts, records)
 
 
 def leading_to(accuracy: float, steps: list[Step], samples: int) -> list[Step]:
@@ -53,6 +55,7 @@ def leading_to(accuracy: float, steps: list[Step], samples: int) -> list[Step]:
 
 
 def _joined(group: list[Evaluation], records: Records | None = None) -> Evaluation:
+    """With the `records` given, or else those in which no sample counts twice."""
     first, records = group[0], records or _union([each.records for each in group])
     indicators = {code: _indicator(code, group, records) for code in first.indicators}
     # A message quotes one part's counts. Defects and errors share codes, and differ in messages.

@@ -51,7 +51,8 @@ class Checkpoint:
         """The problem's rows as the stored run had them, if a shuffled loader has moved them."""
         if self._path is None or not self._header or self._header["samples"] == self._keys:
             return None
-        stored, self._keys, given = *[self._header["samples"]] * 2, self._keys
+        given, stored = self._keys, self._header["samples"]
+        self._keys = stored  # in which order the problem is saved from now on
         return torch.from_numpy(np.argsort(given)[np.argsort(np.argsort(stored))])
 
     def restore(self, problem: Problem) -> State:

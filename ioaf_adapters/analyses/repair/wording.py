@@ -1,11 +1,10 @@
 """A surrogate in words: what was attacked, and how to do the same in one's own script."""
 
 from ...attacks.landscape import Landscape
-from ...evaluation.identity import named
+from ...evaluation.identity import listed
 from ...reporting import Indicator
 from .diagnosis import Diagnosis
 
-_NAMED_OBSTACLES = 3
 _CHANGES = {
     "identity": "Replace the layer {layer!r} with mitigations.BPDA(layer).",
     "secant": "Replace the layer {layer!r} with mitigations.BPDA(layer, width={width:.3g}).",
@@ -40,8 +39,8 @@ def of_landscape(diagnosis: Diagnosis, landscape: Landscape) -> tuple[str, str] 
         action, wrapper = _OPENINGS[opening.kind]
         actions.append(action.format(layer=opening.layer and f" {opening.layer!r}"))
         advice.append(f"Attack {wrapper}.")
-    if actions and (obstacles := list(map(named, diagnosis.obstacles))):
-        actions[-1] += f", past the {' and the '.join(obstacles[:_NAMED_OBSTACLES])}"
+    if actions and diagnosis.obstacles:
+        actions[-1] += f", past {listed(diagnosis.obstacles)}"
     has_none = Indicator.UNAVAILABLE_GRADIENTS in diagnosis.triggered
     if landscape.temperature > 1 or (has_none and not actions):
         actions.append("on logits rescaled so that cross-entropy cannot saturate")

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...core import is_out_of_memory
 from ...core.isolation.origins import is_installed, is_plumbing
+from ...core.precision import graph_nodes
 from .calls import Function, TorchCall
 from .rules import CASTS
 from .tracer import Tracer, on_our_graph
@@ -142,13 +143,10 @@ class _Locator(Tracer):
 
 
 def _custom_backwards(scores: Tensor) -> list[Obstacle]:
-    nodes, met, found = [scores.grad_fn], set(), {}
-    for node in nodes:
-        if node is not None and node not in met:
-            met.add(node)
-            nodes += [each for each, _ in node.next_functions]
-            function = getattr(node, "_forward_cls", None)
-            if function and not is_plumbing(function.__module__):
-                code = getattr(function.backward, "__wrapped__", function.backward).__code__
-                found[Obstacle("custom backward", code.co_filename, code.co_firstlineno)] = True
+    found = {}
+    for node in graph_nodes(scores):
+        function = getattr(node, "_forward_cls", None)
+        if function and not is_plumbing(function.__module__):
+            code = getattr(function.backward, "__wrapped__", function.backward).__code__
+            found[Obstacle("custom backward", code.co_filename, code.co_firstlineno)] = True
     return list(found)
