@@ -16,8 +16,8 @@ _PURE = {torch.relu, Tensor.relu, functional.relu}
 _IN_PLACE = {torch.relu_, Tensor.relu_}
 
 
-# Widths, as shares of the typical output of a sample's active units. On adversarially trained
-# MNIST networks the first breaks three times as many close misses as the exact gradient does.
+# Widths, as shares of the typical output of a sample's active units. On Wong et al.'s MNIST
+# network, one near the first broke three times as many close misses as the exact gradient did.
 SOFT, FIRM = 0.7, 0.15
 
 
