@@ -35,6 +35,14 @@ def problem(samples=96, seed=0):
     return model, x, model(x).argmax(1)
 
 
+@pytest.fixture
+def ctrl_c():
+    """A shell makes its background jobs ignore the signal."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def interrupting(model, after):
     """Ctrl-C, once, when so many rows have been sent."""
     counter = Counter(model)
@@ -88,7 +96,7 @@ def test_rivals_are_found_among_a_thousand_classes(device):
 
 
 @pytest.mark.parametrize("after", [500, 3000, 9000])
-def test_ctrl_c_returns_what_was_found(after, capsys):
+def test_ctrl_c_returns_what_was_found(after, ctrl_c, capsys):
     model, x, y = problem()
     result = ioaf.repair(interrupting(model, after), x, y, **OPTIONS)
     assert result.interrupted and "interrupted" in capsys.readouterr().err
@@ -118,11 +126,12 @@ def test_a_long_loader_gives_one_evaluation_with_a_row_for_each_sample():
     assert robust == (~broken(model, result.adversarials, y)).tolist()
 
 
-def test_a_resumed_repair_ends_as_an_unbroken_one_does(tmp_path):
+def test_a_resumed_repair_ends_as_an_unbroken_one_does(ctrl_c, tmp_path):
     (model, x, y), path = problem(), tmp_path / "repair.npz"
     whole, counter = Counter(model), Counter(model)
     expected = ioaf.repair(whole, x, y, budget=200, **OPTIONS)
-    ioaf.repair(interrupting(model, 15_000), x, y, budget=200, storage=path, **OPTIONS)
+    first = ioaf.repair(interrupting(model, 15_000), x, y, budget=200, storage=path, **OPTIONS)
+    assert first.interrupted
     shuffled = torch.randperm(len(x))
     result = ioaf.repair(counter, x[shuffled], y[shuffled], budget=200, storage=path, **OPTIONS)
     assert result.robust_accuracy == expected.robust_accuracy and not result.interrupted
