@@ -76,10 +76,12 @@ def test_the_counter_attack_and_its_surrogates(flaw):
 @pytest.mark.parametrize("attack", ["foolbox", "torchattacks", "cleverhans"])
 @pytest.mark.slow
 def test_the_recorder_does_not_wait_for_the_device_at_each_step(attack):
+    """The steps are too short for either run to settle. One that does costs a last read more."""
+
     def reads(steps, run):
         with SecondDevice() as device:
             model = copy.deepcopy(network).to(DEVICE)
-            run(lambda: pgd(attack, model, x.to(DEVICE), y.to(DEVICE), steps=steps))
+            run(lambda: pgd(attack, model, x.to(DEVICE), y.to(DEVICE), 0.1, steps, 1e-4))
             return device.reads
 
     def ours(steps):
