@@ -6,6 +6,7 @@ import runpy
 import sys
 import threading
 import types
+from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
@@ -88,5 +89,6 @@ def _join_threads() -> None:
 
 def _shut_down() -> None:
     """Python's own last steps, early. They end the workers, which then write their parts."""
-    vars(threading)["_shutdown"]()
+    with suppress(Exception):  # an open executor can raise. Python tries again, and only prints it.
+        vars(threading)["_shutdown"]()
     atexit._run_exitfuncs()

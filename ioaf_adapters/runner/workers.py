@@ -11,14 +11,18 @@ from types import FrameType
 from ..patching.summary import is_worker
 
 _WAITING = ("multiprocessing.queues", "multiprocessing.connection", "multiprocessing.synchronize")
+_LEAVING = ("multiprocessing.util", "_exit_function")
 _POLL_SECONDS, _POLLS = 0.2, 50
 
 
 def awaits_work(frame: FrameType | None) -> bool:
-    """Whether this process is a worker, and was between two tasks at this frame."""
+    """Whether this process is a worker, and was between two tasks or past its last at this frame."""
     if frame is None or not is_worker():
         return False
-    modules = [str(each.f_globals.get("__name__")) for each, _ in traceback.walk_stack(frame)]
+    stack = [each for each, _ in traceback.walk_stack(frame)]
+    modules = [str(each.f_globals.get("__name__")) for each in stack]
+    if _LEAVING in zip(modules, (each.f_code.co_name for each in stack), strict=True):
+        return True
     theirs = (name for name in modules if not name.startswith(("ioaf_adapters.", "weakref")))
     return next(theirs, "").startswith("multiprocessing.") or any(it in _WAITING for it in modules)
 

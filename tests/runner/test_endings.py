@@ -176,6 +176,36 @@ if __name__ == "__main__":
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("in_task", [False, True])
+def test_a_terminated_worker_makes_the_report_partial_only_in_its_task(in_task, tmp_path):
+    script = f"""{HEAD}
+import multiprocessing.util
+def terminate():
+    {TERM}
+def work():
+    attack(0)
+    terminate() if {in_task} else multiprocessing.util.Finalize(None, terminate, exitpriority=999)
+worker = multiprocessing.get_context("fork").Process(target=work)
+worker.start()
+worker.join()
+"""
+    _, report = run(tmp_path, script)
+    assert samples(report) == [6] and report["partial"] == in_task
+
+
+def test_an_error_in_the_shutdown_of_threads_is_only_printed(tmp_path):
+    script = """
+import atexit, threading
+atexit.register(print, "last")
+threading._register_atexit(int, "no number")
+"""
+    done, report = run(tmp_path, script)
+    plain = call(tmp_path, sys.executable, "script.py")
+    assert (done.returncode, done.stdout) == (3, plain.stdout) and not report["partial"]
+    assert all(each.stderr.count("ValueError: invalid literal") == 1 for each in (done, plain))
+
+
+@pytest.mark.slow
 def test_a_killed_child_is_not_repaired_and_fails_the_check(tmp_path):
     script = f"""{HEAD}
 if not os.fork():
