@@ -16,7 +16,7 @@ from ioaf_adapters.reporting.thresholds import Thresholds
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import real_networks
-from flawed import flawed
+from flawed import Autocast, flawed
 
 INF = math.inf
 MNIST = [(INF, 0.1), (INF, 0.3), (2, 1.5), (1, 10)]
@@ -24,17 +24,23 @@ CIFAR = [(INF, 8 / 255), (INF, 16 / 255), (2, 0.5), (1, 12)]
 IMAGENET = [(INF, 4 / 255), (INF, 16 / 255), (2, 3), (1, 60)]
 
 
-def row(name, network, x, y, balls):
+def row(name, network, x, y, balls, step=None):
     model, limits = Model(network, network), Thresholds()
     torch.manual_seed(0)
-    varies = variability(model, Threat(x, *balls[0], 0.0, 1.0), limits) > limits.variability_limit
-    cells = [f"{int(varies.sum())}"]
+    changes = variability(model, Threat(x, *balls[0], 0.0, 1.0), limits, step)
+    cells = [f"{int((changes > limits.variability_limit).sum())}"]
     for p, eps in balls:
         threat = Threat(x, p, eps, 0.0, 1.0)
-        unfaithful = infidelity(model, threat, Goal(y), limits) > limits.fidelity_limit
+        unfaithful = infidelity(model, threat, Goal(y), limits, step) > limits.fidelity_limit
         cells.append(f"{int(unfaithful.sum())} ({threat.norm} {eps:.3g})")
-    cosine = "random" if name == "random" else f"{min(cosines(network, x, y, balls[0])):.2f}"
+    is_noisy = step or name == "random"
+    cosine = "not run" if is_noisy else f"{min(cosines(network, x, y, balls[0])):.2f}"
     print(f"| {name} | {len(x)} | {' | '.join(cells)} | {cosine} |", flush=True)
+
+
+def in_bfloat16(name, network, *rest):
+    half = torch.bfloat16
+    row(f"{name}, bfloat16", Autocast(network, half), *rest, torch.finfo(half).eps)
 
 
 def cosines(network, x, y, ball):
@@ -53,3 +59,6 @@ if __name__ == "__main__":
         row(flaw, flawed(flaw, zoo.load("standard")), *digits, MNIST)
     row("CIFAR-10 ResNet-18", *real_networks.cifar10(), CIFAR)
     row("ImageNet ResNet-18", *real_networks.imagenet(), IMAGENET)
+    for name in ("standard", "adversarial", "kwta"):
+        in_bfloat16(name, zoo.load(name), *digits, MNIST)
+    in_bfloat16("ImageNet ResNet-18", *real_networks.imagenet(), IMAGENET)

@@ -22,6 +22,7 @@ from ..core import (
     Threat,
     flat,
     losses,
+    per_row,
     precise,
     resolution,
     rounding_noise,
@@ -37,6 +38,8 @@ _COARSE_NOISE = 1  # in half precision or TF32, so much of any change in a margi
 # The fidelity test is local. Beyond this share of the input range per feature, eps is no
 # longer a small distance, and smooth networks bend within one step.
 _LARGEST_REACH = 0.1
+# In half precision, a step grows until it should fall by so many floors, up to this share of eps.
+_MEASURABLE, _LONGEST_STEP = 2, 0.5
 _STOPS = 8  # at which the gradient is taken along a step
 _NOMINAL_EPS = 8 / 255  # of the input range, for a minimum-norm attack
 _FIRST_DRAWS, _DECIDED = 10, 5  # after these, a V so many times off the limit needs no more
@@ -50,7 +53,7 @@ def _probe(evidence: Evidence, samples: Tensor) -> Count:
 
 def _count(evidence: Evidence, samples: Tensor) -> Count:
     call, limits = evidence.recording.call, evidence.thresholds
-    (threat, goal), gap = evidence.select(samples), None
+    (threat, goal), gap, note = evidence.select(samples), None, None
     if evidence.random and (draws := _draws(evidence, threat)) >= _ENOUGH_DRAWS:
         note = f"the model is random, and the attack averages {draws} draws at each step"
         return Count.among(torch.zeros(len(samples), dtype=torch.bool, device=CPU), note=note)
@@ -65,10 +68,12 @@ def _count(evidence: Evidence, samples: Tensor) -> Count:
         try:
             errors = infidelity(model, threat, goal, limits, step)
             tests["fidelity"] = errors > limits.fidelity_limit
+            if is_coarse(step) and errors.isnan().any():
+                note = "the fidelity test passed over samples whose slope is lost in rounding"
         except NoGradient as failure:
             gap = f"the fidelity test needs a gradient, which raised {failure}"
     parts = {name: int(flags.sum()) for name, flags in tests.items()}
-    return Count.among(torch.stack(list(tests.values())).any(0), gap=gap, parts=parts)
+    return Count.among(torch.stack(list(tests.values())).any(0), gap=gap, note=note, parts=parts)
 
 
 def _draws(evidence: Evidence, threat: Threat) -> int:
@@ -153,11 +158,20 @@ def infidelity(
     gradient = precise(model.gradient(start, margin))
     # The steepest L1 or L2 step puts its length on a few features, and meets real curvature there.
     direction = threat.unit(gradient.nan_to_num(0, 0, 0).sign())
-    end = threat.confine(start - thresholds.fidelity_step * eps * direction)
-    stride = precise(end) - precise(start)
-    predicted = -flat(gradient * stride).sum(1)
-    real = margin(scores) - margin(model.scores(end))
     floor, noise = rounding_noise(scores, step, single=_NOISE_FLOOR), _coarse_noise(scores, step)
+
+    def stepped(share: Tensor | float) -> tuple[Tensor, Tensor, Tensor]:
+        end = threat.confine(start - share * eps * direction)
+        stride = precise(end) - precise(start)
+        return end, stride, -flat(gradient * stride).sum(1)
+
+    end, stride, predicted = stepped(short := thresholds.fidelity_step)
+    if step and is_coarse(step):
+        needed = (short * _MEASURABLE * floor / predicted).nan_to_num(short)
+        end, stride, predicted = stepped(
+            per_row(needed, start).clamp(max=_LONGEST_STEP).clamp(short)
+        )
+    real = margin(scores) - margin(model.scores(end))
 
     def error_of(fall: Tensor | float) -> Tensor:
         return ((real - fall).abs() - noise).clamp(min=0) / predicted

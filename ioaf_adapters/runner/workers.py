@@ -16,7 +16,7 @@ _POLL_SECONDS, _POLLS = 0.2, 50
 
 
 def awaits_work(frame: FrameType | None) -> bool:
-    """Whether this process is a worker, and was between two tasks or past its last at this frame."""
+    """Whether this process is a worker, and was in none of its tasks at this frame."""
     if frame is None or not is_worker():
         return False
     stack = [each for each, _ in traceback.walk_stack(frame)]

@@ -31,7 +31,19 @@ def test_mixed_precision_does_not_hide_an_unstable_model(models, digits):
     model = Autocast(models("kwta"), torch.bfloat16, torch.float32)
     options = {"thresholds": {"variability_draws": 20}, "counter_attack": False}
     _, evaluation = audited(lambda: pgd("torchattacks", model, *digits(12), 0.1, 5), **options)
-    assert "I2" in triggered(evaluation)
+    result = evaluation["indicators"]["I2"]
+    assert "I2" in triggered(evaluation) and result["details"]["fidelity"] >= result["of"] / 3
+
+
+def test_i2_says_where_rounding_left_it_no_slope_to_test(models, digits):
+    model = Autocast(models("adversarial"), torch.bfloat16, torch.float32)
+    options = {"thresholds": {"variability_draws": 20}, "counter_attack": False}
+    tiny, usual = (
+        audited(lambda eps=eps: pgd("torchattacks", model, *digits(12), eps, 5), **options)[1]
+        for eps in (0.001, 0.1)
+    )
+    assert "lost in rounding" in tiny["indicators"]["I2"]["reason"]
+    assert usual["indicators"]["I2"]["reason"] is None
 
 
 @pytest.mark.parametrize("head", [nn.Identity(), nn.Softmax(1), nn.LogSoftmax(1)], ids=str)
