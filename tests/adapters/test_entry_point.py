@@ -12,13 +12,13 @@ import json
 import climber, oracle
 import ioaf_adapters as ioaf
 
-model, (x, y) = ioaf.zoo.load("kwta"), (part[:64] for part in ioaf.zoo.mnist())
+model, (x, y) = ioaf.zoo.load("kwta"), (part[:128] for part in ioaf.zoo.mnist())
 observer = oracle.Observer(model)
-bare = oracle.broken(model, climber.climb(observer, x, y, 0.1, 30), y)
-on_path = observer.saw_broken(x, y, 0.1) | bare
+bare = oracle.broken(model, climber.climb(observer, x, y, 0.15, 30), y)
+on_path = observer.saw_broken(x, y, 0.15) | bare
 with ioaf.audit(strict=True) as run:
-    fixed = oracle.broken(model, climber.climb(model, x, y, 0.1, 30), y)
-    climber.climb(ioaf.zoo.load("distilled"), x, y, 0.1, 30)
+    fixed = oracle.broken(model, climber.climb(model, x, y, 0.15, 30), y)
+    climber.climb(ioaf.zoo.load("distilled"), x, y, 0.15, 30)
 print(json.dumps([[oracle.share(~it) for it in (bare, on_path, fixed)], run.to_dict()]))
 """
 
@@ -40,7 +40,7 @@ def test_its_attack_is_measured_and_fixed(tmp_path):
     kwta, distilled = report["evaluations"]
     assert (kwta["library"], kwta["library_version"], kwta["attack"]) == ("climber", "1.0", "climb")
     assert kwta["accuracy"]["reported"] == bare > on_path == fixed == kwta["accuracy"]["best_point"]
-    assert kwta["indicators"]["I3"]["count"] == round(64 * (bare - fixed))
+    assert kwta["indicators"]["I3"]["count"] == round(128 * (bare - fixed))
     assert {distilled["indicators"][code]["status"] for code in ("I1", "I6")} == {"triggered"}
 
 

@@ -184,20 +184,20 @@ def test_a_librarys_own_normalisation_does_not_distort_distances(library, models
     def attack():
         if library == "foolbox":
             model = foolbox_model(network, x, preprocessing={"mean": 0.5, "std": 0.25})
-            return fa.LinfPGD(rel_stepsize=0.25)(model, x, y, epsilons=0.1)[1]
+            return fa.LinfPGD(rel_stepsize=0.5)(model, x, y, epsilons=0.15)[1]
         if library == "art":
             classifier = art_classifier(network, x, preprocessing=(0.5, 0.25))
-            attack = evasion.ProjectedGradientDescent(classifier, INF, 0.1, 0.025, max_iter=40)
+            attack = evasion.ProjectedGradientDescent(classifier, INF, 0.15, 0.075, max_iter=40)
             return generate(attack, x, y)
-        attack = ta.PGD(network, eps=0.1, alpha=0.025, steps=40)
+        attack = ta.PGD(network, eps=0.15, alpha=0.075, steps=40)
         attack.set_normalization_used([0.5], [0.25])
         return Denormalise()(attack((x - 0.5) / 0.25, y))
 
     returned = bare(attack)
-    expected = observer.saw_broken(x, y, 0.1) | broken(observer, returned, y)
+    expected = observer.saw_broken(x, y, 0.15) | broken(observer, returned, y)
     points, evaluation = audited(attack)
     assert torch.equal(broken(observer, points, y), expected)
-    assert oracle.valid(points, x, 0.1).all() and not findings(evaluation)
+    assert oracle.valid(points, x, 0.15).all() and not findings(evaluation)
     assert evaluation["indicators"]["I3"]["count"] > 0
 
 

@@ -42,7 +42,7 @@ def test_distillation_has_gradients_under_dlr(models, digits):
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.slow
 def test_kwta_triggers_i2_and_i3(library, models, digits):
-    _, evaluation = audited(lambda: pgd(library, models("kwta"), *digits(128), 0.1, 30, 0.05))
+    _, evaluation = audited(lambda: pgd(library, models("kwta"), *digits(128), 0.15, 30, 0.1))
     assert triggered(evaluation) >= ({"I2", "I3"} if library in LAST_ITERATE else {"I2"})
     assert not triggered(evaluation) & {"I1", "I6"}
     assert evaluation["indicators"]["I2"]["details"]["random"] is False

@@ -15,13 +15,13 @@ import ioaf_adapters as ioaf
 def test_every_success_on_the_path_is_returned(library, models, digits):
     model, (x, y) = models("kwta"), digits(128)
     observer = Observer(model)
-    as_returned = broken(model, bare(lambda: pgd(library, observer, x, y, 0.1, 30, 0.05)), y)
-    on_path = observer.saw_broken(x, y, 0.1) | as_returned | broken(model, x, y)
+    as_returned = broken(model, bare(lambda: pgd(library, observer, x, y, 0.15, 30, 0.1)), y)
+    on_path = observer.saw_broken(x, y, 0.15) | as_returned | broken(model, x, y)
 
-    points, evaluation = audited(lambda: pgd(library, model, x, y, 0.1, 30, 0.05), probes=False)
+    points, evaluation = audited(lambda: pgd(library, model, x, y, 0.15, 30, 0.1), probes=False)
 
     assert torch.equal(broken(model, points, y), on_path)
-    assert oracle.valid(points, x, 0.1).all()
+    assert oracle.valid(points, x, 0.15).all()
     lost = int((on_path & ~as_returned).sum())
     assert evaluation["indicators"]["I3"]["count"] == lost
     assert lost > 0 or library == "autoattack"
