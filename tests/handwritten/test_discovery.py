@@ -32,6 +32,7 @@ UNCHECKED = {
 }
 REPEATED = "restarts_by_calling_it_again"
 BALLS = {
+    "kwta": ("Linf", 0.15),
     "normalised_space_with_eps_per_channel": ("Linf", 0.5),
     "module_that_returns_logits_from_a_pickled_copy": ("Linf", 0.2),
     "margin_loss_with_adam_under_l2": ("L2", 1.5),

@@ -37,14 +37,14 @@ def count(model, x, y, eps):
 def test_each_kind_of_result(attack, as_function, models, digits):
     model, (x, y) = models("kwta"), digits(96)
     observer = Observer(model)
-    returned = bare(lambda: pgd(observer, x, y, 0.1))
-    expected = observer.saw_broken(x, y, 0.1) | broken(model, returned, y)
+    returned = bare(lambda: pgd(observer, x, y, 0.15))
+    expected = observer.saw_broken(x, y, 0.15) | broken(model, returned, y)
     given = (lambda points: model(points)) if as_function else model
     call = nn.Module.__call__
 
-    result, evaluation = audited(lambda: ioaf.watch(attack)(given, x, y, eps=0.1), probes=False)
+    result, evaluation = audited(lambda: ioaf.watch(attack)(given, x, y, eps=0.15), probes=False)
 
-    assert (evaluation["attack"], evaluation["eps"]) == (attack.__name__, 0.1)
+    assert (evaluation["attack"], evaluation["eps"]) == (attack.__name__, 0.15)
     assert evaluation["accuracy"]["reported"] == share(~broken(model, returned, y))
     assert evaluation["accuracy"]["best_point"] == share(~expected)
     assert "I3" in triggered(evaluation) and nn.Module.__call__ is call
@@ -53,7 +53,7 @@ def test_each_kind_of_result(attack, as_function, models, digits):
     else:
         points = result if attack is pgd else x + result[1]
         assert torch.equal(broken(model, points, y), expected)
-        assert oracle.valid(points, x, 0.1).all()
+        assert oracle.valid(points, x, 0.15).all()
 
 
 def test_watching_changes_nothing(models, digits):

@@ -70,8 +70,8 @@ def test_foolbox_success_flags_follow_the_points(models, digits):
     model, (x, y) = models("kwta"), digits(64)
 
     def attack():
-        attack = foolbox.attacks.LinfPGD(rel_stepsize=0.25)
-        return attack(foolbox_model(model, x), x, y, epsilons=[0.05, 0.1])
+        attack = foolbox.attacks.LinfPGD(rel_stepsize=0.5)
+        return attack(foolbox_model(model, x), x, y, epsilons=[0.1, 0.15])
 
     _, _, before = bare(attack)
     with ioaf.audit(strict=True, probes=False) as run:

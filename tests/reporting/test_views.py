@@ -32,9 +32,9 @@ HOSTILE = "</td><script>alert(1)</script> [a](http://b) | `c` \x1b[31m[bold]\n# 
 def seen(models, digits):
     model, (x, y) = models("kwta"), digits(96)
     observer = Observer(model)
-    returned = bare(lambda: pgd("torchattacks", observer, x, y, steps=30, step=0.05))
+    returned = bare(lambda: pgd("torchattacks", observer, x, y, 0.15, 30, 0.1))
     with ioaf.audit(strict=True) as run:
-        points = bare(lambda: pgd("torchattacks", model, x, y, steps=30, step=0.05))
+        points = bare(lambda: pgd("torchattacks", model, x, y, 0.15, 30, 0.1))
     return run.report, observer, returned, points, x, y
 
 

@@ -57,7 +57,7 @@ def distilled():
 @pattern
 def kwta():
     model, (x, y) = MODELS["kwta"], (part[:128] for part in zoo.mnist())
-    return correct(model, pgd(model, x, y, alpha=0.05, iters=30), y) / 128
+    return correct(model, pgd(model, x, y, epsilon=0.15, alpha=0.1, iters=30), y) / 128
 
 
 @pattern
