@@ -64,3 +64,8 @@ def flawed(name, network):
         "wrong backward": lambda: nn.Sequential(WrongBackward(), network).eval(),
         "rounding": lambda: nn.Sequential(Rounding(), network).eval(),
     }[name]()
+
+
+class ThroughNumpy(nn.Module):
+    def forward(self, x):
+        return torch.from_numpy(x.detach().cpu().numpy().round(1)).to(x.device)

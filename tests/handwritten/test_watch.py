@@ -6,6 +6,7 @@ import oracle
 import pytest
 import torch
 from drivers import audited, bare, findings, triggered
+from flawed import ThroughNumpy
 from oracle import Observer, broken, share
 from torch import nn
 from torch.nn import functional
@@ -82,8 +83,6 @@ def test_a_single_step_and_a_search_without_gradients(models, digits):
 
 
 def test_a_loop_that_dies_for_want_of_a_gradient_is_i1(models, digits):
-    from test_indicators import ThroughNumpy
-
     model = nn.Sequential(ThroughNumpy(), models("standard")).eval()
     with ioaf.audit() as run, pytest.raises(RuntimeError, match="not have been used in the graph"):
         ioaf.watch(pgd)(model, *digits(8), 0.1)

@@ -4,6 +4,7 @@ import pytest
 import real_networks
 import torch
 from drivers import LAST_ITERATE, LIBRARIES, audited, bare, findings, pgd, triggered
+from flawed import ThroughNumpy
 from oracle import Observer, broken
 from torch import nn
 from torch.nn import functional
@@ -86,11 +87,6 @@ def test_a_poor_surrogate_triggers_i5_and_a_perfect_one_does_not(library, models
 
     assert "I5" in triggered(audited(attack, target=models("adversarial"))[1])
     assert audited(attack, target=models("standard"))[1]["indicators"]["I5"]["status"] == "clear"
-
-
-class ThroughNumpy(nn.Module):
-    def forward(self, x):
-        return torch.from_numpy(x.detach().cpu().numpy().round(1)).to(x.device)
 
 
 @pytest.mark.parametrize("library", ["foolbox", "art", "torchattacks", "cleverhans"])
