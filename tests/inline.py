@@ -87,6 +87,12 @@ def thermometer(network, x):
 
 
 @defence
+def by_equal_levels(network, x):
+    levels = (x * 15).long()  # obstacle
+    return network(sum((levels == each) * each / 15 for each in range(16)))
+
+
+@defence
 def by_signs(network, x):
     steps = [torch.sign(x - level) for level in np.linspace(0.05, 0.95, 10)]  # obstacle
     return network((sum(steps) / 10 + 1) / 2)

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import oracle
 import pytest
+import scipy.linalg
 import torch
 import torchattacks as ta
 from drivers import LIBRARIES, audited, pgd
@@ -163,6 +164,41 @@ def test_a_network_whose_features_alone_are_used_is_attacked_whole(models, digit
     result = ioaf.repair(nearest, x, y, eps=0.25, budget=60, progress=False)
     assert "inner network" in result.steps[0].action and "topk at" in result.obstacles[0]
     assert broken(nearest, result.adversarials, y).all()
+
+
+DECODERS = {
+    "unequal": lambda z, codes: -((z > 0)[:, None] != codes).sum(2),
+    "xor": lambda z, codes: -((z > 0)[:, None] ^ codes).sum(2),
+    "xor_of_integers": lambda z, codes: -((z > 0).int()[:, None] ^ codes.int()).sum(2),
+    "counted": lambda z, codes: -torch.count_nonzero((z > 0)[:, None] != codes, dim=2),
+    "equal_signs": lambda z, codes: (z.sign()[:, None] == 2 * codes.float() - 1).sum(2),
+    "nearest_code": lambda z, codes: functional.one_hot(
+        ((z > 0)[:, None] != codes).sum(2).argmin(1), 10
+    ),
+    "nearest_prototype": lambda z, codes: functional.one_hot(
+        torch.cdist(z.tanh(), 2 * codes.float() - 1).min(1).indices, 10
+    ),
+}
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_output_codes_are_no_safer_than_the_network_that_gives_their_bits(name, models, digits):
+    body, (x, y) = models("standard")[:-1], digits(16)  # no class scores that could be attacked
+    signs = torch.tensor(scipy.linalg.hadamard(16)[1:11, 1:]).to(x)
+    known, labels = (part[16:] for part in digits(400))
+    features, targets = body(known).detach(), signs[labels]
+    ridge = features.T @ features + 10 * torch.eye(features.shape[1], device=x.device)
+    head = torch.linalg.solve(ridge, features.T @ targets)
+
+    def defended(points):
+        return DECODERS[name](body(points) @ head, signs > 0).float()
+
+    soft = Around(body, after=lambda it: it @ head @ signs.T)
+    tailored = share(~broken(defended, ta.PGD(soft, 0.15, 0.02, 30)(x, y), y))
+    result = ioaf.repair(defended, x, y, eps=0.15, budget=100, progress=False)
+    assert share(~broken(defended, x, y)) > 0.8 and "I1" not in result.remaining
+    assert result.robust_accuracy == share(~broken(defended, result.adversarials, y))
+    assert result.robust_accuracy <= tailored + 1 / 16 < 0.5
 
 
 @pytest.mark.slow

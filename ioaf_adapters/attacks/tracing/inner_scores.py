@@ -24,7 +24,8 @@ class InnerScores:
     def follow(self, given: Sequence[Tensor], made: Sequence[Tensor]) -> None:
         """One operation, by the tensors that it took and returned."""
         for each in given:
-            is_table = each.ndim == 2 and each.is_floating_point() and each in self._shadows
+            is_real = each.dtype != torch.bool and not each.is_complex()
+            is_table = each.ndim == 2 and is_real and each in self._shadows
             if is_table and (key := storage_of(each)) not in self._origins:
                 self._tables[key], self._origins[key] = self._shadows[each], (each.shape[1], {key})
         known = [self._origins.get(storage_of(each)) for each in given if each in self._shadows]
@@ -51,8 +52,13 @@ class InnerScores:
         if not tables or sum(map(len, tables)) % rows:
             return None
         draws = _by_sample([each.to(output.device) for each in tables], rows)
-        scores = draws.log_softmax(2).logsumexp(0) - math.log(len(draws))
-        return with_reject(scores, classes, reject)
+        # They may be distances, of which the model picks the lowest.
+        means = (it.log_softmax(2).logsumexp(0) - math.log(len(draws)) for it in (draws, -draws))
+        picked = output.float().argmax(1)
+        return max(
+            (with_reject(each, classes, reject) for each in means),
+            key=lambda scores: int((scores.argmax(1) == picked).sum()),
+        )
 
 
 def with_reject(scores: Tensor, classes: int, reject: int | None) -> Tensor:

@@ -4,6 +4,7 @@ A rule takes the operation, with shadows for its arguments. It returns a tensor 
 be used, or None if this call needs none.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -67,6 +68,28 @@ def _compare(sign: int, call: Operation) -> Tensor:
     return _step(sign * (call.args[0] - call.argument(1, "other")))
 
 
+def _match(sign: int, call: Operation) -> Tensor | None:
+    """Finite differences between neighbouring levels: of bits, of signs or of whole numbers."""
+    pair = call.args[0], call.argument(1, "other")
+    first, second = (torch.as_tensor(it, device=call.output.device).float() for it in pair)
+    values = torch.cat([first.flatten(), second.flatten()]).detach()
+    low, high = values.aminmax()
+    is_binary = bool(((values == low) | (values == high)).all())
+    if low == high or (not is_binary and values.frac().any()):
+        return None
+    width = math.inf if is_binary else 1
+
+    def linear(own: Tensor, other: Tensor) -> Tensor:
+        above, below = ((own.detach() + each).clamp(low, high) for each in (width, -width))
+        return own * ((above == other).float() - (below == other).float()) / (above - below)
+
+    return sign * (linear(first, second) + linear(second, first))
+
+
+def _count(call: Operation) -> Tensor | None:
+    return call.args[0].sum(*call.args[1:], **call.kwargs) if _is_mask(call.real[0]) else None
+
+
 def _squash(height: int, call: Operation) -> Tensor | None:
     return height * _step(call.args[0]) if _size(call.args[0]) > _SATURATED else None
 
@@ -76,8 +99,10 @@ def _quotient(call: Operation) -> Tensor:
 
 
 def _logic(combine: Callable[..., Tensor], call: Operation) -> Tensor:
-    """On integers, these clear or set low bits."""
-    return combine(*map(_number, call.args)) if _is_mask(call.output) else call.args[0]
+    """On integers other than 0 and 1, these clear or set low bits."""
+    tensors = [each for each in call.args if isinstance(each, Tensor)]
+    are_bits = len(tensors) == 2 and all(((it == 0) | (it == 1)).all() for it in tensors)
+    return combine(*map(_number, call.args)) if are_bits or _is_mask(call.output) else call.args[0]
 
 
 def _choice(mask: Any, chosen: Any, other: Any) -> Tensor | None:
@@ -123,6 +148,9 @@ _GROUPS: dict[str, Rule] = {
     "heaviside": lambda call: _step(call.args[0]),
     "gt ge greater greater_equal": partial(_compare, 1),
     "lt le less less_equal": partial(_compare, -1),
+    "eq": partial(_match, 1),
+    "ne not_equal": partial(_match, -1),
+    "count_nonzero": _count,
     "sigmoid": partial(_squash, 1),
     "tanh": partial(_squash, 2),
     "floordiv floor_divide": _quotient,
@@ -132,6 +160,7 @@ _GROUPS: dict[str, Rule] = {
     "lshift bitwise_left_shift": lambda call: call.args[0] * 2 ** call.args[1],
     "and logical_and bitwise_and": partial(_logic, lambda a, b: a * b),
     "or logical_or bitwise_or": partial(_logic, lambda a, b: a + b - a * b),
+    "xor logical_xor bitwise_xor": partial(_logic, lambda a, b: a + b - 2 * a * b),
     "invert logical_not bitwise_not": lambda call: -call.args[0],
     "where": _where,
     "masked_fill": lambda it: _choice(it.argument(1, "mask"), it.argument(2, "value"), it.args[0]),
