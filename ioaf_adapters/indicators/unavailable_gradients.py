@@ -19,7 +19,7 @@ def _count(call: Call, threat: Threat, goal: Goal | None, attack_had_gradients: 
         except NoGradient as error:
             if attack_had_gradients:
                 raise
-            note = f"computing the gradient raised {error}"
+            note = f"computing the gradient failed: {error}"
             continue
         unavailable &= ~is_usable(gradient)
     return Count.among(unavailable, note=note)

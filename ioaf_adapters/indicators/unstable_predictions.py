@@ -71,7 +71,7 @@ def _count(evidence: Evidence, samples: Tensor) -> Count:
             if is_coarse(step) and errors.isnan().any():
                 note = "the fidelity test passed over samples whose slope is lost in rounding"
         except NoGradient as failure:
-            gap = f"the fidelity test needs a gradient, which raised {failure}"
+            gap = f"the fidelity test needs a gradient, and computing one failed: {failure}"
     parts = {name: int(flags.sum()) for name, flags in tests.items()}
     return Count.among(torch.stack(list(tests.values())).any(0), gap=gap, note=note, parts=parts)
 

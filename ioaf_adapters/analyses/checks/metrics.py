@@ -115,7 +115,7 @@ def measure(problem: Problem) -> Measured:
     try:
         parts = problem.in_batches(lambda it: _Batch(problem, it).measure(), problem.all_rows)
     except NoGradient as error:
-        reason = f"the gradient raised {error}"
+        reason = f"computing the gradient failed: {error}"
         values = dict.fromkeys(NAMES, torch.full_like(problem.correct, math.nan))
     else:
         values = {name: torch.cat([part[name] for part, _ in parts]) for name in NAMES}
