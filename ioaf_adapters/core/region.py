@@ -29,6 +29,7 @@ class Region:
 
     def __init__(self, threat: Threat, tolerance: float = _ITERATE_TOLERANCE) -> None:
         self.p, self.bounded = threat.p, math.isfinite(threat.largest_eps)
+        self._threat = threat
         self.clean = clean = flat(precise(threat.clean))
         self._span = threat.span if threat.p == 0 else math.nan
         eps, low, high = (_by_feature(it, threat) for it in (threat.eps, threat.low, threat.high))
@@ -68,7 +69,7 @@ class Region:
         return self._in_box(self._rows(points), None)
 
     def in_ball(self, points: Tensor) -> Tensor:
-        """Whether each row is within eps, and leaves alone what the mask says."""
+        """Whether each row is within eps, and keeps to the mask and any further bound."""
         return self._in_ball(self._rows(points), None)
 
     def distance(self, points: Tensor, samples: _Samples = None, stacked: bool = False) -> Tensor:
@@ -91,6 +92,14 @@ class Region:
         return above & below  # NaN compares false
 
     def _in_ball(self, rows: Tensor, samples: _Samples, distance: Tensor | None = None) -> Tensor:
+        inside = self._within_eps(rows, samples, distance)
+        if (feasible := self._threat.feasible) is None:
+            return inside
+        clean = _of(self._threat.clean, samples)
+        batches = rows.reshape(-1, *clean.shape).to(clean.dtype)
+        return inside & torch.stack([feasible(clean, each) for each in batches]).view_as(inside)
+
+    def _within_eps(self, rows: Tensor, samples: _Samples, distance: Tensor | None) -> Tensor:
         limit = self._reach if self.p == math.inf else self._radius
         if not isinstance(self._reach, Tensor):
             distance = self._distance(rows, samples) if distance is None else distance

@@ -1,6 +1,7 @@
 """The threat model: the ball, the box and the mask."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,6 +27,7 @@ class Threat:
     """An Lp ball around each input of `clean`, shape (n, ...). Other tensors broadcast against it.
 
     With `minimal`, the attack looks for the closest adversarial point, and eps may be infinite.
+    `feasible(clean, points)` is a further bound, which flags the rows that keep to it, shape (n,).
     """
 
     clean: Tensor
@@ -35,6 +37,7 @@ class Threat:
     high: Bound = math.inf
     mask: Tensor | None = None
     minimal: bool = False
+    feasible: Callable[[Tensor, Tensor], Tensor] | None = None
 
     @property
     def norm(self) -> str:

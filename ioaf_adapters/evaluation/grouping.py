@@ -1,6 +1,5 @@
 """Which evaluation a call belongs to, if it is no part of training."""
 
-import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,11 +8,11 @@ from torch import Tensor, nn
 
 from ..core import state_of
 from ..recording import Call
-from ..reporting import Evaluation, EvaluationKey, Scalar
+from ..reporting import Evaluation, EvaluationKey
 from .identity import Fingerprint, Site, note_self_written, settings_digest, stored_digest
 from .options import Options
 from .session import LOCK, Session
-from .totals import Totals
+from .totals import Totals, threat_fields
 
 
 @dataclass(frozen=True)
@@ -88,11 +87,8 @@ class Grouping:
 
     def _totals(self, call: Call, model: Hashable) -> Totals:
         threat, options, site = call.threat, self._options, self._source.site
-        bounded = math.isfinite(threat.largest_eps) and not call.ambiguity
         heading = self._source.heading(
-            norm=None if call.ambiguity else threat.norm,
-            eps=threat.largest_eps if bounded else None,
-            minimum_norm=threat.minimal,
+            **threat_fields(call),
             targeted=bool(call.goal and call.goal.targeted),
             on_target=options.target is not None,
             loss=", ".join(dict.fromkeys(loss.name for loss in call.losses)) or None,
@@ -100,27 +96,17 @@ class Grouping:
             inferred=list(call.inferred),
         )
         manner = options.early_stop, options.fix, options.probes, options.counters, options.reject
-        exactly = {"options": (*manner, options.thresholds), "sweep_stage": (0, None)}
+        exactly = {"options": (*manner, options.thresholds), "sweep_stage": call.stage}
         key = EvaluationKey.of(heading, site=(site.path, site.line), model=model, **exactly)
         if isinstance(threat.eps, Tensor):  # one for each sample, so it differs between batches
             key = replace(key, eps=None)
-        key, swept = self._staged(key, call)
+        if call.stage is not None:
+            key = replace(key, norm=None, eps=None, settings=frozenset())
 
         def make() -> Totals:
             self._history.evaluations.add(key)
             judged = state_of(options.target if heading.on_target else call.model.source)
             digest = stored_digest(judged, self._source.model_wrappers)
-            named = replace(heading, model=digest, settings={**swept, **call.settings})
-            return Totals(named, options.thresholds)
+            return Totals(replace(heading, model=digest), options.thresholds)
 
         return self._session.totals(key, make)
-
-    def _staged(self, key: EvaluationKey, call: Call) -> tuple[EvaluationKey, dict[str, Scalar]]:
-        """The key of the call's stage in a sweep, and the settings that tell that stage."""
-        if not call.variables and not call.eps_observed:
-            return key, {}
-        sweep, threat = self._session.sweeps[key], call.threat
-        stage = sweep.stage(tuple(call.variables.items()), self._inputs())
-        bound = sweep.bound(threat.largest_eps, len(threat.clean)) if call.eps_observed else None
-        swept = (dict(call.variables) if stage else {}) | ({"reached": bound} if bound else {})
-        return replace(key, sweep_stage=(stage, bound)), swept

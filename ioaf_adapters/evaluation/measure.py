@@ -19,7 +19,7 @@ from ..indicators import setup, stateful
 from ..indicators.defects import DefectLog
 from ..indicators.rule import Evidence, rule_of
 from ..recording import Call, Choice, Outcome, Recording
-from ..reporting import Finding, Indicator
+from ..reporting import Indicator
 from .countering import counter
 from .options import Options
 from .totals import Totals
@@ -73,8 +73,8 @@ def measure(
     faults = setup.before(call, outcome.is_feasible)
     faults |= setup.after(recording, outcome, state, random)
     totals.note_setup(faults, defects.found)
-    if call.ambiguity:
-        totals.note(Finding("ambiguous", call.ambiguity, "not_checked"))
+    if call.stage is not None:
+        totals.revise("ambiguous", call.ambiguity, "not_checked")
     valid_successes = setup.valid_successes(recording, outcome, target or call.model)
     rows = totals.add(evidence, counts, valid_successes)
     budget.spent += _sent(models)

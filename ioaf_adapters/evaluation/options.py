@@ -1,9 +1,10 @@
 """The options of `patch_all`, `patch` and `audit`."""
 
 import math
+import numbers
 import operator
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from ..reporting import Thresholds
@@ -32,8 +33,34 @@ class StatedThreat:
     """What the user has stated of hand-written attacks, and is not to be inferred."""
 
     p: float | None = None
-    eps: float | None = None
+    eps: Any = None  # a number, or a tensor that broadcasts against the inputs
     bounds: tuple[float, float] | None = None
+    feasible: Callable[[Any, Any], Any] | None = None
+
+    def over(self, other: "StatedThreat") -> "StatedThreat":
+        """With the other's values where it has none."""
+        return replace(other, **{name: it for name, it in vars(self).items() if it is not None})
+
+
+def parse_threat(eps: Any, norm: Any, bounds: Any, feasible: Any) -> StatedThreat:
+    """From the arguments of `watch`."""
+    is_number = isinstance(eps, numbers.Real) and not isinstance(eps, bool)
+    if eps is not None and not is_number and not hasattr(eps, "expand_as"):
+        raise TypeError(f"eps must be a number or a tensor, not {eps!r}")
+    if eps is not None and not (0 <= eps < math.inf if is_number else (eps >= 0).all()):
+        raise ValueError(f"eps must be finite and not negative, not {eps!r}")
+    if bounds is not None:
+        is_pair = isinstance(bounds, tuple | list) and len(bounds) == 2
+        if not is_pair or not all(it is None or isinstance(it, numbers.Real) for it in bounds):
+            raise TypeError(f"bounds must be two numbers, such as (0, 1), not {bounds!r}")
+        low, high = bounds
+        bounds = -math.inf if low is None else float(low), math.inf if high is None else float(high)
+        if not bounds[0] < bounds[1]:
+            raise ValueError(f"bounds must go from low to high, not {bounds!r}")
+    if feasible is not None and not callable(feasible):
+        raise TypeError(f"feasible must be a function of (clean, points), not {feasible!r}")
+    p = None if norm is None else parse_norm(norm)
+    return StatedThreat(p, float(eps) if is_number else eps, bounds, feasible)
 
 
 def parse(arguments: Mapping[str, Any]) -> Options:

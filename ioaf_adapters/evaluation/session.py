@@ -8,13 +8,12 @@ import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..reporting import EvaluationKey, Report, warn
 from ..reporting.data import Evaluation, Run
 from ..reporting.proofs import with_proofs
 from .options import Options, StatedThreat
-from .sweeps import Sweep
 from .training import Trainings
 
 if TYPE_CHECKING:  # these import torch
@@ -55,7 +54,7 @@ class Session:
     def clear(self) -> None:
         self.obstacles: dict[Hashable, str | None] = {}  # to early_stop, in each model
         self.announced: dict[Hashable, float] = {}  # each place's latest eps
-        self.sweeps: defaultdict[EvaluationKey, Sweep] = defaultdict(Sweep)
+        self.series: dict[Hashable, Any] = {}  # what is known of each hand-written attack
         self.trainings = Trainings()
         self.volatile: defaultdict[Hashable, set[str]] = defaultdict(set)  # by a model's layout
         self.aliases: dict[Hashable, Hashable] = {}  # from a model's digests to its first ones
@@ -97,8 +96,10 @@ def report_of(*sessions: Session) -> Report:
     """The sessions' evaluations, in the order in which they began."""
     with LOCK:
         shown = [totals for _, totals in sorted(it for each in sessions for it in each.shown())]
-        examples = [dict(each.samples.examples) for each in shown]
         evaluations = [each.evaluation() for each in shown]
+        examples = [
+            it.examples() if its.records else {} for it, its in zip(shown, evaluations, strict=True)
+        ]
         if witnesses := [it for each in sessions for it in each.witnesses]:
             evaluations = with_proofs(evaluations, witnesses)
         return Report(evaluations, Run(versions=_versions()), examples)

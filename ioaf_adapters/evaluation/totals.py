@@ -1,9 +1,12 @@
 """An evaluation's running totals, and the record that they add up to."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from typing import Any
+
+import numpy as np
 
 from ..indicators import causes, setup
 from ..indicators.budget import Budget
@@ -13,8 +16,9 @@ from ..indicators.defects import Defect, defect_finding
 from ..indicators.rule import Evidence, rule_of
 from ..recording import Call
 from ..reporting import BY_CODE, Indicator, Thresholds, advice, with_findings
-from ..reporting.data import Accuracy, Evaluation, Finding, IndicatorResult
+from ..reporting.data import Accuracy, Evaluation, Finding, IndicatorResult, Verdict
 from .indicator_totals import Counts, IndicatorTotals
+from .ledger import Ledger
 from .samples import Samples
 
 _FEW_SAMPLES = 4  # of fewer, all may be misclassified by chance
@@ -29,12 +33,21 @@ def _doubt(evaluation: Evaluation) -> str | None:
     return f"see the finding {doubts[0]}" if doubts else None
 
 
+def threat_fields(call: Call) -> dict[str, Any]:
+    """The fields of an `Evaluation` that state this call's ball."""
+    threat = call.threat
+    eps = threat.largest_eps if call.has_ball and math.isfinite(threat.largest_eps) else None
+    norm = threat.norm if call.has_ball else None
+    return {"norm": norm, "eps": eps, "minimum_norm": threat.minimal}
+
+
 class Totals:
     """`heading` has what is known of the evaluation apart from its results."""
 
     def __init__(self, heading: Evaluation, thresholds: Thresholds) -> None:
         self.heading, self.thresholds = replace(heading, thresholds=asdict(thresholds)), thresholds
         self.indicators, self.samples = IndicatorTotals(thresholds), Samples()
+        self.ledger: Ledger | None = None  # of a hand-written attack
         self.budget = Budget(thresholds)
         self.counter_attack, self.tested_backward = CounterAttack(self.budget), False
         self.noise: float | None = None  # of the model that decides success
@@ -93,6 +106,10 @@ class Totals:
             "bounds": bounds if bounds == self.heading.bounds else None,
             "reject": goal.reject,
         }
+        if (call := recording.call).stage is not None:  # each call tells more of its ball
+            found |= threat_fields(call)
+            self.ledger = self.ledger or Ledger()
+            self.ledger.add(self.samples.columns, rows)
         if not found.items() <= vars(self.heading).items():
             self.heading = replace(self.heading, **found)
         return rows
@@ -111,11 +128,11 @@ class Totals:
         """Only the first on each topic, by default its code, is kept."""
         self._findings.setdefault(topic or finding.code, finding)
 
-    def revise(self, code: str, message: str | None) -> None:
+    def revise(self, code: str, message: str | None, effect: Verdict | None = None) -> None:
         """Replace the finding with this code, or with None withdraw it."""
         self._findings.pop(code, None)
         if message:
-            self.note(Finding(code, message))
+            self.note(Finding(code, message, effect))
 
     def note_setup(self, faults: Mapping[str, setup.Fault], defects: Mapping[Defect, bool]) -> None:
         for code, fault in faults.items():
@@ -166,7 +183,12 @@ class Totals:
             evaluation = replace(evaluation, reason=self._skipped_because or _doubt(evaluation))
         for amend in self._amendments:
             evaluation = amend(evaluation)
-        return evaluation
+        return self.ledger.applied(evaluation) if self.ledger else evaluation
+
+    def examples(self) -> dict[int, np.ndarray]:
+        """The recovered examples, by their samples' places in the `evaluation`."""
+        examples = dict(self.samples.examples)
+        return self.ledger.renumbered(examples) if self.ledger else examples
 
     def _advised(self, evaluation: Evaluation) -> Evaluation:
         """With the code that answers each failure, and without causes that explain none."""

@@ -35,6 +35,7 @@ class WatchedCall:
 
     def __init__(self, source: Source, session: Session, options: Options) -> None:
         self._source, self._session, self._options = source, session, options
+        self.measured: list[Totals] = []
         self.defects, self.errors = DefectLog(source.version, options.fix), list[Exception]()
         self._totals: list[Totals] = []  # those that an error of ours now concerns
         self._obstacle: str | None = None  # to early_stop
@@ -47,6 +48,10 @@ class WatchedCall:
             yield
         except Exception as error:
             self.fail(error)
+
+    @property
+    def has_target(self) -> bool:
+        return self._options.target is not None
 
     def start(self, calls: Sequence[Call]) -> list[Recorder]:
         """A recorder for each call, or none if the attack is to run untouched."""
@@ -79,7 +84,7 @@ class WatchedCall:
             self._obstacle = "it needs fix=True and no target"
         elif not (reason := obstacle_in_attack(call)):
             if (model := self._grouping.model) not in known:
-                with self._isolated():
+                with self.isolated():
                     known[model] = obstacle_in_model(call, state)
             self._obstacle = known[model]
         else:
@@ -96,11 +101,11 @@ class WatchedCall:
         with LOCK:
             self._totals = self._grouping.totals_for([each.call for each in recordings])
             fixes = list(map(partial(self._measure, fixing, again), recordings, self._totals))
-            measured, self._totals = self._totals, []
+            self.measured, self._totals = self._totals, []
             if write_back and fixing and (not self.errors or first.call.stopped_early):
                 if any(fix.changed.any() for fix in fixes):
                     result = write_back(result, fixes)
-                for totals in measured:
+                for totals in self.measured:
                     totals.count_fixed()
         return result
 
@@ -111,7 +116,7 @@ class WatchedCall:
             if raised:
                 self.skip("attack-raised", f"the attack raised {describe_error(raised)}")
             for call, totals in zip(calls, self._totals, strict=True):
-                with self._isolated():
+                with self.isolated():
                     diagnose(call, totals, self._options.probes and raised is not None)
                 self._warn(totals.findings())
 
@@ -140,12 +145,12 @@ class WatchedCall:
             if self._options.strict and not raising and not isinstance(error, Unrestorable):
                 raise error
 
-    def _isolated(self) -> AbstractContextManager[Isolation]:
+    def isolated(self) -> AbstractContextManager[Isolation]:
         return isolated(self._grouping.state, self._session.next_seed())
 
     def _recorder(self, call: Call) -> Recorder:
         def scores(model: Model, points: Tensor) -> Tensor:
-            with self._isolated():
+            with self.isolated():
                 return model.scores(points)
 
         judge = self._target or (call.model if call.rescore else None)
@@ -155,9 +160,15 @@ class WatchedCall:
     def _measure(self, fixing: bool, again: Context, recording: Recording, totals: Totals) -> Fix:
         if self._obstacle:
             totals.note(Finding("early-stop-off", f"early_stop is off here: {self._obstacle}."))
+        if self._target and recording.call.stage is not None:  # its space is known only now
+            spent, self._target = (
+                self._target.queries,
+                _target_model(self._options.target, recording.call),
+            )
+            self._target.queries = spent
         if self._target:
             self._target.batch_size = recording.call.model.batch_size
-        with self._isolated() as block:
+        with self.isolated() as block:
             state, options = self._grouping.state, self._options
             measured = measure(recording, totals, state, options, self._target, self.defects)
         self._grouping.note_written(block.written)

@@ -1,4 +1,5 @@
 """Hand-written attacks. No library describes them, so everything is read off what they do.
 
-The constants here are heuristics. They hold on the loops in tests/scripts/patterns.py.
+Values decide, and names only label. The constants here are heuristics, which hold on the loops in
+tests/scripts and on the repositories in docs/auditing.md.
 """

@@ -1,28 +1,59 @@
-"""The box, the norm and eps, from where an attack went."""
+"""The box, the norm and eps, from where an attack went and the numbers that its program holds."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from ..core import Bound, flat, precise, rounding
+from ..core.threat import highest
 from .space import as_channels, by_channel
+from .trail import Motion
 
 _BOXES = ((0.0, 1.0), (-0.5, 0.5), (-1.0, 1.0), (0.0, 255.0))
-# A variable named eps that is this many times what the attack used is in other units.
-_OTHER_UNITS = 60
 _AT_EDGE = 1e-5  # of the input range
-_AT_EPS, _AT_LONGEST, _NEAR_EPS = 2e-3, 1e-4, 0.9  # the first two are errors, as shares
+_AT_EPS, _AT_LONGEST, _WHOLE_STEPS = 3e-4, 1e-4, 0.02  # errors, as shares
+_NEAR_EPS = 0.9  # a random start comes so near, and so does an L2 step that is then clipped
 _SAME_IN_CHANNELS = 0.99
 # Under Linf, at least so many features, and this share of those that moved, go equally far.
 _LEVEL_FEATURES, _LEVEL_SHARE = 3, 0.05
+_FEW_SAMPLES = 4  # may all go equally far by chance
 _LEAST_EPS = 1e-7  # a smaller one guards a division
+_OTHER_UNITS = 60  # a number that is so many times what the attack used is no bound of it
+_LARGEST_UNMET = 0.5  # of the input range: a larger number is more likely a momentum or an edge
+_PATCH_AREA, _PATCH_FILL, _DENSE, _SPARSE = 0.4, 0.4, 0.3, 0.1  # shares of the features
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """What the attack's function was `passed`, in order, and all that it `holds` besides."""
+
+    passed: Sequence[float] = ()
+    holds: Sequence[float] = ()
+    tensors: Sequence[Tensor] = ()
+    counts: frozenset[float] = field(default_factory=frozenset)  # those that are integers
+
+
+@dataclass(frozen=True)
+class Ball:
+    """It is `stated` if the program holds its eps, and `met` if it stopped the attack."""
+
+    p: float
+    eps: Bound
+    stated: bool = False
+    met: bool = False
+
+    @property
+    def is_minimal(self) -> bool:
+        return not isinstance(self.eps, Tensor) and self.eps == math.inf
 
 
 def box(clean: Tensor, iterate: Tensor) -> tuple[Bound, Bound]:
     """`iterate` has taken a step, so it is clipped if the attack clips."""
-    least, most = float(iterate.nan_to_num(0).min()), float(iterate.nan_to_num(0).max())
+    iterate = iterate.where(iterate.isfinite(), clean)
+    least, most = float(iterate.min()), float(iterate.max())
     for low, high in _BOXES:
         slack = _AT_EDGE * (high - low)
         holds_data = low - slack <= clean.min() and clean.max() <= high + slack
@@ -43,66 +74,141 @@ def box(clean: Tensor, iterate: Tensor) -> tuple[Bound, Bound]:
     return edges[0], edges[1]
 
 
-def ball(
-    clean: Tensor, points: Tensor, stated: Sequence[Bound], p: float | None, trusted: bool
-) -> tuple[float, Bound, bool] | None:
-    """The norm, eps, and whether a variable states that eps. None if it cannot be told.
+class Perturbations:
+    """Those of an attack's result."""
 
-    A `trusted` first value is the bound even if the attack goes beyond it.
-    """
-    steps = precise(points - clean).nan_to_num(0, 0, 0)
-    noise = 2 * rounding(clean.dtype) * float(clean.abs().max())
-    norms = (math.inf, 2.0, 1.0) if p is None else (p,)
-    lengths = {each: torch.linalg.vector_norm(flat(steps), each, dim=1) for each in norms}
-    bounds = [each for each in (_fitted(eps, clean) for eps in stated) if each is not None]
+    def __init__(self, clean: Tensor, points: Tensor, motion: Motion, numbers: Numbers) -> None:
+        self._clean, self._motion, self._numbers = clean, motion, numbers
+        self._sizes = sizes = precise(points - clean).nan_to_num(0, 0, 0).abs()
+        self._noise = 2 * rounding(clean.dtype) * float(clean.abs().max())
+        self._span = max(
+            float(clean.max() - clean.min()), float(points.nan_to_num(0, 0, 0).max() - clean.min())
+        )
+        self._extent, self._moved = float(sizes.max()), sizes > self._noise
+        self._tops = as_channels(by_channel(sizes).amax(1), sizes)
+        self.has_moved, steps = bool(self._moved.any()), 1 / motion.step if motion.step else 1
+        is_whole = abs(steps - round(steps)) < _WHOLE_STEPS * steps and motion.step > 0
+        # Whether each of its steps went outwards, so that no bound has stopped it.
+        self.is_unmet = is_whole and 0 <= motion.steps - round(steps) <= 1
 
-    def used(norm: float, eps: Bound) -> float:
-        if isinstance(eps, Tensor):
-            return float((steps.abs() / eps).max()) if norm == math.inf else math.inf
-        return float(lengths[norm].max()) / eps
+    def reaches(self, ball: Ball) -> bool:
+        longest = float(torch.linalg.vector_norm(flat(self._sizes), ball.p, dim=1).max())
+        return math.isclose(longest, highest(ball.eps), rel_tol=_AT_EPS)
 
-    for eps in bounds:
-        for norm in norms:
-            if abs(used(norm, eps) - 1) < _AT_EPS:
-                return norm, eps, True
-    size = by_channel(steps.abs())
-    tops = size.amax(1, keepdim=True) if clean.ndim > 2 else size.max()
-    level = int(((size >= tops - noise) & (size > noise)).sum())
-    moved = int((size > noise).sum())
-    shown = [math.inf] * (level >= max(_LEVEL_FEATURES, _LEVEL_SHARE * moved))
-    for norm in set(norms) - {math.inf}:
-        length = lengths[norm]
-        at_top = (length >= length.max() * (1 - _AT_LONGEST)) & (length > noise)
-        shown += [norm] * bool(at_top.sum() >= 2)
-    shown += [math.inf] * (level >= _LEVEL_FEATURES * tops.numel() or not moved)
-    norm_shown = p or next(iter(shown), None)
-    if norm_shown is None:
-        return next(((math.inf, eps, True) for eps in bounds if _fills_cube(steps, eps)), None)
-    for eps in bounds:
-        if 1 / _OTHER_UNITS < used(norm_shown, eps) < 1 or not moved:
-            return norm_shown, eps, True
-    if not moved:
+    def ball(self, p: float | None = None) -> Ball | None:
+        """None if they lie in no ball that shows."""
+        if not self.has_moved:
+            eps = next((it for it in self._numbers.passed if _LEAST_EPS < it < self._span), None)
+            return Ball(p or math.inf, eps, stated=True) if eps else None
+        found = self._cube() if p in (None, math.inf) else None
+        for norm in (it for it in (2.0, 1.0) if p in (None, it)):
+            found = found or self._sphere(norm, p is not None)
+        return found
+
+    def minimum_norm(self, p: float | None = None) -> Ball | None:
+        """What they are the smallest in, if they are. A patch is not."""
+        if self._is_patch():
+            return None
+        if p is None and self._is_level(
+            flat(self._sizes).amax(1).reshape(-1, *[1] * (self._sizes.ndim - 1))
+        ):
+            p = math.inf if self._extent < _SAME_IN_CHANNELS * self._span else None
+        return Ball(p or (1.0 if self._share_moved() < _SPARSE else 2.0), math.inf)
+
+    def _share_moved(self) -> float:
+        shares = flat(self._moved).float().mean(1)
+        return float(shares[shares > 0].mean())
+
+    def _is_level(self, tops: Tensor) -> bool:
+        level = int(((self._sizes >= tops - self._noise) & self._moved).sum())
+        return level >= max(_LEVEL_FEATURES, _LEVEL_SHARE * int(self._moved.sum()))
+
+    def _is_patch(self) -> bool:
+        if self._moved.ndim != 4 or not self._moved.any():
+            return False
+        pixels = self._moved.any(1)[flat(self._moved).any(1)]
+        areas = torch.ones(len(pixels), device=pixels.device)
+        for lines in (pixels.any(1), pixels.any(2)):
+            areas *= ((lines.cumsum(1) > 0) & (lines.flip(1).cumsum(1) > 0).flip(1)).sum(1)
+        is_small = areas.mean() < _PATCH_AREA * pixels[0].numel()
+        return bool(is_small and pixels.sum() > _PATCH_FILL * areas.sum())
+
+    def _stated(self, length: float, least: float = 1.0) -> float | None:
+        """The program's smallest number of which the length is this share, or up to all."""
+        numbers, error = self._numbers, _AT_EPS + self._noise / length
+        exact = [it / 255 for it in (*numbers.passed, *numbers.holds)] * (least == 1)
+        for values in (numbers.passed, numbers.holds, exact):
+            values = (
+                values
+                if least == 1
+                else [it for it in values if it not in numbers.counts or it in numbers.passed]
+            )
+            if fitting := [
+                it for it in values if (least - error) * it <= length <= (1 + error) * it
+            ]:
+                return min(fitting)
         return None
-    if trusted and bounds and used(norm_shown, bounds[0]) > 1 and norm_shown == math.inf:
-        return norm_shown, bounds[0], True  # and it overshoots
-    if norm_shown == math.inf and tops.min() < _SAME_IN_CHANNELS * tops.max():
-        return norm_shown, as_channels(tops, clean).expand_as(clean), False
-    return norm_shown, float(f"{lengths[norm_shown].max():.5g}"), False
 
+    def _cube(self) -> Ball | None:
+        motion, extent, numbers, unmet = self._motion, self._extent, self._numbers, self.is_unmet
+        for bound in filter(self._is_reached, numbers.tensors):
+            return Ball(math.inf, bound.to(self._clean).expand_as(self._clean), True, not unmet)
+        is_level, stated = self._is_level(self._tops), self._stated(extent)
+        if extent >= _SAME_IN_CHANNELS * self._span:  # nothing but the box has stopped it
+            first = next(iter(numbers.passed), 0)
+            covers = is_level and self._share_moved() > _DENSE and first >= _SAME_IN_CHANNELS * extent
+            return Ball(math.inf, first, True, True) if covers and first != motion.steps else None
+        if not is_level:
+            at_top = int((self._sizes >= extent - self._noise).sum())
+            if stated and at_top >= _LEVEL_FEATURES:
+                return Ball(math.inf, stated, True, True)
+            # Without a gradient, an attack stays at its random start, which nearly fills the cube.
+            eps = self._stated(extent, _NEAR_EPS)
+            near_top = flat(self._sizes > _NEAR_EPS * (eps or math.inf)).sum(1).max()
+            fills = near_top >= max(_LEVEL_FEATURES, (1 - _NEAR_EPS) / 4 * self._sizes[0].numel())
+            return Ball(math.inf, eps, True) if eps and fills else None
+        if stated:
+            return Ball(math.inf, stated, True, not unmet)
+        if unmet and self._is_patch():
+            return None
+        if unmet and motion.steps > 1 and (eps := self._unmet_bound()):
+            return Ball(math.inf, eps, True)
+        met = not unmet and len(self._clean) >= _FEW_SAMPLES
+        if self._tops.min() < _SAME_IN_CHANNELS * extent:
+            return Ball(math.inf, self._tops.expand_as(self._clean), met=met)
+        return Ball(math.inf, float(f"{extent:.5g}"), met=met)
 
-def _fills_cube(steps: Tensor, eps: Bound) -> bool:
-    """Without a gradient, an attack stays at its random start, which comes near eps but not to it.
+    def _is_reached(self, eps: Tensor) -> bool:
+        try:
+            eps = eps.to(self._sizes).expand_as(self._sizes)
+        except RuntimeError:
+            return False
+        at_top = (self._sizes - eps).abs() <= _AT_EPS * eps + self._noise
+        inside = (eps > _LEAST_EPS) & (at_top | (self._sizes < eps))
+        return bool(inside.all()) and int(at_top.sum()) >= max(
+            _LEVEL_FEATURES, _LEVEL_SHARE * int(self._moved.sum())
+        )
 
-    Three such features in one sample fit no L2 or L1 ball of that size.
-    """
-    shares = flat(steps.abs() / eps)
-    return bool(shares.max() <= 1 and (shares > _NEAR_EPS).sum(1).max() >= _LEVEL_FEATURES)
+    def _unmet_bound(self) -> float | None:
+        """Every step went outwards. So the bound is larger, or the attack forgets to project."""
+        eps = self._stated(self._extent, 1 / _OTHER_UNITS)
+        if eps and eps <= _LARGEST_UNMET * self._span:
+            return eps
+        first = next(iter(self._numbers.passed), 0)
+        in_pixels = self._clean.min() >= 0 and self._clean.max() <= 1
+        is_passed = (1 + _WHOLE_STEPS) * self._motion.step < first / self._extent < 1
+        return first if in_pixels and is_passed else None
 
-
-def _fitted(eps: Bound, clean: Tensor) -> Bound | None:
-    if not isinstance(eps, Tensor) or eps.numel() == 1:
-        return float(eps) if _LEAST_EPS < float(eps) < math.inf else None
-    try:
-        return eps.to(clean).expand_as(clean) if (eps > 0).all() else None
-    except RuntimeError:
-        return None
+    def _sphere(self, p: float, is_given: bool) -> Ball | None:
+        lengths = torch.linalg.vector_norm(flat(self._sizes), p, dim=1)
+        longest = float(lengths.max())
+        at_top = int((lengths >= longest * (1 - _AT_LONGEST)).sum())
+        if eps := self._stated(longest):
+            return Ball(p, eps, True, True)
+        if at_top >= 2:
+            return Ball(p, float(f"{longest:.5g}"), met=True)
+        is_crowded = (lengths > _NEAR_EPS * longest).float().mean() > 0.5
+        if p == 2 and is_crowded and not self._is_patch():
+            if eps := self._stated(longest, _NEAR_EPS):
+                return Ball(p, eps, True)
+        return Ball(p, float(f"{longest:.5g}")) if is_given else None

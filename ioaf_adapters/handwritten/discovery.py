@@ -1,81 +1,113 @@
 """Follows one thread's model queries, and cuts them into hand-written attacks."""
 
-import dis
-import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from ..evaluation.identity import Site, call_site
+from ..core import state_of
+from ..evaluation.identity import call_site, weights_digest
 from ..evaluation.options import Options
 from ..evaluation.session import Session
 from ..evaluation.watched_call import WatchedCall
 from ..reporting import describe_error
-from . import frame_variables, queries
-from .attack import NO_CLEAN, TRANSFORMED, HandwrittenAttack, list_unchecked, source_at, write_back
-from .first_query import FirstQuery, is_same
-from .loop import Loop
-from .query import Query
-from .space import is_near, optimised_leaves
+from . import origin, queries, unaccounted
+from .attack import HandwrittenAttack
+from .loop import Ending
+from .matching import Sighting, is_near, is_same, is_tidied
+from .opening import Opening
+from .query import Query, user_frames
+from .results import arrays_in, find
+from .returns import Returns, is_returning
+from .skipped import CleanScores
+from .space import fitted
 
-_OnQuery = Callable[[Query], None]
+_MOST_PARKED, _PARKED_VALUES = 256, 2**21  # attacks that wait for their results to be scored
+_INCOMPLETE = "on some batches this loop could not be followed, so they are listed apart"
+
+
+class Scorings(Protocol):
+    def on_query(self, query: Query) -> bool:
+        """Take a query that is no step of an attack. Returns whether it scores a known result."""
+
+    def note_clean(self, clean: Tensor) -> None:
+        """These inputs are being attacked, so a query of them scored no earlier result."""
 
 
 class Discovery:
-    """`elsewhere` gets the queries that are no part of an attack."""
+    """Samples are in the `Opening` until their queries show an attack, and then in its `Loop`."""
 
-    def __init__(self, session: Session, options: Options, elsewhere: _OnQuery) -> None:
-        self._session, self._options, self._elsewhere = session, options, elsewhere
-        self._first: FirstQuery | None = None
-        self._attack: HandwrittenAttack | None = None
-        self._is_result = False  # whether the current query scores an attack's result
-        self._passed_over = False
-        self._lost: tuple[Any, Any] | None = None  # the attack whose clean inputs were not found
-
-    def on_query(self, query: Query) -> None:
-        self._is_result = False
-        with self._guarded():
-            if query.is_transformed:
-                self._pass_over(query)
-                return
-            if self._passed_over:  # what is scored now may be that attack's result
-                self._passed_over = False
-                self.finish()
-            if not self._continues(query) and not self._confirms(query):
-                self._consider(query)
-            self._profile()
-
-    def before_weights_change(self, weights: Iterable[Tensor]) -> None:
-        self.finish()
-        self._session.observer.before_change(weights)
-
-    def finish(self, error: Exception | None = None) -> None:
-        """End the attack in progress. With `error`, the program has died."""
-        with self._guarded(), queries.paused():
-            first = self._first
-            if first and first.clean is not None and not self._attack:
-                if error and first.sent is not None and first.gradient is None:
-                    self._open(first, first.start, first.scores, first.holder)
-                else:
-                    self._confirm_by_return(first)
-            self._first = None
-            if attack := self._attack:
-                self._attack = None
-                points = attack.result()
-                attack.close(points, error if points is None else None)
-                if scoring := attack.scored_elsewhere():
-                    self._elsewhere(scoring)
-            self._profile()
+    def __init__(self, session: Session, options: Options, scorings: Scorings) -> None:
+        self._watching, self._scorings = (session, options), scorings
+        self._returns = Returns(self._on_return)
+        self.forget()
 
     def forget(self) -> None:
-        self._first = self._attack = None
+        self._opening: Opening | None = None
+        self._attack: HandwrittenAttack | None = None
+        self._weights = 0  # a digest, when the opening began
+        self._parked: deque[HandwrittenAttack] = deque()
+        self._plain: Query | None = None  # the latest query that belonged to nothing
+        self._scoring: Query | None = None  # of a returned result, if no gradient follows
+        self._clean: set[int] = set()  # the marks of all clean inputs
+        self._depths: dict[
+            int, int
+        ] = {}  # of the attack's function, from each place that began one
+        self.gates, self.unaccounted = CleanScores(), unaccounted.Unaccounted(*self._watching)
+
+    def on_query(self, query: Query) -> None:
+        with self._guarded():
+            floor = self._outer_attack(query)
+            if not (self._attack and self._continues(self._attack, query)):
+                if not (self._opening and self._opens(self._opening, query)):
+                    self._begin(query, floor)
+
+    def on_backward(self, rows: int, inside: object = None) -> None:
+        if not rows:
+            self.unaccounted.count_pass()
+            return
+        with self._guarded():
+            frames, attack, opening = user_frames(), self._attack, self._opening
+            live = [frame for frame, _ in frames]
+            if attack and attack.loop.frame in live and attack.value is None:
+                return
+            why = unaccounted.NO_CLASSIFIER if inside is None else unaccounted.IN_A_MODULE
+            if opening and opening.first.query.takes_gradient:
+                opening.other_gradients.append((frames, rows, why, inside))
+            else:
+                self.unaccounted.add(frames, rows, why, inside)
+            self.unaccounted.count_pass()
+
+    def before_weights_change(self, weights: Iterable[Tensor], stepped: bool = False) -> None:
+        if stepped:
+            with self._guarded(), queries.paused():
+                self._end_opening(is_training=True)
+                self.unaccounted.note_trained()
+        self.finish()
+        if weights := list(weights):
+            self.gates = CleanScores()
+        self._watching[0].observer.before_change(weights)
+
+    def finish(self, error: Exception | None = None) -> None:
+        """End all that is in progress. With `error`, the program has died."""
+        with self._guarded(), queries.paused():
+            opening = self._opening
+            if error and opening and opening.has_failed:
+                self._confirm(opening, opening.first, opening.first)
+            self._end_opening()
+            self._end_attack(error)
+            while self._parked:
+                self._close(self._parked.popleft())
+            self.unaccounted.flush()
 
     def interrupt(self) -> None:
         """The program was stopped. An attack that has not returned is no finished call."""
-        self._first = None
+        self._opening = None
         if self._attack and self._attack.returned is None:
             self._attack = None
         self.finish()
@@ -85,165 +117,231 @@ class Discovery:
         try:
             yield
         except Exception as error:
-            self._first = self._attack = None
-            if self._options.strict:
+            self._opening = self._attack = self._scoring = None
+            session, options = self._watching
+            if options.strict:
                 raise
-            WatchedCall(source_at(call_site()), self._session, self._options).fail(error)
+            WatchedCall(unaccounted.source_at(call_site()), session, options).fail(error)
             message = f"following a hand-written attack raised {describe_error(error)}"
-            self._session.warn_once("discovery", message)
+            session.warn_once("discovery", message)
+        finally:
+            attack, opening = self._attack, self._opening
+            is_open = bool(opening and opening.queries[-1][0].query.takes_gradient)
+            self._returns.await_them(is_open or bool(attack and attack.value is None))
 
-    def _continues(self, query: Query) -> bool:
-        if (attack := self._attack) is None:
-            return False
-        loop = attack.loop
-        parts = loop.network.parts
-        if query.network.parts == parts[: len(query.network.parts)] != parts:
-            return True  # only the first part of the model so far
-        points = loop.space.from_model(query.points)
-        if points is None:
-            return False
-        in_call = not loop.inline and any(each is loop.frame for each, _ in query.frames)
-        if not loop.owns(points, in_call) or loop.has_moved_on(query, points):
-            self.finish()
-            return False
-        whole, own = points.shape == loop.clean.shape, attack.is_on(query)
-        if attack.returned is not None or not own:
-            is_clean = whole and is_same(points, loop.clean) and not _is_result(attack, points)
-            if is_clean and not (own and query.takes_gradient):
-                return True  # the script scores the clean inputs first
-            if attack.returned is None and query.takes_gradient:
-                # Its result, scored on a target, or else one of several models that it attacks.
-                attack.elsewhere = query, loop.gradients
-                query.scores.register_hook(loop.note_ally)
-                return True
-            # The script scores what it made of the result, unless this begins the next attack.
-            if whole and (not query.takes_gradient or _is_result(attack, points)):
-                if attack.returned is not None:
-                    loop.note_scored(points, attack.returned)
-                attack.returned, self._is_result = points.clone(), True
-            self.finish()
-            return False
-        if query.takes_gradient and self._is_another_loop(loop, query):
-            self.finish()
-            return False
-        loop.take(query, points)
-        return True
-
-    def _is_another_loop(self, loop: Loop, query: Query) -> bool:
-        """After a scored result: an inline loop elsewhere, or the same one with another eps."""
-        if not loop.has_scored:
-            return False
-        found = list(frame_variables.variables([loop.frame]))
-        stated = [each for each in frame_variables.stated_eps(found, 0) if isinstance(each, float)]
-        before = [each for each in loop.stated if isinstance(each, float)]
-        return query.frames[0][1] != loop.line or any(each not in before for each in stated)
-
-    def _confirms(self, query: Query) -> bool:
-        if (first := self._first) is None:
-            return False
-        points = first.space.from_model(query.points)
-        if points is None:
-            return False
-        if not first.is_followed_by(points, query.takes_gradient):
-            if not query.takes_gradient and first.is_aside(points):
-                return True
-            self.finish()
-            return False
-        self._first = None
-        live = [frame for frame, _ in query.frames]
-        depth = next((i for i, (each, _) in enumerate(first.frames) if each in live), 0)
-        if first.clean is None:
-            return self._give_up(first, depth)
-        ended = [pair for pair in first.returns if pair[0] is first.frames[first.holder][0]]
-        if ended and not query.takes_gradient:  # a single step, in a function that has returned
-            attack = self._open(first, points, query.scores, first.holder)
-            found = attack.loop.find(ended[0][1])
-            attack.returned = found[1].clone() if found else points
-            return self._continues(query)
-        self._open(first, points, query.scores, depth)
-        return self._continues(query)
-
-    def _confirm_by_return(self, first: FirstQuery) -> None:
-        """A single step whose result is returned as a point, and not scored next."""
-        for frame, value in first.returns:
-            fits = isinstance(value, Tensor) and value.shape == first.start.shape
-            fits = fits and is_near(value.detach().to(first.start), first.start)
-            if fits and first.is_followed_by(value.detach().to(first.start), False):
-                points = value.detach().to(first.start, copy=True)
-                depth = [each for each, _ in first.frames].index(frame)
-                self._open(first, points, first.scores, depth).returned = points
-                return
-
-    def _consider(self, query: Query) -> None:
-        leaves = optimised_leaves(query.points) if query.takes_gradient else []
-        if not leaves or self._is_result:  # otherwise it may be the start of an attack
-            self._elsewhere(query)
-        if leaves and not self._attack:
-            self._first = FirstQuery(query, leaves)
-
-    def _pass_over(self, query: Query) -> None:
-        """Under torch.func no tensor's values can be kept, so nothing is measured in there."""
-        frame, line = query.frames[0]
-        self._passed_over = True
-        if query.takes_gradient and self._lost != (place := (frame.f_code, line)):
-            self._lost = place
-            site = Site(frame.f_code.co_filename, line, route=hash(place))
-            source = source_at(site, frame.f_code.co_name, len(query.points))
-            list_unchecked(source, self._session, self._options, "not-covered", TRANSFORMED)
-
-    def _give_up(self, first: FirstQuery, depth: int) -> bool:
-        if self._lost != (place := first.frames[depth]):
-            self._lost = place
-            source = source_at(first.site(depth), place[0].f_code.co_name, len(first.start))
-            list_unchecked(source, self._session, self._options, "ambiguous", NO_CLEAN)
-        return True
-
-    def _open(
-        self, first: FirstQuery, second: Tensor, scores: Tensor, depth: int
-    ) -> HandwrittenAttack:
-        loop = Loop(first, second, scores.detach(), depth, self._session.stated)
-        self._attack = HandwrittenAttack(loop, first.site(depth), self._session, self._options)
-        return self._attack
-
-    def _profile(self) -> None:
-        """Return values show only to a profile function, which is set only while we need it."""
-        attack = self._attack
-        wanted = bool(self._first or (attack and attack.returned is None))
-        if wanted and sys.getprofile() is None:
-            sys.setprofile(self._on_event)
-        elif not wanted and sys.getprofile() == self._on_event:
-            sys.setprofile(None)
-
-    def _on_event(self, frame: FrameType, event: str, value: Any) -> None:
-        if event != "return":
+    def _begin(self, query: Query, floor: FrameType | None) -> None:
+        """A query that belongs to no attack in progress."""
+        is_scoring = self._claims(query) | self._scorings.on_query(query)
+        plain, self._plain = self._plain, None
+        is_search = plain and not is_scoring and plain.network.parts == query.network.parts
+        is_search = is_search and plain and _is_changed_copy(query.points, plain.points)
+        if self._attack or not (query.takes_gradient or is_search):
+            if not is_scoring and not _is_training(query):
+                self.gates.add(query, query.points, query.scores, origin.label_options(query))
+                self._plain = query
+                query.keep()
             return
-        if (attack := self._attack) and frame is attack.loop.frame:
-            if value is not None:  # an exception also ends a frame, with None
-                with self._guarded(), queries.paused():
-                    self._on_return(attack, value)
-            elif attack.result() is not None and _returns_normally(frame):
-                self.finish()
-        elif (first := self._first) and any(frame is each for each, _ in first.frames):
-            first.returns.append((frame, value))
+        self._end_opening()
+        found = origin.locate(query, self._clean)
+        if found and (seen := (opening := Opening(found, floor)).sight(query)):
+            self._opening, self._weights = opening, weights_digest(state_of(query.network.parts))
+            opening.add(seen)
+            options = [
+                replace(each, values=seen[0].of_samples(each.values)) for each in found.labels
+            ]
+            if not is_scoring:
+                self.gates.add(query, seen[0].of_samples(found.clean), seen[0].scores, options)
+        elif query.takes_gradient:
+            self.unaccounted.await_gradient(query)
 
-    def _on_return(self, attack: HandwrittenAttack, value: Any) -> None:
-        found = attack.loop.find(value)
-        if found is None:
-            self.finish()
-        elif self._options.fix:
-            tensor, points, is_step = found
+    def _opens(self, opening: Opening, query: Query) -> bool:
+        """Whether the query is on the opening's samples. It may show that they are under attack."""
+        found, begun = opening.sight(query), opening.first.query
+        if found and (followed := opening.follows(found[0])) and not opening.has_moved_on(query):
+            attack = self._confirm(opening, followed, found[0])
+            return self._continues(attack, query)
+        is_fresh = query.takes_gradient and not opening.differentiated
+        is_fresh = is_fresh and (
+            not begun.takes_gradient or query.depth_of(begun.frames[0][0]) is None
+        )
+        if (
+            not found
+            and query.points.shape[1:] != begun.points.shape[1:]
+            and opening.is_within(query)
+        ):
+            return True  # a network that the loss uses, on features or at another size
+        if not found or is_fresh or opening.is_over(found[0]):
+            self._end_opening()
+            return bool(self._attack and self._continues(self._attack, query))
+        opening.add(found)
+        if not query.takes_gradient:
+            if opening.is_search():
+                self._confirm(opening, found[0], found[0], opening.common_frame())
+            elif not opening.differentiated or opening.is_aside(found[0]):
+                self._scorings.on_query(query)
+        return True
+
+    def _confirm(
+        self, opening: Opening, followed: Sighting, then: Sighting, frame: FrameType | None = None
+    ) -> HandwrittenAttack:
+        frame, self._opening = frame or opening.attack_frame(followed, then), None
+        for each in opening.differentiated:
+            if each.query.depth_of(frame) is None:
+                self.unaccounted.add(each.query.frames, len(each.points), unaccounted.NOT_FOLLOWED)
+        clean = opening.origin.clean
+        self._clean.update(origin.marks(clean))
+        self._scorings.note_clean(clean)
+        first = opening.within(frame)[0][0].query
+        self._depths[first.place] = first.depth_of(frame) or 0
+        given = self._watching[0].stated
+        self._attack = attack = HandwrittenAttack(
+            opening, followed, then, frame, self._watching, given
+        )
+        self.unaccounted.note_attack(frame)
+        if self.unaccounted.has_listed(first.place):
+            attack.doubt = _INCOMPLETE
+        if frame in opening.returns:
+            attack.note_return(opening.returns[frame])
+        return attack
+
+    def _end_opening(self, is_training: bool = False) -> None:
+        """No query has followed its gradient. A returned point may have, or earlier batches did."""
+        opening, self._opening = self._opening, None
+        if opening is None:
+            return
+        opening.end()
+        first = opening.first
+        if opening.differentiated:
+            if found := opening.followed_by_return():
+                self._confirm(opening, first, *found)
+                return
+            if (depth := self._depths.get(first.query.place)) is not None:
+                self._confirm(opening, first, opening.sightings[-1], first.query.frames[depth][0])
+                return
+        if is_training or self._weights != weights_digest(state_of(first.query.network.parts)):
+            return
+        for each in opening.other_gradients:
+            self.unaccounted.add(*each)
+        for query in {each.query.place: each.query for each in opening.differentiated}.values():
+            self.unaccounted.add(query.frames, len(opening.origin.clean), unaccounted.NOT_FOLLOWED)
+
+    def _outer_attack(self, query: Query) -> FrameType | None:
+        """A result whose gradient is taken in turn was an inner attack's. Returns the outer one."""
+        scoring, attack, floor = self._scoring, self._attack, None
+        if scoring and attack:
+            if scoring.backward.happened and query.takes_gradient and attack.loop.sight(query):
+                shared = (each for each in attack.callers if scoring.depth_of(each) is not None)
+                floor, self._attack, self._scoring = next(shared, None), None, None
+            self._end_attack()
+        return floor
+
+    def _continues(self, attack: HandwrittenAttack, query: Query) -> bool:
+        loop = attack.loop
+        parts, own = loop.network.parts, query.network.parts
+        if own == parts[: len(own)] != parts and not loop.is_ensemble:
+            return True  # only the first part of the model so far
+        found = loop.sight(query)
+        if attack.returned is not None:
+            return self._follows_return(attack, query, found)
+        is_calling = loop.is_calling(query)
+        if not found and is_calling:
+            return True
+        if (
+            not found
+            or not (is_calling or loop.goes_on_with(found[0]))
+            or loop.is_another_attack(found[0])
+        ):
+            self._end_attack()
+            return False
+        query.keep()
+        loop.take(found)
+        if attack.value is not None and not query.takes_gradient and loop.scorings:
+            self._end_attack()
+        return True
+
+    def _follows_return(
+        self, attack: HandwrittenAttack, query: Query, found: list[Sighting]
+    ) -> bool:
+        """The program scores the result, or the clean inputs first, or it has gone on."""
+        loop, returned = attack.loop, attack.returned
+        assert returned is not None
+        if found and found[0].samples is None:
+            points, result = found[0].points, returned.points
+            if not is_same(points, result) and is_same(points, loop.clean):
+                if not query.takes_gradient:
+                    return True
+            elif is_tidied(points, result, loop.clean) or attack.refit(query):
+                if query.takes_gradient:
+                    query.keep()
+                    self._scoring = query
+                    attack.scored_as(points.clone())
+                    return True
+                attack.scored_as(points.clone())
+        self._end_attack()
+        return False
+
+    def _end_attack(self, error: Exception | None = None) -> None:
+        attack, scoring, self._attack, self._scoring = self._attack, self._scoring, None, None
+        if attack is None:
+            return
+        with queries.paused():
+            loop = attack.loop
+            if error and attack.value is None and loop.listening and not loop.scorings:
+                attack.close(error=error)
+            elif attack.returned is None and loop.listening and not attack.ending().is_scored:
+                loop.rest()
+                self._parked.append(attack)
+                while len(self._parked) > max(
+                    1, min(_MOST_PARKED, _PARKED_VALUES // loop.clean.numel())
+                ):
+                    self._close(self._parked.popleft())
+            else:
+                self._close(attack)
+            if scoring:
+                self._scorings.on_query(scoring)
+
+    def _close(self, attack: HandwrittenAttack, ending: Ending | None = None) -> None:
+        attack.close(ending, gates=self.gates)
+        for each in attack.loop.scorings:
+            if not each.backward.happened:
+                self._scorings.on_query(each)
+
+    def _claims(self, query: Query) -> bool:
+        """Close the parked attacks whose results the query scores."""
+        claimed = False
+        for end in (0, -1):
+            while self._parked and (points := self._parked[end].loop.result_in(query)) is not None:
+                attack, claimed = self._parked[end], True
+                del self._parked[end]
+                self._close(attack, Ending(points))
+        return claimed
+
+    def _on_return(self, frame: FrameType, value: Any) -> None:
+        attack, opening = self._attack, self._opening
+        if queries.thread.depth:
+            return
+        if attack and frame is attack.loop.frame and is_returning(frame):
+            with self._guarded(), queries.paused():
+                self._returned(attack, value)
+        elif opening and value is not None and frame in opening.frames:
+            opening.returns[frame] = value
+
+    def _returned(self, attack: HandwrittenAttack, value: Any) -> None:
+        attack.note_return(() if value is None else value)
+        if (returned := attack.returned) is None:
+            has_batch = any(each.ndim > 2 for _, each in arrays_in(value))
+            if attack.loop.scorings and not has_batch:  # or else the program may make the result
+                self._end_attack()
+        elif self._watching[1].fix:
             self._attack = None
-            if (fixed := attack.close(points.clone(), fixable=True)) is not None:
-                clean = attack.loop.clean if is_step else None
-                tensor.data = write_back(tensor, points, fixed, clean)
-        else:
-            attack.returned = found[1].clone()
-        self._profile()
+            if (values := attack.close(fixable=True, gates=self.gates)) is not None:
+                returned.overwrite(values)
 
 
-def _is_result(attack: HandwrittenAttack, points: Tensor) -> bool:
-    return attack.returned is not None and is_same(points, attack.returned)
+def _is_changed_copy(points: Tensor, earlier: Tensor) -> bool:
+    return is_near(points, earlier) and not is_same(points, earlier)
 
 
-def _returns_normally(frame: FrameType) -> bool:
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
+def _is_training(query: Query) -> bool:
+    model = query.network.parts[0]
+    return isinstance(model, nn.Module) and model.training and torch.is_grad_enabled()

@@ -1,56 +1,71 @@
-"""The variables around a query: where the clean inputs, the labels and the settings are found."""
+"""What the program holds around a query: its inputs, its labels and its settings."""
 
-import argparse
-import dataclasses
 import inspect
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from types import FrameType, SimpleNamespace
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
-from torch import Tensor
+import numpy as np
+from torch import Tensor, nn
 
 from ..adapters import reading
 from ..reporting import Scalar
+from .query import Frames
 
-_LARGEST_CONTAINER = 16
-_LARGEST_CONFIGURATION = 200
-_CONFIGURATION = re.compile(r"cfg|conf|args|opts?$|options|params|flags|settings", re.IGNORECASE)
-_EPS = re.compile(r"_*(\w+_)?(eps|epsilon|radius)", re.IGNORECASE)
-_SETTING = re.compile(
+_LARGEST_CONTAINER, _MOST_FIELDS = 16, 200
+_OPAQUE = (ModuleType, FunctionType, Tensor, np.ndarray, nn.Module, str)
+# What the report shows of the settings. It decides nothing.
+_SHOWN = re.compile(
     r"eps|radius|alpha|step|iter|restart|norm|lr|loss|kappa|decay|momentum|rand|target", re.I
 )
-_COUNTER = re.compile(r"idx|index|batch|total|sum|global|epoch|^_*(step|iter\w*n|restart)$", re.I)
 
 
 @dataclass(frozen=True, eq=False)
 class Variable:
-    """`depth` is its frame's, from the inside. An `argument` came from that frame's caller."""
+    """An `argument` came from the `frame`'s caller. A `part` is an item or a field of a variable.
+
+    A data loader's batch has no frame.
+    """
 
     name: str
     value: Any
-    depth: int
-    argument: bool
+    frame: FrameType | None
+    argument: bool = False
+    part: bool = False
+
+    @property
+    def slot(self) -> tuple[Any, str]:
+        """The same in each call of its function."""
+        return self.frame and self.frame.f_code, self.name
+
+    def now(self) -> Any:
+        assert self.frame is not None
+        return self.frame.f_locals.get(self.name, self.frame.f_globals.get(self.name))
 
 
-def variables(frames: Sequence[FrameType]) -> Iterator[Variable]:
-    for depth, frame in enumerate(frames):
-        code = frame.f_code
+def variables(frames: Frames, fields: bool = False) -> Iterator[Variable]:
+    """Innermost first. With `fields`, also those of objects such as a configuration."""
+    for frame, _ in frames:
+        code, values, owner = frame.f_code, dict(frame.f_locals), instance_of(frame)
         count = code.co_argcount + code.co_kwonlyargcount
         count += (code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)).bit_count()
-        owner = instance_of(frame)
-        for name, value in list(frame.f_locals.items()):
-            argument = name in code.co_varnames[:count]
-            parts = _attributes(value) if value is owner else _parts(name, value)
-            for key, part in [(name, value), *parts]:
-                yield Variable(key, part, depth, argument)
-        if not depth and frame.f_locals is not frame.f_globals:
-            for name in set(code.co_names) & frame.f_globals.keys():
-                value = frame.f_globals[name]
-                for key, part in [(name, value), *_parts(name, value)]:
-                    yield Variable(key, part, depth, False)
+        arguments = code.co_varnames[:count]
+        named = (name for name in code.co_names if name in frame.f_globals)
+        values |= {name: frame.f_globals[name] for name in named if name not in values}
+        for name in dict.fromkeys([*filter(values.__contains__, arguments), *values]):
+            if not (name := str(name)).startswith("__"):
+                value, argument = values.get(name), name in arguments
+                yield Variable(name, value, frame, argument)
+                parts = _parts(name, value, 2 * fields, value is owner)
+                yield from (Variable(*each, frame, argument, True) for each in parts)
+
+
+def loaded(batch: Any) -> list[Variable]:
+    parts = _parts("batch", batch) or [("batch", batch)]
+    return [Variable(*each, None, True, True) for each in parts]
 
 
 def instance_of(frame: FrameType) -> Any:
@@ -62,71 +77,41 @@ def instance_of(frame: FrameType) -> Any:
     return first if is_method else values.get("self")
 
 
-def _attributes(instance: Any) -> list[tuple[str, Any]]:
-    own = getattr(instance, "__dict__", {})
-    found = [*own.items(), *own.get("_modules", {}).items()]
-    return found + [each for name, value in found for each in _configuration(name, value)]
-
-
-def _configuration(name: str, value: Any) -> list[tuple[str, Any]]:
-    """The fields of an object that holds settings, read without running any of its code."""
-    kind = type(value)
-    is_known = kind in (argparse.Namespace, SimpleNamespace) or dataclasses.is_dataclass(kind)
-    if not is_known and not _CONFIGURATION.search(name):
-        return []
+def _parts(name: str, value: Any, levels: int = 0, is_self: bool = False) -> list[tuple[str, Any]]:
+    """Read without running any of the program's code."""
+    kind, found = type(value), dict[Any, Any]()
     if issubclass(kind, dict):
-        fields = dict(dict.items(value))
-    elif issubclass(kind, tuple):
-        fields = dict(zip(getattr(kind, "_fields", ()), value, strict=False))
-    else:
-        fields = {**vars(kind), **(vars(value) if kind.__dictoffset__ else {})}
-    public = [it for it in fields.items() if isinstance(it[0], str) and not it[0].startswith("_")]
-    return public if len(public) <= _LARGEST_CONFIGURATION else []
+        found = dict(dict.items(value)) if dict.__len__(value) <= _MOST_FIELDS else {}
+    elif kind is list or issubclass(kind, tuple):
+        keys = getattr(kind, "_fields", range(_LARGEST_CONTAINER))
+        found = dict(zip(keys, value, strict=False)) if len(value) <= len(keys) else {}
+    elif kind.__dictoffset__ and (is_self or (levels and not issubclass(kind, _OPAQUE))):
+        own = vars(value) if kind is type else object.__getattribute__(value, "__dict__")
+        found = {**(vars(kind) if kind is not type else {}), **own}
+        found = {key: it for key, it in found.items() if not str(key).startswith("__")}
+    parts = [(key if type(key) is str else f"{name}[{key}]", it) for key, it in found.items()]
+    parts = parts if len(parts) <= _MOST_FIELDS else []
+    return parts + [it for each in parts if levels > 1 for it in _parts(*each, levels - 1)]
 
 
-def _parts(name: str, value: Any) -> list[tuple[str, Any]]:
-    if type(value) in (dict, list, tuple) and len(value) <= _LARGEST_CONTAINER:
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        return [(key if isinstance(key, str) else f"{name}[{key}]", part) for key, part in items]
-    return _configuration(name, value)
+def number(value: Any) -> float | None:
+    if issubclass(type(value), Tensor | np.ndarray):
+        is_single = value.shape == () or tuple(value.shape) == (1,)
+        return number(value.item()) if is_single and not getattr(value, "is_meta", 0) else None
+    return float(value) if issubclass(type(value), Real) and type(value) is not bool else None
 
 
-def tensors(found: Sequence[Variable]) -> list[Variable]:
-    return [each for each in found if issubclass(type(each.value), Tensor)]
+def given_to(frame: FrameType, found: Sequence[Variable]) -> list[Variable]:
+    return [each for each in found if each.frame is frame and each.argument]
 
 
-def stated_eps(found: Sequence[Variable], depth: int) -> list[float | Tensor]:
-    """What may be the bound, going by name, in the attack's function and the ones it calls."""
-    named = [it for it in found if it.depth <= depth and _EPS.fullmatch(it.name)]
-    named.sort(key=lambda it: (not it.argument, not it.name.lower().startswith("eps")))
-    return [
-        it.value.detach().clone() if isinstance(it.value, Tensor) else float(it.value)
-        for it in named
-        if isinstance(it.value, Tensor | float | int) and not isinstance(it.value, bool)
-    ]
+def scalars(found: Sequence[Variable]) -> dict[str, Scalar]:
+    """Those with a single value. A function, such as a loss, stands for its name and its line."""
+    values = {each.name: each.value for each in found}
+    codes = {name: it.__code__ for name, it in values.items() if type(it) is FunctionType}
+    functions = {name: f"{it.co_name}:{it.co_firstlineno}" for name, it in codes.items()}
+    return reading.plain(values | functions)
 
 
-def settings(found: Sequence[Variable], depth: int, inline: bool) -> dict[str, Scalar]:
-    """The values that tell one configuration from another. A loop's own variables vary."""
-    own = {
-        it.name: it.value
-        for it in found
-        if it.depth == depth and _SETTING.search(it.name) and not _COUNTER.search(it.name)
-        if (bool(_EPS.fullmatch(it.name)) if inline else it.argument)
-    }
-    losses = {name: it for name, it in own.items() if "loss" in name and callable(it)}
-    functions = {name: getattr(it, "__name__", type(it).__name__) for name, it in losses.items()}
-    return reading.plain(own | functions)
-
-
-def possible_settings(found: Sequence[Variable], depth: int) -> dict[str, Scalar]:
-    """Numbers that a sweep may change, or that may be the loop's own."""
-    return reading.plain(
-        {
-            it.name: it.value
-            for it in found
-            if it.depth == depth and isinstance(it.value, Real)
-            if _SETTING.search(it.name) or (it.argument and isinstance(it.value, float))
-            if not _COUNTER.search(it.name) and "loss" not in it.name.lower()
-        }
-    )
+def shown(values: dict[str, Scalar]) -> dict[str, Scalar]:
+    return {name: value for name, value in values.items() if _SHOWN.search(name)}

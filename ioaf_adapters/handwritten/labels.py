@@ -1,84 +1,171 @@
-"""Which of the variables around an attack hold its labels, and whether they are targets."""
+"""Which of the values around an attack are its labels, and whether they are targets."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from types import FrameType
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..core import Goal, precise
+from ..core import Goal, as_tensor, precise
 from ..core.losses import score_of
+from . import graphs
 from .frame_variables import Variable
 
 _MOST_ROWS = 0.9
 _FEW_SAMPLES = 4  # below which their agreement with the predictions tells nothing
+_LONGEST_LIST = 4096
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Labels:
+    """They are `paired` if they came in with the inputs: from a loader, or as a data set's."""
+
     values: Tensor
+    slot: Hashable
+    frame: FrameType | None
     argument: bool
-    depth: int
+    paired: bool
 
 
-def candidates(found: Sequence[Variable], scores: Tensor) -> list[Labels]:
-    rows, width = scores.shape
-    options = []
+class Agreement:
+    """How often each variable has held the predicted class, over the calls of one attack."""
+
+    def __init__(self) -> None:
+        self._right, self._seen = Counter[Hashable](), Counter[Hashable]()
+
+    def add(self, options: Sequence[Labels], predicted: Tensor) -> None:
+        for slot, values in {each.slot: each.values for each in options}.items():
+            self._right[slot] += int((values == predicted).sum())
+            self._seen[slot] += len(predicted)
+
+    def of(self, each: Labels) -> float:
+        return self._right[each.slot] / self._seen[each.slot]
+
+    def is_sure(self, each: Labels) -> bool:
+        return self._seen[each.slot] >= _FEW_SAMPLES
+
+
+def is_readable(tensor: Tensor) -> bool:
+    return (
+        tensor.layout == torch.strided and not tensor.is_meta and not graphs.is_transformed(tensor)
+    )
+
+
+def _classes(value: Any, width: int) -> Tensor | None:
+    """As class numbers, shape (k,), if it may be labels."""
+    kind = type(value)
+    if kind is int or issubclass(kind, np.integer):
+        value = np.array([value]) if 0 <= value < 2**31 else None
+    elif kind is list and 0 < len(value) <= _LONGEST_LIST and type(value[0]) is int:
+        value = np.array(value) if all(type(each) is int for each in value) else None
+    if (
+        type(value) is np.ndarray
+        and value.dtype.kind in "iu"
+        and value.size == max(value.shape, default=1) > 0
+    ):
+        return as_tensor(value.astype(np.int64)).flatten()
+    if not issubclass(type(value), Tensor) or torch.nn.parameter.is_lazy(value):
+        return None
+    if not is_readable(value) or not value.numel() or value.dtype == torch.bool:
+        return None
+    if value.ndim == 2 and value.shape[1] == width and not value.requires_grad:
+        is_one_hot = (value.amax(1) == 1) & (value.amin(1) == 0) & (value.sum(1) == 1)
+        if is_one_hot.all():
+            return Goal.predicted(value)
+    is_list = value.numel() == max(value.shape, default=1)
+    return (
+        value.flatten()
+        if is_list and not value.is_floating_point() and not value.is_complex()
+        else None
+    )
+
+
+def lengths(found: Sequence[Variable]) -> set[int]:
+    return {len(it) for each in found if (it := _classes(each.value, 0)) is not None}
+
+
+def candidates(
+    found: Sequence[Variable], shares: Mapping[int, Tensor], count: int, scores: Tensor
+) -> list[Labels]:
+    """For `count` samples, which are these rows of a batch of each length in `shares`."""
+    options, width = [], scores.shape[1]
     for each in found:
-        values = each.value.detach()
-        if values.shape == scores.shape and ((values == 0) | (values == 1)).all():
-            values = Goal.predicted(values.int()) if (values.sum(1) == 1).all() else values
-        if values.numel() == rows and not values.is_floating_point() and values.dtype != torch.bool:
-            values = values.to(scores.device, torch.long, copy=True).flatten()
-            if 0 <= values.min() <= values.max() < width:
-                options.append(Labels(values, each.argument, each.depth))
+        if (values := _classes(each.value, width)) is None:
+            continue
+        if (rows := shares.get(len(values))) is None and len(values) != count:
+            continue
+        paired = each.frame is None or len(values) > count
+        values = values if rows is None else values[rows.to(values.device)]
+        values = values.to(scores.device, torch.long, copy=True)
+        if 0 <= values.min() <= values.max() < width:
+            options.append(Labels(values, each.slot, each.frame, each.argument, paired))
     return options
 
 
+@dataclass(frozen=True)
+class FirstStep:
+    """For some `samples`: the `first` scores, the gradient `sent` into them, and the next scores."""
+
+    samples: Tensor
+    first: Tensor
+    sent: Tensor | None
+    then: Tensor
+
+    def pulls_on(self, labels: Tensor) -> bool:
+        """Whether the loss pulls hardest on these classes, wherever it pulls at all."""
+        if (sent := self.sent) is None:
+            return False
+        pull = precise(sent).abs()
+        active = pull.amax(1) > 0
+        # On a confident sample, rounding leaves cross-entropy's pull on the other classes only.
+        one_sided = (sent >= 0).all(1) | (sent <= 0).all(1)
+        own = score_of(pull, labels[self.samples])
+        fits = (own >= 0.5 * pull.amax(1)) | (one_sided & (own == 0) & ((pull > 0).sum(1) > 1))
+        return bool(active.any()) and bool(fits[active].float().mean() >= _MOST_ROWS)
+
+    def approaches(self, labels: Tensor) -> bool:
+        goal = Goal(labels[self.samples])
+        return bool((goal.margin(self.then) - goal.margin(self.first)).sign().sum() > 0)
+
+
 def choose(
-    options: Sequence[Labels], first: Tensor, sent: Tensor | None, then: Tensor
+    options: Sequence[Labels], step: FirstStep, attack: FrameType, history: Agreement
 ) -> Goal | None:
-    """From the first scores, the gradient that the loss `sent` into them, and the next scores."""
-    predicted = Goal.predicted(first)
+    """None if the attack has no labels but its own predictions."""
+    predicted = Goal.predicted(step.first)
+    history.add(
+        [Labels(it.values[step.samples], it.slot, None, False, False) for it in options], predicted
+    )
 
     def agreement(each: Labels) -> float:
-        return float((each.values == predicted).float().mean())
+        return float((each.values[step.samples] == predicted).float().mean())
 
-    def is_prediction(each: Labels) -> bool:
-        return agreement(each) == 1
+    def is_passed(each: Labels) -> bool:
+        return each.argument and each.frame is attack
 
-    used = [each for each in options if sent is not None and _drives(each.values, sent)]
-    used.sort(key=lambda each: (not each.argument, is_prediction(each), -agreement(each)))
-    aims = (it for it in used if agreement(it) < 0.5 and _gain(it.values, first, then) > 0)
-    if targets := next(aims, None):
+    used = [each for each in options if step.pulls_on(each.values)]
+    used.sort(key=lambda each: (not is_passed(each), agreement(each) == 1, -agreement(each)))
+    if aims := [it for it in used if agreement(it) < 0.5 and step.approaches(it.values)]:
         # Targets that it picks for itself are a means: its caller knows only the true labels.
-        passed = (it for it in options if it.argument and it.depth == targets.depth)
-        given = [it for it in passed if agreement(it) >= 0.5]
-        if given and not targets.argument:
+        given = [it for it in options if is_passed(it) and history.of(it) >= 0.5]
+        if given and not is_passed(aims[0]):
             return Goal(given[0].values)
-        return Goal(targets.values, targeted=True)
-    if used and not is_prediction(used[0]):
+        if len(predicted) >= _FEW_SAMPLES or is_passed(aims[0]) or aims[0].frame is attack:
+            return Goal(aims[0].values, targeted=True)
+    used = [each for each in used if each not in aims]
+    if used and agreement(used[0]) < 1 and (len(predicted) > 1 or is_passed(used[0])):
         return Goal(used[0].values)
     # The loss names no labels, or it attacks the predictions while the script counts true labels.
-    likely = [each for each in options if agreement(each) >= 0.5 * max(map(agreement, options))]
-    if len(predicted) < _FEW_SAMPLES:
-        likely = used or [each for each in options if each.argument] or likely
-    likely.sort(key=lambda it: (is_prediction(it), not it.argument, -agreement(it)))
-    return Goal(likely[0].values) if likely else None
+    best = max(map(history.of, options), default=0)
+    likely = [it for it in options if history.of(it) >= 0.5 * best or not history.is_sure(it)]
 
+    def order(each: Labels) -> tuple[Any, ...]:
+        is_sure, share = history.is_sure(each), history.of(each)
+        is_own = is_passed(each) and each in used
+        return not each.paired, is_sure and share == 1, not is_own, -share, not each.argument
 
-def _drives(labels: Tensor, sent: Tensor) -> bool:
-    """Whether the loss pulls hardest on these classes, wherever it pulls at all."""
-    pull = precise(sent).abs()
-    active = pull.amax(1) > 0
-    # On a confident sample, rounding leaves cross-entropy's pull on the other classes only.
-    one_sided = (sent >= 0).all(1) | (sent <= 0).all(1)
-    own = score_of(pull, labels)
-    fits = (own >= 0.5 * pull.amax(1)) | (one_sided & (own == 0) & ((pull > 0).sum(1) > 1))
-    return bool(active.any()) and bool(fits[active].float().mean() >= _MOST_ROWS)
-
-
-def _gain(labels: Tensor, first: Tensor, then: Tensor) -> float:
-    if first.shape != then.shape:
-        return 0
-    return float((Goal(labels).margin(then) - Goal(labels).margin(first)).sign().sum())
+    return Goal(min(likely, key=order).values) if likely else None

@@ -1,265 +1,329 @@
 """One hand-written attack on one batch, from its first query to its result."""
 
-import itertools
 import math
-from dataclasses import replace
+from collections import deque
+from dataclasses import dataclass, replace
 from types import FrameType
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..adapters.interceptor import Interceptor
-from ..core import RESULT_TOLERANCE, Bound, Model, Region, Threat, flat, per_row, precise
-from ..core.tensors import nearest_rows
+from ..core import BestPoints, Goal, Model, Threat, flat, state_of
+from ..evaluation.identity import weights_digest
 from ..evaluation.options import StatedThreat
-from ..evaluation.watched_call import WatchedCall
-from ..recording import Call, Method, Recording
-from . import ball, frame_variables, labels
-from .first_query import FirstQuery, is_same
-from .query import Query
-from .space import is_near, is_tidied
+from ..recording import Call, Method
+from . import ball, labels
+from .ensemble import Ensemble
+from .function import Function
+from .matching import Sighting, is_near, is_same, match, sightings
+from .opening import Opening
+from .query import Network, Query
+from .results import Scoring, last_of
+from .trail import Trail
 
-_NO_BALL = (
-    "The attack's results lie on no Linf, L2 or L1 sphere, and no variable named eps fits them, "
-    "so its threat model is not known. State it with --norm and --eps."
+_MOST_SCORINGS = 16  # that wait for the attack's end, to be told from its targets' then
+_OTHER_BOUND = 1.1
+
+_UNSURE = (
+    "the program scores the attack's iterates and never its result, and the last iterates give "
+    "another accuracy than the worst. Score the result once more after the loop"
 )
-_SEVERAL = (
-    "its loss runs through several models, and how it combines their scores cannot be seen. "
-    "Put them in one nn.Module"
+_SWEPT = (
+    "one loop is run again on the same samples with another bound, and no variable tells the "
+    "runs apart. Make the attack a function, with eps as an argument"
 )
-_DEFENDED = (
-    "the program changes the attack's result before the model sees it, in code that we cannot "
-    "call. If that is a defence, put it in one nn.Module with the model"
-)
-# In steps: a move that no step explains, one that still may be a step, and a restart.
-_LEAP, _NEXT_STEP, _RESTART = 1.5, 2, 3
-_ROUNDED_UP = 1.001  # a step size that was read off float32 points
+
+
+@dataclass(frozen=True)
+class Ending:
+    """An attack's `points`, and if the program's own passes show it, which of them are `robust`."""
+
+    points: Tensor
+    robust: Tensor | None = None
+    place: int | None = None
+    doubt: str | None = None
+    is_scored: bool = True
 
 
 class Loop(Interceptor):
-    """It records without a ball, which is known only from the result, and applies that last."""
+    """It records in the model's space and without a ball, which is known only from the result.
+
+    `scorings` are the queries since its latest step.
+    """
 
     def __init__(
-        self, first: FirstQuery, second: Tensor, scores: Tensor, depth: int, given: StatedThreat
+        self,
+        opening: Opening,
+        followed: Sighting,
+        then: Sighting,
+        frame: FrameType,
+        function: Function,
+        history: labels.Agreement,
+        given: StatedThreat,
     ) -> None:
-        """`second` is the query after the `first`. The attack is the frame at `depth`."""
-        assert first.clean is not None
-        self.clean, self.space, self.network = first.clean, first.space, first.network
-        self.frame: FrameType = first.frames[depth][0]
-        self.line = first.frames[0][1]
-        self.stated = frame_variables.stated_eps(first.variables, depth)
-        self._given = given
-        # In a normalised space, an argument named eps is often in the units of the raw pixels.
-        self._trusts_eps = bool(self.clean.min() >= 0 and self.clean.max() <= 1) and any(
-            it.argument and it.depth == depth and it.name in ("eps", "epsilon")
-            for it in first.variables
-        )
-        self._first = first.start, first.scores, first.takes_gradient, first.sent
-        self._previous = first.start
-        self._distance = 0.0  # from the previous step to the latest query
-        self._first_step: tuple[float, float] | None = None  # its length in L2 and Linf
-        if second.shape == first.start.shape:
-            step = precise(second - first.start)
-            self._first_step = float(step.norm()), float(step.abs().max())
-        self.obstacle: str | None = None  # to any accuracy that the program would agree with
-        self._stride = 0.0  # the longest step so far, in L2
-        self._steps_in_run, self._longest_run, self._step_size = 1, 1, 0.0
-        self.gradients = int(first.gradient is not None)
-        self._scored: list[tuple[Tensor, Tensor]] = []  # the latest since the last step
-        self._worst: tuple[Tensor, Tensor] | None = None  # of those that ended a restart
-        self._latest: tuple[Tensor, int] | None = None  # a query, and the gradients before it
-        goal = labels.choose(first.labels, first.scores, first.sent, scores)
-        low, high = given.bounds or ball.box(self.clean, second)
-        space, network = self.space, self.network
-        self.inline = inline = first.is_inline(depth)
-        name = self.frame.f_code.co_name
-        owner = frame_variables.instance_of(self.frame)
-        if name in ("forward", "__call__", "perturb") and owner is not None:
-            name = type(owner).__name__
-        super().__init__(
-            Call(
-                attack="inline loop" if name == "<module>" else name,
-                settings=frame_variables.settings(first.variables, depth, inline),
-                variables=frame_variables.possible_settings(first.variables, depth),
-                model=Model(lambda points: network(space.to_model(points)), network.parts),
-                threat=Threat(self.clean, math.inf, math.inf, low, high),
-                goal=goal,
-                labels_predicted=goal is None,
-                methods=(Method("observed"),),
-                to_user=space.to_model if space.scale is not None else None,
-            )
-        )
+        """The attack is the function in this `frame`. The query `then` has `followed` another."""
+        self.origin, self.function = opening.origin, function
+        self.frame: FrameType | None = frame
+        self.clean = clean = opening.origin.clean
+        own = [each[0] for each in opening.within(frame)]
+        self._first = first = next((it for it in own if it.query.backward.happened), own[0])
+        self.network = _attacked(first, own)
+        self.trail, self.scorings = Trail(clean), deque[Query](maxlen=_MOST_SCORINGS)
+        self.gradients, self.dropped_rows = opening.dropped_gradients, opening.dropped_rows
+        self.is_ensemble = isinstance(self.network, Ensemble)
+        self.latest_step: Sighting | None = None
+        self._step_place = followed.query.place
+        self._places: dict[tuple[int, int], Scoring] = {}
+        self._copies = {self.network.parts: True}
+        self._members: deque[Query] = deque(maxlen=len(self.network.parts))
+        self._previous: list[Sighting] = []
+        self._waiting: deque[Query] = deque(maxlen=_MOST_SCORINGS)  # for their gradients
+        self._run, self._reach, self._is_swept = 0, (0.0, 0.0), False
+        self._width = first.scores.shape[1]
+        inner = [each for each, _ in first.query.frames[: first.query.depth_of(frame)]]
+        options = [it for it in opening.origin.labels if it.frame not in inner]
+        step = opening.first_step(first, then)
+        goal = labels.choose(options or opening.origin.labels, step, frame, history)
+        low, high = ball.box(then.of_samples(clean), then.points)
+        space, feasible = self.origin.readings[0].space, given.feasible
+        is_plain = not isinstance(low, Tensor)
+        threat = Threat(clean, math.inf, math.inf, *((low, high) if is_plain else ()))
+        if feasible:
+            threat = replace(threat, feasible=lambda *both: feasible(*map(space.from_model, both)))
+        model = Model(self.network, self.network if self.is_ensemble else self.network.parts)
+        call = Call(function.name, {}, model, threat, goal, (Method("observed"),))
+        super().__init__(replace(call, labels_predicted=goal is None))
 
-    def start(self, watched: WatchedCall) -> None:
-        """Also catches the recorder up with the first query."""
-        super().start(watched)
-        points, scores, takes_gradient, sent = self._first
+    @property
+    def goal(self) -> Goal:
+        assert self.recorder.goal is not None
+        return self.recorder.goal
+
+    def replay(self, opening: Opening) -> None:
+        """Catch the recorder up."""
+        assert self.frame is not None
         if self.listening:
             with self.guarded():
                 self.recorder.open_run(None, self.calls[0].methods[0])
-                self.observe(points, scores, takes_gradient)
-                self.recorder.observe_gradient(scores, sent)
+                self.recorder.predict_labels()
+                first = self._first
+                if (sent := opening.first_step(first, first)).sent is not None:
+                    self.recorder.observe_gradient(first.scores, sent.sent, sent.samples)
+        for each in opening.within(self.frame):
+            self.take(each)
+        self.origin.forget_iterates()
 
-    def owns(self, points: Tensor, in_call: bool) -> bool:
-        """Whether these points are this attack's. Mostly they are one step from the last.
+    def is_calling(self, query: Query) -> bool:
+        """Whether the query comes from within a function that was called on these samples."""
+        frame = self.frame
+        return bool(frame and query.depth_of(frame) is not None and self.origin.was_given_to(frame))
 
-        `in_call` says that they come from within the function that was given the clean inputs.
-        """
-        if points.shape != self.clean.shape:
-            if not 0 < len(points) < len(self.clean):
-                return False
-            return is_near(points, self.clean[nearest_rows(points, self.clean)])
-        self._distance = float(torch.dist(points, self._previous))
-        if in_call or self._latest is None:  # the query that followed the gradient needs no test
+    def sight(self, query: Query) -> list[Sighting]:
+        """Its rows that are copies of the samples. Mostly they are one step from the last."""
+        if query.points.shape[1:] != self.clean.shape[1:]:
+            return []
+        if len(before := self._previous) == 1 and len(before[0].query.points) == len(query.points):
+            if self.trail.is_step_away(again := replace(before[0], query=query)):
+                return [again]
+        found = sightings(
+            query, *match(query.points, self.clean, self.trail.latest.points), self.clean
+        )
+        is_wild = query.place == self._step_place and len(query.points) == len(self.clean)
+        return [Sighting(query)] if is_wild and not found else found
+
+    def goes_on_with(self, seen: Sighting) -> bool:
+        """Outside a call: whether this is still the same attack on the same samples."""
+        query, before = seen.query, self._previous
+        if before and before[0].query.backward.happened and self.trail.is_step_away(seen):
             return True
-        return self._distance <= _NEXT_STEP * self._stride or is_near(points, self.clean)
-
-    def has_moved_on(self, query: Query, points: Tensor) -> bool:
-        """Whether a query that `owns` accepted belongs to an inline loop's next round.
-
-        Nothing returns to mark the end of a round, and the next inputs may resemble the last.
-        """
-        if not self.inline or not self._latest:
+        if self.origin.is_replaced(query) or self.origin.has_nearer(query.points):
             return False
-        whole = points.shape == self.clean.shape
-        scored = self.has_scored or self._latest[1] == self.gradients
-        if not (scored or query.takes_gradient) or (whole and not self._is_leap(points, scored)):
+        is_known = query.place in (self._step_place, *(each.place for each in self._waiting))
+        near = (
+            is_near(seen.points, seen.of_samples(it)) for it in (self.clean, self.trail.iterate)
+        )
+        return any(near) or (is_known and query.takes_gradient and self.origin.is_held(query))
+
+    def is_another_attack(self, seen: Sighting) -> bool:
+        """After a scored result: another loop on all the samples, or the same under other settings."""
+        query, trail = seen.query, self.trail
+        if (
+            not self.listening
+            or not query.takes_gradient
+            or not self._is_restart(seen)
+            or not self._has_scored()
+        ):
             return False
-        found = list(frame_variables.variables([self.frame]))
-        held = (it.value.detach() for it in frame_variables.tensors(found))
-        if not any(is_same(self.clean, each) for each in held):
+        if query.place != self._step_place and seen.samples is None:
+            is_new = all(query.place != place for place, _ in self._places)
+            return is_new and not (
+                self.is_calling(query) and self.trail.steps < 2 and query.depth_of(self.frame)
+            )
+        return self.function.is_reconfigured(trail.steps, trail.step_size, *self._extents())
+
+    def _has_scored(self) -> bool:
+        """Whether a point beyond its latest step has been scored."""
+        return any(not each.backward.happened for each in self.scorings)
+
+    def _extents(self) -> tuple[float, float]:
+        points = self.scorings[-1].points if self.scorings else self.trail.latest.points
+        points = points if points.shape == self.clean.shape else self.trail.latest.points
+        change = flat(points - self.clean).nan_to_num(0, 0, 0).float()
+        return float(change.abs().max()), float(change.norm(dim=1).max())
+
+    def _is_restart(self, seen: Sighting) -> bool:
+        if self.trail.is_restart(seen):
             return True
-        if not whole:
+        if not self._has_scored() or self.trail.is_step_away(seen):
             return False
-        if query.takes_gradient:  # a restart, unless a setting has changed
-            return scored and frame_variables.possible_settings(found, 0) != self.calls[0].variables
-        reach = (self._latest[0] - self.clean).abs().max()
-        return bool((points - self.clean).abs().max() > _LEAP * 2 * reach)
+        return not is_same(seen.points, seen.of_samples(self.trail.latest.points))
 
-    def _is_leap(self, points: Tensor, closely: bool) -> bool:
-        """Whether no step explains these points. Looking `closely` costs more."""
-        if self._first_step is None:
-            return False
-        length, size = self._first_step
-        if self._distance > _LEAP * max(self._stride, length):
-            return True
-        return closely and float((points - self._previous).abs().max()) > _LEAP * size
+    def is_on(self, network: Network) -> bool:
+        """Whether it is the attacked model, or a copy of it."""
+        if network.parts not in self._copies:
+            digests = (weights_digest(state_of(it.parts)) for it in (network, self.network))
+            self._copies[network.parts] = len(set(digests)) == 1
+        return self._copies[network.parts]
 
-    def take(self, query: Query, points: Tensor) -> None:
-        """Record a query that `owns` has just accepted."""
-        whole, step = points.shape == self.clean.shape, query.takes_gradient
-        if whole:
-            points = points.clone()
-            if step:
-                self._follow(points)
-            elif is_same(points, self.clean) and self._distance:
+    def take(self, found: list[Sighting]) -> None:
+        seen, query = found[0], found[0].query
+        if not self.listening:
+            self.trail.iterate, self._previous = seen.onto(self.trail.iterate, seen.points), found
+            return
+        with self.guarded():
+            self._count()
+            if query.takes_gradient:
+                self._waiting.append(query)
+            is_clean = not query.takes_gradient and is_same(
+                seen.points, seen.of_samples(self.clean)
+            )
+            if is_clean and not is_same(seen.points, seen.of_samples(self.trail.iterate)):
                 return
-            else:
-                self._scored = [*self._scored[-1:], (points, query.scores.detach().clone())]
-            self._latest = points, self.gradients
-        if step:
-            query.scores.register_hook(self._count)
-        if self.listening:
-            with self.guarded():
-                self.observe(points, query.scores, step)
+            self._previous, is_own = found, self.is_on(query.network)
+            if (
+                isinstance(self.network, Ensemble)
+                and query.takes_gradient
+                and self.network.has(query)
+            ):
+                self._members.append(query)
+                if joined := self.network.joined(list(self._members)):
+                    self._members.clear()
+                    found, is_own = [replace(each, query=joined) for each in found], True
+            if query.scores.shape[1] >= self._width:  # a target may have a reject class
+                self._take(found, is_own, query)
 
-    def note_ally(self, _: Tensor) -> None:
-        self.obstacle = _SEVERAL
+    def _take(self, found: list[Sighting], is_own: bool, query: Query) -> None:
+        seen, trail = found[0], self.trail
+        is_first = seen.query.place == self._step_place
+        if is_own and query.takes_gradient and not is_first and self._has_scored():
+            is_first = self._is_restart(seen) and self.gradients > 0  # a further phase
+            self._step_place = seen.query.place if is_first else self._step_place
+        if is_own and is_first:
+            self._step(seen)
+        elif not query.takes_gradient or not any(
+            query.place == it.place and it.backward.happened for it in self._waiting
+        ):
+            self.scorings.append(query)
+            self.function.forget_running_values()
+        if is_own:
+            is_step = is_first and query.takes_gradient
+            for each in found:
+                scores = each.scores
+                self.recorder.observe(
+                    each.points, scores, is_step and not each.is_copy, each.samples
+                )
+        key = query.place, id(query.network.parts[0])
+        scoring = self._places[key] = (self._places.pop(key) if key in self._places else Scoring(self.clean, is_own))
+        for each in found:
+            goal = self.goal if each.samples is None else self.goal.select(each.samples)
+            scored = BestPoints(each.points, goal.rank(each.scores), goal.predicted(each.scores))
+            if is_own:
+                trail.add(each, scored)
+            if not scoring.is_differentiated:
+                scoring.add(each, scored, self._run, trail.total_steps)
 
-    def note_scored(self, points: Tensor, returned: Tensor) -> None:
-        if not is_tidied(points, returned, self.clean):
-            self.obstacle = _DEFENDED
-
-    def _count(self, _: Tensor) -> None:
-        self.gradients += 1
-
-    def _follow(self, points: Tensor) -> None:
-        if self._steps_in_run > 2 and self._distance > _RESTART * self._stride > 0:
-            self._restart()
-        elif self._steps_in_run > 1:  # the first step may also clip the start
-            self._stride = max(self._stride, self._distance)
-            if self._steps_in_run == 2:
-                self._step_size = float((points - self._previous).abs().max())
-        self._steps_in_run += 1
-        self._longest_run = max(self._longest_run, self._steps_in_run)
-        self._previous, self._scored = points, []
-
-    def _restart(self) -> None:
-        self._steps_in_run = 0
-        if self.listening:
-            self._worst = self._worse(self._scored[-1]) if self._scored else None
+    def _step(self, seen: Sighting) -> None:
+        if is_restart := seen.query.takes_gradient and self._is_restart(seen):
+            self._note_reach()
+            self._run += 1
             self.recorder.close_run()
             self.recorder.open_run(None, self.calls[0].methods[0])
+        self.trail.step(seen, is_restart)
+        self.latest_step = seen
+        self.scorings.clear()
 
-    def _worse(self, scored: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-        goal = self.recorder.goal
-        if self._worst is None or goal is None:
-            return scored
-        (points, scores), (old_points, old_scores) = scored, self._worst
-        lower = goal.rank(scores) < goal.rank(old_scores)
-        points = points.where(per_row(lower, points), old_points)
-        return points, scores.where(lower[:, None], old_scores)
+    def _note_reach(self) -> None:
+        if self._has_scored():
+            pairs = zip(self._reach, reach := self._extents(), strict=True)
+            self._is_swept |= all(
+                old and max(old, new) > _OTHER_BOUND * min(old, new) for old, new in pairs
+            )
+            self._reach = reach
 
-    @property
-    def has_scored(self) -> bool:
-        return bool(self._scored)
+    def _count(self) -> None:
+        for each in self._waiting:
+            if each.backward.happened and each.leaves:
+                self.gradients += each.place == self._step_place
+                each.backward.end()
+                each.leaves = []
+        if self._waiting:
+            self._waiting[-1].backward.end()
 
-    def last_scored(self) -> Tensor | None:
-        """The result of an attack that scores itself: its worst restart, or its final query."""
-        if len(self._scored) == 1 and self.recorders:
-            return self._worse(self._scored[0])[0]
-        if self._latest and (self._latest[1] == self.gradients or not self.gradients):
-            return self._latest[0]
-        return None
+    def rest(self) -> None:
+        """It makes no further query."""
+        self._count()
+        self.frame = None
 
-    def find(self, value: Any) -> tuple[Tensor, Tensor, bool] | None:
-        """In a return value: the tensor, the point that it means, and if it is a perturbation."""
-        values = value.values() if isinstance(value, dict) else value
-        values = values if isinstance(value, tuple | list | dict) else [value]
-        tensors = [it for it in values if isinstance(it, Tensor) and it.shape == self.clean.shape]
-        tensors = [each for each in tensors if each.is_floating_point()]
-        # The clean inputs may be returned beside the result.
-        tensors = [each for each in tensors if not is_same(self.clean, each.detach())] or tensors
-        readings = itertools.product(tensors, (False, True))
-        options = [
-            (it, it.detach().to(self.clean) + self.clean * step, step) for it, step in readings
-        ]
-        # Steps as long as the box leave nothing near the inputs.
-        wild = not is_near(self._previous, self.clean)
-        options = [it for it in options if wild or is_near(it[1], self.clean)]
-        return min(options, key=lambda it: _gap(it[1], self._previous), default=None)
+    def result_in(self, query: Query) -> Tensor | None:
+        """A row for each sample that is one step beyond the latest, if a later query has them."""
+        iterate = self.trail.latest.points
+        if query.points.shape[1:] != iterate.shape[1:] or len(query.points) < len(iterate):
+            return None
+        points = query.points[match(iterate, query.points)[0]]
+        is_result = self.trail.is_step_away(Sighting(replace(query, points=points)))
+        return points if is_result and not is_same(points, self.clean) else None
 
-    def recordings(self, result: Any) -> list[Recording]:
-        recording = self.recorder.finish(result, self.gradients)
-        return [recording.within(self._understood(recording.call, result))]
-
-    def _understood(self, call: Call, points: Tensor) -> Call:
-        given, threat = self._given, call.threat
-        if not given.bounds and not _in_box(threat, points):  # it does not clip after all
-            threat = replace(threat, low=-math.inf, high=math.inf)
-        stated: list[Bound] = self.stated if given.eps is None else [given.eps]
-        found = ball.ball(threat.confine(self.clean), points, stated, given.p, self._trusts_eps)
-        if given.eps is not None and (given.p or found):
-            found = given.p or (found or (math.inf,))[0], given.eps, True
-        told = {"labels": False, "norm": given.p, "eps": given.eps, "box": given.bounds}
-        call = replace(call, inferred=tuple(name for name in told if not told[name]))
-        if found is None:
-            farthest = float(flat(points - self.clean).norm(dim=1).nan_to_num(0).max())
-            return replace(call, threat=replace(threat, p=2, eps=farthest), ambiguity=_NO_BALL)
-        p, eps, is_stated = found
-        threat, (method,), settings = replace(threat, p=p, eps=eps), call.methods, call.settings
-        if is_stated and p == math.inf and self._step_size and self.gradients > 2:
-            method = replace(method, reach=self._longest_run * self._step_size * _ROUNDED_UP)
-        if is_stated and threat.largest_eps not in settings.values():  # a sweep may change it
-            settings = {**settings, "bound": threat.largest_eps}
-        call = replace(call, eps_observed=not is_stated)
-        return replace(call, threat=threat, methods=(method,), settings=settings)
-
-
-def _gap(first: Tensor, second: Tensor) -> float:
-    return float((first - second).nan_to_num(0, 0, 0).norm())
+    def outcome(self) -> Ending:
+        """From what the program scored last, or else from the attack's own latest queries."""
+        trail = self.trail
+        scoring = last_of(list(self._places.values()), trail.total_steps)
+        is_search = not self.gradients
+        if scoring is None:
+            is_whole = not any(each.backward.happened for each in list(self._waiting)[-1:])
+            is_torn = ((trail.closest.rank < 0) & (trail.latest.rank >= 0)).any()
+            points, robust = trail.latest.points, trail.latest.rank >= 0
+            return Ending(points, robust, self._step_place, _UNSURE if is_torn else None, is_whole)
+        newest, worst = (scoring.over(trail.latest, each) for each in (False, True))
+        is_torn = (worst.rank < 0) & (newest.rank >= 0)
+        doubt = _UNSURE if scoring.monitors and not is_search and is_torn.any() else None
+        if scoring.runs > 1:
+            self._note_reach()
+            doubt = _SWEPT if self._is_swept and not is_search else doubt
+        if not is_search:  # the worst counts only where it is a success
+            worst = replace(
+                newest,
+                points=torch.where(
+                    is_torn.reshape(-1, *[1] * (newest.points.ndim - 1)),
+                    worst.points,
+                    newest.points,
+                ),
+                rank=worst.rank,
+            )
+        place = next(key[0] for key, each in self._places.items() if each is scoring)
+        return Ending(worst.points, worst.rank >= 0 if scoring.is_own else None, place, doubt)
 
 
-def _in_box(threat: Threat, points: Tensor) -> bool:
-    return bool(Region(threat, RESULT_TOLERANCE).contains(points.nan_to_num(0, 0, 0)).all())
+def _attacked(first: Sighting, own: list[Sighting]) -> Network:
+    """The one model whose gradient is taken on the first points, or the ensemble of several."""
+    query = first.query
+    alike = (
+        it.query
+        for it in own
+        if it.query.backward.happened and it.query.scores.shape == query.scores.shape
+    )
+    members = {
+        it.network.parts: it
+        for it in reversed([it for it in alike if is_same(it.points, query.points)])
+    }
+    return Ensemble.of(list(reversed(members.values()))) if len(members) > 1 else query.network

@@ -1,91 +1,127 @@
 """A hand-written attack that the user has named, with `@watch`."""
 
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..adapters.interceptor import ModelProxy
 from ..core import Model, is_unwatched, isolated, state_of
 from ..evaluation.grouping import Source
 from ..evaluation.identity import call_site
-from ..evaluation.options import Options
-from ..evaluation.session import Session, Watching
+from ..evaluation.options import StatedThreat
+from ..evaluation.session import Watching
 from ..evaluation.watched_call import WatchedCall
-from . import queries
-from .attack import HandwrittenAttack, list_unchecked, source_at, write_back
-from .first_query import FirstQuery, is_same
-from .loop import Loop
-from .query import Query
-from .space import is_near, optimised_leaves
+from . import origin, queries
+from .attack import HandwrittenAttack
+from .frame_variables import Variable
+from .matching import Sighting, is_same
+from .opening import Opening
+from .query import Backward, Query, user_frames
+from .results import find
+from .space import Space
+from .unaccounted import list_unchecked, source_at
 
-_MOST_COPIES = 3
 _NO_INPUTS = "none of its arguments is a batch of floating-point inputs"
 _NO_QUERY = "it made no query of a classifier near its inputs"
+
+
+@dataclass(frozen=True)
+class _Defended:
+    """The user's model takes inputs as the attack was given them."""
+
+    model: Any
+    space: Space
+
+    def __call__(self, inputs: Tensor) -> Any:
+        return self.model(self.space.from_model(inputs))
 
 
 class _Named:
     """All queries near the inputs are the attack's, so nothing has to be told apart."""
 
     def __init__(
-        self, function: Any, inputs: Tensor, has_labels: bool, source: Source, watching: Watching
+        self, inputs: Tensor, source: Source, watching: Watching, given: StatedThreat, defended: Any
     ) -> None:
-        self.first: FirstQuery | None = None
+        self.opening: Opening | None = None
         self.attack: HandwrittenAttack | None = None
         self.watched = WatchedCall(source, *watching)  # for errors, until the attack has its own
-        self._earlier: list[FirstQuery] = []
-        self._code, self._inputs = getattr(function, "__code__", None), inputs.detach().clone()
-        self._has_labels, self._site, self._watching = has_labels, source.site, watching
+        self.caller: FrameType | None = None
+        self._inputs, self._site, self._watching = inputs.detach().clone(), source.site, watching
+        self._given, self._defended = given, defended
 
     def on_query(self, query: Query) -> None:
         if not self.watched.errors:
             with self.watched.guarded():
                 self._on_query(query)
 
-    def before_weights_change(self, weights: object) -> None:
+    def on_backward(self, rows: int, inside: object = None) -> None:
+        pass
+
+    def before_weights_change(self, weights: Iterable[Tensor], stepped: bool = False) -> None:
         pass
 
     def _on_query(self, query: Query) -> None:
         if not self.attack:
-            # A loss may sum over several copies of the inputs. The first is the plain one.
-            with_gradient = (it for it in self._earlier if it.gradient is not None)
-            self.first = next(with_gradient, self.first)
-        first = self.first
-        if first is None or (first.gradient is None and query.takes_gradient and not self.attack):
-            leaves = optimised_leaves(query.points) if query.takes_gradient else []
-            first = FirstQuery(query, leaves, self._inputs)
-            if first.clean is not None:
-                self._earlier, self.first = [*self._earlier[:_MOST_COPIES], first], first
-            return
-        points = first.space.from_model(query.points)
-        if points is None:
-            return
-        if self.attack is None:
-            if not query.takes_gradient and first.is_aside(points):
+            if not self.opening:
+                found = origin.locate(
+                    query, (), Variable("", self._inputs, self._frame(query), True)
+                )
+                self.opening = Opening(found) if found else None
+            if not self.opening or not (seen := self.opening.sight(query, whole=True)):
                 return
-            self.open(points, query.scores)
+            opening = self.opening
+            if not opening.is_full and not (followed := opening.follows(seen[0])):
+                opening.add(seen)
+                return
+            self.open(opening.first if opening.is_full else followed or opening.first, seen[0])
         assert self.attack is not None
-        if self.attack.loop.owns(points, in_call=True):
-            if self.attack.is_on(query):
-                self.attack.loop.take(query, points)
-                return
-            if query.takes_gradient:
-                query.scores.register_hook(self.attack.loop.note_ally)
-            if points.shape == self._inputs.shape and not is_same(points, self._inputs):
-                self.attack.returned = points.clone()
+        if seen := self.attack.loop.sight(query):
+            query.keep()
+            self.attack.loop.take(seen)
 
-    def open(self, second: Tensor, scores: Tensor) -> None:
-        assert self.first is not None
-        codes = [frame.f_code for frame, _ in self.first.frames]
-        depth = codes.index(self._code) if self._code in codes else 0
-        if not self._has_labels:  # any that it holds, it made from its own predictions
-            self.first.labels = [each for each in self.first.labels if each.depth > depth]
-        loop = Loop(self.first, second, scores.detach(), depth, self._watching[0].stated)
-        self.attack = HandwrittenAttack(loop, self._site, *self._watching)
+    def _frame(self, query: Query) -> FrameType:
+        """That of the named function."""
+        depth = query.depth_of(self.caller)
+        return query.frames[max(0, (len(query.frames) if depth is None else depth) - 1)][0]
+
+    def open(self, followed: Sighting, then: Sighting) -> None:
+        assert self.opening is not None
+        (session, options), space = self._watching, self.opening.origin.readings[0].space
+        if (target := self._defended) is not None:
+            is_plain = space.scale is None and space.shape == space.model_shape
+            options = replace(options, target=target if is_plain else _Defended(target, space))
+        frame, watching = self._frame(self.opening.first.query), (session, options)
+        self.attack = HandwrittenAttack(
+            self.opening, followed, then, frame, watching, self._given, self._site
+        )
         self.watched = self.attack.watched
 
+    def open_at_end(self, result: Any) -> None:
+        """It took a single step, or few queries. Which way its labels moved tells its goal."""
+        assert self.opening is not None
+        opening, then = self.opening, self.opening.sightings[-1]
+        first, clean = opening.first.query, opening.origin.clean
+        returned = find(result, opening.origin, clean)
+        if returned and opening.differentiated:
+            with isolated(state_of(first.network.parts), 0):
+                scores = Model(first.network, None).scores(returned.points)
+            then = Sighting(
+                replace(first, points=returned.points, scores=scores, backward=Backward())
+            )
+        if opening.differentiated or not is_same(
+            returned.points if returned else then.points, clean
+        ):
+            self.open(opening.first if opening.differentiated else then, then)
 
-def run_watched(function: Any, args: Any, kwargs: Any, session: Session, options: Options) -> Any:
+
+def run_watched(
+    function: Any, args: Any, kwargs: Any, watching: Watching, given: StatedThreat, defended: Any
+) -> Any:
+    session = watching[0]
     if is_unwatched() or isinstance(queries.current_listener(), _Named):
         return function(*args, **kwargs)
     session.observer.before_attack()
@@ -94,10 +130,12 @@ def run_watched(function: Any, args: Any, kwargs: Any, session: Session, options
     inputs = next((each for each in tensors if each.is_floating_point() and each.ndim > 1), None)
     if inputs is None or not len(inputs):
         if inputs is None:
-            list_unchecked(source, session, options, "not-covered", _NO_INPUTS)
+            list_unchecked(source, *watching, _NO_INPUTS)
         return function(*args, **kwargs)
-    source = replace(source, samples=len(inputs))
-    named = _Named(function, inputs, len(tensors) > 1, source, (session, options))
+    named = _Named(
+        inputs, replace(source, samples=len(inputs)), watching, given.over(session.stated), defended
+    )
+    named.caller = next(iter(user_frames()), (None,))[0]
     args, kwargs = _with_model_tapped(args, kwargs)
     seen = session.calls
     try:
@@ -105,15 +143,20 @@ def run_watched(function: Any, args: Any, kwargs: Any, session: Session, options
             result = function(*args, **kwargs)
     except Exception as error:
         with queries.paused(), named.watched.guarded():
-            if named.first and not named.attack:
-                named.open(named.first.start, named.first.scores)
+            if named.opening and named.opening.queries and not named.attack:
+                named.open(named.opening.first, named.opening.first)
             if named.attack:
-                named.attack.close(None, error)
+                named.attack.close(error=error)
         raise
     with queries.paused():
-        if named.first and not named.attack and not named.watched.errors:
+        if (
+            named.opening
+            and named.opening.queries
+            and not named.attack
+            and not named.watched.errors
+        ):
             with named.watched.guarded():
-                _open_single_step(named, named.first, result)
+                named.open_at_end(result)
         if named.attack and not named.watched.errors:
             return _finished(named.attack, result)
     if not named.watched.errors and session.calls == seen:  # unless it left the work to a library
@@ -122,31 +165,18 @@ def run_watched(function: Any, args: Any, kwargs: Any, session: Session, options
     return result
 
 
-def _open_single_step(named: _Named, first: FirstQuery, result: Any) -> None:
-    assert first.clean is not None
-    point = first.start
-    if isinstance(result, Tensor) and result.shape == point.shape:
-        point = result.detach().to(point)
-        point = point if is_near(point, first.clean) else first.clean + point
-    if first.gradient is not None or not is_same(point, first.clean):
-        network = first.network
-        with isolated(state_of(network.parts), 0):  # which way its labels moved tells its goal
-            scores = Model(network, None).scores(first.space.to_model(point))
-        named.open(point, scores)
-
-
 def _finished(attack: HandwrittenAttack, result: Any) -> Any:
-    if (found := attack.loop.find(result)) is None:
-        attack.close(attack.result())
+    with attack.watched.guarded():
+        attack.note_return(result)
+    found, gates = attack.returned, getattr(queries.current_listener(), "gates", None)
+    values = attack.close(fixable=bool(found) and not isinstance(result, dict), gates=gates)
+    if found is None or values is None:
         return result
-    tensor, points, is_step = found
-    if (fixed := attack.close(points.clone(), fixable=not isinstance(result, dict))) is None:
-        return result
-    values = write_back(tensor, points, fixed, attack.loop.clean if is_step else None)
-    values = values.requires_grad_(tensor.requires_grad)
-    if result is tensor:
-        return values
-    parts = [values if each is tensor else each for each in result]
+    old = found.value
+    new = values.requires_grad_(old.requires_grad) if isinstance(old, Tensor) else values.numpy()
+    if result is old:
+        return new
+    parts = [new if each is old else each for each in result]
     return type(result)(*parts) if hasattr(result, "_fields") else type(result)(parts)
 
 

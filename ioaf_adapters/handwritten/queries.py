@@ -1,15 +1,18 @@
-"""Passes the classifier calls that are made outside any library's attack to a listener."""
+"""Passes the classifier calls and the gradients outside any library's attack to a listener."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
-from ..core import as_scores, is_unwatched
-from .query import Network, Query, current_autocast, user_frames
+from ..core import as_scores, is_unwatched, stream_positions
+from . import graphs
+from .query import Backward, Network, Query, current_autocast, user_frames
 
 _LONGEST_CHAIN = 4  # of modules that are called in turn, as in head(backbone(x))
 
@@ -17,13 +20,22 @@ _LONGEST_CHAIN = 4  # of modules that are called in turn, as in head(backbone(x)
 class Listener(Protocol):
     def on_query(self, query: Query) -> None: ...
 
-    def before_weights_change(self, weights: Iterable[Tensor]) -> None: ...
+    def on_backward(self, rows: int, inside: object = None) -> None:
+        """It took the gradient of so many `rows` that no query had, maybe `inside` a module."""
+
+    def before_weights_change(self, weights: Iterable[Tensor], stepped: bool = False) -> None: ...
 
 
 class _Thread(threading.local):
     depth = 0  # above 0 inside a model, and in our own work
     listener: Listener | None = None
     latest: tuple[Network, Tensor, Any] | None = None  # a call whose output may feed another
+    loaded: Any = None  # a data loader's latest batch
+    streams: Any = None  # their positions when an attack was last at work
+    inner_gradients = 0
+
+    def __init__(self) -> None:
+        self.reached: set[Backward] = set()  # by the backward pass in progress
 
 
 thread = _Thread()
@@ -33,6 +45,10 @@ _default: list[Callable[[], Listener]] = []
 def listen_always(make: Callable[[], Listener]) -> None:
     """Each thread that calls a model gets a listener of its own."""
     _default[:] = [make]
+
+
+def is_always_listening() -> bool:
+    return bool(_default)
 
 
 @contextmanager
@@ -62,7 +78,12 @@ def current_listener() -> Listener | None:
 
 
 def active_listener() -> Listener | None:
-    return None if thread.depth or is_unwatched() else current_listener()
+    is_hidden = thread.depth or is_unwatched() or graphs.is_in_backward()
+    return None if is_hidden else current_listener()
+
+
+def note_streams() -> None:
+    thread.streams = stream_positions()
 
 
 def tap(
@@ -78,13 +99,39 @@ def tap(
     if inputs is None or labelled or inputs.ndim < 2 or (args and args[0] is not inputs):
         return run(*args, **kwargs)
     with paused():
+        inner = thread.inner_gradients
         output = run(*args, **kwargs)
         if not getattr(model, "_is_replica", False) and not is_layer():
             keyword = None if args else next(key for key in kwargs if kwargs[key] is inputs)
             rest = {key: value for key, value in kwargs.items() if key != keyword}
             network = Network((model,), args[1:], rest, keyword, current_autocast(inputs.device))
             _announce(listener, network, inputs, output)
+            if inner != thread.inner_gradients:
+                with graphs.outside_transforms():
+                    listener.on_backward(len(inputs), model)
     return output
+
+
+def tap_backward(run: Callable[[], Any], outputs: Any, inputs: Any) -> Any:
+    """Return `run()`, which takes the gradient of the `outputs`, by default of all their leaves."""
+    if (listener := active_listener()) is None:
+        thread.inner_gradients += not is_unwatched()
+        return run()
+    with paused():
+        thread.reached.clear()
+        result = run()
+        leaves = _tensors(inputs) or (() if thread.reached else graphs.leaves_of(_tensors(outputs)))
+        batches = (len(it) for it in leaves if it.ndim > 1 and not isinstance(it, nn.Parameter))
+        with graphs.outside_transforms():
+            listener.on_backward(0 if thread.reached else next(batches, 0))
+            note_streams()
+    return result
+
+
+def _tensors(given: Any) -> list[Tensor]:
+    values = given.values() if isinstance(given, dict) else given
+    values = values if isinstance(given, dict | Sequence) else [given]
+    return [each for each in values if isinstance(each, Tensor)]
 
 
 def _announce(listener: Listener, network: Network, inputs: Tensor, output: Any) -> None:
@@ -94,12 +141,37 @@ def _announce(listener: Listener, network: Network, inputs: Tensor, output: Any)
     owner = network.parts[-1]
     weightless = isinstance(owner, nn.Module) and next(owner.parameters(), None) is None
     if weightless and len(network.parts) == 1 and getattr(output, "shape", None) == inputs.shape:
-        return  # a normalisation, which the graph will show
+        return  # a normalisation, which the values will show
     if len(network.parts) < _LONGEST_CHAIN:
         thread.latest = network, inputs, output
     try:
         scores = as_scores(output, len(inputs))
     except (TypeError, ValueError, IndexError):
         return
-    if len(inputs):
-        listener.on_query(Query(network, inputs, scores, user_frames()))
+    if not len(inputs):
+        return
+    leaves = graphs.optimised_leaves(inputs) if torch.is_grad_enabled() else []
+    backward, transformed = Backward(), graphs.is_transformed(inputs)
+    if leaves:
+        for name, tensor in (("sent", scores), ("gradient", inputs)):
+            if (
+                live := next((it for it in graphs.layers(tensor) if it.requires_grad), None)
+            ) is not None:
+                backward.of_input = live.register_hook(
+                    partial(_note, backward, name, thread.reached)
+                )
+    with graphs.outside_transforms() if transformed else nullcontext():
+        drawn = bool(_default) and stream_positions() != thread.streams
+        points, scores = graphs.plain(inputs), graphs.plain(scores)
+        leaves = [points] if transformed and leaves else leaves
+        listener.on_query(Query(network, points, scores, user_frames(), leaves, drawn, backward))
+
+
+def _note(backward: Backward, name: str, reached: set[Backward], gradient: Tensor | None) -> None:
+    """On a GPU this runs in another thread."""
+    backward.happened = True
+    reached.add(backward)
+    is_readable = gradient is not None and not torch._C._functorch.is_legacy_batchedtensor(gradient)
+    if gradient is not None and is_readable and getattr(backward, name) is None:
+        with graphs.outside_transforms():
+            setattr(backward, name, graphs.plain(gradient).clone())

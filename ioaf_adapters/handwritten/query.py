@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
@@ -10,9 +10,12 @@ import torch
 from torch import Tensor
 
 from ..core import as_scores
+from ..evaluation.identity import Site
 
 _PLUMBING = ("ioaf_adapters", "torch", "runpy", "threading", "contextlib", "_pytest", "pluggy")
 _DEEPEST = 12  # frames
+
+Frames = tuple[tuple[FrameType, int], ...]  # the user's, innermost first, each with its line
 
 
 @dataclass(frozen=True)
@@ -48,24 +51,65 @@ def current_autocast(device: torch.device) -> tuple[str, torch.dtype] | None:
     return ("cpu", torch.get_autocast_cpu_dtype()) if torch.is_autocast_cpu_enabled() else None
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
+class Backward:
+    """What became of a query's gradient: the first that was `sent` into its scores, and came out.
+
+    `of_input` is the hook on its input. The program may use that tensor again, so it is `ended`.
+    """
+
+    happened: bool = False
+    sent: Tensor | None = None
+    gradient: Tensor | None = None
+    of_input: Any = None
+
+    def end(self) -> None:
+        if self.of_input:
+            self.of_input.remove()
+
+
+@dataclass(eq=False)
 class Query:
+    """Its tensors are off the graph. `leaves` are those that the gradient of `points` flows to.
+
+    `drawn`: the program has drawn random numbers since its latest gradient or library attack.
+    """
+
     network: Network
     points: Tensor
     scores: Tensor
-    frames: tuple[tuple[FrameType, int], ...]  # the user's, innermost first, each with its line
+    frames: Frames
+    leaves: list[Tensor]
+    drawn: bool
+    backward: Backward = field(default_factory=Backward)
 
-    @property
-    def takes_gradient(self) -> bool:
-        return self.points.requires_grad and self.scores.requires_grad
+    def __post_init__(self) -> None:
+        self.takes_gradient, self.place = bool(self.leaves), place_of(self.frames)
+        frame, line = self.frames[0] if self.frames else (sys._getframe(), 0)
+        self.caller = frame.f_code, line, frame.f_lasti, id(frame)
 
-    @property
-    def is_transformed(self) -> bool:
-        """Whether it is made inside `torch.func.grad`, `vmap` or their like."""
-        return bool(torch._C._functorch.is_functorch_wrapped_tensor(self.points))
+    def keep(self) -> None:
+        """The program may overwrite its tensors."""
+        self.points, self.scores = self.points.clone(), self.scores.clone()
+
+    def depth_of(self, frame: FrameType | None) -> int | None:
+        return next((at for at, (each, _) in enumerate(self.frames) if each is frame), None)
 
 
-def user_frames() -> tuple[tuple[FrameType, int], ...]:
+def place_of(frames: Frames) -> int:
+    """A digest of the lines that led here."""
+    return hash(tuple((frame.f_code.co_filename, line) for frame, line in frames))
+
+
+def site_of(frames: Frames, depth: int = 0) -> Site:
+    """The line of the frame at this depth."""
+    if not frames:
+        return Site("<unknown>", 0, 0)
+    frame, line = frames[min(depth, len(frames) - 1)]
+    return Site(frame.f_code.co_filename, line, route=place_of(frames[depth:]))
+
+
+def user_frames() -> Frames:
     found: list[tuple[FrameType, int]] = []
     frame = sys._getframe().f_back
     while frame and len(found) < _DEEPEST:

@@ -144,7 +144,7 @@ def before(call: Call, is_feasible: bool = False) -> dict[str, Fault]:
     if not is_feasible and not (inside := Region(threat).in_box(threat.clean)).all():
         found["input-out-of-range"] = _spread(finite_rows(threat.clean) & ~inside, threat.clean)
     eps, boxed = threat.largest_eps, with_evident_box(threat)
-    if boxed.boxed and threat.p and boxed.diameter <= eps < math.inf:
+    if call.has_ball and boxed.boxed and threat.p and boxed.diameter <= eps < math.inf:
         found["eps-covers-range"] = Fault(samples, boxed.diameter, eps)
     elif len(call.methods) == 1 and call.methods[0].reach < _REACHED * eps < math.inf:
         found["budget-unreachable"] = Fault(samples, call.methods[0].reach, eps)
@@ -197,7 +197,8 @@ def _infeasible(threat: Threat, returned: Tensor) -> dict[str, Fault]:
 
 def _unused(recording: Recording, outcome: Outcome) -> Fault:
     threat, descends = recording.call.threat, recording.call.families & {"iterative", "single_step"}
-    if not descends or threat.minimal or not 0 < threat.largest_eps < threat.diameter:
+    is_bounded = recording.call.has_ball and not threat.minimal
+    if not descends or not is_bounded or not 0 < threat.largest_eps < threat.diameter:
         return Fault(0)
     robust = outcome.robust
     if not (robust & (outcome.distance < _BARELY * threat.largest_eps)).any():

@@ -4,10 +4,10 @@ import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, overload
 
 from ..adapters.registry import integrations
-from ..evaluation.options import Options, parse
+from ..evaluation.options import Options, parse, parse_threat
 from ..evaluation.session import LOCK, Session, report_of
 from ..reporting import Report, Result
 from . import summary
@@ -106,12 +106,36 @@ def audit(
         REGISTRY.close_audit(scope)
 
 
-def watch(function: Function) -> Function:
+@overload
+def watch(function: Function, **stated: Any) -> Function: ...
+@overload
+def watch(**stated: Any) -> Callable[[Function], Function]: ...
+def watch(  # type: ignore[misc]
+    function: Any = None,
+    *,
+    eps: Any = None,
+    norm: str | float | None = None,
+    bounds: tuple[float | None, float | None] | None = None,
+    model: Any = None,
+    feasible: Callable[[Any, Any], Any] | None = None,
+) -> Any:
     """Watch a hand-written attack, such as `pgd(model, x, y, eps)`.
 
     It may return the points, the perturbation, or only counts. It takes the options of the
-    current `audit` or `patch_all`, or else the defaults.
+    current `audit` or `patch_all`, or else the defaults. What is not stated here is inferred.
+
+    eps, norm, bounds: the threat model, in the units of the attack's inputs.
+    model: the defended model that the program scores, if that is not what the attack queries.
+    feasible: for a bound that is no Lp ball, a function from the clean inputs and the points, both
+        of shape (n, ...), to whether each point keeps to it, shape (n,).
     """
+    stated = parse_threat(eps, norm, bounds, feasible)
+    if model is not None and not callable(model):
+        raise TypeError(f"model must map inputs to class scores, and got {type(model).__name__}")
+    if function is None:
+        return functools.partial(
+            watch, eps=eps, norm=norm, bounds=bounds, model=model, feasible=feasible
+        )
     if not callable(function):
         raise TypeError(f"watch decorates an attack function, not {function!r}")
 
@@ -123,10 +147,10 @@ def watch(function: Function) -> Function:
         if (watching := next(filter(None, map(REGISTRY.watcher, integrations())), None)) is None:
             _summarise_at_exit()
         with hooked():
-            session, options = watching or (REGISTRY.process.session, Options())
-            return run_watched(function, args, kwargs, session, options)
+            watching = watching or (REGISTRY.process.session, Options())
+            return run_watched(function, args, kwargs, watching, stated, model)
 
-    return cast(Function, watched)
+    return watched
 
 
 def unpatch_all() -> None:

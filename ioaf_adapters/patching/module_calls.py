@@ -3,15 +3,16 @@
 import inspect
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, wraps
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ..handwritten import queries
 from ..handwritten.frame_variables import instance_of
@@ -21,6 +22,33 @@ _lock = threading.Lock()
 _replacements = Replacements()
 _users = 0
 _compiling = getattr(torch.compiler, "is_compiling", lambda: False)
+
+
+def follow_program() -> None:
+    """For good, and with the gradients that it takes and the batches that its loaders yield."""
+    hook()
+    grad, backward = torch.autograd.grad, torch.autograd.backward
+    load = _BaseDataLoaderIter.__next__
+
+    def tapped(run: Callable[..., Any], first: str, position: int) -> Callable[..., Any]:
+        @wraps(run)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if _compiling():
+                return run(*args, **kwargs)
+            outputs = args[0] if args else kwargs.get(first)
+            inputs = args[position] if len(args) > position else kwargs.get("inputs")
+            return queries.tap_backward(partial(run, *args, **kwargs), outputs, inputs)
+
+        return call
+
+    def __next__(loader: Any) -> Any:
+        queries.thread.loaded = None
+        batch = queries.thread.loaded = load(loader)
+        return batch
+
+    _replacements.set(torch.autograd, "grad", tapped(grad, "outputs", 1))
+    _replacements.set(torch.autograd, "backward", tapped(backward, "tensors", 5))
+    _replacements.set(_BaseDataLoaderIter, "__next__", __next__)
 
 
 def hook() -> None:
@@ -59,10 +87,11 @@ def _install() -> None:
         return load(module, *args, **kwargs)
 
     def before_step(optimiser: Any, *_: Any) -> None:
-        weights = optimiser.param_groups[0]["params"]
-        # An attack's optimiser has the one perturbation.
-        if len(weights) > 1 and (listener := queries.active_listener()):
-            listener.before_weights_change(weights)
+        weights = [each for group in optimiser.param_groups for each in group["params"]]
+        # An attack's optimiser has the one perturbation, or plain tensors.
+        is_model = sum(isinstance(each, nn.Parameter) for each in weights) > 1
+        if is_model and (listener := queries.active_listener()):
+            listener.before_weights_change(weights, stepped=True)
 
     _replacements.set(nn.Module, "__call__", __call__)
     _replacements.set(nn.Module, "load_state_dict", load_state_dict)

@@ -1,5 +1,6 @@
 """Who wants which library watched, and the lazy patching that follows from it."""
 
+import importlib
 import sys
 import threading
 from collections.abc import Callable
@@ -99,7 +100,9 @@ class Registry:
         if installation is None or installation.failure or module in installation.modules:
             return
         try:
-            from .library_call import Patched  # these import torch
+            # First, since `ioaf run` answers that import with some of the modules below.
+            importlib.import_module("torch")
+            from .library_call import Patched
             from .wrapper import install
 
             hooks, library = integration.function("hooks")(module), Patched(integration, package)

@@ -11,6 +11,7 @@ from ..reporting import tell
 from ..reporting.notices import Stderr
 
 _USE_RUN = "For one report of all processes, start the program with `ioaf run`."
+_FIND_LOOPS = "To find hand-written attacks, start the program with `ioaf run SCRIPT`."
 _POOLS = ("multiprocessing.pool", "concurrent.futures.process")
 
 
@@ -67,6 +68,8 @@ class _Summary(Observer):
         # Nobody is left to read a stream in memory.
         stderr = Stderr(None if isinstance(sys.stderr, io.StringIO) else sys.stderr)
         report.show(stderr)
+        if not report.evaluations:
+            stderr.write(f"ioaf: {_FIND_LOOPS}\n")
         had_workers = any(name.startswith("multiprocessing.popen_") for name in list(sys.modules))
         may_attack = not report.evaluations or any(name in sys.modules for name in _POOLS)
         if had_workers and may_attack and not is_child:

@@ -1,8 +1,8 @@
 """An adapter's description of one attack call."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, Protocol
 
@@ -84,8 +84,8 @@ class Call:
     stopped_early: bool = False
     inferred: tuple[str, ...] = ()
     ambiguity: str | None = None
-    eps_observed: bool = False  # nothing states eps: it is as far as the results went
-    variables: Mapping[str, Scalar] = field(default_factory=dict)  # that may be settings too
+    has_ball: bool = True  # or else eps is merely as far as the attack went
+    stage: Hashable = None  # of a hand-written attack's sweep. It stands for threat and settings
     to_user: Callable[[Tensor], Tensor] | None = None
     more_steps: str | None = None  # the arguments for a longer run, in the library's own terms
 

@@ -117,10 +117,15 @@ class Recorder:
         broken = self.best.rank[samples] < 0
         return samples, broken | (scope.run.best.rank < 0).to(broken) if scope.run else broken
 
-    def observe_gradient(self, scores: Tensor, sent: Tensor | None) -> None:
+    def observe_gradient(self, scores: Tensor, sent: Tensor | None, samples: Tensor) -> None:
         """Take the gradient that an observed attack's loss has already sent into these scores."""
         if self.goal:
-            self._detector.observe(scores, sent, self.goal)
+            self._detector.observe(scores, sent, self.goal.select(samples))
+
+    def predict_labels(self) -> None:
+        """Where the attack has none but the model's predictions on the clean inputs."""
+        if self.goal is None:
+            self.set_goal(Goal(Goal.predicted(self._scorer(self.call.threat.clean))))
 
     def observe_final_check(self, queries: int = 0) -> None:
         """The library scored its result. That is no candidate: it may be a mark of failure."""
@@ -131,8 +136,13 @@ class Recorder:
         """Take an iterate that the attack does not score itself."""
         self.observe(points, self._scorer(points), step)
 
-    def observe(self, points: Tensor, scores: Tensor, step: bool) -> None:
-        """Take one query: (rows, ...) and (rows, classes). With `step`, its gradient is taken."""
+    def observe(
+        self, points: Tensor, scores: Tensor, step: bool, samples: Tensor | None = None
+    ) -> None:
+        """Take one query: (rows, ...) and (rows, classes). With `step`, its gradient is taken.
+
+        `samples` are those of its rows, if the caller knows them.
+        """
         clean, rows = self.call.threat.clean, points.shape[0]
         self._queries += rows
         self._steps += step
@@ -151,11 +161,12 @@ class Recorder:
         elif rows:
             run = self._current_run(points.device)
             observed = run.method and run.method.family == "observed"
-            if step and observed and rows == run.samples:
+            if step and observed and rows == run.samples and samples is None:
                 self._detector.await_gradient(scores, run.goal)
                 self._repeats.observe(points)
             points, scores = points.detach().to(run.device), scores.detach().to(run.device)
-            run.observe(points, scores, self._judge(points) if self._judge else scores, step)
+            judged = self._judge(points) if self._judge else scores
+            run.observe(points, scores, judged, step, samples)
 
     def _current_run(self, device: torch.device) -> Run:
         scope, detector = self._scopes[-1], self._detector

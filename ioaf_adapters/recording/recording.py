@@ -62,11 +62,12 @@ class Recording:
                 return run.losses[:, column], int(run.best_step[column])
         return None
 
-    def within(self, call: Call) -> "Recording":
-        """For an attack whose ball is known only afterwards: without the points outside it."""
-        region = Region(call.threat, RESULT_TOLERANCE)
-        rank = self.best.rank.where(region.contains(self.best.points), math.inf)
-        return replace(self, call=call, best=replace(self.best, rank=rank))
+    def within(self, call: Call, *candidates: BestPoints) -> "Recording":
+        """For an attack whose ball is known only afterwards: with the best of those inside it."""
+        region, best = Region(call.threat, RESULT_TOLERANCE), BestPoints.none(call.threat.clean)
+        for each in candidates:
+            best.offer(replace(each, rank=each.rank.where(region.contains(each.points), math.inf)))
+        return replace(self, call=call, best=best)
 
     def transferred(self, target: Model, returned: Tensor) -> "Recording":
         """As if `target` had decided success. The path is gone, but for its best points."""

@@ -98,10 +98,12 @@ class Run:
         self._tally = self._tally or Tally.none(self.samples)
         return self._tally
 
-    def observe(self, points: Tensor, scores: Tensor, judged: Tensor, step: bool) -> None:
+    def observe(
+        self, points: Tensor, scores: Tensor, judged: Tensor, step: bool, samples: Tensor | None = None
+    ) -> None:
         """`scores` are the attacked model's, and `judged` those that decide success."""
-        if not self._lines_up(points):
-            self._observe_unaligned(points, scores, judged, step)
+        if samples is not None or not self._lines_up(points):
+            self._observe_unaligned(points, scores, judged, step, samples)
             return
         if self._group == 1:
             self._points = points[None]
@@ -158,11 +160,14 @@ class Run:
         return self.region.bounded and bool(self.region.contains(points).all())
 
     def _observe_unaligned(
-        self, points: Tensor, scores: Tensor, judged: Tensor, step: bool
+        self, points: Tensor, scores: Tensor, judged: Tensor, step: bool, known: Tensor | None
     ) -> None:
-        tally, (nearest, inside) = self.tally, self._matcher.match(points)
-        placed = inside.any(1)
-        self.unmatched = self.unmatched + (~placed).sum()
+        if known is None:
+            nearest, inside = self._matcher.match(points)
+        else:
+            nearest, inside = known[:, None], self.region.contains(points, known)[:, None]
+        tally, placed = self.tally, inside.any(1)
+        self.unmatched = self.unmatched + (~placed).sum() * (known is None)
         if step and self.curves:
             owners = nearest.gather(1, inside.int().argmax(1, keepdim=True))[:, 0]
             self.curves.add(scores[placed], inside=None, samples=owners[placed])

@@ -47,6 +47,12 @@ def concatenated(parts: list[Evaluation]) -> Evaluation:
     return _joined(parts, records)
 
 
+def with_records(evaluation: Evaluation, records: Records) -> Evaluation:
+    """With other samples, and the accuracies, counts and verdict that follow from them."""
+    joined = _joined([evaluation], records)
+    return replace(joined, findings=evaluation.findings)
+
+
 def leading_to(accuracy: float, steps: list[Step], samples: int) -> list[Step]:
     """The steps of a repair, each with the accuracy that it left, if the last leaves this one."""
     later = [sum(each.gain for each in steps[number + 1 :]) for number in range(len(steps))]

@@ -21,6 +21,8 @@ class Accuracy:
     @classmethod
     def of(cls, records: Records) -> "Accuracy":
         columns: list[Any] = [records.get(each.name) or [None] for each in fields(cls)]
+        if None not in (scored := records.get("scored") or [None]):  # the program's own draws
+            columns[1] = scored
         return cls(*(None if None in values else sum(values) / len(values) for values in columns))
 
 

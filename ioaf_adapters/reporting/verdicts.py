@@ -5,13 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from . import advice
-from .data import Evaluation, Finding, Verdict
+from .data import Accuracy, Evaluation, Finding, Verdict
 from .indicators import Indicator
 from .overstatement import BLINDING, overstatement_of, sampling_interval
 
 _ROUNDING = 1e-9
 _SILENT, _INCOMPLETE = Indicator.SILENT_SUCCESS.code, Indicator.INCOMPLETE_OPTIMISATION.code
 _ASKED_FOR = "sanity-check"  # it tests more than the counter-attack does
+SCORED_OTHERWISE = "scored-otherwise"
 
 
 def with_findings(
@@ -27,6 +28,16 @@ def with_findings(
         each = replace(each, advice=advice.for_overstatement(each) if is_too_high(each) else None)
     verdict = _verdict(each)
     return replace(each, verdict=verdict, reason=each.reason if verdict == "not_checked" else None)
+
+
+def withheld(
+    evaluation: Evaluation, finding: Finding, reported: float | None, **changes: Any
+) -> Evaluation:
+    """With its indicators, and with no accuracy but the program's own, if that is known."""
+    unknown: dict[str, Any] = dict.fromkeys(("overstatement", "sampling_interval", "advice"))
+    unknown |= {"records": {}, "pictures": [], "curves": [], "repair": [], "search": None}
+    unknown |= {"accuracy": Accuracy(reported=reported), "reason": finding.message, **changes}
+    return with_findings(evaluation, [*evaluation.findings, finding], **unknown)
 
 
 def is_too_high(evaluation: Evaluation) -> bool:
@@ -63,7 +74,12 @@ def _verdict(evaluation: Evaluation) -> Verdict:
     effects = {finding.effect for finding in evaluation.findings}
     if "invalid" in effects:
         return "invalid"
-    if is_too_high(evaluation) or unanswered(evaluation):
+    codes, doubts = {each.code for each in evaluation.findings}, set(unanswered(evaluation))
+    if SCORED_OTHERWISE in codes:  # what we measured is not what the program reports
+        return "not_checked"
+    if "ambiguous" in codes and evaluation.tolerance is not None:
+        doubts.discard(_INCOMPLETE)  # most short attacks show it, and no ball is there to test it
+    if is_too_high(evaluation) or doubts:
         return "unreliable"
     if "not_measured" in statuses or "not_checked" in effects or _is_untried(evaluation):
         return "not_checked"

@@ -1,6 +1,7 @@
 """The words that every view of a report shares."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from . import advice, answer
 from .comparisons import WorstCase, per_sample
@@ -62,9 +63,13 @@ def remarks(evaluation: Evaluation) -> Iterator[str]:
             f"These are {len(robust)} distinct samples, counted once for each attack on them. "
             f"{sum(robust.values()) / len(robust):.1%} survived every time."
         )
-    one_by_one = evaluation.library == "handwritten" and evaluation.calls == evaluation.samples > 1
-    if one_by_one and evaluation.accuracy.clean == 1:
-        yield "Any misclassified samples that the program skipped are not counted."
+    attacks: Any = evaluation.records.get("attacks") or [1]
+    if skipped := attacks.count(0):
+        yield f"The program skipped {answer.counted(skipped, 'misclassified sample')}, counted here."
+    if (most := max(each or 0 for each in attacks)) > 1:
+        yield f"A sample was attacked up to {most} times, and counts once, with its worst result."
+    if "scored" in evaluation.records:
+        yield "The reported accuracy is that of the program's own passes."
     if evaluation.inferred:
         yield f"Inferred from what the attack did: {', '.join(evaluation.inferred)}."
 

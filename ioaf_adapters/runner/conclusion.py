@@ -17,7 +17,7 @@ NOT_SAVED, NOTHING_SEEN = 2, 3
 
 _HINT = (
     "if the program does attack a PyTorch classifier, name the attack with --watch FILE:FUNC. "
-    "A loop that takes no gradients is not found by itself"
+    "A search that does not adapt to the model's answers is not found by itself"
 )
 _UNSEEN_END = "a child process was killed, or is still running"
 _SIGNALLED_CHILDREN_SECONDS = 1.0  # a scheduler signals them with us, and they write their parts

@@ -34,7 +34,7 @@ if TYPE_CHECKING:  # these import torch
     from ..evaluation.measure import Measurement
     from ..handwritten.discovery import Discovery
     from .follow_ups import FollowUps
-    from .transfer import Transfers
+    from .scorings import Scorings
 
 
 class Process(Observer):
@@ -56,7 +56,7 @@ class Process(Observer):
             thresholds=parse_thresholds(plan.threshold),
         )
         self._discoveries: list[Discovery] = []
-        self._transfers: Transfers | None = None
+        self._scorings: Scorings | None = None
         self._follow_ups: FollowUps | None = None
 
     def _begin(self, conclusion: Conclusion | None) -> None:
@@ -99,17 +99,17 @@ class Process(Observer):
         from ..handwritten.discovery import Discovery
         from ..patching import module_calls
         from .follow_ups import FollowUps
-        from .transfer import Transfers
+        from .scorings import Scorings
 
         self._follow_ups = FollowUps(self.plan, self.session)
-        self._transfers = transfers = Transfers(self.session, self._follow_ups.add)
+        self._scorings = scorings = Scorings(self.session, self._follow_ups.add)
 
         def discovery() -> Discovery:
-            self._discoveries.append(Discovery(self.session, self._options, transfers.on_query))
+            self._discoveries.append(Discovery(self.session, self._options, scorings))
             return self._discoveries[-1]
 
         queries.listen_always(discovery)
-        module_calls.hook()
+        module_calls.follow_program()
 
     def _forked(self) -> None:
         """The parent's evaluations are the parent's to report."""
@@ -118,8 +118,8 @@ class Process(Observer):
         self._begin(None)
         for discovery in self._discoveries:
             discovery.forget()
-        if self._transfers and self._follow_ups:
-            self._transfers.clear()
+        if self._scorings and self._follow_ups:
+            self._scorings.clear()
             self._follow_ups.clear()
 
     def _activate(self) -> None:
@@ -159,8 +159,10 @@ class Process(Observer):
         raise Enough if self._conclusion else SystemExit(0)
 
     def measured(self, call: "Measurement") -> None:
-        if self._transfers and self._follow_ups:
-            self._transfers.remember(call)
+        if self._scorings and self._follow_ups:
+            for discovery in self._discoveries:
+                discovery.unaccounted.note_attacked(call.state.modules)
+            self._scorings.remember(call)
             self._follow_ups.add(call)
 
     def before_change(self, weights: Iterable[object]) -> None:
@@ -198,6 +200,8 @@ class Process(Observer):
                     discovery.interrupt()
                 else:
                     discovery.finish(ending.error if isinstance(ending.error, Exception) else None)
+        if self._scorings:
+            self._scorings.flush()
         if self._is_active and self._follow_ups and not ending.abrupt:
             self._write(self._journal.catch_up)  # since what follows may take hours
             self._follow_ups.run()

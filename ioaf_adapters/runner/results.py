@@ -2,6 +2,7 @@
 
 import itertools
 from bisect import bisect_left, insort
+from collections.abc import Hashable
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
@@ -9,26 +10,38 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core import CPU, flat
+from ..core import CPU, finite_rows, flat
 from ..evaluation.measure import Measurement
 from ..evaluation.totals import Totals
 
 # The latest are kept, up to so many calls and input values. Fewer are kept of those that the
 # program has scored, since it seldom comes back to them.
 _UNSCORED, _SCORED = (512, 2**23), (128, 2**22)
-_COMPARED_FEATURES, _COMPARED_ROWS = 256, 8
+_COMPARED_FEATURES, _RECENT = 256, 3
 _SAME_POINT = 1e-6  # of the largest value
+
+Rows = tuple[list[int], list[int]]  # of a result, and where a query has each
 
 
 @dataclass(eq=False)
 class Result:
-    """`weights` is a digest of the attacked model's, and `targets` of those that have scored it."""
+    """`weights` is a digest of the attacked model's. Its samples begin at its evaluation's `first`.
+
+    `targets` has that evaluation and that place for each other model that has scored it.
+    """
 
     kept: Measurement  # on the host, since the program needs its device's memory
     device: torch.device
     marks: np.ndarray  # some features of each changed row, as the model gets it
+    rows: list[int]  # that have marks
     weights: int
-    targets: set[int] = field(default_factory=set)
+    first: int
+    targets: dict[Hashable, tuple[Totals, int]] = field(default_factory=dict)
+    is_scored: bool = False
+
+    @property
+    def size(self) -> int:
+        return len(self.kept.points)
 
     @property
     def call(self) -> Measurement:
@@ -69,33 +82,48 @@ class Results:
         clean = call.recording.call.threat.clean
         points = call.points.to(clean)
         # A row that the attack left as it was says nothing: the program also scores clean inputs.
-        if not len(points := points[flat(points != clean).any(1)]):
+        (rows,) = (flat(points != clean).any(1) & finite_rows(points)).nonzero(as_tuple=True)
+        if not len(rows):
             return
-        marks, number = _marks(call.recording.call.as_given(points)), next(self._numbers)
-        result = Result(_moved(_slim(call), CPU), clean.device, marks, weights)
+        marks, number = _marks(call.recording.call.as_given(points[rows])), next(self._numbers)
+        first = len(call.totals.samples) - len(clean)
+        result = Result(
+            _moved(_slim(call), CPU), clean.device, marks, rows.tolist(), weights, first
+        )
         self._by_number[number] = result
         for total in marks.sum(1).tolist():
             insort(self._sums, (total, number))
         self._shelve(self._unscored, result, number)
 
     def note_scored(self, result: Result) -> None:
+        result.is_scored = True
         if result in self._unscored.numbers:
             self._shelve(self._scored, result, self._unscored.pop(result))
 
-    def among(self, points: Tensor) -> list[Result]:
+    def among(self, points: Tensor) -> dict[Result, Rows]:
         """Those that hold a row of `points`. A row that several hold is the latest one's."""
-        found: dict[int, None] = {}
-        if self._sums:
-            marks = _marks(points[:: len(points) // _COMPARED_ROWS + 1])
-            error, features = _SAME_POINT * np.abs(marks).max(initial=0), points[0].numel()
-            for row in marks:
-                for number in self._near(row.sum(), error * len(row)):
-                    result = self._by_number[number]
-                    is_alike = result.kept.points[0].numel() == features
-                    if is_alike and np.abs(result.marks - row).max(1).min() <= error:
-                        found[number] = None
+        found: dict[Result, Rows] = {}
+        if not self._sums:
+            return found
+        marks, features = _marks(points), points[0].numel()
+        error = _SAME_POINT * np.abs(marks).max(initial=0)
+        for place, row in enumerate(marks):
+            for result in map(self._by_number.__getitem__, self._near(row.sum(), error * len(row))):
+                if result.kept.points[0].numel() == features:
+                    (equal,) = (np.abs(result.marks - row).max(1) <= error).nonzero()
+                    if len(equal):
+                        own, others = found.setdefault(result, ([], []))
+                        rows = [result.rows[each] for each in equal]
+                        own.append(next((each for each in rows if each not in own), rows[0]))
+                        others.append(place)
                         break
-        return [self._by_number[number] for number in sorted(found, reverse=True)]
+        return found
+
+    def recent(self) -> list[Result]:
+        """The latest few, and the one that has waited longest to be scored."""
+        latest = itertools.islice(reversed(self._by_number.values()), _RECENT)
+        waiting = (each for each in self._unscored.numbers if not each.is_scored)
+        return list(dict.fromkeys([*latest, *itertools.islice(waiting, 1)]))
 
     def _near(self, total: float, error: float) -> list[int]:
         first = bisect_left(self._sums, (total - error, -1))
@@ -113,11 +141,10 @@ class Results:
 
 
 def _marks(points: Tensor) -> np.ndarray:
-    """Shape (finite rows, some features)."""
+    """Shape (rows, some features)."""
     rows = flat(points.detach())
     some = rows[:, :: rows.shape[1] // _COMPARED_FEATURES * 2 + 1].float().cpu().numpy()
-    finite: np.ndarray = some[np.isfinite(some).all(1)]
-    return finite.astype(np.float64)
+    return np.nan_to_num(some.astype(np.float64), nan=0, posinf=0, neginf=0)
 
 
 def _slim(call: Measurement) -> Measurement:

@@ -8,6 +8,8 @@ import math
 import os
 import sys
 import time
+from collections.abc import Callable
+from contextlib import nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -28,6 +30,8 @@ _NUMPY_RENAMED = {
     "NaN": "nan",
     "in1d": "isin",
 }
+_WITHOUT_EFFECT = (*("set_device", "set_stream", "set_rng_state", "synchronize"), *("empty_cache", "reset_peak_memory_stats"))
+_MEMORY = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
 
 
 def _supply(module: Any, **names: Any) -> None:
@@ -112,8 +116,49 @@ def _cuda_means_cpu(torch: Any) -> None:
     redirected(torch.nn.Module, "to")
     torch.load = load_on_cpu
     torch.Tensor.cuda = torch.Tensor.pin_memory = lambda self, *_, **__: self
-    for name in ("set_device", "synchronize", "empty_cache"):
-        setattr(torch.cuda, name, lambda *_, **__: None)
-    torch.cuda.current_device, torch.cuda.get_device_name = lambda: 0, lambda *_: "cpu"
+    torch.Tensor.record_stream = _constant(None)
+    _one_device(torch)
     for kind in ("Float", "Double", "Half", "Long", "Int", "Short", "Byte", "Char", "Bool"):
         setattr(torch.cuda, f"{kind}Tensor", getattr(torch, f"{kind}Tensor"))
+
+
+def _constant(value: Any) -> Callable[..., Any]:
+    return lambda *_, **__: value
+
+
+def _one_device(torch: Any) -> None:
+    """Its streams run each operation at once, and its events read the clock."""
+
+    class Event:
+        query, wait, synchronize = _constant(True), _constant(None), _constant(None)
+
+        def __init__(self, *_: Any, **__: Any) -> None:
+            self.record()
+
+        def record(self, stream: Any = None) -> None:
+            self.seconds = time.perf_counter()
+
+        def elapsed_time(self, end: "Event") -> float:
+            return 1000 * (end.seconds - self.seconds)
+
+    class Stream:
+        device, query, synchronize = torch.device("cpu"), _constant(True), _constant(None)
+        __init__ = wait_stream = wait_event = __exit__ = _constant(None)
+
+        def __enter__(self) -> "Stream":
+            return self
+
+        def record_event(self, event: Event | None = None) -> Event:
+            (event := event or Event()).record()
+            return event
+
+    class Device(nullcontext[None]):
+        def __init__(self, *_: Any, **__: Any) -> None:
+            super().__init__()
+
+    answers: dict[str, Any] = {"device_count": 1, "current_device": 0, "get_device_name": "cpu"}
+    answers |= dict.fromkeys(("current_stream", "default_stream"), Stream())
+    answers |= dict.fromkeys(_WITHOUT_EFFECT) | dict.fromkeys(_MEMORY, 0)
+    answers["get_rng_state"] = torch.zeros(0, dtype=torch.uint8, device="cpu")
+    vars(torch.cuda).update({name: _constant(value) for name, value in answers.items()})
+    vars(torch.cuda).update(Event=Event, Stream=Stream, stream=Device, device=Device)

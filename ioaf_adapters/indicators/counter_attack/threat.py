@@ -16,7 +16,12 @@ def threat_of(recording: Recording) -> Threat | None:
     """What the user's attack was surely allowed, or None if we have no attack for it."""
     call, threat = recording.call, with_evident_box(recording.call.threat)
     threat = replace(threat, minimal=False) if threat.minimal else threat
-    if call.ambiguity or not threat.p or not 0 < threat.largest_eps < math.inf:
+    if (
+        not call.has_ball
+        or threat.feasible
+        or not threat.p
+        or not 0 < threat.largest_eps < math.inf
+    ):
         return None
     return _as_shown(threat, recording) if "box" in call.inferred else threat
 

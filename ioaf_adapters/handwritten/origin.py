@@ -1,0 +1,245 @@
+"""Where a query's samples came in: their clean inputs, and what may be their labels."""
+
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, replace
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core import as_tensor, flat, precise
+from . import labels, queries
+from .frame_variables import Variable, loaded, variables
+from .matching import cosine, is_near, is_same, match, shortlist, sketch
+from .query import Query
+from .space import Space, fitted
+
+_OTHER_INPUTS = 0.6  # of the input range, in Linf
+_SMOOTH = 0.4  # neighbours correlate more in the difference of two images, and less in noise
+_IMAGE = 64  # features, at the least
+_COUNTED_VALUES = 20_000
+_MOST_READINGS = 4
+_LARGEST_ARRAY = 2**22  # values. One is copied each time that it is looked at
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Clean inputs as the program holds them, and the way from there to the model."""
+
+    given: Tensor
+    space: Space
+
+    @property
+    def clean(self) -> Tensor:
+        return self.space.to_model(self.given)
+
+
+@dataclass(frozen=True)
+class _Holder:
+    """A variable whose `rows` are the samples. `other` says that they are no mere noise away."""
+
+    variable: Variable
+    batch: Tensor
+    rows: Tensor
+    reading: Reading
+    distance: float
+    other: bool
+    drowned: bool = False
+
+    @property
+    def is_handed_in(self) -> bool:
+        return self.variable.argument and len(self.batch) == len(self.rows)
+
+
+class Origin:
+    """The likeliest of its `readings` comes first. The attack's result decides among them."""
+
+    def __init__(self, holders: Sequence[_Holder], options: list[labels.Labels]) -> None:
+        self.clean, self.labels, self.readings = holders[0].reading.clean, options, list[Reading]()
+        for each in (holder.reading for holder in holders):
+            is_new = not any(is_same(each.given, it.given) for it in self.readings)
+            self.readings += [each] * (is_new and len(self.readings) < _MOST_READINGS)
+        self._holders = [each for each in holders if is_same(each.reading.clean, self.clean)]
+        self._slots = [it.variable for it in self._holders if not it.variable.part]
+
+    def was_given_to(self, frame: FrameType) -> bool:
+        """Whether that function was called on these very samples."""
+        return any(each.is_handed_in and each.variable.frame is frame for each in self._holders)
+
+    def forget_iterates(self) -> None:
+        """A variable that has changed by the attack's second query holds its iterate."""
+        self._slots = [each for each in self._slots if not self._has_changed(each)]
+
+    def is_replaced(self, query: Query, by_all: bool = False) -> bool:
+        """Whether any variable that held the samples, or each, now holds others."""
+        live = [each for each in self._slots if query.depth_of(each.frame) is not None]
+        return bool(live) and (all if by_all else any)(map(self._has_changed, live))
+
+    def is_held(self, query: Query) -> bool:
+        """Whether a function that is still running has a variable for the samples."""
+        return any(query.depth_of(each.frame) is not None for each in self._slots)
+
+    def has_nearer(self, points: Tensor) -> bool:
+        """Whether the data set that the samples came from has others that these rows are of."""
+        for each in (each for each in self._holders if len(each.batch) > len(each.rows)):
+            rows, costs = _rows_of(each.reading.space.from_model(points), each.batch)
+            ours = (rows[:, None] == each.rows).any(1)
+            return bool((costs <= 1).all() and not ours.any())
+        return False
+
+    def _has_changed(self, variable: Variable) -> bool:
+        if (now := variable.now()) is variable.value:
+            return False
+        for each in self.readings[:1]:
+            for batch in _batches([replace(variable, value=now)], self.clean):
+                for known in (each.given, self.clean):
+                    rows = batch[1].detach().to(known).reshape(-1, *known.shape[1:])
+                    if len(rows) <= len(known) and is_same(rows, known[match(rows, known)[0]]):
+                        return False  # it goes on with some of them
+        return True
+
+
+def marks(points: Tensor) -> list[int]:
+    """A quick digest of each row, which holds within this process."""
+    return [hash(row.tobytes()) for row in sketch(points, 256).cpu().numpy()]
+
+
+def around(query: Query) -> list[Variable]:
+    return [*variables(query.frames), *loaded(queries.thread.loaded)]
+
+
+def locate(query: Query, known: Container[int], named: Variable | None = None) -> Origin | None:
+    """`known` has the `marks` of earlier clean inputs. A `named` batch is all of the samples."""
+    found, points = around(query), query.points
+    batches = list(_batches(found, points))
+    spaces = list(_normalisations(query, [each for _, each in batches]))
+    batches = list(_batches([named], points)) if named else batches
+    held = (_holder(*each, points, spaces, named is not None) for each in batches)
+    if not (holders := [each for each in held if each]):
+        return None
+
+    def order(each: _Holder) -> tuple[Any, ...]:
+        frame, given = each.variable.frame, each.reading.given
+        is_first = each.is_handed_in and not each.drowned
+        depth = len(query.frames) if frame is None else query.depth_of(frame) or 0
+        # Data has far fewer values than its noisy copies, and a random start is the query itself.
+        distinct = len(given.flatten()[:_COUNTED_VALUES].unique()).bit_length()
+        rest = -len(each.batch), distinct, each.reading.space.scale is not None, not each.distance
+        is_old = marks(each.reading.clean[:1])[0] in known
+        is_guess = each.drowned or (
+            not each.distance and each.variable.value is query.leaves[0] if query.leaves else False
+        )
+        return (
+            not is_first,
+            each.other and not each.drowned,
+            not is_old,
+            -depth * is_first,
+            is_guess and not each.drowned,
+            each.drowned,
+            *rest,
+        )
+
+    holders.sort(key=order)
+    holders = [each for each in holders if len(each.rows) == len(holders[0].rows)]
+    sure = [each for each in holders if each is holders[0] or not each.other]
+    shares = {len(each.batch): each.rows for each in reversed(sure)}
+    return Origin(holders, labels.candidates(found, shares, len(holders[0].rows), query.scores))
+
+
+def label_options(query: Query) -> list[labels.Labels]:
+    """For a query of clean inputs."""
+    found, points, shares = around(query), query.points, dict[int, Tensor]()
+    lengths = labels.lengths(found) - {len(points)}
+    for _, batch in _batches(found, points):
+        if len(batch) in lengths - shares.keys():
+            rows, costs = _rows_of(points.reshape(-1, *batch.shape[1:]), batch)
+            source = batch.detach()[rows.to(batch.device)].to(points)
+            if (costs <= 1).all() and (
+                is_same(flat(source), flat(points)) or fitted(source, points)
+            ):
+                shares[len(batch)] = rows
+    return labels.candidates(found, shares, len(points), query.scores)
+
+
+def _batches(found: Sequence[Variable], points: Tensor) -> Iterator[tuple[Variable, Tensor]]:
+    """Those whose rows have as many features as the points have."""
+    features = points.shape[1:].numel()
+    for each in found:
+        value, kind = each.value, type(each.value)
+        if kind is np.ndarray and value.dtype.kind == "f" and value.size <= _LARGEST_ARRAY:
+            value = as_tensor(value) if not value.size % features else None
+        elif not issubclass(kind, Tensor) or torch.nn.parameter.is_lazy(value):
+            continue
+        if value is None or not labels.is_readable(value) or not value.is_floating_point():
+            continue
+        if value.ndim > 1 and len(value) and value.shape[1:].numel() == features:
+            yield each, value[:] if value.ndim != points.ndim and len(value) == 1 else value
+        elif value.numel() == features:
+            yield each, value[None]
+
+
+def _normalisations(query: Query, batches: Sequence[Tensor]) -> Iterator[Space]:
+    """From a batch that the query is made of, alone or with the perturbation that is optimised."""
+    points = query.points
+    for batch in (each for each in batches if not len(points) % len(each)):
+        batch = batch.detach().to(points)
+        steps = (it.detach().to(points) for it in query.leaves if it.shape == batch.shape)
+        sums = [batch + each for each in steps]
+        for source in (batch, *sums, *(each.clamp(0, 1) for each in sums)):
+            if (space := fitted(source, points[: len(batch)])) and space.scale is not None:
+                yield space
+                return
+
+
+def _rows_of(points: Tensor, batch: Tensor) -> tuple[Tensor, Tensor]:
+    some = shortlist(points, batch)
+    samples, costs = match(points, batch.detach()[some].to(points))
+    return some.to(samples.device)[samples], costs
+
+
+def _holder(
+    variable: Variable, batch: Tensor, points: Tensor, spaces: list[Space], is_all: bool
+) -> _Holder | None:
+    shape, best = batch.shape[1:], None
+    shape = points.shape[1:] if len(shape) < points.ndim - 1 and len(batch) == 1 else shape
+    plain = Space(shape, points.shape[1:])
+    for space in (plain, *(each for each in spaces if each.shape.numel() == shape.numel())):
+        rows, costs = _rows_of(space.from_model(points), batch)
+        given = batch.detach()[rows.to(batch.device)].to(points).reshape(-1, *space.shape)
+        distance = float((space.to_model(given) - points).nan_to_num(0, 0, 0).norm())
+        if (costs <= 1).all() and (best is None or distance < best[0]):
+            best = distance, space, rows, given
+    everyone = torch.arange(len(batch), device=points.device)
+    if best is None:  # a start may drown the inputs
+        if (
+            not variable.argument
+            or len(batch) != len(points)
+            or (batch.requires_grad and not is_all)
+        ):
+            return None
+        reading = Reading(batch.detach().to(points, copy=True).reshape(-1, *shape), plain)
+        return (
+            _Holder(variable, batch, everyone, reading, 1, True, True)
+            if reading.given.any()
+            else None
+        )
+    distance, space, rows, given = best
+    if space is plain and not is_near(points, space.to_model(given)):
+        space = fitted(given, points, exact=False) or plain
+    other = _is_other(points, space.to_model(given))
+    distance *= not is_same(points, space.to_model(given))
+    rows = everyone if is_all else rows.new_tensor(list(dict.fromkeys(rows.tolist())))
+    given = batch.detach()[rows.to(batch.device)].to(points).reshape(-1, *space.shape)
+    return _Holder(variable, batch, rows, Reading(given, space), distance, other)
+
+
+def _is_other(points: Tensor, clean: Tensor) -> bool:
+    if is_same(points, clean):
+        return False
+    change = flat(precise(points - clean)).nan_to_num(0, 0, 0)
+    if change.abs().max() > _OTHER_INPUTS * (clean.max() - clean.min()):
+        return True
+    change = change - change.mean(1, keepdim=True)
+    return change.shape[1] >= _IMAGE and cosine(change[:, 1:], change[:, :-1]) > _SMOOTH

@@ -1,0 +1,143 @@
+"""Which points a hand-written attack ends on: those that it returns, or that the program scores."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core import BestPoints, as_tensor, per_row
+from .labels import is_readable
+from .matching import Sighting, is_near, is_same, match
+from .origin import Origin
+from .query import Backward
+from .space import Space
+from .trail import updated
+
+
+@dataclass(frozen=True)
+class Returned:
+    """`value` holds these `points`, or their perturbation, in this `space` and at these `rows`."""
+
+    value: Any
+    points: Tensor  # in the model's space
+    space: Space
+    is_perturbation: bool
+    rows: Tensor | None
+
+    def written(self, fixed: Tensor, changed: Tensor, clean: Tensor) -> Tensor:
+        """The values that mean the `fixed` points, which are in the model's space."""
+        new, old = (
+            self.space.from_model(fixed),
+            as_tensor(self.value).reshape(-1, *self.space.shape),
+        )
+        values = (new - self.space.from_model(clean) if self.is_perturbation else new).to(old)
+        changed = per_row(changed, old)
+        if self.rows is None:
+            return values.where(changed, old).reshape(self.value.shape)
+        rows = self.rows.to(old.device)
+        return old.index_put((rows,), values.where(changed, old[rows])).reshape(self.value.shape)
+
+    def overwrite(self, values: Tensor) -> None:
+        if isinstance(self.value, Tensor):
+            self.value.data = values
+        else:
+            self.value[...] = values.numpy()
+
+
+def parts_of(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        return list(value.values())
+    return list(value) if isinstance(value, tuple | list) else [value]
+
+
+def arrays_in(value: Any) -> list[tuple[Any, Tensor]]:
+    kinds = [(each, type(each)) for each in parts_of(value)]
+    found = [it for it, kind in kinds if issubclass(kind, Tensor) and is_readable(it)]
+    found += [it for it, kind in kinds if kind is np.ndarray and it.dtype.kind in "fb"]
+    return [(each, as_tensor(each)) for each in found]
+
+
+def find(value: Any, origin: Origin, near: Tensor) -> Returned | None:
+    """In a return value, the attack's result: what comes nearest to its latest points."""
+    clean, own, options = origin.clean, origin.readings[0].space, []
+    features, plain = clean[0].numel(), Space.of(clean)
+    # Steps as long as the box leave nothing near the inputs.
+    is_wild = not is_near(near, clean)
+    spaces = [own, plain] if own.scale is not None else [plain]
+    for (given, values), space, is_step in itertools.product(
+        arrays_in(value), spaces, (False, True)
+    ):
+        count, rest = divmod(values.numel(), features)
+        if rest or count < len(clean) or not values.is_floating_point():
+            continue
+        values, rows = values.to(clean, copy=True).reshape(-1, *space.shape), None
+        if count > len(clean):  # it was given further samples, and left them alone
+            if is_step:
+                continue
+            rows = match(near, space.to_model(values))[0]
+            values = values[rows]
+        points = space.to_model(values + space.from_model(clean) if is_step else values)
+        if is_wild or is_near(points, clean) or is_near(points, near):
+            options.append(Returned(given, points, space, is_step, rows))
+
+    def order(each: Returned) -> tuple[bool, float]:  # the inputs may be returned beside the result
+        is_input = (
+            not each.is_perturbation and is_same(each.points, clean) and len(arrays_in(value)) > 1
+        )
+        return is_input, float((each.points - near).nan_to_num(0, 0, 0).norm())
+
+    return min(options, key=order, default=None)
+
+
+def holds_flags(value: Any, flags: Tensor) -> bool:
+    """Whether a return value has these flags for the samples, or their opposites."""
+    masks = (it.to(flags.device) for _, it in arrays_in(value) if it.shape == flags.shape)
+    return any(bool((each == flags).all() or (each == ~flags).all()) for each in masks)
+
+
+class Scoring:
+    """What one place in the program has scored of the samples.
+
+    It `monitors` the attack if it has scored a sample twice within one run.
+    """
+
+    def __init__(self, clean: Tensor, is_own: bool) -> None:
+        self.newest, self.worst = BestPoints.none(clean), BestPoints.none(clean)
+        self.is_own, self.monitors, self.gradients = is_own, False, 0  # before its latest query
+        self._runs = torch.full_like(self.newest.predicted, -1)
+        self.runs, self._run = 0, -1
+        self._backwards: list[Backward] = []
+
+    @property
+    def is_differentiated(self) -> bool:
+        return any(each.happened for each in self._backwards)
+
+    def add(self, seen: Sighting, scored: BestPoints, run: int, gradients: int) -> None:
+        runs = seen.of_samples(self._runs)
+        self.monitors = self.monitors or bool((runs == run).any())
+        self._runs, self.gradients = seen.onto(self._runs, torch.full_like(runs, run)), gradients
+        self.runs, self._run = self.runs + (run != self._run), run
+        self._backwards = [*self._backwards[:1], seen.query.backward]
+        self.newest = updated(self.newest, seen, scored)
+        self.worst.offer(scored, seen.samples)
+
+    def over(self, latest: BestPoints, worst: bool) -> BestPoints:
+        """Its newest or its worst points, and the `latest` of the samples that it has not seen."""
+        result, rows = (
+            latest.select(torch.arange(len(self._runs), device=self._runs.device)),
+            self._runs >= 0,
+        )
+        result.put(rows.nonzero()[:, 0], self.newest, rows)
+        if worst:
+            result.offer(self.worst)
+        return result
+
+
+def last_of(scorings: Sequence[Scoring], gradients: int) -> Scoring | None:
+    """The place that has the last word, unless two steps have been taken since."""
+    found = [it for it in scorings if not it.is_differentiated and it.gradients >= gradients - 1]
+    return found[-1] if found else None

@@ -1,0 +1,78 @@
+"""Samples that the program scores, finds misclassified, and so does not attack."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from ..core import Goal
+from ..core.tensors import digests
+from ..evaluation.ledger import Skipped
+from .labels import Labels
+from .matching import sketch
+from .origin import marks
+from .query import Query
+
+_TRIAL = 50  # samples, after which a variable that is seldom the prediction holds no labels
+_LEAST_ACCURACY = 0.1
+_SAME = 1e-5
+
+
+@dataclass(frozen=True)
+class Checksum:
+    """Of a set of samples. Their inputs may have been rounded differently."""
+
+    count: int = 0
+    labels: int = 0
+    values: float = 0
+
+    def plus(self, points: Tensor, labels: Tensor) -> "Checksum":
+        rows = sketch(points).square().mean(1).tolist() if len(points) else []
+        total = sum(hash((each,)) for each in labels.tolist())
+        return Checksum(self.count + len(rows), self.labels + total, self.values + math.fsum(rows))
+
+    def is_of(self, other: "Checksum") -> bool:
+        is_close = math.isclose(self.values, other.values, rel_tol=_SAME)
+        return (self.count, self.labels) == (other.count, other.labels) and is_close
+
+
+@dataclass
+class _Sorted:
+    """What one place has scored, if one variable holds the labels."""
+
+    right: Checksum = field(default_factory=Checksum)
+    wrong: Skipped = field(default_factory=list)
+    before: tuple[Checksum, int] = (Checksum(), 0)  # the two, before the latest query
+
+
+class CleanScores:
+    """A place is an attack's gate if the samples that it found correct are the attacked ones."""
+
+    def __init__(self) -> None:
+        self._seen: dict[Hashable, set[int]] = {}
+        self._sorted: dict[tuple[Hashable, Hashable], _Sorted] = {}
+
+    def add(self, query: Query, clean: Tensor, scores: Tensor, options: Sequence[Labels]) -> None:
+        place = query.place, *map(id, query.network.parts)
+        seen, own = self._seen.setdefault(place, set()), marks(clean)
+        if not (rows := [row for row, mark in enumerate(own) if mark not in seen]):
+            return
+        seen.update(own)
+        clean, predicted = clean[rows], Goal.predicted(scores)[rows]
+        for slot, labels in {each.slot: each.values[rows] for each in options}.items():
+            known, right = self._sorted.setdefault((place, slot), _Sorted()), labels == predicted
+            if len(known.wrong) > _TRIAL and known.right.count < _LEAST_ACCURACY * len(known.wrong):
+                continue
+            known.before = known.right, len(known.wrong)
+            known.right = known.right.plus(clean[right], labels[right])
+            known.wrong += zip(digests(clean[~right]), labels[~right].tolist(), strict=True)
+
+    def skipped_by(self, attacked: Checksum) -> Skipped:
+        """The latest batch may be one that the attack has yet to start on."""
+        known = list(self._sorted.values())
+        found = [each.wrong for each in known if each.right.is_of(attacked)]
+        found += [
+            it.wrong[: it.before[1]] for it in known if it.before[0].is_of(attacked) and not found
+        ]
+        return max(found, key=len, default=[])
