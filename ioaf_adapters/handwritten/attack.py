@@ -30,7 +30,7 @@ from . import frame_variables, queries, threat_model
 from .function import Function
 from .graphs import is_like
 from .loop import Ending, Loop
-from .matching import Sighting, is_near
+from .matching import Sighting, is_near, is_tidied
 from .opening import Opening
 from .origin import Reading, marks
 from .query import Query
@@ -76,6 +76,7 @@ class HandwrittenAttack:
         self.returned: Returned | None = None
         self.value: object = None
         self.doubt: str | None = None
+        self.is_changed_for_scoring = False
         self._is_by_feature = not first.leaves or any(
             is_like(it, first.points) for it in first.leaves
         )
@@ -114,8 +115,27 @@ class HandwrittenAttack:
         if self.returned is None:
             ending = loop.outcome()
             is_counted = ending.doubt and holds_flags(self.value, trail.closest.rank < 0)
+            if not is_counted and self._is_defended(ending.points):
+                self.is_changed_for_scoring = True
+                return Ending(trail.iterate)
             return self._at_worst(ending.place) if is_counted else ending
         return Ending(self.returned.points, is_scored=False)
+
+    def _is_defended(self, scored: Tensor) -> bool:
+        """Whether the program scores points outside the ball that the attack kept to."""
+        loop, trail = self.loop, self.loop.trail
+        if not loop.scorings or not loop.gradients or is_tidied(scored, trail.iterate, loop.clean):
+            return False
+        if trail.is_step_away(Sighting(replace(loop.scorings[-1], points=scored))):
+            return False
+        steps = trail.motion(trail.iterate, torch.zeros_like(trail.latest.rank))
+        shown = threat_model.read(
+            loop.origin, trail.iterate, steps, self.function.numbers, self._given, self._series.space)
+        if not shown.ball or not shown.ball.met or not shown.ball.stated:
+            return False
+        result = shown.reading.space.from_model(scored)
+        inside = shown.threat(shown.ball, self._given).project(result)
+        return not is_tidied(result, inside, shown.reading.given)
 
     def _at_worst(self, place: int | None) -> Ending:
         worst = self.loop.trail.latest.select(
@@ -238,12 +258,14 @@ class HandwrittenAttack:
 
         @cache
         def motion() -> Motion:
-            if not self._is_by_feature:
+            if not self._is_by_feature or "network" in loop.penalties:
                 return replace(steps, broke=len(result))
+            if "distance" in loop.penalties:
+                return replace(steps, broke=len(result), sought=len(result))
             with self.watched.isolated():
                 return trail.motion(result, loop.goal.rank(call.model.scores(result)))
 
-        shown = threat_model.read(loop.origin, result, steps, function.numbers, given)
+        shown = threat_model.read(loop.origin, result, steps, function.numbers, given, self._series.space)
         eps = [shown.ball.eps] if shown.ball and isinstance(shown.ball.eps, float) else []
         stating = function.stating(
             trail.longest_run * (trail.longest_run > 1), trail.step_size, *eps
@@ -259,6 +281,8 @@ class HandwrittenAttack:
             arguments, function.values, {*stating, *function.fields}, inputs, len(result)
         )
         shown, ball = threat_model.settled(shown, stage, given, function.held, motion)
+        if ball and ball.stated and ball.met and shown.reading not in loop.origin.readings:
+            self._series.space = shown.reading.space
         space, network, (method,) = shown.reading.space, loop.network, call.methods
         threat, model = shown.threat(ball, given), call.model
         if ball and ball.is_minimal and method.family != "black_box":

@@ -156,7 +156,9 @@ class Perturbations:
         is_level, stated = self._is_level(self._tops), self._stated(extent)
         if extent >= _SAME_IN_CHANNELS * self._span:  # nothing but the box has stopped it
             first = next(iter(numbers.passed), 0)
-            covers = is_level and self._share_moved() > _DENSE and first >= _SAME_IN_CHANNELS * extent
+            covers = (
+                is_level and self._share_moved() > _DENSE and first >= _SAME_IN_CHANNELS * extent
+            )
             return Ball(math.inf, first, True, True) if covers and first != motion.steps else None
         if not is_level:
             at_top = int((self._sizes >= extent - self._noise).sum())
@@ -185,7 +187,8 @@ class Perturbations:
             return False
         at_top = (self._sizes - eps).abs() <= _AT_EPS * eps + self._noise
         inside = (eps > _LEAST_EPS) & (at_top | (self._sizes < eps))
-        return bool(inside.all()) and int(at_top.sum()) >= max(
+        is_everywhere = inside.all() and by_channel(at_top).any(1).all()
+        return bool(is_everywhere) and int(at_top.sum()) >= max(
             _LEVEL_FEATURES, _LEVEL_SHARE * int(self._moved.sum())
         )
 

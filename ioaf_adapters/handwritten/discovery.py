@@ -21,7 +21,7 @@ from .attack import HandwrittenAttack
 from .loop import Ending
 from .matching import Sighting, is_near, is_same, is_tidied
 from .opening import Opening
-from .query import Query, user_frames
+from .query import Network, Query, user_frames
 from .results import arrays_in, find
 from .returns import Returns, is_returning
 from .skipped import CleanScores
@@ -32,8 +32,10 @@ _INCOMPLETE = "on some batches this loop could not be followed, so they are list
 
 
 class Scorings(Protocol):
-    def on_query(self, query: Query) -> bool:
+    def on_query(self, query: Query, exactly: bool = False) -> bool:
         """Take a query that is no step of an attack. Returns whether it scores a known result."""
+
+    def knows(self, query: Query) -> bool: ...
 
     def note_clean(self, clean: Tensor) -> None:
         """These inputs are being attacked, so a query of them scored no earlier result."""
@@ -131,7 +133,8 @@ class Discovery:
 
     def _begin(self, query: Query, floor: FrameType | None) -> None:
         """A query that belongs to no attack in progress."""
-        is_scoring = self._claims(query) | self._scorings.on_query(query)
+        scores = self._scorings.knows if query.takes_gradient else self._scorings.on_query
+        is_scoring = self._claims(query) | scores(query)
         plain, self._plain = self._plain, None
         is_search = plain and not is_scoring and plain.network.parts == query.network.parts
         is_search = is_search and plain and _is_changed_copy(query.points, plain.points)
@@ -156,10 +159,19 @@ class Discovery:
 
     def _opens(self, opening: Opening, query: Query) -> bool:
         """Whether the query is on the opening's samples. It may show that they are under attack."""
+        if _is_part_of(query, opening.first.query.network):
+            return True
+        if _is_part_of(latest := opening.sightings[-1].query, query.network):
+            latest.backward.end()
+            self._opening = None
+            return False
         found, begun = opening.sight(query), opening.first.query
         if found and (followed := opening.follows(found[0])) and not opening.has_moved_on(query):
             attack = self._confirm(opening, followed, found[0])
-            return self._continues(attack, query)
+            if attack.returned is not None:
+                return self._follows_return(attack, query, found)
+            self._take(attack, found)
+            return True
         is_fresh = query.takes_gradient and not opening.differentiated
         is_fresh = is_fresh and (
             not begun.takes_gradient or query.depth_of(begun.frames[0][0]) is None
@@ -218,6 +230,9 @@ class Discovery:
             if (depth := self._depths.get(first.query.place)) is not None:
                 self._confirm(opening, first, opening.sightings[-1], first.query.frames[depth][0])
                 return
+        for each in opening.sightings:  # a result may be scored with its graph
+            if each.query.takes_gradient and not each.query.backward.happened:
+                self._scorings.on_query(each.query)
         if is_training or self._weights != weights_digest(state_of(first.query.network.parts)):
             return
         for each in opening.other_gradients:
@@ -237,9 +252,8 @@ class Discovery:
 
     def _continues(self, attack: HandwrittenAttack, query: Query) -> bool:
         loop = attack.loop
-        parts, own = loop.network.parts, query.network.parts
-        if own == parts[: len(own)] != parts and not loop.is_ensemble:
-            return True  # only the first part of the model so far
+        if _is_part_of(query, loop.network) and not loop.is_ensemble:
+            return True
         found = loop.sight(query)
         if attack.returned is not None:
             return self._follows_return(attack, query, found)
@@ -253,11 +267,14 @@ class Discovery:
         ):
             self._end_attack()
             return False
-        query.keep()
-        loop.take(found)
-        if attack.value is not None and not query.takes_gradient and loop.scorings:
-            self._end_attack()
+        self._take(attack, found)
         return True
+
+    def _take(self, attack: HandwrittenAttack, found: list[Sighting]) -> None:
+        (query := found[0].query).keep()
+        attack.loop.take(found)
+        if attack.value is not None and not query.takes_gradient and attack.loop.scorings:
+            self._end_attack()  # the program has made the result of what was returned
 
     def _follows_return(
         self, attack: HandwrittenAttack, query: Query, found: list[Sighting]
@@ -302,9 +319,8 @@ class Discovery:
 
     def _close(self, attack: HandwrittenAttack, ending: Ending | None = None) -> None:
         attack.close(ending, gates=self.gates)
-        for each in attack.loop.scorings:
-            if not each.backward.happened:
-                self._scorings.on_query(each)
+        for each in (each for each in attack.loop.scorings if not each.backward.happened):
+            self._scorings.on_query(each, exactly=not attack.is_changed_for_scoring)
 
     def _claims(self, query: Query) -> bool:
         """Close the parked attacks whose results the query scores."""
@@ -336,6 +352,12 @@ class Discovery:
             self._attack = None
             if (values := attack.close(fixable=True, gates=self.gates)) is not None:
                 returned.overwrite(values)
+
+
+def _is_part_of(query: Query, network: Network) -> bool:
+    """Whether it went through only the first parts, as a backbone's does before its head."""
+    own = query.network.parts
+    return own == network.parts[: len(own)] != network.parts
 
 
 def _is_changed_copy(points: Tensor, earlier: Tensor) -> bool:

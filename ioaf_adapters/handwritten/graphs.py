@@ -8,8 +8,10 @@ from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 
 from ..core.precision import graph_nodes
+from .query import Penalty
 
 _functorch = torch._C._functorch
+_WITH_WEIGHTS = ("Convolution", "Addmm", "Linear")
 _FEW_PARAMETERS = 2  # an attack may hold its variables as parameters, and a network has more
 
 
@@ -39,6 +41,24 @@ def is_like(leaf: Tensor, inputs: Tensor) -> bool:
     features = inputs.shape[1:].numel()
     is_weight = isinstance(leaf, nn.Parameter) and leaf.shape[1:] != inputs.shape[1:]
     return features in (leaf.shape[1:].numel(), leaf.numel()) and not is_weight
+
+
+def mark_scores(scores: Tensor) -> None:
+    if scores.grad_fn is not None:
+        scores.grad_fn.metadata[__name__] = True
+
+
+def penalty_in(losses: Iterable[Tensor]) -> Penalty | None:
+    """What leads from a loss to a leaf without passing any scores that were marked."""
+    nodes, met = [each.grad_fn for each in losses], set()
+    for node in nodes:
+        if node is not None and node not in met and __name__ not in node.metadata:
+            met.add(node)
+            nodes += [each for each, _ in node.next_functions]
+    if not any(hasattr(node, "variable") for node in met):
+        return None
+    has_weights = any(name in node.name() for node in met for name in _WITH_WEIGHTS)
+    return "network" if has_weights else "distance"
 
 
 def is_in_backward() -> bool:

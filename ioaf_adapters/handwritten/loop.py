@@ -18,7 +18,7 @@ from .ensemble import Ensemble
 from .function import Function
 from .matching import Sighting, is_near, is_same, match, sightings
 from .opening import Opening
-from .query import Network, Query
+from .query import Network, Penalty, Query
 from .results import Scoring, last_of
 from .trail import Trail
 
@@ -73,6 +73,7 @@ class Loop(Interceptor):
         self.gradients, self.dropped_rows = opening.dropped_gradients, opening.dropped_rows
         self.is_ensemble = isinstance(self.network, Ensemble)
         self.latest_step: Sighting | None = None
+        self.penalties: set[Penalty | None] = set()
         self._step_place = followed.query.place
         self._places: dict[tuple[int, int], Scoring] = {}
         self._copies = {self.network.parts: True}
@@ -135,7 +136,7 @@ class Loop(Interceptor):
     def goes_on_with(self, seen: Sighting) -> bool:
         """Outside a call: whether this is still the same attack on the same samples."""
         query, before = seen.query, self._previous
-        if before and before[0].query.backward.happened and self.trail.is_step_away(seen):
+        if before[0].query.backward.happened and self.trail.is_step_away(seen):
             return True
         if self.origin.is_replaced(query) or self.origin.has_nearer(query.points):
             return False
@@ -143,7 +144,8 @@ class Loop(Interceptor):
         near = (
             is_near(seen.points, seen.of_samples(it)) for it in (self.clean, self.trail.iterate)
         )
-        return any(near) or (is_known and query.takes_gradient and self.origin.is_held(query))
+        is_expected = (is_known and query.takes_gradient) or before[0].query.backward.happened
+        return any(near) or (is_expected and self.origin.is_held(query))
 
     def is_another_attack(self, seen: Sighting) -> bool:
         """After a scored result: another loop on all the samples, or the same under other settings."""
@@ -157,14 +159,14 @@ class Loop(Interceptor):
             return False
         if query.place != self._step_place and seen.samples is None:
             is_new = all(query.place != place for place, _ in self._places)
-            return is_new and not (
-                self.is_calling(query) and self.trail.steps < 2 and query.depth_of(self.frame)
-            )
+            is_open = any(each.takes_gradient for each in self.scorings) or query.depth_of(self.frame)
+            return is_new and not (self.is_calling(query) and trail.steps < 2 and is_open)
         return self.function.is_reconfigured(trail.steps, trail.step_size, *self._extents())
 
     def _has_scored(self) -> bool:
         """Whether a point beyond its latest step has been scored."""
-        return any(not each.backward.happened for each in self.scorings)
+        scored = (each.points for each in self.scorings if not each.backward.happened)
+        return any(not is_same(each, self.trail.iterate) for each in scored)
 
     def _extents(self) -> tuple[float, float]:
         points = self.scorings[-1].points if self.scorings else self.trail.latest.points
@@ -234,7 +236,9 @@ class Loop(Interceptor):
                     each.points, scores, is_step and not each.is_copy, each.samples
                 )
         key = query.place, id(query.network.parts[0])
-        scoring = self._places[key] = (self._places.pop(key) if key in self._places else Scoring(self.clean, is_own))
+        scoring = self._places[key] = (
+            self._places.pop(key) if key in self._places else Scoring(self.clean, is_own)
+        )
         for each in found:
             goal = self.goal if each.samples is None else self.goal.select(each.samples)
             scored = BestPoints(each.points, goal.rank(each.scores), goal.predicted(each.scores))
@@ -265,6 +269,7 @@ class Loop(Interceptor):
         for each in self._waiting:
             if each.backward.happened and each.leaves:
                 self.gradients += each.place == self._step_place
+                self.penalties.add(each.backward.penalty)
                 each.backward.end()
                 each.leaves = []
         if self._waiting:

@@ -24,7 +24,7 @@ _MOST_READINGS = 4
 _LARGEST_ARRAY = 2**22  # values. One is copied each time that it is looked at
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Reading:
     """Clean inputs as the program holds them, and the way from there to the model."""
 
@@ -186,7 +186,7 @@ def _normalisations(query: Query, batches: Sequence[Tensor]) -> Iterator[Space]:
     for batch in (each for each in batches if not len(points) % len(each)):
         batch = batch.detach().to(points)
         steps = (it.detach().to(points) for it in query.leaves if it.shape == batch.shape)
-        sums = [batch + each for each in steps]
+        sums = [batch + it for it in steps if not is_near(it, batch) and not is_near(it, points)]
         for source in (batch, *sums, *(each.clamp(0, 1) for each in sums)):
             if (space := fitted(source, points[: len(batch)])) and space.scale is not None:
                 yield space
@@ -208,9 +208,13 @@ def _holder(
     for space in (plain, *(each for each in spaces if each.shape.numel() == shape.numel())):
         rows, costs = _rows_of(space.from_model(points), batch)
         given = batch.detach()[rows.to(batch.device)].to(points).reshape(-1, *space.shape)
-        distance = float((space.to_model(given) - points).nan_to_num(0, 0, 0).norm())
-        if (costs <= 1).all() and (best is None or distance < best[0]):
-            best = distance, space, rows, given
+        gaps = flat(space.to_model(given) - points).nan_to_num(0, 0, 0).norm(dim=1)
+        nearest: dict[int, int] = {}  # of each sample's copies
+        for row in gaps.argsort(stable=True).tolist():
+            nearest.setdefault(int(rows[row]), row)
+        own = [nearest[each] for each in dict.fromkeys(rows.tolist())]
+        if (costs <= 1).all() and (best is None or gaps[own].norm() < best[0]):
+            best = float(gaps[own].norm()), space, rows[own], given[own], points[own]
     everyone = torch.arange(len(batch), device=points.device)
     if best is None:  # a start may drown the inputs
         if (
@@ -225,12 +229,12 @@ def _holder(
             if reading.given.any()
             else None
         )
-    distance, space, rows, given = best
+    distance, space, rows, given, points = best
     if space is plain and not is_near(points, space.to_model(given)):
         space = fitted(given, points, exact=False) or plain
     other = _is_other(points, space.to_model(given))
     distance *= not is_same(points, space.to_model(given))
-    rows = everyone if is_all else rows.new_tensor(list(dict.fromkeys(rows.tolist())))
+    rows = everyone if is_all else rows
     given = batch.detach()[rows.to(batch.device)].to(points).reshape(-1, *space.shape)
     return _Holder(variable, batch, rows, Reading(given, space), distance, other)
 

@@ -120,6 +120,9 @@ def tap_backward(run: Callable[[], Any], outputs: Any, inputs: Any) -> Any:
     with paused():
         thread.reached.clear()
         result = run()
+        penalty = graphs.penalty_in(_tensors(outputs)) if thread.reached else None
+        for each in thread.reached:
+            each.penalty = each.penalty or penalty
         leaves = _tensors(inputs) or (() if thread.reached else graphs.leaves_of(_tensors(outputs)))
         batches = (len(it) for it in leaves if it.ndim > 1 and not isinstance(it, nn.Parameter))
         with graphs.outside_transforms():
@@ -153,6 +156,7 @@ def _announce(listener: Listener, network: Network, inputs: Tensor, output: Any)
     leaves = graphs.optimised_leaves(inputs) if torch.is_grad_enabled() else []
     backward, transformed = Backward(), graphs.is_transformed(inputs)
     if leaves:
+        graphs.mark_scores(scores)
         for name, tensor in (("sent", scores), ("gradient", inputs)):
             if (
                 live := next((it for it in graphs.layers(tensor) if it.requires_grad), None)

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -16,6 +16,10 @@ _PLUMBING = ("ioaf_adapters", "torch", "runpy", "threading", "contextlib", "_pyt
 _DEEPEST = 12  # frames
 
 Frames = tuple[tuple[FrameType, int], ...]  # the user's, innermost first, each with its line
+
+
+Penalty = Literal["distance", "network"]
+"""A term of the loss that reaches the perturbation past the model: directly, or through weights."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,7 @@ class Backward:
     happened: bool = False
     sent: Tensor | None = None
     gradient: Tensor | None = None
+    penalty: Penalty | None = None
     of_input: Any = None
 
     def end(self) -> None:

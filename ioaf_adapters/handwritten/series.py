@@ -84,6 +84,7 @@ class Series:
     def __init__(self) -> None:
         self.agreement, self.settings = Agreement(), set[str]()
         self.attacked: dict[object, Checksum] = {}  # the samples of each evaluation
+        self.space: Space | None = None  # of pixels, where only the results have shown it
         self._stages: list[Stage] = []
         self._eligible, self._counters = set[str](), set[str]()
         self._visits: dict[int, Values] = {}

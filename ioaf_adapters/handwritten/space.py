@@ -10,7 +10,7 @@ from ..core import precise
 _ROUND_TRIP = 2e-6  # the error of a normalisation and its inverse
 _EXACT = 2e-4  # of a channel's deviation
 _IDENTITY = 0.02  # a tanh and its inverse shrink the box by less
-_LEVELS, _OFF_LEVEL = 255, 0.02
+_LEVELS, _OFF_LEVEL, _WIDEST_GAP = 255, 0.02, 3  # the gap is that of the two closest levels
 _FEW_FEATURES = 4  # of a channel, which any line may fit
 
 
@@ -101,7 +101,9 @@ def _range_by_levels(values: Tensor) -> float | None:
     if not _FEW_FEATURES < len(levels) <= _LEVELS + 1:
         return None
     width = float(levels[-1] - levels[0])
-    count = round(width / float(levels.diff().min()))
-    places = (levels - levels[0]) * count / width
-    is_8_bit = count <= _LEVELS and (places - places.round()).abs().max() < _OFF_LEVEL
-    return _LEVELS * width / count if is_8_bit else None
+    for gap in range(1, _WIDEST_GAP + 1):
+        count = round(gap * width / float(levels.diff().min()))
+        places = (levels - levels[0]) * count / width
+        if count <= _LEVELS and (places - places.round()).abs().max() < _OFF_LEVEL:
+            return _LEVELS * width / count
+    return None

@@ -57,8 +57,10 @@ def _shown(
     return Shown(reading, points, own.ball(p), own)
 
 
-def _readings(origin: Origin, result: Tensor) -> Iterator[Reading]:
+def _readings(origin: Origin, result: Tensor, usual: Space | None) -> Iterator[Reading]:
     """An attack may step in pixels or in the model's units, whichever its inputs came in."""
+    if usual and usual.scale is not None and usual.model_shape == result.shape[1:]:
+        yield Reading(usual.from_model(origin.clean), usual)
     for each in origin.readings:
         yield each
         clean = each.clean
@@ -69,15 +71,14 @@ def _readings(origin: Origin, result: Tensor) -> Iterator[Reading]:
 
 
 def read(
-    origin: Origin, result: Tensor, motion: Motion, numbers: Numbers, given: StatedThreat
-) -> Shown:
+    origin: Origin, result: Tensor, motion: Motion, numbers: Numbers, given: StatedThreat, usual: Space | None) -> Shown:
     """In the first reading in which the program states the eps that its attack met."""
     if given.eps is not None:
         numbers = Numbers(
             [highest(given.eps)], tensors=[it for it in [given.eps] if isinstance(it, Tensor)]
         )
     options = []
-    for reading in _readings(origin, result):
+    for reading in _readings(origin, result, usual):
         options.append(shown := _shown(reading, result, motion, numbers, given.p))
         if shown.ball and shown.ball.stated and shown.ball.met:
             return shown
@@ -129,11 +130,8 @@ def settled(
         space, result = stage.space, shown.reading.space.to_model(shown.result)
         same = Reading(space.from_model(shown.reading.clean), space)
         again = replace(shown, reading=same, result=space.from_model(result))
-        shown = (
-            again
-            if not known.is_minimal and not (found and found.met) and again.fits(known)
-            else shown
-        )
+        if not known.is_minimal and not (found and found.met) and again.fits(known):
+            shown, found = again, None
     fits = known is not None and not known.is_minimal and shown.fits(known)
     ball, stage.space = stage.settle(found, fits, held), shown.reading.space
     if ball and isinstance(ball.eps, Tensor) and len(ball.eps) != len(shown.result):

@@ -126,6 +126,7 @@ def _probe(evidence: Evidence, samples: Tensor) -> Count:
     if not unbroken.any():
         return Count.among(failed, note="the attack broke these samples even within its bound")
     methods = [method for method in call.methods if method.family == "iterative"]
+    methods = methods or list(call.methods)  # a hand-written attack may stop at once on a batch
     pairs = ((method.rerun, method.loss or losses.UNKNOWN) for method in methods)
     reruns = [rerun or partial(_own_descent, call.model, loss) for rerun, loss in pairs]
     judge, budget = evidence.target or call.model, evidence.budget

@@ -99,7 +99,12 @@ class Run:
         return self._tally
 
     def observe(
-        self, points: Tensor, scores: Tensor, judged: Tensor, step: bool, samples: Tensor | None = None
+        self,
+        points: Tensor,
+        scores: Tensor,
+        judged: Tensor,
+        step: bool,
+        samples: Tensor | None = None,
     ) -> None:
         """`scores` are the attacked model's, and `judged` those that decide success."""
         if samples is not None or not self._lines_up(points):

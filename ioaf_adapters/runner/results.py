@@ -43,6 +43,10 @@ class Result:
     def size(self) -> int:
         return len(self.kept.points)
 
+    def is_scored_by(self, scores: Tensor) -> bool:
+        """Whether these may be class scores of it. A target may have one more, to reject."""
+        return abs(scores.shape[1] - self.kept.outcome.returned_scores.shape[1]) <= 1
+
     @property
     def call(self) -> Measurement:
         call: Measurement = _moved(self.kept, self.device)

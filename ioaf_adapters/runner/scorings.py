@@ -25,7 +25,7 @@ from .results import Result, Results, Rows
 from .transfer import are_alike, differs, target_of, transfer
 
 _DERIVED = 0.3  # a perturbation with this cosine to the attack's is made of it
-_PARALLEL = 0.95
+_PROJECTED = 1e-4  # of the largest value
 _FEW_SAMPLES = 3  # whose order says little
 
 
@@ -57,7 +57,11 @@ class Scorings:
             self._refuted.add(changed[0])
             self._show(changed[0])
 
-    def on_query(self, query: Query) -> bool:
+    def knows(self, query: Query) -> bool:
+        return bool(self._results.among(query.points))
+
+    def on_query(self, query: Query, exactly: bool = False) -> bool:
+        """Returns whether it scores a result. Unless `exactly`, that may have been changed."""
         found = self._results.among(query.points)
         ensembles = (each.kept.recording.call.model.source for each in found)
         if ensemble := next(
@@ -67,7 +71,7 @@ class Scorings:
             return True
         self.flush()
         is_whole = sum(len(rows[0]) for rows in found.values()) == len(query.points)
-        if not is_whole and not query.takes_gradient and self._is_changed_result(query, found):
+        if not is_whole and not exactly and self._is_changed_result(query, found):
             return True
         self._score(query, found)
         return bool(found)
@@ -97,8 +101,9 @@ class Scorings:
 
     def _score(self, query: Query, found: dict[Result, Rows], space: Space | None = None) -> None:
         for result, rows in found.items():
-            with result.kept.context():
-                self._scored(result, query, rows, space)
+            if result.is_scored_by(query.scores):
+                with result.kept.context():
+                    self._scored(result, query, rows, space)
 
     def _scored(self, result: Result, query: Query, rows: Rows, space: Space | None) -> None:
         call, state = result.kept, state_of(query.network.parts)
@@ -160,6 +165,8 @@ class Scorings:
                 len(query.points) % result.size
                 or query.points[0].numel() != result.kept.points[0].numel()
             ):
+                continue
+            if not result.is_scored_by(query.scores):
                 continue
             call, copies = result.call, len(query.points) // result.size
             watched = call.recording.call
@@ -309,17 +316,13 @@ def _likeness(points: Tensor, result: Tensor, clean: Tensor) -> float:
 def _beyond_eps(call: Measurement, points: Tensor, result: Tensor, clean: Tensor) -> float | None:
     """The largest distance, if the result is these points, projected into its ball."""
     watched = call.recording.call
-    threat, ours = watched.threat, result - clean
-    if not watched.has_ball or not (
-        is_tidied(result, points, clean) or cosine(points - clean, ours) > _PARALLEL
-    ):
-        return None
-    if (space := fitted(threat.clean, clean.to(threat.clean))) is None:
+    threat, space = watched.threat, fitted(watched.threat.clean, clean.to(watched.threat.clean))
+    if not watched.has_ball or not space or is_tidied(points, result, clean):
         return None
     region, own = Region(threat, RESULT_TOLERANCE), space.from_model(points.to(threat.clean))
+    ours, theirs = (flat(precise(each - threat.clean)) for each in (call.points, own))
+    is_parallel = torch.cosine_similarity(ours, theirs, eps=1e-30) > 1 - _PROJECTED
+    is_clipped = flat((threat.project(own) - call.points).abs()).amax(1) <= _PROJECTED * threat.span
     is_far = ~region.in_ball(own) & region.in_ball(call.points)
-    return (
-        float(region.distance(own).max())
-        if is_far.any() and not is_tidied(points, result, clean)
-        else None
-    )
+    is_projected = is_far.any() and (is_parallel | is_clipped).all()
+    return float(region.distance(own).max()) if is_projected else None

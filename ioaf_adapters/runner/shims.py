@@ -30,7 +30,10 @@ _NUMPY_RENAMED = {
     "NaN": "nan",
     "in1d": "isin",
 }
-_WITHOUT_EFFECT = (*("set_device", "set_stream", "set_rng_state", "synchronize"), *("empty_cache", "reset_peak_memory_stats"))
+_WITHOUT_EFFECT = (
+    *("set_device", "set_stream", "set_rng_state", "synchronize"),
+    *("empty_cache", "reset_peak_memory_stats"),
+)
 _MEMORY = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
 
 
