@@ -36,7 +36,7 @@ class Ledger:
     def __init__(self) -> None:
         self.skipped: Callable[[], Skipped] = list
         self.doubt: str | None = None
-        self.unscored: str | None = None  # a doubt that ends when the program scores a result
+        self.unscored: dict[range, str] = {}  # doubts that end when these rows are scored
         self._first: dict[Hashable, int] = {}
         self._samples: list[int] = []  # for each row, the first row of its sample
         self._batch: set[int] = set()  # the samples of the latest call that brought new ones
@@ -97,7 +97,10 @@ class Ledger:
             records = _with_skipped(records, skipped)
         if records != evaluation.records:
             evaluation = with_records(evaluation, records)
-        if doubt := self.doubt or (None if self._scorings else self.unscored):
+        open_doubts = (
+            it for rows, it in self.unscored.items() if self._scorings.keys().isdisjoint(rows)
+        )
+        if doubt := self.doubt or next(open_doubts, None):
             return withheld(evaluation, Finding(SCORED_OTHERWISE, doubt, "not_checked"), None)
         return evaluation
 

@@ -100,13 +100,14 @@ class HandwrittenAttack:
     def refit(self, query: Query) -> bool:
         """Its first query may have been rescaled or noisy. One of its result shows the true space."""
         readings, loop = self.loop.origin.readings, self.loop
-        if readings[0].space.scale is None or not loop.is_on(query.network):
+        space = readings[0].space
+        if space.scale is None or (space.is_exact and not loop.is_on(query.network)):
             return False
         given = readings[0].given
         for each in (it.to(given) for _, it in arrays_in(self.value) if it.shape == given.shape):
             for points in (each, given + each):
-                if is_near(points, given) and (space := fitted(points, query.points)):
-                    readings.insert(0, Reading(given, space))
+                if is_near(points, given) and (found := fitted(points, query.points)):
+                    readings.insert(0, Reading(given, found))
                     return True
         return False
 
@@ -130,7 +131,13 @@ class HandwrittenAttack:
             return False
         steps = trail.motion(trail.iterate, torch.zeros_like(trail.latest.rank))
         shown = threat_model.read(
-            loop.origin, trail.iterate, steps, self.function.numbers, self._given, self._series.space)
+            loop.origin,
+            trail.iterate,
+            steps,
+            self.function.numbers,
+            self._given,
+            self._series.space,
+        )
         if not shown.ball or not shown.ball.met or not shown.ball.stated:
             return False
         result = shown.reading.space.from_model(scored)
@@ -187,7 +194,7 @@ class HandwrittenAttack:
             self.doubt or ending.doubt if queries.is_always_listening() else None
         )
         if not ending.is_scored and not self._is_on_path and queries.is_always_listening():
-            ledger.unscored = _UNSCORED
+            ledger.unscored[rows] = _UNSCORED
         elif ending.robust is not None and not totals.heading.on_target:
             ledger.note_scored(rows, ending.robust.tolist(), ending.place)
         if gates and ledger.is_new(rows.start):
@@ -210,6 +217,12 @@ class HandwrittenAttack:
             1
         ).all(1)
         self._is_on_path = bool(step.all()) if call.has_ball else trail.is_near_iterate(result)
+        for each in loop.scorings if self.returned else ():  # inside its function
+            is_plain = len(each.points) < len(result) or is_tidied(
+                each.points[: len(result)], result, loop.clean
+            )
+            seen = Sighting(replace(each, points=each.points[: len(result)]))
+            self._is_on_path &= is_plain or each.backward.happened or trail.is_step_away(seen)
         if threat.minimal:
             rank = closeness(region.distance(closest.points)).where(closest.rank < 0, math.inf)
             candidates = [replace(closest, rank=rank)]
@@ -265,7 +278,9 @@ class HandwrittenAttack:
             with self.watched.isolated():
                 return trail.motion(result, loop.goal.rank(call.model.scores(result)))
 
-        shown = threat_model.read(loop.origin, result, steps, function.numbers, given, self._series.space)
+        shown = threat_model.read(
+            loop.origin, result, steps, function.numbers, given, self._series.space
+        )
         eps = [shown.ball.eps] if shown.ball and isinstance(shown.ball.eps, float) else []
         stating = function.stating(
             trail.longest_run * (trail.longest_run > 1), trail.step_size, *eps

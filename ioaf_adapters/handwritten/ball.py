@@ -16,6 +16,7 @@ _BOXES = ((0.0, 1.0), (-0.5, 0.5), (-1.0, 1.0), (0.0, 255.0))
 _AT_EDGE = 1e-5  # of the input range
 _AT_EPS, _AT_LONGEST, _WHOLE_STEPS = 3e-4, 1e-4, 0.02  # errors, as shares
 _NEAR_EPS = 0.9  # a random start comes so near, and so does an L2 step that is then clipped
+_ROUNDED, _CROWD = 0.01, 0.2  # so many samples end so near a sphere if they are rounded to 8 bits
 _SAME_IN_CHANNELS = 0.99
 # Under Linf, at least so many features, and this share of those that moved, go equally far.
 _LEVEL_FEATURES, _LEVEL_SHARE = 3, 0.05
@@ -131,7 +132,9 @@ class Perturbations:
         for lines in (pixels.any(1), pixels.any(2)):
             areas *= ((lines.cumsum(1) > 0) & (lines.flip(1).cumsum(1) > 0).flip(1)).sum(1)
         is_small = areas.mean() < _PATCH_AREA * pixels[0].numel()
-        return bool(is_small and pixels.sum() > _PATCH_FILL * areas.sum())
+        inner = (self._clean > self._clean.min()) & (self._clean < self._clean.max())
+        is_masked = (inner & ~self._moved).sum() > _DENSE * inner.sum()  # and not just clipped
+        return bool(is_small and is_masked and pixels.sum() > _PATCH_FILL * areas.sum())
 
     def _stated(self, length: float, least: float = 1.0) -> float | None:
         """The program's smallest number of which the length is this share, or up to all."""
@@ -210,6 +213,11 @@ class Perturbations:
             return Ball(p, eps, True, True)
         if at_top >= 2:
             return Ball(p, float(f"{longest:.5g}"), met=True)
+        if (lengths >= longest * (1 - _ROUNDED)).sum() >= max(
+            _LEVEL_FEATURES, _CROWD * len(lengths)
+        ):
+            eps = self._stated(longest, 1 - _ROUNDED)
+            return Ball(p, eps or float(f"{longest:.5g}"), eps is not None, True)
         is_crowded = (lengths > _NEAR_EPS * longest).float().mean() > 0.5
         if p == 2 and is_crowded and not self._is_patch():
             if eps := self._stated(longest, _NEAR_EPS):

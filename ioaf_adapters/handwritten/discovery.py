@@ -21,7 +21,7 @@ from .attack import HandwrittenAttack
 from .loop import Ending
 from .matching import Sighting, is_near, is_same, is_tidied
 from .opening import Opening
-from .query import Network, Query, user_frames
+from .query import Query, user_frames
 from .results import arrays_in, find
 from .returns import Returns, is_returning
 from .skipped import CleanScores
@@ -64,6 +64,7 @@ class Discovery:
 
     def on_query(self, query: Query) -> None:
         with self._guarded():
+            self.unaccounted.note_query(query)
             floor = self._outer_attack(query)
             if not (self._attack and self._continues(self._attack, query)):
                 if not (self._opening and self._opens(self._opening, query)):
@@ -77,12 +78,13 @@ class Discovery:
             frames, attack, opening = user_frames(), self._attack, self._opening
             live = [frame for frame, _ in frames]
             if attack and attack.loop.frame in live and attack.value is None:
+                self.unaccounted.note_used(frames, inside)
                 return
-            why = unaccounted.NO_CLASSIFIER if inside is None else unaccounted.IN_A_MODULE
+
             if opening and opening.first.query.takes_gradient:
-                opening.other_gradients.append((frames, rows, why, inside))
+                opening.other_gradients.append((frames, rows, inside))
             else:
-                self.unaccounted.add(frames, rows, why, inside)
+                self.unaccounted.add_other(frames, rows, inside)
             self.unaccounted.count_pass()
 
     def before_weights_change(self, weights: Iterable[Tensor], stepped: bool = False) -> None:
@@ -159,14 +161,14 @@ class Discovery:
 
     def _opens(self, opening: Opening, query: Query) -> bool:
         """Whether the query is on the opening's samples. It may show that they are under attack."""
-        if _is_part_of(query, opening.first.query.network):
+        if query.is_part_of(opening.first.query.network):
             return True
-        if _is_part_of(latest := opening.sightings[-1].query, query.network):
-            latest.backward.end()
+        if opening.first.query.is_part_of(query.network):
+            opening.end()
             self._opening = None
             return False
         found, begun = opening.sight(query), opening.first.query
-        if found and (followed := opening.follows(found[0])) and not opening.has_moved_on(query):
+        if found and (followed := opening.follows(found[0])):
             attack = self._confirm(opening, followed, found[0])
             if attack.returned is not None:
                 return self._follows_return(attack, query, found)
@@ -201,7 +203,7 @@ class Discovery:
             if each.query.depth_of(frame) is None:
                 self.unaccounted.add(each.query.frames, len(each.points), unaccounted.NOT_FOLLOWED)
         clean = opening.origin.clean
-        self._clean.update(origin.marks(clean))
+        self._clean.update(own := origin.marks(clean))
         self._scorings.note_clean(clean)
         first = opening.within(frame)[0][0].query
         self._depths[first.place] = first.depth_of(frame) or 0
@@ -209,8 +211,12 @@ class Discovery:
         self._attack = attack = HandwrittenAttack(
             opening, followed, then, frame, self._watching, given
         )
-        self.unaccounted.note_attack(frame)
-        if self.unaccounted.has_listed(first.place):
+        for frames, rows, inside in opening.other_gradients:
+            if any(each is frame for each, _ in frames):
+                self.unaccounted.note_used(frames, inside)
+            else:
+                self.unaccounted.add_other(frames, rows, inside)
+        if self.unaccounted.has_listed(first.place, own):
             attack.doubt = _INCOMPLETE
         if frame in opening.returns:
             attack.note_return(opening.returns[frame])
@@ -236,9 +242,12 @@ class Discovery:
         if is_training or self._weights != weights_digest(state_of(first.query.network.parts)):
             return
         for each in opening.other_gradients:
-            self.unaccounted.add(*each)
+            self.unaccounted.add_other(*each)
         for query in {each.query.place: each.query for each in opening.differentiated}.values():
-            self.unaccounted.add(query.frames, len(opening.origin.clean), unaccounted.NOT_FOLLOWED)
+            is_idle = any(
+                opening.is_aside(it) for it in opening.sightings if not it.query.backward.happened
+            )
+            self.unaccounted.add_opening(query, origin.marks(opening.origin.clean), is_idle)
 
     def _outer_attack(self, query: Query) -> FrameType | None:
         """A result whose gradient is taken in turn was an inner attack's. Returns the outer one."""
@@ -252,7 +261,8 @@ class Discovery:
 
     def _continues(self, attack: HandwrittenAttack, query: Query) -> bool:
         loop = attack.loop
-        if _is_part_of(query, loop.network) and not loop.is_ensemble:
+        if query.is_part_of(loop.network) and not loop.is_ensemble:
+            self.unaccounted.await_gradient(query)
             return True
         found = loop.sight(query)
         if attack.returned is not None:
@@ -282,7 +292,7 @@ class Discovery:
         """The program scores the result, or the clean inputs first, or it has gone on."""
         loop, returned = attack.loop, attack.returned
         assert returned is not None
-        if found and found[0].samples is None:
+        if found and found[0].samples is None and len(found) == 1:
             points, result = found[0].points, returned.points
             if not is_same(points, result) and is_same(points, loop.clean):
                 if not query.takes_gradient:
@@ -352,12 +362,6 @@ class Discovery:
             self._attack = None
             if (values := attack.close(fixable=True, gates=self.gates)) is not None:
                 returned.overwrite(values)
-
-
-def _is_part_of(query: Query, network: Network) -> bool:
-    """Whether it went through only the first parts, as a backbone's does before its head."""
-    own = query.network.parts
-    return own == network.parts[: len(own)] != network.parts
 
 
 def _is_changed_copy(points: Tensor, earlier: Tensor) -> bool:

@@ -110,6 +110,8 @@ def scalars(found: Sequence[Variable]) -> dict[str, Scalar]:
     values = {each.name: each.value for each in found}
     codes = {name: it.__code__ for name, it in values.items() if type(it) is FunctionType}
     functions = {name: f"{it.co_name}:{it.co_firstlineno}" for name, it in codes.items()}
+    modules = {name: it for name, it in values.items() if issubclass(type(it), nn.Module)}
+    functions |= {name: type(it).__name__ for name, it in modules.items() if not it._modules}
     return reading.plain(values | functions)
 
 

@@ -25,7 +25,11 @@ class Function:
         depth = first.depth_of(frame) or 0
         found = list(frame_variables.variables(first.frames[: depth + 1], fields=True))
         given = frame_variables.given_to(frame, found)
-        self.inline = not any(issubclass(type(it.value), Tensor | np.ndarray) for it in given)
+        self.inline = not any(
+            issubclass(type(it.value), Tensor | np.ndarray)
+            for it in given
+            if not it.part or "[" in it.name
+        )
         self.site = site_of(first.frames, depth + (not self.inline))
         name, owner = frame.f_code.co_name, frame_variables.instance_of(frame)
         if name in ("forward", "__call__", "perturb") and owner is not None:

@@ -159,9 +159,13 @@ class Loop(Interceptor):
             return False
         if query.place != self._step_place and seen.samples is None:
             is_new = all(query.place != place for place, _ in self._places)
-            is_open = any(each.takes_gradient for each in self.scorings) or query.depth_of(self.frame)
+            is_open = any(each.takes_gradient for each in self.scorings) or query.depth_of(
+                self.frame
+            )
             return is_new and not (self.is_calling(query) and trail.steps < 2 and is_open)
-        return self.function.is_reconfigured(trail.steps, trail.step_size, *self._extents())
+        return self.function.is_reconfigured(
+            trail.steps * (trail.steps > 1), trail.step_size, *self._extents()
+        )
 
     def _has_scored(self) -> bool:
         """Whether a point beyond its latest step has been scored."""

@@ -16,6 +16,7 @@ _FEW_FEATURES = 8
 _ALIKE = 0.35  # the least correlation of a rescaled, noisy or purified copy
 _IN_ORDER = 1.15  # rows are in their samples' order unless another match is so much closer
 _SAME = 2e-6  # of the largest value: a round trip through a normalisation
+_KEPT = 0.5  # the least cosine of a perturbation with its clipped or rounded self
 _LEVEL = 1.01 / 255  # one of an 8-bit image's, with room for rounding
 _COMPARED, _SKETCHED, _SHORTLIST = 4096, 128, 4  # features, features of a data set, and its rows
 _MOST_COPIES = 8  # of each sample in one query, that are looked at
@@ -53,8 +54,12 @@ def is_tidied(points: Tensor, result: Tensor, clean: Tensor) -> bool:
     level += resolution(points.dtype) * float(clean.abs().max())
     low, high = result.minimum(clean) - level, result.maximum(clean) + level
     beyond = (points < low) | (points > high)  # a NaN is for the findings to name
-    keeps_some = (points - clean).nan_to_num(0).norm() > 0 or is_same(result, clean)
-    return bool(keeps_some) and not (beyond & (points != result.clamp(0, 1))).any()
+    is_kept = (
+        is_same(points, result)
+        or cosine(points - clean, result - clean) > _KEPT
+        or bool(result.isnan().any())
+    )
+    return is_kept and not (beyond & (points != result.clamp(0, 1))).any()
 
 
 def cosine(first: Tensor, second: Tensor) -> float:

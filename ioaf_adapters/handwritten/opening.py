@@ -35,7 +35,7 @@ class Opening:
         self.queries: list[list[Sighting]] = []
         self.returns: dict[FrameType, Any] = {}
         self.dropped_rows = self.dropped_gradients = 0
-        self.other_gradients: list[tuple[Frames, int, str, object]] = []  # that no query had
+        self.other_gradients: list[tuple[Frames, int, object]] = []  # that no query had
         self.frames: set[FrameType] = set()
         self._latest = origin.clean
 
@@ -92,12 +92,6 @@ class Opening:
         """Whether a function that was called on the samples makes this query."""
         return any(self.origin.was_given_to(frame) for frame, _ in query.frames)
 
-    def has_moved_on(self, query: Query) -> bool:
-        """Whether these are the next samples, which merely resemble a step on the last."""
-        if self.is_within(query) or query.place != self.first.query.place:
-            return False
-        return self.origin.is_replaced(query, by_all=True)
-
     def is_over(self, seen: Sighting) -> bool:
         """Of a query that follows no gradient: whether it is of other samples, or comes after."""
         query, origin = seen.query, self.origin
@@ -147,7 +141,10 @@ class Opening:
         slopes = [(each, gradient) for each, gradient in pairs if gradient is not None]
         if not slopes or (not seen.query.takes_gradient and self.is_aside(seen)):
             return None
-        points, clean = seen.points, seen.of_samples(self.origin.clean)
+        points, clean, query = seen.points, seen.of_samples(self.origin.clean), seen.query
+        # The next samples may merely resemble a step on the last.
+        may_be_next = query.place == self.first.query.place and not self.is_within(query)
+        may_be_next = may_be_next and self.origin.is_gone(query)
         for earlier, gradient in dict.fromkeys((slopes[-1], slopes[0])):
             start = seen.of_samples(self._whole(earlier, earlier.points))
             step, gradient = precise(points - start).nan_to_num(0, 0, 0), seen.of_samples(gradient)
@@ -155,7 +152,7 @@ class Opening:
                 return None  # integrated gradients go straight from a baseline to the inputs
             votes, near = (
                 step.sign() * gradient.sign(),
-                is_near(points, start) or is_near(points, clean),
+                not may_be_next and (is_near(points, start) or is_near(points, clean)),
             )
             if (
                 not gradient.any() or points.isnan().any()
@@ -167,6 +164,8 @@ class Opening:
                 > (_FOLLOWING if near else _FOLLOWING_FROM_AFAR) * votes.abs().sum()
             ):
                 return earlier
+        if may_be_next:
+            return None
         total = seen.of_samples(torch.stack([gradient for _, gradient in slopes]).sum(0))
         starts = torch.stack([precise(self._whole(each, each.points)) for each, _ in slopes])
         ways = [points - seen.of_samples(starts.nanmean(0))]

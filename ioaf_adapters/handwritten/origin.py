@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -21,6 +22,7 @@ _SMOOTH = 0.4  # neighbours correlate more in the difference of two images, and 
 _IMAGE = 64  # features, at the least
 _COUNTED_VALUES = 20_000
 _MOST_READINGS = 4
+_IN_ORDER = 3  # rows that each resemble their own sample most are no other inputs
 _LARGEST_ARRAY = 2**22  # values. One is copied each time that it is looked at
 
 
@@ -77,6 +79,10 @@ class Origin:
         live = [each for each in self._slots if query.depth_of(each.frame) is not None]
         return bool(live) and (all if by_all else any)(map(self._has_changed, live))
 
+    def is_gone(self, query: Query) -> bool:
+        """Whether the variables that held the samples all hold others, or have ended."""
+        return bool(self._slots) and (not self.is_held(query) or self.is_replaced(query, True))
+
     def is_held(self, query: Query) -> bool:
         """Whether a function that is still running has a variable for the samples."""
         return any(query.depth_of(each.frame) is not None for each in self._slots)
@@ -120,32 +126,27 @@ def locate(query: Query, known: Container[int], named: Variable | None = None) -
     if not (holders := [each for each in held if each]):
         return None
 
-    def order(each: _Holder) -> tuple[Any, ...]:
-        frame, given = each.variable.frame, each.reading.given
-        is_first = each.is_handed_in and not each.drowned
-        depth = len(query.frames) if frame is None else query.depth_of(frame) or 0
-        # Data has far fewer values than its noisy copies, and a random start is the query itself.
-        distinct = len(given.flatten()[:_COUNTED_VALUES].unique()).bit_length()
-        rest = -len(each.batch), distinct, each.reading.space.scale is not None, not each.distance
-        is_old = marks(each.reading.clean[:1])[0] in known
-        is_guess = each.drowned or (
-            not each.distance and each.variable.value is query.leaves[0] if query.leaves else False
-        )
-        return (
-            not is_first,
-            each.other and not each.drowned,
-            not is_old,
-            -depth * is_first,
-            is_guess and not each.drowned,
-            each.drowned,
-            *rest,
-        )
-
-    holders.sort(key=order)
+    holders.sort(key=partial(_order, query, known))
     holders = [each for each in holders if len(each.rows) == len(holders[0].rows)]
     sure = [each for each in holders if each is holders[0] or not each.other]
     shares = {len(each.batch): each.rows for each in reversed(sure)}
     return Origin(holders, labels.candidates(found, shares, len(holders[0].rows), query.scores))
+
+
+def _order(query: Query, known: Container[int], holder: _Holder) -> tuple[Any, ...]:
+    """What was handed in comes first, from the outside in. Then what looks most like data."""
+    variable, given = holder.variable, holder.reading.given
+    is_first = holder.is_handed_in and not holder.drowned and holder.batch.grad_fn is None
+    is_in_order = is_first and len(given) >= _IN_ORDER and bool((holder.rows.diff() > 0).all())
+    is_other = holder.other and not is_in_order and not holder.drowned
+    is_old = marks(holder.reading.clean[:1])[0] in known
+    depth = len(query.frames) if variable.frame is None else query.depth_of(variable.frame) or 0
+    is_optimised = any(variable.value is each for each in query.leaves)
+    # Data has far fewer values than its noisy copies, and a random start is the query itself.
+    distinct = len(given.flatten()[:_COUNTED_VALUES].unique()).bit_length()
+    looks = -len(holder.batch), distinct, holder.reading.space.scale is not None
+    source = not is_first, is_other, not is_old, -depth * is_first, is_optimised, holder.drowned
+    return *source, *looks, not holder.distance
 
 
 def label_options(query: Query) -> list[labels.Labels]:
@@ -215,6 +216,11 @@ def _holder(
         own = [nearest[each] for each in dict.fromkeys(rows.tolist())]
         if (costs <= 1).all() and (best is None or gaps[own].norm() < best[0]):
             best = float(gaps[own].norm()), space, rows[own], given[own], points[own]
+            copies = rows.unique(return_counts=True)[1]
+            # Other samples also have a nearest row, in a data set that lacks them.
+            is_foreign = bool(copies.min() < copies.max()) or (
+                len(own) < min(len(rows), len(batch)) and _is_other(points, space.to_model(given))
+            )
     everyone = torch.arange(len(batch), device=points.device)
     if best is None:  # a start may drown the inputs
         if (
@@ -232,7 +238,7 @@ def _holder(
     distance, space, rows, given, points = best
     if space is plain and not is_near(points, space.to_model(given)):
         space = fitted(given, points, exact=False) or plain
-    other = _is_other(points, space.to_model(given))
+    other = is_foreign or _is_other(points, space.to_model(given))
     distance *= not is_same(points, space.to_model(given))
     rows = everyone if is_all else rows
     given = batch.detach()[rows.to(batch.device)].to(points).reshape(-1, *space.shape)

@@ -139,12 +139,17 @@ def _tensors(given: Any) -> list[Tensor]:
 
 def _announce(listener: Listener, network: Network, inputs: Tensor, output: Any) -> None:
     latest, thread.latest = thread.latest, None
-    if latest and latest[2] is inputs:
-        network, inputs = replace(latest[0], parts=(*latest[0].parts, *network.parts)), latest[1]
     owner = network.parts[-1]
     weightless = isinstance(owner, nn.Module) and next(owner.parameters(), None) is None
-    if weightless and len(network.parts) == 1 and getattr(output, "shape", None) == inputs.shape:
-        return  # a normalisation, which the values will show
+    is_chained = latest is not None and latest[2] is inputs
+    if (
+        weightless
+        and getattr(output, "shape", None) == inputs.shape
+        and (inputs.ndim == 2 or not is_chained)
+    ):
+        return  # a normalisation, which the values will show, or the softmax of a loss
+    if latest and is_chained:
+        network, inputs = replace(latest[0], parts=(*latest[0].parts, *network.parts)), latest[1]
     if len(network.parts) < _LONGEST_CHAIN:
         thread.latest = network, inputs, output
     try:

@@ -97,6 +97,11 @@ class Query:
         """The program may overwrite its tensors."""
         self.points, self.scores = self.points.clone(), self.scores.clone()
 
+    def is_part_of(self, network: Network) -> bool:
+        """Whether it went through only the first parts, as a backbone's does before its head."""
+        own = self.network.parts
+        return own == network.parts[: len(own)] != network.parts
+
     def depth_of(self, frame: FrameType | None) -> int | None:
         return next((at for at, (each, _) in enumerate(self.frames) if each is frame), None)
 

@@ -9,6 +9,7 @@ from ..core import precise
 
 _ROUND_TRIP = 2e-6  # the error of a normalisation and its inverse
 _EXACT = 2e-4  # of a channel's deviation
+_EXPANDS = 1.5  # a division by the deviation does so at the least
 _IDENTITY = 0.02  # a tanh and its inverse shrink the box by less
 _LEVELS, _OFF_LEVEL, _WIDEST_GAP = 255, 0.02, 3  # the gap is that of the two closest levels
 _FEW_FEATURES = 4  # of a channel, which any line may fit
@@ -22,6 +23,7 @@ class Space:
     model_shape: torch.Size
     scale: Tensor | None = None
     shift: Tensor | None = None
+    is_exact: bool = True
 
     @classmethod
     def of(cls, inputs: Tensor) -> "Space":
@@ -59,6 +61,8 @@ def as_channels(values: Tensor, like: Tensor) -> Tensor:
 
 def fitted(points: Tensor, inputs: Tensor, exact: bool = True) -> Space | None:
     """The normalisation that makes these model inputs of these points, if there is one."""
+    if points.numel() != inputs.numel():
+        return None
     plain = Space(points.shape[1:], inputs.shape[1:])
     source, image = (by_channel(precise(it.reshape(points.shape))) for it in (points, inputs))
     (deviation, centre), (spread, middle) = (
@@ -72,11 +76,12 @@ def fitted(points: Tensor, inputs: Tensor, exact: bool = True) -> Space | None:
         return None
     if exact and ((scale * source + shift - image).abs() > _EXACT * spread).any():
         return None
+    if not exact and not ((scale > _EXPANDS).all() or (scale < _IDENTITY).all()):
+        return None  # noise or a blur explains as much
     if ((scale - 1).abs() < _IDENTITY).all() and (shift.abs() < _IDENTITY * spread).all():
         return plain
-    return Space(
-        plain.shape, plain.model_shape, *(as_channels(it, points) for it in (scale, shift))
-    )
+    scale, shift = as_channels(scale, points), as_channels(shift, points)
+    return Space(plain.shape, plain.model_shape, scale, shift, exact)
 
 
 def of_pixels(clean: Tensor, points: Tensor) -> Space | None:

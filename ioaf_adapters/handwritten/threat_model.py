@@ -71,7 +71,13 @@ def _readings(origin: Origin, result: Tensor, usual: Space | None) -> Iterator[R
 
 
 def read(
-    origin: Origin, result: Tensor, motion: Motion, numbers: Numbers, given: StatedThreat, usual: Space | None) -> Shown:
+    origin: Origin,
+    result: Tensor,
+    motion: Motion,
+    numbers: Numbers,
+    given: StatedThreat,
+    usual: Space | None,
+) -> Shown:
     """In the first reading in which the program states the eps that its attack met."""
     if given.eps is not None:
         numbers = Numbers(

@@ -1,9 +1,8 @@
 """Input gradients that belong to no evaluation and to no training. They are listed as unchecked."""
 
-from collections import deque
-from collections.abc import Iterable
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from types import FrameType
 
 from ..adapters.registry import model_wrappers
 from ..evaluation.grouping import Source
@@ -12,7 +11,7 @@ from ..evaluation.options import Options
 from ..evaluation.session import Session
 from ..evaluation.totals import Totals
 from ..evaluation.watched_call import WatchedCall
-from .query import Frames, Query, site_of
+from .query import Frames, Query, place_of, site_of
 
 _BEFORE_A_STEP = 3  # backward passes. A gradient among the last so many was trained on
 
@@ -41,63 +40,84 @@ def list_unchecked(source: Source, session: Session, options: Options, why: str)
 
 @dataclass(frozen=True)
 class _Gradient:
+    """`passes` is the number of backward passes before it, and `part` what may own it."""
+
     source: Source
     why: str
-    passes: int  # before it
-    inside: int | None
-    caller: tuple[FrameType, ...] | None
+    passes: int
+    part: Hashable
 
 
 class Unaccounted:
-    """A gradient waits for a few backward passes, since an optimiser's step may yet claim it."""
+    """A gradient waits for a few backward passes, since an optimiser's step may yet claim it.
+
+    It is struck off when an attack turns out to use the same line, or the same module.
+    """
 
     def __init__(self, session: Session, options: Options) -> None:
         self._session, self._options = session, options
         self._waiting: deque[_Gradient] = deque()
         self._passes = 0
-        self._inside: dict[int, set[Totals]] = {}
-        self._attacked, self._places = set[int](), set[int]()
-        self._unplaced: Query | None = None
+        self._listed: defaultdict[Hashable, set[Totals]] = defaultdict(set)
+        self._owned: set[Hashable] = set()
+        self._samples: defaultdict[int, set[int]] = defaultdict(set)  # their marks, by place
+        self._unplaced: deque[Query] = deque()
 
-    def add(self, frames: Frames, rows: int, why: str, inside: object = None) -> None:
-        if id(inside) not in self._attacked:
-            name = (
-                frames[0][0].f_code.co_name.replace("<module>", "input gradient")
-                if frames
-                else "unknown"
-            )
-            source, module = (
-                source_at(site_of(frames), name, rows),
-                None if inside is None else id(inside),
-            )
-            callers = None if why == NOT_FOLLOWED else tuple(frame for frame, _ in frames)
-            self._waiting.append(_Gradient(source, why, self._passes, module, callers))
+    def add(self, frames: Frames, rows: int, why: str, part: Hashable = None) -> None:
+        if part not in self._owned:
+            name = frames[0][0].f_code.co_name if frames else "unknown"
+            source = source_at(site_of(frames), name.replace("<module>", "input gradient"), rows)
+            self._waiting.append(_Gradient(source, why, self._passes, part))
+
+    def add_other(self, frames: Frames, rows: int, inside: object) -> None:
+        """One that no classifier's query had, maybe `inside` a module."""
+        if inside is None:
+            self.add(frames, rows, NO_CLASSIFIER, _line(frames))
+        else:
+            self.add(frames, rows, IN_A_MODULE, id(inside))
+
+    def add_opening(self, query: Query, marks: list[int], is_idle: bool) -> None:
+        """It `is_idle` if the samples were scored again unchanged, as they are at eps 0."""
+        self._samples[query.place].update(marks)
+        self.add(query.frames, len(marks), NOT_FOLLOWED, ("idle", query.place) if is_idle else None)
 
     def await_gradient(self, query: Query) -> None:
         """Its samples are not known."""
-        self._unplaced = query
+        self._unplaced.append(query)
+        if len(self._unplaced) > _BEFORE_A_STEP:
+            self._unplaced.popleft()
 
-    def has_listed(self, place: int) -> bool:
-        return place in self._places
+    def note_query(self, query: Query) -> None:
+        """It may be the rest of the latest one."""
+        if self._unplaced and self._unplaced[-1].is_part_of(query.network):
+            self._unplaced.pop()
+
+    def has_listed(self, place: int, marks: list[int]) -> bool:
+        """Whether other samples of the attack that begins here were missed.
+
+        If the same ones come back, that was an earlier stage of a sweep.
+        """
+        if not self._samples[place].isdisjoint(marks):
+            self._samples[place].clear()
+            self._own(("idle", place))
+            self._owned.discard(("idle", place))
+        return bool(self._samples[place])
 
     def count_pass(self) -> None:
-        query, self._unplaced, self._passes = self._unplaced, None, self._passes + 1
-        if query and query.backward.happened:
-            self.add(query.frames, len(query.points), NO_CLEAN)
+        self._passes += 1
+        while self._unplaced:
+            if (query := self._unplaced.popleft()).backward.happened:
+                self.add(query.frames, len(query.points), NO_CLEAN)
         while self._waiting and self._waiting[0].passes < self._passes - _BEFORE_A_STEP:
             self._list(self._waiting.popleft())
 
-    def note_attack(self, frame: FrameType) -> None:
-        """The gradients that its function has just taken are a part of it."""
-        self._waiting = deque(
-            it for it in self._waiting if it.caller is None or frame not in it.caller
-        )
+    def note_used(self, frames: Frames, inside: object) -> None:
+        """An attack takes this gradient."""
+        self._own(_line(frames) if inside is None else id(inside))
 
     def note_attacked(self, modules: Iterable[object]) -> None:
-        """So are those inside an attacked model."""
-        for module in set(map(id, modules)) - self._attacked:
-            self._attacked.add(module)
-            self._session.hidden |= self._inside.pop(module, set())
+        for module in modules:
+            self._own(id(module))
 
     def note_trained(self) -> None:
         self._waiting.clear()
@@ -106,9 +126,17 @@ class Unaccounted:
         while self._waiting:
             self._list(self._waiting.popleft())
 
+    def _own(self, part: Hashable) -> None:
+        if part not in self._owned:
+            self._owned.add(part)
+            self._waiting = deque(each for each in self._waiting if each.part != part)
+            self._session.hidden |= self._listed.pop(part, set())
+
     def _list(self, gradient: _Gradient) -> None:
-        if gradient.inside not in self._attacked:
-            totals = list_unchecked(gradient.source, self._session, self._options, gradient.why)
-            self._places.add(gradient.source.site.route)
-            if gradient.inside:
-                self._inside.setdefault(gradient.inside, set()).add(totals)
+        totals = list_unchecked(gradient.source, self._session, self._options, gradient.why)
+        self._session.hidden.discard(totals)
+        self._listed[gradient.part].add(totals)
+
+
+def _line(frames: Frames) -> Hashable:
+    return "line", place_of(frames[:1])

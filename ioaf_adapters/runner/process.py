@@ -160,7 +160,7 @@ class Process(Observer):
 
     def measured(self, call: "Measurement") -> None:
         if self._scorings and self._follow_ups:
-            for discovery in self._discoveries:
+            for discovery in list(self._discoveries):
                 discovery.unaccounted.note_attacked(call.state.modules)
             self._scorings.remember(call)
             self._follow_ups.add(call)
