@@ -211,12 +211,12 @@ class Perturbations:
         at_top = int((lengths >= longest * (1 - _AT_LONGEST)).sum())
         if eps := self._stated(longest):
             return Ball(p, eps, True, True)
-        if at_top >= 2:
+        if at_top >= _LEVEL_FEATURES or (at_top == 2 and not self._stated(longest, _NEAR_EPS)):
             return Ball(p, float(f"{longest:.5g}"), met=True)
         if (lengths >= longest * (1 - _ROUNDED)).sum() >= max(
             _LEVEL_FEATURES, _CROWD * len(lengths)
         ):
-            eps = self._stated(longest, 1 - _ROUNDED)
+            eps = self._stated(longest, _NEAR_EPS)
             return Ball(p, eps or float(f"{longest:.5g}"), eps is not None, True)
         is_crowded = (lengths > _NEAR_EPS * longest).float().mean() > 0.5
         if p == 2 and is_crowded and not self._is_patch():

@@ -174,22 +174,18 @@ class Discovery:
                 return self._follows_return(attack, query, found)
             self._take(attack, found)
             return True
-        is_fresh = query.takes_gradient and not opening.differentiated
-        is_fresh = is_fresh and (
-            not begun.takes_gradient or query.depth_of(begun.frames[0][0]) is None
-        )
         if (
             not found
             and query.points.shape[1:] != begun.points.shape[1:]
             and opening.is_within(query)
         ):
             return True  # a network that the loss uses, on features or at another size
-        if not found or is_fresh or opening.is_over(found[0]):
+        if not found or opening.is_preceded(found[0]) or opening.is_over(found[0]):
             self._end_opening()
             return bool(self._attack and self._continues(self._attack, query))
         opening.add(found)
         if not query.takes_gradient:
-            if opening.is_search():
+            if opening.is_search() or (opening.is_full and query.place in self._depths and not opening.differentiated):
                 self._confirm(opening, found[0], found[0], opening.common_frame())
             elif not opening.differentiated or opening.is_aside(found[0]):
                 self._scorings.on_query(query)
@@ -205,7 +201,8 @@ class Discovery:
         clean = opening.origin.clean
         self._clean.update(own := origin.marks(clean))
         self._scorings.note_clean(clean)
-        first = opening.within(frame)[0][0].query
+        self.unaccounted.strike_off(("floor", id(opening.floor)))
+        first = followed.query
         self._depths[first.place] = first.depth_of(frame) or 0
         given = self._watching[0].stated
         self._attack = attack = HandwrittenAttack(
@@ -233,9 +230,13 @@ class Discovery:
             if found := opening.followed_by_return():
                 self._confirm(opening, first, *found)
                 return
+        last = opening.sightings[-1]
+        if opening.differentiated or opening.is_full:
+            first = first if opening.differentiated else opening.sightings[-2]
             if (depth := self._depths.get(first.query.place)) is not None:
-                self._confirm(opening, first, opening.sightings[-1], first.query.frames[depth][0])
+                self._confirm(opening, first, last, first.query.frames[depth][0])
                 return
+            self.unaccounted.note_missed(first.query.place, origin.marks(opening.origin.clean))
         for each in opening.sightings:  # a result may be scored with its graph
             if each.query.takes_gradient and not each.query.backward.happened:
                 self._scorings.on_query(each.query)
@@ -247,7 +248,7 @@ class Discovery:
             is_idle = any(
                 opening.is_aside(it) for it in opening.sightings if not it.query.backward.happened
             )
-            self.unaccounted.add_opening(query, origin.marks(opening.origin.clean), is_idle)
+            self.unaccounted.add_opening(query, len(opening.origin.clean), is_idle)
 
     def _outer_attack(self, query: Query) -> FrameType | None:
         """A result whose gradient is taken in turn was an inner attack's. Returns the outer one."""
@@ -256,6 +257,7 @@ class Discovery:
             if scoring.backward.happened and query.takes_gradient and attack.loop.sight(query):
                 shared = (each for each in attack.callers if scoring.depth_of(each) is not None)
                 floor, self._attack, self._scoring = next(shared, None), None, None
+                self.unaccounted.add(scoring.frames, len(scoring.points), unaccounted.NOT_FOLLOWED, ("floor", id(floor)))
             self._end_attack()
         return floor
 

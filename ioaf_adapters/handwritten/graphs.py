@@ -1,6 +1,7 @@
 """Reads autograd's graph, and the tensors that `torch.func` wraps."""
 
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -43,9 +44,16 @@ def is_like(leaf: Tensor, inputs: Tensor) -> bool:
     return features in (leaf.shape[1:].numel(), leaf.numel()) and not is_weight
 
 
-def mark_scores(scores: Tensor) -> None:
+class _Mark:
+    pass
+
+
+def mark_scores(scores: Tensor) -> Callable[[], object]:
+    """Returns a function that says whether their graph is still alive."""
+    mark = _Mark()
     if scores.grad_fn is not None:
-        scores.grad_fn.metadata[__name__] = True
+        scores.grad_fn.metadata[__name__] = mark
+    return weakref.ref(mark)
 
 
 def penalty_in(losses: Iterable[Tensor]) -> Penalty | None:

@@ -133,7 +133,11 @@ class FirstStep:
 
 
 def choose(
-    options: Sequence[Labels], step: FirstStep, attack: FrameType, history: Agreement
+    options: Sequence[Labels],
+    step: FirstStep,
+    attack: FrameType,
+    is_inline: bool,
+    history: Agreement,
 ) -> Goal | None:
     """None if the attack has no labels but its own predictions."""
     predicted = Goal.predicted(step.first)
@@ -151,7 +155,10 @@ def choose(
     used.sort(key=lambda each: (not is_passed(each), agreement(each) == 1, -agreement(each)))
     if aims := [it for it in used if agreement(it) < 0.5 and step.approaches(it.values)]:
         # Targets that it picks for itself are a means: its caller knows only the true labels.
-        given = [it for it in options if is_passed(it) and history.of(it) >= 0.5]
+        is_local = aims[0].frame is attack and not is_inline
+        known = (it for it in options if is_passed(it) or (is_local and it.frame is not attack))
+        given = [it for it in known if history.of(it) >= 0.5]
+        given.sort(key=lambda it: (not is_passed(it), not it.paired, -history.of(it)))
         if given and not is_passed(aims[0]):
             return Goal(given[0].values)
         if len(predicted) >= _FEW_SAMPLES or is_passed(aims[0]) or aims[0].frame is attack:

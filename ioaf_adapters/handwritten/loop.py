@@ -85,7 +85,9 @@ class Loop(Interceptor):
         inner = [each for each, _ in first.query.frames[: first.query.depth_of(frame)]]
         options = [it for it in opening.origin.labels if it.frame not in inner]
         step = opening.first_step(first, then)
-        goal = labels.choose(options or opening.origin.labels, step, frame, history)
+        goal = labels.choose(
+            options or opening.origin.labels, step, frame, function.inline, history
+        )
         low, high = ball.box(then.of_samples(clean), then.points)
         space, feasible = self.origin.readings[0].space, given.feasible
         is_plain = not isinstance(low, Tensor)

@@ -13,13 +13,14 @@ from .labels import FirstStep
 from .matching import Sighting, cosine, is_near, is_same, match, sightings
 from .origin import Origin
 from .query import Frames, Query
-from .results import find
+from .results import Returned, find
 
 _KEPT = 12  # queries
 _FOLLOWING = 0.45  # of the features that moved: those along the gradient, less those against it
 _FOLLOWING_FROM_AFAR = 0.9  # the same, for a query that is not near the inputs
 # Among noisy queries: the least cosine with their summed gradient, and in deviations of chance.
 _DRIFT, _BEYOND_CHANCE = 0.2, 4
+_LEVEL = 0.2  # of the largest change: most features of a sign step exceed it
 _STRAIGHT = 0.999  # the least cosine
 # A search without gradients takes at least so many steps, each shorter than this share of its
 # distance. Some of them turn back, and most samples' margins fall.
@@ -92,6 +93,13 @@ class Opening:
         """Whether a function that was called on the samples makes this query."""
         return any(self.origin.was_given_to(frame) for frame, _ in query.frames)
 
+    def is_preceded(self, seen: Sighting) -> bool:
+        """Whether its queries so far merely scored the inputs, and this one may begin an attack."""
+        begun = self.first
+        if self.differentiated or not (seen.query.takes_gradient or begun.query.takes_gradient):
+            return False
+        return not begun.query.backward.is_pending or len(seen.points) != len(begun.points)
+
     def is_over(self, seen: Sighting) -> bool:
         """Of a query that follows no gradient: whether it is of other samples, or comes after."""
         query, origin = seen.query, self.origin
@@ -105,7 +113,7 @@ class Opening:
         """A single step whose result is returned as a point, with its function."""
         for frame, value in reversed(self.returns.items()):
             found = find(value, self.origin, self.origin.clean)
-            if found and not found.is_perturbation:
+            if found and self._is_step(found):
                 seen = Sighting(replace(self.first.query, points=found.points, leaves=[]))
                 if self.follows(seen) and seen.scores.shape[0] == len(found.points):
                     return seen, frame
@@ -215,16 +223,25 @@ class Opening:
         return FirstStep(first.of_samples(everyone), first.scores, sent, later)
 
     def attack_frame(self, followed: Sighting, seen: Sighting) -> FrameType:
-        """The innermost function that makes both queries, and any outer attack's."""
+        """The innermost function that makes both queries, and those of any outer attack."""
         frames, query = [frame for frame, _ in followed.query.frames], seen.query
-        others = (each.query for each in self.sightings if each.query.takes_gradient)
-        outer = [self.floor, *(each.frames[0][0] for each in others)]
-        shared = [frame for frame in frames if query.depth_of(frame) is not None] or frames[-1:]
-        around = [frame for frame in shared if frame in outer]
-        if not around and not query.backward.happened and query.place != followed.query.place:
-            ended = frames[: frames.index(shared[0])]  # a single step, in a function of its own
-            around = [frame for frame in ended if self.origin.was_given_to(frame)]
-        return (around or shared[:1])[-1]
+        outer = [it.query for it in self.sightings if it.query.backward.is_pending]
+        shared = [it for it in frames if query.depth_of(it) is not None] or frames[-1:]
+        around = [it for it in shared if all(each.depth_of(it) is not None for each in outer)]
+        if self.floor in shared or (around and around[0] is not shared[0]):
+            return self.floor if self.floor and self.floor in shared else around[0]
+        if not outer and query.place != followed.query.place:
+            for frame in reversed(frames[: frames.index(shared[0])]):  # a single step of its own
+                found = find(self.returns.get(frame), self.origin, self.origin.clean)
+                if found and self.origin.was_given_to(frame) and self._is_step(found):
+                    return frame
+        return shared[0]
+
+    def _is_step(self, found: Returned) -> bool:
+        """Whether a return value is a result, and no mere gradient."""
+        sizes = precise(found.points - self.origin.clean).abs()
+        is_level = (sizes > _LEVEL * sizes.max()).sum() > _FOLLOWING * (sizes > 0).sum()
+        return not found.is_perturbation or bool(is_level)
 
     def within(self, frame: FrameType) -> Sequence[list[Sighting]]:
         """The queries that this function made, from its first gradient on."""

@@ -15,12 +15,12 @@ from . import labels, queries
 from .frame_variables import Variable, loaded, variables
 from .matching import cosine, is_near, is_same, match, shortlist, sketch
 from .query import Query
-from .space import Space, fitted
+from .space import Space, by_channel, fitted
 
 _OTHER_INPUTS = 0.6  # of the input range, in Linf
 _SMOOTH = 0.4  # neighbours correlate more in the difference of two images, and less in noise
 _IMAGE = 64  # features, at the least
-_COUNTED_VALUES = 20_000
+_COUNTED_VALUES, _LEVELS = 20_000, 256
 _MOST_READINGS = 4
 _IN_ORDER = 3  # rows that each resemble their own sample most are no other inputs
 _LARGEST_ARRAY = 2**22  # values. One is copied each time that it is looked at
@@ -49,6 +49,7 @@ class _Holder:
     distance: float
     other: bool
     drowned: bool = False
+    is_foreign: bool = False
 
     @property
     def is_handed_in(self) -> bool:
@@ -134,19 +135,24 @@ def locate(query: Query, known: Container[int], named: Variable | None = None) -
 
 
 def _order(query: Query, known: Container[int], holder: _Holder) -> tuple[Any, ...]:
-    """What was handed in comes first, from the outside in. Then what looks most like data."""
-    variable, given = holder.variable, holder.reading.given
-    is_first = holder.is_handed_in and not holder.drowned and holder.batch.grad_fn is None
-    is_in_order = is_first and len(given) >= _IN_ORDER and bool((holder.rows.diff() > 0).all())
-    is_other = holder.other and not is_in_order and not holder.drowned
-    is_old = marks(holder.reading.clean[:1])[0] in known
+    """A source of the query that was handed in comes first, from the outside in.
+
+    The query itself may be a random start, which a wrapper of the model was handed. So after
+    those comes what looks most like data.
+    """
+    variable, given, is_given = holder.variable, holder.reading.given, holder.is_handed_in
+    is_in_order = len(given) >= _IN_ORDER and len(given) == len(holder.batch)
+    is_other = holder.other and not (is_in_order and bool((holder.rows.diff() > 0).all()))
+    is_source = is_given and not is_other and not holder.drowned and holder.batch.grad_fn is None
+    is_source = is_source and (holder.distance > 0 or variable.frame is None)
     depth = len(query.frames) if variable.frame is None else query.depth_of(variable.frame) or 0
+    values = by_channel(given)[0, :_COUNTED_VALUES]
+    is_8_bit = len(values.unique()) <= min(_LEVELS, len(values) // 2) and not holder.is_foreign
+    is_old = marks(holder.reading.clean[:1])[0] in known
     is_optimised = any(variable.value is each for each in query.leaves)
-    # Data has far fewer values than its noisy copies, and a random start is the query itself.
-    distinct = len(given.flatten()[:_COUNTED_VALUES].unique()).bit_length()
-    looks = -len(holder.batch), distinct, holder.reading.space.scale is not None
-    source = not is_first, is_other, not is_old, -depth * is_first, is_optimised, holder.drowned
-    return *source, *looks, not holder.distance
+    looks = not is_8_bit, is_other and not holder.drowned, not is_old, is_optimised, holder.drowned
+    rest = -len(holder.batch), holder.reading.space.scale is not None, not holder.distance
+    return not is_source, -depth * is_source, *looks, *rest
 
 
 def label_options(query: Query) -> list[labels.Labels]:
@@ -242,7 +248,7 @@ def _holder(
     distance *= not is_same(points, space.to_model(given))
     rows = everyone if is_all else rows
     given = batch.detach()[rows.to(batch.device)].to(points).reshape(-1, *space.shape)
-    return _Holder(variable, batch, rows, Reading(given, space), distance, other)
+    return _Holder(variable, batch, rows, Reading(given, space), distance, other, False, is_foreign)
 
 
 def _is_other(points: Tensor, clean: Tensor) -> bool:

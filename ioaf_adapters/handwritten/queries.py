@@ -161,12 +161,12 @@ def _announce(listener: Listener, network: Network, inputs: Tensor, output: Any)
     leaves = graphs.optimised_leaves(inputs) if torch.is_grad_enabled() else []
     backward, transformed = Backward(), graphs.is_transformed(inputs)
     if leaves:
-        graphs.mark_scores(scores)
+        live = (each for each in graphs.layers(scores) if each.requires_grad)
+        backward.has_graph = graphs.mark_scores(next(live, scores))
         for name, tensor in (("sent", scores), ("gradient", inputs)):
-            if (
-                live := next((it for it in graphs.layers(tensor) if it.requires_grad), None)
+            if (own := next((it for it in graphs.layers(tensor) if it.requires_grad), None)
             ) is not None:
-                backward.of_input = live.register_hook(
+                backward.of_input = own.register_hook(
                     partial(_note, backward, name, thread.reached)
                 )
     with graphs.outside_transforms() if transformed else nullcontext():

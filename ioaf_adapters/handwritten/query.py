@@ -67,6 +67,12 @@ class Backward:
     gradient: Tensor | None = None
     penalty: Penalty | None = None
     of_input: Any = None
+    has_graph: Callable[[], object] = bool
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether its gradient may yet be taken."""
+        return not self.happened and bool(self.has_graph())
 
     def end(self) -> None:
         if self.of_input:

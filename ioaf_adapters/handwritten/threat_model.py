@@ -92,7 +92,7 @@ def read(
     def order(each: Shown) -> tuple[bool, ...]:
         ball = each.ball
         is_exact = ball and ball.stated and each.perturbations.reaches(ball)
-        return not is_exact, not ball, bool(ball and isinstance(ball.eps, Tensor))
+        return not is_exact, not (ball and ball.stated), not ball, bool(ball and isinstance(ball.eps, Tensor))
 
     return min(options, key=order)
 

@@ -76,10 +76,16 @@ class Unaccounted:
         else:
             self.add(frames, rows, IN_A_MODULE, id(inside))
 
-    def add_opening(self, query: Query, marks: list[int], is_idle: bool) -> None:
+    def note_missed(self, place: int, marks: list[int]) -> None:
+        self._samples[place].update(marks)
+
+    def strike_off(self, part: Hashable) -> None:
+        self._own(part)
+        self._owned.discard(part)
+
+    def add_opening(self, query: Query, rows: int, is_idle: bool) -> None:
         """It `is_idle` if the samples were scored again unchanged, as they are at eps 0."""
-        self._samples[query.place].update(marks)
-        self.add(query.frames, len(marks), NOT_FOLLOWED, ("idle", query.place) if is_idle else None)
+        self.add(query.frames, rows, NOT_FOLLOWED, ("idle", query.place) if is_idle else None)
 
     def await_gradient(self, query: Query) -> None:
         """Its samples are not known."""
@@ -99,8 +105,7 @@ class Unaccounted:
         """
         if not self._samples[place].isdisjoint(marks):
             self._samples[place].clear()
-            self._own(("idle", place))
-            self._owned.discard(("idle", place))
+            self.strike_off(("idle", place))
         return bool(self._samples[place])
 
     def count_pass(self) -> None:
