@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ..core import (
     RESULT_TOLERANCE,
-    BestPoints,
     Model,
     Region,
     closeness,
@@ -43,6 +42,10 @@ from .unaccounted import source_at
 
 _ROUNDED_UP = 1.001  # a step size that was read off float32 points
 _COMPARED_ROWS, _SAME_SCORES = 8, 1e-2
+_SEVERAL = (
+    "its search queries several models, and how it combines their scores cannot be seen. Put them "
+    "in one nn.Module"
+)
 _UNSCORED = (
     "the attack queries only changed copies of its points, as through a defence or with noise, and "
     "the program never scores its result on a module. Put the defence in one nn.Module with the "
@@ -91,6 +94,16 @@ class HandwrittenAttack:
     def note_return(self, value: object) -> None:
         loop = self.loop
         self.value, self.returned = value, find(value, loop.origin, loop.trail.iterate)
+
+    @property
+    def is_helper(self) -> bool:
+        """Whether its function has returned a gradient, on which its caller will step."""
+        found, loop = self.returned, self.loop
+        has_batch = any(
+            each.shape[1:].numel() == loop.clean[0].numel() for _, each in arrays_in(self.value)
+        )
+        is_result = found is not None and found.is_step_from(loop.clean)
+        return has_batch and loop.trail.total_steps < 2 and not is_result
 
     def scored_as(self, points: Tensor) -> None:
         """The program has clipped or rounded the result."""
@@ -193,6 +206,7 @@ class HandwrittenAttack:
         ledger.doubt = ledger.doubt or (
             self.doubt or ending.doubt if queries.is_always_listening() else None
         )
+        ledger.doubt = _SEVERAL if loop.searches_several else ledger.doubt
         if not ending.is_scored and not self._is_on_path and queries.is_always_listening():
             ledger.unscored[rows] = _UNSCORED
         elif ending.robust is not None and not totals.heading.on_target:

@@ -22,10 +22,10 @@ from .loop import Ending
 from .matching import Sighting, is_near, is_same, is_tidied
 from .opening import Opening
 from .query import Query, user_frames
-from .results import arrays_in, find
+from .results import arrays_in
 from .returns import Returns, is_returning
 from .skipped import CleanScores
-from .space import fitted
+from .unaccounted import NOT_FOLLOWED
 
 _MOST_PARKED, _PARKED_VALUES = 256, 2**21  # attacks that wait for their results to be scored
 _INCOMPLETE = "on some batches this loop could not be followed, so they are listed apart"
@@ -185,7 +185,9 @@ class Discovery:
             return bool(self._attack and self._continues(self._attack, query))
         opening.add(found)
         if not query.takes_gradient:
-            if opening.is_search() or (opening.is_full and query.place in self._depths and not opening.differentiated):
+            if opening.is_search() or (
+                opening.is_full and query.place in self._depths and not opening.differentiated
+            ):
                 self._confirm(opening, found[0], found[0], opening.common_frame())
             elif not opening.differentiated or opening.is_aside(found[0]):
                 self._scorings.on_query(query)
@@ -197,7 +199,7 @@ class Discovery:
         frame, self._opening = frame or opening.attack_frame(followed, then), None
         for each in opening.differentiated:
             if each.query.depth_of(frame) is None:
-                self.unaccounted.add(each.query.frames, len(each.points), unaccounted.NOT_FOLLOWED)
+                self.unaccounted.add(each.query.frames, len(each.points), NOT_FOLLOWED)
         clean = opening.origin.clean
         self._clean.update(own := origin.marks(clean))
         self._scorings.note_clean(clean)
@@ -251,15 +253,24 @@ class Discovery:
             self.unaccounted.add_opening(query, len(opening.origin.clean), is_idle)
 
     def _outer_attack(self, query: Query) -> FrameType | None:
-        """A result whose gradient is taken in turn was an inner attack's. Returns the outer one."""
-        scoring, attack, floor = self._scoring, self._attack, None
-        if scoring and attack:
-            if scoring.backward.happened and query.takes_gradient and attack.loop.sight(query):
-                shared = (each for each in attack.callers if scoring.depth_of(each) is not None)
-                floor, self._attack, self._scoring = next(shared, None), None, None
-                self.unaccounted.add(scoring.frames, len(scoring.points), unaccounted.NOT_FOLLOWED, ("floor", id(floor)))
+        """What was taken for an attack may be a part of one. Returns the function of the whole.
+
+        It is if the gradient of its result is taken in turn, or if it returns a mere gradient.
+        """
+        scoring, attack = self._scoring, self._attack
+        if attack is None or not (scoring or attack.is_helper):
+            return None
+        is_used = scoring is None or scoring.backward.happened
+        if is_used and query.takes_gradient and attack.loop.sight(query):
+            outer, self._attack, self._scoring = scoring or query, None, None
+            floor = next((it for it in attack.callers if outer.depth_of(it) is not None), None)
+            self.unaccounted.add(
+                outer.frames, len(outer.points), NOT_FOLLOWED, ("floor", id(floor))
+            )
+            return floor
+        if scoring:
             self._end_attack()
-        return floor
+        return None
 
     def _continues(self, attack: HandwrittenAttack, query: Query) -> bool:
         loop = attack.loop
@@ -356,7 +367,9 @@ class Discovery:
 
     def _returned(self, attack: HandwrittenAttack, value: Any) -> None:
         attack.note_return(() if value is None else value)
-        if (returned := attack.returned) is None:
+        if attack.is_helper:
+            attack.returned = None
+        elif (returned := attack.returned) is None:
             has_batch = any(each.ndim > 2 for _, each in arrays_in(value))
             if attack.loop.scorings and not has_batch:  # or else the program may make the result
                 self._end_attack()

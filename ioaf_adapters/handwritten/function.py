@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import frame_variables
 from .ball import Numbers
-from .frame_variables import Variable, number
+from .frame_variables import number
 from .labels import is_readable
 from .query import Query, site_of
 

@@ -81,7 +81,7 @@ class Loop(Interceptor):
         self._previous: list[Sighting] = []
         self._waiting: deque[Query] = deque(maxlen=_MOST_SCORINGS)  # for their gradients
         self._run, self._reach, self._is_swept = 0, (0.0, 0.0), False
-        self._width = first.scores.shape[1]
+        self._width, self._shared_tries = first.scores.shape[1], 0
         inner = [each for each, _ in first.query.frames[: first.query.depth_of(frame)]]
         options = [it for it in opening.origin.labels if it.frame not in inner]
         step = opening.first_step(first, then)
@@ -218,6 +218,8 @@ class Loop(Interceptor):
                 if joined := self.network.joined(list(self._members)):
                     self._members.clear()
                     found, is_own = [replace(each, query=joined) for each in found], True
+            if not is_own and not self.gradients and is_same(query.points, self.trail.iterate):
+                self._shared_tries += 1
             if query.scores.shape[1] >= self._width:  # a target may have a reject class
                 self._take(found, is_own, query)
 
@@ -285,6 +287,11 @@ class Loop(Interceptor):
         """It makes no further query."""
         self._count()
         self.frame = None
+
+    @property
+    def searches_several(self) -> bool:
+        """Whether it takes no gradient, and shows most of its tries to a further model."""
+        return not self.gradients and 2 * self._shared_tries > self.trail.total_steps > 2
 
     def result_in(self, query: Query) -> Tensor | None:
         """A row for each sample that is one step beyond the latest, if a later query has them."""

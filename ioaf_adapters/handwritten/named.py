@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ..adapters.interceptor import ModelProxy

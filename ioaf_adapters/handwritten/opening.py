@@ -13,14 +13,13 @@ from .labels import FirstStep
 from .matching import Sighting, cosine, is_near, is_same, match, sightings
 from .origin import Origin
 from .query import Frames, Query
-from .results import Returned, find
+from .results import find
 
-_KEPT = 12  # queries
+_KEPT = 16  # queries
 _FOLLOWING = 0.45  # of the features that moved: those along the gradient, less those against it
 _FOLLOWING_FROM_AFAR = 0.9  # the same, for a query that is not near the inputs
 # Among noisy queries: the least cosine with their summed gradient, and in deviations of chance.
 _DRIFT, _BEYOND_CHANCE = 0.2, 4
-_LEVEL = 0.2  # of the largest change: most features of a sign step exceed it
 _STRAIGHT = 0.999  # the least cosine
 # A search without gradients takes at least so many steps, each shorter than this share of its
 # distance. Some of them turn back, and most samples' margins fall.
@@ -78,7 +77,7 @@ class Opening:
         self._latest = found[0].onto(self._latest, found[0].points)
         self.queries.append(found)
         if len(self.queries) > _KEPT:
-            dropped = self.queries.pop(_KEPT // 3)[0].query
+            dropped = self.queries.pop(_KEPT // 4)[0].query
             dropped.backward.end()
             self.dropped_rows += len(dropped.points)
             self.dropped_gradients += dropped.backward.happened
@@ -113,7 +112,7 @@ class Opening:
         """A single step whose result is returned as a point, with its function."""
         for frame, value in reversed(self.returns.items()):
             found = find(value, self.origin, self.origin.clean)
-            if found and self._is_step(found):
+            if found and found.is_step_from(self.origin.clean):
                 seen = Sighting(replace(self.first.query, points=found.points, leaves=[]))
                 if self.follows(seen) and seen.scores.shape[0] == len(found.points):
                     return seen, frame
@@ -196,7 +195,10 @@ class Opening:
 
     def is_search(self) -> bool:
         """Whether its queries, which took no gradient, adapt to their scores."""
-        recent = [each for each in self.sightings[-_TRIES:] if not each.query.takes_gradient]
+        own = (
+            it for it in self.sightings if it.query.network.parts == self.first.query.network.parts
+        )
+        recent = [each for each in list(own)[-_TRIES:] if not each.query.takes_gradient]
         if len(recent) < _TRIES:
             return False
         path = torch.stack([flat(precise(self._whole(each, each.points))) for each in recent])
@@ -233,15 +235,13 @@ class Opening:
         if not outer and query.place != followed.query.place:
             for frame in reversed(frames[: frames.index(shared[0])]):  # a single step of its own
                 found = find(self.returns.get(frame), self.origin, self.origin.clean)
-                if found and self.origin.was_given_to(frame) and self._is_step(found):
+                if (
+                    found
+                    and self.origin.was_given_to(frame)
+                    and found.is_step_from(self.origin.clean)
+                ):
                     return frame
         return shared[0]
-
-    def _is_step(self, found: Returned) -> bool:
-        """Whether a return value is a result, and no mere gradient."""
-        sizes = precise(found.points - self.origin.clean).abs()
-        is_level = (sizes > _LEVEL * sizes.max()).sum() > _FOLLOWING * (sizes > 0).sum()
-        return not found.is_perturbation or bool(is_level)
 
     def within(self, frame: FrameType) -> Sequence[list[Sighting]]:
         """The queries that this function made, from its first gradient on."""

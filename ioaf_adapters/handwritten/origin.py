@@ -19,6 +19,8 @@ from .space import Space, by_channel, fitted
 
 _OTHER_INPUTS = 0.6  # of the input range, in Linf
 _SMOOTH = 0.4  # neighbours correlate more in the difference of two images, and less in noise
+_EXACT = 1e-5
+_CLOSER = 0.5  # a normalisation must bring a batch so much closer to the query
 _IMAGE = 64  # features, at the least
 _COUNTED_VALUES, _LEVELS = 20_000, 256
 _MOST_READINGS = 4
@@ -32,6 +34,13 @@ class Reading:
 
     given: Tensor
     space: Space
+
+    @classmethod
+    def of(cls, clean: Tensor, space: Space) -> "Reading":
+        """From the model's inputs. An 8-bit image gets its exact values back, and so its digest."""
+        given = space.from_model(clean)
+        levels = (given * 255).round() / 255
+        return cls(levels if (levels - given).abs().max() < _EXACT else given, space)
 
     @property
     def clean(self) -> Tensor:
@@ -220,7 +229,7 @@ def _holder(
         for row in gaps.argsort(stable=True).tolist():
             nearest.setdefault(int(rows[row]), row)
         own = [nearest[each] for each in dict.fromkeys(rows.tolist())]
-        if (costs <= 1).all() and (best is None or gaps[own].norm() < best[0]):
+        if (costs <= 1).all() and (best is None or gaps[own].norm() < _CLOSER * best[0]):
             best = float(gaps[own].norm()), space, rows[own], given[own], points[own]
             copies = rows.unique(return_counts=True)[1]
             # Other samples also have a nearest row, in a data set that lacks them.

@@ -150,6 +150,7 @@ def _announce(listener: Listener, network: Network, inputs: Tensor, output: Any)
         return  # a normalisation, which the values will show, or the softmax of a loss
     if latest and is_chained:
         network, inputs = replace(latest[0], parts=(*latest[0].parts, *network.parts)), latest[1]
+    del latest  # it holds a graph that the program may have dropped
     if len(network.parts) < _LONGEST_CHAIN:
         thread.latest = network, inputs, output
     try:
@@ -164,7 +165,8 @@ def _announce(listener: Listener, network: Network, inputs: Tensor, output: Any)
         live = (each for each in graphs.layers(scores) if each.requires_grad)
         backward.has_graph = graphs.mark_scores(next(live, scores))
         for name, tensor in (("sent", scores), ("gradient", inputs)):
-            if (own := next((it for it in graphs.layers(tensor) if it.requires_grad), None)
+            if (
+                own := next((it for it in graphs.layers(tensor) if it.requires_grad), None)
             ) is not None:
                 backward.of_input = own.register_hook(
                     partial(_note, backward, name, thread.reached)

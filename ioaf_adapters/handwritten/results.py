@@ -17,6 +17,8 @@ from .query import Backward
 from .space import Space
 from .trail import updated
 
+_LEVEL = 0.2  # of the largest change: most features of a sign step exceed it
+
 
 @dataclass(frozen=True)
 class Returned:
@@ -40,6 +42,12 @@ class Returned:
             return values.where(changed, old).reshape(self.value.shape)
         rows = self.rows.to(old.device)
         return old.index_put((rows,), values.where(changed, old[rows])).reshape(self.value.shape)
+
+    def is_step_from(self, clean: Tensor) -> bool:
+        """After a single gradient: whether it is a result, and not that gradient."""
+        sizes = (self.points - clean).abs()
+        is_level = 2 * (sizes > _LEVEL * sizes.max()).sum() > (sizes > 0).sum()
+        return not self.is_perturbation or bool(is_level)
 
     def overwrite(self, values: Tensor) -> None:
         if isinstance(self.value, Tensor):

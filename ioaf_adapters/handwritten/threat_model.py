@@ -60,14 +60,14 @@ def _shown(
 def _readings(origin: Origin, result: Tensor, usual: Space | None) -> Iterator[Reading]:
     """An attack may step in pixels or in the model's units, whichever its inputs came in."""
     if usual and usual.scale is not None and usual.model_shape == result.shape[1:]:
-        yield Reading(usual.from_model(origin.clean), usual)
+        yield Reading.of(origin.clean, usual)
     for each in origin.readings:
         yield each
         clean = each.clean
         if each.space.scale is not None:
             yield Reading(clean, Space.of(clean))
         elif pixels := of_pixels(clean, result):
-            yield Reading(pixels.from_model(clean), pixels)
+            yield Reading.of(clean, pixels)
 
 
 def read(
@@ -92,7 +92,12 @@ def read(
     def order(each: Shown) -> tuple[bool, ...]:
         ball = each.ball
         is_exact = ball and ball.stated and each.perturbations.reaches(ball)
-        return not is_exact, not (ball and ball.stated), not ball, bool(ball and isinstance(ball.eps, Tensor))
+        return (
+            not is_exact,
+            not (ball and ball.stated),
+            not ball,
+            bool(ball and isinstance(ball.eps, Tensor)),
+        )
 
     return min(options, key=order)
 
@@ -134,7 +139,7 @@ def settled(
             found = (own.minimum_norm(given.p) if 2 * stage.sought > stage.broke else None) or found
     if known and stage.space and not (found and found.stated):  # go on in the same units
         space, result = stage.space, shown.reading.space.to_model(shown.result)
-        same = Reading(space.from_model(shown.reading.clean), space)
+        same = Reading.of(shown.reading.clean, space)
         again = replace(shown, reading=same, result=space.from_model(result))
         if not known.is_minimal and not (found and found.met) and again.fits(known):
             shown, found = again, None

@@ -8,25 +8,24 @@ import torch
 from torch import Tensor
 
 from ..adapters.registry import model_wrappers
-from ..core import RESULT_TOLERANCE, Region, flat, precise, state_of
+from ..core import state_of
 from ..evaluation.identity import stored_digest, weights_digest
 from ..evaluation.measure import Measurement
 from ..evaluation.session import Session
 from ..evaluation.totals import Totals
 from ..handwritten import queries
 from ..handwritten.ensemble import Ensemble
-from ..handwritten.matching import cosine, is_near, is_same, is_tidied, match
+from ..handwritten.matching import is_same
 from ..handwritten.query import Query
-from ..handwritten.space import Space, fitted
+from ..handwritten.space import Space
 from ..reporting import EvaluationKey, Finding
 from . import otherwise
+from .copies import Copy
 from .otherwise import Otherwise
 from .results import Result, Results, Rows
 from .transfer import are_alike, differs, target_of, transfer
 
 _DERIVED = 0.3  # a perturbation with this cosine to the attack's is made of it
-_PROJECTED = 1e-4  # of the largest value
-_FEW_SAMPLES = 3  # whose order says little
 
 
 class Scorings:
@@ -159,76 +158,31 @@ class Scorings:
         self._update(source)
 
     def _is_changed_result(self, query: Query, found: dict[Result, Rows]) -> bool:
-        """Whether its rows are those of a recent result, in order, and changed."""
+        """Whether its rows are surely those of a recent result, changed."""
+        known = {row for rows in found.values() for row in rows[1]}
         for result in self._results.recent():
-            if (
-                len(query.points) % result.size
-                or query.points[0].numel() != result.kept.points[0].numel()
-            ):
-                continue
-            if not result.is_scored_by(query.scores):
-                continue
-            call, copies = result.call, len(query.points) // result.size
-            watched = call.recording.call
-            given, clean = (
-                watched.as_given(it).to(query.points).reshape(-1, *query.points.shape[1:])
-                for it in (call.points, watched.threat.clean)
-            )
-            samples, costs = match(query.points, given)
-            first = samples.argsort(stable=True)[::copies]
-            points, everyone = query.points[first], torch.arange(result.size, device=samples.device)
-            if (
-                not torch.equal(samples[first], everyone)
-                or (costs > 1).any()
-                or (copies == 1 and not torch.equal(first, everyone))
-            ):
-                continue
-            if is_same(points, clean) or fitted(clean, points):
-                return False
-            known = {row for rows in found.values() for row in rows[1]}
-            is_new = [
-                row not in known and not is_same(points[at], clean[at])
-                for at, row in enumerate(first.tolist())
-            ]
-            if not any(is_new) or (
-                result.size < _FEW_SAMPLES
-                and not is_near(points, given)
-                and not fitted(given, points)
-            ):
-                continue
-            self._on_changed(
-                result, query, (samples.tolist(), list(range(len(samples)))), points, given, clean
-            )
-            return True
+            if result.is_scored_by(query.scores) and (copy := Copy.of(result, query, known)):
+                return self._on_changed(result, query, copy)
         return False
 
-    def _on_changed(
-        self, result: Result, query: Query, rows: Rows, points: Tensor, given: Tensor, clean: Tensor
-    ) -> None:
-        call, is_single = result.kept, len(query.points) == result.size
-        threat, likeness = result.call.recording.call.threat, _likeness(points, given, clean)
-        is_own = weights_digest(state_of(query.network.parts)) == result.weights
-        if is_single and (space := fitted(given, points)):
+    def _on_changed(self, result: Result, query: Query, copy: Copy) -> bool:
+        call, rows = result.kept, copy.rows
+        if space := copy.normalisation():
             self._score(query, {result: rows}, space)
-        elif is_single and (distance := _beyond_eps(result.call, points, given, clean)):
-            self._count(
-                result, query, rows, otherwise.beyond_eps(distance, threat.largest_eps), True
-            )
-        elif is_single and is_tidied(points, given, clean):
+        elif distance := copy.distance_beyond_eps():
+            eps = call.recording.call.threat.largest_eps
+            self._count(result, query, rows, otherwise.beyond_eps(distance, eps), True)
+        elif copy.is_tidied():
             self._score(query, {result: rows})
-        elif (
-            is_single
-            and is_own
-            and not call.fixed
-            and are_alike(query.scores, call.outcome.returned_scores)
-            and not _is_within(query, call)
-        ):
-            self._note_at_home(result, query, rows)  # the attacked model has this step inside it
+        elif _repeats_a_part(result, query):
+            self._note_at_home(result, query, rows)
         else:
-            other = self._count(
-                result, query, rows, otherwise.DEFENDED, likeness > _DERIVED, likeness
-            )
-            self._changed = other, query.points.clone()
+            is_derived = (likeness := copy.likeness()) > _DERIVED
+            if is_derived or call.totals not in self._at_home:
+                other = self._count(result, query, rows, otherwise.DEFENDED, is_derived, likeness)
+                self._changed = other, query.points.clone()
+            return is_derived
+        return True
 
     def _count(
         self,
@@ -295,34 +249,9 @@ def _note(totals: Totals, first: int, robust: list[bool] | None, rows: Rows, que
         totals.ledger.note_scored([first + each for each in rows[0]], robust, query.place)
 
 
-def _is_within(query: Query, call: Measurement) -> bool:
-    """Whether the query went to all of the attacked model, and not to a part of it."""
-    return len(state_of(query.network.parts).layout) >= len(
-        state_of(call.recording.call.model.source).layout
-    )
-
-
-def _likeness(points: Tensor, result: Tensor, clean: Tensor) -> float:
-    """The cosine of the two perturbations, less what clipping at the box gives any two."""
-    level = flat(precise(clean)) - clean.float().mean()
-
-    def own(each: Tensor) -> Tensor:
-        change = flat(precise(each - clean)).nan_to_num(0, 0, 0)
-        return change - change.mean() - level * (change * level).sum() / level.square().sum()
-
-    return cosine(own(points), own(result))
-
-
-def _beyond_eps(call: Measurement, points: Tensor, result: Tensor, clean: Tensor) -> float | None:
-    """The largest distance, if the result is these points, projected into its ball."""
-    watched = call.recording.call
-    threat, space = watched.threat, fitted(watched.threat.clean, clean.to(watched.threat.clean))
-    if not watched.has_ball or not space or is_tidied(points, result, clean):
-        return None
-    region, own = Region(threat, RESULT_TOLERANCE), space.from_model(points.to(threat.clean))
-    ours, theirs = (flat(precise(each - threat.clean)) for each in (call.points, own))
-    is_parallel = torch.cosine_similarity(ours, theirs, eps=1e-30) > 1 - _PROJECTED
-    is_clipped = flat((threat.project(own) - call.points).abs()).amax(1) <= _PROJECTED * threat.span
-    is_far = ~region.in_ball(own) & region.in_ball(call.points)
-    is_projected = is_far.any() and (is_parallel | is_clipped).all()
-    return float(region.distance(own).max()) if is_projected else None
+def _repeats_a_part(result: Result, query: Query) -> bool:
+    """Whether the program does outside what the attacked model does inside, such as a defence."""
+    call, state = result.kept, state_of(query.network.parts)
+    is_inner = len(state.layout) < len(state_of(call.recording.call.model.source).layout)
+    is_alike = not call.fixed and are_alike(query.scores, call.outcome.returned_scores)
+    return is_inner and is_alike and weights_digest(state) == result.weights
