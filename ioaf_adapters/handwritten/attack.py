@@ -42,10 +42,6 @@ from .unaccounted import source_at
 
 _ROUNDED_UP = 1.001  # a step size that was read off float32 points
 _COMPARED_ROWS, _SAME_SCORES = 8, 1e-2
-_SEVERAL = (
-    "its search queries several models, and how it combines their scores cannot be seen. Put them "
-    "in one nn.Module"
-)
 _UNSCORED = (
     "the attack queries only changed copies of its points, as through a defence or with noise, and "
     "the program never scores its result on a module. Put the defence in one nn.Module with the "
@@ -114,7 +110,7 @@ class HandwrittenAttack:
         """Its first query may have been rescaled or noisy. One of its result shows the true space."""
         readings, loop = self.loop.origin.readings, self.loop
         space = readings[0].space
-        if space.scale is None or (space.is_exact and not loop.is_on(query.network)):
+        if space.is_exact and not loop.is_on(query.network):
             return False
         given = readings[0].given
         for each in (it.to(given) for _, it in arrays_in(self.value) if it.shape == given.shape):
@@ -206,7 +202,6 @@ class HandwrittenAttack:
         ledger.doubt = ledger.doubt or (
             self.doubt or ending.doubt if queries.is_always_listening() else None
         )
-        ledger.doubt = _SEVERAL if loop.searches_several else ledger.doubt
         if not ending.is_scored and not self._is_on_path and queries.is_always_listening():
             ledger.unscored[rows] = _UNSCORED
         elif ending.robust is not None and not totals.heading.on_target:

@@ -82,9 +82,8 @@ class Perturbations:
         self._clean, self._motion, self._numbers = clean, motion, numbers
         self._sizes = sizes = precise(points - clean).nan_to_num(0, 0, 0).abs()
         self._noise = 2 * rounding(clean.dtype) * float(clean.abs().max())
-        self._span = max(
-            float(clean.max() - clean.min()), float(points.nan_to_num(0, 0, 0).max() - clean.min())
-        )
+        low, high = float(clean.min()), float(clean.max())
+        self._span = 1.0 if 0 <= low <= high <= 1 else high - low
         self._extent, self._moved = float(sizes.max()), sizes > self._noise
         self._tops = as_channels(by_channel(sizes).amax(1), sizes)
         self.has_moved, steps = bool(self._moved.any()), 1 / motion.step if motion.step else 1
@@ -171,7 +170,11 @@ class Perturbations:
             eps = self._stated(extent, _NEAR_EPS)
             near_top = flat(self._sizes > _NEAR_EPS * (eps or math.inf)).sum(1).max()
             fills = near_top >= max(_LEVEL_FEATURES, (1 - _NEAR_EPS) / 4 * self._sizes[0].numel())
-            return Ball(math.inf, eps, True) if eps and fills else None
+            if eps and fills:
+                return Ball(math.inf, eps, True)
+            rounded = int((self._sizes >= max(extent - self._span / 255, _NEAR_EPS * extent)).sum())
+            is_cube = rounded > _DENSE * int(self._moved.sum()) > _LEVEL_FEATURES
+            return Ball(math.inf, float(f"{extent:.5g}")) if is_cube else None
         if stated:
             return Ball(math.inf, stated, True, not unmet)
         if unmet and self._is_patch():
@@ -213,11 +216,10 @@ class Perturbations:
             return Ball(p, eps, True, True)
         if at_top >= _LEVEL_FEATURES or (at_top == 2 and not self._stated(longest, _NEAR_EPS)):
             return Ball(p, float(f"{longest:.5g}"), met=True)
-        if (lengths >= longest * (1 - _ROUNDED)).sum() >= max(
-            _LEVEL_FEATURES, _CROWD * len(lengths)
-        ):
-            eps = self._stated(longest, _NEAR_EPS)
-            return Ball(p, eps or float(f"{longest:.5g}"), eps is not None, True)
+        crowd = int((lengths >= longest * (1 - _ROUNDED)).sum())
+        if p == 2 and crowd >= max(_LEVEL_FEATURES, _CROWD * len(lengths)):
+            if eps := self._stated(longest * (1 - _ROUNDED), _NEAR_EPS):
+                return Ball(p, max(eps, float(f"{longest:.5g}")), eps >= longest, eps >= longest)
         is_crowded = (lengths > _NEAR_EPS * longest).float().mean() > 0.5
         if p == 2 and is_crowded and not self._is_patch():
             if eps := self._stated(longest, _NEAR_EPS):

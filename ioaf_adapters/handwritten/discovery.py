@@ -138,13 +138,15 @@ class Discovery:
         scores = self._scorings.knows if query.takes_gradient else self._scorings.on_query
         is_scoring = self._claims(query) | scores(query)
         plain, self._plain = self._plain, None
+        if plain and not query.takes_gradient and is_same(query.points, plain.points):
+            self._plain, plain = plain, None  # a further model may score the same points
         is_search = plain and not is_scoring and plain.network.parts == query.network.parts
         is_search = is_search and plain and _is_changed_copy(query.points, plain.points)
         if self._attack or not (query.takes_gradient or is_search):
             if not is_scoring and not _is_training(query):
                 self.gates.add(query, query.points, query.scores, origin.label_options(query))
-                self._plain = query
                 query.keep()
+                self._plain = self._plain or query
             return
         self._end_opening()
         found = origin.locate(query, self._clean)
@@ -363,7 +365,7 @@ class Discovery:
             with self._guarded(), queries.paused():
                 self._returned(attack, value)
         elif opening and value is not None and frame in opening.frames:
-            opening.returns[frame] = value
+            opening.returns[frame] = [each for _, each in arrays_in(value)]  # without its graph
 
     def _returned(self, attack: HandwrittenAttack, value: Any) -> None:
         attack.note_return(() if value is None else value)

@@ -81,7 +81,7 @@ class Loop(Interceptor):
         self._previous: list[Sighting] = []
         self._waiting: deque[Query] = deque(maxlen=_MOST_SCORINGS)  # for their gradients
         self._run, self._reach, self._is_swept = 0, (0.0, 0.0), False
-        self._width, self._shared_tries = first.scores.shape[1], 0
+        self._width = first.scores.shape[1]
         inner = [each for each, _ in first.query.frames[: first.query.depth_of(frame)]]
         options = [it for it in opening.origin.labels if it.frame not in inner]
         step = opening.first_step(first, then)
@@ -209,17 +209,12 @@ class Loop(Interceptor):
             if is_clean and not is_same(seen.points, seen.of_samples(self.trail.iterate)):
                 return
             self._previous, is_own = found, self.is_on(query.network)
-            if (
-                isinstance(self.network, Ensemble)
-                and query.takes_gradient
-                and self.network.has(query)
-            ):
+            is_step = query.takes_gradient or query.place == self._step_place
+            if isinstance(self.network, Ensemble) and is_step and self.network.has(query):
                 self._members.append(query)
                 if joined := self.network.joined(list(self._members)):
                     self._members.clear()
                     found, is_own = [replace(each, query=joined) for each in found], True
-            if not is_own and not self.gradients and is_same(query.points, self.trail.iterate):
-                self._shared_tries += 1
             if query.scores.shape[1] >= self._width:  # a target may have a reject class
                 self._take(found, is_own, query)
 
@@ -288,11 +283,6 @@ class Loop(Interceptor):
         self._count()
         self.frame = None
 
-    @property
-    def searches_several(self) -> bool:
-        """Whether it takes no gradient, and shows most of its tries to a further model."""
-        return not self.gradients and 2 * self._shared_tries > self.trail.total_steps > 2
-
     def result_in(self, query: Query) -> Tensor | None:
         """A row for each sample that is one step beyond the latest, if a later query has them."""
         iterate = self.trail.latest.points
@@ -333,15 +323,16 @@ class Loop(Interceptor):
 
 
 def _attacked(first: Sighting, own: list[Sighting]) -> Network:
-    """The one model whose gradient is taken on the first points, or the ensemble of several."""
-    query = first.query
-    alike = (
-        it.query
-        for it in own
-        if it.query.backward.happened and it.query.scores.shape == query.scores.shape
-    )
-    members = {
-        it.network.parts: it
-        for it in reversed([it for it in alike if is_same(it.points, query.points)])
-    }
-    return Ensemble.of(list(reversed(members.values()))) if len(members) > 1 else query.network
+    """The one model that the attack consults on its first points, or the ensemble of several."""
+    query, members = first.query, dict[object, Query]()
+    if not query.backward.happened:  # a search, whose first query may be cut off from its fellows
+        query = own[len(own) // 2].query
+    for each in (seen.query for seen in own):
+        is_alike = each.backward.happened == query.backward.happened
+        if (
+            is_alike
+            and each.scores.shape == query.scores.shape
+            and is_same(each.points, query.points)
+        ):
+            members.setdefault(each.network.parts, each)
+    return Ensemble.of(list(members.values())) if len(members) > 1 else query.network

@@ -20,7 +20,7 @@ from .space import Space, by_channel, fitted
 _OTHER_INPUTS = 0.6  # of the input range, in Linf
 _SMOOTH = 0.4  # neighbours correlate more in the difference of two images, and less in noise
 _EXACT = 1e-5
-_CLOSER = 0.5  # a normalisation must bring a batch so much closer to the query
+_CLOSER = 0.85  # a normalisation must bring a batch so much closer to the query
 _IMAGE = 64  # features, at the least
 _COUNTED_VALUES, _LEVELS = 20_000, 256
 _MOST_READINGS = 4
@@ -75,6 +75,7 @@ class Origin:
             self.readings += [each] * (is_new and len(self.readings) < _MOST_READINGS)
         self._holders = [each for each in holders if is_same(each.reading.clean, self.clean)]
         self._slots = [it.variable for it in self._holders if not it.variable.part]
+        self._pools = [it.variable for it in self._holders if len(it.batch) > len(it.rows)]
 
     def was_given_to(self, frame: FrameType) -> bool:
         """Whether that function was called on these very samples."""
@@ -87,6 +88,7 @@ class Origin:
     def is_replaced(self, query: Query, by_all: bool = False) -> bool:
         """Whether any variable that held the samples, or each, now holds others."""
         live = [each for each in self._slots if query.depth_of(each.frame) is not None]
+        live = [each for each in live if not by_all or each not in self._pools]
         return bool(live) and (all if by_all else any)(map(self._has_changed, live))
 
     def is_gone(self, query: Query) -> bool:
@@ -160,7 +162,7 @@ def _order(query: Query, known: Container[int], holder: _Holder) -> tuple[Any, .
     is_old = marks(holder.reading.clean[:1])[0] in known
     is_optimised = any(variable.value is each for each in query.leaves)
     looks = not is_8_bit, is_other and not holder.drowned, not is_old, is_optimised, holder.drowned
-    rest = -len(holder.batch), holder.reading.space.scale is not None, not holder.distance
+    rest = holder.reading.space.scale is not None, -len(holder.batch), not holder.distance
     return not is_source, -depth * is_source, *looks, *rest
 
 

@@ -85,21 +85,18 @@ def read(
         )
     options = []
     for reading in _readings(origin, result, usual):
-        options.append(shown := _shown(reading, result, motion, numbers, given.p))
-        if shown.ball and shown.ball.stated and shown.ball.met:
+        shown = _shown(reading, result, motion, numbers, given.p)
+        ball = shown.ball
+        is_tensor = ball is not None and isinstance(ball.eps, Tensor)
+        is_stated = ball is not None and ball.stated
+        # A number of steps may equal a length by chance.
+        is_sure = ball is not None and is_stated and (is_tensor or ball.eps not in numbers.counts)
+        if ball and is_sure and ball.met:
             return shown
-
-    def order(each: Shown) -> tuple[bool, ...]:
-        ball = each.ball
-        is_exact = ball and ball.stated and each.perturbations.reaches(ball)
-        return (
-            not is_exact,
-            not (ball and ball.stated),
-            not ball,
-            bool(ball and isinstance(ball.eps, Tensor)),
-        )
-
-    return min(options, key=order)
+        is_exact = ball is not None and is_stated and shown.perturbations.reaches(ball)
+        is_sure = is_sure and (is_exact or (ball is not None and ball.p < math.inf))
+        options.append(((is_sure, is_exact, is_stated, ball is not None, not is_tensor), shown))
+    return max(options, key=lambda each: each[0])[1]
 
 
 def settled(

@@ -39,7 +39,9 @@ class Scorings:
         self._results, self._at_home = Results(), set[Totals]()
         self._others: dict[Totals, list[Otherwise]] = {}  # by their sources
         self._targets: set[Totals] = set()  # the sources that have some
-        self._members: list[Query] = []  # of an attacked ensemble, whose others may follow
+        self._members: list[
+            tuple[Query, dict[Result, Rows], Space | None]
+        ] = []  # of an attacked ensemble, whose others may follow
         self._changed: tuple[Otherwise, Tensor] | None = None  # the latest such query
         self._refuted: set[Otherwise] = set()
 
@@ -61,54 +63,58 @@ class Scorings:
 
     def on_query(self, query: Query, exactly: bool = False) -> bool:
         """Returns whether it scores a result. Unless `exactly`, that may have been changed."""
-        found = self._results.among(query.points)
-        ensembles = (each.kept.recording.call.model.source for each in found)
-        if ensemble := next(
-            (it for it in ensembles if isinstance(it, Ensemble) and it.has(query)), None
+        found, space = self._results.among(query.points), None
+        known = {row for rows in found.values() for row in rows[1]}
+        if not exactly and len(known) < len(query.points) and (changed := self._copy(query, known)):
+            result, copy = changed
+            if (space := copy.normalisation()) is None and not copy.is_tidied():
+                self.flush()
+                return self._on_changed(result, query, copy)
+            found = {result: copy.rows}
+        found = {
+            result: rows for result, rows in found.items() if result.is_scored_by(query.scores)
+        }
+        sources = (each.kept.recording.call.model.source for each in found)
+        ensemble = next((it for it in sources if isinstance(it, Ensemble) and it.has(query)), None)
+        if not ensemble or (
+            self._members and not is_same(self._members[0][0].points, query.points)
         ):
-            self._gather(ensemble, query)
-            return True
-        self.flush()
-        is_whole = sum(len(rows[0]) for rows in found.values()) == len(query.points)
-        if not is_whole and not exactly and self._is_changed_result(query, found):
-            return True
-        self._score(query, found)
+            self.flush()
+        self._members.append((query, found, space))
+        if ensemble:
+            query.keep()
+            self._gather(ensemble, found)
+        else:
+            self.flush()
         return bool(found)
 
     def flush(self) -> None:
         """Members of an ensemble that have scored its result alone are targets."""
         members, self._members = self._members, []
-        for each in members:
-            self._score(each, self._results.among(each.points))
+        for query, found, space in members:
+            for result, rows in found.items():
+                with result.kept.context():
+                    self._scored(result, query, rows, space)
 
-    def _gather(self, ensemble: Ensemble, query: Query) -> None:
-        if self._members and not is_same(self._members[0].points, query.points):
-            self.flush()
-        query.keep()
-        self._members.append(query)
-        if not (joined := ensemble.joined(self._members)):
+    def _gather(self, ensemble: Ensemble, found: dict[Result, Rows]) -> None:
+        members = [each[0] for each in self._members]
+        if not (joined := ensemble.joined(members)):
             return
-        if (together := ensemble.is_called_by(self._members)) is False:
+        if (together := ensemble.is_called_by(members)) is False:
             self.flush()
             return
         self._members = []
-        for result, rows in self._results.among(joined.points).items():
+        for result, rows in found.items():
             if together:
                 self._note_at_home(result, joined, rows)
             else:
                 self._count(result, joined, None, otherwise.COMBINED, True)
 
-    def _score(self, query: Query, found: dict[Result, Rows], space: Space | None = None) -> None:
-        for result, rows in found.items():
-            if result.is_scored_by(query.scores):
-                with result.kept.context():
-                    self._scored(result, query, rows, space)
-
     def _scored(self, result: Result, query: Query, rows: Rows, space: Space | None) -> None:
         call, state = result.kept, state_of(query.network.parts)
         weights, attacked = weights_digest(state), set(map(id, call.state.parameters()))
         is_same_module = bool(attacked & set(map(id, state.parameters())))
-        if weights != result.weights and is_same_module:
+        if is_same_module and weights_digest(call.state) != result.weights:
             if not query.takes_gradient and not result.is_scored:  # or else it is trained on
                 finding = otherwise.REDRAWN if query.drawn else otherwise.OTHER_WEIGHTS
                 self._count(result, query, rows, finding, True)
@@ -141,6 +147,7 @@ class Scorings:
         totals, first = result.targets[weights, digest]
         if totals.ledger and call.totals.ledger:
             totals.ledger.skipped = call.totals.ledger.skipped
+            totals.ledger.doubt = call.totals.ledger.doubt
         _note(totals, first, _robust(result, query, rows), rows, query)
         self._targets.add(call.totals)
         self._update(call.totals)
@@ -157,23 +164,16 @@ class Scorings:
         _note(source, result.first, _robust(result, query, rows), rows, query)
         self._update(source)
 
-    def _is_changed_result(self, query: Query, found: dict[Result, Rows]) -> bool:
-        """Whether its rows are surely those of a recent result, changed."""
-        known = {row for rows in found.values() for row in rows[1]}
-        for result in self._results.recent():
-            if result.is_scored_by(query.scores) and (copy := Copy.of(result, query, known)):
-                return self._on_changed(result, query, copy)
-        return False
+    def _copy(self, query: Query, known: set[int]) -> tuple[Result, Copy] | None:
+        recent = (each for each in self._results.recent() if each.is_scored_by(query.scores))
+        return next(((it, copy) for it in recent if (copy := Copy.of(it, query, known))), None)
 
     def _on_changed(self, result: Result, query: Query, copy: Copy) -> bool:
+        """Returns whether the query is surely made of the result."""
         call, rows = result.kept, copy.rows
-        if space := copy.normalisation():
-            self._score(query, {result: rows}, space)
-        elif distance := copy.distance_beyond_eps():
+        if distance := copy.distance_beyond_eps():
             eps = call.recording.call.threat.largest_eps
             self._count(result, query, rows, otherwise.beyond_eps(distance, eps), True)
-        elif copy.is_tidied():
-            self._score(query, {result: rows})
         elif _repeats_a_part(result, query):
             self._note_at_home(result, query, rows)
         else:
