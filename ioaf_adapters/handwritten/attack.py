@@ -109,14 +109,18 @@ class HandwrittenAttack:
     def refit(self, query: Query) -> bool:
         """Its first query may have been rescaled or noisy. One of its result shows the true space."""
         readings, loop = self.loop.origin.readings, self.loop
+        found = find(self.value, loop.origin, query.points)
+        if found and is_tidied(query.points, found.points, loop.clean):
+            self.returned = found
+            return True
         space = readings[0].space
         if space.is_exact and not loop.is_on(query.network):
             return False
         given = readings[0].given
         for each in (it.to(given) for _, it in arrays_in(self.value) if it.shape == given.shape):
             for points in (each, given + each):
-                if is_near(points, given) and (found := fitted(points, query.points)):
-                    readings.insert(0, Reading(given, found))
+                if is_near(points, given) and (true := fitted(points, query.points)):
+                    readings.insert(0, Reading(given, true))
                     return True
         return False
 

@@ -153,13 +153,15 @@ class Discovery:
         if found and (seen := (opening := Opening(found, floor)).sight(query)):
             self._opening, self._weights = opening, weights_digest(state_of(query.network.parts))
             opening.add(seen)
-            options = [
-                replace(each, values=seen[0].of_samples(each.values)) for each in found.labels
-            ]
             if not is_scoring:
-                self.gates.add(query, seen[0].of_samples(found.clean), seen[0].scores, options)
+                self._add_to_gates(opening, seen[0])
         elif query.takes_gradient:
             self.unaccounted.await_gradient(query)
+
+    def _add_to_gates(self, opening: Opening, seen: Sighting) -> None:
+        found = opening.origin
+        options = [replace(each, values=seen.of_samples(each.values)) for each in found.labels]
+        self.gates.add(seen.query, seen.of_samples(found.clean), seen.scores, options)
 
     def _opens(self, opening: Opening, query: Query) -> bool:
         """Whether the query is on the opening's samples. It may show that they are under attack."""
@@ -186,6 +188,8 @@ class Discovery:
             self._end_opening()
             return bool(self._attack and self._continues(self._attack, query))
         opening.add(found)
+        if not opening.differentiated and is_same(query.points, begun.points):
+            self._add_to_gates(opening, found[0])
         if not query.takes_gradient:
             if opening.is_search() or (
                 opening.is_full and query.place in self._depths and not opening.differentiated
@@ -198,7 +202,10 @@ class Discovery:
     def _confirm(
         self, opening: Opening, followed: Sighting, then: Sighting, frame: FrameType | None = None
     ) -> HandwrittenAttack:
-        frame, self._opening = frame or opening.attack_frame(followed, then), None
+        depth, self._opening = self._depths.get(followed.query.place), None
+        if depth is not None and opening.floor is None:  # as on the earlier batches
+            frame = followed.query.frames[depth][0]
+        frame = frame or opening.attack_frame(followed, then)
         for each in opening.differentiated:
             if each.query.depth_of(frame) is None:
                 self.unaccounted.add(each.query.frames, len(each.points), NOT_FOLLOWED)

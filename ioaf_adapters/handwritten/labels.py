@@ -29,6 +29,7 @@ class Labels:
     frame: FrameType | None
     argument: bool
     paired: bool
+    is_number: bool = False  # and so maybe a counter
 
 
 class Agreement:
@@ -102,7 +103,11 @@ def candidates(
         values = values if rows is None else values[rows.to(values.device)]
         values = values.to(scores.device, torch.long, copy=True)
         if 0 <= values.min() <= values.max() < width:
-            options.append(Labels(values, each.slot, each.frame, each.argument, paired))
+            options.append(
+                Labels(
+                    values, each.slot, each.frame, each.argument, paired, type(each.value) is int
+                )
+            )
     return options
 
 
@@ -153,7 +158,8 @@ def choose(
 
     used = [each for each in options if step.pulls_on(each.values)]
     used.sort(key=lambda each: (not is_passed(each), agreement(each) == 1, -agreement(each)))
-    if aims := [it for it in used if agreement(it) < 0.5 and step.approaches(it.values)]:
+    likely_aims = (it for it in used if is_passed(it) or not it.is_number or not is_inline)
+    if aims := [it for it in likely_aims if agreement(it) < 0.5 and step.approaches(it.values)]:
         # Targets that it picks for itself are a means: its caller knows only the true labels.
         is_local = aims[0].frame is attack and not is_inline
         known = (it for it in options if is_passed(it) or (is_local and it.frame is not attack))

@@ -138,9 +138,14 @@ class Loop(Interceptor):
     def goes_on_with(self, seen: Sighting) -> bool:
         """Outside a call: whether this is still the same attack on the same samples."""
         query, before = seen.query, self._previous
-        if before[0].query.backward.happened and self.trail.is_step_away(seen):
+        is_step = before[0].query.backward.happened and self.trail.is_step_away(seen)
+        if is_step and query.place != self._step_place:
+            return True  # the program may keep its result where it kept the inputs
+        if self.origin.is_replaced(query):
+            return False
+        if is_step and seen.samples is None:
             return True
-        if self.origin.is_replaced(query) or self.origin.has_nearer(query.points):
+        if self.origin.has_nearer(query.points):
             return False
         is_known = query.place in (self._step_place, *(each.place for each in self._waiting))
         near = (

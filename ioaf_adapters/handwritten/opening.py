@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..core import Goal, flat, precise
 from .labels import FirstStep
-from .matching import Sighting, cosine, is_near, is_same, match, sightings
+from .matching import Sighting, cosine, is_near, is_same, is_tidied, match, sightings
 from .origin import Origin
 from .query import Frames, Query
 from .results import find
@@ -233,15 +233,17 @@ class Opening:
         if self.floor in shared or (around and around[0] is not shared[0]):
             return self.floor if self.floor and self.floor in shared else around[0]
         if not outer and query.place != followed.query.place:
-            for frame in reversed(frames[: frames.index(shared[0])]):  # a single step of its own
-                found = find(self.returns.get(frame), self.origin, self.origin.clean)
-                if (
-                    found
-                    and self.origin.was_given_to(frame)
-                    and found.is_step_from(self.origin.clean)
-                ):
-                    return frame
+            ended = reversed(frames[: frames.index(shared[0])])
+            return next((it for it in ended if self._has_stepped(it, seen)), shared[0])
         return shared[0]
+
+    def _has_stepped(self, frame: FrameType, seen: Sighting) -> bool:
+        """Whether this function was given the samples, and has returned an attack's result."""
+        clean = self.origin.clean
+        found = find(self.returns.get(frame), self.origin, points := seen.onto(clean, seen.points))
+        if found is None or not self.origin.was_given_to(frame):
+            return False
+        return is_tidied(points, found.points, clean) or found.is_step_from(clean)
 
     def within(self, frame: FrameType) -> Sequence[list[Sighting]]:
         """The queries that this function made, from its first gradient on."""

@@ -19,7 +19,7 @@ from .space import Space, by_channel, fitted
 
 _OTHER_INPUTS = 0.6  # of the input range, in Linf
 _SMOOTH = 0.4  # neighbours correlate more in the difference of two images, and less in noise
-_EXACT = 1e-5
+_EXACT, _COPY = 1e-5, 0.85  # an error, and a correlation
 _CLOSER = 0.85  # a normalisation must bring a batch so much closer to the query
 _IMAGE = 64  # features, at the least
 _COUNTED_VALUES, _LEVELS = 20_000, 256
@@ -40,7 +40,8 @@ class Reading:
         """From the model's inputs. An 8-bit image gets its exact values back, and so its digest."""
         given = space.from_model(clean)
         levels = (given * 255).round() / 255
-        return cls(levels if (levels - given).abs().max() < _EXACT else given, space)
+        is_8_bit = space.scale is not None and (levels - given).abs().max() < _EXACT
+        return cls(levels if is_8_bit else given, space)
 
     @property
     def clean(self) -> Tensor:
@@ -161,7 +162,9 @@ def _order(query: Query, known: Container[int], holder: _Holder) -> tuple[Any, .
     is_8_bit = len(values.unique()) <= min(_LEVELS, len(values) // 2) and not holder.is_foreign
     is_old = marks(holder.reading.clean[:1])[0] in known
     is_optimised = any(variable.value is each for each in query.leaves)
-    looks = not is_8_bit, is_other and not holder.drowned, not is_old, is_optimised, holder.drowned
+    is_far = is_other and not holder.drowned
+    nearest = (not is_given, holder.distance) if is_far else (not is_old, 0)
+    looks = not is_8_bit, is_far, *nearest, is_optimised, holder.drowned, len(holder.rows)
     rest = holder.reading.space.scale is not None, -len(holder.batch), not holder.distance
     return not is_source, -depth * is_source, *looks, *rest
 
@@ -204,7 +207,7 @@ def _normalisations(query: Query, batches: Sequence[Tensor]) -> Iterator[Space]:
     for batch in (each for each in batches if not len(points) % len(each)):
         batch = batch.detach().to(points)
         steps = (it.detach().to(points) for it in query.leaves if it.shape == batch.shape)
-        sums = [batch + it for it in steps if not is_near(it, batch) and not is_near(it, points)]
+        sums = [batch + it for it in steps if not is_near(it, batch) and not fitted(it, points[: len(it)])]
         for source in (batch, *sums, *(each.clamp(0, 1) for each in sums)):
             if (space := fitted(source, points[: len(batch)])) and space.scale is not None:
                 yield space
@@ -233,11 +236,7 @@ def _holder(
         own = [nearest[each] for each in dict.fromkeys(rows.tolist())]
         if (costs <= 1).all() and (best is None or gaps[own].norm() < _CLOSER * best[0]):
             best = float(gaps[own].norm()), space, rows[own], given[own], points[own]
-            copies = rows.unique(return_counts=True)[1]
-            # Other samples also have a nearest row, in a data set that lacks them.
-            is_foreign = bool(copies.min() < copies.max()) or (
-                len(own) < min(len(rows), len(batch)) and _is_other(points, space.to_model(given))
-            )
+            is_foreign = _are_foreign(points, space.to_model(given), rows)
     everyone = torch.arange(len(batch), device=points.device)
     if best is None:  # a start may drown the inputs
         if (
@@ -260,6 +259,17 @@ def _holder(
     rows = everyone if is_all else rows
     given = batch.detach()[rows.to(batch.device)].to(points).reshape(-1, *space.shape)
     return _Holder(variable, batch, rows, Reading(given, space), distance, other, False, is_foreign)
+
+
+def _are_foreign(points: Tensor, clean: Tensor, samples: Tensor) -> bool:
+    """Several rows may have one nearest sample because they are its copies, or merely look alike."""
+    copies = samples.unique(return_counts=True)[1]
+    if copies.max() == 1 or copies.min() < copies.max():
+        return bool(copies.max() > 1)
+    if len(copies) >= _IN_ORDER:
+        return False
+    rows = (flat(each) - flat(each).mean(1, True) for each in (points, clean))
+    return bool(torch.cosine_similarity(*rows).min() < _COPY)
 
 
 def _is_other(points: Tensor, clean: Tensor) -> bool:

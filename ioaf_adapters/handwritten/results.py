@@ -71,11 +71,11 @@ def arrays_in(value: Any) -> list[tuple[Any, Tensor]]:
 
 def find(value: Any, origin: Origin, near: Tensor) -> Returned | None:
     """In a return value, the attack's result: what comes nearest to its latest points."""
-    clean, own, options = origin.clean, origin.readings[0].space, []
+    clean, options = origin.clean, []
     features, plain = clean[0].numel(), Space.of(clean)
     # Steps as long as the box leave nothing near the inputs.
     is_wild = not is_near(near, clean)
-    spaces = [own, plain] if own.scale is not None else [plain]
+    spaces = [*(it.space for it in origin.readings if it.space.scale is not None), plain]
     for (given, values), space, is_step in itertools.product(
         arrays_in(value), spaces, (False, True)
     ):

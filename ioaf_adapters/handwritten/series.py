@@ -15,7 +15,7 @@ from .skipped import Checksum
 from .space import Space
 
 _ENOUGH = 4  # samples, for a value that lasts two calls to be no label or index
-_SAME_BOUND = 0.01
+_SAME_BOUND, _BEYOND = 0.01, 1.1  # rounding to 8 bits takes a result less far beyond its bound
 _REMEMBERED = 64  # of the first batches
 
 Values = Mapping[str, Scalar]
@@ -65,7 +65,7 @@ class Stage:
             return False
         if found.stated and known.stated and old in self._held and old not in held:
             return True  # the program has changed its variable
-        return known.met and (found.met or new > old)
+        return known.met and (found.met or new > _BEYOND * old)
 
 
 def _bound(ball: Ball) -> Hashable:

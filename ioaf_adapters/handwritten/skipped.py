@@ -51,11 +51,30 @@ class CleanScores:
 
     def __init__(self) -> None:
         self._seen: dict[Hashable, set[int]] = {}
+        self._latest: tuple[object, Tensor | None] = None, None
         self._sorted: dict[tuple[Hashable, Hashable], _Sorted] = {}
 
     def add(self, query: Query, clean: Tensor, scores: Tensor, options: Sequence[Labels]) -> None:
-        place = query.place, *map(id, query.network.parts)
-        seen, own = self._seen.setdefault(place, set()), marks(clean)
+        own, (earlier, total) = marks(clean), self._latest
+        self._add((query.place, *map(id, query.network.parts)), own, clean, scores, options)
+        # The members of an ensemble score the same points from one line.
+        is_member = (
+            earlier == (query.place, own) and total is not None and total.shape == scores.shape
+        )
+        total = total + scores if total is not None and is_member else scores.clone()
+        self._latest = (query.place, own), total
+        if is_member:
+            self._add(query.place, own, clean, total, options)
+
+    def _add(
+        self,
+        place: Hashable,
+        own: list[int],
+        clean: Tensor,
+        scores: Tensor,
+        options: Sequence[Labels],
+    ) -> None:
+        seen = self._seen.setdefault(place, set())
         if not (rows := [row for row, mark in enumerate(own) if mark not in seen]):
             return
         seen.update(own)

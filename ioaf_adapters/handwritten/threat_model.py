@@ -128,13 +128,14 @@ def settled(
         found = None  # one distance may equal some number by chance
     if not own.has_moved:
         found = known or found
-    elif not found or not (found.met or (found.stated and found.p == math.inf)):
+    elif not found or not (found.met or found.stated):
         moved = motion()
         is_stepped = found and found.p == math.inf and (own.is_unmet or not is_small)
         if not is_stepped:
             stage.broke, stage.sought = stage.broke + moved.broke, stage.sought + moved.sought
             found = (own.minimum_norm(given.p) if 2 * stage.sought > stage.broke else None) or found
-    if known and stage.space and not (found and found.stated):  # go on in the same units
+    is_other = stage.space and (stage.space.scale is None) != (shown.reading.space.scale is None)
+    if known and stage.space and is_other and not (found and found.stated):  # keep to its units
         space, result = stage.space, shown.reading.space.to_model(shown.result)
         same = Reading.of(shown.reading.clean, space)
         again = replace(shown, reading=same, result=space.from_model(result))

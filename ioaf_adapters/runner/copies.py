@@ -14,6 +14,7 @@ from .results import Result, Rows
 
 _PROJECTED = 1e-4  # of the input range, and of a cosine
 _FEW_SAMPLES = 3  # whose order says little
+_NOISY = 0.6  # the least correlation of tiled copies, whose order is not known
 _ALIKE = 0.85  # the least correlation of so few. Two images of one class seldom have it
 
 
@@ -44,11 +45,11 @@ class Copy:
             samples[first] if copies > 1 else samples, everyone
         ):
             return None
-        if result.size < _FEW_SAMPLES:
+        if result.size < _FEW_SAMPLES or copies > 1:
             rows = (
                 flat(each) - flat(each).mean(1, True) for each in (query.points, given[samples])
             )
-            if cosine(*rows) < _ALIKE:
+            if cosine(*rows) < (_ALIKE if result.size < _FEW_SAMPLES else _NOISY):
                 return None
         is_new = (
             row not in known and not is_same(points[at], clean[at])

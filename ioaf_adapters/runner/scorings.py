@@ -65,7 +65,11 @@ class Scorings:
         """Returns whether it scores a result. Unless `exactly`, that may have been changed."""
         found, space = self._results.among(query.points), None
         known = {row for rows in found.values() for row in rows[1]}
-        if not exactly and len(known) < len(query.points) and (changed := self._copy(query, known)):
+        if (
+            not exactly
+            and len(known) < len(query.points)
+            and (changed := self._copy(query, found, known))
+        ):
             result, copy = changed
             if (space := copy.normalisation()) is None and not copy.is_tidied():
                 self.flush()
@@ -164,8 +168,12 @@ class Scorings:
         _note(source, result.first, _robust(result, query, rows), rows, query)
         self._update(source)
 
-    def _copy(self, query: Query, known: set[int]) -> tuple[Result, Copy] | None:
-        recent = (each for each in self._results.recent() if each.is_scored_by(query.scores))
+    def _copy(
+        self, query: Query, found: dict[Result, Rows], known: set[int]
+    ) -> tuple[Result, Copy] | None:
+        recent = (
+            each for each in found or self._results.recent() if each.is_scored_by(query.scores)
+        )
         return next(((it, copy) for it in recent if (copy := Copy.of(it, query, known))), None)
 
     def _on_changed(self, result: Result, query: Query, copy: Copy) -> bool:
