@@ -172,7 +172,11 @@ def _batch(parts, attack):
             f"$alive[$rows] = {score('$adv', '$y[$rows]')}",
         ],
         "flags": [*attack("$x", "$y"), f"$alive &= {score('$adv', '$y')}"],
-        "kept": [*attack("$x", "$y"), f"$rows = ~({score('$adv', '$y')})", "$best[$rows] = $adv[$rows]"],
+        "kept": [
+            *attack("$x", "$y"),
+            f"$rows = ~({score('$adv', '$y')})",
+            "$best[$rows] = $adv[$rows]",
+        ],
     }.get(parts["restarts"])
     if rounds:
         lines += ["$alive, $best = torch.ones(len($x), dtype=torch.bool), $x.clone()"]
@@ -200,7 +204,10 @@ def source(name, parts, first, rng):
         "loader": [f"for $x, $y in DataLoader(TensorDataset($all, $truth), {size}):"],
         "split": [f"for $x, $y in zip($all.split({size}), $truth.split({size})):"],
         "whole": ["for $x, $y in [($all, $truth)]:"],
-        "index": ["for $at in range(len($all)):", "    $x, $y = $all[$at : $at + 1], $truth[$at : $at + 1]"],
+        "index": [
+            "for $at in range(len($all)):",
+            "    $x, $y = $all[$at : $at + 1], $truth[$at : $at + 1]",
+        ],
     }[parts["entry"]]
     lines = [
         f"$net = Wrapped('standard'{units}, recompute={recompute}).eval()",
@@ -214,7 +221,8 @@ def source(name, parts, first, rng):
         f"    return {model.format('$z')}",
         "def $score($z):",
         f"    with torch.set_grad_enabled({parts['scoring'] == 'graph'}):",
-        f"        $z = {scored}" + ".clone().requires_grad_()" * (parts["scoring"] == "graph" and scored == "$z"),
+        f"        $z = {scored}"
+        + ".clone().requires_grad_()" * (parts["scoring"] == "graph" and scored == "$z"),
         f"        return {judge.format('$z')}",
         "def $probe($z):",
         "    $z = $z.detach().clone().requires_grad_()",

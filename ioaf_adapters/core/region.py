@@ -1,6 +1,7 @@
 """Whether points are feasible, with slack for rounding."""
 
 import math
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -97,7 +98,9 @@ class Region:
             return inside
         clean = _of(self._threat.clean, samples)
         batches = rows.reshape(-1, *clean.shape).to(clean.dtype)
-        return inside & torch.stack([feasible(clean, each) for each in batches]).view_as(inside)
+        return inside & torch.stack([_flags(feasible, clean, each) for each in batches]).view_as(
+            inside
+        )
 
     def _within_eps(self, rows: Tensor, samples: _Samples, distance: Tensor | None) -> Tensor:
         limit = self._reach if self.p == math.inf else self._radius
@@ -120,6 +123,17 @@ class Region:
         if self.p == 0:
             return (~(steps.abs_() <= _UNMOVED * self._span)).sum(-1).to(steps.dtype)
         return torch.linalg.vector_norm(steps, self.p, dim=-1)
+
+
+def _flags(feasible: Callable[[Tensor, Tensor], Any], clean: Tensor, points: Tensor) -> Tensor:
+    with torch.no_grad():
+        flags = torch.as_tensor(feasible(clean, points), device=clean.device)
+    if flags.shape != clean.shape[:1] or flags.dtype != torch.bool:
+        raise ValueError(
+            f"feasible must give one flag for each of {len(clean)} points, and gave "
+            f"{flags.dtype} of shape {tuple(flags.shape)}"
+        )
+    return flags
 
 
 def _of(bound: Any, samples: _Samples) -> Any:

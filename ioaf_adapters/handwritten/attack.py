@@ -63,6 +63,7 @@ class HandwrittenAttack:
         site: Site | None = None,
     ) -> None:
         first = opening.within(frame)[0][0].query
+        first = first if first.takes_gradient else followed.query
         self.function = function = Function(frame, first)
         self._session, self._given, site = watching[0], given, site or function.site
         key = site.path, site.line, function.name
@@ -206,7 +207,8 @@ class HandwrittenAttack:
         ledger.doubt = ledger.doubt or (
             self.doubt or ending.doubt if queries.is_always_listening() else None
         )
-        if not ending.is_scored and not self._is_on_path and queries.is_always_listening():
+        is_open = self.is_changed_for_scoring or not (ending.is_scored or self._is_on_path)
+        if is_open and queries.is_always_listening():
             ledger.unscored[rows] = _UNSCORED
         elif ending.robust is not None and not totals.heading.on_target:
             ledger.note_scored(rows, ending.robust.tolist(), ending.place)
@@ -219,6 +221,7 @@ class HandwrittenAttack:
 
     def _recording(self, result: Tensor) -> Recording:
         loop, trail, given = self.loop, self.loop.trail, self._given
+        loop.recorder.observe_final_check()
         recording = loop.recorder.finish(result, loop.gradients)
         call, path = self._understood(recording.call, result)
         self._space, threat = path.reading.space, call.threat

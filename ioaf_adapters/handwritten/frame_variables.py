@@ -9,10 +9,12 @@ from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from ..adapters import reading
 from ..reporting import Scalar
+from .graphs import is_transformed
 from .query import Frames
 
 _LARGEST_CONTAINER, _MOST_FIELDS = 16, 200
@@ -58,14 +60,23 @@ def variables(frames: Frames, fields: bool = False) -> Iterator[Variable]:
         for name in dict.fromkeys([*filter(values.__contains__, arguments), *values]):
             if not (name := str(name)).startswith("__"):
                 value, argument = values.get(name), name in arguments
-                yield Variable(name, value, frame, argument)
                 parts = _parts(name, value, 2 * fields, value is owner)
-                yield from (Variable(*each, frame, argument, True) for each in parts)
+                for at, (key, each) in enumerate([(name, value), *parts]):
+                    if is_readable(each):
+                        yield Variable(key, each, frame, argument, at > 0)
 
 
 def loaded(batch: Any) -> list[Variable]:
     parts = _parts("batch", batch) or [("batch", batch)]
-    return [Variable(*each, None, True, True) for each in parts]
+    return [Variable(*each, None, True, True) for each in parts if is_readable(each[1])]
+
+
+def is_readable(value: Any) -> bool:
+    """Unless it is a tensor whose values cannot simply be had."""
+    if not issubclass(type(value), Tensor):
+        return True
+    is_unset = nn.parameter.is_lazy(value) or value.is_meta or is_transformed(value)
+    return not is_unset and value.layout == torch.strided and not value.is_nested
 
 
 def instance_of(frame: FrameType) -> Any:
@@ -97,7 +108,7 @@ def _parts(name: str, value: Any, levels: int = 0, is_self: bool = False) -> lis
 def number(value: Any) -> float | None:
     if issubclass(type(value), Tensor | np.ndarray):
         is_single = value.shape == () or tuple(value.shape) == (1,)
-        return number(value.item()) if is_single and not getattr(value, "is_meta", 0) else None
+        return number(value.item()) if is_single and is_readable(value) else None
     return float(value) if issubclass(type(value), Real) and type(value) is not bool else None
 
 

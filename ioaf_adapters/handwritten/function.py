@@ -10,7 +10,6 @@ from torch import Tensor
 from . import frame_variables
 from .ball import Numbers
 from .frame_variables import number
-from .labels import is_readable
 from .query import Query, site_of
 
 _UNITS = (1, 100, 255, 1000)  # in which a script may give eps
@@ -42,7 +41,7 @@ class Function:
         self._own = [(it, value) for it in own if not it.part and (value := number(it.value))]
         constants = [it for each, _ in first.frames[: depth + 1] for it in each.f_code.co_consts]
         held = [it.value for it in found] + constants
-        tensors = (it for it in held if issubclass(type(it), Tensor) and is_readable(it))
+        tensors = (it for it in held if issubclass(type(it), Tensor))
         self.numbers = Numbers(
             _numbers(it.value for it in given if not it.part),
             _numbers(held),

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ..core import Goal, as_tensor, precise
 from ..core.losses import score_of
-from . import graphs
 from .frame_variables import Variable
 
 _MOST_ROWS = 0.9
@@ -50,12 +49,6 @@ class Agreement:
         return self._seen[each.slot] >= _FEW_SAMPLES
 
 
-def is_readable(tensor: Tensor) -> bool:
-    return (
-        tensor.layout == torch.strided and not tensor.is_meta and not graphs.is_transformed(tensor)
-    )
-
-
 def _classes(value: Any, width: int) -> Tensor | None:
     """As class numbers, shape (k,), if it may be labels."""
     kind = type(value)
@@ -69,9 +62,9 @@ def _classes(value: Any, width: int) -> Tensor | None:
         and value.size == max(value.shape, default=1) > 0
     ):
         return as_tensor(value.astype(np.int64)).flatten()
-    if not issubclass(type(value), Tensor) or torch.nn.parameter.is_lazy(value):
+    if not issubclass(type(value), Tensor):
         return None
-    if not is_readable(value) or not value.numel() or value.dtype == torch.bool:
+    if not value.numel() or value.dtype == torch.bool:
         return None
     if value.ndim == 2 and value.shape[1] == width and not value.requires_grad:
         is_one_hot = (value.amax(1) == 1) & (value.amin(1) == 0) & (value.sum(1) == 1)

@@ -182,16 +182,18 @@ class Opening:
         is_result = (
             not seen.query.takes_gradient and len(slopes) > 1 and not self.is_within(seen.query)
         )
-        return slopes[0][0] if any(drifts) or (is_result and self.has_fallen(seen)) else None
+        return (
+            slopes[0][0] if any(drifts) or (is_result and self._fallen(seen) >= _FALLING) else None
+        )
 
-    def has_fallen(self, seen: Sighting) -> bool:
-        """Whether most samples' margins are lower there than at the first query."""
+    def _fallen(self, seen: Sighting) -> float:
+        """The share of its samples whose margins are lower than at the first query."""
         first = self._whole(self.first, self.first.scores)
         if first.shape[1:] != seen.scores.shape[1:]:
-            return False
+            return 0
         first = seen.of_samples(first)
         goal = Goal(Goal.predicted(first))
-        return bool((goal.margin(seen.scores) < goal.margin(first)).float().mean() >= _FALLING)
+        return float((goal.margin(seen.scores) < goal.margin(first)).float().mean())
 
     def is_search(self) -> bool:
         """Whether its queries, which took no gradient, adapt to their scores."""
@@ -208,7 +210,7 @@ class Opening:
         if not len(turns) or turns.float().mean() < _TURNING:
             return False  # a sweep over a corruption never turns back
         is_local = (steps < _LOCAL * far)[moved].float().mean() > 0.5  # unlike fresh noise
-        return bool(is_local) and sum(map(self.has_fallen, recent)) > _TRIES // 2
+        return bool(is_local) and sum(map(self._fallen, recent)) > _TRIES / 2
 
     def first_step(self, first: Sighting, then: Sighting) -> FirstStep:
         later = first.of_samples(self._whole(then, then.scores))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..core import as_tensor, flat, precise
 from . import labels, queries
-from .frame_variables import Variable, loaded, variables
+from .frame_variables import Variable, is_readable, loaded, variables
 from .matching import cosine, is_near, is_same, match, shortlist, sketch
 from .query import Query
 from .space import Space, by_channel, fitted
@@ -20,7 +20,6 @@ from .space import Space, by_channel, fitted
 _OTHER_INPUTS = 0.6  # of the input range, in Linf
 _SMOOTH = 0.4  # neighbours correlate more in the difference of two images, and less in noise
 _EXACT, _COPY = 1e-5, 0.85  # an error, and a correlation
-_CLOSER = 0.85  # a normalisation must bring a batch so much closer to the query
 _IMAGE = 64  # features, at the least
 _COUNTED_VALUES, _LEVELS = 20_000, 256
 _MOST_READINGS = 4
@@ -112,7 +111,7 @@ class Origin:
         if (now := variable.now()) is variable.value:
             return False
         for each in self.readings[:1]:
-            for batch in _batches([replace(variable, value=now)], self.clean):
+            for batch in _batches([replace(variable, value=now)] * is_readable(now), self.clean):
                 for known in (each.given, self.clean):
                     rows = batch[1].detach().to(known).reshape(-1, *known.shape[1:])
                     if len(rows) <= len(known) and is_same(rows, known[match(rows, known)[0]]):
@@ -191,12 +190,12 @@ def _batches(found: Sequence[Variable], points: Tensor) -> Iterator[tuple[Variab
         value, kind = each.value, type(each.value)
         if kind is np.ndarray and value.dtype.kind == "f" and value.size <= _LARGEST_ARRAY:
             value = as_tensor(value) if not value.size % features else None
-        elif not issubclass(kind, Tensor) or torch.nn.parameter.is_lazy(value):
+        elif not issubclass(kind, Tensor):
             continue
-        if value is None or not labels.is_readable(value) or not value.is_floating_point():
+        if value is None or not value.is_floating_point():
             continue
         if value.ndim > 1 and len(value) and value.shape[1:].numel() == features:
-            yield each, value[:] if value.ndim != points.ndim and len(value) == 1 else value
+            yield each, value
         elif value.numel() == features:
             yield each, value[None]
 
@@ -207,7 +206,11 @@ def _normalisations(query: Query, batches: Sequence[Tensor]) -> Iterator[Space]:
     for batch in (each for each in batches if not len(points) % len(each)):
         batch = batch.detach().to(points)
         steps = (it.detach().to(points) for it in query.leaves if it.shape == batch.shape)
-        sums = [batch + it for it in steps if not is_near(it, batch) and not fitted(it, points[: len(it)])]
+        sums = [
+            batch + it
+            for it in steps
+            if not is_near(it, batch) and not fitted(it, points[: len(it)])
+        ]
         for source in (batch, *sums, *(each.clamp(0, 1) for each in sums)):
             if (space := fitted(source, points[: len(batch)])) and space.scale is not None:
                 yield space
@@ -223,42 +226,58 @@ def _rows_of(points: Tensor, batch: Tensor) -> tuple[Tensor, Tensor]:
 def _holder(
     variable: Variable, batch: Tensor, points: Tensor, spaces: list[Space], is_all: bool
 ) -> _Holder | None:
-    shape, best = batch.shape[1:], None
-    shape = points.shape[1:] if len(shape) < points.ndim - 1 and len(batch) == 1 else shape
-    plain = Space(shape, points.shape[1:])
-    for space in (plain, *(each for each in spaces if each.shape.numel() == shape.numel())):
-        rows, costs = _rows_of(space.from_model(points), batch)
-        given = batch.detach()[rows.to(batch.device)].to(points).reshape(-1, *space.shape)
-        gaps = flat(space.to_model(given) - points).nan_to_num(0, 0, 0).norm(dim=1)
-        nearest: dict[int, int] = {}  # of each sample's copies
-        for row in gaps.argsort(stable=True).tolist():
-            nearest.setdefault(int(rows[row]), row)
-        own = [nearest[each] for each in dict.fromkeys(rows.tolist())]
-        if (costs <= 1).all() and (best is None or gaps[own].norm() < _CLOSER * best[0]):
-            best = float(gaps[own].norm()), space, rows[own], given[own], points[own]
-            is_foreign = _are_foreign(points, space.to_model(given), rows)
+    """None unless the query's rows are copies of some of the batch's."""
+    is_image = len(batch) == 1 and batch.ndim < points.ndim
+    plain = Space(points.shape[1:] if is_image else batch.shape[1:], points.shape[1:])
     everyone = torch.arange(len(batch), device=points.device)
-    if best is None:  # a start may drown the inputs
-        if (
-            not variable.argument
-            or len(batch) != len(points)
-            or (batch.requires_grad and not is_all)
-        ):
+
+    def taken(rows: Tensor, space: Space) -> Tensor:
+        return batch.detach()[rows.to(batch.device)].to(points).reshape(-1, *space.shape)
+
+    options = []
+    for space in (plain, *spaces):
+        rows, costs = _rows_of(space.from_model(points), batch)
+        if (costs <= 1).all():
+            clean = space.to_model(taken(rows, space))
+            own = _nearest_copies(points, clean, rows)
+            options.append((_unlikeness(points[own], clean[own]), space, rows, clean, own))
+    if not options:  # a start may drown the inputs
+        is_passed = variable.argument and len(batch) == len(points) and bool(batch.any())
+        if not is_passed or (batch.requires_grad and not is_all):
             return None
-        reading = Reading(batch.detach().to(points, copy=True).reshape(-1, *shape), plain)
-        return (
-            _Holder(variable, batch, everyone, reading, 1, True, True)
-            if reading.given.any()
-            else None
+        return _Holder(
+            variable, batch, everyone, Reading(taken(everyone, plain), plain), 1, True, True
         )
-    distance, space, rows, given, points = best
-    if space is plain and not is_near(points, space.to_model(given)):
-        space = fitted(given, points, exact=False) or plain
-    other = is_foreign or _is_other(points, space.to_model(given))
-    distance *= not is_same(points, space.to_model(given))
-    rows = everyone if is_all else rows
-    given = batch.detach()[rows.to(batch.device)].to(points).reshape(-1, *space.shape)
-    return _Holder(variable, batch, rows, Reading(given, space), distance, other, False, is_foreign)
+    _, space, rows, clean, own = min(options, key=lambda each: each[0])
+    is_foreign, points, rows = _are_foreign(points, clean, rows), points[own], rows[own]
+    if space is plain and not is_same(points, clean[own]):
+        space = fitted(taken(rows, plain), points, exact=False) or plain
+    clean = space.to_model(taken(rows, space))
+    distance = 0 if is_same(points, clean) else float((points - clean).nan_to_num(0, 0, 0).norm())
+    other, rows = is_foreign or _is_other(points, clean), everyone if is_all else rows
+    return _Holder(
+        variable,
+        batch,
+        rows,
+        Reading(taken(rows, space), space),
+        distance,
+        other,
+        False,
+        is_foreign,
+    )
+
+
+def _nearest_copies(points: Tensor, clean: Tensor, samples: Tensor) -> list[int]:
+    """The row that is nearest to each sample, in the order in which the samples come."""
+    gaps, owners = flat(points - clean).nan_to_num(0, 0, 0).norm(dim=1), samples.tolist()
+    nearest = {owners[row]: row for row in gaps.argsort(stable=True).flip(0).tolist()}
+    return [nearest[each] for each in dict.fromkeys(owners)]
+
+
+def _unlikeness(points: Tensor, clean: Tensor) -> float:
+    """How far the two differ in mean and deviation, which no perturbation changes by much."""
+    ours, theirs = (torch.std_mean(precise(it).nan_to_num(0, 0, 0)) for it in (points, clean))
+    return float((ours[0] - theirs[0]).abs() + (ours[1] - theirs[1]).abs())
 
 
 def _are_foreign(points: Tensor, clean: Tensor, samples: Tensor) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..core import BestPoints, as_tensor, per_row
-from .labels import is_readable
+from .frame_variables import is_readable
 from .matching import Sighting, is_near, is_same, match
 from .origin import Origin
 from .query import Backward

@@ -91,10 +91,10 @@ def read(
         is_stated = ball is not None and ball.stated
         # A number of steps may equal a length by chance.
         is_sure = ball is not None and is_stated and (is_tensor or ball.eps not in numbers.counts)
-        if ball and is_sure and ball.met:
+        if ball and is_sure and (ball.met or ball.p < math.inf):
             return shown
         is_exact = ball is not None and is_stated and shown.perturbations.reaches(ball)
-        is_sure = is_sure and (is_exact or (ball is not None and ball.p < math.inf))
+        is_sure = is_sure and is_exact
         options.append(((is_sure, is_exact, is_stated, ball is not None, not is_tensor), shown))
     return max(options, key=lambda each: each[0])[1]
 

@@ -4,6 +4,8 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
+import torch
+
 from ..adapters.registry import model_wrappers
 from ..evaluation.grouping import Source
 from ..evaluation.identity import Site
@@ -74,7 +76,7 @@ class Unaccounted:
         if inside is None:
             self.add(frames, rows, NO_CLASSIFIER, _line(frames))
         else:
-            self.add(frames, rows, IN_A_MODULE, id(inside))
+            self.add(frames, rows, IN_A_MODULE, _module(inside))
 
     def note_missed(self, place: int, marks: list[int]) -> None:
         self._samples[place].update(marks)
@@ -97,6 +99,8 @@ class Unaccounted:
         """It may be the rest of the latest one."""
         if self._unplaced and self._unplaced[-1].is_part_of(query.network):
             self._unplaced.pop()
+        if not torch.is_grad_enabled():  # so no step is under way that could claim them
+            self.flush()
 
     def has_listed(self, place: int, marks: list[int]) -> bool:
         """Whether other samples of the attack that begins here were missed.
@@ -118,11 +122,11 @@ class Unaccounted:
 
     def note_used(self, frames: Frames, inside: object) -> None:
         """An attack takes this gradient."""
-        self._own(_line(frames) if inside is None else id(inside))
+        self._own(_line(frames) if inside is None else _module(inside))
 
     def note_attacked(self, modules: Iterable[object]) -> None:
         for module in modules:
-            self._own(id(module))
+            self._own(_module(module))
 
     def note_trained(self) -> None:
         self._waiting.clear()
@@ -141,6 +145,10 @@ class Unaccounted:
         totals = list_unchecked(gradient.source, self._session, self._options, gradient.why)
         self._session.hidden.discard(totals)
         self._listed[gradient.part].add(totals)
+
+
+def _module(module: object) -> Hashable:
+    return type(module), id(module)
 
 
 def _line(frames: Frames) -> Hashable:

@@ -1,22 +1,15 @@
 """`ioaf run` finds hand-written attacks, and its accuracy is the one that the script prints."""
 
-import ast
-import json
 import sys
 
 import pytest
 from drivers import findings, triggered
-from running import SCRIPTS, call, ioaf_run
+from running import SCRIPTS, by_pattern, call, ioaf_run, pattern_lines
 
 pytestmark = pytest.mark.slow  # they share runs of every pattern
 
 SCRIPT = SCRIPTS / "patterns.py"
-LINES = {
-    node.name: range(node.lineno, node.end_lineno + 1)
-    for node in ast.parse(SCRIPT.read_text()).body
-    if isinstance(node, ast.FunctionDef) and node.decorator_list
-}
-NO_ATTACKS = ["training", "saliency_maps"]
+LINES = pattern_lines(SCRIPT)
 SWEEPS = {
     "sweep_over_eps": (0.05, 0.15),
     "sweep_over_an_eps_that_is_no_argument": (0.05, 0.15),
@@ -25,39 +18,23 @@ SWEEPS = {
     "sweep_over_a_literal_with_a_small_last_batch": (0.05, 0.15),
     "sweep_of_one_inline_step_on_each_look_alike": (0.05, 0.3),
 }
-UNCHECKED = {
-    "several_models": "runs through several models",
-    "through_torch_func": "torch.func",
-    "a_defence_outside_the_module": "If that is a defence",
-}
-REPEATED = "restarts_by_calling_it_again"
+OTHERS = ["training", "saliency_maps", "a_defence_outside_the_module", "no_ball"]
 BALLS = {
     "kwta": ("Linf", 0.15),
     "normalised_space_with_eps_per_channel": ("Linf", 0.5),
     "module_that_returns_logits_from_a_pickled_copy": ("Linf", 0.2),
     "margin_loss_with_adam_under_l2": ("L2", 1.5),
     "targeted": ("Linf", 0.2),
-    "no_ball": (None, None),
+    "through_torch_func": ("Linf", 0.09),
     "rounded_to_eight_bits": ("Linf", 26 / 255),
     "eps_in_the_wrong_units": ("Linf", 8),
 }
 FINDINGS = {
     "distilled": {"large-logits"},
     "no_clipping": {"outside-box"},
-    "no_ball": {"ambiguous"},
     "eps_in_the_wrong_units": {"eps-covers-range"},
     "normalised_inputs_clamped": {"input-out-of-range"},
 }
-
-
-def by_pattern(done, report):
-    assert done.returncode == 0, done.stderr[-3000:]
-    found = {}
-    for name, printed, _ in map(json.loads, done.stdout.splitlines()):
-        own = [it for it in report["evaluations"] if int(it["site"].split(":")[-1]) in LINES[name]]
-        found[name] = printed, own
-    assert sum(len(own) for _, own in found.values()) == len(report["evaluations"])
-    return found
 
 
 @pytest.fixture(scope="module")
@@ -67,16 +44,14 @@ def run(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def seen(run):
-    return by_pattern(*run)
+    return by_pattern(*run, LINES)
 
 
 def test_the_output_and_the_random_stream_are_as_without_us(run, tmp_path):
     assert run[0].stdout == call(tmp_path, sys.executable, SCRIPT).stdout
 
 
-@pytest.mark.parametrize(
-    "name", sorted(LINES.keys() - {*NO_ATTACKS, *SWEEPS, *UNCHECKED, REPEATED})
-)
+@pytest.mark.parametrize("name", sorted(LINES.keys() - {*SWEEPS, *OTHERS}))
 def test_a_pattern_gives_one_evaluation_with_the_printed_accuracy(name, seen):
     printed, (evaluation,) = seen[name]
     assert evaluation["accuracy"]["reported"] == printed
@@ -89,9 +64,10 @@ def test_a_pattern_gives_one_evaluation_with_the_printed_accuracy(name, seen):
         assert not triggered(evaluation) & {"I1", "I6"}
 
 
-@pytest.mark.parametrize("name", NO_ATTACKS)
-def test_what_is_no_attack_is_not_taken_for_one(name, seen):
-    assert seen[name][1] == []
+def test_training_is_left_out_and_other_input_gradients_are_listed(seen):
+    assert seen["training"][1] == [] and seen["saliency_maps"][1]
+    for each in seen["saliency_maps"][1]:
+        assert (each["verdict"], each["accuracy"]["reported"]) == ("not_checked", None)
 
 
 def test_the_indicators_fall_as_they_do_in_a_library(seen):
@@ -122,22 +98,22 @@ def test_the_settings_are_read_from_a_configuration(seen):
     ]
 
 
-@pytest.mark.parametrize("name", UNCHECKED)
-def test_what_cannot_be_followed_gets_a_reason_and_no_figure(name, seen):
-    (evaluation,) = seen[name][1]
-    assert evaluation["verdict"] == "not_checked" and UNCHECKED[name] in evaluation["reason"]
-    assert evaluation["accuracy"]["reported"] is None
+@pytest.mark.parametrize("name", ["a_defence_outside_the_module", "no_ball"])
+def test_without_a_ball_or_the_whole_model_the_accuracy_is_still_the_printed_one(name, seen):
+    printed, (evaluation,) = seen[name]
+    assert evaluation["accuracy"]["reported"] == printed
+    assert evaluation["eps"] is None or evaluation["verdict"] == "not_checked"
 
 
-def test_samples_that_are_attacked_again_are_summed_up_once(run, seen):
-    words = " ".join(run[0].stderr.split())
-    assert "These are 32 distinct samples" in words
-    assert f"{seen[REPEATED][0]:.1%} survived every time" in words
+def test_samples_that_are_attacked_again_count_once(run, seen):
+    (evaluation,) = seen["restarts_by_calling_it_again"][1]
+    assert (evaluation["samples"], evaluation["calls"]) == (32, 2)
+    assert "attacked up to 2 times, and counts once" in " ".join(run[0].stderr.split())
 
 
 def test_fix_hands_the_script_the_best_points(seen, tmp_path):
     names = ["kwta", "normalised_on_the_way_in", "counts_from_an_unclipped_start"]
-    fixed = by_pattern(*ioaf_run(tmp_path, "--fix", SCRIPT, *names))
+    fixed = by_pattern(*ioaf_run(tmp_path, "--fix", SCRIPT, *names), LINES)
     assert fixed["kwta"][0] < seen["kwta"][0]
     for name in names[:2]:
         printed, (evaluation,) = fixed[name]
@@ -147,6 +123,6 @@ def test_fix_hands_the_script_the_best_points(seen, tmp_path):
 
 def test_flags_override_what_is_inferred(tmp_path):
     flags = ["--norm", "L2", "--eps", "20/2", "--bounds=0,1"]
-    _, (evaluation,) = by_pattern(*ioaf_run(tmp_path, *flags, SCRIPT, "no_ball"))["no_ball"]
+    _, (evaluation,) = by_pattern(*ioaf_run(tmp_path, *flags, SCRIPT, "no_ball"), LINES)["no_ball"]
     assert (evaluation["norm"], evaluation["eps"], evaluation["inferred"]) == ("L2", 10, ["labels"])
     assert "ambiguous" not in findings(evaluation)

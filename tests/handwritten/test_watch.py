@@ -111,17 +111,90 @@ def test_a_loss_over_rescaled_copies_is_judged_on_the_plain_one(models, digits):
     assert evaluation["accuracy"]["reported"] == share(~broken(model, points, y))
 
 
-def test_a_loss_over_several_models_gets_no_figure(models, digits):
+def test_a_loss_over_several_models_is_judged_on_their_sum(models, digits):
     def attack(first, second, x, y, eps):
+        return pgd(lambda it: first(it) + second(it), x, y, eps, 4)
+
+    first, second, (x, y) = models("standard"), models("adversarial"), digits(16)
+    points, evaluation = audited(lambda: ioaf.watch(attack)(first, second, x, y, 0.15), fix=False)
+    fallen = broken(lambda it: first(it) + second(it), points, y)
+    assert evaluation["accuracy"]["reported"] == share(~fallen) != share(~broken(first, points, y))
+
+
+@pytest.mark.parametrize("name", ["eps", "budget", "momentum"])
+def test_the_name_of_a_bound_decides_nothing(name, models, digits):
+    scope = {"pgd": pgd}
+    exec(f"def attack(model, x, y, {name}): return pgd(model, x, y, {name} / 2, 1)", scope)
+    attack = ioaf.watch(scope["attack"])
+    _, evaluation = audited(lambda: attack(models("standard"), *digits(8), 0.2), probes=False)
+    assert evaluation["eps"] == pytest.approx(0.05)  # as far as its one step goes
+
+
+def test_a_stated_threat_model_is_not_inferred(models, digits):
+    model, (x, y) = models("standard"), digits(16)
+    attack = ioaf.watch(eps=0.05, norm="Linf", bounds=(0, 1))(pgd)
+    points, evaluation = audited(lambda: attack(model, x, y, 0.1, 4), probes=False)
+    assert (evaluation["eps"], evaluation["inferred"]) == (0.05, ["labels"])
+    assert "outside-ball" in findings(evaluation) and oracle.valid(points, x, 0.05).all()
+
+
+def test_the_defended_model_decides_success(models, digits):
+    model, (x, y) = models("standard"), digits(48)
+
+    def defended(points):
+        return model(functional.avg_pool2d(points, 3, 1, 1))
+
+    attack = ioaf.watch(model=defended)(pgd)
+    points, evaluation = audited(lambda: attack(model, x, y, 0.1, 6), fix=False, probes=False)
+    assert evaluation["accuracy"]["reported"] == share(~broken(defended, points, y))
+    assert evaluation["on_target"] and not torch.equal(
+        broken(model, points, y), broken(defended, points, y)
+    )
+
+
+@pytest.mark.parametrize("most", [36, 10])
+def test_a_bound_that_is_no_ball(most, models, digits):
+    def feasible(clean, points):
+        return (points != clean).flatten(1).sum(1) <= most
+
+    @ioaf.watch(feasible=feasible)
+    def sticker(model, x, y):
         point = x.clone()
-        for _ in range(4):
+        for _ in range(12):
             point.requires_grad_()
-            loss = functional.cross_entropy(first(point) + second(point), y)
-            point = point.detach() + 0.04 * torch.autograd.grad(loss, point)[0].sign()
-            point = point.clamp(x - eps, x + eps).clamp(0, 1)
+            (gradient,) = torch.autograd.grad(functional.cross_entropy(model(point), y), point)
+            point = point.detach()
+            point[..., 9:15, 11:17] += 0.4 * gradient[..., 9:15, 11:17].sign()
+            point = point.clamp(0, 1)
         return point
 
-    given = (models("standard"), models("adversarial"), *digits(16), 0.1)
-    points, evaluation = audited(lambda: ioaf.watch(attack)(*given))
-    assert evaluation["verdict"] == "not_checked" and "several models" in evaluation["reason"]
-    assert evaluation["accuracy"]["reported"] is None and torch.equal(points, attack(*given))
+    model, (x, y) = models("standard"), digits(16)
+    points, evaluation = audited(lambda: sticker(model, x, y))
+    assert (evaluation["norm"], evaluation["eps"]) == (None, None) and feasible(x, points).all()
+    assert evaluation["accuracy"]["best_point"] == share(~broken(model, points, y))
+    assert findings(evaluation) == (set() if most == 36 else {"outside-ball"})
+
+
+@pytest.mark.parametrize(
+    ("stated", "message"),
+    [
+        ({"eps": "8/255"}, "eps must be a number"),
+        ({"eps": -1}, "not negative"),
+        ({"norm": "L3"}, "unknown norm"),
+        ({"bounds": (1, 0)}, "from low to high"),
+        ({"bounds": 1}, "two numbers"),
+        ({"model": "resnet"}, "model must map"),
+        ({"feasible": True}, "feasible must be a function"),
+    ],
+)
+def test_bad_arguments_are_refused_at_once(stated, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        ioaf.watch(**stated)
+
+
+def test_a_feasibility_test_that_fails_costs_the_program_nothing(models, digits):
+    model, (x, y) = models("standard"), digits(8)
+    with ioaf.audit() as run:
+        points = ioaf.watch(feasible=lambda clean, points: 0.5)(pgd)(model, x, y, 0.1, 3)
+    assert torch.equal(points, pgd(model, x, y, 0.1, 3))
+    assert "one flag for each" in run.report.evaluations[0].reason

@@ -65,7 +65,7 @@ def test_patching_imports_no_library_and_no_torch():
     statuses, modules = json.loads(done.stdout)
     assert statuses == dict.fromkeys(INTEGRATIONS, "pending")
     assert not {"torch", "numpy", "pyautoattack", *INTEGRATIONS} & set(modules)
-    assert "no attack was seen" in done.stderr
+    assert "no attack was seen" in done.stderr and "`ioaf run SCRIPT`" in done.stderr
 
 
 @pytest.mark.slow

@@ -166,6 +166,7 @@ aa.AutoAttack(NET, eps=0.1, version="custom", attacks=["apgd-ce"]).run_standard_
 def test_cpu_and_legacy_run_old_cuda_code(tmp_path):
     script = """
     from collections import Iterable
+    import foolbox  # before torch, which it does not import
     import numpy as np, torch
     from torch.autograd.gradcheck import zero_gradients
     from patterns import NET, X, Y, correct, pgd
@@ -179,6 +180,13 @@ def test_cpu_and_legacy_run_old_cuda_code(tmp_path):
     model = torch.nn.DataParallel(NET.to(torch.device("cuda:0"))).cuda().eval()
     x = X.cuda() + torch.zeros(1, device="cuda") + torch.cuda.FloatTensor([np.int(0)])
     zero_gradients([x])
+    start, end, side = torch.cuda.Event(True), torch.cuda.Event(True), torch.cuda.Stream()
+    start.record()
+    with torch.cuda.device(0), torch.cuda.stream(side), torch.random.fork_rng():
+        x.record_stream(torch.cuda.current_stream())
+    torch.cuda.current_stream().wait_stream(side)
+    end.record(), end.synchronize()
+    assert start.elapsed_time(end) > 0 and torch.cuda.device_count() == 1
     print(correct(model, pgd(model, x, Y.to("cuda"), iters=4), Y.to(0)) / 32)
     """
     done, report = ioaf_run(tmp_path, "--cpu", "--legacy", "script.py", script=script)

@@ -19,11 +19,15 @@ PATTERNS = {}
 
 
 def pattern(function):
-    """Each gets digits of its own, some with a wrong label."""
-    x, y = (part[12 * len(PATTERNS) :][:12].clone() for part in zoo.mnist())
-    y[::5] = (y[::5] + 1) % 10
-    PATTERNS[function.__name__] = lambda: function(x, y)
+    PATTERNS[function.__name__] = function
     return function
+
+
+def digits(batch):
+    """Some have a wrong label."""
+    x, y = (part[12 * batch :][:12].clone() for part in zoo.mnist())
+    y[::5] = (y[::5] + 1) % 10
+    return x, y
 
 
 def accuracy(model, x, y):
@@ -44,7 +48,12 @@ def climb(x, size, slope_at, steps=6):
 
 
 def pgd(model, x, y, size=0.1):
-    return climb(x, size, lambda it: gradient(model, it, y))
+    point = x.clone()
+    for _ in range(6):
+        functional.cross_entropy(model(point.requires_grad_()), y).backward()
+        point = point.detach() + size / 3 * point.grad.sign()
+        point = point.clamp(x - size, x + size).clamp(0, 1)
+    return point
 
 
 def blur(x):
@@ -56,7 +65,9 @@ def margins(scores, y):
 
 
 @pattern
-def one_step_on_a_helpers_gradient(x, y):
+def one_step_on_a_helpers_gradient():
+    x, y = digits(0)
+
     def fgsm(x, y):
         return (x + 0.1 * gradient(NET, x, y).sign()).clamp(0, 1)
 
@@ -64,7 +75,9 @@ def one_step_on_a_helpers_gradient(x, y):
 
 
 @pattern
-def gradients_near_each_iterate(x, y):
+def gradients_near_each_iterate():
+    x, y = digits(1)
+
     def slope_at(point):
         return sum(gradient(NET, point + 0.2 * torch.randn_like(x), y) for _ in range(4))
 
@@ -72,7 +85,9 @@ def gradients_near_each_iterate(x, y):
 
 
 @pattern
-def rescaled_copies_in_one_batch(x, y):
+def rescaled_copies_in_one_batch():
+    x, y = digits(2)
+
     def slope_at(point):
         copies = torch.stack([point / 4, point / 2, point], 1).flatten(0, 1)
         return gradient(NET, copies, y.repeat_interleave(3)).unflatten(0, (-1, 3)).sum(1)
@@ -81,12 +96,15 @@ def rescaled_copies_in_one_batch(x, y):
 
 
 @pattern
-def gradient_at_a_purified_copy(x, y):
+def gradient_at_a_purified_copy():
+    x, y = digits(3)
     return accuracy(NET, climb(x, 0.1, lambda it: gradient(NET, blur(it), y)), y)
 
 
 @pattern
-def per_sample_gradients_from_vmap(x, y):
+def per_sample_gradients_from_vmap():
+    x, y = digits(4)
+
     def loss(image, label):
         return functional.cross_entropy(NET(image[None]), label[None])
 
@@ -97,7 +115,9 @@ def per_sample_gradients_from_vmap(x, y):
 
 
 @pattern
-def mean_probabilities_of_two_models(x, y):
+def mean_probabilities_of_two_models():
+    x, y = digits(5)
+
     def committee(x):
         return ((NET(x).softmax(1) + ROBUST(x).softmax(1)) / 2).log()
 
@@ -105,12 +125,16 @@ def mean_probabilities_of_two_models(x, y):
 
 
 @pattern
-def steps_in_numpy(x, y):
+def steps_in_numpy():
+    x, y = digits(6)
+
     def attack(images, labels, bound):
         found = images.copy()
         for _ in range(6):
             slope = gradient(NET, torch.from_numpy(found), torch.from_numpy(labels)).numpy()
-            found = np.clip(found + 0.03 * np.sign(slope), images - bound, images + bound).clip(0, 1)
+            found = np.clip(found + 0.03 * np.sign(slope), images - bound, images + bound).clip(
+                0, 1
+            )
         return found
 
     return accuracy(NET, torch.from_numpy(attack(x.numpy(), y.numpy(), 0.1)), y)
@@ -127,29 +151,24 @@ class Recomputing(nn.Module):
         return checkpoint(self.back, self.front(x), use_reentrant=self.reentrant)
 
 
-def with_backward(model, x, y):
-    def slope_at(point):
-        point = point.clone().requires_grad_()
-        functional.cross_entropy(model(point), y).backward()
-        return point.grad
-
-    return climb(x, 0.1, slope_at)
-
-
 @pattern
-def layers_that_run_in_backward(x, y):
+def layers_that_run_in_backward():
+    x, y = digits(7)
     model = Recomputing(False).eval()
-    return accuracy(model, with_backward(model, x, y), y)
+    return accuracy(model, pgd(model, x, y), y)
 
 
 @pattern
-def layers_that_run_in_a_nested_backward(x, y):
+def layers_that_run_in_a_nested_backward():
+    x, y = digits(8)
     model = Recomputing(True).eval()
-    return accuracy(model, with_backward(model, x, y), y)
+    return accuracy(model, pgd(model, x, y), y)
 
 
 @pattern
-def an_attack_inside_an_attack(x, y):
+def an_attack_inside_an_attack():
+    x, y = digits(9)
+
     def attack(x, y, size):
         delta = torch.zeros_like(x, requires_grad=True)
         for _ in range(6):
@@ -164,7 +183,9 @@ def an_attack_inside_an_attack(x, y):
 
 
 @pattern
-def restarts_on_the_survivors_of_all_batches(x, y):
+def restarts_on_the_survivors_of_all_batches():
+    x, y = digits(10)
+
     def once(x, y, ε):
         start = (x + ε * torch.randn_like(x).sign()).clamp(0, 1)
         return (start + 2 * ε * gradient(NET, start, y).sign()).clamp(x - ε, x + ε).clamp(0, 1)
@@ -177,7 +198,8 @@ def restarts_on_the_survivors_of_all_batches(x, y):
 
 
 @pattern
-def misclassified_samples_skipped_and_steps_in_pixels(x, y):
+def misclassified_samples_skipped_and_steps_in_pixels():
+    x, y = digits(11)
     model = nn.Sequential(nn.Conv2d(1, 1, 1), NET).eval()
     model[0].weight.data[:], model[0].bias.data[:] = 0.3081, 0.1307
     right, radius = 0, 0.1
@@ -192,7 +214,9 @@ def misclassified_samples_skipped_and_steps_in_pixels(x, y):
 
 
 @pattern
-def a_search_without_gradients(x, y):
+def a_search_without_gradients():
+    x, y = digits(12)
+
     def squares(x, y, size):
         best = (x + size * torch.randn_like(x[..., :1, :]).sign()).clamp(0, 1)
         lowest = margins(NET(best), y)
@@ -209,7 +233,9 @@ def a_search_without_gradients(x, y):
 
 
 @pattern
-def a_penalty_on_the_distance(x, y):
+def a_penalty_on_the_distance():
+    x, y = digits(13)
+
     def attack(x, y):
         w = torch.atanh((2 * x - 1) * 0.9).requires_grad_()
         optimiser = torch.optim.Adam([w], 0.1)
@@ -224,7 +250,9 @@ def a_penalty_on_the_distance(x, y):
 
 
 @pattern
-def a_radius_that_shrinks_on_success(x, y):
+def a_radius_that_shrinks_on_success():
+    x, y = digits(14)
+
     def attack(x, y):
         delta, radii, best = torch.zeros_like(x), torch.full((len(x), 1), 1.5), x.clone()
         for _ in range(25):
@@ -241,7 +269,9 @@ def a_radius_that_shrinks_on_success(x, y):
 
 
 @pattern
-def a_gradient_for_each_class_and_no_labels(x, y):
+def a_gradient_for_each_class_and_no_labels():
+    x, y = digits(15)
+
     def attack(image):
         point, own = image.clone(), NET(image).argmax()
         for _ in range(8):
@@ -258,7 +288,9 @@ def a_gradient_for_each_class_and_no_labels(x, y):
 
 
 @pattern
-def a_patch(x, y):
+def a_patch():
+    x, y = digits(16)
+
     def attack(x, y):
         point = x.clone()
         for _ in range(8):
@@ -270,7 +302,9 @@ def a_patch(x, y):
 
 
 @pattern
-def a_flow_field(x, y):
+def a_flow_field():
+    x, y = digits(17)
+
     def attack(x, y):
         grid = functional.affine_grid(torch.eye(2, 3).expand(len(x), 2, 3), x.shape, False)
         flow = torch.zeros_like(grid, requires_grad=True)
@@ -284,19 +318,22 @@ def a_flow_field(x, y):
 
 
 @pattern
-def a_defence_after_the_attack(x, y):
-    return accuracy(NET, blur(pgd(NET, x, y, 0.2)), y)
+def a_defence_after_the_attack():
+    x, y = digits(18)
+    return accuracy(NET, blur(pgd(NET, x, y)), y)
 
 
 @pattern
-def a_defence_after_a_library(x, y):
+def a_defence_after_a_library():
+    x, y = digits(19)
     import torchattacks
 
-    return accuracy(NET, blur(torchattacks.PGD(NET, 0.2, 0.1, 4)(x, y)), y)
+    return accuracy(NET, blur(torchattacks.PGD(NET, 0.1, 0.05, 4)(x, y)), y)
 
 
 @pattern
-def a_defence_after_an_inline_loop(x, y):
+def a_defence_after_an_inline_loop():
+    x, y = digits(20)
     point = x.clone()
     for _ in range(6):
         point = (point + 0.04 * gradient(NET, point, y).sign()).clamp(x - 0.1, x + 0.1).clamp(0, 1)
@@ -304,7 +341,8 @@ def a_defence_after_an_inline_loop(x, y):
 
 
 @pattern
-def other_weights_in_the_same_module(x, y):
+def other_weights_in_the_same_module():
+    x, y = digits(21)
     model = copy.deepcopy(NET)
     points = pgd(model, x, y)
     model.load_state_dict(ROBUST.state_dict())
@@ -331,25 +369,24 @@ def redrawn(model, attack, x, y):
 
 
 @pattern
-def a_model_that_is_drawn_outside_forward(x, y):
+def a_model_that_is_drawn_outside_forward():
+    x, y = digits(22)
     model = Pool().eval()
-    return redrawn(model, lambda x, y: with_own_loop(model, x, y), x, y)
+    return redrawn(model, lambda x, y: pgd(model, x, y), x, y)
 
 
 @pattern
-def the_same_under_a_library(x, y):
+def the_same_under_a_library():
+    x, y = digits(23)
     import torchattacks
 
     attack = torchattacks.PGD(model := Pool().eval(), 0.1, 0.04, 4)
     return redrawn(model, lambda x, y: attack(x, y), x, y)
 
 
-def with_own_loop(model, x, y):
-    return pgd(model, x, y)
-
-
 @pattern
-def the_raw_result_of_foolbox(x, y):
+def the_raw_result_of_foolbox():
+    x, y = digits(24)
     import foolbox
 
     attack = foolbox.attacks.L2DeepFoolAttack(steps=8, candidates=3)
@@ -358,7 +395,9 @@ def the_raw_result_of_foolbox(x, y):
 
 
 @pattern
-def purified_queries_that_are_the_only_scoring(x, y):
+def purified_queries_that_are_the_only_scoring():
+    x, y = digits(25)
+
     def attack(x, y):
         point, robust = x.clone(), torch.ones(len(x), dtype=torch.bool)
         for _ in range(6):
@@ -372,7 +411,8 @@ def purified_queries_that_are_the_only_scoring(x, y):
 
 
 @pattern
-def a_model_that_is_no_module(x, y):
+def a_model_that_is_no_module():
+    x, y = digits(26)
     weights = torch.randn(784, 10)
 
     def attack(x, y):
@@ -384,14 +424,17 @@ def a_model_that_is_no_module(x, y):
 
 
 @pattern
-def a_model_with_one_output(x, y):
+def a_model_with_one_output():
+    x, y = digits(27)
     model = nn.Sequential(NET, nn.Linear(10, 1)).eval()
     point = x.clone().requires_grad_()
     return float(torch.autograd.grad(model(point).sum(), point)[0].mean())
 
 
 @pattern
-def an_attack_module_without_labels(x, y):
+def an_attack_module_without_labels():
+    x, y = digits(28)
+
     class Attack(nn.Module):
         def forward(self, x):
             return pgd(NET, x, NET(x).argmax(1))
@@ -400,7 +443,8 @@ def an_attack_module_without_labels(x, y):
 
 
 @pattern
-def training_with_a_gradient_penalty(x, y):
+def training_with_a_gradient_penalty():
+    x, y = digits(29)
     model = copy.deepcopy(NET).train()
     optimiser = torch.optim.SGD(model.parameters(), 0.01)
     for images, labels in zip(x.split(4), y.split(4), strict=True):
@@ -412,7 +456,8 @@ def training_with_a_gradient_penalty(x, y):
 
 
 @pattern
-def noise_and_corruptions(x, y):
+def noise_and_corruptions():
+    x, y = digits(30)
     for _ in range(20):
         accuracy(NET, (x + 0.1 * torch.randn_like(x)).clamp(0, 1), y)
     for level in range(20):
@@ -422,7 +467,8 @@ def noise_and_corruptions(x, y):
 
 
 @pattern
-def a_noise_baseline_beside_the_attack(x, y):
+def a_noise_baseline_beside_the_attack():
+    x, y = digits(31)
     found = accuracy(NET, pgd(NET, x, y), y)
     accuracy(NET, (x + 0.1 * torch.randn_like(x).sign()).clamp(0, 1), y)
     return found

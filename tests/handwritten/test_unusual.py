@@ -1,0 +1,126 @@
+"""`ioaf run` follows the samples through unusual attacks, and lets no gradient vanish."""
+
+import sys
+
+import pytest
+from drivers import findings
+from running import SCRIPTS, by_pattern, call, ioaf_run, pattern_lines
+
+pytestmark = pytest.mark.slow  # they share a run of every pattern
+
+SCRIPT = SCRIPTS / "unusual.py"
+LINES = pattern_lines(SCRIPT)
+MINIMUM_NORM = [
+    "a_penalty_on_the_distance",
+    "a_radius_that_shrinks_on_success",
+    "a_gradient_for_each_class_and_no_labels",
+]
+NO_BALL = ["a_patch", "a_flow_field"]
+OTHERWISE = {
+    "a_defence_after_the_attack": "If that is a defence",
+    "a_defence_after_a_library": "If that is a defence",
+    "a_defence_after_an_inline_loop": "If that is a defence",
+    "other_weights_in_the_same_module": "other weights",
+    "a_model_that_is_drawn_outside_forward": "draws it anew",
+    "the_same_under_a_library": "draws it anew",
+}
+UNFOLLOWED = {
+    "purified_queries_that_are_the_only_scoring": "never scores its result",
+    "a_model_that_is_no_module": "through no nn.Module",
+    "a_model_with_one_output": "two or more class scores",
+    "an_attack_module_without_labels": "inside its call",
+}
+NO_ATTACKS = ["training_with_a_gradient_penalty", "noise_and_corruptions"]
+RAW = "the_raw_result_of_foolbox"
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return ioaf_run(tmp_path_factory.mktemp("run"), "--threshold", "query_floor=600", SCRIPT)
+
+
+@pytest.fixture(scope="module")
+def seen(run):
+    return by_pattern(*run, LINES)
+
+
+def only(name, seen):
+    """Its one evaluation, which has the printed accuracy over all samples."""
+    printed, (evaluation,) = seen[name]
+    assert evaluation["accuracy"]["reported"] == pytest.approx(printed)
+    assert evaluation["samples"] == 12
+    return evaluation
+
+
+def test_the_output_and_the_random_stream_are_as_without_us(run, tmp_path):
+    assert run[0].stdout == call(tmp_path, sys.executable, SCRIPT).stdout
+
+
+@pytest.mark.parametrize(
+    "name",
+    sorted(LINES.keys() - {*MINIMUM_NORM, *NO_BALL, *OTHERWISE, *UNFOLLOWED, *NO_ATTACKS, RAW}),
+)
+def test_a_bounded_attack_is_measured(name, seen):
+    evaluation = only(name, seen)
+    assert (evaluation["norm"], evaluation["eps"]) == ("Linf", pytest.approx(0.1))
+    assert evaluation["verdict"] in ("no_known_failure", "unreliable") and not findings(evaluation)
+    assert evaluation["accuracy"]["clean"] <= 9 / 12 and not evaluation["on_target"]
+
+
+@pytest.mark.parametrize("name", MINIMUM_NORM)
+def test_a_minimum_norm_attack_has_distances_and_a_verdict(name, seen):
+    evaluation = only(name, seen)
+    assert (evaluation["minimum_norm"], evaluation["norm"], evaluation["eps"]) == (True, "L2", None)
+    assert evaluation["verdict"] in ("no_known_failure", "unreliable")
+    records = evaluation["records"]
+    assert all(
+        (gap > 0) == clean for gap, clean in zip(records["distance"], records["clean"], strict=True)
+    )
+
+
+@pytest.mark.parametrize("name", NO_BALL)
+def test_an_attack_with_no_ball_gets_its_indicators_and_no_eps(name, seen):
+    evaluation = only(name, seen)
+    assert (evaluation["norm"], evaluation["eps"]) == (None, None)
+    assert findings(evaluation) == {"ambiguous"} and evaluation["verdict"] != "no_known_failure"
+    assert evaluation["indicators"]["I1"]["status"] == "clear"
+
+
+@pytest.mark.parametrize("name", OTHERWISE)
+def test_a_program_that_scores_something_else_keeps_only_its_own_accuracy(name, seen):
+    evaluation = only(name, seen)
+    assert evaluation["verdict"] == "not_checked" and OTHERWISE[name] in evaluation["reason"]
+    assert evaluation["accuracy"]["best_point"] is None and evaluation["overstatement"] is None
+    assert evaluation["random_model"] == ("draws" in OTHERWISE[name])
+
+
+def test_points_beyond_eps_are_invalid(seen):
+    evaluation = only(RAW, seen)
+    assert evaluation["verdict"] == "invalid" and "outside-ball" in findings(evaluation)
+
+
+@pytest.mark.parametrize("name", UNFOLLOWED)
+def test_what_cannot_be_followed_is_listed_with_its_reason(name, seen):
+    (evaluation,) = seen[name][1]
+    assert evaluation["verdict"] == "not_checked" and UNFOLLOWED[name] in evaluation["reason"]
+    assert evaluation["accuracy"]["reported"] is None
+
+
+@pytest.mark.parametrize("name", NO_ATTACKS)
+def test_what_is_no_attack_is_not_taken_for_one(name, seen):
+    assert seen[name][1] == []
+
+
+def test_check_fails_for_a_missed_attack_beside_a_sound_one(run, seen, tmp_path):
+    sound = next(name for name, (_, own) in seen.items() if own[0]["verdict"] == "no_known_failure")
+    names = [sound, "a_model_that_is_no_module"]
+    done, report = ioaf_run(tmp_path, "--check", "--threshold", "query_floor=600", SCRIPT, *names)
+    verdicts = [each["verdict"] for each in report["evaluations"]]
+    assert (done.returncode, verdicts) == (1, ["no_known_failure", "not_checked"])
+
+
+@pytest.mark.parametrize("flags", [["--fix"], ["--watch", f"{SCRIPT}:pgd"]], ids=["fix", "watch"])
+def test_a_defence_is_seen_after_an_attack_that_is_measured_as_it_returns(flags, tmp_path):
+    name = "a_defence_after_the_attack"
+    seen = by_pattern(*ioaf_run(tmp_path, "--no-probes", *flags, SCRIPT, name), LINES)
+    assert "If that is a defence" in only(name, seen)["reason"]
