@@ -124,11 +124,12 @@ def _attack(parts):
         lines += [f"$point = {start}", f"$own = {losses.format('$point')}", "for $i in range(30):"]
         return lines + [f"    {each}" for each in body]
     unit = "F.normalize($slope.flatten(1), eps=1e-30).view_as($slope)"
+    sphere = f"($point + $bound / 2 * {unit} - {clean}).renorm(2, 0, $bound)"
     step = {
         "Linf": f"($point + $bound / 3 * $slope.sign()){cube}",
         "single": f"($point + $bound * $slope.sign()){cube}",
         "numpy": f"torch.from_numpy($point.numpy() + $bound / 3 * np.sign($slope.numpy())){cube}",
-        "L2": f"({clean} + ($point + $bound / 2 * {unit} - {clean}).renorm(2, 0, $bound)).clamp(0, 1)",
+        "L2": f"({clean} + {sphere}).clamp(0, 1)",
     }[parts["step"]]
     lines += [f"$point = {start}", f"for $i in range({1 if parts['step'] == 'single' else 5}):"]
     return lines + [f"    {each}" for each in (*_gradient(parts), f"$point = {step}")]
@@ -199,6 +200,7 @@ def source(name, parts, first, rng):
     recompute = parts["model"] == "checkpoint"
     model = "$net({0}) + $other({0})" if parts["model"] == "ensemble" else "$net({0})"
     judge = "$target({0})" if parts["scoring"] == "other model" else model
+    target = "standard" if parts["model"] == "ensemble" else "adversarial"
     definition, attack = _defined(parts)
     batches = {
         "loader": [f"for $x, $y in DataLoader(TensorDataset($all, $truth), {size}):"],
@@ -212,7 +214,7 @@ def source(name, parts, first, rng):
     lines = [
         f"$net = Wrapped('standard'{units}, recompute={recompute}).eval()",
         f"$other = Wrapped('adversarial'{units}).eval()",
-        f"$target = Wrapped('{'standard' if parts['model'] == 'ensemble' else 'adversarial'}'{units}).eval()",
+        f"$target = Wrapped('{target}'{units}).eval()",
         f"$all, $truth = digits({first}, {count})",
         *["$all = ($all - 0.1) / 0.3"] * (parts["space"] == "normalised by the loader"),
         f"$bound, $right, $later = {bound(parts)}, 0, []",

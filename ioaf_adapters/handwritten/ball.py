@@ -217,11 +217,11 @@ class Perturbations:
         if at_top >= _LEVEL_FEATURES or (at_top == 2 and not self._stated(longest, _NEAR_EPS)):
             return Ball(p, float(f"{longest:.5g}"), met=True)
         crowd = int((lengths >= longest * (1 - _ROUNDED)).sum())
-        if p == 2 and crowd >= max(_LEVEL_FEATURES, _CROWD * len(lengths)):
-            if eps := self._stated(longest * (1 - _ROUNDED), _NEAR_EPS):
-                return Ball(p, max(eps, float(f"{longest:.5g}")), eps >= longest, eps >= longest)
+        is_rounded = p == 2 and crowd >= max(_LEVEL_FEATURES, _CROWD * len(lengths))
+        if is_rounded and (eps := self._stated(longest * (1 - _ROUNDED), _NEAR_EPS)):
+            return Ball(p, max(eps, float(f"{longest:.5g}")), eps >= longest, eps >= longest)
         is_crowded = (lengths > _NEAR_EPS * longest).float().mean() > 0.5
-        if p == 2 and is_crowded and not self._is_patch():
-            if eps := self._stated(longest, _NEAR_EPS):
-                return Ball(p, eps, True)
+        is_clipped = p == 2 and is_crowded and not self._is_patch()
+        if is_clipped and (eps := self._stated(longest, _NEAR_EPS)):
+            return Ball(p, eps, True)
         return Ball(p, float(f"{longest:.5g}")) if is_given else None

@@ -1,11 +1,10 @@
-"""Follows one thread's model queries, and cuts them into hand-written attacks."""
+"""Follows one thread's model queries, and finds the hand-written attacks among them."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,33 +15,22 @@ from ..evaluation.options import Options
 from ..evaluation.session import Session
 from ..evaluation.watched_call import WatchedCall
 from ..reporting import describe_error
-from . import origin, queries, unaccounted
+from . import following, origin, queries
 from .attack import HandwrittenAttack
-from .loop import Ending
-from .matching import Sighting, is_near, is_same, is_tidied
+from .in_progress import InProgress, Scorings
+from .matching import Sighting, is_near, is_same
 from .opening import Opening
 from .query import Query, user_frames
 from .results import arrays_in
 from .returns import Returns, is_returning
 from .skipped import CleanScores
-from .unaccounted import NOT_FOLLOWED
+from .unaccounted import NOT_FOLLOWED, Unaccounted, source_at
 
-_MOST_PARKED, _PARKED_VALUES = 256, 2**21  # attacks that wait for their results to be scored
-_INCOMPLETE = "on some batches this loop could not be followed, so they are listed apart"
-
-
-class Scorings(Protocol):
-    def on_query(self, query: Query, exactly: bool = False) -> bool:
-        """Take a query that is no step of an attack. Returns whether it scores a known result."""
-
-    def knows(self, query: Query) -> bool: ...
-
-    def note_clean(self, clean: Tensor) -> None:
-        """These inputs are being attacked, so a query of them scored no earlier result."""
+_INCOMPLETE = "on some batches this loop could not be followed, so its samples are incomplete"
 
 
 class Discovery:
-    """Samples are in the `Opening` until their queries show an attack, and then in its `Loop`."""
+    """Samples are in an `Opening` until their queries show an attack: then it is `InProgress`."""
 
     def __init__(self, session: Session, options: Options, scorings: Scorings) -> None:
         self._watching, self._scorings = (session, options), scorings
@@ -50,42 +38,35 @@ class Discovery:
         self.forget()
 
     def forget(self) -> None:
+        self.unaccounted = Unaccounted(*self._watching)
+        self._current = InProgress(self._scorings, self.unaccounted, self._watching[1].fix)
         self._opening: Opening | None = None
-        self._attack: HandwrittenAttack | None = None
         self._weights = 0  # a digest, when the opening began
-        self._parked: deque[HandwrittenAttack] = deque()
         self._plain: Query | None = None  # the latest query that belonged to nothing
-        self._scoring: Query | None = None  # of a returned result, if no gradient follows
         self._clean: set[int] = set()  # the marks of all clean inputs
-        self._depths: dict[
-            int, int
-        ] = {}  # of the attack's function, from each place that began one
-        self.gates, self.unaccounted = CleanScores(), unaccounted.Unaccounted(*self._watching)
+        self._depths: dict[int, int] = {}  # from the place of a step to its attack's function
+
+    @property
+    def gates(self) -> CleanScores:
+        return self._current.gates
 
     def on_query(self, query: Query) -> None:
         with self._guarded():
             self.unaccounted.note_query(query)
-            floor = self._outer_attack(query)
-            if not (self._attack and self._continues(self._attack, query)):
-                if not (self._opening and self._opens(self._opening, query)):
-                    self._begin(query, floor)
+            floor = self._current.outer_attack(query)
+            if not self._current.continues(query) and not self._opens(query):
+                self._begin(query, floor)
 
     def on_backward(self, rows: int, inside: object = None) -> None:
-        if not rows:
-            self.unaccounted.count_pass()
-            return
-        with self._guarded():
-            frames, attack, opening = user_frames(), self._attack, self._opening
-            live = [frame for frame, _ in frames]
-            if attack and attack.loop.frame in live and attack.value is None:
-                self.unaccounted.note_used(frames, inside)
-                return
-
-            if opening and opening.first.query.takes_gradient:
-                opening.other_gradients.append((frames, rows, inside))
-            else:
-                self.unaccounted.add_other(frames, rows, inside)
-            self.unaccounted.count_pass()
+        attack, opening = self._current.attack, self._opening
+        frames = user_frames() if rows else ()
+        if attack and attack.value is None and any(it is attack.loop.frame for it, _ in frames):
+            self.unaccounted.note_used(frames, inside)
+        elif rows and opening and opening.first.query.takes_gradient:
+            opening.other_gradients.append((frames, rows, inside))
+        elif rows:
+            self.unaccounted.add_other(frames, rows, inside)
+        self.unaccounted.count_pass()
 
     def before_weights_change(self, weights: Iterable[Tensor], stepped: bool = False) -> None:
         if stepped:
@@ -94,26 +75,24 @@ class Discovery:
                 self.unaccounted.note_trained()
         self.finish()
         if weights := list(weights):
-            self.gates = CleanScores()
+            self._current.gates = CleanScores()
         self._watching[0].observer.before_change(weights)
 
     def finish(self, error: Exception | None = None) -> None:
         """End all that is in progress. With `error`, the program has died."""
         with self._guarded(), queries.paused():
-            opening = self._opening
-            if error and opening and opening.has_failed:
+            if error and (opening := self._opening) and opening.has_failed:
                 self._confirm(opening, opening.first, opening.first)
             self._end_opening()
-            self._end_attack(error)
-            while self._parked:
-                self._close(self._parked.popleft())
+            self._current.end(error)
+            self._current.close_parked()
             self.unaccounted.flush()
 
     def interrupt(self) -> None:
         """The program was stopped. An attack that has not returned is no finished call."""
         self._opening = None
-        if self._attack and self._attack.returned is None:
-            self._attack = None
+        if (attack := self._current.attack) and attack.returned is None:
+            self._current.drop()
         self.finish()
 
     @contextmanager
@@ -121,36 +100,34 @@ class Discovery:
         try:
             yield
         except Exception as error:
-            self._opening = self._attack = self._scoring = None
-            session, options = self._watching
+            self._opening, (session, options) = None, self._watching
+            self._current.drop()
             if options.strict:
                 raise
-            WatchedCall(unaccounted.source_at(call_site()), session, options).fail(error)
+            WatchedCall(source_at(call_site()), session, options).fail(error)
             message = f"following a hand-written attack raised {describe_error(error)}"
             session.warn_once("discovery", message)
         finally:
-            attack, opening = self._attack, self._opening
+            attack, opening = self._current.attack, self._opening
             is_open = bool(opening and opening.queries[-1][0].query.takes_gradient)
             self._returns.await_them(is_open or bool(attack and attack.value is None))
 
     def _begin(self, query: Query, floor: FrameType | None) -> None:
-        """A query that belongs to no attack in progress."""
+        """Take a query that belongs to no attack in progress."""
         scores = self._scorings.knows if query.takes_gradient else self._scorings.on_query
-        is_scoring = self._claims(query) | scores(query)
+        is_scoring = self._current.claims(query) | scores(query)
         plain, self._plain = self._plain, None
-        if plain and not query.takes_gradient and is_same(query.points, plain.points):
-            self._plain, plain = plain, None  # a further model may score the same points
-        is_search = plain and not is_scoring and plain.network.parts == query.network.parts
-        is_search = is_search and plain and _is_changed_copy(query.points, plain.points)
-        if self._attack or not (query.takes_gradient or is_search):
-            if not is_scoring and not _is_training(query):
-                self.gates.add(query, query.points, query.scores, origin.label_options(query))
-                query.keep()
-                self._plain = self._plain or query
-            return
-        self._end_opening()
-        found = origin.locate(query, self._clean)
-        if found and (seen := (opening := Opening(found, floor)).sight(query)):
+        if query.takes_gradient or (plain and not is_scoring and _is_next_try(query, plain)):
+            self._open(query, floor, is_scoring)
+        elif not is_scoring and not _is_training(query):
+            self.gates.add(query, query.points, query.scores, origin.label_options(query))
+            query.keep()
+            # A further model may score the same points.
+            self._plain = plain if plain and is_same(query.points, plain.points) else query
+
+    def _open(self, query: Query, floor: FrameType | None, is_scoring: bool) -> None:
+        opening = Opening(found, floor) if (found := origin.locate(query, self._clean)) else None
+        if opening and (seen := opening.sight(query) or opening.in_order(query)):
             self._opening, self._weights = opening, weights_digest(state_of(query.network.parts))
             opening.add(seen)
             if not is_scoring:
@@ -163,72 +140,69 @@ class Discovery:
         options = [replace(each, values=seen.of_samples(each.values)) for each in found.labels]
         self.gates.add(seen.query, seen.of_samples(found.clean), seen.scores, options)
 
-    def _opens(self, opening: Opening, query: Query) -> bool:
+    def _opens(self, query: Query) -> bool:
         """Whether the query is on the opening's samples. It may show that they are under attack."""
-        if query.is_part_of(opening.first.query.network):
+        if (opening := self._opening) is None:
+            return False
+        begun, found = opening.first.query, opening.sight(query)
+        if query.is_part_of(begun.network):
             return True
-        if opening.first.query.is_part_of(query.network):
+        if begun.is_part_of(query.network):  # that was only the backbone
             opening.end()
             self._opening = None
             return False
-        found, begun = opening.sight(query), opening.first.query
-        if found and (followed := opening.follows(found[0])):
-            attack = self._confirm(opening, followed, found[0])
-            if attack.returned is not None:
-                return self._follows_return(attack, query, found)
-            self._take(attack, found)
-            return True
-        if (
-            not found
-            and query.points.shape[1:] != begun.points.shape[1:]
-            and opening.is_within(query)
+        if (seen := found or opening.in_order(query)) and (
+            step := following.followed(opening, seen[0])
         ):
+            self._confirm(opening, step, seen[0])
+            return self._current.take(query, seen)
+        if query.points.shape[1:] != begun.points.shape[1:] and opening.is_within(query):
             return True  # a network that the loss uses, on features or at another size
-        if not found or opening.is_preceded(found[0]) or opening.is_over(found[0]):
+        if not found or opening.is_over(found[0]):
             self._end_opening()
-            return bool(self._attack and self._continues(self._attack, query))
+            return self._current.continues(query)
         opening.add(found)
         if not opening.differentiated and is_same(query.points, begun.points):
             self._add_to_gates(opening, found[0])
         if not query.takes_gradient:
-            if opening.is_search() or (
-                opening.is_full and query.place in self._depths and not opening.differentiated
-            ):
-                self._confirm(opening, found[0], found[0], opening.common_frame())
-            elif not opening.differentiated or opening.is_aside(found[0]):
-                self._scorings.on_query(query)
+            self._on_try(opening, found[0])
         return True
 
-    def _confirm(
-        self, opening: Opening, followed: Sighting, then: Sighting, frame: FrameType | None = None
-    ) -> HandwrittenAttack:
-        depth, self._opening = self._depths.get(followed.query.place), None
-        if depth is not None and opening.floor is None:  # as on the earlier batches
-            frame = followed.query.frames[depth][0]
-        frame = frame or opening.attack_frame(followed, then)
-        for each in opening.differentiated:
-            if each.query.depth_of(frame) is None:
-                self.unaccounted.add(each.query.frames, len(each.points), NOT_FOLLOWED)
-        clean = opening.origin.clean
-        self._clean.update(own := origin.marks(clean))
-        self._scorings.note_clean(clean)
-        self.unaccounted.strike_off(("floor", id(opening.floor)))
-        first = followed.query
-        self._depths[first.place] = first.depth_of(frame) or 0
-        given = self._watching[0].stated
-        self._attack = attack = HandwrittenAttack(
-            opening, followed, then, frame, self._watching, given
+    def _on_try(self, opening: Opening, seen: Sighting) -> None:
+        """A further query that takes no gradient."""
+        is_known = (
+            opening.is_full and not opening.differentiated and seen.query.place in self._depths
         )
+        if (frame := following.search_frame(opening)) or is_known:
+            self._confirm(opening, seen, seen, frame)
+        elif not opening.differentiated or opening.is_aside(seen):
+            self._scorings.on_query(seen.query)
+
+    def _confirm(
+        self, opening: Opening, step: Sighting, then: Sighting, frame: FrameType | None = None
+    ) -> None:
+        """The query `then` has followed the `step`."""
+        query, unaccounted, self._opening = step.query, self.unaccounted, None
+        if query.place in self._depths and opening.floor is None:  # as on the earlier batches
+            frame = query.frames[self._depths[query.place]][0]
+        frame = frame or opening.attack_frame(step, then)
+        self._depths[query.place] = query.depth_of(frame) or 0
+        self._clean.update(marks := origin.marks(opening.origin.clean))
+        self._scorings.note_clean(opening.origin.clean)
+        unaccounted.strike_off(id(opening.floor))
+        for each in (it for it in opening.differentiated if it.query.depth_of(frame) is None):
+            unaccounted.add(each.query.frames, len(each.points), NOT_FOLLOWED)
         for frames, rows, inside in opening.other_gradients:
             if any(each is frame for each, _ in frames):
-                self.unaccounted.note_used(frames, inside)
+                unaccounted.note_used(frames, inside)
             else:
-                self.unaccounted.add_other(frames, rows, inside)
-        if self.unaccounted.has_listed(first.place, own):
-            attack.doubt = _INCOMPLETE
+                unaccounted.add_other(frames, rows, inside)
+        given = self._watching[0].stated
+        attack = HandwrittenAttack(opening, (step, then), frame, self._watching, given)
+        attack.doubt = _INCOMPLETE if unaccounted.has_missed(query.place, marks) else None
         if frame in opening.returns:
             attack.note_return(opening.returns[frame])
-        return attack
+        self._current.attack = attack
 
     def _end_opening(self, is_training: bool = False) -> None:
         """No query has followed its gradient. A returned point may have, or earlier batches did."""
@@ -236,160 +210,42 @@ class Discovery:
         if opening is None:
             return
         opening.end()
-        first = opening.first
-        if opening.differentiated:
-            if found := opening.followed_by_return():
-                self._confirm(opening, first, *found)
-                return
-        last = opening.sightings[-1]
+        if opening.differentiated and (found := following.returned_step(opening)):
+            self._confirm(opening, opening.first, *found)
+            return
         if opening.differentiated or opening.is_full:
-            first = first if opening.differentiated else opening.sightings[-2]
-            if (depth := self._depths.get(first.query.place)) is not None:
-                self._confirm(opening, first, last, first.query.frames[depth][0])
+            step = opening.first if opening.differentiated else opening.sightings[-2]
+            if step.query.place in self._depths and opening.floor is None:
+                self._confirm(opening, step, opening.sightings[-1])
                 return
-            self.unaccounted.note_missed(first.query.place, origin.marks(opening.origin.clean))
-        for each in opening.sightings:  # a result may be scored with its graph
-            if each.query.takes_gradient and not each.query.backward.happened:
-                self._scorings.on_query(each.query)
-        if is_training or self._weights != weights_digest(state_of(first.query.network.parts)):
-            return
-        for each in opening.other_gradients:
-            self.unaccounted.add_other(*each)
-        for query in {each.query.place: each.query for each in opening.differentiated}.values():
-            is_idle = any(
-                opening.is_aside(it) for it in opening.sightings if not it.query.backward.happened
-            )
-            self.unaccounted.add_opening(query, len(opening.origin.clean), is_idle)
-
-    def _outer_attack(self, query: Query) -> FrameType | None:
-        """What was taken for an attack may be a part of one. Returns the function of the whole.
-
-        It is if the gradient of its result is taken in turn, or if it returns a mere gradient.
-        """
-        scoring, attack = self._scoring, self._attack
-        if attack is None or not (scoring or attack.is_helper):
-            return None
-        is_used = scoring is None or scoring.backward.happened
-        if is_used and query.takes_gradient and attack.loop.sight(query):
-            outer, self._attack, self._scoring = scoring or query, None, None
-            floor = next((it for it in attack.callers if outer.depth_of(it) is not None), None)
-            self.unaccounted.add(
-                outer.frames, len(outer.points), NOT_FOLLOWED, ("floor", id(floor))
-            )
-            return floor
-        if scoring:
-            self._end_attack()
-        return None
-
-    def _continues(self, attack: HandwrittenAttack, query: Query) -> bool:
-        loop = attack.loop
-        if query.is_part_of(loop.network) and not loop.is_ensemble:
-            self.unaccounted.await_gradient(query)
-            return True
-        found = loop.sight(query)
-        if attack.returned is not None:
-            return self._follows_return(attack, query, found)
-        is_calling = loop.is_calling(query)
-        if not found and is_calling:
-            return True
-        if (
-            not found
-            or not (is_calling or loop.goes_on_with(found[0]))
-            or loop.is_another_attack(found[0])
-        ):
-            self._end_attack()
-            return False
-        self._take(attack, found)
-        return True
-
-    def _take(self, attack: HandwrittenAttack, found: list[Sighting]) -> None:
-        (query := found[0].query).keep()
-        attack.loop.take(found)
-        if attack.value is not None and not query.takes_gradient and attack.loop.scorings:
-            self._end_attack()  # the program has made the result of what was returned
-
-    def _follows_return(
-        self, attack: HandwrittenAttack, query: Query, found: list[Sighting]
-    ) -> bool:
-        """The program scores the result, or the clean inputs first, or it has gone on."""
-        loop, returned = attack.loop, attack.returned
-        assert returned is not None
-        if found and found[0].samples is None and len(found) == 1:
-            points, result = found[0].points, returned.points
-            if not is_same(points, result) and is_same(points, loop.clean):
-                if not query.takes_gradient:
-                    return True
-            elif is_tidied(points, result, loop.clean) or attack.refit(query):
-                if query.takes_gradient:
-                    query.keep()
-                    self._scoring = query
-                    attack.scored_as(points.clone())
-                    return True
-                attack.scored_as(points.clone())
-        self._end_attack()
-        return False
-
-    def _end_attack(self, error: Exception | None = None) -> None:
-        attack, scoring, self._attack, self._scoring = self._attack, self._scoring, None, None
-        if attack is None:
-            return
-        with queries.paused():
-            loop = attack.loop
-            if error and attack.value is None and loop.listening and not loop.scorings:
-                attack.close(error=error)
-            elif attack.returned is None and loop.listening and not attack.ending().is_scored:
-                loop.rest()
-                self._parked.append(attack)
-                while len(self._parked) > max(
-                    1, min(_MOST_PARKED, _PARKED_VALUES // loop.clean.numel())
-                ):
-                    self._close(self._parked.popleft())
-            else:
-                self._close(attack)
-            if scoring:
-                self._scorings.on_query(scoring)
-
-    def _close(self, attack: HandwrittenAttack, ending: Ending | None = None) -> None:
-        attack.close(ending, gates=self.gates)
-        for each in (each for each in attack.loop.scorings if not each.backward.happened):
-            self._scorings.on_query(each, exactly=not attack.is_changed_for_scoring)
-
-    def _claims(self, query: Query) -> bool:
-        """Close the parked attacks whose results the query scores."""
-        claimed = False
-        for end in (0, -1):
-            while self._parked and (points := self._parked[end].loop.result_in(query)) is not None:
-                attack, claimed = self._parked[end], True
-                del self._parked[end]
-                self._close(attack, Ending(points))
-        return claimed
+            self.unaccounted.note_missed(step.query.place, origin.marks(opening.origin.clean))
+        scored = [each for each in opening.sightings if not each.query.backward.happened]
+        for each in (each.query for each in scored if each.query.takes_gradient):
+            self._scorings.on_query(each)  # a result may be scored with its graph
+        weights = weights_digest(state_of(opening.first.query.network.parts))
+        if not is_training and weights == self._weights:
+            for other in opening.other_gradients:
+                self.unaccounted.add_other(*other)
+            rows, is_idle = len(opening.origin.clean), any(map(opening.is_aside, scored))
+            for query in {it.query.place: it.query for it in opening.differentiated}.values():
+                self.unaccounted.add_opening(query, rows, is_idle)
 
     def _on_return(self, frame: FrameType, value: Any) -> None:
-        attack, opening = self._attack, self._opening
+        attack, opening = self._current.attack, self._opening
         if queries.thread.depth:
             return
         if attack and frame is attack.loop.frame and is_returning(frame):
             with self._guarded(), queries.paused():
-                self._returned(attack, value)
+                self._current.on_return(value)
         elif opening and value is not None and frame in opening.frames:
             opening.returns[frame] = [each for _, each in arrays_in(value)]  # without its graph
 
-    def _returned(self, attack: HandwrittenAttack, value: Any) -> None:
-        attack.note_return(() if value is None else value)
-        if attack.is_helper:
-            attack.returned = None
-        elif (returned := attack.returned) is None:
-            has_batch = any(each.ndim > 2 for _, each in arrays_in(value))
-            if attack.loop.scorings and not has_batch:  # or else the program may make the result
-                self._end_attack()
-        elif self._watching[1].fix:
-            self._attack = None
-            if (values := attack.close(fixable=True, gates=self.gates)) is not None:
-                returned.overwrite(values)
 
-
-def _is_changed_copy(points: Tensor, earlier: Tensor) -> bool:
-    return is_near(points, earlier) and not is_same(points, earlier)
+def _is_next_try(query: Query, earlier: Query) -> bool:
+    """Whether a search without gradients may have begun."""
+    if query.network.parts != earlier.network.parts:
+        return False
+    return is_near(query.points, earlier.points) and not is_same(query.points, earlier.points)
 
 
 def _is_training(query: Query) -> bool:

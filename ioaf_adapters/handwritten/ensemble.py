@@ -84,3 +84,14 @@ class Ensemble(Network):
             return True
         is_helper = len({each.place for each in queries}) > 1 and len(lines) == 1
         return False if is_helper else None
+
+
+def attacked_in(first: Query, queries: Sequence[Query]) -> Network:
+    """The one model that an attack consults on its first points, or the ensemble of several."""
+    if not first.backward.happened:  # a search, whose first query may be cut off from its fellows
+        first = queries[len(queries) // 2]
+    members: dict[object, Query] = {}
+    for each in (each for each in queries if each.backward.happened == first.backward.happened):
+        if each.scores.shape == first.scores.shape and is_same(each.points, first.points):
+            members.setdefault(each.network.parts, each)
+    return Ensemble.of(list(members.values())) if len(members) > 1 else first.network

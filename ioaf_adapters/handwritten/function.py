@@ -10,6 +10,7 @@ from torch import Tensor
 from . import frame_variables
 from .ball import Numbers
 from .frame_variables import number
+from .graphs import is_like
 from .query import Query, site_of
 
 _UNITS = (1, 100, 255, 1000)  # in which a script may give eps
@@ -18,10 +19,14 @@ _LARGEST_BOUND = 2**22  # values of a tensor that may be eps
 
 
 class Function:
-    """It is `inline` if it was given no batch, and then known by its own line and not its caller's."""
+    """It is `inline` if it was given no batch. Then its site is its own line, not its caller's."""
 
     def __init__(self, frame: FrameType, first: Query) -> None:
-        depth = first.depth_of(frame) or 0
+        self.frame, depth = frame, first.depth_of(frame) or 0
+        # And not a few parameters, such as a patch's or a flow field's.
+        self.moves_features = not first.leaves or any(
+            is_like(it, first.points) for it in first.leaves
+        )
         found = list(frame_variables.variables(first.frames[: depth + 1], fields=True))
         given = frame_variables.given_to(frame, found)
         self.inline = not any(

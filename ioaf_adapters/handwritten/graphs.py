@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -50,15 +51,15 @@ class _Mark:
 
 def mark_scores(scores: Tensor) -> Callable[[], object]:
     """Returns a function that says whether their graph is still alive."""
-    mark = _Mark()
-    if scores.grad_fn is not None:
-        scores.grad_fn.metadata[__name__] = mark
+    mark, node = _Mark(), cast(Any, scores.grad_fn)
+    if node is not None:
+        node.metadata[__name__] = mark
     return weakref.ref(mark)
 
 
 def penalty_in(losses: Iterable[Tensor]) -> Penalty | None:
     """What leads from a loss to a leaf without passing any scores that were marked."""
-    nodes, met = [each.grad_fn for each in losses], set()
+    nodes, met = [cast(Any, each.grad_fn) for each in losses], set()
     for node in nodes:
         if node is not None and node not in met and __name__ not in node.metadata:
             met.add(node)
@@ -95,7 +96,7 @@ def outside_transforms() -> Iterator[None]:
 
 
 def plain(tensor: Tensor) -> Tensor:
-    """Its values, off the graph, with `vmap`'s batches as further rows. Use `outside_transforms`."""
+    """Its values, off the graph, with `vmap`'s batches as rows. Use `outside_transforms`."""
     *wrappers, values = layers(tensor)
     values, batches = values.detach(), 0
     for each in filter(_functorch.is_batchedtensor, reversed(wrappers)):

@@ -106,7 +106,7 @@ def candidates(
 
 @dataclass(frozen=True)
 class FirstStep:
-    """For some `samples`: the `first` scores, the gradient `sent` into them, and the next scores."""
+    """For some `samples`: the `first` scores, the gradient `sent` into them, and the next ones."""
 
     samples: Tensor
     first: Tensor

@@ -17,6 +17,7 @@ _ALIKE = 0.35  # the least correlation of a rescaled, noisy or purified copy
 _IN_ORDER = 1.15  # rows are in their samples' order unless another match is so much closer
 _SAME = 2e-6  # of the largest value: a round trip through a normalisation
 _KEPT = 0.5  # the least cosine of a perturbation with its clipped or rounded self
+_SAME_SCORES = 1e-2  # which half precision still meets
 _LEVEL = 1.01 / 255  # one of an 8-bit image's, with room for rounding
 _COMPARED, _SKETCHED, _SHORTLIST = 4096, 128, 4  # features, features of a data set, and its rows
 _MOST_COPIES = 8  # of each sample in one query, that are looked at
@@ -29,6 +30,13 @@ def is_same(first: Tensor, second: Tensor) -> bool:
     if first.shape != second.shape:
         return False
     return bool((first - second.to(first)).abs().max() <= _SAME * second.abs().max())
+
+
+def are_alike(scores: Tensor, own: Tensor) -> bool:
+    own = own.to(scores)
+    return scores.shape == own.shape and torch.allclose(
+        scores, own, _SAME_SCORES, _SAME_SCORES, True
+    )
 
 
 def is_near(points: Tensor, clean: Tensor) -> bool:
@@ -84,6 +92,11 @@ def sketch(points: Tensor, most: int = _COMPARED) -> Tensor:
 
 def _standardised(rows: Tensor) -> Tensor:
     return functional.normalize(rows - rows.mean(1, keepdim=True), eps=1e-12)
+
+
+def correlations(first: Tensor, second: Tensor) -> Tensor:
+    """Of each pair of rows, shape (n,)."""
+    return (_standardised(sketch(first)) * _standardised(sketch(second))).sum(1)
 
 
 def match(points: Tensor, *references: Tensor) -> tuple[Tensor, Tensor]:

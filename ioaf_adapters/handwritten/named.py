@@ -14,7 +14,7 @@ from ..evaluation.identity import call_site
 from ..evaluation.options import StatedThreat
 from ..evaluation.session import Watching
 from ..evaluation.watched_call import WatchedCall
-from . import origin, queries
+from . import following, origin, queries
 from .attack import HandwrittenAttack
 from .frame_variables import Variable
 from .matching import Sighting, is_same
@@ -70,13 +70,16 @@ class _Named:
                     query, (), Variable("", self._inputs, self._frame(query), True)
                 )
                 self.opening = Opening(found) if found else None
-            if not self.opening or not (seen := self.opening.sight(query, whole=True)):
+            if (opening := self.opening) is None:
                 return
-            opening = self.opening
-            if not opening.is_full and not (followed := opening.follows(seen[0])):
+            is_wild = query.takes_gradient or not opening.queries
+            if not (seen := opening.sight(query) or opening.in_order(query) * is_wild):
+                return
+            step = following.followed(opening, seen[0]) if opening.queries else None
+            if not step and not opening.is_full:
                 opening.add(seen)
                 return
-            self.open(opening.first if opening.is_full else followed or opening.first, seen[0])
+            self.open(step or (opening.first if opening.differentiated else seen[0]), seen[0])
         assert self.attack is not None
         if seen := self.attack.loop.sight(query):
             query.keep()
@@ -95,7 +98,7 @@ class _Named:
             options = replace(options, target=target if is_plain else _Defended(target, space))
         frame, watching = self._frame(self.opening.first.query), (session, options)
         self.attack = HandwrittenAttack(
-            self.opening, followed, then, frame, watching, self._given, self._site
+            self.opening, (followed, then), frame, watching, self._given, self._site
         )
         self.watched = self.attack.watched
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..core import as_tensor, flat, precise
 from . import labels, queries
 from .frame_variables import Variable, is_readable, loaded, variables
-from .matching import cosine, is_near, is_same, match, shortlist, sketch
+from .matching import correlations, cosine, is_near, is_same, match, shortlist, sketch
 from .query import Query
 from .space import Space, by_channel, fitted
 
@@ -267,11 +267,11 @@ def _holder(
     )
 
 
-def _nearest_copies(points: Tensor, clean: Tensor, samples: Tensor) -> list[int]:
+def _nearest_copies(points: Tensor, clean: Tensor, samples: Tensor) -> Tensor:
     """The row that is nearest to each sample, in the order in which the samples come."""
     gaps, owners = flat(points - clean).nan_to_num(0, 0, 0).norm(dim=1), samples.tolist()
     nearest = {owners[row]: row for row in gaps.argsort(stable=True).flip(0).tolist()}
-    return [nearest[each] for each in dict.fromkeys(owners)]
+    return samples.new_tensor([nearest[each] for each in dict.fromkeys(owners)])
 
 
 def _unlikeness(points: Tensor, clean: Tensor) -> float:
@@ -281,14 +281,13 @@ def _unlikeness(points: Tensor, clean: Tensor) -> float:
 
 
 def _are_foreign(points: Tensor, clean: Tensor, samples: Tensor) -> bool:
-    """Several rows may have one nearest sample because they are its copies, or merely look alike."""
+    """Several rows with one nearest sample may be its copies, or merely look alike."""
     copies = samples.unique(return_counts=True)[1]
     if copies.max() == 1 or copies.min() < copies.max():
         return bool(copies.max() > 1)
     if len(copies) >= _IN_ORDER:
         return False
-    rows = (flat(each) - flat(each).mean(1, True) for each in (points, clean))
-    return bool(torch.cosine_similarity(*rows).min() < _COPY)
+    return bool(correlations(points, clean).min() < _COPY)
 
 
 def _is_other(points: Tensor, clean: Tensor) -> bool:

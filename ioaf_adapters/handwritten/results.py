@@ -1,21 +1,17 @@
-"""Which points a hand-written attack ends on: those that it returns, or that the program scores."""
+"""A hand-written attack's result, in what its function returns."""
 
 import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from ..core import BestPoints, as_tensor, per_row
+from ..core import as_tensor, per_row
 from .frame_variables import is_readable
-from .matching import Sighting, is_near, is_same, match
+from .matching import is_near, is_same, match
 from .origin import Origin
-from .query import Backward
 from .space import Space
-from .trail import updated
 
 _LEVEL = 0.2  # of the largest change: most features of a sign step exceed it
 
@@ -99,53 +95,3 @@ def find(value: Any, origin: Origin, near: Tensor) -> Returned | None:
         return is_input, float((each.points - near).nan_to_num(0, 0, 0).norm())
 
     return min(options, key=order, default=None)
-
-
-def holds_flags(value: Any, flags: Tensor) -> bool:
-    """Whether a return value has these flags for the samples, or their opposites."""
-    masks = (it.to(flags.device) for _, it in arrays_in(value) if it.shape == flags.shape)
-    return any(bool((each == flags).all() or (each == ~flags).all()) for each in masks)
-
-
-class Scoring:
-    """What one place in the program has scored of the samples.
-
-    It `monitors` the attack if it has scored a sample twice within one run.
-    """
-
-    def __init__(self, clean: Tensor, is_own: bool) -> None:
-        self.newest, self.worst = BestPoints.none(clean), BestPoints.none(clean)
-        self.is_own, self.monitors, self.gradients = is_own, False, 0  # before its latest query
-        self._runs = torch.full_like(self.newest.predicted, -1)
-        self.runs, self._run = 0, -1
-        self._backwards: list[Backward] = []
-
-    @property
-    def is_differentiated(self) -> bool:
-        return any(each.happened for each in self._backwards)
-
-    def add(self, seen: Sighting, scored: BestPoints, run: int, gradients: int) -> None:
-        runs = seen.of_samples(self._runs)
-        self.monitors = self.monitors or bool((runs == run).any())
-        self._runs, self.gradients = seen.onto(self._runs, torch.full_like(runs, run)), gradients
-        self.runs, self._run = self.runs + (run != self._run), run
-        self._backwards = [*self._backwards[:1], seen.query.backward]
-        self.newest = updated(self.newest, seen, scored)
-        self.worst.offer(scored, seen.samples)
-
-    def over(self, latest: BestPoints, worst: bool) -> BestPoints:
-        """Its newest or its worst points, and the `latest` of the samples that it has not seen."""
-        result, rows = (
-            latest.select(torch.arange(len(self._runs), device=self._runs.device)),
-            self._runs >= 0,
-        )
-        result.put(rows.nonzero()[:, 0], self.newest, rows)
-        if worst:
-            result.offer(self.worst)
-        return result
-
-
-def last_of(scorings: Sequence[Scoring], gradients: int) -> Scoring | None:
-    """The place that has the last word, unless two steps have been taken since."""
-    found = [it for it in scorings if not it.is_differentiated and it.gradients >= gradients - 1]
-    return found[-1] if found else None

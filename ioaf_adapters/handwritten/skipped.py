@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from ..core import Goal
@@ -75,9 +76,10 @@ class CleanScores:
         options: Sequence[Labels],
     ) -> None:
         seen = self._seen.setdefault(place, set())
-        if not (rows := [row for row, mark in enumerate(own) if mark not in seen]):
+        if not (new := [row for row, mark in enumerate(own) if mark not in seen]):
             return
         seen.update(own)
+        rows = torch.tensor(new, device=clean.device)
         clean, predicted = clean[rows], Goal.predicted(scores)[rows]
         for slot, labels in {each.slot: each.values[rows] for each in options}.items():
             known, right = self._sorted.setdefault((place, slot), _Sorted()), labels == predicted

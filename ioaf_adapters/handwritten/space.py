@@ -97,8 +97,10 @@ def of_pixels(clean: Tensor, points: Tensor) -> Space | None:
         shifts.append(high - scale if is_top else min(low, float(data.min())))
     if not all(each > 0 for each in scales):
         return None
-    parts = (as_channels(precise(clean).new_tensor(each), clean) for each in (scales, shifts))
-    return Space(clean.shape[1:], clean.shape[1:], *parts)
+    scale_of, shift_of = (
+        as_channels(precise(clean).new_tensor(each), clean) for each in (scales, shifts)
+    )
+    return Space(clean.shape[1:], clean.shape[1:], scale_of, shift_of)
 
 
 def _range_by_levels(values: Tensor) -> float | None:

@@ -95,9 +95,10 @@ class Trail:
         if not seen.is_copy:
             self.latest = updated(self.latest, seen, scored)
 
-    def motion(self, result: Tensor, rank: Tensor) -> Motion:
-        """From the attack's result, and its margins."""
+    def motion(self, result: Tensor, rank: Tensor | None = None) -> Motion:
+        """From the attack's result, and its margins if they are known."""
         change = flat(precise(result - self._clean)).nan_to_num(0, 0, 0)
+        rank = torch.zeros_like(self._margin) if rank is None else rank
         broken = (rank < 0) & (self._margin > 0)
         seeks = (-rank < _BARELY * self._margin) | (change.norm(dim=1) < _RETREAT * self._farthest)
         extent = float(change.abs().max())

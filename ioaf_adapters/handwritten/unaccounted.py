@@ -102,7 +102,7 @@ class Unaccounted:
         if not torch.is_grad_enabled():  # so no step is under way that could claim them
             self.flush()
 
-    def has_listed(self, place: int, marks: list[int]) -> bool:
+    def has_missed(self, place: int, marks: list[int]) -> bool:
         """Whether other samples of the attack that begins here were missed.
 
         If the same ones come back, that was an earlier stage of a sweep.
@@ -148,7 +148,7 @@ class Unaccounted:
 
 
 def _module(module: object) -> Hashable:
-    return type(module), id(module)
+    return type(module).__qualname__, id(module)
 
 
 def _line(frames: Frames) -> Hashable:

@@ -1,5 +1,6 @@
 """The words that every view of a report shares."""
 
+import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -65,13 +66,25 @@ def remarks(evaluation: Evaluation) -> Iterator[str]:
         )
     attacks: Any = evaluation.records.get("attacks") or [1]
     if skipped := attacks.count(0):
-        yield f"The program skipped {answer.counted(skipped, 'misclassified sample')}, counted here."
+        count = answer.counted(skipped, "misclassified sample")
+        yield f"The accuracies include {count} that the program skipped."
     if (most := max(each or 0 for each in attacks)) > 1:
         yield f"A sample was attacked up to {most} times, and counts once, with its worst result."
     if "scored" in evaluation.records:
         yield "The reported accuracy is that of the program's own passes."
+    if evaluation.minimum_norm and (distances := _distances(evaluation)):
+        found = answer.counted(len(distances), "broken sample")
+        yield f"The median distance is {statistics.median(distances):.4g}, over {found}."
     if evaluation.inferred:
         yield f"Inferred from what the attack did: {', '.join(evaluation.inferred)}."
+
+
+def _distances(evaluation: Evaluation) -> list[float]:
+    """Of the best points of the samples that were classified correctly and then broken."""
+    records: Any = evaluation.records
+    columns = (records.get(name, ()) for name in ("distance", "clean", "best_point"))
+    rows = zip(*columns, strict=False)
+    return [far for far, clean, best in rows if far is not None and clean > 0.5 >= best]
 
 
 def meaning(code: str, indicator: IndicatorResult) -> str:

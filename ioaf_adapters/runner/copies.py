@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..core import RESULT_TOLERANCE, Region, flat, precise
 from ..evaluation.measure import Measurement
-from ..handwritten.matching import cosine, is_same, is_tidied, match
+from ..handwritten.matching import correlations, cosine, is_same, is_tidied, match
 from ..handwritten.query import Query
 from ..handwritten.space import Space, fitted
 from .results import Result, Rows
@@ -30,7 +30,7 @@ class Copy:
 
     @classmethod
     def of(cls, result: Result, query: Query, known: set[int]) -> "Copy | None":
-        """If it has the samples in order, maybe tiled, and more than the `known` rows and inputs."""
+        """If it has the samples in order or tiled, and more than the `known` rows and inputs."""
         copies, rest = divmod(len(query.points), result.size)
         if rest or query.points[0].numel() != result.kept.points[0].numel():
             return None
@@ -45,12 +45,9 @@ class Copy:
             samples[first] if copies > 1 else samples, everyone
         ):
             return None
-        if result.size < _FEW_SAMPLES or copies > 1:
-            rows = (
-                flat(each) - flat(each).mean(1, True) for each in (query.points, given[samples])
-            )
-            if cosine(*rows) < (_ALIKE if result.size < _FEW_SAMPLES else _NOISY):
-                return None
+        least = _ALIKE if result.size < _FEW_SAMPLES else _NOISY if copies > 1 else -1
+        if correlations(query.points, given[samples]).mean() < least:
+            return None
         is_new = (
             row not in known and not is_same(points[at], clean[at])
             for at, row in enumerate(first.tolist())

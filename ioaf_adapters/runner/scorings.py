@@ -15,7 +15,7 @@ from ..evaluation.session import Session
 from ..evaluation.totals import Totals
 from ..handwritten import queries
 from ..handwritten.ensemble import Ensemble
-from ..handwritten.matching import is_same
+from ..handwritten.matching import are_alike, is_same
 from ..handwritten.query import Query
 from ..handwritten.space import Space
 from ..reporting import EvaluationKey, Finding
@@ -23,7 +23,7 @@ from . import otherwise
 from .copies import Copy
 from .otherwise import Otherwise
 from .results import Result, Results, Rows
-from .transfer import are_alike, differs, target_of, transfer
+from .transfer import differs, target_of, transfer
 
 _DERIVED = 0.3  # a perturbation with this cosine to the attack's is made of it
 

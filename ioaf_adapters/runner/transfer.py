@@ -3,20 +3,19 @@
 from dataclasses import replace
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from ..core import Model, ModelState, isolated, state_of
 from ..evaluation.measure import Measurement, measure
 from ..evaluation.session import LOCK, Session
 from ..evaluation.totals import Totals
+from ..handwritten.matching import are_alike
 from ..handwritten.query import Query
 from ..handwritten.space import Space
 from ..recording import Call
 from ..reporting import EvaluationKey
 
 _COMPARED_ROWS = 8
-_SAME_SCORES = 1e-2  # which half precision still meets
 _PARTIAL = (
     "The accuracies leave out {} samples of the attack, which this model did not score soon after "
     "they were made. Score each batch as it comes, or pass target= to ioaf.audit()."
@@ -34,11 +33,6 @@ def target_of(call: Call, query: Query, space: Space | None = None) -> Model:
     return Model(forward, network.parts, query.points.device, len(query.points))
 
 
-def are_alike(scores: Tensor, own: Tensor) -> bool:
-    own = own.to(scores)
-    return scores.shape == own.shape and torch.allclose(scores, own, _SAME_SCORES, _SAME_SCORES)
-
-
 def differs(call: Measurement, target: Model, state: ModelState) -> bool:
     """The same weights may sit behind a defence, or behind a mere wrapper."""
     if call.totals.heading.random_model:
@@ -51,7 +45,7 @@ def differs(call: Measurement, target: Model, state: ModelState) -> bool:
 def transfer(
     session: Session, call: Measurement, target: Model, digest: str, is_incomplete: bool
 ) -> Measurement:
-    """Add the call to the evaluation on this target. Earlier calls are lost if it `is_incomplete`."""
+    """Add the call to the evaluation on this target, which may have lost earlier ones."""
     source = call.totals
     heading = replace(source.heading, on_target=True, model=digest, random_model=None)
     heading = replace(heading, inferred=[*heading.inferred, "target"])

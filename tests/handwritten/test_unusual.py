@@ -1,5 +1,6 @@
 """`ioaf run` follows the samples through unusual attacks, and lets no gradient vanish."""
 
+import statistics
 import sys
 
 import pytest
@@ -68,14 +69,14 @@ def test_a_bounded_attack_is_measured(name, seen):
 
 
 @pytest.mark.parametrize("name", MINIMUM_NORM)
-def test_a_minimum_norm_attack_has_distances_and_a_verdict(name, seen):
+def test_a_minimum_norm_attack_has_distances_and_a_verdict(name, run, seen):
     evaluation = only(name, seen)
     assert (evaluation["minimum_norm"], evaluation["norm"], evaluation["eps"]) == (True, "L2", None)
     assert evaluation["verdict"] in ("no_known_failure", "unreliable")
-    records = evaluation["records"]
-    assert all(
-        (gap > 0) == clean for gap, clean in zip(records["distance"], records["clean"], strict=True)
-    )
+    rows = zip(*map(evaluation["records"].get, ("distance", "clean", "best_point")), strict=True)
+    distances = [distance for distance, clean, robust in rows if clean and not robust]
+    assert min(distances) > 0 and max(distances) < 28
+    assert f"is {statistics.median(distances):.4g}, over" in " ".join(run[0].stderr.split())
 
 
 @pytest.mark.parametrize("name", NO_BALL)

@@ -425,7 +425,7 @@ def a_model_that_is_no_module():
 
 @pattern
 def a_model_with_one_output():
-    x, y = digits(27)
+    x, _ = digits(27)
     model = nn.Sequential(NET, nn.Linear(10, 1)).eval()
     point = x.clone().requires_grad_()
     return float(torch.autograd.grad(model(point).sum(), point)[0].mean())
