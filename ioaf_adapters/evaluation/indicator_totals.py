@@ -37,9 +37,9 @@ class IndicatorTotals:
         self._from_path: defaultdict[Indicator, Count] = defaultdict(Count)
         self._on_robust, self._on_others = _Probes(), _Probes()  # the second only without the first
 
-    def expect(self, call: Call, has_target: bool) -> None:
+    def expect(self, call: Call, has_target: bool, anew: bool = False) -> None:
         """An indicator applies if it does to any call: on misclassified samples, none may."""
-        excusable = list(self._not_applicable if self._expected else Indicator)
+        excusable = list(self._not_applicable if self._expected and not anew else Indicator)
         reasons = {each: rule_of(each).not_applicable(call, has_target) for each in excusable}
         self._not_applicable = {each: reason for each, reason in reasons.items() if reason}
         self._expected = True

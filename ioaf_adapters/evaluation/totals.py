@@ -78,7 +78,9 @@ class Totals:
 
     def expect(self, call: Call, has_target: bool) -> None:
         """A call is about to be measured."""
-        self.indicators.expect(call, has_target)
+        # A hand-written attack may show only after some calls that it minimises the norm.
+        is_news = call.threat.minimal and not self.heading.minimum_norm
+        self.indicators.expect(call, has_target, anew=is_news)
         self._more_steps = self._more_steps or call.more_steps
         if not len(self.samples):
             bounds = setup.with_evident_box(call.threat).plain_bounds

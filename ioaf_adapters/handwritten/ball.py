@@ -22,6 +22,7 @@ _SAME_IN_CHANNELS = 0.99
 _LEVEL_FEATURES, _LEVEL_SHARE = 3, 0.05
 _FEW_SAMPLES = 4  # may all go equally far by chance
 _LEAST_EPS = 1e-7  # a smaller one guards a division
+_LARGEST_WHOLE = 5  # a larger integer is more likely a count than an L2 bound
 _OTHER_UNITS = 60  # a number that is so many times what the attack used is no bound of it
 _LARGEST_UNMET = 0.5  # of the input range: a larger number is more likely a momentum or an edge
 _PATCH_AREA, _PATCH_FILL, _DENSE, _SPARSE = 0.4, 0.4, 0.3, 0.1  # shares of the features
@@ -33,6 +34,7 @@ class Numbers:
 
     passed: Sequence[float] = ()
     holds: Sequence[float] = ()
+    constants: Sequence[float] = ()  # in its code
     tensors: Sequence[Tensor] = ()
     counts: frozenset[float] = field(default_factory=frozenset)  # those that are integers
 
@@ -135,18 +137,21 @@ class Perturbations:
         is_masked = (inner & ~self._moved).sum() > _DENSE * inner.sum()  # and not just clipped
         return bool(is_small and is_masked and pixels.sum() > _PATCH_FILL * areas.sum())
 
-    def _stated(self, length: float, least: float = 1.0) -> float | None:
-        """The program's smallest number of which the length is this share, or up to all."""
+    def _stated(self, length: float) -> float | None:
+        """The program's number that equals the length, maybe in an 8-bit image's levels."""
         numbers, error = self._numbers, _AT_EPS + self._noise / length
-        exact = [it / 255 for it in (*numbers.passed, *numbers.holds)] * (least == 1)
-        for values in (numbers.passed, numbers.holds, exact):
-            values = (
-                values
-                if least == 1
-                else [it for it in values if it not in numbers.counts or it in numbers.passed]
-            )
+        known = [*numbers.passed, *numbers.holds, *numbers.constants]
+        known += [each / 255 for each in known]
+        return next((each for each in known if abs(length / each - 1) <= error), None)
+
+    def _above(self, length: float, share: float, constants: bool = True) -> float | None:
+        """The program's smallest number of which the length is this share or more."""
+        numbers = self._numbers
+        passed = [it for it in numbers.passed if it not in numbers.counts or it <= _LARGEST_WHOLE]
+        others = [*numbers.holds, *(numbers.constants if constants else ())]
+        for values in (passed, [each for each in others if each not in numbers.counts]):
             if fitting := [
-                it for it in values if (least - error) * it <= length <= (1 + error) * it
+                each for each in values if share * each <= length <= each * (1 + _AT_EPS)
             ]:
                 return min(fitting)
         return None
@@ -167,7 +172,7 @@ class Perturbations:
             if stated and at_top >= _LEVEL_FEATURES:
                 return Ball(math.inf, stated, True, True)
             # Without a gradient, an attack stays at its random start, which nearly fills the cube.
-            eps = self._stated(extent, _NEAR_EPS)
+            eps = self._above(extent, _NEAR_EPS)
             near_top = flat(self._sizes > _NEAR_EPS * (eps or math.inf)).sum(1).max()
             fills = near_top >= max(_LEVEL_FEATURES, (1 - _NEAR_EPS) / 4 * self._sizes[0].numel())
             if eps and fills:
@@ -200,7 +205,7 @@ class Perturbations:
 
     def _unmet_bound(self) -> float | None:
         """Every step went outwards. So the bound is larger, or the attack forgets to project."""
-        eps = self._stated(self._extent, 1 / _OTHER_UNITS)
+        eps = self._above(self._extent, 1 / _OTHER_UNITS)
         if eps and eps <= _LARGEST_UNMET * self._span:
             return eps
         first = next(iter(self._numbers.passed), 0)
@@ -214,14 +219,14 @@ class Perturbations:
         at_top = int((lengths >= longest * (1 - _AT_LONGEST)).sum())
         if eps := self._stated(longest):
             return Ball(p, eps, True, True)
-        if at_top >= _LEVEL_FEATURES or (at_top == 2 and not self._stated(longest, _NEAR_EPS)):
+        if at_top >= _LEVEL_FEATURES or (at_top == 2 and not self._above(longest, _NEAR_EPS)):
             return Ball(p, float(f"{longest:.5g}"), met=True)
         crowd = int((lengths >= longest * (1 - _ROUNDED)).sum())
         is_rounded = p == 2 and crowd >= max(_LEVEL_FEATURES, _CROWD * len(lengths))
-        if is_rounded and (eps := self._stated(longest * (1 - _ROUNDED), _NEAR_EPS)):
-            return Ball(p, max(eps, float(f"{longest:.5g}")), eps >= longest, eps >= longest)
+        if is_rounded and (eps := self._above(longest * (1 - _ROUNDED), _NEAR_EPS)):
+            return Ball(p, max(eps, float(f"{longest:.5g}")), eps >= longest, True)
         is_crowded = (lengths > _NEAR_EPS * longest).float().mean() > 0.5
         is_clipped = p == 2 and is_crowded and not self._is_patch()
-        if is_clipped and (eps := self._stated(longest, _NEAR_EPS)):
+        if is_clipped and (eps := self._above(longest, _NEAR_EPS, len(lengths) >= _FEW_SAMPLES)):
             return Ball(p, eps, True)
         return Ball(p, float(f"{longest:.5g}")) if is_given else None

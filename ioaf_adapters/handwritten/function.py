@@ -45,19 +45,14 @@ class Function:
         self.values = frame_variables.scalars(own) | self.fields
         self._own = [(it, value) for it in own if not it.part and (value := number(it.value))]
         constants = [it for each, _ in first.frames[: depth + 1] for it in each.f_code.co_consts]
-        held = [it.value for it in found] + constants
-        tensors = (it for it in held if issubclass(type(it), Tensor))
+        # A number that the function has computed as an array is a measurement, and no setting.
+        settings = [it.value for it in found if it in given or type(it.value) in (int, float)]
         self.numbers = Numbers(
             _numbers(it.value for it in given if not it.part),
-            _numbers(held),
-            [
-                it.detach()
-                for it in tensors
-                if it.is_floating_point()
-                and 1 < it.numel() <= _LARGEST_BOUND
-                and not it.requires_grad
-            ],
-            frozenset(it for it in held if type(it) is int),
+            _numbers(settings),
+            _numbers(constants),
+            [it.value.detach() for it in found if _may_be_bound(it.value)],
+            frozenset(it for it in (*settings, *constants) if type(it) is int),
         )
         self.held = frozenset(_numbers(it.value for it in found if not it.part))
 
@@ -74,6 +69,14 @@ class Function:
         """Whether a variable that stated one of these has changed."""
         stating = (pair for pair in self._own if _states(pair[1], measures))
         return any(number(each.now()) != value for each, value in stating)
+
+
+def _may_be_bound(value: object) -> bool:
+    """Whether it may hold an eps for each channel, sample or feature."""
+    if not issubclass(type(value), Tensor) or not isinstance(value, Tensor):
+        return False
+    is_fixed = value.is_floating_point() and not value.requires_grad
+    return is_fixed and 1 < value.numel() <= _LARGEST_BOUND
 
 
 def _numbers(values: Iterable[object]) -> list[float]:

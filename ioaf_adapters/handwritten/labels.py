@@ -151,8 +151,14 @@ def choose(
 
     used = [each for each in options if step.pulls_on(each.values)]
     used.sort(key=lambda each: (not is_passed(each), agreement(each) == 1, -agreement(each)))
-    likely_aims = (it for it in used if is_passed(it) or not it.is_number or not is_inline)
-    if aims := [it for it in likely_aims if agreement(it) < 0.5 and step.approaches(it.values)]:
+    aims = [it for it in used if agreement(it) < 0.5 and step.approaches(it.values)]
+    # A number of steps, or a counter, may equal the runner-up's class by chance.
+    has_tensors = any(not it.is_number for it in options if it.frame is attack)
+    aims.sort(key=lambda it: it.is_number and is_passed(it))
+    aims = [
+        it for it in aims if not (it.is_number and has_tensors and (is_inline or is_passed(it)))
+    ]
+    if aims:
         # Targets that it picks for itself are a means: its caller knows only the true labels.
         is_local = aims[0].frame is attack and not is_inline
         known = (it for it in options if is_passed(it) or (is_local and it.frame is not attack))

@@ -271,7 +271,7 @@ def _nearest_copies(points: Tensor, clean: Tensor, samples: Tensor) -> Tensor:
     """The row that is nearest to each sample, in the order in which the samples come."""
     gaps, owners = flat(points - clean).nan_to_num(0, 0, 0).norm(dim=1), samples.tolist()
     nearest = {owners[row]: row for row in gaps.argsort(stable=True).flip(0).tolist()}
-    return samples.new_tensor([nearest[each] for each in dict.fromkeys(owners)])
+    return torch.tensor([nearest[each] for each in dict.fromkeys(owners)], device=samples.device)
 
 
 def _unlikeness(points: Tensor, clean: Tensor) -> float:

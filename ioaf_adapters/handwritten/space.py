@@ -98,7 +98,7 @@ def of_pixels(clean: Tensor, points: Tensor) -> Space | None:
     if not all(each > 0 for each in scales):
         return None
     scale_of, shift_of = (
-        as_channels(precise(clean).new_tensor(each), clean) for each in (scales, shifts)
+        as_channels(torch.tensor(each, device=clean.device), clean) for each in (scales, shifts)
     )
     return Space(clean.shape[1:], clean.shape[1:], scale_of, shift_of)
 

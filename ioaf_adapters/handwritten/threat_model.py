@@ -10,6 +10,7 @@ from ..core import RESULT_TOLERANCE, Region, Threat, flat
 from ..core.threat import highest
 from ..evaluation.options import StatedThreat
 from .ball import Ball, Numbers, Perturbations, box
+from .matching import is_same
 from .origin import Origin, Reading
 from .series import Stage
 from .space import Space, of_pixels
@@ -91,8 +92,11 @@ def read(
         is_stated = ball is not None and ball.stated
         # A number of steps may equal a length by chance.
         is_sure = ball is not None and is_stated and (is_tensor or ball.eps not in numbers.counts)
-        if ball and is_sure and (ball.met or ball.p < math.inf):
+        is_first = not options or is_same(reading.clean, origin.clean)
+        if ball and is_sure and (ball.met or (is_first and ball.p < math.inf)):
             return shown
+        if not is_first:
+            continue  # other clean inputs need a ball that is sure
         is_exact = ball is not None and is_stated and shown.perturbations.reaches(ball)
         is_sure = is_sure and is_exact
         options.append(((is_sure, is_exact, is_stated, ball is not None, not is_tensor), shown))
@@ -124,7 +128,7 @@ def settled(
     if given.feasible:
         return shown, None
     is_small = len(shown.result) < _FEW_SAMPLES
-    if known and known.is_minimal and is_small and stage.sought >= _FEW_SAMPLES:
+    if known and known.is_minimal and is_small and stage.sought > 1:
         found = None  # one distance may equal some number by chance
     if not own.has_moved:
         found = known or found
