@@ -103,6 +103,8 @@ class Region:
         )
 
     def _within_eps(self, rows: Tensor, samples: _Samples, distance: Tensor | None) -> Tensor:
+        if not self.bounded and self._threat.mask is None and distance is None:
+            return rows.new_ones(rows.shape[:-1], dtype=torch.bool)
         limit = self._reach if self.p == math.inf else self._radius
         if not isinstance(self._reach, Tensor):
             distance = self._distance(rows, samples) if distance is None else distance

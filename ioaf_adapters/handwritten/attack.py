@@ -56,7 +56,7 @@ class HandwrittenAttack:
         function = Function(frame, first if first.takes_gradient else step[0].query)
         site = site or function.site
         series = watching[0].series.setdefault((site.path, site.line, function.name), Series())
-        self.loop = loop = Loop(opening, step, function, series.agreement, given)
+        self.loop = loop = Loop(opening, step, function, series, given)
         self.watched = WatchedCall(source_at(site, function.name, len(loop.clean)), *watching)
         self.callers = [each for each, _ in first.frames]
         self.returned: Returned | None = None

@@ -68,6 +68,9 @@ class Describer:
         is_on_path = bool((region.contains(iterate) | ~finite_rows(iterate)).all())
         is_on_path = is_on_path if call.has_ball else loop.trail.is_near_iterate(result)
         is_on_path = is_on_path and not (is_returned and self._scores_changed_copies(result))
+        is_inside = region.contains(space.from_model(recording.best.points)).all()
+        is_stated = shown.ball is not None and shown.ball.stated and shown.ball.met
+        self.series.is_plain = bool(is_returned and is_on_path and is_stated and is_inside)
         candidates = self._candidates(call, recording.best, space, region)
         if self.given.feasible and not call.has_ball:  # which has kept them to its bound already
             far = max(float(region.distance(it.points).max()) for it in candidates)

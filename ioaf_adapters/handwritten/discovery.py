@@ -127,7 +127,7 @@ class Discovery:
 
     def _open(self, query: Query, floor: FrameType | None, is_scoring: bool) -> None:
         opening = Opening(found, floor) if (found := origin.locate(query, self._clean)) else None
-        if opening and (seen := opening.sight(query) or opening.in_order(query)):
+        if opening and (seen := opening.sight(query) or opening.as_given(query)):
             self._opening, self._weights = opening, weights_digest(state_of(query.network.parts))
             opening.add(seen)
             if not is_scoring:
@@ -151,7 +151,7 @@ class Discovery:
             opening.end()
             self._opening = None
             return False
-        if (seen := found or opening.in_order(query)) and (
+        if (seen := found or opening.as_given(query)) and (
             step := following.followed(opening, seen[0])
         ):
             self._confirm(opening, step, seen[0])

@@ -20,6 +20,7 @@ from .function import Function
 from .matching import Sighting, is_near, is_same, match, sightings
 from .opening import Opening
 from .query import Network, Penalty, Query
+from .series import Series
 from .trail import Trail
 
 _MOST_KEPT = 16  # queries, that wait for their gradients or for the attack's end
@@ -36,7 +37,7 @@ class Loop(Interceptor):
         opening: Opening,
         step: tuple[Sighting, Sighting],
         function: Function,
-        history: labels.Agreement,
+        series: Series,
         given: StatedThreat,
     ) -> None:
         """The second query of `step` has followed the first."""
@@ -45,7 +46,10 @@ class Loop(Interceptor):
         own = [each[0] for each in opening.within(function.frame)]
         self._first = first = next((it for it in own if it.query.backward.happened), own[0])
         self.network = attacked_in(first.query, [each.query for each in own])
-        self.trail, self.scorings = Trail(self.clean), deque[Query](maxlen=_MOST_KEPT)
+        self.trail, self.scorings = (
+            Trail(self.clean, series.is_plain),
+            deque[Query](maxlen=_MOST_KEPT),
+        )
         self.gradients, self.dropped_rows = opening.dropped_gradients, opening.dropped_rows
         self.latest_step: Sighting | None = None
         self.penalties: set[Penalty | None] = set()
@@ -57,7 +61,7 @@ class Loop(Interceptor):
         inner = [each for each, _ in first.query.frames[: first.query.depth_of(self.frame)]]
         options = [it for it in self.origin.labels if it.frame not in inner] or self.origin.labels
         first_step = opening.first_step(first, step[1])
-        goal = labels.choose(options, first_step, function.frame, function.inline, history)
+        goal = labels.choose(options, first_step, function.frame, function.inline, series.agreement)
         source = self.network if isinstance(self.network, Ensemble) else self.network.parts
         model, threat = Model(self.network, source), self._threat(step[1], given)
         call = Call(function.name, {}, model, threat, goal, (Method("observed"),))
@@ -182,6 +186,7 @@ class Loop(Interceptor):
             self._count_gradients()
             if query.takes_gradient:
                 self._waiting.append(query)
+                query.backward.keeps = False
             elif self._scores_inputs(seen):
                 return
             self._previous, joined = found, self._joined(query)

@@ -20,6 +20,7 @@ _KEPT = 0.5  # the least cosine of a perturbation with its clipped or rounded se
 _SAME_SCORES = 1e-2  # which half precision still meets
 _LEVEL = 1.01 / 255  # one of an 8-bit image's, with room for rounding
 _COMPARED, _SKETCHED, _SHORTLIST = 4096, 128, 4  # features, features of a data set, and its rows
+_MANY, _PLAINLY = 16, 0.7  # rows, and the correlation of each with its sample
 _MOST_COPIES = 8  # of each sample in one query, that are looked at
 _GOLDEN = 0.6180339887
 
@@ -94,9 +95,10 @@ def _standardised(rows: Tensor) -> Tensor:
     return functional.normalize(rows - rows.mean(1, keepdim=True), eps=1e-12)
 
 
-def correlations(first: Tensor, second: Tensor) -> Tensor:
+def correlations(first: Tensor, second: Tensor, features: int = _COMPARED) -> Tensor:
     """Of each pair of rows, shape (n,)."""
-    return (_standardised(sketch(first)) * _standardised(sketch(second))).sum(1)
+    first, second = (_standardised(sketch(each, features)) for each in (first, second))
+    return (first * second).sum(1)
 
 
 def match(points: Tensor, *references: Tensor) -> tuple[Tensor, Tensor]:
@@ -123,16 +125,33 @@ def match(points: Tensor, *references: Tensor) -> tuple[Tensor, Tensor]:
     return samples, least
 
 
+def _likeness(points: Tensor, pool: Tensor) -> Tensor:
+    """Of each point to each row of a data set, on a few features; shape (points, rows)."""
+    version = 0 if pool.is_inference() else pool._version
+    if _sketches.get(pool, (None,))[0] != version:
+        _sketches[pool] = version, _standardised(sketch(pool.detach(), _SKETCHED)).cpu()
+    alike: Tensor = _standardised(sketch(points, _SKETCHED)).cpu() @ _sketches[pool][1].T
+    return alike
+
+
 def shortlist(points: Tensor, pool: Tensor) -> Tensor:
     """The rows of a data set that may be these points' samples, in order."""
     if len(pool) <= _SHORTLIST * len(points):
         return torch.arange(len(pool), device=pool.device)
-    version = 0 if pool.is_inference() else pool._version
-    if _sketches.get(pool, (None,))[0] != version:
-        _sketches[pool] = version, _standardised(sketch(pool.detach(), _SKETCHED)).cpu()
-    alike = _standardised(sketch(points, _SKETCHED)).cpu() @ _sketches[pool][1].T
-    rows: Tensor = alike.topk(_SHORTLIST).indices.unique().to(pool.device)
+    rows: Tensor = _likeness(points, pool).topk(_SHORTLIST).indices.unique().to(pool.device)
     return rows
+
+
+def in_order(points: Tensor, pool: Tensor) -> Tensor | None:
+    """The points' samples, if they are many and plainly a stretch of these rows. That is quick."""
+    if not _MANY <= len(points) <= len(pool):
+        return None
+    first = int(_likeness(points[:1], pool).argmax()) if len(points) < len(pool) else 0
+    rows = pool.detach()[first : first + len(points)]
+    if len(rows) < len(points) or not is_near(sketch(points, _SKETCHED), sketch(rows, _SKETCHED)):
+        return None
+    is_each = (correlations(points, rows.to(points.device), _SKETCHED) > _PLAINLY).all()
+    return torch.arange(first, first + len(points), device=points.device) if is_each else None
 
 
 @dataclass(frozen=True)

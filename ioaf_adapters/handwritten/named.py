@@ -73,7 +73,7 @@ class _Named:
             if (opening := self.opening) is None:
                 return
             is_wild = query.takes_gradient or not opening.queries
-            if not (seen := opening.sight(query) or opening.in_order(query) * is_wild):
+            if not (seen := opening.sight(query) or opening.as_given(query) * is_wild):
                 return
             step = following.followed(opening, seen[0]) if opening.queries else None
             if not step and not opening.is_full:

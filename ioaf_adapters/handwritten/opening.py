@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .labels import FirstStep
-from .matching import Sighting, is_near, is_same, is_tidied, match, sightings
+from .matching import Sighting, in_order, is_near, is_same, is_tidied, match, sightings
 from .origin import Origin
 from .query import Frames, Query
 from .results import find
@@ -56,9 +56,11 @@ class Opening:
         clean = self.origin.clean
         if query.points.shape[1:] != clean.shape[1:]:
             return []
+        if len(query.points) == len(clean) and in_order(query.points, clean) is not None:
+            return [Sighting(query)]
         return sightings(query, *match(query.points, clean, self._latest), clean)
 
-    def in_order(self, query: Query) -> list[Sighting]:
+    def as_given(self, query: Query) -> list[Sighting]:
         """Its rows as the samples, whatever they hold: steps as long as the box leave no copy."""
         return [Sighting(query)] * (query.points.shape == self.origin.clean.shape)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..core import as_tensor, flat, precise
 from . import labels, queries
 from .frame_variables import Variable, is_readable, loaded, variables
-from .matching import correlations, cosine, is_near, is_same, match, shortlist, sketch
+from .matching import correlations, cosine, in_order, is_near, is_same, match, shortlist, sketch
 from .query import Query
 from .space import Space, by_channel, fitted
 
@@ -23,6 +23,7 @@ _EXACT, _COPY = 1e-5, 0.85  # an error, and a correlation
 _IMAGE = 64  # features, at the least
 _COUNTED_VALUES, _LEVELS = 20_000, 256
 _MOST_READINGS = 4
+_ENOUGH = 32  # rows, to tell what a batch is
 _IN_ORDER = 3  # rows that each resemble their own sample most are no other inputs
 _LARGEST_ARRAY = 2**22  # values. One is copied each time that it is looked at
 
@@ -133,9 +134,13 @@ def locate(query: Query, known: Container[int], named: Variable | None = None) -
     found, points = around(query), query.points
     batches = list(_batches(found, points))
     spaces = list(_normalisations(query, [each for _, each in batches]))
-    batches = list(_batches([named], points)) if named else batches
-    held = (_holder(*each, points, spaces, named is not None) for each in batches)
-    if not (holders := [each for each in held if each]):
+    batches = list(_batches([named], points)) if named else _without_other_batches(points, batches)
+    held: dict[tuple[int, bool], _Holder | None] = {}  # a batch often has several names
+    for variable, batch in batches:
+        if (key := (id(batch), variable.argument)) not in held:
+            held[key] = _holder(variable, batch, points, spaces, named is not None)
+    pairs = ((variable, held[id(batch), variable.argument]) for variable, batch in batches)
+    if not (holders := [replace(each, variable=variable) for variable, each in pairs if each]):
         return None
 
     holders.sort(key=partial(_order, query, known))
@@ -143,6 +148,21 @@ def locate(query: Query, known: Container[int], named: Variable | None = None) -
     sure = [each for each in holders if each is holders[0] or not each.other]
     shares = {len(each.batch): each.rows for each in reversed(sure)}
     return Origin(holders, labels.candidates(found, shares, len(holders[0].rows), query.scores))
+
+
+def _without_other_batches(
+    points: Tensor, batches: list[tuple[Variable, Tensor]]
+) -> list[tuple[Variable, Tensor]]:
+    """Where an argument plainly has the samples, further batches of its size need no search."""
+    alike = (each for _, each in batches if len(each) == len(points))
+    near = {id(each) for each in alike if in_order(points, each) is not None}
+    if not any(variable.argument and id(each) in near for variable, each in batches):
+        return batches
+    return [
+        (it, each)
+        for it, each in batches
+        if it.argument or id(each) in near or len(each) != len(points)
+    ]
 
 
 def _order(query: Query, known: Container[int], holder: _Holder) -> tuple[Any, ...]:
@@ -157,7 +177,7 @@ def _order(query: Query, known: Container[int], holder: _Holder) -> tuple[Any, .
     is_source = is_given and not is_other and not holder.drowned and holder.batch.grad_fn is None
     is_source = is_source and (holder.distance > 0 or variable.frame is None)
     depth = len(query.frames) if variable.frame is None else query.depth_of(variable.frame) or 0
-    values = by_channel(given)[0, :_COUNTED_VALUES]
+    values = by_channel(given[:_ENOUGH])[0, :_COUNTED_VALUES]
     is_8_bit = len(values.unique()) <= min(_LEVELS, len(values) // 2) and not holder.is_foreign
     is_old = marks(holder.reading.clean[:1])[0] in known
     is_optimised = any(variable.value is each for each in query.leaves)
@@ -204,8 +224,8 @@ def _normalisations(query: Query, batches: Sequence[Tensor]) -> Iterator[Space]:
     """From a batch that the query is made of, alone or with the perturbation that is optimised."""
     points = query.points
     for batch in (each for each in batches if not len(points) % len(each)):
-        batch = batch.detach().to(points)
-        steps = (it.detach().to(points) for it in query.leaves if it.shape == batch.shape)
+        leaves = (each for each in query.leaves if each.shape == batch.shape)
+        batch, *steps = (each.detach()[:_ENOUGH].to(points) for each in (batch, *leaves))
         sums = [
             batch + it
             for it in steps
@@ -218,6 +238,8 @@ def _normalisations(query: Query, batches: Sequence[Tensor]) -> Iterator[Space]:
 
 
 def _rows_of(points: Tensor, batch: Tensor) -> tuple[Tensor, Tensor]:
+    if (rows := in_order(points, batch)) is not None:
+        return rows, torch.zeros_like(rows)
     some = shortlist(points, batch)
     samples, costs = match(points, batch.detach()[some].to(points))
     return some.to(samples.device)[samples], costs
@@ -240,7 +262,9 @@ def _holder(
         if (costs <= 1).all():
             clean = space.to_model(taken(rows, space))
             own = _nearest_copies(points, clean, rows)
-            options.append((_unlikeness(points[own], clean[own]), space, rows, clean, own))
+            options.append(
+                (_unlikeness(points[own[:_ENOUGH]], clean[own[:_ENOUGH]]), space, rows, clean, own)
+            )
     if not options:  # a start may drown the inputs
         is_passed = variable.argument and len(batch) == len(points) and bool(batch.any())
         if not is_passed or (batch.requires_grad and not is_all):
@@ -254,7 +278,10 @@ def _holder(
         space = fitted(taken(rows, plain), points, exact=False) or plain
     clean = space.to_model(taken(rows, space))
     distance = 0 if is_same(points, clean) else float((points - clean).nan_to_num(0, 0, 0).norm())
-    other, rows = is_foreign or _is_other(points, clean), everyone if is_all else rows
+    other, rows = (
+        is_foreign or _is_other(points[:_ENOUGH], clean[:_ENOUGH]),
+        everyone if is_all else rows,
+    )
     return _Holder(
         variable,
         batch,

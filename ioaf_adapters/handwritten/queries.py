@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..core import as_scores, is_unwatched, stream_positions
 from . import graphs
-from .query import Backward, Network, Query, current_autocast, user_frames
+from .query import Backward, Network, Query, current_autocast, place_of, user_frames
 
 _LONGEST_CHAIN = 4  # of modules that are called in turn, as in head(backbone(x))
 
@@ -127,7 +127,8 @@ def tap_backward(run: Callable[[], Any], outputs: Any, inputs: Any) -> Any:
         batches = (len(it) for it in leaves if it.ndim > 1 and not isinstance(it, nn.Parameter))
         with graphs.outside_transforms():
             listener.on_backward(0 if thread.reached else next(batches, 0))
-            note_streams()
+            if thread.reached:
+                note_streams()
     return result
 
 
@@ -160,7 +161,8 @@ def _announce(listener: Listener, network: Network, inputs: Tensor, output: Any)
     if not len(inputs):
         return
     leaves = graphs.optimised_leaves(inputs) if torch.is_grad_enabled() else []
-    backward, transformed = Backward(), graphs.is_transformed(inputs)
+    frames = user_frames()
+    backward, transformed = Backward(place := place_of(frames)), graphs.is_transformed(inputs)
     if leaves:
         live = (each for each in graphs.layers(scores) if each.requires_grad)
         backward.has_graph = graphs.mark_scores(next(live, scores))
@@ -172,10 +174,12 @@ def _announce(listener: Listener, network: Network, inputs: Tensor, output: Any)
                     partial(_note, backward, name, thread.reached)
                 )
     with graphs.outside_transforms() if transformed else nullcontext():
-        drawn = bool(_default) and stream_positions() != thread.streams
+        # A further query from where a gradient was just taken is a step, and scores nothing.
+        is_step = bool(leaves) and any(each.place == place for each in thread.reached)
+        drawn = bool(_default) and not is_step and stream_positions() != thread.streams
         points, scores = graphs.plain(inputs), graphs.plain(scores)
         leaves = [points] if transformed and leaves else leaves
-        listener.on_query(Query(network, points, scores, user_frames(), leaves, drawn, backward))
+        listener.on_query(Query(network, points, scores, frames, leaves, drawn, backward))
 
 
 def _note(backward: Backward, name: str, reached: set[Backward], gradient: Tensor | None) -> None:
@@ -183,6 +187,6 @@ def _note(backward: Backward, name: str, reached: set[Backward], gradient: Tenso
     backward.happened = True
     reached.add(backward)
     is_readable = gradient is not None and not torch._C._functorch.is_legacy_batchedtensor(gradient)
-    if gradient is not None and is_readable and getattr(backward, name) is None:
+    if gradient is not None and is_readable and backward.keeps and getattr(backward, name) is None:
         with graphs.outside_transforms():
             setattr(backward, name, graphs.plain(gradient).clone())

@@ -62,7 +62,9 @@ class Backward:
     `of_input` is the hook on its input. The program may use that tensor again, so it is `ended`.
     """
 
+    place: int | None = None  # of the query
     happened: bool = False
+    keeps: bool = True  # its gradients, which tell nothing more once the attack is known
     sent: Tensor | None = None
     gradient: Tensor | None = None
     penalty: Penalty | None = None

@@ -85,6 +85,9 @@ class Series:
         self.agreement, self.settings = Agreement(), set[str]()
         self.attacked: dict[object, Checksum] = {}  # the samples of each evaluation
         self.space: Space | None = None  # of pixels, where only the results have shown it
+        self.is_plain = (
+            False  # whether its latest call returned a result, and kept to a stated ball
+        )
         self._stages: list[Stage] = []
         self._eligible, self._counters = set[str](), set[str]()
         self._visits: dict[int, Values] = {}

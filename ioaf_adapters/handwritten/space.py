@@ -1,5 +1,6 @@
 """The space that an attack works in, where the model takes normalised inputs."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,7 @@ _EXACT = 2e-4  # of a channel's deviation
 _EXPANDS = 1.5  # a division by the deviation does so at the least
 _IDENTITY = 0.02  # a tanh and its inverse shrink the box by less
 _LEVELS, _OFF_LEVEL, _WIDEST_GAP = 255, 0.02, 3  # the gap is that of the two closest levels
+_ENOUGH = 20_000  # values, to fit a line to
 _FEW_FEATURES = 4  # of a channel, which any line may fit
 
 
@@ -64,7 +66,8 @@ def fitted(points: Tensor, inputs: Tensor, exact: bool = True) -> Space | None:
     if points.numel() != inputs.numel():
         return None
     plain = Space(points.shape[1:], inputs.shape[1:])
-    source, image = (by_channel(precise(it.reshape(points.shape))) for it in (points, inputs))
+    some = slice(math.ceil(_ENOUGH / points[0].numel()))
+    source, image = (by_channel(precise(it.reshape(points.shape)[some])) for it in (points, inputs))
     (deviation, centre), (spread, middle) = (
         torch.std_mean(it, 1, keepdim=True) for it in (source, image)
     )

@@ -31,24 +31,26 @@ class Motion:
 class Trail:
     """`latest` has each sample's latest query and `iterate` its latest step, in the model's space.
 
-    The ball is not known yet. A success that lies in it is most likely the `closest`.
+    A success that lies in the ball is most likely the `closest`. That is not kept where earlier
+    calls have shown that the attack queries nothing outside a known ball.
     """
 
-    def __init__(self, clean: Tensor) -> None:
-        self._clean, self.iterate = clean, clean
+    def __init__(self, clean: Tensor, is_ball_known: bool) -> None:
+        self._clean, self.iterate, self._is_ball_known = clean, clean, is_ball_known
         self.latest, self.closest = BestPoints.none(clean), BestPoints.none(clean)
         self.stride = self.step_size = 0.0  # the longest in L2, and a regular one in Linf
         self.steps = self.longest_run = self.total_steps = 0
         self.closest_margin = self._margin = self._farthest = torch.zeros_like(self.latest.rank)
-        self._gap: tuple[Tensor, float, float] | None = None
+        self._gap: tuple[Sighting, float, float] | None = None  # of the latest sighting
 
     def _from_iterate(self, seen: Sighting) -> tuple[float, float]:
-        points = seen.points
-        if self._gap is None or self._gap[0] is not points:
-            step = precise(points - seen.of_samples(self.iterate))
+        known = self._gap and self._gap[0]
+        is_known = known and known.query is seen.query and known.samples is seen.samples
+        if self._gap is None or not is_known:
+            step = precise(seen.points - seen.of_samples(self.iterate))
             low, high = step.aminmax()
             length, size = torch.stack([step.norm(), high.maximum(-low)]).nan_to_num(0).tolist()
-            self._gap = points, length, size
+            self._gap = seen, length, size
         return self._gap[1:]
 
     def is_step_away(self, seen: Sighting) -> bool:
@@ -77,6 +79,10 @@ class Trail:
 
     def add(self, seen: Sighting, scored: BestPoints) -> None:
         """Take in any query of the attacked model."""
+        if not seen.is_copy:
+            self.latest = updated(self.latest, seen, scored)
+        if self._is_ball_known:
+            return
         change = flat(precise(scored.points - seen.of_samples(self._clean)))
         distance = change.norm(dim=1).nan_to_num(math.inf)
         is_safe = is_safe_success(scored.rank, seen.scores)
@@ -92,10 +98,7 @@ class Trail:
             seen.onto(self._margin, margin),
             seen.onto(self._farthest, farthest),
         )
-        if not seen.is_copy:
-            self.latest = updated(self.latest, seen, scored)
-
-    def motion(self, result: Tensor, rank: Tensor | None = None) -> Motion:
+        def motion(self, result: Tensor, rank: Tensor | None = None) -> Motion:
         """From the attack's result, and its margins if they are known."""
         change = flat(precise(result - self._clean)).nan_to_num(0, 0, 0)
         rank = torch.zeros_like(self._margin) if rank is None else rank

@@ -111,6 +111,14 @@ class Results:
             return found
         marks, features = _marks(points), points[0].numel()
         error = _SAME_POINT * np.abs(marks).max(initial=0)
+        latest = self._by_number[next(reversed(self._by_number))]
+        is_alike = latest.size == len(marks) and latest.kept.points[0].numel() == features
+        if (
+            is_alike
+            and latest.size == len(latest.rows)
+            and np.abs(latest.marks - marks).max() <= error
+        ):
+            return {latest: (latest.rows, latest.rows)}  # as it mostly is
         for place, row in enumerate(marks):
             for result in map(self._by_number.__getitem__, self._near(row.sum(), error * len(row))):
                 if result.kept.points[0].numel() == features:
