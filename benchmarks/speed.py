@@ -126,8 +126,10 @@ def discovery():
 
     with tempfile.TemporaryDirectory() as folder:
         watched = ["-m", "ioaf_adapters", "run", "-o", f"{folder}/report.json"]
-        ratio = statistics.median(seconds(*watched) / seconds() for _ in range(5))
-    print(f"ioaf run with discovery: {ratio:.2f} (target 1.20)")
+        runs = [(seconds(), seconds(*watched, "--no-probes"), seconds(*watched)) for _ in range(3)]
+    bare, alone, whole = map(statistics.median, zip(*runs, strict=True))
+    print(f"ioaf run, discovery alone: {alone / bare:.2f} (target 1.20)")
+    print(f"with the probes and the counter-attack: {whole / bare:.2f}")
 
 
 class Meter(nn.Module):

@@ -24,15 +24,30 @@ class Wrapped(nn.Module):
             return checkpoint(self.net, x, use_reentrant=False)
         return self.net(x)
 
-def digits(first, count):
-    x, y = (part[first : first + count].clone() for part in zoo.mnist())
+def samples(data, first, count):
+    if data == "digits":
+        x, y = (part[first : first + count].clone() for part in zoo.mnist())
+    else:
+        x = torch.rand(count, *SHAPES[data], generator=torch.Generator().manual_seed(first))
+        y = NETS[data, 0](x).argmax(1)
     y[2::5] = (y[2::5] + 1) % 10  # so that some are misclassified
     return x, y
 
-NETS = {name: zoo.load(name) for name in ("standard", "adversarial")}
+def blur(x):
+    return (x.roll(1, -1) + 2 * x + x.roll(-1, -1)) / 4
+
+SHAPES = {"random images": (3, 8, 8), "table": (24,)}
+NETS = {("digits", 0): zoo.load("standard"), ("digits", 1): zoo.load("adversarial")}
+torch.manual_seed(0)
+for data, shape in SHAPES.items():
+    for number in (0, 1):
+        first = nn.Linear(int(np.prod(shape)), 32)
+        first.bias.data = -first.weight.data.sum(1) / 2
+        NETS[data, number] = nn.Sequential(nn.Flatten(), first, nn.Tanh(), nn.Linear(32, 10)).eval()
 """
 
 PARTS = {
+    "data": ["digits", "digits", "random images", "table"],
     "entry": ["loader", "split", "index", "whole"],
     "form": ["function", "function", "method", "inline"],
     "space": ["pixels", "pixels", "normalised on the way", "normalised by the loader"],
@@ -53,7 +68,7 @@ cfg args k m n p q r s t u v w z""".split()  # noqa: SIM905
 
 QUERIES = {
     "plain": ["$leaf"],
-    "noisy": ["$leaf + 0.1 * torch.randn_like($leaf)"] * 2,
+    "noisy": ["$leaf + 0.05 * torch.randn_like($leaf)"] * 2,
     "scaled": ["$leaf", "$leaf / 2"],
     "tiled": ["torch.cat([$leaf, $leaf / 2, $leaf / 4])"],
     "purified": ["$leaf"],
@@ -82,7 +97,7 @@ def _gradient(parts):
     terms = (f"F.cross_entropy($call({each}), {copies})" for each in QUERIES[parts["query"]])
     loss, at = " + ".join(terms), "$point"
     if parts["query"] == "purified":
-        at = "F.avg_pool2d($point, 3, 1, 1)"
+        at = "blur($point)"
     leaf = f"$leaf = {at}.detach().clone().requires_grad_()"
     return {
         "backward": [leaf, f"({loss}).backward()", "$slope = $leaf.grad"],
@@ -187,7 +202,7 @@ def _batch(parts, attack):
     lines += attack("$x", "$y")
     if parts["scoring"] == "at the end":
         return [*lines, "$later.append(($adv, $y))"]
-    changed = {"defence": "F.avg_pool2d($adv, 3, 1, 1)", "rounded": "($adv * 255).round() / 255"}
+    changed = {"defence": "blur($adv)", "rounded": "($adv * 255).round() / 255"}
     return [*lines, f"$right += int(({score(changed.get(parts['scoring'], '$adv'), '$y')}).sum())"]
 
 
@@ -200,7 +215,7 @@ def source(name, parts, first, rng):
     recompute = parts["model"] == "checkpoint"
     model = "$net({0}) + $other({0})" if parts["model"] == "ensemble" else "$net({0})"
     judge = "$target({0})" if parts["scoring"] == "other model" else model
-    target = "standard" if parts["model"] == "ensemble" else "adversarial"
+    data, target = repr(parts["data"]), int(parts["model"] != "ensemble")
     definition, attack = _defined(parts)
     batches = {
         "loader": [f"for $x, $y in DataLoader(TensorDataset($all, $truth), {size}):"],
@@ -212,10 +227,10 @@ def source(name, parts, first, rng):
         ],
     }[parts["entry"]]
     lines = [
-        f"$net = Wrapped('standard'{units}, recompute={recompute}).eval()",
-        f"$other = Wrapped('adversarial'{units}).eval()",
-        f"$target = Wrapped('{target}'{units}).eval()",
-        f"$all, $truth = digits({first}, {count})",
+        f"$net = Wrapped(({data}, 0){units}, recompute={recompute}).eval()",
+        f"$other = Wrapped(({data}, 1){units}).eval()",
+        f"$target = Wrapped(({data}, {target}){units}).eval()",
+        f"$all, $truth = samples({data}, {first}, {count})",
         *["$all = ($all - 0.1) / 0.3"] * (parts["space"] == "normalised by the loader"),
         f"$bound, $right, $later = {bound(parts)}, 0, []",
         "def $call($z):",
@@ -244,7 +259,8 @@ def source(name, parts, first, rng):
 
 
 def bound(parts):
-    return 1.5 if parts["step"] == "L2" else 0.12
+    cube, sphere = (0.12, 1.5) if parts["data"] == "digits" else (0.03, 0.2)
+    return sphere if parts["step"] == "L2" else cube
 
 
 def script(seed, count, names_seed=0):

@@ -29,6 +29,10 @@ from .space import fitted
 from .unaccounted import source_at
 
 _COMPARED_ROWS = 8
+_MIXED = (
+    "it seems targeted on some batches and not on others, so its labels cannot be told. Pass it "
+    "the labels, or the targets, as a tensor"
+)
 _UNSCORED = (
     "the attack queries only changed copies of its points, as through a defence or with noise, and "
     "the program never scores its result on a module. Put the defence in one nn.Module with the "
@@ -168,6 +172,9 @@ class HandwrittenAttack:
         ledger, end = totals.ledger, len(totals.samples)
         assert ledger is not None
         rows = range(end - len(loop.clean), end)
+        is_targeted = loop.goal.targeted
+        if self._describer.series.targeted.setdefault(totals, is_targeted) != is_targeted:
+            ledger.doubt = _MIXED
         if queries.is_always_listening():  # or else what the program does next is never seen
             ledger.doubt = ledger.doubt or self.doubt or ending.doubt
             ledger.unscored |= {rows: _UNSCORED} if awaits_scoring else {}

@@ -34,7 +34,7 @@ class Discovery:
 
     def __init__(self, session: Session, options: Options, scorings: Scorings) -> None:
         self._watching, self._scorings = (session, options), scorings
-        self._returns = Returns(self._on_return)
+        self._returns = queries.thread.returns = Returns(self._on_return)
         self.forget()
 
     def forget(self) -> None:
@@ -232,8 +232,6 @@ class Discovery:
 
     def _on_return(self, frame: FrameType, value: Any) -> None:
         attack, opening = self._current.attack, self._opening
-        if queries.thread.depth:
-            return
         if attack and frame is attack.loop.frame and is_returning(frame):
             with self._guarded(), queries.paused():
                 self._current.on_return(value)

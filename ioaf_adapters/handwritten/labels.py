@@ -150,15 +150,15 @@ def choose(
         return each.argument and each.frame is attack
 
     used = [each for each in options if step.pulls_on(each.values)]
+    # A number of steps, or a counter, may equal a class by chance. A loss needs a tensor of it.
+    if tensors := [it for it in options if it.frame is attack and not it.is_number]:
+        held = {tuple(each.values.tolist()) for each in tensors}
+        is_idle = (it.is_number and (is_inline or is_passed(it)) for it in used)
+        pairs = zip(used, is_idle, strict=True)
+        used = [it for it, idle in pairs if not idle or tuple(it.values.tolist()) in held]
     used.sort(key=lambda each: (not is_passed(each), agreement(each) == 1, -agreement(each)))
-    aims = [it for it in used if agreement(it) < 0.5 and step.approaches(it.values)]
-    # A number of steps, or a counter, may equal the runner-up's class by chance.
-    has_tensors = any(not it.is_number for it in options if it.frame is attack)
-    aims.sort(key=lambda it: it.is_number and is_passed(it))
-    aims = [
-        it for it in aims if not (it.is_number and has_tensors and (is_inline or is_passed(it)))
-    ]
-    if aims:
+    if aims := [it for it in used if agreement(it) < 0.5 and step.approaches(it.values)]:
+        aims.sort(key=lambda it: it.is_number and is_passed(it))
         # Targets that it picks for itself are a means: its caller knows only the true labels.
         is_local = aims[0].frame is attack and not is_inline
         known = (it for it in options if is_passed(it) or (is_local and it.frame is not attack))
@@ -168,7 +168,7 @@ def choose(
             return Goal(given[0].values)
         if len(predicted) >= _FEW_SAMPLES or is_passed(aims[0]) or aims[0].frame is attack:
             return Goal(aims[0].values, targeted=True)
-    used = [each for each in used if each not in aims]
+        used = [each for each in used if each not in aims]
     if used and agreement(used[0]) < 1 and (len(predicted) > 1 or is_passed(used[0])):
         return Goal(used[0].values)
     # The loss names no labels, or it attacks the predictions while the script counts true labels.

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..core import as_scores, is_unwatched, stream_positions
 from . import graphs
 from .query import Backward, Network, Query, current_autocast, place_of, user_frames
+from .returns import Returns
 
 _LONGEST_CHAIN = 4  # of modules that are called in turn, as in head(backbone(x))
 
@@ -33,6 +34,7 @@ class _Thread(threading.local):
     loaded: Any = None  # a data loader's latest batch
     streams: Any = None  # their positions when an attack was last at work
     inner_gradients = 0
+    returns: Returns | None = None
 
     def __init__(self) -> None:
         self.reached: set[Backward] = set()  # by the backward pass in progress
@@ -65,10 +67,14 @@ def listening(listener: Listener) -> Iterator[None]:
 @contextmanager
 def paused() -> Iterator[None]:
     thread.depth += 1
+    if thread.returns:
+        thread.returns.pause(True)
     try:
         yield
     finally:
         thread.depth -= 1
+        if thread.returns:
+            thread.returns.pause(thread.depth > 0)
 
 
 def current_listener() -> Listener | None:

@@ -88,6 +88,7 @@ class Series:
         self.is_plain = (
             False  # whether its latest call returned a result, and kept to a stated ball
         )
+        self.targeted: dict[object, bool] = {}  # whether the first call of each was
         self._stages: list[Stage] = []
         self._eligible, self._counters = set[str](), set[str]()
         self._visits: dict[int, Values] = {}

@@ -84,7 +84,7 @@ def read(
         numbers = Numbers(
             [highest(given.eps)], tensors=[it for it in [given.eps] if isinstance(it, Tensor)]
         )
-    options = []
+    options: list[tuple[tuple[bool, ...], Shown]] = []
     for reading in _readings(origin, result, usual):
         shown = _shown(reading, result, motion, numbers, given.p)
         ball = shown.ball

@@ -98,7 +98,8 @@ class Trail:
             seen.onto(self._margin, margin),
             seen.onto(self._farthest, farthest),
         )
-        def motion(self, result: Tensor, rank: Tensor | None = None) -> Motion:
+
+    def motion(self, result: Tensor, rank: Tensor | None = None) -> Motion:
         """From the attack's result, and its margins if they are known."""
         change = flat(precise(result - self._clean)).nan_to_num(0, 0, 0)
         rank = torch.zeros_like(self._margin) if rank is None else rank

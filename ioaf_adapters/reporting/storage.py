@@ -22,9 +22,14 @@ _MEGABYTE = 2**20
 _UNILLUSTRATED: dict[str, Any] = {"curves": [], "pictures": [], "cross_section": {}}
 _UNSAID = "the file does not say"
 _SHARES = ("clean", "reported", "best_point")
-_LOWER_SHARES = ("repaired", "counter_attack", "other_attacks")  # null where there is none
+_LOWER_SHARES = (
+    "repaired",
+    "counter_attack",
+    "other_attacks",
+    "scored",
+)  # null where there is none
 _RANGES = dict.fromkeys((*_SHARES, *_LOWER_SHARES), (0.0, 1.0))
-_RANGES |= dict.fromkeys(("first_success", "distance"), (0, math.inf))
+_RANGES |= dict.fromkeys(("first_success", "distance", "attacks"), (0, math.inf))
 _RANGES |= dict.fromkeys(("margin", "clean_margin"), (-math.inf, math.inf))
 
 _KINDS = {bool: "true or false", int: "a count", float: "a number", str: "text", type(None): "null"}

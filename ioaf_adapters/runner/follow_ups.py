@@ -108,6 +108,9 @@ def _problem(waiting: _Waiting) -> Problem:
     if not first.p or not math.isfinite(first.largest_eps) or waiting.totals.heading.norm is None:
         raise ValueError("it needs a Linf, L2 or L1 ball, and the attack has none")
 
+    if first.feasible:
+        raise ValueError("our attacks cannot keep to a bound that is given as feasible=")
+
     def joined(name: str) -> Any:
         values = [getattr(each, name) for each in threats]
         if not any(isinstance(each, Tensor) for each in values):
