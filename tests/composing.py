@@ -5,7 +5,7 @@ import re
 from textwrap import indent
 
 HEAD = """\
-import json, random
+import copy, json, random
 import numpy as np
 import torch
 from torch import nn
@@ -40,10 +40,11 @@ SHAPES = {"random images": (3, 8, 8), "table": (24,)}
 NETS = {("digits", 0): zoo.load("standard"), ("digits", 1): zoo.load("adversarial")}
 torch.manual_seed(0)
 for data, shape in SHAPES.items():
-    for number in (0, 1):
-        first = nn.Linear(int(np.prod(shape)), 32)
-        first.bias.data = -first.weight.data.sum(1) / 2
-        NETS[data, number] = nn.Sequential(nn.Flatten(), first, nn.Tanh(), nn.Linear(32, 10)).eval()
+    first = nn.Linear(int(np.prod(shape)), 32)
+    first.bias.data = -first.weight.data.sum(1) / 2
+    NETS[data, 0] = nn.Sequential(nn.Flatten(), first, nn.Tanh(), nn.Linear(32, 10)).eval()
+    NETS[data, 1] = copy.deepcopy(NETS[data, 0])
+    NETS[data, 1][3].weight.data += 0.02 * torch.randn(10, 32)
 """
 
 PARTS = {
@@ -259,7 +260,7 @@ def source(name, parts, first, rng):
 
 
 def bound(parts):
-    cube, sphere = (0.12, 1.5) if parts["data"] == "digits" else (0.03, 0.2)
+    cube, sphere = (0.12, 1.5) if parts["data"] == "digits" else (0.04, 0.25)
     return sphere if parts["step"] == "L2" else cube
 
 

@@ -92,7 +92,7 @@ class HandwrittenAttack:
     def takes_as_result(self, query: Query) -> bool:
         """Whether the query holds the returned result, at most clipped or rounded."""
         loop, points = self.loop, query.points
-        for found in (self.returned, find(self.value, loop.origin, points)):
+        for found in (find(self.value, loop.origin, points), self.returned):
             if found and is_tidied(points, found.points, loop.clean):
                 self.returned = replace(found, points=points.clone())
                 return True

@@ -212,6 +212,10 @@ class Discovery:
         opening.end()
         if opening.differentiated and (found := following.returned_step(opening)):
             self._confirm(opening, opening.first, *found)
+            later = opening.sightings[opening.sightings.index(opening.differentiated[-1]) + 1 :]
+            for each in later:  # which may have scored a changed copy of its result
+                if not self._current.continues(each.query):
+                    self._scorings.on_query(each.query)
             return
         if opening.differentiated or opening.is_full:
             step = opening.first if opening.differentiated else opening.sightings[-2]

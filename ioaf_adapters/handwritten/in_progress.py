@@ -82,6 +82,8 @@ class InProgress:
         """Returns False for a query that comes after the attack, and has ended it."""
         attack = self.attack
         assert attack is not None
+        if not query.takes_gradient or attack.returned is not None:
+            attack.loop.origin.sharpen(query)
         if attack.returned is None:
             query.keep()
             attack.loop.take(found)

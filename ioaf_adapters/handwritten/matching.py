@@ -154,7 +154,7 @@ def in_order(points: Tensor, pool: Tensor) -> Tensor | None:
     return torch.arange(first, first + len(points), device=points.device) if is_each else None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Sighting:
     """Some `rows` of a query, one for each of these `samples`. None means all, in order."""
 

@@ -82,6 +82,15 @@ class Origin:
         """Whether that function was called on these very samples."""
         return any(each.is_handed_in and each.variable.frame is frame for each in self._holders)
 
+    def sharpen(self, query: Query) -> None:
+        """A noisy query shows a normalisation only roughly, and a later one maybe exactly."""
+        if not (reading := self.readings[0]).space.is_exact:
+            batches = [each for _, each in _batches(around(query), query.points)]
+            self.readings[0] = Reading(
+                reading.given, next(_normalisations(query, batches), reading.space)
+            )
+            self.clean.copy_(self.readings[0].clean)
+
     def forget_iterates(self) -> None:
         """A variable that has changed by the attack's second query holds its iterate."""
         self._slots = [each for each in self._slots if not self._has_changed(each)]
@@ -180,7 +189,9 @@ def _order(query: Query, known: Container[int], holder: _Holder) -> tuple[Any, .
     values = by_channel(given[:_ENOUGH])[0, :_COUNTED_VALUES]
     is_8_bit = len(values.unique()) <= min(_LEVELS, len(values) // 2) and not holder.is_foreign
     is_old = marks(holder.reading.clean[:1])[0] in known
-    is_optimised = any(variable.value is each for each in query.leaves)
+    is_optimised = holder.batch.grad_fn is not None or any(
+        holder.batch is it for it in query.leaves
+    )
     is_far = is_other and not holder.drowned
     nearest = (not is_given, holder.distance) if is_far else (not is_old, 0)
     looks = not is_8_bit, is_far, *nearest, is_optimised, holder.drowned, len(holder.rows)
