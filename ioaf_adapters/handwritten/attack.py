@@ -78,6 +78,7 @@ class HandwrittenAttack:
         opening.end()
 
     def note_return(self, value: object) -> None:
+        self.loop.function.forget_running_values()
         self.value, self.returned = value, find(value, self.loop.origin, self.loop.trail.iterate)
 
     @property

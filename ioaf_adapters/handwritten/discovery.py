@@ -176,7 +176,7 @@ class Discovery:
         if (frame := following.search_frame(opening)) or is_known:
             self._confirm(opening, seen, seen, frame)
         elif not opening.differentiated or opening.is_aside(seen):
-            self._scorings.on_query(seen.query)
+            self._scorings.on_query(seen.query, exactly=not opening.differentiated)
 
     def _confirm(
         self, opening: Opening, step: Sighting, then: Sighting, frame: FrameType | None = None
@@ -188,7 +188,8 @@ class Discovery:
         frame = frame or opening.attack_frame(step, then)
         self._depths[query.place] = query.depth_of(frame) or 0
         self._clean.update(marks := origin.marks(opening.origin.clean))
-        self._scorings.note_clean(opening.origin.clean)
+        function = frame if opening.origin.was_given_to(frame) else None
+        self._scorings.note_clean(opening.origin.clean, function)
         unaccounted.strike_off(id(opening.floor))
         for each in (it for it in opening.differentiated if it.query.depth_of(frame) is None):
             unaccounted.add(each.query.frames, len(each.points), NOT_FOLLOWED)
@@ -224,8 +225,8 @@ class Discovery:
                 return
             self.unaccounted.note_missed(step.query.place, origin.marks(opening.origin.clean))
         scored = [each for each in opening.sightings if not each.query.backward.happened]
-        for each in (each.query for each in scored if each.query.takes_gradient):
-            self._scorings.on_query(each)  # a result may be scored with its graph
+        for each in (each for each in scored if each.query.takes_gradient):
+            self._scorings.on_query(each.query)  # a result may be scored with its graph
         weights = weights_digest(state_of(opening.first.query.network.parts))
         if not is_training and weights == self._weights:
             for other in opening.other_gradients:

@@ -44,6 +44,7 @@ class Function:
         own = [it for it in found if it.frame is frame and not it.argument]
         self.values = frame_variables.scalars(own) | self.fields
         self._own = [(it, value) for it in own if not it.part and (value := number(it.value))]
+        self._running: set[str] = set()
         constants = [it for each, _ in first.frames[: depth + 1] for it in each.f_code.co_consts]
         # A number that the function has computed as an array is a measurement, and no setting.
         settings = [it.value for it in found if it in given or type(it.value) in (int, float)]
@@ -59,11 +60,12 @@ class Function:
     def stating(self, *measures: float) -> set[str]:
         """The names of the values that are one of these."""
         pairs = ((name, number(value)) for name, value in self.values.items())
-        return {name for name, value in pairs if value and _states(value, measures)}
+        return {name for name, it in pairs if it and _states(it, measures)} - self._running
 
     def forget_running_values(self) -> None:
         """What has changed while the attack ran is none of its settings."""
-        self._own = [(each, value) for each, value in self._own if number(each.now()) == value]
+        self._running |= {each.name for each, value in self._own if number(each.now()) != value}
+        self._own = [pair for pair in self._own if pair[0].name not in self._running]
 
     def is_reconfigured(self, *measures: float) -> bool:
         """Whether a variable that stated one of these has changed."""

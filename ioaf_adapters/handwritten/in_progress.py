@@ -26,8 +26,8 @@ class Scorings(Protocol):
 
     def knows(self, query: Query) -> bool: ...
 
-    def note_clean(self, clean: Tensor) -> None:
-        """These inputs are being attacked, so a query of them scored no earlier result."""
+    def note_clean(self, clean: Tensor, function: FrameType | None = None) -> None:
+        """These inputs are being attacked. No query of them, or by this function, was a scoring."""
 
 
 class InProgress:

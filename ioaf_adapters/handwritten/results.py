@@ -71,7 +71,8 @@ def find(value: Any, origin: Origin, near: Tensor) -> Returned | None:
     features, plain = clean[0].numel(), Space.of(clean)
     # Steps as long as the box leave nothing near the inputs.
     is_wild = not is_near(near, clean)
-    spaces = [*(it.space for it in origin.readings if it.space.scale is not None), plain]
+    own = [it.space for it in origin.readings if it.space.is_exact or it is origin.readings[0]]
+    spaces = [*(each for each in own if each.scale is not None), plain]
     for (given, values), space, is_step in itertools.product(
         arrays_in(value), spaces, (False, True)
     ):

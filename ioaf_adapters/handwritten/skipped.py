@@ -17,7 +17,7 @@ from .query import Query
 
 _TRIAL = 50  # samples, after which a variable that is seldom the prediction holds no labels
 _LEAST_ACCURACY = 0.1
-_SAME = 1e-5
+_SAME, _ENOUGH = 1e-5, 4  # so many samples with the same labels are the same ones
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,8 @@ class Checksum:
 
     def is_of(self, other: "Checksum") -> bool:
         is_close = math.isclose(self.values, other.values, rel_tol=_SAME)
-        return (self.count, self.labels) == (other.count, other.labels) and is_close
+        is_sure = is_close or self.count >= _ENOUGH
+        return (self.count, self.labels) == (other.count, other.labels) and is_sure
 
 
 @dataclass

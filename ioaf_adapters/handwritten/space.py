@@ -94,7 +94,7 @@ def of_pixels(clean: Tensor, points: Tensor) -> Space | None:
     scales, shifts = [], []
     for data, moved in zip(*(by_channel(precise(it)) for it in (clean, points)), strict=True):
         low, high = float(moved.min()), float(moved.max())
-        scale = _range_by_levels(data) or high - low
+        scale = _range_by_levels(data) or max(high, float(data.max())) - min(low, float(data.min()))
         is_top = high == float(data.max()) and low != float(data.min())
         scales.append(scale)
         shifts.append(high - scale if is_top else min(low, float(data.min())))

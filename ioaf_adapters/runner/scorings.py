@@ -1,8 +1,10 @@
 """What the program does with an attack's result: where it scores it, and what it scores instead."""
 
+from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
+from types import FrameType
 
 import torch
 from torch import Tensor
@@ -25,6 +27,7 @@ from .otherwise import Otherwise
 from .results import Result, Results, Rows
 from .transfer import differs, target_of, transfer
 
+_RECENT = 4
 _DERIVED = 0.3  # a perturbation with this cosine to the attack's is made of it
 
 
@@ -42,7 +45,7 @@ class Scorings:
         self._members: list[
             tuple[Query, dict[Result, Rows], Space | None]
         ] = []  # of an attacked ensemble, whose others may follow
-        self._changed: tuple[Otherwise, Tensor] | None = None  # the latest such query
+        self._changed: deque[tuple[Otherwise, Query]] = deque(maxlen=_RECENT)  # such queries
         self._refuted: set[Otherwise] = set()
 
     def remember(self, call: Measurement) -> None:
@@ -52,11 +55,12 @@ class Scorings:
         if call.target is None:
             self._results.add(call, weights_digest(call.state))
 
-    def note_clean(self, clean: Tensor) -> None:
-        changed, self._changed = self._changed, None
-        if changed and is_same(changed[1], clean):
-            self._refuted.add(changed[0])
-            self._show(changed[0])
+    def note_clean(self, clean: Tensor, function: FrameType | None = None) -> None:
+        for other, query in self._changed:
+            if is_same(query.points, clean) or query.depth_of(function) is not None:
+                self._refuted.add(other)
+                self._show(other)
+        self._changed.clear()
 
     def knows(self, query: Query) -> bool:
         return bool(self._results.among(query.points))
@@ -188,7 +192,8 @@ class Scorings:
             is_derived = (likeness := copy.likeness()) > _DERIVED
             if is_derived or call.totals not in self._at_home:
                 other = self._count(result, query, rows, otherwise.DEFENDED, is_derived, likeness)
-                self._changed = other, query.points.clone()
+                query.keep()
+                self._changed.append((other, query))
             return is_derived
         return True
 
