@@ -35,6 +35,7 @@ class Ledger:
 
     def __init__(self) -> None:
         self.skipped: Callable[[], Skipped] = list
+        self.skips = True  # until the program attacks a misclassified sample
         self.doubt: str | None = None
         self.unscored: dict[range, str] = {}  # doubts that end when these rows are scored
         self._first: dict[Hashable, int] = {}

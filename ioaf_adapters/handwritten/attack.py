@@ -184,4 +184,5 @@ class HandwrittenAttack:
         if gates and ledger.is_new(rows.start):
             known = self._describer.series.attacked
             known[totals] = known.get(totals, Checksum()).plus(loop.clean, loop.goal.labels)
-            ledger.skipped = partial(gates.skipped_by, known[totals])
+            ledger.skips &= all(totals.samples.columns["clean"][rows.start :])
+            ledger.skipped = partial(gates.skipped_by, known[totals]) if ledger.skips else list
