@@ -60,7 +60,9 @@ class Function:
     def stating(self, *measures: float) -> set[str]:
         """The names of the values that are one of these."""
         pairs = ((name, number(value)) for name, value in self.values.items())
-        return {name for name, it in pairs if it and _states(it, measures)} - self._running
+        return {
+            name for name, it in pairs if it and _states(it, measures, (1, 255))
+        } - self._running
 
     def forget_running_values(self) -> None:
         """What has changed while the attack ran is none of its settings."""
@@ -85,5 +87,5 @@ def _numbers(values: Iterable[object]) -> list[float]:
     return [it for it in map(number, values) if it is not None and 0 < it < math.inf]
 
 
-def _states(value: float, measures: Iterable[float]) -> bool:
-    return any(math.isclose(value, it * unit, rel_tol=_SAME) for it in measures for unit in _UNITS)
+def _states(value: float, measures: Iterable[float], units: tuple[int, ...] = _UNITS) -> bool:
+    return any(math.isclose(value, it * unit, rel_tol=_SAME) for it in measures for unit in units)
