@@ -98,6 +98,9 @@ class Ledger:
             records = _with_skipped(records, skipped)
         if records != evaluation.records:
             evaluation = with_records(evaluation, records)
+        if skipped and (found := evaluation.search):  # which had only the attacked samples
+            share = 1 - len(skipped) / evaluation.samples
+            evaluation = replace(evaluation, search=replace(found, accuracy=found.accuracy * share))
         open_doubts = (
             it for rows, it in self.unscored.items() if self._scorings.keys().isdisjoint(rows)
         )

@@ -138,10 +138,8 @@ def tap_backward(run: Callable[[], Any], outputs: Any, inputs: Any) -> Any:
     return result
 
 
-def _tensors(given: Any) -> list[Tensor]:
-    values = given.values() if isinstance(given, dict) else given
-    values = values if isinstance(given, dict | Sequence) else [given]
-    return [each for each in values if isinstance(each, Tensor)]
+def _tensors(given: Sequence[Any] | None) -> list[Tensor]:
+    return [each for each in given or () if isinstance(each, Tensor)]
 
 
 def _announce(listener: Listener, network: Network, inputs: Tensor, output: Any) -> None:

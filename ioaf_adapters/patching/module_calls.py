@@ -3,9 +3,9 @@
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial, wraps
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -21,33 +21,32 @@ from .replacements import Replacements
 _lock = threading.Lock()
 _replacements = Replacements()
 _users = 0
+_INPUTS = 3  # their position among the arguments of a backward pass, after the outputs
+_TRACED = ("FakeTensor", "FunctionalTensor")  # a compiler's, which have no values
 _compiling = getattr(torch.compiler, "is_compiling", lambda: False)
+
+
+class _Engine(torch._C._ImperativeEngine):
+    """All backward passes come here. TorchScript must find `autograd.grad` itself unchanged."""
+
+    def run_backward(self, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        run = partial(super().run_backward, outputs, *args, **kwargs)
+        inputs = args[_INPUTS] if len(args) > _INPUTS else kwargs.get("inputs")
+        is_traced = _compiling() or any(type(each).__name__ in _TRACED for each in outputs)
+        return run() if is_traced else queries.tap_backward(run, outputs, inputs)
 
 
 def follow_program() -> None:
     """For good, and with the gradients that it takes and the batches that its loaders yield."""
     hook()
-    grad, backward = torch.autograd.grad, torch.autograd.backward
     load = _BaseDataLoaderIter.__next__
-
-    def tapped(run: Callable[..., Any], first: str, position: int) -> Callable[..., Any]:
-        @wraps(run)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if _compiling():
-                return run(*args, **kwargs)
-            outputs = args[0] if args else kwargs.get(first)
-            inputs = args[position] if len(args) > position else kwargs.get("inputs")
-            return queries.tap_backward(partial(run, *args, **kwargs), outputs, inputs)
-
-        return call
 
     def __next__(loader: Any) -> Any:
         queries.thread.loaded = None
         batch = queries.thread.loaded = load(loader)
         return batch
 
-    _replacements.set(torch.autograd, "grad", tapped(grad, "outputs", 1))
-    _replacements.set(torch.autograd, "backward", tapped(backward, "tensors", 5))
+    _replacements.set(torch.autograd.Variable, "_execution_engine", _Engine())
     _replacements.set(_BaseDataLoaderIter, "__next__", __next__)
 
 

@@ -9,6 +9,7 @@ from .comparisons import WorstCase, per_sample
 from .data import Evaluation, IndicatorResult, Run
 from .indicators import BY_CODE, INDICATORS
 from .overstatement import sampling_interval
+from .verdicts import unanswered
 
 NOTHING_SEEN = "no attack was seen, so nothing was checked"
 
@@ -100,7 +101,8 @@ def is_harmless(code: str, evaluation: Evaluation) -> bool:
     """Whether this indicator or finding would have decided the verdict, but for the measurement."""
     weak = (each.code for each in evaluation.findings if each.effect == "unreliable")
     decides = evaluation.verdict in ("invalid", "unreliable") or evaluation.tolerance is None
-    return not decides and code in (*evaluation.triggered, *weak)
+    is_open = code in unanswered(evaluation)
+    return not decides and not is_open and code in (*evaluation.triggered, *weak)
 
 
 def next_step(evaluation: Evaluation) -> str | None:

@@ -7,6 +7,8 @@ import pytest
 from drivers import findings
 from running import SCRIPTS, by_pattern, call, ioaf_run, pattern_lines
 
+import ioaf_adapters as ioaf
+
 pytestmark = pytest.mark.slow  # they share a run of every pattern
 
 SCRIPT = SCRIPTS / "unusual.py"
@@ -93,6 +95,45 @@ def test_a_program_that_scores_something_else_keeps_only_its_own_accuracy(name, 
     assert evaluation["verdict"] == "not_checked" and OTHERWISE[name] in evaluation["reason"]
     assert evaluation["accuracy"]["best_point"] is None and evaluation["overstatement"] is None
     assert evaluation["random_model"] == ("draws" in OTHERWISE[name])
+
+
+def test_restarts_and_skipped_samples_are_repaired_and_saved_by_sample(tmp_path):
+    name = "restarts_on_the_survivors_of_all_batches"
+    done, report = ioaf_run(tmp_path, "--repair", "--examples", "found.npz", SCRIPT, name)
+    evaluation = only(name, by_pattern(done, report, LINES))
+    records, accuracy = evaluation["records"], evaluation["accuracy"]
+    assert accuracy["repaired"] == sum(records["repaired"]) / 12 <= accuracy["reported"]
+    assert {0, 3} <= set(records["attacks"]) and len(set(records["id"])) == 12
+    assert ioaf.Report.load(tmp_path / "report.json").evaluations[0].samples == 12
+
+
+def test_what_was_not_measured_is_not_called_harmless(run):
+    unchecked = [each for each in run[0].stderr.split("ioaf: ") if "not checked" in each]
+    assert any("I4" in each for each in unchecked)
+    assert not any("harmless" in " ".join(each.split()) for each in unchecked)
+
+
+def test_autograd_works_as_without_us_in_scripts_compiled_code_and_transforms(tmp_path):
+    script = """
+    import torch
+    from torch.autograd import functional, gradcheck
+    net, x = torch.nn.Linear(3, 2).double(), torch.ones(2, 3).double().requires_grad_()
+    torch.nn.init.ones_(net.weight)
+
+    def slope(x):
+        return torch.autograd.grad([(x * x).sum()], [x])[0]
+
+    print(torch.jit.script(slope)(x), torch.compile(slope, backend="eager")(x))
+    print(gradcheck(net, x), functional.jacobian(net, x, vectorize=True).sum())
+    print(torch.func.jacrev(net)(x).sum(), torch.func.jacfwd(net)(x).sum())
+    print(torch.func.hessian(lambda it: net(it).square().sum())(x).sum())
+    torch.compile(net, backend="aot_eager")(x).sum().backward(inputs=[x])
+    print(x.grad)
+    """
+    done, report = ioaf_run(tmp_path, "script.py", script=script)
+    assert done.returncode == 0, done.stderr[-2000:]
+    assert not any("inside its call" in each["reason"] for each in report["evaluations"])
+    assert done.stdout == call(tmp_path, sys.executable, "script.py").stdout
 
 
 def test_points_beyond_eps_are_invalid(seen):
