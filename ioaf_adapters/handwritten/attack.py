@@ -17,10 +17,10 @@ from . import queries
 from .description import Describer
 from .endings import Ending
 from .function import Function
+from .holders import Reading
 from .loop import Loop
 from .matching import Sighting, are_alike, is_near, is_tidied
 from .opening import Opening
-from .origin import Reading
 from .query import Query
 from .results import Returned, arrays_in, find
 from .series import Series

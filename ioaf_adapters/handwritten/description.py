@@ -12,9 +12,9 @@ from ..evaluation.watched_call import WatchedCall
 from ..recording import Call, Method, Recording
 from . import frame_variables, threat_model
 from .ball import Ball
+from .holders import marks
 from .loop import Loop
 from .matching import Sighting, is_tidied
-from .origin import marks
 from .series import Series, Stage
 from .space import Space
 from .threat_model import Shown

@@ -17,6 +17,7 @@ from ..evaluation.watched_call import WatchedCall
 from ..reporting import describe_error
 from . import following, origin, queries
 from .attack import HandwrittenAttack
+from .holders import marks
 from .in_progress import InProgress, Scorings
 from .matching import Sighting, is_near, is_same
 from .opening import Opening
@@ -187,7 +188,7 @@ class Discovery:
             frame = query.frames[self._depths[query.place]][0]
         frame = frame or opening.attack_frame(step, then)
         self._depths[query.place] = query.depth_of(frame) or 0
-        self._clean.update(marks := origin.marks(opening.origin.clean))
+        self._clean.update(own := marks(opening.origin.clean))
         function = frame if opening.origin.was_given_to(frame) else None
         self._scorings.note_clean(opening.origin.clean, function)
         unaccounted.strike_off(id(opening.floor))
@@ -200,7 +201,7 @@ class Discovery:
                 unaccounted.add_other(frames, rows, inside)
         given = self._watching[0].stated
         attack = HandwrittenAttack(opening, (step, then), frame, self._watching, given)
-        attack.doubt = _INCOMPLETE if unaccounted.has_missed(query.place, marks) else None
+        attack.doubt = _INCOMPLETE if unaccounted.has_missed(query.place, own) else None
         if frame in opening.returns:
             attack.note_return(opening.returns[frame])
         self._current.attack = attack
@@ -223,7 +224,7 @@ class Discovery:
             if step.query.place in self._depths and opening.floor is None:
                 self._confirm(opening, step, opening.sightings[-1])
                 return
-            self.unaccounted.note_missed(step.query.place, origin.marks(opening.origin.clean))
+            self.unaccounted.note_missed(step.query.place, marks(opening.origin.clean))
         scored = [each for each in opening.sightings if not each.query.backward.happened]
         for each in (each for each in scored if each.query.takes_gradient):
             self._scorings.on_query(each.query)  # a result may be scored with its graph

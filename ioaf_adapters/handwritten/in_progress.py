@@ -82,7 +82,7 @@ class InProgress:
         """Returns False for a query that comes after the attack, and has ended it."""
         attack = self.attack
         assert attack is not None
-        if not query.takes_gradient or attack.returned is not None:
+        if (attack.returned or not query.takes_gradient) and attack.loop.is_on(query.network):
             attack.loop.origin.sharpen(query)
         if attack.returned is None:
             query.keep()

@@ -104,6 +104,8 @@ def tap(
     labelled = any(isinstance(each, Tensor) and not each.is_floating_point() for each in given)
     if inputs is None or labelled or inputs.ndim < 2 or (args and args[0] is not inputs):
         return run(*args, **kwargs)
+    if inputs.layout != torch.strided or inputs.is_nested or inputs.is_meta:
+        return run(*args, **kwargs)  # its gradients are listed all the same
     with paused():
         inner = thread.inner_gradients
         output = run(*args, **kwargs)
@@ -165,18 +167,10 @@ def _announce(listener: Listener, network: Network, inputs: Tensor, output: Any)
     if not len(inputs):
         return
     leaves = graphs.optimised_leaves(inputs) if torch.is_grad_enabled() else []
-    frames = user_frames()
-    backward, transformed = Backward(place := place_of(frames)), graphs.is_transformed(inputs)
+    frames, transformed = user_frames(), graphs.is_transformed(inputs)
+    backward = Backward(place := place_of(frames))
     if leaves:
-        live = (each for each in graphs.layers(scores) if each.requires_grad)
-        backward.has_graph = graphs.mark_scores(next(live, scores))
-        for name, tensor in (("sent", scores), ("gradient", inputs)):
-            if (
-                own := next((it for it in graphs.layers(tensor) if it.requires_grad), None)
-            ) is not None:
-                backward.of_input = own.register_hook(
-                    partial(_note, backward, name, thread.reached)
-                )
+        _await_gradient(backward, inputs, scores)
     with graphs.outside_transforms() if transformed else nullcontext():
         # A further query from where a gradient was just taken is a step, and scores nothing.
         is_step = bool(leaves) and any(each.place == place for each in thread.reached)
@@ -184,6 +178,14 @@ def _announce(listener: Listener, network: Network, inputs: Tensor, output: Any)
         points, scores = graphs.plain(inputs), graphs.plain(scores)
         leaves = [points] if transformed and leaves else leaves
         listener.on_query(Query(network, points, scores, frames, leaves, drawn, backward))
+
+
+def _await_gradient(backward: Backward, inputs: Tensor, scores: Tensor) -> None:
+    for name, tensor in (("sent", scores), ("gradient", inputs)):
+        for own in [each for each in graphs.layers(tensor) if each.requires_grad][:1]:
+            backward.of_input = own.register_hook(partial(_note, backward, name, thread.reached))
+            if tensor is scores:
+                backward.has_graph = graphs.mark_scores(own)
 
 
 def _note(backward: Backward, name: str, reached: set[Backward], gradient: Tensor | None) -> None:

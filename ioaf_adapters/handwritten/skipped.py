@@ -10,9 +10,9 @@ from torch import Tensor
 from ..core import Goal
 from ..core.tensors import digests
 from ..evaluation.ledger import Skipped
+from .holders import marks
 from .labels import Labels
 from .matching import sketch
-from .origin import marks
 from .query import Query
 
 _TRIAL = 50  # samples, after which a variable that is seldom the prediction holds no labels

@@ -10,8 +10,9 @@ from ..core import RESULT_TOLERANCE, Region, Threat, flat
 from ..core.threat import highest
 from ..evaluation.options import StatedThreat
 from .ball import Ball, Numbers, Perturbations, box
+from .holders import Reading
 from .matching import is_same
-from .origin import Origin, Reading
+from .origin import Origin
 from .series import Stage
 from .space import Space, of_pixels
 from .trail import Motion
@@ -112,18 +113,12 @@ def settled(
 ) -> tuple[Shown, Ball | None]:
     """The ball that the user states, or else the one that this call and the earlier ones show."""
     found, known, own = shown.ball, stage.ball, shown.perturbations
-    if given.eps is not None:
-        fitting = (
-            p
-            for p in (2.0,)
-            if shown.fits(Ball(p, given.eps)) and not isinstance(given.eps, Tensor)
+    if isinstance(eps := given.eps, Tensor):
+        return shown, Ball(
+            given.p or math.inf, eps.to(shown.result).expand_as(shown.result), True, True
         )
-        p = given.p or (found.p if found else next(fitting, math.inf))
-        eps = (
-            given.eps.to(shown.result).expand_as(shown.result)
-            if isinstance(given.eps, Tensor)
-            else given.eps
-        )
+    if eps is not None:
+        p = given.p or (found.p if found else 2.0 if shown.fits(Ball(2, eps)) else math.inf)
         return shown, Ball(p, eps, True, True)
     if given.feasible:
         return shown, None

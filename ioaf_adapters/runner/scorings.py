@@ -27,6 +27,8 @@ from .otherwise import Otherwise
 from .results import Result, Results, Rows
 from .transfer import differs, target_of, transfer
 
+_Scoring = tuple[Query, dict[Result, Rows], Space | None]
+
 _RECENT = 4
 _DERIVED = 0.3  # a perturbation with this cosine to the attack's is made of it
 
@@ -42,10 +44,8 @@ class Scorings:
         self._results, self._at_home = Results(), set[Totals]()
         self._others: dict[Totals, list[Otherwise]] = {}  # by their sources
         self._targets: set[Totals] = set()  # the sources that have some
-        self._members: list[
-            tuple[Query, dict[Result, Rows], Space | None]
-        ] = []  # of an attacked ensemble, whose others may follow
-        self._changed: deque[tuple[Otherwise, Query]] = deque(maxlen=_RECENT)  # such queries
+        self._members: list[_Scoring] = []  # of an attacked ensemble, whose others may follow
+        self._changed: deque[tuple[Otherwise, Query]] = deque(maxlen=_RECENT)  # changed results
         self._refuted: set[Otherwise] = set()
 
     def remember(self, call: Measurement) -> None:

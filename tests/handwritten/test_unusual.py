@@ -128,7 +128,7 @@ def test_autograd_works_as_without_us_in_scripts_compiled_code_and_transforms(tm
     print(torch.func.jacrev(net)(x).sum(), torch.func.jacfwd(net)(x).sum())
     print(torch.func.hessian(lambda it: net(it).square().sum())(x).sum())
     torch.compile(net, backend="aot_eager")(x).sum().backward(inputs=[x])
-    print(x.grad)
+    print(x.grad, torch.nn.Identity()(x.detach().to_sparse()))
     """
     done, report = ioaf_run(tmp_path, "script.py", script=script)
     assert done.returncode == 0, done.stderr[-2000:]
