@@ -18,6 +18,7 @@ from .space import Space, by_channel, fitted
 _OTHER_INPUTS = 0.6  # of the input range, in Linf
 _SMOOTH = 0.4  # neighbours correlate more in the difference of two images, and less in noise
 _EXACT, _COPY = 1e-5, 0.85  # an error, and a correlation
+_SHRUNK = 0.75  # a start in tanh space lies inside the box, and keeps more of its width
 _IMAGE = 64  # features, at the least
 _COUNTED_VALUES, _LEVELS = 20_000, 256
 _ENOUGH = 32  # rows, to tell what a batch is
@@ -157,7 +158,11 @@ def normalisations(query: Query, batches: Sequence[Tensor]) -> Iterator[Space]:
             if not is_near(it, batch) and not fitted(it, points[: len(it)])
         ]
         for source in (batch, *sums, *(each.clamp(0, 1) for each in sums)):
-            if (space := fitted(source, points[: len(batch)])) and space.scale is not None:
+            space = fitted(source, inputs := points[: len(batch)])
+            if space is None or space.scale is None:
+                continue
+            is_inside = source.min() <= inputs.min() and inputs.max() <= source.max()
+            if not is_inside or space.scale.min() < _SHRUNK:
                 yield space
                 return
 
