@@ -16,7 +16,7 @@ from .attacks.overriding import taking_output
 from .attacks.soft_relu import soft_relus
 from .attacks.surrogate import Reweighting
 from .attacks.tracing import trace
-from .core import Goal, NoGradient, as_scores, flat, losses, per_row, precise
+from .core import Goal, NoGradient, as_logits, as_scores, flat, losses, per_row, precise
 from .core.tensors import nearest_rows, normalised
 
 __all__ = [
@@ -141,7 +141,7 @@ class Rescaled(_Wrapper, Reweighting):
         self.temperature = temperature
 
     def forward(self, x: Tensor) -> Tensor:
-        scores = losses.as_logits(self._scores(x)) / (self.temperature or 1)
+        scores = as_logits(self._scores(x)) / (self.temperature or 1)
         return scores / (-scores.detach().topk(2).values.diff() / _LARGEST_GAP).clamp(min=1)
 
 
@@ -182,7 +182,7 @@ class Margin(_Wrapper, Reweighting):
 
     def forward(self, x: Tensor) -> Tensor:
         goal = self.goal.select(nearest_rows(x.detach(), self.clean.to(x.device)), x.device)
-        scores = losses.as_logits(self._scores(x))
+        scores = as_logits(self._scores(x))
         likeliest = goal.likeliest_rivals(scores.detach(), 1)[0]
         rivals = likeliest if goal.rivals is None else goal.rivals
         lead = losses.logit_lead(scores, replace(goal, rivals=rivals), past_reject=True)[:, None]

@@ -9,7 +9,7 @@ from typing import Any
 import wrapt
 from torch import Tensor
 
-from ..core import as_scores, as_tensor
+from ..core import as_tensor
 from ..evaluation.measure import Context
 from ..evaluation.watched_call import WatchedCall, WriteBack
 from ..recording import Call, Method, Recorder, Recording, Visit
@@ -93,9 +93,8 @@ class Interceptor:
 
     def observe(self, points: Any, output: Any, step: bool) -> None:
         points = as_tensor(points)
-        scores = as_scores(output, len(points))
         for recorder in self._active:
-            recorder.observe(points, scores, step)
+            recorder.observe(points, recorder.call.model.readout(output, len(points)), step)
 
     def visit(self, points: Any, step: bool = False) -> None:
         with self.paused():

@@ -4,12 +4,13 @@ import importlib
 import inspect
 import math
 import numbers
+import weakref
 from collections.abc import Mapping
 from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..core import Bound, Goal, as_tensor
 from ..reporting import Scalar
@@ -19,6 +20,7 @@ T = TypeVar("T")
 
 # They change from call to call, or do not change the attack.
 _INCIDENTAL = frozenset({"seed", "verbose", "device", "batch_size", "sanity_checks"})
+_MULTI_LABEL = weakref.WeakSet[nn.Module]()
 
 
 def plain(values: Mapping[str, Any]) -> dict[str, Scalar]:
@@ -123,8 +125,23 @@ def inputs(values: Any, batch_size: int | None = None) -> Tensor:
     return values.detach().cpu() if is_whole_set else values.detach().clone()
 
 
-def labels(values: Any) -> Tensor:
-    """Class indices, from indices or from one row of weights per sample; shape (n,)."""
+def labels(values: Any, tags: bool = False) -> Tensor:
+    """Class indices, from indices or from one row of weights per sample; shape (n,).
+
+    Rows of zeros and ones stay tags if some row has not one 1, or if they are known to be `tags`.
+    """
     found = as_tensor(values)
-    is_table = found.ndim == 2 and found.shape[1] > 1
-    return Goal.predicted(found.float()) if is_table else found.flatten().long()
+    if found.ndim != 2 or found.shape[1] == 1:
+        return found.flatten().long()
+    are_flags = ((found == 0) | (found == 1)).all()
+    if are_flags and (tags or (found.sum(1) != 1).any()):
+        return found.float()
+    return Goal.predicted(found.float())
+
+
+def labels_for(model: Any, values: Any) -> Tensor:
+    """A small batch of a multi-label task may have one tag in each row, so its model is noted."""
+    found = labels(values, tags=isinstance(model, nn.Module) and model in _MULTI_LABEL)
+    if found.ndim == 2 and isinstance(model, nn.Module):
+        _MULTI_LABEL.add(model)
+    return found

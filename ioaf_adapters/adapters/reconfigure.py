@@ -7,8 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+
 from ..attacks import PGD_STEP
-from ..core import Goal, Model, Threat
+from ..core import Bound, Goal, Model, Threat, as_tensor
+from ..core.threat import highest
 from ..reporting import Scalar
 from .reading import shallow_copy
 from .registry import owner_of
@@ -49,7 +53,18 @@ def run_attack(attack: Any, model: Model, threat: Threat, goal: Goal) -> Any:
     """A library's attack, or a function of `(model, x, y, eps)`. It may overwrite the inputs."""
     if run := _of_adapter(attack, "run"):
         return run(attack, model, threat, goal)
-    return attack(model.source, threat.clean, goal.labels, threat.largest_eps)
+    is_bare = threat.feed is None or not (threat.feed.args or threat.feed.manipulation)
+    takes_mask = _is_function(attack) and "mask" in inspect.signature(attack).parameters
+    mask = {"mask": threat.mask} if takes_mask and threat.mask is not None else {}
+    return attack(model.source if is_bare else model, threat.clean, goal.labels, threat.eps, **mask)
+
+
+def targets_of(attack: Any, clean: Tensor, labels: Tensor) -> Tensor | None:
+    """The classes that a targeted attack aims at when it is called with these labels."""
+    if targets := _of_adapter(attack, "targets"):
+        return targets(attack, clean, labels)
+    stated = _settings(attack, _CUSTOMARY)[0].get("targeted", getattr(attack, "targeted", None))
+    return labels if stated is True else None
 
 
 def is_attack(attack: Any) -> bool:
@@ -82,6 +97,11 @@ def _changed(
     return shallow_copy(attack, **changes) if changes else None
 
 
+def _largest(setting: Any) -> Any:
+    """Of one that may have a value for each feature."""
+    return float(as_tensor(setting).max()) if getattr(setting, "ndim", 0) else setting
+
+
 def steps_of(attack: Any) -> int | None:
     own, names = _settings(attack, _CUSTOMARY)
     return next((own[name] for name in names.steps if isinstance(own.get(name), int)), None)
@@ -93,8 +113,8 @@ def _step_settings(
     changes: dict[str, Any] = {name: steps for name in names.steps if name in own}
     if changes and fit_size:
         share = min(PGD_STEP, _CROSSINGS / steps)
-        eps = next((own[name] for name in names.radii if own.get(name)), None)
-        changes |= {name: share * eps for name in names.step_sizes if name in own and eps}
+        eps: Any = next((own[name] for name in names.radii if _largest(own.get(name))), None)
+        changes |= {name: share * eps for name in names.step_sizes if name in own and _largest(eps)}
         changes |= {"rel_stepsize": share, "abs_stepsize": None} if "rel_stepsize" in own else {}
     return changes
 
@@ -121,15 +141,21 @@ def with_steps(
 
 
 def with_eps(
-    attack: Any, eps: float, nominal: float, seed: int, names: SettingNames = _CUSTOMARY
+    attack: Any, eps: Bound, nominal: float, seed: int, names: SettingNames = _CUSTOMARY
 ) -> Any:
     """`nominal` is the eps that its step size was chosen for, if it holds none itself."""
     own, names = _settings(attack, names)
     own = {name: it for name, it in own.items() if not (isinstance(it, float) and math.isinf(it))}
-    growth = eps / next((own[name] for name in names.radii if own.get(name)), nominal)
-    changes = {name: own[name] * growth for name in names.step_sizes if own.get(name)}
+    radius = next((own[name] for name in names.radii if _largest(own.get(name))), nominal)
+    new: Any = (
+        eps if getattr(radius, "ndim", 0) else highest(eps)
+    )  # one that has several takes several
+    new = new.cpu().numpy() if isinstance(new, Tensor) and isinstance(radius, np.ndarray) else new
+    growth = new / _largest(radius)
+    sizes = {name: _largest(own.get(name)) for name in names.step_sizes}
+    changes = {name: size * growth for name, size in sizes.items() if size}
     if not _is_function(attack):
-        changes |= {name: eps for name in names.radii if own.get(name) is not None}
+        changes |= {name: new for name in names.radii if own.get(name) is not None}
         changes |= {"seed": seed} if "seed" in own else {}
     copy = _changed(attack, changes, names, lambda it: with_eps(it, eps, nominal, seed, names))
     return copy or attack

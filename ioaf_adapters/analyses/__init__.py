@@ -1,6 +1,8 @@
 """What we do when asked: repair, search, and the checks."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
-Norm = Literal["Linf", "L2", "L1"] | str | float
+Norm = Literal["Linf", "L2", "L1", "L0"] | str | float
+Reject = int | Callable[[Any], Any] | None
 Bounds = tuple[Any, Any] | None

@@ -10,8 +10,9 @@ from ..adapters.registry import model_wrappers
 from ..attacks import Problem, accuracy_of
 from ..core.tensors import digests
 from ..evaluation.identity import call_site, stored_digest
-from ..evaluation.samples import rounded
+from ..evaluation.samples import rounded, sample_ids
 from ..evaluation.session import LOCK
+from ..evaluation.task import task_fields, varies_by_sample
 from ..indicators import stateful
 from ..indicators.setup import with_evident_box
 from ..patching.registry import REGISTRY
@@ -27,14 +28,19 @@ def digest_of(problem: Problem) -> str:
 
 
 def sample_keys(problem: Problem) -> list[str]:
-    """One for each input with its label: the same in any process and any order."""
-    pairs = zip(digests(problem.threat.clean), problem.goal.labels.tolist(), strict=True)
-    return [f"{digest} {label}" for digest, label in pairs]
+    """One for each input with all that is its own: the same in any process and any order."""
+    threat = problem.threat
+    own = [threat.eps, threat.mask, threat.integer, *(threat.feed.args if threat.feed else ())]
+    own += [] if threat.is_manipulated else filter(varies_by_sample, (threat.low, threat.high))
+    further = (digests(each.reshape(len(each), -1)) for each in own if isinstance(each, Tensor))
+    rows = zip(digests(threat.inputs), problem.goal.names, *further, strict=True)
+    return [" ".join(map(str, row)) for row in rows]
 
 
 def heading_of(problem: Problem, attack: str, **known: Any) -> Evaluation:
     known |= {"norm": problem.threat.norm, "eps": problem.threat.largest_eps}
     known |= {"site": str(call_site()), "model": digest_of(problem)}
+    known |= task_fields(problem.threat, problem.goal, problem.model.readout)
     return Evaluation.blank(library="ioaf_adapters", attack=attack, **known)
 
 
@@ -43,18 +49,19 @@ def without_indicators(problem: Problem, attack: str, why: str | None, **known: 
     clean = accuracy_of(problem.correct)
     known["accuracy"] = replace(known.get("accuracy", Accuracy()), clean=clean)
     known |= {"indicators": dict.fromkeys(INDICATORS, _UNASKED), "random_model": problem.random}
-    known["findings"] = list(filter(None, [stateful.finding(problem.model, problem.threat.clean)]))
+    known["findings"] = list(
+        filter(None, [stateful.finding(problem.model.under(problem.threat), problem.threat.clean)])
+    )
     return heading_of(problem, attack, samples=len(problem), reason=why, **known)
 
 
 def with_search_records(evaluation: Evaluation, problem: Problem, robust: Tensor) -> Evaluation:
     """With what it takes for its examples to count against another evaluation."""
     threat, goal = problem.threat, problem.goal
-    margins = goal.rank(problem.model.scores(threat.clean)) * (math.nan if problem.random else 1)
-    records: Any = {"id": digests(threat.clean), "label": goal.labels.tolist()}
+    margins = goal.rank(problem.clean_scores()) * (math.nan if problem.random else 1)
+    records: Any = {"id": sample_ids(threat), "label": goal.names}
     records |= {"clean_margin": rounded(margins), "repaired": robust.tolist()}
-    known: Any = {"bounds": with_evident_box(threat).plain_bounds, "reject": goal.reject}
-    return replace(evaluation, search_records=records, targeted=goal.targeted, **known)
+    return replace(evaluation, search_records=records, bounds=with_evident_box(threat).plain_bounds)
 
 
 def offered_as_proof(evaluation: Evaluation) -> Report:

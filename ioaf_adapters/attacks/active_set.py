@@ -1,5 +1,7 @@
 """The rows that one of our attacks is still working on."""
 
+import time
+
 import torch
 from torch import Tensor
 
@@ -31,7 +33,12 @@ class ActiveSet:
     @property
     def is_spent(self) -> bool:
         problem = self._surrogate.problem
-        return problem.model.queries >= problem.last_query
+        return problem.model.queries >= problem.last_query or time.monotonic() > problem.deadline
+
+    @property
+    def surrogate(self) -> Surrogate:
+        """For the rows that are left."""
+        return self._surrogate.under(self.batch.threat)
 
     def observe(self, points: Tensor, output: Tensor) -> Tensor | None:
         """Take points (rows, ...) with the surrogate's output. Returns which go on, unless all."""
@@ -41,8 +48,8 @@ class ActiveSet:
             return None
         rank = goal.rank(output)
         if not self._surrogate.faithful and (rank < 0).any():
-            rank = goal.rank(output := problem.model.scores(points))
-        self.best.offer(BestPoints(points, rank, goal.predicted(output)), self.rows, ties=True)
+            rank = goal.rank(output := self.surrogate.model.scores(points))
+        self.best.offer(BestPoints(points, rank, goal.class_of(output)), self.rows, ties=True)
         if not (broken := is_safe_success(rank, output, problem.model.noise)).any():
             return None
         kept = (~broken).nonzero()[:, 0]

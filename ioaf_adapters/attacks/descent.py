@@ -81,7 +81,7 @@ def pgd(
     """Plain PGD with cross-entropy. It returns its last point, and stops at `NoGradient`."""
 
     def gradient_at(points: Tensor) -> Tensor:
-        scores, gradient = model.scored_gradient(
+        scores, gradient = model.under(batch.threat).scored_gradient(
             points, lambda scores: losses.cross_entropy(scores, batch.goal)
         )
         observe(points, scores)
@@ -102,7 +102,7 @@ def best_of_pgd(problem: Problem, batch: Batch, steps: int, **options: Any) -> T
         run.observe(points, scores, scores, step=False)
 
     last = pgd(problem.model, batch, steps, observe=observe, **options)
-    observe(last, problem.model.scores(last))
+    observe(last, problem.model.under(batch.threat).scores(last))
     return last if problem.random else run.best.points
 
 
@@ -165,7 +165,7 @@ class Descent:
 
         def loss(points: Tensor) -> Tensor:
             softness = self.softness * self._aid(number) * points.requires_grad
-            scores, output = self.surrogate(points, softness)
+            scores, output = active.surrogate(points, softness)
             values = self.loss(scores, active.batch.goal)
             passes.append((values.detach(), output))
             return values
@@ -193,14 +193,14 @@ class Descent:
         if active.is_spent:
             return
         if len(active.rows):
-            active.observe(last[0], self.surrogate(last[0].clone())[1])
+            active.observe(last[0], active.surrogate(last[0].clone())[1])
         if not noisy:
             self.curves.append((active.batch.rows, curve[:, active.rows]))
 
     def _gradient(self, loss: OfPoints, threat: Threat, points: Tensor) -> Tensor:
         """Its first call of `loss` is at the points themselves."""
         spread = threat.radius / threat.corner ** (threat.p != math.inf)  # eps for one feature
-        if threat.p == 1:  # whose steps move few features, and far
+        if threat.p in (0, 1):  # whose steps move few features, and far
             spread = _L1_NOISE * threat.radius / math.sqrt(threat.corner)
         if self.estimates or self.noise:
             loss(points.clone())

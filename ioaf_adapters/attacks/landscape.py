@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..core import NoGradient, input_gradient, is_usable, losses
+from ..core import NoGradient, as_logits, input_gradient, is_usable, losses
 from .descent import SMALL_START, Descent
 from .layer_analysis import LayerCall, changes_needed, layer_calls
 from .problem import Batch, Problem
@@ -39,6 +39,7 @@ class Landscape:
 
 def _gradient(surrogate: Surrogate, batch: Batch, points: Tensor) -> Tensor:
     """Zero where there is none."""
+    surrogate = surrogate.under(batch.threat)
     try:
         return input_gradient(lambda it: losses.log_odds(surrogate(it)[0], batch.goal), points)
     except NoGradient:
@@ -98,7 +99,8 @@ def _survey(problem: Problem, misleading: bool, trials: bool, batch: Batch) -> L
 
 
 def landscape_of(surrogate: Surrogate, batch: Batch) -> Landscape:
-    scores = losses.as_logits(surrogate(batch.threat.clean.clone())[0])
+    scores = surrogate.under(batch.threat)(batch.threat.clean.clone())[0]
+    scores = as_logits(batch.goal.as_classes(scores)[0])
     gap = float(-scores.topk(2).values.diff().median())
     temperature = gap / _COOLED_GAP if gap > _SATURATING_GAP else 1.0
     temperature = max(gap, 1e-6) / _SHARPENED_GAP if gap < _FLAT_GAP else temperature

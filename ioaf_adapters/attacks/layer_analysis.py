@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core import Goal, NoGradient, flat, input_gradient, is_out_of_memory, precise
+from ..core import Goal, NoGradient, Threat, flat, input_gradient, is_out_of_memory, precise
 from .overriding import Function, overriding, taking_output
 from .problem import Batch, Problem
-from .surrogate import Change, layers
+from .surrogate import Change, as_table, layers
 
 _SAMPLES = 8
 _MOST_CHANNELS = 4  # of an image
 _SMALL_BLOCK = 3  # modules; one with more is bypassed only if nothing else gives a gradient
 _DEFAULT_WIDTH = 1e-2  # of a secant, where the attack did not move the layer's inputs
 _ZERO = 1e-12
+_UNSATURATED = 4  # a logit
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,9 @@ class LayerCall:
         return got[: len(given)] == given or by_pixel
 
 
-def _record(problem: Problem, points: Tensor) -> tuple[dict[str, Any], Counter[str]]:
+def _record(
+    problem: Problem, threat: Threat, points: Tensor
+) -> tuple[dict[str, Any], Counter[str]]:
     seen: dict[str, Any] = {}
     calls: Counter[str] = Counter()
 
@@ -74,7 +77,7 @@ def _record(problem: Problem, points: Tensor) -> tuple[dict[str, Any], Counter[s
         for name, layer in layers(problem.state).items():
             own = partial(around, name), partial(for_replica, name)
             stack.enter_context(overriding(layer, *own))
-        problem.model(points.to(problem.model.device, copy=True))
+        problem.model.under(threat)(points.to(problem.model.device, copy=True))
     return seen, calls
 
 
@@ -85,8 +88,8 @@ def layer_calls(problem: Problem, samples: int = _SAMPLES) -> list[LayerCall]:
 
 def _layer_calls(problem: Problem, batch: Batch) -> list[LayerCall]:
     threat = batch.threat
-    seen, calls = _record(problem, threat.random_point())
-    clean, named = _record(problem, threat.clean)[0], layers(problem.state)
+    seen, calls = _record(problem, threat, threat.random_point())
+    clean, named = _record(problem, threat, threat.clean)[0], layers(problem.state)
     found = []
     for name, (inputs, output, call) in seen.items():
         before = clean.get(name, [inputs])[0]
@@ -114,7 +117,7 @@ def withholds_gradient(call: LayerCall) -> bool:
 
 def logits(problem: Problem, found: list[LayerCall]) -> Change | None:
     """The last layer with weights, if what follows only reshapes its scores."""
-    points = problem.on_one_batch(lambda batch: batch.threat.clean, problem.all_rows[:_SAMPLES])
+    batch = problem.on_one_batch(lambda batch: batch, problem.all_rows[:_SAMPLES])
     leaves = [it for it in found if not it.weightless and next(it.layer.children(), None) is None]
     if not leaves or (last := leaves[-1]).output.ndim != 2 or last.calls != 1:
         return None
@@ -123,14 +126,19 @@ def logits(problem: Problem, found: list[LayerCall]) -> Change | None:
         """Name another winner there, class by class, to see whether the model follows."""
         scores = original(*args, **kwargs)
         shifts = torch.arange(len(scores), device=scores.device) + 1
+        if scores.shape[1] == 1 or batch.goal.has_tags:  # each output decides for itself
+            turns = shifts[:, None] + torch.arange(scores.shape[1], device=scores.device)
+            return ((turns % 2 * 2 - 1) * (1 + scores.abs().clamp(max=_UNSATURATED))).to(scores)
         wanted = (Goal.predicted(scores) + shifts) % scores.shape[1]
         return (nn.functional.one_hot(wanted, scores.shape[1]) * scores.abs().max()).to(scores)
 
     with overriding(last.layer, plant), taking_output(last.layer) as taken:
-        result = problem.model(points.clone())
-    if (planted := taken(result)).shape != result.shape or torch.equal(result, planted.to(result)):
+        result = problem.model.under(batch.threat)(batch.threat.clean.clone())
+    planted = as_table(taken(result))
+    if planted.shape != result.shape or torch.equal(result, planted.to(result)):
         return None
-    follows = torch.equal(Goal.predicted(result), Goal.predicted(planted))
+    decided = batch.goal.agreeing_tags if batch.goal.has_tags else Goal.predicted
+    follows = torch.equal(decided(result), decided(planted))
     return Change(last.name, "logits") if follows else None
 
 

@@ -43,7 +43,7 @@ def _gradient(
     """On the same draws each time, and None unless it is usable."""
 
     def loss(points: Tensor) -> Tensor:
-        return losses.log_odds(surrogate(points, softness)[0], batch.goal)
+        return losses.log_odds(surrogate.under(batch.threat)(points, softness)[0], batch.goal)
 
     with current_isolation().same_draws():
         gradient = _unless_it_fails(partial(input_gradient, loss, points))
@@ -97,7 +97,7 @@ def candidates(landscape: Landscape, rows: Tensor) -> list[Surrogate]:
 
         for opening in _TRACED:
             consider(opening)
-        if found or problem.random or own is None:
+        if (found or problem.random or own is None) and batch.threat.is_direct:
             for opening in list(_inner_networks(problem))[:_MOST_NETWORKS]:
                 consider(opening)
         return found
@@ -161,7 +161,7 @@ def draws_needed(surrogate: Surrogate, rows: Tensor) -> int:
 
     def on(batch: Batch) -> int:
         def loss(points: Tensor) -> Tensor:
-            return losses.log_odds(surrogate(points)[0], batch.goal)
+            return losses.log_odds(surrogate.under(batch.threat)(points)[0], batch.goal)
 
         points = batch.threat.inset(batch.threat.random_point())
         first, second = (flat(input_gradient(loss, points)).float() for _ in range(2))
@@ -175,6 +175,6 @@ def draws_needed(surrogate: Surrogate, rows: Tensor) -> int:
 def obstacles_in(problem: Problem) -> list[Obstacle]:
     def on(batch: Batch) -> list[Obstacle]:
         points = batch.threat.inset(batch.threat.random_point(SMALL_START))
-        return _unless_it_fails(partial(obstacles, problem.model, points)) or []
+        return _unless_it_fails(partial(obstacles, problem.model.under(batch.threat), points)) or []
 
     return problem.on_one_batch(on, problem.all_rows[:_COMPARED])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TypeVar
@@ -28,6 +28,7 @@ from ..core import (
 from ..core.errors import differentiating
 from ..core.model_state import BatchNorm, state_of
 from ..reporting import Thresholds, warn
+from .reach import as_attacked
 
 T = TypeVar("T")
 
@@ -63,16 +64,18 @@ Attack = Callable[[Batch], Tensor]
 class Problem:
     """`correct` and `best.robust` are 1 or 0 or, on a random model, shares of draws; shape (n,).
 
-    Our attacks hand in what they have once the model's count of queries reaches `last_query`.
+    Our attacks hand in what they have once the model's count of queries reaches `last_query`,
+    or `time.monotonic()` the `deadline`.
     """
 
     def __init__(self, model: Model, threat: Threat, goal: Goal, seed: int) -> None:
         self.model, self.threat, self.goal, self.seed = model, threat, goal, seed
+        model.readout.tags = goal.has_tags
         self.state = state_of(model.source)
         self.all_rows = row_numbers(len(threat.clean))
         self.best = BestPoints.none(threat.clean)
         self.correct, self.random = torch.empty(0, device=CPU), False
-        self.last_query = math.inf
+        self.last_query = self.deadline = math.inf
 
     def __len__(self) -> int:
         return len(self.all_rows)
@@ -90,29 +93,43 @@ class Problem:
             yield
 
     def _start(self) -> None:
-        clean, labels = self.threat.clean, self.goal.labels
+        self.threat = as_attacked(self.model, self.threat)
+        clean, labels, model = self.threat.clean, self.goal.classes, self.model.under(self.threat)
         try:
             with differentiating():
-                scores = self.model.scores(clean)
+                scores = model.scores(clean)
         except NoGradient:  # it takes gradients itself, and counts on their being enabled
             self.model.forward = torch.enable_grad()(partial(self.model.forward))
-            scores = self.model.scores(clean)
-        self.classes = width = scores.shape[1]
+            scores = model.scores(clean)
+        if model.readout.is_undecided:
+            with suppress(NoGradient):
+                model.gradient(clean[:2], lambda it: it)
+            scores = model.scores(clean)
+        self.classes = scores.shape[1]
+        width = self.classes - bool(model.readout.detector)
         if not 0 <= labels.min() <= labels.max() < width:
             found = f"{int(labels.min())} to {int(labels.max())}"
-            raise ValueError(f"the labels run from {found}, but the model has {width} outputs")
+            outputs = "one output, for 0 or 1" if model.readout.is_single else f"{width} outputs"
+            raise ValueError(f"the labels run from {found}, but the model has {outputs}")
         if unscored := int(self.goal.rank(scores).isinf().sum()):
             raise ValueError(f"the model gives NaN or infinity for {unscored} of the inputs")
-        self.random = self.model.is_random(clean)
+        self.random = model.is_random(clean)
         if not self.random:
-            self.model.measure_noise(clean, scores)
+            model.measure_noise(clean, scores)
         self.best = self.verify(self.all_rows, clean.clone())
-        self.correct = self.share_of_passes(self.goal.is_correct, clean)
+        self.correct = self.share_of_passes(self.goal.is_correct, self.all_rows, clean)
 
     @cached_property
     def classes(self) -> int:
         """The number of the model's outputs."""
-        return self.model.scores(self.threat.clean[:2]).shape[1]
+        return self.model.under(self.threat).scores(self.threat.clean[:2]).shape[1]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is the task that the libraries' attacks are made for."""
+        threat, goal = self.threat, self.goal
+        is_ball = threat.p > 0 and threat.mask is None and not isinstance(threat.eps, Tensor)
+        return is_ball and threat.is_direct and not goal.targeted and not goal.has_tags
 
     @property
     def draws(self) -> int:
@@ -127,14 +144,24 @@ class Problem:
         rows = self.unbroken
         return rows[self.best.rank[rows].argsort().cpu()[:count]]
 
-    def share_of_passes(self, test: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
+    def model_of(self, rows: Tensor) -> Model:
+        """For one point of each of these rows."""
+        return self.model if self.threat.is_direct else self.model.under(self.threat.select(rows))
+
+    def clean_scores(self) -> Tensor:
+        return self.model.under(self.threat).scores(self.threat.clean)
+
+    def share_of_passes(
+        self, test: Callable[[Tensor], Tensor], rows: Tensor, points: Tensor
+    ) -> Tensor:
         """How often `test(scores)` holds for each point, shape (rows,)."""
-        passes = [test(self.model.scores(points)) for _ in range(self.draws)]
+        passes = [test(self.model_of(rows).scores(points)) for _ in range(self.draws)]
         return torch.stack(passes).float().mean(0)
 
     def verify(self, rows: Tensor, points: Tensor, draws: int | None = None) -> BestPoints:
         """The points, one for each of these rows, as the original model scores them."""
-        return BestPoints.verified(self.model, self.goal.select(rows), points, draws or self.draws)
+        model, goal = self.model_of(rows), self.goal.select(rows)
+        return BestPoints.verified(model, goal, points, draws or self.draws)
 
     def verified(self) -> Tensor:
         """`best.robust` on fresh passes, in the batches that a user would make."""
@@ -162,7 +189,7 @@ class Problem:
     def judge(self, rows: Tensor, points: Tensor) -> BestPoints:
         """`verify`, after an infeasible point has become its input."""
         threat = self.threat.select(rows)
-        points = points.detach().to(threat.clean)
+        points = threat.rounded(points.detach().to(threat.clean))
         feasible = per_row(Region(threat).contains(points), points)
         return self.verify(rows, points.where(feasible, threat.clean))
 
@@ -189,11 +216,11 @@ class Problem:
         """Some of its samples, as a problem that is still to be entered."""
         return Problem(self.model, self.threat.select(rows), self.goal.select(rows), self.seed)
 
-    def fork(self, rows: Tensor | None = None, eps: float | None = None) -> "Problem":
-        """The same problem from the start, on some samples or at another eps."""
+    def fork(self, rows: Tensor | None = None, threat: Threat | None = None) -> "Problem":
+        """The same problem from the start, on some samples or in another ball around all."""
         rows = self.all_rows if rows is None else rows
         other = self.part(rows)
-        other.threat = threat = other.threat if eps is None else replace(other.threat, eps=eps)
+        other.threat = threat = other.threat if threat is None else threat.select(rows)
         other.random, other.correct, other.classes = self.random, self.correct[rows], self.classes
         other.best = other.verify(other.all_rows, threat.clean.clone())
         return other

@@ -69,7 +69,7 @@ def _attacks(
     best, descent = problem.best.points, partial(Descent, surrogate)  # `best` is kept up to date
 
     def search(window: float) -> Descent | RandomSearch:
-        if problem.threat.p == math.inf and not problem.random:
+        if problem.threat.p in (0, math.inf) and not problem.random:
             return RandomSearch(surrogate, losses.logit_margin, _SEARCH_QUERIES, best, window)
         return descent(losses.logit_margin, _NES_STEPS, estimates=_PAIRS, start=best)
 
@@ -80,7 +80,9 @@ def _attacks(
         loss = partial(losses.log_odds, temperature=landscape.temperature)
         yield from ((1, descent(loss, _RANDOM_STEPS, _DRAWS, start=best)) for _ in laps)
         return
-    scores = problem.in_batches(lambda it: surrogate(it.threat.clean.clone())[0], problem.all_rows)
+    scores = problem.in_batches(
+        lambda it: surrogate.under(it.threat)(it.threat.clean.clone())[0], problem.all_rows
+    )
     rivals = problem.goal.likeliest_rivals(torch.cat(scores).to(best.device), _RIVALS)
     aimed = partial(losses.logit_lead, past_reject=True)
     for lap in laps:

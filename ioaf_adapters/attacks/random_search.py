@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..core import CPU, LossFunction, Threat, per_row, precise
+from ..core import CPU, LossFunction, Threat, flat, per_row, precise
+from ..core.tensors import largest
 from .active_set import ActiveSet
 from .problem import Batch
 from .surrogate import Surrogate
@@ -34,7 +35,7 @@ class RandomSearch:
         lowest = torch.full((len(points),), math.inf, device=points.device)
         for number in range(self.queries):
             trial = self._trial(active.batch.threat, points, number) if number else points
-            scores, output = self.surrogate(trial.clone())
+            scores, output = active.surrogate(trial.clone())
             loss = self.loss(scores, active.batch.goal).float()
             # A tie moves too, or a flat stretch could never be left.
             points, lowest = trial.where(per_row(loss <= lowest, trial), points), lowest.fmin(loss)
@@ -45,6 +46,8 @@ class RandomSearch:
                 points, lowest = points[kept], lowest[kept]
 
     def _trial(self, threat: Threat, points: Tensor, number: int) -> Tensor:
+        if threat.p == 0:
+            return self._swapped(threat, points, number / self.queries)
         window, signs = self._window(points, number / self.queries)
         if threat.p == math.inf:
             trial = points.clone()
@@ -54,6 +57,16 @@ class RandomSearch:
         step[window] = signs.to(step).expand_as(step)[window]
         length = _STEP * (1 - number / self.queries) * threat.radius
         return threat.project(points + length * threat.unit(step))
+
+    def _swapped(self, threat: Threat, points: Tensor, done: float) -> Tensor:
+        """Some changed features give way to others, as in Croce et al.'s Sparse-RS (2022)."""
+        count = max(1, round(self.first * _SHRINKAGE ** -math.sqrt(done) * threat.largest_eps))
+        corner = threat.confine(threat.clean + threat.radius * threat.random_direction().sign())
+        is_changed, luck = points != threat.clean, torch.rand_like(precise(points))
+        is_free = ~is_changed & (corner != threat.clean)
+        new = largest(flat(luck * is_free), torch.full_like(flat(luck)[:, :1], count))
+        worth = luck * (is_changed | is_free) + is_changed + 2 * (new.view_as(luck) & is_free)
+        return points.where(is_changed, corner).where(threat.fewest(worth), threat.clean)
 
     def _window(self, points: Tensor, done: float) -> tuple[tuple[slice, ...], Tensor]:
         kept = 2 if points.ndim > 3 else 1  # images keep their channels together

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..core import Threat, flat, per_row, precise
+from ..core.tensors import running_sum
 
 StepRule = Callable[[Threat, Tensor, Tensor, Tensor | None, float], tuple[Tensor, Tensor]]
 """Also takes its memory (None at first) and the share of steps done, and returns a new memory."""
@@ -25,6 +26,8 @@ def annealed(first: float, noisy: bool) -> StepRule:
         threat: Threat, points: Tensor, gradient: Tensor, memory: Tensor | None, done: float
     ) -> tuple[Tensor, Tensor]:
         size = first * (1 + math.cos(math.pi * done)) / 2
+        if threat.p == 0:
+            return _by_mean_gradient(threat, points, gradient, memory, min(1.0, size / 2))
         if noisy:  # momentum on the gradient averages the noise over the steps too
             gradient = precise(gradient).nan_to_num(0, 0, 0)
             velocity = gradient / per_row(flat(gradient).abs().mean(1).clamp(min=1e-38), gradient)
@@ -39,6 +42,18 @@ def annealed(first: float, noisy: bool) -> StepRule:
     return rule
 
 
+def _by_mean_gradient(
+    threat: Threat, points: Tensor, gradient: Tensor, mean: Tensor | None, weight: float
+) -> tuple[Tensor, Tensor]:
+    """Under L0, the best corner by one gradient alone would swap its features at every step."""
+    gradient = precise(gradient).nan_to_num(0, 0, 0)
+    gradient = gradient if threat.mask is None else gradient * threat.mask
+    gradient = gradient / per_row(flat(gradient).abs().amax(1).clamp(min=1e-38), gradient)
+    mean = (precise(threat.clean - points) / threat.radius).nan_to_num(0) if mean is None else mean
+    mean = mean.lerp(gradient, weight)
+    return step(threat, points, mean, 1), mean
+
+
 def to_surface(threat: Threat) -> float:
     """The size of one step from the input to the ball's surface."""
     return 2 if threat.p == 1 else 1
@@ -51,23 +66,33 @@ def step(threat: Threat, points: Tensor, gradient: Tensor, size: float) -> Tenso
         gradient = gradient * threat.mask
     if threat.p == math.inf:
         return threat.project(points - size * threat.radius * gradient.sign())
+    if threat.p == 0:  # which has no short steps
+        move = gradient.sign() * _room(threat, gradient)
+        return threat.confine(threat.clean - move * threat.fewest(gradient * move))
     if threat.p == 1:  # Frank-Wolfe: towards the best corner, which keeps the step sparse
         return threat.project(precise(points).lerp(_corner(threat, gradient), min(1.0, size / 2)))
     blocked = ((points <= threat.low) & (gradient > 0)) | ((points >= threat.high) & (gradient < 0))
     gradient = gradient.masked_fill(blocked, 0)
+    gradient = gradient if threat.stretch is None else gradient * threat.stretch
     gradient = gradient / per_row(flat(gradient).abs().amax(1).clamp(min=1e-38), gradient)
     length = per_row(threat.length(gradient).clamp(min=1e-30), gradient)
     return threat.project(points - size * threat.radius * gradient / length)
 
 
+def _room(threat: Threat, gradient: Tensor) -> Tensor:
+    """How far each feature can go down the gradient."""
+    clean = precise(threat.clean)
+    room = torch.where(gradient > 0, clean - threat.low, threat.high - clean)
+    room = room.clamp(min=0).minimum(threat.radius)
+    return room if threat.integer is None else room.floor().where(threat.integer, room)
+
+
 def _corner(threat: Threat, gradient: Tensor) -> Tensor:
     """The lowest point of a linear function on the L1 ball and the box."""
-    clean, eps = precise(threat.clean), threat.radius
-    room = torch.where(gradient > 0, clean - threat.low, threat.high - clean)
-    room = room.clamp(min=0).minimum(eps)
-    order = flat(gradient).abs().argsort(1, descending=True)
-    room = flat(room).gather(1, order)
-    is_refused = torch.are_deterministic_algorithms_enabled()  # on CUDA, in older releases
-    total = room.cpu().cumsum(1).to(room.device) if is_refused else room.cumsum(1)
-    spent = (flat(eps) - (total - room)).clamp(min=0).minimum(room)
-    return clean - gradient.sign() * spent.scatter(1, order, spent).view_as(clean)
+    stretch = 1 if threat.stretch is None else threat.stretch
+    order = flat(gradient * stretch).abs().argsort(1, descending=True)
+    room = flat(_room(threat, gradient) / stretch).gather(1, order)
+    budget = flat(threat.radius).amax(1, keepdim=True)
+    spent = (budget - (running_sum(room) - room)).clamp(min=0).minimum(room)
+    moves = spent.scatter(1, order, spent).view_as(gradient) * stretch
+    return precise(threat.clean) - gradient.sign() * moves

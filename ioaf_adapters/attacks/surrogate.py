@@ -10,7 +10,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from ..core import Model, ModelState, flat
+from ..core import Model, ModelState, Threat, flat
+from ..core.scores import is_single, two_classes
 from .bpda import bpda, with_gradient_of
 from .overriding import Function, overriding, taking_output
 from .problem import Problem
@@ -99,10 +100,16 @@ class Surrogate:
         opening: Opening | None = None,
     ) -> None:
         self.problem, self.changes, self.inset = problem, tuple(changes), inset
-        self.opening = opening
+        self.opening, self.model = opening, problem.model
         self._layers = layers(problem.state) if changes or opening else {}
         for name in {change.layer for change in changes} - self._layers.keys():
             raise ValueError(f"the attack changes the layer {name!r}; this model has none")
+
+    def under(self, threat: Threat) -> "Surrogate":
+        """The same, for points whose row i is this threat's sample i."""
+        bound = copy.copy(self)
+        bound.model = self.problem.model.under(threat)
+        return bound
 
     @property
     def faithful(self) -> bool:
@@ -126,29 +133,29 @@ class Surrogate:
 
         def of_batch(part: slice) -> tuple[Tensor, Tensor]:
             with soft_relus(softness) if softness else ExitStack():
-                opening = self.opening
-                return self._opened(opening, points[part]) if opening else self._on(points[part])
+                given = self.model.of_rows(part), points[part]
+                return self._opened(self.opening, *given) if self.opening else self._on(*given)
 
         parts = self.problem.model.in_batches(of_batch, len(points))
         scores, outputs = zip(*parts, strict=True)
         return parts[0] if len(parts) == 1 else (torch.cat(scores), torch.cat(outputs))
 
-    def _opened(self, opening: Opening, points: Tensor) -> tuple[Tensor, Tensor]:
-        model, reject = self.problem.model, self.problem.goal.reject
+    def _opened(self, opening: Opening, model: Model, points: Tensor) -> tuple[Tensor, Tensor]:
+        reject = self.problem.goal.reject
         if opening.kind == "network":
             model.queries += len(points)
             scores = Model(self._layers[opening.layer], model.source)(points)
             scores = with_reject(scores, self.problem.classes, reject)
             return scores, scores.detach()
         if opening.kind != "scores" and not points.requires_grad:
-            return self._on(points)
+            return self._on(model, points)
         traced = trace(model, points, reject, unroll=opening.kind == "unrolled")
         found = traced.inner if opening.kind == "scores" else traced.through
         if found is None or not found.requires_grad:  # it may lose its way at some points alone
             found = with_gradient_of(0 * flat(points)[:, :1], traced.output)
         return (found if points.requires_grad else found.detach()), traced.output
 
-    def _on(self, points: Tensor) -> tuple[Tensor, Tensor]:
+    def _on(self, model: Model, points: Tensor) -> tuple[Tensor, Tensor]:
         taken = None
         with ExitStack() as stack:
             for change in self.changes:
@@ -157,8 +164,13 @@ class Surrogate:
                     taken = stack.enter_context(taking_output(layer))
                 else:
                     stack.enter_context(overriding(layer, partial(_changed, change)))
-            output = self.problem.model(points)
-        return (taken(output) if taken else output), output.detach()
+            output = model(points)
+        return (as_table(taken(output)) if taken else output), output.detach()
+
+
+def as_table(logits: Tensor) -> Tensor:
+    """A last layer's output, in the shape that we read the model's in."""
+    return two_classes(logits) if is_single(logits) else logits
 
 
 def _changed(change: Change, original: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -2,6 +2,7 @@
 
 from .best_points import BestPoints, closeness, is_clearly_better, is_safe_success
 from .errors import NoGradient, is_out_of_memory
+from .feed import Bound, Feed
 from .goal import Goal
 from .isolation import (
     Unrestorable,
@@ -13,10 +14,11 @@ from .isolation import (
     unwatched,
 )
 from .losses import Loss, LossFunction
-from .model import Model, SingleOutput, as_scores, input_gradient, is_usable
+from .model import Model, input_gradient, is_usable
 from .model_state import BatchNorm, ModelState, in_modes, state_of
 from .precision import precise, resolution, rounding, rounding_noise
 from .region import RESULT_TOLERANCE, Region
+from .scores import Detector, Readout, SingleOutput, as_logits, as_scores
 from .tensors import (
     CPU,
     as_tensor,
@@ -28,4 +30,4 @@ from .tensors import (
     row_numbers,
     rowwise,
 )
-from .threat import Bound, Threat
+from .threat import Threat

@@ -43,7 +43,7 @@ class BestPoints:
         """The points as the model scores them on `draws` fresh passes."""
         passes = [model.scores(points) for _ in range(draws)]
         ranks = torch.stack([goal.rank(scores) for scores in passes])
-        return cls(points, ranks.mean(0), goal.predicted(passes[0]), (ranks >= 0).float().mean(0))
+        return cls(points, ranks.mean(0), goal.class_of(passes[0]), (ranks >= 0).float().mean(0))
 
     @property
     def robust(self) -> Tensor:

@@ -3,19 +3,20 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import wraps
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from .errors import differentiating
-from .goal import EXCLUDED, Goal
+from .goal import Goal
 from .model import Model
 from .precision import precise
+from .scores import as_logits
 
 LossFunction = Callable[[Tensor, Goal], Tensor]
-
-_SUM_TOLERANCE = 1e-3  # of probabilities, which half precision sums to one only so closely
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,14 @@ class Loss:
         return torch.cat(model.in_batches(of_batch, len(points)))
 
 
-def as_logits(scores: Tensor) -> Tensor:
-    """Probabilities go back through the log. Minus infinity becomes merely low."""
-    scores = precise(scores)
-    sums_to_one = (scores.sum(1, True) - 1).abs() < _SUM_TOLERANCE
-    is_probability = (scores >= 0).all(1, True) & sums_to_one
-    return torch.where(is_probability, scores.clamp(min=1e-37).log(), scores).clamp(min=EXCLUDED)
+def _on_classes(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A loss on one label per sample, made to take tags too."""
+
+    @wraps(loss)
+    def wrapped(scores: Tensor, goal: Goal, *args: Any, **kwargs: Any) -> Tensor:
+        return loss(*goal.as_classes(scores), *args, **kwargs)
+
+    return wrapped
 
 
 def signed(values: Tensor, goal: Goal) -> Tensor:
@@ -62,10 +65,19 @@ def score_of(scores: Tensor, classes: Tensor) -> Tensor:
 
 
 def cross_entropy(scores: Tensor, goal: Goal) -> Tensor:
+    """The task's training loss, which is binary for tags."""
+    if not goal.has_tags:
+        return softmax_cross_entropy(scores, goal)
+    return signed(functional.softplus(goal.as_classes(precise(scores))[0][:, 1:]).sum(1), goal)
+
+
+def softmax_cross_entropy(scores: Tensor, goal: Goal) -> Tensor:
+    """As the libraries take it, who read tags as weights of classes."""
     labels = goal.labels.to(scores.device)
     return signed(functional.cross_entropy(scores, labels, reduction="none"), goal)
 
 
+@_on_classes
 def log_odds(scores: Tensor, goal: Goal, temperature: float = 1.0) -> Tensor:
     """Its gradient points the way of cross-entropy's, and never vanishes."""
     scores = goal.without_reject(as_logits(scores) / temperature)
@@ -83,11 +95,13 @@ def margin(scores: Tensor, goal: Goal) -> Tensor:
     return Goal(goal.labels, goal.targeted).margin(scores)
 
 
+@_on_classes
 def logit_margin(scores: Tensor, goal: Goal) -> Tensor:
     """On logits, and with the reject class as one more to beat."""
     return goal.margin(as_logits(scores))
 
 
+@_on_classes
 def lead(scores: Tensor, goal: Goal) -> Tensor:
     """The margin to each sample's rival class, or without one to its runner-up."""
     if goal.rivals is None:
@@ -95,6 +109,7 @@ def lead(scores: Tensor, goal: Goal) -> Tensor:
     return score_of(scores, goal.labels) - score_of(scores, goal.rivals)
 
 
+@_on_classes
 def logit_lead(scores: Tensor, goal: Goal, past_reject: bool = False) -> Tensor:
     """`lead` on logits. With `past_reject`, the rival has to beat the reject class too."""
     scores = as_logits(scores)
@@ -104,12 +119,14 @@ def logit_lead(scores: Tensor, goal: Goal, past_reject: bool = False) -> Tensor:
     return lead(scores, goal)
 
 
+@_on_classes
 def dlr(scores: Tensor, goal: Goal) -> Tensor:
     """The difference of logits ratio (Croce and Hein, 2020)."""
     top = scores.topk(3).values
     return margin(scores, goal) / (top[:, 0] - top[:, 2] + 1e-12)
 
 
+@_on_classes
 def targeted_dlr(scores: Tensor, goal: Goal) -> Tensor:
     top = scores.topk(4).values
     return lead(scores, goal) / (top[:, 0] - top[:, 2:].mean(1) + 1e-12)
@@ -122,7 +139,8 @@ def aimed_at(rivals: Callable[[], Tensor]) -> Loss:
     )
 
 
-CROSS_ENTROPY = Loss("cross-entropy", cross_entropy)
+CROSS_ENTROPY = Loss("cross-entropy", softmax_cross_entropy)
+BINARY_CROSS_ENTROPY = Loss("binary cross-entropy", cross_entropy, wants_logits=False)
 DLR = Loss("DLR", dlr, classes=3)
 TARGETED_DLR = Loss("targeted DLR", targeted_dlr, classes=4)
 MARGIN = Loss("margin", margin)

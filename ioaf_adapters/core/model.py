@@ -1,11 +1,10 @@
 """A classifier as we query it ourselves, in the attack's input space."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -20,7 +19,9 @@ from .precision import (
     precise,
     rounding,
 )
-from .tensors import as_tensor, euclidean, finite_rows, flat
+from .scores import Readout
+from .tensors import euclidean, finite_rows, flat, row_numbers
+from .threat import Threat
 
 T = TypeVar("T")
 OfScores = Callable[[Tensor], Tensor]
@@ -40,29 +41,6 @@ _SCALE, _STEPS_PER_CHANGE, _FINEST, _COARSEST = 1.2345, 3, 3e-4, 0.05
 _RESOLUTION_ROWS = 2
 _RANDOMNESS_ROWS = 32
 _RANDOMNESS_PASSES = 12  # a model that tosses one coin per batch is missed once in 4,096 times
-
-
-class SingleOutput(ValueError):
-    """The model gives one number per input."""
-
-
-def as_scores(output: Any, rows: int) -> Tensor:
-    """The scores in a model's output, shape (rows, classes), or an error that says what came."""
-    output = getattr(output, "logits", output)
-    if isinstance(output, Mapping):
-        output = output.get("logits", list(output.values()))
-    if isinstance(output, tuple | list):  # scores beside features, which are wider
-        tables = [each for each in output if getattr(each, "ndim", 0) == 2 and each.shape[1] > 1]
-        output = min(tables, key=lambda each: each.shape[1]) if tables else output[0]
-    if not isinstance(output, Tensor | np.ndarray):
-        raise TypeError(f"the model returned a {type(output).__name__}, not class scores")
-    scores = output if isinstance(output, Tensor) else as_tensor(output)
-    if scores.ndim != 2 or scores.shape[0] != rows or scores.shape[1] < 2:
-        raise (SingleOutput if scores.numel() == rows else ValueError)(
-            f"the model returned shape {tuple(scores.shape)} for {rows} inputs, "
-            "not one score for each of two or more classes"
-        )
-    return scores if scores.is_floating_point() else scores.float()
 
 
 def input_gradient(function: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
@@ -95,18 +73,27 @@ class Model:
     `noise` is how far a margin may move with the batch size, as a share of the largest score.
     """
 
-    forward: Callable[[Tensor], Any]
+    forward: Callable[..., Any]
     source: Any
     device: torch.device | None = None
     batch_size: int | None = None
     closed_form: bool = False  # its gradients are formulas, which need no fidelity test
     queries: int = 0  # rows so far
     noise: float | None = None  # until it is measured
+    readout: Readout = field(default_factory=Readout)
 
     def __call__(self, points: Tensor) -> Tensor:
         """Scores on the graph, shape (n, classes), for one batch on the model's device."""
         self.count(rows := points.shape[0])
-        return as_scores(self.forward(points), rows)
+        return self.readout(self.forward(points), rows)
+
+    def under(self, threat: Threat) -> "Model":
+        """The same model and count, for points whose row i is this threat's sample i."""
+        return self if threat.is_direct else _Fed(self, threat)
+
+    def of_rows(self, part: slice) -> "Model":
+        """The same, for these rows alone."""
+        return self
 
     def count(self, rows: int) -> None:
         """A query of so many rows is about to be made."""
@@ -124,7 +111,12 @@ class Model:
 
     def apart(self) -> "Model":
         """The same model, with a count of its own."""
-        return Model(self.forward, self.source, self.device, self.batch_size, noise=self.noise)
+        return self.through(self.forward, self.device)
+
+    def through(self, forward: Callable[..., Any], device: torch.device | None) -> "Model":
+        """Another way to the same outputs, with a count of its own."""
+        known: Any = {"noise": self.noise, "readout": self.readout}
+        return Model(forward, self.source, device, self.batch_size, **known)
 
     def in_batches(self, work: Callable[[slice], T], rows: int) -> list[T]:
         """`work` on each batch of so many rows. One that runs out of memory is done in halves."""
@@ -155,7 +147,7 @@ class Model:
         """Shape (n, classes), on the device of `points`."""
 
         def of_batch(part: slice) -> Tensor:
-            return self(points[part].to(self.device, copy=True)).to(points.device)
+            return self.of_rows(part)(points[part].to(self.device, copy=True)).to(points.device)
 
         with torch.no_grad():
             parts = self.in_batches(of_batch, points.shape[0])
@@ -176,7 +168,8 @@ class Model:
                 scores = scores.to(points.device)
                 return loss(functional.pad(scores, others) if any(others) else scores)
 
-            gradient = self._gradient_of_batch(points[part].to(self.device), padded_loss)
+            model = self.of_rows(part)
+            gradient = model._gradient_of_batch(points[part].to(self.device), padded_loss)
             return seen[-1], gradient.to(points.device)
 
         scores, gradients = zip(*self.in_batches(of_batch, len(points)), strict=True)
@@ -228,6 +221,23 @@ class Model:
         half = len(clean) // 2
         together, apart = self.scores(clean)[:half], self.scores(clean[: half or 1])
         return half > 0 and _differ(together, apart, _BETWEEN_BATCHES)
+
+
+class _Fed(Model):
+    """A view of a model. It holds nothing of its own but the threat."""
+
+    __slots__ = ("_threat",)
+
+    def __init__(self, model: Model, threat: Threat) -> None:
+        self.__dict__, self._threat = vars(model), threat
+
+    def __call__(self, points: Tensor) -> Tensor:
+        self.count(rows := points.shape[0])
+        return self.readout(self.forward(*self._threat.arguments_at(points)), rows)
+
+    def of_rows(self, part: slice) -> Model:
+        rows = row_numbers(len(self._threat.clean))[part]
+        return _Fed(self, self._threat.select(rows, self.device))
 
 
 def _differ(scores: Tensor, reference: Tensor, share: float) -> bool:

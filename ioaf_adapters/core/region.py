@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .feed import Bound
 from .precision import precise, resolution, rounding
 from .tensors import flat, rowwise
-from .threat import Bound, Threat
+from .threat import Threat
 
 # Shares of eps by which a norm may overshoot. A library's result gets more room than its iterates,
 # so that it is never called invalid for rounding. Both hold on every cell of the matrix.
@@ -32,6 +33,7 @@ class Region:
         self.p, self.bounded = threat.p, math.isfinite(threat.largest_eps)
         self._threat = threat
         self.clean = clean = flat(precise(threat.clean))
+        self._stretch = None if threat.stretch is None else flat(threat.stretch)
         self._span = threat.span if threat.p == 0 else math.nan
         eps, low, high = (_by_feature(it, threat) for it in (threat.eps, threat.low, threat.high))
         slack, largest = _slack(threat, clean, eps, low, high), torch.finfo(clean.dtype).max
@@ -39,10 +41,14 @@ class Region:
         self._reach: Bound | None = None  # of each feature
         if threat.p == math.inf:  # clamping is exact
             self._reach = eps * (1 + tolerance * (tolerance > _ITERATE_TOLERANCE)) + slack
+        elif self._stretch is not None:
+            self._reach = eps * (1 + tolerance) + slack
         if threat.mask is not None:
             free = math.inf if self._reach is None else self._reach
             self._reach = torch.where(flat(threat.mask.expand_as(threat.clean)), free, slack)
         order, growth = max(threat.p, 2), 1 + max(tolerance, resolution(threat.clean.dtype))
+        if self._stretch is not None:
+            slack = (slack / self._stretch).where(self._stretch > _UNMOVED, 0)
         if isinstance(slack, Tensor):
             error = torch.linalg.vector_norm(slack, order, dim=1)
         else:
@@ -116,9 +122,11 @@ class Region:
 
     def _distance(self, rows: Tensor, samples: _Samples) -> Tensor:
         clean = _of(self.clean, samples)
+        if self._stretch is not None:  # in the units of the widest feature
+            return self._norm((rows - clean) / _of(self._stretch, samples), 0)
         return rowwise(self._norm, rows, clean) if rows.ndim == 2 else self._norm(rows, clean)
 
-    def _norm(self, rows: Tensor, clean: Tensor) -> Tensor:
+    def _norm(self, rows: Tensor, clean: Bound) -> Tensor:
         steps = rows - clean
         if self.p == math.inf:
             return steps.abs_().amax(-1)

@@ -91,6 +91,19 @@ def lower_median(values: Tensor, dim: int) -> Tensor:
     return values.sort(dim).values.gather(dim, middle).squeeze(dim)
 
 
+def running_sum(rows: Tensor) -> Tensor:
+    """Along each row. On CUDA, older releases have no deterministic form of it."""
+    is_refused = torch.are_deterministic_algorithms_enabled()
+    return rows.cpu().cumsum(1).to(rows.device) if is_refused else rows.cumsum(1)
+
+
+def largest(rows: Tensor, counts: Tensor) -> Tensor:
+    """Flags the largest values of each row, at most `counts` of them, which has shape (n, 1)."""
+    order = rows.topk(int(counts.max().clamp(max=rows.shape[1]))).indices
+    wanted = torch.arange(1, order.shape[1] + 1, device=rows.device) <= counts
+    return torch.zeros_like(rows, dtype=torch.bool).scatter(1, order, wanted)
+
+
 def nearest_rows(points: Tensor, among: Tensor) -> Tensor:
     """For each point, the number of the nearest row of `among` in L2."""
     return torch.cdist(flat(precise(points)), flat(precise(among))).argmin(1)

@@ -95,8 +95,9 @@ class Grouping:
             settings=dict(call.settings),
             inferred=list(call.inferred),
         )
-        manner = options.early_stop, options.fix, options.probes, options.counters, options.reject
-        exactly = {"options": (*manner, options.thresholds), "sweep_stage": call.stage}
+        manner = options.early_stop, options.fix, options.probes, options.counters
+        reject = getattr(options.reject, "__code__", options.reject)
+        exactly = {"options": (*manner, reject, options.thresholds), "sweep_stage": call.stage}
         key = EvaluationKey.of(heading, site=(site.path, site.line), model=model, **exactly)
         if isinstance(threat.eps, Tensor):  # one for each sample, so it differs between batches
             key = replace(key, eps=None)

@@ -9,7 +9,6 @@ from torch import Tensor
 from ..core import (
     Model,
     ModelState,
-    SingleOutput,
     current_isolation,
     row_numbers,
     stream_positions,
@@ -66,7 +65,7 @@ def measure(
     budget.attack += recording.queries
     budget.scoring += _sent(models)  # for iterates that the attack did not score itself
     outcome, random = _outcome(recording, totals, options, target, defects)
-    if _turns_out_stateful(models, call.threat.clean, totals):
+    if _turns_out_stateful([each.under(call.threat) for each in models], call.threat.clean, totals):
         outcome, random = _outcome(recording, totals, options, target, defects)
     evidence = Evidence(recording, outcome, target, random, budget)
     counts = {each: count for each in Indicator if (count := rule_of(each).from_path(evidence))}
@@ -99,7 +98,7 @@ def _outcome(
         random = False if stream_positions() == positions else None
     scoring = _sent(models)
     if random is None:
-        random = any(each.is_random(call.threat.clean) for each in models)
+        random = any(each.under(call.threat).is_random(call.threat.clean) for each in models)
         budget.spent += _sent(models)
     if random:
         outcome = choice.on_fresh_draws(totals.thresholds.fresh_draws)
@@ -133,8 +132,6 @@ def diagnose(call: Call, totals: Totals, probes: bool) -> None:
     faults = setup.before(call)
     try:
         faults |= setup.in_scores(call, call.model.scores(call.threat.select(samples).clean))
-    except SingleOutput:
-        faults["too-few-classes"] = setup.Fault(len(samples), 1, 2)
     except Exception:  # the model itself fails, which the library's exception has told
         probes = False
     totals.note_setup(faults, {})

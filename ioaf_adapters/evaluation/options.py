@@ -10,6 +10,7 @@ from typing import Any
 from ..reporting import Thresholds
 
 _NORMS = {"linf": math.inf, "inf": math.inf, "l2": 2.0, "2": 2.0, "l1": 1.0, "1": 1.0}
+_NORMS |= {"l0": 0.0, "0": 0.0}
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,10 +19,17 @@ class Options:
     probes: bool = True
     counter_attack: bool = True
     target: Any = None
-    reject: int | None = None
+    reject: int | Callable[[Any], Any] | None = None
     early_stop: bool = False
     strict: bool = False
     thresholds: Thresholds = field(default_factory=Thresholds)
+
+    @property
+    def judge(self) -> str | None:
+        """What decides success, if that is not the attacked model's class scores."""
+        return (
+            "target" if self.target is not None else "detector" if callable(self.reject) else None
+        )
 
     @property
     def counters(self) -> bool:
@@ -91,13 +99,17 @@ def parse_thresholds(thresholds: Any) -> Thresholds:
 def parse_norm(norm: object) -> float:
     """The p of a norm that a user names."""
     if (p := _NORMS.get(str(norm).lower().removesuffix(".0"))) is None:
-        raise ValueError(f"unknown norm {norm!r}: choose from Linf, L2, L1")
+        raise ValueError(f"unknown norm {norm!r}: choose from Linf, L2, L1, L0")
     return p
 
 
-def parse_reject(reject: Any) -> int | None:
+def parse_reject(reject: Any) -> int | Callable[[Any], Any] | None:
+    if callable(reject):
+        return reject
     if reject is not None and (isinstance(reject, bool) or not hasattr(reject, "__index__")):
-        raise TypeError(f"reject must be a class index, not {reject!r}")
+        raise TypeError(
+            f"reject must be a class index, or a function of the model's output, not {reject!r}"
+        )
     return None if reject is None else operator.index(reject)
 
 

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core import on_host, precise
+from ..core import Threat, on_host, precise
+from ..core.pixels import on_levels
 from ..core.tensors import digests
 from ..indicators.counter_attack import Countered
 from ..recording import Outcome, Recording
@@ -27,6 +28,11 @@ def rounded(values: Tensor | np.ndarray) -> list[Any]:
     return [float(f"{each:.5g}") if math.isfinite(each) else None for each in values.tolist()]
 
 
+def sample_ids(threat: Threat) -> list[str]:
+    """Images that were normalised and brought back get the ids that they had before."""
+    return digests(on_levels(threat.inputs))
+
+
 @dataclass
 class Samples:
     columns: Records = field(default_factory=dict)
@@ -40,13 +46,13 @@ class Samples:
 
     def add(self, recording: Recording, outcome: Outcome, lost: Mapping[int, bool]) -> None:
         """`lost` says of some rows whether they are silent successes."""
-        threat, first, labels = recording.call.threat, len(self), recording.goal.labels
+        threat, first, labels = recording.call.threat, len(self), recording.goal.names
         correct, margin = outcome.correct > 0.5, outcome.margin
         silent = np.array([lost.get(row, False) for row in range(len(correct))])
         steps = np.where(outcome.unbroken, -1, recording.first_success * correct)
         added: dict[str, Iterable[Any]] = {
-            "id": digests(threat.clean),
-            "label": labels.tolist(),
+            "id": sample_ids(threat),
+            "label": labels,
             "clean": outcome.correct.tolist(),
             "reported": (1 - outcome.broken_as_returned).tolist(),
             "best_point": (1 - outcome.broken_at_best).tolist(),
@@ -55,6 +61,9 @@ class Samples:
             "clean_margin": rounded(outcome.clean_margin),
             "distance": rounded(outcome.distance),
         }
+        for name, flags in outcome.tags.items():
+            added[f"tags_{name}"] = ("".join(map(str, row)) for row in flags.astype(int).tolist())
+        has_pictures = not recording.goal.has_tags and not threat.is_manipulated
         for column, values in added.items():
             self.columns.setdefault(column, []).extend(values)
         if "counter_attack" in self.columns:
@@ -64,8 +73,14 @@ class Samples:
         priority = tier + np.where(np.isnan(margin), 0, np.arctan(margin))
         order = priority.argsort(kind="stable")[:_CURVES]
         for sample, rank in zip(order.tolist(), priority[order].tolist(), strict=True):
-            if _qualifies(self._pictures, rank, _PICTURES) and (
-                images := pictures.triplet(threat.clean[sample], outcome.fix.points[sample], threat)
+            if (
+                has_pictures
+                and _qualifies(self._pictures, rank, _PICTURES)
+                and (
+                    images := pictures.triplet(
+                        threat.clean[sample], outcome.fix.points[sample], threat
+                    )
+                )
             ):
                 label, predicted = int(labels[sample]), int(outcome.fix.predicted[sample])
                 picture = Picture(first + sample, label, predicted, *images)

@@ -20,6 +20,7 @@ from ..reporting.data import Accuracy, Evaluation, Finding, IndicatorResult, Ver
 from .indicator_totals import Counts, IndicatorTotals
 from .ledger import Ledger
 from .samples import Samples
+from .task import task_fields
 
 _FEW_SAMPLES = 4  # of fewer, all may be misclassified by chance
 
@@ -103,10 +104,11 @@ class Totals:
         bounds = setup.with_evident_box(threat).plain_bounds
         found: dict[str, Any] = {
             "eps": eps,
-            "targeted": goal.targeted,
             "random_model": evidence.random,
             "bounds": bounds if bounds == self.heading.bounds else None,
-            "reject": goal.reject,
+            **task_fields(
+                recording.call.threat, goal, (evidence.target or recording.call.model).readout
+            ),
         }
         if (call := recording.call).stage is not None:  # each call tells more of its ball
             found |= threat_fields(call)

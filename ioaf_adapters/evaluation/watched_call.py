@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..core import Model, Unrestorable, isolated, state_of
+from ..core import Model, Readout, Unrestorable, isolated, state_of
 from ..core.isolation import Isolation
 from ..indicators import setup, stateful
 from ..indicators.defects import DefectLog
@@ -51,17 +51,17 @@ class WatchedCall:
 
     @property
     def has_target(self) -> bool:
-        return self._options.target is not None
+        return self._options.judge is not None
 
     def start(self, calls: Sequence[Call]) -> list[Recorder]:
         """A recorder for each call, or none if the attack is to run untouched."""
-        source, call, target = self._source, calls[0], self._options.target
+        source, call = self._source, calls[0]
         self._grouping = grouping = Grouping(call, source, self._session, self._options)
         if grouping.is_training:
             if self.skip("training-loop", _TRAINING).calls == 1:
                 tell(f"{source.site}: {_TRAINING}.")
             return []
-        self._target = None if target is None else _target_model(target, call)
+        self._target = _judge(self._options, call)
         recorders = list(map(self._recorder, calls))
         place = (source.site.route, source.attack, *call.settings.items(), grouping.model)
         self._session.observer.admit(place, source.samples)
@@ -80,8 +80,8 @@ class WatchedCall:
         options, state, known = self._options, self._grouping.state, self._session.obstacles
         if not options.early_stop:
             return False
-        if not options.fix or options.target is not None:
-            self._obstacle = "it needs fix=True and no target"
+        if not options.fix or options.judge:
+            self._obstacle = f"it needs fix=True and no {options.judge or 'target'}"
         elif not (reason := obstacle_in_attack(call)):
             if (model := self._grouping.model) not in known:
                 with self.isolated():
@@ -161,12 +161,9 @@ class WatchedCall:
         if self._obstacle:
             totals.note(Finding("early-stop-off", f"early_stop is off here: {self._obstacle}."))
         if self._target and recording.call.stage is not None:  # its space is known only now
-            spent, self._target = (
-                self._target.queries,
-                _target_model(self._options.target, recording.call),
-            )
-            self._target.queries = spent
+            self._target.forward = _forward(self._options, recording.call)
         if self._target:
+            self._target.readout.tags = recording.goal.has_tags
             self._target.batch_size = recording.call.model.batch_size
         with self.isolated() as block:
             state, options = self._grouping.state, self._options
@@ -187,12 +184,25 @@ class WatchedCall:
             self._session.warn_once(topic, f"{site}: {each.code}: {each.message}")
 
 
-def _target_model(target: Any, call: Call) -> Model:
-    """The `target` option in the attack's input space. It gets inputs as the attack was given."""
+def _judge(options: Options, call: Call) -> Model | None:
+    """The model that decides success, where there is a `target` or a detector."""
+    if options.judge is None:
+        return None
+    source = call.model.source if options.target is None else options.target
+    weights = () if options.target is None else state_of(source).parameters()
+    device = next((weight.device for weight in weights), call.model.device)
+    readout = Readout.of(options.reject)
+    readout.tags = bool(call.goal and call.goal.has_tags)
+    return Model(_forward(options, call), source, device, call.model.batch_size, readout=readout)
+
+
+def _forward(options: Options, call: Call) -> Callable[[Tensor], Any]:
+    """In the attack's input space. A `target` gets inputs as the attack was given."""
+    if (target := options.target) is None:
+        return call.model.differentiable().forward
 
     def forward(points: Tensor) -> Any:
         points = call.as_given(points)
         return target(points) if callable(target) else target.predict(points.cpu().numpy())
 
-    device = next((weight.device for weight in state_of(target).parameters()), call.model.device)
-    return Model(forward, target, device, call.model.batch_size)
+    return forward

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ..core import Bound, flat, precise, rounding
+from ..core.pixels import by_channel
 from ..core.threat import highest
-from .space import as_channels, by_channel
+from .space import as_channels
 from .trail import Motion
 
 _BOXES = ((0.0, 1.0), (-0.5, 0.5), (-1.0, 1.0), (0.0, 255.0))

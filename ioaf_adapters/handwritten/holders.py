@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from ..core import as_tensor, flat, precise
+from ..core.pixels import by_channel
 from .frame_variables import Variable
 from .matching import correlations, cosine, in_order, is_near, is_same, match, shortlist, sketch
 from .query import Query
-from .space import Space, by_channel, fitted
+from .space import Space, fitted
 
 _OTHER_INPUTS = 0.6  # of the input range, in Linf
 _SMOOTH = 0.4  # neighbours correlate more in the difference of two images, and less in noise

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from ..core import precise
+from ..core.pixels import by_channel, range_by_levels
 
 _ROUND_TRIP = 2e-6  # the error of a normalisation and its inverse
 _EXACT = 2e-4  # of a channel's deviation
 _EXPANDS = 1.5  # a division by the deviation does so at the least
 _IDENTITY = 0.02  # a tanh and its inverse shrink the box by less
-_LEVELS, _OFF_LEVEL, _WIDEST_GAP = 255, 0.02, 3  # the gap is that of the two closest levels
 _ENOUGH = 20_000  # values, to fit a line to
 _FEW_FEATURES = 4  # of a channel, which any line may fit
 
@@ -52,11 +52,6 @@ class Space:
         return clean.clamp(0, 1) if is_clamped else clean
 
 
-def by_channel(values: Tensor) -> Tensor:
-    """Shape (channels, the rest). Only images have more than one."""
-    return values.transpose(0, 1).flatten(1) if values.ndim > 3 else values.reshape(1, -1)
-
-
 def as_channels(values: Tensor, like: Tensor) -> Tensor:
     return values.reshape(1, -1, *[1] * (like.ndim - 2))
 
@@ -94,7 +89,7 @@ def of_pixels(clean: Tensor, points: Tensor) -> Space | None:
     scales, shifts = [], []
     for data, moved in zip(*(by_channel(precise(it)) for it in (clean, points)), strict=True):
         low, high = float(moved.min()), float(moved.max())
-        scale = _range_by_levels(data) or max(high, float(data.max())) - min(low, float(data.min()))
+        scale = range_by_levels(data) or max(high, float(data.max())) - min(low, float(data.min()))
         is_top = high == float(data.max()) and low != float(data.min())
         scales.append(scale)
         shifts.append(high - scale if is_top else min(low, float(data.min())))
@@ -104,16 +99,3 @@ def of_pixels(clean: Tensor, points: Tensor) -> Space | None:
         as_channels(torch.tensor(each, device=clean.device), clean) for each in (scales, shifts)
     )
     return Space(clean.shape[1:], clean.shape[1:], scale_of, shift_of)
-
-
-def _range_by_levels(values: Tensor) -> float | None:
-    levels = values.unique()
-    if not _FEW_FEATURES < len(levels) <= _LEVELS + 1:
-        return None
-    width = float(levels[-1] - levels[0])
-    for gap in range(1, _WIDEST_GAP + 1):
-        count = round(gap * width / float(levels.diff().min()))
-        places = (levels - levels[0]) * count / width
-        if count <= _LEVELS and (places - places.round()).abs().max() < _OFF_LEVEL:
-            return _LEVELS * width / count
-    return None

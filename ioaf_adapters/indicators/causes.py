@@ -1,14 +1,23 @@
 """Tests that name why an attack fell short: dead gradients, a wrong backward pass, logit scale."""
 
-from dataclasses import replace
-
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ..attacks.surrogate import without_reweighting
-from ..core import Goal, Model, Threat, flat, is_usable, losses, precise, rounding_noise, state_of
+from ..core import (
+    Goal,
+    Model,
+    Threat,
+    as_logits,
+    flat,
+    is_usable,
+    losses,
+    precise,
+    rounding_noise,
+    state_of,
+)
 from ..core.tensors import beside
 from ..reporting import Finding
 from .rule import Evidence
@@ -51,6 +60,8 @@ def past(obstacles: str) -> Finding:
 
 def logit_scale(evidence: Evidence, samples: np.ndarray) -> Finding | None:
     """From the scores of some samples that the attack failed on, if its loss is cross-entropy."""
+    if evidence.recording.goal.has_tags:
+        return None
     if not len(samples) or losses.CROSS_ENTROPY not in evidence.recording.call.losses:
         return None
     scores = precise(evidence.outcome.returned_scores)[torch.from_numpy(samples)]
@@ -64,7 +75,7 @@ def logit_scale(evidence: Evidence, samples: np.ndarray) -> Finding | None:
             f"The logits are too large for cross-entropy: the top one leads by up to "
             f"{float(gaps.max()):,.0f}, and the loss is flat to rounding beyond {_SATURATED_GAP}.",
         )
-    are_logits = torch.equal(losses.as_logits(scores), scores)
+    are_logits = torch.equal(as_logits(scores), scores)
     if not are_logits or scores.shape[1] < 3 or not 0 < width < _FLAT_RANGE:
         return None
     cure = f"model = ioaf.mitigations.Rescaled(model, temperature={width / _SATURATED_GAP:.2g})"
@@ -104,7 +115,7 @@ class Slope:
         self._model, self._threat, self._step = model, threat, _STEP * threat.spans
         self._points = threat.inset(threat.random_point(0.5), 2 * self._step)
         scores = model.scores(self._points)
-        self._goal = replace(goal, rivals=Goal(goal.labels).likeliest_rivals(scores, 1)[0])
+        self._goal = goal.towards_runner_up(scores)
         self._centre = self._margin(scores)
         step = model.resolution(self._points, scores, by_gradient=True)
         self._noise = rounding_noise(scores, step, single=_NOISE_FLOOR)

@@ -17,6 +17,7 @@ from ..core import (
     precise,
     rounding,
 )
+from ..core.threat import lowest
 from ..recording import Call, Outcome, Recording
 from ..reporting import Finding, Verdict
 
@@ -124,7 +125,7 @@ def finding(code: str, fault: Fault, samples: int, valid: float | None = None) -
 def with_evident_box(threat: Threat) -> Threat:
     """Images that fill [0, 1] have that box, even if the attack was not told."""
     clean = threat.clean
-    if threat.boxed or clean.ndim < 4 or not 0 <= clean.min() <= clean.max() <= 1:
+    if threat.boxed or threat.feed or clean.ndim < 4 or not 0 <= clean.min() <= clean.max() <= 1:
         return threat
     levels = precise(clean) * 255
     is_8_bit = (levels - levels.round()).abs().max() < _ON_LEVEL
@@ -144,7 +145,8 @@ def before(call: Call, is_feasible: bool = False) -> dict[str, Fault]:
     if not is_feasible and not (inside := Region(threat).in_box(threat.clean)).all():
         found["input-out-of-range"] = _spread(finite_rows(threat.clean) & ~inside, threat.clean)
     eps, boxed = threat.largest_eps, with_evident_box(threat)
-    if call.has_ball and boxed.boxed and threat.p and boxed.diameter <= eps < math.inf:
+    is_free = call.has_ball and threat.mask is None and not threat.is_manipulated
+    if is_free and boxed.boxed and threat.p and boxed.diameter <= lowest(threat.eps) < math.inf:
         found["eps-covers-range"] = Fault(samples, boxed.diameter, eps)
     elif len(call.methods) == 1 and call.methods[0].reach < _REACHED * eps < math.inf:
         found["budget-unreachable"] = Fault(samples, call.methods[0].reach, eps)
@@ -154,12 +156,13 @@ def before(call: Call, is_feasible: bool = False) -> dict[str, Fault]:
 
 def in_scores(call: Call, scores: Tensor) -> dict[str, Fault]:
     """What shows in the attacked model's scores, shape (n, classes)."""
-    found, width = {}, scores.shape[1]
+    found, readout = {}, call.model.readout
+    width = 1 if readout.is_single and not call.takes_one_output else scores.shape[1]
     needed = max([it.classes for it in call.methods] + [it.classes for it in call.losses])
     if width < needed:
         found["too-few-classes"] = Fault(len(scores), width, needed)
     on_logits = any(loss.wants_logits for loss in call.losses)
-    if on_logits and not call.model.closed_form and float(scores.min()) >= 0:
+    if on_logits and not readout.tags and not call.model.closed_form and float(scores.min()) >= 0:
         error = (precise(scores).sum(1) - 1).abs().max()
         if error < max(_SUM_ERROR, rounding(scores.dtype)):
             found["probability-output"] = Fault(len(scores))
@@ -198,6 +201,7 @@ def _infeasible(threat: Threat, returned: Tensor) -> dict[str, Fault]:
 def _unused(recording: Recording, outcome: Outcome) -> Fault:
     threat, descends = recording.call.threat, recording.call.families & {"iterative", "single_step"}
     is_bounded = recording.call.has_ball and not threat.minimal
+    is_bounded &= threat.is_direct and threat.p > 0  # or less may be all
     if not descends or not is_bounded or not 0 < threat.largest_eps < threat.diameter:
         return Fault(0)
     robust = outcome.robust

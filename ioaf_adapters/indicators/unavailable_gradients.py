@@ -9,13 +9,14 @@ from .rule import Count, Evidence, Rule, unless_gradients
 
 
 def _count(call: Call, threat: Threat, goal: Goal | None, attack_had_gradients: bool) -> Count:
-    scores = call.model.scores(threat.clean)  # a model that fails even here is not a case of I1
+    model = call.model.under(threat)
+    scores = model.scores(threat.clean)  # a model that fails even here is not a case of I1
     goal, note = goal or Goal(Goal.predicted(scores)), None
     unavailable = torch.ones(len(scores), dtype=torch.bool, device=scores.device)
     for loss in call.losses:
         loss.of(scores, goal)  # nor is a loss that does not suit the model
         try:
-            gradient = loss.input_gradient(call.model, goal, threat.clean)
+            gradient = loss.input_gradient(model, goal, threat.clean)
         except NoGradient as error:
             if attack_had_gradients:
                 raise

@@ -69,7 +69,7 @@ def unbounded_survivors(
     rows, meter = torch.arange(len(threat.clean), device=threat.clean.device), meter or Meter()
 
     def survivors(radius: float, rerun: Rerun, rows: Tensor, part: slice) -> Tensor:
-        lifted = replace(threat.select(rows := rows[part]), eps=radius)
+        lifted = threat.select(rows := rows[part]).lifted(radius)
         return rows[~_broken_by(rerun, judge, lifted, goal.select(rows), meter)]
 
     for radius, rerun in itertools.product(lifted_radii(threat, span), reruns):
@@ -89,7 +89,8 @@ def _broken_by(rerun: Rerun, judge: Model, threat: Threat, goal: Goal, meter: Me
         latest, still = points, 0 if len(rows) else still + 1
         if len(rows):
             meter.take(len(rows))
-            broken[rows] = goal.select(rows).is_adversarial(judge.scores(points[rows]))
+            model = judge if threat.is_direct else judge.under(threat.select(rows))
+            broken[rows] = goal.select(rows).is_adversarial(model.scores(points[rows]))
         if broken.all() or still >= _STILL_STEPS * meter.stride:
             raise _Over
 
@@ -114,7 +115,7 @@ def _own_descent(model: Model, loss: Loss, threat: Threat, goal: Goal, visit: Vi
     def gradient_at(points: Tensor) -> Tensor:
         visit(points)
         model.queries -= len(points)  # `visit` has counted them
-        return loss.input_gradient(model, goal, points)
+        return loss.input_gradient(model.under(threat), goal, points)
 
     return deque(descend(threat, threat.clean, gradient_at, fixed(1 / _STEPS), _STEPS), 1)[0]
 
@@ -165,4 +166,10 @@ def _from_path(evidence: Evidence) -> Count | None:
     return Count.among(evidence.outcome.robust & ~evidence.recording.escaped)
 
 
-RULE = Rule(lambda it, _: None if _has_no_bound(it) else unless_iterative(it), _from_path, _probe)
+def _not_applicable(call: Call, _: bool) -> str | None:
+    if call.threat.is_manipulated:
+        return "the manipulation bounds the attack at any eps"
+    return None if _has_no_bound(call) else unless_iterative(call)
+
+
+RULE = Rule(_not_applicable, _from_path, _probe)

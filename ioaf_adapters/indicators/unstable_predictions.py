@@ -58,9 +58,13 @@ def _count(evidence: Evidence, samples: Tensor) -> Count:
         note = f"the model is random, and the attack averages {draws} draws at each step"
         return Count.among(torch.zeros(len(samples), dtype=torch.bool, device=CPU), note=note)
     threat = replace(threat, clean=threat.confine(threat.clean))  # or clipping would be a jump
+    threat = threat.unrounded()  # and so would whole steps
     if threat.p == 0:  # counting features gives no size for a step
         threat = replace(threat, p=math.inf, eps=math.inf)
-    model, has_gradients = call.model, call.uses_gradients and not call.model.closed_form
+    model, has_gradients = (
+        call.model.under(threat),
+        call.uses_gradients and not call.model.closed_form,
+    )
     scores, by_gradient = evidence.outcome.returned_scores, has_gradients and not evidence.random
     step = model.resolution(threat.clean, scores[samples], by_gradient)
     tests = {"variability": variability(model, threat, limits, step) > limits.variability_limit}
@@ -89,7 +93,7 @@ def _draws(evidence: Evidence, threat: Threat) -> int:
             rows[module] += len(output) * (next(module.parameters(), None) is not None)
 
     with nn.modules.module.register_module_forward_hook(count), suppress(NoGradient):
-        call.model.gradient(threat.clean, lambda scores: scores[:, 0])
+        call.model.under(threat).gradient(threat.clean, lambda scores: scores[:, 0])
     in_loop = min(method.averaged for method in call.methods if method.family != "black_box")
     inside = max(rows.values(), default=0) // len(threat.clean)
     return max(in_loop, recording.repeats) * max(1, inside)
@@ -116,7 +120,7 @@ def variability(
     """
     clean = threat.clean
     scores = model.scores(clean)
-    goal = Goal(Goal.predicted(scores))
+    goal = Goal((scores > 0).float() if model.readout.tags else Goal.predicted(scores))
 
     side = thresholds.variability_side * threat.spans * torch.ones_like(precise(clean))
     if 0 < threat.largest_eps < math.inf:
@@ -128,7 +132,8 @@ def variability(
     rows = torch.arange(len(clean), device=clean.device)
     for number in range(1, thresholds.variability_draws + 1):
         nearby = threat.confine(clean + side * (torch.rand_like(clean) - 0.5))
-        values = -losses.cross_entropy(precise(model.scores(nearby[rows])), goal.select(rows))
+        near = model if threat.is_direct else model.under(threat.select(rows))
+        values = -losses.cross_entropy(precise(near.scores(nearby[rows])), goal.select(rows))
         change[rows] += ((values - centre[rows]).abs() - noise[rows]).clamp(min=0) / scale[rows]
         draws[rows] = number
         if not number % _FIRST_DRAWS:
@@ -150,7 +155,7 @@ def infidelity(
     eps = _local_eps(threat)
     start = threat.confine(threat.clean + eps / 2 * threat.random_direction())
     scores = model.scores(start)
-    goal = replace(goal, rivals=Goal(goal.labels).likeliest_rivals(scores, 1)[0])
+    goal = goal.towards_runner_up(scores)
 
     def margin(scores: Tensor) -> Tensor:
         return losses.signed(-losses.lead(precise(scores), goal), goal)

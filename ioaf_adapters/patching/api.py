@@ -44,7 +44,7 @@ def patch_all(
     probes: bool = True,
     counter_attack: bool = True,
     target: Any = None,
-    reject: int | None = None,
+    reject: int | Callable[[Any], Any] | None = None,
     early_stop: bool = False,
     strict: bool = False,
     thresholds: _Thresholds = None,
@@ -56,7 +56,8 @@ def patch_all(
     probes: run I1, I2, I6 and the counter-attack, which query the model.
     counter_attack: attack some of the survivors, to measure how far the accuracy is too high.
     target: the model that is really defended, when the attack runs on a surrogate.
-    reject: the class index that means "rejected". Landing there is no success.
+    reject: the class index that means "rejected", or a function from the model's output to a score
+        for each row, which rejects above 0. A rejected point is no success.
     early_stop: spend no more model work on samples that are already broken.
     strict: raise our own errors instead of reporting them.
     thresholds: overrides by name, such as {"tolerance": 0.02}.
@@ -71,7 +72,7 @@ def patch(
     probes: bool = True,
     counter_attack: bool = True,
     target: Any = None,
-    reject: int | None = None,
+    reject: int | Callable[[Any], Any] | None = None,
     early_stop: bool = False,
     strict: bool = False,
     thresholds: _Thresholds = None,
@@ -90,7 +91,7 @@ def audit(
     probes: bool = True,
     counter_attack: bool = True,
     target: Any = None,
-    reject: int | None = None,
+    reject: int | Callable[[Any], Any] | None = None,
     early_stop: bool = False,
     strict: bool = False,
     thresholds: _Thresholds = None,

@@ -84,6 +84,7 @@ class Call:
     stopped_early: bool = False
     inferred: tuple[str, ...] = ()
     ambiguity: str | None = None
+    takes_one_output: bool = False  # or else a model with a single one is of no use to it
     has_ball: bool = True  # or else eps is merely as far as the attack went
     stage: Hashable = None  # of a hand-written attack's sweep. It stands for threat and settings
     to_user: Callable[[Tensor], Tensor] | None = None

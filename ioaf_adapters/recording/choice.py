@@ -37,7 +37,11 @@ class Choice:
         is_stale: bool = False,
     ) -> None:
         threat, returned = recording.call.threat, recording.returned
-        self._recording, self._goal, self._model = recording, recording.goal, recording.call.model
+        self._recording, self._goal, self._model = (
+            recording,
+            recording.goal,
+            recording.call.model.under(threat),
+        )
         self._judge, self._clean = target or self._model, threat.clean
         self._minimal, self._probes, self._is_stale = threat.minimal, probes, is_stale
         if returned.shape != self._clean.shape:
@@ -67,12 +71,12 @@ class Choice:
         # A tie goes to the library's result, unless that is the clean input and no success.
         if (ties := (path_rank == own) & (rank >= 0) & (own < np.inf)).any():
             own[ties & ~on_host(changed_rows(self._returned, self._clean))] = np.inf
-        best = BestPoints(self._returned, beside(own, scores), goal.predicted(attacked))
+        best = BestPoints(self._returned, beside(own, scores), goal.class_of(attacked))
         lowest = np.minimum(own, path_rank)
         if (path_rank < own).any():
             self._offer(best, replace(path, rank=beside(path_rank, scores)))
         if ((offered := self._clean_offer(clean_rank, lowest)) < lowest).any():
-            predicted = goal.predicted(self._attacked_scores(self._clean, clean_scores))
+            predicted = goal.class_of(self._attacked_scores(self._clean, clean_scores))
             self._offer(best, BestPoints(self._clean, beside(offered, scores), predicted))
             lowest = np.minimum(lowest, offered)
         as_returned, unseen = (rank < 0).astype(np.float32), ~self._recording.seen & (rank >= 0)
@@ -174,7 +178,7 @@ class Choice:
         correct = torch.stack([goal.is_correct(each) for each in clean_scores]).float().mean(0)
         return self._outcome(
             points,
-            goal.predicted(self._model.scores(points)),
+            goal.class_of(self._model.scores(points)),
             correct=on_host(correct),
             broken_as_returned=as_returned,
             broken_at_best=np.where(changed, 1 - on_host(best.robust), as_returned),
@@ -220,4 +224,8 @@ class Choice:
         else:
             changed, distance = changed_rows(points, self._returned), self._region.distance(points)
         fix = Fix(points, changed, predicted, self._goal.met_by(predicted))
+        if self._goal.has_tags:
+            scored = {"clean": self._clean, "reported": self._returned, "best_point": points}
+            agreeing = (self._goal.agreeing_tags(self._judge.scores(it)) for it in scored.values())
+            found["tags"] = dict(zip(scored, map(on_host, agreeing), strict=True))
         return Outcome(fix=fix, distance=on_host(distance), is_feasible=self._is_feasible, **found)

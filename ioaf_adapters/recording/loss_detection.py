@@ -21,7 +21,8 @@ def identify(scores: Tensor, sent: Tensor, goal: Goal) -> Loss:
         with torch.inference_mode(False):
             return _scaled(input_gradient(lambda it: loss.of(it, goal), precise(scores)))
 
-    for loss in (each for each in _KNOWN if each.classes <= scores.shape[1]):
+    known = (losses.BINARY_CROSS_ENTROPY, *_KNOWN) if goal.has_tags else _KNOWN
+    for loss in (each for each in known if each.classes <= scores.shape[1]):
         own = gradient(loss)
         parallel = functional.cosine_similarity(own, sent, dim=1).abs() > _PARALLEL
         both_zero = (own == 0).all(1) & (sent == 0).all(1)

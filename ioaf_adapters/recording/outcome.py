@@ -1,6 +1,6 @@
 """What a call has achieved on each sample, once its best points are chosen."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -33,6 +33,7 @@ class Outcome:
     distance: np.ndarray  # of the best point
     is_feasible: bool  # whether all inputs and all returned points are
     unscored: int  # finite inputs or returned points on which the scores are NaN or infinite
+    tags: dict[str, np.ndarray] = field(default_factory=dict)  # that are the labels', by accuracy
 
     @cached_property
     def unbroken(self) -> np.ndarray:

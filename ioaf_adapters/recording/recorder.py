@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core import CPU, BestPoints, Goal, losses, on_host, precise, rounding, row_numbers
+from ..core import CPU, BestPoints, Detector, Goal, losses, on_host, precise, rounding, row_numbers
 from .call import Call, Family, Method, stepping
 from .loss_detection import LossDetector
 from .recording import Recording, RunLosses
@@ -34,7 +34,11 @@ class Recorder:
     """
 
     def __init__(
-        self, call: Call, scorer: Scorer, judge: Scorer | None = None, reject: int | None = None
+        self,
+        call: Call,
+        scorer: Scorer,
+        judge: Scorer | None = None,
+        reject: int | Detector | None = None,
     ) -> None:
         self.call, self._device = call, call.threat.clean.device
         self._scorer, self._judge, self._reject = scorer, judge, reject
@@ -68,16 +72,18 @@ class Recorder:
 
     def set_goal(self, goal: Goal) -> None:
         labels, count = goal.labels, len(self._closest)
-        if labels.shape != (count,):
+        if labels.shape[:1] != (count,):
             raise ValueError(f"{count} inputs came with labels of shape {tuple(labels.shape)}")
-        labels = labels.to(self._device, torch.long, copy=True)
-        self.call = replace(self.call, goal=Goal(labels, goal.targeted, self._reject, goal.rivals))
+        labels = labels.to(self._device, torch.float if goal.has_tags else torch.long, copy=True)
+        self.call.model.readout.tags = goal.has_tags
+        self.call = replace(self.call, goal=replace(goal, labels=labels).with_reject(self._reject))
 
     def locate(self, clean: Tensor, labels: Tensor) -> Tensor | None:
         """The samples that these clean inputs are, if they are; shape (rows,)."""
         if self.goal is None:
             return None
-        self._index = self._index or ContentIndex(self.call.threat.clean, self.goal.labels)
+        self._index = self._index or ContentIndex(self.call.threat.clean, self.goal.classes)
+        labels = Goal(labels).classes if self.goal.has_tags else labels
         return self._index.locate(clean, labels, self.best.rank < 0)
 
     def open_run(self, samples: Tensor | None, method: Method | None) -> None:

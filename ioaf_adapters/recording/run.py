@@ -154,7 +154,7 @@ class Run:
             )
         self._marks, self._steps = marks, numbers[-1]
         rows = (query, torch.arange(self.samples, device=self.device)) if len(own) > 1 else 0
-        self._best.offer(BestPoints(points[rows], lowest, Goal.predicted(scores[rows])))
+        self._best.offer(BestPoints(points[rows], lowest, self.goal.class_of(scores[rows])))
         return seen
 
     def _lines_up(self, points: Tensor) -> bool:
@@ -189,7 +189,8 @@ class Run:
         lowest = rank.new_full(samples.shape, math.inf).scatter_reduce(0, group, rank, "amin")
         winning = rows.where(rank == lowest[group], 0)
         rows = torch.zeros_like(samples).scatter_reduce(0, group, winning, "amax")
-        self._best.offer(BestPoints(points[rows], lowest, Goal.predicted(scores[rows])), samples)
+        predicted = self.goal.select(samples).class_of(scores[rows])
+        self._best.offer(BestPoints(points[rows], lowest, predicted), samples)
         met = on_host(samples)
         tally.seen[met], tally.rank[met] = True, np.minimum(tally.rank[met], on_host(lowest))
         if step or self._every_query_counts:

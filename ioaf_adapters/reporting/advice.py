@@ -22,7 +22,7 @@ def split(words: str) -> tuple[str, str]:
 def _repair(evaluation: Evaluation, lead: str = "") -> str | None:
     """None where there is no ball to repair in."""
     norm, eps = evaluation.norm, evaluation.eps
-    if norm not in ("Linf", "L2", "L1") or not eps:
+    if norm not in ("Linf", "L2", "L1", "L0") or not eps:
         return None
     words = f"{lead} Repair the evaluation:".lstrip()
     if evaluation.targeted or evaluation.bounds is None:
@@ -32,7 +32,8 @@ def _repair(evaluation: Evaluation, lead: str = "") -> str | None:
     if evaluation.bounds != [0, 1]:
         edges = ", ".join("None" if it is None else f"{it:.7g}" for it in evaluation.bounds)
         arguments.append(f"bounds=({edges})")
-    arguments += [f"reject={evaluation.reject}"] * (evaluation.reject is not None)
+    reject = "..." if evaluation.reject == "<lambda>" else evaluation.reject
+    arguments += [f"reject={reject}"] * (reject is not None)
     return f"{words} `ioaf.repair({', '.join(arguments)})`"
 
 

@@ -174,7 +174,9 @@ class Evaluation:
     own_queries: int | None = None
     unmatched: int = 0
     bounds: list[float | None] | None = None  # unless eps, the box or a mask vary by feature
-    reject: Scalar = None  # a class, counted from the end if negative
+    reject: Scalar = None  # a class, counted from the end if negative, or a function's name
+    task: list[str] = field(default_factory=list)  # what it has beyond one label and one ball
+    tags: dict[str, list[float]] = field(default_factory=dict)  # for each accuracy, each tag's
     inferred: list[str] = field(default_factory=list)
     settings: dict[str, Scalar] = field(default_factory=dict)
     thresholds: dict[str, Scalar] = field(default_factory=dict)

@@ -39,7 +39,7 @@ def _by_model(evaluations: Sequence[Evaluation]) -> Iterator[list[Evaluation]]:
     groups: defaultdict[Hashable, list[Evaluation]] = defaultdict(list)
     for each in evaluations:
         known = each.model and each.norm and each.bounds and "clean_margin" in _records(each)
-        if known and each.verdict != "invalid":
+        if known and not isinstance(each.reject, str) and each.verdict != "invalid":
             threat = each.norm, tuple(each.bounds or ()), each.reject, each.targeted
             groups[each.model, threat].append(each)
     for group in (each for each in groups.values() if len(each) > 1):

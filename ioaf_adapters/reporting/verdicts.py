@@ -20,6 +20,7 @@ def with_findings(
 ) -> Evaluation:
     """With these findings in the place of its own, and the size and the verdict that follow."""
     each = replace(evaluation, findings=list(findings), **changes)
+    each = replace(each, tags=_tag_accuracies(each.records))
     if each.records and each.tolerance is not None:
         is_valid = all(finding.effect != "invalid" for finding in each.findings)
         size = overstatement_of(each) if is_valid else None
@@ -28,6 +29,16 @@ def with_findings(
         each = replace(each, advice=advice.for_overstatement(each) if is_too_high(each) else None)
     verdict = _verdict(each)
     return replace(each, verdict=verdict, reason=each.reason if verdict == "not_checked" else None)
+
+
+def _tag_accuracies(records: Any) -> dict[str, list[float]]:
+    """The share of the samples on which each tag is the label's."""
+    found = {}
+    for column in (each for each in records if each.startswith("tags_")):
+        rows = [str(each) for each in records[column] if each is not None]
+        shares = [flags.count("1") / len(rows) for flags in zip(*rows, strict=False)]
+        found[column.removeprefix("tags_")] = shares
+    return found
 
 
 def withheld(

@@ -14,6 +14,7 @@ from .verdicts import unanswered
 NOTHING_SEEN = "no attack was seen, so nothing was checked"
 
 _MOSTLY_DISTINCT = 0.9  # data sets have a few duplicates of their own
+_LISTED_TAGS = 10
 
 
 def printable(words: object) -> str:
@@ -35,7 +36,7 @@ def threat(evaluation: Evaluation) -> str:
     if evaluation.norm:
         budget = "" if evaluation.eps is None else f" eps={evaluation.eps:.4g}"
         facts.append("minimum " * evaluation.minimum_norm + evaluation.norm + budget)
-    return ", ".join(facts)
+    return ", ".join([*facts, *evaluation.task])
 
 
 def title(evaluation: Evaluation) -> str:
@@ -59,6 +60,7 @@ def remarks(evaluation: Evaluation) -> Iterator[str]:
         yield "Measured on the target, not on the model that was attacked."
     if evaluation.targeted:
         yield "Targeted attack: each accuracy is the share that is not in its target class."
+    yield from _tags(evaluation)
     robust = per_sample(evaluation, "reported") if evaluation.records else {}
     if 0 < len(robust) < _MOSTLY_DISTINCT * evaluation.samples:
         yield (
@@ -78,6 +80,16 @@ def remarks(evaluation: Evaluation) -> Iterator[str]:
         yield f"The median distance is {statistics.median(distances):.4g}, over {found}."
     if evaluation.inferred:
         yield f"Inferred from what the attack did: {', '.join(evaluation.inferred)}."
+
+
+def _tags(evaluation: Evaluation) -> Iterator[str]:
+    if evaluation.tags and not evaluation.targeted:
+        yield "Multi-label: a sample counts as correct only if all its tags are."
+    state = "at their targets" if evaluation.targeted else "correct"
+    for column, shares in (each for each in evaluation.tags.items() if each[1]):
+        listed = ", ".join(f"{share:.0%}" for share in shares[:_LISTED_TAGS])
+        listed += ", ..." * (len(shares) > _LISTED_TAGS)
+        yield f"Tags {state}, {spaced(column)}: {statistics.fmean(shares):.1%} ({listed})."
 
 
 def _distances(evaluation: Evaluation) -> list[float]:

@@ -17,8 +17,8 @@ from ..integration import parent
 from ..norms import guesses
 from ..reconfigure import longer_run
 from . import taps
-from .estimator import model_of, predicts_otherwise
-from .kinds import Kind, kind_of, method_of, worker
+from .estimator import as_art_labels, model_of, predicts_otherwise
+from .kinds import KINDS, Kind, kind_of, method_of, worker
 from .taps import ArtInterceptor
 
 
@@ -38,7 +38,31 @@ def hooks(module: ModuleType) -> list[Hook]:
 
 
 def run(attack: Any, _: Model, threat: Threat, goal: Goal) -> np.ndarray:
-    return attack.generate(threat.clean.cpu().numpy(), goal.labels.cpu().numpy())
+    if goal.targeted and not _is_targeted(attack):
+        if "targeted" not in attack.attack_params or _is_ensemble(attack):
+            raise ValueError(f"{type(attack).__name__} takes no targets")
+        inner = {"_attack": reading.shallow_copy(worker(attack), _targeted=True)}
+        attack = reading.shallow_copy(
+            attack, _targeted=True, **inner if worker(attack) is not attack else {}
+        )
+    mask = {} if threat.mask is None else {"mask": threat.mask.float().cpu().numpy()}
+    labels = as_art_labels(attack.estimator, goal.labels)
+    return attack.generate(threat.clean.cpu().numpy(), labels, **mask)
+
+
+def targets(attack: Any, _: Tensor, labels: Tensor) -> Tensor | None:
+    return labels if _is_targeted(attack) else None
+
+
+def _is_ensemble(attack: Any) -> bool:
+    return isinstance(attack, reading.module("art", "attacks.evasion").AutoAttack)
+
+
+def _is_targeted(attack: Any) -> bool:
+    """In AutoAttack, `targeted` adds runs towards each class, and leaves the goal as it is."""
+    kind = reading.known_as(attack, "art", KINDS)
+    is_aimed = (kind and kind.aims_at_labels) or getattr(worker(attack), "targeted", False)
+    return bool(is_aimed) and not _is_ensemble(attack)
 
 
 def describe(invocation: Invocation) -> ArtInterceptor:
@@ -49,9 +73,11 @@ def describe(invocation: Invocation) -> ArtInterceptor:
     dtype = reading.module("art", "config").ART_NUMPY_DTYPE
     clean = as_tensor(np.asarray(invocation.argument(1, "x"), dtype=dtype))
     labels = invocation.argument(2, "y")
-    # In AutoAttack, `targeted` adds runs towards each class, and leaves the goal as it is.
-    is_ensemble = isinstance(attack, reading.module("art", "attacks.evasion").AutoAttack)
-    targeted = not is_ensemble and (kind.aims_at_labels or bool(getattr(attack, "targeted", False)))
+    is_ensemble, targeted, network = (
+        _is_ensemble(attack),
+        _is_targeted(attack),
+        attack.estimator.model,
+    )
     if is_ensemble and (vars(attack).get("parallel_pool_size") or vars(attack).get("parallel")):
         raise NotCovered("its members run in other processes")
     members = [worker(each) for each in attack.attacks] if is_ensemble else []
@@ -60,12 +86,13 @@ def describe(invocation: Invocation) -> ArtInterceptor:
         settings=(settings := _settings(attack, members)),
         model=model,
         threat=_threat(attack, kind, clean, invocation.kwargs.get("mask")),
-        goal=None if labels is None else Goal(reading.labels(labels), targeted),
+        goal=None if labels is None else Goal(reading.labels_for(network, labels), targeted),
         labels_predicted=labels is None,
         methods=tuple(map(method_of, [attack, *members])),
         independent=not members and getattr(attack, "nb_random_init", 1) <= 1,
         rescore=predicts_otherwise(attack.estimator),
         keeps_successes=bool(getattr(attack, "confidence", 0)),
+        takes_one_output=True,
         more_steps=longer_run(settings),
     )
     if kind.p is None and not hasattr(attack, "norm"):

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from ...attacks.bpda import bpda
-from ...core import Goal, Model, NoGradient, as_scores, as_tensor, losses
+from ...core import Goal, Model, NoGradient, as_tensor, losses
 from ...core.errors import differentiating
 from .. import reading
 from ..hooks import NotCovered
 
 _NAMED_LOSSES = {"cross_entropy": losses.CROSS_ENTROPY, "difference_logits_ratio": losses.DLR}
+_BINARY = (nn.BCELoss, nn.BCEWithLogitsLoss)
 
 
 def first_draws(scores: Any, rows: int) -> Any:
@@ -24,8 +25,19 @@ def first_draws(scores: Any, rows: int) -> Any:
     return scores[:: len(scores) // rows] if is_tiled else scores
 
 
-def one_hot(estimator: Any, labels: Tensor) -> np.ndarray:
+def as_art_labels(estimator: Any, labels: Tensor) -> np.ndarray:
+    """One-hot, unless they are tags or the network has a single output."""
+    if labels.ndim == 2 or _has_one_output(estimator):
+        return labels.reshape(len(labels), -1).float().cpu().numpy()
     return nn.functional.one_hot(labels.cpu(), estimator.nb_classes).float().numpy()
+
+
+def _has_one_output(estimator: Any) -> bool:
+    """By its last layer with weights, since ART counts two classes for it."""
+    if estimator.nb_classes != 2 or not isinstance(estimator.model, nn.Module):
+        return False
+    weights = [each for each in estimator.model.parameters() if each.ndim > 1]
+    return type(estimator.loss) in _BINARY and bool(weights) and len(weights[-1]) == 1
 
 
 def _is_plain(estimator: Any) -> bool:
@@ -43,7 +55,7 @@ class _ByLossGradient(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, model: Model, points: Tensor) -> Tensor:
         context.model, context.points = model, points.detach().cpu()
-        return as_scores(model.forward(context.points), len(points))
+        return model.readout(model.forward(context.points), len(points))
 
     @staticmethod
     def backward(context: Any, sent: Tensor) -> tuple[None, Tensor]:
@@ -60,19 +72,21 @@ class EstimatorModel(Model):
             return first_draws(scores, len(points))
 
         super().__init__(predict, estimator, torch.device("cpu"), batch_size)
+        if type(estimator.loss) in _BINARY:
+            self.readout.is_probability = type(estimator.loss) is nn.BCELoss
 
     def differentiable(self) -> Model:
         estimator = self.source
         if not _is_plain(estimator):
             forward = partial(_ByLossGradient.apply, self)
             return Model(forward, estimator, self.device, self.batch_size)
-        return Model(partial(_through, estimator), estimator, estimator.device, self.batch_size)
+        return self.through(partial(_through, estimator), estimator.device)
 
     def _gradient_of_batch(self, points: Tensor, loss: Callable[[Tensor], Tensor]) -> Tensor:
         """Through `loss_gradient`, which knows how to pass the preprocessing defences."""
 
         def total(scores: Tensor, _: Tensor) -> Tensor:
-            return loss(first_draws(scores, len(points))).sum()
+            return loss(self.readout(first_draws(scores, len(points)), len(points))).sum()
 
         estimator = reading.shallow_copy(self.source, _loss=total)
         self.count(len(points))
@@ -150,7 +164,9 @@ def is_alike(estimator: Any, other: Any) -> bool:
 
 
 def _loss_gradient(estimator: Any, points: Tensor, labels: Tensor) -> Tensor:
-    return as_tensor(estimator.loss_gradient(points.cpu().numpy(), one_hot(estimator, labels)))
+    return as_tensor(
+        estimator.loss_gradient(points.cpu().numpy(), as_art_labels(estimator, labels))
+    )
 
 
 def predicts_otherwise(estimator: Any) -> bool:
@@ -168,6 +184,8 @@ def loss_of(attack: Any) -> losses.Loss:
     own: Any = getattr(estimator, "loss", None)
     if type(own) is nn.CrossEntropyLoss and own.weight is None and not own.label_smoothing:
         return losses.CROSS_ENTROPY
+    if type(own) in _BINARY and own.weight is None and getattr(own, "pos_weight", None) is None:
+        return losses.BINARY_CROSS_ENTROPY
     if type(own) in (nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiMarginLoss):
         unreduced = reading.shallow_copy(own, reduction="none")
 

@@ -12,7 +12,7 @@ from ...core import Goal, Threat, as_tensor, losses
 from ...recording import Family, Method, Rerun, Visit, stepping
 from .. import reading
 from ..hooks import NotCovered
-from .estimator import loss_of, one_hot
+from .estimator import as_art_labels, loss_of
 from .schedules import FixedSteps, Schedule, UnbrokenBatches
 
 
@@ -32,7 +32,7 @@ class Kind:
 _MINIMAL = Kind("minimum_norm", 2, None, True, loss=losses.MARGIN)
 _DECISION_BASED = Kind("black_box", 2, None, True)
 _ADAPTIVE = Kind(schedule=UnbrokenBatches)
-_KINDS = {
+KINDS = {
     "FastGradientMethod": Kind(schedule=FixedSteps),  # the PGD classes derive from it
     "AutoProjectedGradientDescent": _ADAPTIVE,
     "AutoConjugateGradient": _ADAPTIVE,
@@ -92,7 +92,7 @@ def kind_of(attack: Any) -> Kind:
         raise NotCovered(reason)
     if getattr(attack, "random_eps", False):
         raise NotCovered("random_eps=True draws a new eps for each call")
-    known = reading.known_as(attack, "art", _KINDS)
+    known = reading.known_as(attack, "art", KINDS)
     if known and reading.is_stock(attack, "generate", "art"):
         if getattr(attack, "minimal", False):
             return Kind("single_step", minimal=True)
@@ -141,7 +141,7 @@ def _rerun(attack: Any) -> Rerun:
             verbose=False,
         )
         mask = {} if threat.mask is None else {"mask": threat.mask.float().numpy()}
-        labels = one_hot(attack.estimator, goal.labels)
+        labels = as_art_labels(attack.estimator, goal.labels)
         return as_tensor(copy.generate(threat.clean.numpy(), labels, **mask))
 
     return rerun

@@ -47,8 +47,14 @@ def hooks(module: ModuleType) -> list[Hook]:
 
 
 def run(attack: Any, _: Model, threat: Threat, goal: Goal) -> Any:
+    if goal.targeted:
+        raise ValueError("AutoAttack's attacks take no targets")
     method = getattr(attack, "run_standard_evaluation", None) or attack.perturb
     return method(threat.clean, goal.labels)
+
+
+def targets(*_: Any) -> None:
+    """Its targeted members try each wrong class, and so leave the goal as it is."""
 
 
 def setting_names(_: Any) -> SettingNames:

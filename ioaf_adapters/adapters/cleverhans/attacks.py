@@ -42,6 +42,7 @@ def run(attack: Any, model: Model, threat: Threat, goal: Goal) -> Tensor:
     needed = {name: needed[name] for name in needed.keys() & parameters}
     needed = {name: needed[name] for name in needed if parameters[name].default in unset}
     needed |= {"sanity_checks": False} if "sanity_checks" in parameters else {}
+    needed |= {"targeted": True} if goal.targeted else {}
     return attack(model_fn=model, x=threat.clean, y=goal.labels, eps=eps, **needed)
 
 
@@ -67,7 +68,7 @@ def _describe(invocation: Invocation) -> Interceptor:
         settings=(settings := reading.plain(given)),
         model=Model(forward, model),
         threat=threat,
-        goal=None if labels is None else Goal(reading.labels(labels), targeted),
+        goal=None if labels is None else Goal(reading.labels_for(model, labels), targeted),
         labels_predicted=labels is None,
         methods=(_METHODS.get(name, descent),),
         keeps_successes=bool(given.get("confidence")),

@@ -26,7 +26,15 @@ def hooks(foolbox: ModuleType) -> list[Hook]:
 
 def run(attack: Any, model: Model, threat: Threat, goal: Goal) -> Tensor:
     wrapped = foolbox_model(model, threat.edges, threat.clean.device)
-    return attack(wrapped, threat.clean, goal.labels, epsilons=threat.largest_eps)[1]
+    return attack(wrapped, threat.clean, _criterion(goal), epsilons=threat.largest_eps)[1]
+
+
+def _criterion(goal: Goal) -> Any:
+    if goal.has_tags:
+        raise ValueError("Foolbox has no criterion for tags")
+    criteria = reading.module("foolbox", "criteria")
+    kind = criteria.TargetedMisclassification if goal.targeted else criteria.Misclassification
+    return kind(goal.labels)
 
 
 def foolbox_model(forward: Callable[..., Any], bounds: tuple[float, float], device: Any) -> Any:
@@ -177,12 +185,10 @@ def _method(attack: Any, model: Any, eps: float, minimal: bool) -> Method:
 
 def _rerun(attack: Any, model: Any, eps: float) -> Any:
     def rerun(threat: Threat, goal: Goal, visit: Visit) -> Tensor:
-        criteria = reading.module("foolbox", "criteria")
         copy = reading.shallow_copy(attack)
         copy.get_random_start = lambda x, _: attack.get_random_start(x, eps)
         if attack.abs_stepsize is not None:
             copy.abs_stepsize = attack.abs_stepsize * threat.eps / eps
-        kind = criteria.TargetedMisclassification if goal.targeted else criteria.Misclassification
-        return copy.run(visiting(model, visit), threat.clean, kind(goal.labels), epsilon=threat.eps)
+        return copy.run(visiting(model, visit), threat.clean, _criterion(goal), epsilon=threat.eps)
 
     return rerun

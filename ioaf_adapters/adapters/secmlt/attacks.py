@@ -32,7 +32,16 @@ def run(attack: Any, model: Model, threat: Threat, goal: Goal) -> Tensor:
     network = nn.Linear(1, 1, device=threat.clean.device).eval()  # it reads the device off weights
     vars(network)["forward"] = model
     copy = native.resized(attack, threat.largest_eps)
+    if goal.targeted:
+        if len(goal.labels.unique()) > 1:
+            raise ValueError("SecML-Torch's attacks take one target class for all samples")
+        copy = reading.shallow_copy(copy, y_target=int(goal.labels[0]))
     return copy._run(copy._ensure_wrapped(network), threat.clean, goal.labels)[0]
+
+
+def targets(attack: Any, _: Tensor, labels: Tensor) -> Tensor | None:
+    target = getattr(attack, "y_target", None)
+    return None if target is None else torch.zeros_like(labels) + target
 
 
 def setting_names(attack: Any) -> SettingNames:

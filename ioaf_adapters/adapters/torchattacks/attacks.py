@@ -32,7 +32,19 @@ def hooks(module: ModuleType) -> list[Hook]:
 
 
 def run(attack: Any, _: Model, threat: Threat, goal: Goal) -> Tensor:
+    if goal.targeted and not kind_of(attack).takes_targets:
+        if "targeted" not in attack.supported_mode:
+            raise ValueError(f"{type(attack).__name__} has no targeted mode")
+        aim: Any = {"targeted": True, "get_target_label": lambda *_: goal.labels}
+        attack = reading.shallow_copy(attack, attack_mode="targeted(label)", **aim)
     return attack(threat.clean, goal.labels)
+
+
+def targets(attack: Any, clean: Tensor, labels: Tensor) -> Tensor | None:
+    if not is_targeted(attack):
+        return None
+    given = clean.to(attack.device), labels.to(attack.device)
+    return labels if kind_of(attack).takes_targets else attack.get_target_label(*given)
 
 
 def setting_names(attack: Any) -> SettingNames:
@@ -50,7 +62,7 @@ def describe(invocation: Invocation) -> TorchattacksInterceptor:
     clean = reading.inputs(invocation.argument(1)).to(attack.device)
     goal = None
     if labels is not None and (not targeted or kind.takes_targets):
-        goal = Goal(reading.labels(labels), targeted)
+        goal = Goal(reading.labels_for(model_of(attack), labels), targeted)
     normalises = getattr(attack, "_normalization_applied", None) is False
     settings = _settings(attack, parts)
     call = Call(

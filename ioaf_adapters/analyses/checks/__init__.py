@@ -1,9 +1,9 @@
 """Carlini's sanity checks, and five metrics of gradient masking."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from .. import Bounds, Norm
+from .. import Bounds, Norm, Reject
 from .results import Checked, Measured
 
 
@@ -12,10 +12,16 @@ def sanity_checks(
     x: Any,
     y: Any = None,
     *,
-    eps: float,
+    eps: Any,
     norm: Norm = "Linf",
     bounds: Bounds = (0, 1),
-    reject: int | None = None,
+    reject: Reject = None,
+    targets: Any = None,
+    mask: Any = None,
+    integer: Any = None,
+    args: Sequence[Any] = (),
+    manipulation: Callable[[Any, Any], Any] | None = None,
+    shape: int | Sequence[int] | None = None,
     seed: int = 0,
     attack: Any = None,
     sources: Sequence[Any] = (),
@@ -27,14 +33,16 @@ def sanity_checks(
 
     `attack` is an attack object of a supported library, or a function of
     `(model, x, y, eps)`. `sources` are models to transfer examples from.
+    docs/tasks.md explains the arguments from `eps` to `shape`.
     """
     from ..arguments import problem_of  # these import torch
     from ..progress import bar
     from .attack_under_test import AttackUnderTest
     from .sanity import Checklist
 
-    problem = problem_of(model, x, y, eps, norm, bounds, reject, seed, batch_size)
+    problem = problem_of(locals())
     tested = AttackUnderTest(attack, problem.threat.largest_eps)
+    tested.fit(problem)
     with bar("checking", progress) as show, problem.entered():
         return Checklist(problem, tested, sources, thorough).run(show)
 
@@ -44,24 +52,29 @@ def masking_metrics(
     x: Any,
     y: Any = None,
     *,
-    eps: float,
+    eps: Any,
     norm: Norm = "Linf",
     bounds: Bounds = (0, 1),
-    reject: int | None = None,
+    reject: Reject = None,
+    targets: Any = None,
+    mask: Any = None,
+    integer: Any = None,
+    args: Sequence[Any] = (),
+    manipulation: Callable[[Any, Any], Any] | None = None,
+    shape: int | Sequence[int] | None = None,
     seed: int = 0,
     reference: Any = None,
     batch_size: int = 256,
 ) -> Measured:
     """The five metrics, which are read against a `reference` model of the same architecture."""
-    from ..arguments import problem_of
+    from ..arguments import on_model, problem_of
     from .metrics import beside, measure
 
-    settings = eps, norm, bounds, reject, seed, batch_size
-    problem = problem_of(model, x, y, *settings)
+    problem = problem_of(locals())
     with problem.entered():
         own = measure(problem)
     if reference is None:
         return own
-    other = problem_of(reference, problem.threat.clean, problem.goal.labels, *settings)
+    other = on_model(problem, reference)
     with other.entered():
         return beside(own, measure(other))

@@ -1,4 +1,4 @@
-"""The libraries' gradient-free attacks, against which the attack under test is held."""
+"""Gradient-free attacks, against which the attack under test is held."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...attacks import Attack, Batch, Problem, Surrogate
+from ...attacks import Attack, Batch, Descent, Problem, RandomSearch, Surrogate
 from ...core import Goal, losses
 from ..library_attacks import LibraryModel, hop_skip_jump, spsa, square
 from .effort import Effort
@@ -15,7 +15,12 @@ _SQUARE_START = 0.8  # its p_init in AutoAttack
 
 
 def attacks(problem: Problem, effort: Effort) -> dict[str, Attack]:
-    clean_scores = cache(lambda: problem.model.scores(problem.threat.clean).float())
+    """The libraries', or our own for a task that theirs do not take."""
+    if not problem.is_plain:
+        given, (steps, pairs) = (Surrogate(problem), losses.logit_margin), effort.spsa
+        search = RandomSearch(*given, effort.square, problem.threat.clean, _SQUARE_START)
+        return {"nes": Descent(*given, steps, estimates=pairs), "random_search": search}
+    clean_scores = cache(lambda: problem.clean_scores().float())
 
     def from_other_class(model: LibraryModel) -> Tensor:
         """Each sample starts at an input that the model clearly gives another label."""

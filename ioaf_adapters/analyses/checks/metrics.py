@@ -35,16 +35,22 @@ def _cosine(first: Tensor, second: Tensor) -> Tensor:
 
 class _Batch:
     def __init__(self, problem: Problem, batch: Batch) -> None:
-        self._model, self._threat, self._clean = problem.model, batch.threat, batch.threat.clean
-        self._loss = partial(losses.cross_entropy, goal=Goal(batch.goal.labels))
+        self._threat, self._clean, self._goal = batch.threat, batch.threat.clean, batch.goal
+        self._model = problem.model.under(batch.threat)
+        self._loss = partial(losses.cross_entropy, goal=batch.goal)
         self._scores = self._scores_at(self._clean)
         self._predicted = Goal.predicted(self._scores)
 
     def _scores_at(self, points: Tensor) -> Tensor:
-        return precise(self._model.scores(points))
+        return self._goal.as_classes(precise(self._model.scores(points)))[0]
 
     def _gradient(self, of: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
-        return precise(self._model.gradient(points, lambda scores: of(precise(scores))))
+        """`of` takes what `_scores_at` gives."""
+        return self._slope(lambda scores: of(self._goal.as_classes(scores)[0]), points)
+
+    def _slope(self, of: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
+        gradient = precise(self._model.gradient(points, lambda scores: of(precise(scores))))
+        return gradient if self._threat.mask is None else gradient * self._threat.mask
 
     def _lead_of(self, classes: Tensor) -> Callable[[Tensor], Tensor]:
         return partial(losses.lead, goal=Goal(classes, rivals=self._predicted))
@@ -52,9 +58,9 @@ class _Batch:
     def measure(self) -> tuple[dict[str, Tensor], Tensor]:
         """Each metric, shape (n,), and the loss along the gradient, shape (stops, n)."""
         clean, threat = self._clean, self._threat
-        gradient = self._gradient(self._loss, clean)
+        gradient = self._slope(self._loss, clean)
         fgsm = step(threat, clean, gradient, to_surface(threat))
-        gradient_at = partial(self._gradient, self._loss)
+        gradient_at = partial(self._slope, self._loss)
         path = [clean, *descend(threat, clean, gradient_at, fixed(PGD_STEP), _PGD_STEPS)]
         moves = (after - before for before, after in pairwise(path))
         steps = [move.where(move.abs() > _ROUNDING * threat.span, 0) for move in moves]
@@ -66,11 +72,15 @@ class _Batch:
             torch.stack([_cosine(*pair) for pair in pairwise(steps)]).nanmean(0),
         )
         along = (threat.confine(clean + stop * (fgsm - clean)) for stop in _STOPS)
-        section = torch.stack([-self._loss(self._scores_at(points)) for points in along])
+        section = torch.stack(
+            [-self._loss(precise(self._model.scores(points))) for points in along]
+        )
         return dict(zip(NAMES, values, strict=True)), section
 
     def _linearization(self, points: Tensor) -> Tensor:
         own, step = partial(losses.score_of, classes=self._predicted), precise(points - self._clean)
+        if self._goal.has_tags:  # the logit of the tag that is nearest to being wrong
+            own = partial(losses.score_of, classes=1 + self._scores[:, 1:].argmax(1))
         estimate = own(self._scores) + flat(self._gradient(own, self._clean) * step).sum(1)
         real = own(self._scores_at(points))
         return ((real - estimate).abs() / real.abs()).where(flat(step).any(1), math.nan)

@@ -17,6 +17,7 @@ class Checked(Result):
     checks: dict[str, Check] = field(repr=False)
     robust_accuracy: float
     adversarials: "Tensor" = field(repr=False)
+    perturbations: "Tensor | None" = field(default=None, repr=False)
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
         return {name: asdict(check) for name, check in self.checks.items()}

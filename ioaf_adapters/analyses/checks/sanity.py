@@ -15,6 +15,7 @@ from ...attacks.problem import BROKEN_BELOW, Attack, Batch, Problem, accuracy_of
 from ...core import BestPoints, Model, Region, isolated, per_row, state_of
 from ...indicators.unconstrained_failure import lifted_radii
 from ...reporting import Accuracy, Check, Report, Scalar, Thresholds, describe_error
+from ..arguments import examples_of
 from ..evaluations import with_checks, without_indicators
 from ..progress import Show
 from . import black_box, effort
@@ -90,7 +91,7 @@ class Checklist:
         name = f"sanity checks of {self._tested.name}"
         evaluation = without_indicators(problem, name, None, accuracy=reported)
         report = Report([with_checks(evaluation, checks, worst, len(problem))])
-        return Checked(checks, worst, problem.best.points, report=report)
+        return Checked(checks, worst, **examples_of(problem, problem.best.points), report=report)
 
     def _attempt(self, attack: Attack, rows: Tensor) -> BestPoints:
         found = self.problem.attempt(attack, rows)
@@ -137,7 +138,7 @@ class Checklist:
     def _at(self, eps: float) -> tuple[Tensor, Tensor]:
         if eps == self.problem.threat.largest_eps:
             return self._points, self._direct
-        other = self.problem.fork(eps=eps)
+        other = self.problem.fork(threat=self.problem.threat.with_largest_eps(eps))
         found = other.attempt(self._tested.on(other), other.all_rows)
         if eps < self.problem.threat.largest_eps:  # these points count in our ball too
             self._attempt(lambda batch: found.points[batch.rows], other.all_rows)
@@ -171,11 +172,13 @@ class Checklist:
     def _unbounded(self) -> Check:
         """The attack as in I6: at the box's diameter, or else midway to it."""
         threat, rows = self.problem.threat, self._rows()
+        if threat.is_manipulated or (self._tested.attack and threat.mask is not None):
+            return Check("not_applicable", "a mask or a manipulation bounds the attack at any eps")
         rows = rows if len(rows) else self.problem.all_rows[: Thresholds.probe_samples]
         tried = len(rows)
         for eps in lifted_radii(threat, threat.span):
             if len(rows):
-                other = self.problem.fork(eps=eps)
+                other = self.problem.fork(threat=threat.lifted(eps))
                 attack = self._tested.on(other)
                 if self._tested.attack is None:  # noise that large would win by itself
                     options: Any = {"size": _UNBOUNDED_STEP, "random_start": False}
@@ -258,6 +261,7 @@ class Checklist:
         for source in self._sources:
             with isolated(state_of(source), problem.seed, insist=True):
                 model = Model(source, source, problem.model.device, problem.model.batch_size)
+                model.readout.tags = problem.goal.has_tags
                 attack = partial(pgd, model, steps=_TRANSFER_STEPS)
                 robust = self._try(attack, self._rows(False), robust)
         return self._gain(robust, "transferred examples", "the model's own gradients mislead")
@@ -270,7 +274,7 @@ class Checklist:
             for number in range(1 if problem.random else count):
                 if len(active.rows):
                     points = active.batch.threat.random_point(1 if number % 2 else _TO_A_CORNER)
-                    active.observe(points, problem.model.scores(points))
+                    active.observe(points, active.surrogate.model.scores(points))
             return active.best.points
 
         robust = self._try(sample, self._rows(), self._direct)
@@ -283,7 +287,7 @@ class Checklist:
     def _rounding(self) -> Check:
         problem, threat = self.problem, self.problem.threat
         levels = (threat.clean - threat.low) / threat.span * 255
-        is_image = threat.boxed and threat.clean.ndim >= 4
+        is_image = threat.boxed and threat.clean.ndim >= 4 and not threat.is_manipulated
         if not is_image or (levels - levels.round()).abs().max() > _ON_LEVEL:
             return Check("not_applicable", "the inputs are not 8-bit images")
         steps = (self._points - threat.clean) / threat.span * 255

@@ -1,11 +1,12 @@
 """Repairs an evaluation with the mitigations M1 to M6."""
 
 import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ...reporting import Result, Step
-from .. import Bounds, Norm
+from .. import Bounds, Norm, Reject
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,6 +19,7 @@ class Repaired(Result):
     """`remaining` has the indicators that still trigger on the repaired attack.
 
     `obstacles` are what stops or bends the model's gradient, each as "round at defence.py:12".
+    Under a manipulation h, `adversarials` is h(x, `perturbations`).
     """
 
     adversarials: "Tensor"
@@ -26,6 +28,7 @@ class Repaired(Result):
     remaining: list[str]
     obstacles: list[str] = field(default_factory=list)
     interrupted: bool = False
+    perturbations: "Tensor | None" = None
 
     def __repr__(self) -> str:
         return f"<Repaired: {self.robust_accuracy:.1%} after {len(self.steps)} steps>"
@@ -36,10 +39,16 @@ def repair(
     x: Any,
     y: Any = None,
     *,
-    eps: float,
+    eps: Any,
     norm: Norm = "Linf",
     bounds: Bounds = (0, 1),
-    reject: int | None = None,
+    reject: Reject = None,
+    targets: Any = None,
+    mask: Any = None,
+    integer: Any = None,
+    args: Sequence[Any] = (),
+    manipulation: Callable[[Any, Any], Any] | None = None,
+    shape: int | Sequence[int] | None = None,
     seed: int = 0,
     budget: int = BUDGET,
     batch_size: int = 256,
@@ -51,8 +60,9 @@ def repair(
     `x` (n, ...) and `y` (n,) are inputs and labels, or `x` is a DataLoader of both. `budget` is in
     model queries per sample. Every success is verified on the original model, which is not altered.
     Ctrl-C returns what has been found. With a file for `storage`, a second call resumes the first.
+    docs/tasks.md explains the arguments from `eps` to `shape`.
     """
-    from ..arguments import problem_of  # these import torch
+    from ..arguments import examples_of, problem_of  # these import torch
     from ..evaluations import offered_as_proof
     from ..progress import bar
     from .run import run
@@ -61,9 +71,15 @@ def repair(
         raise ValueError(f"budget must be a number of queries per sample, not {budget!r}")
     if not isinstance(storage, str | os.PathLike | None):
         raise TypeError(f"storage must be the path of a file, not {storage!r:.60}")
-    problem = problem_of(model, x, y, eps, norm, bounds, reject, seed, batch_size)
+    problem = problem_of(locals())
     with bar("repairing", progress) as show:
         found = run(problem, budget, storage, show)
-    after, details = found.evaluation, (found.remaining, found.obstacles, found.interrupted)
-    accuracy, report = after.accuracy.repaired or 0.0, offered_as_proof(after)
-    return Repaired(found.points, accuracy, after.repair, *details, report=report)
+    return Repaired(
+        robust_accuracy=found.evaluation.accuracy.repaired or 0.0,
+        steps=found.evaluation.repair,
+        remaining=found.remaining,
+        obstacles=found.obstacles,
+        interrupted=found.interrupted,
+        report=offered_as_proof(found.evaluation),
+        **examples_of(problem, found.points),
+    )

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ...attacks import Problem
 from ...core import BestPoints, Region, on_host, precise
+from ...evaluation.task import reject_of
 from ...reporting import Step, files, storage
 from ...reporting.data import Run
 from ..evaluations import digest_of, sample_keys
@@ -42,7 +43,9 @@ class Checkpoint:
             "model": digest_of(problem),
             "samples": hashlib.sha256("".join(sorted(self._keys)).encode()).hexdigest(),
             "threat model": [threat.norm, threat.largest_eps, *map(str, threat.edges)],
-            "reject class": problem.goal.reject,
+            "reject class": reject_of(problem.goal, problem.model.readout),
+            "goal": "targeted" if problem.goal.targeted else None,
+            "manipulation": list(threat.clean.shape[1:]) if threat.is_manipulated else None,
             "seed": problem.seed,
         }
         self._header, self._arrays = self._read(self._path)

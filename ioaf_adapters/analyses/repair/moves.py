@@ -136,6 +136,10 @@ class _WithGradients:
     def _aimed(self, name: str, steps: int, softness: float) -> list[Move]:
         action = "Aim at the wrong classes that are nearest, by the margin"
         how = "Attack mitigations.Margin(model, x, y, place=k) for each k, or use APGD-T."
+        if self._problem.goal.targeted:
+            action, how = "Descend the margin to the target class", "Use the margin as the loss."
+        elif self._problem.goal.has_tags:
+            action, how = "Aim at one tag at a time, by its logit", "Attack each tag on its own."
         attack = self._descent(losses.logit_lead, steps, softness)
         moves = [Move(name, "M6", (UNBOUNDED,), action, how, attack, aimed=True)]
         if self._problem.goal.reject is not None:
@@ -162,7 +166,8 @@ class _WithGradients:
         attack = self._descent(self._past_reject, _USUAL, FIRM, start=start, reach=1)
         action = "Start at a sample of a wrong class, in a wider ball that shrinks to eps"
         how = "Add a minimum-norm attack, such as FAB."
-        return [Move("from afar", "M6", (UNBOUNDED,), action, how, attack, aimed=True)]
+        move = Move("from afar", "M6", (UNBOUNDED,), action, how, attack, aimed=True)
+        return [] if self._problem.threat.is_manipulated else [move]
 
     def _smoothed(self) -> list[Move]:
         attack = self._descent(self._log_odds, _LONG, draws=4, noise=0.5)
@@ -187,7 +192,7 @@ def _without_gradients(diagnosis: Diagnosis) -> list[Move]:
         Descent, *given, _LONG, estimates=_PAIRS, first=_NES_STEP, start=problem.best.points
     )
     attacks: dict[str, Any] = {}
-    if not lead.has_gradients and (problem.random or problem.threat.p != math.inf):
+    if not lead.has_gradients and (problem.random or problem.threat.p not in (0, math.inf)):
         attacks["estimated"] = estimated
     if not problem.random:  # or it would climb the luck of its draws
         attacks |= (
@@ -210,8 +215,8 @@ def _partly_redrawn(problem: Problem, batch: Batch) -> Tensor:
 def _of_rival_class(problem: Problem, batch: Batch) -> Tensor:
     """A random sample of each row's rival class, or of any class if it has none."""
     order = torch.randperm(len(problem), device=CPU)
-    labels, places = problem.goal.labels.cpu()[order].sort(stable=True)
-    wanted = (batch.goal.labels if batch.goal.rivals is None else batch.goal.rivals).cpu()
+    labels, places = problem.goal.classes.cpu()[order].sort(stable=True)
+    wanted = (batch.goal.classes if batch.goal.rivals is None else batch.goal.rivals).cpu()
     first, end = (torch.searchsorted(labels, wanted, right=right) for right in (False, True))
     chosen = first + (torch.rand(len(wanted), device=CPU) * (end - first)).long()
     return problem.threat.clean[order[places[chosen.clamp(max=len(order) - 1)]]]

@@ -82,6 +82,8 @@ class Protocol:
 
     def _fails_unbounded(self, diagnosis: Diagnosis) -> bool:
         problem, landscape = self.problem, diagnosis.landscapes[0]
+        if problem.threat.is_manipulated:
+            return False
         softens = landscape.softens
         batch = problem.batch(problem.unbroken[: Thresholds.probe_samples])
         threat, loss = batch.threat, partial(losses.log_odds, temperature=landscape.temperature)

@@ -61,8 +61,18 @@ def run(problem: Problem, budget: int, storage: Storage, show: Show) -> Outcome:
 
 
 def _name(problem: Problem, keys: list[str], budget: int) -> str:
-    threat, settings = problem.threat, (problem.goal.reject, problem.seed, budget)
-    identity = digest_of(problem), sorted(keys), threat.p, threat.eps, threat.edges, settings
+    threat, settings = (
+        problem.threat,
+        (problem.goal.reject, problem.goal.targeted, problem.seed, budget),
+    )
+    identity = (
+        digest_of(problem),
+        sorted(keys),
+        threat.p,
+        threat.largest_eps,
+        threat.edges,
+        settings,
+    )
     return hashlib.sha256(repr(identity).encode()).hexdigest()
 
 

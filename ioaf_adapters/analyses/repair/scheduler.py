@@ -159,7 +159,7 @@ class Scheduler:
             problem.best.put(rows, known)
             problem.best.offer(other, rows)
         if surrogate.rescores or batch.goal.rivals is not None:
-            scores = surrogate(points.clone())[0]
+            scores = surrogate.under(batch.threat)(points.clone())[0]
             margins = on_host(losses.logit_margin(scores, batch.goal))
             np.fmin.at(self._state.arrays["miss"], on_host(batch.rows), margins)
             if batch.goal.rivals is not None:

@@ -1,9 +1,9 @@
 """The search for an adaptive attack, after Yao et al. (2021)."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from .. import Bounds, Norm
+from .. import Bounds, Norm, Reject
 
 if TYPE_CHECKING:
     from .algorithm import Searched
@@ -14,10 +14,16 @@ def search(
     x: Any,
     y: Any = None,
     *,
-    eps: float,
+    eps: Any,
     norm: Norm = "Linf",
     bounds: Bounds = (0, 1),
-    reject: int | None = None,
+    reject: Reject = None,
+    targets: Any = None,
+    mask: Any = None,
+    integer: Any = None,
+    args: Sequence[Any] = (),
+    manipulation: Callable[[Any, Any], Any] | None = None,
+    shape: int | Sequence[int] | None = None,
     seed: int = 0,
     budget: Literal["default", "paper"] | str | Mapping[str, float] = "default",
     steer: bool = True,
@@ -30,6 +36,7 @@ def search(
     `budget` is "default", "paper", or a dict of changes to the default. With `steer`, it starts
     from what `repair` finds, and skips what the indicators rule out. `storage` is a file or an
     Optuna storage: through it a search resumes, and several processes share one.
+    docs/tasks.md explains the arguments from `eps` to `shape`.
     """
     from ..arguments import problem_of  # these import torch
     from ..progress import bar
@@ -37,6 +44,6 @@ def search(
     from .space import budget_of
 
     limits = budget_of(budget)
-    problem = problem_of(model, x, y, eps, norm, bounds, reject, seed, batch_size)
+    problem = problem_of(locals())
     with bar("searching", progress) as show, problem.entered():
         return find(problem, limits, steer, storage, show)

@@ -17,12 +17,12 @@ from ...core import CPU, is_out_of_memory
 from ...core.tensors import digests
 from ...reporting import describe_error
 from ...reporting.extras import under
-from ..evaluations import digest_of
+from ..evaluations import digest_of, sample_keys
 from ..progress import Show
 from ..repair.moves import NO_GRADIENTS, UNBOUNDED, UNSTABLE
 from ..repair.protocol import Protocol
 from . import attack as saved
-from . import space, transformations
+from . import space, task, transformations
 from .attack import AdaptiveAttack, Attacked, robust_error
 from .backbones import BACKBONES
 from .space import Budget
@@ -36,6 +36,7 @@ _LEAST_TO_HOLD_OUT = 200  # samples; with that many, up to half are kept from th
 _MOST_SEARCHED = 1000
 _FAILED = -1.0
 _SURROGATE_TEST = Stage("APGD", {"n_iter": 30, "rho": 0.75})
+_OWN_SURROGATE_TEST = Stage("Descent", {"steps": 30, "first": 2.0})
 
 
 @dataclass(frozen=True, repr=False)
@@ -81,28 +82,28 @@ class Search:
         self.problem, self.trials = problem, list[dict[str, Any]]()
         self._budget, self._steer, self._show = budget, steer, show
         self._end = time.monotonic() + budget.total_seconds
-        threat = problem.threat
-        box = threat.low, threat.high
-        edges: list[Any] = [each if isinstance(each, float) else each[0].tolist() for each in box]
-        edges = [None if each in (-math.inf, math.inf) else each for each in edges]
-        self._threat = {"eps": threat.largest_eps, "norm": threat.norm, "bounds": edges}
-        self._threat |= {"reject": problem.goal.reject, "seed": problem.seed}
-        samples = digests(threat.clean), problem.goal.labels.tolist()
+        threat, self._threat = problem.threat, task.arguments_of(problem)
+        samples: Any = digests(threat.clean), problem.goal.labels.tolist()
+        samples, stated = (
+            samples if problem.is_plain else sample_keys(problem),
+            task.storable(self._threat),
+        )
         shape = (steer, budget.samples, budget.seconds, self._backbones())
-        identity = repr((digest_of(problem), samples, self._threat, shape))  # stored states hold it
+        identity = repr((digest_of(problem), samples, stated, shape))  # stored states hold it
         self._state = SearchState(storage, hashlib.sha256(identity.encode()).hexdigest()[:16])
 
     def _backbones(self) -> list[str]:
         return [
             name
             for name, each in BACKBONES.items()
-            if not (each.needs and importlib.util.find_spec(each.needs) is None)
+            if each.is_ours != self.problem.is_plain
+            and not (each.needs and importlib.util.find_spec(each.needs) is None)
             and not (each.images_only and self.problem.threat.clean.ndim != 4)
         ]
 
     def run(self) -> AdaptiveAttack:
         problem, names = self.problem, self._backbones()
-        if "APGD" not in names:
+        if problem.is_plain and "APGD" not in names:
             raise ModuleNotFoundError("the search needs its extra: pip install '.[search]'")
         repair = saved.repaired(problem, lambda it, _: self._show(it, 0)) if self._steer else None
         changes = self._surrogate(repair) if len(problem.unbroken) else ()
@@ -129,7 +130,8 @@ class Search:
         def work() -> dict[str, Any]:
             self._show("choosing the surrogate", 0)
             rows = problem.all_rows[_shuffled(problem.unbroken)[: self._budget.samples]]
-            default = replace(_SURROGATE_TEST, seconds=self._budget.seconds)
+            test = _SURROGATE_TEST if problem.is_plain else _OWN_SURROGATE_TEST
+            default = replace(test, seconds=self._budget.seconds)
 
             def score(changes: Sequence[Change]) -> float:
                 return self._score(default, Surrogate(problem, changes), rows)["score"]

@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,14 @@ from ...core import CPU
 from ...reporting import Accuracy, Result, files, storage
 from ...reporting.data import Found
 from ...reporting.notices import encodable
-from ..arguments import problem_of
+from ..arguments import examples_of, problem_of
 from ..baseline import run_baseline
 from ..evaluations import offered_as_proof, with_search_records, without_indicators
 from ..library_attacks import library
 from ..progress import Show, bar
 from ..repair import BUDGET
 from ..repair.protocol import Protocol
+from . import task
 from .stage import Runner, Stage
 from .stored import checked_threat, require, require_number
 from .stored import decode_stage as decode_stage
@@ -36,6 +37,7 @@ class Attacked(Result):
     adversarials: Tensor
     robust_accuracy: float
     robust_error: float
+    perturbations: Tensor | None = field(default=None, kw_only=True)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {self.robust_accuracy:.1%} robust accuracy>"
@@ -46,7 +48,9 @@ def robust_error(problem: Problem, rows: Tensor, points: Tensor, robust: Tensor)
     clean = problem.threat.clean[rows]
     accepted = torch.ones_like(robust)
     if problem.goal.reject is not None:
-        shares = (problem.share_of_passes(problem.goal.is_accepted, it) for it in (clean, points))
+        shares = (
+            problem.share_of_passes(problem.goal.is_accepted, rows, it) for it in (clean, points)
+        )
         accepted = torch.maximum(*shares)
     errors = 1 - robust.minimum(problem.verify(rows, clean).robust)
     return float((errors.sum() / accepted.sum().clamp(min=1e-9)).clamp(max=1))
@@ -59,7 +63,8 @@ def result_of(problem: Problem, attack: object, robust: Tensor, name: str) -> At
     evaluation = without_indicators(problem, name, "nobody reported an accuracy to judge", **known)
     error = robust_error(problem, problem.all_rows, points, robust)
     report = offered_as_proof(with_search_records(evaluation, problem, robust))
-    return Attacked(points, accuracy, error, report=report)
+    examples = examples_of(problem, points)
+    return Attacked(robust_accuracy=accuracy, robust_error=error, report=report, **examples)
 
 
 def repaired(problem: Problem, show: Show) -> Protocol:
@@ -95,7 +100,7 @@ class AdaptiveAttack:
         **changes: Any,
     ) -> Attacked:
         """Attack under the search's threat model and seed, or with `changes` to them."""
-        problem = problem_of(model, x, y, batch_size=batch_size, **self.threat | changes)
+        problem = problem_of(locals() | task.completed(self.threat, changes))
         with bar("attacking", progress) as show, problem.entered():
             self.apply(problem, show)
             return result_of(problem, self, problem.verified(), "adaptive attack")
@@ -117,7 +122,9 @@ class AdaptiveAttack:
         path = Path(path)
         if weights := encode_weights(self.changes):
             files.write(library("safetensors.torch").save(weights), Path(f"{path}.safetensors"))
-        threat = json.loads(json.dumps(self.threat, default=lambda values: values.tolist()))
+        threat = json.loads(
+            json.dumps(task.storable(self.threat), default=lambda values: values.tolist())
+        )
         document = {
             "attack_format": FORMAT,
             "threat": threat,

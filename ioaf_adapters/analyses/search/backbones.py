@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...attacks import descend, fixed, nes_gradient
+from ...attacks import Descent, RandomSearch, descend, fixed, nes_gradient
 from ...core import LossFunction, Threat
 from .. import library_attacks
 from ..library_attacks import LibraryModel
@@ -32,7 +32,11 @@ class BackboneRun:
 @dataclass(frozen=True)
 class Backbone:
     """`draws` and `repeat` are the ranges of EOT and of repetition. `aims` is for one that keeps
-    its library's loss."""
+    its library's loss.
+
+    One that `is_ours` is for the tasks that no library takes. Its `run` makes an `Attack` from a
+    surrogate, a loss and a number of draws.
+    """
 
     run: Callable[..., Any]
     parameters: Mapping[str, Range] = field(default_factory=dict)
@@ -42,6 +46,7 @@ class Backbone:
     aims: tuple[str, ...] | None = None
     needs: str | None = None
     images_only: bool = False
+    is_ours: bool = False
 
 
 def _given_loss(attack: Callable[..., Any]) -> Callable[..., Any]:
@@ -114,6 +119,22 @@ BACKBONES = {
         _nes,
         {"step": (20, 80), "rel_stepsize": (0.01, 0.1, "log"), "n_samples": (400, 4000)},
         gradients=False,
+    ),
+    "Descent": Backbone(
+        lambda surrogate, loss, draws, **given: Descent(surrogate, loss, draws=draws, **given),
+        {"steps": (20, 500), "first": (0.1, 2.0, "log")},
+        _DRAWS,
+        _REPEATS,
+        is_ours=True,
+    ),
+    "RandomSearch": Backbone(
+        lambda surrogate, loss, _, **given: RandomSearch(
+            surrogate, loss, start=surrogate.problem.best.points, **given
+        ),
+        {"queries": (1000, 8000), "first": (0.02, 0.9, "log")},
+        repeat=(1, 3),
+        gradients=False,
+        is_ours=True,
     ),
 }
 

@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
-from ...core import Goal, LossFunction, losses
+from ...core import Goal, LossFunction, as_logits, losses
 
 AIMS = ("untargeted", "targeted", "difference")
 FORMULAS = ("cross-entropy", "hinge", "L1", "DLR", "logit matching")
@@ -31,11 +31,12 @@ class LossChoice:
         """`examples` has the scores of one clean sample of each class, shape (classes, classes)."""
 
         def loss(scores: Tensor, goal: Goal) -> Tensor:
-            logits = losses.as_logits(scores)
+            scores, goal = goal.as_classes(scores)
+            logits = as_logits(scores)
             own, others = (goal.without_reject(it.to(logits)) for it in (logits, examples))
             support = partial(self._support, own.clamp(min=_LOWEST), others.clamp(min=_LOWEST))
             if goal.rivals is None:
-                return support(goal.labels)
+                return losses.signed(-support(goal.labels), goal)
             towards = -support(goal.rivals)
             return towards + support(goal.labels) if self.aim == "difference" else towards
 

@@ -5,12 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from ...evaluation.options import parse_norm, parse_reject
+from ..arguments import TASK
 from .backbones import BACKBONES, Range
 from .losses import AIMS, FORMULAS, LossChoice
 from .stage import Stage
+from .task import NEEDS
 
 # Where a built-in backbone's parameter must be more than positive.
-_SHARES = (("APGD", "rho"), ("FAB", "beta"), ("Square", "p_init"))
+_SHARES = (("APGD", "rho"), ("FAB", "beta"), ("Square", "p_init"), ("RandomSearch", "first"))
 _LEAST = {("NES", "n_samples"): 2}  # it draws them in pairs
 
 
@@ -71,6 +73,11 @@ def _check_parameter(name: str, key: str, value: Any, bounds: Range) -> None:
 
 def checked_threat(encoded: Any) -> dict[str, Any]:
     threat = {key: encoded[key] for key in ("eps", "norm", "bounds", "reject", "seed")}
+    threat |= {key: encoded[key] for key in ("mask", "integer", "shape", NEEDS) if key in encoded}
+    needs = threat.get(NEEDS, [])
+    require(
+        isinstance(needs, list) and set(needs) <= set(TASK), NEEDS, "a list of arguments", needs
+    )
     for eps in _leaves(threat["eps"]):
         require_number(eps, "eps", 0)
     parse_norm(threat["norm"])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ...core.losses import as_logits
+from ...core import as_logits
 from .shadows import Shadows, storage_of
 
 _BELOW_ALL = 50  # a reject class that the inner networks lack gets a logit so far under theirs

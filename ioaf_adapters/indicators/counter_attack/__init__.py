@@ -121,7 +121,7 @@ def _problem(evidence: Evidence, threat: Threat, rows: Tensor) -> Problem:
     model = judge.differentiable().apart()
     model.noise = judge.noise
     problem = Problem(model, threat.select(rows), evidence.recording.goal.select(rows), 0)
-    points = problem.threat.project(outcome.fix.points[rows])
+    points = problem.threat.rounded(problem.threat.project(outcome.fix.points[rows]))
     rank, predicted = beside(_margins(evidence), points)[rows], outcome.fix.predicted[rows]
     robust = beside(1 - outcome.broken_at_best, points)[rows]
     problem.best = BestPoints(points, rank.nan_to_num(math.inf), predicted, robust)
@@ -136,7 +136,7 @@ def _confirmed(problem: Problem, start: Tensor, before: Tensor) -> Tensor:
         if problem.random:  # the user's point was chosen for its low margin, so it is drawn again
             gain = problem.verify(rows, start[rows]).robust - after[rows]
         else:
-            scores = problem.model.scores(problem.best.points[rows])
+            scores = problem.model_of(rows).scores(problem.best.points[rows])
             rank = problem.goal.select(rows).rank(scores)
             gain = is_safe_success(rank, scores, problem.model.noise).to(robust)
         robust[rows] = (before[rows] - gain * (gain >= CLEAR_GAIN)).clamp(min=0)

@@ -16,14 +16,26 @@ def threat_of(recording: Recording) -> Threat | None:
     """What the user's attack was surely allowed, or None if we have no attack for it."""
     call, threat = recording.call, with_evident_box(recording.call.threat)
     threat = replace(threat, minimal=False) if threat.minimal else threat
-    if (
-        not call.has_ball
-        or threat.feasible
-        or not threat.p
-        or not 0 < threat.largest_eps < math.inf
-    ):
+    if not call.has_ball or threat.feasible or not 0 < threat.largest_eps < math.inf:
         return None
-    return _as_shown(threat, recording) if "box" in call.inferred else threat
+    threat = _as_shown(threat, recording) if "box" in call.inferred else threat
+    if threat.p == 0:  # an attack that counts pixels may change each one's channels together
+        pixels = threat.eps // (threat.clean.shape[1] if threat.clean.ndim == 4 else 1)
+        threat = replace(threat, eps=pixels)
+    if not threat.largest_eps or (threat.p == 0 and not threat.boxed):
+        return None
+    return _in_whole_steps(threat, recording)
+
+
+def _in_whole_steps(threat: Threat, recording: Recording) -> Threat:
+    """Features that the attack's results leave whole numbers, as they were, stay so in ours."""
+    clean, returned = threat.clean, recording.returned.to(threat.clean).nan_to_num(0, 0, 0)
+    is_whole = ((clean == clean.round()) & (returned == returned.round())).all(0, keepdim=True)
+    if clean.ndim > 2:  # an image's black pixels, and those clipped to white, are no sign of it
+        is_whole = is_whole.all().expand_as(is_whole)
+    if not (is_whole & (returned != clean)).any():
+        return threat
+    return replace(threat, integer=is_whole.expand_as(clean))
 
 
 def _as_shown(threat: Threat, recording: Recording) -> Threat:
