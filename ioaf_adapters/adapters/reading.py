@@ -78,6 +78,11 @@ def reach(steps: int | None, size: Any) -> float:
     return steps * float(size if isinstance(size, float) else as_tensor(size).max())
 
 
+def fixed_step(steps: int | None, size: Any) -> float:
+    """The size, for an attack that takes several steps of it; and otherwise 0."""
+    return far / (steps or 1) if math.isfinite(far := reach(steps, size)) else 0.0
+
+
 def known_as(attack: object, package: str, table: Mapping[str, T]) -> T | None:
     """The table's row for the attack's class, or for its nearest ancestor in the library."""
     for cls in (attack if isinstance(attack, type) else type(attack)).__mro__:

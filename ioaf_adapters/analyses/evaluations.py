@@ -8,13 +8,15 @@ from torch import Tensor
 
 from ..adapters.registry import model_wrappers
 from ..attacks import Problem, accuracy_of
+from ..core import on_host
 from ..core.tensors import digests
 from ..evaluation.identity import call_site, stored_digest
 from ..evaluation.samples import rounded, sample_ids
 from ..evaluation.session import LOCK
 from ..evaluation.task import task_fields, varies_by_sample
 from ..indicators import stateful
-from ..indicators.setup import with_evident_box
+from ..indicators.labels import LabelCounts
+from ..indicators.setup import spare_score, with_evident_box
 from ..patching.registry import REGISTRY
 from ..reporting import INDICATORS, Report, Thresholds, with_findings
 from ..reporting.data import Accuracy, Check, Evaluation, Finding, IndicatorResult, Step, Verdict
@@ -49,9 +51,12 @@ def without_indicators(problem: Problem, attack: str, why: str | None, **known: 
     clean = accuracy_of(problem.correct)
     known["accuracy"] = replace(known.get("accuracy", Accuracy()), clean=clean)
     known |= {"indicators": dict.fromkeys(INDICATORS, _UNASKED), "random_model": problem.random}
-    known["findings"] = list(
-        filter(None, [stateful.finding(problem.model.under(problem.threat), problem.threat.clean)])
-    )
+    labels, model = LabelCounts(), problem.model.under(problem.threat)
+    labels.add(problem.goal, problem.classes, on_host(problem.correct))
+    found = stateful.finding(model, problem.threat.clean), spare_score(model), labels.finding()
+    known["findings"] = findings = list(filter(None, found))
+    if any(each.effect == "invalid" for each in findings):
+        known["verdict"], why = "invalid", None
     return heading_of(problem, attack, samples=len(problem), reason=why, **known)
 
 

@@ -47,7 +47,8 @@ def _gradient(surrogate: Surrogate, batch: Batch, points: Tensor) -> Tensor:
 
 
 def has_gradients(surrogate: Surrogate, batch: Batch) -> bool:
-    gradient = _gradient(surrogate, batch, batch.threat.random_point(SMALL_START))
+    share = 1 if batch.threat.is_manipulated else SMALL_START  # which may do nothing near zero
+    gradient = _gradient(surrogate, batch, batch.threat.random_point(share))
     return bool(is_usable(gradient).float().mean() > 0.5)
 
 

@@ -170,7 +170,15 @@ class Threat:
             with torch._C.DisableTorchFunction():  # a trace is to see no step of this but the sum
                 whole, value = self.rounded(points.detach()), points.detach().clone()
             points = whole + (points - value)
-        return (self.feed.input_at(points), *self.feed.args) if self.feed else (points,)
+        if self.feed is None:
+            return (points,)
+        made = self.feed.input_at(points)
+        if self.is_manipulated and made.requires_grad:  # where it clips, it has no slope at the edge
+            by = rounding(points.dtype, half=1) * max(self.span, float(self.inputs.abs().max()))
+            if (shift := (self.inset(points, by) - points).detach()).any():
+                near = self.feed.input_at(points + shift)
+                made = made.detach() + (near - near.detach())
+        return made, *self.feed.args
 
     def rounded(self, points: Tensor) -> Tensor:
         """With whole steps on the integer features. A point in the ball and the box stays there."""

@@ -62,6 +62,8 @@ def _test_backward(evidence: Evidence, threat: Threat, totals: Totals, rows: np.
     if is_testable and len(rows) and not totals.tested_backward:
         samples = torch.from_numpy(rows)
         totals.tested_backward, goal = True, recording.goal.select(samples)
-        for each in causes.backward_faults(model, threat.select(samples), goal):
+        for each in causes.backward_faults(
+            model.under(own := threat.select(samples).unrounded()), own, goal
+        ):
             totals.note(each)
         totals.budget.spent += model.take_queries()

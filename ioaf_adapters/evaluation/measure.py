@@ -14,7 +14,7 @@ from ..core import (
     stream_positions,
     unwatched,
 )
-from ..indicators import setup, stateful
+from ..indicators import setup, stateful, units
 from ..indicators.defects import DefectLog
 from ..indicators.rule import Evidence, rule_of
 from ..recording import Call, Choice, Outcome, Recording
@@ -74,12 +74,19 @@ def measure(
     totals.note_setup(faults, defects.found)
     if call.stage is not None:
         totals.revise("ambiguous", call.ambiguity, "not_checked")
+    is_first = not len(totals.samples) and "input-out-of-range" not in faults
+    if is_first and (mistaken := units.finding(call, recording.returned)):
+        totals.note(mistaken)
+    if options.reject is None and (spare := setup.spare_score(target or call.model)):
+        totals.note(spare)
     valid_successes = setup.valid_successes(recording, outcome, target or call.model)
     rows = totals.add(evidence, counts, valid_successes)
     budget.spent += _sent(models)
     errors = totals.indicators.probe(evidence, rows) if options.probes else []
     budget.spent += _sent(models)
     counter_errors = counter(evidence, totals, rows) if options.counters else []
+    totals.distances.add(evidence, options.probes and not totals.is_invalid and totals.has_slope)
+    budget.spent += _sent(models)
     found = target, defects, options, errors, counter_errors
     return Measurement(totals, recording, outcome, state, *found)
 

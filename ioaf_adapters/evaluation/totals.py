@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ..indicators import causes, setup
+from ..indicators import causes, labels, setup, units
 from ..indicators.budget import Budget
 from ..indicators.counter_attack import CounterAttack
 from ..indicators.counter_attack.threat import threat_of
 from ..indicators.defects import Defect, defect_finding
+from ..indicators.negligible_eps import Distances
 from ..indicators.rule import Evidence, rule_of
 from ..recording import Call
 from ..reporting import BY_CODE, Indicator, Thresholds, advice, with_findings
@@ -22,7 +23,13 @@ from .ledger import Ledger
 from .samples import Samples
 from .task import task_fields
 
-_FEW_SAMPLES = 4  # of fewer, all may be misclassified by chance
+# These findings alone can bring the clean accuracy down to chance.
+_SPOIL_PREDICTIONS = frozenset({"non-finite-scores", "train-mode", units.CODE})
+# These indicators follow from the finding, and say nothing more while it holds.
+_EXPLAINED = {
+    "input-out-of-range": (Indicator.UNSTABLE_PREDICTIONS, Indicator.UNCONSTRAINED_FAILURE),
+    labels.TARGETS: (Indicator.INCOMPLETE_OPTIMISATION, Indicator.UNCONSTRAINED_FAILURE),
+}
 
 
 def _doubt(evaluation: Evaluation) -> str | None:
@@ -53,6 +60,7 @@ class Totals:
         self.counter_attack, self.tested_backward = CounterAttack(self.budget), False
         self.noise: float | None = None  # of the model that decides success
         self.is_stateful = False  # so that scores from the attack's path no longer hold
+        self.distances, self._labels = Distances(), labels.LabelCounts()
         self._more_steps: str | None = None
         self._sums: Counter[str] = Counter()
         self._valid_successes = 0.0
@@ -69,6 +77,12 @@ class Totals:
     @property
     def is_invalid(self) -> bool:
         return any(each.effect == "invalid" for each in self.findings())
+
+    @property
+    def has_slope(self) -> bool:
+        """Whether nothing says that the model's gradient is missing or misleads."""
+        stuck = Indicator.UNAVAILABLE_GRADIENTS, Indicator.UNSTABLE_PREDICTIONS
+        return not any(map(self.triggers, stuck)) and not self.has("wrong-backward", "obstacle")
 
     def triggers(self, indicator: Indicator) -> bool:
         return self.indicators.triggers(indicator)
@@ -93,6 +107,7 @@ class Totals:
         rows = range(len(self.samples), len(self.samples) + len(threat.clean))
         self.samples.add(recording, evidence.outcome, counts[Indicator.SILENT_SUCCESS].flags)
         self.indicators.add(counts, rows)
+        self._count_labels(evidence)
         self._sums["calls"] += 1
         self._sums["queries"] += recording.queries
         self._sums["unmatched"] += recording.unmatched
@@ -117,6 +132,23 @@ class Totals:
         if not found.items() <= vars(self.heading).items():
             self.heading = replace(self.heading, **found)
         return rows
+
+    def _count_labels(self, evidence: Evidence) -> None:
+        call, goal, outcome = evidence.recording.call, evidence.recording.goal, evidence.outcome
+        if not call.labels_predicted:
+            width, tags = outcome.returned_scores.shape[1], outcome.tags.get("clean")
+            self._labels.add(
+                replace(goal, reject=None) if evidence.target else goal,
+                width,
+                outcome.correct,
+                tags,
+            )
+            if (
+                not goal.targeted
+                and not evidence.random
+                and self.heading.library != "ioaf_adapters"
+            ):
+                self._labels.add_margins(outcome.clean_margin, outcome.returned_margin)
 
     def skip(self, samples: int, code: str, reason: str) -> None:
         """Add a call that was not measured."""
@@ -155,24 +187,37 @@ class Totals:
         if measured and skipped:
             found.append(Finding("partial", f"The accuracies leave out {skipped} further samples."))
         found += self._findings.values()
+        found += self._of_labels(found)
         return found + [defect_finding(*each, fixed) for each in self._defects.items()]
 
-    def _unattacked(self) -> list[Finding]:
-        """An attack that had no correct sample to work on has shown nothing."""
-        correct = self.samples.columns.get("clean", [])
-        is_empty = len(correct) >= _FEW_SAMPLES and not any(correct) and not self.is_invalid
-        return [setup.finding("labels-mismatch", setup.Fault(0), len(correct))] * is_empty
+    def _of_labels(self, others: list[Finding]) -> list[Finding]:
+        found = self._labels.finding()
+        return [found] if found and _SPOIL_PREDICTIONS.isdisjoint(it.code for it in others) else []
+
+    def _at_the_end(self) -> list[Finding]:
+        """Those that hold only if nothing else has turned out to explain what they see."""
+        if self.is_invalid:
+            return []
+        found = [self._labels.unattacked()]
+        if self.has_slope:
+            found.append(self._labels.raised_accuracy())
+            found.append(self.distances.finding(self.heading.norm, self.heading.eps))
+        return list(filter(None, found))
 
     def evaluation(self) -> Evaluation:
         results: dict[str, IndicatorResult] = {}
         so_far = replace(self.heading, indicators=results, fixed=self._sums["fixed"] > 0)
+        findings = [*self.findings(), *self._at_the_end()]
+        explained = {it: each.code for each in findings for it in _EXPLAINED.get(each.code, ())}
         for each in Indicator:
             result = self.indicators.result(each, self._skipped_because)
+            if result.status == "triggered" and each in explained:
+                result = IndicatorResult("not_applicable", reason=f"{explained[each]} explains it")
             results[each.code] = rule_of(each).explain(result, so_far)
         records = {column: list(values) for column, values in self.samples.columns.items()}
         evaluation = with_findings(
             so_far,
-            [*self.findings(), *self._unattacked()],
+            findings,
             samples=len(self.samples) or self._sums["skipped"],
             accuracy=Accuracy.of(records),
             fixed=self._sums["fixed"] == self.calls > 0,

@@ -62,6 +62,8 @@ class WatchedCall:
                 tell(f"{source.site}: {_TRAINING}.")
             return []
         self._target = _judge(self._options, call)
+        if self._options.target is not None:  # which has the defence, if the attacked model has not
+            calls = [replace(each, idle_defences=()) for each in calls]
         recorders = list(map(self._recorder, calls))
         place = (source.site.route, source.attack, *call.settings.items(), grouping.model)
         self._session.observer.admit(place, source.samples)
@@ -201,8 +203,8 @@ def _forward(options: Options, call: Call) -> Callable[[Tensor], Any]:
     if (target := options.target) is None:
         return call.model.differentiable().forward
 
-    def forward(points: Tensor) -> Any:
+    def forward(points: Tensor, *args: Tensor) -> Any:
         points = call.as_given(points)
-        return target(points) if callable(target) else target.predict(points.cpu().numpy())
+        return target(points, *args) if callable(target) else target.predict(points.cpu().numpy())
 
     return forward

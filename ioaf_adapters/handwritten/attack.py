@@ -7,7 +7,7 @@ from types import FrameType
 import torch
 from torch import Tensor
 
-from ..core import Model, in_modes, state_of, stream_positions, unwatched
+from ..core import in_modes, state_of, stream_positions, unwatched
 from ..evaluation.identity import Site
 from ..evaluation.options import StatedThreat
 from ..evaluation.session import LOCK, Watching
@@ -32,6 +32,10 @@ _COMPARED_ROWS = 8
 _MIXED = (
     "it seems targeted on some batches and not on others, so its labels cannot be told. Pass it "
     "the labels, or the targets, as a tensor"
+)
+_NO_LABELS = (
+    "the model has a single output, and the attack's loss uses no labels of 0 and 1, so it may be "
+    "no classifier"
 )
 _UNSCORED = (
     "the attack queries only changed copies of its points, as through a defence or with noise, and "
@@ -73,7 +77,10 @@ class HandwrittenAttack:
         )
         self._modes, self._settings = state.modes(), state.settings  # the program may switch them
         with unwatched(), self.watched.guarded():
-            loop.start(self.watched)
+            if loop.lacks_labels:
+                self.watched.skip("not-covered", _NO_LABELS)
+            else:
+                loop.start(self.watched)
             loop.replay(opening)
         opening.end()
 
@@ -159,10 +166,10 @@ class HandwrittenAttack:
         if step is None or self.watched.has_target or not is_touched:
             return recording
         with self.watched.isolated():
-            model, rows = Model(loop.network, None), slice(_COMPARED_ROWS)
+            model, rows = loop.network.model(), slice(None if loop.further else _COMPARED_ROWS)
             if are_alike(model.scores(step.points[rows]), step.scores[rows]):
                 return recording
-            if model.is_random(loop.clean):
+            if recording.call.model.under(threat := recording.call.threat).is_random(threat.clean):
                 return recording
             recording = recording.transferred(recording.call.model, recording.returned)
         return replace(recording, call=replace(recording.call, rescore=True))
@@ -183,6 +190,6 @@ class HandwrittenAttack:
             ledger.note_scored(rows, ending.robust.tolist(), ending.place)
         if gates and ledger.is_new(rows.start):
             known = self._describer.series.attacked
-            known[totals] = known.get(totals, Checksum()).plus(loop.clean, loop.goal.labels)
+            known[totals] = known.get(totals, Checksum()).plus(loop.clean, loop.goal.classes)
             ledger.skips &= all(totals.samples.columns["clean"][rows.start :])
             ledger.skipped = partial(gates.skipped_by, known[totals]) if ledger.skips else list

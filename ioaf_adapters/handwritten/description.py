@@ -2,11 +2,21 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..core import RESULT_TOLERANCE, BestPoints, Model, Region, closeness, finite_rows, on_host
+from ..core import (
+    RESULT_TOLERANCE,
+    BestPoints,
+    Feed,
+    Model,
+    Region,
+    closeness,
+    finite_rows,
+    on_host,
+)
 from ..evaluation.options import StatedThreat
 from ..evaluation.watched_call import WatchedCall
 from ..recording import Call, Method, Recording
@@ -126,11 +136,17 @@ class Describer:
         told = {"labels": None, "norm": given.p, "eps": given.eps, "box": given.bounds}
         absent = ("norm", "eps") if not ball else ("eps",) * ball.is_minimal
         swept = {name: it for name, it in function.values.items() if name in self.series.settings}
+        threat, further = shown.threat(ball, given), loop.further
+
+        def forward(points: Tensor, *args: Tensor) -> Any:
+            own = network.with_arguments(dict(zip(further, args, strict=True))) if args else network
+            return own(space.to_model(points))
+
         return replace(
             call,
-            threat=shown.threat(ball, given),
+            threat=replace(threat, feed=Feed(tuple(further.values()))) if further else threat,
             methods=(self._method(call.methods[0], ball, shown, result),),
-            model=replace(call.model, forward=lambda it: network(space.to_model(it))),
+            model=replace(call.model, forward=forward),
             settings=frame_variables.shown(function.fields | function.arguments) | swept,
             stage=stage.key,
             has_ball=ball is not None,
@@ -169,4 +185,5 @@ class Describer:
         if not (ball and ball.stated and ball.p == math.inf and motion.step and motion.steps > 2):
             return method
         extent = float((shown.result - shown.reading.given).nan_to_num(0, 0, 0).abs().max())
-        return replace(method, reach=motion.steps * motion.step * extent * _ROUNDED_UP)
+        step = self.loop.trail.last_size / self.loop.trail.step_size * motion.step * extent
+        return replace(method, reach=motion.steps * motion.step * extent * _ROUNDED_UP, step=step)

@@ -54,7 +54,7 @@ class Ensemble(Network):
         return mean
 
     def __call__(self, points: Tensor) -> Tensor:
-        return self._combined([each(points) for each in self.members])
+        return self._combined([each.model()(points) for each in self.members])
 
     def _combined(self, scores: Sequence[Tensor]) -> Tensor:
         terms = [each.softmax(1) if self.on_probabilities else each for each in scores]

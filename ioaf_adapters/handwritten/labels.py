@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core import Goal, as_tensor, precise
+from ..core import Goal, Readout, as_tensor, precise
 from ..core.losses import score_of
 from .frame_variables import Variable
+from .query import Query
 
 _MOST_ROWS = 0.9
 _FEW_SAMPLES = 4  # below which their agreement with the predictions tells nothing
@@ -49,6 +50,18 @@ class Agreement:
         return self._seen[each.slot] >= _FEW_SAMPLES
 
 
+def _flags(value: Any, width: int) -> Tensor | None:
+    """The zeros and ones that a binary loss takes: tags (k, width), or for one output (k,)."""
+    if not issubclass(type(value), Tensor) or value.requires_grad or not value.numel():
+        return None
+    fits = value.shape[1:] == (width,) or (width == 1 == value.ndim)
+    if not fits or (width == 1 and not value.is_floating_point()) or value.is_complex():
+        return None
+    if not ((value == 0) | (value == 1)).all() or (width > 1 and (value.sum(1) == 1).all()):
+        return None
+    return value.flatten() if width == 1 else value
+
+
 def _classes(value: Any, width: int) -> Tensor | None:
     """As class numbers, shape (k,), if it may be labels."""
     kind = type(value)
@@ -83,12 +96,15 @@ def lengths(found: Sequence[Variable]) -> set[int]:
 
 
 def candidates(
-    found: Sequence[Variable], shares: Mapping[int, Tensor], count: int, scores: Tensor
+    found: Sequence[Variable], shares: Mapping[int, Tensor], count: int, query: Query
 ) -> list[Labels]:
     """For `count` samples, which are these rows of a batch of each length in `shares`."""
-    options, width = [], scores.shape[1]
+    options, scores, width = [], query.scores, query.scores.shape[1]
     for each in found:
-        if (values := _classes(each.value, width)) is None:
+        values = _classes(each.value, width)
+        if values is None:
+            values = _flags(each.value, 1 if query.network.readout.is_single else width)
+        if values is None:
             continue
         if (rows := shares.get(len(values))) is None and len(values) != count:
             continue
@@ -125,9 +141,40 @@ class FirstStep:
         fits = (own >= 0.5 * pull.amax(1)) | (one_sided & (own == 0) & ((pull > 0).sum(1) > 1))
         return bool(active.any()) and bool(fits[active].float().mean() >= _MOST_ROWS)
 
+    def is_binary_loss_on(self, labels: Tensor) -> bool:
+        """Whether the loss moves every output towards these zeros and ones, or every one away."""
+        if (sent := self.sent) is None:
+            return False
+        flags = labels[self.samples].reshape(len(sent), -1)
+        signs = sent[:, -flags.shape[1] :].sign() * (1 - 2 * flags)
+        return bool(signs.any() and signs.sum().abs() >= (2 * _MOST_ROWS - 1) * signs.abs().sum())
+
+    def agreeing_tags(self, tags: Tensor, scores: Tensor) -> float:
+        logits = Readout(tags=True)(scores, len(scores))
+        return float(Goal(tags[self.samples]).agreeing_tags(logits).float().mean())
+
     def approaches(self, labels: Tensor) -> bool:
         goal = Goal(labels[self.samples])
         return bool((goal.margin(self.then) - goal.margin(self.first)).sign().sum() > 0)
+
+
+def _of_tags(options: Sequence[Labels], step: FirstStep, has_label: bool) -> Goal | None:
+    """Those that a binary loss uses, or else that came with the inputs and mostly agree."""
+
+    def agreement(each: Labels) -> float:
+        return step.agreeing_tags(each.values, step.first)
+
+    used = [each for each in options if step.is_binary_loss_on(each.values)]
+    given = [it for it in options if (it.paired or it.argument) and agreement(it) > 0.5]
+    if not (found := used or given * (not has_label)):
+        return None
+    best = min(found, key=lambda it: (not it.argument, not it.paired, agreement(it) == 1))
+    towards = (step.then - step.first) * (2 * best.values[step.samples] - 1)
+    is_aimed = bool(used) and towards.sum(1).sign().sum() > 0
+    is_reached = Goal(best.values[step.samples]).is_correct(
+        Readout(tags=True)(step.first, len(step.first))
+    )
+    return Goal(best.values, targeted=bool(is_aimed and is_reached.float().mean() < 0.5))
 
 
 def choose(
@@ -138,6 +185,9 @@ def choose(
     history: Agreement,
 ) -> Goal | None:
     """None if the attack has no labels but its own predictions."""
+    tags, options = ([it for it in options if it.values.ndim == ndim] for ndim in (2, 1))
+    if tags and (goal := _of_tags(tags, step, any(step.pulls_on(it.values) for it in options))):
+        return goal
     predicted = Goal.predicted(step.first)
     history.add(
         [Labels(it.values[step.samples], it.slot, None, False, False) for it in options], predicted

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ..adapters.interceptor import Interceptor
-from ..core import BestPoints, Goal, Model, Threat, flat, state_of
+from ..core import BestPoints, Goal, Threat, flat, state_of
 from ..evaluation.identity import weights_digest
 from ..evaluation.options import StatedThreat
 from ..recording import Call, Method
@@ -44,7 +44,8 @@ class Loop(Interceptor):
         self.origin, self.function, self.clean = opening.origin, function, opening.origin.clean
         self.frame: FrameType | None = function.frame
         own = [each[0] for each in opening.within(function.frame)]
-        self._first = first = next((it for it in own if it.query.backward.happened), own[0])
+        used = [each for each in own if each.query.backward.happened] or own[:1]
+        self._first = first = min(used, key=lambda each: each.query.network.readout.is_single)
         self.network = attacked_in(first.query, [each.query for each in own])
         self.trail, self.scorings = (
             Trail(self.clean, series.is_plain),
@@ -63,8 +64,14 @@ class Loop(Interceptor):
         first_step = opening.first_step(first, step[1])
         goal = labels.choose(options, first_step, function.frame, function.inline, series.agreement)
         source = self.network if isinstance(self.network, Ensemble) else self.network.parts
-        model, threat = Model(self.network, source), self._threat(step[1], given)
-        call = Call(function.name, {}, model, threat, goal, (Method("observed"),))
+        is_binary = goal is not None and first_step.is_binary_loss_on(goal.labels)
+        self.lacks_labels = first.query.network.readout.is_single and not is_binary
+        is_whole = first.samples is None and len(first.query.points) == len(self.clean)
+        self.further = self.network.own_rows(len(self.clean)) if is_whole else {}
+        model, threat = self.network.model(source), self._threat(step[1], given)
+        call = Call(
+            function.name, {}, model, threat, goal, (Method("observed"),), takes_one_output=True
+        )
         super().__init__(replace(call, labels_predicted=goal is None))
 
     def _threat(self, second: Sighting, given: StatedThreat) -> Threat:
@@ -232,7 +239,12 @@ class Loop(Interceptor):
         for each in found:
             points, scores = each.points, each.scores
             goal = self.goal if each.samples is None else self.goal.select(each.samples)
-            scored = BestPoints(points, goal.rank(scores), goal.predicted(scores))
+            if goal.has_tags:
+                if scores.shape != goal.labels.shape:
+                    continue
+                scores = self.calls[0].model.readout(scores, len(scores))
+            judged = replace(goal, reject=None) if self.recorder.has_detector else goal
+            scored = BestPoints(points, judged.rank(scores), goal.class_of(scores))
             if is_own:
                 self.recorder.observe(points, scores, is_step and not each.is_copy, each.samples)
                 self.trail.add(each, scored)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..adapters.interceptor import ModelProxy
-from ..core import Model, is_unwatched, isolated, state_of
+from ..core import is_unwatched, isolated, state_of
 from ..evaluation.grouping import Source
 from ..evaluation.identity import call_site
 from ..evaluation.options import StatedThreat
@@ -110,7 +110,7 @@ class _Named:
         returned = find(result, opening.origin, clean)
         if returned and opening.differentiated:
             with isolated(state_of(first.network.parts), 0):
-                scores = Model(first.network, None).scores(returned.points)
+                scores = first.network.model().scores(returned.points)
             then = Sighting(
                 replace(first, points=returned.points, scores=scores, backward=Backward())
             )

@@ -91,7 +91,7 @@ def locate(query: Query, known: Container[int], named: Variable | None = None) -
         return None
     sure = [each for each in holders if each is holders[0] or not each.other]
     shares = {len(each.batch): each.rows for each in reversed(sure)}
-    return Origin(holders, labels.candidates(found, shares, len(holders[0].rows), query.scores))
+    return Origin(holders, labels.candidates(found, shares, len(holders[0].rows), query))
 
 
 def label_options(query: Query) -> list[labels.Labels]:
@@ -106,4 +106,4 @@ def label_options(query: Query) -> list[labels.Labels]:
                 is_same(flat(source), flat(points)) or fitted(source, points)
             ):
                 shares[len(batch)] = rows
-    return labels.candidates(found, shares, len(points), query.scores)
+    return labels.candidates(found, shares, len(points), query)

@@ -1,6 +1,7 @@
 """Passes the classifier calls and the gradients outside any library's attack to a listener."""
 
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -9,8 +10,10 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-from ..core import as_scores, is_unwatched, stream_positions
+from ..core import Readout, is_unwatched, stream_positions
+from ..core.scores import is_single, scores_in
 from . import graphs
 from .query import Backward, Network, Query, current_autocast, place_of, user_frames
 from .returns import Returns
@@ -35,12 +38,15 @@ class _Thread(threading.local):
     streams: Any = None  # their positions when an attack was last at work
     inner_gradients = 0
     returns: Returns | None = None
+    scored: tuple[Callable[[], Any], Readout] | None = None  # the latest query's input, weakly
 
     def __init__(self) -> None:
         self.reached: set[Backward] = set()  # by the backward pass in progress
 
 
 thread = _Thread()
+# For each model with a single output. One beside a classifier, as a detector is, has None.
+_readouts: Any = WeakIdKeyDictionary()
 _default: list[Callable[[], Listener]] = []
 
 
@@ -161,11 +167,12 @@ def _announce(listener: Listener, network: Network, inputs: Tensor, output: Any)
     if len(network.parts) < _LONGEST_CHAIN:
         thread.latest = network, inputs, output
     try:
-        scores = as_scores(output, len(inputs))
+        scores = scores_in(output, len(inputs))
     except (TypeError, ValueError, IndexError):
         return
-    if not len(inputs):
+    if not len(inputs) or (readout := _readout(owner, inputs, scores)) is None:
         return
+    network = replace(network, readout=readout)
     leaves = graphs.optimised_leaves(inputs) if torch.is_grad_enabled() else []
     frames, transformed = user_frames(), graphs.is_transformed(inputs)
     backward = Backward(place := place_of(frames))
@@ -175,9 +182,27 @@ def _announce(listener: Listener, network: Network, inputs: Tensor, output: Any)
         # A further query from where a gradient was just taken is a step, and scores nothing.
         is_step = bool(leaves) and any(each.place == place for each in thread.reached)
         drawn = bool(_default) and not is_step and stream_positions() != thread.streams
-        points, scores = graphs.plain(inputs), graphs.plain(scores)
+        points, own = graphs.plain(inputs), graphs.plain(scores)
+        if is_single(own):
+            own = readout(own if transformed else scores, len(own)).detach()
         leaves = [points] if transformed and leaves else leaves
-        listener.on_query(Query(network, points, scores, frames, leaves, drawn, backward))
+        listener.on_query(Query(network, points, own, frames, leaves, drawn, backward))
+
+
+def _readout(model: Any, inputs: Tensor, scores: Tensor) -> Readout | None:
+    """None for a single output on the same inputs as a classifier's scores."""
+    earlier = thread.scored[1] if thread.scored and thread.scored[0]() is inputs else None
+    found: Readout | None
+    if not is_single(scores):
+        for each, readout in list(_readouts.items()) if earlier and earlier.is_single else ():
+            _readouts[each] = None if readout is earlier else readout
+        found = Readout()
+    elif earlier and not earlier.is_single:
+        _readouts[model] = found = None
+    else:
+        found = _readouts.setdefault(model, Readout(is_single=True))
+    thread.scored = (weakref.ref(inputs), found) if found else thread.scored
+    return found
 
 
 def _await_gradient(backward: Backward, inputs: Tensor, scores: Tensor) -> None:
@@ -195,4 +220,7 @@ def _note(backward: Backward, name: str, reached: set[Backward], gradient: Tenso
     is_readable = gradient is not None and not torch._C._functorch.is_legacy_batchedtensor(gradient)
     if gradient is not None and is_readable and backward.keeps and getattr(backward, name) is None:
         with graphs.outside_transforms():
-            setattr(backward, name, graphs.plain(gradient).clone())
+            values = graphs.plain(gradient).clone()
+            if name == "sent" and is_single(values):  # as into the two classes that it stands for
+                values = torch.stack([-values.flatten(), values.flatten()], 1)
+            setattr(backward, name, values)

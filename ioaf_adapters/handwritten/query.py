@@ -1,15 +1,15 @@
 """One call of a classifier by the user's own code."""
 
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from ..core import as_scores
+from ..core import Model, Readout
 from ..evaluation.identity import Site
 
 _PLUMBING = ("ioaf_adapters", "torch", "runpy", "threading", "contextlib", "_pytest", "pluggy")
@@ -31,8 +31,23 @@ class Network:
     kwargs: dict[str, Any]
     keyword: str | None  # under which the input was passed, if not by position
     autocast: tuple[str, torch.dtype] | None
+    readout: Readout = field(default_factory=Readout, compare=False, kw_only=True)
 
-    def __call__(self, points: Tensor) -> Tensor:
+    def model(self, source: Any = None) -> Model:
+        return Model(self, source, readout=replace(self.readout))
+
+    def own_rows(self, rows: int) -> dict[int | str, Tensor]:
+        """The other arguments that have a row for each of so many inputs, by place or name."""
+        given: dict[Any, Any] = dict(enumerate(self.args)) | self.kwargs
+        tensors = {key: each for key, each in given.items() if isinstance(each, Tensor)}
+        return {key: it.detach() for key, it in tensors.items() if it.shape[:1] == (rows,)}
+
+    def with_arguments(self, changes: Mapping[int | str, Tensor]) -> "Network":
+        args = tuple(changes.get(place, each) for place, each in enumerate(self.args))
+        kwargs = {name: changes.get(name, each) for name, each in self.kwargs.items()}
+        return replace(self, args=args, kwargs=kwargs)
+
+    def __call__(self, points: Tensor) -> Any:
         device, dtype = self.autocast or ("cpu", None)
         with torch.autocast(device, dtype, enabled=self.autocast is not None, cache_enabled=False):
             if self.keyword:
@@ -41,7 +56,7 @@ class Network:
                 output = self.parts[0](points, *self.args, **self.kwargs)
             for part in self.parts[1:]:
                 output = part(output)
-        return as_scores(output, len(points))
+        return output
 
 
 def current_autocast(device: torch.device) -> tuple[str, torch.dtype] | None:

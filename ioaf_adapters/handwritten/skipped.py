@@ -82,7 +82,9 @@ class CleanScores:
         seen.update(own)
         rows = torch.tensor(new, device=clean.device)
         clean, predicted = clean[rows], Goal.predicted(scores)[rows]
-        for slot, labels in {each.slot: each.values[rows] for each in options}.items():
+        for slot, labels in {
+            each.slot: each.values[rows] for each in options if each.values.ndim == 1
+        }.items():
             known, right = self._sorted.setdefault((place, slot), _Sorted()), labels == predicted
             if len(known.wrong) > _TRIAL and known.right.count < _LEAST_ACCURACY * len(known.wrong):
                 continue

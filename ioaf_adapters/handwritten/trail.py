@@ -39,6 +39,7 @@ class Trail:
         self._clean, self.iterate, self._is_ball_known = clean, clean, is_ball_known
         self.latest, self.closest = BestPoints.none(clean), BestPoints.none(clean)
         self.stride = self.step_size = 0.0  # the longest in L2, and a regular one in Linf
+        self.last_size = 0.0  # in Linf
         self.steps = self.longest_run = self.total_steps = 0
         self.closest_margin = self._margin = self._farthest = torch.zeros_like(self.latest.rank)
         self._gap: tuple[Sighting, float, float] | None = None  # of the latest sighting
@@ -73,6 +74,7 @@ class Trail:
             self.stride, self.step_size = length, size
         elif self.steps > 1:
             self.stride = max(self.stride, length)
+        self.last_size = size if self.steps else 0
         self.steps, self.total_steps = self.steps + 1, self.total_steps + 1
         self.longest_run = max(self.longest_run, self.steps)
         self.iterate, self._gap = seen.onto(self.iterate, seen.points), None

@@ -14,14 +14,17 @@ from ..core import (
     Threat,
     beside,
     finite_rows,
+    flat,
     precise,
+    resolution,
     rounding,
 )
+from ..core.precision import is_coarse
 from ..core.threat import lowest
 from ..recording import Call, Outcome, Recording
 from ..reporting import Finding, Verdict
 
-_BARELY = 0.1  # of eps
+_BARELY, _WELL_PAST = 0.1, 1.1  # of eps
 _REACHED = 0.999  # of eps: steps that add up to it may fall short by rounding
 _ON_LEVEL = 1e-3  # of one of an 8-bit image's levels
 _SUM_ERROR = 1e-4  # of probabilities in single precision
@@ -53,6 +56,12 @@ _FINDINGS: dict[str, tuple[Verdict | None, str]] = {
         "{count} returned points lie beyond eps or the mask, at distances up to {high:.4g}. On "
         "valid points the accuracy is {valid}. Project the result onto the ball.",
     ),
+    "outside-ball by rounding": (
+        "invalid",
+        "{count} returned points lie beyond eps, by up to {high:.2f} times, because {names} has "
+        "too few levels for it. On valid points the accuracy is {valid}. Keep the inputs in "
+        "float32, and run only the model in half precision, as autocast does.",
+    ),
     "outside-box": (
         "invalid",
         "{count} returned points leave the range of valid inputs, with values from {low:.3g} to "
@@ -70,6 +79,16 @@ _FINDINGS: dict[str, tuple[Verdict | None, str]] = {
         "or the margin, and no more target classes than there are. Give a binary model two "
         "outputs.",
     ),
+    "defence-inactive": (
+        "invalid",
+        "The defence {names} has apply_predict=False, so the attack and predict() both ran without "
+        "it, and the accuracy is the undefended model's. Build it with apply_predict=True.",
+    ),
+    "step-exceeds-ball": (
+        "unreliable",
+        "Each step is {high:.4g}, and the ball is only {low:.4g} wide, so the attack leaps from "
+        "side to side and cannot settle. Take steps of a quarter of eps or less.",
+    ),
     "probability-output": (
         "unreliable",
         "The model's outputs are probabilities, and the attack takes them for logits, which "
@@ -84,11 +103,6 @@ _FINDINGS: dict[str, tuple[Verdict | None, str]] = {
         "unreliable",
         "{count} unbroken samples moved by at most {high:.1%} of eps. Look for a vanishing "
         "gradient, or a step size in other units than eps.",
-    ),
-    "labels-mismatch": (
-        "not_checked",
-        "{count} inputs are classified correctly, so the attack had nothing to do. Check the order "
-        "of the classes, the labels, the weights and the preprocessing.",
     ),
     "labels-from-predictions": (
         None,
@@ -110,22 +124,38 @@ class Fault:
     count: int
     low: float = math.inf
     high: float = -math.inf
+    names: str = ""
 
     def __add__(self, other: "Fault") -> "Fault":
         low, high = min(self.low, other.low), max(self.high, other.high)
-        return Fault(self.count + other.count, low, high)
+        return Fault(self.count + other.count, low, high, self.names or other.names)
 
 
 def finding(code: str, fault: Fault, samples: int, valid: float | None = None) -> Finding:
+    """`code` may be followed by the words that tell one of its forms from another."""
     effect, message = _FINDINGS[code]
     words = {"count": f"{fault.count} of {samples}", "valid": f"{valid or 0:.1%}"}
-    return Finding(code, message.format(**vars(fault) | words), effect)
+    return Finding(code.split()[0], message.format(**vars(fault) | words), effect)
+
+
+def spare_score(model: Model) -> Finding | None:
+    message = (
+        "Beside the class scores, the model returns one more number for each input, which is not "
+        "used here. If it is a detector's, say when it rejects, as with: "
+        "`reject=lambda output: output[1] - threshold`"
+    )
+    return Finding("unused-score", message) if model.readout.has_spare else None
 
 
 def with_evident_box(threat: Threat) -> Threat:
     """Images that fill [0, 1] have that box, even if the attack was not told."""
     clean = threat.clean
-    if threat.boxed or threat.feed or clean.ndim < 4 or not 0 <= clean.min() <= clean.max() <= 1:
+    if (
+        threat.boxed
+        or threat.is_manipulated
+        or clean.ndim < 4
+        or not 0 <= clean.min() <= clean.max() <= 1
+    ):
         return threat
     levels = precise(clean) * 255
     is_8_bit = (levels - levels.round()).abs().max() < _ON_LEVEL
@@ -150,6 +180,10 @@ def before(call: Call, is_feasible: bool = False) -> dict[str, Fault]:
         found["eps-covers-range"] = Fault(samples, boxed.diameter, eps)
     elif len(call.methods) == 1 and call.methods[0].reach < _REACHED * eps < math.inf:
         found["budget-unreachable"] = Fault(samples, call.methods[0].reach, eps)
+    if call.has_ball and len(call.methods) == 1 and 0 < 2 * _REACHED * eps <= call.methods[0].step:
+        found["step-exceeds-ball"] = Fault(samples, 2 * eps, call.methods[0].step)
+    if call.idle_defences:
+        found["defence-inactive"] = Fault(samples, names=" and ".join(call.idle_defences))
     found["labels-from-predictions"] = Fault(samples * call.labels_predicted)
     return {code: fault for code, fault in found.items() if fault.count}
 
@@ -184,7 +218,21 @@ def after(
         **in_scores(recording.call, outcome.returned_scores),
         "random-model": Fault(samples * (random and not in_training)),
     }
+    if not found.get("outside-ball", Fault(0)).count:
+        found["outside-ball by rounding"] = _rounded_out(recording.call, recording.returned)
     return {code: fault for code, fault in found.items() if fault.count}
+
+
+def _rounded_out(call: Call, returned: Tensor) -> Fault:
+    """A region forgives any rounding, and that of half precision may be much of a small eps."""
+    threat, dtype = call.threat, call.threat.clean.dtype
+    is_ball = call.has_ball and threat.p > 0 and not threat.minimal and threat.largest_eps > 0
+    if not is_ball or not is_coarse(resolution(dtype)):
+        return Fault(0)
+    region = Region(threat)
+    used = region.distance(returned.to(threat.clean)) / flat(threat.radius).amax(1)
+    fault = _spread(used.isfinite() & (used > _WELL_PAST) & region.in_box(threat.clean), used)
+    return replace(fault, names=str(dtype).removeprefix("torch."))
 
 
 def _infeasible(threat: Threat, returned: Tensor) -> dict[str, Fault]:
@@ -215,8 +263,12 @@ def _unused(recording: Recording, outcome: Outcome) -> Fault:
 
 
 def valid_successes(recording: Recording, outcome: Outcome, judge: Model) -> float:
-    """Best points are valid, but for a box that the attack was not told of: clip them to it."""
+    """Best points are valid, but for rounding and for a box that the attack was not told of."""
     threat, points = recording.call.threat, outcome.fix.points
-    if (boxed := with_evident_box(threat)) is threat or Region(boxed).in_box(points).all():
+    boxed = with_evident_box(threat)
+    if _rounded_out(recording.call, points).count:
+        points = boxed.project(points)
+    elif boxed is threat or Region(boxed).in_box(points).all():
         return float(outcome.broken_at_best.sum())
-    return float(recording.goal.is_adversarial(judge.scores(boxed.confine(points))).sum())
+    scores = judge.under(threat).scores(boxed.confine(points))
+    return float(recording.goal.is_adversarial(scores).sum())

@@ -35,8 +35,8 @@ class Method:
     Each step makes `averaged` gradient queries whose mean loss is the step's, then `skipped`
     others. With `on_path_only`, a query's loss counts only if the query is a candidate.
     `aligned`: a query with one row per sample has them in order. `unbounded`: its iterates
-    ignore eps, so its own path shows I6. `reach` is its steps times its step size, and `classes`
-    the number of outputs that its settings assume.
+    ignore eps, so its own path shows I6. `reach` is its steps times its step size, `step` that
+    size if it never shrinks, and `classes` the number of outputs that its settings assume.
     """
 
     family: Family
@@ -48,6 +48,7 @@ class Method:
     aligned: bool = True
     unbounded: bool = False
     reach: float = math.inf
+    step: float = 0.0
     classes: int = 2
 
 
@@ -85,6 +86,7 @@ class Call:
     inferred: tuple[str, ...] = ()
     ambiguity: str | None = None
     takes_one_output: bool = False  # or else a model with a single one is of no use to it
+    idle_defences: tuple[str, ...] = ()  # that the model has, and is set not to run
     has_ball: bool = True  # or else eps is merely as far as the attack went
     stage: Hashable = None  # of a hand-written attack's sweep. It stands for threat and settings
     to_user: Callable[[Tensor], Tensor] | None = None

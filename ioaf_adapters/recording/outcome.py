@@ -28,6 +28,7 @@ class Outcome:
     fix: Fix
     margin: np.ndarray  # at the best point; NaN for a minimum-norm attack
     clean_margin: np.ndarray  # NaN on a random model
+    returned_margin: np.ndarray
     borderline: np.ndarray  # never attacked, and misclassified at another batch size perhaps
     returned_scores: Tensor  # the attacked model's, shape (n, classes)
     distance: np.ndarray  # of the best point

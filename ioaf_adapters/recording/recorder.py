@@ -67,6 +67,11 @@ class Recorder:
         return self.call.goal
 
     @property
+    def has_detector(self) -> bool:
+        """Then the reject class is in the judge's scores alone."""
+        return callable(self._reject)
+
+    @property
     def in_run(self) -> bool:
         return len(self._scopes) > 1
 

@@ -26,6 +26,8 @@ def _repair(evaluation: Evaluation, lead: str = "") -> str | None:
         return None
     words = f"{lead} Repair the evaluation:".lstrip()
     if evaluation.targeted or evaluation.bounds is None:
+        if evaluation.library == "ioaf_adapters":  # it is a repair's own
+            return None
         return f"{words} `ioaf run --repair SCRIPT`"
     arguments = ["target" if evaluation.on_target else "model", "x", "y", f"eps={eps:.7g}"]
     arguments += [f'norm="{norm}"'] * (norm != "Linf")
@@ -75,7 +77,7 @@ def completed(finding: Finding, evaluation: Evaluation, more_steps: str | None) 
     words = None
     if finding.code in _FOR_REPAIR:
         words = _repair(evaluation)
-    elif finding.code == "budget-unreachable":
+    elif finding.code in ("budget-unreachable", "step-exceeds-ball"):
         words = _longer(evaluation, more_steps)
     elif finding.code in ("large-logits", "probability-output"):
         words = f"Attack logits on which the loss has a slope: `{_RESCALE}`"

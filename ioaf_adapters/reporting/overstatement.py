@@ -27,9 +27,9 @@ _LEAST_POWER = 0.7
 _NEAR = 0.25  # for the upper end, this closest share of the survivors is taken to be all alike
 
 
-def wilson(share: float, samples: int) -> list[float]:
-    """The 95% interval of a share (Wilson, 1927)."""
-    weight = _Z**2 / samples
+def wilson(share: float, samples: int, deviations: float = _Z) -> list[float]:
+    """The interval of a share (Wilson, 1927), by default that of 95%."""
+    weight = deviations**2 / samples
     half = math.sqrt(weight * share * (1 - share) + weight**2 / 4)
     return [min(1.0, max(0.0, (share + weight / 2 + it) / (1 + weight))) for it in (-half, half)]
 

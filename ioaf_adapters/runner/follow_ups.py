@@ -28,6 +28,7 @@ from ..evaluation.identity import weights_digest
 from ..evaluation.measure import Measurement
 from ..evaluation.session import Session
 from ..evaluation.totals import Totals
+from ..indicators.counter_attack.threat import attackable
 from ..reporting import Evaluation, Finding, describe_error
 from ..reporting.data import Found
 from .plan import Plan
@@ -64,7 +65,7 @@ class FollowUps:
         if call.totals not in self._waiting:
             model = (call.target or recording.call.model).differentiable()
             device, state = model.device or returned.device, state_of(model.source)
-            model = Model(model.forward, model.source, device)
+            model = Model(model.forward, model.source, device, readout=model.readout)
             known = weights_digest(state), state.modes()
             self._waiting[call.totals] = _Waiting(call.totals, model, *known)
         waiting, rows = self._waiting[call.totals], row_numbers(len(returned))
@@ -94,8 +95,6 @@ class FollowUps:
             problem = _problem(waiting)
             if weights_digest(problem.state) != waiting.weights:
                 raise ValueError("the program has changed the model's weights since")
-            if problem.goal.targeted and name != "repair":
-                raise ValueError("it is for untargeted attacks")
             with bar(name, True) as show, in_modes(waiting.modes), problem.entered():
                 waiting.totals.amend(self._jobs[name](problem, waiting, show))
         except Exception as error:
@@ -105,9 +104,8 @@ class FollowUps:
 
 def _problem(waiting: _Waiting) -> Problem:
     threats, first = waiting.threats, waiting.threats[0]
-    if not first.p or not math.isfinite(first.largest_eps) or waiting.totals.heading.norm is None:
-        raise ValueError("it needs a Linf, L2 or L1 ball, and the attack has none")
-
+    if not math.isfinite(first.largest_eps) or waiting.totals.heading.norm is None:
+        raise ValueError("it needs an Lp ball, and the attack has none")
     if first.feasible:
         raise ValueError("our attacks cannot keep to a bound that is given as feasible=")
 
@@ -121,7 +119,12 @@ def _problem(waiting: _Waiting) -> Problem:
 
     parts = {name: joined(name) for name in ("clean", "eps", "low", "high", "mask")}
     goal = replace(waiting.goals[0], labels=torch.cat([each.labels for each in waiting.goals]))
-    return Problem(waiting.model, replace(first, **parts, minimal=False), goal, 0)
+    if first.feed:
+        args = zip(*(each.feed.args for each in threats if each.feed), strict=True)
+        parts["feed"] = replace(first.feed, args=tuple(map(torch.cat, args)))
+    if (threat := attackable(replace(first, **parts, minimal=False))) is None:
+        raise ValueError("an L0 ball needs a box, and room for a whole pixel")
+    return Problem(waiting.model, threat, goal, 0)
 
 
 def _start_from_best(problem: Problem, waiting: _Waiting) -> None:

@@ -250,10 +250,15 @@ class Scorings:
 
 def _robust(result: Result, query: Query, rows: Rows) -> list[bool] | None:
     goal, device = result.kept.recording.goal, query.scores.device
-    if int(goal.labels.max()) >= query.scores.shape[1]:
+    scores, readout = query.scores, result.kept.recording.call.model.readout
+    if int(goal.classes.max()) >= scores.shape[1] or callable(result.kept.options.reject):
         return None
+    if goal.has_tags:
+        if scores.shape[1] != goal.labels.shape[1]:
+            return None
+        scores = readout(scores, len(scores))
     samples, own = (torch.tensor(each, device=device) for each in rows)
-    flags: list[bool] = (goal.select(samples, device).rank(query.scores[own]) >= 0).tolist()
+    flags: list[bool] = (goal.select(samples, device).rank(scores[own]) >= 0).tolist()
     return flags
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
@@ -26,11 +27,12 @@ def target_of(call: Call, query: Query, space: Space | None = None) -> Model:
     """The model of a query, which may normalise its inputs in a `space` of its own."""
     shape, network, dtype = query.points.shape[1:], query.network, query.points.dtype
 
-    def forward(points: Tensor) -> Tensor:
+    def forward(points: Tensor) -> Any:
         points = space.to_model(call.as_given(points)) if space else call.as_given(points)
         return network(points.reshape(-1, *shape).to(dtype))
 
-    return Model(forward, network.parts, query.points.device, len(query.points))
+    readout = replace(network.readout, tags=bool(call.goal and call.goal.has_tags))
+    return Model(forward, network.parts, query.points.device, len(query.points), readout=readout)
 
 
 def differs(call: Measurement, target: Model, state: ModelState) -> bool:

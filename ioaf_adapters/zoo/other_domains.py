@@ -1,10 +1,14 @@
 """Three small problems that are not images. Their data is made up, from a fixed seed."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 _SAMPLES = 2000
-_LENGTH = 64
+_LENGTH, _APPENDED, _WIDTH = 64, 16, 8  # bytes, and the numbers in one's embedding
+_WINDOW, _HOP, _PHASE_STEPS = 64, 32, 4
+_SOFT_PHASE = 1e-3  # a magnitude, below which a phase is only noise
 
 
 def _start(classes: int) -> tuple[torch.Generator, Tensor]:
@@ -37,25 +41,74 @@ def spectrograms() -> tuple[Tensor, Tensor]:
     slide = torch.tensor([100, -100, 0, 0])[y]
     waves = torch.sin(2 * torch.pi * (pitch[:, None] * time + slide[:, None] * time**2))
     waves += torch.randn(waves.shape, generator=generator)
-    spectra = torch.stft(waves, 64, 32, window=torch.hann_window(64), return_complex=True)
-    return spectra.abs().log1p()[:, None], y
+    return _spectra(waves).abs().log1p()[:, None], y
+
+
+def _spectra(waves: Tensor) -> Tensor:
+    window = torch.hann_window(_WINDOW, device=waves.device)
+    return torch.stft(waves, _WINDOW, _HOP, window=window, return_complex=True)
+
+
+def to_audio(spectrogram: Tensor) -> Tensor:
+    """Waves with about these log magnitudes, by Griffin and Lim's iteration (1984)."""
+    size, window = spectrogram[:, 0].expm1(), torch.hann_window(_WINDOW, device=spectrogram.device)
+    waves = torch.istft(torch.complex(size, 0 * size), _WINDOW, _HOP, window=window)
+    for _ in range(_PHASE_STEPS):
+        phase = (spectra := _spectra(waves)) / (spectra.abs() + _SOFT_PHASE)
+        waves = torch.istft(size * phase, _WINDOW, _HOP, window=window)
+    return waves
+
+
+def through_audio(x: Tensor, delta: Tensor) -> Tensor:
+    """Not every table of magnitudes is a sound's, so the model hears the nearest that is."""
+    return _spectra(to_audio((x + delta).clamp(min=0))).abs().log1p()[:, None]
+
+
+def with_added_flags(x: Tensor, delta: Tensor) -> Tensor:
+    """To remove a flag might break the program that it describes."""
+    return x + (1 - x) * delta.clamp(0, 1)
 
 
 class ByteEmbedding(nn.Module):
-    """A table look-up, as in MalConv (Raff et al., 2018). It has no input gradient."""
+    """A table look-up, as in MalConv (Raff et al., 2018). It has no input gradient.
+
+    Bytes that are embedded already pass as they are.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.table = nn.Embedding(256, 8)
+        self.table = nn.Embedding(256, _WIDTH)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.table((x * 255).round().clamp(0, 255).long())
+        return x if x.ndim == 3 else self.table((x * 255).round().clamp(0, 255).long())
+
+    def bytes_of(self, embedded: Tensor) -> Tensor:
+        """The nearest ones, divided by 255."""
+        table = self.table.weight.detach().to(embedded)
+        return (table.square().sum(1) - 2 * embedded.detach() @ table.T).argmin(2) / 255
+
+    def with_appended(self, x: Tensor, delta: Tensor) -> Tensor:
+        """The embeddings of `x`, then of the bytes nearest to `delta` (Kreuk et al., 2018)."""
+        table, wanted = (
+            self.table.weight.detach().to(delta),
+            torch.cat([x, self.bytes_of(delta)], 1),
+        )
+        slope = nn.functional.pad(delta - delta.detach(), (0, 0, x.shape[1], 0))
+        return table[(wanted * 255).round().long()] + slope
+
+
+def appending(model: nn.Module) -> dict[str, Any]:
+    """The threat model in which any bytes may follow the file."""
+    (embedding,) = (each for each in model.modules() if isinstance(each, ByteEmbedding))
+    eps = float(embedding.table.weight.detach().abs().max())
+    found = {"manipulation": embedding.with_appended, "shape": (_APPENDED, _WIDTH)}
+    return found | {"eps": eps, "bounds": None}
 
 
 class GatedConvolution(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.convolution = nn.Conv1d(8, 32, 8, stride=2)
+        self.convolution = nn.Conv1d(_WIDTH, 32, 8, stride=2)
 
     def forward(self, x: Tensor) -> Tensor:
         return nn.functional.glu(self.convolution(x.transpose(1, 2)), dim=1).amax(2)

@@ -88,7 +88,8 @@ def _insert(model: Any, base: nn.Module, *_: Tensor) -> None:
 class Recipe:
     """With a `teacher`, the labels are the predicted probabilities of that zoo model.
 
-    `wrap` builds a defence around the standard model. `threat` is how it is to be attacked.
+    `wrap` builds a defence around the standard model. `threat` is how it is to be attacked,
+    or tells that from the trained model.
     """
 
     build: Callable[[], nn.Module]
@@ -97,7 +98,7 @@ class Recipe:
     teacher: str | None = None
     wrap: Callable[[Any, nn.Module, Tensor, Tensor], None] | None = None
     data: Callable[[], tuple[Tensor, Tensor]] | None = None  # MNIST by default
-    threat: dict[str, Any] = field(default_factory=dict)
+    threat: dict[str, Any] | Callable[[nn.Module], dict[str, Any]] = field(default_factory=dict)
 
 
 RECIPES = {
@@ -119,19 +120,29 @@ RECIPES = {
     "dnr": Recipe(defences.NeuralRejection, 0, wrap=_fit_rejection, threat={"reject": 10}),
     "fgsm": Recipe(cnn, 12, _fgsm_loss, threat={"eps": 0.3}),
     "bytes": Recipe(
-        other_domains.byte_model, 8, data=other_domains.byte_strings, threat={"eps": 2 / 255}
+        other_domains.byte_model, 8, data=other_domains.byte_strings, threat=other_domains.appending
     ),
     "binary": Recipe(
         lambda: nn.Sequential(nn.Linear(200, 2)),
         10,
         data=other_domains.binary_features,
-        threat={"norm": "L1", "eps": 5.0},
+        threat={
+            "norm": "L0",
+            "eps": 5,
+            "integer": True,
+            "manipulation": other_domains.with_added_flags,
+        },
     ),
     "spectrogram": Recipe(
         other_domains.spectrogram_model,
         4,
         data=other_domains.spectrograms,
-        threat={"norm": "L2", "eps": 3.0, "bounds": (0.0, 5.0)},
+        threat={
+            "norm": "L2",
+            "eps": 3.0,
+            "bounds": (0.0, 5.0),
+            "manipulation": other_domains.through_audio,
+        },
     ),
     "vote": Recipe(lambda: inline.Vote(0.25, copies=5), 5, _noisy_loss),
     "purifier": Recipe(lambda: inline.Purifier(0.25), 4, _denoising_loss),

@@ -43,7 +43,9 @@ def data(name: str, split: str = "test") -> tuple[Tensor, Tensor]:
 
 def threat(name: str) -> dict[str, Any]:
     """The named model's threat model, as arguments of `repair`, `search` and `sanity_checks`."""
-    return {"eps": 0.1, "norm": "Linf", "bounds": (0.0, 1.0), "reject": None} | _recipe(name).threat
+    stated = _recipe(name).threat
+    own = stated(load(name)) if callable(stated) else stated
+    return {"eps": 0.1, "norm": "Linf", "bounds": (0.0, 1.0), "reject": None} | own
 
 
 def _recipe(name: str) -> Recipe:

@@ -17,7 +17,7 @@ from ..integration import parent
 from ..norms import guesses
 from ..reconfigure import longer_run
 from . import taps
-from .estimator import as_art_labels, model_of, predicts_otherwise
+from .estimator import as_art_labels, idle_defences, model_of, predicts_otherwise
 from .kinds import KINDS, Kind, kind_of, method_of, worker
 from .taps import ArtInterceptor
 
@@ -93,6 +93,7 @@ def describe(invocation: Invocation) -> ArtInterceptor:
         rescore=predicts_otherwise(attack.estimator),
         keeps_successes=bool(getattr(attack, "confidence", 0)),
         takes_one_output=True,
+        idle_defences=idle_defences(attack.estimator),
         more_steps=longer_run(settings),
     )
     if kind.p is None and not hasattr(attack, "norm"):

@@ -16,6 +16,7 @@ from .. import reading
 from ..hooks import NotCovered
 
 _NAMED_LOSSES = {"cross_entropy": losses.CROSS_ENTROPY, "difference_logits_ratio": losses.DLR}
+_FOR_TRAINING = ("LabelSmoothing", "Mixup", "CutMix", "Cutout")
 _BINARY = (nn.BCELoss, nn.BCEWithLogitsLoss)
 
 
@@ -167,6 +168,16 @@ def _loss_gradient(estimator: Any, points: Tensor, labels: Tensor) -> Tensor:
     return as_tensor(
         estimator.loss_gradient(points.cpu().numpy(), as_art_labels(estimator, labels))
     )
+
+
+def idle_defences(estimator: Any) -> tuple[str, ...]:
+    """Those that are set not to run at prediction, and are not meant for training alone."""
+    defences = *(estimator.preprocessing_defences or ()), *(estimator.postprocessing_defences or ())
+    idle = (
+        it for it in defences if not it.apply_predict and not getattr(it, "augmentation", False)
+    )
+    names = (type(each).__name__ for each in idle)
+    return tuple(name for name in names if not name.startswith(_FOR_TRAINING))
 
 
 def predicts_otherwise(estimator: Any) -> bool:

@@ -109,7 +109,8 @@ def method_of(attack: Any) -> Method:
     if kind.family is None:
         steps = getattr(attack, "max_iter", 1)
         reach = reading.reach(steps, attack.eps_step)
-        return Method(stepping(steps), loss_of(attack), _rerun(attack), reach=reach)
+        step = reading.fixed_step(steps, attack.eps_step) * (kind.schedule is FixedSteps)
+        return Method(stepping(steps), loss_of(attack), _rerun(attack), reach=reach, step=step)
     loss = kind.loss or (None if kind.family == "black_box" else loss_of(attack))
     if kind.loss and (own := loss_of(attack)).gradient:
         loss = replace(kind.loss, gradient=own.gradient)

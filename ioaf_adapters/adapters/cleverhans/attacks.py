@@ -59,8 +59,9 @@ def _describe(invocation: Invocation) -> Interceptor:
     if targeted and labels is None:
         raise NotCovered("targeted=True without y= aims at the class that is already predicted")
     rerun = _rerun(invocation.function, given)
-    reach = reading.reach(given.get("nb_iter"), given.get("eps_iter"))
-    descent = Method(stepping(given.get("nb_iter", 1)), losses.CROSS_ENTROPY, rerun, reach=reach)
+    steps = given.get("nb_iter", 1), given.get("eps_iter")
+    sizes: Any = {"reach": reading.reach(*steps), "step": reading.fixed_step(*steps)}
+    descent = Method(stepping(steps[0]), losses.CROSS_ENTROPY, rerun, **sizes)
     # The gradient attacks cast their inputs to single precision.
     forward = model if name in _METHODS else lambda points: model(points.float())
     call = Call(

@@ -173,6 +173,7 @@ def _method(attack: Any, model: Any, eps: float, minimal: bool) -> Method:
     reach = math.inf if momentum else reading.reach(attack.steps, step)
     rerun = _rerun(attack, model, eps)
     method = Method(stepping(attack.steps), losses.CROSS_ENTROPY, rerun, reach=reach)
+    method = replace(method, step=reading.fixed_step(attack.steps, step))
     if all(reading.is_stock(attack, name, "foolbox") for name in ("get_loss_fn", "value_and_grad")):
         return method
 

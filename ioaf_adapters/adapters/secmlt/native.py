@@ -78,9 +78,10 @@ def _method(attack: Any, model: Any, threat: Threat) -> Method:
         return Method("minimum_norm", loss, unbounded=True)
     # It never scores the result of its last step, so that step is lost.
     steps = attack.num_steps - 1
-    reach = reading.reach(steps, attack.step_size) if _is_a(attack, "PGDNative") else math.inf
+    size = attack.step_size if _is_a(attack, "PGDNative") else None
+    reach, step = reading.reach(steps, size), reading.fixed_step(steps, size)
     rerun = partial(_rerun, attack, model, threat.largest_eps) if threat.mask is None else None
-    return Method(stepping(steps), loss, rerun, reach=reach)
+    return Method(stepping(steps), loss, rerun, reach=reach, step=step)
 
 
 def resized(attack: Any, eps: float) -> Any:

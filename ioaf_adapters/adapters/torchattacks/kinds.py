@@ -118,14 +118,16 @@ def method_of(attack: Any) -> Method:
     if hasattr(attack, "loss"):
         known = isinstance(attack.loss, str) and not (is_targeted(attack) and attack.loss == "dlr")
         loss = _NAMED_LOSSES.get(attack.loss, losses.UNKNOWN) if known else losses.UNKNOWN
+    steps = getattr(attack, kind.steps, 1), getattr(attack, "alpha", None)
     return Method(
-        stepping(getattr(attack, kind.steps, 1)),
+        stepping(steps[0]),
         loss,
         _rerun(attack, kind),
         averaged=getattr(attack, "eot_iter", getattr(attack, "m", 1)),
         skipped=getattr(attack, "N", 0),
         on_path_only=kind.on_path_only,
-        reach=reading.reach(getattr(attack, kind.steps, 1), getattr(attack, "alpha", None)),
+        reach=reading.reach(*steps),
+        step=reading.fixed_step(*steps),
         classes=classes,
     )
 

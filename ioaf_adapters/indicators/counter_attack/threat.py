@@ -19,12 +19,16 @@ def threat_of(recording: Recording) -> Threat | None:
     if not call.has_ball or threat.feasible or not 0 < threat.largest_eps < math.inf:
         return None
     threat = _as_shown(threat, recording) if "box" in call.inferred else threat
-    if threat.p == 0:  # an attack that counts pixels may change each one's channels together
-        pixels = threat.eps // (threat.clean.shape[1] if threat.clean.ndim == 4 else 1)
-        threat = replace(threat, eps=pixels)
-    if not threat.largest_eps or (threat.p == 0 and not threat.boxed):
-        return None
-    return _in_whole_steps(threat, recording)
+    return None if (own := attackable(threat)) is None else _in_whole_steps(own, recording)
+
+
+def attackable(threat: Threat) -> Threat | None:
+    """An L0 attack may count pixels, whose channels go together. Ours counts single values."""
+    if threat.p > 0:
+        return threat
+    channels = min(threat.clean.shape[1], threat.clean.shape[3]) if threat.clean.ndim == 4 else 1
+    threat = replace(threat, eps=threat.eps // channels)
+    return threat if threat.largest_eps and threat.boxed else None
 
 
 def _in_whole_steps(threat: Threat, recording: Recording) -> Threat:
