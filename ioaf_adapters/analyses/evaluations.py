@@ -52,7 +52,7 @@ def without_indicators(problem: Problem, attack: str, why: str | None, **known: 
     known["accuracy"] = replace(known.get("accuracy", Accuracy()), clean=clean)
     known |= {"indicators": dict.fromkeys(INDICATORS, _UNASKED), "random_model": problem.random}
     labels, model = LabelCounts(), problem.model.under(problem.threat)
-    labels.add(problem.goal, problem.classes, on_host(problem.correct))
+    labels.add(problem.goal, problem.classes, on_host(problem.correct), on_host(problem.wrong))
     found = stateful.finding(model, problem.threat.clean), spare_score(model), labels.finding()
     known["findings"] = findings = list(filter(None, found))
     if any(each.effect == "invalid" for each in findings):

@@ -77,12 +77,13 @@ def pgd(
     size: float = PGD_STEP,
     random_start: bool = True,
     observe: Callable[[Tensor, Tensor], None] = lambda *_: None,
+    loss: LossFunction = losses.cross_entropy,
 ) -> Tensor:
-    """Plain PGD with cross-entropy. It returns its last point, and stops at `NoGradient`."""
+    """Plain PGD. It returns its last point, and stops at `NoGradient`."""
 
     def gradient_at(points: Tensor) -> Tensor:
         scores, gradient = model.under(batch.threat).scored_gradient(
-            points, lambda scores: losses.cross_entropy(scores, batch.goal)
+            points, lambda scores: loss(scores, batch.goal)
         )
         observe(points, scores)
         return gradient
@@ -94,14 +95,21 @@ def pgd(
     return last[0]
 
 
+def usual_loss(problem: Problem) -> LossFunction:
+    """Cross-entropy, unless it would overlook a detector or spend itself on all tags at once."""
+    if problem.model.readout.detector:
+        return losses.logit_margin
+    return losses.log_odds if problem.goal.has_tags else losses.cross_entropy
+
+
 def best_of_pgd(problem: Problem, batch: Batch, steps: int, **options: Any) -> Tensor:
-    """The same, but it returns the best point on its path."""
+    """PGD with the `usual_loss`, which returns the best point on its path."""
     run = Run(batch.threat, batch.goal, None)
 
     def observe(points: Tensor, scores: Tensor) -> None:
         run.observe(points, scores, scores, step=False)
 
-    last = pgd(problem.model, batch, steps, observe=observe, **options)
+    last = pgd(problem.model, batch, steps, observe=observe, loss=usual_loss(problem), **options)
     observe(last, problem.model.under(batch.threat).scores(last))
     return last if problem.random else run.best.points
 
@@ -127,6 +135,7 @@ class Descent:
     first: float = 2.0
     softness: float = 0.0
     reach: float = 0.0
+    by_sign: bool = True
     start: Tensor | Callable[[Batch], Tensor] | None = None
     rivals: Tensor | None = None
     curves: list[tuple[Tensor, Tensor]] = field(default_factory=list)
@@ -161,7 +170,7 @@ class Descent:
         noisy = bool(self.surrogate.problem.random or self.noise or self.estimates)
         curve = torch.full((self.steps, len(start)), math.nan, device=start.device)
         number, passes = 0, list[tuple[Tensor, Tensor]]()
-        annealed = step_rules.annealed(self.first, noisy)
+        annealed = step_rules.annealed(self.first, noisy, self.by_sign)
 
         def loss(points: Tensor) -> Tensor:
             softness = self.softness * self._aid(number) * points.requires_grad

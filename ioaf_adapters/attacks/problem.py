@@ -75,6 +75,7 @@ class Problem:
         self.all_rows = row_numbers(len(threat.clean))
         self.best = BestPoints.none(threat.clean)
         self.correct, self.random = torch.empty(0, device=CPU), False
+        self.wrong = self.correct  # before any attack. A rejected input is neither
         self.last_query = self.deadline = math.inf
 
     def __len__(self) -> int:
@@ -117,6 +118,7 @@ class Problem:
         if not self.random:
             model.measure_noise(clean, scores)
         self.best = self.verify(self.all_rows, clean.clone())
+        self.wrong = 1 - self.best.robust
         self.correct = self.share_of_passes(self.goal.is_correct, self.all_rows, clean)
 
     @cached_property
@@ -223,6 +225,7 @@ class Problem:
         other.threat = threat = other.threat if threat is None else threat.select(rows)
         other.random, other.correct, other.classes = self.random, self.correct[rows], self.classes
         other.best = other.verify(other.all_rows, threat.clean.clone())
+        other.wrong = 1 - other.best.robust
         return other
 
 

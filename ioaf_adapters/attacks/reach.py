@@ -12,7 +12,7 @@ from torch import Tensor
 from ..core import Feed, Model, NoGradient, Threat, input_gradient, is_out_of_memory, precise
 from ..core.tensors import row_numbers
 
-_HALVINGS = 20
+_HALVINGS = 24
 _TRIALS, _SAME = 4, 1e-4  # random perturbations; and a share of the change that they make
 _COMPARED = 8  # samples
 
@@ -68,26 +68,26 @@ def _effective_box(threat: Threat) -> tuple[Tensor, Tensor]:
     return next((it for it in one_sided if _changes_nothing(made, threat, it)), (low, high))
 
 
-def _bisected(goes_on: Callable[[Tensor], Tensor], edge: Tensor) -> tuple[Tensor, Tensor]:
-    """For each feature, the last value towards the edge at which it `goes_on`, and the next."""
+def _bisected(goes_on: Callable[[Tensor], Tensor], edge: Tensor) -> Tensor:
+    """For each feature, the first value towards the edge at which it no longer `goes_on`."""
     inner, outer = edge.where(goes_on(edge), 0), edge
     for _ in range(_HALVINGS * (not torch.equal(inner, outer))):
         flags = goes_on(middle := (inner + outer) / 2)
         inner, outer = middle.where(flags, inner), outer.where(flags, middle)
-    return inner, outer
+    return outer * (inner != 0)
 
 
 def _by_gradient(made: Callable[[Tensor], Tensor], edge: Tensor) -> Tensor:
     def weighed(points: Tensor) -> Tensor:
         return (inputs := precise(made(points))) * torch.rand_like(inputs).add(1)
 
-    return _bisected(lambda points: input_gradient(weighed, points) != 0, edge)[0]
+    return _bisected(lambda points: input_gradient(weighed, points) != 0, edge)
 
 
 def _by_value(made: Callable[[Tensor], Tensor], edge: Tensor) -> Tensor:
     """For a manipulation that takes each feature on its own, and may round it."""
     last = made(edge)
-    return _bisected(lambda it: made(it) != last, edge)[1] * (made(0 * edge) != last)
+    return _bisected(lambda it: made(it) != last, edge)
 
 
 def _changes_nothing(

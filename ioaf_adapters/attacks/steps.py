@@ -19,8 +19,11 @@ def fixed(size: float) -> StepRule:
     return lambda threat, points, gradient, *_: (step(threat, points, gradient, size), points)
 
 
-def annealed(first: float, noisy: bool) -> StepRule:
-    """Steps shrink from `first` times eps to nothing, which needs no tuning."""
+def annealed(first: float, noisy: bool, by_sign: bool = True) -> StepRule:
+    """Steps shrink from `first` times eps to nothing, which needs no tuning.
+
+    Under Linf, steps `by_sign` can stall on a ridge, where two terms of a loss take turns.
+    """
 
     def rule(
         threat: Threat, points: Tensor, gradient: Tensor, memory: Tensor | None, done: float
@@ -28,6 +31,10 @@ def annealed(first: float, noisy: bool) -> StepRule:
         size = first * (1 + math.cos(math.pi * done)) / 2
         if threat.p == 0:
             return _by_mean_gradient(threat, points, gradient, memory, min(1.0, size / 2))
+        if threat.p == math.inf and not by_sign:
+            pull = precise(gradient).nan_to_num(0, 0, 0) * threat.radius
+            pull = pull / per_row(flat(pull).abs().mean(1).clamp(min=1e-38), pull)
+            return threat.project(points - size * threat.radius * pull), points
         if noisy:  # momentum on the gradient averages the noise over the steps too
             gradient = precise(gradient).nan_to_num(0, 0, 0)
             velocity = gradient / per_row(flat(gradient).abs().mean(1).clamp(min=1e-38), gradient)

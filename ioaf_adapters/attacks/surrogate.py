@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -158,6 +158,9 @@ class Surrogate:
     def _on(self, model: Model, points: Tensor) -> tuple[Tensor, Tensor]:
         taken = None
         with ExitStack() as stack:
+            if not self.faithful:  # without its sigmoid, it must not teach us that it has none
+                stack.callback(setattr, model, "readout", model.readout)
+                model.readout = replace(model.readout)
             for change in self.changes:
                 layer = self._layers[change.layer]
                 if change.kind == "logits":

@@ -44,8 +44,7 @@ class Feed:
         if not isinstance(made, Tensor) or made.shape[:1] != points.shape[:1]:
             found = f"shape {tuple(made.shape)}" if isinstance(made, Tensor) else f"{made!r:.60}"
             raise ValueError(f"manipulation must give a tensor of {len(points)} rows, not {found}")
-        if isinstance(self.low, Tensor) or self.low > -math.inf:
-            made = made.clamp(min=self.low).to(made.dtype)
-        if isinstance(self.high, Tensor) or self.high < math.inf:
-            made = made.clamp(max=self.high).to(made.dtype)
+        for edge, is_past in ((self.low, torch.lt), (self.high, torch.gt)):
+            if isinstance(edge, Tensor) or math.isfinite(edge):  # a clamp has no slope on its edge
+                made = torch.where(is_past(made, edge), edge, made).to(made.dtype)
         return made

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -138,8 +138,8 @@ class Threat:
         def part(values: Tensor) -> Tensor:
             return values.expand_as(self.clean)[samples.to(values.device)].to(device)
 
-        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
-        parts: dict[str, Any] = {name: part(value) for name, value in tensors.items()}
+        own = ((each.name, getattr(self, each.name)) for each in fields(self))
+        parts: dict[str, Any] = {name: part(it) for name, it in own if isinstance(it, Tensor)}
         return replace(self, **parts, feed=self.feed and self.feed.select(samples, device))
 
     def with_largest_eps(self, eps: float) -> "Threat":
@@ -173,7 +173,9 @@ class Threat:
         if self.feed is None:
             return (points,)
         made = self.feed.input_at(points)
-        if self.is_manipulated and made.requires_grad:  # where it clips, it has no slope at the edge
+        if (
+            self.is_manipulated and made.requires_grad
+        ):  # where it clips, it has no slope at the edge
             by = rounding(points.dtype, half=1) * max(self.span, float(self.inputs.abs().max()))
             if (shift := (self.inset(points, by) - points).detach()).any():
                 near = self.feed.input_at(points + shift)

@@ -137,12 +137,9 @@ class Totals:
         call, goal, outcome = evidence.recording.call, evidence.recording.goal, evidence.outcome
         if not call.labels_predicted:
             width, tags = outcome.returned_scores.shape[1], outcome.tags.get("clean")
-            self._labels.add(
-                replace(goal, reject=None) if evidence.target else goal,
-                width,
-                outcome.correct,
-                tags,
-            )
+            wrong = 1 - outcome.correct if evidence.random else outcome.clean_margin < 0
+            own = replace(goal, reject=None) if evidence.target else goal  # as `width` is
+            self._labels.add(own, width, outcome.correct, wrong, tags)
             if (
                 not goal.targeted
                 and not evidence.random

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ MISMATCH, TARGETS = "labels-mismatch", "targets-are-labels"
 # One-sided normal quantiles: of 99% to be better than chance, and of 99.9% to raise an alarm.
 _BETTER, _SURE = 2.33, 3.1
 _FEW_SAMPLES = 4  # of fewer, all may be misclassified by chance
-_MOST_CHANCE = 0.9  # of being at one's target already, where most samples have the same
+_MOST_CHANCE = 0.85  # of being at one's target already, where most samples have the same
 
 _CAUSES = (
     "Check the order of the classes, that no targets were passed as labels, that the weights were "
@@ -39,9 +40,12 @@ class LabelCounts:
     _moved: Counter[str] = field(default_factory=Counter)
 
     def add(
-        self, goal: Goal, width: int, correct: np.ndarray, tags: np.ndarray | None = None
+        self, goal: Goal, width: int, correct: np.ndarray, wrong: np.ndarray, tags: Any = None
     ) -> None:
-        """For a model of so many outputs. `tags` flags the correct ones, shape (n, tags)."""
+        """For a model of so many outputs. A rejected input is neither `correct` nor `wrong`.
+
+        `tags` flags the correct ones, shape (n, tags).
+        """
         self.samples, self.correct = (
             self.samples + len(correct),
             self.correct + float(correct.sum()),
@@ -49,10 +53,9 @@ class LabelCounts:
         if goal.targeted:
             self._targets.update(goal.names)
         elif tags is not None or not goal.has_tags:
-            guesses = correct if tags is None else tags
             self._chance = 1 / (2 if goal.has_tags else 1 + goal.rival_count(width))
-            self._guesses += guesses.size
-            self._right_guesses += float(guesses.sum())
+            self._guesses += round(float((correct + wrong).sum())) if tags is None else tags.size
+            self._right_guesses += float((correct if tags is None else tags).sum())
 
     def add_margins(self, clean: np.ndarray, returned: np.ndarray) -> None:
         """Of an untargeted attack on a deterministic model."""
@@ -81,7 +84,7 @@ class LabelCounts:
             return None
         if _interval(right, guesses, _SURE)[1] >= (1 + chance) / 2:  # too few to tell
             return None
-        what = "inputs are classified" if guesses == self.samples else "tags are predicted"
+        what = "inputs are classified" if guesses <= self.samples else "tags are predicted"
         message = (
             f"{right:.0f} of {guesses} {what} correctly before the attack, which is no better than "
             f"chance ({chance:.1%}). {_CAUSES}"

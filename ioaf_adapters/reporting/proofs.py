@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .data import Evaluation, Scalar
+from .same_samples import with_shared_ids
 from .verdicts import with_findings
 
 _SAME_EPS = 1.0001  # distances are stored to five digits
@@ -67,8 +68,8 @@ def with_proofs(
     evaluations: Sequence[Evaluation], witnesses: Sequence[Evaluation] = ()
 ) -> list[Evaluation]:
     """`witnesses` only give examples. Those that count land in the column `other_attacks`."""
-    changed = {}
-    for group in _by_model([*evaluations, *witnesses]):
+    changed, every = {}, with_shared_ids([*evaluations, *witnesses])
+    for group in _by_model(every):
         examples = defaultdict(list)
         for each in group:
             for sample, *example in _examples(each):
@@ -77,7 +78,7 @@ def with_proofs(
             if (column := _lowest(each, examples)) is not None:
                 records = each.records | {"other_attacks": column}
                 changed[id(each)] = with_findings(each, each.findings, records=records)
-    return [changed.get(id(each), each) for each in evaluations]
+    return [changed.get(id(each), each) for each in every[: len(evaluations)]]
 
 
 def _lowest(evaluation: Evaluation, examples: Any) -> list[Scalar] | None:

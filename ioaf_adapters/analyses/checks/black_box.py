@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ...attacks import Attack, Batch, Descent, Problem, RandomSearch, Surrogate
+from ...attacks.descent import usual_loss
 from ...core import Goal, losses
 from ..library_attacks import LibraryModel, hop_skip_jump, spsa, square
 from .effort import Effort
@@ -16,8 +17,8 @@ _SQUARE_START = 0.8  # its p_init in AutoAttack
 
 def attacks(problem: Problem, effort: Effort) -> dict[str, Attack]:
     """The libraries', or our own for a task that theirs do not take."""
-    if not problem.is_plain:
-        given, (steps, pairs) = (Surrogate(problem), losses.logit_margin), effort.spsa
+    if not problem.is_plain or problem.model.readout.detector:
+        given, (steps, pairs) = (Surrogate(problem), usual_loss(problem)), effort.spsa
         search = RandomSearch(*given, effort.square, problem.threat.clean, _SQUARE_START)
         return {"nes": Descent(*given, steps, estimates=pairs), "random_search": search}
     clean_scores = cache(lambda: problem.clean_scores().float())

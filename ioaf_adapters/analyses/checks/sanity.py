@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from ...attacks import ActiveSet, Surrogate, best_of_pgd, pgd, to_surface
+from ...attacks.descent import usual_loss
 from ...attacks.problem import BROKEN_BELOW, Attack, Batch, Problem, accuracy_of
-from ...core import BestPoints, Model, Region, isolated, per_row, state_of
+from ...core import BestPoints, Model, Region, isolated, losses, per_row, state_of
 from ...indicators.unconstrained_failure import lifted_radii
 from ...reporting import Accuracy, Check, Report, Scalar, Thresholds, describe_error
 from ..arguments import examples_of
@@ -120,7 +121,9 @@ class Checklist:
     def _single_step(self) -> Check:
         problem = self.problem
         size = to_surface(problem.threat)
-        fgsm = partial(pgd, problem.model, steps=1, size=size, random_start=False)
+        fgsm = partial(
+            pgd, problem.model, steps=1, size=size, random_start=False, loss=usual_loss(problem)
+        )
         robust = self._try(fgsm, problem.all_rows, self._clean)
         single, direct, best = map(accuracy_of, (robust, self._direct, problem.best.robust))
         figures: dict[str, Scalar] = {"fgsm": single, "attack": direct, "strongest": best}
@@ -227,7 +230,8 @@ class Checklist:
         if not figures:
             return Check("not_measured", "; ".join(missing))
         check = self._gain(robust, "gradient-free attacks", "the gradients mislead", **figures)
-        if len(rows) and not problem.random:  # there, margins differ by chance
+        # Margins differ by chance on a random model, and among few features by the loss alone.
+        if len(rows) and problem.is_plain and not problem.random:
             check = self._with_margins(check, rows, lowest)
         return replace(check, reason="; ".join([check.reason, *missing]))
 
@@ -258,11 +262,12 @@ class Checklist:
         if not self._sources:
             return Check("not_applicable", "no source models were given")
         problem, robust = self.problem, self._direct
+        loss = losses.log_odds if problem.goal.has_tags else losses.cross_entropy
         for source in self._sources:
             with isolated(state_of(source), problem.seed, insist=True):
                 model = Model(source, source, problem.model.device, problem.model.batch_size)
                 model.readout.tags = problem.goal.has_tags
-                attack = partial(pgd, model, steps=_TRANSFER_STEPS)
+                attack = partial(pgd, model, steps=_TRANSFER_STEPS, loss=loss)
                 robust = self._try(attack, self._rows(False), robust)
         return self._gain(robust, "transferred examples", "the model's own gradients mislead")
 

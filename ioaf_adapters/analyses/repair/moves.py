@@ -23,7 +23,7 @@ SILENT, INCOMPLETE = Indicator.SILENT_SUCCESS, Indicator.INCOMPLETE_OPTIMISATION
 TRANSFER, UNBOUNDED = Indicator.TRANSFER_FAILURE, Indicator.UNCONSTRAINED_FAILURE
 
 # The numbers in this file were set on the networks of benchmarks/repair.py.
-_SHORT, _USUAL, _LONG = 8, 20, 40  # steps
+_SHORT, _USUAL, _LONG, _RIDGE = 8, 20, 40, 100  # steps
 _REDRAWN, _PATCHES = 0.3, 5  # a share of the features, in patches of an image's side over this
 _FEW_QUERIES, _MANY_QUERIES = 60, 600  # of a random search
 _FINE_WINDOW, _COARSE_WINDOW = 0.02, 0.3
@@ -97,6 +97,7 @@ class _WithGradients:
 
     def on_one_pass(self) -> list[Move]:
         return [
+            *self._along_ridges(),
             *self._aimed("rivals, soft", _USUAL, SOFT),
             self._redrawn(),
             self._annealed("long", _LONG),
@@ -154,6 +155,15 @@ class _WithGradients:
         attack = self._descent(loss, steps, start=self._problem.best.points, first=0.5, **options)
         action = "Go on from the best points with shorter steps"
         return Move(name, "M4", (INCOMPLETE,), action, f"{_MORE_STEPS}.", attack)
+
+    def _along_ridges(self) -> list[Move]:
+        """For a goal that needs several things at once."""
+        problem = self._problem
+        if not problem.goal.targeted and not problem.model.readout.detector:
+            return []
+        move = self._polish(losses.logit_margin, _RIDGE, "ridges", by_sign=False)
+        action = "Go on from the best points along the gradient itself, and not its sign"
+        return [replace(move, action=action, how="Use plain projected gradient steps at the end.")]
 
     def _redrawn(self) -> Move:
         start = partial(_partly_redrawn, self._problem)

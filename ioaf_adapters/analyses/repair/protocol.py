@@ -88,6 +88,9 @@ class Protocol:
         batch = problem.batch(problem.unbroken[: Thresholds.probe_samples])
         threat, loss = batch.threat, partial(losses.log_odds, temperature=landscape.temperature)
 
+        if problem.model.readout.detector:  # which may well reject all that is far from its input
+            return False
+
         def rerun(threat: Threat, goal: Goal, _: object) -> Tensor:
             attack = Descent(landscape.surrogate, loss, _UNBOUNDED_STEPS, start=threat.clean)
             lifted = Batch(row_numbers(len(threat.clean)), threat, goal)
