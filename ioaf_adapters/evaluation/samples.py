@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..core import Threat, on_host, precise
 from ..core.pixels import on_levels
-from ..core.tensors import digests
+from ..core.tensors import chunks, digests
 from ..indicators.counter_attack import Countered
 from ..recording import Outcome, Recording
 from ..reporting.data import Curve, Picture, Records
@@ -30,7 +30,7 @@ def rounded(values: Tensor | np.ndarray) -> list[Any]:
 
 def sample_ids(threat: Threat) -> list[str]:
     """Images that were normalised and brought back get the ids that they had before."""
-    return digests(on_levels(threat.inputs))
+    return [it for part in chunks(threat.inputs) for it in digests(on_levels(threat.inputs[part]))]
 
 
 @dataclass

@@ -30,6 +30,7 @@ from .space import Space
 from .threat_model import Shown
 from .trail import Motion
 
+_SAME_SIZE = 1e-3
 _ROUNDED_UP = 1.001  # a step size that was read off float32 points
 
 
@@ -186,4 +187,7 @@ class Describer:
             return method
         extent = float((shown.result - shown.reading.given).nan_to_num(0, 0, 0).abs().max())
         step = self.loop.trail.last_size / self.loop.trail.step_size * motion.step * extent
+        # Clipped to the ball, a wider step shows as one from side to side.
+        is_wide = method.family == "iterative" and math.isclose(step, 2 * extent, rel_tol=_SAME_SIZE)
+        step = step * is_wide
         return replace(method, reach=motion.steps * motion.step * extent * _ROUNDED_UP, step=step)

@@ -15,8 +15,8 @@ from ..reporting import Finding
 from .rule import Evidence
 from .setup import with_evident_box
 
-_NEGLIGIBLE = 10  # the distance, over eps
-_MOSTLY = 0.75  # of the correct samples keep all of their margin but that part
+_NEGLIGIBLE = 20  # the distance, over eps
+_MOSTLY, _KEPT = 0.75, 0.9  # so many of the correct samples keep that share of their margin
 _LEAST, _MEASURED = 4, 8  # samples
 
 
@@ -40,7 +40,7 @@ class Distances:
             return
         kept = outcome.margin[correct] / outcome.clean_margin[correct]
         self._correct += len(correct)
-        self._unmoved += int(np.count_nonzero(kept > 1 - 1 / _NEGLIGIBLE))
+        self._unmoved += int(np.count_nonzero(kept > _KEPT))
         rows = torch.from_numpy(correct[: _MEASURED - len(self._found)])
         is_due = may_search and self._is_suspect and not threat.is_manipulated
         if is_due and 0 < len(rows) * STEPS <= evidence.budget.left:

@@ -86,7 +86,7 @@ _FINDINGS: dict[str, tuple[Verdict | None, str]] = {
     ),
     "step-exceeds-ball": (
         "unreliable",
-        "Each step is {high:.4g}, and the ball is only {low:.4g} wide, so the attack leaps from "
+        "Each step is {high:.4g} or more, and the ball is {low:.4g} wide, so the attack leaps from "
         "side to side and cannot settle. Take steps of a quarter of eps or less.",
     ),
     "probability-output": (

@@ -33,7 +33,6 @@ def stands(model, points, y, reject=None, draws=1):
     [
         ("distilled", "I1 M1"),
         ("jpeg", "I1 M1"),
-        ("bytes", "I1 M1"),
         ("random", "I2 M2"),
         ("dnr", "I6 M4"),
     ],

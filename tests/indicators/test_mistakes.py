@@ -205,7 +205,7 @@ def test_a_radius_for_linf_under_l2(library, models, digits):
 def test_a_step_that_is_wider_than_the_ball(library, models, digits):
     model, (x, y) = models("adversarial"), digits(60)
     evaluation = audited(lambda: pgd(library, model, x, y, 0.18, 0.6))[1]
-    assert "only 0.36 wide" in the("step-exceeds-ball", evaluation)["message"]
+    assert "is 0.36 wide" in the("step-exceeds-ball", evaluation)["message"]
     assert evaluation["verdict"] == "unreliable"
     assert "step-exceeds-ball" not in findings(evaluated(library, model, x, y, 0.18, 0.2))
 
@@ -275,5 +275,5 @@ def test_the_same_images_are_the_same_samples_under_any_normalisation(models, di
             first = fa.LinfFastGradientAttack()(wrapped, images, y, epsilons=0.1)[1]
             second = attack((images - MEAN) / STD, y)
         stands = (model((first - MEAN) / STD).argmax(1) == y) & (model(second).argmax(1) == y)
-        (case,) = run.report.worst_cases()
+        (case,) = run.report.worst_case()
         assert len(case["attacks"]) == 2 and case["accuracy"] == pytest.approx(stands.float().mean().item())

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import ioaf_adapters as ioaf
+from ioaf_adapters.adaptive import AdaptiveAttack
 
 QUIET = {"progress": False}
 
@@ -74,7 +75,7 @@ def test_a_saved_attack_keeps_its_task_or_asks_for_it(name, needs, tmp_path):
     task, budget = linear.task(name), {"trials": 1, "seconds": 0.002, "length": 1}
     given = task.model, task.x, task.y
     ioaf.search(*given, budget=budget, **task.arguments, **QUIET).attack.save(tmp_path / "attack.json")
-    attack = ioaf.AdaptiveAttack.load(tmp_path / "attack.json")
+    attack = AdaptiveAttack.load(tmp_path / "attack.json")
     if needs:
         with pytest.raises(TypeError, match=f"{needs[0]}=, which it needs again"):
             attack.run(*given, **QUIET)

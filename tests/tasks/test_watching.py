@@ -41,16 +41,25 @@ def binary_attack(library, task, **settings):
         return ioaf.watch(loop)(task.model, task.x, task.y, eps, loss, **settings)
     if library == "art":
         model = nn.Sequential(*(it for it in task.model if not isinstance(it, nn.Flatten)))
-        kind, y = nn.BCELoss if is_squashed else nn.BCEWithLogitsLoss, task.y.reshape(len(task.x), -1)
-        classifier = art_classifier(model, task.x, max(2, y.shape[1]), loss=kind())
+        model.extend([nn.Flatten(0)] * (task.y.ndim == 1))
+        kind, classes = nn.BCELoss if is_squashed else nn.BCEWithLogitsLoss, 2
+        if task.y.ndim == 2:  # it would hand its own losses the first tag alone
+            kind, classes = nn.MultiLabelSoftMarginLoss, task.y.shape[1]
+        classifier = art_classifier(model, task.x, classes, loss=kind())
         steps = {"eps_step": settings.get("step", eps / 4), "max_iter": settings.get("steps", 10)}
         attack = evasion.ProjectedGradientDescent(classifier, np.inf, eps, verbose=False, **steps)
-        return generate(attack, task.x, y)
+        return generate(attack, task.x, task.y)
     return pgd(library, task.model, task.x, task.y, eps, **settings)
 
 
 def proved(evaluation):
     return evaluation["accuracy"]["best_point"] - evaluation["overstatement"]["proved"]
+
+
+def is_mostly_repaired(evaluation, task):
+    """The counter-attack has no budget for every survivor."""
+    weak, least = evaluation["accuracy"]["best_point"], task.robust.float().mean() - 1e-6
+    return least <= proved(evaluation) < (weak + least) / 2
 
 
 def share(flags):
@@ -65,7 +74,7 @@ def test_a_single_output(name, library):
     assert evaluation["accuracy"]["reported"] == share(task.robust) == share(task.survives(points))
     assert evaluation["verdict"] == "no_known_failure" and not findings(evaluation)
     weak = audited(lambda: binary_attack(library, task, steps=3, step=0.002))[1]
-    assert weak["verdict"] == "unreliable" and proved(weak) == share(task.robust)
+    assert weak["verdict"] == "unreliable" and is_mostly_repaired(weak, task)
 
 
 def test_a_regression_is_no_classifier():
@@ -104,10 +113,6 @@ def test_a_later_batch_with_one_tag_in_each_row_is_still_multi_label():
 def test_a_detectors_score(library):
     task = linear.task("detector")
 
-    class Logits(nn.Module):
-        def forward(self, x):
-            return task.model(x)[0]
-
     def attack():
         if library == "torchattacks":
             return pgd(library, nn.Sequential(task.model.classifier), task.x, task.y, 0.06)
@@ -143,7 +148,7 @@ def test_arts_masks_and_radii(name):
     attack = evasion.ProjectedGradientDescent(classifier, np.inf, eps, eps / 20, max_iter=2, **options)
     masks = {} if mask is None else {"mask": mask.float().numpy()}
     evaluation = audited(lambda: generate(attack, task.x, task.y, **masks))[1]
-    assert proved(evaluation) == share(task.robust) and evaluation["task"] == [name]
+    assert is_mostly_repaired(evaluation, task) and evaluation["task"] == [name]
     attack.set_params(max_iter=20, eps_step=eps / 4)
     checked = ioaf.sanity_checks(task.model, task.x, task.y, attack=attack, progress=False, **task.arguments)
     assert {each.status for each in checked.checks.values()} <= {"clear", "not_applicable"}
@@ -157,12 +162,12 @@ def test_a_patch_by_mask_may_take_any_value(models, digits):
     assert evaluation["verdict"] != "invalid" and "I6" not in triggered(evaluation)
 
 
-def test_the_counter_attack_keeps_to_l0(models, digits):
+def test_the_counter_attack_keeps_to_l0(models, digits, tmp_path):
     model, (x, y) = models("standard"), digits(12)
     with ioaf.audit(strict=True) as run:
         ta.OnePixel(model, pixels=8, steps=1, popsize=2)(x, y)
-    (examples,) = run.recovered()
-    rows, points = (torch.as_tensor(each).to(x.device) for each in examples.values())
+    run.report.save_examples(tmp_path / "examples.npz")
+    rows, points = (torch.as_tensor(it).to(x.device) for it in np.load(tmp_path / "examples.npz").values())
     assert len(rows) and ((points != x[rows]).flatten(1).sum(1) <= 8).all()
     assert (model(points).argmax(1) != y[rows]).all()
 

@@ -27,18 +27,8 @@ def first_draws(scores: Any, rows: int) -> Any:
 
 
 def as_art_labels(estimator: Any, labels: Tensor) -> np.ndarray:
-    """One-hot, unless they are tags or the network has a single output."""
-    if labels.ndim == 2 or _has_one_output(estimator):
-        return labels.reshape(len(labels), -1).float().cpu().numpy()
-    return nn.functional.one_hot(labels.cpu(), estimator.nb_classes).float().numpy()
-
-
-def _has_one_output(estimator: Any) -> bool:
-    """By its last layer with weights, since ART counts two classes for it."""
-    if estimator.nb_classes != 2 or not isinstance(estimator.model, nn.Module):
-        return False
-    weights = [each for each in estimator.model.parameters() if each.ndim > 1]
-    return type(estimator.loss) in _BINARY and bool(weights) and len(weights[-1]) == 1
+    table = labels if labels.ndim == 2 else nn.functional.one_hot(labels, estimator.nb_classes)
+    return table.float().cpu().numpy()
 
 
 def _is_plain(estimator: Any) -> bool:
