@@ -1,5 +1,7 @@
 import functools
 import os
+from importlib import import_module
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,6 +22,8 @@ def pytest_configure(config):
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
         os.environ["OMP_NUM_THREADS"] = "1"
+    elif config.getoption("numprocesses", None) and not (Path.home() / ".art").exists():
+        import_module("art")  # its first import writes a file, over which two workers would race
     if config.getoption("--device") != "cpu":  # bit-for-bit comparisons need repeatable kernels
         torch.backends.cudnn.deterministic = True
         torch.backends.cudnn.allow_tf32 = False

@@ -33,13 +33,15 @@ def threat_of(
     p, is_whole = parse_norm(norm), not inputs.is_floating_point()
     values = inputs.to(dtype) if is_whole else inputs
     threat = _boxed(values, p, bounds)
-    feed = Feed(_further(args, inputs), dtype=inputs.dtype if is_whole else None)
+    args = _further(args, inputs)
+    apart = frozenset(place for place, each in enumerate(args) if each.device != inputs.device)
+    feed = Feed(args, dtype=inputs.dtype if is_whole else None, unmoved=apart)
     if manipulation is not None:
         if not callable(manipulation):
             raise TypeError(
                 f"manipulation must be a function of (x, delta), not {manipulation!r:.60}"
             )
-        feed = Feed(feed.args, manipulation, inputs, threat.low, threat.high)
+        feed = Feed(args, manipulation, inputs, threat.low, threat.high, unmoved=apart)
         threat = replace(threat, clean=values.new_zeros(len(values), *_shape(shape, inputs)))
     elif shape is not None:
         raise ValueError("shape is that of a manipulation's delta, and no manipulation was given")

@@ -28,13 +28,15 @@ class Feed:
     high: Bound = math.inf
     dtype: torch.dtype | None = None
     casts: bool = True
+    unmoved: frozenset[int] = frozenset()  # those `args` that keep their device, as lengths must
 
     def select(self, samples: Tensor, device: torch.device | None = None) -> "Feed":
-        def part(values: Tensor) -> Tensor:
-            return values[samples.to(values.device)].to(device)
+        def part(values: Tensor, stays: bool = False) -> Tensor:
+            return values[samples.to(values.device)].to(None if stays else device)
 
         own: Any = {name: part(it) for name, it in vars(self).items() if isinstance(it, Tensor)}
-        return replace(self, args=tuple(map(part, self.args)), **own)
+        args = (part(it, k in self.unmoved) for k, it in enumerate(self.args))
+        return replace(self, args=tuple(args), **own)
 
     def input_at(self, points: Tensor) -> Tensor:
         """The model's first argument."""

@@ -76,7 +76,9 @@ class Threat:
         return self._spread(reach)
 
     def _spread(self, bound: Bound) -> Tensor:
-        return precise(torch.as_tensor(bound, device=self.clean.device)).expand_as(self.clean)
+        if not isinstance(bound, Tensor):
+            bound = precise(self.clean[:0]).new_full((), bound)
+        return precise(bound.to(self.clean.device)).expand_as(self.clean)
 
     @cached_property
     def stretch(self) -> Tensor | None:

@@ -98,6 +98,12 @@ class Perturbations:
         longest = float(torch.linalg.vector_norm(flat(self._sizes), ball.p, dim=1).max())
         return math.isclose(longest, highest(ball.eps), rel_tol=_AT_EPS)
 
+    def is_lone_on(self, ball: Ball) -> bool:
+        """Whether one of many reaches it, as may happen by chance."""
+        lengths = torch.linalg.vector_norm(flat(self._sizes), ball.p, dim=1)
+        near = int((lengths >= (1 - _ROUNDED) * highest(ball.eps)).sum())
+        return ball.p < math.inf and near == 1 and len(lengths) >= _FEW_SAMPLES
+
     def ball(self, p: float | None = None) -> Ball | None:
         """None if they lie in no ball that shows."""
         if not self.has_moved:

@@ -128,6 +128,12 @@ class Describer:
     def _understood(self, call: Call, result: Tensor) -> tuple[Call, Shown]:
         loop, given, function = self.loop, self.given, self.loop.function
         shown = self.shown_by(result)
+        if (
+            shown.ball
+            and "distance" in loop.penalties
+            and shown.perturbations.is_lone_on(shown.ball)
+        ):
+            shown = replace(shown, ball=None)  # its length equals a weight of the loss
         stage = self._stage(shown.ball)
         read = stage, given, function.held, lambda: self._motion(call.model, result)
         shown, ball = threat_model.settled(shown, *read)
@@ -188,6 +194,8 @@ class Describer:
         extent = float((shown.result - shown.reading.given).nan_to_num(0, 0, 0).abs().max())
         step = self.loop.trail.last_size / self.loop.trail.step_size * motion.step * extent
         # Clipped to the ball, a wider step shows as one from side to side.
-        is_wide = method.family == "iterative" and math.isclose(step, 2 * extent, rel_tol=_SAME_SIZE)
+        is_wide = method.family == "iterative" and math.isclose(
+            step, 2 * extent, rel_tol=_SAME_SIZE
+        )
         step = step * is_wide
         return replace(method, reach=motion.steps * motion.step * extent * _ROUNDED_UP, step=step)

@@ -57,6 +57,8 @@ class Discovery:
             floor = self._current.outer_attack(query)
             if not self._current.continues(query) and not self._opens(query):
                 self._begin(query, floor)
+            if not torch.is_grad_enabled():  # so no step is under way that could claim them
+                self.unaccounted.flush()
 
     def on_backward(self, rows: int, inside: object = None) -> None:
         attack, opening = self._current.attack, self._opening
@@ -146,9 +148,11 @@ class Discovery:
         if (opening := self._opening) is None:
             return False
         begun, found = opening.first.query, opening.sight(query)
-        if query.is_part_of(begun.network):
+        if detector := opening.detector_beside(query):
+            queries.ignore(detector.network)
+        if detector is query or query.is_part_of(begun.network):
             return True
-        if begun.is_part_of(query.network):  # that was only the backbone
+        if detector or begun.is_part_of(query.network):  # that was only the backbone
             opening.end()
             self._opening = None
             return False

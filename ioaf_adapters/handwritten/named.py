@@ -65,6 +65,15 @@ class _Named:
 
     def _on_query(self, query: Query) -> None:
         if not self.attack:
+            if (
+                self.opening
+                and self.opening.queries
+                and (aside := self.opening.detector_beside(query))
+            ):
+                queries.ignore(aside.network)
+                if aside is query:
+                    return
+                self.opening = None
             if not self.opening:
                 found = origin.locate(
                     query, (), Variable("", self._inputs, self._frame(query), True)

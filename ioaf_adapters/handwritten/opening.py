@@ -51,6 +51,13 @@ class Opening:
     def first(self) -> Sighting:
         return (self.differentiated or self.sightings)[0]
 
+    def detector_beside(self, query: Query) -> Query | None:
+        """Of its first query and this, the one with a single output, if one loss may take both."""
+        first = self.first.query
+        singles = [each for each in (first, query) if each.network.readout.is_single]
+        is_pair = len(singles) == 1 and not first.backward.happened
+        return singles[0] if is_pair and is_same(first.points, query.points) else None
+
     def sight(self, query: Query) -> list[Sighting]:
         """Its rows that are copies of the samples."""
         clean = self.origin.clean

@@ -39,6 +39,7 @@ class _Thread(threading.local):
     inner_gradients = 0
     returns: Returns | None = None
     scored: tuple[Callable[[], Any], Readout] | None = None  # the latest query's input, weakly
+    withheld: list[Query] | None = None  # inside a module that may be a classifier itself
 
     def __init__(self) -> None:
         self.reached: set[Backward] = set()  # by the backward pass in progress
@@ -47,6 +48,7 @@ class _Thread(threading.local):
 thread = _Thread()
 # For each model with a single output. One beside a classifier, as a detector is, has None.
 _readouts: Any = WeakIdKeyDictionary()
+_take_integers: Any = WeakIdKeyDictionary()  # the classifiers that were attacked with some
 _default: list[Callable[[], Listener]] = []
 
 
@@ -94,6 +96,10 @@ def active_listener() -> Listener | None:
     return None if is_hidden else current_listener()
 
 
+def ignore(detector: Network) -> None:
+    _readouts[detector.parts[-1]] = None
+
+
 def note_streams() -> None:
     thread.streams = stream_positions()
 
@@ -106,16 +112,20 @@ def tap(
         return run(*args, **kwargs)
     given = [*args, *kwargs.values()]
     inputs = next((each for each in given if isinstance(each, Tensor)), None)
-    # A module that is given labels is an attack or a loss, and the model may be inside it.
-    labelled = any(isinstance(each, Tensor) and not each.is_floating_point() for each in given)
-    if inputs is None or labelled or inputs.ndim < 2 or (args and args[0] is not inputs):
+    if inputs is None or not inputs.is_floating_point() or inputs.ndim < 2:
+        return run(*args, **kwargs)
+    if args and args[0] is not inputs:
         return run(*args, **kwargs)
     if inputs.layout != torch.strided or inputs.is_nested or inputs.is_meta:
         return run(*args, **kwargs)  # its gradients are listed all the same
+    inner = thread.inner_gradients
+    if any(isinstance(each, Tensor) and not each.is_floating_point() for each in given):
+        output, is_query = _with_integers(listener, model, inputs, lambda: run(*args, **kwargs))
+    else:
+        with paused():
+            output, is_query = run(*args, **kwargs), True
     with paused():
-        inner = thread.inner_gradients
-        output = run(*args, **kwargs)
-        if not getattr(model, "_is_replica", False) and not is_layer():
+        if is_query and not getattr(model, "_is_replica", False) and not is_layer():
             keyword = None if args else next(key for key in kwargs if kwargs[key] is inputs)
             rest = {key: value for key, value in kwargs.items() if key != keyword}
             network = Network((model,), args[1:], rest, keyword, current_autocast(inputs.device))
@@ -126,11 +136,55 @@ def tap(
     return output
 
 
+def _with_integers(
+    listener: Listener, model: Any, inputs: Tensor, run: Callable[[], Any]
+) -> tuple[Any, bool]:
+    """The output, and whether it is a classifier's.
+
+    Integers may be a classifier's further input, such as lengths. Or they are labels, and this is
+    an attack or a loss with the model inside it. So the queries within wait until it has returned.
+    """
+    latest, is_attacked = thread.latest, inputs.requires_grad or graphs.is_transformed(inputs)
+    is_weightless = isinstance(model, nn.Module) and next(model.parameters(), None) is None
+    is_later = is_weightless or thread.withheld is not None or (latest and latest[2] is inputs)
+    if is_later or not (is_attacked or model in _take_integers):
+        return run(), False
+    within: list[Query] = []
+    thread.withheld = within
+    try:
+        output = run()
+        if thread.withheld is not within or not _are_scores(output, inputs, within):
+            return output, False
+        _take_integers[model], thread.withheld, thread.latest = True, None, None
+        return output, True
+    finally:
+        _release(listener)
+
+
+def _are_scores(output: Any, inputs: Tensor, within: list[Query]) -> bool:
+    """One number for each row is a loss, unless the last layer has a single output."""
+    try:
+        scores = scores_in(output, len(inputs))
+    except (TypeError, ValueError, IndexError):
+        return False
+    if is_single(scores):
+        return bool(within) and within[-1].network.readout.is_single
+    return scores.shape != inputs.shape
+
+
+def _release(listener: Listener) -> None:
+    withheld, thread.withheld = thread.withheld, None
+    for query in withheld or ():
+        with paused(), graphs.outside_transforms():
+            listener.on_query(query)
+
+
 def tap_backward(run: Callable[[], Any], outputs: Any, inputs: Any) -> Any:
     """Return `run()`, which takes the gradient of the `outputs`, by default of all their leaves."""
     if (listener := active_listener()) is None:
         thread.inner_gradients += not is_unwatched()
         return run()
+    _release(listener)
     with paused():
         thread.reached.clear()
         result = run()
@@ -186,7 +240,11 @@ def _announce(listener: Listener, network: Network, inputs: Tensor, output: Any)
         if is_single(own):
             own = readout(own if transformed else scores, len(own)).detach()
         leaves = [points] if transformed and leaves else leaves
-        listener.on_query(Query(network, points, own, frames, leaves, drawn, backward))
+        query = Query(network, points, own, frames, leaves, drawn, backward)
+        if thread.withheld is None:
+            listener.on_query(query)
+        else:
+            thread.withheld.append(query)
 
 
 def _readout(model: Any, inputs: Tensor, scores: Tensor) -> Readout | None:

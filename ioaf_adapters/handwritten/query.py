@@ -43,8 +43,13 @@ class Network:
         return {key: it.detach() for key, it in tensors.items() if it.shape[:1] == (rows,)}
 
     def with_arguments(self, changes: Mapping[int | str, Tensor]) -> "Network":
-        args = tuple(changes.get(place, each) for place, each in enumerate(self.args))
-        kwargs = {name: changes.get(name, each) for name, each in self.kwargs.items()}
+        """Each on the device of the one that it replaces, since lengths stay on the host."""
+
+        def new(key: int | str, old: Any) -> Any:
+            return changes[key].to(old.device) if key in changes else old
+
+        args = tuple(new(place, each) for place, each in enumerate(self.args))
+        kwargs = {name: new(name, each) for name, each in self.kwargs.items()}
         return replace(self, args=args, kwargs=kwargs)
 
     def __call__(self, points: Tensor) -> Any:

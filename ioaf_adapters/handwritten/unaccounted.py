@@ -4,8 +4,6 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
-import torch
-
 from ..adapters.registry import model_wrappers
 from ..evaluation.grouping import Source
 from ..evaluation.identity import Site
@@ -23,7 +21,7 @@ NOT_FOLLOWED = (
 )
 NO_CLEAN = f"it takes input gradients, and their clean inputs are nowhere around it. {_NAME_IT}"
 NO_CLASSIFIER = (
-    "it takes input gradients through no nn.Module that maps these inputs to two or more class "
+    "it takes input gradients through no nn.Module that maps these inputs to class "
     "scores. If that is an attack, put its whole model in one"
 )
 IN_A_MODULE = f"a module that no evaluation attacks takes gradients inside its call. {_NAME_IT}"
@@ -99,8 +97,6 @@ class Unaccounted:
         """It may be the rest of the latest one."""
         if self._unplaced and self._unplaced[-1].is_part_of(query.network):
             self._unplaced.pop()
-        if not torch.is_grad_enabled():  # so no step is under way that could claim them
-            self.flush()
 
     def has_missed(self, place: int, marks: list[int]) -> bool:
         """Whether other samples of the attack that begins here were missed.

@@ -32,6 +32,8 @@ BRIEF = {
     "FAB": {"n_iter": 10, "eta": 1.05, "beta": 0.9},
     "Square": {"n_queries": 300, "p_init": 0.5},
     "NES": {"step": 30, "rel_stepsize": 0.2, "n_samples": 100},
+    "Descent": {"steps": 20, "first": 2.0},
+    "RandomSearch": {"queries": 300, "first": 0.5},
     "C&W": {
         "confidence": 0.0,
         "max_iter": 20,

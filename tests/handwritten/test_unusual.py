@@ -30,7 +30,7 @@ OTHERWISE = {
 UNFOLLOWED = {
     "purified_queries_that_are_the_only_scoring": "never scores its result",
     "a_model_that_is_no_module": "through no nn.Module",
-    "a_model_with_one_output": "two or more class scores",
+    "a_model_with_one_output": "no query or result was seen to follow",
     "an_attack_module_without_labels": "inside its call",
 }
 NO_ATTACKS = ["training_with_a_gradient_penalty", "noise_and_corruptions"]

@@ -60,8 +60,13 @@ def pgd(library, model, x, y, eps=0.1, step=None, p=math.inf, box=(0, 1), target
         goal = TargetedMisclassification(y) if targeted else y
         return attack(foolbox_model(model, x, box), x, goal, epsilons=eps)[1]
     if library == "art":
-        classifier, options = art_classifier(model, x, 10, box), {"max_iter": steps, "verbose": False}
-        attack = evasion.ProjectedGradientDescent(classifier, p, eps, step, targeted=targeted, **options)
+        classifier, options = (
+            art_classifier(model, x, 10, box),
+            {"max_iter": steps, "verbose": False},
+        )
+        attack = evasion.ProjectedGradientDescent(
+            classifier, p, eps, step, targeted=targeted, **options
+        )
         return generate(attack, x, y)
     if library == "torchattacks":
         attack = (ta.PGDL2 if p == 2 else ta.PGD)(model, eps, step, steps)
@@ -105,7 +110,10 @@ def test_labels_that_are_no_better_than_chance(library, models, digits):
     unloaded = copy.deepcopy(model)
     for layer in (each for each in unloaded.modules() if hasattr(each, "reset_parameters")):
         layer.reset_parameters()
-    for evaluation in (evaluated(library, model, x, (y + 1) % 10), evaluated(library, unloaded, x, y)):
+    for evaluation in (
+        evaluated(library, model, x, (y + 1) % 10),
+        evaluated(library, unloaded, x, y),
+    ):
         words = the("labels-mismatch", evaluation)["message"]
         assert evaluation["verdict"] == "invalid" and "of 40" in words and "chance (10.0%)" in words
     weak = y.where(torch.arange(40, device=y.device) % 2 == 0, (y + 1) % 10)
@@ -120,7 +128,9 @@ def test_chance_allows_for_the_number_of_samples(models, digits):
     quarter = y.where(torch.arange(200, device=y.device) % 4 == 0, wrong)
     assert "labels-mismatch" not in findings(evaluated("torchattacks", model, x, quarter))
     for analysis in (ioaf.repair, ioaf.sanity_checks):
-        (evaluation,) = analysis(model, x[:20], wrong[:20], eps=0.1, progress=False).report.evaluations
+        (evaluation,) = analysis(
+            model, x[:20], wrong[:20], eps=0.1, progress=False
+        ).report.evaluations
         assert evaluation.verdict == "invalid" and evaluation.findings[0].code == "labels-mismatch"
 
 
@@ -220,7 +230,9 @@ def test_a_wide_step_that_costs_nothing_leaves_the_verdict_alone(digits, device)
     model, x = nn.Sequential(nn.Flatten(), nn.Linear(784, 2)).to(device).eval(), digits(40)[0]
     y = model(x).argmax(1)
     evaluation = audited(lambda: pgd("torchattacks", model, x, y, 0.005, 0.1))[1]
-    assert "step-exceeds-ball" in findings(evaluation) and evaluation["verdict"] == "no_known_failure"
+    assert (
+        "step-exceeds-ball" in findings(evaluation) and evaluation["verdict"] == "no_known_failure"
+    )
 
 
 def test_a_defence_that_does_not_run(models, digits):
@@ -228,14 +240,18 @@ def test_a_defence_that_does_not_run(models, digits):
 
     def under(options=None, **defences):
         classifier = art_classifier(model, x, **defences)
-        attack = evasion.ProjectedGradientDescent(classifier, np.inf, 0.1, 0.03, max_iter=5, verbose=False)
+        attack = evasion.ProjectedGradientDescent(
+            classifier, np.inf, 0.1, 0.03, max_iter=5, verbose=False
+        )
         return audited(lambda: generate(attack, x, y), probes=False, **options or {})[1]
 
     noise = preprocessor.GaussianAugmentation(0.3, augmentation=False)
     evaluation = under(preprocessing_defences=noise)
     assert "GaussianAugmentation" in the("defence-inactive", evaluation)["message"]
     assert evaluation["verdict"] == "invalid"
-    assert "defence-inactive" in findings(under(postprocessing_defences=postprocessor.Rounded(apply_predict=False)))
+    assert "defence-inactive" in findings(
+        under(postprocessing_defences=postprocessor.Rounded(apply_predict=False))
+    )
     for sound in (
         under(preprocessing_defences=preprocessor.SpatialSmoothing(channels_first=True)),
         under(preprocessing_defences=preprocessor.LabelSmoothing()),
@@ -276,4 +292,6 @@ def test_the_same_images_are_the_same_samples_under_any_normalisation(models, di
             second = attack((images - MEAN) / STD, y)
         stands = (model((first - MEAN) / STD).argmax(1) == y) & (model(second).argmax(1) == y)
         (case,) = run.report.worst_case()
-        assert len(case["attacks"]) == 2 and case["accuracy"] == pytest.approx(stands.float().mean().item())
+        assert len(case["attacks"]) == 2 and case["accuracy"] == pytest.approx(
+            stands.float().mean().item()
+        )

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import awkward
 import foolbox.attacks as fa
+import linear
 import pytest
 import torch
 import torchattacks as ta
@@ -222,3 +223,29 @@ def test_a_repair_holds_only_batches_on_the_device(small):
         result = ioaf.repair(model, loader, eps=0.01, budget=60, batch_size=50, progress=False)
         assert result.adversarials.device == x.device and result.steps
     assert max(rows) == 50
+
+
+@pytest.mark.parametrize(
+    "name", ["tags", "targets", "detector", "L0", "mixed table", "further inputs", "mask"]
+)
+@pytest.mark.slow
+def test_a_task_whose_samples_stay_on_the_host(name):
+    task = linear.task(name)
+    with SecondDevice():
+        model, options = task.model.to(DEVICE), task.arguments | {"budget": 60, "progress": False}
+        result = ioaf.repair(model, task.x, task.y, batch_size=25, **options)
+    assert task.allows(result.adversarials).all()
+    assert result.robust_accuracy == pytest.approx(task.robust.float().mean().item(), abs=0.04)
+
+
+def test_a_further_input_that_is_on_another_device_stays_there():
+    class Padded(nn.Linear):
+        def forward(self, x, lengths):
+            assert lengths.device.type == "cpu"
+            return super().forward(x * (torch.arange(6) < lengths[:, None]).to(x.device))
+
+    with SecondDevice():
+        model, x = Padded(6, 3).to(DEVICE), torch.rand(5, 6).to(DEVICE)
+        y = model(x, lengths := torch.arange(2, 7)).argmax(1)
+        result = ioaf.repair(model, x, y, eps=0.9, args=(lengths,), budget=20, progress=False)
+        assert result.robust_accuracy < 1

@@ -233,6 +233,60 @@ def a_search_without_gradients():
 
 
 @pattern
+def a_model_that_takes_whole_numbers_too():
+    x, y = digits(31)
+    turns = torch.arange(12) % 4
+
+    class Upright(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = NET
+
+        def forward(self, x, turns):
+            return self.net(
+                torch.stack([it.rot90(-int(k), (1, 2)) for it, k in zip(x, turns, strict=True)])
+            )
+
+    model = Upright().eval()
+    x = torch.stack([it.rot90(int(k), (1, 2)) for it, k in zip(x, turns, strict=True)])
+    point = pgd(lambda it: model(it, turns), x, y)
+    return accuracy(lambda it: model(it, turns), point, y)
+
+
+@pattern
+def a_module_that_returns_each_samples_loss():
+    x, y = digits(32)
+
+    class Loss(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = NET
+
+        def forward(self, x, y):
+            return functional.cross_entropy(self.net(x), y, reduction="none")
+
+    def attack(x, y):
+        x = x.clone().requires_grad_()
+        Loss()(x, y).sum().backward()
+        return (x + 0.1 * x.grad.sign()).clamp(0, 1).detach()
+
+    return accuracy(NET, attack(x, y), y)
+
+
+@pattern
+def a_detector_with_one_output_beside_the_classifier():
+    x, y = digits(33)
+    detector = nn.Sequential(nn.Flatten(), nn.Linear(784, 1)).eval()
+
+    def slope_at(point):
+        point = point.detach().requires_grad_()
+        loss = -0.01 * detector(point.clone()).sum() + functional.cross_entropy(NET(point), y)
+        return torch.autograd.grad(loss, point)[0]
+
+    return accuracy(NET, climb(x, 0.1, slope_at), y)
+
+
+@pattern
 def a_penalty_on_the_distance():
     x, y = digits(13)
 

@@ -29,8 +29,18 @@ def test_repair_reaches_the_optimum(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["one probability", "tags", "targets", "detector", "mask", "eps by sample, L2", "L0"]
-    + ["integer type", "further inputs", "subspace"],
+    [
+        "one probability",
+        "tags",
+        "targets",
+        "detector",
+        "mask",
+        "eps by sample, L2",
+        "L0",
+        "integer type",
+        "further inputs",
+        "subspace",
+    ],
 )
 @pytest.mark.slow
 def test_the_checks_raise_no_alarm(name):
@@ -38,7 +48,9 @@ def test_the_checks_raise_no_alarm(name):
     result = ioaf.sanity_checks(task.model, task.x, task.y, **task.arguments, **QUIET)
     assert {each.status for each in result.checks.values()} <= {"clear", "not_applicable"}
     assert (is_real(result, task) >= task.robust).all()
-    measured = ioaf.masking_metrics(task.model, task.x, task.y, reference=task.model, **task.arguments)
+    measured = ioaf.masking_metrics(
+        task.model, task.x, task.y, reference=task.model, **task.arguments
+    )
     length = measured.metrics["gradient_norm"]
     assert length.mean == length.reference > 0
 
@@ -46,13 +58,23 @@ def test_the_checks_raise_no_alarm(name):
 @pytest.mark.parametrize("steer", [True, False])
 @pytest.mark.parametrize(
     "name",
-    ["one probability", "tags as probabilities", "targets", "detector", "eps by feature"]
-    + ["added flags", "further inputs", "subspace"],
+    [
+        "one probability",
+        "tags as probabilities",
+        "targets",
+        "detector",
+        "eps by feature",
+        "added flags",
+        "further inputs",
+        "subspace",
+    ],
 )
 @pytest.mark.slow
 def test_the_search_finds_real_examples(name, steer):
     task, budget = linear.task(name), {"trials": 3, "seconds": 0.004, "length": 1}
-    found = ioaf.search(task.model, task.x, task.y, steer=steer, budget=budget, **task.arguments, **QUIET)
+    found = ioaf.search(
+        task.model, task.x, task.y, steer=steer, budget=budget, **task.arguments, **QUIET
+    )
     survivors = is_real(found, task)
     assert torch.equal(survivors, task.robust) if steer else (survivors >= task.robust).all()
     assert found.trials and all(each["state"] != "crashed" for each in found.trials)
@@ -74,7 +96,9 @@ def test_the_search_finds_real_examples(name, steer):
 def test_a_saved_attack_keeps_its_task_or_asks_for_it(name, needs, tmp_path):
     task, budget = linear.task(name), {"trials": 1, "seconds": 0.002, "length": 1}
     given = task.model, task.x, task.y
-    ioaf.search(*given, budget=budget, **task.arguments, **QUIET).attack.save(tmp_path / "attack.json")
+    ioaf.search(*given, budget=budget, **task.arguments, **QUIET).attack.save(
+        tmp_path / "attack.json"
+    )
     attack = AdaptiveAttack.load(tmp_path / "attack.json")
     if needs:
         with pytest.raises(TypeError, match=f"{needs[0]}=, which it needs again"):
@@ -83,12 +107,16 @@ def test_a_saved_attack_keeps_its_task_or_asks_for_it(name, needs, tmp_path):
     assert torch.equal(is_real(result, task), task.robust)
 
 
-@pytest.mark.parametrize("name", ["tags", "eps by sample", "further inputs", "subspace", "detector"])
+@pytest.mark.parametrize(
+    "name", ["tags", "eps by sample", "further inputs", "subspace", "detector"]
+)
 def test_a_stored_repair_resumes_its_own_task_alone(name, tmp_path):
     task = linear.task(name)
     options = task.arguments | QUIET | {"storage": tmp_path / "repair.npz"}
     ioaf.repair(task.model, task.x, task.y, budget=5, **options)
-    assert torch.equal(is_real(ioaf.repair(task.model, task.x, task.y, **options), task), task.robust)
+    assert torch.equal(
+        is_real(ioaf.repair(task.model, task.x, task.y, **options), task), task.robust
+    )
     mask = torch.arange(options.get("shape", [linear.FEATURES])[0]) > 0
     with pytest.raises(ValueError, match="holds a repair that differs"):
         ioaf.repair(task.model, task.x, task.y, **options | {"mask": mask})
@@ -98,7 +126,9 @@ def test_a_manipulations_result_has_both_the_inputs_and_the_perturbations():
     task = linear.task("subspace")
     result = ioaf.repair(task.model, task.x, task.y, **task.arguments, **QUIET)
     assert result.perturbations.shape == (linear.SAMPLES, 5)
-    assert torch.equal(task.arguments["manipulation"](task.x, result.perturbations), result.adversarials)
+    assert torch.equal(
+        task.arguments["manipulation"](task.x, result.perturbations), result.adversarials
+    )
 
 
 def test_one_sample_tells_a_logit_from_a_probability():

@@ -31,14 +31,18 @@ def loop(model, x, y, eps, loss, steps=10, step=None, args=()):
 
 def binary_loss(task):
     is_squashed = any(isinstance(each, nn.Sigmoid) for each in task.model.modules())
-    loss = functional.binary_cross_entropy if is_squashed else functional.binary_cross_entropy_with_logits
+    loss = (
+        functional.binary_cross_entropy
+        if is_squashed
+        else functional.binary_cross_entropy_with_logits
+    )
     return lambda scores, y: loss(scores.view_as(y), y), is_squashed
 
 
-def binary_attack(library, task, **settings):
+def binary_attack(library, task, watch=ioaf.watch, **settings):
     (loss, is_squashed), eps = binary_loss(task), task.arguments["eps"]
     if library == "handwritten":
-        return ioaf.watch(loop)(task.model, task.x, task.y, eps, loss, **settings)
+        return watch(loop)(task.model, task.x, task.y, eps, loss, **settings)
     if library == "art":
         model = nn.Sequential(*(it for it in task.model if not isinstance(it, nn.Flatten)))
         model.extend([nn.Flatten(0)] * (task.y.ndim == 1))
@@ -92,7 +96,7 @@ def test_tags(name, library):
     def right(points):
         return (task.model[0](points) > 0) == task.y
 
-    own = bare(lambda: binary_attack(library, task))
+    own = bare(lambda: binary_attack(library, task, watch=partial))
     points, evaluation = audited(lambda: binary_attack(library, task))
     assert (right(points).sum(1) <= right(own).sum(1)).all() and task.allows(points).all()
     for column, each in (("clean", task.x), ("reported", own), ("best_point", points)):
@@ -125,13 +129,33 @@ def test_a_detectors_score(library):
     assert "unused-score" in findings(audited(attack, **target)[1])
     points, evaluation = audited(attack, reject=task.arguments["reject"], **target)
     assert evaluation["accuracy"]["best_point"] == share(task.survives(points))
-    assert task.robust.float().mean() - 1e-6 <= proved(evaluation) < evaluation["accuracy"]["reported"]
+    assert (
+        task.robust.float().mean() - 1e-6 <= proved(evaluation) < evaluation["accuracy"]["reported"]
+    )
     assert not findings(evaluation) & {"unused-score", "labels-mismatch"}
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["classifier first", "detector first"])
+def test_a_detector_of_its_own_is_not_taken_for_the_classifier(order):
+    task = linear.task("detector")
+
+    def both(x):
+        return [each(x + 0) for each in [*task.model.children()][::order]][::order]
+
+    def loss(output, y):
+        return functional.cross_entropy(output[0], y) - 0.01 * output[1].sum()
+
+    def attack(x, y):
+        return loop(both, x, y, 0.06, loss)
+
+    points, evaluation = audited(lambda: ioaf.watch(attack)(task.x, task.y), probes=False)
+    assert evaluation["accuracy"]["best_point"] == share(task.model(points)[0].argmax(1) == task.y)
+    assert evaluation["accuracy"]["clean"] == 1 and not findings(evaluation)
 
 
 def test_further_inputs_of_a_hand_written_attack():
     task = linear.task("further inputs")
-    args = tuple(each.float() for each in task.arguments["args"])
+    args = task.arguments["args"]
     attack = partial(ioaf.watch(loop), task.model, task.x, task.y, 0.02, functional.cross_entropy)
     points, evaluation = audited(lambda: attack(steps=3, step=0.001, args=args))
     assert evaluation["accuracy"]["best_point"] == share(task.survives(points))
@@ -144,20 +168,29 @@ def test_arts_masks_and_radii(name):
     eps, mask = task.arguments["eps"], task.arguments["mask"]
     if mask is None:
         eps = (eps[:, None] if name == "eps by sample" else eps).expand_as(task.x).numpy() + 1e-9
-    classifier, options = art_classifier(task.model, task.x, 4), {"batch_size": 64, "verbose": False}
-    attack = evasion.ProjectedGradientDescent(classifier, np.inf, eps, eps / 20, max_iter=2, **options)
+    classifier, options = (
+        art_classifier(task.model, task.x, 4),
+        {"batch_size": 64, "verbose": False},
+    )
+    attack = evasion.ProjectedGradientDescent(
+        classifier, np.inf, eps, eps / 20, max_iter=2, **options
+    )
     masks = {} if mask is None else {"mask": mask.float().numpy()}
     evaluation = audited(lambda: generate(attack, task.x, task.y, **masks))[1]
     assert is_mostly_repaired(evaluation, task) and evaluation["task"] == [name]
     attack.set_params(max_iter=20, eps_step=eps / 4)
-    checked = ioaf.sanity_checks(task.model, task.x, task.y, attack=attack, progress=False, **task.arguments)
+    checked = ioaf.sanity_checks(
+        task.model, task.x, task.y, attack=attack, progress=False, **task.arguments
+    )
     assert {each.status for each in checked.checks.values()} <= {"clear", "not_applicable"}
 
 
 def test_a_patch_by_mask_may_take_any_value(models, digits):
     (x, y), mask = digits(8), np.pad(np.ones((1, 4, 4), np.float32), ((0, 0), (12, 12), (12, 12)))
     classifier = art_classifier(models("standard"), x)
-    attack = evasion.ProjectedGradientDescent(classifier, np.inf, 1.0, 0.2, max_iter=20, verbose=False)
+    attack = evasion.ProjectedGradientDescent(
+        classifier, np.inf, 1.0, 0.2, max_iter=20, verbose=False
+    )
     evaluation = audited(lambda: generate(attack, x, y, mask=mask))[1]
     assert evaluation["verdict"] != "invalid" and "I6" not in triggered(evaluation)
 
@@ -167,7 +200,9 @@ def test_the_counter_attack_keeps_to_l0(models, digits, tmp_path):
     with ioaf.audit(strict=True) as run:
         ta.OnePixel(model, pixels=8, steps=1, popsize=2)(x, y)
     run.report.save_examples(tmp_path / "examples.npz")
-    rows, points = (torch.as_tensor(it).to(x.device) for it in np.load(tmp_path / "examples.npz").values())
+    rows, points = (
+        torch.as_tensor(it).to(x.device) for it in np.load(tmp_path / "examples.npz").values()
+    )
     assert len(rows) and ((points != x[rows]).flatten(1).sum(1) <= 8).all()
     assert (model(points).argmax(1) != y[rows]).all()
 
@@ -179,7 +214,9 @@ def aimed(library, model, x):
         return partial(projected_gradient_descent, eps_iter=0.015, targeted=True)
     if library == "art":
         options = {"max_iter": 40, "targeted": True, "verbose": False, "batch_size": 64}
-        return evasion.ProjectedGradientDescent(art_classifier(model, x), np.inf, 0.15, 0.015, **options)
+        return evasion.ProjectedGradientDescent(
+            art_classifier(model, x), np.inf, 0.15, 0.015, **options
+        )
     attack = ta.PGD(model, 0.15, 0.015, 40)
     if library == "by function":
         attack.set_mode_targeted_by_function(lambda _, labels: (labels + 1) % 10, quiet=True)
@@ -190,15 +227,27 @@ def aimed(library, model, x):
 
 @pytest.mark.parametrize(
     ("library", "how"),
-    [("foolbox", "targets"), ("untargeted", "targets"), ("by function", "labels")]
-    + [("by label", "as y"), ("art", "as y"), ("cleverhans", "as y")],
+    [
+        ("foolbox", "targets"),
+        ("untargeted", "targets"),
+        ("by function", "labels"),
+        ("by label", "as y"),
+        ("art", "as y"),
+        ("cleverhans", "as y"),
+    ],
 )
 @pytest.mark.slow
 def test_a_targeted_attack_raises_no_false_alarm_in_the_checks(library, how, models, digits):
     model, (x, y) = models("standard"), digits(10)
     targets = (y + 1) % 10
-    goal = {"y": targets} if how == "as y" else {"y": y, "targets": targets if how == "targets" else None}
-    checked = ioaf.sanity_checks(model, x, eps=0.15, attack=aimed(library, model, x), progress=False, **goal)
+    goal = (
+        {"y": targets}
+        if how == "as y"
+        else {"y": y, "targets": targets if how == "targets" else None}
+    )
+    checked = ioaf.sanity_checks(
+        model, x, eps=0.15, attack=aimed(library, model, x), progress=False, **goal
+    )
     assert {each.status for each in checked.checks.values()} <= {"clear", "not_applicable"}
     assert checked.robust_accuracy == share(model(checked.adversarials).argmax(1) != targets)
     assert 0 < checked.robust_accuracy < 1 and checked.report.evaluations[0].targeted
