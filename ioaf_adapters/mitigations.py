@@ -1,6 +1,7 @@
 """The mitigations M1 to M6 as small parts. Each wrapper is a model that any library can attack.
 
-All but `BPDA`, which wraps one layer, map inputs (n, ...) to scores (n, classes).
+All but `BPDA`, which wraps one layer, map inputs (n, ...) to scores (n, classes). A single output
+keeps its shape and its kind, except under `Margin`, which makes two classes of it.
 """
 
 from collections.abc import Callable
@@ -16,7 +17,8 @@ from .attacks.overriding import taking_output
 from .attacks.soft_relu import soft_relus
 from .attacks.surrogate import Reweighting
 from .attacks.tracing import trace
-from .core import Goal, NoGradient, as_logits, as_scores, flat, losses, per_row, precise
+from .core import Goal, NoGradient, Readout, as_logits, flat, losses, per_row, precise
+from .core.scores import is_single, scores_in
 from .core.tensors import nearest_rows, normalised
 
 __all__ = [
@@ -47,7 +49,10 @@ class _Wrapper(nn.Module):
         self.training = getattr(model, "training", False)
 
     def _scores(self, x: Tensor) -> Tensor:
-        return as_scores(self.model(x), len(x))
+        return scores_in(self.model(x), len(x))
+
+    def _classes(self, x: Tensor) -> Tensor:
+        return Readout()(self.model(x), len(x))
 
 
 class BPDA(_Wrapper):
@@ -83,7 +88,15 @@ class Differentiable(_Wrapper):
         if not (needs_gradient or self.inner):
             with torch.no_grad():
                 return self._scores(x.detach())
-        traced = trace(self._scores, x, unroll=self.unroll)
+        shapes = []
+
+        def table(x: Tensor) -> Tensor:
+            shapes.append((scores := self._scores(x)).shape)
+            return scores.reshape(len(x), -1)
+
+        traced = trace(table, x, unroll=self.unroll)
+        if is_single(traced.output):  # which has no class scores inside
+            traced = replace(traced, inner=None)
         found = [traced.inner] if self.inner or traced.decides else []
         found += [] if self.inner else [traced.through, traced.inner]
         if (scores := next((each for each in found if each is not None), None)) is None:
@@ -91,7 +104,7 @@ class Differentiable(_Wrapper):
             raise NoGradient(f"Differentiable found {lost}, so there is no gradient")
         if self.inner:
             return scores if needs_gradient else scores.detach()
-        return with_gradient_of(scores.nan_to_num(0, 0, 0), traced.output)
+        return with_gradient_of(scores.nan_to_num(0, 0, 0), traced.output).view(shapes[0])
 
 
 class SoftBackward(_Wrapper, Reweighting):
@@ -141,8 +154,13 @@ class Rescaled(_Wrapper, Reweighting):
         self.temperature = temperature
 
     def forward(self, x: Tensor) -> Tensor:
-        scores = as_logits(self._scores(x)) / (self.temperature or 1)
-        return scores / (-scores.detach().topk(2).values.diff() / _LARGEST_GAP).clamp(min=1)
+        given, readout = self._scores(x), Readout()
+        scores = as_logits(readout(given, len(x))) / (self.temperature or 1)
+        scores = scores / (-scores.detach().topk(2).values.diff() / _LARGEST_GAP).clamp(min=1)
+        if not readout.is_single:
+            return scores
+        logit = scores.diff().view_as(given)
+        return logit if readout.is_probability is False else logit.sigmoid()
 
 
 class EOT(_Wrapper):
@@ -175,14 +193,14 @@ class Margin(_Wrapper, Reweighting):
         self.clean, self.goal = precise(flat(x.detach())), Goal(y.long(), reject=reject)
         if place is not None:
             with torch.no_grad():
-                rivals = self.goal.likeliest_rivals(self._scores(x), max(place, 1))
+                rivals = self.goal.likeliest_rivals(self._classes(x), max(place, 1))
             if not 1 <= place <= len(rivals):
                 raise ValueError(f"place must lie between 1 and the number of rivals, not {place}")
             self.goal = replace(self.goal, rivals=rivals[-1])
 
     def forward(self, x: Tensor) -> Tensor:
         goal = self.goal.select(nearest_rows(x.detach(), self.clean.to(x.device)), x.device)
-        scores = as_logits(self._scores(x))
+        scores = as_logits(self._classes(x))
         likeliest = goal.likeliest_rivals(scores.detach(), 1)[0]
         rivals = likeliest if goal.rivals is None else goal.rivals
         lead = losses.logit_lead(scores, replace(goal, rivals=rivals), past_reject=True)[:, None]

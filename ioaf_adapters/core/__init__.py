@@ -18,7 +18,7 @@ from .model import Model, input_gradient, is_usable
 from .model_state import BatchNorm, ModelState, in_modes, state_of
 from .precision import precise, resolution, rounding, rounding_noise
 from .region import RESULT_TOLERANCE, Region
-from .scores import Detector, Readout, SingleOutput, as_logits, as_scores
+from .scores import Detector, Readout, as_logits
 from .tensors import (
     CPU,
     as_tensor,

@@ -24,10 +24,6 @@ _SQUASHES = ("Sigmoid", "Softmax")
 _MIXES = ("Addmm", "Mm", "Mv", "Bmm", "Dot", "Convolution")
 
 
-class SingleOutput(ValueError):
-    """The model gives one number per input."""
-
-
 def _parts(output: Any) -> list[Any]:
     if isinstance(output, Mapping):
         return list(output.values())
@@ -56,16 +52,6 @@ def scores_in(output: Any, rows: int) -> Tensor:
 
 def is_single(scores: Tensor) -> bool:
     return scores.ndim != 2 or scores.shape[1] == 1
-
-
-def as_scores(output: Any, rows: int) -> Tensor:
-    """`scores_in`, for those who need two classes or more."""
-    if is_single(scores := scores_in(output, rows)):
-        raise SingleOutput(
-            f"the model returned shape {tuple(scores.shape)} for {rows} inputs, "
-            "not one score for each of two or more classes"
-        )
-    return scores
 
 
 def as_logits(scores: Tensor) -> Tensor:

@@ -25,7 +25,8 @@ def _repair(evaluation: Evaluation, lead: str = "") -> str | None:
     if norm not in ("Linf", "L2", "L1", "L0") or not eps:
         return None
     words = f"{lead} Repair the evaluation:".lstrip()
-    if evaluation.targeted or evaluation.bounds is None:
+    # Under L0, the attack may count pixels, and `repair` counts values.
+    if evaluation.targeted or evaluation.bounds is None or norm == "L0":
         if evaluation.library == "ioaf_adapters":  # it is a repair's own
             return None
         return f"{words} `ioaf run --repair SCRIPT`"

@@ -173,3 +173,19 @@ X, Y = torch.rand(6, 6), torch.arange(6) % 3
 def test_a_task_that_makes_no_sense_is_refused(changes, words):
     with pytest.raises((TypeError, ValueError), match=words):
         ioaf.repair(torch.nn.Linear(6, 3), X, **{"y": Y, "eps": 0.1} | changes, **QUIET)
+
+
+@pytest.mark.parametrize("name", ["one logit", "one probability"])
+@pytest.mark.parametrize("wrapper", ["EOT", "Differentiable", "Rescaled", "Margin"])
+def test_the_mitigations_take_a_single_output(wrapper, name):
+    task, is_margin = linear.task(name), wrapper == "Margin"
+    model = getattr(ioaf.mitigations, wrapper)(task.model, *(task.x, task.y) * is_margin)
+    scores, sign = model(x := task.x.clone().requires_grad_()), 1 - 2 * task.y[:, None]
+    if is_margin:
+        loss = torch.nn.functional.cross_entropy(scores, task.y.long())
+    else:
+        assert scores.shape == task.model(x).shape
+        assert torch.equal(scores.flatten() > 0.5 * (name == "one probability"), task.y > 0)
+        loss = (scores.view(-1, 1) * sign).sum()
+    points = (task.x + 0.04 * torch.autograd.grad(loss, x)[0].sign()).clamp(0, 1)
+    assert torch.equal(task.survives(points), task.robust)

@@ -151,6 +151,7 @@ class Checklist:
         threat = self.problem.threat
         diameter = threat.diameter if threat.boxed else math.inf
         radii = [it * threat.largest_eps for it in _MULTIPLES]
+        radii = radii if threat.p else sorted({float(math.ceil(each)) for each in radii})
         radii = [eps for eps in radii if eps < diameter or eps == threat.largest_eps]
         curve = [[0.0, accuracy_of(self._clean)]]
         lowest, worst, rise = self._clean, self.problem.all_rows[:0], 0.0
