@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from ...core import Threat, flat, per_row
+from ...core.tensors import chunks
 from ...recording import Recording
 from ..setup import with_evident_box
 
@@ -33,11 +34,15 @@ def attackable(threat: Threat) -> Threat | None:
 
 def _in_whole_steps(threat: Threat, recording: Recording) -> Threat:
     """Features that the attack's results leave whole numbers, as they were, stay so in ours."""
-    clean, returned = threat.clean, recording.returned.to(threat.clean).nan_to_num(0, 0, 0)
-    is_whole = ((clean == clean.round()) & (returned == returned.round())).all(0, keepdim=True)
+    clean, whole, moved = threat.clean, [], []
+    for part in chunks(clean):
+        before, after = clean[part], recording.returned[part].to(clean).nan_to_num(0, 0, 0)
+        whole.append(((before == before.round()) & (after == after.round())).all(0))
+        moved.append((after != before).any(0))
+    is_whole = torch.stack(whole).all(0)
     if clean.ndim > 2:  # an image's black pixels, and those clipped to white, are no sign of it
         is_whole = is_whole.all().expand_as(is_whole)
-    if not (is_whole & (returned != clean)).any():
+    if not (is_whole & torch.stack(moved).any(0)).any():
         return threat
     return replace(threat, integer=is_whole.expand_as(clean))
 
