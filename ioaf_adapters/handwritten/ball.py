@@ -95,12 +95,12 @@ class Perturbations:
         self.is_unmet = is_whole and 0 <= motion.steps - round(steps) <= 1
 
     def reaches(self, ball: Ball) -> bool:
-        longest = float(torch.linalg.vector_norm(flat(self._sizes), ball.p, dim=1).max())
+        longest = float(self._lengths(ball.p).max())
         return math.isclose(longest, highest(ball.eps), rel_tol=_AT_EPS)
 
     def is_lone_on(self, ball: Ball) -> bool:
         """Whether one of many reaches it, as may happen by chance."""
-        lengths = torch.linalg.vector_norm(flat(self._sizes), ball.p, dim=1)
+        lengths = self._lengths(ball.p)
         near = int((lengths >= (1 - _ROUNDED) * highest(ball.eps)).sum())
         return ball.p < math.inf and near == 1 and len(lengths) >= _FEW_SAMPLES
 
@@ -123,6 +123,10 @@ class Perturbations:
         ):
             p = math.inf if self._extent < _SAME_IN_CHANNELS * self._span else None
         return Ball(p or (1.0 if self._share_moved() < _SPARSE else 2.0), math.inf)
+
+    def _lengths(self, p: float) -> Tensor:
+        lengths: Tensor = torch.linalg.vector_norm(flat(self._sizes), p, dim=1)
+        return lengths
 
     def _share_moved(self) -> float:
         shares = flat(self._moved).float().mean(1)
@@ -221,7 +225,7 @@ class Perturbations:
         return first if in_pixels and is_passed else None
 
     def _sphere(self, p: float, is_given: bool) -> Ball | None:
-        lengths = torch.linalg.vector_norm(flat(self._sizes), p, dim=1)
+        lengths = self._lengths(p)
         longest = float(lengths.max())
         at_top = int((lengths >= longest * (1 - _AT_LONGEST)).sum())
         if eps := self._stated(longest):

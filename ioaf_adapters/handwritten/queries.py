@@ -119,13 +119,15 @@ def tap(
     if inputs.layout != torch.strided or inputs.is_nested or inputs.is_meta:
         return run(*args, **kwargs)  # its gradients are listed all the same
     inner = thread.inner_gradients
-    if any(isinstance(each, Tensor) and not each.is_floating_point() for each in given):
+    has_integers = any(isinstance(it, Tensor) and not it.is_floating_point() for it in given)
+    if has_integers:
         output, is_query = _with_integers(listener, model, inputs, lambda: run(*args, **kwargs))
-    else:
-        with paused():
-            output, is_query = run(*args, **kwargs), True
+        if not is_query:
+            return output
     with paused():
-        if is_query and not getattr(model, "_is_replica", False) and not is_layer():
+        if not has_integers:
+            output = run(*args, **kwargs)
+        if not getattr(model, "_is_replica", False) and not is_layer():
             keyword = None if args else next(key for key in kwargs if kwargs[key] is inputs)
             rest = {key: value for key, value in kwargs.items() if key != keyword}
             network = Network((model,), args[1:], rest, keyword, current_autocast(inputs.device))
@@ -144,10 +146,9 @@ def _with_integers(
     Integers may be a classifier's further input, such as lengths. Or they are labels, and this is
     an attack or a loss with the model inside it. So the queries within wait until it has returned.
     """
-    latest, is_attacked = thread.latest, inputs.requires_grad or graphs.is_transformed(inputs)
-    is_weightless = isinstance(model, nn.Module) and next(model.parameters(), None) is None
-    is_later = is_weightless or thread.withheld is not None or (latest and latest[2] is inputs)
-    if is_later or not (is_attacked or model in _take_integers):
+    is_attacked = inputs.requires_grad or graphs.is_transformed(inputs) or model in _take_integers
+    is_part = thread.withheld is not None or _is_chained(inputs) or _is_weightless(model)
+    if is_part or not is_attacked:
         return run(), False
     within: list[Query] = []
     thread.withheld = within
@@ -159,6 +160,15 @@ def _with_integers(
         return output, True
     finally:
         _release(listener)
+
+
+def _is_chained(inputs: Tensor) -> bool:
+    """Whether they are the latest call's output."""
+    return thread.latest is not None and thread.latest[2] is inputs
+
+
+def _is_weightless(model: Any) -> bool:
+    return isinstance(model, nn.Module) and next(model.parameters(), None) is None
 
 
 def _are_scores(output: Any, inputs: Tensor, within: list[Query]) -> bool:
@@ -205,12 +215,10 @@ def _tensors(given: Sequence[Any] | None) -> list[Tensor]:
 
 
 def _announce(listener: Listener, network: Network, inputs: Tensor, output: Any) -> None:
+    owner, is_chained = network.parts[-1], _is_chained(inputs)
     latest, thread.latest = thread.latest, None
-    owner = network.parts[-1]
-    weightless = isinstance(owner, nn.Module) and next(owner.parameters(), None) is None
-    is_chained = latest is not None and latest[2] is inputs
     if (
-        weightless
+        _is_weightless(owner)
         and getattr(output, "shape", None) == inputs.shape
         and (inputs.ndim == 2 or not is_chained)
     ):
