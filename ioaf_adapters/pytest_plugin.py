@@ -1,13 +1,13 @@
 """`pytest --ioaf`, and the fixture `ioaf_audit`. Unless one is used, no hook runs for any test."""
 
-from collections import Counter
 from collections.abc import Generator, Iterator
+from dataclasses import replace
 from typing import Any
 
 import pytest
 
 from .patching.api import Audit, audit
-from .reporting import Report, ReportError, storage
+from .reporting import Report, ReportError, storage, suite
 from .reporting.notices import explain
 
 _AUDITS = pytest.StashKey[list[Audit]]()
@@ -17,11 +17,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("ioaf", "indicators of attack failure")
     group.addoption("--ioaf", action="store_true", help="watch each test's attacks, and sum up")
     group.addoption("--ioaf-report", metavar="FILE", help="also save the report; implies --ioaf")
+    group.addoption("--ioaf-all", action="store_true", help="list every verdict; implies --ioaf")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "ioaf(**options): options for the ioaf_audit fixture")
-    if config.getoption("--ioaf") or config.getoption("--ioaf-report"):
+    if any(map(config.getoption, ("--ioaf", "--ioaf-report", "--ioaf-all"))):
         config.pluginmanager.register(_Watcher(config), "ioaf-watcher")
 
 
@@ -78,18 +79,17 @@ class _Watcher:
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         terminalreporter.section("ioaf")
-        for test, report in sorted(self._reports.items()):
-            terminalreporter.line(test)
-            for each in report.evaluations:
-                causes = " ".join([*each.triggered, *(finding.code for finding in each.findings)])
-                line = f"  {each.library} {each.attack}: {each.verdict.replace('_', ' ')}"
-                terminalreporter.line(f"{line} ({causes})" if causes else line)
-        whole = self._whole()
-        verdicts = Counter(each.verdict.replace("_", " ") for each in whole.evaluations)
-        totals = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common())
-        terminalreporter.line(totals or "no attack was seen, so nothing was checked")
+        seen = {test: report.evaluations for test, report in sorted(self._reports.items())}
+        lines = suite.verdicts(seen) if self._config.getoption("--ioaf-all") else ()
+        for line in (*lines, *suite.faults(seen)):
+            terminalreporter.line(line)
         if self._unsaved:
             terminalreporter.line(f"ioaf: {self._unsaved}", red=True)
 
     def _whole(self) -> Report:
-        return Report(each for report in self._reports.values() for each in report.evaluations)
+        """Each evaluation has the name of its test, unless it was given one."""
+        return Report(
+            replace(each, name=each.given_name or test)
+            for test, report in self._reports.items()
+            for each in report.evaluations
+        )

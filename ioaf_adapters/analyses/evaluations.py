@@ -1,26 +1,40 @@
 """Our own analyses as evaluations of a report."""
 
 import math
-from dataclasses import replace
-from typing import Any
+from dataclasses import asdict, replace
+from typing import Any, TypeVar
 
 from torch import Tensor
 
+from .._version import __version__
 from ..adapters.registry import model_wrappers
 from ..attacks import Problem, accuracy_of
 from ..core import on_host
 from ..core.tensors import digests
-from ..evaluation.identity import call_site, stored_digest
+from ..evaluation.identity import call_site, model_class, stored_digest
+from ..evaluation.options import Options
 from ..evaluation.samples import rounded, sample_ids
-from ..evaluation.session import LOCK
+from ..evaluation.session import LOCK, versions
 from ..evaluation.task import task_fields, varies_by_sample
 from ..indicators import stateful
 from ..indicators.labels import LabelCounts
 from ..indicators.setup import spare_score, with_evident_box
 from ..patching.registry import REGISTRY
-from ..reporting import INDICATORS, Report, Thresholds, with_findings
-from ..reporting.data import Accuracy, Check, Evaluation, Finding, IndicatorResult, Step, Verdict
+from ..reporting import INDICATORS, Report, Result, Thresholds, with_findings
+from ..reporting.data import (
+    OUR_LIBRARY,
+    Accuracy,
+    Check,
+    Evaluation,
+    Finding,
+    IndicatorResult,
+    Run,
+    Step,
+    Verdict,
+)
 from ..reporting.wording import spaced
+
+Analysed = TypeVar("Analysed", bound=Result)
 
 _UNASKED = IndicatorResult("not_applicable", reason="the indicators come from audit() or repair()")
 
@@ -43,7 +57,9 @@ def heading_of(problem: Problem, attack: str, **known: Any) -> Evaluation:
     known |= {"norm": problem.threat.norm, "eps": problem.threat.largest_eps}
     known |= {"site": str(call_site()), "model": digest_of(problem)}
     known |= task_fields(problem.threat, problem.goal, problem.model.readout)
-    return Evaluation.blank(library="ioaf_adapters", attack=attack, **known)
+    known |= {"model_class": model_class(problem.state, model_wrappers())}
+    known |= {"library_version": __version__, "thresholds": asdict(Thresholds())}
+    return Evaluation.blank(library=OUR_LIBRARY, attack=attack, **known)
 
 
 def without_indicators(problem: Problem, attack: str, why: str | None, **known: Any) -> Evaluation:
@@ -66,16 +82,23 @@ def with_search_records(evaluation: Evaluation, problem: Problem, robust: Tensor
     margins = goal.rank(problem.clean_scores()) * (math.nan if problem.random else 1)
     records: Any = {"id": sample_ids(threat), "label": goal.names}
     records |= {"clean_margin": rounded(margins), "repaired": robust.tolist()}
-    return replace(evaluation, search_records=records, bounds=with_evident_box(threat).plain_bounds)
+    bounds = with_evident_box(threat).plain_bounds
+    return with_findings(evaluation, evaluation.findings, search_records=records, bounds=bounds)
 
 
-def offered_as_proof(evaluation: Evaluation) -> Report:
-    """Its report. Its examples now count in `report()`, and in every open `audit` block."""
+def joined(result: Analysed) -> Analysed:
+    """It joins the innermost `audit` under that one's name. Its examples count in all open ones."""
+    (evaluation,) = result.report.evaluations
+    session, options = REGISTRY.innermost() or (REGISTRY.process.session, Options())
+    evaluation = replace(evaluation, name=options.name or session.name, full_name="")
     light = replace(evaluation, curves=[], pictures=[])
     with LOCK:
+        session.add_analysis(light)
         for scope in (REGISTRY.process, *REGISTRY.audits):
-            scope.session.witnesses.append(light)
-    return Report([evaluation])
+            if scope.session is not session and light.sample_records:
+                scope.session.witnesses.append(light)
+    session.observer.after_call()
+    return replace(result, report=Report([evaluation], Run(versions=versions())))
 
 
 def with_checks(
@@ -91,8 +114,10 @@ def with_checks(
     return with_findings(evaluation, findings, **found)
 
 
-def with_repair(evaluation: Evaluation, steps: list[Step], robust: Tensor) -> Evaluation:
-    """`robust` has each sample's share of passes under the repair, shape (n,)."""
+def with_repair(
+    evaluation: Evaluation, steps: list[Step], robust: Tensor, **doubts: Any
+) -> Evaluation:
+    """`robust` has each sample's share of passes, shape (n,), and `doubts` are a `Protocol`'s."""
     accuracy = replace(evaluation.accuracy, repaired=accuracy_of(robust))
     findings = [each for each in evaluation.findings if each.code != "repaired"]
     gain = ((accuracy.best_point or 0) - accuracy_of(robust)) * len(robust)
@@ -101,4 +126,6 @@ def with_repair(evaluation: Evaluation, steps: list[Step], robust: Tensor) -> Ev
         message = f"A stronger attack broke {gain:.0f} more of the {len(robust)} samples."
         findings.append(Finding("repaired", message, "unreliable"))
     records = evaluation.records | {"repaired": robust.tolist()}
-    return with_findings(evaluation, findings, accuracy=accuracy, repair=steps, records=records)
+    return with_findings(
+        evaluation, findings, accuracy=accuracy, repair=steps, records=records, **doubts
+    )

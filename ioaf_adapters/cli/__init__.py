@@ -9,7 +9,7 @@ from pathlib import Path
 from .._version import __version__
 from ..reporting import Report, ReportError, files, tell
 from ..reporting.notices import drop_unwritten, encodable, explain
-from . import doctor, run
+from . import compare, doctor, run
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -41,8 +41,17 @@ def _parser() -> argparse.ArgumentParser:
     report = commands.add_parser("report", help="show saved reports, combined")
     report.add_argument("files", nargs="+", metavar="FILE")
     report.add_argument("--html", metavar="FILE", help="write one self-contained page")
-    report.add_argument("--markdown", action="store_true", help="print a Markdown table")
+    printed = report.add_mutually_exclusive_group()
+    for flag, words in {
+        "--markdown": "print Markdown tables",
+        "--latex": "print the paper's table for booktabs, and the paragraph as a comment",
+        "--csv": "print the paper's table as CSV",
+        "--paragraph": "print a paragraph for the paper's evaluation section",
+        "--details": "show the details of every evaluation",
+    }.items():
+        printed.add_argument(flag, action="store_true", help=words)
     report.set_defaults(command=_report)
+    compare.add_command(commands)
     run.add_command(commands)
 
     check = commands.add_parser("doctor", help="check the installed attack libraries")
@@ -66,7 +75,9 @@ def _report(options: argparse.Namespace) -> None:
         if os.path.realpath(options.html) in map(os.path.realpath, options.files):
             raise ReportError(f"--html would overwrite the report {options.html}")
         files.write(report.to_html(), Path(options.html))
-    if options.markdown:
-        print(encodable(report.to_markdown(), sys.stdout), end="")
-    elif not options.html:
-        report.show()
+    for view in ("markdown", "latex", "csv", "paragraph"):
+        if getattr(options, view):
+            print(encodable(getattr(report, f"to_{view}")().removesuffix("\n"), sys.stdout))
+            return
+    if options.details or not options.html:
+        report.show(details=options.details)

@@ -52,6 +52,12 @@ def _threshold(text: str) -> tuple[str, float]:
     return name, value
 
 
+def _name(text: str) -> str:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("it is empty")
+    return text
+
+
 def _function(text: str) -> str:
     file, _, name = text.rpartition(":")
     try:
@@ -68,6 +74,7 @@ def add_command(commands: Any) -> None:
     parser = commands.add_parser("run", usage=_USAGE, allow_abbrev=False, help=purpose)
     add = parser.add_argument
     add("-o", "--output", metavar="FILE", default="ioaf-report.json", help="default: %(default)s")
+    add("--name", type=_name, help="of the model, as the report's table is to show it")
     for flag, words in {
         "--fix": "return the best points to the program, and fix known defects",
         "--check": "exit 1 unless every verdict is no_known_failure",

@@ -21,6 +21,8 @@ _LARGEST_CONTAINER = 256  # a longer one is taken for data
 _PLAIN = (int, float, str)
 MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 _OPAQUE_PACKAGES = frozenset({"builtins", "logging", "numpy", "threading", "torch", "_pytest"})
+# A LightningModule holds its trainer, and through it the loops, the data and the logs.
+_OPAQUE_PACKAGES |= {"lightning", "lightning_fabric", "pytorch_lightning"}
 
 
 @dataclass
@@ -33,6 +35,7 @@ class ModelState:
     arrays: list[np.ndarray] = field(default_factory=list)  # a scikit-learn model's weights
     layout: list[str] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
+    attributes: dict[str, tuple[nn.Module, str]] = field(default_factory=dict)  # of the modules
 
     def parameters(self) -> list[Tensor]:
         held = (each for module in self.modules for each in module._parameters.values())
@@ -93,8 +96,10 @@ def state_of(source: object) -> ModelState:
                 state.modules.append(item)
                 state.layout.append(_name(type(item)))
                 queue += [(f"{path}.{name}", child, depth) for name, child in item._modules.items()]
-                if not isinstance(item, nn.parallel.DistributedDataParallel):  # it keeps records
-                    queue += [(path + step, part, depth + 1) for step, part in _attributes(item)]
+                if not _keeps_records(item):
+                    for step, part in _attributes(item):
+                        queue.append((path + step, part, depth + 1))
+                        state.attributes[path + step] = item, step[1:]
             elif isinstance(item, Tensor):
                 if not listed or isinstance(item, nn.Parameter):
                     state.tensors.append(item)
@@ -108,6 +113,11 @@ def state_of(source: object) -> ModelState:
                     state.layout.append(_name(item if hasattr(item, "__name__") else type(item)))
                 queue += [(path + step, part, depth + 1) for step, part in _parts(item)]
     return state
+
+
+def _keeps_records(module: nn.Module) -> bool:
+    is_metric = type(module).__module__.startswith("torchmetrics.")
+    return is_metric or isinstance(module, nn.parallel.DistributedDataParallel)
 
 
 def _name(item: Any) -> str:

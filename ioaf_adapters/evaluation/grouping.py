@@ -7,12 +7,22 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..core import state_of
+from ..core.isolation.reachable import unnamed
 from ..recording import Call
 from ..reporting import Evaluation, EvaluationKey
-from .identity import Fingerprint, Site, note_self_written, settings_digest, stored_digest
+from .identity import (
+    Fingerprint,
+    Site,
+    model_class,
+    note_self_written,
+    settings_digest,
+    stored_digest,
+)
 from .options import Options
 from .session import LOCK, Session
 from .totals import Totals, threat_fields
+from .training import is_rehearsal
+from .validation import sparing
 
 
 @dataclass(frozen=True)
@@ -32,21 +42,39 @@ class Source:
 
 
 class Grouping:
-    """Made before the attack starts, since that may change the model's state."""
+    """Made before the attack starts, since that may change the model's state.
+
+    `options` are those that hold for this call. `mistaken` are the evaluations of earlier calls
+    that now turn out to have been training.
+    """
 
     def __init__(self, call: Call, source: Source, session: Session, options: Options) -> None:
-        self._source, self._session, self._options = source, session, options
+        self._source, self._session, self.options = source, session, options
         self._models = call.model.source, options.target
         self._clean = call.threat.clean
         with LOCK:
             self._look()
             place = source.site.route, source.attack  # not the settings: a schedule may change eps
-            self._history = session.trainings.advance(
-                place, self.state, self._weights, self._inputs
+            self._history = history = session.trainings.advance(
+                options.name, place, self.state, self._weights, self._inputs
             )
-            self.is_training = self._history.training
-            while self.is_training and self._history.evaluations:
-                session.forget(self._history.evaluations.pop())
+            self.is_training = history.training or is_rehearsal(self.state)
+            self.mistaken: list[Totals] = []
+            if history.training or history.validating:
+                self._settle_earlier()
+            if history.validating:
+                self.options = sparing(options)
+
+    def _settle_earlier(self) -> None:
+        history, session = self._history, self._session
+        for key, weights in history.evaluations.items():
+            if totals := session.find(key):
+                if history.training:
+                    session.forget(key)
+                    self.mistaken.append(totals)
+                else:
+                    history.validation.add(totals, weights)
+        history.evaluations.clear()
 
     def _inputs(self) -> int:
         return Fingerprint.of([self._clean]).digest
@@ -56,7 +84,21 @@ class Grouping:
         self._weights = Fingerprint.of_weights(self.state)
         self._is_lazy = any(map(nn.parameter.is_lazy, self.state.parameters()))
         self._volatile = self._session.volatile[tuple(self.state.layout)]
+        self._note_bookkeeping()
         self._identify()
+
+    def _note_bookkeeping(self) -> None:
+        """What changes between calls is no setting if the model's code never names it."""
+        settings, layout = self.state.settings, tuple(self.state.layout)
+        before = self._session.settings.get(layout, settings)
+        self._session.settings[layout] = settings
+        if changed := {name for name, _ in settings.items() ^ before.items()} - self._volatile:
+            known = settings_digest(replace(self.state, settings=before), self._volatile)
+            self._volatile |= unnamed(self.state, changed)
+            now = settings_digest(replace(self.state, settings=before), self._volatile)
+            aliases, weights = self._session.aliases, self._weights.digest
+            if now != known:
+                aliases.setdefault((now, weights), aliases.get((known, weights), (known, weights)))
 
     def _identify(self, same_as: Hashable = None) -> None:
         """`model` stays what it was when we learn that a part of it changes by itself."""
@@ -86,9 +128,10 @@ class Grouping:
             self._identify(self.model)
 
     def _totals(self, call: Call, model: Hashable) -> Totals:
-        threat, options, site = call.threat, self._options, self._source.site
+        threat, options, site = call.threat, self.options, self._source.site
         heading = self._source.heading(
             **threat_fields(call),
+            name=options.name or self._session.name,
             targeted=bool(call.goal and call.goal.targeted),
             on_target=options.target is not None,
             loss=", ".join(dict.fromkeys(loss.name for loss in call.losses)) or None,
@@ -105,9 +148,15 @@ class Grouping:
             key = replace(key, norm=None, eps=None, settings=frozenset())
 
         def make() -> Totals:
-            self._history.evaluations.add(key)
             judged = state_of(options.target if heading.on_target else call.model.source)
             digest = stored_digest(judged, self._source.model_wrappers)
-            return Totals(replace(heading, model=digest), options.thresholds)
+            digest = self._session.digests.setdefault((model, heading.on_target), digest)
+            kind = model_class(judged, self._source.model_wrappers)
+            totals = Totals(replace(heading, model=digest, model_class=kind), options.thresholds)
+            if self._history.validating:
+                self._history.validation.add(totals, self._weights.digest)
+            else:
+                self._history.evaluations[key] = self._weights.digest
+            return totals
 
         return self._session.totals(key, make)

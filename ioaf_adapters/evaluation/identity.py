@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..attacks.tracing import Obstacle
 from ..core import CPU, ModelState
+from ..reporting.notices import ipython
 
 _SKETCH_LENGTH = 64  # values of each tensor; stored model digests depend on it
 _OURS = f"{__name__.partition('.')[0]}."
@@ -39,10 +40,18 @@ class Site:
     route: int
 
     def __str__(self) -> str:
+        if cell := _cell(self.path):
+            return f"{cell}:{self.line}"
         try:
             return f"{_relative(self.path, os.getcwd())}:{self.line}"
         except OSError:
             return f"{Path(self.path).name}:{self.line}"
+
+
+def _cell(path: str) -> str | None:
+    """As "In[3]", if this is the file name that IPython has made up for a cell."""
+    namer = getattr(getattr(ipython(), "compile", None), "format_code_name", None)
+    return found[1] if namer and (found := namer(path)) else None
 
 
 @lru_cache(maxsize=256)
@@ -144,6 +153,21 @@ def stored_digest(state: ModelState, wrappers: tuple[str, ...]) -> str:
     weights = sorted(Fingerprint.of([each]).sketch.numpy().tobytes() for each in state.weights())
     text = " ".join(sorted([*code, *settings])).encode()
     return hashlib.sha256(b"".join([text, *weights])).hexdigest()[:8]
+
+
+def model_class(state: ModelState, wrappers: tuple[str, ...]) -> str:
+    """The outermost class of the user's that holds most of the weights, or else any module's."""
+
+    def size(module: torch.nn.Module) -> int:
+        return sum(each.numel() for each in module.parameters() if _is_dense(each))
+
+    wrappers = (*wrappers, "torch.nn.parallel.", "torch.nn.modules.loss.", "torch._dynamo.")
+    modules = [it for it in state.modules if not f"{type(it).__module__}.".startswith(wrappers)]
+    whole = sum(each.numel() for each in state.parameters() if _is_dense(each))
+    own = (it for it in modules if not type(it).__module__.startswith("torch."))
+    if (found := next((it for it in own if 2 * size(it) >= whole), None)) is None:
+        found = modules[0] if modules else getattr(state.source, "model", state.source)
+    return getattr(found, "original_name", getattr(found, "__name__", type(found).__name__))
 
 
 def settings_digest(state: ModelState, volatile: set[str]) -> int:

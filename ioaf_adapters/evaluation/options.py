@@ -15,6 +15,7 @@ _NORMS |= {"l0": 0.0, "0": 0.0}
 
 @dataclass(frozen=True, eq=False)
 class Options:
+    name: str | None = None
     fix: bool = True
     probes: bool = True
     counter_attack: bool = True
@@ -78,6 +79,10 @@ def parse(arguments: Mapping[str, Any]) -> Options:
     for name in ("fix", "probes", "counter_attack", "early_stop", "strict"):
         if not isinstance(values[name], bool):
             raise TypeError(f"{name} must be True or False, not {values[name]!r}")
+    if (name := values["name"]) is not None and not isinstance(name, str):
+        raise TypeError(f"name must be text, such as 'ResNet-18, TRADES', not {name!r:.60}")
+    if name is not None and not name.strip():
+        raise ValueError("name is empty: give the model's name, or leave it out")
     target = values["target"]
     if not (target is None or callable(target) or hasattr(target, "predict")):
         raise TypeError(

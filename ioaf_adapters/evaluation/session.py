@@ -8,6 +8,7 @@ import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..reporting import EvaluationKey, Report, warn
@@ -45,9 +46,24 @@ class Observer:
         """The session's report has changed."""
 
 
+@dataclass(frozen=True)
+class _Analysis:
+    """A finished repair, search or check, which reads as `Totals` do."""
+
+    result: Evaluation
+    calls: int = 1
+
+    def evaluation(self) -> Evaluation:
+        return self.result
+
+    def examples(self) -> dict[int, Any]:
+        return {}
+
+
 class Session:
     def __init__(self) -> None:
         self.observer, self.stated = Observer(), StatedThreat()
+        self.name: str | None = None  # for evaluations whose options give none
         self._seeds = itertools.count(0x10AF)
         self.clear()
 
@@ -57,16 +73,19 @@ class Session:
         self.series: dict[Hashable, Any] = {}  # what is known of each hand-written attack
         self.trainings = Trainings()
         self.volatile: defaultdict[Hashable, set[str]] = defaultdict(set)  # by a model's layout
+        self.settings: dict[Hashable, dict[str, Any]] = {}  # the latest, by a model's layout
+        self.digests: dict[Hashable, str] = {}  # that reports hold, which a tally must not change
         self.aliases: dict[Hashable, Hashable] = {}  # from a model's digests to its first ones
         self.hidden: set[Totals] = set()  # whose points were only ever meant for another model
-        self.witnesses: list[Evaluation] = []  # repairs and searches, whose examples are proof
+        self.witnesses: list[Evaluation] = []  # other sessions' analyses, whose examples are proof
         self._warned: set[Hashable] = set()
         self._totals: dict[EvaluationKey, tuple[int, Totals]] = {}
+        self._analyses: list[tuple[int, _Analysis]] = []
 
     @property
     def calls(self) -> int:
         with LOCK:
-            return sum(totals.calls for _, totals in self._totals.values())
+            return len(self._analyses) + sum(totals.calls for _, totals in self._totals.values())
 
     def next_seed(self) -> int:
         """For our own draws: new each time, and the same when the program is run again."""
@@ -77,11 +96,19 @@ class Session:
             self._totals[key] = next(_ORDER), make()
         return self._totals[key][1]
 
-    def shown(self) -> list[tuple[int, Totals]]:
-        return [entry for entry in self._totals.values() if entry[1] not in self.hidden]
+    def add_analysis(self, evaluation: Evaluation) -> None:
+        self._analyses.append((next(_ORDER), _Analysis(evaluation)))
+
+    def shown(self) -> list[tuple[int, Totals | _Analysis]]:
+        """Each with a number, which tells the order in which they began."""
+        watched = (entry for entry in self._totals.values() if entry[1] not in self.hidden)
+        return [*watched, *self._analyses]
+
+    def find(self, key: EvaluationKey) -> Totals | None:
+        return self._totals[key][1] if key in self._totals else None
 
     def forget(self, key: EvaluationKey) -> None:
-        self._totals.pop(key, None)
+        del self._totals[key]
 
     def warn_once(self, topic: Hashable, message: str) -> None:
         if topic not in self._warned:
@@ -94,18 +121,24 @@ Watching = tuple[Session, Options]
 
 def report_of(*sessions: Session) -> Report:
     """The sessions' evaluations, in the order in which they began."""
+    return report_and_sources(*sessions)[0]
+
+
+def report_and_sources(*sessions: Session) -> tuple[Report, list[int]]:
+    """With the number that each evaluation has in its session."""
     with LOCK:
-        shown = [totals for _, totals in sorted(it for each in sessions for it in each.shown())]
+        numbered = dict(it for each in sessions for it in each.shown())
+        shown = [numbered[number] for number in sorted(numbered)]
         evaluations = [each.evaluation() for each in shown]
         examples = [
             it.examples() if its.records else {} for it, its in zip(shown, evaluations, strict=True)
         ]
         if witnesses := [it for each in sessions for it in each.witnesses]:
             evaluations = with_proofs(evaluations, witnesses)
-        return Report(evaluations, Run(versions=_versions()), examples)
+        return Report(evaluations, Run(versions=versions()), examples), sorted(numbered)
 
 
-def _versions() -> dict[str, str]:
+def versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
     for name in ("ioaf_adapters", "torch", "numpy"):
         if version := getattr(sys.modules.get(name), "__version__", None):

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -17,7 +17,9 @@ from ..indicators.negligible_eps import Distances
 from ..indicators.rule import Evidence, rule_of
 from ..recording import Call
 from ..reporting import BY_CODE, Indicator, Thresholds, advice, with_findings
+from ..reporting.answer import counted
 from ..reporting.data import Accuracy, Evaluation, Finding, IndicatorResult, Verdict
+from ..reporting.wording import TRAINING
 from .indicator_totals import Counts, IndicatorTotals
 from .ledger import Ledger
 from .samples import Samples
@@ -140,11 +142,7 @@ class Totals:
             wrong = 1 - outcome.correct if evidence.random else outcome.clean_margin < 0
             own = replace(goal, reject=None) if evidence.target else goal  # as `width` is
             self._labels.add(own, width, outcome.correct, wrong, tags)
-            if (
-                not goal.targeted
-                and not evidence.random
-                and self.heading.library != "ioaf_adapters"
-            ):
+            if not goal.targeted and not evidence.random and not self.heading.is_ours:
                 self._labels.add_margins(outcome.clean_margin, outcome.returned_margin)
 
     def skip(self, samples: int, code: str, reason: str) -> None:
@@ -152,6 +150,18 @@ class Totals:
         self._sums.update(calls=1, skipped=samples)
         self._skipped_because = self._skipped_because or reason
         self.note(Finding(code, reason))
+
+    def absorb(self, earlier: Sequence["Totals"]) -> None:
+        """These were measured before their calls turned out to be part of training."""
+        measured = [each.evaluation() for each in earlier]
+        self._sums.update(calls=sum(it.calls for it in measured))
+        self._sums.update(skipped=sum(it.samples for it in measured))
+        if known := [it for it in measured if it.received_accuracy is not None]:
+            calls = counted(sum(each.calls for each in known), "call")
+            shares = ", ".join(f"{each.received_accuracy:.1%}" for each in known)
+            done = "measured" + " and fixed" * any(each.fixed for each in known)
+            message = f"Before that showed, we {done} {calls}, with an accuracy of {shares}."
+            self.note(Finding(TRAINING, message), topic=message)
 
     def count_fixed(self) -> None:
         """The program got the latest call's best points."""

@@ -1,4 +1,4 @@
-"""Tells a training loop from an evaluation of several checkpoints."""
+"""Tells an attack that is trained on from a validation after each epoch, and from checkpoints."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
+
+from .validation import Validation
 
 if TYPE_CHECKING:  # these import torch
     from ..core import ModelState
@@ -16,51 +18,96 @@ if TYPE_CHECKING:  # these import torch
 _STEP_SIZE = 0.1  # weights that moved by a larger share were loaded, not stepped
 _LONGEST_ACCUMULATION = 16  # calls between two optimiser steps
 _STEPS_TO_BE_SURE = 3  # when there are several calls between them
+# In-place writes to a weight. Loading it makes one, and a step of AdamW two, or three if it is then
+# clipped. Free adversarial training takes up to eight steps on one batch.
+_WRITES_OF_A_STEP, _WRITES_OF_A_BATCH = 2, 32
 
 
 @dataclass
 class WeightHistory:
-    """The history of one model under one attack at one place in the program."""
+    """The history of one model under one attack at one place in the program.
 
+    `evaluations` are those since the weights began to move, each with a digest of its weights.
+    """
+
+    validation: Validation
     weights: Fingerprint
     first_inputs: int
+    writes: int
     training: bool = False
-    evaluations: set[EvaluationKey] = field(default_factory=set)  # since the weights began to move
+    validating: bool = False
+    evaluations: dict[EvaluationKey, int] = field(default_factory=dict)
     _calls: int = 0
     _calls_per_step: int = 0
     _steps: int = 0
 
-    def advance(self, weights: Fingerprint, inputs_digest: Callable[[], int]) -> None:
+    def advance(self, weights: Fingerprint, state: ModelState, inputs: Callable[[], int]) -> None:
         if weights.digest != self.weights.digest:
-            inputs = inputs_digest()
-            loaded = inputs == self.first_inputs and weights.change_from(self.weights) > _STEP_SIZE
-            if loaded or self._calls > _LONGEST_ACCUMULATION:
+            digest, writes = inputs(), _writes(state)
+            is_again, is_long = digest == self.first_inputs, self._calls > _LONGEST_ACCUMULATION
+            self.validating = not self.training and self._is_epoch(
+                state, writes, is_again or is_long
+            )
+            is_far = self._calls > 1 or weights.change_from(self.weights) > _STEP_SIZE
+            if self.validating:
+                self._steps = 0
+            elif is_long or (is_again and is_far):  # a checkpoint was loaded
                 self._steps = 0
                 self.evaluations.clear()
             else:
                 self._steps += 1
                 self.training |= self._calls == 1 or self._steps >= _STEPS_TO_BE_SURE
             self._calls_per_step, self._calls = self._calls, 0
-            self.weights, self.first_inputs = weights, inputs
+            self.weights, self.first_inputs, self.writes = weights, digest, writes
         elif self.training and self._calls > self._calls_per_step:  # the weights have come to rest
             self.training, self._steps = False, 0
         self._calls += 1
 
+    def _is_epoch(self, state: ModelState, writes: int, is_a_set: bool) -> bool:
+        """Whether many steps lie between this call and the last, which may have ended a set."""
+        if not (written := writes - self.writes):  # a fused optimiser leaves only its gradients
+            return is_a_set and any(each.grad is not None for each in state.parameters())
+        if is_a_set:
+            return written > _WRITES_OF_A_STEP
+        return written > (_WRITES_OF_A_STEP + 1 if self._calls > 1 else _WRITES_OF_A_BATCH)
+
+
+def _writes(state: ModelState) -> int:
+    return max((it._version for it in state.parameters() if not it.is_inference()), default=0)
+
+
+def is_rehearsal(state: ModelState) -> bool:
+    """Before it trains, Lightning runs two batches of the validation, only to see that it works."""
+    trainers = (vars(module).get("_trainer") for module in state.modules)
+    return any(getattr(each, "sanity_checking", False) is True for each in trainers if each)
+
+
+@dataclass
+class _Histories:
+    """Of one model's weights, by place."""
+
+    validation: Validation = field(default_factory=Validation)
+    places: dict[Hashable, WeightHistory] = field(default_factory=dict)
+
 
 class Trainings:
     def __init__(self) -> None:
-        self._by_module: WeakKeyDictionary[object, dict[Hashable, WeightHistory]]
-        self._by_module = WeakKeyDictionary()
-        self._others: dict[Hashable, WeightHistory] = {}
+        self._by_module = WeakKeyDictionary[object, dict[Hashable, _Histories]]()
+        self._others: dict[Hashable, _Histories] = {}
 
     def advance(
-        self, place: Hashable, state: ModelState, weights: Fingerprint, inputs: Callable[[], int]
+        self,
+        name: str | None,
+        place: Hashable,
+        state: ModelState,
+        weights: Fingerprint,
+        inputs: Callable[[], int],
     ) -> WeightHistory:
         """Note a call. Wrappers may be built anew for each batch, so go by who owns the weights."""
         owners = [module for module in state.modules if len(module._parameters)]
-        histories = self._by_module.setdefault(owners[-1], {}) if owners else self._others
-        key = place, tuple(map(id, owners))
-        if (history := histories.get(key)) is None:
-            history = histories[key] = WeightHistory(weights, inputs())
-        history.advance(weights, inputs)
-        return history
+        models = self._by_module.setdefault(owners[-1], {}) if owners else self._others
+        known = models.get(key := (name, *map(id, owners))) or models.setdefault(key, _Histories())
+        if place not in known.places:
+            known.places[place] = WeightHistory(known.validation, weights, inputs(), _writes(state))
+        known.places[place].advance(weights, state, inputs)
+        return known.places[place]

@@ -15,11 +15,13 @@ from ..indicators.defects import DefectLog
 from ..recording import Call, Fix, Recorder, Recording
 from ..recording.early_stop import obstacle_in_attack, obstacle_in_model
 from ..reporting import EvaluationKey, Finding, describe_error, tell
+from ..reporting.wording import TRAINING
 from .grouping import Grouping, Source
 from .measure import Context, diagnose, measure
 from .options import Options
 from .session import LOCK, Session
 from .totals import Totals
+from .training import is_rehearsal
 
 WriteBack = Callable[[Any, list[Fix]], Any]
 """Puts the best points into an attack's result, and returns that."""
@@ -58,9 +60,15 @@ class WatchedCall:
         source, call = self._source, calls[0]
         self._grouping = grouping = Grouping(call, source, self._session, self._options)
         if grouping.is_training:
-            if self.skip("training-loop", _TRAINING).calls == 1:
+            line = self.skip(TRAINING, _TRAINING)
+            if line.calls == 1 and not is_rehearsal(grouping.state):
                 tell(f"{source.site}: {_TRAINING}.")
+            if grouping.mistaken:
+                line.absorb(grouping.mistaken)
             return []
+        if grouping.options is not self._options:
+            self._options = grouping.options
+            self.defects = DefectLog(source.version, self._options.fix)
         self._target = _judge(self._options, call)
         if self._options.target is not None:  # which has the defence, if the attacked model has not
             calls = [replace(each, idle_defences=()) for each in calls]
@@ -124,7 +132,8 @@ class WatchedCall:
 
     def skip(self, code: str, reason: str) -> Totals:
         """List the call as unchecked."""
-        heading, site = self._source.heading(), self._source.site
+        heading = self._source.heading(name=self._options.name or self._session.name)
+        site = self._source.site
         key = EvaluationKey.of(heading, site=(site.path, site.line), skipped_as=code)
         with LOCK:
             make = partial(Totals, heading, self._options.thresholds)

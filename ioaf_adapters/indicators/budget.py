@@ -1,6 +1,6 @@
 """How many rows we may send to the model in one evaluation."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..reporting import Thresholds
 
@@ -13,10 +13,14 @@ class Budget:
     attack: int = 0
     scoring: int = 0
     spent: int = 0
+    floor: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.floor = self.thresholds.query_floor
 
     @property
     def limit(self) -> int:
-        return max(self.thresholds.query_floor, int(self.thresholds.query_share * self.attack))
+        return max(self.floor, int(self.thresholds.query_share * self.attack))
 
     @property
     def left(self) -> int:

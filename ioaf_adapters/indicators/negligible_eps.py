@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..attacks.minimum_norm import STEPS, nearest_distances
 from ..core import NoGradient
-from ..reporting import Finding
+from ..reporting import Finding, names
 from .rule import Evidence
 from .setup import with_evident_box
 
@@ -55,9 +55,10 @@ class Distances:
             return None
         hint = "" if norm == "Linf" else ": a radius such as 8/255 is for Linf"
         message = (
-            f"eps={eps:.4g} is tiny: the nearest adversarial examples that we found lie at an "
-            f"{norm} distance of {distance:.3g} (the median of {len(self._found)} samples), which "
-            f"is {distance / eps:.0f} times as far. The accuracy says little about robustness. "
+            f"eps={names.distance(eps)} is tiny: the nearest adversarial examples that we found "
+            f"lie at an {norm} distance of {distance:.3g} (the median of {len(self._found)} "
+            f"samples), which is {distance / eps:.0f} times as far. The accuracy says little about "
+            "robustness. "
             f"Check the norm and the units of eps{hint}."
         )
         return Finding("eps-negligible", message)

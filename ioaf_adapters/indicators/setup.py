@@ -22,7 +22,7 @@ from ..core import (
 from ..core.precision import is_coarse
 from ..core.threat import lowest
 from ..recording import Call, Outcome, Recording
-from ..reporting import Finding, Verdict
+from ..reporting import Finding, Verdict, names
 
 _BARELY, _WELL_PAST = 0.1, 1.1  # of eps
 _REACHED = 0.999  # of eps: steps that add up to it may fall short by rounding
@@ -96,7 +96,7 @@ _FINDINGS: dict[str, tuple[Verdict | None, str]] = {
     ),
     "budget-unreachable": (
         "unreliable",
-        "All steps together go {low:.4g}, less than eps={high:.4g}, so a larger eps changes "
+        "All steps together go {low:.4g}, less than eps={eps}, so a larger eps changes "
         "little. Make steps times step size at least twice eps.",
     ),
     "budget-unused": (
@@ -135,6 +135,7 @@ def finding(code: str, fault: Fault, samples: int, valid: float | None = None) -
     """`code` may be followed by the words that tell one of its forms from another."""
     effect, message = _FINDINGS[code]
     words = {"count": f"{fault.count} of {samples}", "valid": f"{valid or 0:.1%}"}
+    words["eps"] = names.distance(fault.high)
     return Finding(code.split()[0], message.format(**vars(fault) | words), effect)
 
 

@@ -10,7 +10,7 @@ from ..adapters.registry import integrations
 from ..evaluation.options import Options, parse, parse_threat
 from ..evaluation.session import LOCK, Session, report_of
 from ..reporting import Report, Result
-from . import summary
+from . import notebook, summary
 from .registry import REGISTRY, Scope
 from .status import Status, status_of
 
@@ -40,6 +40,7 @@ class Audit:
 
 def patch_all(
     *,
+    name: str | None = None,
     fix: bool = True,
     probes: bool = True,
     counter_attack: bool = True,
@@ -52,6 +53,9 @@ def patch_all(
 ) -> None:
     """Watch the attacks of every supported library, and print a summary on stderr at exit.
 
+    In a notebook, each cell that ran an attack ends with a summary too.
+
+    name: what the report calls the model, such as "ResNet-18, TRADES". By default, its class.
     fix: return the best point on the attack's path. False only watches.
     probes: run I1, I2, I6 and the counter-attack, which query the model.
     counter_attack: attack some of the survivors, to measure how far the accuracy is too high.
@@ -68,6 +72,7 @@ def patch_all(
 def patch(
     library: str,
     *,
+    name: str | None = None,
     fix: bool = True,
     probes: bool = True,
     counter_attack: bool = True,
@@ -87,6 +92,7 @@ def patch(
 @contextmanager
 def audit(
     *,
+    name: str | None = None,
     fix: bool = True,
     probes: bool = True,
     counter_attack: bool = True,
@@ -145,7 +151,7 @@ def watch(  # type: ignore[misc]
         from ..handwritten.named import run_watched  # these import torch
         from .module_calls import hooked
 
-        if (watching := next(filter(None, map(REGISTRY.watcher, integrations())), None)) is None:
+        if (watching := REGISTRY.innermost()) is None:
             _summarise_at_exit()
         with hooked():
             watching = watching or (REGISTRY.process.session, Options())
@@ -191,6 +197,7 @@ def _patch(libraries: Iterable[str], options: Options) -> None:
 def _summarise_at_exit() -> None:
     if not REGISTRY.under_ioaf_run:
         summary.arrange(REGISTRY.process.session, _expects_attacks)
+        notebook.arrange(lambda: _sessions)
 
 
 def _expects_attacks() -> bool:

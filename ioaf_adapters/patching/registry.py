@@ -72,6 +72,10 @@ class Registry:
                 return scope.session, options
         return None
 
+    def innermost(self) -> Watching | None:
+        """For what belongs to no library."""
+        return next(filter(None, map(self.watcher, integrations())), None)
+
     def _reconcile(self) -> None:
         for integration in integrations().values():
             with self._lock:

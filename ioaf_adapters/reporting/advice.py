@@ -2,6 +2,7 @@
 
 from .data import Evaluation, Finding
 from .indicators import Indicator
+from .names import distance
 
 _RESCALE = "model = ioaf.mitigations.Rescaled(model)"
 _AVERAGE = "Average the gradient over the model's randomness: `model = ioaf.mitigations.EOT(model)`"
@@ -27,10 +28,10 @@ def _repair(evaluation: Evaluation, lead: str = "") -> str | None:
     words = f"{lead} Repair the evaluation:".lstrip()
     # Under L0, the attack may count pixels, and `repair` counts values.
     if evaluation.targeted or evaluation.bounds is None or norm == "L0":
-        if evaluation.library == "ioaf_adapters":  # it is a repair's own
+        if evaluation.is_ours:
             return None
         return f"{words} `ioaf run --repair SCRIPT`"
-    arguments = ["target" if evaluation.on_target else "model", "x", "y", f"eps={eps:.7g}"]
+    arguments = ["target" if evaluation.on_target else "model", "x", "y", f"eps={distance(eps, 7)}"]
     arguments += [f'norm="{norm}"'] * (norm != "Linf")
     if evaluation.bounds != [0, 1]:
         edges = ", ".join("None" if it is None else f"{it:.7g}" for it in evaluation.bounds)
@@ -57,6 +58,8 @@ def for_indicator(
     if indicator is Indicator.SILENT_SUCCESS:
         if evaluation.fixed:
             return "Done: your program received the best points."
+        if evaluation.epoch:
+            return "Nothing is fixed during training. Evaluate the weights in their own audit()."
         return "Get the best points with --fix under ioaf run, or with: `ioaf.patch_all(fix=True)`"
     if indicator is Indicator.TRANSFER_FAILURE:
         return _repair(evaluation, _NO_CURE[indicator])

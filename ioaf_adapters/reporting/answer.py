@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from .data import Evaluation, Overstatement
+from .data import Evaluation, Overstatement, Verdict
 from .overstatement import gains
-from .verdicts import is_too_high, unanswered
+from .verdicts import is_too_high, of_repair, unanswered
 
-VERDICTS = {
+VERDICTS: dict[Verdict, str] = {
     "invalid": "the accuracy does not describe the stated threat model",
     "unreliable": "the reported accuracy is probably too high",
     "not_checked": "the accuracy is neither confirmed nor refuted",
@@ -24,6 +24,8 @@ def points(share: float) -> str:
 
 def answer(evaluation: Evaluation) -> str:
     """What follows the verdict."""
+    if evaluation.received == "repaired" and evaluation.repaired_verdict:
+        return of_repair(evaluation)[1]
     size, doubts = evaluation.overstatement, unanswered(evaluation)
     parts = [evaluation.reason] if evaluation.reason else []
     if evaluation.verdict == "unreliable" and size and not is_too_high(evaluation):
@@ -51,10 +53,10 @@ def _size(evaluation: Evaluation, size: Overstatement) -> str:
     return "no stronger attack was tried"
 
 
-def remarks(evaluation: Evaluation) -> Iterator[str]:
-    """The overstatement's interval, and our share of the queries."""
+def cost(evaluation: Evaluation) -> Iterator[str]:
+    """The overstatement's interval, and the queries that it took."""
     size, own, theirs = evaluation.overstatement, evaluation.own_queries, evaluation.queries
-    if size and size.interval[0] < size.interval[1]:
+    if size and size.interval[0] < size.interval[1] and not evaluation.is_ours:
         yield "The overstatement lies between {} and {} points.".format(*map(points, size.interval))
-    if own and theirs and evaluation.library != "ioaf_adapters":
-        yield f"We sent {own:,} of the model's {own + theirs:,} rows ({own / (own + theirs):.0%})."
+    if own and theirs and not evaluation.is_ours:
+        yield f"The attack made {theirs:,} model queries, and checking it {own:,}."

@@ -26,13 +26,18 @@ def combine(parts: Iterable[Sequence[Evaluation]]) -> list[tuple[Evaluation, lis
             key = EvaluationKey.of(evaluation)
             met[key] += 1
             group = groups.setdefault((key, met[key]), [])
-            if evaluation not in group:
+            if not any(_is_copy(evaluation, each) for each in group):
                 group.append(evaluation)
     joined = []
     for group in groups.values():
         is_split = len(group) > 1 and group[0].records
         joined += [(_joined(group), group)] if is_split else [(each, [each]) for each in group]
     return joined
+
+
+def _is_copy(one: Evaluation, other: Evaluation) -> bool:
+    """Their names may differ, which depend on the rest of each report."""
+    return replace(one, name=other.name, full_name=other.full_name) == other
 
 
 def concatenated(parts: list[Evaluation]) -> Evaluation:
@@ -83,6 +88,8 @@ def _joined(group: list[Evaluation], records: Records | None = None) -> Evaluati
         eps=first.eps and max(each.eps or 0 for each in group),
         accuracy=accuracy,
         repair=_steps(group, accuracy),
+        remaining=_remaining(group),
+        repair_unfinished=any(each.repair_unfinished for each in group) or first.repair_unfinished,
         search=_found(group),
         reason=next((each.reason for each in group if each.reason), None),
         calls=sum(each.calls for each in group),
@@ -109,6 +116,12 @@ def _steps(group: list[Evaluation], accuracy: Accuracy) -> list[Step]:
         sums: Any = {name: sum(getattr(step, name) for step in steps) for name in names}
         joined.append(replace(steps[0], **sums))
     return leading_to(accuracy.repaired, joined, sum(each.samples for each in group))
+
+
+def _remaining(group: list[Evaluation]) -> list[str] | None:
+    if any(each.remaining is None for each in group):
+        return None
+    return sorted({code for each in group for code in each.remaining or ()})
 
 
 def _found(group: list[Evaluation]) -> Found | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .data import Evaluation, Finding
+from .names import distance
 from .verdicts import with_findings
 
 RISES = "accuracy-rises-with-eps"
@@ -38,12 +39,11 @@ def _eps(evaluation: Evaluation) -> float:
     return float(f"{evaluation.eps:.6g}")
 
 
-def per_sample(evaluation: Evaluation, column: str) -> dict[Hashable, float]:
-    """Each distinct sample's lowest value in a column of the records."""
-    records: Any = evaluation.records
+def per_sample(evaluation: Evaluation, column: Sequence[Any]) -> dict[Hashable, float]:
+    """Each distinct sample's lowest value in a column like those of the records."""
     lowest: dict[Hashable, float] = {}
-    for digest, label, value in zip(records["id"], records["label"], records[column], strict=True):
-        lowest[digest, label] = min(lowest.get((digest, label), value), value)
+    for sample, value in zip(evaluation.sample_keys, column, strict=True):
+        lowest[sample] = min(lowest.get(sample, value), value)
     return lowest
 
 
@@ -55,7 +55,8 @@ def worst_cases(evaluations: Iterable[Evaluation]) -> list[WorstCase]:
         for eps in sorted(set(map(_eps, group))):
             for each in (each for each in group if _eps(each) == eps):
                 attacks[f"{each.library} {each.attack}"] = None
-                for sample, value in per_sample(each, "best_point").items():
+                column = "repaired" if each.received == "repaired" else "best_point"
+                for sample, value in per_sample(each, each.records[column]).items():
                     robust[sample] = min(robust.get(sample, 1), value)
             accuracy = sum(robust.values()) / len(robust)
             model, norm = str(group[0].model), str(group[0].norm)
@@ -68,7 +69,7 @@ def flag_rises(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
     flagged = {}
     for group in _families(evaluations):
         lowest: dict[Hashable, Evaluation] = {}
-        for each in sorted(group, key=_eps):
+        for each in sorted((it for it in group if not it.is_ours), key=_eps):
             earlier = lowest.setdefault(_attack(each), each)
             before, now = earlier.accuracy.reported or 0, each.accuracy.reported or 0
             draws = bool(each.random_model) / math.sqrt(each.samples)
@@ -77,9 +78,10 @@ def flag_rises(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
                 lowest[_attack(each)] = each
             elif _eps(earlier) < _eps(each) and now - before > noise + 1e-9:
                 message = (
-                    f"The accuracy is {now:.1%} here and {before:.1%} at eps={earlier.eps:.4g}. "
-                    "A larger ball holds the smaller one, so the attack fails here: check its "
-                    "step size, and keep the successes of smaller balls."
+                    f"The accuracy is {now:.1%} here and {before:.1%} at "
+                    f"eps={distance(_eps(earlier))}. A larger ball holds the smaller one, so the "
+                    "attack fails here: check its step size, and keep the successes of smaller "
+                    "balls."
                 )
                 flagged[id(each)] = Finding(RISES, message, "unreliable")
     return [_with(each, flagged[id(each)]) if id(each) in flagged else each for each in evaluations]

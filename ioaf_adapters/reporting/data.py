@@ -8,6 +8,8 @@ Verdict = Literal["invalid", "unreliable", "no_known_failure", "not_checked"]
 Scalar = bool | int | float | str | None
 Records = dict[str, list[Scalar]]  # one list per column, one value per sample
 
+OUR_LIBRARY = "ioaf_adapters"
+
 
 @dataclass(frozen=True)
 class Accuracy:
@@ -159,6 +161,11 @@ class Evaluation:
     indicators: dict[str, IndicatorResult]
     findings: list[Finding]
     verdict: Verdict
+    name: str | None = None  # the one that the user gave, or else `full_name`
+    full_name: str | None = None  # its model and attack, and what tells it from the others
+    model_class: str | None = None
+    epoch: int | None = None  # counted from 1, among the validations of its `training_run`
+    training_run: str | None = None
     reason: str | None = None
     overstatement: Overstatement | None = None
     sampling_interval: list[float] | None = None
@@ -182,6 +189,9 @@ class Evaluation:
     thresholds: dict[str, Scalar] = field(default_factory=dict)
     model: str | None = None
     repair: list[Step] = field(default_factory=list)
+    remaining: list[str] | None = None  # the indicators that still trigger after the repair
+    repair_unfinished: bool | None = None
+    repaired_verdict: Verdict | None = None
     checks: dict[str, Check] = field(default_factory=dict)
     checked_accuracy: float | None = None  # the worst case over all that the checks tried
     checked_samples: int | None = None
@@ -198,7 +208,7 @@ class Evaluation:
         """One of which nothing is measured yet. It needs a `library`, an `attack` and a `site`."""
         unknown: dict[str, Any] = dict.fromkeys(("library_version", "norm", "eps"))
         unknown |= {"samples": 0, "accuracy": Accuracy(), "indicators": {}, "findings": []}
-        return cls(**{**unknown, "verdict": "not_checked", **known})
+        return cls(**{**unknown, "verdict": "not_checked", "full_name": "", **known})
 
     @property
     def tolerance(self) -> float | None:
@@ -207,15 +217,35 @@ class Evaluation:
         return value if isinstance(value, int | float) else None
 
     @property
+    def given_name(self) -> str | None:
+        return None if self.name == self.full_name else self.name
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether it is a repair, a search or a check, and no attack of the program's."""
+        return self.library == OUR_LIBRARY
+
+    @property
+    def sample_records(self) -> Records:
+        return self.records or self.search_records
+
+    @property
     def sample_keys(self) -> list[tuple[Scalar, Scalar]]:
         """What tells each sample in another evaluation: its digest and its label."""
-        records = self.records or self.search_records
+        records = self.sample_records
         return list(zip(records["id"], records["label"], strict=True))
 
     @property
     def received(self) -> str:
         """The name of the accuracy that the program got."""
+        is_repaired = self.remaining is not None or not self.records
+        if self.is_ours and is_repaired and self.accuracy.repaired is not None:
+            return "repaired"
         return "best_point" if self.fixed else "reported"
+
+    @property
+    def received_accuracy(self) -> float | None:
+        return getattr(self.accuracy, self.received)
 
     @property
     def triggered(self) -> list[str]:

@@ -9,8 +9,10 @@ from typing import IO, Any
 from . import comparisons, examples, files, storage
 from .combine import combine
 from .data import Evaluation, Run
+from .epochs import flag_overfitting
 from .notices import Stderr, encodable
 from .proofs import with_proofs
+from .table import Overview, named
 
 FilePath = str | os.PathLike[str]
 
@@ -21,7 +23,8 @@ class Report:
     def __init__(
         self, evaluations: Iterable[Evaluation] = (), run: Run | None = None, examples: Any = None
     ) -> None:
-        self.evaluations = tuple(comparisons.flag_rises(with_proofs(list(evaluations))))
+        compared = comparisons.flag_rises(with_proofs(list(evaluations)))
+        self.evaluations = tuple(named(flag_overfitting(compared)))
         self.run = run or Run()
         self._examples = examples
 
@@ -77,29 +80,51 @@ class Report:
         """One self-contained page."""
         from .html import page
 
-        return page(self.evaluations, self.run)
+        return page(Overview(self.evaluations), self.run)
 
     def to_markdown(self) -> str:
         """The table, for a pull request or an appendix."""
         from .markdown import table
 
-        return table(self.evaluations, self.run)
+        return table(Overview(self.evaluations), self.run)
 
-    def show(self, file: IO[str] | Stderr | None = None) -> None:
-        """Print the report, in colour if `file` (stdout by default) is a terminal."""
+    def to_latex(self) -> str:
+        """The paper's table, for booktabs. The paragraph follows it as a comment."""
+        from .latex import tables
+
+        return tables(Overview(self.evaluations), self.run)
+
+    def to_csv(self) -> str:
+        """The paper's table, with accuracies in percent."""
+        from .spreadsheet import table
+
+        return table(Overview(self.evaluations))
+
+    def to_paragraph(self, *, latex: bool = False) -> str:
+        """What was run and found, with versions, for a paper's evaluation section."""
+        from .latex import evaluation_section
+        from .paragraph import paragraph
+
+        return (evaluation_section if latex else paragraph)(Overview(self.evaluations), self.run)
+
+    def show(self, file: IO[str] | Stderr | None = None, *, details: bool = False) -> None:
+        """Print the report, in colour if `file` (stdout by default) is a terminal.
+
+        With `details`, every evaluation gets its own, and not only those that need attention.
+        """
         from . import terminal  # rich is slow to import, and most runs need it only at exit
 
-        terminal.show(self.evaluations, self.run, file)
+        terminal.show(Overview(self.evaluations), self.run, file, details)
 
     def _repr_html_(self) -> str:
         from .html import fragment
 
-        return fragment(self.evaluations, self.run)
+        return fragment(Overview(self.evaluations), self.run)
 
     def __str__(self) -> str:
         from . import terminal
 
-        return encodable(terminal.plain(self.evaluations, self.run))
+        return encodable(terminal.plain(Overview(self.evaluations), self.run))
 
     def __repr__(self) -> str:
         return f"<Report of {len(self.evaluations)} evaluation(s)>"

@@ -1,9 +1,9 @@
-"""What a repair, the checks, the metrics and a search add to an evaluation, in words and plots."""
+"""The tables of an evaluation's repair, search, checks, metrics and tags."""
 
 from collections.abc import Iterator
 
-from .charts import MOST_LINES, MOST_POINTS, Line, Plot
-from .data import Evaluation, Metric, Step
+from .data import Evaluation, Metric
+from .grids import Entry, Grid, percent
 from .wording import spaced
 
 MASKING_SHOWS_AS = {
@@ -13,13 +13,7 @@ MASKING_SHOWS_AS = {
     "linearization_error": "high",
     "pgd_collinearity": "low",
 }
-_AXES = {"eps_monotonic": "eps", "convergence": "steps", "random_starts": "starts"}
-
-
-def _step(step: Step) -> str:
-    cause = f"{step.indicator} -> " if step.indicator else ""
-    result = f"Broke {step.gain:g} more, leaving {step.accuracy:.1%}."
-    return f"{cause}{step.mitigation}: {step.action}. {result}"
+_LISTED_TAGS = 20
 
 
 def under(attack: str) -> str:
@@ -29,46 +23,69 @@ def under(attack: str) -> str:
     return f"under: {attack}"
 
 
-def _metric(name: str, metric: Metric) -> str:
-    words = f"{spaced(name)}: undefined"
-    if metric.mean is not None:
-        words = f"{spaced(name)}: {metric.mean:.3g} (spread {metric.std or 0:.2g})"
-    if metric.reference is not None:
-        words += f", reference {metric.reference:.3g} (spread {metric.reference_std or 0:.2g})"
-    if metric.reason:
-        words += f": {metric.reason}"
-    if metric.mean is not None and name in MASKING_SHOWS_AS:
-        words += f". Masking makes it {MASKING_SHOWS_AS[name]}"
-    return f"{words}."
+def grids(evaluation: Evaluation) -> Iterator[Grid]:
+    """Those that it has."""
+    found = (make(evaluation) for make in (_tags, _repair, _search, _checks, _metrics))
+    return (each for each in found if each.rows)
 
 
-def lines(evaluation: Evaluation) -> Iterator[tuple[str, str, str]]:
-    """Each is a heading, a status to colour it by, and a sentence."""
+def _tags(evaluation: Evaluation) -> Grid:
+    tags = {spaced(name): shares for name, shares in evaluation.tags.items() if shares}
+    count = min(map(len, tags.values()), default=0)
+    rows = [[str(tag), *(percent(it[tag]) for it in tags.values())] for tag in range(count)]
+    means = [["mean", *(percent(sum(it) / len(it)) for it in tags.values())]] * bool(tags)
+    title = "Tags at their targets" if evaluation.targeted else "Accuracy of each tag"
+    title += f" (the first {_LISTED_TAGS} of {count})" * (count > _LISTED_TAGS)
+    entries = [list(map(Entry, row)) for row in (*rows[:_LISTED_TAGS], *means)]
+    return Grid(title, ["tag", *tags], entries, range(1, len(tags) + 1))
+
+
+def _repair(evaluation: Evaluation) -> Grid:
+    rows = []
     for step in evaluation.repair:
-        gained = step.gain > 0
-        yield "repair", "" if gained else "clear", _step(step) + f" {step.how}" * gained
-    if evaluation.search:
-        yield "search", "", f"{evaluation.search.accuracy:.1%} {under(evaluation.search.attack)}."
+        cause = f"{step.indicator} -> " if step.indicator else ""
+        action = f"{step.action}. {step.how}" if step.gain > 0 else f"{step.action}."
+        cells = cause + step.mitigation, f"{step.gain:g}", percent(step.accuracy), action
+        rows.append([Entry(each, "" if step.gain > 0 else "clear") for each in cells])
+    return Grid("Repair", ["step", "broke", "accuracy", "what it did"], rows, range(1, 3))
+
+
+def _search(evaluation: Evaluation) -> Grid:
+    found = [evaluation.search] if evaluation.search else []
+    rows = [[Entry(percent(it.accuracy)), Entry(under(it.attack))] for it in found]
+    return Grid("Search", ["accuracy", "attack"], rows, range(1))
+
+
+def _checks(evaluation: Evaluation) -> Grid:
+    title = "Sanity checks"
     if evaluation.checked_accuracy is not None:
-        words = f"The worst case over the checks' attacks is {evaluation.checked_accuracy:.1%}"
+        title += f": the worst case over their attacks is {evaluation.checked_accuracy:.1%}"
         if evaluation.checked_samples not in (None, evaluation.samples):
-            words += f", on {evaluation.checked_samples} of the {evaluation.samples} samples"
-        yield "checks", "", f"{words}."
-    for name, check in evaluation.checks.items():
-        words = f"{spaced(name)}, {spaced(check.status)}: {check.reason} ({check.seconds:g} s)."
-        yield "checks", check.status, words
-    if evaluation.metrics:
-        yield "metrics", "", "These give no verdict. Compare them with a sound model's."
-    for name, metric in evaluation.metrics.items():
-        yield "metrics", "", _metric(name, metric)
+            title += f", on {evaluation.checked_samples} of the {evaluation.samples} samples"
+    rows = [
+        [
+            Entry(spaced(name)),
+            Entry(spaced(check.status), check.status),
+            Entry(f"{check.seconds:.1f}"),
+            Entry(check.reason),
+        ]
+        for name, check in evaluation.checks.items()
+    ]
+    return Grid(title, ["check", "result", "seconds", "evidence"], rows, range(2, 3))
 
 
-def plots(evaluation: Evaluation) -> Iterator[Plot]:
-    def line(name: str, points: list[list[float]]) -> Line:
-        return Line(name, [(it[0], it[1]) for it in points[:MOST_POINTS] if len(it) == 2])
+def _metrics(evaluation: Evaluation) -> Grid:
+    def spread(mean: float | None, deviation: float | None) -> list[str]:
+        return ["undefined", ""] if mean is None else [f"{mean:.3g}", f"{deviation or 0:.2g}"]
 
-    for name, axis in _AXES.items():
-        if check := evaluation.checks.get(name):
-            yield Plot([line("accuracy", check.curve)], f"Accuracy against {axis}.", axis, True)
-    sections = [line(*each) for each in list(evaluation.cross_section.items())[:MOST_LINES]]
-    yield Plot(sections, "The mean loss along the gradient.", "multiples of eps")
+    def row(name: str, metric: Metric) -> list[Entry]:
+        reference = spread(metric.reference, metric.reference_std) * has_reference
+        remarks = MASKING_SHOWS_AS.get(name, ""), metric.reason and f"({metric.reason})"
+        own = spread(metric.mean, metric.std)
+        return list(map(Entry, [spaced(name), *own, *reference, " ".join(filter(None, remarks))]))
+
+    has_reference = any(each.reference is not None for each in evaluation.metrics.values())
+    heading = ["metric", "mean", "spread", *["reference", "spread"] * has_reference, "if masked"]
+    rows = [row(*each) for each in evaluation.metrics.items()]
+    title = "Masking metrics: they give no verdict, so compare them with a sound model's"
+    return Grid(title, heading, rows, range(1, len(heading) - 1))

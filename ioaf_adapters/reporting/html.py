@@ -1,20 +1,22 @@
 """The report as one page, with no script and nothing to fetch."""
 
-import bisect
 import html
-import statistics
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from . import advice, extras, wording
-from .answer import VERDICTS, answer
-from .charts import MOST_LINES, MOST_POINTS, Line, Plot, chart
-from .comparisons import worst_cases
-from .data import Curve, Evaluation, Picture, Run
+from . import advice, attention, epochs, extras, grids, plots, wording
+from .answer import answer, cost
+from .charts import Plot, chart
+from .data import Evaluation, Picture, Run
+from .grids import Entry, Grid
 from .indicators import INDICATORS
+from .paragraph import paragraph
+from .table import Overview, Table
+from .verdicts import of_repair
 
+_OPEN_EPOCHS = 12  # a longer run's table is folded, below its plot
+_LISTED = 12  # evaluations that need attention; further ones are folded together
 _ILLUSTRATED = 30  # evaluations, the worst verdicts first
 _PICTURES = 6  # of each
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -29,77 +31,174 @@ def _with_code(words: str) -> str:
     return text(prose) + (f" <code>{text(code)}</code>" if code else "")
 
 
-def page(evaluations: Sequence[Evaluation], run: Run) -> str:
+def page(overview: Overview, run: Run) -> str:
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         "<title>Indicators of attack failure</title></head>\n"
-        f"<body>{fragment(evaluations, run)}</body></html>\n"
+        f"<body>{fragment(overview, run)}</body></html>\n"
     )
 
 
-def fragment(evaluations: Sequence[Evaluation], run: Run) -> str:
-    order = list(VERDICTS)
-    worst_first = sorted(evaluations, key=lambda each: order.index(each.verdict))
-    illustrated = set(map(id, worst_first[:_ILLUSTRATED]))
-    parts = [
-        "<h1>Indicators of attack failure</h1>",
-        _headline(worst_first),
-        *(f'<p class="aside">{text(line)}</p>' for line in wording.circumstances(run)),
-        _overview(evaluations) if evaluations else "",
-        *(
-            f"<p><b>Worst case:</b> {text(wording.worst_case(it))}.</p>"
-            for it in worst_cases(evaluations)
-        ),
-        *("".join(_section(each, id(each) in illustrated)) for each in evaluations),
-        f'<section class="aside">{_pairs(run.versions)} {text(" ".join(run.command))}</section>',
+def fragment(overview: Overview, run: Run) -> str:
+    in_need = attention.in_need(overview)
+    needy = set(map(id, in_need))
+    others = [each for each in overview.evaluations if id(each) not in needy]
+    sections = [
+        _section(
+            each,
+            overview,
+            number < _ILLUSTRATED,
+            is_open=len(overview.evaluations) == 1 and bool(in_need),
+        )
+        for number, each in enumerate([*in_need, *others])
     ]
-    body = "\n".join(parts)
+    parts = ["<h1>Indicators of attack failure</h1>", _headline(overview)]
+    parts += [*_asides(wording.circumstances(run)), *_first_screen(overview, in_need)]
+    parts += ["<h2>Needs attention</h2>", *_few(sections[: len(in_need)])] * bool(in_need)
+    if overview.evaluations:
+        parts += [
+            "<h2>For the paper</h2>",
+            f'<p class="paper">{text(paragraph(overview, run))}</p>',
+        ]
+        parts.append("<h2>All results</h2>")
+        parts.append(_folded("Indicators of each evaluation", _indicators(overview)))
+    if others:
+        title = f"Details of {'the other' if in_need else 'the'} evaluations ({len(others)})"
+        parts.append(_folded(title, "".join(sections[len(in_need) :])))
+    parts.append(f'<p class="aside end">{_pairs(run.versions)} {text(" ".join(run.command))}</p>')
+    return _styled(parts)
+
+
+def compact(overview: Overview) -> str:
+    """For the end of a notebook's cell: the table, and a folded line for what needs attention."""
+    in_need = attention.in_need(overview)
+    sections = [_section(each, overview, illustrated=False) for each in in_need]
+    return _styled([*_first_screen(overview, in_need, "ioaf: "), *_few(sections)], "compact")
+
+
+def _styled(parts: list[str], kind: str = "") -> str:
     style = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
-    return f'<style>{style}</style><div class="ioaf">{body}</div>'
+    body = "\n".join(parts)
+    return (
+        f'<style>{style}</style><div class="ioaf tex2jax_ignore mathjax_ignore {kind}">{body}</div>'
+    )
 
 
-def _headline(worst_first: list[Evaluation]) -> str:
-    if not worst_first:
-        return f'<p class="verdict not_checked">{wording.NOTHING_SEEN.capitalize()}.</p>'
-    worst, counts = worst_first[0].verdict, Counter(each.verdict for each in worst_first)
-    totals = ", ".join(f"{count} {wording.spaced(name)}" for name, count in counts.items())
-    words = f"{VERDICTS[worst]}. Evaluations: {totals}"
-    if len(worst_first) == 1:
-        words = text(answer(worst_first[0]))
-    return f'<p class="verdict {worst}"><b>{wording.spaced(worst).capitalize()}:</b> {words}.</p>'
+def _asides(lines: Iterable[str]) -> Iterator[str]:
+    return (f'<p class="aside">{text(line)}</p>' for line in lines)
 
 
-def _overview(evaluations: Sequence[Evaluation]) -> str:
-    heading, *rows = wording.overview(evaluations)
-    lines = ["".join(f'<th title="{INDICATORS.get(it, it)}">{it}</th>' for it in heading)]
-    for evaluation, row in zip(evaluations, rows, strict=True):
-        kinds: dict[str, str] = {code: it.status for code, it in evaluation.indicators.items()}
-        kinds |= {code: "clear" for code in kinds if wording.is_harmless(code, evaluation)}
-        kinds["verdict"] = evaluation.verdict
-        cells = zip(heading, row, strict=True)
-        lines.append("".join(f'<td class="{kinds.get(k, "")}">{text(it)}</td>' for k, it in cells))
+def _folded(title: str, body: str) -> str:
+    return f"<details><summary>{text(title)}</summary>{body}</details>"
+
+
+def _few(sections: list[str]) -> list[str]:
+    rest = sections[_LISTED:]
+    return sections[:_LISTED] + [_folded(f"{len(rest)} more", "".join(rest))] * bool(rest)
+
+
+def _headline(overview: Overview) -> str:
+    worst, words = attention.headline(overview)
+    lead = f"<b>{wording.spaced(worst).capitalize()}:</b>"
+    return f'<p class="verdict {worst}">{lead} {text(words)}</p>'
+
+
+def _first_screen(overview: Overview, in_need: list[Evaluation], lead: str = "") -> Iterator[str]:
+    yield from (
+        f'<p class="verdict unreliable">{text(it)}</p>' for it in attention.warnings(overview)
+    )
+    found = list(map(grids.paper_grid, overview.tables))
+    for table, grid in zip(overview.tables, found, strict=True):
+        yield f"<h2>{lead}{text(grid.title)}</h2>{_paper_table(table, grid)}"
+    yield from _asides([grids.legend(found)] * bool(found))
+    yield from _asides(attention.notes(overview, in_need))
+
+
+def _paper_table(table: Table, grid: Grid) -> str:
+    is_long = table.is_training and len(table.rows) > _OPEN_EPOCHS
+    body = _folded(f"The {len(table.rows)} rows", _table(grid)) if is_long else _table(grid)
+    return _charts(epochs.plots(table)) + body
+
+
+def _table(grid: Grid) -> str:
+    """On a narrow screen each row becomes a card, whose cells take their labels from `data-of`."""
+
+    def cell(number: int, entry: Entry) -> str:
+        kind = " ".join(filter(None, ["number" * (number in grid.numeric), entry.status]))
+        mark = f'<span class="mark">{entry.mark}</span>' * bool(entry.mark)
+        label = text(grid.heading[number])
+        return f'<td class="{kind}" data-of="{label}">{text(entry.text)}{mark}</td>'
+
+    kinds = (' class="number"' * (it in grid.numeric) for it in range(len(grid.heading)))
+    heading = "".join(f"<th{next(kinds)}>{text(each)}</th>" for each in grid.heading)
+    rows = "".join(f"<tr>{''.join(cell(*it) for it in enumerate(row))}</tr>" for row in grid.rows)
+    table = f"<table><thead><tr>{heading}</tr></thead><tbody>{rows}</tbody></table>"
+    return f'<div class="wide">{table}</div>'
+
+
+def _indicators(overview: Overview) -> str:
+    rows = []
+    for each in overview.evaluations:
+        entries = [Entry(overview.name_of(each))]
+        for code in INDICATORS:
+            status = getattr(indicator := each.indicators.get(code), "status", "")
+            is_past = wording.is_harmless(code, each) or each.received == "repaired"
+            entries.append(Entry(wording.mark(indicator), "clear" if is_past else status))
+        verdict = Entry(wording.spaced(each.verdict), each.verdict)
+        rows.append([*entries, Entry(wording.too_high_by(each)), verdict])
+    heading = ["evaluation", *INDICATORS, "points too high", "verdict"]
     names = ", ".join(f"{code} {name}" for code, name in INDICATORS.items())
-    table = "".join(f"<tr>{line}</tr>" for line in lines)
     legend = f'<p class="aside">{wording.LEGEND} {names}.</p>'
-    return f'<div class="wide"><table>{table}</table></div>{legend}'
+    return _table(Grid("", heading, rows, range(0))) + legend
 
 
 def _pairs(values: Mapping[str, Any]) -> str:
     return ", ".join(f"{text(name)}&nbsp;{text(value)}" for name, value in values.items())
 
 
-def _section(evaluation: Evaluation, illustrated: bool) -> Iterator[str]:
-    gloss = answer(evaluation)
-    yield f"<section><h2>{text(wording.title(evaluation))}</h2>"
-    yield f"<p><b>{wording.spaced(evaluation.verdict).capitalize()}:</b> {text(gloss)}.</p>"
-    for remark in wording.remarks(evaluation):
-        yield f'<p class="aside">{text(remark)}</p>'
-    for finding in evaluation.findings:
-        if finding.message != evaluation.reason:
-            harmless = f", {wording.HARMLESS}" * wording.is_harmless(finding.code, evaluation)
-            yield f"<p><b>{text(finding.code)}{harmless}:</b> {_with_code(finding.message)}</p>"
+def _charts(found: Iterable[Plot]) -> str:
+    charts = "".join(map(chart, found))
+    return f'<div class="row">{charts}</div>' * bool(charts)
+
+
+def _badge(verdict: str) -> str:
+    return f'<span class="badge {verdict}">{wording.spaced(verdict)}</span>'
+
+
+def _section(each: Evaluation, overview: Overview, illustrated: bool, is_open: bool = False) -> str:
+    summary = f"{_badge(each.verdict)} <b>{text(overview.name_of(each))}:</b> {text(answer(each))}."
+    body = "".join(_details(each, illustrated))
+    kind = 'class="evaluation"' + " open" * is_open
+    return f"<details {kind}><summary>{summary}</summary>{body}</details>"
+
+
+def _details(evaluation: Evaluation, illustrated: bool) -> Iterator[str]:
+    yield f"<p>{text(wording.title(evaluation))}</p>"
+    shares = (f"<span>{name} <b>{it}</b></span>" for name, it in wording.accuracies(evaluation))
+    yield f'<p class="row">{" ".join(shares)}</p>'
+    yield from _asides(filter(None, [" ".join([*cost(evaluation), *wording.remarks(evaluation)])]))
+    for finding in wording.findings(evaluation):
+        harmless = f", {wording.HARMLESS}" * wording.is_harmless(finding.code, evaluation)
+        yield f"<p><b>{text(finding.code)}{harmless}:</b> {_with_code(finding.message)}</p>"
+    if evaluation.received == "repaired":
+        yield from (f"<p>{text(each)}</p>" for each in wording.of_first_attack(evaluation))
+    else:
+        yield from _failures(evaluation)
+    if illustrated and evaluation.received != "repaired":
+        yield _charts(plots.of_attack(evaluation))
+        yield f'<div class="row">{"".join(map(_picture, evaluation.pictures[:_PICTURES]))}</div>'
+    for grid in extras.grids(evaluation):
+        yield f"<h3>{text(grid.title)}</h3>{_table(grid)}"
+    yield _charts(plots.of_checks(evaluation)) if illustrated else ""
+    facts = {"model digest": evaluation.model, "calls": evaluation.calls}
+    settings = (evaluation.settings, evaluation.thresholds, facts)
+    body = "".join(f'<p class="aside">{_pairs(each)}</p>' for each in settings)
+    yield _folded("Settings and thresholds", body)
+
+
+def _failures(evaluation: Evaluation) -> Iterator[str]:
     for code, indicator in evaluation.indicators.items():
         name = text(f"{code} {INDICATORS.get(code, '')}")
         if wording.is_harmless(code, evaluation):
@@ -111,53 +210,11 @@ def _section(evaluation: Evaluation, illustrated: bool) -> Iterator[str]:
             yield f"{text(meaning)} <i>Fix:</i> {_with_code(cure)}</p>"
         elif indicator.status == "not_measured" and evaluation.records:
             yield f"<p><b>{name} went unmeasured:</b> {text(indicator.reason)}.</p>"
-    if step := wording.next_step(evaluation):
+    if evaluation.repaired_verdict:
+        verdict, why = of_repair(evaluation)
+        yield f"<p><b>The repaired accuracy:</b> {_badge(verdict)} {text(why)}.</p>"
+    elif step := wording.next_step(evaluation):
         yield f"<p>{_with_code(step)}</p>"
-    if illustrated:
-        caption = f"The attack's loss ({evaluation.loss}). ● best point, ✕ returned point."
-        curves = chart(Plot(list(map(_line, evaluation.curves[:MOST_LINES])), caption, "step"))
-        yield f'<div class="row">{curves}{_survival(evaluation)}</div>'
-        yield f'<div class="row">{"".join(map(_picture, evaluation.pictures[:_PICTURES]))}</div>'
-    previous = None
-    for heading, status, words in extras.lines(evaluation):
-        yield f"<h3>{heading.capitalize()}</h3>" * (heading != previous)
-        yield f'<p class="{status}">{text(words)}</p>'
-        previous = heading
-    if illustrated:
-        yield f'<div class="row">{"".join(map(chart, extras.plots(evaluation)))}</div>'
-    yield "<details><summary>Settings and thresholds</summary>"
-    facts = {"model": evaluation.model, "calls": evaluation.calls, "queries": evaluation.queries}
-    for values in (evaluation.settings, evaluation.thresholds, facts):
-        yield f'<p class="aside">{_pairs(values)}</p>'
-    yield "</details></section>"
-
-
-def _line(curve: Curve) -> Line:
-    points = list(zip(curve.steps, curve.losses, strict=True))[:MOST_POINTS]
-    returned = points[-1] if curve.returned is None else (points[-1][0] + 1, curve.returned)
-    best = next((point for point in points if point[0] == curve.best), returned)
-    return Line(f"sample {curve.sample}", points, best, returned)
-
-
-def _survival(evaluation: Evaluation) -> str:
-    column: Any = evaluation.records.get("distance" if evaluation.minimum_norm else "first_success")
-    if not column or evaluation.random_model:
-        return ""
-    robust = zip(column, evaluation.records["best_point"], strict=True)
-    values = sorted(value for value, survives in robust if value is not None and not survives)
-    if not values:
-        return ""
-    end = max(values[-1], *(curve.steps[-1] + 1 for curve in evaluation.curves), 1e-9)
-    end = values[-1] or 1 if evaluation.minimum_norm else max(end, 1)
-    stops = (end * i / 100 for i in range(101))
-    points = [(stop, 1 - bisect.bisect(values, stop) / len(column)) for stop in stops]
-    if evaluation.minimum_norm:
-        median = statistics.median(values)
-        caption = f"Accuracy against distance. The median success is at {median:.4g}."
-        return chart(Plot([Line("accuracy", points)], caption, f"{evaluation.norm} distance", True))
-    reported = [(each, evaluation.accuracy.reported or 0) for each in (0, end)]
-    lines = [Line("best point so far", points), Line("reported", reported)]
-    return chart(Plot(lines, "Accuracy against steps.", "step", shares=True))
 
 
 def _picture(picture: Picture) -> str:

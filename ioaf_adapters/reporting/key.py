@@ -22,6 +22,8 @@ class EvaluationKey:
     settings: frozenset[tuple[str, Scalar]]
     thresholds: frozenset[tuple[str, Scalar]]
     measured: bool
+    name: str | None
+    epoch: int | None
     options: Hashable = None
     sweep_stage: Hashable = None
     skipped_as: str | None = None  # the code of the finding that says why it was not measured
@@ -33,5 +35,5 @@ class EvaluationKey:
         threat = each.norm, eps, each.targeted and "labels" not in each.inferred, each.on_target
         values = frozenset(each.settings.items()), frozenset(each.thresholds.items())
         what = each.library, each.attack, each.site, each.model
-        key = cls(*what, *threat, *values, bool(each.records))
+        key = cls(*what, *threat, *values, bool(each.records), each.given_name, each.epoch)
         return replace(key, **exactly)

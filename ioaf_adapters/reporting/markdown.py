@@ -1,13 +1,13 @@
 """The report as a Markdown table."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 
-from . import wording
+from . import grids, wording
 from .answer import answer
-from .comparisons import worst_cases
-from .data import Evaluation, Run
+from .data import Run
 from .indicators import INDICATORS
+from .table import Overview
 
 _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
 
@@ -19,24 +19,24 @@ def _text(words: str) -> str:
     return re.sub("[<>&]", lambda found: _ENTITIES[found[0]], escaped)
 
 
-def table(evaluations: Sequence[Evaluation], run: Run) -> str:
-    heading, *rows = wording.overview(evaluations)
-    cells = [heading, ["---"] * len(heading), *(list(map(_text, row)) for row in rows)]
-    lines = [f"| {' | '.join(row)} |" for row in cells]
+def _lines(heading: list[str], rows: Iterable[Iterable[str]]) -> str:
+    cells = [map(_text, heading), ["---"] * len(heading), *(map(_text, row) for row in rows)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in cells)
+
+
+def table(overview: Overview, run: Run) -> str:
+    """One line for each evaluation. Where there are several, the paper's table follows."""
+    evaluations, name_of = overview.evaluations, overview.name_of
+    heading, *rows = wording.by_evaluation(evaluations)
+    named = ([name_of(each), *row] for each, row in zip(evaluations, rows, strict=True))
     legend = ", ".join(f"{code} {name}" for code, name in INDICATORS.items())
-    notes = [
-        *(
-            f"{wording.name(each)} at {each.site}: {answer(each)}."
-            for each in evaluations
-            if each.overstatement
-        ),
-        *(
-            f"{wording.name(each)} at {each.site}, {finding.code}: {finding.message}"
-            for each in evaluations
-            for finding in each.findings
-        ),
-        *(f"Worst case: {wording.worst_case(each)}." for each in worst_cases(evaluations)),
-        *wording.circumstances(run),
+    blocks = [_lines(["name", *heading], named), f"{wording.LEGEND} {legend}."]
+    for grid in map(grids.paper_grid, overview.tables if len(rows) > 1 else ()):
+        cells = ((each.text + each.mark for each in row) for row in grid.rows)
+        blocks += [_lines(grid.heading, cells), _text(f"{grid.title}. {grids.legend([grid])}")]
+    notes = [f"{name_of(each)}: {answer(each)}." for each in evaluations if each.overstatement]
+    notes += [
+        f"{name_of(it)}, {one.code}: {one.message}" for it in evaluations for one in it.findings
     ]
-    blocks = ["\n".join(lines), f"{wording.LEGEND} {legend}."] if rows else [wording.NOTHING_SEEN]
-    return "\n\n".join(filter(None, [*blocks, "\n".join(f"- {_text(n)}" for n in notes)])) + "\n"
+    listed = "\n".join(f"- {_text(each)}" for each in (*notes, *wording.circumstances(run)))
+    return "\n\n".join(filter(None, [*(blocks if rows else [wording.NOTHING_SEEN]), listed])) + "\n"

@@ -62,6 +62,11 @@ def warn(message: str) -> None:
         tell(message)
 
 
+def ipython() -> Any:
+    """The running IPython shell, or None."""
+    return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+
+
 def drop_unwritten(stream: Any) -> None:
     """Python exits with status 120 if a standard stream still holds text that it cannot write."""
     with suppress(Exception):

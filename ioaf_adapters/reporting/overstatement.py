@@ -36,15 +36,19 @@ def wilson(share: float, samples: int, deviations: float = _Z) -> list[float]:
 
 def sampling_interval(evaluation: Evaluation, accuracy: str) -> list[float] | None:
     """A sample that was attacked several times counts once."""
-    share, records = getattr(evaluation.accuracy, accuracy), evaluation.records
+    share, records = getattr(evaluation.accuracy, accuracy), evaluation.sample_records
     samples = len(set(records["id"])) if records else evaluation.samples
     return wilson(share, samples) if share is not None and samples else None
 
 
-def gains(evaluation: Evaluation, columns: Sequence[str] = tuple(_PROOFS)) -> list[float]:
-    """For each sample, by how much a verified example beats what the program got."""
-    records: Any = evaluation.records
-    received = records[evaluation.received]
+def gains(
+    evaluation: Evaluation, columns: Sequence[str] = tuple(_PROOFS), over: str | None = None
+) -> list[float]:
+    """For each sample, by how much a verified example beats what the program got, or `over`."""
+    records: Any = evaluation.sample_records
+    received = records[over := over or evaluation.received]
+    if over == "repaired":  # which began at the best points, and was scored on fresh draws
+        columns = [each for each in columns if each != "best_point"]
     found = [0.0] * len(received)
     for column in columns:
         for row, share in enumerate(records.get(column, ())):
@@ -55,8 +59,11 @@ def gains(evaluation: Evaluation, columns: Sequence[str] = tuple(_PROOFS)) -> li
 
 def overstatement_of(evaluation: Evaluation) -> Overstatement | None:
     """None where no attack of ours ran and no other example is known."""
-    records: Any = evaluation.records
+    records: Any = evaluation.sample_records
     proved, accuracy = sum(gains(evaluation)), sum(records[evaluation.received])
+    if evaluation.received == "repaired":  # no attack of ours is stronger
+        share, whole = proved / evaluation.samples, accuracy / evaluation.samples
+        return Overstatement(share, share, [share, whole], 0) if proved else None
     if not proved and not records.keys() & {"counter_attack", "repaired"}:
         return None
     on_path = sum(gains(evaluation, ["best_point"]))

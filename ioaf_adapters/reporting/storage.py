@@ -162,7 +162,9 @@ def _checked(evaluation: Evaluation, where: str) -> Evaluation:
     if evaluation.records:
         _check_records(evaluation.records, evaluation.samples, _SHARES, f"{where}.records")
     if evaluation.search_records:
-        _check_records(evaluation.search_records, evaluation.samples, (), f"{where}.search_records")
+        _check_records(
+            evaluation.search_records, evaluation.samples, ("repaired",), f"{where}.search_records"
+        )
     if any(len(curve.steps) != len(curve.losses) or not curve.steps for curve in evaluation.curves):
         raise ReportError(f"{where}.curves should have one loss for each step")
     absent = dict.fromkeys(INDICATORS, IndicatorResult("not_measured", reason=_UNSAID))

@@ -2,48 +2,81 @@
 
 import io
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
-from rich.console import Console
+from rich.console import Console, RenderableType
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from . import advice, charts, extras, wording
-from .answer import answer
-from .comparisons import worst_cases
+from . import advice, attention, charts, extras, grids, plots, wording
+from .answer import answer, cost
 from .data import Evaluation, Run
+from .grids import Grid
 from .indicators import INDICATORS
 from .notices import encodable
+from .table import Overview
+from .verdicts import of_repair
+
+_Block = Sequence[RenderableType]  # lines that go together
+_Content = Callable[[int], Iterable[_Block]]  # for a screen of that width
 
 _PLAIN_WIDTH = 100
+_MOST_DETAILED = 10  # evaluations; further ones that need attention get a line each
+_FEW = 3  # in a report of no more evaluations, those that need no attention get a line too
+_GAP = 2  # before a column
 
 _STYLES = {
     "invalid": "bold red",
     "unreliable": "bold red",
     "no_known_failure": "bold green",
     "not_checked": "bold yellow",
+    "triggered": "red",
+    "clear": "dim",
+    "not_applicable": "dim",
 }
 
 
-def plain(evaluations: Sequence[Evaluation], run: Run) -> str:
+def plain(overview: Overview, run: Run, brief: bool = False) -> str:
+    """With `brief`, each evaluation that needs attention gets only a line."""
+    return _plain(partial(_report, overview, run, 0 if brief else _MOST_DETAILED))
+
+
+def show(overview: Overview, run: Run, file: Any, details: bool) -> None:
+    """`file` needs only a `write`."""
+    _show(partial(_report, overview, run, None if details else _MOST_DETAILED), file)
+
+
+def show_grid(grid: Grid, legend: str, paragraphs: Iterable[Iterable[str]]) -> None:
+    """On stdout."""
+    lines = [[_text(f"ioaf: {line}") for line in each] for each in paragraphs]
+    _show(lambda _: [_titled(grid, legend) if grid.rows else [], *lines], None)
+
+
+def _print(console: Console, content: _Content) -> None:
+    for number, block in enumerate(filter(None, content(console.width))):
+        for each in [*[""] * bool(number), *block]:
+            console.print(each)
+
+
+def _plain(content: _Content) -> str:
     buffer = io.StringIO()
     dumb: Any = {"color_system": None, "force_terminal": False, "force_jupyter": False}
-    console = Console(file=buffer, width=_PLAIN_WIDTH, **dumb)
-    _print(console, evaluations, run)
+    _print(Console(file=buffer, width=_PLAIN_WIDTH, **dumb), content)
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
 
 
-def show(evaluations: Sequence[Evaluation], run: Run, file: Any) -> None:
-    """`file` needs only a `write`."""
+def _show(content: _Content, file: Any) -> None:
     file = sys.stdout if file is None else file
     if hasattr(file, "isatty") and file.isatty():
         console = Console(file=file)
         with console.capture() as coloured:
-            _print(console, evaluations, run)
+            _print(console, content)
         words = coloured.get().removesuffix("\n")
     else:
-        words = plain(evaluations, run)
+        words = _plain(content)
     print(encodable(words, file), file=file)
 
 
@@ -51,54 +84,129 @@ def _text(words: str, style: str = "") -> Text:
     return Text(wording.printable(words), style=style)  # a Text is not read as markup
 
 
-def _print(console: Console, evaluations: Sequence[Evaluation], run: Run) -> None:
-    if not evaluations:
-        console.print(_text(f"ioaf: {wording.NOTHING_SEEN}."))
-    for number, evaluation in enumerate(evaluations):
-        if number:
-            console.print()
-        console.print(_text(f"ioaf: {wording.title(evaluation)}", "bold"))
-        rows = Table.grid(padding=(0, 0, 0, 2), pad_edge=True)
-        rows.add_column(no_wrap=True)
-        rows.add_column(overflow="fold")
-        for label, body in _rows(evaluation):
-            rows.add_row(_text(label, "cyan"), body)
-        console.print(rows)
-    closing = [f"worst case: {wording.worst_case(each)}." for each in worst_cases(evaluations)]
-    for number, line in enumerate([*closing, *wording.circumstances(run)]):
-        console.print(*[""] * (not number), _text(f"ioaf: {line}"), sep="\n")
+def _indented(body: RenderableType) -> Padding:
+    return Padding(body, (0, 0, 0, _GAP), expand=False)
 
 
-def _rows(evaluation: Evaluation) -> Iterator[tuple[str, Text]]:
+def _report(overview: Overview, run: Run, most: int | None, width: int) -> Iterator[_Block]:
+    """So many of those that need attention get their details. With None, all evaluations do."""
+    in_need = attention.in_need(overview)
+    chosen = in_need if len(in_need) <= _FEW else attention.distinct(in_need)
+    detailed = list(overview.evaluations) if most is None else chosen[:most]
+    yield from _tables(overview, width)
+    yield [_text(f"ioaf: {each}", "bold red") for each in attention.warnings(overview)]
+    explained: set[str] = set()
+    yield from (list(_details(each, overview.name_of(each), explained)) for each in detailed)
+    is_few = len(overview.evaluations) <= _FEW
+    others = (it for it in overview.evaluations if is_few and not wording.is_trained_on(it))
+    done = set(map(id, detailed))
+    brief = {id(each): each for each in (*in_need, *others) if id(each) not in done}
+    notes = [f"{wording.NOTHING_SEEN}."] * (not overview.evaluations)
+    notes += [*attention.notes(overview, detailed), *wording.circumstances(run)]
+    if len(in_need) > len(detailed):
+        notes.append("For all details: ioaf.report().show(details=True), or ioaf report --details.")
+    lines = (_line(each, overview.name_of(each)) for each in brief.values())
+    yield [*lines, *(_text(f"ioaf: {each}") for each in notes)]
+
+
+def _tables(overview: Overview, width: int) -> Iterator[_Block]:
+    found = []
+    for table in overview.tables:
+        grid = grids.paper_grid(table)
+        found.append(grid if _least_width(grid) <= width else grids.paper_grid(table, "%", 0))
+    return (_titled(each, grids.legend(found) * (each is found[-1])) for each in found)
+
+
+def _titled(grid: Grid, legend: str) -> _Block:
+    below: _Block = ["", _indented(_text(legend, "dim"))] if legend else []
+    return [_text(f"ioaf: {grid.title}", "bold"), "", _table(grid), *below]
+
+
+def _least_width(grid: Grid) -> int:
+    """With its headings and its columns of text broken between words."""
+    width = 0
+    for number, (heading, *entries) in enumerate(zip(grid.heading, *grid.rows, strict=True)):
+        words = [each.text + " " for each in entries]
+        words = words if number in grid.numeric else " ".join(words).split()
+        width += _GAP + max(map(len, [*heading.split(), *words]), default=0)
+    return width
+
+
+def _table(grid: Grid) -> Padding:
+    table = Table(box=None, padding=(0, 0, 0, _GAP), pad_edge=False, header_style="cyan")
+    marked = [any(row[it].mark for row in grid.rows) for it in range(len(grid.heading))]
+    for number, heading in enumerate(grid.heading):
+        title = Text("\n").join(map(_text, heading.split(", ")))
+        if number in grid.numeric:
+            least = max(len(row[number].text) for row in grid.rows) + marked[number]
+            table.add_column(title, justify="right", overflow="fold", min_width=least)
+        else:
+            table.add_column(title, overflow="fold")
+    for row in grid.rows:
+        cells = zip(row, marked, strict=True)
+        # A space at the end of a cell would be dropped, and with it the alignment of the digits.
+        texts = (
+            (_text(it.text + it.mark, _STYLES.get(it.status, "")), has and not it.mark)
+            for it, has in cells
+        )
+        table.add_row(*(Padding(text, (0, int(pads), 0, 0)) for text, pads in texts))
+    return _indented(table)
+
+
+def _verdict(verdict: str, words: str) -> Text:
+    return Text.assemble(_text(wording.spaced(verdict), _STYLES[verdict]), _text(f": {words}"))
+
+
+def _line(evaluation: Evaluation, name: str) -> Text:
+    is_sound = evaluation.verdict == "no_known_failure"
+    codes = "" if is_sound else ", ".join(wording.causes(evaluation))
+    where = f"{wording.source(evaluation)} at {evaluation.site}"
+    words = answer(evaluation) + f" [{codes}]" * bool(codes) + "."
+    return Text.assemble(_text(f"ioaf: {name} ({where}): "), _verdict(evaluation.verdict, words))
+
+
+def _details(evaluation: Evaluation, name: str, shown: set[str]) -> Iterator[RenderableType]:
+    """An explanation that has been `shown` for another evaluation is not repeated."""
+    yield _text(f"ioaf: {name}", "bold")
+    rows = Table.grid(padding=(0, 0, 0, _GAP), pad_edge=True)
+    rows.add_column(no_wrap=True)
+    rows.add_column(overflow="fold")
+    for label, body in _rows(evaluation, shown):
+        rows.add_row(_text(label, "cyan"), body)
+    yield rows
+    for grid in extras.grids(evaluation):
+        yield from ("", _indented(_text(grid.title, "bold")), _table(grid))
+    bars = [_text(row) for plot in plots.of_checks(evaluation) for row in charts.bars(plot)]
+    if bars:
+        yield ""
+        yield from map(_indented, bars)
+
+
+def _rows(evaluation: Evaluation, explained: set[str]) -> Iterator[tuple[str, Text]]:
     shown: set[str] = set()
-    verdict = _text(wording.spaced(evaluation.verdict), _STYLES[evaluation.verdict])
-    yield "verdict", Text.assemble(verdict, _text(f": {answer(evaluation)}"))
-    if accuracies := [
-        f"{wording.spaced(name)} {it}" for name, it in wording.accuracies(evaluation)
-    ]:
-        yield "accuracy", _text("   ".join(accuracies[:3]), "bold")
-        yield from (("", _text(each, "bold")) for each in accuracies[3:])
-        if remarks := " ".join(wording.remarks(evaluation)):
-            yield "", _text(remarks, "dim")
-    for finding in evaluation.findings:
+    yield "attack", _text(wording.title(evaluation))
+    yield "verdict", _verdict(evaluation.verdict, answer(evaluation))
+    if accuracies := [f"{name} {it}" for name, it in wording.accuracies(evaluation)]:
+        yield "accuracy", _text("   ".join(accuracies[:2]), "bold")
+        yield from [("", _text("   ".join(accuracies[2:]), "bold"))] * (len(accuracies) > 2)
+    if remarks := " ".join([*cost(evaluation), *wording.remarks(evaluation)]):
+        yield "", _text(remarks, "dim")
+    for finding in wording.findings(evaluation):
         if wording.is_harmless(finding.code, evaluation):
             prose = advice.split(finding.message)[0].partition(". ")[0].rstrip(".")
             yield "finding", _text(f"{finding.code}, {wording.HARMLESS}: {prose}.", "dim")
-        elif finding.message != evaluation.reason:
+        else:
             yield from _advice("finding", f"{finding.code}: ", finding.message, shown)
+    if evaluation.received == "repaired":
+        yield from (("indicators", _text(each)) for each in wording.of_first_attack(evaluation))
+        return
     for code in evaluation.triggered:
-        yield from _triggered(code, evaluation, shown)
-    if step := wording.next_step(evaluation):
+        yield from _triggered(code, evaluation, shown, explained)
+    if evaluation.repaired_verdict:
+        yield "repaired", _verdict(*of_repair(evaluation))
+    elif step := wording.next_step(evaluation):
         yield from _advice("next", "", step, shown)
     yield from _untriggered(evaluation)
-    previous = None
-    for heading, status, words in extras.lines(evaluation):
-        style = {"triggered": "red", "clear": "dim", "not_applicable": "dim"}.get(status, "")
-        yield heading * (heading != previous), _text(words, style)
-        previous = heading
-    bars = (row for plot in extras.plots(evaluation) for row in charts.bars(plot))
-    for number, row in enumerate(bars):
-        yield "plots" * (not number), _text(row)
 
 
 def _advice(label: str, lead: str, words: str, shown: set[str]) -> Iterator[tuple[str, Text]]:
@@ -112,14 +220,18 @@ def _advice(label: str, lead: str, words: str, shown: set[str]) -> Iterator[tupl
         yield "", _text(f"  {code}", "cyan")
 
 
-def _triggered(code: str, evaluation: Evaluation, shown: set[str]) -> Iterator[tuple[str, Text]]:
+def _triggered(
+    code: str, evaluation: Evaluation, shown: set[str], explained: set[str]
+) -> Iterator[tuple[str, Text]]:
     indicator = evaluation.indicators[code]
     count = f"{INDICATORS.get(code, code)}: {indicator.count} of {indicator.of} samples"
     if wording.is_harmless(code, evaluation):
         yield code, _text(f"{count}, {wording.HARMLESS}", "dim")
         return
     yield code, _text(count, "red")
-    yield "", _text(wording.meaning(code, indicator))
+    if (meaning := wording.meaning(code, indicator)) not in explained:
+        explained.add(meaning)
+        yield "", _text(meaning)
     yield from _advice("", f"Fix (M{code[1:]}): ", wording.cure(code, indicator), shown)
 
 

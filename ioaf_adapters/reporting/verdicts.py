@@ -7,10 +7,11 @@ from typing import Any
 from . import advice
 from .data import Accuracy, Evaluation, Finding, Verdict
 from .indicators import Indicator
-from .overstatement import BLINDING, overstatement_of, sampling_interval
+from .overstatement import BLINDING, gains, overstatement_of, sampling_interval
 
 _ROUNDING = 1e-9
 _SILENT, _INCOMPLETE = Indicator.SILENT_SUCCESS.code, Indicator.INCOMPLETE_OPTIMISATION.code
+_UNMITIGATED = Indicator.UNAVAILABLE_GRADIENTS.code, Indicator.UNCONSTRAINED_FAILURE.code
 _ASKED_FOR = "sanity-check"  # it tests more than the counter-attack does
 SCORED_OTHERWISE = "scored-otherwise"
 
@@ -21,14 +22,47 @@ def with_findings(
     """With these findings in the place of its own, and the size and the verdict that follow."""
     each = replace(evaluation, findings=list(findings), **changes)
     each = replace(each, tags=_tag_accuracies(each.records))
-    if each.records and each.tolerance is not None:
+    is_repair = each.received == "repaired"
+    if each.sample_records and each.tolerance is not None:
         is_valid = all(finding.effect != "invalid" for finding in each.findings)
         size = overstatement_of(each) if is_valid else None
         interval = sampling_interval(each, each.received)
         each = replace(each, overstatement=size, sampling_interval=interval)
-        each = replace(each, advice=advice.for_overstatement(each) if is_too_high(each) else None)
+        is_open = is_too_high(each) and not is_repair
+        each = replace(each, advice=advice.for_overstatement(each) if is_open else None)
+    if each.accuracy.repaired is not None and (each.remaining is not None or is_repair):
+        verdict, why = of_repair(each)
+        each = replace(each, repaired_verdict=verdict)
+        if is_repair:
+            return replace(each, verdict=verdict, reason=why if verdict == "not_checked" else None)
     verdict = _verdict(each)
     return replace(each, verdict=verdict, reason=each.reason if verdict == "not_checked" else None)
+
+
+def of_repair(evaluation: Evaluation) -> tuple[Verdict, str]:
+    """The verdict on the repaired accuracy, and why."""
+    tolerance = (evaluation.tolerance or 0) + _ROUNDING
+    effects = {it.effect: it.code for it in evaluation.findings if it.code not in BLINDING}
+    if "invalid" in effects:
+        return "invalid", "the accuracy does not describe the stated threat model"
+    has_records = "repaired" in evaluation.sample_records
+    beaten = sum(gains(evaluation, over="repaired")) if has_records else 0
+    if beaten > tolerance * evaluation.samples:
+        return "unreliable", f"another attack broke {beaten:.0f} of its survivors"
+    if "not_checked" in effects:
+        return "not_checked", f"see the finding {effects['not_checked']}"
+    if (evaluation.accuracy.repaired or 0) <= tolerance:
+        return "no_known_failure", "too few samples survive for the accuracy to be too high"
+    if evaluation.remaining is None:
+        return "not_checked", "no indicator was measured on this attack"
+    if stuck := ", ".join(code for code in evaluation.remaining if code in _UNMITIGATED):
+        return "unreliable", f"{stuck} still triggered, which may hide an error of any size"
+    if evaluation.repair_unfinished or _INCOMPLETE in evaluation.remaining:
+        return "not_checked", "its attacks were still gaining when it ended: raise its budget"
+    if evaluation.remaining:
+        codes = ", ".join(evaluation.remaining)
+        return "not_checked", f"it mitigates {codes}, but on such a model that cannot be confirmed"
+    return "no_known_failure", "no indicator remains, and further attacks broke nothing"
 
 
 def _tag_accuracies(records: Any) -> dict[str, list[float]]:
@@ -47,6 +81,7 @@ def withheld(
     """With its indicators, and with no accuracy but the program's own, if that is known."""
     unknown: dict[str, Any] = dict.fromkeys(("overstatement", "sampling_interval", "advice"))
     unknown |= {"records": {}, "pictures": [], "curves": [], "repair": [], "search": None}
+    unknown |= dict.fromkeys(("remaining", "repair_unfinished", "repaired_verdict"))
     unknown |= {"accuracy": Accuracy(reported=reported), "reason": finding.message, **changes}
     return with_findings(evaluation, [*evaluation.findings, finding], **unknown)
 

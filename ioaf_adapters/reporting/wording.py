@@ -4,17 +4,18 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from . import advice, answer
-from .comparisons import WorstCase, per_sample
-from .data import Evaluation, IndicatorResult, Run
+from . import advice, answer, names
+from .comparisons import per_sample
+from .data import Evaluation, Finding, IndicatorResult, Run
 from .indicators import BY_CODE, INDICATORS
 from .overstatement import sampling_interval
 from .verdicts import unanswered
 
 NOTHING_SEEN = "no attack was seen, so nothing was checked"
+TRAINING = "training-loop"
+FIRST_ATTACK = "plain PGD"  # of a repair
 
 _MOSTLY_DISTINCT = 0.9  # data sets have a few duplicates of their own
-_LISTED_TAGS = 10
 
 
 def printable(words: object) -> str:
@@ -26,42 +27,85 @@ def spaced(name: str) -> str:
     return name.replace("_", " ")
 
 
-def name(evaluation: Evaluation) -> str:
+def source(evaluation: Evaluation) -> str:
     parts = [evaluation.library, evaluation.library_version, evaluation.attack]
     return " ".join(filter(None, parts))
 
 
-def threat(evaluation: Evaluation) -> str:
-    facts = ["targeted"] if evaluation.targeted else []
-    if evaluation.norm:
-        budget = "" if evaluation.eps is None else f" eps={evaluation.eps:.4g}"
-        facts.append("minimum " * evaluation.minimum_norm + evaluation.norm + budget)
-    return ", ".join([*facts, *evaluation.task])
-
-
 def title(evaluation: Evaluation) -> str:
-    samples = f"{evaluation.samples} sample" + "s" * (evaluation.samples != 1)
-    facts = ", ".join(filter(None, [threat(evaluation), samples]))
-    return f"{name(evaluation)} at {evaluation.site} ({facts})"
+    samples = answer.counted(evaluation.samples, "sample")
+    facts = ", ".join(filter(None, [names.threat(evaluation), samples]))
+    return f"{source(evaluation)} at {evaluation.site} ({facts})"
+
+
+def interval(ends: Sequence[float]) -> str:
+    return f"[{100 * ends[0]:.1f}, {100 * ends[1]:.1f}]"
 
 
 def accuracies(evaluation: Evaluation) -> Iterator[tuple[str, str]]:
     """The name of each that was measured, and its value with its sampling interval."""
+    labels = {column: spaced(column) for column in vars(evaluation.accuracy)}
+    if evaluation.is_ours and evaluation.accuracy.repaired is not None:  # nobody reported these
+        labels |= {"reported": "", "best_point": FIRST_ATTACK}
     for column, share in vars(evaluation.accuracy).items():
-        if share is not None:
+        if share is not None and labels[column]:
             ends = sampling_interval(evaluation, column)
-            interval = f" [{100 * ends[0]:.1f}, {100 * ends[1]:.1f}]" if ends else ""
-            yield column, f"{share:.1%}{interval}"
+            yield labels[column], f"{share:.1%}" + (f" {interval(ends)}" if ends else "")
+
+
+def is_trained_on(evaluation: Evaluation) -> bool:
+    return any(each.code == TRAINING for each in evaluation.findings)
+
+
+def is_only_metrics(evaluation: Evaluation) -> bool:
+    return evaluation.is_ours and bool(evaluation.metrics) and evaluation.verdict != "invalid"
+
+
+def is_aside(evaluation: Evaluation) -> bool:
+    """Whether it claims no accuracy that could be wrong, so that its verdict says nothing."""
+    return is_trained_on(evaluation) or is_only_metrics(evaluation)
+
+
+def trained_on(evaluation: Evaluation) -> str:
+    calls = f"{answer.counted(evaluation.calls, 'call')}, {evaluation.samples:,} samples"
+    more = (each.message for each in evaluation.findings[1:])
+    what = f"{source(evaluation)} at {evaluation.site}"
+    return " ".join([f"{what} is part of training, and was left alone ({calls}).", *more])
+
+
+def findings(evaluation: Evaluation) -> list[Finding]:
+    """Those that the verdict has not said, and that concern the accuracy which the program got."""
+    is_repair = evaluation.received == "repaired"
+    kept = (it for it in evaluation.findings if not (is_repair and it.effect == "unreliable"))
+    return [each for each in kept if each.message != evaluation.reason]
+
+
+def causes(evaluation: Evaluation) -> list[str]:
+    """The codes of the indicators and findings that count against it."""
+    if evaluation.received == "repaired":
+        codes = evaluation.remaining or []
+    else:
+        codes = evaluation.triggered
+    return list(dict.fromkeys([*(it.code for it in findings(evaluation) if it.effect), *codes]))
+
+
+def of_first_attack(evaluation: Evaluation) -> Iterator[str]:
+    """What a repair began with, and what it left."""
+    if evaluation.triggered:
+        triggered = ", ".join(f"{it} ({INDICATORS.get(it, it)})" for it in evaluation.triggered)
+        left = ", ".join(evaluation.remaining or ()) or "none"
+        yield f"Triggered by {FIRST_ATTACK}: {triggered}. After the repair: {left}."
 
 
 def remarks(evaluation: Evaluation) -> Iterator[str]:
-    yield from answer.remarks(evaluation)
+    """What changes how its accuracies are to be read."""
     if evaluation.on_target:
         yield "Measured on the target, not on the model that was attacked."
     if evaluation.targeted:
         yield "Targeted attack: each accuracy is the share that is not in its target class."
-    yield from _tags(evaluation)
-    robust = per_sample(evaluation, "reported") if evaluation.records else {}
+    if evaluation.tags and not evaluation.targeted:
+        yield "Multi-label: a sample counts as correct only if all its tags are."
+    robust = per_sample(evaluation, evaluation.records["reported"]) if evaluation.records else {}
     if 0 < len(robust) < _MOSTLY_DISTINCT * evaluation.samples:
         yield (
             f"These are {len(robust)} distinct samples, counted once for each attack on them. "
@@ -80,16 +124,6 @@ def remarks(evaluation: Evaluation) -> Iterator[str]:
         yield f"The median distance is {statistics.median(distances):.4g}, over {found}."
     if evaluation.inferred:
         yield f"Inferred from what the attack did: {', '.join(evaluation.inferred)}."
-
-
-def _tags(evaluation: Evaluation) -> Iterator[str]:
-    if evaluation.tags and not evaluation.targeted:
-        yield "Multi-label: a sample counts as correct only if all its tags are."
-    state = "at their targets" if evaluation.targeted else "correct"
-    for column, shares in (each for each in evaluation.tags.items() if each[1]):
-        listed = ", ".join(f"{share:.0%}" for share in shares[:_LISTED_TAGS])
-        listed += ", ..." * (len(shares) > _LISTED_TAGS)
-        yield f"Tags {state}, {spaced(column)}: {statistics.fmean(shares):.1%} ({listed})."
 
 
 def _distances(evaluation: Evaluation) -> list[float]:
@@ -140,20 +174,13 @@ def mark(indicator: IndicatorResult | None) -> str:
     return words.get(indicator.status, f"{indicator.count}/{indicator.of}")
 
 
-def worst_case(case: WorstCase) -> str:
-    return (
-        f"{case.accuracy:.1%} of {case.samples} samples survive all of {', '.join(case.attacks)} "
-        f"up to {case.norm} eps={case.eps:.4g} (model {case.model})"
-    )
-
-
 def circumstances(run: Run) -> Iterator[str]:
     if run.partial:
         yield f"This report is partial: {run.ended_by or 'the run did not finish'}."
     if flags := [
         f"--{key.replace('_', '-')}" + ("" if value is True else f" {value}")
         for key, value in run.options.items()
-        if value
+        if value and key != "name"
     ]:
         yield f"Run with {' '.join(flags)}."
 
@@ -165,21 +192,22 @@ LEGEND = (
 )
 
 
-def overview(evaluations: Sequence[Evaluation]) -> list[list[str]]:
+def by_evaluation(evaluations: Sequence[Evaluation]) -> list[list[str]]:
     """A heading and one row per evaluation, after Table 1 of Pintor et al."""
-    columns = ["clean", "reported", "best_point"]
-    columns += ["repaired"] * any(each.accuracy.repaired is not None for each in evaluations)
-    heading = ["attack", "site", "threat model", "samples", *INDICATORS, *map(spaced, columns)]
+    shares = [dict(accuracies(each)) for each in evaluations]
+    further = [it for it in (FIRST_ATTACK, "repaired") if any(it in each for each in shares)]
+    columns = ["clean", "reported", "best point", *further]
+    heading = ["attack", "site", "threat model", "samples", *INDICATORS, *columns]
     return [
         [*heading, "points too high", "verdict"],
         *(
             [
-                *(name(each), each.site, threat(each), str(each.samples)),
+                *(source(each), each.site, names.threat(each), str(each.samples)),
                 *(mark(each.indicators.get(code)) for code in INDICATORS),
-                *(dict(accuracies(each)).get(column, "") for column in columns),
+                *(own.get(column, "") for column in columns),
                 too_high_by(each),
                 spaced(each.verdict),
             ]
-            for each in evaluations
+            for each, own in zip(evaluations, shares, strict=True)
         ),
     ]

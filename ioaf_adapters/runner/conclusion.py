@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..reporting import Evaluation, Finding, Report, ReportError, files, with_findings
 from ..reporting.notices import Stderr, explain
+from ..reporting.wording import is_only_metrics
 from . import parts
 from .ending import ENOUGH
 from .output import Output
@@ -69,7 +70,8 @@ class Conclusion:
         stderr.write("".join(f"ioaf: {each.removesuffix('.')}.\n" for each in (*notes, *errors)))
         if status or not report.evaluations:
             return status or NOTHING_SEEN
-        passed = is_whole and all(it.verdict == "no_known_failure" for it in report.evaluations)
+        judged = [it for it in report.evaluations if not is_only_metrics(it)] or report.evaluations
+        passed = is_whole and all(each.verdict == "no_known_failure" for each in judged)
         return 1 if self.plan.check and not passed else NOT_SAVED * bool(errors)
 
     def _children(self, patient: bool) -> tuple[list[Report], list[Path]]:
@@ -91,11 +93,11 @@ def _with_gaps_noted(part: Report, plan: Plan) -> Report:
 
     def noted(each: Evaluation) -> Evaluation:
         results = {"repair": each.accuracy.repaired, "checks": each.checked_accuracy}
-        gaps = []
+        gaps, is_due = [], each.records and not each.is_ours
         for name, result in (results | {"search": each.search}).items():
             lead = f"--{name} was not done"
             is_noted = any(finding.message.startswith(lead) for finding in each.findings)
-            if getattr(plan, name) and result is None and each.records and not is_noted:
+            if getattr(plan, name) and result is None and is_due and not is_noted:
                 why = part.run.ended_by or _UNSEEN_END
                 gaps.append(Finding("not-measured", f"{lead}: {why}.", "not_checked"))
         reason = each.reason or "see the finding not-measured"

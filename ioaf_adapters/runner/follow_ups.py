@@ -134,8 +134,9 @@ def _start_from_best(problem: Problem, waiting: _Waiting) -> None:
 
 def _repair(problem: Problem, waiting: _Waiting, show: Show) -> _Change:
     _start_from_best(problem, waiting)
-    steps, robust = Protocol(problem).run(waiting.totals.evaluation(), BUDGET, show).results()
-    return partial(with_repair, steps=steps, robust=robust)
+    protocol = Protocol(problem).run(waiting.totals.evaluation(), BUDGET, show)
+    steps, robust = protocol.results()
+    return partial(with_repair, steps=steps, robust=robust, **protocol.doubts)
 
 
 def _check(problem: Problem, waiting: _Waiting, show: Show) -> _Change:
@@ -152,9 +153,12 @@ def _search(problem: Problem, waiting: _Waiting, show: Show) -> _Change:
     _start_from_best(problem, waiting)
     result = find(problem, Budget(), True, None, show)
     robust, found = problem.verified(), Found(str(result.attack), result.robust_accuracy)
+    (own,) = result.report.evaluations
+    doubts = {"remaining": own.remaining, "repair_unfinished": own.repair_unfinished}
 
     def amend(each: Evaluation) -> Evaluation:
         is_lower = each.accuracy.repaired is None or found.accuracy < each.accuracy.repaired
-        return replace(with_repair(each, each.repair, robust) if is_lower else each, search=found)
+        each = with_repair(each, each.repair, robust, **doubts) if is_lower else each
+        return replace(each, search=found)
 
     return amend

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..evaluation.totals import Totals
-from ..reporting import Evaluation, Finding
+from ..reporting import Evaluation, Finding, names
 from ..reporting.combine import concatenated
 from ..reporting.verdicts import SCORED_OTHERWISE, withheld
 
@@ -43,9 +43,9 @@ _RANDOM = Finding("random-model", "The same input gets different scores after ea
 def beyond_eps(distance: float, eps: float) -> Finding:
     return Finding(
         "outside-ball",
-        f"The program scores points beyond eps={eps:.4g}, at distances up to {distance:.4g}, and "
-        "not the attack's result within it. Foolbox returns the raw points first, and the clipped "
-        "ones second: score those.",
+        f"The program scores points beyond eps={names.distance(eps)}, at distances up to "
+        f"{distance:.4g}, and not the attack's result within it. Foolbox returns the raw points "
+        "first, and the clipped ones second: score those.",
         "invalid",
     )
 

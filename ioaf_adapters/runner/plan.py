@@ -10,6 +10,7 @@ class Plan:
     output: str
     command: list[str]
     examples: str | None = None
+    name: str | None = None
     check: bool = False
     fix: bool = False
     cpu: bool = False

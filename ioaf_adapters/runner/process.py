@@ -48,6 +48,7 @@ class Process(Observer):
         bounds = (plan.bounds[0], plan.bounds[1]) if plan.bounds else None
         p = parse_norm(plan.norm) if plan.norm else None
         self.session.stated = StatedThreat(p, plan.eps, bounds)
+        self.session.name = plan.name
         self._options = Options(
             fix=plan.fix,
             probes=not plan.no_probes,

@@ -6,7 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ..adapters.registry import model_wrappers
 from ..core import Model, ModelState, isolated, state_of
+from ..evaluation.identity import model_class
 from ..evaluation.measure import Measurement, measure
 from ..evaluation.session import LOCK, Session
 from ..evaluation.totals import Totals
@@ -50,7 +52,8 @@ def transfer(
     """Add the call to the evaluation on this target, which may have lost earlier ones."""
     source = call.totals
     heading = replace(source.heading, on_target=True, model=digest, random_model=None)
-    heading = replace(heading, inferred=[*heading.inferred, "target"])
+    kind = model_class(state_of(target.source), model_wrappers())
+    heading = replace(heading, inferred=[*heading.inferred, "target"], model_class=kind)
     key = EvaluationKey.of(heading, site=source, norm=None, eps=None)
     with LOCK, isolated(state_of((target.source, call.recording.call.model.source)), 0):
         totals = session.totals(key, partial(Totals, heading, source.thresholds))

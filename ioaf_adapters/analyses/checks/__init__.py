@@ -36,6 +36,7 @@ def sanity_checks(
     docs/tasks.md explains the arguments from `eps` to `shape`.
     """
     from ..arguments import problem_of  # these import torch
+    from ..evaluations import joined
     from ..progress import bar
     from .attack_under_test import AttackUnderTest
     from .sanity import Checklist
@@ -44,7 +45,8 @@ def sanity_checks(
     tested = AttackUnderTest(attack, problem.threat.largest_eps)
     tested.fit(problem)
     with bar("checking", progress) as show, problem.entered():
-        return Checklist(problem, tested, sources, thorough).run(show)
+        checked = Checklist(problem, tested, sources, thorough).run(show)
+    return joined(checked)
 
 
 def masking_metrics(
@@ -68,13 +70,13 @@ def masking_metrics(
 ) -> Measured:
     """The five metrics, which are read against a `reference` model of the same architecture."""
     from ..arguments import on_model, problem_of
+    from ..evaluations import joined
     from .metrics import beside, measure
 
     problem = problem_of(locals())
     with problem.entered():
         own = measure(problem)
-    if reference is None:
-        return own
-    other = on_model(problem, reference)
-    with other.entered():
-        return beside(own, measure(other))
+    if reference is not None:
+        with (other := on_model(problem, reference)).entered():
+            own = beside(own, measure(other))
+    return joined(own)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from ...reporting import Result, Step
+from ...reporting import Report, Result, Step
 from .. import Bounds, Norm, Reject
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ def repair(
     docs/tasks.md explains the arguments from `eps` to `shape`.
     """
     from ..arguments import examples_of, problem_of  # these import torch
-    from ..evaluations import offered_as_proof
+    from ..evaluations import joined
     from ..progress import bar
     from .run import run
 
@@ -74,12 +74,13 @@ def repair(
     problem = problem_of(locals())
     with bar("repairing", progress) as show:
         found = run(problem, budget, storage, show)
-    return Repaired(
+    result = Repaired(
         robust_accuracy=found.evaluation.accuracy.repaired or 0.0,
         steps=found.evaluation.repair,
         remaining=found.remaining,
         obstacles=found.obstacles,
         interrupted=found.interrupted,
-        report=offered_as_proof(found.evaluation),
+        report=Report([found.evaluation]),
         **examples_of(problem, found.points),
     )
+    return joined(result)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from torch import Tensor, from_numpy
@@ -33,6 +34,7 @@ class Protocol:
         self.problem, self.state = problem, state or State()
         self.surrogate, self.has_gradients = Surrogate(problem), False
         self.remaining, self.obstacles = list[Indicator](), list[str]()
+        self._is_finished = True
 
     def run(
         self,
@@ -53,8 +55,9 @@ class Protocol:
         lead, by_layers = diagnosis.landscapes[0], diagnosis.by_layers
         self.surrogate, self.has_gradients = by_layers.surrogate, by_layers.has_gradients
         self.obstacles = list(map(named, diagnosis.obstacles))
+        self._is_finished = False
         if budget:
-            Scheduler(diagnosis, self.state, budget, show, after_batch).run()
+            self._is_finished = Scheduler(diagnosis, self.state, budget, show, after_batch).run()
         if len(problem.unbroken):
             is_unstable = problem.random or not (lead.surrogate.changes or lead.surrogate.rescores)
             flags = {
@@ -65,6 +68,12 @@ class Protocol:
             }
             self.remaining = [each for each in flags if flags[each]]
         return self
+
+    @property
+    def doubts(self) -> dict[str, Any]:
+        """The fields of an `Evaluation` that decide the repaired accuracy's verdict."""
+        remaining = [each.code for each in self.remaining]
+        return {"remaining": remaining, "repair_unfinished": not self._is_finished}
 
     def results(self) -> tuple[list[Step], Tensor]:
         """The steps, and each sample's share of passes that it survives; both on fresh passes."""

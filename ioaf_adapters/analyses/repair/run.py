@@ -99,11 +99,12 @@ def _on_rows(
         steps, robust = protocol.results()
         save(now=True)
         if sum(each.samples for each in state.baseline) == len(problem):
-            evaluation = with_repair(concatenated(state.baseline), steps, robust)
+            before = concatenated(state.baseline)
+            doubts = {"remaining": before.triggered} if interrupted else protocol.doubts
+            evaluation = with_repair(before, steps, robust, **doubts)
         else:
             evaluation = _cut_short(problem, accuracy_of(robust))
-    remaining = evaluation.triggered if interrupted else [it.code for it in protocol.remaining]
-    found = evaluation, list(remaining), protocol.obstacles, interrupted
+    found = evaluation, list(evaluation.remaining or ()), protocol.obstacles, interrupted
     return Outcome(rows, problem.best.points, robust, *found)
 
 

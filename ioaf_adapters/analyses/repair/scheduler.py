@@ -34,6 +34,7 @@ _LEAST_WIDTH = 32  # rows of a batch; a pass over fewer takes no less time
 _PAYS, _BY_CHANCE = 0.02, 0.05
 # We stop after so many queries per survivor without a success, or that share of the budget.
 _PATIENCE, _PATIENCE_SHARE = 250, 1 / 40
+_LEAST_PATIENCE = 50  # for a verdict: about what the counter-attack spends on a sample
 _MANY = 400  # survivors, beyond which sweep and patience grow with their square root
 # So many times as long on a discontinuous model, and on a random one or with no gradient.
 _WHEN_ROUGH, _WHEN_BLIND = 4, 8
@@ -67,19 +68,20 @@ class Scheduler:
         arrays.setdefault("improving", np.zeros(samples, bool))
         self._rivals = RivalOrder(self._lead.surrogate, SOFT * self._lead.softens, state)
 
-    def run(self) -> None:
+    def run(self) -> bool:
+        """Whether it has finished, and was not cut short by the budget while it was gaining."""
         problem, state = self._problem, self._state
         while len(survivors := on_host(problem.unbroken)):
             patience = self._patience * max(_weight(len(survivors)), _LEAST_WIDTH)
             waited = (state.spent - state.spent_at_success) / patience
             move, rows, tries = self._next(survivors)
             if waited >= 1 and not move.everyone:
-                return
+                return True
             current_isolation().reseed(state.batches)
             done = max(waited, state.spent / self._limit)
             self._show(f"{len(survivors)} left. {move.action}", done)
             if (gain := self._play(move, rows, tries)) is None:
-                return
+                return state.spent - state.spent_at_success >= _LEAST_PATIENCE * len(survivors)
             noise = _BY_CHANCE * len(rows) * problem.random
             if gain > noise or (move.everyone and not state.turn):  # a sweep may be taken up again
                 state.spent_at_success = state.spent
@@ -87,6 +89,7 @@ class Scheduler:
             state.batches += 1
             np.add.at(self._tries(move), rows, 1)
             self._after_batch()
+        return True
 
     def _tries(self, move: Move) -> np.ndarray:
         return self._state.tries.setdefault(move.name, np.zeros(len(self._problem), np.int32))

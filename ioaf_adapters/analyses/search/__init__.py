@@ -39,6 +39,7 @@ def search(
     docs/tasks.md explains the arguments from `eps` to `shape`.
     """
     from ..arguments import problem_of  # these import torch
+    from ..evaluations import joined
     from ..progress import bar
     from .algorithm import find
     from .space import budget_of
@@ -46,4 +47,5 @@ def search(
     limits = budget_of(budget)
     problem = problem_of(locals())
     with bar("searching", progress) as show, problem.entered():
-        return find(problem, limits, steer, storage, show)
+        found = find(problem, limits, steer, storage, show)
+    return joined(found)

@@ -71,7 +71,7 @@ def find(problem: Problem, budget: Budget, steer: bool, storage: Any, show: Show
             problem.keep(where, each.best)
     robust = problem.verified()
     held_out = accuracy_of(robust[unseen]) if len(unseen) else None
-    found = vars(saved.result_of(problem, attack, robust, "search"))
+    found = vars(saved.result_of(problem, attack, robust, "search", search.repair))
     return Searched(**found, attack=attack, held_out_accuracy=held_out, trials=search.trials)
 
 
@@ -80,6 +80,7 @@ class Search:
         self, problem: Problem, budget: Budget, steer: bool, storage: Any, show: Show
     ) -> None:
         self.problem, self.trials = problem, list[dict[str, Any]]()
+        self.repair: Protocol | None = None
         self._budget, self._steer, self._show = budget, steer, show
         self._end = time.monotonic() + budget.total_seconds
         threat, self._threat = problem.threat, task.arguments_of(problem)
@@ -105,7 +106,9 @@ class Search:
         problem, names = self.problem, self._backbones()
         if problem.is_plain and "APGD" not in names:
             raise ModuleNotFoundError("the search needs its extra: pip install '.[search]'")
-        repair = saved.repaired(problem, lambda it, _: self._show(it, 0)) if self._steer else None
+        if self._steer:
+            self.repair = saved.repaired(problem, lambda it, _: self._show(it, 0))
+        repair = self.repair
         changes = self._surrogate(repair) if len(problem.unbroken) else ()
         surrogate, stages = Surrogate(problem, changes), []
         names = _ruled_in(names, repair, problem.random, changes) if repair else names

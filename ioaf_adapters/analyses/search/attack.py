@@ -11,12 +11,12 @@ from torch import Tensor
 
 from ...attacks import Change, ChangeKind, Problem, Surrogate, accuracy_of
 from ...core import CPU
-from ...reporting import Accuracy, Result, files, storage
+from ...reporting import Accuracy, Report, Result, files, storage
 from ...reporting.data import Found
 from ...reporting.notices import encodable
 from ..arguments import examples_of, problem_of
 from ..baseline import run_baseline
-from ..evaluations import offered_as_proof, with_search_records, without_indicators
+from ..evaluations import joined, with_search_records, without_indicators
 from ..library_attacks import library
 from ..progress import Show, bar
 from ..repair import BUDGET
@@ -56,13 +56,20 @@ def robust_error(problem: Problem, rows: Tensor, points: Tensor, robust: Tensor)
     return float((errors.sum() / accepted.sum().clamp(min=1e-9)).clamp(max=1))
 
 
-def result_of(problem: Problem, attack: object, robust: Tensor, name: str) -> Attacked:
-    """From the problem's verified `robust`, shape (n,)."""
+def result_of(
+    problem: Problem, attack: object, robust: Tensor, name: str, repair: Protocol | None
+) -> Attacked:
+    """From the problem's verified `robust`, shape (n,), and the repair that it began with."""
     points, accuracy = problem.best.points, accuracy_of(robust)
-    known = {"accuracy": Accuracy(repaired=accuracy), "search": Found(str(attack), accuracy)}
-    evaluation = without_indicators(problem, name, "nobody reported an accuracy to judge", **known)
+    known: dict[str, Any] = {
+        "accuracy": Accuracy(repaired=accuracy),
+        "search": Found(str(attack), accuracy),
+    }
+    evaluation = without_indicators(
+        problem, name, None, **known, **(repair.doubts if repair else {})
+    )
     error = robust_error(problem, problem.all_rows, points, robust)
-    report = offered_as_proof(with_search_records(evaluation, problem, robust))
+    report = Report([with_search_records(evaluation, problem, robust)])
     examples = examples_of(problem, points)
     return Attacked(robust_accuracy=accuracy, robust_error=error, report=report, **examples)
 
@@ -102,20 +109,21 @@ class AdaptiveAttack:
         """Attack under the search's threat model and seed, or with `changes` to them."""
         problem = problem_of(locals() | task.completed(self.threat, changes))
         with bar("attacking", progress) as show, problem.entered():
-            self.apply(problem, show)
-            return result_of(problem, self, problem.verified(), "adaptive attack")
+            repair = self.apply(problem, show)
+            return joined(result_of(problem, self, problem.verified(), "adaptive attack", repair))
 
     def __call__(self, model: Any, x: Any, y: Any = None, **options: Any) -> Tensor:
         return self.run(model, x, y, **options).adversarials
 
-    def apply(self, problem: Problem, show: Show) -> None:
+    def apply(self, problem: Problem, show: Show) -> Protocol | None:
+        """Returns the repair that it began with."""
         surrogate = Surrogate(problem, self.changes)
         runners = [Runner(stage, surrogate) for stage in self.stages]
-        if self.repairs:
-            repaired(problem, show)
+        repair = repaired(problem, show) if self.repairs else None
         for number, runner in enumerate(runners):
             show(self.stages[number].backbone, number / len(runners))
             problem.attack(runner)
+        return repair
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it as JSON. Learned weights go beside it, in a file that ends in .safetensors."""

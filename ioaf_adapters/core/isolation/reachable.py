@@ -9,7 +9,9 @@ import ctypes
 import enum
 import functools
 import io
+import itertools
 import random
+import re
 import sys
 import threading
 import types
@@ -23,7 +25,7 @@ import torch
 import wrapt
 from torch import Tensor, nn
 
-from ..model_state import MODULE_INTERNALS, Generator
+from ..model_state import MODULE_INTERNALS, Generator, ModelState
 from .code_names import Names, names_in
 from .origins import is_installed, is_ours, is_plumbing
 from .stand_ins import StandIn, is_native_store
@@ -98,6 +100,10 @@ class Reachable:
 
     def has(self, item: object) -> bool:
         return id(item) in self._met
+
+    def names(self, attribute: str) -> bool:
+        """Whether the model's code may read an attribute of this name."""
+        return self._is_dynamic or attribute in self._used
 
     def walk(self, roots: Iterable[object]) -> "Reachable":
         self.roots = list(roots)
@@ -235,6 +241,18 @@ class Reachable:
     def _wrapper(self, item: Any, name: str, *_: Any) -> None:
         parts = next(parts for kind, parts in _WRAPPERS if issubclass(type(item), kind))
         self._queue += [(getattr(item, part), name, None, None) for part in parts]
+
+
+def unnamed(state: ModelState, settings: set[str]) -> set[str]:
+    """Those of these settings that hang on a module's attribute which no query can read."""
+    found, idle = Reachable().walk([state.source, *state.modules]), set()
+    for path, (module, name) in state.attributes.items():
+        value = vars(module)[name]
+        is_read = found.names(name) or (_visitor(type(value)) and found.has(value))
+        if not is_read and name != "training" and not _layout(type(module))[2]:
+            idle.add(path)
+    places = (re.split(r"(?=[.\[])", each) for each in settings)
+    return {"".join(it) for it in places if not idle.isdisjoint(itertools.accumulate(it))}
 
 
 _ALWAYS = {Reachable._tensor, Reachable._generator, Reachable._module}

@@ -34,7 +34,7 @@ class Schedule:
     @property
     def rows(self) -> int:
         """How many may be sent now."""
-        budget, seen, floor = self._budget, len(self._margins), self._budget.thresholds.query_floor
+        budget, seen, floor = self._budget, len(self._margins), self._budget.floor
         unused = (1 - _ABOVE_FLOOR) * (budget.limit - floor)
         whole = (budget.left + self._spent - unused) * (1 if self._is_promising else _UNPROMISING)
         released = int(whole * seen / (seen + _HALF_SPENT_AT)) - self._spent
