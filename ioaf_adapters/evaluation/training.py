@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import sys
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -65,8 +67,8 @@ class WeightHistory:
 
     def _is_epoch(self, state: ModelState, writes: int, is_a_set: bool) -> bool:
         """Whether many steps lie between this call and the last, which may have ended a set."""
-        if not (written := writes - self.writes):  # a fused optimiser leaves only its gradients
-            return is_a_set and any(each.grad is not None for each in state.parameters())
+        if not (written := writes - self.writes):  # as under a fused optimiser
+            return is_a_set and (self.validating or has_optimiser(state))
         if is_a_set:
             return written > _WRITES_OF_A_STEP
         return written > (_WRITES_OF_A_STEP + 1 if self._calls > 1 else _WRITES_OF_A_BATCH)
@@ -74,6 +76,14 @@ class WeightHistory:
 
 def _writes(state: ModelState) -> int:
     return max((it._version for it in state.parameters() if not it.is_inference()), default=0)
+
+
+def has_optimiser(state: ModelState) -> bool:
+    """Whether the program holds one for these weights. This takes a walk over all objects."""
+    kind, own = sys.modules["torch"].optim.Optimizer, set(map(id, state.parameters()))
+    found = (each for each in gc.get_objects() if issubclass(type(each), kind))
+    groups = (group for each in found for group in vars(each).get("param_groups", ()))
+    return any(not own.isdisjoint(map(id, group["params"])) for group in groups)
 
 
 def is_rehearsal(state: ModelState) -> bool:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections import deque
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ..reporting import tell
-from ..reporting.epochs import SUDDEN, overfitting
+from ..reporting.epochs import Course
 from ..reporting.table import Overview
 from .options import Options
 
@@ -31,40 +30,34 @@ class Validation:
     def __init__(self) -> None:
         self._name: str | None = None
         self._epochs: dict[int, int] = {}  # by the digest of their weights
-        self._latest = deque[list["Totals"]](maxlen=SUDDEN + 1)
-        self._each = 0  # rows that earlier epochs have left for each attack of this one
-        self._has_told = False
-
-    def _epoch_of(self, weights: int) -> int:
-        if weights not in self._epochs:
-            self._epochs[weights] = len(self._epochs) + 1
-            self._close_epoch()
-            self._latest.append([])
-        return self._epochs[weights]
+        self._latest: list[Totals] = []  # those of the latest epoch
+        self._saved = 0  # rows that earlier epochs have left, for each attack of this one
+        self._course: Course | None = Course()  # until it has shown overfitting
 
     def add(self, totals: Totals, weights: int) -> None:
         """One that has yet to be measured gets its share of the budget."""
-        epoch = self._epoch_of(weights)
-        self._name = self._name or totals.heading.model
+        if weights not in self._epochs:
+            if len(self._epochs) < 2:  # two runs may begin alike, so the second epoch names one
+                self._name = totals.heading.model
+            self._end_epoch()
+            self._epochs[weights] = len(self._epochs) + 1
+        epoch = self._epochs[weights]
         totals.heading = replace(totals.heading, epoch=epoch, training_run=self._name)
-        if epoch == 2 and not self._latest[-1]:  # two runs may be alike until here
-            self._name = totals.heading.model
-            for each in (totals, *self._latest[0]):
-                each.heading = replace(each.heading, training_run=self._name)
+        self._latest += [totals] * (epoch == len(self._epochs))
         if not totals.calls:
             floor = totals.thresholds.query_floor
-            totals.budget.floor = min(floor, int(_INCOME * floor) + self._each)
-        if (age := len(self._epochs) - epoch) < len(self._latest):
-            self._latest[-1 - age].append(totals)
+            totals.budget.floor = min(floor, int(_INCOME * floor) + self._saved)
 
-    def _close_epoch(self) -> None:
-        if not self._latest or not (ended := self._latest[-1]):
-            return
-        if len(self._latest) > 1:  # the first was checked as any evaluation is
+    def _end_epoch(self) -> None:
+        ended, self._latest = self._latest, []
+        for each in ended:
+            each.heading = replace(each.heading, training_run=self._name)
+        if len(self._epochs) > 1:  # the first was checked as any evaluation is
             left = sum(each.budget.floor - each.budget.spent for each in ended)
-            self._each = max(0, left) // len(ended)
-        if not self._has_told:
-            overview = Overview([each.evaluation() for epoch in self._latest for each in epoch])
-            for words in (it for table in overview.tables for it in overfitting(table)):
-                self._has_told = True
-                tell(words)
+            self._saved = max(0, left) // len(ended)
+        if self._course:
+            tables = Overview([each.evaluation() for each in ended]).tables
+            rows = (row for table in tables for row in table.rows)
+            if began := next(filter(None, map(self._course.add, rows)), None):
+                self._course = None
+                tell(began.words)

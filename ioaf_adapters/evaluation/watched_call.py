@@ -21,7 +21,7 @@ from .measure import Context, diagnose, measure
 from .options import Options
 from .session import LOCK, Session
 from .totals import Totals
-from .training import is_rehearsal
+from .training import has_optimiser, is_rehearsal
 
 WriteBack = Callable[[Any, list[Fix]], Any]
 """Puts the best points into an attack's result, and returns that."""
@@ -30,6 +30,9 @@ _TRAINING = (
     "the model's weights change from call to call, as in a training loop, so these attacks are "
     "neither checked nor fixed. To evaluate checkpoints, give each its own ioaf.audit() block"
 )
+# So a training begins: an untrained model, in training mode. With an optimiser at hand, we wait
+# for so many calls on the same weights before we warn of it, or fix anything.
+_AS_IN_TRAINING, _CALLS_IN_DOUBT = ("labels-mismatch", "train-mode"), 4
 
 
 class WatchedCall:
@@ -41,6 +44,7 @@ class WatchedCall:
         self.defects, self.errors = DefectLog(source.version, options.fix), list[Exception]()
         self._totals: list[Totals] = []  # those that an error of ours now concerns
         self._obstacle: str | None = None  # to early_stop
+        self._may_be_training = False
         self._counter_errors: list[Exception] = []  # which must not cost the program its fix
 
     @contextmanager
@@ -112,6 +116,7 @@ class WatchedCall:
             self._totals = self._grouping.totals_for([each.call for each in recordings])
             fixes = list(map(partial(self._measure, fixing, again), recordings, self._totals))
             self.measured, self._totals = self._totals, []
+            fixing = fixing and not self._may_be_training
             if write_back and fixing and (not self.errors or first.call.stopped_early):
                 if any(fix.changed.any() for fix in fixes):
                     result = write_back(result, fixes)
@@ -182,7 +187,15 @@ class WatchedCall:
         self._grouping.note_written(block.written)
         self.errors += measured.errors
         self._counter_errors += measured.counter_errors
-        self._warn(totals.findings())
+        findings = totals.findings()
+        if totals.calls <= _CALLS_IN_DOUBT and any(
+            each.code in _AS_IN_TRAINING for each in findings
+        ):
+            self._may_be_training = not recording.call.stopped_early and has_optimiser(state)
+        self._warn(
+            it for it in findings if not (self._may_be_training and it.code in _AS_IN_TRAINING)
+        )
+        fixing = fixing and not self._may_be_training
         self._session.observer.measured(replace(measured, fixed=fixing, context=again))
         fix, stopped = measured.outcome.fix, recording.stopped
         return fix if stopped is None else replace(fix, changed=fix.changed | stopped)

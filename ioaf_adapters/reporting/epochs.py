@@ -1,80 +1,116 @@
 """The epochs of a training run: their curves, and where catastrophic overfitting begins."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from . import names
 from .charts import MOST_LINES, Line, Plot
 from .data import Evaluation, Finding
 from .overstatement import wilson
-from .table import Overview, Row, Table
+from .table import Cell, Overview, Row, Table
 
 OVERFITTING = "catastrophic-overfitting"
 
 # As Wong et al. (2020) describe it: within an epoch or so the accuracy under a multi-step attack
 # falls to about nothing, while the clean accuracy and that under a single step stay, or rise.
-SUDDEN = 3  # epochs
+_SUDDEN = 3  # epochs
 _COLLAPSED = 1 / 3  # of the accuracy before, or of that under a single step
 _KEPT = 0.7  # of the clean accuracy
 _LEAST_FALL = 0.1
 
 
-def _robust(row: Row) -> float | None:
-    """What the strongest attack would leave. It is an estimate, from a few samples."""
-    cells = (cell for cell in row.cells.values() if cell.verdict != "invalid")
-    sizes = ((cell.accuracy, cell.evaluation.overstatement) for cell in cells)
-    return min((share - (size.estimate if size else 0) for share, size in sizes), default=None)
+def _estimate(cell: Cell) -> float:
+    """What a stronger attack would leave. Ours has met only a few samples."""
+    size = cell.evaluation.overstatement
+    return max(0.0, cell.accuracy - (size.estimate if size else 0))
 
 
-def _has_collapsed(now: float, before: float, samples: int) -> bool:
-    is_certain = wilson(max(0.0, now), samples)[1] < wilson(max(0.0, before), samples)[0]
-    return is_certain and now <= _COLLAPSED * before and before - now >= _LEAST_FALL
+@dataclass(frozen=True)
+class _Epoch:
+    """`single` is the highest accuracy under a single-step attack, with that attack's name."""
+
+    number: int
+    clean: float
+    robust: float
+    single: tuple[float, str]
+    samples: int
+
+    def has_fallen_from(self, before: float) -> bool:
+        is_certain = wilson(self.robust, self.samples)[1] < wilson(before, self.samples)[0]
+        return is_certain and self.robust <= min(_COLLAPSED * before, before - _LEAST_FALL)
 
 
-def _sign(row: Row, earlier: list[Row]) -> str | None:
-    now, clean = _robust(row), row.clean
-    if now is None or not clean:
+@dataclass(frozen=True)
+class Onset:
+    epoch: int
+    threat: str
+    words: str
+
+
+class Course:
+    """Takes the rows of a training run in order."""
+
+    def __init__(self) -> None:
+        self._epochs: dict[str, list[_Epoch]] = {}  # under each threat model
+
+    def add(self, row: Row) -> Onset | None:
+        """Returns when it began, if this row shows catastrophic overfitting."""
+        valid = {name: cell for name, cell in row.cells.items() if cell.verdict != "invalid"}
+        is_plain = not any(each.targeted or each.eps is None for each in row.evaluations)
+        if not (valid and is_plain and row.epoch and row.clean):
+            return None
+        singles = (
+            (it.accuracy, name) for name, it in valid.items() if names.is_single_step(it.evaluation)
+        )
+        robust, single = min(map(_estimate, valid.values())), max(singles, default=(0, ""))
+        epochs = self._epochs.setdefault(row.threat, [])
+        epochs.append(_Epoch(row.epoch, row.clean, robust, single, row.samples))
+        found = _gap(epochs) or _collapse(epochs)
+        return Onset(found[0], row.threat, found[1]) if found else None
+
+
+def _gap(epochs: list[_Epoch]) -> tuple[int, str] | None:
+    """It began where the gap to the single-step attack opened, which may widen slowly."""
+    now = epochs[-1]
+    accuracy, attack = now.single
+    if accuracy < _KEPT * now.clean or not now.has_fallen_from(accuracy):
         return None
-    for attack, cell in row.cells.items():
-        is_single = names.is_single_step(cell.evaluation) and cell.verdict != "invalid"
-        withstood = is_single and cell.accuracy >= _KEPT * clean
-        if withstood and _has_collapsed(now, cell.accuracy, row.samples):
-            return (
-                f"Catastrophic overfitting begins at epoch {row.epoch}: {attack} leaves "
-                f"{cell.accuracy:.1%}, and a multi-step attack about {max(0.0, now):.0%}."
-            )
-    for before in sorted(earlier[-SUDDEN:], key=lambda each: -(_robust(each) or 0))[:1]:
-        robust = _robust(before) or 0
-        if clean >= _KEPT * (before.clean or 0) and _has_collapsed(now, robust, row.samples):
-            return (
-                f"The robust accuracy collapses at epoch {row.epoch}, from about {robust:.0%} at "
-                f"epoch {before.epoch} to {max(0.0, now):.0%}, while the clean accuracy is "
-                f"{clean:.1%}. In training on a single-step attack, that is catastrophic "
-                "overfitting."
-            )
-    return None
+    *_, first = takewhile(lambda each: each.has_fallen_from(each.single[0]), reversed(epochs))
+    later = f"by epoch {now.number}, " * (first is not now)
+    return first.number, (
+        f"Catastrophic overfitting begins at epoch {first.number}: {later}{attack} leaves "
+        f"{accuracy:.1%}, and a multi-step attack about {now.robust:.0%}."
+    )
 
 
-def onset(table: Table) -> tuple[Row, str] | None:
-    """The first epoch that shows it, and how."""
-    earlier: dict[str, list[Row]] = {}
-    for row in table.rows if table.is_training else ():
-        if not any(each.targeted or each.eps is None for each in row.evaluations):
-            if words := _sign(row, earlier.setdefault(row.threat, [])):
-                return row, words
-            earlier[row.threat].append(row)
-    return None
+def _collapse(epochs: list[_Epoch]) -> tuple[int, str] | None:
+    now, before = epochs[-1], max(epochs[-1 - _SUDDEN :], key=lambda each: each.robust)
+    if now.clean < _KEPT * before.clean or not now.has_fallen_from(before.robust):
+        return None
+    return now.number, (
+        f"The robust accuracy collapses at epoch {now.number}, from about {before.robust:.0%} at "
+        f"epoch {before.number} to {now.robust:.0%}, while the clean accuracy is {now.clean:.1%}. "
+        "In training on a single-step attack, that is catastrophic overfitting."
+    )
+
+
+def onset(table: Table) -> Onset | None:
+    return next(filter(None, map(Course().add, table.rows)), None)
 
 
 def overfitting(table: Table) -> Iterator[str]:
     if found := onset(table):
-        yield found[1]
+        yield found.words
 
 
 def flag_overfitting(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
     """Give a finding to the first evaluation of the epoch where it begins. No verdict changes."""
-    tables = Overview([each for each in evaluations if each.epoch]).tables
-    flagged = {id(row.evaluations[0]): words for row, words in filter(None, map(onset, tables))}
+    flagged = {}
+    for table in Overview([each for each in evaluations if each.epoch]).tables:
+        if began := onset(table):
+            rows = (it for it in table.rows if (it.epoch, it.threat) == (began.epoch, began.threat))
+            flagged[id(next(rows).evaluations[0])] = began.words
     found = []
     for each in evaluations:
         findings = [it for it in each.findings if it.code != OVERFITTING]
@@ -94,6 +130,6 @@ def plots(table: Table) -> Iterator[Plot]:
             lines.append(Line(attack, [(at, cell.accuracy) for at, cell in cells if cell]))
         lowest = [(at, row.lowest.accuracy) for at, row in rows if row.lowest]
         lines = [each for each in (*lines, Line("lowest proved", lowest)) if each.points]
-        marked = found[0].epoch if found and found[0].threat == threat else None
+        marked = found.epoch if found and found.threat == threat else None
         caption = f"Accuracy under {threat}." + f" The rule marks epoch {marked}." * bool(marked)
         yield Plot(lines, caption, "epoch", "accuracy", shares=True, rule=marked)
