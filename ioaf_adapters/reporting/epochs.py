@@ -128,7 +128,7 @@ def plots(table: Table) -> Iterator[Plot]:
         for attack in table.attacks[: MOST_LINES - 2]:
             cells = ((at, row.cells.get(attack)) for at, row in rows)
             lines.append(Line(attack, [(at, cell.accuracy) for at, cell in cells if cell]))
-        lowest = [(at, row.lowest.accuracy) for at, row in rows if row.lowest]
+        lowest = [(at, row.lowest) for at, row in rows if row.lowest is not None]
         lines = [each for each in (*lines, Line("lowest proved", lowest)) if each.points]
         marked = found.epoch if found and found.threat == threat else None
         caption = f"Accuracy under {threat}." + f" The rule marks epoch {marked}." * bool(marked)

@@ -1,5 +1,6 @@
 """Tables as cells of text, which each view sets in its own way."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,7 +11,8 @@ from .wording import interval, spaced
 
 LOWEST = "lowest proved"
 MARKS = {"unreliable": "*", "invalid": "!", "not_checked": "?"}
-MOST_ATTACKS = 8  # side by side
+GAP = 2  # letters before a column
+_LONGEST_NAME = 40  # letters; a longer one is wrapped
 
 
 class Entry(NamedTuple):
@@ -35,81 +37,83 @@ def percent(share: float | None, unit: str = "%") -> str:
     return "-" if share is None else f"{100 * share:.1f}{unit}"
 
 
-def paper_grid(table: Table, unit: str = "%", most_attacks: int = MOST_ATTACKS) -> Grid:
-    """With more attacks than fit side by side, each gets a line."""
-    rows, attacks = table.rows, table.attacks
-    keys = {
-        "epoch" if table.is_training else "model": [str(it.epoch or it.model) for it in rows],
-        "threat model": [it.threat or "unknown" for it in rows],
-        "samples": [f"{it.samples:,}" for it in rows],
-    }
-    title = "Accuracy" + " (%)" * (not unit)
-    title += f" of {rows[0].model} by epoch" * table.is_training
-    if len(set(keys["threat model"])) == 1:
-        title += f" under {rows[0].threat}" * bool(rows[0].threat)
-        del keys["threat model"]
-    if len(set(keys["samples"])) == 1:
-        title += f", on {counted(rows[0].samples, 'sample')}"
-        del keys["samples"]
-    leads = [list(map(Entry, each)) for each in zip(*keys.values(), strict=True)]
-    pairs, first = zip(leads, rows, strict=True), len(keys) - ("samples" in keys)
-    if len(attacks) > most_attacks:
-        lines = [line for lead, row in pairs for line in _lines(lead, row, unit)]
-        heading = [*keys, "attack", "accuracy", "verdict"]
-        return Grid(title, heading, lines, range(len(keys) + 1, len(keys) + 2))
-    lines = []
-    for lead, row in pairs:
-        cells = (_accuracy(row.cells.get(each), row, unit) for each in attacks)
-        ends = _lowest(row, unit), _verdict(row.verdict)
-        lines.append([*lead, Entry(percent(row.clean, unit)), *cells, *ends])
-    heading = [*keys, "clean", *attacks, LOWEST, "verdict"]
-    return Grid(title, heading, lines, range(first, len(heading) - 1))
+def paper_grids(table: Table, letters: int, unit: str = "%", wraps: bool = True) -> Iterator[Grid]:
+    """One, if lines of so many `letters` hold it. Or else further attacks go on in further ones."""
+    attacks, is_first = table.attacks, True
+    if width(whole := _grid(table, attacks, unit, True), wraps) <= letters:
+        yield whole
+        return
+    while attacks:
+        count = 1
+        while count < len(attacks):
+            if width(_grid(table, attacks[: count + 1], unit, is_first)) > letters:
+                break
+            count += 1
+        yield _grid(table, attacks[:count], unit, is_first)
+        attacks, is_first = attacks[count:], False
 
 
-def _lines(lead: list[Entry], row: Row, unit: str) -> Iterator[list[Entry]]:
-    blank = [Entry("")] * len(lead)
-    yield [*lead, Entry("clean"), Entry(percent(row.clean, unit)), Entry("")]
-    for attack, cell in row.cells.items():
-        yield [
-            *blank,
-            Entry(attack),
-            Entry(_accuracy(cell, row, unit).text),
-            _verdict(cell.verdict),
-        ]
-    yield [*blank, Entry(LOWEST), _lowest(row, unit), _verdict(row.verdict)]
+def _keys(table: Table, unit: str) -> tuple[str, dict[str, list[str]]]:
+    """The title, with what all rows share, and the columns that tell them apart."""
+    rows, first = table.rows, table.rows[0]
+    title = "Accuracy" + " (%)" * (not unit) + f" of {first.model} by epoch" * table.is_training
+    keys = {"epoch" if table.is_training else "model": [str(it.epoch or it.model) for it in rows]}
+    if any(row.threat != first.threat for row in rows):
+        keys["threat model"] = [row.threat or "unknown" for row in rows]
+    elif first.threat:
+        title += f" under {first.threat}"
+    if any(row.samples != first.samples for row in rows):
+        keys["samples"] = [f"{row.samples:,}" for row in rows]
+    else:
+        title += f", on {counted(first.samples, 'sample')}"
+    return title, keys
 
 
-def _verdict(verdict: str) -> Entry:
-    return Entry(spaced(verdict), verdict)
+def _grid(table: Table, attacks: list[str], unit: str, is_first: bool) -> Grid:
+    (title, keys), lines = _keys(table, unit), []
+    for row, *lead in zip(table.rows, *keys.values(), strict=True):
+        cells = [_accuracy(row.cells.get(each), unit) for each in attacks]
+        if is_first:
+            verdict = Entry(spaced(row.verdict), row.verdict)
+            cells = [Entry(percent(row.clean, unit)), *cells, _lowest(row, unit), verdict]
+        if is_first or not row.cells.keys().isdisjoint(attacks):
+            lines.append([*map(Entry, lead), *cells])
+    heading = [*keys, *(["clean", *attacks, LOWEST, "verdict"] if is_first else attacks)]
+    numeric = range(len(keys) - ("samples" in keys), len(heading) - is_first)
+    return Grid(title + ", continued" * (not is_first), heading, lines, numeric)
 
 
-def _accuracy(cell: Cell | None, row: Row, unit: str) -> Entry:
+def _accuracy(cell: Cell | None, unit: str) -> Entry:
     if cell is None:
         return Entry("-")
-    words = percent(cell.accuracy, unit) + _fewer(cell.evaluation.samples, row)
     mark = MARKS.get(cell.verdict, "")
-    return Entry(words, cell.verdict if mark else "", mark)
+    return Entry(percent(cell.accuracy, unit), cell.verdict if mark else "", mark)
 
 
 def _lowest(row: Row, unit: str) -> Entry:
-    if (lowest := row.lowest) is None:
+    if row.lowest is None:
         return Entry("-")
-    is_of_a_part = any(
-        lowest.samples == (it.checked_samples or it.samples) for it in row.evaluations
-    )
-    fewer = _fewer(lowest.samples, row) * is_of_a_part
-    return Entry(f"{percent(lowest.accuracy, unit)} {interval(lowest.interval)}{fewer}")
+    return Entry(f"{percent(row.lowest, unit)} {interval(row.interval)}")
 
 
-def _fewer(samples: int, row: Row) -> str:
-    return f" (n={samples:,})" * (samples != row.samples)
+def width(grid: Grid, wrapped: bool = False) -> int:
+    """In letters. Headings break at commas, and `wrapped` cells between words and intervals."""
+    total = 0
+    for heading, *entries in zip(grid.heading, *grid.rows, strict=True):
+        texts = [each.text for each in entries]
+        texts = (
+            [it for each in texts for it in re.split(r"(?<![\d],) ", each)] if wrapped else texts
+        )
+        longest = min(_LONGEST_NAME, max(map(len, texts), default=0))
+        total += GAP + max(longest + any(it.mark for it in entries), *map(len, heading.split(", ")))
+    return total
 
 
 def legend(grids: Iterable[Grid]) -> str:
     """It explains only the marks that are used."""
     used = {entry.mark for grid in grids for row in grid.rows for entry in row}
     marks = ", ".join(f"{mark} {spaced(name)}" for name, mark in MARKS.items() if mark in used)
-    return f"Marked: {marks}. " * bool(marks) + (
-        f"The {LOWEST} accuracy counts every adversarial example that was found, and has its 95% "
-        "interval. The verdict is on the strongest attack."
+    return f"Marks: {marks}. " * bool(marks) + (
+        f"{LOWEST.capitalize()} counts every adversarial example found, and has its 95% interval. "
+        "The verdict is on the row's strongest attack."
     )

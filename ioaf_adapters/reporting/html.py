@@ -15,6 +15,7 @@ from .paragraph import paragraph
 from .table import Overview, Table
 from .verdicts import of_repair
 
+_LETTERS = 120  # in a line of a table
 _OPEN_EPOCHS = 12  # a longer run's table is folded, below its plot
 _LISTED = 12  # evaluations that need attention; further ones are folded together
 _ILLUSTRATED = 30  # evaluations, the worst verdicts first
@@ -56,7 +57,13 @@ def fragment(overview: Overview, run: Run) -> str:
     ]
     parts = ["<h1>Indicators of attack failure</h1>", _headline(overview)]
     parts += [*_asides(wording.circumstances(run)), *_first_screen(overview, in_need)]
-    parts += ["<h2>Needs attention</h2>", *_few(sections[: len(in_need)])] * bool(in_need)
+    by_heading: dict[str, list[str]] = {"Needs attention": [], "Notes and further results": []}
+    for each, section in zip(in_need, sections, strict=False):
+        is_sound = each.verdict == "no_known_failure" or wording.is_aside(each)
+        list(by_heading.values())[is_sound].append(section)
+    parts += (
+        it for name, its in by_heading.items() if its for it in (f"<h2>{name}</h2>", *_few(its))
+    )
     if overview.evaluations:
         parts += [
             "<h2>For the paper</h2>",
@@ -109,16 +116,18 @@ def _first_screen(overview: Overview, in_need: list[Evaluation], lead: str = "")
     yield from (
         f'<p class="verdict unreliable">{text(it)}</p>' for it in attention.warnings(overview)
     )
-    found = list(map(grids.paper_grid, overview.tables))
-    for table, grid in zip(overview.tables, found, strict=True):
-        yield f"<h2>{lead}{text(grid.title)}</h2>{_paper_table(table, grid)}"
+    found: list[Grid] = []
+    for table in overview.tables:
+        found += (parts := list(grids.paper_grids(table, _LETTERS)))
+        yield f"<h2>{lead}{text(parts[0].title)}</h2>{_paper_table(table, parts)}"
     yield from _asides([grids.legend(found)] * bool(found))
     yield from _asides(attention.notes(overview, in_need))
 
 
-def _paper_table(table: Table, grid: Grid) -> str:
+def _paper_table(table: Table, parts: list[Grid]) -> str:
     is_long = table.is_training and len(table.rows) > _OPEN_EPOCHS
-    body = _folded(f"The {len(table.rows)} rows", _table(grid)) if is_long else _table(grid)
+    body = "".join(map(_table, parts))
+    body = _folded(f"The {len(table.rows)} rows", body) if is_long else body
     return _charts(epochs.plots(table)) + body
 
 
@@ -132,7 +141,8 @@ def _table(grid: Grid) -> str:
         return f'<td class="{kind}" data-of="{label}">{text(entry.text)}{mark}</td>'
 
     kinds = (' class="number"' * (it in grid.numeric) for it in range(len(grid.heading)))
-    heading = "".join(f"<th{next(kinds)}>{text(each)}</th>" for each in grid.heading)
+    titles = (",</span> <span>".join(map(text, each.split(", "))) for each in grid.heading)
+    heading = "".join(f"<th{next(kinds)}><span>{each}</span></th>" for each in titles)
     rows = "".join(f"<tr>{''.join(cell(*it) for it in enumerate(row))}</tr>" for row in grid.rows)
     table = f"<table><thead><tr>{heading}</tr></thead><tbody>{rows}</tbody></table>"
     return f'<div class="wide">{table}</div>'
@@ -188,7 +198,11 @@ def _details(evaluation: Evaluation, illustrated: bool) -> Iterator[str]:
         yield from _failures(evaluation)
     if illustrated and evaluation.received != "repaired":
         yield _charts(plots.of_attack(evaluation))
-        yield f'<div class="row">{"".join(map(_picture, evaluation.pictures[:_PICTURES]))}</div>'
+        if pictures := "".join(map(_picture, evaluation.pictures[:_PICTURES])):
+            yield f'<div class="row">{pictures}</div>'
+            yield from _asides(
+                ["Each has the input, its best point, and their stretched difference."]
+            )
     for grid in extras.grids(evaluation):
         yield f"<h3>{text(grid.title)}</h3>{_table(grid)}"
     yield _charts(plots.of_checks(evaluation)) if illustrated else ""
@@ -223,4 +237,4 @@ def _picture(picture: Picture) -> str:
         for kind in ("clean", "adversarial", "difference")
     )
     caption = f"Sample {picture.sample}: {picture.label} → {picture.predicted}"
-    return f"<figure>{images}<figcaption>{caption} (clean, best, difference)</figcaption></figure>"
+    return f"<figure>{images}<figcaption>{caption}</figcaption></figure>"

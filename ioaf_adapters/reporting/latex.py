@@ -10,7 +10,7 @@ from .grids import Entry, Grid
 from .paragraph import paragraph
 from .table import Overview
 
-_MOST_ATTACKS = 6  # side by side, on a page of one column
+_LETTERS = 104  # in a line of small type, 16 cm long
 _COMMENT_WIDTH = 98
 _ESCAPES = {char: f"\\{char}" for char in "#$%&_{}"} | {
     "\\": r"\textbackslash{}",
@@ -85,7 +85,11 @@ def evaluation_section(overview: Overview, run: Run) -> str:
 
 def tables(overview: Overview, run: Run) -> str:
     """The paragraph follows as a comment."""
-    found = (_table(grids.paper_grid(each, "", _MOST_ATTACKS)) for each in overview.tables)
+    found = (
+        _table(it)
+        for each in overview.tables
+        for it in grids.paper_grids(each, _LETTERS, "", False)
+    )
     words = evaluation_section(overview, run)
     lines = textwrap.wrap(words, _COMMENT_WIDTH, break_long_words=False, break_on_hyphens=False)
     return "\n".join(["% Needs \\usepackage{booktabs}", *found, *(f"% {it}" for it in lines), ""])

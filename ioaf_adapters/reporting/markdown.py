@@ -9,6 +9,7 @@ from .data import Run
 from .indicators import INDICATORS
 from .table import Overview
 
+_LETTERS = 140  # in a line of a table
 _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
 
 
@@ -31,7 +32,9 @@ def table(overview: Overview, run: Run) -> str:
     named = ([name_of(each), *row] for each, row in zip(evaluations, rows, strict=True))
     legend = ", ".join(f"{code} {name}" for code, name in INDICATORS.items())
     blocks = [_lines(["name", *heading], named), f"{wording.LEGEND} {legend}."]
-    for grid in map(grids.paper_grid, overview.tables if len(rows) > 1 else ()):
+    for grid in (
+        it for each in overview.tables if len(rows) > 1 for it in grids.paper_grids(each, _LETTERS)
+    ):
         cells = ((each.text + each.mark for each in row) for row in grid.rows)
         blocks += [_lines(grid.heading, cells), _text(f"{grid.title}. {grids.legend([grid])}")]
     notes = [f"{name_of(each)}: {answer(each)}." for each in evaluations if each.overstatement]

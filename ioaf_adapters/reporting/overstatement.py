@@ -24,6 +24,7 @@ _Z = 1.96  # two-sided, 95%
 # Of the samples that a long attack breaks, ours is taken to break this share or more where it
 # tries. benchmarks/verdicts.py checks the intervals that follow.
 _LEAST_POWER = 0.7
+_MOSTLY_DISTINCT = 0.9  # data sets have a few duplicates of their own
 _NEAR = 0.25  # for the upper end, this closest share of the survivors is taken to be all alike
 
 
@@ -32,6 +33,12 @@ def wilson(share: float, samples: int, deviations: float = _Z) -> list[float]:
     weight = deviations**2 / samples
     half = math.sqrt(weight * share * (1 - share) + weight**2 / 4)
     return [min(1.0, max(0.0, (share + weight / 2 + it) / (1 + weight))) for it in (-half, half)]
+
+
+def distinct_samples(evaluation: Evaluation) -> int:
+    """Fewer than its `samples` if the program attacked the same ones again."""
+    distinct = len(set(evaluation.sample_keys)) if evaluation.sample_records else evaluation.samples
+    return distinct if distinct < _MOSTLY_DISTINCT * evaluation.samples else evaluation.samples
 
 
 def sampling_interval(evaluation: Evaluation, accuracy: str) -> list[float] | None:

@@ -62,7 +62,7 @@ def _what_ran(rows: list[Row], evaluations: list[Evaluation]) -> str:
     attacks = ", and with ".join(
         f"{_listed(map(_bracketed, its))} from {name}" for name, its in by_library.items()
     )
-    fewest, most = (pick(each.samples for each in evaluations) for pick in (min, max))
+    fewest, most = (pick(row.samples for row in rows) for pick in (min, max))
     samples = f"{fewest:,} to " * (fewest < most) + counted(most, "sample")
     threats = _listed(row.threat for row in rows if row.threat)
     setting = f"on {samples}" + f" under {threats}" * bool(threats)
@@ -131,7 +131,9 @@ def _verdicts(evaluations: list[Evaluation]) -> Iterator[str]:
         yield f"Of the {len(evaluations)} evaluations, {_listed(found)}."
     failed = [each for each in evaluations if each.verdict in ("unreliable", "invalid")]
     if codes := sorted({code for each in failed for code in wording.causes(each)}):
-        causes = (f"{INDICATORS[it]} ({it})" if it in INDICATORS else it for it in codes)
+        causes = (
+            f"{INDICATORS[it]} ({it})" if it in INDICATORS else f"the finding {it}" for it in codes
+        )
         yield f"The signs of failure are {_listed(causes)}."
     sizes = [it.overstatement.proved for it in failed if it.overstatement and is_too_high(it)]
     if sizes:
@@ -147,10 +149,13 @@ def _lowest(overview: Overview) -> Iterator[str]:
         rows = [it for it in table.rows if it.epoch == table.rows[-1].epoch]
         is_sweep = len({row.threat for row in rows}) > 1
         for row in rows:
-            if lowest := row.lowest:
+            if row.lowest is not None:
                 where = f" at epoch {row.epoch}" * table.is_training
                 where += f" under {row.threat}" * is_sweep
-                value = f"{lowest.accuracy:.1%} {wording.interval(lowest.interval)}"
+                where += f" on {counted(row.samples, 'sample')}" * (
+                    len({it.samples for it in rows}) > 1
+                )
+                value = f"{row.lowest:.1%} {wording.interval(row.interval)}"
                 found.append(f"{value} for {row.model}{where}")
     if found:
         yield (

@@ -8,9 +8,10 @@ from functools import cached_property
 from typing import Any
 
 from . import names
+from .answer import counted
 from .comparisons import per_sample, worst_cases
 from .data import Evaluation, Verdict
-from .overstatement import gains, wilson
+from .overstatement import distinct_samples, gains, wilson
 from .proofs import by_margins
 
 REPAIRED = "repaired"
@@ -26,24 +27,13 @@ class Cell:
     evaluation: Evaluation
 
 
-@dataclass(frozen=True)
-class Lowest:
-    """The share of samples for which no valid adversarial example is known."""
-
-    accuracy: float
-    samples: int
-
-    @property
-    def interval(self) -> list[float]:
-        return wilson(self.accuracy, max(1, self.samples))
-
-
 @dataclass
 class Row:
-    """One model under one threat model. `cells` are by the attack's name."""
+    """One model under one threat model, on so many samples. `cells` are by the attack's name."""
 
     model: str
     threat: str
+    samples: int
     epoch: int | None
     cells: dict[str, Cell] = field(default_factory=dict)
 
@@ -52,13 +42,9 @@ class Row:
         return list({id(it.evaluation): it.evaluation for it in self.cells.values()}.values())
 
     @property
-    def samples(self) -> int:
-        return max(each.samples for each in self.evaluations)
-
-    @property
     def clean(self) -> float | None:
-        known = [each for each in self.evaluations if each.accuracy.clean is not None]
-        return max(known, key=lambda each: each.samples).accuracy.clean if known else None
+        shares = (each.accuracy.clean for each in self.evaluations)
+        return next((each for each in shares if each is not None), None)
 
     @property
     def verdict(self) -> Verdict:
@@ -70,29 +56,32 @@ class Row:
         return min(self.cells.values(), key=strength).verdict
 
     @cached_property
-    def lowest(self) -> Lowest | None:
-        """None if no accuracy is valid and measured by us."""
+    def lowest(self) -> float | None:
+        """The share of samples with no known adversarial example, if we measured a valid one."""
         valid = [each for each in self.evaluations if each.verdict != "invalid"]
-        found = [it for each in valid for it in _proved(each)]
-        older = (each for each in valid if each.tolerance is None)  # which hold no proofs
-        found += [Lowest(each.accuracy, each.samples) for each in worst_cases(older)]
-        return min(found, key=lambda each: (each.accuracy, -each.samples), default=None)
+        older = worst_cases(each for each in valid if each.tolerance is None)  # they hold no proofs
+        found = [it for each in valid for it in _proved(each)] + [it.accuracy for it in older]
+        return min(found, default=None)
+
+    @property
+    def interval(self) -> list[float]:
+        """That of the `lowest` accuracy."""
+        return wilson(self.lowest or 0, max(1, self.samples))
 
 
-def _proved(evaluation: Evaluation) -> Iterator[Lowest]:
-    records: Any = evaluation.sample_records
-    samples = len(set(records["id"])) if records else evaluation.samples
-    if records:
-        pairs = zip(records[evaluation.received], gains(evaluation), strict=True)
-        robust = [share - gain for share, gain in pairs]
+def _proved(evaluation: Evaluation) -> Iterator[float]:
+    if records := evaluation.sample_records:
+        received: Any = records[evaluation.received]
+        robust = [share - gain for share, gain in zip(received, gains(evaluation), strict=True)]
         if not evaluation.random_model:  # a sample that was attacked again fell if it ever did
             lowest = per_sample(evaluation, robust)
             robust = [lowest[sample] for sample in evaluation.sample_keys]
-        yield Lowest(sum(robust) / len(robust), samples)
+        yield sum(robust) / len(robust)
     if evaluation.accuracy.repaired is not None:
-        yield Lowest(evaluation.accuracy.repaired, samples)
-    if evaluation.checked_accuracy is not None:
-        yield Lowest(evaluation.checked_accuracy, evaluation.checked_samples or samples)
+        yield evaluation.accuracy.repaired
+    is_whole = evaluation.checked_samples in (None, evaluation.samples)
+    if evaluation.checked_accuracy is not None and is_whole:
+        yield evaluation.checked_accuracy
 
 
 @dataclass(frozen=True)
@@ -115,29 +104,30 @@ class Overview:
     """A report's `tables`, and the evaluations that are `unlisted` since they have no accuracy."""
 
     def __init__(self, evaluations: Sequence[Evaluation]) -> None:
-        self.evaluations, self.unlisted = evaluations, list[Evaluation]()
-        self._names: dict[int, str] = {}
-        models = _models(evaluations)
+        self.evaluations = evaluations
+        self.unlisted = [each for each in evaluations if each.received_accuracy is None]
+        models, attacks = _models(evaluations), names.attacks(evaluations)
         rows: defaultdict[Hashable, list[Row]] = defaultdict(list)
         tables: defaultdict[str | None, list[Row]] = defaultdict(list)
-        is_sweep = (
-            len({names.threat(each) for each in evaluations if each.received_accuracy is not None})
-            > 1
-        )
-        for each, attack in zip(evaluations, names.attacks(evaluations), strict=True):
-            model, threat = models.get(id(each), each.given_name or ""), names.threat(each)
-            if (accuracy := each.received_accuracy) is None:
-                self.unlisted.append(each)
-            else:
-                alike = rows[model, threat, each.epoch]
+        places: dict[int, Row] = {}
+        for each, attack in zip(evaluations, attacks, strict=True):
+            if (accuracy := each.received_accuracy) is not None:
+                model, setting = (
+                    models[id(each)],
+                    (names.threat(each), distinct_samples(each), each.epoch),
+                )
+                alike = rows[model, setting]
                 if (row := next((it for it in alike if attack not in it.cells), None)) is None:
-                    row = Row(model + _repeat(each, attack, alike), threat, each.epoch)
-                    alike.append(row)
+                    alike.append(row := Row(model + _repeat(each, attack, alike), *setting))
                     tables[each.training_run].append(row)
                 _enter(row, attack, Cell(accuracy, each.verdict, each))
-                model = row.model
-            parts = model, f"epoch {each.epoch}" * bool(each.epoch), attack, threat * is_sweep
-            self._names[id(each)] = ", ".join(filter(None, parts))
+                places[id(each)] = row
+        full = _row_names([row for each in tables.values() for row in each])
+        self._names = {}
+        for each, attack in zip(evaluations, attacks, strict=True):
+            model = models.get(id(each), each.given_name or "")
+            before, after = full[id(places[id(each)])] if id(each) in places else (model, "")
+            self._names[id(each)] = ", ".join(filter(None, [before, attack, after]))
         runs = sorted(tables, key=lambda run: run is not None)
         self.tables = [Table(_by_model(tables[run])) for run in runs]
 
@@ -163,6 +153,17 @@ def named(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
         full = None if each.full_name is None else overview.name_of(each)
         changes: Any = {"name": each.given_name or full, "full_name": full}
         found.append(each if changes.items() <= vars(each).items() else replace(each, **changes))
+    return found
+
+
+def _row_names(rows: list[Row]) -> dict[int, tuple[str, str]]:
+    """By each row's id: the words for it before an attack's name, and those after."""
+    is_sweep, found = len({row.threat for row in rows}) > 1, {}
+    counts = Counter((row.model, row.threat, row.epoch) for row in rows)
+    for row in rows:
+        samples = counted(row.samples, "sample") * (counts[row.model, row.threat, row.epoch] > 1)
+        after = ", ".join(filter(None, [row.threat * is_sweep, samples]))
+        found[id(row)] = row.model + f", epoch {row.epoch}" * bool(row.epoch), after
     return found
 
 

@@ -14,7 +14,7 @@ from rich.text import Text
 from . import advice, attention, charts, extras, grids, plots, wording
 from .answer import answer, cost
 from .data import Evaluation, Run
-from .grids import Grid
+from .grids import GAP, Entry, Grid
 from .indicators import INDICATORS
 from .notices import encodable
 from .table import Overview
@@ -24,9 +24,8 @@ _Block = Sequence[RenderableType]  # lines that go together
 _Content = Callable[[int], Iterable[_Block]]  # for a screen of that width
 
 _PLAIN_WIDTH = 100
-_MOST_DETAILED = 10  # evaluations; further ones that need attention get a line each
+_MOST_DETAILED, _MOST_LINES = 6, 20  # evaluations that need attention; further ones get a line each
 _FEW = 3  # in a report of no more evaluations, those that need no attention get a line too
-_GAP = 2  # before a column
 
 _STYLES = {
     "invalid": "bold red",
@@ -52,7 +51,7 @@ def show(overview: Overview, run: Run, file: Any, details: bool) -> None:
 def show_grid(grid: Grid, legend: str, paragraphs: Iterable[Iterable[str]]) -> None:
     """On stdout."""
     lines = [[_text(f"ioaf: {line}") for line in each] for each in paragraphs]
-    _show(lambda _: [_titled(grid, legend) if grid.rows else [], *lines], None)
+    _show(lambda width: [_titled(grid, legend, width) if grid.rows else [], *lines], None)
 
 
 def _print(console: Console, content: _Content) -> None:
@@ -85,7 +84,7 @@ def _text(words: str, style: str = "") -> Text:
 
 
 def _indented(body: RenderableType) -> Padding:
-    return Padding(body, (0, 0, 0, _GAP), expand=False)
+    return Padding(body, (0, 0, 0, GAP), expand=False)
 
 
 def _report(overview: Overview, run: Run, most: int | None, width: int) -> Iterator[_Block]:
@@ -104,52 +103,45 @@ def _report(overview: Overview, run: Run, most: int | None, width: int) -> Itera
     notes = [f"{wording.NOTHING_SEEN}."] * (not overview.evaluations)
     notes += [*attention.notes(overview, detailed), *wording.circumstances(run)]
     if len(in_need) > len(detailed):
-        notes.append("For all details: ioaf.report().show(details=True), or ioaf report --details.")
-    lines = (_line(each, overview.name_of(each)) for each in brief.values())
+        left = f"{len(brief) - _MOST_LINES} more need attention. " * (len(brief) > _MOST_LINES)
+        notes.append(f"{left}For all details: report.show(details=True), or ioaf report --details.")
+    lines = (_line(each, overview.name_of(each)) for each in list(brief.values())[:_MOST_LINES])
     yield [*lines, *(_text(f"ioaf: {each}") for each in notes)]
 
 
 def _tables(overview: Overview, width: int) -> Iterator[_Block]:
-    found = []
-    for table in overview.tables:
-        grid = grids.paper_grid(table)
-        found.append(grid if _least_width(grid) <= width else grids.paper_grid(table, "%", 0))
-    return (_titled(each, grids.legend(found) * (each is found[-1])) for each in found)
+    found = [it for table in overview.tables for it in grids.paper_grids(table, width)]
+    return (_titled(each, grids.legend(found) * (each is found[-1]), width) for each in found)
 
 
-def _titled(grid: Grid, legend: str) -> _Block:
+def _titled(grid: Grid, legend: str, width: int) -> _Block:
     below: _Block = ["", _indented(_text(legend, "dim"))] if legend else []
-    return [_text(f"ioaf: {grid.title}", "bold"), "", _table(grid), *below]
+    return [
+        _text(f"ioaf: {grid.title}", "bold"),
+        "",
+        _table(grid, grids.width(grid) > width),
+        *below,
+    ]
 
 
-def _least_width(grid: Grid) -> int:
-    """With its headings and its columns of text broken between words."""
-    width = 0
-    for number, (heading, *entries) in enumerate(zip(grid.heading, *grid.rows, strict=True)):
-        words = [each.text + " " for each in entries]
-        words = words if number in grid.numeric else " ".join(words).split()
-        width += _GAP + max(map(len, [*heading.split(), *words]), default=0)
-    return width
-
-
-def _table(grid: Grid) -> Padding:
-    table = Table(box=None, padding=(0, 0, 0, _GAP), pad_edge=False, header_style="cyan")
+def _table(grid: Grid, is_tight: bool = False) -> Padding:
+    """Where it `is_tight`, an interval goes below its accuracy."""
+    table = Table(box=None, padding=(0, 0, 0, GAP), pad_edge=False, header_style="cyan")
     marked = [any(row[it].mark for row in grid.rows) for it in range(len(grid.heading))]
+
+    def cell(number: int, entry: Entry) -> Padding:
+        breaks = is_tight and number in grid.numeric
+        lines = entry.text.split(" ", 1) if breaks else [entry.text]
+        text = Text("\n").join(_text(each, _STYLES.get(entry.status, "")) for each in lines)
+        room = marked[number] and not entry.mark  # so that the digits stay aligned
+        return Padding(text.append(entry.mark, _STYLES.get(entry.status, "")), (0, room, 0, 0))
+
     for number, heading in enumerate(grid.heading):
-        title = Text("\n").join(map(_text, heading.split(", ")))
-        if number in grid.numeric:
-            least = max(len(row[number].text) for row in grid.rows) + marked[number]
-            table.add_column(title, justify="right", overflow="fold", min_width=least)
-        else:
-            table.add_column(title, overflow="fold")
+        title, is_numeric = Text("\n").join(map(_text, heading.split(", "))), number in grid.numeric
+        side: Any = "right" if is_numeric else "left"
+        table.add_column(title, justify=side, overflow="fold", no_wrap=is_numeric)
     for row in grid.rows:
-        cells = zip(row, marked, strict=True)
-        # A space at the end of a cell would be dropped, and with it the alignment of the digits.
-        texts = (
-            (_text(it.text + it.mark, _STYLES.get(it.status, "")), has and not it.mark)
-            for it, has in cells
-        )
-        table.add_row(*(Padding(text, (0, int(pads), 0, 0)) for text, pads in texts))
+        table.add_row(*(cell(*each) for each in enumerate(row)))
     return _indented(table)
 
 
@@ -168,7 +160,7 @@ def _line(evaluation: Evaluation, name: str) -> Text:
 def _details(evaluation: Evaluation, name: str, shown: set[str]) -> Iterator[RenderableType]:
     """An explanation that has been `shown` for another evaluation is not repeated."""
     yield _text(f"ioaf: {name}", "bold")
-    rows = Table.grid(padding=(0, 0, 0, _GAP), pad_edge=True)
+    rows = Table.grid(padding=(0, 0, 0, GAP), pad_edge=True)
     rows.add_column(no_wrap=True)
     rows.add_column(overflow="fold")
     for label, body in _rows(evaluation, shown):

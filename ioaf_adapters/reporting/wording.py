@@ -8,14 +8,12 @@ from . import advice, answer, names
 from .comparisons import per_sample
 from .data import Evaluation, Finding, IndicatorResult, Run
 from .indicators import BY_CODE, INDICATORS
-from .overstatement import sampling_interval
+from .overstatement import distinct_samples, sampling_interval
 from .verdicts import unanswered
 
 NOTHING_SEEN = "no attack was seen, so nothing was checked"
 TRAINING = "training-loop"
 FIRST_ATTACK = "plain PGD"  # of a repair
-
-_MOSTLY_DISTINCT = 0.9  # data sets have a few duplicates of their own
 
 
 def printable(words: object) -> str:
@@ -105,8 +103,8 @@ def remarks(evaluation: Evaluation) -> Iterator[str]:
         yield "Targeted attack: each accuracy is the share that is not in its target class."
     if evaluation.tags and not evaluation.targeted:
         yield "Multi-label: a sample counts as correct only if all its tags are."
-    robust = per_sample(evaluation, evaluation.records["reported"]) if evaluation.records else {}
-    if 0 < len(robust) < _MOSTLY_DISTINCT * evaluation.samples:
+    if distinct_samples(evaluation) < evaluation.samples:
+        robust = per_sample(evaluation, evaluation.sample_records[evaluation.received])
         yield (
             f"These are {len(robust)} distinct samples, counted once for each attack on them. "
             f"{sum(robust.values()) / len(robust):.1%} survived every time."
