@@ -80,6 +80,7 @@ class Session:
         self.witnesses: list[Evaluation] = []  # other sessions' analyses, whose examples are proof
         self._warned: set[Hashable] = set()
         self._totals: dict[EvaluationKey, tuple[int, Totals]] = {}
+        self._forgotten: set[Totals] = set()
         self._analyses: list[tuple[int, _Analysis]] = []
 
     @property
@@ -101,14 +102,19 @@ class Session:
 
     def shown(self) -> list[tuple[int, Totals | _Analysis]]:
         """Each with a number, which tells the order in which they began."""
-        watched = (entry for entry in self._totals.values() if entry[1] not in self.hidden)
+        watched = (
+            (number, each)
+            for number, each in self._totals.values()
+            if each not in self.hidden and self._forgotten.isdisjoint(each.sources)
+        )
         return [*watched, *self._analyses]
 
     def find(self, key: EvaluationKey) -> Totals | None:
         return self._totals[key][1] if key in self._totals else None
 
     def forget(self, key: EvaluationKey) -> None:
-        del self._totals[key]
+        """With all that scored its results."""
+        self._forgotten.add(self._totals.pop(key)[1])
 
     def warn_once(self, topic: Hashable, message: str) -> None:
         if topic not in self._warned:

@@ -58,6 +58,7 @@ class Totals:
         self.heading, self.thresholds = replace(heading, thresholds=asdict(thresholds)), thresholds
         self.indicators, self.samples = IndicatorTotals(thresholds), Samples()
         self.ledger: Ledger | None = None  # of a hand-written attack
+        self.sources: dict[Totals, None] = {}  # whose results it scores in some other way
         self.budget = Budget(thresholds)
         self.counter_attack, self.tested_backward = CounterAttack(self.budget), False
         self.noise: float | None = None  # of the model that decides success

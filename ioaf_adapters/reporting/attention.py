@@ -56,7 +56,7 @@ def notes(overview: Overview, detailed: list[Evaluation]) -> Iterator[str]:
             sharing[remark].append(overview.name_of(each))
     rows = (row for table in overview.tables for row in table.rows)
     if any(re.search(r" #\d+$", row.model) and not row.evaluations[0].given_name for row in rows):
-        yield 'Models are numbered as they came. To name one: with ioaf.audit(name="...").'
+        yield 'Models are numbered as they came. To name the next: ioaf.patch_all(name="...").'
     for remark, names in sharing.items():
         which = "; ".join(names[:_NAMED]) + f" and {len(names) - _NAMED} more" * (
             len(names) > _NAMED

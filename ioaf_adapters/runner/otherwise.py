@@ -56,7 +56,6 @@ class Otherwise(Totals):
     def __init__(self, source: Totals, finding: Finding) -> None:
         super().__init__(source.heading, source.thresholds)
         self.finding, self.is_certain = finding, False
-        self.sources: dict[Totals, None] = {}
         self._robust = self._samples = 0
         self._likeness, self._is_unknown = 0.0, False
 

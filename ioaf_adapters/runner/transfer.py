@@ -57,6 +57,7 @@ def transfer(
     key = EvaluationKey.of(heading, site=source, norm=None, eps=None)
     with LOCK, isolated(state_of((target.source, call.recording.call.model.source)), 0):
         totals = session.totals(key, partial(Totals, heading, source.thresholds))
+        totals.sources[source] = None
         recording = call.recording.transferred(target, call.points)
         measured = measure(recording, totals, call.state, call.options, target, call.defects)
     left_out = len(source.samples) - len(totals.samples)

@@ -2,18 +2,15 @@
 
 import base64
 import io
-import os
 import re
-import shutil
-import subprocess
 from dataclasses import replace
-from html.parser import HTMLParser
 
 import numpy as np
 import oracle
 import pandas
 import pytest
 import torch
+from browser import elements, rendered
 from drivers import bare, pgd
 from markdown_it import MarkdownIt
 from oracle import Observer, broken
@@ -36,19 +33,6 @@ def seen(models, digits):
     with ioaf.audit(strict=True) as run:
         points = bare(lambda: pgd("torchattacks", model, x, y, 0.15, 30, 0.1))
     return run.report, observer, returned, points, x, y
-
-
-def elements(markup):
-    class Collector(HTMLParser):
-        def handle_starttag(self, tag, attributes):
-            found.append((tag, dict(attributes)))
-
-        def handle_data(self, data):
-            words.append(data)
-
-    found, words = [], []
-    Collector().feed(markup)
-    return found, "".join(words)
 
 
 def test_records_hold_each_samples_results(seen):
@@ -109,16 +93,9 @@ def test_the_page_is_self_contained_and_shows_the_lost_samples(seen, tmp_path):
 
 
 def test_the_page_renders_in_chromium(seen, tmp_path):
-    browser = shutil.which("chromium") or pytest.skip("chromium is not on PATH")
     report = seen[0]
     hostile = replace(report.evaluations[0], attack=HOSTILE)
-    (tmp_path / "page.html").write_text(ioaf.Report([hostile]).to_html(), encoding="utf-8")
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
-    flags += " disable-component-update disable-sync dump-dom window-size=1200,1600"
-    flags += " no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    command = [browser, *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path}/p"]
-    command += [f"--screenshot={tmp_path}/shot.png", (tmp_path / "page.html").as_uri()]
-    dom = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
+    dom = rendered(ioaf.Report([hostile]).to_html(), tmp_path)
     tags = [tag for tag, _ in elements(dom)[0]]
     assert (tags.count("svg"), tags.count("img"), tags.count("script")) == (2, 12, 0)
     colours = {it for _, it in Image.open(tmp_path / "shot.png").convert("RGB").getcolors(10**6)}

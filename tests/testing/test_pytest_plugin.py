@@ -27,13 +27,38 @@ def test_fixture(ioaf_audit):
     assert evaluation.indicators["I1"].status == "not_measured" and not evaluation.fixed
 """
 
+FAULTY = """
+import pytest, torch, torchattacks
+from ioaf_adapters import zoo
+
+x, y = (part[:64] for part in zoo.mnist())
+
+class Careless(torchattacks.FGSM):
+    def forward(self, images, labels):
+        return (2 * super().forward(images, labels) - images).clamp(0, 1)
+
+def test_careless():
+    Careless(zoo.load("standard"), 0.1)(x[:4], y[:4])
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_lost(seed):
+    torch.manual_seed(seed)
+    torchattacks.PGD(zoo.load("kwta"), 0.15, 0.1, 30)(x, y)
+
+@pytest.mark.parametrize("eps", [8, 5000])
+def test_huge_eps(eps):
+    torchattacks.FGSM(zoo.load("standard"), eps)(x[:4], y[:4])
+"""
+
 
 @pytest.mark.parametrize("workers", [[], ["-n", "1"]], ids=["in one process", "under xdist"])
 @pytest.mark.slow
-def test_an_unchanged_suite_is_summed_up_by_test(workers, pytester, monkeypatch, zoo_cache):
+def test_an_unchanged_suite_lists_every_verdict_on_request(
+    workers, pytester, monkeypatch, zoo_cache
+):
     monkeypatch.setenv("IOAF_CACHE", zoo_cache)
     pytester.makepyfile(test_theirs=SUITE)
-    result = pytester.runpytest_subprocess("--ioaf", "--ioaf-report=seen.json", *workers)
+    result = pytester.runpytest_subprocess("--ioaf-all", "--ioaf-report=seen.json", *workers)
     result.assert_outcomes(passed=3)
     result.stdout.fnmatch_lines(
         [
@@ -45,7 +70,35 @@ def test_an_unchanged_suite_is_summed_up_by_test(workers, pytester, monkeypatch,
         consecutive=True,
     )
     result.stdout.no_fnmatch_line("*::test_no_attack")
-    assert len(ioaf.Report.load(pytester.path / "seen.json").evaluations) == 2
+    saved = ioaf.Report.load(pytester.path / "seen.json").evaluations
+    assert [it.name for it in saved] == [
+        f"test_theirs.py::test_{it}" for it in ("unchanged", "fixture")
+    ]
+
+
+def test_by_default_only_a_maintainers_faults_are_listed_by_attack(
+    pytester, monkeypatch, zoo_cache
+):
+    monkeypatch.setenv("IOAF_CACHE", zoo_cache)
+    pytester.makepyfile(test_theirs=FAULTY)
+    result = pytester.runpytest_subprocess("--ioaf")
+    result.assert_outcomes(passed=5)
+    section = result.stdout.str().partition("= ioaf =")[2].splitlines()[1:-1]
+    pytest.LineMatcher(
+        [it for it in section if not it.startswith("    ") or "::" in it]
+    ).fnmatch_lines(
+        [
+            "torchattacks Careless",
+            "  outside-ball: *",
+            "    test_theirs.py::test_careless",
+            "torchattacks PGD",
+            "  lost-success: I3, on * of 64 samples. *",
+            "    test_theirs.py::test_lost[[]0] (and 1 more)",
+            "2 faults in 2 attacks, in 5 evaluations of 5 tests. *",
+        ],
+        consecutive=True,
+    )
+    assert not any("huge" in each or "invalid" in each for each in section)
 
 
 def test_switched_off_it_hooks_nothing_and_imports_no_torch(pytester):
