@@ -142,7 +142,7 @@ def short_attack(library, model, x, y, eps):
     "library", ["foolbox", "art", "torchattacks", "cleverhans", "autoattack", "secmlt"]
 )
 def test_more_steps_are_advised_in_the_librarys_own_terms(library, models, digits):
-    model, (x, y) = models("adversarial"), digits(24)
+    model, (x, y) = models("adversarial"), digits(48 if library == "autoattack" else 24)
     attack = short_attack(library, model, x, y, 0.17)
     before, evaluation = audited(attack, counter_attack=False)
     code = code_for(evaluation, "I4")

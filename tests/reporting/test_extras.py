@@ -46,14 +46,15 @@ def test_a_stream_without_unicode_gets_plain_bars(sound, is_terminal):
 
 @pytest.mark.parametrize("losses", [[0, 0], [9e307, 9e307], [-9e307, 9e307], [0, 5e-324]])
 def test_flat_and_extreme_curves_are_drawn(sound, losses):
-    drawn = replace(sound, cross_section={"model": [list(it) for it in enumerate(losses)]})
+    section = {"model": [list(it) for it in enumerate(losses)]}
+    drawn = replace(sound, checks={"eps_monotonic": FALLING}, cross_section=section)
     assert "model loss" in words(drawn) and "along the gradient" in ioaf.Report([drawn]).to_html()
 
 
 def test_checks_on_some_of_the_samples_say_so(sound):
     checks, total = {"eps_monotonic": FALLING}, sound.samples
-    assert f"25.0%, on 2 of the {total} samples." in words(with_checks(sound, checks, 0.25, 2))
-    assert "attacks is 25.0%. " in words(with_checks(sound, checks, 0.25, total))
+    assert f"25.0%, on 2 of the {total} samples check" in words(with_checks(sound, checks, 0.25, 2))
+    assert "attacks is 25.0% check" in words(with_checks(sound, checks, 0.25, total))
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -71,5 +72,5 @@ def test_a_check_that_triggered_in_one_process_survives_the_combination(sound, o
 def test_a_metric_and_a_search_say_how_to_read_them(sound):
     metrics = {"pgd_collinearity": Metric("defined", 0.5, 0.1, [0.4, 0.6])}
     text = words(replace(sound, metrics=metrics, search=Found("repair", 0.25)))
-    assert "pgd collinearity: 0.5 (spread 0.1). Masking makes it low." in text
-    assert "25.0% under repair: the search found nothing stronger." in text
+    assert "metric mean spread if masked pgd collinearity 0.5 0.1 low" in text
+    assert "25.0% under repair: the search found nothing stronger" in text

@@ -79,5 +79,6 @@ def test_each_analysis_joins_the_innermost_audit_and_the_whole_report(models, di
     assert metrics.metrics and checks.checks and metrics.name == checks.name == "inner"
     assert not outer.report.evaluations
     assert [each.attack for each in ioaf.report().evaluations][2:] == ["repair"]
+    ioaf.reset()
     headings = {it.get("data-of") for _, it in elements(inner.report.to_html())[0]}
     assert {"metric", "mean", "check", "result", "evidence"} <= headings

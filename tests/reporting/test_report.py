@@ -23,10 +23,13 @@ def report(models, digits):
     return run.report
 
 
-def test_the_text_leads_with_the_verdict_then_says_what_to_do(report):
-    title, verdict, *rest = str(report).splitlines()
-    accuracy = next(line for line in rest if line.startswith("  accuracy"))
-    assert "torchattacks" in title and "Linf eps=0.1, 16 samples" in title
+def test_the_text_gives_the_table_then_the_verdict_then_what_to_do(report):
+    _, table, _, details, *_ = str(report).split("\n\n")
+    _, title, *rest = details.splitlines()
+    verdict = next(line for line in rest if line.startswith("  verdict"))
+    assert table.endswith("unreliable") and "Linf eps=0.1, 16 samples" in " ".join(details.split())
+    accuracy = details[details.index("  accuracy") :].partition("\n            The")[0]
+    assert "torchattacks" in title
     assert [word for word in accuracy.split() if word.isalpha()] == [
         *("accuracy", "clean", "reported", "best", "point")
     ]
