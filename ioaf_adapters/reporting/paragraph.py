@@ -47,7 +47,7 @@ def _listed(items: Iterable[str]) -> str:
     if len(found) > _LISTED:
         found[_LISTED - 1 :] = [f"{len(found) - _LISTED + 1} more"]
     separator = "; " if any("," in each for each in found) else ", "
-    last = "; and " if separator == "; " and len(found) > 1 else " and "
+    last = "; and " if separator == "; " and len(found) > 2 else " and "
     return last.join(filter(None, [separator.join(found[:-1]), *found[-1:]]))
 
 

@@ -83,6 +83,15 @@ def test_an_older_file_opens_with_nulls_and_its_own_verdicts():
         assert new["verdict"] == old["verdict"]
 
 
+def test_a_file_with_names_epochs_and_a_repair_opens_whole():
+    path = FORMATS / "report-1-table.json"
+    stored, report = json.loads(path.read_text()), ioaf.Report.load(path)
+    for old, new in zip(stored["evaluations"], report.to_dict()["evaluations"], strict=True):
+        assert {key: new[key] for key in old} == old
+    assert [each.epoch for each in report.evaluations] == [1, 2, None]
+    assert "Accuracy of linear by epoch" in str(report) and "no known failure" in report.to_latex()
+
+
 def test_a_file_with_overstatements_opens_whole():
     path = FORMATS / "report-1-overstatement.json"
     stored, loaded = json.loads(path.read_text()), ioaf.Report.load(path).to_dict()
