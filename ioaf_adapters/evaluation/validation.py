@@ -47,6 +47,7 @@ class Validation:
         if not totals.calls:
             floor = totals.thresholds.query_floor
             totals.budget.floor = min(floor, int(_INCOME * floor) + self._saved)
+            totals.budget.is_shared = True
 
     def _end_epoch(self) -> None:
         ended, self._latest = self._latest, []

@@ -14,6 +14,7 @@ class Budget:
     scoring: int = 0
     spent: int = 0
     floor: int = field(init=False)
+    is_shared: bool = False  # with the other epochs of a training run
 
     def __post_init__(self) -> None:
         self.floor = self.thresholds.query_floor

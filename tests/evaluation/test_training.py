@@ -138,6 +138,24 @@ def test_a_collapse_is_reported_at_its_epoch(models, capsys):
         assert "collapses at epoch 3" in " ".join(view.split())
 
 
+def test_an_epoch_that_only_a_single_step_cannot_break_is_estimated_near_zero(models, digits):
+    """Distillation stands in for the overfitted weights: it masks FGSM, and is not robust."""
+    model, (x, y) = copy.deepcopy(models("distilled")), digits(200)
+    stepper = torch.optim.SGD(model.requires_grad_().parameters(), 1)
+    with ioaf.audit(strict=True) as run:
+        for _ in range(3):
+            for _ in range(40):
+                for each in model.parameters():
+                    each.grad = 1e-5 * torch.randn_like(each)
+                stepper.step()
+            torchattacks.FGSM(model, 0.3)(x, y)
+    points = torchattacks.PGD(ioaf.mitigations.Rescaled(model), 0.3, 0.03, 30)(x, y)
+    last = run.report.evaluations[-1]
+    assert broken(model, points, y).all() and last.epoch == 3 and last.accuracy.reported > 0.8
+    assert last.accuracy.reported - last.overstatement.estimate < 0.15
+    assert "overfitting begins" in run.report.to_paragraph()
+
+
 def course(trained, *epochs):
     """A report of these clean, single-step and multi-step accuracies, on 1,000 samples."""
     sample, found = next(each for each in trained.evaluations if each.epoch), []

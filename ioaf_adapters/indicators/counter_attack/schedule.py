@@ -16,6 +16,9 @@ _MISSES, _LEAST_MISSES = 1 / 3, 10  # we stop once this share of the survivors h
 _ABOVE_FLOOR, _LARGE_INSTALMENT = 0.25, 0.5
 _SMALL_INSTALMENT = 0.05  # within the floor
 _SPREAD = 4  # one in so many attacked samples represents the farther ones
+# An epoch must show how far its accuracy fell. While none of so many has resisted, we sample all
+# survivors, by steps of the golden ratio so that small batches are covered evenly too.
+_ALL_BROKEN, _GOLDEN = 3, 0.618
 
 
 class Schedule:
@@ -53,6 +56,9 @@ class Schedule:
             return chosen
         if evenly:
             chosen[((np.arange(count) + 0.5) * len(margins) / count).astype(int)] = True
+            return chosen
+        if self._budget.is_shared and done >= _ALL_BROKEN and not self._missed:
+            chosen[(np.arange(done, done + count) * _GOLDEN % 1 * len(margins)).astype(int)] = True
             return chosen
         spread = (done + count) // _SPREAD - done // _SPREAD
         seen.sort()  # a batch with no close miss leaves its rows to a later one
