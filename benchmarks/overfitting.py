@@ -1,7 +1,7 @@
 """Is catastrophic overfitting reported at its epoch? `python benchmarks/overfitting.py`.
 
-The truth comes from an unwatched run of the same training. Its onset is the first epoch at which
-FGSM leaves half of the samples or more, and APGD, under both its losses, a third of that or less.
+The truth comes from an unwatched run of the same training. Its onset is the first epoch from which
+on APGD, under both its losses, leaves a third of what FGSM leaves or less, and ten points less.
 """
 
 import torch
@@ -62,10 +62,12 @@ def accuracy(model, attacks):
 
 
 def true_onset(steps, seed):
+    onset = None
     for epoch, model in enumerate(epochs(steps, seed), 1):
-        if (single := accuracy(model, FGSM)) >= 0.5 and 3 * accuracy(model, APGD) <= single:
-            return epoch
-    return "none"
+        single = accuracy(model, FGSM)
+        is_open = accuracy(model, APGD) <= min(single / 3, single - 0.1)
+        onset = (onset or epoch) if is_open else None
+    return onset or "none"
 
 
 def reported_onset(steps, seed, attacks):

@@ -6,6 +6,7 @@ import gc
 import sys
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
@@ -75,7 +76,8 @@ class WeightHistory:
 
 
 def _writes(state: ModelState) -> int:
-    return max((it._version for it in state.parameters() if not it.is_inference()), default=0)
+    made = filterfalse(sys.modules["torch"].nn.parameter.is_lazy, state.parameters())
+    return max((it._version for it in made if not it.is_inference()), default=0)
 
 
 def has_optimiser(state: ModelState) -> bool:

@@ -26,6 +26,15 @@ def _estimate(cell: Cell) -> float:
     return max(0.0, cell.accuracy - (size.estimate if size else 0))
 
 
+def _at_most(cell: Cell) -> float:
+    """The upper end of that estimate, as if those few were drawn from the survivors at random."""
+    size = cell.evaluation.overstatement
+    if not (size and size.samples and cell.accuracy):
+        return cell.accuracy
+    resisting = wilson(_estimate(cell) / cell.accuracy, size.samples)[1]
+    return min(cell.accuracy - size.proved, cell.accuracy * resisting)
+
+
 @dataclass(frozen=True)
 class _Epoch:
     """`single` is the highest accuracy under a single-step attack, with that attack's name."""
@@ -33,12 +42,16 @@ class _Epoch:
     number: int
     clean: float
     robust: float
+    at_most: float
     single: tuple[float, str]
     samples: int
 
     def has_fallen_from(self, before: float) -> bool:
         is_certain = wilson(self.robust, self.samples)[1] < wilson(before, self.samples)[0]
         return is_certain and self.robust <= min(_COLLAPSED * before, before - _LEAST_FALL)
+
+    def has_surely_fallen_from(self, before: float) -> bool:
+        return replace(self, robust=self.at_most).has_fallen_from(before)
 
 
 @dataclass(frozen=True)
@@ -65,7 +78,8 @@ class Course:
         )
         robust, single = min(map(_estimate, valid.values())), max(singles, default=(0, ""))
         epochs = self._epochs.setdefault(row.threat, [])
-        epochs.append(_Epoch(row.epoch, row.clean, robust, single, row.samples))
+        at_most = min(map(_at_most, valid.values()))
+        epochs.append(_Epoch(row.epoch, row.clean, robust, at_most, single, row.samples))
         found = _gap(epochs) or _collapse(epochs)
         return Onset(found[0], row.threat, found[1]) if found else None
 
@@ -74,9 +88,10 @@ def _gap(epochs: list[_Epoch]) -> tuple[int, str] | None:
     """It began where the gap to the single-step attack opened, which may widen slowly."""
     now = epochs[-1]
     accuracy, attack = now.single
-    if accuracy < _KEPT * now.clean or not now.has_fallen_from(accuracy):
+    if accuracy < _KEPT * now.clean or not now.has_surely_fallen_from(accuracy):
         return None
-    *_, first = takewhile(lambda each: each.has_fallen_from(each.single[0]), reversed(epochs))
+    earlier = takewhile(lambda each: each.has_fallen_from(each.single[0]), reversed(epochs[:-1]))
+    *_, first = now, *earlier
     later = f"by epoch {now.number}, " * (first is not now)
     return first.number, (
         f"Catastrophic overfitting begins at epoch {first.number}: {later}{attack} leaves "
@@ -86,7 +101,7 @@ def _gap(epochs: list[_Epoch]) -> tuple[int, str] | None:
 
 def _collapse(epochs: list[_Epoch]) -> tuple[int, str] | None:
     now, before = epochs[-1], max(epochs[-1 - _SUDDEN :], key=lambda each: each.robust)
-    if now.clean < _KEPT * before.clean or not now.has_fallen_from(before.robust):
+    if now.clean < _KEPT * before.clean or not now.has_surely_fallen_from(before.robust):
         return None
     return now.number, (
         f"The robust accuracy collapses at epoch {now.number}, from about {before.robust:.0%} at "

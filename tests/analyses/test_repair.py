@@ -43,13 +43,13 @@ def test_a_defence_is_repaired_and_each_success_is_real(name, answers, models, d
     x, y = (part[:32].to(device) for part in zoo.data(name))
     result = ioaf.repair(model, x, y, **threat, **QUICK | {"budget": 700})
     (evaluation,) = result.report.evaluations
-    real = stands(model, result.adversarials, y, threat["reject"], 100 if name == "random" else 1)
+    real = stands(model, result.adversarials, y, threat["reject"], 400 if name == "random" else 1)
     assert result.robust_accuracy == pytest.approx(real, abs=0.04 * (name == "random") + 1e-6)
     assert oracle.valid(result.adversarials, x, threat["eps"]).all()
     assert evaluation.accuracy.repaired == result.robust_accuracy < evaluation.accuracy.best_point
     step = next(it for it in result.steps if f"{it.indicator} {it.mitigation}" == answers)
     assert step.gain > 0 and "mitigations." in step.how and step.action[:20] in str(result)
-    assert evaluation.verdict == "unreliable"
+    assert answers[:2] in evaluation.triggered and evaluation.verdict == evaluation.repaired_verdict
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,8 @@ def test_the_model_and_the_random_streams_are_left_alone(models, digits, device,
         (model.state_dict(), torch.get_rng_state(), x), before, rtol=0, atol=0
     )
     assert attributes == [sorted(vars(each)) for each in model.modules()] and model[0].training
-    assert all(each.grad is None for each in model.parameters()) and not run.report.evaluations
+    assert all(each.grad is None for each in model.parameters())
+    assert [each.attack for each in run.report.evaluations] == ["repair"]
     output = capsys.readouterr()
     assert "repairing" in output.err and not output.out
 

@@ -180,6 +180,16 @@ def test_overfitting_is_the_gap_between_one_step_and_many(trained):
         assert "overfitting" not in course(trained, *harmless)
 
 
+@pytest.mark.parametrize(("attacked", "is_told"), [(6, False), (60, True)])
+def test_an_estimate_from_a_few_samples_raises_no_alarm(trained, attacked, is_told):
+    sample = next(each for each in trained.evaluations if each.epoch)
+    size = replace(sample.overstatement, proved=0.005, estimate=0.58, samples=attacked)
+    accuracy = replace(sample.accuracy, clean=0.9, reported=0.68, best_point=0.68)
+    known = {"attack": "FGSM", "settings": {}, "samples": 1000, "queries": 1000, "records": {}}
+    epoch = replace(sample, accuracy=accuracy, overstatement=size, **known)
+    assert ("overfitting" in ioaf.Report([epoch]).to_paragraph()) == is_told
+
+
 class Lit(lightning.LightningModule):
     def __init__(self):
         super().__init__()

@@ -1,6 +1,8 @@
 """Each mistake in the set-up is named, with its evidence, and a sound evaluation gets none."""
 
 import copy
+import csv
+import io
 import math
 import warnings
 
@@ -293,7 +295,9 @@ def test_the_worst_case_over_attacks_and_eps(models, digits):
     fallen = torch.stack([broken(model, points, y) for points in (small, *large)])
     cases = [(it["eps"], it["accuracy"], len(it["attacks"])) for it in run.report.worst_case()]
     assert cases == [(0.05, share(~fallen[0]), 1), (0.1, share(~fallen.any(0)), 4)]
-    assert "worst case" in str(run.report)
+    rows = csv.DictReader(io.StringIO(run.report.to_csv()))
+    lowest = [float(row["lowest proved"]) / 100 for row in rows][:2]
+    assert lowest == pytest.approx([accuracy for _, accuracy, _ in cases], abs=1e-4)
 
 
 def test_accuracy_that_rises_with_eps_is_flagged(models, digits):

@@ -41,9 +41,9 @@ def test_the_order_of_imports_does_not_matter(order, tmp_path):
         folder=tmp_path,
     )
     assert done.stdout == "" and not list(tmp_path.iterdir())
-    for library in INTEGRATIONS:
-        assert done.stderr.count(f"ioaf: {library} ") == 1
-    assert done.stderr.count("best point") >= len(INTEGRATIONS)
+    tables = done.stderr.partition("Lowest proved counts")[0]
+    headings = {"autoattack": "AutoAttack", "secmlt": "PGDNative-3"}
+    assert all(tables.split().count(headings.get(it, it)) == 1 for it in INTEGRATIONS)
 
 
 def test_cleverhans_is_reached_through_names_bound_before_patching(models, digits):
@@ -84,7 +84,7 @@ def test_a_library_that_cannot_be_patched_still_imports(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"fixx": True}, "unknown option 'fixx': choose from fix, probes"),
+        ({"fixx": True}, "unknown option 'fixx': choose from name, fix, probes"),
         ({"fix": "no"}, "fix must be True or False"),
         ({"target": "model.pt"}, "target must be the defended model"),
         ({"reject": 1.5}, "reject must be a class index"),

@@ -135,7 +135,7 @@ if len(sys.argv) == 1:
 os._exit(0)
 """
     done, report = run(tmp_path, script, "--check")
-    assert done.returncode == 1 and done.stderr.count("unreliable") == 1
+    assert done.returncode == 1 and done.stderr.count("verdict   unreliable") == 1
     assert samples(report) == [12] and not report["partial"]
     assert names(tmp_path) == ["report.json", "script.py"]
 

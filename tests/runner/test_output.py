@@ -80,7 +80,7 @@ def test_a_full_disk_costs_one_line(status, expected, tmp_path, capfd, monkeypat
     assert (
         last == f"ioaf: the report was not saved: {tmp_path}/report.json: No space left on device."
     )
-    assert "verdict" in summary[1] and contents(tmp_path) == {"report.json": b"earlier"}
+    assert "verdict" in summary[2] and contents(tmp_path) == {"report.json": b"earlier"}
 
 
 @pytest.mark.parametrize(
