@@ -101,7 +101,7 @@ _FINDINGS: dict[str, tuple[Verdict | None, str]] = {
     ),
     "budget-unused": (
         "unreliable",
-        "{count} unbroken samples moved by at most {high:.1%} of eps. Look for a vanishing "
+        "{count} samples survive, and moved by at most {high:.1%} of eps. Look for a vanishing "
         "gradient, or a step size in other units than eps.",
     ),
     "labels-from-predictions": (

@@ -26,6 +26,11 @@ def _estimate(cell: Cell) -> float:
     return max(0.0, cell.accuracy - (size.estimate if size else 0))
 
 
+def _robust(row: Row) -> float:
+    valid = (cell for cell in row.cells.values() if cell.verdict != "invalid")
+    return min(map(_estimate, valid), default=1.0)
+
+
 def _at_most(cell: Cell) -> float:
     """The upper end of that estimate, as if those few were drawn from the survivors at random."""
     size = cell.evaluation.overstatement
@@ -76,7 +81,7 @@ class Course:
         singles = (
             (it.accuracy, name) for name, it in valid.items() if names.is_single_step(it.evaluation)
         )
-        robust, single = min(map(_estimate, valid.values())), max(singles, default=(0, ""))
+        robust, single = _robust(row), max(singles, default=(0, ""))
         epochs = self._epochs.setdefault(row.threat, [])
         at_most = min(map(_at_most, valid.values()))
         epochs.append(_Epoch(row.epoch, row.clean, robust, at_most, single, row.samples))
@@ -140,11 +145,15 @@ def plots(table: Table) -> Iterator[Plot]:
     for threat in dict.fromkeys(row.threat for row in table.rows if table.is_training):
         rows = [(row.epoch or 0, row) for row in table.rows if row.threat == threat]
         lines = [Line("clean", [(at, row.clean) for at, row in rows if row.clean is not None])]
-        for attack in table.attacks[: MOST_LINES - 2]:
+        for attack in table.attacks[: MOST_LINES - 3]:
             cells = ((at, row.cells.get(attack)) for at, row in rows)
             lines.append(Line(attack, [(at, cell.accuracy) for at, cell in cells if cell]))
         lowest = [(at, row.lowest) for at, row in rows if row.lowest is not None]
-        lines = [each for each in (*lines, Line("lowest proved", lowest)) if each.points]
+        lines.append(Line("lowest proved", lowest))
+        estimated = [(at, _robust(row)) for at, row in rows if row.lowest is not None]
+        if any(a[1] - b[1] >= _LEAST_FALL for a, b in zip(lowest, estimated, strict=True)):
+            lines.append(Line("estimated", estimated))
+        lines = [each for each in lines if each.points]
         marked = found.epoch if found and found.threat == threat else None
         caption = f"Accuracy under {threat}." + f" The rule marks epoch {marked}." * bool(marked)
         yield Plot(lines, caption, "epoch", "accuracy", shares=True, rule=marked)

@@ -154,6 +154,7 @@ def test_an_epoch_that_only_a_single_step_cannot_break_is_estimated_near_zero(mo
     assert broken(model, points, y).all() and last.epoch == 3 and last.accuracy.reported > 0.8
     assert last.accuracy.reported - last.overstatement.estimate < 0.15
     assert "overfitting begins" in run.report.to_paragraph()
+    assert ">estimated<" in run.report.to_html()
 
 
 def course(trained, *epochs):
