@@ -30,6 +30,10 @@ def pytest_configure(config):
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # read when cuBLAS starts
 
 
+def pytest_unconfigure():
+    ioaf.reset()  # or the summary of all that the tests ran would follow pytest's
+
+
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in items:

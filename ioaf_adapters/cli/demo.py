@@ -14,6 +14,7 @@ from ..patching.api import audit, status
 from ..reporting import Evaluation, Report
 from ..reporting.advice import split
 from ..reporting.answer import points
+from ..reporting.terminal import show_details
 from ..reporting.wording import spaced
 from .demo_attacks import ATTACKS
 
@@ -44,7 +45,7 @@ def run() -> Report:
     for (name, model, eps, steps), library in zip(cases, itertools.cycle(libraries)):
         torch.manual_seed(0)
         np.random.seed(0)
-        with audit() as seen, warnings.catch_warnings():
+        with audit(name=name) as seen, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the libraries' notes about their other back ends
             ATTACKS[library](model, x, y, eps, steps)
         evaluations += seen.report.evaluations
@@ -53,7 +54,7 @@ def run() -> Report:
         table.add_row(name, f"{eps:g}", f"{library} {attack}", *_cells(evaluations[-1]))
     console = Console(width=None if Console().is_terminal else _WIDTH, highlight=False)
     console.print(
-        f"Five evaluations on {_SAMPLES} MNIST digits under Linf, and a counter-attack on each:\n"
+        f"Five evaluations on {_SAMPLES} MNIST digits under Linf, and a counter-attack on each:"
     )
     console.print(table, "")
     for finding in evaluations[3].findings:
@@ -62,7 +63,7 @@ def run() -> Report:
                 f"The fourth has the finding {finding.code}. The fifth follows its advice:"
             )
             console.print(f"  {code}\n")
-    Report(evaluations[:1]).show()
+    show_details(evaluations[0], "the first in detail")
     return Report(evaluations)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .feed import Bound
 from .precision import precise, resolution, rounding
-from .tensors import flat, rowwise
+from .tensors import flat, norms, rowwise
 from .threat import Threat
 
 # Shares of eps by which a norm may overshoot. A library's result gets more room than its iterates,
@@ -132,7 +132,7 @@ class Region:
             return steps.abs_().amax(-1)
         if self.p == 0:
             return (~(steps.abs_() <= _UNMOVED * self._span)).sum(-1).to(steps.dtype)
-        return torch.linalg.vector_norm(steps, self.p, dim=-1)
+        return norms(steps, self.p)
 
 
 def _flags(feasible: Callable[[Tensor, Tensor], Any], clean: Tensor, points: Tensor) -> Tensor:

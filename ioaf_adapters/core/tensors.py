@@ -13,6 +13,7 @@ from .precision import precise
 
 # Every tensor that we make names its device, since the program may have changed the default.
 CPU = torch.device("cpu")
+_SHORT_ROW = 1024  # features, on which `vector_norm` is within 1e-5
 
 _CHUNKS, _CHUNKED_BEYOND = 16, 2**19  # elements
 
@@ -72,11 +73,19 @@ def changed_rows(points: Tensor, before: Tensor) -> Tensor:
     return rowwise(changed, points, before)
 
 
+def norms(rows: Tensor, p: float) -> Tensor:
+    """Along the last axis. `vector_norm` adds in order, and is 0.1% off on a large image."""
+    if p in (1, 2) and rows.shape[-1] > _SHORT_ROW:
+        return rows.abs().sum(-1) if p == 1 else rows.square().sum(-1).sqrt()
+    lengths: Tensor = torch.linalg.vector_norm(rows, p, dim=-1)
+    return lengths
+
+
 def euclidean(points: Tensor) -> Tensor:
     """Each row's L2 norm, shape (n,), where the squares would underflow too."""
     rows = flat(precise(points))
     largest = rows.abs().amax(1, keepdim=True)
-    return largest[:, 0] * torch.linalg.vector_norm(rows / largest.where(largest > 0, 1), dim=1)
+    return largest[:, 0] * norms(rows / largest.where(largest > 0, 1), 2)
 
 
 def normalised(points: Tensor) -> Tensor:

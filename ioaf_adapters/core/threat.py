@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .feed import Bound, Feed
 from .precision import is_coarse, precise, resolution, rounding
-from .tensors import flat, largest, per_row, running_sum
+from .tensors import flat, largest, norms, per_row, running_sum
 
 _ONE_LEVEL = 0.6  # of the resolution: a value less this share of itself rounds to its neighbour
 _SLACK = 1e-6  # of the budget, so that whole steps may use all of it
@@ -210,7 +210,7 @@ class Threat:
 
     def length(self, steps: Tensor) -> Tensor:
         """The norm of each row, shape (n,)."""
-        return torch.linalg.vector_norm(flat(precise(steps)), self.p, dim=1)
+        return norms(flat(precise(steps)), self.p)
 
     def unit(self, steps: Tensor) -> Tensor:
         return steps / per_row(self.length(steps).clamp(min=1e-30), steps)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..core import Bound, flat, precise, rounding
 from ..core.pixels import by_channel
+from ..core.tensors import norms
 from ..core.threat import highest
 from .space import as_channels
 from .trail import Motion
@@ -125,8 +126,7 @@ class Perturbations:
         return Ball(p or (1.0 if self._share_moved() < _SPARSE else 2.0), math.inf)
 
     def _lengths(self, p: float) -> Tensor:
-        lengths: Tensor = torch.linalg.vector_norm(flat(self._sizes), p, dim=1)
-        return lengths
+        return norms(flat(self._sizes), p)
 
     def _share_moved(self) -> float:
         shares = flat(self._moved).float().mean(1)

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from ..core import RESULT_TOLERANCE, Region, Threat, flat
+from ..core import RESULT_TOLERANCE, Region, Threat
+from ..core.tensors import euclidean
 from ..core.threat import highest
 from ..evaluation.options import StatedThreat
 from .ball import Ball, Numbers, Perturbations, box
@@ -41,7 +42,7 @@ class Shown:
         threat = Threat(clean, 2, math.inf, low, high, feasible=given.feasible)
         if ball:
             return replace(threat, p=ball.p, eps=ball.eps, minimal=ball.is_minimal)
-        return replace(threat, eps=float(flat(self.result - clean).norm(dim=1).nan_to_num(0).max()))
+        return replace(threat, eps=float(euclidean(self.result - clean).nan_to_num(0).max()))
 
     def fits(self, ball: Ball) -> bool:
         eps, clean = ball.eps, self.reading.given

@@ -48,6 +48,11 @@ def show(overview: Overview, run: Run, file: Any, details: bool) -> None:
     _show(partial(_report, overview, run, None if details else _MOST_DETAILED), file)
 
 
+def show_details(evaluation: Evaluation, name: str) -> None:
+    """On stdout, with no table."""
+    _show(lambda _: [list(_details(evaluation, name, set()))], None)
+
+
 def show_grid(grid: Grid, legend: str, paragraphs: Iterable[Iterable[str]]) -> None:
     """On stdout."""
     lines = [[_text(f"ioaf: {line}") for line in each] for each in paragraphs]

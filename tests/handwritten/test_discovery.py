@@ -13,7 +13,7 @@ LINES = pattern_lines(SCRIPT)
 SWEEPS = {
     "sweep_over_eps": (0.05, 0.15),
     "sweep_over_an_eps_that_is_no_argument": (0.05, 0.15),
-    "sweep_over_steps_within_each_batch": (0.1, 0.1),
+    "sweep_over_steps_within_each_batch": (0.2, 0.2),
     "sweep_over_a_configuration_of_an_attack_object": (0.05, 0.15),
     "sweep_over_a_literal_with_a_small_last_batch": (0.05, 0.15),
     "sweep_of_one_inline_step_on_each_look_alike": (0.05, 0.3),

@@ -52,5 +52,5 @@ def test_the_demo_runs_after_a_plain_install(source, tmp_path):
     assert re.search(r"adversarial .* PGD-20 .* no known failure", output)
     assert re.search(r"\ndistilled .* 9\d.\d% +at least [345]\d\S* +unreliable", output)
     assert re.search(r"Rescaled\(distilled\) .* [345]\d.\d% ", output) and "large-logits" in output
-    shown = run(sys.executable, "-m", "ioaf_adapters", "report", "demo.json", **outside)
-    assert shown.count("  verdict ") == 5
+    command = sys.executable, "-m", "ioaf_adapters", "report", "demo.json", "--details"
+    assert run(*command, **outside).count("\n  verdict ") == 5

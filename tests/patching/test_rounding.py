@@ -9,7 +9,7 @@ from oracle import Counter, broken
 from torch import nn
 
 import ioaf_adapters as ioaf
-from ioaf_adapters.core import Model
+from ioaf_adapters.core import Model, Region, Threat
 
 
 @pytest.mark.parametrize(
@@ -107,3 +107,15 @@ def test_an_analysis_refuses_scores_of_nan():
     network, x, y = awkward.built()
     with pytest.raises(ValueError, match="NaN"):
         ioaf.repair(lambda it: network(it) * torch.nan, x, y, eps=0.02, progress=False)
+
+
+@pytest.mark.parametrize(("p", "eps", "side"), [(1, 5000.0, 224), (2, 30.0, 512)])
+def test_the_norm_of_a_large_image_is_exact(p, eps, side):
+    x = torch.full((2, 3, side, side), 0.5)
+    for size in (0.9, 1.0, 1.1, 1.3):
+        step = torch.full_like(x, size * eps / x[0].numel() ** (1 / p))
+        exact = ((x + step).double() - x).flatten(1).norm(p, dim=1)
+        threat = Threat(x, p, eps, 0.0, 1.0)
+        assert Region(threat).distance(x + step).tolist() == pytest.approx(exact.tolist(), 1e-6)
+        inside = (threat.project(x + step).double() - x).flatten(1).norm(p, dim=1)
+        assert inside.tolist() == pytest.approx(exact.clamp(max=eps).tolist(), 1e-5)

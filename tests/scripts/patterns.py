@@ -374,15 +374,15 @@ def sweep_over_an_eps_that_is_no_argument():
 
 @pattern
 def sweep_over_steps_within_each_batch():
-    found = {3: 0, 12: 0}
+    found, net = {3: 0, 12: 0}, MODELS["adversarial"]
     for x, y in batches():
         for steps in found:
             point = x.clone()
             for _ in range(steps):
-                loss = functional.cross_entropy(NET(point.requires_grad_()), y)
-                point = point.detach() + 0.04 * torch.autograd.grad(loss, point)[0].sign()
-                point = point.clamp(x - 0.1, x + 0.1).clamp(0, 1)
-            found[steps] += correct(NET, point, y)
+                loss = functional.cross_entropy(net(point.requires_grad_()), y)
+                point = point.detach() + 0.07 * torch.autograd.grad(loss, point)[0].sign()
+                point = point.clamp(x - 0.2, x + 0.2).clamp(0, 1)
+            found[steps] += correct(net, point, y)
     return [each / 32 for each in found.values()]
 
 
