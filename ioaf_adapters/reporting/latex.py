@@ -74,7 +74,8 @@ def _table(grid: Grid) -> str:
     body = textwrap.indent("\n".join([*lines, *rows, r"\bottomrule"]), "    ")
     caption = _with_norms(f"{grid.title}. {grids.legend([grid])}")
     return (
-        f"\\begin{{table}}\n  \\centering\\small\n  \\caption{{{caption}}}\n"
+        "\\begin{table}\n  \\centering\\small\\setlength{\\tabcolsep}{3pt}\n"
+        f"  \\caption{{{caption}}}\n"
         f"  \\begin{{tabular}}{{{columns}}}\n{body}\n  \\end{{tabular}}\n\\end{{table}}\n"
     )
 
