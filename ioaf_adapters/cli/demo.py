@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -54,7 +55,7 @@ def run() -> Report:
         table.add_row(name, f"{eps:g}", f"{library} {attack}", *_cells(evaluations[-1]))
     console = Console(width=None if Console().is_terminal else _WIDTH, highlight=False)
     console.print(
-        f"Five evaluations on {_SAMPLES} MNIST digits under Linf, and a counter-attack on each:"
+        f"Five evaluations on {_SAMPLES} MNIST digits under Linf, and a counter-attack on each:\n"
     )
     console.print(table, "")
     for finding in evaluations[3].findings:
@@ -63,7 +64,9 @@ def run() -> Report:
                 f"The fourth has the finding {finding.code}. The fifth follows its advice:"
             )
             console.print(f"  {code}\n")
-    show_details(evaluations[0], "the first in detail")
+    first = evaluations[0]
+    triggered = {code: first.indicators[code] for code in first.triggered}
+    show_details(replace(first, indicators=triggered), "the first in detail")
     return Report(evaluations)
 
 
