@@ -26,11 +26,6 @@ def _estimate(cell: Cell) -> float:
     return max(0.0, cell.accuracy - (size.estimate if size else 0))
 
 
-def _robust(row: Row) -> float:
-    valid = (cell for cell in row.cells.values() if cell.verdict != "invalid")
-    return min(map(_estimate, valid), default=1.0)
-
-
 def _at_most(cell: Cell) -> float:
     """The upper end of that estimate, as if those few were drawn from the survivors at random."""
     size = cell.evaluation.overstatement
@@ -38,6 +33,14 @@ def _at_most(cell: Cell) -> float:
         return cell.accuracy
     resisting = wilson(_estimate(cell) / cell.accuracy, size.samples)[1]
     return min(cell.accuracy - size.proved, cell.accuracy * resisting)
+
+
+def _valid(row: Row) -> dict[str, Cell]:
+    return {name: cell for name, cell in row.cells.items() if cell.verdict != "invalid"}
+
+
+def _robust(row: Row) -> float:
+    return min(map(_estimate, _valid(row).values()), default=1.0)
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ class Course:
 
     def add(self, row: Row) -> Onset | None:
         """Returns when it began, if this row shows catastrophic overfitting."""
-        valid = {name: cell for name, cell in row.cells.items() if cell.verdict != "invalid"}
+        valid = _valid(row)
         is_plain = not any(each.targeted or each.eps is None for each in row.evaluations)
         if not (valid and is_plain and row.epoch and row.clean):
             return None
