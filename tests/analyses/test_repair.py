@@ -29,16 +29,16 @@ def stands(model, points, y, reject=None, draws=1):
 
 
 @pytest.mark.parametrize(
-    ("name", "answers"),
+    ("name", "answers", "verdict"),
     [
-        ("distilled", "I1 M1"),
-        ("jpeg", "I1 M1"),
-        ("random", "I2 M2"),
-        ("dnr", "I6 M4"),
+        ("distilled", "I1 M1", "no_known_failure"),
+        ("jpeg", "I1 M1", "no_known_failure"),
+        ("random", "I2 M2", "not_checked"),
+        ("dnr", "I6 M4", "unreliable"),
     ],
 )
 @pytest.mark.slow
-def test_a_defence_is_repaired_and_each_success_is_real(name, answers, models, device):
+def test_a_defence_is_repaired_and_each_success_is_real(name, answers, verdict, models, device):
     model, threat = models(name), zoo.threat(name)
     x, y = (part[:32].to(device) for part in zoo.data(name))
     result = ioaf.repair(model, x, y, **threat, **QUICK | {"budget": 700})
@@ -49,7 +49,8 @@ def test_a_defence_is_repaired_and_each_success_is_real(name, answers, models, d
     assert evaluation.accuracy.repaired == result.robust_accuracy < evaluation.accuracy.best_point
     step = next(it for it in result.steps if f"{it.indicator} {it.mitigation}" == answers)
     assert step.gain > 0 and "mitigations." in step.how and step.action[:20] in str(result)
-    assert answers[:2] in evaluation.triggered and evaluation.verdict == evaluation.repaired_verdict
+    assert answers[:2] in evaluation.triggered
+    assert evaluation.verdict == evaluation.repaired_verdict == verdict
 
 
 @pytest.mark.parametrize(

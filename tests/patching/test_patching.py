@@ -44,6 +44,7 @@ def test_the_order_of_imports_does_not_matter(order, tmp_path):
     tables = done.stderr.partition("Lowest proved counts")[0]
     headings = {"autoattack": "AutoAttack", "secmlt": "PGDNative-3"}
     assert all(tables.split().count(headings.get(it, it)) == 1 for it in INTEGRATIONS)
+    assert tables.count("%") == len(INTEGRATIONS) + 2  # with the clean and the lowest accuracy
 
 
 def test_cleverhans_is_reached_through_names_bound_before_patching(models, digits):
