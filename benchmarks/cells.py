@@ -13,18 +13,23 @@ import torch
 from torch import nn
 
 
+def sent(network, work):
+    """Its result, and the rows that it sent through the first convolution."""
+    rows = []
+    first = next(each for each in network.model.modules() if isinstance(each, nn.Conv2d))
+    with first.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0]))):
+        return work(), sum(rows)
+
+
 def timed(network, attack, seed=0):
     """The attack's result, and a cell with its accuracy, its CPU time and the rows that it sent."""
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
     torch.manual_seed(seed)
-    rows = []
-    first = next(each for each in network.model.modules() if isinstance(each, nn.Conv2d))
-    with first.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0]))):
-        start = time.process_time()
-        result = attack(network, seed)
-        cell = {"seconds": time.process_time() - start, "queries": sum(rows)}
+    start = time.process_time()
+    result, rows = sent(network, lambda: attack(network, seed))
+    cell = {"seconds": time.process_time() - start, "queries": rows}
     robust = network.robust(getattr(result, "adversarials", result).detach())
     return result, cell | {"accuracy": float(robust.mean()), "robust": robust.tolist()}
 

@@ -3,10 +3,14 @@
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
 import published
 import torch
+from scipy import ndimage
 
 from ioaf_adapters import zoo
+from ioaf_adapters.zoo.networks import cnn
+from ioaf_adapters.zoo.recipes import RECIPES, train
 
 LAYERED = [
     "standard",
@@ -61,6 +65,24 @@ class Network:
 def of_zoo(name, samples, eps=None, norm="Linf"):
     threat, (x, y) = zoo.threat(name), (part[:samples] for part in zoo.mnist())
     return Network(name, zoo.load(name), x, y, eps or threat["eps"], norm, threat["reject"])
+
+
+class Edges(torch.nn.Module):
+    """Classifies Sobel edge maps, made by SciPy (after Borji, 2022). The identity is no BPDA here."""
+
+    def forward(self, x):
+        pixels = x.detach().numpy()
+        across = np.outer([1, 2, 1], [1, 0, -1])[None, None]
+        slopes = (ndimage.correlate(pixels, each) for each in (across, across.swapaxes(2, 3)))
+        return torch.from_numpy(np.hypot(*slopes)) / 4
+
+
+def on_edges(samples):
+    """A defence for which `repair` has no recipe."""
+    torch.manual_seed(0)
+    model, recipe = torch.nn.Sequential(Edges(), cnn()), RECIPES["standard"]
+    train(model, recipe, *zoo.mnist("train"), lambda: None)
+    return Network("edges", model.eval(), *(part[:samples] for part in zoo.mnist()), 0.1)
 
 
 def of_paper(folder, name, samples, eps, norm="Linf"):

@@ -6,8 +6,8 @@ candidate for the result.
 
 import importlib
 import math
-import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -16,20 +16,19 @@ from torch import Tensor, nn
 
 from ..adapters.registry import integrations
 from ..attacks import Batch, Surrogate
+from ..attacks.bpda import with_gradient_of
 from ..core import LossFunction, as_tensor, is_safe_success, precise
 from ..recording import Method, Run
+
+LEAST_ROWS = 8  # a pass over fewer takes no less time
 
 # From its default constant of 1e-5, it would spend all its time on the first sample.
 _CARLINI_LINF = {"initial_const": 5.0, "decrease_factor": 0.5}
 _HOP_SKIP_JUMP = {"gamma": 1000.0}  # a coarser binary search than the default, for few queries
 
 
-class OutOfTime(Exception):
-    """Ends an attack that has used its time."""
-
-
-class _AllBroken(Exception):
-    pass
+class _Over(Exception):
+    """Ends an attack that has broken all its samples, or has used its queries or its time."""
 
 
 def library(name: str) -> Any:
@@ -46,15 +45,14 @@ class LibraryModel(nn.Module):
     """The model that a library is given. `x`, `y` and `eps` are the attack's arguments."""
 
     def __init__(
-        self, surrogate: Surrogate, batch: Batch, draws: int = 1, deadline: float = math.inf
+        self, surrogate: Surrogate, batch: Batch, draws: int = 1, softness: float = 0.0
     ) -> None:
         super().__init__()
         self.eval()
         threat = batch.threat
         self.anchor = nn.Parameter(threat.clean.new_zeros(1))  # libraries read the device off it
         self.batch, self.y, self.p, self.norm = batch, batch.goal.labels, threat.p, threat.norm
-        self.draws, self.timed_out = draws, False
-        self._surrogate, self._deadline = surrogate, deadline
+        self.draws, self._surrogate, self._softness = draws, surrogate, softness
         self._run = Run(threat, batch.goal, Method("black_box", aligned=False))
         low, high = threat.edges
         self._low = low if math.isfinite(low) else float(threat.clean.min()) - threat.largest_eps
@@ -67,22 +65,34 @@ class LibraryModel(nn.Module):
         return ((points - self._low) / self._width).clamp(0, 1)
 
     def forward(self, unit: Tensor) -> Tensor:
-        if time.monotonic() > self._deadline:
-            raise OutOfTime
         problem, points = self._surrogate.problem, self._points(unit)
+        if problem.spent():
+            raise _Over
+        # An attack that takes one sample at a time would need a pass for each of its queries.
+        problem.last_query -= max(0, min(LEAST_ROWS, len(self.x)) - len(points))
         draws = range(self.draws if unit.requires_grad else 1)
-        passes = [self._surrogate(points.clone()) for _ in draws]
+        queried, softness = points, self._softness * unit.requires_grad
+        if self._surrogate.inset and unit.requires_grad and points.shape == self.x.shape:
+            queried = with_gradient_of(points, self.batch.threat.inset(points))
+        passes = [self._surrogate(queried.clone(), softness) for _ in draws]
         scores, output = torch.stack([each for each, _ in passes]).mean(0), passes[0][1]
         if problem.random:
             if unit.requires_grad and points.shape == self.x.shape:
                 self._latest = points.detach().clone()
         else:
-            judged = output if self._surrogate.faithful else problem.model.scores(points.detach())
+            judged = output
+            if not self._surrogate.faithful and self._seems_broken(output):
+                judged = problem.model.scores(points.detach())
             self._run.observe(points.detach(), judged, judged, step=False)
             largest = judged.abs().amax(0, keepdim=True)
             if is_safe_success(self._run.best.rank, largest, problem.model.noise).all():
-                raise _AllBroken
+                raise _Over
         return precise(scores)
+
+    def _seems_broken(self, output: Tensor) -> bool:
+        """Until then, a surrogate's own scores rank the points, and save half of the queries."""
+        goal = self.batch.goal
+        return len(output) != len(goal.labels) or bool(goal.is_adversarial(output).any())
 
     def _points(self, unit: Tensor) -> Tensor:
         points = (unit * self._width + self._low).to(self.x.dtype)
@@ -93,12 +103,9 @@ class LibraryModel(nn.Module):
         return lambda scores, *_: -loss(scores, self.batch.goal)
 
     def attacked_by(self, attack: Callable[[], Any]) -> Tensor:
-        """The best points of the attack's queries and its result, even if its time runs out."""
-        try:
-            with torch.enable_grad():
-                self.hand_in(attack())
-        except (OutOfTime, _AllBroken) as ending:
-            self.timed_out = isinstance(ending, OutOfTime)
+        """The best points of the attack's queries and its result, even if it is cut short."""
+        with suppress(_Over), torch.enable_grad():
+            self.hand_in(attack())
         return self._run.best.points if self._latest is None else self._latest
 
     def hand_in(self, unit: Any) -> None:

@@ -1,7 +1,5 @@
 """The rows that one of our attacks is still working on."""
 
-import time
-
 import torch
 from torch import Tensor
 
@@ -32,8 +30,7 @@ class ActiveSet:
 
     @property
     def is_spent(self) -> bool:
-        problem = self._surrogate.problem
-        return problem.model.queries >= problem.last_query or time.monotonic() > problem.deadline
+        return bool(self._surrogate.problem.spent())
 
     @property
     def surrogate(self) -> Surrogate:

@@ -1,6 +1,7 @@
 """A model, its samples and their threat model, with the best verified point of each."""
 
 import math
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -140,6 +141,12 @@ class Problem:
     @property
     def unbroken(self) -> Tensor:
         return (self.best.robust > BROKEN_BELOW).nonzero()[:, 0].cpu()
+
+    def spent(self) -> str | None:
+        """Why our attacks are to hand in what they have, if they are."""
+        if self.model.queries >= self.last_query:
+            return "out of queries"
+        return "out of time" if time.monotonic() > self.deadline else None
 
     def closest(self, count: int) -> Tensor:
         """So many of the unbroken rows, the closest misses first."""

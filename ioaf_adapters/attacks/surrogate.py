@@ -20,6 +20,7 @@ from .tracing import trace
 from .tracing.inner_scores import with_reject
 
 ChangeKind = Literal["identity", "secant", "conv1", "conv2", "remove", "logits"]
+OpeningKind = Literal["operations", "unrolled", "scores", "network"]
 
 _WORDS = {
     "identity": "BPDA by identity around",
@@ -28,6 +29,12 @@ _WORDS = {
     "conv2": "BPDA by a learned two-layer network around",
     "remove": "without",
     "logits": "on the logits of",
+}
+_OPENING_WORDS = {
+    "operations": "with a smooth gradient for each operation",
+    "unrolled": "with a smooth gradient for each operation, and the inner optimisation unrolled",
+    "scores": "the mean scores of the networks inside",
+    "network": "the inner network{layer} alone",
 }
 
 
@@ -52,8 +59,11 @@ class Opening:
     the networks inside it; or we attack one `network`, the named layer, with nothing around it.
     """
 
-    kind: Literal["operations", "unrolled", "scores", "network"]
+    kind: OpeningKind
     layer: str = ""
+
+    def __str__(self) -> str:
+        return _OPENING_WORDS[self.kind].format(layer=self.layer and f" {self.layer!r}")
 
 
 def layers(state: ModelState) -> dict[str, nn.Module]:
@@ -102,7 +112,8 @@ class Surrogate:
         self.problem, self.changes, self.inset = problem, tuple(changes), inset
         self.opening, self.model = opening, problem.model
         self._layers = layers(problem.state) if changes or opening else {}
-        for name in {change.layer for change in changes} - self._layers.keys():
+        inner = {opening.layer} if opening and opening.kind == "network" else set()
+        for name in (inner | {change.layer for change in changes}) - self._layers.keys():
             raise ValueError(f"the attack changes the layer {name!r}; this model has none")
 
     def under(self, threat: Threat) -> "Surrogate":

@@ -21,7 +21,7 @@ from ..analyses.progress import Show, bar
 from ..analyses.repair import BUDGET
 from ..analyses.repair.protocol import Protocol
 from ..analyses.search.algorithm import find
-from ..analyses.search.space import Budget
+from ..analyses.search.budget import Budget
 from ..attacks import Problem
 from ..core import CPU, Goal, Model, Threat, in_modes, row_numbers, state_of
 from ..evaluation.identity import weights_digest
@@ -30,7 +30,6 @@ from ..evaluation.session import Session
 from ..evaluation.totals import Totals
 from ..indicators.counter_attack.threat import attackable
 from ..reporting import Evaluation, Finding, describe_error
-from ..reporting.data import Found
 from .plan import Plan
 
 _CHECKED_SAMPLES = 200
@@ -150,15 +149,15 @@ def _check(problem: Problem, waiting: _Waiting, show: Show) -> _Change:
 
 
 def _search(problem: Problem, waiting: _Waiting, show: Show) -> _Change:
+    problem.model.take_queries()  # those of --repair and --checks are not the search's
     _start_from_best(problem, waiting)
     result = find(problem, Budget(), True, None, show)
-    robust, found = problem.verified(), Found(str(result.attack), result.robust_accuracy)
-    (own,) = result.report.evaluations
+    robust, (own,) = problem.verified(), result.report.evaluations
     doubts = {"remaining": own.remaining, "repair_unfinished": own.repair_unfinished}
 
     def amend(each: Evaluation) -> Evaluation:
-        is_lower = each.accuracy.repaired is None or found.accuracy < each.accuracy.repaired
+        is_lower = each.accuracy.repaired is None or result.robust_accuracy < each.accuracy.repaired
         each = with_repair(each, each.repair, robust, **doubts) if is_lower else each
-        return replace(each, search=found)
+        return replace(each, search=own.search)
 
     return amend

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import awkward
+import numpy as np
 import oracle
 import pytest
 import torch
@@ -18,14 +19,13 @@ from torch import nn
 import ioaf_adapters as ioaf
 from ioaf_adapters import adaptive
 from ioaf_adapters.adaptive import AdaptiveAttack
-from ioaf_adapters.analyses.search import attack as saved
 from ioaf_adapters.analyses.search import backbones
 from ioaf_adapters.analyses.search.losses import AIMS, FORMULAS, LossChoice
 from ioaf_adapters.analyses.search.stage import Stage
 
 FORMATS = Path(__file__).parents[1] / "formats"
 THREAT = {"eps": 0.25, "norm": "Linf", "bounds": [0, 1], "reject": None, "seed": 0}
-SMALL = {"trials": 3, "length": 1, "samples": 4, "seconds": 0.02}
+SMALL = {"trials": 3, "length": 1, "samples": 4, "queries": 600}
 BRIEF = {
     "PGD": {"step": 20, "rel_stepsize": 0.2},
     "APGD": {"n_iter": 20, "rho": 0.75},
@@ -88,10 +88,10 @@ def test_the_robust_error_leaves_out_what_the_detector_rejects(models, digits):
 
 @pytest.fixture
 def only_apgd(monkeypatch):
-    for name in backbones.BACKBONES.keys() - {"APGD"}:
+    for name in backbones.BACKBONES.keys() - {"APGD", "Descent"}:
         monkeypatch.delitem(backbones.BACKBONES, name)
     yield
-    for name in backbones.BACKBONES.keys() - {"APGD"}:
+    for name in backbones.BACKBONES.keys() - {"APGD", "Descent"}:
         del backbones.BACKBONES[name]
 
 
@@ -105,8 +105,7 @@ def encoded(base):
 
 def test_a_learned_stand_in_is_found_saved_and_run_again(models, digits, only_apgd, tmp_path):
     model, (x, y) = encoded(models("standard")), digits(16)
-    budget = SMALL | {"seconds": 0.1}
-    result = ioaf.search(model, x[:8], y[:8], eps=0.25, steer=False, budget=budget, progress=False)
+    result = ioaf.search(model, x[:8], y[:8], eps=0.25, steer=False, budget=SMALL, progress=False)
     assert "BPDA by a learned" in str(result.attack) and result.robust_accuracy < 0.3
     result.attack.save(tmp_path / "attack.json")
     assert json.loads((tmp_path / "attack.json").read_text())["attack_format"] == 1
@@ -132,14 +131,16 @@ def test_steering_starts_from_repair_and_holds_samples_out(device):
     assert result.held_out_accuracy == pytest.approx(exact, abs=0.15) and len(result.trials) == 3
 
 
-def test_steering_spends_no_trial_on_gradients_that_are_not_there(models, digits, monkeypatch):
-    monkeypatch.setattr(saved, "BUDGET", 0)
-    base = models("adversarial")
-    result = ioaf.search(
-        lambda x: base(x.detach()), *digits(4), eps=0.1, budget=SMALL, progress=False
-    )
-    assert {trial["stage"]["backbone"] for trial in result.trials} <= {"Square", "NES"}
-    assert {trial["state"] for trial in result.trials} == {"out of time"}
+def test_steering_spends_no_trial_on_gradients_that_are_not_there():
+    weights = np.random.randn(20, 3).astype("float32")
+
+    def model(x):
+        return torch.from_numpy(x.detach().numpy() @ weights)
+
+    x = torch.rand(8, 20)
+    result = ioaf.search(model, x, model(x).argmax(1), eps=0.01, budget=SMALL, progress=False)
+    assert len(result.trials) == 3
+    assert {trial["stage"]["backbone"] for trial in result.trials} <= {"RandomSearch", "NES"}
 
 
 def test_a_registered_backbone_that_crashes_is_recorded(models, digits, only_apgd):
@@ -148,7 +149,7 @@ def test_a_registered_backbone_that_crashes_is_recorded(models, digits, only_apg
         raise ArithmeticError("its own fault")
 
     adaptive.register_backbone("mine", broken_attack, {"size": (1, 3)})
-    budget = SMALL | {"trials": 12}
+    budget = SMALL | {"trials": 4}
     result = ioaf.search(
         models("standard"), *digits(4), eps=0.3, steer=False, budget=budget, progress=False
     )

@@ -11,22 +11,10 @@ _CHANGES = {
     "logits": "Attack mitigations.Logits(model, {layer!r}).",
 }
 _OPENINGS = {
-    "operations": (
-        "with a smooth gradient for each operation",
-        "mitigations.Differentiable(model)",
-    ),
-    "unrolled": (
-        "with a smooth gradient for each operation, and the inner optimisation unrolled",
-        "mitigations.Differentiable(model, unroll=True)",
-    ),
-    "scores": (
-        "the mean scores of the networks inside",
-        "mitigations.Differentiable(model, inner=True), and judge the results on the model",
-    ),
-    "network": (
-        "the inner network{layer} alone",
-        "that network, and judge the results on the model",
-    ),
+    "operations": "mitigations.Differentiable(model)",
+    "unrolled": "mitigations.Differentiable(model, unroll=True)",
+    "scores": "mitigations.Differentiable(model, inner=True), and judge the results on the model",
+    "network": "that network, and judge the results on the model",
 }
 
 
@@ -36,9 +24,8 @@ def of_landscape(diagnosis: Diagnosis, landscape: Landscape) -> tuple[str, str] 
     actions = [str(each) for each in surrogate.changes]
     advice = [_CHANGES[each.kind].format(**vars(each)) for each in surrogate.changes]
     if opening := surrogate.opening:
-        action, wrapper = _OPENINGS[opening.kind]
-        actions.append(action.format(layer=opening.layer and f" {opening.layer!r}"))
-        advice.append(f"Attack {wrapper}.")
+        actions.append(str(opening))
+        advice.append(f"Attack {_OPENINGS[opening.kind]}.")
     if actions and diagnosis.obstacles:
         actions[-1] += f", past {listed(diagnosis.obstacles)}"
     has_none = Indicator.UNAVAILABLE_GRADIENTS in diagnosis.triggered

@@ -33,7 +33,8 @@ def search(
 ) -> "Searched":
     """Search for the sequence of attacks, and the surrogate, that break the most samples.
 
-    `budget` is "default", "paper", or a dict of changes to the default. With `steer`, it starts
+    `budget` is "default", "paper", or a dict of changes to the default, such as
+    `{"queries": 5000}`: the model's queries per sample, in all. With `steer`, it starts
     from what `repair` finds, and skips what the indicators rule out. `storage` is a file or an
     Optuna storage: through it a search resumes, and several processes share one.
     docs/tasks.md explains the arguments from `eps` to `shape`.
@@ -42,10 +43,10 @@ def search(
     from ..evaluations import joined
     from ..progress import bar
     from .algorithm import find
-    from .space import budget_of
+    from .budget import as_once_stored, budget_of
 
     limits = budget_of(budget)
     problem = problem_of(locals())
     with bar("searching", progress) as show, problem.entered():
-        found = find(problem, limits, steer, storage, show)
+        found = find(problem, limits, steer, storage, show, as_once_stored(budget))
     return joined(found)

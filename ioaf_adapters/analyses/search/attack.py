@@ -1,6 +1,7 @@
 """A found attack: it reads as a description, is saved and loaded, and runs on any samples."""
 
 import json
+import math
 import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -9,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...attacks import Change, ChangeKind, Problem, Surrogate, accuracy_of
-from ...core import CPU
+from ...attacks import Change, ChangeKind, Problem, accuracy_of
+from ...core import CPU, current_isolation
 from ...reporting import Accuracy, Report, Result, files, storage
 from ...reporting.data import Found
 from ...reporting.notices import encodable
@@ -22,12 +23,15 @@ from ..progress import Show, bar
 from ..repair import BUDGET
 from ..repair.protocol import Protocol
 from . import task
-from .stage import Runner, Stage
-from .stored import checked_threat, require, require_number
-from .stored import decode_stage as decode_stage
+from .stage import Runner, Stage, check_fit
+from .stored import checked_threat, decode_stage, require, require_number
+from .surrogates import Surrogates
 from .transformations import substitute_network
 
 FORMAT = 1
+
+_FIRST_SEED = -10  # of the stages. Those above it are a repair's
+_STATE_QUERIES = 20  # to tell whether the model keeps a state
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,15 +49,20 @@ class Attacked(Result):
 
 def robust_error(problem: Problem, rows: Tensor, points: Tensor, robust: Tensor) -> float:
     """Equation 6 of the paper's appendix C."""
-    clean = problem.threat.clean[rows]
-    accepted = torch.ones_like(robust)
+    clean, accepted = problem.threat.clean[rows], torch.ones_like(robust)
     if problem.goal.reject is not None:
         shares = (
             problem.share_of_passes(problem.goal.is_accepted, rows, it) for it in (clean, points)
         )
         accepted = torch.maximum(*shares)
-    errors = 1 - robust.minimum(problem.verify(rows, clean).robust)
+    errors = (1 - robust).maximum(problem.wrong[rows])
     return float((errors.sum() / accepted.sum().clamp(min=1e-9)).clamp(max=1))
+
+
+def result_queries(problem: Problem) -> int:
+    """What it takes to verify the best points and to make a result of them, at most."""
+    passes = 2 + 2 * (problem.goal.reject is not None)
+    return len(problem) * (passes * problem.draws + 1) + _STATE_QUERIES
 
 
 def result_of(
@@ -74,8 +83,15 @@ def result_of(
     return Attacked(robust_accuracy=accuracy, robust_error=error, report=report, **examples)
 
 
-def repaired(problem: Problem, show: Show) -> Protocol:
-    return Protocol(problem).run(run_baseline(problem, "search"), BUDGET, show)
+def repaired(problem: Problem, budget: int, show: Show) -> Protocol:
+    return Protocol(problem).run(run_baseline(problem, "search"), budget, show)
+
+
+def run_stage(stage: Stage, place: int, surrogates: Surrogates, last_query: float) -> float:
+    """On the survivors, with draws that depend on its `place` alone. Returns how many it broke."""
+    runner = Runner(stage, surrogates, last_query)
+    current_isolation().reseed(_FIRST_SEED - place)
+    return surrogates.problem.attack(runner)
 
 
 @dataclass(frozen=True, repr=False)
@@ -86,11 +102,13 @@ class AdaptiveAttack:
     repairs: bool
     changes: tuple[Change, ...]
     stages: tuple[Stage, ...]
+    repair_budget: int = BUDGET
 
     def __str__(self) -> str:
         parts = ["repair"] * self.repairs + [str(stage) for stage in self.stages]
         changes = ", ".join(map(str, self.changes))
-        surrogate = f" [{changes}]" if changes and self.stages else ""
+        is_used = changes and any(not each.surrogate.opening for each in self.stages)
+        surrogate = f" [{changes}]" if is_used else ""
         return encodable(("; then ".join(parts) or "no attack") + surrogate)
 
     def __repr__(self) -> str:
@@ -115,14 +133,15 @@ class AdaptiveAttack:
     def __call__(self, model: Any, x: Any, y: Any = None, **options: Any) -> Tensor:
         return self.run(model, x, y, **options).adversarials
 
-    def apply(self, problem: Problem, show: Show) -> Protocol | None:
+    def apply(self, problem: Problem, show: Show, last_query: float = math.inf) -> Protocol | None:
         """Returns the repair that it began with."""
-        surrogate = Surrogate(problem, self.changes)
-        runners = [Runner(stage, surrogate) for stage in self.stages]
-        repair = repaired(problem, show) if self.repairs else None
-        for number, runner in enumerate(runners):
-            show(self.stages[number].backbone, number / len(runners))
-            problem.attack(runner)
+        surrogates = Surrogates(problem, self.changes)
+        for stage in self.stages:  # what does not fit is refused before any time is spent
+            check_fit(stage, surrogates)
+        repair = repaired(problem, self.repair_budget, show) if self.repairs else None
+        for number, stage in enumerate(self.stages):
+            show(stage.backbone, number / len(self.stages))
+            run_stage(stage, number, surrogates, last_query)
         return repair
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -137,6 +156,7 @@ class AdaptiveAttack:
             "attack_format": FORMAT,
             "threat": threat,
             "repairs": self.repairs,
+            "repair_budget": self.repair_budget,
             "changes": encode_changes(self.changes),
             "stages": [asdict(stage) for stage in self.stages],
         }
@@ -160,7 +180,9 @@ class AdaptiveAttack:
             stages = tuple(map(decode_stage, document["stages"]))
             repairs = document["repairs"]
             require(isinstance(repairs, bool), "repairs", "true or false", repairs)
-            return cls(checked_threat(document["threat"]), repairs, changes, stages)
+            budget = document.get("repair_budget", BUDGET)
+            require_number(budget, "repair_budget", 0, whole=True)
+            return cls(checked_threat(document["threat"]), repairs, changes, stages, budget)
         except (OSError, ImportError):
             raise
         except Exception as error:

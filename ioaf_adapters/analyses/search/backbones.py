@@ -1,5 +1,6 @@
 """The backbone attacks, with the parameter ranges of the paper's Tables 4 and 5."""
 
+import importlib.util
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...attacks import Descent, RandomSearch, descend, fixed, nes_gradient
+from ...attacks import Descent, Problem, RandomSearch, descend, fixed, nes_gradient
 from ...core import LossFunction, Threat
 from .. import library_attacks
 from ..library_attacks import LibraryModel
@@ -34,8 +35,11 @@ class Backbone:
     """`draws` and `repeat` are the ranges of EOT and of repetition. `aims` is for one that keeps
     its library's loss.
 
-    One that `is_ours` is for the tasks that no library takes. Its `run` makes an `Attack` from a
-    surrogate, a loss and a number of draws.
+    One that `is_ours` takes any task. Its `run` makes an `Attack` from a
+    surrogate, a loss and the settings that smooth a gradient.
+
+    `steps` names the parameter that counts its steps. Each takes so many `passes`, times the
+    parameter that is named by `estimate`.
     """
 
     run: Callable[..., Any]
@@ -47,6 +51,9 @@ class Backbone:
     needs: str | None = None
     images_only: bool = False
     is_ours: bool = False
+    steps: str | None = None
+    passes: int = 1
+    estimate: str | None = None
 
 
 def _given_loss(attack: Callable[..., Any]) -> Callable[..., Any]:
@@ -82,9 +89,16 @@ BACKBONES = {
     "FGSM": Backbone(
         _given_loss(library_attacks.pgd), {}, (1, 200), (1, 10_000, "log"), needs="foolbox"
     ),
-    "PGD": Backbone(_given_loss(library_attacks.pgd), _PGD, _DRAWS, _REPEATS, needs="foolbox"),
+    "PGD": Backbone(
+        _given_loss(library_attacks.pgd), _PGD, _DRAWS, _REPEATS, needs="foolbox", steps="step"
+    ),
     "APGD": Backbone(
-        _given_loss(library_attacks.apgd), _APGD, _DRAWS, _REPEATS, needs="pyautoattack"
+        _given_loss(library_attacks.apgd),
+        _APGD,
+        _DRAWS,
+        _REPEATS,
+        needs="pyautoattack",
+        steps="n_iter",
     ),
     "DeepFool": Backbone(_deepfool, aims=("difference",), needs="foolbox"),
     "C&W": Backbone(
@@ -106,6 +120,8 @@ BACKBONES = {
         repeat=_REPEATS,
         aims=("untargeted", "targeted"),
         needs="pyautoattack",
+        steps="n_iter",
+        passes=2,
     ),
     "Square": Backbone(
         _given_loss(library_attacks.square),
@@ -114,18 +130,22 @@ BACKBONES = {
         gradients=False,
         needs="pyautoattack",
         images_only=True,
+        steps="n_queries",
     ),
     "NES": Backbone(
         _nes,
         {"step": (20, 80), "rel_stepsize": (0.01, 0.1, "log"), "n_samples": (400, 4000)},
         gradients=False,
+        steps="step",
+        estimate="n_samples",
     ),
     "Descent": Backbone(
-        lambda surrogate, loss, draws, **given: Descent(surrogate, loss, draws=draws, **given),
+        lambda surrogate, loss, smoothing, **given: Descent(surrogate, loss, **smoothing, **given),
         {"steps": (20, 500), "first": (0.1, 2.0, "log")},
         _DRAWS,
         _REPEATS,
         is_ours=True,
+        steps="steps",
     ),
     "RandomSearch": Backbone(
         lambda surrogate, loss, _, **given: RandomSearch(
@@ -135,8 +155,28 @@ BACKBONES = {
         repeat=(1, 3),
         gradients=False,
         is_ours=True,
+        steps="queries",
     ),
 }
+
+
+def backbones_for(problem: Problem) -> list[str]:
+    """Those that are installed, and that take this task."""
+    names = [
+        name
+        for name, each in BACKBONES.items()
+        if (each.is_ours or problem.is_plain)
+        and not (each.needs and importlib.util.find_spec(each.needs) is None)
+        and not (each.images_only and problem.threat.clean.ndim != 4)
+    ]
+    if problem.is_plain and "APGD" not in names:
+        raise ModuleNotFoundError("the search needs its extra: pip install '.[search]'")
+    return names
+
+
+def is_registered(name: str) -> bool:
+    """Whether it is the user's."""
+    return name not in _BUILT_IN
 
 
 def register_backbone(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from ...core import Goal, LossFunction, as_logits, losses
@@ -27,13 +28,15 @@ class LossChoice:
         scores = "probabilities" if self.probabilities else "logits"
         return f"{self.formula} {aim.get(self.aim, self.aim).format(self.targets)} on {scores}"
 
-    def function(self, examples: Tensor) -> LossFunction:
-        """`examples` has the scores of one clean sample of each class, shape (classes, classes)."""
+    def function(self, clean_logits: Tensor | None) -> LossFunction:
+        """Logit matching draws an example of each class from `clean_logits`, (n, classes)."""
+        examples = None if clean_logits is None else _random_examples(clean_logits)
 
         def loss(scores: Tensor, goal: Goal) -> Tensor:
             scores, goal = goal.as_classes(scores)
             logits = as_logits(scores)
-            own, others = (goal.without_reject(it.to(logits)) for it in (logits, examples))
+            given = logits, logits if examples is None else examples
+            own, others = (goal.without_reject(it.to(logits)) for it in given)
             support = partial(self._support, own.clamp(min=_LOWEST), others.clamp(min=_LOWEST))
             if goal.rivals is None:
                 return losses.signed(-support(goal.labels), goal)
@@ -54,3 +57,9 @@ class LossChoice:
             return losses.score_of(scores, classes)
         is_ratio = self.formula == "DLR" and scores.shape[1] >= losses.DLR.classes
         return (losses.dlr if is_ratio else losses.margin)(scores, Goal(classes))
+
+
+def _random_examples(logits: Tensor) -> Tensor:
+    """Shape (classes, classes). Where no sample is of a class, it is the one that comes nearest."""
+    lag = logits - logits.amax(1, keepdim=True)
+    return logits[lag.where(lag < 0, torch.rand_like(lag)).argmax(0)]

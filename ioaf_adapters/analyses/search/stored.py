@@ -2,13 +2,15 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
+from ...attacks.surrogate import OpeningKind
 from ...evaluation.options import parse_norm, parse_reject
 from ..arguments import TASK
 from .backbones import BACKBONES, Range
 from .losses import AIMS, FORMULAS, LossChoice
 from .stage import Stage
+from .surrogates import SurrogateChoice
 from .task import NEEDS
 
 # Where a built-in backbone's parameter must be more than positive.
@@ -41,6 +43,7 @@ def require_number(
 def decode_stage(encoded: Any) -> Stage:
     """A parameter may lie outside the range that the search draws from, if it makes sense."""
     stage = replace(Stage(**encoded), loss=LossChoice(**encoded["loss"]))
+    stage = replace(stage, surrogate=decode_surrogate(encoded.get("surrogate", {})))
     name, loss, parameters = stage.backbone, stage.loss, stage.parameters
     require(isinstance(name, str), "a backbone", "a name", name)
     require(loss.formula in FORMULAS, f"{name}'s formula", f"one of {FORMULAS}", loss.formula)
@@ -50,8 +53,12 @@ def decode_stage(encoded: Any) -> Stage:
     counts = {"draws": stage.draws, "repeat": stage.repeat, "targets": loss.targets}
     for key, count in counts.items():
         require_number(count, f"{name}'s {key}", 1, whole=True)
-    if stage.seconds != math.inf:
+    if stage.seconds not in (None, math.inf):
         require_number(stage.seconds, f"{name}'s seconds", 0, above=True)
+    if stage.queries is not None:
+        require_number(stage.queries, f"{name}'s queries", 1, whole=True)
+    require_number(stage.softness, f"{name}'s softness", 0)
+    require_number(stage.noise, f"{name}'s noise", 0)
     require(isinstance(parameters, dict), f"{name}'s parameters", "an object", parameters)
     for key, value in parameters.items():
         require_number(value, f"{name}'s {key}")
@@ -61,6 +68,15 @@ def decode_stage(encoded: Any) -> Stage:
         for key, bounds in backbone.parameters.items():
             _check_parameter(name, key, parameters[key], bounds)
     return stage
+
+
+def decode_surrogate(encoded: Any) -> SurrogateChoice:
+    choice, kinds = SurrogateChoice(**encoded), (None, *get_args(OpeningKind))
+    require(choice.opening in kinds, "a surrogate's opening", f"one of {kinds}", choice.opening)
+    require(isinstance(choice.layer, str), "a surrogate's layer", "a name", choice.layer)
+    for name, flag in (("removes", choice.removes), ("inset", choice.inset)):
+        require(isinstance(flag, bool), f"a surrogate's {name}", "true or false", flag)
+    return choice
 
 
 def _check_parameter(name: str, key: str, value: Any, bounds: Range) -> None:

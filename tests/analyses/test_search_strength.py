@@ -1,0 +1,118 @@
+"""What makes the search strong: its budget, its surrogates and its losses."""
+
+import functools
+import time
+
+import pytest
+import torch
+from oracle import broken, share
+from test_repair import Apply
+from torch import nn
+
+import ioaf_adapters as ioaf
+from ioaf_adapters.adaptive import AdaptiveAttack
+from ioaf_adapters.analyses.search import attack
+from ioaf_adapters.analyses.search.losses import LossChoice
+from ioaf_adapters.core import Goal
+
+BRIEF = {"trials": 3, "length": 1, "samples": 6, "queries": 500}
+search = functools.partial(ioaf.search, progress=False)
+
+
+def small(samples, *front):
+    model = nn.Sequential(*front, nn.Linear(20, 32), nn.ReLU(), nn.Linear(32, 4))
+    x = torch.randn(samples, 20)
+    return model, x, model[len(front) :](x).argmax(1)
+
+
+@pytest.mark.parametrize(
+    ("samples", "noise", "steer"),
+    [(30, 0, False), (8, 0.05, False), (30, 0, True), (200, 0, True)],
+)
+def test_the_queries_keep_to_the_budget(samples, noise, steer):
+    model, x, y = small(samples, Apply(lambda x: x + noise * torch.randn_like(x)))
+    queries, sent = 3000 if noise else 500, []
+    with nn.modules.module.register_module_forward_pre_hook(
+        lambda module, given: sent.append(len(given[0])) if module is model else None
+    ):
+        budget = {"queries": queries, "trials": 6}
+        found = search(model, x, y, eps=0.1, bounds=None, steer=steer, budget=budget)
+    assert found.trials and sum(sent) == found.queries <= queries * samples
+
+
+def test_a_seed_gives_one_result_whatever_the_clock_says(monkeypatch):
+    given, budget = small(20), {"queries": 400, "trials": 6, "length": 2}
+    run = functools.partial(search, *given, eps=0.15, bounds=None, steer=False, budget=budget)
+    first, clock = run(seed=1), time.monotonic
+    monkeypatch.setattr(time, "monotonic", lambda: 1e4 * clock())
+    second = run(seed=1)
+    assert torch.equal(first.adversarials, second.adversarials)
+    assert [it["attack"] for it in first.trials] == [it["attack"] for it in second.trials]
+    again = first.attack.run(*given, progress=False)
+    assert round(20 * (again.robust_accuracy - first.robust_accuracy)) == first.by_trials
+
+
+def test_seconds_still_cut_an_attack_short():
+    budget = {"seconds": 1e-6, "trials": 2, "length": 1}
+    found = search(*small(8), eps=0.01, bounds=None, steer=False, budget=budget)
+    assert {it["state"] for it in found.trials} == {"out of time"}
+    assert {it["stage"]["queries"] for it in found.trials} == {None}
+
+
+def test_what_only_a_trial_broke_is_kept_and_survives_a_resumption(tmp_path, monkeypatch):
+    monkeypatch.setattr(attack, "run_stage", lambda *_: 0)  # as if each winner had no luck
+    model, x, y = small(12)
+    options = {"eps": 0.3, "bounds": None, "steer": False, "budget": BRIEF}
+    first, second = (search(model, x, y, **options, storage=tmp_path / "log") for _ in range(2))
+    assert first.by_trials == broken(model, first.adversarials, y).sum() > 0
+    assert torch.equal(first.adversarials, second.adversarials) and "trials" in str(second)
+
+
+class Rounded(nn.Module):
+    def __init__(self, network):
+        super().__init__()
+        self.network = network
+
+    def forward(self, x):
+        return self.network((x * 64).round() / 64)
+
+
+def test_an_inline_defence_is_opened_and_the_saved_attack_keeps_the_way_in(tmp_path):
+    network, x, y = small(24)
+    model = Rounded(network)
+    found = search(model, x[:12], y[:12], eps=1, bounds=None, steer=False, budget=BRIEF)
+    found.attack.save(tmp_path / "attack.json")
+    loaded = AdaptiveAttack.load(tmp_path / "attack.json")
+    assert loaded.stages == found.attack.stages and loaded.stages[0].surrogate.opening
+    assert broken(model, loaded(model, x[12:], y[12:], progress=False), y[12:]).all()
+
+
+def test_removal_tries_stock_layers():
+    """Dropout at test time hides most of the gradient from any one pass."""
+    network = nn.Linear(2000, 2, bias=False)
+    network.weight.data = torch.stack([torch.ones(2000), -torch.ones(2000)])
+    model, x = nn.Sequential(nn.Dropout(0.98), network), torch.full((6, 2000), 0.09)
+    budget = BRIEF | {"queries": 2500, "trials": 1}
+    found = search(model, x, torch.zeros(6), eps=0.1, bounds=None, steer=False, budget=budget)
+    assert "without layer '0'" in str(found.attack) and found.robust_accuracy == 0
+
+
+def test_logit_matching_takes_a_random_example_of_the_class():
+    logits = torch.tensor([[9.0, 0, 0], [0, 1, 0], [0, 2, 0], [0, 30, 0]])
+    choice = LossChoice("logit matching", "targeted")
+    goal = Goal(torch.tensor([0]), rivals=torch.tensor([1]))
+    distances = {float(choice.function(logits)(torch.zeros(1, 3), goal)) for _ in range(40)}
+    assert distances == {1, 4, 900}
+
+
+@pytest.mark.slow
+def test_the_steered_search_learns_a_substitute_that_repair_lacks(models, digits):
+    """The defence turns its input round in NumPy, so the identity's gradient points backwards."""
+    negative = Apply(lambda x: torch.from_numpy(1 - x.detach().cpu().numpy()).to(x))
+    back = nn.Conv2d(1, 1, 1).to(digits(1)[0])
+    back.weight.data.fill_(-1), back.bias.data.fill_(1)
+    model, (x, y) = nn.Sequential(negative, back, models("standard")), digits(12)
+    found = search(model, x, y, eps=0.1, budget=BRIEF | {"queries": 800})
+    repaired = ioaf.repair(model, x, y, eps=0.1, budget=800, progress=False)
+    assert "learned" in str(found.attack)
+    assert share(~broken(model, found.adversarials, y)) < repaired.robust_accuracy - 0.2
