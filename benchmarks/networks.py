@@ -68,7 +68,7 @@ def of_zoo(name, samples, eps=None, norm="Linf"):
 
 
 class Edges(torch.nn.Module):
-    """Classifies Sobel edge maps, made by SciPy (after Borji, 2022). The identity is no BPDA here."""
+    """Sobel edge maps, made by SciPy (after Borji, 2022). The identity is no BPDA for them."""
 
     def forward(self, x):
         pixels = x.detach().numpy()

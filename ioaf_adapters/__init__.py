@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from ._version import __version__ as __version__
-from .analyses.checks import masking_metrics, sanity_checks
+from .analyses.checks import binarization_test, masking_metrics, sanity_checks
 from .analyses.repair import repair
 from .analyses.search import search
 from .patching.api import audit, patch, patch_all, report, reset, status, unpatch_all, watch
@@ -21,6 +21,7 @@ __all__ = [
     "Report",
     "ReportError",
     "audit",
+    "binarization_test",
     "masking_metrics",
     "patch",
     "patch_all",

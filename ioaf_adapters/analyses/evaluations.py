@@ -9,7 +9,7 @@ from torch import Tensor
 from .._version import __version__
 from ..adapters.registry import model_wrappers
 from ..attacks import Problem, accuracy_of
-from ..core import on_host
+from ..core import is_unwatched, on_host
 from ..core.tensors import digests
 from ..evaluation.identity import call_site, model_class, stored_digest
 from ..evaluation.options import Options
@@ -88,6 +88,8 @@ def with_search_records(evaluation: Evaluation, problem: Problem, robust: Tensor
 
 def joined(result: Analysed) -> Analysed:
     """It joins the innermost `audit` under that one's name. Its examples count in all open ones."""
+    if is_unwatched():  # it served as the attack in one of our checks
+        return result
     (evaluation,) = result.report.evaluations
     session, options = REGISTRY.innermost() or (REGISTRY.process.session, Options())
     evaluation = replace(evaluation, name=options.name or session.name, full_name="")
@@ -102,7 +104,7 @@ def joined(result: Analysed) -> Analysed:
 
 
 def with_checks(
-    evaluation: Evaluation, checks: dict[str, Check], worst: float, samples: int
+    evaluation: Evaluation, checks: dict[str, Check], worst: float | None, samples: int
 ) -> Evaluation:
     findings = list(evaluation.findings)
     effects: dict[str, Verdict] = {"triggered": "unreliable", "not_measured": "not_checked"}

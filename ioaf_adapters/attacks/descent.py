@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..core import (
     Bound,
+    Goal,
     LossFunction,
     Model,
     NoGradient,
@@ -100,6 +101,14 @@ def usual_loss(problem: Problem) -> LossFunction:
     if problem.model.readout.detector:
         return losses.logit_margin
     return losses.log_odds if problem.goal.has_tags else losses.cross_entropy
+
+
+def step_ll(problem: Problem, batch: Batch) -> Tensor:
+    """One step towards the least likely class (Kurakin et al., 2017)."""
+    scores = problem.model.under(batch.threat).scores(batch.threat.clean)
+    least = batch.goal.likeliest_rivals(-precise(scores), 1)[0]
+    aimed = replace(batch, goal=Goal(least.to(batch.goal.labels), targeted=True))
+    return pgd(problem.model, aimed, 1, step_rules.to_surface(batch.threat), random_start=False)
 
 
 def best_of_pgd(problem: Problem, batch: Batch, steps: int, **options: Any) -> Tensor:

@@ -195,12 +195,12 @@ class Problem:
         points = torch.cat(self.in_batches(lambda it: attack(it).detach().to(threat.clean), rows))
         return self.judge(rows, points)
 
-    def judge(self, rows: Tensor, points: Tensor) -> BestPoints:
+    def judge(self, rows: Tensor, points: Tensor, draws: int | None = None) -> BestPoints:
         """`verify`, after an infeasible point has become its input."""
         threat = self.threat.select(rows)
         points = threat.rounded(points.detach().to(threat.clean))
         feasible = per_row(Region(threat).contains(points), points)
-        return self.verify(rows, points.where(feasible, threat.clean))
+        return self.verify(rows, points.where(feasible, threat.clean), draws)
 
     def attack(self, attack: Attack, rows: Tensor | None = None) -> float:
         """Run it on these rows or the unbroken ones, and return how many more samples it broke."""

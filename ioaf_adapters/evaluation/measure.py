@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -43,6 +44,7 @@ class Measurement:
     counter_errors: list[Exception]
     fixed: bool = False  # the program gets the best points
     context: Context = unwatched  # to run the attack again in
+    attack: Callable[[], Any] | None = None  # makes a copy of it, as `sanity_checks` takes one
 
     @property
     def points(self) -> Tensor:

@@ -45,6 +45,7 @@ class WatchedCall:
         self._totals: list[Totals] = []  # those that an error of ours now concerns
         self._obstacle: str | None = None  # to early_stop
         self._may_be_training = False
+        self.attack: Callable[[], Any] | None = None  # as in a `Measurement`
         self._counter_errors: list[Exception] = []  # which must not cost the program its fix
 
     @contextmanager
@@ -196,7 +197,9 @@ class WatchedCall:
             it for it in findings if not (self._may_be_training and it.code in _AS_IN_TRAINING)
         )
         fixing = fixing and not self._may_be_training
-        self._session.observer.measured(replace(measured, fixed=fixing, context=again))
+        self._session.observer.measured(
+            replace(measured, fixed=fixing, context=again, attack=self.attack)
+        )
         fix, stopped = measured.outcome.fix, recording.stopped
         return fix if stopped is None else replace(fix, changed=fix.changed | stopped)
 

@@ -10,7 +10,8 @@ from typing import Any
 from ..adapters.hooks import RUNNING, Entry, Invocation, NotCovered
 from ..adapters.integration import Integration, Package
 from ..adapters.interceptor import Interceptor
-from ..adapters.registry import model_wrappers
+from ..adapters.reading import shallow_copy
+from ..adapters.registry import model_wrappers, owner_of
 from ..core import unwatched
 from ..evaluation.grouping import Source
 from ..evaluation.identity import call_site
@@ -43,6 +44,7 @@ class LibraryCall:
         self, library: Patched, entry: Entry, invocation: Invocation, by: Watching
     ) -> None:
         self.library, self._entry, self._invocation = library, entry, invocation
+        self._given = replace(invocation)  # before the adapter replaces any argument
         self.interceptor = Interceptor()  # it listens to nothing until `open` succeeds
         self._closing, self._is_empty = False, False
         package, is_method = library.package, isinstance(entry.owner, type) and invocation.args
@@ -78,11 +80,21 @@ class LibraryCall:
         except NotCovered as reason:
             self.watched.skip("not-covered", str(reason))
             return
+        self.watched.attack = self._copy_of_attack
         if interceptor.calls:
             interceptor.start(self.watched)
         if interceptor.recorders:
             self._patch.examine(self._invocation, self.watched.defects)
             self.interceptor = interceptor
+
+    def _copy_of_attack(self) -> Any:
+        """None for one that we cannot run by ourselves."""
+        invocation, integration = self._given, self.library.integration
+        if not integration.function("run"):
+            return None
+        own = integration.function("copy_of")
+        attack = own(invocation) if own else shallow_copy(invocation.args[0])
+        return attack if owner_of(attack) is integration else None
 
     def examine(self, nested: Invocation) -> None:
         """Look for known defects in a nested attack, or in our rerun, and maybe fix them."""

@@ -102,7 +102,10 @@ class Step:
 
 @dataclass(frozen=True)
 class Check:
-    """One sanity check. `samples` are those that show it, and `curve` its (x, accuracy) points."""
+    """One sanity check. `samples` are those that show it, and `curve` its (x, accuracy) points.
+
+    `distances` has each sample's to its nearest success, or None where none was found.
+    """
 
     status: Status
     reason: str
@@ -111,6 +114,7 @@ class Check:
     curve: list[list[float]] = field(default_factory=list)
     seconds: float = 0
     queries: int = 0
+    distances: list[float | None] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

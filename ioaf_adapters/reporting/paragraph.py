@@ -21,6 +21,7 @@ _LIBRARIES = {
     "handwritten": "our own implementation",
 }
 _SOFTWARE = {"python": "Python", "torch": "PyTorch", "numpy": "NumPy"}
+_CHECKS = "the sanity checks of Carlini (2018)", "the binarization test of Zimmermann et al. (2022)"
 
 
 def paragraph(overview: Overview, run: Run) -> str:
@@ -110,10 +111,12 @@ def _how_checked(evaluations: list[Evaluation], run: Run) -> Iterator[str]:
         )
     if any(each.search for each in evaluations):
         yield "The search for an adaptive attack follows Yao et al. (2021)."
-    if checks := [check for each in evaluations for check in each.checks.values()]:
-        statuses = Counter(wording.spaced(check.status) for check in checks)
-        found = _listed(f"{count} {status}" for status, count in statuses.items())
-        yield f"We ran the sanity checks of Carlini (2018): {found}."
+    checks = [pair for each in evaluations for pair in each.checks.items()]
+    for is_planted, what in enumerate(_CHECKS):
+        own = (check for name, check in checks if (name == "binarization") == is_planted)
+        if statuses := Counter(wording.spaced(check.status) for check in own):
+            found = _listed(f"{count} {status}" for status, count in statuses.items())
+            yield f"We ran {what}: {found}."
 
 
 def _verdicts(evaluations: list[Evaluation]) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import bisect
 import statistics
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from .charts import MOST_LINES, MOST_POINTS, Line, Plot
@@ -37,6 +38,11 @@ def _line(curve: Curve, loss: str) -> Line:
     return Line(f"sample {curve.sample}", points, best, returned)
 
 
+def _surviving(values: list[float], of: int, stops: Iterator[float]) -> list[tuple[float, float]]:
+    """The accuracy at each stop, from the sorted steps or distances of the successes."""
+    return [(stop, 1 - bisect.bisect(values, stop) / of) for stop in stops]
+
+
 def _survival(evaluation: Evaluation) -> Iterator[Plot]:
     column: Any = evaluation.records.get("distance" if evaluation.minimum_norm else "first_success")
     if not column or evaluation.random_model:
@@ -46,9 +52,7 @@ def _survival(evaluation: Evaluation) -> Iterator[Plot]:
     if not values:
         return
 
-    def accuracies(stops: Iterator[float]) -> list[tuple[float, float]]:
-        return [(stop, 1 - bisect.bisect(values, stop) / len(column)) for stop in stops]
-
+    accuracies = partial(_surviving, values, len(column))
     if evaluation.minimum_norm:
         points = accuracies((values[-1] or 1) * i / _STOPS for i in range(_STOPS + 1))
         median = statistics.median(values)
@@ -72,6 +76,11 @@ def of_checks(evaluation: Evaluation) -> Iterator[Plot]:
     for name, axis in _AXES.items():
         if check := evaluation.checks.get(name):
             lines = [line("accuracy", check.curve)]
+            if found := sorted(each for each in check.distances if each is not None):
+                end = max([found[-1], *(each[0] for each in check.curve if each)])
+                stops = (end * i / _STOPS for i in range(_STOPS + 1))
+                nearest = Line("nearest successes", _surviving(found, len(check.distances), stops))
+                lines = [nearest, line("the attack", check.curve)]
             yield Plot(lines, f"Accuracy against {axis}.", axis, "accuracy", True)
     sections = [line(*each) for each in list(evaluation.cross_section.items())[:MOST_LINES]]
     if evaluation.targeted:  # its cross-entropy is stored as the attack raises it: negative

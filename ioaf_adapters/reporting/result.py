@@ -27,4 +27,4 @@ class Result:
 def _plain(value: Any) -> Any:
     if isinstance(value, list):
         return [asdict(each) if hasattr(each, "__dataclass_fields__") else each for each in value]
-    return value if isinstance(value, float | int | None) else str(value)
+    return value if isinstance(value, float | int | dict | None) else str(value)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..analyses.checks import metrics
+from ..analyses.checks import binarization, metrics
 from ..analyses.checks.attack_under_test import AttackUnderTest
 from ..analyses.checks.sanity import Checklist
 from ..analyses.evaluations import with_checks, with_repair
@@ -29,10 +29,13 @@ from ..evaluation.measure import Measurement
 from ..evaluation.session import Session
 from ..evaluation.totals import Totals
 from ..indicators.counter_attack.threat import attackable
-from ..reporting import Evaluation, Finding, describe_error
+from ..reporting import Check, Evaluation, Finding, describe_error
 from .plan import Plan
 
 _CHECKED_SAMPLES = 200
+_NOT_RERUN = Check(
+    "not_applicable", "the attack cannot be rerun: give it to ioaf.binarization_test"
+)
 _Change = Callable[[Evaluation], Evaluation]
 
 
@@ -44,6 +47,7 @@ class _Waiting:
     model: Model
     weights: int
     modes: dict[nn.Module, bool]
+    attack: Any = None  # a copy of the program's, if it can be run again
     threats: list[Threat] = field(default_factory=list)
     goals: list[Goal] = field(default_factory=list)
     best: list[Tensor] = field(default_factory=list)
@@ -66,7 +70,9 @@ class FollowUps:
             device, state = model.device or returned.device, state_of(model.source)
             model = Model(model.forward, model.source, device, readout=model.readout)
             known = weights_digest(state), state.modes()
-            self._waiting[call.totals] = _Waiting(call.totals, model, *known)
+            is_direct = call.options.target is None and not recording.call.to_user
+            attack = call.attack() if call.attack and is_direct and "checks" in self._jobs else None
+            self._waiting[call.totals] = _Waiting(call.totals, model, *known, attack)
         waiting, rows = self._waiting[call.totals], row_numbers(len(returned))
         sent = min(len(rows), recording.call.model.batch_size or len(rows))
         waiting.model.batch_size = max(waiting.model.batch_size or 0, sent)
@@ -139,11 +145,16 @@ def _repair(problem: Problem, waiting: _Waiting, show: Show) -> _Change:
 
 
 def _check(problem: Problem, waiting: _Waiting, show: Show) -> _Change:
-    """The program's points are the attack under test. Where it must run again, our PGD does."""
-    problem = problem.fork(problem.all_rows[:_CHECKED_SAMPLES])
-    checklist = Checklist(problem, AttackUnderTest(None, problem.threat.largest_eps), (), False)
-    checked, measured = checklist.run(show, torch.cat(waiting.returned)), metrics.measure(problem)
-    found = checked.checks, checked.robust_accuracy, len(problem)
+    """The program's points are the attack under test. Where it must run again, our PGD does.
+
+    In the binarization test, nothing but its own attack would do.
+    """
+    problem, eps = problem.fork(problem.all_rows[:_CHECKED_SAMPLES]), problem.threat.largest_eps
+    checklist = Checklist(problem, AttackUnderTest(None, eps), (), False)
+    own = None if waiting.attack is None else AttackUnderTest(waiting.attack, eps)
+    checked = checklist.run(show, torch.cat(waiting.returned), own)
+    checks = checked.checks | ({} if own else {binarization.NAME: _NOT_RERUN})
+    found, measured = (checks, checked.robust_accuracy, len(problem)), metrics.measure(problem)
     added: Any = {"metrics": measured.metrics, "cross_section": measured.cross_section}
     return lambda each: replace(with_checks(each, *found), **added)
 

@@ -50,6 +50,14 @@ def run(attack: Any, _: Model, threat: Threat, goal: Goal) -> np.ndarray:
     return attack.generate(threat.clean.cpu().numpy(), labels, **mask)
 
 
+def copy_of(invocation: Invocation) -> Any:
+    attack = invocation.args[0]
+    quiet: Any = {"_summary_writer": None, "verbose": False}
+    if worker(attack) is not attack:
+        quiet["_attack"] = reading.shallow_copy(worker(attack), **quiet)
+    return reading.shallow_copy(attack, **quiet)
+
+
 def targets(attack: Any, _: Tensor, labels: Tensor) -> Tensor | None:
     return labels if _is_targeted(attack) else None
 

@@ -53,6 +53,16 @@ def run(attack: Any, _: Model, threat: Threat, goal: Goal) -> Any:
     return method(threat.clean, goal.labels)
 
 
+def copy_of(invocation: Invocation) -> Any:
+    """One that keeps out of the user's log file, as its members do."""
+
+    def silent(attack: Any) -> Any:
+        members = {it: silent(vars(attack)[it]) for it in _MEMBERS.values() if it in vars(attack)}
+        return reading.shallow_copy(attack, logger=_NoLog(), **members)
+
+    return silent(invocation.args[0])
+
+
 def targets(*_: Any) -> None:
     """Its targeted members try each wrong class, and so leave the goal as it is."""
 

@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -44,6 +45,12 @@ def run(attack: Any, model: Model, threat: Threat, goal: Goal) -> Tensor:
     needed |= {"sanity_checks": False} if "sanity_checks" in parameters else {}
     needed |= {"targeted": True} if goal.targeted else {}
     return attack(model_fn=model, x=threat.clean, y=goal.labels, eps=eps, **needed)
+
+
+def copy_of(invocation: Invocation) -> Any:
+    own = ("model_fn", "x", "y", "eps")
+    given = {name: it for name, it in invocation.by_name().items() if name not in own}
+    return partial(invocation.function, **given)
 
 
 def _describe(invocation: Invocation) -> Interceptor:

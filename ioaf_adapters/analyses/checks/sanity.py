@@ -1,8 +1,8 @@
-"""The nine checks, after Carlini's advice on evaluating defences (2018)."""
+"""The checks, after Carlini's advice on evaluating defences (2018)."""
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,18 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...attacks import ActiveSet, Surrogate, best_of_pgd, pgd, to_surface
-from ...attacks.descent import usual_loss
-from ...attacks.problem import BROKEN_BELOW, Attack, Batch, Problem, accuracy_of
-from ...core import BestPoints, Model, Region, isolated, losses, per_row, state_of
+from ...attacks import best_of_pgd, pgd, to_surface
+from ...attacks.descent import step_ll, usual_loss
+from ...attacks.problem import BROKEN_BELOW, Attack, Problem, accuracy_of
+from ...core import BestPoints, Region, per_row
 from ...indicators.unconstrained_failure import lifted_radii
 from ...reporting import Accuracy, Check, Report, Scalar, Thresholds, describe_error
 from ..arguments import examples_of
 from ..evaluations import with_checks, without_indicators
 from ..progress import Show
-from . import black_box, effort
+from . import binarization, black_box, distances, effort
 from .attack_under_test import DEFAULT_STEPS, AttackUnderTest
+from .distances import Nearest
+from .last_layer import NoLastLayer
 from .results import Checked
+from .transfer import transferred
 
 # benchmarks/checklist.py measures these on five models of the zoo.
 _MULTIPLES = (0.25, 0.5, 1, 2, 4)  # of eps
@@ -29,9 +32,8 @@ _EXTREME_GAP = 0.5  # in accuracy, from FGSM to the strongest attack
 _Z_99 = 2.33  # the normal distribution's one-sided 99% quantile
 _WITHSTOOD = 0.75  # of the clean accuracy
 _BY_CHANCE = 0.3  # of the draws on a random model, where the least of several estimates is low
-_LONGER, _LONGEST, _STARTS, _TRANSFER_STEPS = 300, 1000, 10, 50
+_LONGER, _LONGEST, _STARTS = 300, 1000, 10
 _UNBOUNDED_STEP = 0.05  # of the lifted eps
-_TO_A_CORNER = 1000  # times eps, which the projection takes back
 _ON_LEVEL, _INWARD_SLACK = 1e-2, 1e-3  # of one of an 8-bit image's levels
 # Without gradients, an attack outdoes the one under test if the margin falls this much further.
 # On sound models it does so on under a tenth of the samples, and under k-WTA on a third or more.
@@ -57,8 +59,13 @@ class Checklist:
         self._effort = effort.THOROUGH if thorough else effort.QUICK
         self._allowed, self._clean = tolerance(len(problem)), problem.best.robust
 
-    def run(self, show: Show, returned: Tensor | None = None) -> Checked:
-        """`returned` are the points of the attack under test, if it has run already."""
+    def run(
+        self, show: Show, returned: Tensor | None = None, planted: AttackUnderTest | None = None
+    ) -> Checked:
+        """`returned` are the points of the attack under test, if it has run already.
+
+        `planted` is the attack that takes the binarization test, if any does.
+        """
         problem = self.problem
         show(self._tested.name, 0)
         attack = self._tested.on(problem) if returned is None else lambda it: returned[it.rows]
@@ -66,7 +73,7 @@ class Checklist:
         self._points, self._margin = found.points, found.rank
         self._direct = found.robust.minimum(self._clean)
         self._accuracy = accuracy_of(self._direct)
-        tests = {
+        tests: dict[str, Callable[[], Check]] = {
             "eps_monotonic": self._monotonic,
             "unbounded": self._unbounded,
             "convergence": self._convergence,
@@ -75,6 +82,7 @@ class Checklist:
             "transfer": self._transfer,
             "random_sampling": self._random_sampling,
             "rounding": self._rounding,
+            **({binarization.NAME: partial(self._binarization, planted)} if planted else {}),
             "single_step": self._single_step,  # last, since it needs the strongest attack
         }
         checks = {}
@@ -125,11 +133,18 @@ class Checklist:
             pgd, problem.model, steps=1, size=size, random_start=False, loss=usual_loss(problem)
         )
         robust = self._try(fgsm, problem.all_rows, self._clean)
+        steps = {"fgsm": robust}
+        if not (problem.goal.targeted or problem.goal.has_tags):
+            steps["step_ll"] = self._try(partial(step_ll, problem), problem.all_rows, self._clean)
         single, direct, best = map(accuracy_of, (robust, self._direct, problem.best.robust))
-        figures: dict[str, Scalar] = {"fgsm": single, "attack": direct, "strongest": best}
-        words = f"FGSM leaves {single:.1%}, the attack {direct:.1%} and the strongest {best:.1%}"
-        if (direct - single) * len(robust) > self._allowed:
-            samples = (robust < self._direct).nonzero()[:, 0].tolist()
+        figures: dict[str, Scalar] = {name: accuracy_of(each) for name, each in steps.items()}
+        words = f"FGSM leaves {single:.1%}, "
+        words += f"Step-ll {figures['step_ll']:.1%}, " if "step_ll" in steps else ""
+        words += f"the attack {direct:.1%} and the strongest {best:.1%}"
+        figures |= {"attack": direct, "strongest": best}
+        lowest = min(steps.values(), key=accuracy_of)
+        if (direct - accuracy_of(lowest)) * len(robust) > self._allowed:
+            samples = (lowest < self._direct).nonzero()[:, 0].tolist()
             return Check("triggered", f"{words}: one step should not beat many", figures, samples)
         # An undefended model falls far to FGSM too. A masked one seems to withstand it.
         if single - best > _EXTREME_GAP and single > _WITHSTOOD * accuracy_of(self._clean):
@@ -155,23 +170,26 @@ class Checklist:
         radii = [eps for eps in radii if eps < diameter or eps == threat.largest_eps]
         curve = [[0.0, accuracy_of(self._clean)]]
         lowest, worst, rise = self._clean, self.problem.all_rows[:0], 0.0
-        distance = torch.full_like(self._clean, math.inf).where(self._clean > 0.5, 0)
+        nearest = Nearest.none(self.problem)
         for eps in radii:
             points, robust = self._at(eps)
-            reached = Region(threat).distance(points).to(distance)
-            distance = distance.minimum(reached.where(robust <= 0.5, math.inf))
+            nearest.offer(self.problem.all_rows, points)
             if (gap := float(robust.sum() - lowest.sum())) > rise:
                 rise, worst = gap, (robust > lowest).nonzero()[:, 0]
             lowest = robust if gap < 0 else lowest
             curve.append([eps, accuracy_of(robust)])
-        median = float(distance.median())
-        figures: dict[str, Scalar] = {"median_distance": median if math.isfinite(median) else None}
+        distances.bisect(nearest)
+        self._attempt(lambda batch: nearest.points[batch.rows], self.problem.unbroken)
+        median = nearest.median_of(self.problem.all_rows)
         path = ", ".join(f"{accuracy:.0%} at {eps:.3g}" for eps, accuracy in curve)
-        where = f"at most {median:.3g}" if math.isfinite(median) else "beyond these"
-        reason = f"accuracy is {path}; the median distance to a success is {where}"
-        if rise > self._allowed:
-            return Check("triggered", f"{reason}; it must not rise", figures, worst.tolist(), curve)
-        return Check("clear", reason, figures, curve=curve)
+        reason = f"accuracy is {path}; {_median(median, 'the nearest success')}"
+        found = [each if math.isfinite(each) else None for each in nearest.distances.tolist()]
+        figures: dict[str, Scalar] = {"median_distance": median}
+        check = Check("clear", reason, figures, curve=curve, distances=found)
+        if rise <= self._allowed:
+            return check
+        reason += "; accuracy must not rise"
+        return replace(check, status="triggered", reason=reason, samples=worst.tolist())
 
     def _unbounded(self) -> Check:
         """The attack as in I6: at the box's diameter, or else midway to it."""
@@ -262,33 +280,39 @@ class Checklist:
     def _transfer(self) -> Check:
         if not self._sources:
             return Check("not_applicable", "no source models were given")
-        problem, robust = self.problem, self._direct
-        loss = losses.log_odds if problem.goal.has_tags else losses.cross_entropy
-        for source in self._sources:
-            with isolated(state_of(source), problem.seed, insist=True):
-                model = Model(source, source, problem.model.device, problem.model.batch_size)
-                model.readout.tags = problem.goal.has_tags
-                attack = partial(pgd, model, steps=_TRANSFER_STEPS, loss=loss)
-                robust = self._try(attack, self._rows(False), robust)
-        return self._gain(robust, "transferred examples", "the model's own gradients mislead")
+        problem, robust, figures = self.problem, self._direct, dict[str, Scalar]()
+        groups = {f"source_{number}": [each] for number, each in enumerate(self._sources)}
+        groups |= {"ensemble": list(self._sources)} if len(groups) > 1 else {}
+        for name, sources in groups.items():
+            with transferred(problem, sources) as attack:
+                left = self._try(attack, self._rows(False), self._direct)
+            figures[name], robust = accuracy_of(left), robust.minimum(left)
+        what = "examples from the sources and their ensemble" if len(groups) > 1 else ""
+        cure = "the model's own gradients mislead"
+        return self._gain(robust, what or "transferred examples", cure, **figures)
 
     def _random_sampling(self) -> Check:
-        problem, count = self.problem, self._effort.random_points
-
-        def sample(batch: Batch) -> Tensor:
-            active = ActiveSet(batch, Surrogate(problem))
-            for number in range(1 if problem.random else count):
-                if len(active.rows):
-                    points = active.batch.threat.random_point(1 if number % 2 else _TO_A_CORNER)
-                    active.observe(points, active.surrogate.model.scores(points))
-            return active.best.points
-
-        robust = self._try(sample, self._rows(), self._direct)
-        check = self._gain(robust, f"{count} random points", "")
+        problem, count, rows = self.problem, self._effort.random_points, self._rows()
+        count //= problem.draws  # since on a random model each success is verified
+        nearest = Nearest.none(problem)
+        distances.sample_randomly(nearest, rows, count)
+        robust = self._try(lambda batch: nearest.points[batch.rows], rows, self._direct)
+        median = nearest.median_of(rows)
+        check = self._gain(robust, f"{count} random points", "", median_distance=median)
         if check.samples and not problem.random:  # noise is no match for any working attack
             reason = f"random points broke {len(check.samples)} samples that the attack did not"
-            return _check(len(check.samples) > 1, reason, check.figures, check.samples)
-        return check
+            check = _check(len(check.samples) > 1, reason, check.figures, check.samples)
+        where = f"; on {len(rows)} survivors, {_median(median, 'a random success')}"
+        return replace(check, reason=check.reason + where * bool(len(rows)))
+
+    def _binarization(self, tested: AttackUnderTest) -> Check:
+        if reason := binarization.why_not_applicable(self.problem):
+            return Check("not_applicable", reason)
+        rows = self.problem.all_rows[: self._effort.planted]
+        try:
+            return binarization.Binarization(self.problem, tested, rows).run(lambda *_: None)
+        except NoLastLayer as error:
+            return Check("not_applicable", f"{error} in ioaf.binarization_test")
 
     def _rounding(self) -> Check:
         problem, threat = self.problem, self.problem.threat
@@ -306,6 +330,12 @@ class Checklist:
         reason = f"{len(lost)} successes did not survive 8-bit rounding ({self._allowed} allowed)"
         figures: dict[str, Scalar] = {"accuracy": accuracy_of(robust), "attack": self._accuracy}
         return _check(len(lost) > self._allowed, reason, figures, lost)
+
+
+def _median(distance: float | None, of: str) -> str:
+    if distance is None:
+        return f"for most of them, {of} was not found at any distance"
+    return f"the median distance to {of} is {distance:.3g}"
 
 
 def _lowered(robust: Tensor, rows: Tensor, found: Tensor) -> Tensor:

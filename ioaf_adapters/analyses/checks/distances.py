@@ -1,0 +1,140 @@
+"""How far each sample is from its nearest adversarial example, by gradients and by chance."""
+
+import math
+import statistics
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...attacks import Attack, Batch, Descent, Problem, RandomSearch
+from ...attacks.landscape import survey
+from ...attacks.rivals import nearest_rivals, rival_count
+from ...attacks.soft_relu import FIRM
+from ...core import Region, Threat, losses, per_row
+
+_ROUNDS, _STEPS, _QUERIES = 12, 12, 100
+_DRAWS = 2  # of each gradient, on a random model
+_HALVINGS = 7  # of the line from the input to a success
+_CLOSE_ENOUGH = 0.01  # of the distance
+_SURVEYED = 16
+_WINDOW = 0.1
+_RANGES = 10  # of the data: as far as we go where there is no box
+_TO_A_CORNER = 1000  # times eps, which the projection takes back
+
+
+@dataclass
+class Nearest:
+    """The nearest successes so far, and their `distances`, shape (n,): infinite for none."""
+
+    problem: Problem
+    points: Tensor
+    distances: Tensor
+
+    @classmethod
+    def none(cls, problem: Problem) -> "Nearest":
+        distances = torch.full_like(problem.wrong, math.inf).where(problem.wrong < 0.5, 0)
+        return cls(problem, problem.threat.clean.clone(), distances)
+
+    def offer(self, rows: Tensor, points: Tensor, is_success: Tensor | None = None) -> Tensor:
+        """Returns which are successes. Unless that is given, it verifies them."""
+        threat = self.problem.threat.select(rows)
+        points = threat.rounded(points.detach().to(threat.clean))
+        if is_success is None:
+            is_success = self.problem.verify(rows, points).robust < 0.5
+        distances = Region(threat).distance(points).to(self.distances)
+        is_nearer = (is_success.to(distances.device) & (distances < self.distances[rows])).cpu()
+        self.points[rows[is_nearer]] = points[is_nearer]
+        self.distances[rows[is_nearer]] = distances[is_nearer]
+        return is_success.to(distances.device)
+
+    def median_of(self, rows: Tensor) -> float | None:
+        median = statistics.median(self.distances[rows].tolist() or [math.inf])
+        return median if math.isfinite(median) else None
+
+
+def _farthest(threat: Threat) -> float:
+    return threat.diameter * (1 if threat.boxed else _RANGES)
+
+
+def _within(batch: Batch, radii: Tensor) -> Batch:
+    """With a radius for each row. Those that vary keep their proportions."""
+    threat = batch.threat
+    radii = per_row(radii.to(threat.clean.device), threat.clean).expand_as(threat.clean)
+    if isinstance(threat.eps, Tensor):
+        largest = threat.eps.expand_as(threat.clean).flatten(1).amax(1)
+        radii = radii * (threat.eps / per_row(largest, threat.clean)).nan_to_num(1)
+    return replace(batch, threat=replace(threat, eps=radii if threat.p else radii.floor()))
+
+
+def bisect(nearest: Nearest) -> None:
+    """On each sample's radius, by short descents. It grows until there is a success."""
+    problem, threat = nearest.problem, nearest.problem.threat
+    landscape = survey(problem, False, problem.all_rows[:_SURVEYED], trials=False)
+    surrogate, farthest = landscape.surrogate, _farthest(threat)
+    failed, attacks = torch.zeros_like(nearest.distances), list[Descent | RandomSearch]()
+    if landscape.has_gradients:
+        given: Any = {"steps": _STEPS, "draws": _DRAWS if problem.random else 1}
+        attacks.append(Descent(surrogate, losses.logit_margin, start=nearest.points, **given))
+        if rival_count(surrogate) > 1:
+            parts = problem.in_batches(lambda it: nearest_rivals(surrogate, it), problem.all_rows)
+            aimed: Any = {"rivals": torch.cat(parts)[:, 0], "softness": FIRM}
+            attacks.append(Descent(surrogate, losses.logit_lead, **aimed, **given))
+    else:
+        attacks.append(
+            RandomSearch(surrogate, losses.logit_margin, _QUERIES, threat.clean, _WINDOW)
+        )
+    for _ in range(_ROUNDS):
+        known = nearest.distances
+        wider = (2 * failed).clamp(min=threat.largest_eps or 1e-3 * farthest, max=farthest)
+        radii = ((failed + known) / 2).where(known.isfinite(), wider)
+        radii = radii if threat.p else radii.floor()
+        is_open = (failed < (1 - _CLOSE_ENOUGH) * known) & (radii > failed)
+        rows = is_open.nonzero()[:, 0].cpu()
+        for attack in attacks:
+            if len(rows):
+                parts = problem.in_batches(partial(_attempt, attack, radii), rows)
+                rows = rows[~nearest.offer(rows, torch.cat(parts)).cpu()]
+        failed[rows] = radii[rows]
+    if threat.p:
+        _towards_inputs(nearest)
+
+
+def _attempt(attack: Attack, radii: Tensor, batch: Batch) -> Tensor:
+    return attack(_within(batch, radii[batch.rows]))
+
+
+def _towards_inputs(nearest: Nearest) -> None:
+    rows = ((nearest.distances > 0) & nearest.distances.isfinite()).nonzero()[:, 0].cpu()
+    clean, far = nearest.problem.threat.clean[rows], nearest.points[rows]
+    low, high = torch.zeros_like(nearest.distances[rows]), torch.ones_like(nearest.distances[rows])
+    for _ in range(_HALVINGS if len(rows) else 0):
+        middle = (low + high) / 2
+        is_success = nearest.offer(rows, clean.lerp(far, per_row(middle, clean).to(clean)))
+        low, high = low.where(is_success, middle), middle.where(is_success, high)
+
+
+def sample_randomly(nearest: Nearest, rows: Tensor, count: int) -> None:
+    """Carlini's brute force: from far away, and after each success only at smaller distances.
+
+    Every other point lies within eps, so that a success there is not left to the shrinking.
+    """
+    problem = nearest.problem
+    farthest, eps = _farthest(problem.threat), problem.threat.largest_eps
+
+    def on_batch(batch: Batch) -> None:
+        model = problem.model.under(batch.threat)
+        own = batch.threat.radius.flatten(1).amax(1) if batch.threat.p else None
+        for number in range(count):
+            radii = nearest.distances[batch.rows].clamp(max=farthest)
+            shrunk = radii * (1 - torch.rand_like(radii) / 2)
+            within = torch.full_like(radii, eps) if own is None else own.to(radii)
+            radii = shrunk if number % 2 else within.where(within < radii, shrunk)
+            ball = _within(batch, radii).threat
+            points = ball.random_point(1 if number % 4 > 1 else _TO_A_CORNER)
+            if (is_success := batch.goal.is_adversarial(model.scores(points))).any():
+                nearest.offer(batch.rows, points, None if problem.random else is_success)
+
+    problem.in_batches(on_batch, rows)
