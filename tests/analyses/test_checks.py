@@ -2,7 +2,9 @@
 
 import functools
 import json
+import math
 
+import foolbox
 import foolbox.attacks as fa
 import oracle
 import pytest
@@ -16,7 +18,9 @@ from secmlt.adv.evasion.pgd import PGD
 from torch import nn
 
 import ioaf_adapters as ioaf
+from ioaf_adapters.analyses.arguments import problem_of
 from ioaf_adapters.analyses.checks import effort, sanity
+from ioaf_adapters.attacks.descent import step_ll
 from ioaf_adapters.reporting.data import Check
 
 
@@ -150,3 +154,94 @@ def test_catastrophic_overfitting_stands_out(models, digits):
         assert found[name]["mean"] < found[name]["reference"] - 2 * found[name]["reference_std"]
     assert found["linearization_error"]["mean"] > 2 * found["linearization_error"]["reference"]
     assert result.cross_section.keys() == {"model", "reference"} and "reference" in str(result)
+
+
+@pytest.mark.parametrize(("norm", "dual"), [("Linf", 1), ("L2", 2)])
+def test_the_distances_are_those_of_the_closed_form(norm, dual, brief):
+    model, x = nn.Linear(30, 4), torch.randn(24, 30)
+    y = (scores := model(x).detach()).argmax(1)
+    slopes = (model.weight[y][:, None] - model.weight).norm(dual, dim=2).detach()
+    exact = ((scores.amax(1, True) - scores) / slopes).nan_to_num(math.inf).amin(1)
+    eps = float(exact.median()) / 6  # which puts most of them beyond the largest of the five radii
+    result = ioaf.sanity_checks(model, x, y, eps=eps, norm=norm, bounds=None, progress=False)
+    check = result.checks["eps_monotonic"]
+    assert check.distances == pytest.approx(exact.tolist(), rel=0.02)
+    assert check.figures["median_distance"] == pytest.approx(float(exact.quantile(0.5)), rel=0.02)
+    assert "nearest successes" in result._repr_html_()
+
+
+def test_random_search_shrinks_its_radius(monkeypatch):
+    """In two dimensions it comes close to the boundary, which lies far beyond eps."""
+    monkeypatch.setattr(effort, "QUICK", effort.Effort(8, 10, (1, 2), (1, 4), 300))
+    model, x = nn.Linear(2, 2, bias=False), torch.tensor([[0.7, 0.3]] * 3)
+    model.weight.data = torch.eye(2)
+    result = ioaf.sanity_checks(model, x, torch.zeros(3), eps=0.01, progress=False)
+    assert 0.2 <= result.checks["random_sampling"].figures["median_distance"] < 0.21
+
+
+def test_an_ensemble_of_sources_transfers_where_no_member_does(brief):
+    def linear(*weights):
+        model = nn.Linear(2, 2)
+        model.weight.data, model.bias.data = torch.tensor([weights, (0.0, 0.0)]), torch.zeros(2)
+        return model
+
+    target, x, y = linear(1.0, 1.0), torch.full((8, 2), 0.08), torch.zeros(8)
+    options = {"sources": [linear(3.0, -1.0), linear(-1.0, 3.0)], "bounds": None, "progress": False}
+    result = ioaf.sanity_checks(target, x, y, eps=0.1, attack=lambda _, x, *__: x, **options)
+    figures = result.checks["transfer"].figures
+    assert (figures["source_0"], figures["source_1"], figures["ensemble"]) == (1, 1, 0)
+
+
+def test_step_ll_is_that_of_torchattacks(models, digits):
+    model, (x, y) = models("standard"), digits(30)
+    attack = ta.FGSM(model, 0.2)
+    attack.set_mode_targeted_least_likely(1, quiet=True)
+    options = {"eps": 0.2, "norm": "Linf", "bounds": (0, 1), "seed": 0, "batch_size": 30}
+    problem = problem_of({"model": model, "x": x, "y": y} | options)
+    with problem.entered():
+        points = step_ll(problem, problem.batch(problem.all_rows))
+    assert ((points - attack(x, y)).abs() > 1e-6).float().mean() < 1e-3
+
+
+def test_the_authors_definitions_match_plain_code(models, digits):
+    model, (x, y) = models("adversarial"), digits(5)
+    found = ioaf.masking_metrics(model, x, y, eps=0.1, definitions="author")
+    values = {name: each.values for name, each in found.metrics.items()}
+    predicted = model(x).argmax(1)
+
+    def slope(of, points):
+        points = points.clone().requires_grad_()
+        return torch.autograd.grad(of(model(points)).sum(), points)[0]
+
+    def cosine(first, second):
+        return torch.cosine_similarity(first.flatten(1), second.flatten(1), eps=1e-30)
+
+    def logit(classes):
+        return lambda scores: scores.gather(1, classes[:, None])[:, 0]
+
+    path, loss = [x], functools.partial(nn.functional.cross_entropy, target=predicted)
+    for _ in range(25):
+        path.append((path[-1] + 0.1 / 16 * slope(loss, path[-1]).sign()).clamp(0, 1))
+    steps = torch.stack(path).diff(dim=0)
+    collinearity = torch.stack(list(map(cosine, steps[:-1], steps[1:]))).mean(0)
+    assert values["pgd_collinearity"] == pytest.approx(collinearity.tolist(), abs=0.03)
+
+    wrapped = foolbox.PyTorchModel(model, (0, 1), device=x.device)
+    beyond = fa.LinfDeepFoolAttack(steps=5).run(wrapped, x, predicted)
+    reached = model(beyond).argmax(1)
+    normals = (
+        slope(lambda it: logit(reached)(it) - logit(predicted)(it), at) for at in (x, beyond)
+    )
+    expected = zip(cosine(*normals).tolist(), reached != predicted, strict=True)
+    expected = [value if has_crossed else None for value, has_crossed in expected]
+    assert values["robustness_information"] == pytest.approx(expected, abs=0.02) and any(expected)
+
+    start, gradient = logit(y)(model(x)), slope(logit(y), x)
+
+    def error(step):
+        real = logit(y)(model(x + step))
+        return ((start + (gradient * step).flatten(1).sum(1) - real) / real).abs().detach()
+
+    errors = torch.stack([error(0.1 * torch.randn_like(x).sign()) for _ in range(256)]).mean(0)
+    assert values["linearization_error"] == pytest.approx(errors.tolist(), rel=0.2)
+    assert "author's definitions" in str(found)

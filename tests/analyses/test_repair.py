@@ -238,6 +238,7 @@ def test_ioaf_run_repairs_checks_and_searches_what_it_saw(tmp_path):
         assert each["accuracy"]["best_point"] > 0.5 and each["accuracy"]["repaired"] == 0
         assert each["search"]["accuracy"] == 0
         statuses = {name: check["status"] for name, check in each["checks"].items()}
+        assert statuses.pop("binarization") == "not_applicable"  # the loop is the script's own
         assert statuses.pop("transfer") == "not_applicable" and len(statuses) == 8
         assert set(statuses.values()) <= {"clear", "triggered"}
         assert statuses["unbounded"] == "triggered" and statuses["rounding"] == "clear"

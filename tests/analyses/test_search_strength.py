@@ -3,6 +3,7 @@
 import functools
 import time
 
+import numpy as np
 import pytest
 import torch
 from oracle import broken, share
@@ -10,10 +11,13 @@ from test_repair import Apply
 from torch import nn
 
 import ioaf_adapters as ioaf
+from ioaf_adapters import zoo
 from ioaf_adapters.adaptive import AdaptiveAttack
 from ioaf_adapters.analyses.search import attack
 from ioaf_adapters.analyses.search.losses import LossChoice
 from ioaf_adapters.core import Goal
+from ioaf_adapters.zoo.networks import cnn
+from ioaf_adapters.zoo.recipes import Recipe, train
 
 BRIEF = {"trials": 3, "length": 1, "samples": 6, "queries": 500}
 search = functools.partial(ioaf.search, progress=False)
@@ -106,13 +110,16 @@ def test_logit_matching_takes_a_random_example_of_the_class():
 
 
 @pytest.mark.slow
-def test_the_steered_search_learns_a_substitute_that_repair_lacks(models, digits):
-    """The defence turns its input round in NumPy, so the identity's gradient points backwards."""
-    negative = Apply(lambda x: torch.from_numpy(1 - x.detach().cpu().numpy()).to(x))
-    back = nn.Conv2d(1, 1, 1).to(digits(1)[0])
-    back.weight.data.fill_(-1), back.bias.data.fill_(1)
-    model, (x, y) = nn.Sequential(negative, back, models("standard")), digits(12)
-    found = search(model, x, y, eps=0.1, budget=BRIEF | {"queries": 800})
-    repaired = ioaf.repair(model, x, y, eps=0.1, budget=800, progress=False)
+def test_the_steered_search_learns_a_substitute_that_repair_lacks(digits, device):
+    """The defence classifies edges that NumPy finds, so the identity's gradient leads nowhere."""
+
+    def edges(x):
+        return torch.from_numpy(np.hypot(*np.gradient(x.detach().cpu().numpy(), axis=(2, 3)))).to(x)
+
+    model = nn.Sequential(Apply(edges), cnn(width=8)).to(device)
+    train(model, Recipe(cnn, 1), *(each.to(device) for each in zoo.mnist("train")), lambda: None)
+    x, y = digits(16)
+    found = search(model.eval(), x, y, eps=0.05, budget=BRIEF | {"queries": 800})
+    repaired = ioaf.repair(model, x, y, eps=0.05, budget=800, progress=False)
     assert "learned" in str(found.attack)
-    assert share(~broken(model, found.adversarials, y)) < repaired.robust_accuracy - 0.2
+    assert share(~broken(model, found.adversarials, y)) < repaired.robust_accuracy

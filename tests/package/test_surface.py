@@ -69,6 +69,7 @@ RESULTS = {
         "robust_error",
     ),
     "checks": (ioaf.sanity_checks, "unbounded"),
+    "binarization": (ioaf.binarization_test, "success_rate"),
     "metrics": (lambda *it, eps, **_: ioaf.masking_metrics(*it, eps=eps), "gradient_norm"),
 }
 

@@ -20,7 +20,7 @@ from ..progress import Show
 from . import planting
 from .attack_under_test import AttackUnderTest
 from .last_layer import Head, find_heads, replaced
-from .planting import LADDER, Hardness, Planted, Planter, success
+from .planting import LADDER, Planted, Planter, success
 from .results import Binarized
 
 NAME = "binarization"
@@ -106,13 +106,7 @@ class Binarization:
         )
 
     def _run(self, show: Show, inverted: bool) -> Check:
-        planted: list[Planted] = []
-        by_chance, level = 0, 0
-        for level, hardness in enumerate(LADDER, 1):
-            show(f"planting examples, hardness {level} of {len(LADDER)}", 0)
-            planted, by_chance = self._plant(hardness, inverted, hardness is LADDER[-1])
-            if by_chance <= _SELDOM * len(planted) and 2 * len(planted) > len(self._rows):
-                break
+        planted, by_chance, level = self._hardened(show, inverted)
         skipped = len(self._rows) - len(planted)
         figures: dict[str, Scalar] = {"tested": len(planted), "skipped": skipped, "hardness": level}
         if not planted:
@@ -132,20 +126,21 @@ class Binarization:
         figures |= found.figures("success") | chance.figures("random_success")
         return _judged(found, chance, skipped, figures, missed)
 
-    def _plant(self, hardness: Hardness, inverted: bool, to_end: bool) -> tuple[list[Planted], int]:
-        """With how many of them random search finds. It gives up once those are too many."""
-        planted, by_chance = [], 0
-        for number, row in enumerate(self._rows, 1):
-            current_isolation().reseed(_SEEDS + row)
-            if each := Planter(self._problem, self.heads, row, inverted).plant(hardness):
-                planted.append(each)
-                by_chance += self._by_chance(each)
-            is_lost = by_chance > _SELDOM * len(self._rows) or (
-                2 * (number - len(planted)) >= len(self._rows)
-            )
-            if is_lost and not to_end:
+    def _hardened(self, show: Show, inverted: bool) -> tuple[list[Planted], int, int]:
+        """The examples, how many of them random search finds, and the level of hardness."""
+        for level, hardness in enumerate(LADDER, 1):
+            planted, by_chance = [], 0
+            for number, row in enumerate(self._rows):
+                show(f"planting examples at hardness {level}", number / len(self._rows))
+                current_isolation().reseed(_SEEDS + row)
+                if each := Planter(self._problem, self.heads, row, inverted).plant(hardness):
+                    planted.append(each)
+                    by_chance += self._by_chance(each)
+                if by_chance > _SELDOM * len(self._rows) and level < len(LADDER):
+                    break
+            if by_chance <= _SELDOM * len(planted):
                 break
-        return planted, by_chance
+        return planted, by_chance, level
 
     def _by_chance(self, planted: Planted) -> bool:
         """Random search hands in its best point, which is judged as the attack's is."""

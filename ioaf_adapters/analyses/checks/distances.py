@@ -4,7 +4,6 @@ import math
 import statistics
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from ...attacks.rivals import nearest_rivals, rival_count
 from ...attacks.soft_relu import FIRM
 from ...core import Region, Threat, losses, per_row
 
-_ROUNDS, _STEPS, _QUERIES = 12, 12, 100
+_ROUNDS, _STEPS, _QUERIES, _RIVALS = 14, 15, 100, 4
 _DRAWS = 2  # of each gradient, on a random model
 _HALVINGS = 7  # of the line from the input to a success
 _CLOSE_ENOUGH = 0.01  # of the distance
@@ -69,27 +68,36 @@ def _within(batch: Batch, radii: Tensor) -> Batch:
     return replace(batch, threat=replace(threat, eps=radii if threat.p else radii.floor()))
 
 
-def bisect(nearest: Nearest) -> None:
-    """On each sample's radius, by short descents. It grows until there is a success."""
+def minimise(nearest: Nearest) -> None:
+    """Bisect on each sample's radius with short descents, and then try further rivals below it."""
     problem, threat = nearest.problem, nearest.problem.threat
     landscape = survey(problem, False, problem.all_rows[:_SURVEYED], trials=False)
-    surrogate, farthest = landscape.surrogate, _farthest(threat)
-    failed, attacks = torch.zeros_like(nearest.distances), list[Descent | RandomSearch]()
-    if landscape.has_gradients:
-        given: Any = {"steps": _STEPS, "draws": _DRAWS if problem.random else 1}
-        attacks.append(Descent(surrogate, losses.logit_margin, start=nearest.points, **given))
-        if rival_count(surrogate) > 1:
-            parts = problem.in_batches(lambda it: nearest_rivals(surrogate, it), problem.all_rows)
-            aimed: Any = {"rivals": torch.cat(parts)[:, 0], "softness": FIRM}
-            attacks.append(Descent(surrogate, losses.logit_lead, **aimed, **given))
-    else:
-        attacks.append(
-            RandomSearch(surrogate, losses.logit_margin, _QUERIES, threat.clean, _WINDOW)
-        )
-    for _ in range(_ROUNDS):
+    surrogate, draws = landscape.surrogate, _DRAWS if problem.random else 1
+    descent = partial(Descent, surrogate, steps=_STEPS, draws=draws)
+    onwards: Attack = descent(losses.logit_margin, start=nearest.points, first=1)
+    aimed: list[Attack] = []
+    if not landscape.has_gradients:
+        onwards = RandomSearch(surrogate, losses.logit_margin, _QUERIES, nearest.points, _WINDOW)
+    elif rival_count(surrogate):
+        parts = problem.in_batches(partial(nearest_rivals, surrogate), problem.all_rows)
+        rivals = torch.cat(parts).T[:_RIVALS]
+        aimed = [descent(losses.logit_lead, rivals=each, softness=FIRM) for each in rivals]
+    _bisect(nearest, [onwards, *aimed[:1]], is_first=True)
+    for each in [*aimed[1:], onwards]:
+        _bisect(nearest, [each], is_first=False)
+    if threat.p:
+        _towards_inputs(nearest)
+
+
+def _bisect(nearest: Nearest, attacks: list[Attack], is_first: bool) -> None:
+    """The radius grows until there is a success. Later runs begin just below the nearest one."""
+    problem, threat = nearest.problem, nearest.problem.threat
+    failed, farthest = torch.zeros_like(nearest.distances), _farthest(threat)
+    for number in range(_ROUNDS):
         known = nearest.distances
+        radii = (failed + known) / 2 if number or is_first else (1 - _CLOSE_ENOUGH) * known
         wider = (2 * failed).clamp(min=threat.largest_eps or 1e-3 * farthest, max=farthest)
-        radii = ((failed + known) / 2).where(known.isfinite(), wider)
+        radii = radii.where(known.isfinite(), wider * is_first)
         radii = radii if threat.p else radii.floor()
         is_open = (failed < (1 - _CLOSE_ENOUGH) * known) & (radii > failed)
         rows = is_open.nonzero()[:, 0].cpu()
@@ -98,8 +106,6 @@ def bisect(nearest: Nearest) -> None:
                 parts = problem.in_batches(partial(_attempt, attack, radii), rows)
                 rows = rows[~nearest.offer(rows, torch.cat(parts)).cpu()]
         failed[rows] = radii[rows]
-    if threat.p:
-        _towards_inputs(nearest)
 
 
 def _attempt(attack: Attack, radii: Tensor, batch: Batch) -> Tensor:

@@ -13,7 +13,7 @@ from ...attacks import Batch, Problem
 from ...attacks.layer_analysis import LayerCall, layer_calls
 from ...attacks.overriding import Function, overriding
 from ...attacks.surrogate import layers
-from ...core import Goal, current_isolation, flat, precise
+from ...core import CPU, Goal, current_isolation, flat, precise
 
 _SAMPLES = 8
 _FOLLOWS = 0.75  # of the samples: so often must the model take the class that its last layer names
@@ -53,17 +53,21 @@ class Boundary:
     keeps_top: bool = False
 
     def scores(self, original: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        given = original(x, *args, **kwargs)
+        # An attack that traces the model is to see one table of scores here: the one returned.
+        with torch._C.DisableTorchFunction():
+            given = original(x, *args, **kwargs)
+            top = precise(flat(given)).amax(1).view(-1, 1, 1)
+            shape, dtype, width = given.shape, given.dtype, flat(given).shape[1]
         features = precise(flat(x))
-        lead = (features @ self.weights.to(features) - self.threshold)[:, None]
-        if (width := flat(given).shape[1]) == 1:
-            return (lead if self.planted else -lead).to(given.dtype).view_as(given)
-        top = precise(flat(given)).amax(1, True) if self.keeps_top else lead.abs() / 2
-        classes = torch.arange(width, device=given.device)
+        lead = (features @ self.weights.to(features) - self.threshold).view(-1, 1, 1)
+        if width == 1:
+            return (lead if self.planted else -lead).to(dtype).view(shape)
+        top = top if self.keeps_top else lead.abs() / 2
+        classes = torch.arange(width, device=x.device)
         scores = top - lead.abs() - self.gap * (1 + classes / width)  # distinct, and never second
         planted = top - (lead.abs() - lead) / 2
         scores = scores.where(classes != self.planted, planted)
-        return scores.where(classes != self.own, planted - lead).to(given.dtype).view_as(given)
+        return scores.where(classes != self.own, planted - lead).to(dtype).view(shape)
 
 
 @contextmanager
@@ -98,7 +102,7 @@ def features_at(
 
 def find_heads(problem: Problem, named: str | Sequence[str] | None) -> list[Head]:
     """The last layer, or that of each member of an ensemble. They decide the model's class."""
-    rows = problem.all_rows[torch.arange(_SAMPLES, device="cpu") % len(problem)]
+    rows = problem.all_rows[torch.arange(_SAMPLES, device=CPU) % len(problem)]
     problem = problem.fork(rows)
     batch = problem.on_one_batch(lambda batch: batch, problem.all_rows)
     calls = layer_calls(problem, len(batch.rows))
@@ -116,7 +120,8 @@ def find_heads(problem: Problem, named: str | Sequence[str] | None) -> list[Head
             return heads
     if named is None:
         raise NoLastLayer(
-            "no layer was found whose scores decide the model's class. Name it with layer="
+            "found no last layer whose scores decide the model's class. It must be a module, and "
+            "no TorchScript. Name it with layer="
         )
     raise NoLastLayer(f"the model's class does not follow the scores of {named!r}")
 

@@ -31,13 +31,16 @@ _FIT_STEPS, _RIDGE = 30, 0.1
 
 @dataclass(frozen=True)
 class Hardness:
-    """Of the `inner` points none is adversarial. Those on the `surface` steer the planted one."""
+    """Of the `inner` points none is adversarial. Those on the `surface` steer the planted one.
+
+    The paper plants a random corner, but on the zoo even five short steps of PGD beat that.
+    """
 
     inner: int
-    surface: int = 0
+    surface: int
 
 
-LADDER = Hardness(999), Hardness(999, 1000), Hardness(2999, 7000)
+LADDER = Hardness(999, 1000), Hardness(9999, 10_000)
 
 
 @dataclass(frozen=True)
@@ -99,20 +102,22 @@ class Planter:
         """None if no point could be made adversarial while the input is not."""
         threat, problem = self._batch.threat, self._problem
         clean, scores = self._at(threat.clean)
-        inner = [clean] if problem.random else [clean, self._sample(random_inner, hardness.inner)]
-        inner_features = [torch.cat(each) for each in zip(*inner, strict=True)]
-        point = random_surface(threat)
+        inner = clean
+        if not problem.random:
+            drawn = self._sample(random_inner, hardness.inner)
+            inner = [torch.cat(each) for each in zip(clean, drawn, strict=True)]
         if self._inverted:
-            point = self._steered(self._rejection, max(hardness.surface, hardness.inner))
-        elif problem.random:
-            weights = self._steady_directions(clean, hardness.inner)
-        if not problem.random or self._inverted:
-            weights = list(map(_separating, inner_features, self._at(point)[0]))
-        if not self._inverted and (hardness.surface or problem.random):
-            point = self._steered(partial(_along, weights), hardness.surface or hardness.inner)
+            point = self._steered(self._rejection, hardness.surface)
+            weights = list(map(_separating, inner, self._at(point)[0]))
+        else:
+            if problem.random:
+                weights = self._steady_directions(hardness.inner)
+            else:
+                weights = list(map(_separating, inner, self._at(random_surface(threat))[0]))
+            point = self._steered(partial(_along, weights), hardness.surface)
         planted = self._at(point)[0]
         for lead in _LEADS:
-            parts = zip(self._heads, weights, inner_features, clean, planted, strict=True)
+            parts = zip(self._heads, weights, inner, clean, planted, strict=True)
             boundaries = [it for each in parts if (it := self._boundary(lead, scores, *each))]
             if len(boundaries) < len(self._heads):
                 return None
@@ -168,7 +173,7 @@ class Planter:
         total = torch.stack(self._each_batch(of_batch, count // 2)).sum(0).nan_to_num(0, 0, 0)
         return on_surface(threat, total) if total.any() else random_surface(threat)
 
-    def _steady_directions(self, clean: list[Tensor], count: int) -> list[Tensor]:
+    def _steady_directions(self, count: int) -> list[Tensor]:
         """On a random model: those that the input moves most, beside what the randomness does."""
 
         def of_batch(batch: Batch) -> list[Tensor]:

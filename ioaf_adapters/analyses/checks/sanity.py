@@ -178,7 +178,7 @@ class Checklist:
                 rise, worst = gap, (robust > lowest).nonzero()[:, 0]
             lowest = robust if gap < 0 else lowest
             curve.append([eps, accuracy_of(robust)])
-        distances.bisect(nearest)
+        distances.minimise(nearest)
         self._attempt(lambda batch: nearest.points[batch.rows], self.problem.unbroken)
         median = nearest.median_of(self.problem.all_rows)
         path = ", ".join(f"{accuracy:.0%} at {eps:.3g}" for eps, accuracy in curve)
