@@ -68,7 +68,7 @@ def of_zoo(name, samples, eps=None, norm="Linf"):
 
 
 class Edges(torch.nn.Module):
-    """Sobel edge maps, made by SciPy (after Borji, 2022). The identity is no BPDA for them."""
+    """Sobel edge maps, made by SciPy. The identity is no BPDA for them."""
 
     def forward(self, x):
         pixels = x.detach().numpy()

@@ -104,7 +104,7 @@ def usual_loss(problem: Problem) -> LossFunction:
 
 
 def step_ll(problem: Problem, batch: Batch) -> Tensor:
-    """One step towards the least likely class (Kurakin et al., 2017)."""
+    """Step-ll: one step towards the least likely class."""
     scores = problem.model.under(batch.threat).scores(batch.threat.clean)
     least = batch.goal.likeliest_rivals(-precise(scores), 1)[0]
     aimed = replace(batch, goal=Goal(least.to(batch.goal.labels), targeted=True))

@@ -165,6 +165,7 @@ def test_bad_arguments_are_explained(models, digits, tmp_path):
     for options, message in (
         ({"budget": "huge"}, "choose from default, paper"),
         ({"budget": {"trials": 0}}, "above 0"),
+        ({"budget": {"queries": 2.5}}, "queries must be a whole number"),
         ({"storage": tmp_path / "notes.txt"}, "holds no search"),
     ):
         with pytest.raises(ValueError, match=message):
@@ -224,6 +225,24 @@ def test_the_stored_sample_of_a_search_resumes(tmp_path):
     (tmp_path / "search.log").write_bytes((FORMATS / "search-1.log").read_bytes())
     calls, trials = json.loads(start(tmp_path, "resume").communicate()[0])
     assert len(calls) == 3 + 1 and len(trials) == 6
+
+
+def test_a_search_that_was_stored_with_no_seconds_given_keeps_its_trials(tmp_path):
+    (tmp_path / "search.log").write_bytes((FORMATS / "search-1-default.log").read_bytes())
+    model = nn.Linear(3, 3)
+    model.weight.data, model.bias.data = torch.eye(3), torch.zeros(3)
+    options = {"budget": {"trials": 3, "length": 1}, "storage": tmp_path / "search.log"}
+    result = ioaf.search(
+        model, torch.eye(3), torch.arange(3), eps=0.1, steer=False, progress=False, **options
+    )
+    assert [it["attack"][:12] for it in result.trials[:2]] == ["PGD(step=160", "NES(step=61,"]
+    assert [it["stage"]["seconds"] for it in result.trials] == [0.04] * 3
+
+
+def test_the_stored_sample_of_an_attack_with_queries_and_an_opening_runs(models, digits):
+    attack = AdaptiveAttack.load(FORMATS / "attack-1-queries.json")
+    assert "for each operation" in str(attack) and attack.stages[0].queries == 60
+    assert attack.run(models("squeezed"), *digits(6), progress=False).robust_accuracy < 0.4
 
 
 @pytest.mark.slow

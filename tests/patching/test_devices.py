@@ -21,7 +21,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import ioaf_adapters as ioaf
 from ioaf_adapters import zoo
-from ioaf_adapters.analyses.checks import effort
+from ioaf_adapters.analyses.checks import attack_under_test, binarization, effort
+from ioaf_adapters.analyses.checks.planting import Hardness
 
 ATTACKS = {
     "foolbox": lambda model, x, y: fa.LinfBasicIterativeAttack(steps=3)(
@@ -122,6 +123,7 @@ USES = {
     "hand-written": watched(ioaf.watch(hand_written)),
     "repair": analysed(ioaf.repair, budget=40, progress=False),
     "checks": analysed(ioaf.sanity_checks, progress=False),
+    "binarization": analysed(ioaf.binarization_test, progress=False),
     "metrics": analysed(ioaf.masking_metrics),
 }
 
@@ -129,6 +131,8 @@ USES = {
 @pytest.fixture
 def small(monkeypatch):
     monkeypatch.setattr(effort, "QUICK", effort.Effort(3, 4, (2, 2), (1, 2), 2))
+    monkeypatch.setattr(binarization, "LADDER", [Hardness(20, 20)])
+    monkeypatch.setattr(attack_under_test, "DEFAULT_STEPS", 10)
     model, x, y = awkward.built()
     return model, x[:6], y[:6]
 

@@ -76,6 +76,7 @@ def test_a_harmless_part_costs_no_verdict(part):
 
 ANALYSES = {
     "repair": lambda *given: ioaf.repair(*given, eps=EPS, budget=50, progress=False),
+    "binarization_test": lambda *given: ioaf.binarization_test(*given, eps=EPS, progress=False),
     "masking_metrics": lambda *given: ioaf.masking_metrics(*given, eps=EPS),
 }
 

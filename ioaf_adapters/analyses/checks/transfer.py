@@ -16,7 +16,7 @@ _STEPS = 50
 
 @contextmanager
 def transferred(problem: Problem, sources: Sequence[Any]) -> Iterator[Attack]:
-    """PGD on the mean of their log-probabilities, which has to fool them all (Liu et al., 2017)."""
+    """PGD on the mean of their log-probabilities, which has to fool them all."""
     has_tags, own = problem.goal.has_tags, problem.model
     models = [Model(each, each) for each in sources]
     for model in models:
