@@ -136,8 +136,11 @@ def _bypasses(calls: list[LayerCall]) -> list[list[Change]]:
     last = calls[-1].output.shape if calls else None
 
     def is_suspect(call: LayerCall) -> bool:
-        is_random = not torch.equal(call.function(call.inputs.clone()), call.output)
-        return not call.is_stock or is_random or call.output.shape == last
+        """Custom, random, or on the scores."""
+        if not call.is_stock or call.output.shape == last:
+            return True
+        is_leaf = next(call.layer.children(), None) is None  # which can be called on its own
+        return is_leaf and not torch.equal(call.function(call.inputs.clone()), call.output)
 
     active = [it for it in calls if it.keeps_shape and not torch.equal(it.inputs, it.output)]
     kinds: dict[type, list[LayerCall]] = {}
