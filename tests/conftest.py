@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 from importlib import import_module
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 
 import ioaf_adapters as ioaf
 from ioaf_adapters import zoo
+from ioaf_adapters.analyses.checks import sanity
 
 pytest_plugins = ["pytester"]
 
@@ -16,6 +18,7 @@ pytest_plugins = ["pytester"]
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the models run: cpu or cuda")
     parser.addoption("--every-attack", action="store_true", help="of the large libraries too")
+    parser.addoption("--exhaustive", action="store_true", help="run the tests with that mark too")
 
 
 def pytest_configure(config):
@@ -35,10 +38,25 @@ def pytest_unconfigure():
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--exhaustive"):
+        config.hook.pytest_deselected(items=[it for it in items if "exhaustive" in it.keywords])
+        items[:] = [item for item in items if "exhaustive" not in item.keywords]
     for item in items:
         if "device" in item.fixturenames:
             item.add_marker("device")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk through all the libraries that were imported
+
+
+@pytest.fixture
+def short_convergence(monkeypatch):
+    """For a test of the sanity checks that is about something else than long runs."""
+    monkeypatch.setattr(sanity, "_LONGER", 120)
+    monkeypatch.setattr(sanity, "_LONGEST", 150)
+    monkeypatch.setattr(sanity, "_STARTS", 3)
 
 
 @pytest.fixture(scope="session")

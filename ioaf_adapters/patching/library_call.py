@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from ..adapters.hooks import RUNNING, Entry, Invocation, NotCovered
@@ -44,7 +45,6 @@ class LibraryCall:
         self, library: Patched, entry: Entry, invocation: Invocation, by: Watching
     ) -> None:
         self.library, self._entry, self._invocation = library, entry, invocation
-        self._given = replace(invocation)  # before the adapter replaces any argument
         self.interceptor = Interceptor()  # it listens to nothing until `open` succeeds
         self._closing, self._is_empty = False, False
         package, is_method = library.package, isinstance(entry.owner, type) and invocation.args
@@ -75,26 +75,18 @@ class LibraryCall:
         """Describe the call and start recording, unless it is to run untouched."""
         if self._is_empty:
             return
+        given = replace(self._invocation)  # before the adapter replaces any argument
         try:
             interceptor = self._entry.describe(self._invocation)
         except NotCovered as reason:
             self.watched.skip("not-covered", str(reason))
             return
-        self.watched.attack = self._copy_of_attack
+        self.watched.attack = partial(_copy_of_attack, self.library.integration, given)
         if interceptor.calls:
             interceptor.start(self.watched)
         if interceptor.recorders:
             self._patch.examine(self._invocation, self.watched.defects)
             self.interceptor = interceptor
-
-    def _copy_of_attack(self) -> Any:
-        """None for one that we cannot run by ourselves."""
-        invocation, integration = self._given, self.library.integration
-        if not integration.function("run"):
-            return None
-        own = integration.function("copy_of")
-        attack = own(invocation) if own else shallow_copy(invocation.args[0])
-        return attack if owner_of(attack) is integration else None
 
     def examine(self, nested: Invocation) -> None:
         """Look for known defects in a nested attack, or in our rerun, and maybe fix them."""
@@ -111,3 +103,12 @@ class LibraryCall:
             with self.watched.guarded():
                 return self._patch.write_back(result, [it.fix() for it in interceptor.early_stops])
         return result
+
+
+def _copy_of_attack(integration: Integration, invocation: Invocation) -> Any:
+    """None for one that we cannot run by ourselves."""
+    if not integration.function("run"):
+        return None
+    own = integration.function("copy_of")
+    attack = own(invocation) if own else shallow_copy(invocation.args[0])
+    return attack if owner_of(attack) is integration else None

@@ -157,11 +157,10 @@ def test_what_cannot_be_tested_is_explained():
     assert found.status == "not_measured" and "never ran" in found.reason
 
 
+@pytest.mark.usefixtures("short_convergence")
 def test_it_is_one_of_the_thorough_checks(monkeypatch):
     monkeypatch.setattr(effort, "THOROUGH", effort.Effort(2, 10, (1, 2), (1, 4), 5, planted=6))
     attack = functools.partial(pgd, steps=3)
-    monkeypatch.setattr("ioaf_adapters.analyses.checks.sanity._LONGEST", 4)
-    monkeypatch.setattr("ioaf_adapters.analyses.checks.sanity._LONGER", 4)
     found = ioaf.sanity_checks(*table(), eps=0.01, attack=attack, thorough=True, progress=False)
     assert found.checks["binarization"].figures["tested"] == 6
     assert "Zimmermann" in found.report.to_paragraph()

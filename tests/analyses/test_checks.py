@@ -29,7 +29,7 @@ def flagged(result):
 
 
 @pytest.fixture
-def brief(monkeypatch):
+def brief(monkeypatch, short_convergence):
     monkeypatch.setattr(effort, "QUICK", effort.Effort(12, 150, (3, 8), (1, 8), 50))
 
 
@@ -58,6 +58,7 @@ def test_a_masked_model_does(name, models, digits, brief):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("short_convergence")
 def test_k_wta_is_outdone_without_gradients_and_a_short_attack_is_not(models, digits, monkeypatch):
     monkeypatch.setattr(effort, "QUICK", effort.Effort(30, 1000, (1, 2), (1, 4), 1))
     monkeypatch.setattr(sanity.Checklist, "_convergence", lambda _: Check("not_measured", "slow"))
@@ -170,6 +171,7 @@ def test_the_distances_are_those_of_the_closed_form(norm, dual, brief):
     assert "nearest successes" in result._repr_html_()
 
 
+@pytest.mark.usefixtures("short_convergence")
 def test_random_search_shrinks_its_radius(monkeypatch):
     """In two dimensions it comes close to the boundary, which lies far beyond eps."""
     monkeypatch.setattr(effort, "QUICK", effort.Effort(8, 10, (1, 2), (1, 4), 300))

@@ -87,12 +87,13 @@ def test_the_robust_error_leaves_out_what_the_detector_rejects(models, digits):
 
 
 @pytest.fixture
-def only_apgd(monkeypatch):
-    for name in backbones.BACKBONES.keys() - {"APGD", "Descent"}:
-        monkeypatch.delitem(backbones.BACKBONES, name)
-    yield
-    for name in backbones.BACKBONES.keys() - {"APGD", "Descent"}:
+def two_backbones():
+    every = dict(backbones.BACKBONES)
+    for name in every.keys() - {"APGD", "Descent"}:
         del backbones.BACKBONES[name]
+    yield
+    backbones.BACKBONES.clear()
+    backbones.BACKBONES.update(every)  # in their order, which a stored search's name depends on
 
 
 def encoded(base):
@@ -103,7 +104,7 @@ def encoded(base):
     return nn.Sequential(code, mix, base).eval()
 
 
-def test_a_learned_stand_in_is_found_saved_and_run_again(models, digits, only_apgd, tmp_path):
+def test_a_learned_stand_in_is_found_saved_and_run_again(models, digits, two_backbones, tmp_path):
     model, (x, y) = encoded(models("standard")), digits(16)
     result = ioaf.search(model, x[:8], y[:8], eps=0.25, steer=False, budget=SMALL, progress=False)
     assert "BPDA by a learned" in str(result.attack) and result.robust_accuracy < 0.3
@@ -143,7 +144,7 @@ def test_steering_spends_no_trial_on_gradients_that_are_not_there():
     assert {trial["stage"]["backbone"] for trial in result.trials} <= {"RandomSearch", "NES"}
 
 
-def test_a_registered_backbone_that_crashes_is_recorded(models, digits, only_apgd):
+def test_a_registered_backbone_that_crashes_is_recorded(models, digits, two_backbones):
     def broken_attack(model, x, y, eps, norm, loss, size):
         assert loss(model(x)).shape == y.shape and 1 <= size <= 3
         raise ArithmeticError("its own fault")

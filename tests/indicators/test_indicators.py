@@ -120,9 +120,14 @@ def test_thresholds_are_settings_and_are_recorded(models, digits):
 @pytest.mark.parametrize(
     ("network", "library", "eps"),
     [
-        *(("cifar10", library, 1 / 255) for library in LIBRARIES),
+        ("cifar10", "foolbox", 1 / 255),
+        *(
+            pytest.param("cifar10", library, 1 / 255, marks=pytest.mark.exhaustive)
+            for library in LIBRARIES
+            if library != "foolbox"
+        ),
         ("cifar10", "torchattacks", 8 / 255),
-        ("imagenet", "foolbox", 0.1 / 255),
+        pytest.param("imagenet", "foolbox", 0.1 / 255, marks=pytest.mark.exhaustive),
         ("imagenet", "torchattacks", 16 / 255),
     ],
 )

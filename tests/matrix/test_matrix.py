@@ -25,7 +25,14 @@ def test_the_cpu_matrix_is_whole_and_no_cell_failed():
             assert not [attack for attack, it in row["cells"].items() if it["status"] == "failed"]
 
 
-@pytest.mark.parametrize("name", PINS)
+# These lie between a library's oldest and newest pins, or are installed and run in full below.
+COVERED = {"art-1.17.1", "foolbox-3.3.3", "torchattacks-3.3.0"}
+COVERED |= {"cleverhans-4.0.0", "pyautoattack-0.2.0", "secmlt-1.5"}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(it, marks=[pytest.mark.exhaustive] * (it in COVERED)) for it in PINS]
+)
 @pytest.mark.slow
 @pytest.mark.download
 def test_a_quick_slice_of_each_pin_gives_what_is_recorded(name, device):

@@ -129,7 +129,7 @@ USES = {
 
 
 @pytest.fixture
-def small(monkeypatch):
+def small(monkeypatch, short_convergence):
     monkeypatch.setattr(effort, "QUICK", effort.Effort(3, 4, (2, 2), (1, 2), 2))
     monkeypatch.setattr(binarization, "LADDER", [Hardness(20, 20)])
     monkeypatch.setattr(attack_under_test, "DEFAULT_STEPS", 10)
@@ -202,7 +202,7 @@ def test_replicas_on_two_gpus_are_repaired_through_their_obstacle(small):
         model = TwoGpus(nn.Sequential(Rounding(), network))
         y = model(x).argmax(1)
         repaired = ioaf.repair(model, x, y, eps=0.2, budget=100, progress=False)
-        found = ioaf.search(model, x, y, eps=0.2, progress=False, steer=False)
+        found = ioaf.search(model, x, y, eps=0.2, progress=False, steer=False, budget={"trials": 2})
         logits = ioaf.mitigations.Logits(model, "module.1.3")(x)
         torch.testing.assert_close(logits, model(x))
     assert repaired.robust_accuracy == found.robust_accuracy == 0

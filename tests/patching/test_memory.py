@@ -18,7 +18,7 @@ EPS = 0.02
 
 
 @pytest.fixture
-def brief_checks(monkeypatch):
+def brief_checks(monkeypatch, short_convergence):
     monkeypatch.setattr(effort, "QUICK", effort.Effort(10, 20, (2, 4), (1, 8), 10))
 
 

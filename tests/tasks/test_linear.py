@@ -43,6 +43,7 @@ def test_repair_reaches_the_optimum(name):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.usefixtures("short_convergence")
 def test_the_checks_raise_no_alarm(name):
     task = linear.task(name)
     result = ioaf.sanity_checks(task.model, task.x, task.y, **task.arguments, **QUIET)

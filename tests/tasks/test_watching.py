@@ -237,6 +237,7 @@ def aimed(library, model, x):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.usefixtures("short_convergence")
 def test_a_targeted_attack_raises_no_false_alarm_in_the_checks(library, how, models, digits):
     model, (x, y) = models("standard"), digits(10)
     targets = (y + 1) % 10

@@ -229,7 +229,9 @@ class Checklist:
             robust = self._try(self._tested.on(problem, own_start=own_start), rows, robust)
             rows = rows[(robust[rows] > BROKEN_BELOW).cpu()]
             curve.append([number + 1, accuracy_of(robust)])
-        what = "ten random starts" + ("" if own_start else " of our PGD (the attack has none)")
+        what = f"{_STARTS} random starts" + (
+            "" if own_start else " of our PGD (the attack has none)"
+        )
         return replace(self._gain(robust, what, "use restarts"), curve=curve)
 
     def _gradient_free(self) -> Check:
