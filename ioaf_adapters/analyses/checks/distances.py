@@ -12,13 +12,14 @@ from ...attacks import Attack, Batch, Descent, Problem, RandomSearch
 from ...attacks.landscape import survey
 from ...attacks.rivals import nearest_rivals, rival_count
 from ...attacks.soft_relu import FIRM
-from ...core import Region, Threat, losses, per_row
+from ...core import Region, Threat, flat, losses, per_row
 
 _ROUNDS, _STEPS, _QUERIES, _RIVALS = 14, 15, 100, 4
 _DRAWS = 2  # of each gradient, on a random model
 _HALVINGS = 7  # of the line from the input to a success
 _CLOSE_ENOUGH = 0.01  # of the distance
 _SURVEYED = 16
+_PASSES = 200  # of random points, in which the radius can shrink, before they share a batch
 _WINDOW = 0.1
 _RANGES = 10  # of the data: as far as we go where there is no box
 _TO_A_CORNER = 1000  # times eps, which the projection takes back
@@ -63,7 +64,7 @@ def _within(batch: Batch, radii: Tensor) -> Batch:
     threat = batch.threat
     radii = per_row(radii.to(threat.clean.device), threat.clean).expand_as(threat.clean)
     if isinstance(threat.eps, Tensor):
-        largest = threat.eps.expand_as(threat.clean).flatten(1).amax(1)
+        largest = flat(threat.eps.expand_as(threat.clean)).amax(1)
         radii = radii * (threat.eps / per_row(largest, threat.clean)).nan_to_num(1)
     return replace(batch, threat=replace(threat, eps=radii if threat.p else radii.floor()))
 
@@ -131,16 +132,23 @@ def sample_randomly(nearest: Nearest, rows: Tensor, count: int) -> None:
     farthest, eps = _farthest(problem.threat), problem.threat.largest_eps
 
     def on_batch(batch: Batch) -> None:
-        model = problem.model.under(batch.threat)
-        own = batch.threat.radius.flatten(1).amax(1) if batch.threat.p else None
-        for number in range(count):
+        samples = len(batch.rows)
+        copies = max(1, min((problem.model.batch_size or samples) // samples, count // _PASSES))
+        rows, places = batch.rows, torch.arange(samples, device=batch.threat.clean.device)
+        batch = batch.select(places.repeat(copies))
+        model, region = problem.model.under(batch.threat), Region(batch.threat)
+        own = flat(batch.threat.radius).amax(1) if batch.threat.p else None
+        for number in range(count // copies):
             radii = nearest.distances[batch.rows].clamp(max=farthest)
             shrunk = radii * (1 - torch.rand_like(radii) / 2)
             within = torch.full_like(radii, eps) if own is None else own.to(radii)
             radii = shrunk if number % 2 else within.where(within < radii, shrunk)
-            ball = _within(batch, radii).threat
-            points = ball.random_point(1 if number % 4 > 1 else _TO_A_CORNER)
+            points = _within(batch, radii).threat.random_point(
+                1 if number % 4 > 1 else _TO_A_CORNER
+            )
             if (is_success := batch.goal.is_adversarial(model.scores(points))).any():
-                nearest.offer(batch.rows, points, None if problem.random else is_success)
+                distances = region.distance(points).where(is_success, math.inf)
+                best = distances.view(copies, samples).argmin(0) * samples + places
+                nearest.offer(rows, points[best], None if problem.random else is_success[best])
 
     problem.in_batches(on_batch, rows)
