@@ -123,3 +123,13 @@ def test_the_steered_search_learns_a_substitute_that_repair_lacks(digits, device
     repaired = ioaf.repair(model, x, y, eps=0.05, budget=800, progress=False)
     assert "learned" in str(found.attack)
     assert share(~broken(model, found.adversarials, y)) < repaired.robust_accuracy
+
+
+def test_a_budget_for_no_trial_passes_nothing_in_silence():
+    run = functools.partial(search, *small(20), eps=0.1, bounds=None)
+    assert "no queries for a search" in str(run(budget={"queries": 5}))
+    with pytest.raises(ValueError, match="pay for no trial") as raised:
+        run(budget={"queries": 5}, steer=False)
+    least = int(str(raised.value).split()[-3])
+    found = run(budget={"queries": least}, steer=False)
+    assert 0 < len(found.trials) < 12 and found.queries <= 20 * least

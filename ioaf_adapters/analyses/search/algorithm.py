@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -34,6 +34,8 @@ _LEAST_TO_HOLD_OUT = 200  # samples; with that many, up to half are kept from th
 _MOST_SEARCHED = 1000
 _REPAIR_SHARE, _SURROGATE_SHARE = 1 / 2, 1 / 5  # of the queries that are left, at most
 _LEAST_QUERIES = 15  # per sample and draw, for an attack that is worth running
+_ENOUGH_QUERIES = 150  # per sample, for one that tries several targets
+_FIRST_ATTACK = 100  # queries per sample that a repair takes beside its budget
 _SEEDS = 100_000  # of a round's trials
 
 
@@ -53,12 +55,9 @@ class Searched(Attacked):
     def __str__(self) -> str:
         held_out = self.held_out_accuracy
         unseen = "" if held_out is None else f" ({held_out:.1%} held out)"
-        attack = described(self.attack, self.by_trials)
+        found = self.report.evaluations[0].search if self.report.evaluations else None
+        attack = found.attack if found else str(self.attack)
         return f"{self.robust_accuracy:.1%} robust accuracy{unseen} {under(attack)}"
-
-
-def described(attack: AdaptiveAttack, by_trials: int) -> str:
-    return str(attack) + f"; and trials, which broke {by_trials} more" * bool(by_trials)
 
 
 def find(
@@ -84,6 +83,9 @@ def find(
         last_here = last - unseen_share if math.isfinite(last) else last
         search = Search(part, budget, steer, state, last_here, show)
         attack = search.run()
+    if search.is_starved and not steer:
+        least = (3 * _LEAST_QUERIES + 5) * problem.draws + problem.model.queries // len(problem)
+        raise ValueError(f"the budget's queries pay for no trial: give it {least} or more")
     if len(unseen):
         rest = problem.fork(unseen)
         attack.apply(rest, show, last)
@@ -91,7 +93,10 @@ def find(
             problem.keep(where, each.best)
     robust = problem.verified()
     held_out = accuracy_of(robust[unseen]) if len(unseen) else None
-    words = described(attack, search.by_trials)
+    words = str(attack) + f"; and trials, which broke {search.by_trials} more" * bool(
+        search.by_trials
+    )
+    words += ", which left no queries for a search" * search.is_starved
     found = vars(saved.result_of(problem, words, robust, "search", search.repair))
     found |= {"by_trials": search.by_trials, "queries": problem.model.queries}
     return Searched(**found, attack=attack, held_out_accuracy=held_out, trials=search.trials)
@@ -122,6 +127,7 @@ class Search:
     ) -> None:
         self.problem, self.trials, self.by_trials = problem, list[Trial](), 0
         self.repair: Protocol | None = None
+        self.is_starved = False  # there were no queries for a single trial
         self._budget, self._steer, self._state, self._show = budget, steer, state, show
         self._last_query, self._end = last_query, time.monotonic() + budget.total_seconds
         self._scorer, self._scored = Trials(problem, last_query), list[Trial]()
@@ -136,19 +142,25 @@ class Search:
     def run(self) -> AdaptiveAttack:
         problem, names, repair_budget = self.problem, backbones_for(self.problem), REPAIR_BUDGET
         if self._steer:
-            most = min(REPAIR_BUDGET * 2, self._left / len(problem))
-            repair_budget = max(0, int(_REPAIR_SHARE * most))
+            left = self._left / len(problem)
+            most = min(REPAIR_BUDGET, _REPAIR_SHARE * left, left - _FIRST_ATTACK)
+            repair_budget = max(0, int(most))
             self.repair = saved.repaired(problem, repair_budget, lambda it, _: self._show(it, 0))
         changes, choices, has_gradients = self._surrogates()
         surrogates, stages = Surrogates(problem, changes), list[Stage]()
         names = self._ruled_in(names, has_gradients)
         for number in range(self._budget.length):
             order = self._state.decide(f"rows {number}", partial(self._order, number))
-            queries = self._state.decide(f"queries {number}", partial(self._share, number, order))
+            budget = self._affordable(len(order))
+            share = partial(self._share, budget, budget.length - number, len(order))
+            queries = self._state.decide(f"queries {number}", share)
             if not order or queries == 0:
+                self.is_starved = bool(order) and not number
                 break
             space = Space(problem, names, choices, queries, self._seconds)
-            if not (stage := self._round(number, problem.all_rows[order], space, surrogates)):
+            if not (
+                stage := self._round(number, budget, problem.all_rows[order], space, surrogates)
+            ):
                 break
             self._show(f"running {stage.backbone}", (number + 1) / self._budget.length)
             gain = saved.run_stage(stage, len(stages), surrogates, self._last_query)
@@ -183,14 +195,23 @@ class Search:
         first = self._breakable()[: self._budget.samples // 2]
         return list(dict.fromkeys(first + self.problem.closest(len(rows)).tolist()))
 
-    def _share(self, number: int, rows: Sequence[int]) -> int | None:
-        """The queries per sample of each attack in this round: None for any, and 0 for too few."""
+    def _affordable(self, survivors: int) -> Budget:
+        """With as many trials as the queries allow, which may be none."""
+        budget, least = self._budget, _LEAST_QUERIES * self.problem.draws
+        while budget.trials and least * budget.runs(survivors) > self._left:
+            budget = replace(budget, trials=budget.trials - 1)
+        return budget
+
+    def _share(self, budget: Budget, rounds: int, survivors: int) -> int | None:
+        """The queries per sample of each attack in this round: None for any, and 0 for too few.
+
+        One round of attacks that can converge is better than several that cannot.
+        """
         if math.isinf(self._left):
             return None
-        runs = max(1, self._budget.runs(len(rows)))
-        least = _LEAST_QUERIES * self.problem.draws
-        shares = (int(self._left / it / runs) for it in range(self._budget.length - number, 0, -1))
-        return next((each for each in shares if each >= least), 0)
+        in_one = int(self._left / budget.runs(survivors)) if budget.trials and survivors else 0
+        enough = max(_ENOUGH_QUERIES, _LEAST_QUERIES * self.problem.draws)
+        return in_one // max(1, min(rounds, in_one // enough))
 
     def _surrogates(self) -> tuple[tuple[Change, ...], list[SurrogateChoice], bool]:
         problem = self.problem
@@ -221,10 +242,10 @@ class Search:
         return changes, choices, chosen.get("gradients", True)
 
     def _round(
-        self, number: int, rows: Tensor, space: Space, surrogates: Surrogates
+        self, number: int, budget: Budget, rows: Tensor, space: Space, surrogates: Surrogates
     ) -> Stage | None:
         """TPE on a few samples, then successive halving on more and more of them."""
-        budget, seeds = self._budget, _SEEDS * (number + 1)
+        seeds = _SEEDS * (number + 1)
         study = self._state.study(f"round-{number}")
         first = space.first_trials(budget.trials)
 
@@ -247,7 +268,7 @@ class Search:
             return None
         winner = self._halve(number, results, rows, surrogates)
         return decode_stage(
-            self._state.decide(f"winner {number} of {budget.trials}", lambda: winner)
+            self._state.decide(f"winner {number} of {self._budget.trials}", lambda: winner)
         )
 
     def _halve(
