@@ -92,9 +92,3 @@ def models(device):
 @pytest.fixture(scope="session")
 def digits(device):
     return lambda count: tuple(part[:count].to(device) for part in zoo.mnist("test"))
-
-
-@pytest.fixture(scope="session")
-def zoo_cache():
-    """For a child process that gets another home folder."""
-    return str(zoo.store._cache_folder())

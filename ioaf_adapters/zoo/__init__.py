@@ -1,4 +1,4 @@
-"""Small defended and undefended classifiers, trained on first use."""
+"""Small defended and undefended classifiers, with their trained weights."""
 
 from .digits import mnist
 from .store import NAMES, data, load, threat

@@ -54,21 +54,23 @@ def _diversity_loss(model: Any, x: Tensor, y: Tensor) -> Tensor:
     return (-((each * truth).sum(2) + 1e-20).log().sum(1) - 2 * entropy - 0.5 * volume).mean()
 
 
-def _calibrate_detector(model: Any, base: nn.Module, x: Tensor, _: Tensor) -> None:
-    model.network.load_state_dict(base.state_dict())
-    model.threshold.copy_(model.instability(x, base(x)).quantile(1 - _REJECTED))
+def _round_to_half(model: nn.Module) -> None:
+    """Give the model the values that its file will hold, still as float32."""
+    model.half().float()
 
 
-def _fit_rejection(model: Any, base: nn.Module, x: Tensor, y: Tensor) -> None:
-    model.network.load_state_dict(base.state_dict())
+def _calibrate_detector(model: Any, x: Tensor, _: Tensor) -> None:
+    model.threshold.copy_(model.instability(x, model.network(x)).quantile(1 - _REJECTED))
+
+
+def _fit_rejection(model: Any, x: Tensor, y: Tensor) -> None:
+    """Each stage is rounded before the next is fitted to its outputs."""
     for svm, features in zip(model.layers, model.features(x), strict=True):
         svm.fit(features, y)
+        _round_to_half(svm)
     model.combiner.fit(model.opinions(x), y)
+    _round_to_half(model.combiner)
     model.threshold.copy_(model(x)[:, :10].amax(1).quantile(_REJECTED))
-
-
-def _enclose(model: Any, base: nn.Module, *_: Tensor) -> None:
-    model.network.load_state_dict(base.state_dict())
 
 
 def _noisy_loss(model: Any, x: Tensor, y: Tensor) -> Tensor:
@@ -80,23 +82,21 @@ def _denoising_loss(model: Any, x: Tensor, y: Tensor) -> Tensor:
     return functional.mse_loss(restored, x) + _plain_loss(model.network, restored.detach(), y)
 
 
-def _insert(model: Any, base: nn.Module, *_: Tensor) -> None:
-    model[1].load_state_dict(base.state_dict())
-
-
 @dataclass(frozen=True)
 class Recipe:
     """With a `teacher`, the labels are the predicted probabilities of that zoo model.
 
-    `wrap` builds a defence around the standard model. `threat` is how it is to be attacked,
-    or tells that from the trained model.
+    A defence around the standard model is not trained. `standard_at` names its submodule that has
+    the standard model's weights, and `calibrate` fits the rest to the training data.
+    `threat` is how the model is to be attacked, or tells that from the trained model.
     """
 
     build: Callable[[], nn.Module]
-    epochs: int
+    epochs: int = 0
     loss: BatchLoss = _plain_loss
     teacher: str | None = None
-    wrap: Callable[[Any, nn.Module, Tensor, Tensor], None] | None = None
+    standard_at: str | None = None
+    calibrate: Callable[[Any, Tensor, Tensor], None] | None = None
     data: Callable[[], tuple[Tensor, Tensor]] | None = None  # MNIST by default
     threat: dict[str, Any] | Callable[[nn.Module], dict[str, Any]] = field(default_factory=dict)
 
@@ -112,12 +112,20 @@ RECIPES = {
     "random": Recipe(lambda: nn.Sequential(RandomAffine(30, 0.15), *cnn()), epochs=8),
     "ensemble": Recipe(defences.Ensemble, 5, _diversity_loss),
     "tws": Recipe(
-        lambda: defences.NoiseDetector(0.1), 0, wrap=_calibrate_detector, threat={"reject": 10}
+        lambda: defences.NoiseDetector(0.1),
+        standard_at="network",
+        calibrate=_calibrate_detector,
+        threat={"reject": 10},
     ),
     "jpeg": Recipe(
-        lambda: nn.Sequential(defences.Jpeg(50), cnn(), defences.ReverseSigmoid()), 0, wrap=_insert
+        lambda: nn.Sequential(defences.Jpeg(50), cnn(), defences.ReverseSigmoid()), standard_at="1"
     ),
-    "dnr": Recipe(defences.NeuralRejection, 0, wrap=_fit_rejection, threat={"reject": 10}),
+    "dnr": Recipe(
+        defences.NeuralRejection,
+        standard_at="network",
+        calibrate=_fit_rejection,
+        threat={"reject": 10},
+    ),
     "fgsm": Recipe(cnn, 12, _fgsm_loss, threat={"eps": 0.3}),
     "bytes": Recipe(
         other_domains.byte_model, 8, data=other_domains.byte_strings, threat=other_domains.appending
@@ -146,8 +154,8 @@ RECIPES = {
     ),
     "vote": Recipe(lambda: inline.Vote(0.25, copies=5), 5, _noisy_loss),
     "purifier": Recipe(lambda: inline.Purifier(0.25), 4, _denoising_loss),
-    "squeezed": Recipe(lambda: inline.Squeezed(bits=3), 0, wrap=_enclose),
-    "variation": Recipe(lambda: inline.TotalVariation(0.1, steps=4), 0, wrap=_enclose),
+    "squeezed": Recipe(lambda: inline.Squeezed(bits=3), standard_at="network"),
+    "variation": Recipe(lambda: inline.TotalVariation(0.1, steps=4), standard_at="network"),
 }
 
 

@@ -1,10 +1,8 @@
-"""Loads a model's weights from the cache, training it first if need be."""
+"""Loads the weights that ship with the package, and remakes them from the recipes.
 
-import hashlib
-import os
-import sys
-import uuid
-import zipfile
+Training rounds differently on each kind of CPU, so only shipped weights are the same everywhere.
+"""
+
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +16,18 @@ from .digits import mnist
 from .recipes import RECIPES, Recipe, train
 
 NAMES = tuple(RECIPES)
+WEIGHTS = Path(__file__).parent / "weights"
 
 
 def load(name: str) -> nn.Module:
     """The named model, on the CPU and in eval mode. Leaves torch's random stream as it was."""
-    _recipe(name)
-    path = _cache_folder() / f"{name}-{_revision()}.npz"
-    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
-        model = _untrained(name)
-        if not _restore(model, path):
-            model = _trained(name)
-            _save(model, path)
+    recipe = _recipe(name)
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+        model = recipe.build()
+        weights = _standard_weights(recipe)
+        if recipe.epochs or recipe.calibrate:
+            weights |= _read(name)
+        model.load_state_dict(weights)
     return model.eval()
 
 
@@ -54,56 +53,40 @@ def _recipe(name: str) -> Recipe:
     return RECIPES[name]
 
 
-def _cache_folder() -> Path:
-    if chosen := os.environ.get("IOAF_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ioaf_adapters"
+def remake(name: str) -> None:
+    """Follow the model's recipe from a fixed seed, and replace its file, in half precision.
 
-
-def _revision() -> str:
-    """Weights from an older recipe must not be mistaken for this one's."""
-    sources = sorted(Path(__file__).parent.glob("*.py"))
-    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:10]
-
-
-def _untrained(name: str) -> nn.Module:
-    torch.default_generator.manual_seed(NAMES.index(name))
-    return RECIPES[name].build()
-
-
-def _trained(name: str) -> nn.Module:
-    recipe = RECIPES[name]
+    The file leaves out the standard model's weights. A defence that has no others has no file.
+    """
+    recipe = _recipe(name)
     x, y = data(name, "train")
-    if recipe.wrap:
-        base, model = load("standard"), _untrained(name)
-        with torch.no_grad():
-            recipe.wrap(model, base, x, y)
-        return model
     if recipe.teacher:
         y = load(recipe.teacher)(x).detach().softmax(1)
-    model = _untrained(name)
-    with Progress(console=Console(stderr=True), redirect_stdout=False) as progress:
-        task = progress.add_task(f"training {name:<11}", total=recipe.epochs)
-        train(model, recipe, x, y, lambda: progress.advance(task))
-    return model
+    shared = _standard_weights(recipe)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(NAMES.index(name))
+        model = recipe.build()
+        model.load_state_dict(shared, strict=False)
+        if recipe.epochs:
+            with Progress(console=Console(stderr=True), redirect_stdout=False) as progress:
+                task = progress.add_task(f"training {name:<11}", total=recipe.epochs)
+                train(model, recipe, x, y, lambda: progress.advance(task))
+        if recipe.calibrate:
+            with torch.no_grad():
+                recipe.calibrate(model, x, y)
+    state = model.half().state_dict()
+    arrays = {key: state[key].numpy() for key in state if key not in shared}
+    if arrays:
+        np.savez(WEIGHTS / f"{name}.npz", **arrays)
 
 
-def _restore(model: nn.Module, path: Path) -> bool:
-    try:
-        with path.open("rb") as file, np.load(file) as arrays:
-            model.load_state_dict({key: torch.from_numpy(arrays[key]) for key in arrays})
-    except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile):
-        return False  # absent or damaged: train it again
-    return True
+def _standard_weights(recipe: Recipe) -> dict[str, Tensor]:
+    """The weights that a defence takes from the standard model, under the defence's keys."""
+    if recipe.standard_at is None:
+        return {}
+    return {f"{recipe.standard_at}.{key}": value for key, value in _read("standard").items()}
 
 
-def _save(model: nn.Module, path: Path) -> None:
-    draft = path.with_name(f"{uuid.uuid4().hex}.tmp.npz")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        np.savez(draft, **{key: value.numpy() for key, value in model.state_dict().items()})
-        os.replace(draft, path)
-    except OSError as error:
-        print(
-            f"ioaf: the model is not cached ({error}). Set IOAF_CACHE to a folder.", file=sys.stderr
-        )
+def _read(name: str) -> dict[str, Tensor]:
+    with np.load(WEIGHTS / f"{name}.npz") as arrays:
+        return {key: torch.from_numpy(arrays[key]).float() for key in arrays}

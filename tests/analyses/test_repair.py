@@ -53,6 +53,16 @@ def test_a_defence_is_repaired_and_each_success_is_real(name, answers, verdict, 
     assert evaluation.verdict == evaluation.repaired_verdict == verdict
 
 
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
+def test_a_close_miss_is_followed_up_until_it_stops_improving(seed, models, digits):
+    """One of these digits ends very near the boundary, and on some seeds it is still nearing it."""
+    result = ioaf.repair(models("distilled"), *digits(16), eps=0.1, seed=seed, progress=False)
+    assert result.robust_accuracy > 0
+    assert result.remaining == []
+    assert result.report.evaluations[0].verdict == "no_known_failure"
+
+
 @pytest.mark.parametrize(
     ("norm", "p", "eps"), [("Linf", math.inf, 0.05), ("L2", 2, 0.3), ("L1", 1, 1.0)]
 )

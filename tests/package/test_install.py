@@ -35,6 +35,8 @@ def test_the_demo_runs_after_a_plain_install(source, tmp_path):
             run(*git, *step)
         requirement = f"git+{clone.as_uri()}"
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, requirement)
+    weights = Path("ioaf_adapters", "zoo", "weights")
+    assert sorted(os.listdir(site / weights)) == sorted(os.listdir(ROOT / weights))
     # The wheel's demo gets all five libraries; the other shows that any may be absent.
     present = LIBRARIES if source == "wheel" else ["cleverhans"]
     absent = {"foolbox", "art", "torchattacks", "pyautoattack"} if source == "git" else ()

@@ -53,10 +53,7 @@ def test_huge_eps(eps):
 
 @pytest.mark.parametrize("workers", [[], ["-n", "1"]], ids=["in one process", "under xdist"])
 @pytest.mark.slow
-def test_an_unchanged_suite_lists_every_verdict_on_request(
-    workers, pytester, monkeypatch, zoo_cache
-):
-    monkeypatch.setenv("IOAF_CACHE", zoo_cache)
+def test_an_unchanged_suite_lists_every_verdict_on_request(workers, pytester):
     pytester.makepyfile(test_theirs=SUITE)
     result = pytester.runpytest_subprocess("--ioaf-all", "--ioaf-report=seen.json", *workers)
     result.assert_outcomes(passed=3)
@@ -76,10 +73,7 @@ def test_an_unchanged_suite_lists_every_verdict_on_request(
     ]
 
 
-def test_by_default_only_a_maintainers_faults_are_listed_by_attack(
-    pytester, monkeypatch, zoo_cache
-):
-    monkeypatch.setenv("IOAF_CACHE", zoo_cache)
+def test_by_default_only_a_maintainers_faults_are_listed_by_attack(pytester):
     pytester.makepyfile(test_theirs=FAULTY)
     result = pytester.runpytest_subprocess("--ioaf")
     result.assert_outcomes(passed=5)

@@ -3,6 +3,8 @@ import torch
 from oracle import broken, share
 
 from ioaf_adapters import zoo
+from ioaf_adapters.zoo import store
+from ioaf_adapters.zoo.__main__ import main
 
 
 @pytest.mark.parametrize("name", zoo.NAMES)
@@ -11,18 +13,47 @@ def test_each_model_classifies_unseen_samples(name, models, device):
     assert share(~broken(models(name), x, y)) > (0.8 if zoo.threat(name)["reject"] else 0.85)
 
 
+@pytest.mark.parametrize("name", zoo.NAMES)
+def test_loading_is_silent_and_independent_of_the_random_stream(name, capsys):
+    stream = torch.get_rng_state()
+    first = zoo.load(name).state_dict()
+    assert torch.equal(stream, torch.get_rng_state())
+    assert capsys.readouterr() == ("", "")
+    torch.manual_seed(1)
+    torch.testing.assert_close(zoo.load(name).state_dict(), first, rtol=0, atol=0)
+
+
+@pytest.fixture
+def weights(tmp_path, monkeypatch):
+    """An empty folder that stands in for the package's weights."""
+    monkeypatch.setattr(store, "WEIGHTS", tmp_path)
+    return tmp_path
+
+
 @pytest.mark.slow
-def test_training_is_seeded_cached_and_leaves_the_random_stream(tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("IOAF_CACHE", str(tmp_path))
-    state = torch.get_rng_state()
-    first = zoo.load("standard").state_dict()
-    assert "training standard" in capsys.readouterr().err
-    zoo.load("standard")
-    assert not capsys.readouterr().err and torch.equal(state, torch.get_rng_state())
-    (cached,) = tmp_path.iterdir()
-    cached.write_bytes(cached.read_bytes()[:1000])
-    again = zoo.load("standard").state_dict()
-    assert all(torch.equal(first[key], again[key]) for key in first)
+def test_remaking_a_model_also_remakes_those_that_depend_on_it(weights):
+    main(["standard"])
+    remade = sorted(file.stem for file in weights.iterdir())
+    assert remade == ["distilled", "dnr", "standard", "tws"]
+    x, y = zoo.mnist("test")
+    for name in [*remade, "jpeg"]:
+        assert share(~broken(zoo.load(name), x, y)) > 0.8
+
+
+def test_remaking_is_seeded(weights):
+    main(["binary"])
+    first = zoo.load("binary").state_dict()
+    (weights / "binary.npz").unlink()
+    torch.manual_seed(1)
+    main(["binary"])
+    torch.testing.assert_close(zoo.load("binary").state_dict(), first, rtol=0, atol=0)
+
+
+def test_nothing_is_remade_if_a_name_is_wrong(weights, capsys):
+    with pytest.raises(SystemExit):
+        main(["binary", "resnet"])
+    assert "no model 'resnet': choose from standard" in capsys.readouterr().err
+    assert not list(weights.iterdir())
 
 
 def test_wrong_names_are_answered_with_the_right_ones():

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...attacks import Batch, Descent
+from ...attacks import Batch, Descent, RandomSearch
 from ...attacks.soft_relu import SOFT
 from ...core import current_isolation, losses, on_host, precise, rounding
 from ...indicators.incomplete_optimisation import is_improving
@@ -41,6 +41,7 @@ _WHEN_ROUGH, _WHEN_BLIND = 4, 8
 _SCORINGS = 3  # of a batch's results, apart from fresh draws
 _CLOSE, _DECIDING_DRAWS = 0.3, 64  # shares of 16 draws differ by the first by chance
 _LAST_PART = 4  # the pace of a run is that of its last quarter
+_MOST_EXTENSIONS = 8  # of one run, so that a sample that gains for ever leaves queries for others
 
 
 class Scheduler:
@@ -82,6 +83,7 @@ class Scheduler:
             self._show(f"{len(survivors)} left. {move.action}", done)
             if (gain := self._play(move, rows, tries)) is None:
                 return state.spent - state.spent_at_success >= _LEAST_PATIENCE * len(survivors)
+            gain += self._extend(move, rows)
             noise = _BY_CHANCE * len(rows) * problem.random
             if gain > noise or (move.everyone and not state.turn):  # a sweep may be taken up again
                 state.spent_at_success = state.spent
@@ -105,9 +107,7 @@ class Scheduler:
             if len(owed):
                 return move, rows[owed[:size]], tries[:size]
         move = self._turns[self._state.turn % len(self._turns)]
-        attack = move.attack()
-        is_repeatable = isinstance(attack, Descent) and isinstance(attack.start, Tensor)
-        copies = 1 if is_repeatable or self._problem.random else _MOST_COPIES
+        copies = 1 if _starts_at_best(move.attack()) or self._problem.random else _MOST_COPIES
         tries = self._tries(move)[closest, None] + np.arange(copies)
         places = np.arange(len(closest)) + _HEAD + _HEAD_SHARE * len(closest)
         cost = places[:, None] ** _FOCUS * (tries + 1)
@@ -145,9 +145,28 @@ class Scheduler:
             problem.last_query = math.inf
             gains = on_host(robust - problem.best.robust)
             self._account(move, gains, time.monotonic() - began, model.queries - queries)
-        if isinstance(attack, Descent) and isinstance(attack.start, Tensor):
+        if isinstance(attack, Descent) and _starts_at_best(attack):
             self._note_progress(attack)
         return None if is_cut else float(gains.sum())
+
+    def _extend(self, move: Move, rows: np.ndarray) -> float:
+        """Run the move again on the rows that it was about to break, and return how many broke.
+
+        Its next turn may never come. I4 would then remain, although there were queries to spare.
+        """
+        if not _starts_at_best(move.attack()):
+            return 0.0
+        total_gain = 0.0
+        for _ in range(_MOST_EXTENSIONS):
+            rows = np.intersect1d(rows, on_host(self._problem.unbroken))
+            rows = rows[self._state.arrays["improving"][rows]]
+            if not len(rows):
+                break
+            gain = self._play(move, rows, self._tries(move)[rows])
+            if gain is None:
+                break
+            total_gain += gain
+        return total_gain
 
     def _keep(self, batch: Batch, points: Tensor, careful: bool) -> None:
         """If `careful`, more draws decide between a new point and an old one that are close."""
@@ -190,6 +209,11 @@ class Scheduler:
             pace = lowest[-len(lowest) // _LAST_PART] - lowest[-1]
             would_break = _LAST_PART * pace >= lowest[-1]  # in as many steps again
             self._state.arrays["improving"][on_host(rows)] = falling & would_break
+
+
+def _starts_at_best(attack: Descent | RandomSearch) -> bool:
+    """Whether the attack is a descent that goes on from the best points so far."""
+    return isinstance(attack, Descent) and isinstance(attack.start, Tensor)
 
 
 def _weight(survivors: int) -> float:
