@@ -4,12 +4,13 @@ import copy
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import wrapt
 from torch import Tensor
 
-from ..core import as_tensor
+from ..core import as_tensor, on_host
 from ..evaluation.measure import Context
 from ..evaluation.watched_call import WatchedCall, WriteBack
 from ..recording import Call, Method, Recorder, Recording, Visit
@@ -79,10 +80,19 @@ class Interceptor:
         """The points in the library's result, for each call."""
         return [as_tensor(result)]
 
+    def successes(self, result: Any) -> Tensor | None:
+        """Return the library's own success flags, shape (calls, n), if it computed any."""
+        return None
+
     def recordings(self, result: Any) -> list[Recording]:
         results = self.returned(result)
         self.close(results[0])
-        return list(map(Recorder.finish, self.recorders, results))
+        recordings = list(map(Recorder.finish, self.recorders, results))
+        successes = self.successes(result)
+        if successes is None:
+            return recordings
+        pairs = zip(recordings, on_host(successes), strict=True)
+        return [replace(recording, library_successes=flags) for recording, flags in pairs]
 
     def close(self, returned: Tensor) -> None:
         if "norm" in self.calls[0].inferred:

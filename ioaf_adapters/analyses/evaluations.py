@@ -66,6 +66,8 @@ def without_indicators(problem: Problem, attack: str, why: str | None, **known: 
     """`why` it has no verdict. Its clean accuracy is added to any that is `known`."""
     clean = accuracy_of(problem.correct)
     known["accuracy"] = replace(known.get("accuracy", Accuracy()), clean=clean)
+    if known["accuracy"].reported is not None:
+        known["scored_by"] = "ioaf"
     known |= {"indicators": dict.fromkeys(INDICATORS, _UNASKED), "random_model": problem.random}
     labels, model = LabelCounts(), problem.model.under(problem.threat)
     labels.add(problem.goal, problem.classes, on_host(problem.correct), on_host(problem.wrong))

@@ -66,7 +66,8 @@ def run() -> Report:
             console.print(f"  {code}\n")
     first = evaluations[0]
     triggered = {code: first.indicators[code] for code in first.triggered}
-    show_details(replace(first, indicators=triggered), "the first in detail")
+    shortened = replace(first, indicators=triggered, scored_by=None)  # to fit one screen
+    show_details(shortened, "the first in detail")
     return Report(evaluations)
 
 

@@ -18,7 +18,7 @@ from ..indicators.rule import Evidence, rule_of
 from ..recording import Call
 from ..reporting import BY_CODE, Indicator, Thresholds, advice, with_findings
 from ..reporting.answer import counted
-from ..reporting.data import Accuracy, Evaluation, Finding, IndicatorResult, Verdict
+from ..reporting.data import Accuracy, Evaluation, Finding, IndicatorResult, ScoredBy, Verdict
 from ..reporting.wording import TRAINING
 from .indicator_totals import Counts, IndicatorTotals
 from .ledger import Ledger
@@ -112,6 +112,7 @@ class Totals:
         self.indicators.add(counts, rows)
         self._count_labels(evidence)
         self._sums["calls"] += 1
+        self._sums["scored by library"] += len(rows) if evidence.is_scored_by_library else 0
         self._sums["queries"] += recording.queries
         self._sums["unmatched"] += recording.unmatched
         self._valid_successes += valid_successes
@@ -228,6 +229,7 @@ class Totals:
             findings,
             samples=len(self.samples) or self._sums["skipped"],
             accuracy=Accuracy.of(records),
+            scored_by=self._scored_by(),
             fixed=self._sums["fixed"] == self.calls > 0,
             curves=self.samples.curves(),
             pictures=self.samples.pictures(),
@@ -246,6 +248,11 @@ class Totals:
         """The recovered examples, by their samples' places in the `evaluation`."""
         examples = dict(self.samples.examples)
         return self.ledger.renumbered(examples) if self.ledger else examples
+
+    def _scored_by(self) -> ScoredBy | None:
+        if not len(self.samples):
+            return None
+        return "library" if self._sums["scored by library"] == len(self.samples) else "ioaf"
 
     def _advised(self, evaluation: Evaluation) -> Evaluation:
         """With the code that answers each failure, and without causes that explain none."""

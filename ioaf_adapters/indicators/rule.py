@@ -64,6 +64,14 @@ class Evidence:
     def select(self, samples: Tensor) -> tuple[Threat, Goal]:
         return self.recording.call.threat.select(samples), self.recording.goal.select(samples)
 
+    @property
+    def is_scored_by_library(self) -> bool:
+        """Whether the library flagged its own successes, and those are the ones that we report."""
+        flags = self.recording.library_successes
+        if flags is None or self.random or self.target is not None:
+            return False
+        return np.array_equal(flags, self.outcome.broken_as_returned)
+
     @cached_property
     def resisted(self) -> np.ndarray:
         """Robust samples that the attacked model got right too, so the library had work to do."""

@@ -51,7 +51,7 @@ class _CellSummary:
         words = terminal.plain(overview, report.run, brief=True)
         if hasattr(self._shell, "kernel"):
             self._shell.display_pub.publish(
-                {"text/plain": words, "text/html": html.compact(overview)}
+                {"text/plain": words, "text/html": html.compact(overview, report.run)}
             )
         else:  # a terminal would show it on the program's stdout
             Stderr(sys.stderr).write(f"{words}\n")

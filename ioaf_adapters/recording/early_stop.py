@@ -63,6 +63,7 @@ class EarlyStop:
     def restore(self, recording: Recording) -> Recording:
         best, call = recording.best.points, replace(recording.call, stopped_early=True)
         returned = best.where(per_row(self._stopped, best), recording.returned.to(best))
+        recording = replace(recording, library_successes=None)  # it did not score these points
         return replace(recording, call=call, returned=returned, stopped=self._stopped)
 
     def __call__(self, model: Callable[[Any], Any], inputs: Any) -> Any:

@@ -39,6 +39,7 @@ class Recording:
     repeats: int  # gradients per step, of an observed attack
     is_uneven: bool = False  # whether its batches had other sizes than ours will have
     stopped: Tensor | None = None  # by `early_stop`
+    library_successes: np.ndarray | None = None  # the library's own flags, if we saw any
 
     @property
     def goal(self) -> Goal:

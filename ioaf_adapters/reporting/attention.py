@@ -2,11 +2,11 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 
 from . import epochs, extras, wording
 from .answer import VERDICTS, answer
-from .data import Evaluation, Verdict
+from .data import Evaluation, Run, Verdict
 from .table import Overview
 
 _NAMED = 3  # evaluations, in a note that several share
@@ -62,6 +62,26 @@ def notes(overview: Overview, detailed: list[Evaluation]) -> Iterator[str]:
             len(names) > _NAMED
         )
         yield remark if len(names) == len(overview.evaluations) else f"{which}: {remark}"
+
+
+def scoring_notes(overview: Overview, run: Run, detailed: Sequence[Evaluation]) -> Iterator[str]:
+    """Say who scored the evaluations that are not `detailed`, and name them if that differs."""
+    shown = set(map(id, detailed))
+    names_by_sentence: dict[str, list[str]] = {}
+    for evaluation in overview.evaluations:
+        sentence = wording.scoring(evaluation, run)
+        if sentence is None:
+            continue
+        names = names_by_sentence.setdefault(sentence, [])
+        if id(evaluation) not in shown:
+            names.append(overview.name_of(evaluation))
+    for sentence, names in names_by_sentence.items():
+        if not names:
+            continue
+        if len(names_by_sentence) == 1:
+            yield sentence
+        else:
+            yield f"{'; '.join(names)}: {sentence}"
 
 
 def warnings(overview: Overview) -> Iterator[str]:

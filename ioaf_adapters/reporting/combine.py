@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from .data import Accuracy, Evaluation, Found, IndicatorResult, Records, Step
+from .data import Accuracy, Evaluation, Found, IndicatorResult, Records, ScoredBy, Step
 from .indicators import BY_CODE
 from .key import EvaluationKey
 from .verdicts import with_findings
@@ -87,6 +87,7 @@ def _joined(group: list[Evaluation], records: Records | None = None) -> Evaluati
         samples=len(records["id"]),
         eps=first.eps and max(each.eps or 0 for each in group),
         accuracy=accuracy,
+        scored_by=_scored_by(group),
         repair=_steps(group, accuracy),
         remaining=_remaining(group),
         repair_unfinished=any(each.repair_unfinished for each in group) or first.repair_unfinished,
@@ -101,6 +102,12 @@ def _joined(group: list[Evaluation], records: Records | None = None) -> Evaluati
         checked_accuracy=checked.checked_accuracy,
         checked_samples=checked.checked_samples,
     )
+
+
+def _scored_by(group: list[Evaluation]) -> ScoredBy | None:
+    """If the parts had different scorers, none of those computed the accuracy of the whole."""
+    scorers = {part.scored_by for part in group}
+    return scorers.pop() if len(scorers) == 1 else "ioaf"
 
 
 def _steps(group: list[Evaluation], accuracy: Accuracy) -> list[Step]:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 Status = Literal["clear", "triggered", "not_applicable", "not_measured"]
 Verdict = Literal["invalid", "unreliable", "no_known_failure", "not_checked"]
+ScoredBy = Literal["program", "library", "ioaf"]
 Scalar = bool | int | float | str | None
 Records = dict[str, list[Scalar]]  # one list per column, one value per sample
 
@@ -171,6 +172,7 @@ class Evaluation:
     epoch: int | None = None  # counted from 1, among the validations of its `training_run`
     training_run: str | None = None
     reason: str | None = None
+    scored_by: ScoredBy | None = None  # who computed `accuracy.reported`
     overstatement: Overstatement | None = None
     sampling_interval: list[float] | None = None
     advice: str | None = None  # for an overstatement

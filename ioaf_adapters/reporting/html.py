@@ -50,13 +50,14 @@ def fragment(overview: Overview, run: Run) -> str:
         _section(
             each,
             overview,
+            run,
             number < _ILLUSTRATED,
             is_open=len(overview.evaluations) == 1 and bool(in_need),
         )
         for number, each in enumerate([*in_need, *others])
     ]
     parts = ["<h1>Indicators of attack failure</h1>", _headline(overview)]
-    parts += [*_asides(wording.circumstances(run)), *_first_screen(overview, in_need)]
+    parts += [*_asides(wording.circumstances(run)), *_first_screen(overview, run, in_need)]
     by_heading: dict[str, list[str]] = {"Needs attention": [], "Notes and further results": []}
     for each, section in zip(in_need, sections, strict=False):
         is_sound = each.verdict == "no_known_failure" or wording.is_aside(each)
@@ -78,11 +79,11 @@ def fragment(overview: Overview, run: Run) -> str:
     return _styled(parts)
 
 
-def compact(overview: Overview) -> str:
+def compact(overview: Overview, run: Run) -> str:
     """For the end of a notebook's cell: the table, and a folded line for what needs attention."""
     in_need = attention.in_need(overview)
-    sections = [_section(each, overview, illustrated=False) for each in in_need]
-    return _styled([*_first_screen(overview, in_need, "ioaf: "), *_few(sections)], "compact")
+    sections = [_section(each, overview, run, illustrated=False) for each in in_need]
+    return _styled([*_first_screen(overview, run, in_need, "ioaf: "), *_few(sections)], "compact")
 
 
 def _styled(parts: list[str], kind: str = "") -> str:
@@ -112,7 +113,9 @@ def _headline(overview: Overview) -> str:
     return f'<p class="verdict {worst}">{lead} {text(words)}</p>'
 
 
-def _first_screen(overview: Overview, in_need: list[Evaluation], lead: str = "") -> Iterator[str]:
+def _first_screen(
+    overview: Overview, run: Run, in_need: list[Evaluation], lead: str = ""
+) -> Iterator[str]:
     yield from (
         f'<p class="verdict unreliable">{text(it)}</p>' for it in attention.warnings(overview)
     )
@@ -121,6 +124,7 @@ def _first_screen(overview: Overview, in_need: list[Evaluation], lead: str = "")
         found += (parts := list(grids.paper_grids(table, _LETTERS)))
         yield f"<h2>{lead}{text(parts[0].title)}</h2>{_paper_table(table, parts)}"
     yield from _asides([grids.legend(found)] * bool(found))
+    yield from _asides(attention.scoring_notes(overview, run, detailed=()))  # details are folded
     yield from _asides(attention.notes(overview, in_need))
 
 
@@ -177,18 +181,23 @@ def _badge(verdict: str) -> str:
     return f'<span class="badge {verdict}">{wording.spaced(verdict)}</span>'
 
 
-def _section(each: Evaluation, overview: Overview, illustrated: bool, is_open: bool = False) -> str:
+def _section(
+    each: Evaluation, overview: Overview, run: Run, illustrated: bool, is_open: bool = False
+) -> str:
     summary = f"{_badge(each.verdict)} <b>{text(overview.name_of(each))}:</b> {text(answer(each))}."
-    body = "".join(_details(each, illustrated))
+    body = "".join(_details(each, run, illustrated))
     kind = 'class="evaluation"' + " open" * is_open
     return f"<details {kind}><summary>{summary}</summary>{body}</details>"
 
 
-def _details(evaluation: Evaluation, illustrated: bool) -> Iterator[str]:
+def _details(evaluation: Evaluation, run: Run, illustrated: bool) -> Iterator[str]:
     yield f"<p>{text(wording.title(evaluation))}</p>"
-    shares = (f"<span>{name} <b>{it}</b></span>" for name, it in wording.accuracies(evaluation))
+    accuracies = wording.shown_accuracies(evaluation, run)
+    shares = (f"<span>{name} <b>{value}</b></span>" for name, value in accuracies)
     yield f'<p class="row">{" ".join(shares)}</p>'
     yield from _asides(filter(None, [" ".join([*cost(evaluation), *wording.remarks(evaluation)])]))
+    if scoring := wording.scoring(evaluation, run):
+        yield from _asides([scoring])
     for finding in wording.findings(evaluation):
         harmless = f", {wording.HARMLESS}" * wording.is_harmless(finding.code, evaluation)
         yield f"<p><b>{text(finding.code)}{harmless}:</b> {_with_code(finding.message)}</p>"

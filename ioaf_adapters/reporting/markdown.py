@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from . import grids, wording
+from . import attention, grids, wording
 from .answer import answer
 from .data import Run
 from .indicators import INDICATORS
@@ -41,5 +41,7 @@ def table(overview: Overview, run: Run) -> str:
     notes += [
         f"{name_of(it)}, {one.code}: {one.message}" for it in evaluations for one in it.findings
     ]
+    if run.command:  # otherwise the column says all that there is to say
+        notes += attention.scoring_notes(overview, run, detailed=())
     listed = "\n".join(f"- {_text(each)}" for each in (*notes, *wording.circumstances(run)))
     return "\n\n".join(filter(None, [*(blocks if rows else [wording.NOTHING_SEEN]), listed])) + "\n"

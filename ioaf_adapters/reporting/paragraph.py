@@ -95,6 +95,11 @@ def _how_checked(evaluations: list[Evaluation], run: Run) -> Iterator[str]:
             f"We watched the attacks with {tool} for the Indicators of Attack Failure "
             "(Pintor et al., 2022)."
         )
+    if unscored := sum(wording.is_unscored_by_program(attack, run) for attack in watched):
+        yield (
+            f"For {counted(unscored, 'evaluation')}, the accuracy was computed by {tool}, "
+            "and not by the attacking program."
+        )
     if fixed := sum(each.fixed for each in watched):
         which = "Each accuracy is" if fixed == len(watched) else f"Of the accuracies, {fixed} are"
         yield f"{which} measured on the best points of the attack's path."

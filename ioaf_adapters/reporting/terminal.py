@@ -50,7 +50,7 @@ def show(overview: Overview, run: Run, file: Any, details: bool) -> None:
 
 def show_details(evaluation: Evaluation, name: str) -> None:
     """On stdout, with no table."""
-    _show(lambda _: [list(_details(evaluation, name, set()))], None)
+    _show(lambda _: [list(_details(evaluation, name, Run(), set()))], None)
 
 
 def show_grid(grid: Grid, legend: str, paragraphs: Iterable[Iterable[str]]) -> None:
@@ -100,12 +100,13 @@ def _report(overview: Overview, run: Run, most: int | None, width: int) -> Itera
     yield from _tables(overview, width)
     yield [_text(f"ioaf: {each}", "bold red") for each in attention.warnings(overview)]
     explained: set[str] = set()
-    yield from (list(_details(each, overview.name_of(each), explained)) for each in detailed)
+    yield from (list(_details(each, overview.name_of(each), run, explained)) for each in detailed)
     is_few = len(overview.evaluations) <= _FEW
     others = (it for it in overview.evaluations if is_few and not wording.is_trained_on(it))
     done = set(map(id, detailed))
     brief = {id(each): each for each in (*in_need, *others) if id(each) not in done}
     notes = [f"{wording.NOTHING_SEEN}."] * (not overview.evaluations)
+    notes += attention.scoring_notes(overview, run, detailed)
     notes += [*attention.notes(overview, detailed), *wording.circumstances(run)]
     if len(in_need) > len(detailed):
         left = f"{len(brief) - _MOST_LINES} more need attention. " * (len(brief) > _MOST_LINES)
@@ -162,13 +163,15 @@ def _line(evaluation: Evaluation, name: str) -> Text:
     return Text.assemble(_text(f"ioaf: {name} ({where}): "), _verdict(evaluation.verdict, words))
 
 
-def _details(evaluation: Evaluation, name: str, shown: set[str]) -> Iterator[RenderableType]:
+def _details(
+    evaluation: Evaluation, name: str, run: Run, shown: set[str]
+) -> Iterator[RenderableType]:
     """An explanation that has been `shown` for another evaluation is not repeated."""
     yield _text(f"ioaf: {name}", "bold")
     rows = Table.grid(padding=(0, 0, 0, GAP), pad_edge=True)
     rows.add_column(no_wrap=True)
     rows.add_column(overflow="fold")
-    for label, body in _rows(evaluation, shown):
+    for label, body in _rows(evaluation, run, shown):
         rows.add_row(_text(label, "cyan"), body)
     yield rows
     for grid in extras.grids(evaluation):
@@ -179,15 +182,18 @@ def _details(evaluation: Evaluation, name: str, shown: set[str]) -> Iterator[Ren
         yield from map(_indented, bars)
 
 
-def _rows(evaluation: Evaluation, explained: set[str]) -> Iterator[tuple[str, Text]]:
+def _rows(evaluation: Evaluation, run: Run, explained: set[str]) -> Iterator[tuple[str, Text]]:
     shown: set[str] = set()
     yield "attack", _text(wording.title(evaluation))
     yield "verdict", _verdict(evaluation.verdict, answer(evaluation))
-    if accuracies := [f"{name} {it}" for name, it in wording.accuracies(evaluation)]:
+    if accuracies := [f"{name} {it}" for name, it in wording.shown_accuracies(evaluation, run)]:
         yield "accuracy", _text("   ".join(accuracies[:2]), "bold")
         yield from [("", _text("   ".join(accuracies[2:]), "bold"))] * (len(accuracies) > 2)
     if remarks := " ".join([*cost(evaluation), *wording.remarks(evaluation)]):
         yield "", _text(remarks, "dim")
+    if scoring := wording.scoring(evaluation, run):
+        is_news = wording.is_unscored_by_program(evaluation, run)
+        yield "", _text(scoring, "" if is_news else "dim")
     for finding in wording.findings(evaluation):
         if wording.is_harmless(finding.code, evaluation):
             prose = advice.split(finding.message)[0].partition(". ")[0].rstrip(".")

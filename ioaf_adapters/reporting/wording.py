@@ -14,6 +14,11 @@ from .verdicts import unanswered
 NOTHING_SEEN = "no attack was seen, so nothing was checked"
 TRAINING = "training-loop"
 FIRST_ATTACK = "plain PGD"  # of a repair
+_SCORERS = {
+    "program": "The reported accuracy is the one that the program computed.",
+    "library": "The reported accuracy is that of the library's own success flags.",
+    "ioaf": "We scored the attack's results ourselves.",
+}
 
 
 def printable(words: object) -> str:
@@ -38,6 +43,29 @@ def title(evaluation: Evaluation) -> str:
 
 def interval(ends: Sequence[float]) -> str:
     return f"[{100 * ends[0]:.1f}, {100 * ends[1]:.1f}]"
+
+
+def is_unscored_by_program(evaluation: Evaluation, run: Run) -> bool:
+    """Whether `ioaf run` watched this attack, and saw nobody but us score its results."""
+    return bool(run.command) and evaluation.scored_by == "ioaf" and not evaluation.is_ours
+
+
+def scoring(evaluation: Evaluation, run: Run) -> str | None:
+    """Return a sentence on who computed the reported accuracy, if one is shown."""
+    if evaluation.scored_by is None or "reported" not in dict(accuracies(evaluation)):
+        return None
+    if is_unscored_by_program(evaluation, run):
+        return "We scored the attack's results ourselves; the program was not seen to score them."
+    return _SCORERS[evaluation.scored_by]
+
+
+def shown_accuracies(evaluation: Evaluation, run: Run) -> Iterator[tuple[str, str]]:
+    """Yield the `accuracies`, and call none "reported" that the program did not report."""
+    for label, value in accuracies(evaluation):
+        if label == "reported" and is_unscored_by_program(evaluation, run):
+            yield "scored by us", value
+        else:
+            yield label, value
 
 
 def accuracies(evaluation: Evaluation) -> Iterator[tuple[str, str]]:
@@ -197,12 +225,13 @@ def by_evaluation(evaluations: Sequence[Evaluation]) -> list[list[str]]:
     columns = ["clean", "reported", "best point", *further]
     heading = ["attack", "site", "threat model", "samples", *INDICATORS, *columns]
     return [
-        [*heading, "points too high", "verdict"],
+        [*heading, "scored by", "points too high", "verdict"],
         *(
             [
                 *(source(each), each.site, names.threat(each), str(each.samples)),
                 *(mark(each.indicators.get(code)) for code in INDICATORS),
                 *(own.get(column, "") for column in columns),
+                each.scored_by or "",
                 too_high_by(each),
                 spaced(each.verdict),
             ]

@@ -34,6 +34,9 @@ def hooks(module: ModuleType) -> list[Hook]:
     if "AutoAttack" in own:
         ensemble = module.AutoAttack
         found.append(Entry(ensemble, "run_standard_evaluation", _describe_ensemble, (1,)))
+        state = getattr(module, "EvaluationState", None)  # early releases have none
+        if hasattr(state, "to_disk"):
+            found.append(Tap(module.EvaluationState, "to_disk", _note_robust_flags))
     for name in own & MODEL_ATTRIBUTES.keys():
         member = getattr(module, name)
         # FAB's loops are in a base class that it shares with its TensorFlow form.
@@ -74,6 +77,8 @@ def setting_names(_: Any) -> SettingNames:
 
 
 class _Interceptor(Interceptor):
+    robust_flags: Tensor | None = None  # the ensemble's own, from which it logs its accuracy
+
     def observe(self, points: Any, output: Any, step: bool) -> None:
         """Outside their runs, members query only clean inputs and results."""
         if self.recorder.in_run or self.recorder.goal is None:
@@ -81,6 +86,15 @@ class _Interceptor(Interceptor):
 
     def returned(self, result: Any) -> list[Tensor]:
         return super().returned(result[0] if isinstance(result, tuple) else result)
+
+    def successes(self, result: Any) -> Tensor | None:
+        return None if self.robust_flags is None else ~self.robust_flags[None]
+
+
+def _note_robust_flags(interceptor: _Interceptor, invocation: Invocation) -> Steps:
+    """The ensemble calls `to_disk` on its state at the end, even if that state has no file."""
+    interceptor.robust_flags = invocation.args[0].robust_flags
+    yield
 
 
 def _tapped(interceptor: _Interceptor, _: Any, model: Any) -> Any:

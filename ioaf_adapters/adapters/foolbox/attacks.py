@@ -77,6 +77,13 @@ class FoolboxInterceptor(Interceptor):
         clipped = result[1] if isinstance(result, tuple) else result
         return [_raw(it).detach() for it in (clipped if isinstance(clipped, list) else [clipped])]
 
+    def successes(self, result: Any) -> Tensor | None:
+        # `run` returns only the points, and SecML-Torch drops the flags of `__call__`.
+        if not isinstance(result, tuple) or len(result) != 3:
+            return None
+        flags: Tensor = _raw(result[2])
+        return flags.reshape(len(self.calls), -1)
+
 
 def _restart(interceptor: FoolboxInterceptor, _: Invocation) -> Steps:
     if interceptor.recorder.in_run:
