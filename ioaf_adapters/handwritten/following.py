@@ -1,4 +1,10 @@
-"""Whether an opening is an attack: its queries follow a gradient, or adapt to their scores."""
+"""Decides whether the first queries on some samples, which an `Opening` keeps, are an attack.
+
+They are if a later query, or a returned point, has moved along an earlier gradient or against it.
+Where queries are noisy, it is enough to drift with the summed gradients, or to end on lower
+margins. Queries without gradients are an attack if they take short steps, sometimes turn back,
+and lower most margins.
+"""
 
 from dataclasses import replace
 from types import FrameType
@@ -11,68 +17,79 @@ from .matching import Sighting, cosine, is_near
 from .opening import Opening
 from .results import find
 
-_FOLLOWING = 0.45  # of the features that moved: those along the gradient, less those against it
-_FOLLOWING_FROM_AFAR = 0.9  # the same, for a query that is not near the inputs
-# Among noisy queries: the least cosine with their summed gradient, and in deviations of chance.
-_DRIFT, _BEYOND_CHANCE = 0.2, 4
-_FALLING = 0.7  # of the samples, whose margins are lower at an attack's result
-_STRAIGHT = 0.999  # the least cosine
-# A search without gradients takes at least so many steps, most of them shorter than this share of
-# its distance. In this share of them it turns back, so that two go no farther than so many.
-_TRIES, _LOCAL, _TURNING, _TURN = 6, 0.8, 0.15, 1.2
+_MAJORITY = 0.45  # The features that move with the gradient outnumber the rest by this share.
+_MAJORITY_FROM_AFAR = 0.9  # A query that is not near the inputs needs this share instead.
+_DRIFT = 0.2  # Noisy queries have at least this cosine with their summed gradient.
+_BEYOND_CHANCE = 4  # That cosine is also this many standard deviations above chance.
+_FALLING = 0.7  # An attack's result has a lower margin on this share of the samples.
+_STRAIGHT = 0.999  # Two directions with this cosine lie on one line.
+_TRIES = 6  # A search without gradients is judged on this many queries.
+_SHORT_STEP = 0.8  # Most of its steps are shorter than this share of its distance from the inputs.
+_TURN = 1.2  # It has turned back if two steps get no farther than this many times the longer.
+_TURNING = 0.15  # It turns back in at least this share of its steps.
 
 
 def followed(opening: Opening, seen: Sighting) -> Sighting | None:
-    """The earlier query along whose gradient this one has moved."""
-    pairs = ((each, _gradient(opening, each)) for each in opening.differentiated)
-    slopes, query = [(it, slope) for it, slope in pairs if slope is not None], seen.query
-    if not slopes or (not query.takes_gradient and opening.is_aside(seen)):
+    """Return the earlier query along whose gradient this one has moved."""
+    query = seen.query
+    gradients = _gradients(opening)
+    if not gradients or (not query.takes_gradient and opening.is_aside(seen)):
         return None
-    points, clean = seen.points, seen.of_samples(opening.origin.clean)
-    # The next samples may merely resemble a step on the last.
-    is_again = query.place == opening.first.query.place and not opening.is_within(query)
-    may_be_next = is_again and opening.origin.is_gone(query)
-    for earlier, gradient in (slopes[-1], *slopes[:-1][:1]):
+    points = seen.points
+    clean = seen.of_samples(opening.origin.clean)
+    # The next batch may merely resemble a step on this one.
+    is_same_line = query.place == opening.first.query.place and not opening.is_within(query)
+    may_be_next_batch = is_same_line and opening.origin.is_gone(query)
+    *older, latest = gradients
+    for earlier in (latest, *older[:1]):
         start = seen.of_samples(opening.by_sample(earlier, earlier.points))
-        step, gradient = precise(points - start).nan_to_num(0, 0, 0), seen.of_samples(gradient)
-        if any(abs(cosine(step, way)) > _STRAIGHT for way in (start, clean - start)):
-            return None  # integrated gradients go straight from a baseline to the inputs
-        near = not may_be_next and (is_near(points, start) or is_near(points, clean))
-        votes, needed = step.sign() * gradient.sign(), _FOLLOWING if near else _FOLLOWING_FROM_AFAR
-        is_stuck = not gradient.any() or points.isnan().any()  # and still it asks again
-        if (
-            (near and not votes.any())
-            if is_stuck
-            else votes.sum().abs() > needed * votes.abs().sum()
-        ):
+        step = precise(points - start).nan_to_num(0, 0, 0)
+        if any(abs(cosine(step, line)) > _STRAIGHT for line in (start, clean - start)):
+            return None  # Integrated gradients go straight from a baseline to the inputs.
+        is_close = not may_be_next_batch and (is_near(points, start) or is_near(points, clean))
+        gradient = seen.of_samples(gradients[earlier])
+        votes = step.sign() * gradient.sign()
+        majority = _MAJORITY if is_close else _MAJORITY_FROM_AFAR
+        if not gradient.any() or points.isnan().any():  # A stuck attack still asks again.
+            if is_close and not votes.any():
+                return earlier
+        elif votes.sum().abs() > majority * votes.abs().sum():
             return earlier
-    return slopes[0][0] if not may_be_next and _drifts(opening, seen, slopes) else None
+    if not may_be_next_batch and _drifts(opening, seen, gradients):
+        return next(iter(gradients))
+    return None
 
 
-def _gradient(opening: Opening, seen: Sighting) -> Tensor | None:
-    gradient, points = seen.query.backward.gradient, seen.query.points
-    if gradient is None or gradient.numel() % points.numel():
-        return None
-    rows = precise(gradient).reshape(-1, *points.shape)[0]  # the first of a Jacobian's
-    return opening.by_sample(seen, seen.of_query(rows)).nan_to_num(0, 0, 0)
+def _gradients(opening: Opening) -> dict[Sighting, Tensor]:
+    """Return the input gradient of each query that has one, with a row for every sample."""
+    gradients = {}
+    for seen in opening.differentiated:
+        gradient = seen.query.backward.gradient
+        if gradient is not None and gradient.numel() % seen.query.points.numel() == 0:
+            rows = precise(gradient).reshape(-1, *seen.query.points.shape)[0]  # Of a Jacobian too.
+            gradients[seen] = opening.by_sample(seen, seen.of_query(rows)).nan_to_num(0, 0, 0)
+    return gradients
 
 
-def _drifts(opening: Opening, seen: Sighting, slopes: list[tuple[Sighting, Tensor]]) -> bool:
-    """Where each query is a changed copy of its iterate, only their sum shows the way."""
-    total = seen.of_samples(torch.stack([gradient for _, gradient in slopes]).sum(0))
-    starts = torch.stack([precise(opening.by_sample(it, it.points)) for it, _ in slopes])
+def _drifts(opening: Opening, seen: Sighting, gradients: dict[Sighting, Tensor]) -> bool:
+    """Where each query is a noisy copy of its iterate, only the summed gradient shows the way."""
+    total = seen.of_samples(torch.stack(list(gradients.values())).sum(0))
+    queried = [precise(opening.by_sample(earlier, earlier.points)) for earlier in gradients]
+    starts = [torch.stack(queried).nanmean(0)]
     is_scoring = not seen.query.takes_gradient
-    origins = [starts.nanmean(0)] + [opening.origin.clean] * is_scoring
-    ways = (seen.points - seen.of_samples(each) for each in origins)
-    needed = max(_DRIFT, _BEYOND_CHANCE / seen.points.numel() ** 0.5)
-    if any(abs(cosine(way, each)) > needed for way in ways for each in (total, total.sign())):
-        return True
-    is_result = is_scoring and len(slopes) > 1 and not opening.is_within(seen.query)
-    return is_result and _fallen(opening, seen) >= _FALLING
+    if is_scoring:
+        starts.append(opening.origin.clean)
+    least_cosine = max(_DRIFT, _BEYOND_CHANCE / seen.points.numel() ** 0.5)
+    for start in starts:
+        move = seen.points - seen.of_samples(start)
+        if any(abs(cosine(move, direction)) > least_cosine for direction in (total, total.sign())):
+            return True
+    is_result = is_scoring and len(gradients) > 1 and not opening.is_within(seen.query)
+    return is_result and _share_fallen(opening, seen) >= _FALLING
 
 
-def _fallen(opening: Opening, seen: Sighting) -> float:
-    """The share of its samples whose margins are lower than at the first query."""
+def _share_fallen(opening: Opening, seen: Sighting) -> float:
+    """Return the share of the samples whose margins are lower than at the first query."""
     first = seen.of_samples(opening.by_sample(opening.first, opening.first.scores))
     if first.shape != seen.scores.shape:
         return 0
@@ -81,31 +98,36 @@ def _fallen(opening: Opening, seen: Sighting) -> float:
 
 
 def returned_step(opening: Opening) -> tuple[Sighting, FrameType] | None:
-    """A single step whose result is returned and not scored next, with its function."""
-    clean, first = opening.origin.clean, opening.first
+    """Find a single step that was returned but not scored, and the function that returned it."""
+    clean = opening.origin.clean
+    first = opening.first
     for frame, value in reversed(opening.returns.items()):
-        if (found := find(value, opening.origin, clean)) and found.is_step_from(clean):
+        result = find(value, opening.origin, clean)
+        if result and result.is_step_from(clean):
             scores = opening.by_sample(first, first.scores)
-            seen = Sighting(replace(first.query, points=found.points, scores=scores, leaves=[]))
+            seen = Sighting(replace(first.query, points=result.points, scores=scores, leaves=[]))
             if followed(opening, seen):
                 return seen, frame
     return None
 
 
 def search_frame(opening: Opening) -> FrameType | None:
-    """The function that makes its latest queries, if they adapt to their scores."""
+    """Return the function that makes the latest queries, if they are a search without gradients."""
     parts = opening.first.query.network.parts
-    own = [each for each in opening.sightings if each.query.network.parts == parts][-_TRIES:]
-    if len(own) < _TRIES or any(each.query.takes_gradient for each in own):
+    tries = [seen for seen in opening.sightings if seen.query.network.parts == parts][-_TRIES:]
+    if len(tries) < _TRIES or any(seen.query.takes_gradient for seen in tries):
         return None
-    path = torch.stack([flat(precise(opening.by_sample(each, each.points))) for each in own])
-    steps, strides = ((path[gap:] - path[:-gap]).norm(dim=2) for gap in (1, 2))
-    far, moved = (path[1:] - flat(opening.origin.clean)).norm(dim=2), steps > 0
-    turns = (strides <= _TURN * steps[1:].maximum(steps[:-1]))[moved[1:] & moved[:-1]]
+    path = torch.stack([flat(precise(opening.by_sample(seen, seen.points))) for seen in tries])
+    steps = (path[1:] - path[:-1]).norm(dim=2)
+    double_steps = (path[2:] - path[:-2]).norm(dim=2)
+    moved = steps > 0
+    turns = (double_steps <= _TURN * steps[1:].maximum(steps[:-1]))[moved[1:] & moved[:-1]]
     if not len(turns) or turns.float().mean() < _TURNING:
-        return None  # a sweep over a corruption never turns back
-    is_local = (steps < _LOCAL * far)[moved].float().mean() > 0.5  # unlike fresh noise
-    if not is_local or sum(_fallen(opening, each) for each in own) <= _TRIES / 2:
+        return None  # A sweep over a corruption never turns back.
+    distances = (path[1:] - flat(opening.origin.clean)).norm(dim=2)
+    is_local = (steps < _SHORT_STEP * distances)[moved].float().mean() > 0.5  # Fresh noise is not.
+    if not is_local or sum(_share_fallen(opening, seen) for seen in tries) <= _TRIES / 2:
         return None
-    frames = [frame for frame, _ in own[0].query.frames]
-    return next((it for it in frames if own[-1].query.depth_of(it) is not None), frames[-1])
+    frames = [frame for frame, _ in tries[0].query.frames]
+    shared = (frame for frame in frames if tries[-1].query.depth_of(frame) is not None)
+    return next(shared, frames[-1])

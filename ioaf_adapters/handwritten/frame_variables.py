@@ -1,4 +1,8 @@
-"""What the program holds around a query: its inputs, its labels and its settings."""
+"""Reads the program's variables around a query, without running any of the program's code.
+
+A frame's variables are its locals, the globals that its code names, and the *parts* of those: the
+items of small containers, and the fields of `self`.
+"""
 
 import inspect
 import re
@@ -17,9 +21,10 @@ from ..reporting import Scalar
 from .graphs import is_transformed
 from .query import Frames
 
-_LARGEST_CONTAINER, _MOST_FIELDS = 16, 200
-_OPAQUE = (ModuleType, FunctionType, Tensor, np.ndarray, nn.Module, str)
-# What the report shows of the settings. It decides nothing.
+_MOST_ITEMS = 16  # A longer list or tuple is not looked into.
+_MOST_FIELDS = 200  # A larger dict or object is not looked into.
+_OPAQUE = (ModuleType, FunctionType, Tensor, np.ndarray, nn.Module, str)  # These hold no settings.
+# The report shows the settings with these names. No decision depends on a name.
 _SHOWN = re.compile(
     r"eps|radius|alpha|step|iter|restart|norm|lr|loss|kappa|decay|momentum|rand|target", re.I
 )
@@ -27,20 +32,15 @@ _SHOWN = re.compile(
 
 @dataclass(frozen=True, eq=False)
 class Variable:
-    """An `argument` came from the `frame`'s caller. A `part` is an item or a field of a variable.
-
-    A data loader's batch has no frame.
-    """
-
     name: str
     value: Any
-    frame: FrameType | None
-    argument: bool = False
-    part: bool = False
+    frame: FrameType | None  # A data loader's batch has no frame.
+    argument: bool = False  # The value came from the frame's caller.
+    part: bool = False  # The value is an item or a field of another variable.
 
     @property
     def slot(self) -> tuple[Any, str]:
-        """The same in each call of its function."""
+        """This key identifies the variable across the calls of its function."""
         return self.frame and self.frame.f_code, self.name
 
     def now(self) -> Any:
@@ -49,30 +49,38 @@ class Variable:
 
 
 def variables(frames: Frames, fields: bool = False) -> Iterator[Variable]:
-    """Innermost first. With `fields`, also those of objects such as a configuration."""
+    """Yield each frame's variables, arguments first. `fields` adds those of any plain object."""
     for frame, _ in frames:
-        code, values, owner = frame.f_code, dict(frame.f_locals), instance_of(frame)
+        code = frame.f_code
         count = code.co_argcount + code.co_kwonlyargcount
         count += (code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)).bit_count()
         arguments = code.co_varnames[:count]
-        named = (name for name in code.co_names if name in frame.f_globals)
-        values |= {name: frame.f_globals[name] for name in named if name not in values}
-        for name in dict.fromkeys([*filter(values.__contains__, arguments), *values]):
-            if not (name := str(name)).startswith("__"):
-                value, argument = values.get(name), name in arguments
-                parts = _parts(name, value, 2 * fields, value is owner)
-                for at, (key, each) in enumerate([(name, value), *parts]):
-                    if is_readable(each):
-                        yield Variable(key, each, frame, argument, at > 0)
+        values = dict(frame.f_locals)
+        for name in code.co_names:
+            if name in frame.f_globals:
+                values.setdefault(name, frame.f_globals[name])
+        instance = instance_of(frame)
+        bound_arguments = [name for name in arguments if name in values]
+        for name in map(str, dict.fromkeys([*bound_arguments, *values])):
+            if name.startswith("__"):
+                continue
+            value = values.get(name)
+            if is_readable(value):
+                yield Variable(name, value, frame, argument=name in arguments)
+            for key, part in _parts(name, value, 2 if fields else 0, is_self=value is instance):
+                if is_readable(part):
+                    yield Variable(key, part, frame, argument=name in arguments, part=True)
 
 
 def loaded(batch: Any) -> list[Variable]:
+    """Return the parts of a data loader's batch as variables."""
     parts = _parts("batch", batch) or [("batch", batch)]
-    return [Variable(*each, None, True, True) for each in parts if is_readable(each[1])]
+    readable = [(name, value) for name, value in parts if is_readable(value)]
+    return [Variable(name, value, None, argument=True, part=True) for name, value in readable]
 
 
 def is_readable(value: Any) -> bool:
-    """Unless it is a tensor whose values cannot simply be had."""
+    """Return False for a tensor that is lazy, meta, sparse, nested or wrapped by `torch.func`."""
     if not issubclass(type(value), Tensor):
         return True
     is_unset = nn.parameter.is_lazy(value) or value.is_meta or is_transformed(value)
@@ -80,29 +88,37 @@ def is_readable(value: Any) -> bool:
 
 
 def instance_of(frame: FrameType) -> Any:
-    """The `self` of a method's frame, under whatever name. Otherwise None."""
-    code, values = frame.f_code, frame.f_locals
-    first = values.get(code.co_varnames[0]) if code.co_argcount else None
-    methods = (vars(each).get(code.co_name) for each in type(first).__mro__)
-    is_method = any(getattr(each, "__code__", None) is code for each in methods)
-    return first if is_method else values.get("self")
+    """Return the `self` of a method's frame, whatever it is called there, or else None."""
+    code = frame.f_code
+    first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+    methods = (vars(cls).get(code.co_name) for cls in type(first).__mro__)
+    is_method = any(getattr(method, "__code__", None) is code for method in methods)
+    return first if is_method else frame.f_locals.get("self")
 
 
 def _parts(name: str, value: Any, levels: int = 0, is_self: bool = False) -> list[tuple[str, Any]]:
-    """Read without running any of the program's code."""
-    kind, found = type(value), dict[Any, Any]()
+    """Return the named items of a container, and the fields of objects down to so many levels."""
+    kind = type(value)
+    members: dict[Any, Any] = {}
     if issubclass(kind, dict):
-        found = dict(dict.items(value)) if dict.__len__(value) <= _MOST_FIELDS else {}
+        if dict.__len__(value) <= _MOST_FIELDS:
+            members = dict(dict.items(value))
     elif kind is list or issubclass(kind, tuple):
-        keys = getattr(kind, "_fields", range(_LARGEST_CONTAINER))
-        found = dict(zip(keys, value, strict=False)) if len(value) <= len(keys) else {}
+        keys = getattr(kind, "_fields", range(_MOST_ITEMS))
+        if len(value) <= len(keys):
+            members = dict(zip(keys, value, strict=False))
     elif kind.__dictoffset__ and (is_self or (levels and not issubclass(kind, _OPAQUE))):
-        own = vars(value) if kind is type else object.__getattribute__(value, "__dict__")
-        found = {**(vars(kind) if kind is not type else {}), **own}
-        found = {key: it for key, it in found.items() if not str(key).startswith("__")}
-    parts = [(key if type(key) is str else f"{name}[{key}]", it) for key, it in found.items()]
-    parts = parts if len(parts) <= _MOST_FIELDS else []
-    return parts + [it for each in parts if levels > 1 for it in _parts(*each, levels - 1)]
+        if kind is type:
+            fields = dict(vars(value))
+        else:
+            fields = {**vars(kind), **object.__getattribute__(value, "__dict__")}
+        members = {key: field for key, field in fields.items() if not str(key).startswith("__")}
+    if len(members) > _MOST_FIELDS:
+        return []
+    parts = [(key if type(key) is str else f"{name}[{key}]", part) for key, part in members.items()]
+    if levels > 1:
+        parts += [inner for key, part in parts for inner in _parts(key, part, levels - 1)]
+    return parts
 
 
 def number(value: Any) -> float | None:
@@ -113,17 +129,18 @@ def number(value: Any) -> float | None:
 
 
 def given_to(frame: FrameType, found: Sequence[Variable]) -> list[Variable]:
-    return [each for each in found if each.frame is frame and each.argument]
+    return [variable for variable in found if variable.frame is frame and variable.argument]
 
 
 def scalars(found: Sequence[Variable]) -> dict[str, Scalar]:
-    """Those with a single value. A function, such as a loss, stands for its name and its line."""
-    values = {each.name: each.value for each in found}
-    codes = {name: it.__code__ for name, it in values.items() if type(it) is FunctionType}
-    functions = {name: f"{it.co_name}:{it.co_firstlineno}" for name, it in codes.items()}
-    modules = {name: it for name, it in values.items() if issubclass(type(it), nn.Module)}
-    functions |= {name: type(it).__name__ for name, it in modules.items() if not it._modules}
-    return reading.plain(values | functions)
+    """Return the single values by name. A function or a layer, such as a loss, gives its name."""
+    values = {variable.name: variable.value for variable in found}
+    for name, value in values.items():
+        if type(value) is FunctionType:
+            values[name] = f"{value.__code__.co_name}:{value.__code__.co_firstlineno}"
+        elif issubclass(type(value), nn.Module) and not value._modules:
+            values[name] = type(value).__name__
+    return reading.plain(values)
 
 
 def shown(values: dict[str, Scalar]) -> dict[str, Scalar]:

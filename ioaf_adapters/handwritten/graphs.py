@@ -13,78 +13,80 @@ from ..core.precision import graph_nodes
 from .query import Penalty
 
 _functorch = torch._C._functorch
-_WITH_WEIGHTS = ("Convolution", "Addmm", "Linear")
-_FEW_PARAMETERS = 2  # an attack may hold its variables as parameters, and a network has more
+_WITH_WEIGHTS = ("Convolution", "Addmm", "Linear")  # Nodes with these names belong to a network.
+_FEW_PARAMETERS = 2  # An attack may hold its variables as parameters, but a network has more.
 
 
 def leaves_of(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """All that the gradient of these tensors flows to."""
-    found = []
-    for each in tensors:
-        if each.grad_fn is None:
-            found += [each] * each.requires_grad
-        else:
-            found += [node.variable for node in graph_nodes(each) if hasattr(node, "variable")]
-    return found
+    """Return the leaves that the gradient of these tensors flows to."""
+    leaves = []
+    for tensor in tensors:
+        if tensor.grad_fn is not None:
+            leaves += [node.variable for node in graph_nodes(tensor) if hasattr(node, "variable")]
+        elif tensor.requires_grad:
+            leaves.append(tensor)
+    return leaves
 
 
 def optimised_leaves(inputs: Tensor) -> list[Tensor]:
-    """What an attack may be optimising. Nothing, if these inputs are a network's features."""
+    """Return the leaves that an attack may be optimising, which a network's weights are not."""
     if is_transformed(inputs):
-        return [each for each in layers(inputs) if each.requires_grad][:1]
+        return [layer for layer in layers(inputs) if layer.requires_grad][:1]
     leaves = leaves_of([inputs])
-    if sum(isinstance(each, nn.Parameter) for each in leaves) <= _FEW_PARAMETERS:
+    if sum(isinstance(leaf, nn.Parameter) for leaf in leaves) <= _FEW_PARAMETERS:
         return leaves
-    return [each for each in leaves if is_like(each, inputs)]
+    return [leaf for leaf in leaves if is_like(leaf, inputs)]
 
 
 def is_like(leaf: Tensor, inputs: Tensor) -> bool:
-    """Whether it has a value for each feature of the inputs."""
+    """Return whether the leaf has a value for each feature of the inputs."""
     features = inputs.shape[1:].numel()
     is_weight = isinstance(leaf, nn.Parameter) and leaf.shape[1:] != inputs.shape[1:]
     return features in (leaf.shape[1:].numel(), leaf.numel()) and not is_weight
 
 
 class _Mark:
-    pass
+    """A plain `object` cannot be referenced weakly."""
 
 
 def mark_scores(scores: Tensor) -> Callable[[], object]:
-    """Returns a function that says whether their graph is still alive."""
-    mark, node = _Mark(), cast(Any, scores.grad_fn)
-    if node is not None:
-        node.metadata[__name__] = mark
+    """Mark the scores in their graph. Return a function that says whether the graph still lives."""
+    mark = _Mark()
+    if scores.grad_fn is not None:
+        cast(Any, scores.grad_fn).metadata[__name__] = mark
     return weakref.ref(mark)
 
 
 def penalty_in(losses: Iterable[Tensor]) -> Penalty | None:
-    """What leads from a loss to a leaf without passing any scores that were marked."""
-    nodes, met = [cast(Any, each.grad_fn) for each in losses], set()
+    """Classify the part of the loss that reaches a leaf without passing any marked scores."""
+    nodes = [cast(Any, loss.grad_fn) for loss in losses]
+    visited = set()
     for node in nodes:
-        if node is not None and node not in met and __name__ not in node.metadata:
-            met.add(node)
-            nodes += [each for each, _ in node.next_functions]
-    if not any(hasattr(node, "variable") for node in met):
+        if node is not None and node not in visited and __name__ not in node.metadata:
+            visited.add(node)
+            nodes += [child for child, _ in node.next_functions]
+    if not any(hasattr(node, "variable") for node in visited):
         return None
-    has_weights = any(name in node.name() for node in met for name in _WITH_WEIGHTS)
+    has_weights = any(name in node.name() for node in visited for name in _WITH_WEIGHTS)
     return "network" if has_weights else "distance"
 
 
 def is_in_backward() -> bool:
-    """Checkpoints and adjoint methods run layers there, which are no queries."""
+    """Checkpoints and adjoint methods run layers in the backward pass. Those are no queries."""
     return bool(torch._C._current_graph_task_id() != -1)
 
 
 def is_transformed(tensor: Tensor) -> bool:
-    """Whether it is made inside `torch.func.grad`, `vmap` or their like."""
+    """Return whether the tensor was made inside `torch.func.grad`, `vmap` or their like."""
     return bool(_functorch.is_functorch_wrapped_tensor(tensor))
 
 
 def layers(tensor: Tensor) -> Iterator[Tensor]:
-    """The tensor, and what each transform has wrapped in it."""
+    """Yield the tensor, and then each tensor that a transform has wrapped in it."""
     yield tensor
     while is_transformed(tensor):
-        yield (tensor := _functorch.get_unwrapped(tensor))
+        tensor = _functorch.get_unwrapped(tensor)
+        yield tensor
 
 
 @contextmanager
@@ -96,10 +98,11 @@ def outside_transforms() -> Iterator[None]:
 
 
 def plain(tensor: Tensor) -> Tensor:
-    """Its values, off the graph, with `vmap`'s batches as rows. Use `outside_transforms`."""
+    """Return the detached values, with `vmap`'s batches as rows. Call it `outside_transforms`."""
     *wrappers, values = layers(tensor)
-    values, batches = values.detach(), 0
-    for each in filter(_functorch.is_batchedtensor, reversed(wrappers)):
-        values = values.movedim(batches + _functorch.maybe_get_bdim(each), batches)
-        batches += 1
-    return values.flatten(0, batches)
+    values = values.detach()
+    batch_dims = 0
+    for wrapper in filter(_functorch.is_batchedtensor, reversed(wrappers)):
+        values = values.movedim(batch_dims + _functorch.maybe_get_bdim(wrapper), batch_dims)
+        batch_dims += 1
+    return values.flatten(0, batch_dims)

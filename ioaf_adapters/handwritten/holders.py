@@ -1,4 +1,12 @@
-"""Which of a program's variables hold the samples that a query's rows are copies of."""
+"""Finds the variables that may hold a query's clean inputs.
+
+A *holder* is a batch in a variable, such that the query's rows are copies of some of its rows.
+The copies may be perturbed or normalised. A large random start hides the inputs, so an argument
+with as many rows as the query is assumed to be a holder even if they look unalike.
+
+An argument that the query was plainly made from ranks first, the outermost function's before the
+others. The remaining holders rank by how much they look like data, and not like an iterate.
+"""
 
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,30 +24,31 @@ from .matching import correlations, cosine, in_order, is_near, is_same, match, s
 from .query import Query
 from .space import Space, fitted
 
-_OTHER_INPUTS = 0.6  # of the input range, in Linf
-_SMOOTH = 0.4  # neighbours correlate more in the difference of two images, and less in noise
-_EXACT, _COPY = 1e-5, 0.85  # an error, and a correlation
-_SHRUNK = 0.75  # a start in tanh space lies inside the box, and keeps more of its width
-_IMAGE = 64  # features, at the least
-_COUNTED_VALUES, _LEVELS = 20_000, 256
-_ENOUGH = 32  # rows, to tell what a batch is
-_IN_ORDER = 3  # rows that each resemble their own sample most are no other inputs
-_LARGEST_ARRAY = 2**22  # values. One is copied each time that it is looked at
+_LARGEST_CHANGE = 0.6  # No perturbation exceeds this share of the input range, in Linf.
+_SMOOTH = 0.4  # Neighbours correlate more in the difference of two images, and less in noise.
+_IMAGE_FEATURES = 64  # Rows with fewer features are not tested for smoothness.
+_COPY_CORRELATION = 0.85  # Rows that correlate less with their sample merely look like it.
+_LEVEL_ERROR = 1e-5  # Undoing a normalisation leaves a pixel this near to its 8-bit level.
+_SHRUNK = 0.75  # A start in tanh space shrinks the inputs too, but keeps this much of their range.
+_COUNTED_VALUES = 20_000  # The distinct levels of a batch are counted among this many values.
+_INSPECTED_ROWS = 32  # This many rows are enough to tell what a batch is.
+_BEYOND_CHANCE = 3  # This many samples do not match a query in a regular pattern by chance.
+_LARGEST_ARRAY = 2**22  # Larger NumPy arrays are ignored, since each look at one copies it.
 
 
 @dataclass(frozen=True, eq=False)
 class Reading:
-    """Clean inputs as the program holds them, and the way from there to the model."""
+    """The clean inputs as the program was `given` them, and the `space` that they are in."""
 
     given: Tensor
     space: Space
 
     @classmethod
     def of(cls, clean: Tensor, space: Space) -> "Reading":
-        """From the model's inputs. An 8-bit image gets its exact values back, and so its digest."""
+        """Convert model inputs. An 8-bit image gets its exact values back, and so its digest."""
         given = space.from_model(clean)
         levels = (given * 255).round() / 255
-        is_8_bit = space.scale is not None and (levels - given).abs().max() < _EXACT
+        is_8_bit = space.scale is not None and (levels - given).abs().max() < _LEVEL_ERROR
         return cls(levels if is_8_bit else given, space)
 
     @property
@@ -49,16 +58,16 @@ class Reading:
 
 @dataclass(frozen=True)
 class Holder:
-    """A variable whose `rows` are the samples. `other` says that they are no mere noise away."""
+    """These `rows` of the variable's `batch` may be the clean inputs of a query."""
 
     variable: Variable
     batch: Tensor
     rows: Tensor
     reading: Reading
-    distance: float
-    other: bool
-    drowned: bool = False
-    is_foreign: bool = False
+    distance: float  # The query lies this far from them, in L2.
+    is_distant: bool  # The query differs from them by more than a perturbation.
+    is_assumed: bool = False  # The query does not resemble them at all.
+    is_lookalike: bool = False  # The query seems to hold other samples that look like them.
 
     @property
     def is_handed_in(self) -> bool:
@@ -66,193 +75,200 @@ class Holder:
 
 
 def marks(points: Tensor) -> list[int]:
-    """A quick digest of each row, which holds within this process."""
+    """Return a quick digest of each row, which is valid only within this process."""
     return [hash(row.tobytes()) for row in sketch(points, 256).cpu().numpy()]
 
 
 def holders_of(
-    query: Query, found: Sequence[Variable], known: Container[int], named: Variable | None
+    query: Query, variables: Sequence[Variable], known: Container[int], named: Variable | None
 ) -> list[Holder]:
-    """The likeliest first."""
+    """Return the likeliest holder, and then the others that have as many samples."""
     points = query.points
-    batches = list(batches_in(found, points))
-    spaces = list(normalisations(query, [each for _, each in batches]))
-    batches = (
-        list(batches_in([named], points)) if named else _without_other_batches(points, batches)
-    )
-    held: dict[tuple[int, bool], Holder | None] = {}  # a batch often has several names
+    batches = list(batches_in(variables, points))
+    space = normalisation(query, [batch for _, batch in batches])
+    batches = list(batches_in([named], points)) if named else _worth_searching(points, batches)
+    holders = []
+    searched: dict[tuple[int, bool], Holder | None] = {}  # A batch often has several names.
     for variable, batch in batches:
-        if (key := (id(batch), variable.argument)) not in held:
-            held[key] = _holder(variable, batch, points, spaces, named is not None)
-    pairs = ((variable, held[id(batch), variable.argument]) for variable, batch in batches)
-    holders = [replace(each, variable=variable) for variable, each in pairs if each]
-    holders.sort(key=partial(_order, query, known))
-    return [each for each in holders if len(each.rows) == len(holders[0].rows)]
+        key = id(batch), variable.argument
+        if key not in searched:
+            searched[key] = _holder(variable, batch, points, space, is_named=named is not None)
+        if holder := searched[key]:
+            holders.append(replace(holder, variable=variable))
+    holders.sort(key=partial(_rank, query, known))
+    return [holder for holder in holders if len(holder.rows) == len(holders[0].rows)]
 
 
-def _without_other_batches(
+def _worth_searching(
     points: Tensor, batches: list[tuple[Variable, Tensor]]
 ) -> list[tuple[Variable, Tensor]]:
-    """Where an argument plainly has the samples, further batches of its size need no search."""
-    alike = (each for _, each in batches if len(each) == len(points))
-    near = {id(each) for each in alike if in_order(points, each) is not None}
-    if not any(variable.argument and id(each) in near for variable, each in batches):
+    """If an argument plainly has the samples, drop the unlike local batches of the same size."""
+    same_size = (batch for _, batch in batches if len(batch) == len(points))
+    matching = {id(batch) for batch in same_size if in_order(points, batch) is not None}
+    if not any(variable.argument and id(batch) in matching for variable, batch in batches):
         return batches
     return [
-        (it, each)
-        for it, each in batches
-        if it.argument or id(each) in near or len(each) != len(points)
+        (variable, batch)
+        for variable, batch in batches
+        if variable.argument or id(batch) in matching or len(batch) != len(points)
     ]
 
 
-def _order(query: Query, known: Container[int], holder: Holder) -> tuple[Any, ...]:
-    """A source of the query that was handed in comes first, from the outside in.
-
-    The query itself may be a random start, which a wrapper of the model was handed. So after
-    those comes what looks most like data.
-    """
-    variable, given, is_given = holder.variable, holder.reading.given, holder.is_handed_in
-    is_in_order = len(given) >= _IN_ORDER and len(given) == len(holder.batch)
-    is_other = holder.other and not (is_in_order and bool((holder.rows.diff() > 0).all()))
-    is_source = is_given and not is_other and not holder.drowned and holder.batch.grad_fn is None
-    is_source = is_source and (holder.distance > 0 or variable.frame is None)
-    depth = len(query.frames) if variable.frame is None else query.depth_of(variable.frame) or 0
-    values = by_channel(given[:_ENOUGH])[0, :_COUNTED_VALUES]
-    is_8_bit = len(values.unique()) <= min(_LEVELS, len(values) // 2) and not holder.is_foreign
-    is_old = marks(holder.reading.clean[:1])[0] in known
-    is_optimised = holder.batch.grad_fn is not None or any(
-        holder.batch is it for it in query.leaves
+def _rank(query: Query, known: Container[int], holder: Holder) -> tuple[Any, ...]:
+    """Return a key that sorts the likeliest holder first."""
+    frame = holder.variable.frame
+    given = holder.reading.given
+    is_whole = _BEYOND_CHANCE <= len(given) == len(holder.batch)
+    is_far = holder.is_distant and not holder.is_assumed
+    is_far = is_far and not (is_whole and bool((holder.rows.diff() > 0).all()))
+    is_computed = holder.batch.grad_fn is not None
+    is_source = holder.is_handed_in and not (is_far or holder.is_assumed or is_computed)
+    # An argument that equals the query may be a random start, passed to a wrapper of the model.
+    is_source = is_source and (holder.distance > 0 or frame is None)
+    depth = len(query.frames) if frame is None else query.depth_of(frame) or 0
+    values = by_channel(given[:_INSPECTED_ROWS])[0, :_COUNTED_VALUES]
+    is_8_bit = len(values.unique()) <= min(256, len(values) // 2) and not holder.is_lookalike
+    was_attacked = marks(holder.reading.clean[:1])[0] in known
+    return (
+        (0, -depth) if is_source else (1, 0),
+        not is_8_bit,
+        is_far,
+        (not holder.is_handed_in, holder.distance) if is_far else (not was_attacked, 0),
+        is_computed or any(holder.batch is leaf for leaf in query.leaves),
+        holder.is_assumed,
+        len(holder.rows),
+        holder.reading.space.scale is not None,
+        -len(holder.batch),
+        holder.distance == 0,
     )
-    is_far = is_other and not holder.drowned
-    nearest = (not is_given, holder.distance) if is_far else (not is_old, 0)
-    looks = not is_8_bit, is_far, *nearest, is_optimised, holder.drowned, len(holder.rows)
-    rest = holder.reading.space.scale is not None, -len(holder.batch), not holder.distance
-    return not is_source, -depth * is_source, *looks, *rest
 
 
-def batches_in(found: Sequence[Variable], points: Tensor) -> Iterator[tuple[Variable, Tensor]]:
-    """Those whose rows have as many features as the points have."""
+def batches_in(variables: Sequence[Variable], points: Tensor) -> Iterator[tuple[Variable, Tensor]]:
+    """Yield each variable that has floating-point rows as wide as the points, with those rows."""
     features = points.shape[1:].numel()
-    for each in found:
-        value, kind = each.value, type(each.value)
-        if kind is np.ndarray and value.dtype.kind == "f" and value.size <= _LARGEST_ARRAY:
-            value = as_tensor(value) if not value.size % features else None
-        elif not issubclass(kind, Tensor):
-            continue
-        if value is None or not value.is_floating_point():
+    for variable in variables:
+        value = variable.value
+        if type(value) is np.ndarray:
+            if value.dtype.kind != "f" or value.size > _LARGEST_ARRAY or value.size % features:
+                continue
+            value = as_tensor(value)
+        if not issubclass(type(value), Tensor) or not value.is_floating_point():
             continue
         if value.ndim > 1 and len(value) and value.shape[1:].numel() == features:
-            yield each, value
+            yield variable, value
         elif value.numel() == features:
-            yield each, value[None]
+            yield variable, value[None]
 
 
-def normalisations(query: Query, batches: Sequence[Tensor]) -> Iterator[Space]:
-    """From a batch that the query is made of, alone or with the perturbation that is optimised."""
-    points = query.points
-    for batch in (each for each in batches if not len(points) % len(each)):
-        leaves = (each for each in query.leaves if each.shape == batch.shape)
-        batch, *steps = (each.detach()[:_ENOUGH].to(points) for each in (batch, *leaves))
-        sums = [
-            batch + it
-            for it in steps
-            if not is_near(it, batch) and not fitted(it, points[: len(it)])
-        ]
-        for source in (batch, *sums, *(each.clamp(0, 1) for each in sums)):
-            space = fitted(source, inputs := points[: len(batch)])
+def normalisation(query: Query, batches: Sequence[Tensor]) -> Space | None:
+    """Find the normalisation that turns a batch, maybe plus a perturbation, into the query."""
+    for batch in batches:
+        if len(query.points) % len(batch):
+            continue
+        rows = batch.detach()[:_INSPECTED_ROWS].to(query.points)
+        inputs = query.points[: len(rows)]
+        perturbed = []
+        for leaf in query.leaves:
+            if leaf.shape == batch.shape:
+                delta = leaf.detach()[:_INSPECTED_ROWS].to(inputs)
+                if not is_near(delta, rows) and not fitted(delta, inputs):  # Else it is an iterate.
+                    perturbed.append(rows + delta)
+        for source in (rows, *perturbed, *(points.clamp(0, 1) for points in perturbed)):
+            space = fitted(source, inputs)
             if space is None or space.scale is None:
                 continue
             is_inside = source.min() <= inputs.min() and inputs.max() <= source.max()
             if not is_inside or space.scale.min() < _SHRUNK:
-                yield space
-                return
+                return space
+    return None
 
 
 def rows_of(points: Tensor, batch: Tensor) -> tuple[Tensor, Tensor]:
-    if (rows := in_order(points, batch)) is not None:
+    """Return what `match` does, but quickly even if the batch is a whole data set."""
+    rows = in_order(points, batch)
+    if rows is not None:
         return rows, torch.zeros_like(rows)
-    some = shortlist(points, batch)
-    samples, costs = match(points, batch.detach()[some].to(points))
-    return some.to(samples.device)[samples], costs
+    candidates = shortlist(points, batch)
+    samples, costs = match(points, batch.detach()[candidates].to(points))
+    return candidates.to(samples.device)[samples], costs
 
 
 def _holder(
-    variable: Variable, batch: Tensor, points: Tensor, spaces: list[Space], is_all: bool
+    variable: Variable, batch: Tensor, points: Tensor, normalised: Space | None, is_named: bool
 ) -> Holder | None:
-    """None unless the query's rows are copies of some of the batch's."""
-    is_image = len(batch) == 1 and batch.ndim < points.ndim
-    plain = Space(points.shape[1:] if is_image else batch.shape[1:], points.shape[1:])
-    everyone = torch.arange(len(batch), device=points.device)
+    """Match the points to the batch. If the user named the batch, all of its rows are samples."""
+    is_one_image = len(batch) == 1 and batch.ndim < points.ndim
+    plain = Space(points.shape[1:] if is_one_image else batch.shape[1:], points.shape[1:])
+    all_rows = torch.arange(len(batch), device=points.device)
 
-    def taken(rows: Tensor, space: Space) -> Tensor:
-        return batch.detach()[rows.to(batch.device)].to(points).reshape(-1, *space.shape)
+    def read(rows: Tensor, space: Space) -> Reading:
+        given = batch.detach()[rows.to(batch.device)].to(points)
+        return Reading(given.reshape(-1, *space.shape), space)
 
-    options = []
-    for space in (plain, *spaces):
+    matches = []
+    for space in (plain, normalised) if normalised else (plain,):
         rows, costs = rows_of(space.from_model(points), batch)
         if (costs <= 1).all():
-            clean = space.to_model(taken(rows, space))
-            own = _nearest_copies(points, clean, rows)
-            options.append(
-                (_unlikeness(points[own[:_ENOUGH]], clean[own[:_ENOUGH]]), space, rows, clean, own)
-            )
-    if not options:  # a start may drown the inputs
+            clean = read(rows, space).clean
+            nearest = _nearest_copies(points, clean, rows)
+            inspected = nearest[:_INSPECTED_ROWS]
+            gap = _gap_in_moments(points[inspected], clean[inspected])
+            matches.append((gap, space, rows, clean, nearest))
+    if not matches:
         is_passed = variable.argument and len(batch) == len(points) and bool(batch.any())
-        if not is_passed or (batch.requires_grad and not is_all):
+        if not is_passed or (batch.requires_grad and not is_named):
             return None
-        return Holder(
-            variable, batch, everyone, Reading(taken(everyone, plain), plain), 1, True, True
-        )
-    _, space, rows, clean, own = min(options, key=lambda each: each[0])
-    is_foreign, points, rows = _are_foreign(points, clean, rows), points[own], rows[own]
-    if space is plain and not is_same(points, clean[own]):
-        space = fitted(taken(rows, plain), points, exact=False) or plain
-    clean = space.to_model(taken(rows, space))
+        reading = read(all_rows, plain)
+        return Holder(variable, batch, all_rows, reading, 1, is_distant=True, is_assumed=True)
+
+    _, space, rows, clean, nearest = min(matches, key=lambda entry: entry[0])
+    is_lookalike = _are_lookalikes(points, clean, rows)
+    points = points[nearest]
+    rows = rows[nearest]
+    if space is plain and not is_same(points, clean[nearest]):
+        space = fitted(read(rows, plain).given, points, exact=False) or plain
+    clean = read(rows, space).clean
     distance = 0 if is_same(points, clean) else float((points - clean).nan_to_num(0, 0, 0).norm())
-    other, rows = (
-        is_foreign or _is_other(points[:_ENOUGH], clean[:_ENOUGH]),
-        everyone if is_all else rows,
-    )
-    return Holder(
-        variable,
-        batch,
-        rows,
-        Reading(taken(rows, space), space),
-        distance,
-        other,
-        False,
-        is_foreign,
-    )
+    is_distant = is_lookalike or _are_other_inputs(points, clean)
+    if is_named:
+        rows = all_rows
+    reading = read(rows, space)
+    return Holder(variable, batch, rows, reading, distance, is_distant, is_lookalike=is_lookalike)
 
 
 def _nearest_copies(points: Tensor, clean: Tensor, samples: Tensor) -> Tensor:
-    """The row that is nearest to each sample, in the order in which the samples come."""
-    gaps, owners = flat(points - clean).nan_to_num(0, 0, 0).norm(dim=1), samples.tolist()
+    """Return the row that is nearest to each sample, in the order in which the samples come."""
+    gaps = flat(points - clean).nan_to_num(0, 0, 0).norm(dim=1)
+    owners = samples.tolist()
     nearest = {owners[row]: row for row in gaps.argsort(stable=True).flip(0).tolist()}
-    return torch.tensor([nearest[each] for each in dict.fromkeys(owners)], device=samples.device)
+    return torch.tensor([nearest[owner] for owner in dict.fromkeys(owners)], device=samples.device)
 
 
-def _unlikeness(points: Tensor, clean: Tensor) -> float:
-    """How far the two differ in mean and deviation, which no perturbation changes by much."""
-    ours, theirs = (torch.std_mean(precise(it).nan_to_num(0, 0, 0)) for it in (points, clean))
-    return float((ours[0] - theirs[0]).abs() + (ours[1] - theirs[1]).abs())
+def _gap_in_moments(points: Tensor, clean: Tensor) -> float:
+    """A normalisation changes the mean and the deviation, and a perturbation barely does."""
+    std, mean = torch.std_mean(precise(points).nan_to_num(0, 0, 0))
+    clean_std, clean_mean = torch.std_mean(precise(clean).nan_to_num(0, 0, 0))
+    return float((std - clean_std).abs() + (mean - clean_mean).abs())
 
 
-def _are_foreign(points: Tensor, clean: Tensor, samples: Tensor) -> bool:
-    """Several rows with one nearest sample may be its copies, or merely look alike."""
+def _are_lookalikes(points: Tensor, clean: Tensor, samples: Tensor) -> bool:
+    """Rows that share their nearest sample are its copies only if all samples have as many."""
     copies = samples.unique(return_counts=True)[1]
-    if copies.max() == 1 or copies.min() < copies.max():
-        return bool(copies.max() > 1)
-    if len(copies) >= _IN_ORDER:
+    if copies.min() < copies.max():
+        return True
+    if copies.max() == 1 or len(copies) >= _BEYOND_CHANCE:
         return False
-    return bool(correlations(points, clean).min() < _COPY)
+    return bool(correlations(points, clean).min() < _COPY_CORRELATION)
 
 
-def _is_other(points: Tensor, clean: Tensor) -> bool:
+def _are_other_inputs(points: Tensor, clean: Tensor) -> bool:
+    """Return whether the difference is too large or too smooth to be a perturbation."""
+    points = points[:_INSPECTED_ROWS]
+    clean = clean[:_INSPECTED_ROWS]
     if is_same(points, clean):
         return False
     change = flat(precise(points - clean)).nan_to_num(0, 0, 0)
-    if change.abs().max() > _OTHER_INPUTS * (clean.max() - clean.min()):
+    if change.abs().max() > _LARGEST_CHANGE * (clean.max() - clean.min()):
         return True
     change = change - change.mean(1, keepdim=True)
-    return change.shape[1] >= _IMAGE and cosine(change[:, 1:], change[:, :-1]) > _SMOOTH
+    return change.shape[1] >= _IMAGE_FEATURES and cosine(change[:, 1:], change[:, :-1]) > _SMOOTH

@@ -1,4 +1,14 @@
-"""Which of the values around an attack are its labels, and whether they are targets."""
+"""Decides which of the values around an attack are its labels, and whether they are targets.
+
+A candidate has a class, or a row of zeros and ones (tags), for each sample. The first of these
+rules that applies decides:
+
+1. Tags that a binary loss uses are the labels.
+2. Classes that the loss pulls on, that are mostly not predicted, and that the first step approaches
+   are targets. If the attack was not passed them and true labels are at hand, it is untargeted.
+3. Other classes that the loss pulls on are the labels, unless they merely equal the predictions.
+4. The labels are the classes that came with the inputs, or that the model most often predicts.
+"""
 
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
@@ -15,114 +25,114 @@ from ..core.losses import score_of
 from .frame_variables import Variable
 from .query import Query
 
-_MOST_ROWS = 0.9
-_FEW_SAMPLES = 4  # below which their agreement with the predictions tells nothing
-_LONGEST_LIST = 4096
+_MOST_ROWS = 0.9  # The loss uses a candidate if its gradient fits on this share of the rows.
+_FEW_SAMPLES = 4  # On fewer samples, agreement with the predictions tells nothing.
+_LONGEST_LIST = 4096  # A longer Python list is not read as labels.
 
 
 @dataclass(frozen=True, eq=False)
 class Labels:
-    """They are `paired` if they came in with the inputs: from a loader, or as a data set's."""
+    """A variable's `values` are a candidate for the labels."""
 
     values: Tensor
     slot: Hashable
     frame: FrameType | None
     argument: bool
-    paired: bool
-    is_number: bool = False  # and so maybe a counter
+    paired: bool  # They came with the inputs, from a data loader or a data set.
+    is_number: bool = False  # The variable is a plain int, and so may be a counter.
 
 
 class Agreement:
-    """How often each variable has held the predicted class, over the calls of one attack."""
+    """Counts how often each variable has held the predicted class, over the calls of one attack."""
 
     def __init__(self) -> None:
-        self._right, self._seen = Counter[Hashable](), Counter[Hashable]()
+        self._right: Counter[Hashable] = Counter()
+        self._seen: Counter[Hashable] = Counter()
 
-    def add(self, options: Sequence[Labels], predicted: Tensor) -> None:
-        for slot, values in {each.slot: each.values for each in options}.items():
-            self._right[slot] += int((values == predicted).sum())
+    def add(self, classes_by_slot: Mapping[Hashable, Tensor], predicted: Tensor) -> None:
+        for slot, classes in classes_by_slot.items():
+            self._right[slot] += int((classes == predicted).sum())
             self._seen[slot] += len(predicted)
 
-    def of(self, each: Labels) -> float:
-        return self._right[each.slot] / self._seen[each.slot]
+    def of(self, option: Labels) -> float:
+        return self._right[option.slot] / self._seen[option.slot]
 
-    def is_sure(self, each: Labels) -> bool:
-        return self._seen[each.slot] >= _FEW_SAMPLES
+    def is_sure(self, option: Labels) -> bool:
+        return self._seen[option.slot] >= _FEW_SAMPLES
 
 
-def _flags(value: Any, width: int) -> Tensor | None:
-    """The zeros and ones that a binary loss takes: tags (k, width), or for one output (k,)."""
+def _as_flags(value: Any, width: int) -> Tensor | None:
+    """Read the zeros and ones of a binary loss: tags (k, width), or (k,) for a single output."""
     if not issubclass(type(value), Tensor) or value.requires_grad or not value.numel():
         return None
-    fits = value.shape[1:] == (width,) or (width == 1 == value.ndim)
-    if not fits or (width == 1 and not value.is_floating_point()) or value.is_complex():
+    if width == 1:
+        fits = value.shape[1:] == (1,) or value.ndim == 1
+        fits = fits and value.is_floating_point()
+    else:
+        fits = value.shape[1:] == (width,) and not value.is_complex()
+    if not fits or not ((value == 0) | (value == 1)).all():
         return None
-    if not ((value == 0) | (value == 1)).all() or (width > 1 and (value.sum(1) == 1).all()):
-        return None
-    return value.flatten() if width == 1 else value
+    if width == 1:
+        return value.flatten()
+    return None if (value.sum(1) == 1).all() else value
 
 
-def _classes(value: Any, width: int) -> Tensor | None:
-    """As class numbers, shape (k,), if it may be labels."""
+def _as_classes(value: Any, width: int) -> Tensor | None:
+    """Read integers, or one-hot rows of this width, as class numbers of shape (k,)."""
     kind = type(value)
     if kind is int or issubclass(kind, np.integer):
         value = np.array([value]) if 0 <= value < 2**31 else None
-    elif kind is list and 0 < len(value) <= _LONGEST_LIST and type(value[0]) is int:
-        value = np.array(value) if all(type(each) is int for each in value) else None
-    if (
-        type(value) is np.ndarray
-        and value.dtype.kind in "iu"
-        and value.size == max(value.shape, default=1) > 0
-    ):
-        return as_tensor(value.astype(np.int64)).flatten()
-    if not issubclass(type(value), Tensor):
-        return None
-    if not value.numel() or value.dtype == torch.bool:
+    elif kind is list and 0 < len(value) <= _LONGEST_LIST:
+        value = np.array(value) if all(type(item) is int for item in value) else None
+    if type(value) is np.ndarray and value.dtype.kind in "iu":
+        is_vector = value.size == max(value.shape, default=1) > 0
+        return as_tensor(value.astype(np.int64)).flatten() if is_vector else None
+    if not issubclass(type(value), Tensor) or not value.numel() or value.dtype == torch.bool:
         return None
     if value.ndim == 2 and value.shape[1] == width and not value.requires_grad:
         is_one_hot = (value.amax(1) == 1) & (value.amin(1) == 0) & (value.sum(1) == 1)
         if is_one_hot.all():
             return Goal.predicted(value)
-    is_list = value.numel() == max(value.shape, default=1)
-    return (
-        value.flatten()
-        if is_list and not value.is_floating_point() and not value.is_complex()
-        else None
-    )
+    if value.is_floating_point() or value.is_complex():
+        return None
+    return value.flatten() if value.numel() == max(value.shape, default=1) else None
 
 
-def lengths(found: Sequence[Variable]) -> set[int]:
-    return {len(it) for each in found if (it := _classes(each.value, 0)) is not None}
+def lengths(variables: Sequence[Variable]) -> set[int]:
+    """Return the lengths of the variables that may be class numbers."""
+    vectors = (_as_classes(variable.value, width=0) for variable in variables)
+    return {len(classes) for classes in vectors if classes is not None}
 
 
 def candidates(
-    found: Sequence[Variable], shares: Mapping[int, Tensor], count: int, query: Query
+    variables: Sequence[Variable], rows_by_length: Mapping[int, Tensor], count: int, query: Query
 ) -> list[Labels]:
-    """For `count` samples, which are these rows of a batch of each length in `shares`."""
-    options, scores, width = [], query.scores, query.scores.shape[1]
-    for each in found:
-        values = _classes(each.value, width)
+    """List the candidates for `count` samples, which are these rows of a batch of each length."""
+    options = []
+    width = query.scores.shape[1]
+    for variable in variables:
+        values = _as_classes(variable.value, width)
         if values is None:
-            values = _flags(each.value, 1 if query.network.readout.is_single else width)
+            values = _as_flags(variable.value, 1 if query.network.readout.is_single else width)
         if values is None:
             continue
-        if (rows := shares.get(len(values))) is None and len(values) != count:
+        paired = variable.frame is None or len(values) > count
+        if len(values) in rows_by_length:
+            values = values[rows_by_length[len(values)].to(values.device)]
+        elif len(values) != count:
             continue
-        paired = each.frame is None or len(values) > count
-        values = values if rows is None else values[rows.to(values.device)]
-        values = values.to(scores.device, torch.long, copy=True)
+        values = values.to(query.scores.device, torch.long, copy=True)
         if 0 <= values.min() <= values.max() < width:
+            is_number = type(variable.value) is int
             options.append(
-                Labels(
-                    values, each.slot, each.frame, each.argument, paired, type(each.value) is int
-                )
+                Labels(values, variable.slot, variable.frame, variable.argument, paired, is_number)
             )
     return options
 
 
 @dataclass(frozen=True)
 class FirstStep:
-    """For some `samples`: the `first` scores, the gradient `sent` into them, and the next ones."""
+    """These `samples` had the `first` scores, were `sent` this gradient, and `then` had those."""
 
     samples: Tensor
     first: Tensor
@@ -130,51 +140,48 @@ class FirstStep:
     then: Tensor
 
     def pulls_on(self, labels: Tensor) -> bool:
-        """Whether the loss pulls hardest on these classes, wherever it pulls at all."""
-        if (sent := self.sent) is None:
+        """Return whether the loss pulls hardest on these classes, wherever it pulls at all."""
+        if self.sent is None:
             return False
-        pull = precise(sent).abs()
-        active = pull.amax(1) > 0
+        pull = precise(self.sent).abs()
+        on_label = score_of(pull, labels[self.samples])
+        fits = on_label >= 0.5 * pull.amax(1)
         # On a confident sample, rounding leaves cross-entropy's pull on the other classes only.
-        one_sided = (sent >= 0).all(1) | (sent <= 0).all(1)
-        own = score_of(pull, labels[self.samples])
-        fits = (own >= 0.5 * pull.amax(1)) | (one_sided & (own == 0) & ((pull > 0).sum(1) > 1))
+        is_one_sided = (self.sent >= 0).all(1) | (self.sent <= 0).all(1)
+        fits |= is_one_sided & (on_label == 0) & ((pull > 0).sum(1) > 1)
+        active = pull.amax(1) > 0
         return bool(active.any()) and bool(fits[active].float().mean() >= _MOST_ROWS)
 
     def is_binary_loss_on(self, labels: Tensor) -> bool:
-        """Whether the loss moves every output towards these zeros and ones, or every one away."""
-        if (sent := self.sent) is None:
+        """Return whether the loss moves all outputs towards these zeros and ones, or all away."""
+        if self.sent is None:
             return False
-        flags = labels[self.samples].reshape(len(sent), -1)
-        signs = sent[:, -flags.shape[1] :].sign() * (1 - 2 * flags)
+        flags = labels[self.samples].reshape(len(self.sent), -1)
+        signs = self.sent[:, -flags.shape[1] :].sign() * (1 - 2 * flags)
         return bool(signs.any() and signs.sum().abs() >= (2 * _MOST_ROWS - 1) * signs.abs().sum())
-
-    def agreeing_tags(self, tags: Tensor, scores: Tensor) -> float:
-        logits = Readout(tags=True)(scores, len(scores))
-        return float(Goal(tags[self.samples]).agreeing_tags(logits).float().mean())
 
     def approaches(self, labels: Tensor) -> bool:
         goal = Goal(labels[self.samples])
         return bool((goal.margin(self.then) - goal.margin(self.first)).sign().sum() > 0)
 
 
-def _of_tags(options: Sequence[Labels], step: FirstStep, has_label: bool) -> Goal | None:
-    """Those that a binary loss uses, or else that came with the inputs and mostly agree."""
+def _choose_tags(options: Sequence[Labels], step: FirstStep, uses_classes: bool) -> Goal | None:
+    """Choose the tags that a binary loss uses, or else given ones that are mostly predicted."""
+    logits = Readout(tags=True)(step.first, len(step.first))
 
-    def agreement(each: Labels) -> float:
-        return step.agreeing_tags(each.values, step.first)
+    def agreement(tags: Labels) -> float:
+        return float(Goal(tags.values[step.samples]).agreeing_tags(logits).float().mean())
 
-    used = [each for each in options if step.is_binary_loss_on(each.values)]
-    given = [it for it in options if (it.paired or it.argument) and agreement(it) > 0.5]
-    if not (found := used or given * (not has_label)):
+    used = [tags for tags in options if step.is_binary_loss_on(tags.values)]
+    given = [tags for tags in options if (tags.paired or tags.argument) and agreement(tags) > 0.5]
+    if not used and (uses_classes or not given):
         return None
-    best = min(found, key=lambda it: (not it.argument, not it.paired, agreement(it) == 1))
-    towards = (step.then - step.first) * (2 * best.values[step.samples] - 1)
-    is_aimed = bool(used) and towards.sum(1).sign().sum() > 0
-    is_reached = Goal(best.values[step.samples]).is_correct(
-        Readout(tags=True)(step.first, len(step.first))
-    )
-    return Goal(best.values, targeted=bool(is_aimed and is_reached.float().mean() < 0.5))
+    best = max(used or given, key=lambda tags: (tags.argument, tags.paired, agreement(tags) != 1))
+    flags = best.values[step.samples]
+    progress = ((step.then - step.first) * (2 * flags - 1)).sum(1)
+    is_approached = bool(used) and progress.sign().sum() > 0
+    share_reached = Goal(flags).is_correct(logits).float().mean()
+    return Goal(best.values, targeted=bool(is_approached and share_reached < 0.5))
 
 
 def choose(
@@ -184,50 +191,54 @@ def choose(
     is_inline: bool,
     history: Agreement,
 ) -> Goal | None:
-    """None if the attack has no labels but its own predictions."""
-    tags, options = ([it for it in options if it.values.ndim == ndim] for ndim in (2, 1))
-    if tags and (goal := _of_tags(tags, step, any(step.pulls_on(it.values) for it in options))):
+    """Return the attack's goal, or None if it has no labels but its own predictions."""
+    tags = [option for option in options if option.values.ndim == 2]
+    classes = [option for option in options if option.values.ndim == 1]
+    used = [option for option in classes if step.pulls_on(option.values)]
+    if tags and (goal := _choose_tags(tags, step, uses_classes=bool(used))):
         return goal
     predicted = Goal.predicted(step.first)
-    history.add(
-        [Labels(it.values[step.samples], it.slot, None, False, False) for it in options], predicted
-    )
+    history.add({option.slot: option.values[step.samples] for option in classes}, predicted)
+    passed = [option for option in classes if option.argument and option.frame is attack]
 
-    def agreement(each: Labels) -> float:
-        return float((each.values[step.samples] == predicted).float().mean())
+    def agreement(option: Labels) -> float:
+        return float((option.values[step.samples] == predicted).float().mean())
 
-    def is_passed(each: Labels) -> bool:
-        return each.argument and each.frame is attack
-
-    used = [each for each in options if step.pulls_on(each.values)]
     # A number of steps, or a counter, may equal a class by chance. A loss needs a tensor of it.
-    if tensors := [it for it in options if it.frame is attack and not it.is_number]:
-        held = {tuple(each.values.tolist()) for each in tensors}
-        is_idle = (it.is_number and (is_inline or is_passed(it)) for it in used)
-        pairs = zip(used, is_idle, strict=True)
-        used = [it for it, idle in pairs if not idle or tuple(it.values.tolist()) in held]
-    used.sort(key=lambda each: (not is_passed(each), agreement(each) == 1, -agreement(each)))
-    if aims := [it for it in used if agreement(it) < 0.5 and step.approaches(it.values)]:
-        aims.sort(key=lambda it: it.is_number and is_passed(it))
-        # Targets that it picks for itself are a means: its caller knows only the true labels.
-        is_local = aims[0].frame is attack and not is_inline
-        known = (it for it in options if is_passed(it) or (is_local and it.frame is not attack))
-        given = [it for it in known if history.of(it) >= 0.5]
-        given.sort(key=lambda it: (not is_passed(it), not it.paired, -history.of(it)))
-        if given and not is_passed(aims[0]):
-            return Goal(given[0].values)
-        if len(predicted) >= _FEW_SAMPLES or is_passed(aims[0]) or aims[0].frame is attack:
-            return Goal(aims[0].values, targeted=True)
-        used = [each for each in used if each not in aims]
-    if used and agreement(used[0]) < 1 and (len(predicted) > 1 or is_passed(used[0])):
+    tensors = [option for option in classes if option.frame is attack and not option.is_number]
+    numbers = [option for option in used if option.is_number and (is_inline or option in passed)]
+    for number in numbers:
+        if tensors and all(number.values.tolist() != tensor.values.tolist() for tensor in tensors):
+            used.remove(number)
+    used.sort(key=lambda option: (option not in passed, agreement(option) == 1, -agreement(option)))
+
+    aims = [option for option in used if agreement(option) < 0.5 and step.approaches(option.values)]
+    if aims:
+        target = min(aims, key=lambda option: option.is_number and option in passed)
+        # Targets that the attack picks for itself are a means: its caller knows only true labels.
+        is_local = target.frame is attack and not is_inline
+        outer = [option for option in classes if is_local and option.frame is not attack]
+        true_labels = [option for option in passed if history.of(option) >= 0.5]
+        true_labels = true_labels or [option for option in outer if history.of(option) >= 0.5]
+        if true_labels and target not in passed:
+            likeliest = max(true_labels, key=lambda option: (option.paired, history.of(option)))
+            return Goal(likeliest.values)
+        if len(predicted) >= _FEW_SAMPLES or target.frame is attack:
+            return Goal(target.values, targeted=True)
+        used = [option for option in used if option not in aims]
+    if used and agreement(used[0]) < 1 and (len(predicted) > 1 or used[0] in passed):
         return Goal(used[0].values)
+
     # The loss names no labels, or it attacks the predictions while the script counts true labels.
-    best = max(map(history.of, options), default=0)
-    likely = [it for it in options if history.of(it) >= 0.5 * best or not history.is_sure(it)]
+    def rank(option: Labels) -> tuple[Any, ...]:
+        share = history.of(option)
+        is_the_prediction = history.is_sure(option) and share == 1
+        is_passed_and_used = option in passed and option in used
+        return option.paired, not is_the_prediction, is_passed_and_used, share, option.argument
 
-    def order(each: Labels) -> tuple[Any, ...]:
-        is_sure, share = history.is_sure(each), history.of(each)
-        is_own = is_passed(each) and each in used
-        return not each.paired, is_sure and share == 1, not is_own, -share, not each.argument
+    def is_likely(option: Labels) -> bool:
+        return not history.is_sure(option) or history.of(option) >= 0.5 * best_share
 
-    return Goal(min(likely, key=order).values) if likely else None
+    best_share = max(map(history.of, classes), default=0)
+    best = max(filter(is_likely, classes), key=rank, default=None)
+    return Goal(best.values) if best else None

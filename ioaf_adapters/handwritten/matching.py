@@ -1,4 +1,9 @@
-"""Which sample a row is a changed copy of, going by its content."""
+"""Tells by content which sample a row is a changed copy of.
+
+A row is a copy of a sample if it is clearly nearer to that sample than to a flat image. Failing
+that, it is one if the two correlate, as they do after rescaling, noise or purification. Rows with
+very few features simply go to the nearest sample. Wide rows are compared on some features only.
+"""
 
 from dataclasses import dataclass
 from functools import cache
@@ -11,20 +16,23 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..core import CPU, flat, precise, resolution
 from .query import Query
 
-_NEARER = 0.85  # than to a flat image, or to another sample
-_FEW_FEATURES = 8
-_ALIKE = 0.35  # the least correlation of a rescaled, noisy or purified copy
-_IN_ORDER = 1.15  # rows are in their samples' order unless another match is so much closer
-_SAME = 2e-6  # of the largest value: a round trip through a normalisation
-_KEPT = 0.5  # the least cosine of a perturbation with its clipped or rounded self
-_SAME_SCORES = 1e-2  # which half precision still meets
-_LEVEL = 1.01 / 255  # one of an 8-bit image's, with room for rounding
-_COMPARED, _SKETCHED, _SHORTLIST = 4096, 128, 4  # features, features of a data set, and its rows
-_MANY, _PLAINLY = 16, 0.7  # rows, and the correlation of each with its sample
-_MOST_COPIES = 8  # of each sample in one query, that are looked at
-_GOLDEN = 0.6180339887
+_NEARER = 0.85  # A copy lies within this share of its distance to a flat image or another sample.
+_FEW_FEATURES = 8  # With so few features, the distance to a flat image tells nothing.
+_ALIKE = 0.35  # A rescaled, noisy or purified copy has at least this correlation.
+_IN_ORDER = 1.15  # Rows are in their samples' order unless that costs this many times the best.
+_SAME = 2e-6  # A normalisation and its inverse err by this share of the largest value.
+_TIDIED = 0.5  # A perturbation has at least this cosine with its clipped or rounded self.
+_SAME_SCORES = 1e-2  # Scores in half precision still meet this tolerance.
+_LEVEL = 1.01 / 255  # This is one level of an 8-bit image, with room for rounding.
+_MATCH_FEATURES = 4096  # Rows are matched on at most this many features.
+_SEARCH_FEATURES = 128  # A data set is searched on at most this many features.
+_SHORTLIST = 4  # A search keeps this many rows of the data set for each point.
+_MANY_ROWS = 16  # The quick test of `in_order` needs this many rows.
+_PLAINLY_ALIKE = 0.7  # That test needs this correlation of each row with its sample.
+_MOST_COPIES = 8  # Further copies of a sample in one query are ignored.
+_GOLDEN_RATIO = 0.6180339887  # Its multiples spread evenly, in step with no image's width.
 
-_sketches = WeakIdKeyDictionary()
+_sketches = WeakIdKeyDictionary()  # Each searched data set maps to its version and its sketch.
 
 
 def is_same(first: Tensor, second: Tensor) -> bool:
@@ -34,57 +42,56 @@ def is_same(first: Tensor, second: Tensor) -> bool:
 
 
 def are_alike(scores: Tensor, own: Tensor) -> bool:
-    own = own.to(scores)
-    return scores.shape == own.shape and torch.allclose(
-        scores, own, _SAME_SCORES, _SAME_SCORES, True
-    )
+    if scores.shape != own.shape:
+        return False
+    return torch.allclose(scores, own.to(scores), _SAME_SCORES, _SAME_SCORES, equal_nan=True)
 
 
 def is_near(points: Tensor, clean: Tensor) -> bool:
-    """Whether the rows are perturbed copies of these inputs, in order, and not other inputs."""
+    """Return whether the rows are perturbed copies of these inputs, in the same order."""
     if points.shape != clean.shape:
         return False
     clean = flat(precise(clean)).to(points.device)
     points = flat(precise(points)).where(flat(points).isfinite(), clean)
     is_wide = points.shape[1] > _FEW_FEATURES
-    spread = (points - points.mean(1, keepdim=True)).norm() if is_wide else torch.inf
+    to_flat = (points - points.mean(1, keepdim=True)).norm() if is_wide else torch.inf
     # Normalised inputs that the attack clamps are still that attack's inputs.
     for centre in (clean, clean.clamp(0, 1)):
-        others = (points - centre.roll(1, 0)).norm() if len(points) > 1 else torch.inf
-        if (points - centre).norm() <= _NEARER * min(spread, others or torch.inf):
+        to_others = (points - centre.roll(1, 0)).norm() if len(points) > 1 else torch.inf
+        if (points - centre).norm() <= _NEARER * min(to_flat, to_others or torch.inf):
             return True
     return False
 
 
 def is_tidied(points: Tensor, result: Tensor, clean: Tensor) -> bool:
-    """Whether the points are an attack's result, at most clipped, projected or rounded."""
+    """Return whether the points are an attack's result, at most clipped, projected or rounded."""
     result = result.to(points)
-    level = _LEVEL * max(float(clean.max() - clean.min()), 1)
-    level += resolution(points.dtype) * float(clean.abs().max())
-    low, high = result.minimum(clean) - level, result.maximum(clean) + level
-    beyond = (points < low) | (points > high)  # a NaN is for the findings to name
-    is_kept = (
+    slack = _LEVEL * max(float(clean.max() - clean.min()), 1)
+    slack += resolution(points.dtype) * float(clean.abs().max())
+    # A NaN passes both tests, so that the findings can report it.
+    beyond = (points < result.minimum(clean) - slack) | (points > result.maximum(clean) + slack)
+    keeps_direction = (
         is_same(points, result)
-        or cosine(points - clean, result - clean) > _KEPT
+        or cosine(points - clean, result - clean) > _TIDIED
         or bool(result.isnan().any())
     )
-    return is_kept and not (beyond & (points != result.clamp(0, 1))).any()
+    return keeps_direction and not (beyond & (points != result.clamp(0, 1))).any()
 
 
 def cosine(first: Tensor, second: Tensor) -> float:
-    first, second = (precise(each).flatten().nan_to_num(0, 0, 0) for each in (first, second))
-    return float(functional.cosine_similarity(first, second, 0, 1e-30))
+    first = precise(first).flatten().nan_to_num(0, 0, 0)
+    second = precise(second).flatten().nan_to_num(0, 0, 0)
+    return float(functional.cosine_similarity(first, second, dim=0, eps=1e-30))
 
 
 @cache
 def _columns(features: int, most: int) -> Tensor:
-    """Spread evenly, and in step with no image's width."""
-    shares = (torch.arange(most, device=CPU) * _GOLDEN).frac()
+    shares = (torch.arange(most, device=CPU) * _GOLDEN_RATIO).frac()
     return (shares * features).long().unique()
 
 
-def sketch(points: Tensor, most: int = _COMPARED) -> Tensor:
-    """Some features of each row, shape (rows, at most `most`)."""
+def sketch(points: Tensor, most: int = _MATCH_FEATURES) -> Tensor:
+    """Return a fixed choice of each row's features, of shape (rows, at most `most`)."""
     rows = flat(points)
     if rows.shape[1] > most:
         rows = rows[:, _columns(rows.shape[1], most).to(rows.device)]
@@ -95,73 +102,76 @@ def _standardised(rows: Tensor) -> Tensor:
     return functional.normalize(rows - rows.mean(1, keepdim=True), eps=1e-12)
 
 
-def correlations(first: Tensor, second: Tensor, features: int = _COMPARED) -> Tensor:
-    """Of each pair of rows, shape (n,)."""
-    first, second = (_standardised(sketch(each, features)) for each in (first, second))
-    return (first * second).sum(1)
+def correlations(first: Tensor, second: Tensor, features: int = _MATCH_FEATURES) -> Tensor:
+    """Return the correlation of each row with its counterpart, of shape (rows,)."""
+    return (_standardised(sketch(first, features)) * _standardised(sketch(second, features))).sum(1)
 
 
 def match(points: Tensor, *references: Tensor) -> tuple[Tensor, Tensor]:
-    """The sample of each row, and how far it is from being a copy; both of shape (rows,).
+    """Return the sample of each row and the cost of that match, both of shape (rows,).
 
-    Each reference has a point for each sample. A row beyond 1 is no copy of any.
+    Each reference has a point for each sample. A row whose cost exceeds 1 is a copy of no sample.
     """
-    rows, known = sketch(points), [sketch(each) for each in references]
-    centre, count = known[0].mean(0), len(known[0])
-    costs = torch.stack([torch.cdist(rows - centre, each - centre) for each in known]).amin(0)
+    rows = sketch(points)
+    sketches = [sketch(reference) for reference in references]
+    centre = sketches[0].mean(0)
+    costs = torch.stack([torch.cdist(rows - centre, known - centre) for known in sketches]).amin(0)
     if rows.shape[1] > _FEW_FEATURES:
         costs /= _NEARER * (rows - rows.mean(1, keepdim=True)).norm(dim=1, keepdim=True) + 1e-30
-        if (is_far := costs.amin(1, keepdim=True) > 1).any():  # rescaled, or drowned in noise
-            alike = torch.stack([_standardised(rows) @ _standardised(it).T for it in known]).amax(0)
-            costs = costs.where(~is_far, ((1 - alike).clamp(min=0) / (1 - _ALIKE)).sqrt())
+        is_far = costs.amin(1, keepdim=True) > 1
+        if is_far.any():
+            alike = [_standardised(rows) @ _standardised(known).T for known in sketches]
+            unlikeness = (1 - torch.stack(alike).amax(0)).clamp(min=0)
+            costs = costs.where(~is_far, (unlikeness / (1 - _ALIKE)).sqrt())
     else:
         costs /= costs.max() + 1e-30
-    (least, samples), order = costs.min(1), torch.arange(len(rows), device=rows.device)
-    if not len(rows) % count:
-        for guess in (order % count, order // (len(rows) // count)):
-            own = costs[order, guess]
-            if own.sum() <= _IN_ORDER * least.sum() + 1e-2 * len(rows):
-                return guess, own.clamp(max=own.mean())
-    return samples, least
+    least_costs, samples = costs.min(1)
+    count = len(sketches[0])
+    if len(rows) % count == 0:
+        index = torch.arange(len(rows), device=rows.device)
+        for guess in (index % count, index // (len(rows) // count)):  # Tiled, or interleaved.
+            guess_costs = costs[index, guess]
+            if guess_costs.sum() <= _IN_ORDER * least_costs.sum() + 1e-2 * len(rows):
+                return guess, guess_costs.clamp(max=guess_costs.mean())
+    return samples, least_costs
 
 
 def _likeness(points: Tensor, pool: Tensor) -> Tensor:
-    """Of each point to each row of a data set, on a few features; shape (points, rows)."""
+    """Correlate each point with each row of a data set, giving shape (points, rows)."""
     version = 0 if pool.is_inference() else pool._version
-    if _sketches.get(pool, (None,))[0] != version:
-        _sketches[pool] = version, _standardised(sketch(pool.detach(), _SKETCHED)).cpu()
-    alike: Tensor = _standardised(sketch(points, _SKETCHED)).cpu() @ _sketches[pool][1].T
-    return alike
+    if pool not in _sketches or _sketches[pool][0] != version:
+        _sketches[pool] = version, _standardised(sketch(pool.detach(), _SEARCH_FEATURES)).cpu()
+    return _standardised(sketch(points, _SEARCH_FEATURES)).cpu() @ _sketches[pool][1].T
 
 
 def shortlist(points: Tensor, pool: Tensor) -> Tensor:
-    """The rows of a data set that may be these points' samples, in order."""
+    """Return the rows of a data set that may be these points' samples, in ascending order."""
     if len(pool) <= _SHORTLIST * len(points):
         return torch.arange(len(pool), device=pool.device)
-    rows: Tensor = _likeness(points, pool).topk(_SHORTLIST).indices.unique().to(pool.device)
-    return rows
+    return _likeness(points, pool).topk(_SHORTLIST).indices.unique().to(pool.device)
 
 
 def in_order(points: Tensor, pool: Tensor) -> Tensor | None:
-    """The points' samples, if they are many and plainly a stretch of these rows. That is quick."""
-    if not _MANY <= len(points) <= len(pool):
+    """Return the points' samples if a quick test shows them to be consecutive rows of the pool."""
+    if not _MANY_ROWS <= len(points) <= len(pool):
         return None
     first = int(_likeness(points[:1], pool).argmax()) if len(points) < len(pool) else 0
     rows = pool.detach()[first : first + len(points)]
-    if len(rows) < len(points) or not is_near(sketch(points, _SKETCHED), sketch(rows, _SKETCHED)):
+    if not is_near(sketch(points, _SEARCH_FEATURES), sketch(rows, _SEARCH_FEATURES)):
         return None
-    is_each = (correlations(points, rows.to(points.device), _SKETCHED) > _PLAINLY).all()
-    return torch.arange(first, first + len(points), device=points.device) if is_each else None
+    if (correlations(points, rows.to(points.device), _SEARCH_FEATURES) > _PLAINLY_ALIKE).all():
+        return torch.arange(first, first + len(points), device=points.device)
+    return None
 
 
 @dataclass(frozen=True, eq=False)
 class Sighting:
-    """Some `rows` of a query, one for each of these `samples`. None means all, in order."""
+    """These `rows` of a query are copies of these `samples`, one each. None means all, in order."""
 
     query: Query
     rows: Tensor | None = None
     samples: Tensor | None = None
-    is_copy: bool = False  # another row of the query is nearer to each of its samples
+    is_copy: bool = False  # Another row of the query is nearer to each of the samples.
 
     def of_query(self, values: Tensor) -> Tensor:
         return values if self.rows is None else values[self.rows]
@@ -178,17 +188,17 @@ class Sighting:
         return self.of_query(self.query.scores)
 
     def onto(self, whole: Tensor, values: Tensor) -> Tensor:
-        """`whole`, which has a row for each sample, with these values for its own."""
-        return (
-            values if self.samples is None else whole.index_put((self.samples,), values.to(whole))
-        )
+        """Return `whole`, which has a row for every sample, with `values` for the sighted ones."""
+        if self.samples is None:
+            return values
+        return whole.index_put((self.samples,), values.to(whole))
 
 
 def sightings(query: Query, samples: Tensor, costs: Tensor, clean: Tensor) -> list[Sighting]:
-    """From `match`: the nearest row of each sample first, and then any that tile them."""
+    """Group the result of `match`: first each sample's nearest row, then any tiled copies."""
     (rows,) = (costs <= 1).nonzero(as_tuple=True)
-    everyone = torch.arange(len(clean), device=samples.device)
-    if len(rows) == len(samples) and torch.equal(samples, everyone):
+    all_match = len(rows) == len(samples)
+    if all_match and torch.equal(samples, torch.arange(len(clean), device=samples.device)):
         return [Sighting(query)]
     if not len(rows):
         return []
@@ -196,7 +206,8 @@ def sightings(query: Query, samples: Tensor, costs: Tensor, clean: Tensor) -> li
     rows = rows[distances.argsort(stable=True)]
     rows = rows[samples[rows].argsort(stable=True)]
     owners, counts = samples[rows].unique_consecutive(return_counts=True)
-    is_tiled = len(rows) == len(samples) and bool(counts.min() == counts.max())
-    first, named = counts.cumsum(0) - counts, None if len(owners) == len(clean) else owners
+    starts = counts.cumsum(0) - counts
+    subset = None if len(owners) == len(clean) else owners
+    is_tiled = all_match and bool(counts.min() == counts.max())
     copies = range(min(int(counts[0]), _MOST_COPIES) if is_tiled else 1)
-    return [Sighting(query, rows[first + copy], named, copy > 0) for copy in copies]
+    return [Sighting(query, rows[starts + copy], subset, is_copy=copy > 0) for copy in copies]

@@ -1,4 +1,8 @@
-"""Where a query's samples came in: their clean inputs, and what may be their labels."""
+"""Traces a query to its clean inputs and possible labels, and notices when the program moves on.
+
+The program has moved on when the variables that held the clean inputs hold other samples, or when
+their functions have returned. A variable that keeps some of the same samples has not changed.
+"""
 
 from collections.abc import Container, Sequence
 from dataclasses import replace
@@ -9,101 +13,114 @@ from torch import Tensor
 from ..core import flat
 from . import labels, queries
 from .frame_variables import Variable, is_readable, loaded, variables
-from .holders import Holder, Reading, batches_in, holders_of, normalisations, rows_of
+from .holders import Holder, Reading, batches_in, holders_of, normalisation, rows_of
 from .matching import is_same, match
 from .query import Query
 from .space import fitted
 
-_MOST_READINGS = 4
+_MOST_READINGS = 4  # At most this many guesses at the clean inputs are kept.
 
 
 class Origin:
-    """The likeliest of its `readings` comes first. The attack's result decides among them."""
+    """`readings` are guesses at the clean inputs, likeliest first. The attack's result decides."""
 
     def __init__(self, holders: Sequence[Holder], options: list[labels.Labels]) -> None:
-        self.clean, self.labels, self.readings = holders[0].reading.clean, options, list[Reading]()
-        for each in (holder.reading for holder in holders):
-            is_new = not any(is_same(each.given, it.given) for it in self.readings)
-            self.readings += [each] * (is_new and len(self.readings) < _MOST_READINGS)
-        self._holders = [each for each in holders if is_same(each.reading.clean, self.clean)]
-        self._slots = [it.variable for it in self._holders if not it.variable.part]
-        self._pools = [it.variable for it in self._holders if len(it.batch) > len(it.rows)]
+        self.clean = holders[0].reading.clean
+        self.labels = options
+        self.readings: list[Reading] = []
+        for holder in holders:
+            is_new = not any(is_same(holder.reading.given, kept.given) for kept in self.readings)
+            if is_new and len(self.readings) < _MOST_READINGS:
+                self.readings.append(holder.reading)
+        holders = [holder for holder in holders if is_same(holder.reading.clean, self.clean)]
+        self._variables = [holder.variable for holder in holders if not holder.variable.part]
+        self._data_sets = [holder for holder in holders if len(holder.batch) > len(holder.rows)]
+        self._receivers = [holder.variable.frame for holder in holders if holder.is_handed_in]
 
     def was_given_to(self, frame: FrameType) -> bool:
-        """Whether that function was called on these very samples."""
-        return any(each.is_handed_in and each.variable.frame is frame for each in self._holders)
+        """Return whether that function was called on exactly these samples."""
+        return frame in self._receivers
 
     def sharpen(self, query: Query) -> None:
-        """A noisy query shows a normalisation only roughly, and a later one maybe exactly."""
+        """A noisy query shows a normalisation only roughly, and a later one may show it exactly."""
         reading = self.readings[0]
         if not reading.space.is_exact and query.points.shape == self.clean.shape:
-            batches = [each for _, each in batches_in(around(query), query.points)]
-            self.readings[0] = Reading(
-                reading.given, next(normalisations(query, batches), reading.space)
-            )
+            batches = [batch for _, batch in batches_in(_variables_around(query), query.points)]
+            space = normalisation(query, batches) or reading.space
+            self.readings[0] = Reading(reading.given, space)
             self.clean.copy_(self.readings[0].clean)
 
     def forget_iterates(self) -> None:
         """A variable that has changed by the attack's second query holds its iterate."""
-        self._slots = [each for each in self._slots if not self._has_changed(each)]
+        self._variables = [kept for kept in self._variables if not self._has_changed(kept)]
 
     def is_replaced(self, query: Query, by_all: bool = False) -> bool:
-        """Whether any variable that held the samples, or each, now holds others."""
-        live = [each for each in self._slots if query.depth_of(each.frame) is not None]
-        live = [each for each in live if not by_all or each not in self._pools]
-        return bool(live) and (all if by_all else any)(map(self._has_changed, live))
+        """Return whether any of the variables, or all but the data sets, now hold other samples."""
+        live = [kept for kept in self._variables if query.depth_of(kept.frame) is not None]
+        if not by_all:
+            return any(map(self._has_changed, live))
+        data_sets = [holder.variable for holder in self._data_sets]
+        batches = [variable for variable in live if variable not in data_sets]
+        return bool(batches) and all(map(self._has_changed, batches))
 
     def is_gone(self, query: Query) -> bool:
-        """Whether the variables that held the samples all hold others, or have ended."""
-        return bool(self._slots) and (not self.is_held(query) or self.is_replaced(query, True))
+        """Return whether all variables that held the samples have ended or hold others."""
+        if not self._variables:
+            return False
+        return not self.is_held(query) or self.is_replaced(query, by_all=True)
 
     def is_held(self, query: Query) -> bool:
-        """Whether a function that is still running has a variable for the samples."""
-        return any(query.depth_of(each.frame) is not None for each in self._slots)
+        """Return whether a function that is still running has a variable for the samples."""
+        return any(query.depth_of(variable.frame) is not None for variable in self._variables)
 
     def has_nearer(self, points: Tensor) -> bool:
-        """Whether the data set that the samples came from has others that these rows are of."""
-        for each in (each for each in self._holders if len(each.batch) > len(each.rows)):
-            rows, costs = rows_of(each.reading.space.from_model(points), each.batch)
-            ours = (rows[:, None] == each.rows).any(1)
-            return bool((costs <= 1).all() and not ours.any())
-        return False
+        """Return whether the points are copies of other samples from the same data set."""
+        if not self._data_sets:
+            return False
+        data_set = self._data_sets[0]
+        rows, costs = rows_of(data_set.reading.space.from_model(points), data_set.batch)
+        return bool((costs <= 1).all() and not (rows[:, None] == data_set.rows).any())
 
     def _has_changed(self, variable: Variable) -> bool:
-        if (now := variable.now()) is variable.value:
+        value = variable.now()
+        if value is variable.value:
             return False
-        for _, batch in batches_in([replace(variable, value=now)] * is_readable(now), self.clean):
+        if not is_readable(value):
+            return True
+        for _, batch in batches_in([replace(variable, value=value)], self.clean):
             for known in (self.readings[0].given, self.clean):
                 rows = batch.detach().to(known).reshape(-1, *known.shape[1:])
                 if len(rows) <= len(known) and is_same(rows, known[match(rows, known)[0]]):
-                    return False  # it goes on with some of them
+                    return False
         return True
 
 
-def around(query: Query) -> list[Variable]:
+def _variables_around(query: Query) -> list[Variable]:
     return [*variables(query.frames), *loaded(queries.thread.loaded)]
 
 
 def locate(query: Query, known: Container[int], named: Variable | None = None) -> Origin | None:
     """`known` has the `marks` of earlier clean inputs. A `named` batch is all of the samples."""
-    found = around(query)
-    if not (holders := holders_of(query, found, known, named)):
+    around = _variables_around(query)
+    holders = holders_of(query, around, known, named)
+    if not holders:
         return None
-    sure = [each for each in holders if each is holders[0] or not each.other]
-    shares = {len(each.batch): each.rows for each in reversed(sure)}
-    return Origin(holders, labels.candidates(found, shares, len(holders[0].rows), query))
+    likely = [holder for holder in holders if holder is holders[0] or not holder.is_distant]
+    rows_by_length = {len(holder.batch): holder.rows for holder in reversed(likely)}
+    return Origin(holders, labels.candidates(around, rows_by_length, len(holders[0].rows), query))
 
 
 def label_options(query: Query) -> list[labels.Labels]:
-    """For a query of clean inputs."""
-    found, points, shares = around(query), query.points, dict[int, Tensor]()
-    lengths = labels.lengths(found) - {len(points)}
-    for _, batch in batches_in(found, points) if lengths else ():
-        if len(batch) in lengths - shares.keys():
+    """Return the possible labels of a query of clean inputs, which may be rows of a data set."""
+    around = _variables_around(query)
+    points = query.points
+    lengths = labels.lengths(around) - {len(points)}
+    rows_by_length: dict[int, Tensor] = {}
+    for _, batch in batches_in(around, points) if lengths else ():
+        if len(batch) in lengths and len(batch) not in rows_by_length:
             rows, costs = rows_of(points.reshape(-1, *batch.shape[1:]), batch)
-            source = batch.detach()[rows.to(batch.device)].to(points)
-            if (costs <= 1).all() and (
-                is_same(flat(source), flat(points)) or fitted(source, points)
-            ):
-                shares[len(batch)] = rows
-    return labels.candidates(found, shares, len(points), query)
+            if (costs <= 1).all():
+                source = batch.detach()[rows.to(batch.device)].to(points)
+                if is_same(flat(source), flat(points)) or fitted(source, points):
+                    rows_by_length[len(batch)] = rows
+    return labels.candidates(around, rows_by_length, len(points), query)

@@ -1,4 +1,8 @@
-"""A hand-written attack's result, in what its function returns."""
+"""Finds a hand-written attack's result in what its function returns.
+
+Each returned array is read as points and as a perturbation, in each space that the attack may work
+in. The result is the reading that comes nearest to the attack's latest points.
+"""
 
 import itertools
 from dataclasses import dataclass
@@ -13,37 +17,38 @@ from .matching import is_near, is_same, match
 from .origin import Origin
 from .space import Space
 
-_LEVEL = 0.2  # of the largest change: most features of a sign step exceed it
+_SIGN_STEP = 0.2  # Most features of a sign step exceed this share of its largest change.
 
 
 @dataclass(frozen=True)
 class Returned:
-    """`value` holds these `points`, or their perturbation, in this `space` and at these `rows`."""
+    """The array `value` holds these `points`, or their perturbation, in this `space`."""
 
     value: Any
-    points: Tensor  # in the model's space
+    points: Tensor  # These are in the model's space.
     space: Space
     is_perturbation: bool
-    rows: Tensor | None
+    rows: Tensor | None  # The samples are at these rows, if the array has others too.
 
     def written(self, fixed: Tensor, changed: Tensor, clean: Tensor) -> Tensor:
-        """The values that mean the `fixed` points, which are in the model's space."""
-        new, old = (
-            self.space.from_model(fixed),
-            as_tensor(self.value).reshape(-1, *self.space.shape),
-        )
-        values = (new - self.space.from_model(clean) if self.is_perturbation else new).to(old)
+        """Return the array's values, with the `fixed` model inputs in the `changed` rows."""
+        old = as_tensor(self.value).reshape(-1, *self.space.shape)
+        new = self.space.from_model(fixed)
+        if self.is_perturbation:
+            new = new - self.space.from_model(clean)
+        new = new.to(old)
         changed = per_row(changed, old)
         if self.rows is None:
-            return values.where(changed, old).reshape(self.value.shape)
+            return new.where(changed, old).reshape(self.value.shape)
         rows = self.rows.to(old.device)
-        return old.index_put((rows,), values.where(changed, old[rows])).reshape(self.value.shape)
+        return old.index_put((rows,), new.where(changed, old[rows])).reshape(self.value.shape)
 
     def is_step_from(self, clean: Tensor) -> bool:
-        """After a single gradient: whether it is a result, and not that gradient."""
+        """Return whether the array is the result of a single step, and not just its gradient."""
+        if not self.is_perturbation:
+            return True
         sizes = (self.points - clean).abs()
-        is_level = 2 * (sizes > _LEVEL * sizes.max()).sum() > (sizes > 0).sum()
-        return not self.is_perturbation or bool(is_level)
+        return bool(2 * (sizes > _SIGN_STEP * sizes.max()).sum() > (sizes > 0).sum())
 
     def overwrite(self, values: Tensor) -> None:
         if isinstance(self.value, Tensor):
@@ -59,40 +64,40 @@ def parts_of(value: Any) -> list[Any]:
 
 
 def arrays_in(value: Any) -> list[tuple[Any, Tensor]]:
-    kinds = [(each, type(each)) for each in parts_of(value)]
-    found = [it for it, kind in kinds if issubclass(kind, Tensor) and is_readable(it)]
-    found += [it for it, kind in kinds if kind is np.ndarray and it.dtype.kind in "fb"]
-    return [(each, as_tensor(each)) for each in found]
+    """Return each tensor or NumPy array in a return value, paired with its detached values."""
+    parts = parts_of(value)
+    arrays = [part for part in parts if issubclass(type(part), Tensor) and is_readable(part)]
+    arrays += [part for part in parts if type(part) is np.ndarray and part.dtype.kind in "fb"]
+    return [(array, as_tensor(array)) for array in arrays]
 
 
 def find(value: Any, origin: Origin, near: Tensor) -> Returned | None:
-    """In a return value, the attack's result: what comes nearest to its latest points."""
-    clean, options = origin.clean, []
-    features, plain = clean[0].numel(), Space.of(clean)
-    # Steps as long as the box leave nothing near the inputs.
-    is_wild = not is_near(near, clean)
-    own = [it.space for it in origin.readings if it.space.is_exact or it is origin.readings[0]]
-    spaces = [*(each for each in own if each.scale is not None), plain]
-    for (given, values), space, is_step in itertools.product(
-        arrays_in(value), spaces, (False, True)
-    ):
-        count, rest = divmod(values.numel(), features)
-        if rest or count < len(clean) or not values.is_floating_point():
+    """Return the result in a return value. `near` has the attack's latest points."""
+    clean = origin.clean
+    arrays = arrays_in(value)
+    has_left_inputs = not is_near(near, clean)  # Steps as long as the box leave nothing near them.
+    likeliest, *others = (reading.space for reading in origin.readings)
+    spaces = [likeliest, *(space for space in others if space.is_exact)]
+    spaces = [*(space for space in spaces if space.scale is not None), Space.of(clean)]
+    options = []
+    for (array, values), space, is_perturbation in itertools.product(arrays, spaces, (False, True)):
+        count, remainder = divmod(values.numel(), clean[0].numel())
+        if remainder or count < len(clean) or not values.is_floating_point():
             continue
-        values, rows = values.to(clean, copy=True).reshape(-1, *space.shape), None
-        if count > len(clean):  # it was given further samples, and left them alone
-            if is_step:
+        values = values.to(clean, copy=True).reshape(-1, *space.shape)
+        rows = None
+        if count > len(clean):  # The function was given further samples, and left them alone.
+            if is_perturbation:
                 continue
             rows = match(near, space.to_model(values))[0]
             values = values[rows]
-        points = space.to_model(values + space.from_model(clean) if is_step else values)
-        if is_wild or is_near(points, clean) or is_near(points, near):
-            options.append(Returned(given, points, space, is_step, rows))
+        points = space.to_model(values + space.from_model(clean) if is_perturbation else values)
+        if has_left_inputs or is_near(points, clean) or is_near(points, near):
+            options.append(Returned(array, points, space, is_perturbation, rows))
 
-    def order(each: Returned) -> tuple[bool, float]:  # the inputs may be returned beside the result
-        is_input = (
-            not each.is_perturbation and is_same(each.points, clean) and len(arrays_in(value)) > 1
-        )
-        return is_input, float((each.points - near).nan_to_num(0, 0, 0).norm())
+    def rank(option: Returned) -> tuple[bool, float]:
+        # The clean inputs may be returned beside the result.
+        is_input = len(arrays) > 1 and not option.is_perturbation and is_same(option.points, clean)
+        return is_input, float((option.points - near).nan_to_num(0, 0, 0).norm())
 
-    return min(options, key=order, default=None)
+    return min(options, key=rank, default=None)

@@ -75,50 +75,58 @@ def _bound(ball: Ball) -> Hashable:
 
 
 class Series:
-    """A value that changes from call to call may be a counter.
+    """Sorts the calls of one attack into stages, by the values of its settings.
 
-    It is a setting if it is no integer, if it has lasted, or once the same inputs come back under
-    another value of it.
+    A value that changes between calls may be a mere counter. It is a setting if it is an argument
+    and no integer, if it has lasted two calls, or if the same inputs return with another value.
     """
 
     def __init__(self) -> None:
-        self.agreement, self.settings = Agreement(), set[str]()
-        self.attacked: dict[object, Checksum] = {}  # the samples of each evaluation
-        self.space: Space | None = None  # of pixels, where only the results have shown it
-        self.is_plain = (
-            False  # whether its latest call returned a result, and kept to a stated ball
-        )
-        self.targeted: dict[object, bool] = {}  # whether the first call of each was
+        self.agreement = Agreement()
+        self.settings: set[str] = set()
+        self.attacked: dict[object, Checksum] = {}  # Each evaluation has attacked these samples.
+        self.targeted: dict[object, bool] = {}  # Each evaluation's first call was targeted or not.
+        self.space: Space | None = None  # Only the results have shown this normalisation.
+        self.is_plain = False  # The latest call returned a result, and kept to a stated ball.
         self._stages: list[Stage] = []
-        self._eligible, self._counters = set[str](), set[str]()
-        self._visits: dict[int, Values] = {}
-        self._latest: tuple[int | None, Values] = None, {}
-        self._lasted: Counter[str] = Counter()
+        self._eligible: set[str] = set()
+        self._counters: set[str] = set()
+        self._values_by_inputs: dict[int, Values] = {}
+        self._last_inputs: int | None = None
+        self._last_values: Values = {}
+        self._lasted: Counter[str] = Counter()  # Each argument has lasted this many calls.
 
     def stage(
         self, arguments: Values, others: Values, eligible: set[str], inputs: int, samples: int
     ) -> Stage:
-        """Of the `others`, only those that are `eligible` may be settings.
+        """Return the stage of a call. `inputs` is a digest of its samples, in whatever order.
 
-        `inputs` is a digest of the samples, in whatever order.
+        Of the `others`, only those that are `eligible` may be settings.
         """
-        values, (last_inputs, last) = {**others, **arguments}, self._latest
+        values = {**others, **arguments}
         self._eligible |= eligible | arguments.keys()
-        self.settings |= {name for name, it in arguments.items() if type(it) is not int}
-        changed = _changed(values, last)
-        if (before := last if inputs == last_inputs else self._visits.get(inputs)) is not None:
-            self.settings |= (_changed(values, before) & self._eligible) - self._counters
+        self.settings |= {name for name, value in arguments.items() if type(value) is not int}
+        changed = _changed(values, self._last_values)
+        if inputs == self._last_inputs:
+            self.settings |= (changed & self._eligible) - self._counters
+        elif inputs in self._values_by_inputs:
+            since_last_visit = _changed(values, self._values_by_inputs[inputs])
+            self.settings |= (since_last_visit & self._eligible) - self._counters
         else:
             self.settings |= {name for name in changed - self._counters if self._lasted[name] > 1}
             self._counters |= changed - self.settings
         for name in arguments:
-            self._lasted[name] = self._lasted[name] * (name not in changed) + (samples >= _ENOUGH)
-        self._latest = inputs, values
-        if inputs in self._visits or len(self._visits) < _REMEMBERED:
-            self._visits[inputs] = values
-        for each in self._stages:
-            if all(each.values.get(name) == values.get(name) for name in self.settings):
-                return each
+            if name in changed:
+                self._lasted[name] = 0
+            if samples >= _ENOUGH:
+                self._lasted[name] += 1
+        self._last_inputs = inputs
+        self._last_values = values
+        if inputs in self._values_by_inputs or len(self._values_by_inputs) < _REMEMBERED:
+            self._values_by_inputs[inputs] = values
+        for stage in self._stages:
+            if all(stage.values.get(name) == values.get(name) for name in self.settings):
+                return stage
         self._stages.append(Stage(len(self._stages), values))
         return self._stages[-1]
 

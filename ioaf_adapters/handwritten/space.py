@@ -1,4 +1,8 @@
-"""The space that an attack works in, where the model takes normalised inputs."""
+"""Relates the units that an attack works in to the normalised inputs that its model takes.
+
+A normalisation is a rising line for each channel, fitted by least squares. If the inputs are noisy,
+only a scale far from 1 counts, since noise or a blur explains the others as well.
+"""
 
 import math
 from dataclasses import dataclass
@@ -9,12 +13,12 @@ from torch import Tensor
 from ..core import precise
 from ..core.pixels import by_channel, range_by_levels
 
-_ROUND_TRIP = 2e-6  # the error of a normalisation and its inverse
-_EXACT = 2e-4  # of a channel's deviation
-_EXPANDS = 1.5  # a division by the deviation does so at the least
-_IDENTITY = 0.02  # a tanh and its inverse shrink the box by less
-_ENOUGH = 20_000  # values, to fit a line to
-_FEW_FEATURES = 4  # of a channel, which any line may fit
+_ROUND_TRIP = 2e-6  # A normalisation and its inverse err by this much.
+_EXACT = 2e-4  # An exact fit errs by at most this share of a channel's deviation.
+_EXPANDS = 1.5  # Dividing pixels by their deviation scales them by at least this much.
+_NEGLIGIBLE = 0.02  # A tanh and its inverse scale and shift the inputs by less than this.
+_FITTED_VALUES = 20_000  # A line is fitted to about this many values.
+_FEW_VALUES = 4  # A line may fit a channel with so few values by chance.
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class Space:
 
     @classmethod
     def of(cls, inputs: Tensor) -> "Space":
-        """That of the model itself."""
+        """Return the model's own space, in which points are passed unchanged."""
         return cls(inputs.shape[1:], inputs.shape[1:])
 
     def to_model(self, points: Tensor) -> Tensor:
@@ -47,7 +51,7 @@ class Space:
 
     @staticmethod
     def confined(clean: Tensor, points: Tensor) -> Tensor:
-        """The inputs, clipped if the attack clips them to a box that they do not fit in."""
+        """Return the clean inputs, clipped to [0, 1] if the attack has clipped its points so."""
         is_clamped = points.nan_to_num(0).min() == 0 and points.nan_to_num(0).max() == 1
         return clean.clamp(0, 1) if is_clamped else clean
 
@@ -57,45 +61,44 @@ def as_channels(values: Tensor, like: Tensor) -> Tensor:
 
 
 def fitted(points: Tensor, inputs: Tensor, exact: bool = True) -> Space | None:
-    """The normalisation that makes these model inputs of these points, if there is one."""
+    """Return the normalisation that turns the points into these model inputs, if there is one."""
     if points.numel() != inputs.numel():
         return None
-    plain = Space(points.shape[1:], inputs.shape[1:])
-    some = slice(math.ceil(_ENOUGH / points[0].numel()))
-    source, image = (by_channel(precise(it.reshape(points.shape)[some])) for it in (points, inputs))
-    (deviation, centre), (spread, middle) = (
-        torch.std_mean(it, 1, keepdim=True) for it in (source, image)
-    )
-    scale = (
-        ((source - centre) * (image - middle)).sum(1, True) / (source.shape[1] - 1) / deviation**2
-    )
-    shift = middle - scale * centre
-    if source.shape[1] <= _FEW_FEATURES or not (scale > 0).all() or not scale.isfinite().all():
+    rows = math.ceil(_FITTED_VALUES / points[0].numel())
+    x = by_channel(precise(points[:rows]))
+    y = by_channel(precise(inputs.reshape(points.shape)[:rows]))
+    x_std, x_mean = torch.std_mean(x, 1, keepdim=True)
+    y_std, y_mean = torch.std_mean(y, 1, keepdim=True)
+    scale = ((x - x_mean) * (y - y_mean)).sum(1, keepdim=True) / (x.shape[1] - 1) / x_std**2
+    shift = y_mean - scale * x_mean
+    if x.shape[1] <= _FEW_VALUES or not (scale > 0).all() or not scale.isfinite().all():
         return None
-    if exact and ((scale * source + shift - image).abs() > _EXACT * spread).any():
+    if exact and ((scale * x + shift - y).abs() > _EXACT * y_std).any():
         return None
-    if not exact and not ((scale > _EXPANDS).all() or (scale < _IDENTITY).all()):
-        return None  # noise or a blur explains as much
-    if ((scale - 1).abs() < _IDENTITY).all() and (shift.abs() < _IDENTITY * spread).all():
-        return plain
-    scale, shift = as_channels(scale, points), as_channels(shift, points)
-    return Space(plain.shape, plain.model_shape, scale, shift, exact)
+    if not exact and not ((scale > _EXPANDS).all() or (scale < _NEGLIGIBLE).all()):
+        return None
+    shapes = points.shape[1:], inputs.shape[1:]
+    if ((scale - 1).abs() < _NEGLIGIBLE).all() and (shift.abs() < _NEGLIGIBLE * y_std).all():
+        return Space(*shapes)
+    return Space(*shapes, as_channels(scale, points), as_channels(shift, points), is_exact=exact)
 
 
 def of_pixels(clean: Tensor, points: Tensor) -> Space | None:
-    """For normalised inputs: from the levels of an 8-bit image, or else from where points end."""
+    """Guess how inputs were normalised, from their 8-bit levels or from where the points end."""
     if clean.min() >= 0 and clean.max() <= 1:
         return None
-    scales, shifts = [], []
-    for data, moved in zip(*(by_channel(precise(it)) for it in (clean, points)), strict=True):
-        low, high = float(moved.min()), float(moved.max())
-        scale = range_by_levels(data) or max(high, float(data.max())) - min(low, float(data.min()))
-        is_top = high == float(data.max()) and low != float(data.min())
+    scales = []
+    shifts = []
+    for data, moved in zip(by_channel(precise(clean)), by_channel(precise(points)), strict=True):
+        low = float(moved.min())
+        high = float(moved.max())
+        black = min(low, float(data.min()))
+        scale = range_by_levels(data) or max(high, float(data.max())) - black
+        if not scale > 0:
+            return None
+        is_clipped_at_top_only = high == float(data.max()) and low != float(data.min())
         scales.append(scale)
-        shifts.append(high - scale if is_top else min(low, float(data.min())))
-    if not all(each > 0 for each in scales):
-        return None
-    scale_of, shift_of = (
-        as_channels(torch.tensor(each, device=clean.device), clean) for each in (scales, shifts)
-    )
-    return Space(clean.shape[1:], clean.shape[1:], scale_of, shift_of)
+        shifts.append(high - scale if is_clipped_at_top_only else black)
+    lines = torch.tensor([scales, shifts], device=clean.device)
+    shape = clean.shape[1:]
+    return Space(shape, shape, as_channels(lines[0], clean), as_channels(lines[1], clean))

@@ -1,4 +1,9 @@
-"""Input gradients that belong to no evaluation and to no training. They are listed as unchecked."""
+"""Lists as unchecked the input gradients that belong to no evaluation and to no training.
+
+A gradient waits for a few backward passes, since an optimiser's step may show it to be training.
+It is struck off, even after it was listed, if an attack turns out to use the same *part* of the
+program, such as its line or its module. A `place` is a digest of the lines that led to a query.
+"""
 
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable
@@ -13,7 +18,7 @@ from ..evaluation.totals import Totals
 from ..evaluation.watched_call import WatchedCall
 from .query import Frames, Query, place_of, site_of
 
-_BEFORE_A_STEP = 3  # backward passes. A gradient among the last so many was trained on
+_BEFORE_A_STEP = 3  # An optimiser's step claims the gradients of this many backward passes.
 
 _NAME_IT = "If that is an attack, name it with --watch FILE:FUNC"
 NOT_FOLLOWED = (
@@ -40,89 +45,85 @@ def list_unchecked(source: Source, session: Session, options: Options, why: str)
 
 @dataclass(frozen=True)
 class _Gradient:
-    """`passes` is the number of backward passes before it, and `part` what may own it."""
-
     source: Source
     why: str
-    passes: int
+    passes_before: int
     part: Hashable
 
 
 class Unaccounted:
-    """A gradient waits for a few backward passes, since an optimiser's step may yet claim it.
-
-    It is struck off when an attack turns out to use the same line, or the same module.
-    """
-
     def __init__(self, session: Session, options: Options) -> None:
-        self._session, self._options = session, options
+        self._session = session
+        self._options = options
         self._waiting: deque[_Gradient] = deque()
         self._passes = 0
         self._listed: defaultdict[Hashable, set[Totals]] = defaultdict(set)
-        self._owned: set[Hashable] = set()
-        self._samples: defaultdict[int, set[int]] = defaultdict(set)  # their marks, by place
-        self._unplaced: deque[Query] = deque()
+        self._claimed: set[Hashable] = set()  # Attacks use these parts.
+        self._missed: defaultdict[int, set[int]] = defaultdict(set)  # Row digests, by place.
+        self._untraced: deque[Query] = deque()
 
     def add(self, frames: Frames, rows: int, why: str, part: Hashable = None) -> None:
-        if part not in self._owned:
+        if part not in self._claimed:
             name = frames[0][0].f_code.co_name if frames else "unknown"
             source = source_at(site_of(frames), name.replace("<module>", "input gradient"), rows)
             self._waiting.append(_Gradient(source, why, self._passes, part))
 
     def add_other(self, frames: Frames, rows: int, inside: object) -> None:
-        """One that no classifier's query had, maybe `inside` a module."""
+        """Add a gradient that belongs to no classifier's query. It may be `inside` a module."""
         if inside is None:
             self.add(frames, rows, NO_CLASSIFIER, _line(frames))
         else:
             self.add(frames, rows, IN_A_MODULE, _module(inside))
 
     def note_missed(self, place: int, marks: list[int]) -> None:
-        self._samples[place].update(marks)
+        self._missed[place].update(marks)
 
     def strike_off(self, part: Hashable) -> None:
-        self._own(part)
-        self._owned.discard(part)
+        """Drop the gradients that this part has taken so far, but not its later ones."""
+        self._claim(part)
+        self._claimed.discard(part)
 
     def add_opening(self, query: Query, rows: int, is_idle: bool) -> None:
-        """It `is_idle` if the samples were scored again unchanged, as they are at eps 0."""
+        """Add a gradient that nothing followed. It `is_idle` if no sample moved, as at eps 0."""
         self.add(query.frames, rows, NOT_FOLLOWED, ("idle", query.place) if is_idle else None)
 
     def await_gradient(self, query: Query) -> None:
-        """Its samples are not known."""
-        self._unplaced.append(query)
-        if len(self._unplaced) > _BEFORE_A_STEP:
-            self._unplaced.popleft()
+        """Keep a query whose clean inputs are unknown, to be listed if its gradient is taken."""
+        self._untraced.append(query)
+        if len(self._untraced) > _BEFORE_A_STEP:
+            self._untraced.popleft()
 
     def note_query(self, query: Query) -> None:
-        """It may be the rest of the latest one."""
-        if self._unplaced and self._unplaced[-1].is_part_of(query.network):
-            self._unplaced.pop()
+        """Drop the latest such query if it was only the backbone of this one."""
+        if self._untraced and self._untraced[-1].is_part_of(query.network):
+            self._untraced.pop()
 
     def has_missed(self, place: int, marks: list[int]) -> bool:
-        """Whether other samples of the attack that begins here were missed.
+        """Return whether other samples of the attack that begins at this place were missed.
 
-        If the same ones come back, that was an earlier stage of a sweep.
+        If the same samples come back, they were an earlier stage of a sweep.
         """
-        if not self._samples[place].isdisjoint(marks):
-            self._samples[place].clear()
+        if not self._missed[place].isdisjoint(marks):
+            self._missed[place].clear()
             self.strike_off(("idle", place))
-        return bool(self._samples[place])
+        return bool(self._missed[place])
 
     def count_pass(self) -> None:
         self._passes += 1
-        while self._unplaced:
-            if (query := self._unplaced.popleft()).backward.happened:
+        while self._untraced:
+            query = self._untraced.popleft()
+            if query.backward.happened:
                 self.add(query.frames, len(query.points), NO_CLEAN)
-        while self._waiting and self._waiting[0].passes < self._passes - _BEFORE_A_STEP:
+        while self._waiting and self._waiting[0].passes_before < self._passes - _BEFORE_A_STEP:
             self._list(self._waiting.popleft())
 
     def note_used(self, frames: Frames, inside: object) -> None:
-        """An attack takes this gradient."""
-        self._own(_line(frames) if inside is None else _module(inside))
+        """Note that an attack takes the gradient at this line, or `inside` this module."""
+        self._claim(_line(frames) if inside is None else _module(inside))
 
     def note_attacked(self, modules: Iterable[object]) -> None:
         for module in modules:
-            self._own(_module(module))
+            self._claim(_module(module))
 
     def note_trained(self) -> None:
         self._waiting.clear()
@@ -131,10 +132,10 @@ class Unaccounted:
         while self._waiting:
             self._list(self._waiting.popleft())
 
-    def _own(self, part: Hashable) -> None:
-        if part not in self._owned:
-            self._owned.add(part)
-            self._waiting = deque(each for each in self._waiting if each.part != part)
+    def _claim(self, part: Hashable) -> None:
+        if part not in self._claimed:
+            self._claimed.add(part)
+            self._waiting = deque(gradient for gradient in self._waiting if gradient.part != part)
             self._session.hidden |= self._listed.pop(part, set())
 
     def _list(self, gradient: _Gradient) -> None:
