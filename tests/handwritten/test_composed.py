@@ -1,48 +1,51 @@
-"""Loops that are composed at random get their own accuracy or none, whatever their names."""
+"""Loops that are composed at random get their own accuracy or none, whatever their names.
+
+To see one loop alone: `python benchmarks/composed.py --seeds SEED --only NUMBER --keep FOLDER`.
+"""
 
 import composing
 import pytest
-from running import by_pattern, ioaf_run
 
 pytestmark = pytest.mark.slow
 
-SEED, LOOPS, RENAMED = 1, 40, 10
+LOOPS_PER_SEED = 4
 
 
-def outcome(folder, count, names):
-    text, loops = composing.script(SEED, count, names)
-    done, report = ioaf_run(folder, "--no-probes", "script.py", script=text)
-    seen = by_pattern(done, report, {name: lines for name, (_, lines) in loops.items()})
-    return {name: (loops[name][0], *seen[name]) for name in loops}
+def run(folder, loops_per_seed, naming):
+    loops = [
+        composing.compose(seed, number, naming)
+        for number in range(loops_per_seed)
+        for seed in composing.HELD_OUT_SEEDS
+    ]
+    judgements, unplaced = composing.run(folder, loops)
+    assert not unplaced
+    return {judgement.loop.name: judgement for judgement in judgements}
 
 
 @pytest.fixture(scope="module")
-def loops(tmp_path_factory):
-    return outcome(tmp_path_factory.mktemp("composed"), LOOPS, 0)
+def judgements(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("composed"), LOOPS_PER_SEED, naming=0)
 
 
-def test_no_accuracy_is_wrong_and_no_gradient_vanishes(loops):
-    for parts, printed, evaluations in loops.values():
-        assert evaluations or parts["gradient"] == "none", parts
-        for each in evaluations:
-            if (reported := each["accuracy"]["reported"]) is None:
-                assert each["verdict"] in ("not_checked", "invalid"), parts
-            else:
-                assert reported == pytest.approx(printed), parts
+def test_no_figure_is_wrong_and_no_gradient_attack_vanishes(judgements):
+    failures = {
+        name: (judgement.outcome, judgement.mistakes)
+        for name, judgement in judgements.items()
+        if judgement.outcome in ("wrong", "vanished")
+    }
+    assert not failures
 
 
-def test_most_are_measured_in_their_own_ball(loops):
-    def is_measured(parts, _, evaluations):
-        balls = [(each["eps"], each["accuracy"]["reported"] is None) for each in evaluations]
-        return balls == [(pytest.approx(composing.bound(parts)), False)]
-
-    assert sum(is_measured(*each) for each in loops.values()) >= 0.7 * LOOPS
+def test_most_loops_get_their_accuracy(judgements):
+    missed = [name for name, judgement in judgements.items() if judgement.outcome != "right"]
+    assert len(judgements) - len(missed) >= 0.85 * len(judgements), missed
 
 
-def test_other_names_change_nothing(loops, tmp_path):
-    def summary(evaluations):
+def test_other_names_change_nothing(judgements, tmp_path):
+    def summary(judgement):
         keys = ("norm", "eps", "samples", "accuracy", "verdict", "indicators")
-        return [[each[key] for key in keys] for each in evaluations]
+        return [[evaluation[key] for key in keys] for evaluation in judgement.evaluations]
 
-    for name, (parts, _, evaluations) in outcome(tmp_path, RENAMED, 1).items():
-        assert summary(evaluations) == summary(loops[name][2]), parts
+    for name, renamed in run(tmp_path, loops_per_seed=1, naming=1).items():
+        assert renamed.loop.source != judgements[name].loop.source
+        assert summary(renamed) == summary(judgements[name]), name
