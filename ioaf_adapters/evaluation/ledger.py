@@ -1,159 +1,280 @@
-"""Counts a hand-written attack's samples as its program does.
+"""Keeps what a program has made of an attack's results, and gives the evaluation that accuracy.
 
-A row is one sample in one call. The program may attack a sample again, skip it, or pick among its
-results, and the report has one entry for each sample.
+A row is one sample in one call of the attack. The program may attack a sample again or skip it,
+and the report has one entry for each sample that the program counts.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
+from ..indicators import labels
 from ..reporting import Indicator
 from ..reporting.combine import with_records
-from ..reporting.data import Evaluation, Finding, Records
+from ..reporting.data import Evaluation, Finding, IndicatorResult, Records
 from ..reporting.verdicts import SCORED_OTHERWISE, withheld
+from .counting import Count, Evidence, Scoring, Skipped, Way, agree, counts_of, programs_count
+from .statements import TRANSCRIPT, Statements
 
 T = TypeVar("T")
-Skipped = list[tuple[str, int]]  # the digest and the label of each
 
+WAY_OUT = (
+    "For a verdict, pass the results to ioaf.check_examples(model, x, y, adversarials, eps=...)"
+)
+_UNCONFIRMED = (
+    "we could not confirm how the program scores the attack's results. We saw no comparison of "
+    "predictions with labels that settles it, and the program does not print, log or return an "
+    "accuracy that we can reproduce"
+)
+_UNKNOWN_SAMPLES = "the program's accuracy also counts samples that we did not see it attack"
+_SILENT = Indicator.SILENT_SUCCESS.code
 _LOWEST = ("reported", "best_point", "counter_attack", "repaired")
 _ZERO_IF_SKIPPED = ("clean", "reported", "best_point", "repaired", "scored", "distance", "attacks")
 
 
-class _Scoring(NamedTuple):
-    """What one place in the program made of a row, on one pass or more."""
+def scored_otherwise(reason: str) -> Finding:
+    return Finding(SCORED_OTHERWISE, f"{reason}. {WAY_OUT}", "not_checked")
 
-    order: int
-    place: Hashable
-    robust: int
-    passes: int
+
+class Unattacked:
+    """Says which further samples the program's accuracy may count. This one knows of none."""
+
+    def skipped(self) -> Skipped:
+        return []
+
+    def sizes(self) -> set[int]:
+        """Return how many samples the program has scored, on each line just before the attack."""
+        return set()
 
 
 class Ledger:
-    """`doubt` says why the program's own accuracy cannot be told, if it cannot."""
+    """`doubt` says why no accuracy can be given.
+
+    `own_doubt` says why our own scoring of the results cannot be given in place of the program's.
+    """
 
     def __init__(self) -> None:
-        self.skipped: Callable[[], Skipped] = list
-        self.skips = True  # until the program attacks a misclassified sample
+        self.unattacked = Unattacked()
         self.doubt: str | None = None
-        self.unscored: dict[range, str] = {}  # doubts that end when these rows are scored
-        self._first: dict[Hashable, int] = {}
-        self._samples: list[int] = []  # for each row, the first row of its sample
-        self._batch: set[int] = set()  # the samples of the latest call that brought new ones
-        self._is_consecutive = True  # whether each call on old samples came right after theirs
-        self._has_repeats = self._is_merged = False
-        self._scorings: dict[int, _Scoring] = {}
-        self._order = 0
+        self.own_doubt: str | None = None
+        self._scorings: dict[Way, Scoring] = {}
+        self._withdrawn: set[Way] = set()
+        self._latest = Statements(())
+        self._first_rows: dict[Hashable, int] = {}
+        self._samples: list[int] = []  # Each row has the first row of its sample.
+        self._places: dict[int, int] | None = None  # The rows are here in the latest evaluation.
 
-    def add(self, columns: Records, rows: range) -> None:
-        """Equal inputs are one sample only where a call has nothing but old ones."""
-        met: Counter[Hashable] = Counter()
-        keys = []
-        for row in rows:
-            met[key := (columns["id"][row], columns["label"][row])] += 1
-            keys.append((key, met[key]))
-        if all(key in self._first for key in keys):
-            samples = [self._first[key] for key in keys]
-            self._has_repeats = True
-            self._is_consecutive &= self._batch.issuperset(samples)
-        else:
-            self._first.update(zip(keys, samples := list(rows), strict=True))
-            self._batch = set(rows)
-        self._samples += samples
+    @property
+    def rows(self) -> int:
+        return len(self._samples)
+
+    def add(self, keys: Iterable[Hashable]) -> range:
+        """Add the rows of one call, and return their numbers. `keys` tell the samples apart.
+
+        Data sets hold duplicates, so a call repeats samples only if all of its own are old.
+        """
+        occurrences: Counter[Hashable] = Counter()
+        numbered = []
+        for key in keys:
+            occurrences[key] += 1
+            numbered.append((key, occurrences[key]))
+        rows = range(self.rows, self.rows + len(numbered))
+        if not all(key in self._first_rows for key in numbered):
+            self._first_rows.update(zip(numbered, rows, strict=True))
+        self._samples += [self._first_rows[key] for key in numbered]
+        return rows
 
     def is_new(self, row: int) -> bool:
         return self._samples[row] == row
 
-    def note_scored(self, rows: Iterable[int], robust: Iterable[bool], place: Hashable) -> None:
-        self._order += 1
-        for row, flag in zip(rows, robust, strict=True):
-            known = self._scorings.get(row)
-            before = known[2:] if known and known.place == place else (0, 0)
-            self._scorings[row] = _Scoring(self._order, place, before[0] + flag, before[1] + 1)
+    def note(
+        self, way: Way, rows: Iterable[int], robust: Iterable[bool], written: int, frames: set[int]
+    ) -> Scoring:
+        """The program has scored these rows, when its transcript was `written` so far.
 
-    def renumbered(self, by_row: dict[int, T]) -> dict[int, T]:
-        """By the samples' places in the latest evaluation that it was `applied` to."""
-        if not self._is_merged:
-            return by_row
-        places = {first: place for place, first in enumerate(dict.fromkeys(self._samples))}
-        return {places[self._samples[row]]: value for row, value in by_row.items()}
+        `frames` has the keys of the functions that were running.
+        """
+        scoring = self._scorings.setdefault(way, Scoring(way, Statements(frames)))
+        scoring.statements = TRANSCRIPT.since(written, scoring.statements.frames & frames)
+        self._latest = scoring.statements
+        for row, flag in zip(rows, robust, strict=True):
+            scoring.flags.setdefault(row, []).append(float(flag))
+        return scoring
+
+    def withdraw(self, way: Way) -> None:
+        """We have seen that the program does not score in this way."""
+        self._withdrawn.add(way)
+
+    def count(self, is_whole: bool) -> Count | None:
+        """Return the program's count, where we have no flags of our own.
+
+        Unless the ledger `is_whole`, the program may count other rows too.
+        """
+        counts = self._counts(self._standing(), [0] * self.rows, may_skip=True)
+        count = programs_count([count for count in counts if count.is_complete])
+        return count if count and (is_whole or count.match) else None
 
     def applied(self, evaluation: Evaluation) -> Evaluation:
-        """From the evaluation of the rows to that of the samples."""
-        records: Any = dict(evaluation.records)
-        if not records:
+        """Turn the evaluation of the rows into that of the samples, as the program counts them."""
+        self._places = None
+        if not evaluation.records or evaluation.samples != self.rows:
             return evaluation
-        column = "scored" if evaluation.random_model else "reported"
-        if self._scorings and not evaluation.fixed:
-            records[column] = list(records["reported"])
-            for row, (_, _, robust, passes) in self._scorings.items():
-                records[column][row] = robust / passes
-            if column == "reported":
-                records["best_point"] = list(map(min, records["best_point"], records[column]))
-        self._is_merged = self._has_repeats and self._are_restarts(records, evaluation)
-        if self._is_merged:
-            records, evaluation = self._merged(records, column), self._relabelled(evaluation)
-        if skipped := self.skipped():
-            records = _with_skipped(records, skipped)
-        if records != evaluation.records:
-            evaluation = with_records(evaluation, records)
-        if skipped and (found := evaluation.search):  # which had only the attacked samples
-            share = 1 - len(skipped) / evaluation.samples
-            evaluation = replace(evaluation, search=replace(found, accuracy=found.accuracy * share))
-        open_doubts = (
-            it for rows, it in self.unscored.items() if self._scorings.keys().isdisjoint(rows)
-        )
-        if doubt := self.doubt or next(open_doubts, None):
-            return withheld(evaluation, Finding(SCORED_OTHERWISE, doubt, "not_checked"), None)
+        if self.doubt:
+            return without_accuracy(evaluation, self.doubt)
+        if any(finding.code == "ambiguous" for finding in evaluation.findings):
+            evaluation = _without_proofs(evaluation)
+        records: Any = evaluation.records
+        flags = records[evaluation.received]
+        may_skip = evaluation.random_model or all(records["clean"])
+        counts = self._counts(self._standing(), flags, may_skip)
+        our_scoring = Scoring(Way(Evidence.OURS), self._latest)
+        our_scoring.flags = {row: [flag] for row, flag in enumerate(flags)}
+        ours = self._counts([our_scoring], flags, may_skip) if counts else []
+        is_alike = not evaluation.random_model and not self.own_doubt and not self._withdrawn
+        count = programs_count(counts + ours if is_alike else counts)
+        if count:
+            return self._as_counted(evaluation, count)
+        if self.own_doubt or not _leaves_results_unscored(counts, ours):
+            is_scored = any(count.evidence is not Evidence.PATH for count in counts)
+            reason = _UNCONFIRMED if is_scored else self.own_doubt or _UNCONFIRMED
+            return without_accuracy(evaluation, reason)
+        if self._attacks_only_survivors_again(flags):
+            return self._merged(evaluation, self._by_sample())
         return evaluation
 
-    def _are_restarts(self, records: Any, evaluation: Evaluation) -> bool:
-        """They are if only survivors come back, or if each batch is seen out before the next."""
-        if self._is_consecutive and self._scorings:
-            return True
-        shares, broken = records.get("scored") or records[evaluation.received], set[int]()
-        for sample, share in zip(self._samples, shares, strict=True):
-            if sample in broken:
-                return False
-            broken.update([sample] * (share <= 0.5))
-        return bool(broken or self._scorings)
+    def renumbered(self, by_row: dict[int, T]) -> dict[int, T]:
+        """Key the values by their samples' places in the latest evaluation that was `applied`."""
+        if self._places is None:
+            return by_row
+        return {self._places[row]: value for row, value in by_row.items()}
 
-    def _merged(self, records: Any, column: str) -> Records:
-        groups: defaultdict[int, list[int]] = defaultdict(list)
+    def _standing(self) -> list[Scoring]:
+        return [scoring for way, scoring in self._scorings.items() if way not in self._withdrawn]
+
+    def _by_sample(self) -> list[list[int]]:
+        by_sample: defaultdict[int, list[int]] = defaultdict(list)
         for row, sample in enumerate(self._samples):
-            groups[sample].append(row)
-        best = records["best_point"]
-        chosen = [min(reversed(rows), key=best.__getitem__) for rows in groups.values()]
+            by_sample[sample].append(row)
+        return list(by_sample.values())
+
+    def _attacks_only_survivors_again(self, flags: Sequence[float]) -> bool:
+        groups = self._by_sample()
+        survived = all(flags[row] > 0.5 for rows in groups for row in rows[:-1])
+        return len(groups) < self.rows and survived and min(flags) <= 0.5
+
+    def _counts(
+        self, scorings: list[Scoring], ours: Sequence[float], may_skip: bool
+    ) -> list[Count]:
+        if not scorings:
+            return []
+        groupings = [self._by_sample()]  # Further calls on a sample are restarts,
+        if len(groupings[0]) < self.rows and not self._attacks_only_survivors_again(ours):
+            groupings.append([[row] for row in range(self.rows)])  # or else repetitions.
+        skipped = self.unattacked.skipped()
+        counts: list[Count] = []
+        for scoring in scorings:
+            sizes = self.unattacked.sizes() if may_skip or scoring.finding else set()
+            counts += counts_of(scoring, ours, groupings, skipped, sizes)
+        return counts
+
+    def _as_counted(self, evaluation: Evaluation, count: Count) -> Evaluation:
+        if not count.is_checkable:
+            finding = count.scoring.finding or scored_otherwise(_UNKNOWN_SAMPLES)
+            return with_programs_accuracy(evaluation, finding, count)
+        if len(count.groups) < self.rows:
+            evaluation = self._merged(evaluation, count.groups)
+        records: Any = dict(evaluation.records)
+        if not evaluation.random_model:
+            records[evaluation.received] = count.robust
+            records["best_point"] = list(map(min, records["best_point"], count.robust))
+        elif not evaluation.fixed:
+            records["scored"] = count.robust
+        if count.skipped:
+            records = _with_skipped(records, count.skipped)
+        if records != evaluation.records:
+            evaluation = with_records(evaluation, _with_silent_successes(records))
+        search = evaluation.search
+        if count.skipped and search:  # The search had only the attacked samples.
+            accuracy = search.accuracy * len(count.robust) / count.samples
+            evaluation = replace(evaluation, search=replace(search, accuracy=accuracy))
+        return replace(evaluation, scored_by="program")
+
+    def _merged(self, evaluation: Evaluation, groups: Sequence[Sequence[int]]) -> Evaluation:
+        """Give each sample the record of its most successful row, and its lowest accuracies."""
+        self._places = {row: place for place, rows in enumerate(groups) for row in rows}
+        records: Any = evaluation.records
+        chosen = [min(reversed(rows), key=records["best_point"].__getitem__) for rows in groups]
         merged = {name: [values[row] for row in chosen] for name, values in records.items()}
-        for name in filter(records.__contains__, {*_LOWEST, column}):
-            picked = map(self._last_scored, groups.values()) if name == column else groups.values()
-            found = ([records[name][row] for row in rows] for rows in picked)
-            merged[name] = [
-                min((it for it in its if it is not None), default=None) for its in found
-            ]
-        silent = Indicator.SILENT_SUCCESS.code
-        pairs = zip(merged[silent], merged["reported"], strict=True)
-        merged[silent] = [flag and share > 0.5 for flag, share in pairs]
-        return merged | {"attacks": list(map(len, groups.values()))}
+        for name in records.keys() & _LOWEST:
+            values = records[name]
+            known = ([values[row] for row in rows if values[row] is not None] for rows in groups)
+            merged[name] = [min(shares, default=None) for shares in known]
+        merged["attacks"] = list(map(len, groups))
 
-    def _last_scored(self, rows: list[int]) -> list[int]:
-        """Those of a sample's rows that count: all, unless the program has picked among them."""
-        scorings = {row: self._scorings[row] for row in rows if row in self._scorings}
-        place = max(scorings.values(), key=lambda each: each.order).place if scorings else None
-        return [row for row, each in scorings.items() if each.place == place] or rows
-
-    def _relabelled(self, evaluation: Evaluation) -> Evaluation:
         def moved(items: list[Any]) -> list[Any]:
-            by_place = self.renumbered({each.sample: each for each in items})
-            return [replace(each, sample=place) for place, each in by_place.items()]
+            by_place = self.renumbered({item.sample: item for item in items})
+            return [replace(item, sample=place) for place, item in by_place.items()]
 
-        curves, pictures = moved(evaluation.curves), moved(evaluation.pictures)
-        return replace(evaluation, curves=curves, pictures=pictures)
+        curves = moved(evaluation.curves)
+        evaluation = replace(evaluation, curves=curves, pictures=moved(evaluation.pictures))
+        return with_records(evaluation, _with_silent_successes(merged))
+
+
+def without_accuracy(evaluation: Evaluation, reason: str) -> Evaluation:
+    return with_programs_accuracy(evaluation, scored_otherwise(reason), None)
+
+
+def with_programs_accuracy(
+    evaluation: Evaluation, finding: Finding, count: Count | None, **changes: Any
+) -> Evaluation:
+    """Keep the indicators, and of the accuracies only the program's, if that is known.
+
+    What we found about the labels goes too, since the program may count others.
+    """
+    dropped = (labels.MISMATCH, labels.TARGETS, SCORED_OTHERWISE)
+    findings = [earlier for earlier in evaluation.findings if earlier.code not in dropped]
+    evaluation = replace(evaluation, findings=findings, scored_by=None)
+    if count is None:
+        return withheld(evaluation, finding, None, **changes)
+    evaluation = replace(evaluation, samples=count.samples, scored_by="program")
+    return withheld(evaluation, finding, count.accuracy, **changes)
+
+
+def _leaves_results_unscored(counts: list[Count], ours: list[Count]) -> bool:
+    """Return whether some results go unscored, and all that the program judged agrees with us."""
+    for count in counts:
+        is_scoring = count.evidence is not Evidence.PATH
+        if count.scoring.finding or (is_scoring and count.is_complete):
+            return False
+    return not counts or agree(counts + ours)
+
+
+def _without_proofs(evaluation: Evaluation) -> Evaluation:
+    """With no threat model, a better point that we know may be one that the attack must not use."""
+    if evaluation.fixed:
+        return evaluation
+    records = dict(evaluation.records)
+    records.pop("counter_attack", None)
+    records.pop(_SILENT, None)
+    records["best_point"] = records["reported"]
+    unknown = IndicatorResult("not_applicable", reason="the threat model is unknown")
+    evaluation = replace(evaluation, indicators=evaluation.indicators | {_SILENT: unknown})
+    return with_records(evaluation, records)
+
+
+def _with_silent_successes(records: Any) -> Records:
+    """A success is silent only if the program counts the sample as robust."""
+    if _SILENT not in records:
+        return records
+    pairs = zip(records[_SILENT], records["reported"], strict=True)
+    return records | {_SILENT: [is_silent and share > 0.5 for is_silent, share in pairs]}
 
 
 def _with_skipped(records: Any, skipped: Skipped) -> Records:
     records = {"attacks": [1] * len(records["id"]), **records}
     added: dict[str, Any] = dict.fromkeys(_ZERO_IF_SKIPPED, [0] * len(skipped))
-    added["id"], added["label"] = map(list, zip(*skipped, strict=True))
-    return {name: its + added.get(name, [None] * len(skipped)) for name, its in records.items()}
+    added["id"] = [digest for digest, _ in skipped]
+    added["label"] = [label for _, label in skipped]
+    unknown = [None] * len(skipped)
+    return {name: values + added.get(name, unknown) for name, values in records.items()}

@@ -57,7 +57,7 @@ class Totals:
     def __init__(self, heading: Evaluation, thresholds: Thresholds) -> None:
         self.heading, self.thresholds = replace(heading, thresholds=asdict(thresholds)), thresholds
         self.indicators, self.samples = IndicatorTotals(thresholds), Samples()
-        self.ledger: Ledger | None = None  # of a hand-written attack
+        self.ledger: Ledger | None = None  # of a program whose scoring we follow
         self.sources: dict[Totals, None] = {}  # whose results it scores in some other way
         self.budget = Budget(thresholds)
         self.counter_attack, self.tested_backward = CounterAttack(self.budget), False
@@ -131,11 +131,16 @@ class Totals:
         }
         if (call := recording.call).stage is not None:  # each call tells more of its ball
             found |= threat_fields(call)
-            self.ledger = self.ledger or Ledger()
-            self.ledger.add(self.samples.columns, rows)
         if not found.items() <= vars(self.heading).items():
             self.heading = replace(self.heading, **found)
         return rows
+
+    def open_ledger(self) -> Ledger:
+        """Return the ledger, with the rows of the latest call."""
+        self.ledger = ledger = self.ledger or Ledger()
+        columns = self.samples.columns
+        ledger.add(zip(columns["id"][ledger.rows :], columns["label"][ledger.rows :], strict=True))
+        return ledger
 
     def _count_labels(self, evidence: Evidence) -> None:
         call, goal, outcome = evidence.recording.call, evidence.recording.goal, evidence.outcome
@@ -214,6 +219,11 @@ class Totals:
         return list(filter(None, found))
 
     def evaluation(self) -> Evaluation:
+        evaluation = self.evaluation_of_rows()
+        return self.ledger.applied(evaluation) if self.ledger else evaluation
+
+    def evaluation_of_rows(self) -> Evaluation:
+        """Return it with a record for each sample of each call, and with our own scoring."""
         results: dict[str, IndicatorResult] = {}
         so_far = replace(self.heading, indicators=results, fixed=self._sums["fixed"] > 0)
         findings = [*self.findings(), *self._at_the_end()]
@@ -242,7 +252,7 @@ class Totals:
             evaluation = replace(evaluation, reason=self._skipped_because or _doubt(evaluation))
         for amend in self._amendments:
             evaluation = amend(evaluation)
-        return self.ledger.applied(evaluation) if self.ledger else evaluation
+        return evaluation
 
     def examples(self) -> dict[int, np.ndarray]:
         """The recovered examples, by their samples' places in the `evaluation`."""

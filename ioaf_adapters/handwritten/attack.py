@@ -1,21 +1,23 @@
 """A hand-written attack, joined to the watched call that measures it."""
 
+import math
 from dataclasses import replace
-from functools import partial
 from types import FrameType
 
 import torch
 from torch import Tensor
 
-from ..core import in_modes, state_of, stream_positions, unwatched
+from ..core import in_modes, losses, state_of, stream_positions, unwatched
+from ..evaluation.counting import Evidence, Way
 from ..evaluation.identity import Site
+from ..evaluation.ledger import WAY_OUT, Ledger, scored_otherwise
 from ..evaluation.options import StatedThreat
 from ..evaluation.session import LOCK, Watching
+from ..evaluation.statements import TRANSCRIPT
 from ..evaluation.watched_call import WatchedCall
 from ..recording import Fix, Recording
-from . import queries
-from .description import Describer
-from .endings import Ending
+from . import queries, scoring
+from .description import Describer, Description
 from .function import Function
 from .holders import Reading
 from .loop import Loop
@@ -24,31 +26,31 @@ from .opening import Opening
 from .query import Query
 from .results import Returned, arrays_in, find
 from .series import Series
-from .skipped import Checksum, CleanScores
+from .skipped import CleanScores
 from .space import fitted
 from .unaccounted import source_at
 
 _COMPARED_ROWS = 8
-_MIXED = (
-    "it seems targeted on some batches and not on others, so its labels cannot be told. Pass it "
-    "the labels, or the targets, as a tensor"
+_NO_CLASSIFIER = (
+    "the model gives {} for each input, and we saw no loss or comparison treat that as class "
+    "scores. So this is no classifier, as far as we can tell, and we check only classifiers. If "
+    "it is one: " + WAY_OUT[0].lower() + WAY_OUT[1:]
 )
-_NO_LABELS = (
-    "the model has a single output, and the attack's loss uses no labels of 0 and 1, so it may be "
-    "no classifier"
-)
-_UNSCORED = (
+_MIXED = "the attack seems targeted on some batches and not on others, so its labels are unknown"
+_CHANGED_COPIES = (
     "the attack queries only changed copies of its points, as through a defence or with noise, and "
     "the program never scores its result on a module. Put the defence in one nn.Module with the "
     "model, or give it to ioaf.watch(model=...)"
 )
+_NO_RESULT = "we did not see the attack's result: no function returns it, and no model scores it"
+_UNSURE_TASK = (
+    "the program does not score the attack's results in a way that we can confirm, and we know too "
+    "little of its labels or its threat model to score them ourselves"
+)
 
 
 class HandwrittenAttack:
-    """`returned` is the result in its function's return `value`, once there is one.
-
-    `doubt` says why its evaluation's accuracy may not be the program's.
-    """
+    """`returned` is the result in its function's return `value`, once there is one."""
 
     def __init__(
         self,
@@ -57,28 +59,29 @@ class HandwrittenAttack:
         frame: FrameType,
         watching: Watching,
         given: StatedThreat,
-        site: Site | None = None,
+        named_at: Site | None = None,
     ) -> None:
         """The attack is the function in this `frame`. In `step`, one query follows the other."""
+        TRANSCRIPT.note_attack()
         first = opening.within(frame)[0][0].query
         function = Function(frame, first if first.takes_gradient else step[0].query)
-        site = site or function.site
+        site = named_at or function.site
         series = watching[0].series.setdefault((site.path, site.line, function.name), Series())
         self.loop = loop = Loop(opening, step, function, series, given)
         self.watched = WatchedCall(source_at(site, function.name, len(loop.clean)), *watching)
-        self.callers = [each for each, _ in first.frames]
+        self.callers = first.frames
         self.returned: Returned | None = None
         self.value: object = None
-        self.doubt: str | None = None
-        self.is_defended = False  # whether the program changes its result, and then scores that
-        self._describer, state = (
-            Describer(loop, series, given, self.watched),
-            state_of(loop.network.parts),
-        )
-        self._modes, self._settings = state.modes(), state.settings  # the program may switch them
+        self.is_changed = False  # The program scores a changed copy of the result.
+        self._is_named = named_at is not None
+        self._width = 1 if loop.network.readout.is_single else first.scores.shape[1]
+        self._describer = Describer(loop, series, given, self.watched)
+        state = state_of(loop.network.parts)
+        self._modes = state.modes()  # The program may switch them before we measure.
+        self._settings = state.settings
         with unwatched(), self.watched.guarded():
             if loop.lacks_labels:
-                self.watched.skip("not-covered", _NO_LABELS)
+                self._skip_as_no_classifier()
             else:
                 loop.start(self.watched)
             loop.replay(opening)
@@ -86,110 +89,182 @@ class HandwrittenAttack:
 
     def note_return(self, value: object) -> None:
         self.loop.function.forget_running_values()
-        self.value, self.returned = value, find(value, self.loop.origin, self.loop.trail.iterate)
+        self.loop.note_operations()
+        self.value = value
+        self.returned = find(value, self.loop.origin, self.loop.trail.iterate)
 
     @property
     def is_helper(self) -> bool:
-        """Whether its function has returned a gradient, on which its caller will step."""
-        found, clean = self.returned, self.loop.clean
-        sizes = (each.shape[1:].numel() for _, each in arrays_in(self.value))
+        """This is true if its function has returned a gradient, on which its caller will step."""
+        clean = self.loop.clean
+        sizes = (values.shape[1:].numel() for _, values in arrays_in(self.value))
         if self.loop.trail.total_steps > 1 or clean[0].numel() not in sizes:
             return False
-        return found is None or not found.is_step_from(clean)
+        return self.returned is None or not self.returned.is_step_from(clean)
 
     def takes_as_result(self, query: Query) -> bool:
-        """Whether the query holds the returned result, at most clipped or rounded."""
+        """Return whether the query holds the returned result, at most clipped or rounded."""
         loop, points = self.loop, query.points
-        for found in (find(self.value, loop.origin, points), self.returned):
-            if found and is_tidied(points, found.points, loop.clean):
-                self.returned = replace(found, points=points.clone())
+        for returned in (find(self.value, loop.origin, points), self.returned):
+            if returned and is_tidied(points, returned.points, loop.clean):
+                self.returned = replace(returned, points=points)
+                if loop.is_on(query.network):
+                    loop.uses.setdefault(query.place, query.uses)
                 return True
         # Its first query may have been rescaled or noisy. This one then shows the true space.
         given, space = loop.origin.readings[0].given, loop.origin.readings[0].space
         if self.returned is None or (space.is_exact and not loop.is_on(query.network)):
             return False
         arrays = [it.to(given) for _, it in arrays_in(self.value) if it.shape == given.shape]
-        for each in (*arrays, *(given + it for it in arrays)):
-            if is_near(each, given) and (true := fitted(each, points)):
-                loop.origin.readings.insert(0, Reading(given, true))
-                self.returned = replace(self.returned, points=points.clone())
+        for result in (*arrays, *(given + perturbation for perturbation in arrays)):
+            true_space = fitted(result, points) if is_near(result, given) else None
+            if true_space:
+                loop.origin.readings.insert(0, Reading(given, true_space))
+                self.returned = replace(self.returned, points=points)
                 return True
         return False
 
-    def ending(self) -> Ending:
-        if self.returned is not None:
-            return Ending(self.returned.points, is_scored=False)
-        ending = self.loop.last_points(self.value)
-        self.is_defended = self._describer.is_defended(ending.points)
-        return Ending(self.loop.trail.iterate) if self.is_defended else ending
-
     def close(
         self,
-        ending: Ending | None = None,
+        result: Tensor | None = None,
         error: Exception | None = None,
         fixable: bool = False,
-        gates: CleanScores | None = None,
+        clean_scores: CleanScores | None = None,
     ) -> Tensor | None:
-        """Measure it. Returns new values for its `returned` result, if that is to be fixed."""
-        loop, watched, values = self.loop, self.watched, None
-        plain, graph = torch.autocast("cpu", enabled=False), torch.inference_mode(False)
-        with unwatched(), watched.guarded(), in_modes(self._modes), plain, graph:
+        """Measure it. Return new values for its `returned` result, if that is to be fixed."""
+        loop, watched = self.loop, self.watched
+        values = None
+        full_precision = torch.autocast("cpu", enabled=False)
+        with_graphs = torch.inference_mode(False)
+        with unwatched(), watched.guarded(), in_modes(self._modes), full_precision, with_graphs:
             loop.rest()
             if loop.recorders and error:
                 loop.on_error(watched, error)
             elif loop.error:
                 raise loop.error
             elif loop.recorders:
-                values = self._measure(ending or self.ending(), fixable, gates)
+                values = self._measure(result, fixable, clean_scores)
         loop.recorders = []
         watched.conclude()
         return values
 
-    def _measure(self, ending: Ending, fixable: bool, gates: CleanScores | None) -> Tensor | None:
-        found, fixes = self._describer.describe(ending.points, bool(self.returned)), list[Fix]()
-        write_back = (lambda _, chosen: fixes.extend(chosen)) if fixable else None
+    def _skip_as_no_classifier(self) -> None:
+        numbers = "one number" if self._width == 1 else f"{self._width} numbers"
+        self.watched.skip("not-covered", _NO_CLASSIFIER.format(numbers))
+
+    def _is_surely_a_classifier(self) -> bool:
+        loop = self.loop
+        if loop.has_binary_loss or any(uses.as_classes for uses in loop.uses.values()):
+            return True
+        if loop.calls[0].labels_predicted or not loop.has_sure_labels:
+            return False
+        if not loop.gradients:
+            return self._is_named
+        return loop.recorder.observed_loss is not losses.UNKNOWN
+
+    def _may_be_a_classifier(self) -> bool:
+        """It may be if the program has labels, and reads the scores where we cannot follow."""
+        loop = self.loop
+        is_read = not loop.gradients or any(uses.are_read for uses in loop.uses.values())
+        return is_read and not loop.calls[0].labels_predicted
+
+    def _result(self) -> Tensor | None:
+        if self.returned is not None:
+            return self.returned.points
+        points = self.loop.last_points()
+        self.is_changed = points is not None and self._describer.is_defended(points)
+        return self.loop.trail.iterate if self.is_changed else points
+
+    def _measure(
+        self, result: Tensor | None, fixable: bool, clean_scores: CleanScores | None
+    ) -> Tensor | None:
+        loop = self.loop
+        is_classifier = self._is_surely_a_classifier()
+        if not is_classifier and not self._may_be_a_classifier():
+            self._skip_as_no_classifier()
+            return None
+        result = self._result() if result is None else result
+        points = loop.trail.latest.points if result is None else result
+        description = self._describer.describe(points, is_returned=self.returned is not None)
+        fixes: list[Fix] = []
+        write_back = (lambda _, chosen: fixes.extend(chosen)) if fixable and is_classifier else None
         with LOCK:
-            self.watched.finish([self._current(found.recording)], None, write_back, unwatched)
-            self._count(
-                ending, self.is_defended or not (ending.is_scored or found.is_on_path), gates
-            )
+            self.watched.finish([self._current(description.recording)], None, write_back, unwatched)
+            (totals,) = self.watched.measured
+            ledger = totals.open_ledger()
+            targeted = self._describer.series.targeted.setdefault(totals, loop.goal.targeted)
+            if targeted != loop.goal.targeted:
+                ledger.doubt = _MIXED
+            if clean_scores:
+                clean_scores.note_attacked(ledger, loop.clean, loop.goal.classes)
+            doubt = self._own_doubt(description, result is not None, is_classifier)
+            ledger.own_doubt = ledger.own_doubt or doubt
+            if not totals.heading.on_target:
+                self._note_tallies(ledger, description)
         if not fixes or self.returned is None:
             return None
-        fixed = found.space.to_model(fixes[0].points)
-        return self.returned.written(fixed, fixes[0].changed, self.loop.clean)
+        fixed = description.space.to_model(fixes[0].points)
+        return self.returned.written(fixed, fixes[0].changed, loop.clean)
 
     def _current(self, recording: Recording) -> Recording:
         """The program may have set or drawn the model anew, so that the path's scores are void."""
-        loop, step = self.loop, self.loop.latest_step
+        loop = self.loop
         is_drawn = queries.is_always_listening() and stream_positions() != queries.thread.streams
         is_touched = is_drawn or state_of(loop.network.parts).settings != self._settings
-        if step is None or self.watched.has_target or not is_touched:
+        if not loop.latest_steps or self.watched.has_target or not is_touched:
             return recording
+        step, call = loop.latest_steps[-1], recording.call
+        rows = slice(None if loop.further else _COMPARED_ROWS)
         with self.watched.isolated():
-            model, rows = loop.network.model(), slice(None if loop.further else _COMPARED_ROWS)
-            if are_alike(model.scores(step.points[rows]), step.scores[rows]):
+            if are_alike(loop.network.model().scores(step.points[rows]), step.scores[rows]):
                 return recording
-            if recording.call.model.under(threat := recording.call.threat).is_random(threat.clean):
+            if call.model.under(call.threat).is_random(call.threat.clean):
                 return recording
-            recording = recording.transferred(recording.call.model, recording.returned)
+            recording = recording.transferred(call.model, recording.returned)
         return replace(recording, call=replace(recording.call, rescore=True))
 
-    def _count(self, ending: Ending, awaits_scoring: bool, gates: CleanScores | None) -> None:
-        """Tell the evaluation's ledger what the program itself has made of these samples."""
-        (totals,), loop = self.watched.measured, self.loop
-        ledger, end = totals.ledger, len(totals.samples)
-        assert ledger is not None
-        rows = range(end - len(loop.clean), end)
-        is_targeted = loop.goal.targeted
-        if self._describer.series.targeted.setdefault(totals, is_targeted) != is_targeted:
-            ledger.doubt = _MIXED
-        if queries.is_always_listening():  # or else what the program does next is never seen
-            ledger.doubt = ledger.doubt or self.doubt or ending.doubt
-            ledger.unscored |= {rows: _UNSCORED} if awaits_scoring else {}
-        if ending.robust is not None and not awaits_scoring and not totals.heading.on_target:
-            ledger.note_scored(rows, ending.robust.tolist(), ending.place)
-        if gates and ledger.is_new(rows.start):
-            known = self._describer.series.attacked
-            known[totals] = known.get(totals, Checksum()).plus(loop.clean, loop.goal.classes)
-            ledger.skips &= all(totals.samples.columns["clean"][rows.start :])
-            ledger.skipped = partial(gates.skipped_by, known[totals]) if ledger.skips else list
+    def _own_doubt(self, description: Description, has_result: bool, is_sure: bool) -> str | None:
+        """Say why our own scoring of the result cannot stand in for the program's."""
+        loop, call = self.loop, description.recording.call
+        if not has_result:
+            return _NO_RESULT
+        if not is_sure or not loop.has_sure_labels:
+            return _UNSURE_TASK
+        if not queries.is_always_listening():  # The user has named it to get our scoring.
+            return None
+        if self.is_changed or not description.is_on_path:
+            return _CHANGED_COPIES
+        # A search for the boundary is scored by a threshold on its distances, which we do not see.
+        is_boundary_search = call.threat.minimal and not loop.gradients
+        return _UNSURE_TASK if call.ambiguity or is_boundary_search else None
+
+    def _note_tallies(self, ledger: Ledger, description: Description) -> None:
+        """Note the flags that the attack may have kept, and whether it has returned one of them."""
+        if self.returned is not None and not queries.is_always_listening():
+            return
+        call = description.recording.call
+        is_bounded = call.has_ball and not call.threat.minimal
+        is_on_copies = self.is_changed or (not description.is_on_path and bool(self.loop.gradients))
+        rows = range(ledger.rows - len(self.loop.clean), ledger.rows)
+        written = self.loop.latest_steps[-1].query.written if self.loop.latest_steps else 0
+        returned = scoring.numbers_in(self.value) if is_bounded and self.returned is None else []
+        for name, flags in description.tallies.items():
+            robust = flags.tolist()
+            ways = [Way(Evidence.PATH, name)]
+            for position, value in enumerate(returned):
+                forms = _forms(sum(robust), len(robust))
+                ways += [
+                    Way(Evidence.OBSERVED, (name, position, form))
+                    for form, figure in enumerate(forms)
+                    if math.isclose(value, figure, rel_tol=1e-6)
+                ]
+            for way in ways:
+                noted = scoring.note(ledger, way, rows, robust, written, self.callers)
+                if is_on_copies:
+                    noted.finding = scored_otherwise(_CHANGED_COPIES)
+
+
+def _forms(robust: int, samples: int) -> list[float]:
+    """Return the numbers in which a function may return an accuracy or an error rate."""
+    units = (1, 1 / samples, 100 / samples)
+    return [count * unit for count in (robust, samples - robust) for unit in units]

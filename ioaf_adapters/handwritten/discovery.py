@@ -6,7 +6,6 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ..core import state_of
@@ -15,7 +14,7 @@ from ..evaluation.options import Options
 from ..evaluation.session import Session
 from ..evaluation.watched_call import WatchedCall
 from ..reporting import describe_error
-from . import following, origin, queries
+from . import following, origin, queries, scoring
 from .attack import HandwrittenAttack
 from .holders import marks
 from .in_progress import InProgress, Scorings
@@ -23,11 +22,9 @@ from .matching import Sighting, is_near, is_same
 from .opening import Opening
 from .query import Query, user_frames
 from .results import arrays_in
-from .returns import Returns, is_returning
+from .returns import is_returning
 from .skipped import CleanScores
 from .unaccounted import NOT_FOLLOWED, Unaccounted, source_at
-
-_INCOMPLETE = "on some batches this loop could not be followed, so its samples are incomplete"
 
 
 class Discovery:
@@ -35,7 +32,7 @@ class Discovery:
 
     def __init__(self, session: Session, options: Options, scorings: Scorings) -> None:
         self._watching, self._scorings = (session, options), scorings
-        self._returns = queries.thread.returns = Returns(self._on_return)
+        self.tap = queries.Tap(self)
         self.forget()
 
     def forget(self) -> None:
@@ -48,16 +45,15 @@ class Discovery:
         self._depths: dict[int, int] = {}  # from the place of a step to its attack's function
 
     @property
-    def gates(self) -> CleanScores:
-        return self._current.gates
+    def clean_scores(self) -> CleanScores:
+        return self._current.clean_scores
 
     def on_query(self, query: Query) -> None:
         with self._guarded():
-            self.unaccounted.note_query(query)
             floor = self._current.outer_attack(query)
             if not self._current.continues(query) and not self._opens(query):
                 self._begin(query, floor)
-            if not torch.is_grad_enabled():  # so no step is under way that could claim them
+            if not query.is_grad_enabled:  # so no step is under way that could claim them
                 self.unaccounted.flush()
 
     def on_backward(self, rows: int, inside: object = None) -> None:
@@ -72,17 +68,19 @@ class Discovery:
         self.unaccounted.count_pass()
 
     def before_weights_change(self, weights: Iterable[Tensor], stepped: bool = False) -> None:
+        self.tap.flush()
         if stepped:
             with self._guarded(), queries.paused():
                 self._end_opening(is_training=True)
                 self.unaccounted.note_trained()
         self.finish()
         if weights := list(weights):
-            self._current.gates = CleanScores()
+            self._current.clean_scores = CleanScores()
         self._watching[0].observer.before_change(weights)
 
     def finish(self, error: Exception | None = None) -> None:
         """End all that is in progress. With `error`, the program has died."""
+        self.tap.flush()
         with self._guarded(), queries.paused():
             if error and (opening := self._opening) and opening.has_failed:
                 self._confirm(opening, opening.first, opening.first)
@@ -98,22 +96,27 @@ class Discovery:
             self._current.drop()
         self.finish()
 
+    def on_error(self, error: Exception) -> None:
+        session, options = self._watching
+        self._opening = None
+        self._current.drop()
+        if options.strict:
+            raise error
+        WatchedCall(source_at(call_site()), session, options).fail(error)
+        message = f"following a hand-written attack raised {describe_error(error)}"
+        session.warn_once("discovery", message)
+
     @contextmanager
     def _guarded(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self._opening, (session, options) = None, self._watching
-            self._current.drop()
-            if options.strict:
-                raise
-            WatchedCall(source_at(call_site()), session, options).fail(error)
-            message = f"following a hand-written attack raised {describe_error(error)}"
-            session.warn_once("discovery", message)
+            self.on_error(error)
         finally:
             attack, opening = self._current.attack, self._opening
             is_open = bool(opening and opening.queries[-1][0].query.takes_gradient)
-            self._returns.await_them(is_open or bool(attack and attack.value is None))
+            is_running = bool(attack and attack.value is None)
+            self.tap.returns.await_them("attack", is_wanted=is_open or is_running)
 
     def _begin(self, query: Query, floor: FrameType | None) -> None:
         """Take a query that belongs to no attack in progress."""
@@ -123,8 +126,7 @@ class Discovery:
         if query.takes_gradient or (plain and not is_scoring and _is_next_try(query, plain)):
             self._open(query, floor, is_scoring)
         elif not is_scoring and not _is_training(query):
-            self.gates.add(query, query.points, query.scores, origin.label_options(query))
-            query.keep()
+            self.clean_scores.add(query, query.points, query.scores, origin.label_options(query))
             # A further model may score the same points.
             self._plain = plain if plain and is_same(query.points, plain.points) else query
 
@@ -134,28 +136,20 @@ class Discovery:
             self._opening, self._weights = opening, weights_digest(state_of(query.network.parts))
             opening.add(seen)
             if not is_scoring:
-                self._add_to_gates(opening, seen[0])
+                self._add_clean_scores(opening, seen[0])
         elif query.takes_gradient:
             self.unaccounted.await_gradient(query)
 
-    def _add_to_gates(self, opening: Opening, seen: Sighting) -> None:
+    def _add_clean_scores(self, opening: Opening, seen: Sighting) -> None:
         found = opening.origin
         options = [replace(each, values=seen.of_samples(each.values)) for each in found.labels]
-        self.gates.add(seen.query, seen.of_samples(found.clean), seen.scores, options)
+        self.clean_scores.add(seen.query, seen.of_samples(found.clean), seen.scores, options)
 
     def _opens(self, query: Query) -> bool:
         """Whether the query is on the opening's samples. It may show that they are under attack."""
         if (opening := self._opening) is None:
             return False
         begun, found = opening.first.query, opening.sight(query)
-        if detector := opening.detector_beside(query):
-            queries.ignore(detector.network)
-        if detector is query or query.is_part_of(begun.network):
-            return True
-        if detector or begun.is_part_of(query.network):  # that was only the backbone
-            opening.end()
-            self._opening = None
-            return False
         if (seen := found or opening.as_given(query)) and (
             step := following.followed(opening, seen[0])
         ):
@@ -168,7 +162,7 @@ class Discovery:
             return self._current.continues(query)
         opening.add(found)
         if not opening.differentiated and is_same(query.points, begun.points):
-            self._add_to_gates(opening, found[0])
+            self._add_clean_scores(opening, found[0])
         if not query.takes_gradient:
             self._on_try(opening, found[0])
         return True
@@ -192,7 +186,7 @@ class Discovery:
             frame = query.frames[self._depths[query.place]][0]
         frame = frame or opening.attack_frame(step, then)
         self._depths[query.place] = query.depth_of(frame) or 0
-        self._clean.update(own := marks(opening.origin.clean))
+        self._clean.update(marks(opening.origin.clean))
         function = frame if opening.origin.was_given_to(frame) else None
         self._scorings.note_clean(opening.origin.clean, function)
         unaccounted.strike_off(id(opening.floor))
@@ -205,7 +199,7 @@ class Discovery:
                 unaccounted.add_other(frames, rows, inside)
         given = self._watching[0].stated
         attack = HandwrittenAttack(opening, (step, then), frame, self._watching, given)
-        attack.doubt = _INCOMPLETE if unaccounted.has_missed(query.place, own) else None
+        unaccounted.strike_off(("idle", query.place))
         if frame in opening.returns:
             attack.note_return(opening.returns[frame])
         self._current.attack = attack
@@ -228,7 +222,6 @@ class Discovery:
             if step.query.place in self._depths and opening.floor is None:
                 self._confirm(opening, step, opening.sightings[-1])
                 return
-            self.unaccounted.note_missed(step.query.place, marks(opening.origin.clean))
         scored = [each for each in opening.sightings if not each.query.backward.happened]
         for each in (each for each in scored if each.query.takes_gradient):
             self._scorings.on_query(each.query)  # a result may be scored with its graph
@@ -240,13 +233,17 @@ class Discovery:
             for query in {it.query.place: it.query for it in opening.differentiated}.values():
                 self.unaccounted.add_opening(query, rows, is_idle)
 
-    def _on_return(self, frame: FrameType, value: Any) -> None:
-        attack, opening = self._current.attack, self._opening
+    def on_return(self, frame: FrameType, value: Any) -> None:
+        attack = self._current.attack
         if attack and frame is attack.loop.frame and is_returning(frame):
+            self.tap.flush()
             with self._guarded(), queries.paused():
-                self._current.on_return(value)
-        elif opening and value is not None and frame in opening.frames:
-            opening.returns[frame] = [each for _, each in arrays_in(value)]  # without its graph
+                if self._current.attack is attack:
+                    self._current.on_return(value)
+        elif self._opening and value is not None and frame in self._opening.frames:
+            with queries.paused():
+                self._opening.returns[frame] = [values for _, values in arrays_in(value)]
+        scoring.note_return(frame, value)
 
 
 def _is_next_try(query: Query, earlier: Query) -> bool:
@@ -258,4 +255,4 @@ def _is_next_try(query: Query, earlier: Query) -> bool:
 
 def _is_training(query: Query) -> bool:
     model = query.network.parts[0]
-    return isinstance(model, nn.Module) and model.training and torch.is_grad_enabled()
+    return isinstance(model, nn.Module) and model.training and query.is_grad_enabled

@@ -49,11 +49,12 @@ class _Mark:
     """A plain `object` cannot be referenced weakly."""
 
 
-def mark_scores(scores: Tensor) -> Callable[[], object]:
+def mark_scores(tensors: Iterable[Tensor]) -> Callable[[], object]:
     """Mark the scores in their graph. Return a function that says whether the graph still lives."""
     mark = _Mark()
-    if scores.grad_fn is not None:
-        cast(Any, scores.grad_fn).metadata[__name__] = mark
+    for tensor in tensors:
+        if tensor.grad_fn is not None:
+            cast(Any, tensor.grad_fn).metadata[__name__] = mark
     return weakref.ref(mark)
 
 

@@ -7,8 +7,6 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from .attack import HandwrittenAttack
-from .endings import Ending
-from .ensemble import Ensemble
 from .matching import Sighting, is_same
 from .query import Query
 from .results import arrays_in
@@ -35,7 +33,7 @@ class InProgress:
 
     def __init__(self, scorings: Scorings, unaccounted: Unaccounted, fix: bool) -> None:
         self.attack: HandwrittenAttack | None = None
-        self.gates = CleanScores()
+        self.clean_scores = CleanScores()
         self._scorings, self._unaccounted, self._fix = scorings, unaccounted, fix
         self._parked: deque[HandwrittenAttack] = deque()
         self._scoring: Query | None = None  # of a returned result, unless a gradient follows
@@ -54,7 +52,7 @@ class InProgress:
         is_used = scoring is None or scoring.backward.happened
         if is_used and query.takes_gradient and attack.loop.sight(query):
             outer = scoring or query
-            floor = next((it for it in attack.callers if outer.depth_of(it) is not None), None)
+            floor = next((it for it, _ in attack.callers if outer.depth_of(it) is not None), None)
             self._unaccounted.add(outer.frames, len(outer.points), NOT_FOLLOWED, id(floor))
             self.drop()
             return floor
@@ -67,9 +65,6 @@ class InProgress:
         if (attack := self.attack) is None:
             return False
         loop = attack.loop
-        if query.is_part_of(loop.network) and not isinstance(loop.network, Ensemble):
-            self._unaccounted.await_gradient(query)
-            return True
         found = loop.sight(query)
         if attack.returned is not None or (found and loop.goes_on_with(found[0])):
             return self.take(query, found)
@@ -85,7 +80,6 @@ class InProgress:
         if (attack.returned or not query.takes_gradient) and attack.loop.is_on(query.network):
             attack.loop.origin.sharpen(query)
         if attack.returned is None:
-            query.keep()
             attack.loop.take(found)
             if attack.value is not None and not query.takes_gradient and attack.loop.scorings:
                 self.end()  # the program has made the result of what was returned
@@ -96,7 +90,6 @@ class InProgress:
                 if not query.takes_gradient:  # the program scores the inputs first
                     return True
             elif attack.takes_as_result(query) and query.takes_gradient:
-                query.keep()
                 self._scoring = query
                 return True
         self.end()
@@ -114,7 +107,7 @@ class InProgress:
                 self.end()
         elif self._fix:
             self.drop()
-            if (values := attack.close(fixable=True, gates=self.gates)) is not None:
+            if (values := attack.close(fixable=True, clean_scores=self.clean_scores)) is not None:
                 returned.overwrite(values)
 
     def end(self, error: Exception | None = None) -> None:
@@ -126,7 +119,7 @@ class InProgress:
         loop = attack.loop
         if error and attack.value is None and loop.listening and not loop.scorings:
             attack.close(error=error)
-        elif attack.returned is None and loop.listening and not attack.ending().is_scored:
+        elif attack.returned is None and loop.listening and loop.last_points() is None:
             loop.rest()
             self._parked.append(attack)
             self.close_parked(max(1, min(_MOST_PARKED, _PARKED_VALUES // loop.clean.numel())))
@@ -144,10 +137,14 @@ class InProgress:
         parked, count = self._parked, len(self._parked)
         for end in (0, -1):
             while parked and (points := parked[end].loop.result_in(query)) is not None:
-                self._close(parked.pop() if end else parked.popleft(), Ending(points))
+                self._close(parked.pop() if end else parked.popleft(), points)
         return len(parked) < count
 
-    def _close(self, attack: HandwrittenAttack, ending: Ending | None = None) -> None:
-        attack.close(ending, gates=self.gates)
-        for each in (each for each in attack.loop.scorings if not each.backward.happened):
-            self._scorings.on_query(each, exactly=not attack.is_defended)
+    def _close(self, attack: HandwrittenAttack, result: Tensor | None = None) -> None:
+        attack.close(result, clean_scores=self.clean_scores)
+        for query in attack.loop.scorings:
+            if not query.backward.happened:
+                query.is_in_attack = True
+                query.monitors = attack.loop.endings.monitors(query.place)
+                is_last = query is attack.loop.scorings[-1] and not query.monitors
+                self._scorings.on_query(query, exactly=not (is_last or attack.is_changed))

@@ -184,6 +184,14 @@ def _choose_tags(options: Sequence[Labels], step: FirstStep, uses_classes: bool)
     return Goal(best.values, targeted=bool(is_approached and share_reached < 0.5))
 
 
+def are_sure(goal: Goal | None, options: Sequence[Labels], step: FirstStep) -> bool:
+    """Return whether the loss uses these labels, or the program passed them with the inputs."""
+    if goal is None or goal.has_tags:
+        return True
+    same = (option for option in options if torch.equal(option.values, goal.labels))
+    return step.pulls_on(goal.labels) or any(option.argument or option.paired for option in same)
+
+
 def choose(
     options: Sequence[Labels],
     step: FirstStep,

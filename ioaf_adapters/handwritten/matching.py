@@ -78,6 +78,12 @@ def is_tidied(points: Tensor, result: Tensor, clean: Tensor) -> bool:
     return keeps_direction and not (beyond & (points != result.clamp(0, 1))).any()
 
 
+def is_rounded(points: Tensor, exact: Tensor) -> bool:
+    """Return whether rounding to the levels of an 8-bit image may have made these points."""
+    span = max(float(exact.max() - exact.min()), 1)
+    return bool((points - exact).abs().max() <= _LEVEL * span)
+
+
 def cosine(first: Tensor, second: Tensor) -> float:
     first = precise(first).flatten().nan_to_num(0, 0, 0)
     second = precise(second).flatten().nan_to_num(0, 0, 0)

@@ -49,6 +49,7 @@ class _Named:
         self.attack: HandwrittenAttack | None = None
         self.watched = WatchedCall(source, *watching)  # for errors, until the attack has its own
         self.caller: FrameType | None = None
+        self.tap = queries.Tap(self)
         self._inputs, self._site, self._watching = inputs.detach().clone(), source.site, watching
         self._given, self._defended = given, defended
 
@@ -60,20 +61,17 @@ class _Named:
     def on_backward(self, rows: int, inside: object = None) -> None:
         pass
 
+    def on_return(self, frame: FrameType, value: Any) -> None:
+        pass
+
+    def on_error(self, error: Exception) -> None:
+        self.watched.fail(error)
+
     def before_weights_change(self, weights: Iterable[Tensor], stepped: bool = False) -> None:
         pass
 
     def _on_query(self, query: Query) -> None:
         if not self.attack:
-            if (
-                self.opening
-                and self.opening.queries
-                and (aside := self.opening.detector_beside(query))
-            ):
-                queries.ignore(aside.network)
-                if aside is query:
-                    return
-                self.opening = None
             if not self.opening:
                 found = origin.locate(
                     query, (), Variable("", self._inputs, self._frame(query), True)
@@ -91,7 +89,6 @@ class _Named:
             self.open(step or (opening.first if opening.differentiated else seen[0]), seen[0])
         assert self.attack is not None
         if seen := self.attack.loop.sight(query):
-            query.keep()
             self.attack.loop.take(seen)
 
     def _frame(self, query: Query) -> FrameType:
@@ -179,8 +176,8 @@ def run_watched(
 def _finished(attack: HandwrittenAttack, result: Any) -> Any:
     with attack.watched.guarded():
         attack.note_return(result)
-    found, gates = attack.returned, getattr(queries.current_listener(), "gates", None)
-    values = attack.close(fixable=bool(found) and not isinstance(result, dict), gates=gates)
+    found, gates = attack.returned, getattr(queries.current_listener(), "clean_scores", None)
+    values = attack.close(fixable=bool(found) and not isinstance(result, dict), clean_scores=gates)
     if found is None or values is None:
         return result
     old = found.value

@@ -56,13 +56,6 @@ class Opening:
     def first(self) -> Sighting:
         return (self.differentiated or self.sightings)[0]
 
-    def detector_beside(self, query: Query) -> Query | None:
-        """If this query and the first may feed one loss, return the one with a single output."""
-        first = self.first.query
-        singles = [member for member in (first, query) if member.network.readout.is_single]
-        is_pair = len(singles) == 1 and not first.backward.happened
-        return singles[0] if is_pair and is_same(first.points, query.points) else None
-
     def sight(self, query: Query) -> list[Sighting]:
         """Return the query's rows that are copies of the samples."""
         clean = self.origin.clean
@@ -78,7 +71,6 @@ class Opening:
 
     def add(self, found: list[Sighting]) -> None:
         nearest = found[0]
-        nearest.query.keep()
         self._latest = nearest.onto(self._latest, nearest.points)
         self.queries.append(found)
         if len(self.queries) > _KEPT:

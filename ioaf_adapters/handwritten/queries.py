@@ -1,11 +1,16 @@
-"""Passes the classifier calls and the gradients outside any library's attack to a listener."""
+"""Turns what a thread does outside any library's attack into queries, for that thread's listener.
 
+The hooks in `patching` call `tap` for each module call and `tap_backward` for each backward pass.
+A `Tap` also observes the operations in between, which show the rest of the model, the comparison
+with the labels, and the attack's projection.
+"""
+
+import sys
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from contextlib import contextmanager
 from functools import partial
+from types import FrameType
 from typing import Any, Protocol
 
 import torch
@@ -14,80 +19,97 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core import Readout, is_unwatched, stream_positions
 from ..core.scores import is_single, scores_in
-from . import graphs
-from .query import Backward, Network, Query, current_autocast, place_of, user_frames
+from ..evaluation.statements import TRANSCRIPT
+from . import direct_calls, graphs, operations
+from .comparisons import Comparisons
+from .heads import Call, Heads, Node
+from .matching import is_same
+from .network import Network, current_autocast
+from .operations import Operation
+from .projections import Projections
+from .query import Backward, Query, Uses, place_of, user_frames
 from .returns import Returns
 
-_LONGEST_CHAIN = 4  # of modules that are called in turn, as in head(backbone(x))
+_TENSOR_PROPERTIES = ("data", "T", "mT")  # The other properties tell nothing.
 
 
 class Listener(Protocol):
+    tap: "Tap"
+
     def on_query(self, query: Query) -> None: ...
 
     def on_backward(self, rows: int, inside: object = None) -> None:
         """It took the gradient of so many `rows` that no query had, maybe `inside` a module."""
 
+    def on_return(self, frame: FrameType, value: Any) -> None: ...
+
+    def on_error(self, error: Exception) -> None: ...
+
     def before_weights_change(self, weights: Iterable[Tensor], stepped: bool = False) -> None: ...
 
 
 class _Thread(threading.local):
-    depth = 0  # above 0 inside a model, and in our own work
+    depth = 0  # It is above 0 inside a model, and in our own work.
     listener: Listener | None = None
-    latest: tuple[Network, Tensor, Any] | None = None  # a call whose output may feed another
-    loaded: Any = None  # a data loader's latest batch
-    streams: Any = None  # their positions when an attack was last at work
-    inner_gradients = 0
-    returns: Returns | None = None
-    scored: tuple[Callable[[], Any], Readout] | None = None  # the latest query's input, weakly
-    withheld: list[Query] | None = None  # inside a module that may be a classifier itself
+    loaded: Any = None  # This is a data loader's latest batch.
+    streams: Any = None  # The random streams stood here when an attack was last at work.
+    inner_gradients = 0  # So many backward passes ran inside a module.
 
     def __init__(self) -> None:
-        self.reached: set[Backward] = set()  # by the backward pass in progress
+        self.reached: set[Backward] = set()  # The backward pass in progress has reached these.
+        self.projections = Projections()
 
 
 thread = _Thread()
-# For each model with a single output. One beside a classifier, as a detector is, has None.
-_readouts: Any = WeakIdKeyDictionary()
-_take_integers: Any = WeakIdKeyDictionary()  # the classifiers that were attacked with some
-_default: list[Callable[[], Listener]] = []
+_single_readouts: Any = WeakIdKeyDictionary()  # Each model with one output keeps its own.
+_take_integers: Any = WeakIdKeyDictionary()  # These classifiers were attacked with some.
+_make_listener: list[Callable[[], Listener]] = []
 
 
 def listen_always(make: Callable[[], Listener]) -> None:
-    """Each thread that calls a model gets a listener of its own."""
-    _default[:] = [make]
+    """Give each thread that calls a model a listener of its own."""
+    _make_listener[:] = [make]
+    operations.observe_for_good(_observe)
 
 
 def is_always_listening() -> bool:
-    return bool(_default)
+    return bool(_make_listener)
 
 
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    """For this thread, in the place of any other listener."""
-    saved = thread.listener, thread.depth
-    thread.listener, thread.depth = listener, 0
-    try:
-        yield
-    finally:
-        (thread.listener, thread.depth), thread.latest = saved, None
+    """Meanwhile this listener takes the place of the thread's own."""
+    with paused():
+        outer, depth = thread.listener, thread.depth
+        thread.listener, thread.depth = listener, 0
+        try:
+            with operations.observed(_observe):
+                yield
+            listener.tap.flush()
+        finally:
+            listener.tap.returns.pause(is_paused=True)
+            thread.listener, thread.depth = outer, depth
 
 
-@contextmanager
-def paused() -> Iterator[None]:
-    thread.depth += 1
-    if thread.returns:
-        thread.returns.pause(True)
-    try:
-        yield
-    finally:
+class paused(operations.suspended):
+    """Nothing is observed in this block."""
+
+    def __enter__(self) -> None:
+        thread.depth += 1
+        if thread.listener:
+            thread.listener.tap.returns.pause(is_paused=True)
+        super().__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
         thread.depth -= 1
-        if thread.returns:
-            thread.returns.pause(thread.depth > 0)
+        if thread.listener:
+            thread.listener.tap.returns.pause(is_paused=thread.depth > 0)
 
 
 def current_listener() -> Listener | None:
-    if thread.listener is None and _default:
-        thread.listener = _default[0]()
+    if thread.listener is None and _make_listener:
+        thread.listener = _make_listener[0]()
     return thread.listener
 
 
@@ -96,197 +118,334 @@ def active_listener() -> Listener | None:
     return None if is_hidden else current_listener()
 
 
-def ignore(detector: Network) -> None:
-    _readouts[detector.parts[-1]] = None
-
-
 def note_streams() -> None:
     thread.streams = stream_positions()
 
 
-def tap(
-    model: Any, run: Callable[..., Any], args: Any, kwargs: Any, is_layer: Callable[[], bool] = bool
-) -> Any:
-    """Return `run(*args, **kwargs)`, which calls `model`. It is no query if `is_layer()`."""
-    if (listener := active_listener()) is None:
-        return run(*args, **kwargs)
-    given = [*args, *kwargs.values()]
-    inputs = next((each for each in given if isinstance(each, Tensor)), None)
-    if inputs is None or not inputs.is_floating_point() or inputs.ndim < 2:
-        return run(*args, **kwargs)
-    if args and args[0] is not inputs:
-        return run(*args, **kwargs)
-    if inputs.layout != torch.strided or inputs.is_nested or inputs.is_meta:
-        return run(*args, **kwargs)  # its gradients are listed all the same
-    inner = thread.inner_gradients
-    has_integers = any(isinstance(it, Tensor) and not it.is_floating_point() for it in given)
-    if has_integers:
-        output, is_query = _with_integers(listener, model, inputs, lambda: run(*args, **kwargs))
-        if not is_query:
-            return output
-    with paused():
-        if not has_integers:
-            output = run(*args, **kwargs)
-        if not getattr(model, "_is_replica", False) and not is_layer():
-            keyword = None if args else next(key for key in kwargs if kwargs[key] is inputs)
-            rest = {key: value for key, value in kwargs.items() if key != keyword}
-            network = Network((model,), args[1:], rest, keyword, current_autocast(inputs.device))
-            _announce(listener, network, inputs, output)
-            if inner != thread.inner_gradients:
-                with graphs.outside_transforms():
-                    listener.on_backward(len(inputs), model)
-    return output
-
-
-def _with_integers(
-    listener: Listener, model: Any, inputs: Tensor, run: Callable[[], Any]
-) -> tuple[Any, bool]:
-    """The output, and whether it is a classifier's.
-
-    Integers may be a classifier's further input, such as lengths. Or they are labels, and this is
-    an attack or a loss with the model inside it. So the queries within wait until it has returned.
-    """
-    is_attacked = inputs.requires_grad or graphs.is_transformed(inputs) or model in _take_integers
-    is_part = thread.withheld is not None or _is_chained(inputs) or _is_weightless(model)
-    if is_part or not is_attacked:
-        return run(), False
-    within: list[Query] = []
-    thread.withheld = within
-    try:
-        output = run()
-        if thread.withheld is not within or not _are_scores(output, inputs, within):
-            return output, False
-        _take_integers[model], thread.withheld, thread.latest = True, None, None
-        return output, True
-    finally:
-        _release(listener)
-
-
-def _is_chained(inputs: Tensor) -> bool:
-    """Whether they are the latest call's output."""
-    return thread.latest is not None and thread.latest[2] is inputs
-
-
-def _is_weightless(model: Any) -> bool:
-    return isinstance(model, nn.Module) and next(model.parameters(), None) is None
-
-
-def _are_scores(output: Any, inputs: Tensor, within: list[Query]) -> bool:
-    """One number for each row is a loss, unless the last layer has a single output."""
-    try:
-        scores = scores_in(output, len(inputs))
-    except (TypeError, ValueError, IndexError):
-        return False
-    if is_single(scores):
-        return bool(within) and within[-1].network.readout.is_single
-    return scores.shape != inputs.shape
-
-
-def _release(listener: Listener) -> None:
-    withheld, thread.withheld = thread.withheld, None
-    for query in withheld or ():
-        with paused(), graphs.outside_transforms():
-            listener.on_query(query)
+def tap(model: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Return `run(*args, **kwargs)`, which calls the model."""
+    listener = active_listener()
+    if listener is None or listener.tap.is_inside_a_direct_call():
+        with paused():
+            return run(*args, **kwargs)
+    if _make_listener:
+        operations.observe_for_good(_observe)
+    return listener.tap.call(model, partial(run, *args, **kwargs), args, kwargs)
 
 
 def tap_backward(run: Callable[[], Any], outputs: Any, inputs: Any) -> Any:
     """Return `run()`, which takes the gradient of the `outputs`, by default of all their leaves."""
-    if (listener := active_listener()) is None:
+    listener = active_listener()
+    if listener is None or listener.tap.direct_call:
         thread.inner_gradients += not is_unwatched()
         return run()
-    _release(listener)
+    listener.tap.flush()
     with paused():
         thread.reached.clear()
         result = run()
         penalty = graphs.penalty_in(_tensors(outputs)) if thread.reached else None
-        for each in thread.reached:
-            each.penalty = each.penalty or penalty
-        leaves = _tensors(inputs) or (() if thread.reached else graphs.leaves_of(_tensors(outputs)))
-        batches = (len(it) for it in leaves if it.ndim > 1 and not isinstance(it, nn.Parameter))
+        for backward in thread.reached:
+            backward.penalty = backward.penalty or penalty
+        rows = 0
+        if not thread.reached:
+            leaves = _tensors(inputs) or graphs.leaves_of(_tensors(outputs))
+            batches = (leaf for leaf in leaves if leaf.ndim > 1)
+            rows = next((len(leaf) for leaf in batches if not isinstance(leaf, nn.Parameter)), 0)
         with graphs.outside_transforms():
-            listener.on_backward(0 if thread.reached else next(batches, 0))
+            listener.on_backward(rows)
             if thread.reached:
                 note_streams()
     return result
 
 
-def _tensors(given: Sequence[Any] | None) -> list[Tensor]:
-    return [each for each in given or () if isinstance(each, Tensor)]
+def _observe(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    name = getattr(function, "__name__", "")
+    if name == "__get__":
+        name = getattr(function.__self__, "__name__", "")
+        if name not in _TENSOR_PROPERTIES:
+            return function(*args)
+    listener = active_listener()
+    if listener is None or listener.tap.is_inside_a_direct_call():
+        return function(*args, **kwargs)
+    if name in ("backward", "grad"):
+        listener.tap.flush()
+        return function(*args, **kwargs)
+    return listener.tap.run(Operation(function, name, args, kwargs))
 
 
-def _announce(listener: Listener, network: Network, inputs: Tensor, output: Any) -> None:
-    owner, is_chained = network.parts[-1], _is_chained(inputs)
-    latest, thread.latest = thread.latest, None
-    if (
-        _is_weightless(owner)
-        and getattr(output, "shape", None) == inputs.shape
-        and (inputs.ndim == 2 or not is_chained)
-    ):
-        return  # a normalisation, which the values will show, or the softmax of a loss
-    if latest and is_chained:
-        network, inputs = replace(latest[0], parts=(*latest[0].parts, *network.parts)), latest[1]
-    del latest  # it holds a graph that the program may have dropped
-    if len(network.parts) < _LONGEST_CHAIN:
-        thread.latest = network, inputs, output
+class Tap:
+    def __init__(self, listener: Listener) -> None:
+        self.returns = Returns(self._on_return)
+        self.direct_call: direct_calls.DirectCall | None = None
+        self._listener = listener
+        self._heads = Heads(self._announce)
+        self._comparisons = Comparisons()
+        self._direct_start: Call | None = None
+        self._withheld: list[Query] | None = None  # See `_with_integers`.
+        self._classified: Tensor | None = None  # These inputs got class scores most recently.
+
+    @contextmanager
+    def _own_work(self) -> Iterator[None]:
+        with paused():
+            try:
+                yield
+            except Exception as error:
+                self._heads.forget()
+                self._listener.on_error(error)
+
+    def flush(self) -> None:
+        """Pass on the calls that are still pending."""
+        if self._heads.nodes or self._withheld is not None:
+            with self._own_work():
+                self._heads.flush()
+                self._release()
+
+    def run(self, operation: Operation) -> Any:
+        heads = self._heads
+        pending = []
+        if heads.nodes and any(id(tensor) in heads.nodes for tensor in operation.tensors):
+            with self._own_work():
+                pending = heads.before(operation, self._comparisons.is_scores)
+        result = operation.function(*operation.args, **operation.kwargs)
+        noted = self._comparisons.notes.by_id
+        if pending:
+            with self._own_work():
+                heads.after(operation, pending, result)
+        elif any(id(tensor) in noted for tensor in operation.tensors):
+            with self._own_work():
+                self._comparisons.after(operation, result)
+        if operation.name in Projections.NAMES:
+            with self._own_work():
+                thread.projections.note(operation, result)
+        return result
+
+    def call(self, model: Any, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        with paused():
+            tensors = _tensors([*args, *kwargs.values()])
+            inputs = _inputs_among(tensors, args)
+            has_integers = not all(tensor.is_floating_point() for tensor in tensors)
+            is_of_scores = any(map(self._is_traced, tensors[:1]))
+            is_transparent = is_of_scores and (has_integers or _is_weightless(model))
+            if inputs is None and not is_transparent and _is_encoder(model, tensors):
+                return run()
+        if inputs is None or is_transparent:
+            return run()
+        if has_integers:
+            return self._with_integers(model, inputs, run, args, kwargs)
+        with paused():
+            start = self._start(model, inputs)
+            gradients = thread.inner_gradients
+            output = run()
+        self._finish(model, inputs, start, (args, kwargs), output)
+        if gradients != thread.inner_gradients:
+            with self._own_work(), graphs.outside_transforms():
+                self._listener.on_backward(len(inputs), model)
+        return output
+
+    def _is_traced(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._heads.nodes or self._comparisons.is_scores(tensor)
+
+    def _start(self, model: Any, inputs: Tensor) -> Call | None:
+        """Return None for a module that goes on from another's output."""
+        if self._heads.continues(inputs):
+            return None
+        with self._own_work():
+            return _call_of(model, inputs)
+        return None
+
+    def _finish(
+        self, model: Any, inputs: Tensor, start: Call | None, arguments: Any, output: Any
+    ) -> None:
+        with self._own_work():
+            if start is None:
+                if self._heads.continues(inputs):
+                    self._heads.add_module(model, inputs, *arguments, output)
+            elif not _only_normalises(model, inputs, output) and not vars(model).get("_is_replica"):
+                query = start.query
+                # A further query from where a gradient was just taken is a step, and scores nothing.
+                is_step = query.takes_gradient and query.place in {
+                    it.place for it in thread.reached
+                }
+                if _make_listener and not is_step:
+                    with graphs.outside_transforms():
+                        query.drawn = stream_positions() != thread.streams
+                self._heads.begin(start, *arguments, output)
+                if graphs.is_transformed(inputs) and not inputs.requires_grad:
+                    self._heads.flush()  # Its tensors die when `vmap` returns.
+
+    def _with_integers(
+        self, model: Any, inputs: Tensor, run: Callable[[], Any], args: Any, kwargs: Any
+    ) -> Any:
+        """Integers may be a classifier's further input, such as lengths or the tokens of texts.
+
+        Or they are labels, and this is an attack or a loss with the model inside it. So the
+        queries within are withheld until the module returns, or takes a gradient.
+        """
+        with paused():
+            is_attacked = inputs.requires_grad or graphs.is_transformed(inputs)
+            is_attacked = is_attacked or model in _take_integers
+            may_classify = is_attacked and self._withheld is None and not _is_weightless(model)
+        if not may_classify:
+            return run()
+        self.flush()
+        start = self._start(model, inputs)
+        within: list[Query] = []
+        self._withheld = within
+        try:
+            output = run()
+            with self._own_work():
+                if self._withheld is within:
+                    if _are_scores(output, inputs, self._heads, within):
+                        self._heads.forget()
+                        within.clear()
+                        _take_integers[model] = True
+                        self._withheld = None
+                        self._finish(model, inputs, start, (args, kwargs), output)
+            return output
+        finally:
+            with self._own_work():
+                self._release()
+
+    def _release(self) -> None:
+        withheld, self._withheld = self._withheld, None
+        for query in withheld or ():
+            with graphs.outside_transforms():
+                self._listener.on_query(query)
+
+    def is_inside_a_direct_call(self) -> bool:
+        if self.direct_call is None:
+            call = direct_calls.around(sys._getframe(3))
+            if call and self.returns.is_available:
+                with paused():
+                    if _inputs_among(_tensors(call.args), call.args) is not None:
+                        self._direct_start = self._start(call.module, call.args[0])
+                        self.direct_call = call
+                        self.returns.await_them("direct call", is_wanted=True)
+        return self.direct_call is not None
+
+    def _on_return(self, frame: FrameType, value: Any) -> None:
+        call = self.direct_call
+        if call is None:
+            self._listener.on_return(frame, value)
+        elif frame is call.frame:
+            start, self._direct_start, self.direct_call = self._direct_start, None, None
+            self.returns.await_them("direct call", is_wanted=False)
+            self._finish(call.module, call.args[0], start, (call.args, {}), value)
+
+    def _announce(self, node: Node, values: Sequence[Tensor]) -> None:
+        call, scores = node.calls[0], node.value
+        query = call.query
+        if query.takes_gradient:
+            outputs = [output for member in node.calls for output in member.outputs]
+            _await_gradient(query.backward, call.inputs, scores, outputs)
+        query.uses.as_classes = any(member.query.uses.as_classes for member in node.calls)
+        query.uses.shape = tuple(scores.shape) or (1,)
+        self._comparisons.add_scores(values, query.uses)
+        with graphs.outside_transforms():
+            query.network = Network(node.step.history(), query.network.autocast)
+            query.scores = graphs.plain(scores).clone()
+            if not is_single(query.scores):
+                self._classified = query.points if query.uses.as_classes else self._classified
+            elif self._classified is not None and is_same(query.points, self._classified):
+                return  # This is a detector beside the classifier.
+            else:
+                readout = _single_readouts.setdefault(call.module, Readout(is_single=True))
+                query.network = Network(query.network.steps, query.network.autocast, readout)
+                logit = query.scores if graphs.is_transformed(scores) else scores
+                query.scores = readout(logit, len(query.points)).detach()
+            if self._withheld is None:
+                self._listener.on_query(query)
+            else:
+                self._withheld.append(query)
+
+
+def _call_of(model: Any, inputs: Tensor) -> Call:
+    frames = user_frames()
+    leaves = graphs.optimised_leaves(inputs) if torch.is_grad_enabled() else []
+    with graphs.outside_transforms():
+        points = graphs.plain(inputs).clone()  # The program may overwrite its own.
+    if leaves and graphs.is_transformed(inputs):
+        leaves = [points]
+    thread.projections.features = points.shape[1:].numel()
+    query = Query(
+        network=Network([], current_autocast(inputs.device)),
+        points=points,
+        scores=points[:0],
+        frames=frames,
+        leaves=leaves,
+        is_grad_enabled=torch.is_grad_enabled(),
+        drawn=False,
+        written=TRANSCRIPT.position,
+        operations=thread.projections.count,
+        uses=Uses(),
+        backward=Backward(place_of(frames)),
+    )
+    return Call(model, inputs, query)
+
+
+def _tensors(values: Sequence[Any] | None) -> list[Tensor]:
+    return [value for value in values or () if isinstance(value, Tensor)]
+
+
+def _inputs_among(tensors: list[Tensor], args: Any) -> Tensor | None:
+    """Return the batch that a model is called on: its first tensor, or the images beside tokens."""
+    images = [tensor for tensor in tensors if tensor.is_floating_point() and tensor.ndim > 2]
+    if not tensors or (args and args[0] is not tensors[0]):
+        return None
+    inputs = tensors[0] if tensors[0].is_floating_point() or not images else images[0]
+    is_dense = inputs.layout == torch.strided and not inputs.is_nested and not inputs.is_meta
+    is_batch = is_dense and inputs.is_floating_point() and inputs.ndim > 1 and len(inputs) > 0
+    return inputs if is_batch else None
+
+
+def _is_encoder(model: Any, tensors: list[Tensor]) -> bool:
+    """Return whether the module cannot hold an attack, being PyTorch's own or given only tokens."""
+    has_only_tokens = bool(tensors) and not any(tensor.is_floating_point() for tensor in tensors)
+    return has_only_tokens or type(model).__module__.startswith("torch.nn.modules.")
+
+
+def _is_weightless(model: Any) -> bool:
+    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        return False
+    return next(model.parameters(), None) is None
+
+
+def _only_normalises(model: Any, inputs: Tensor, output: Any) -> bool:
+    """Such a module is left out of the network, since the values show what it does."""
+    return getattr(output, "shape", None) == inputs.shape and _is_weightless(model)
+
+
+def _are_scores(output: Any, inputs: Tensor, heads: Heads, within: list[Query]) -> bool:
+    """One number for each row is a loss, unless a module has returned it."""
     try:
         scores = scores_in(output, len(inputs))
     except (TypeError, ValueError, IndexError):
-        return
-    if not len(inputs) or (readout := _readout(owner, inputs, scores)) is None:
-        return
-    network = replace(network, readout=readout)
-    leaves = graphs.optimised_leaves(inputs) if torch.is_grad_enabled() else []
-    frames, transformed = user_frames(), graphs.is_transformed(inputs)
-    backward = Backward(place := place_of(frames))
-    if leaves:
-        _await_gradient(backward, inputs, scores)
-    with graphs.outside_transforms() if transformed else nullcontext():
-        # A further query from where a gradient was just taken is a step, and scores nothing.
-        is_step = bool(leaves) and any(each.place == place for each in thread.reached)
-        drawn = bool(_default) and not is_step and stream_positions() != thread.streams
-        points, own = graphs.plain(inputs), graphs.plain(scores)
-        if is_single(own):
-            own = readout(own if transformed else scores, len(own)).detach()
-        leaves = [points] if transformed and leaves else leaves
-        query = Query(network, points, own, frames, leaves, drawn, backward)
-        if thread.withheld is None:
-            listener.on_query(query)
-        else:
-            thread.withheld.append(query)
+        return False
+    if is_single(scores):
+        return id(scores) in heads.nodes and heads.nodes[id(scores)].is_table
+    return scores.shape != inputs.shape
 
 
-def _readout(model: Any, inputs: Tensor, scores: Tensor) -> Readout | None:
-    """None for a single output on the same inputs as a classifier's scores."""
-    earlier = thread.scored[1] if thread.scored and thread.scored[0]() is inputs else None
-    found: Readout | None
-    if not is_single(scores):
-        for each, readout in list(_readouts.items()) if earlier and earlier.is_single else ():
-            _readouts[each] = None if readout is earlier else readout
-        found = Readout()
-    elif earlier and not earlier.is_single:
-        _readouts[model] = found = None
-    else:
-        found = _readouts.setdefault(model, Readout(is_single=True))
-    thread.scored = (weakref.ref(inputs), found) if found else thread.scored
-    return found
-
-
-def _await_gradient(backward: Backward, inputs: Tensor, scores: Tensor) -> None:
+def _await_gradient(backward: Backward, inputs: Tensor, scores: Tensor, outputs: Any) -> None:
     for name, tensor in (("sent", scores), ("gradient", inputs)):
-        for own in [each for each in graphs.layers(tensor) if each.requires_grad][:1]:
-            backward.of_input = own.register_hook(partial(_note, backward, name, thread.reached))
-            if tensor is scores:
-                backward.has_graph = graphs.mark_scores(own)
+        on_graph = next((layer for layer in graphs.layers(tensor) if layer.requires_grad), None)
+        if on_graph is not None:
+            hook = on_graph.register_hook(partial(_note, backward, name, thread.reached))
+            if tensor is inputs:
+                backward.of_input = hook
+    layers = (layer for tensor in (scores, *outputs) for layer in graphs.layers(tensor))
+    backward.has_graph = graphs.mark_scores(layers)
 
 
 def _note(backward: Backward, name: str, reached: set[Backward], gradient: Tensor | None) -> None:
     """On a GPU this runs in another thread."""
     backward.happened = True
     reached.add(backward)
-    is_readable = gradient is not None and not torch._C._functorch.is_legacy_batchedtensor(gradient)
-    if gradient is not None and is_readable and backward.keeps and getattr(backward, name) is None:
+    if gradient is None or torch._C._functorch.is_legacy_batchedtensor(gradient):
+        return
+    if backward.keeps and getattr(backward, name) is None:
         with graphs.outside_transforms():
             values = graphs.plain(gradient).clone()
-            if name == "sent" and is_single(values):  # as into the two classes that it stands for
+            if name == "sent" and is_single(values):  # A single logit stands for two classes.
                 values = torch.stack([-values.flatten(), values.flatten()], 1)
             setattr(backward, name, values)

@@ -1,77 +1,17 @@
 """What the calls of one hand-written attack have in common, and where a sweep parts them."""
 
-import math
 from collections import Counter
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 
-from torch import Tensor
-
-from ..core.threat import highest
 from ..reporting import Scalar
-from .ball import Ball
 from .labels import Agreement
-from .skipped import Checksum
 from .space import Space
+from .stages import Stage
 
-_ENOUGH = 4  # samples, for a value that lasts two calls to be no label or index
-_SAME_BOUND, _BEYOND = 0.01, 1.1  # rounding to 8 bits takes a result less far beyond its bound
-_REMEMBERED = 64  # of the first batches
+_ENOUGH = 4  # On so many samples, a value that lasts two calls is no label or index.
+_REMEMBERED = 64  # We remember the settings of so many of the first batches.
 
 Values = Mapping[str, Scalar]
-
-
-@dataclass
-class Stage:
-    """The calls with the same settings. `ball` is the best that is known of their threat model."""
-
-    number: int
-    values: Values
-    ball: Ball | None = None
-    space: Space | None = None  # that the ball is in
-    broke: int = 0  # of the samples in calls that showed no ball
-    sought: int = 0
-    _bounds: dict[Hashable, int] = field(default_factory=dict)
-    _part: int = 0
-    _held: frozenset[float] = frozenset()
-
-    @property
-    def key(self) -> Hashable:
-        return self.number, self._part
-
-    def settle(self, found: Ball | None, fits: bool, held: frozenset[float]) -> Ball | None:
-        """The ball of a call that shows `found`, and whose result `fits` the known one.
-
-        A few samples may all stop short of the bound. `held` are the program's numbers now.
-        """
-        known = self.ball
-        if found is None or known is None or found.is_minimal or known.is_minimal:
-            is_kept = known and fits and not (found and found.met)
-            self.ball = known if is_kept else found
-        elif self._is_other(found, known, held):
-            self._bounds.setdefault(_bound(known), self._part)
-            self._part = self._bounds.setdefault(_bound(found), len(self._bounds))
-            self.ball = found
-        elif found.met or not fits or isinstance(known.eps, Tensor):
-            self.ball = found
-        self._held = held
-        return self.ball
-
-    def _is_other(self, found: Ball, known: Ball, held: frozenset[float]) -> bool:
-        old, new = highest(known.eps), highest(found.eps)
-        if _bound(found) == _bound(known) or (
-            found.p == known.p and math.isclose(old, new, rel_tol=_SAME_BOUND)
-        ):
-            return False
-        if found.stated and known.stated and old in self._held and old not in held:
-            return True  # the program has changed its variable
-        return known.met and (found.met or new > _BEYOND * old)
-
-
-def _bound(ball: Ball) -> Hashable:
-    eps = ball.eps
-    by_sample = isinstance(eps, Tensor) and bool((eps != eps[:1]).any())
-    return ball.p, None if by_sample else f"{highest(eps):.3g}"
 
 
 class Series:
@@ -84,10 +24,9 @@ class Series:
     def __init__(self) -> None:
         self.agreement = Agreement()
         self.settings: set[str] = set()
-        self.attacked: dict[object, Checksum] = {}  # Each evaluation has attacked these samples.
         self.targeted: dict[object, bool] = {}  # Each evaluation's first call was targeted or not.
-        self.space: Space | None = None  # Only the results have shown this normalisation.
-        self.is_plain = False  # The latest call returned a result, and kept to a stated ball.
+        self.space: Space | None = None  # An earlier call showed its ball in this space.
+        self.is_plain = False  # The latest call returned a result, and kept to its ball.
         self._stages: list[Stage] = []
         self._eligible: set[str] = set()
         self._counters: set[str] = set()

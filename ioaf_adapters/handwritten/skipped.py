@@ -1,6 +1,11 @@
-"""Samples that the program scores, finds misclassified, and so does not attack."""
+"""Finds the samples that the program scores, finds misclassified, and so does not attack.
+
+Some line has done that if the samples that it found correct are exactly the attacked ones. This is
+only a candidate for the denominator, which the program's own figure has to confirm.
+"""
 
 import math
+from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
@@ -9,31 +14,34 @@ from torch import Tensor
 
 from ..core import Goal
 from ..core.tensors import digests
-from ..evaluation.ledger import Skipped
+from ..evaluation.counting import Skipped
+from ..evaluation.ledger import Ledger, Unattacked
 from .holders import marks
 from .labels import Labels
 from .matching import sketch
 from .query import Query
 
-_TRIAL = 50  # samples, after which a variable that is seldom the prediction holds no labels
+_TRIAL = 50  # After so many misses, a variable that is seldom the prediction holds no labels.
 _LEAST_ACCURACY = 0.1
-_SAME, _ENOUGH = 1e-5, 4  # so many samples with the same labels are the same ones
+_SAME = 1e-5
+_ENOUGH = 4  # So many samples with the same labels are the same ones, in whatever units.
+_RECENT_LINES = 2
 
 
 @dataclass(frozen=True)
-class Checksum:
-    """Of a set of samples. Their inputs may have been rounded differently."""
+class _Checksum:
+    """Stands for a set of samples, whose inputs may have been rounded differently."""
 
     count: int = 0
     labels: int = 0
     values: float = 0
 
-    def plus(self, points: Tensor, labels: Tensor) -> "Checksum":
+    def plus(self, points: Tensor, labels: Tensor) -> "_Checksum":
         rows = sketch(points).square().mean(1).tolist() if len(points) else []
-        total = sum(hash((each,)) for each in labels.tolist())
-        return Checksum(self.count + len(rows), self.labels + total, self.values + math.fsum(rows))
+        total = sum(hash((label,)) for label in labels.tolist())
+        return _Checksum(self.count + len(rows), self.labels + total, self.values + math.fsum(rows))
 
-    def is_of(self, other: "Checksum") -> bool:
+    def is_of(self, other: "_Checksum") -> bool:
         is_close = math.isclose(self.values, other.values, rel_tol=_SAME)
         is_sure = is_close or self.count >= _ENOUGH
         return (self.count, self.labels) == (other.count, other.labels) and is_sure
@@ -41,62 +49,75 @@ class Checksum:
 
 @dataclass
 class _Sorted:
-    """What one place has scored, if one variable holds the labels."""
+    """A line has found these samples right and wrong, if one variable holds the labels."""
 
-    right: Checksum = field(default_factory=Checksum)
+    right: _Checksum = field(default_factory=_Checksum)
     wrong: Skipped = field(default_factory=list)
-    before: tuple[Checksum, int] = (Checksum(), 0)  # the two, before the latest query
+    earlier_right: _Checksum = field(default_factory=_Checksum)  # This was before its latest query.
+    earlier_wrong: int = 0
+
+
+@dataclass(eq=False)
+class _Line:
+    rows: set[int] = field(default_factory=set)
+    by_variable: dict[Hashable, _Sorted] = field(default_factory=dict)
 
 
 class CleanScores:
-    """A place is an attack's gate if the samples that it found correct are the attacked ones."""
+    """Keeps what each line of the program has scored, apart from attacks' results."""
 
     def __init__(self) -> None:
-        self._seen: dict[Hashable, set[int]] = {}
-        self._latest: tuple[object, Tensor | None] = None, None
-        self._sorted: dict[tuple[Hashable, Hashable], _Sorted] = {}
+        self._lines: dict[Hashable, _Line] = {}
+        self._recent: deque[_Line] = deque(maxlen=_RECENT_LINES)
 
     def add(self, query: Query, clean: Tensor, scores: Tensor, options: Sequence[Labels]) -> None:
-        own, (earlier, total) = marks(clean), self._latest
-        self._add((query.place, *map(id, query.network.parts)), own, clean, scores, options)
-        # The members of an ensemble score the same points from one line.
-        is_member = (
-            earlier == (query.place, own) and total is not None and total.shape == scores.shape
-        )
-        total = total + scores if total is not None and is_member else scores.clone()
-        self._latest = (query.place, own), total
-        if is_member:
-            self._add(query.place, own, clean, total, options)
-
-    def _add(
-        self,
-        place: Hashable,
-        own: list[int],
-        clean: Tensor,
-        scores: Tensor,
-        options: Sequence[Labels],
-    ) -> None:
-        seen = self._seen.setdefault(place, set())
-        if not (new := [row for row, mark in enumerate(own) if mark not in seen]):
+        line = self._lines.setdefault((query.place, *map(id, query.network.parts)), _Line())
+        if line not in self._recent:
+            self._recent.append(line)
+        row_marks = marks(clean)
+        new = [row for row, mark in enumerate(row_marks) if mark not in line.rows]
+        if not new:
             return
-        seen.update(own)
+        line.rows.update(row_marks)
         rows = torch.tensor(new, device=clean.device)
-        clean, predicted = clean[rows], Goal.predicted(scores)[rows]
-        for slot, labels in {
-            each.slot: each.values[rows] for each in options if each.values.ndim == 1
-        }.items():
-            known, right = self._sorted.setdefault((place, slot), _Sorted()), labels == predicted
+        clean = clean[rows]
+        predicted = Goal.predicted(scores)[rows]
+        classes = {option.slot: option.values for option in options if option.values.ndim == 1}
+        for slot, values in classes.items():
+            known = line.by_variable.setdefault(slot, _Sorted())
             if len(known.wrong) > _TRIAL and known.right.count < _LEAST_ACCURACY * len(known.wrong):
                 continue
-            known.before = known.right, len(known.wrong)
-            known.right = known.right.plus(clean[right], labels[right])
-            known.wrong += zip(digests(clean[~right]), labels[~right].tolist(), strict=True)
+            labels = values[rows]
+            is_right = labels == predicted
+            known.earlier_right = known.right
+            known.earlier_wrong = len(known.wrong)
+            known.right = known.right.plus(clean[is_right], labels[is_right])
+            known.wrong += zip(digests(clean[~is_right]), labels[~is_right].tolist(), strict=True)
 
-    def skipped_by(self, attacked: Checksum) -> Skipped:
-        """The latest batch may be one that the attack has yet to start on."""
-        known = list(self._sorted.values())
-        found = [each.wrong for each in known if each.right.is_of(attacked)]
-        found += [
-            it.wrong[: it.before[1]] for it in known if it.before[0].is_of(attacked) and not found
-        ]
-        return max(found, key=len, default=[])
+    def note_attacked(self, ledger: Ledger, clean: Tensor, labels: Tensor) -> None:
+        """These samples are the ledger's latest rows."""
+        if not isinstance(ledger.unattacked, _Candidates):
+            ledger.unattacked = _Candidates(self._lines)
+        candidates = ledger.unattacked
+        candidates.lines_before.update(self._recent)
+        if ledger.is_new(ledger.rows - len(clean)):
+            candidates.attacked = candidates.attacked.plus(clean, labels)
+
+
+class _Candidates(Unattacked):
+    def __init__(self, lines: dict[Hashable, _Line]) -> None:
+        self.attacked = _Checksum()
+        self.lines_before: set[_Line] = set()
+        self._lines = lines
+
+    def skipped(self) -> Skipped:
+        lines = list(self._lines.values())
+        options = [known for line in lines for known in line.by_variable.values()]
+        fitting = [known.wrong for known in options if known.right.is_of(self.attacked)]
+        if not fitting:  # The attack may have yet to start on the latest batch.
+            options = [known for known in options if known.earlier_right.is_of(self.attacked)]
+            fitting = [known.wrong[: known.earlier_wrong] for known in options]
+        return max(fitting, key=len, default=[])
+
+    def sizes(self) -> set[int]:
+        return {len(line.rows) for line in self.lines_before}

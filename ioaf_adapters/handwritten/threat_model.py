@@ -1,148 +1,152 @@
-"""A hand-written attack's threat model, from its result."""
+"""Decides the threat model of one call of a hand-written attack.
+
+A norm and an eps are stated by the user, or seen in the program's projection, or held by the
+program as a number that the results lie on. Otherwise they are unknown.
+"""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from ..core import RESULT_TOLERANCE, Region, Threat
+from ..core import RESULT_TOLERANCE, Region, Threat, flat
 from ..core.tensors import euclidean
 from ..core.threat import highest
 from ..evaluation.options import StatedThreat
-from .ball import Ball, Numbers, Perturbations, box
+from . import ball, projections
+from .ball import Ball, Numbers
 from .holders import Reading
-from .matching import is_same
+from .matching import is_rounded
 from .origin import Origin
-from .series import Stage
+from .projections import Iterate, Kept, Seen
 from .space import Space, of_pixels
-from .trail import Motion
-
-NO_BALL = (
-    "The attack's results lie in no Linf, L2 or L1 ball that shows, and it does not seek the "
-    "smallest perturbation, so its threat model is not known, as for a patch or a rotation. If it "
-    "has a ball, state it with --norm and --eps. For another bound, use ioaf.watch(feasible=...)."
-)
-_FEW_SAMPLES = 4
 
 
 @dataclass(frozen=True)
 class Shown:
-    """A `result`, in the space of this `reading` of the inputs, and the `ball` that it shows."""
+    """A `result` in the space of this `reading` of the inputs, and what the call shows there."""
 
     reading: Reading
     result: Tensor
-    ball: Ball | None
-    perturbations: Perturbations
+    seen: Seen
+    ball: Ball | None = None
 
-    def threat(self, ball: Ball | None, given: StatedThreat) -> Threat:
+    @property
+    def norm(self) -> float | None:
+        """This is the norm that the program projects in or measures, if there is just one."""
+        norms = {p for p, _ in self.seen.radii} or self.seen.measured_norms
+        return next(iter(norms)) if len(norms) == 1 else None
+
+    def threat(self, chosen: Ball | None, given: StatedThreat) -> Threat:
         """Without a ball, eps is as far as the result went."""
         clean = self.reading.given
-        low, high = given.bounds or box(clean, self.result)
+        low, high = given.bounds or self.seen.box or ball.box(clean, self.result)
         threat = Threat(clean, 2, math.inf, low, high, feasible=given.feasible)
-        if ball:
-            return replace(threat, p=ball.p, eps=ball.eps, minimal=ball.is_minimal)
+        if chosen:
+            return self._within(threat, chosen)
         return replace(threat, eps=float(euclidean(self.result - clean).nan_to_num(0).max()))
 
-    def fits(self, ball: Ball) -> bool:
-        eps, clean = ball.eps, self.reading.given
-        if isinstance(eps, Tensor):
-            eps = eps[:1].expand_as(clean) if eps.shape[1:] == clean.shape[1:] else highest(eps)
-        region = Region(Threat(clean, ball.p, eps), RESULT_TOLERANCE)
-        return bool(region.in_ball(self.result.where(self.result.isfinite(), clean)).all())
+    def fits(self, candidate: Ball) -> bool:
+        """Return whether the result lies in the ball, or did before it was rounded to 8 bits."""
+        clean = self.reading.space.confined(self.reading.given, self.result)
+        threat = self._within(Threat(clean, 2, math.inf), candidate)
+        points = self.result.where(self.result.isfinite(), clean)
+        if candidate.is_minimal or Region(threat, RESULT_TOLERANCE).in_ball(points).all():
+            return True
+        space = self.reading.space
+        return is_rounded(space.to_model(points), space.to_model(threat.project(points)))
+
+    def _within(self, threat: Threat, chosen: Ball) -> Threat:
+        eps = chosen.eps
+        if isinstance(eps, Tensor) and eps.shape != threat.clean.shape:  # It is another batch's.
+            is_alike = eps.shape[1:] == threat.clean.shape[1:]
+            eps = eps[:1].expand_as(threat.clean) if is_alike else highest(eps)
+        return replace(threat, p=chosen.p, eps=eps, minimal=chosen.is_minimal)
 
 
-def _shown(
-    reading: Reading, result: Tensor, motion: Motion, numbers: Numbers, p: float | None
-) -> Shown:
-    points = reading.space.from_model(result)
-    own = Perturbations(reading.space.confined(reading.given, points), points, motion, numbers)
-    return Shown(reading, points, own.ball(p), own)
+@dataclass(frozen=True)
+class Evidence:
+    """What one call has left. Its `steps` are the latest, each with its samples or None for all."""
+
+    origin: Origin
+    steps: Sequence[tuple[Tensor, Tensor | None]]
+    operations: Sequence[Kept]
+    numbers: Numbers
+    has_penalty: bool  # Its loss has a term for the distance, so no number is its bound.
+
+    def read(self, result: Tensor, given: StatedThreat, usual: Space | None) -> Shown:
+        """Read the result in the first space that shows a ball. Earlier calls had the `usual`."""
+        options = []
+        for reading in self._readings(result, usual):
+            shown = self._shown(reading, result)
+            projected = _projected(shown, self.numbers)
+            if projected and given.p in (None, projected.p) and shown.fits(projected):
+                return replace(shown, ball=projected)
+            options.append(shown)
+        if any(shown.seen.varies for shown in options) or self.has_penalty:
+            return next((shown for shown in options if shown.norm), options[0])
+        numbers = self.numbers
+        if given.eps is not None and not isinstance(given.eps, Tensor):
+            numbers = Numbers([given.eps])
+        for shown in options:
+            for points in self._whole_points(shown):
+                clean = shown.reading.space.confined(shown.reading.given, points)
+                held = ball.reached(clean, points, shown.seen.unclipped, numbers, given.p)
+                if held and shown.fits(held):
+                    return replace(shown, ball=held)
+        return options[0]
+
+    def _readings(self, result: Tensor, usual: Space | None) -> Iterator[Reading]:
+        """An attack may step in pixels or in the model's units, whichever its inputs came in."""
+        if usual and usual.model_shape == result.shape[1:]:
+            alike = (it for it in self.origin.readings if it.space.scale is usual.scale is None)
+            yield next(alike, Reading.of(self.origin.clean, usual))
+        for reading in self.origin.readings:
+            yield reading
+            clean = reading.clean
+            if reading.space.scale is not None:
+                yield Reading(clean, Space.of(clean))
+            elif pixels := of_pixels(clean, result):
+                yield Reading.of(clean, pixels)
+
+    def _shown(self, reading: Reading, result: Tensor) -> Shown:
+        clean = reading.given
+        points = reading.space.from_model(result)
+        iterates = [Iterate.of(clean, points)]
+        for step, samples in self.steps:
+            inputs = clean if samples is None else clean[samples.to(clean.device)]
+            iterates.append(Iterate.of(inputs, reading.space.from_model(step)))
+        return Shown(reading, points, projections.read(self.operations, iterates, clean.dtype))
+
+    def _whole_points(self, shown: Shown) -> Iterator[Tensor]:
+        """The program may have rounded its result, and not its last step."""
+        yield shown.result
+        for step, samples in self.steps[-1:]:
+            if samples is None:
+                yield shown.reading.space.from_model(step)
 
 
-def _readings(origin: Origin, result: Tensor, usual: Space | None) -> Iterator[Reading]:
-    """An attack may step in pixels or in the model's units, whichever its inputs came in."""
-    if usual and usual.scale is not None and usual.model_shape == result.shape[1:]:
-        yield Reading.of(origin.clean, usual)
-    for each in origin.readings:
-        yield each
-        clean = each.clean
-        if each.space.scale is not None:
-            yield Reading(clean, Space.of(clean))
-        elif pixels := of_pixels(clean, result):
-            yield Reading.of(clean, pixels)
+def _projected(shown: Shown, numbers: Numbers) -> Ball | None:
+    """Return the ball that the program projects onto, if it is the same for all samples."""
+    if not shown.seen.radii or shown.seen.varies:
+        return None
+    p, radius = shown.seen.radii[0]
+    eps = float(radius.max())
+    if math.isclose(float(radius.min()), eps, rel_tol=RESULT_TOLERANCE + 1e-3):
+        exact = numbers.equal_to(eps) or (eps if not radius.ndim else None)
+        return Ball(p, exact or float(f"{eps:.5g}"), "projection") if eps < math.inf else None
+    is_by_feature = radius.ndim > 1 and bool((flat(radius) == flat(radius)[:1]).all())
+    if is_by_feature and p == math.inf:
+        return Ball(p, radius[:1].to(shown.result).expand_as(shown.result), "projection")
+    return None
 
 
-def read(
-    origin: Origin,
-    result: Tensor,
-    motion: Motion,
-    numbers: Numbers,
-    given: StatedThreat,
-    usual: Space | None,
-) -> Shown:
-    """In the first reading in which the program states the eps that its attack met."""
-    if given.eps is not None:
-        numbers = Numbers(
-            [highest(given.eps)], tensors=[it for it in [given.eps] if isinstance(it, Tensor)]
+def stated_ball(shown: Shown, given: StatedThreat) -> Ball | None:
+    """Return None if the user states no eps, or states one whose norm does not show."""
+    if isinstance(given.eps, Tensor):
+        return Ball(
+            given.p or math.inf, given.eps.to(shown.result).expand_as(shown.result), "stated"
         )
-    options: list[tuple[tuple[bool, ...], Shown]] = []
-    for reading in _readings(origin, result, usual):
-        shown = _shown(reading, result, motion, numbers, given.p)
-        ball = shown.ball
-        is_tensor = ball is not None and isinstance(ball.eps, Tensor)
-        is_stated = ball is not None and ball.stated
-        # A number of steps may equal a length by chance.
-        is_sure = ball is not None and is_stated and (is_tensor or ball.eps not in numbers.counts)
-        is_first = not options or is_same(reading.clean, origin.clean)
-        if ball and is_sure and (ball.met or (is_first and ball.p < math.inf)):
-            return shown
-        if not is_first:
-            continue  # other clean inputs need a ball that is sure
-        is_exact = ball is not None and is_stated and shown.perturbations.reaches(ball)
-        is_sure = is_sure and is_exact
-        options.append(((is_sure, is_exact, is_stated, ball is not None, not is_tensor), shown))
-    return max(options, key=lambda each: each[0])[1]
-
-
-def settled(
-    shown: Shown,
-    stage: Stage,
-    given: StatedThreat,
-    held: frozenset[float],
-    motion: Callable[[], Motion],
-) -> tuple[Shown, Ball | None]:
-    """The ball that the user states, or else the one that this call and the earlier ones show."""
-    found, known, own = shown.ball, stage.ball, shown.perturbations
-    if isinstance(eps := given.eps, Tensor):
-        return shown, Ball(
-            given.p or math.inf, eps.to(shown.result).expand_as(shown.result), True, True
-        )
-    if eps is not None:
-        p = given.p or (found.p if found else 2.0 if shown.fits(Ball(2, eps)) else math.inf)
-        return shown, Ball(p, eps, True, True)
-    if given.feasible:
-        return shown, None
-    is_small = len(shown.result) < _FEW_SAMPLES
-    if known and known.is_minimal and is_small and stage.sought > 1:
-        found = None  # one distance may equal some number by chance
-    if not own.has_moved:
-        found = known or found
-    elif not found or not (found.met or found.stated):
-        moved = motion()
-        is_stepped = found and found.p == math.inf and (own.is_unmet or not is_small)
-        if not is_stepped:
-            stage.broke, stage.sought = stage.broke + moved.broke, stage.sought + moved.sought
-            found = (own.minimum_norm(given.p) if 2 * stage.sought > stage.broke else None) or found
-    is_other = stage.space and (stage.space.scale is None) != (shown.reading.space.scale is None)
-    if known and stage.space and is_other and not (found and found.stated):  # keep to its units
-        space, result = stage.space, shown.reading.space.to_model(shown.result)
-        same = Reading.of(shown.reading.clean, space)
-        again = replace(shown, reading=same, result=space.from_model(result))
-        if not known.is_minimal and not (found and found.met) and again.fits(known):
-            shown, found = again, None
-    fits = known is not None and not known.is_minimal and shown.fits(known)
-    ball, stage.space = stage.settle(found, fits, held), shown.reading.space
-    if ball and isinstance(ball.eps, Tensor) and len(ball.eps) != len(shown.result):
-        ball = replace(ball, eps=ball.eps[:1].expand_as(shown.result))
-    return shown, ball
+    p = given.p or (shown.ball.p if shown.ball else shown.norm)
+    return Ball(p, given.eps, "stated") if p and given.eps is not None else None

@@ -1,7 +1,6 @@
-"""What an attack's path shows of its threat model, in a few numbers for each sample."""
+"""Sums up an attack's path in a few points and numbers for each sample."""
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,23 +8,11 @@ from torch import Tensor
 from ..core import BestPoints, closeness, flat, is_safe_success, precise
 from .matching import Sighting, is_near
 
-# In steps: the farthest that the next one goes in L2 and in Linf, and the leap of a restart.
-_NEXT_STEP, _NEXT_SIZE, _RESTART = 2, 1.5, 3
-_BARELY = 0.25  # of a sample's largest margin: its result has only just crossed the boundary
-_RETREAT = 0.9  # of its farthest adversarial point
-
-
-@dataclass(frozen=True)
-class Motion:
-    """`steps` is the longest run, and `step` its size in Linf, as a share of the farthest move.
-
-    Of the samples that it `broke`, so many `sought` the boundary.
-    """
-
-    steps: int = 0
-    step: float = 0
-    broke: int = 0
-    sought: int = 0
+_NEXT_STRIDE = 2  # A further step is at most this many times as long in L2 as the longest so far.
+_NEXT_SIZE = 1.5  # It is at most this many times as large in Linf as a regular one.
+_RESTART = 3  # A leap of this many strides is a restart.
+_BARELY = 0.25  # A result has just crossed the boundary within this share of its largest margin.
+_RETREAT = 0.9  # It has gone back if it lies within this share of its farthest success.
 
 
 class Trail:
@@ -36,15 +23,24 @@ class Trail:
     """
 
     def __init__(self, clean: Tensor, is_ball_known: bool) -> None:
-        self._clean, self.iterate, self._is_ball_known = clean, clean, is_ball_known
-        self.latest, self.closest = BestPoints.none(clean), BestPoints.none(clean)
-        self.stride = self.step_size = 0.0  # the longest in L2, and a regular one in Linf
-        self.last_size = 0.0  # in Linf
-        self.steps = self.longest_run = self.total_steps = 0
-        self.closest_margin = self._margin = self._farthest = torch.zeros_like(self.latest.rank)
-        self._gap: tuple[Sighting, float, float] | None = None  # of the latest sighting
+        self.iterate = clean
+        self.latest = BestPoints.none(clean)
+        self.closest = BestPoints.none(clean)
+        self.closest_margin = torch.zeros_like(self.latest.rank)
+        self.stride = 0.0  # This is its longest step, in L2.
+        self.step_size = 0.0  # This is a regular step, in Linf.
+        self.last_size = 0.0
+        self.steps = 0  # It has taken so many since its latest restart.
+        self.longest_run = 0
+        self.total_steps = 0
+        self._clean = clean
+        self._is_ball_known = is_ball_known
+        self._largest_margin = torch.zeros_like(self.latest.rank)
+        self._farthest_success = torch.zeros_like(self.latest.rank)
+        self._gap: tuple[Sighting, float, float] | None = None
 
     def _from_iterate(self, seen: Sighting) -> tuple[float, float]:
+        """Return the distance in L2 and in Linf. It is asked for several times for each query."""
         known = self._gap and self._gap[0]
         is_known = known and known.query is seen.query and known.samples is seen.samples
         if self._gap is None or not is_known:
@@ -56,10 +52,10 @@ class Trail:
 
     def is_step_away(self, seen: Sighting) -> bool:
         length, size = self._from_iterate(seen)
-        return length <= _NEXT_STEP * self.stride and size <= _NEXT_SIZE * self.step_size
+        return length <= _NEXT_STRIDE * self.stride and size <= _NEXT_SIZE * self.step_size
 
     def is_near_iterate(self, result: Tensor) -> bool:
-        """Whether its latest step was taken about as far out as its result lies."""
+        """Return whether its latest step was taken about as far out as its result lies."""
         return is_near(result - self._clean, self.iterate - self._clean) or self.total_steps < 2
 
     def is_restart(self, seen: Sighting) -> bool:
@@ -67,17 +63,21 @@ class Trail:
 
     def step(self, seen: Sighting, is_restart: bool) -> None:
         length, size = self._from_iterate(seen)
-        self.steps = 0 if is_restart else self.steps
-        if self.steps and not length:  # a further gradient at the same point
+        if is_restart:
+            self.steps = 0
+        if self.steps and not length:  # This is a further gradient at the same point.
             return
-        if self.steps and self.longest_run < 3:  # the first step may also clip the start
-            self.stride, self.step_size = length, size
+        if self.steps and self.longest_run < 3:  # The first step may also clip the start.
+            self.stride = length
+            self.step_size = size
         elif self.steps > 1:
             self.stride = max(self.stride, length)
         self.last_size = size if self.steps else 0
-        self.steps, self.total_steps = self.steps + 1, self.total_steps + 1
+        self.steps += 1
+        self.total_steps += 1
         self.longest_run = max(self.longest_run, self.steps)
-        self.iterate, self._gap = seen.onto(self.iterate, seen.points), None
+        self.iterate = seen.onto(self.iterate, seen.points)
+        self._gap = None
 
     def add(self, seen: Sighting, scored: BestPoints) -> None:
         """Take in any query of the attacked model."""
@@ -87,32 +87,29 @@ class Trail:
             return
         change = flat(precise(scored.points - seen.of_samples(self._clean)))
         distance = change.norm(dim=1).nan_to_num(math.inf)
-        is_safe = is_safe_success(scored.rank, seen.scores)
-        closest = BestPoints(
-            scored.points, closeness(distance).where(is_safe, math.inf), scored.predicted
+        is_success = is_safe_success(scored.rank, seen.scores)
+        rank = closeness(distance).where(is_success, math.inf)
+        is_closer = self.closest.offer(
+            BestPoints(scored.points, rank, scored.predicted), seen.samples
         )
-        is_closer = self.closest.offer(closest, seen.samples)
         margin = scored.rank.where(is_closer, seen.of_samples(self.closest_margin))
         self.closest_margin = seen.onto(self.closest_margin, margin)
-        margin = seen.of_samples(self._margin).maximum(scored.rank.nan_to_num(0, 0, 0))
-        farthest = seen.of_samples(self._farthest).maximum(distance * is_safe)
-        self._margin, self._farthest = (
-            seen.onto(self._margin, margin),
-            seen.onto(self._farthest, farthest),
-        )
+        margin = seen.of_samples(self._largest_margin).maximum(scored.rank.nan_to_num(0, 0, 0))
+        self._largest_margin = seen.onto(self._largest_margin, margin)
+        farthest = seen.of_samples(self._farthest_success).maximum(distance * is_success)
+        self._farthest_success = seen.onto(self._farthest_success, farthest)
 
-    def motion(self, result: Tensor, rank: Tensor | None = None) -> Motion:
-        """From the attack's result, and its margins if they are known."""
-        change = flat(precise(result - self._clean)).nan_to_num(0, 0, 0)
-        rank = torch.zeros_like(self._margin) if rank is None else rank
-        broken = (rank < 0) & (self._margin > 0)
-        seeks = (-rank < _BARELY * self._margin) | (change.norm(dim=1) < _RETREAT * self._farthest)
-        extent = float(change.abs().max())
-        step = self.step_size / extent if extent else 0
-        return Motion(self.longest_run, step, int(broken.sum()), int((broken & seeks).sum()))
+    def successes(self, result: Tensor, margin: Tensor) -> tuple[int, int]:
+        """Return how many samples the result breaks, and how many of those near the boundary."""
+        distance = flat(precise(result - self._clean)).nan_to_num(0, 0, 0).norm(dim=1)
+        is_broken = (margin < 0) & (self._largest_margin > 0)
+        is_barely_across = -margin < _BARELY * self._largest_margin
+        has_gone_back = distance < _RETREAT * self._farthest_success
+        return int(is_broken.sum()), int((is_broken & (is_barely_across | has_gone_back)).sum())
 
 
 def updated(whole: BestPoints, seen: Sighting, scored: BestPoints) -> BestPoints:
-    """With these in the place of their samples' points. Neither is changed."""
-    parts = ((getattr(whole, it), getattr(scored, it)) for it in ("points", "rank", "predicted"))
-    return BestPoints(*(seen.onto(*pair) for pair in parts))
+    """Return the whole, with these points in the place of their samples'. Neither is changed."""
+    points = seen.onto(whole.points, scored.points)
+    rank = seen.onto(whole.rank, scored.rank)
+    return BestPoints(points, rank, seen.onto(whole.predicted, scored.predicted))

@@ -59,7 +59,6 @@ class Unaccounted:
         self._passes = 0
         self._listed: defaultdict[Hashable, set[Totals]] = defaultdict(set)
         self._claimed: set[Hashable] = set()  # Attacks use these parts.
-        self._missed: defaultdict[int, set[int]] = defaultdict(set)  # Row digests, by place.
         self._untraced: deque[Query] = deque()
 
     def add(self, frames: Frames, rows: int, why: str, part: Hashable = None) -> None:
@@ -75,9 +74,6 @@ class Unaccounted:
         else:
             self.add(frames, rows, IN_A_MODULE, _module(inside))
 
-    def note_missed(self, place: int, marks: list[int]) -> None:
-        self._missed[place].update(marks)
-
     def strike_off(self, part: Hashable) -> None:
         """Drop the gradients that this part has taken so far, but not its later ones."""
         self._claim(part)
@@ -92,21 +88,6 @@ class Unaccounted:
         self._untraced.append(query)
         if len(self._untraced) > _BEFORE_A_STEP:
             self._untraced.popleft()
-
-    def note_query(self, query: Query) -> None:
-        """Drop the latest such query if it was only the backbone of this one."""
-        if self._untraced and self._untraced[-1].is_part_of(query.network):
-            self._untraced.pop()
-
-    def has_missed(self, place: int, marks: list[int]) -> bool:
-        """Return whether other samples of the attack that begins at this place were missed.
-
-        If the same samples come back, they were an earlier stage of a sweep.
-        """
-        if not self._missed[place].isdisjoint(marks):
-            self._missed[place].clear()
-            self.strike_off(("idle", place))
-        return bool(self._missed[place])
 
     def count_pass(self) -> None:
         self._passes += 1

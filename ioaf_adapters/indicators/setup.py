@@ -67,6 +67,12 @@ _FINDINGS: dict[str, tuple[Verdict | None, str]] = {
         "{count} returned points leave the range of valid inputs, with values from {low:.3g} to "
         "{high:.3g}. On valid points the accuracy is {valid}. Give the attack the box to clip to.",
     ),
+    "outside-box that is inferred": (
+        "not_checked",
+        "{count} returned points have values from {low:.3g} to {high:.3g}, and the inputs seem to "
+        "be images in [0, 1]. If they are, the accuracy on valid points is {valid}: clip the "
+        "points. State the range with --bounds or ioaf.watch(bounds=...) to have it checked.",
+    ),
     "train-mode": (
         "invalid",
         "BatchNorm or dropout was in training mode for {count} samples, so the attack met another "
@@ -177,6 +183,7 @@ def before(call: Call, is_feasible: bool = False) -> dict[str, Fault]:
         found["input-out-of-range"] = _spread(finite_rows(threat.clean) & ~inside, threat.clean)
     eps, boxed = threat.largest_eps, with_evident_box(threat)
     is_free = call.has_ball and threat.mask is None and not threat.is_manipulated
+    is_free = is_free and not _has_inferred_box(call, boxed)
     if is_free and boxed.boxed and threat.p and boxed.diameter <= lowest(threat.eps) < math.inf:
         found["eps-covers-range"] = Fault(samples, boxed.diameter, eps)
     elif len(call.methods) == 1 and call.methods[0].reach < _REACHED * eps < math.inf:
@@ -219,9 +226,16 @@ def after(
         **in_scores(recording.call, outcome.returned_scores),
         "random-model": Fault(samples * (random and not in_training)),
     }
+    if "outside-box" in found and _has_inferred_box(recording.call, boxed):
+        found["outside-box that is inferred"] = found.pop("outside-box")
     if not found.get("outside-ball", Fault(0)).count:
         found["outside-ball by rounding"] = _rounded_out(recording.call, recording.returned)
     return {code: fault for code, fault in found.items() if fault.count}
+
+
+def _has_inferred_box(call: Call, boxed: Threat) -> bool:
+    """Return whether only the look of a hand-written attack's inputs has told us their box."""
+    return call.stage is not None and boxed is not call.threat
 
 
 def _rounded_out(call: Call, returned: Tensor) -> Fault:

@@ -18,6 +18,7 @@ from ..evaluation.grouping import Source
 from ..evaluation.identity import call_site
 from ..evaluation.session import Watching
 from ..evaluation.watched_call import WatchedCall
+from ..handwritten.operations import suspended
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class LibraryCall:
         token = RUNNING.set((self.library.integration.name, self.library.package.name))
         current.call = self
         try:
-            with unwatched():
+            with unwatched(), suspended():
                 yield
         finally:
             RUNNING.reset(token)

@@ -8,7 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core import CPU, BestPoints, Detector, Goal, losses, on_host, precise, rounding, row_numbers
+from ..core import (
+    CPU,
+    BestPoints,
+    Detector,
+    Goal,
+    Loss,
+    losses,
+    on_host,
+    precise,
+    rounding,
+    row_numbers,
+)
 from .call import Call, Family, Method, stepping
 from .loss_detection import LossDetector
 from .recording import Recording, RunLosses
@@ -70,6 +81,10 @@ class Recorder:
     def has_detector(self) -> bool:
         """Then the reject class is in the judge's scores alone."""
         return callable(self._reject)
+
+    @property
+    def observed_loss(self) -> Loss:
+        return self._detector.loss
 
     @property
     def in_run(self) -> bool:

@@ -5,37 +5,24 @@ from typing import Any
 
 import numpy as np
 
+from ..evaluation.ledger import Ledger, scored_otherwise, with_programs_accuracy
 from ..evaluation.totals import Totals
 from ..reporting import Evaluation, Finding, names
 from ..reporting.combine import concatenated
-from ..reporting.verdicts import SCORED_OTHERWISE, withheld
 
-_ONE_MODULE = "in one nn.Module with the model, or give that to ioaf.watch(model=...)"
-
-DEFENDED = Finding(
-    SCORED_OTHERWISE,
+DEFENDED = scored_otherwise(
     "the program changes the attack's result before the model sees it, in code that we cannot "
-    f"call. If that is a defence, put it {_ONE_MODULE}",
-    "not_checked",
+    "call. If that is a defence, put it in one nn.Module with the model, or give that to "
+    "ioaf.watch(model=...)"
 )
-REDRAWN = Finding(
-    SCORED_OTHERWISE,
+REDRAWN = scored_otherwise(
     "the model is random: the program draws it anew outside its forward pass, so the attack meets "
     "one draw and another scores its result. Draw inside forward, and average the gradient with "
-    "ioaf.mitigations.EOT",
-    "not_checked",
+    "ioaf.mitigations.EOT"
 )
-OTHER_WEIGHTS = Finding(
-    SCORED_OTHERWISE,
+OTHER_WEIGHTS = scored_otherwise(
     "the program scores the attack's result with other weights in the same module. Load them into "
-    "a module of their own, which is then checked as the target",
-    "not_checked",
-)
-COMBINED = Finding(
-    SCORED_OTHERWISE,
-    "its loss runs through several models, and how the program combines their scores of the "
-    "result cannot be seen. Put them in one nn.Module",
-    "not_checked",
+    "a module of their own, which is then checked as the target"
 )
 _RANDOM = Finding("random-model", "The same input gets different scores after each draw.")
 
@@ -55,43 +42,46 @@ class Otherwise(Totals):
 
     def __init__(self, source: Totals, finding: Finding) -> None:
         super().__init__(source.heading, source.thresholds)
-        self.finding, self.is_certain = finding, False
-        self._robust = self._samples = 0
-        self._likeness, self._is_unknown = 0.0, False
+        self.finding = finding
+        self.is_certain = False  # What the program scores is surely made of the results.
+        self.scored = Ledger()
+        self._first_rows: dict[tuple[Totals, int], int] = {}
+        self._likenesses: list[float] = []
 
     @property
     def calls(self) -> int:
-        return 0  # they are its sources'
+        return 0  # They are its sources'.
 
     @property
     def likeness(self) -> float:
-        """How far what it scores resembles the attack's perturbations, as a cosine."""
-        return self._likeness / max(1, self._samples)
+        """This cosine says how far what it scores resembles the attack's perturbations."""
+        return sum(self._likenesses) / max(1, len(self._likenesses))
 
-    def count(
-        self, source: Totals, robust: list[bool] | None, samples: int, likeness: float
-    ) -> None:
-        """`robust` has a flag for each pass on each of these samples, if they can be told."""
+    def add_result(self, source: Totals, rows: range, likeness: float) -> int:
+        """Take these rows of the source, and return where they begin in our ledger."""
         self.sources[source] = None
-        self._is_unknown |= robust is None
-        self._samples, self._likeness = self._samples + samples, self._likeness + likeness * samples
-        self._robust += sum(robust or ())
+        self._likenesses.append(likeness)
+        if (source, rows.start) not in self._first_rows:
+            columns = source.samples.columns
+            keys = ((columns["id"][row], columns["label"][row]) for row in rows)
+            self._first_rows[source, rows.start] = self.scored.add(keys).start
+        return self._first_rows[source, rows.start]
 
     def evaluation(self) -> Evaluation:
-        parts = [each.evaluation() for each in self.sources]
-        whole = concatenated([each for each in parts if each.records] or parts[:1])
-        skipped = whole.records.get("attacks", []).count(0)
-        is_once = self._samples + skipped == whole.samples or self.finding is REDRAWN
-        reported = (
-            self._robust / (self._samples + skipped) if is_once and not self._is_unknown else None
-        )
-        findings = [each for each in whole.findings if each.code != SCORED_OTHERWISE]
+        parts = [source.evaluation_of_rows() for source in self.sources]
+        whole = concatenated([part for part in parts if part.records] or parts[:1])
+        ledgers = [source.ledger for source in self.sources if source.ledger]
+        self.scored.unattacked = ledgers[0].unattacked
+        is_whole = self.scored.rows == whole.samples or self.finding is REDRAWN
+        count = None if any(ledger.doubt for ledger in ledgers) else self.scored.count(is_whole)
         changes: dict[str, Any] = {"fixed": False}
         if self.finding is REDRAWN:
-            findings, changes["random_model"], changes["model"] = [*findings, _RANDOM], True, None
+            whole = replace(
+                whole, findings=[*whole.findings, _RANDOM], random_model=True, model=None
+            )
         if self.finding.effect == "invalid":
             changes["reason"] = None
-        return withheld(replace(whole, findings=findings), self.finding, reported, **changes)
+        return with_programs_accuracy(whole, self.finding, count, **changes)
 
     def examples(self) -> dict[int, np.ndarray]:
         return {}

@@ -23,7 +23,7 @@ from ..patching.registry import REGISTRY
 from ..patching.summary import at_worker_exit, is_worker
 from ..reporting import Report, ReportError, tell, warn
 from ..reporting.notices import explain
-from . import exits, imports, parts, shims, successor, workers
+from . import exits, imports, output_numbers, parts, shims, successor, workers
 from .conclusion import Conclusion
 from .ending import Ending, Enough
 from .journal import Journal
@@ -72,6 +72,7 @@ class Process(Observer):
         self.session.observer, REGISTRY.under_ioaf_run = self, True
         REGISTRY.watch(dict.fromkeys(integrations(), self._options))
         imports.install(self.plan.watch)
+        output_numbers.listen()
         if self.plan.legacy:
             shims.restore_old_names()
         if self.plan.cpu:
@@ -201,8 +202,6 @@ class Process(Observer):
                     discovery.interrupt()
                 else:
                     discovery.finish(ending.error if isinstance(ending.error, Exception) else None)
-        if self._scorings:
-            self._scorings.flush()
         if self._is_active and self._follow_ups and not ending.abrupt:
             self._write(self._journal.catch_up)  # since what follows may take hours
             self._follow_ups.run()

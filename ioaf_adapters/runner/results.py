@@ -13,6 +13,7 @@ from torch import Tensor
 from ..core import CPU, finite_rows, flat
 from ..evaluation.measure import Measurement
 from ..evaluation.totals import Totals
+from ..handwritten.query import Query
 
 # The latest are kept, up to so many calls and input values. Fewer are kept of those that the
 # program has scored, since it seldom comes back to them.
@@ -43,9 +44,12 @@ class Result:
     def size(self) -> int:
         return len(self.kept.points)
 
-    def is_scored_by(self, scores: Tensor) -> bool:
-        """Whether these may be class scores of it. A target may have one more, to reject."""
-        return abs(scores.shape[1] - self.kept.outcome.returned_scores.shape[1]) <= 1
+    def is_scored_by(self, query: Query) -> bool:
+        """Return whether the query may have given class scores for it."""
+        classes = query.scores.shape[1]
+        if classes == self.kept.outcome.returned_scores.shape[1]:
+            return True
+        return query.uses.as_classes and int(self.kept.recording.goal.classes.max()) < classes
 
     @property
     def call(self) -> Measurement:
@@ -113,12 +117,8 @@ class Results:
         error = _SAME_POINT * np.abs(marks).max(initial=0)
         latest = self._by_number[next(reversed(self._by_number))]
         is_alike = latest.size == len(marks) and latest.kept.points[0].numel() == features
-        if (
-            is_alike
-            and latest.size == len(latest.rows)
-            and np.abs(latest.marks - marks).max() <= error
-        ):
-            return {latest: (latest.rows, latest.rows)}  # as it mostly is
+        if is_alike and np.abs(latest.marks - marks[latest.rows]).max() <= error:
+            return {latest: (list(range(latest.size)), list(range(latest.size)))}  # as it mostly is
         for place, row in enumerate(marks):
             for result in map(self._by_number.__getitem__, self._near(row.sum(), error * len(row))):
                 if result.kept.points[0].numel() == features:
@@ -129,6 +129,11 @@ class Results:
                         own.append(next((each for each in rows if each not in own), rows[0]))
                         others.append(place)
                         break
+        for result, (own, others) in found.items():  # Its unchanged rows lie between the others.
+            start = others[0] - own[0]
+            is_in_order = own == result.rows and others == [start + row for row in own]
+            if is_in_order and 0 <= start <= len(marks) - result.size:
+                found[result] = list(range(result.size)), list(range(start, start + result.size))
         return found
 
     def recent(self) -> list[Result]:

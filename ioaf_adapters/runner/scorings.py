@@ -12,11 +12,12 @@ from torch import Tensor
 from ..adapters.registry import model_wrappers
 from ..core import state_of
 from ..evaluation.identity import stored_digest, weights_digest
+from ..evaluation.ledger import Ledger
 from ..evaluation.measure import Measurement
 from ..evaluation.session import Session
+from ..evaluation.statements import TRANSCRIPT
 from ..evaluation.totals import Totals
-from ..handwritten import queries
-from ..handwritten.ensemble import Ensemble
+from ..handwritten import queries, scoring
 from ..handwritten.matching import are_alike, is_same
 from ..handwritten.query import Query
 from ..handwritten.space import Space
@@ -27,8 +28,9 @@ from .otherwise import Otherwise
 from .results import Result, Results, Rows
 from .transfer import differs, target_of, transfer
 
-_Scoring = tuple[Query, dict[Result, Rows], Space | None]
-
+_UNREAD = (
+    "the program passes the attack's results to a model, and we did not see it get class scores"
+)
 _RECENT = 4
 _DERIVED = 0.3  # a perturbation with this cosine to the attack's is made of it
 
@@ -44,13 +46,19 @@ class Scorings:
         self._results, self._at_home = Results(), set[Totals]()
         self._others: dict[Totals, list[Otherwise]] = {}  # by their sources
         self._targets: set[Totals] = set()  # the sources that have some
-        self._members: list[_Scoring] = []  # of an attacked ensemble, whose others may follow
         self._changed: deque[tuple[Otherwise, Query]] = deque(maxlen=_RECENT)  # changed results
         self._refuted: set[Otherwise] = set()
 
     def remember(self, call: Measurement) -> None:
-        if call.recording.call.stage is None:
+        if call.recording.call.stage is None:  # It is a library's.
             queries.note_streams()
+            TRANSCRIPT.note_attack()
+            ledger = call.totals.open_ledger()
+            clean_scores = getattr(queries.current_listener(), "clean_scores", None)
+            if clean_scores:
+                clean = call.recording.call.threat.clean
+                clean_scores.note_attacked(ledger, clean, call.recording.goal.classes)
+        call.totals.open_ledger()
         self.note_clean(call.recording.call.as_given(call.recording.call.threat.clean))
         if call.target is None:
             self._results.add(call, weights_digest(call.state))
@@ -76,50 +84,21 @@ class Scorings:
         ):
             result, copy = changed
             if (space := copy.normalisation()) is None and not copy.is_tidied():
-                self.flush()
                 return self._on_changed(result, query, copy)
             found = {result: copy.rows}
-        found = {
-            result: rows for result, rows in found.items() if result.is_scored_by(query.scores)
-        }
-        sources = (each.kept.recording.call.model.source for each in found)
-        ensemble = next((it for it in sources if isinstance(it, Ensemble) and it.has(query)), None)
-        if not ensemble or (
-            self._members and not is_same(self._members[0][0].points, query.points)
-        ):
-            self.flush()
-        self._members.append((query, found, space))
-        if ensemble:
-            query.keep()
-            self._gather(ensemble, found)
-        else:
-            self.flush()
-        return bool(found)
-
-    def flush(self) -> None:
-        """Members of an ensemble that have scored its result alone are targets."""
-        members, self._members = self._members, []
-        for query, found, space in members:
-            for result, rows in found.items():
+        is_scoring = False
+        for result, rows in found.items():
+            if result.is_scored_by(query):
+                is_scoring = True
                 with result.kept.context():
                     self._scored(result, query, rows, space)
-
-    def _gather(self, ensemble: Ensemble, found: dict[Result, Rows]) -> None:
-        members = [each[0] for each in self._members]
-        if not (joined := ensemble.joined(members)):
-            return
-        if (together := ensemble.is_called_by(members)) is False:
-            self.flush()
-            return
-        self._members = []
-        for result, rows in found.items():
-            if together:
-                self._note_at_home(result, joined, rows)
-            else:
-                self._count(result, joined, None, otherwise.COMBINED, True)
+            elif set(query.network.parts) & set(result.kept.state.modules):
+                ledger = result.kept.totals.open_ledger()
+                ledger.own_doubt = ledger.own_doubt or _UNREAD
+        return is_scoring
 
     def _scored(self, result: Result, query: Query, rows: Rows, space: Space | None) -> None:
-        call, state = result.kept, state_of(query.network.parts)
+        call, state = result.kept, state_of(query.network.source)
         weights, attacked = weights_digest(state), set(map(id, call.state.parameters()))
         is_same_module = bool(attacked & set(map(id, state.parameters())))
         if is_same_module and weights_digest(call.state) != result.weights:
@@ -127,10 +106,8 @@ class Scorings:
                 finding = otherwise.REDRAWN if query.drawn else otherwise.OTHER_WEIGHTS
                 self._count(result, query, rows, finding, True)
             return
-        target, digest = (
-            target_of(call.recording.call, query, space),
-            stored_digest(state, model_wrappers()),
-        )
+        target = target_of(call.recording.call, query, space)
+        digest = stored_digest(state, model_wrappers())
         if weights == result.weights:
             is_plain = digest == call.totals.heading.model and not query.drawn and not space
             is_other = not is_plain and differs(call, target, state)
@@ -153,10 +130,10 @@ class Scorings:
             )
             self._measured(measured)
         totals, first = result.targets[weights, digest]
-        if totals.ledger and call.totals.ledger:
-            totals.ledger.skipped = call.totals.ledger.skipped
-            totals.ledger.doubt = call.totals.ledger.doubt
-        _note(totals, first, _robust(result, query, rows), rows, query)
+        ledger = totals.open_ledger()
+        ledger.unattacked = call.totals.open_ledger().unattacked
+        ledger.doubt = call.totals.open_ledger().doubt
+        self._follow(ledger, first, result, query, rows)
         self._targets.add(call.totals)
         self._update(call.totals)
 
@@ -169,15 +146,29 @@ class Scorings:
         source = result.kept.totals
         self._at_home.add(source)
         self._results.note_scored(result)
-        _note(source, result.first, _robust(result, query, rows), rows, query)
+        self._follow(source.open_ledger(), result.first, result, query, rows)
         self._update(source)
+
+    def _follow(
+        self,
+        ledger: Ledger,
+        first: int,
+        result: Result,
+        query: Query,
+        rows: Rows,
+        finding: Finding | None = None,
+    ) -> None:
+        """The result's rows begin at the ledger's `first`."""
+        recording, device = result.kept.recording, query.scores.device
+        goal = recording.goal.select(torch.tensor(rows[0]), device)
+        scored = scoring.Scored(ledger, [first + row for row in rows[0]], rows[1], goal, finding)
+        readout = recording.call.model.readout
+        scoring.follow(scored, query, readout, self._session.observer.after_call)
 
     def _copy(
         self, query: Query, found: dict[Result, Rows], known: set[int]
     ) -> tuple[Result, Copy] | None:
-        recent = (
-            each for each in found or self._results.recent() if each.is_scored_by(query.scores)
-        )
+        recent = (each for each in found or self._results.recent() if each.is_scored_by(query))
         return next(((it, copy) for it in recent if (copy := Copy.of(it, query, known))), None)
 
     def _on_changed(self, result: Result, query: Query, copy: Copy) -> bool:
@@ -192,7 +183,6 @@ class Scorings:
             is_derived = (likeness := copy.likeness()) > _DERIVED
             if is_derived or call.totals not in self._at_home:
                 other = self._count(result, query, rows, otherwise.DEFENDED, is_derived, likeness)
-                query.keep()
                 self._changed.append((other, query))
             return is_derived
         return True
@@ -201,7 +191,7 @@ class Scorings:
         self,
         result: Result,
         query: Query,
-        rows: Rows | None,
+        rows: Rows,
         finding: Finding,
         is_certain: bool,
         likeness: float = 0,
@@ -213,11 +203,8 @@ class Scorings:
         key = replace(key, norm=None, settings=key.settings if is_drawn else frozenset())
         other = self._session.totals(key, partial(Otherwise, source, finding))
         assert isinstance(other, Otherwise)
-        robust = _robust(result, query, rows) if rows else None
-        if rows and robust is not None and len(rows[0]) < result.size:  # the others are the inputs
-            unchanged = set(range(result.size)) - set(rows[0])
-            robust += [bool(result.kept.outcome.correct[row] > 0.5) for row in unchanged]
-        other.count(source, robust, len(robust) if robust else result.size, likeness)
+        first = other.add_result(source, range(result.first, result.first + result.size), likeness)
+        self._follow(other.scored, first, result, query, rows, finding)
         other.is_certain |= is_certain
         result.is_scored |= finding is otherwise.DEFENDED
         if other not in (known := self._others.setdefault(source, [])):
@@ -246,25 +233,6 @@ class Scorings:
         hidden.update([source] * is_hidden, (each for each in others if each not in shown))
         if tell and (before != is_hidden or is_elsewhere or source.ledger):
             self._session.observer.after_call()
-
-
-def _robust(result: Result, query: Query, rows: Rows) -> list[bool] | None:
-    goal, device = result.kept.recording.goal, query.scores.device
-    scores, readout = query.scores, result.kept.recording.call.model.readout
-    if int(goal.classes.max()) >= scores.shape[1] or callable(result.kept.options.reject):
-        return None
-    if goal.has_tags:
-        if scores.shape[1] != goal.labels.shape[1]:
-            return None
-        scores = readout(scores, len(scores))
-    samples, own = (torch.tensor(each, device=device) for each in rows)
-    flags: list[bool] = (goal.select(samples, device).rank(scores[own]) >= 0).tolist()
-    return flags
-
-
-def _note(totals: Totals, first: int, robust: list[bool] | None, rows: Rows, query: Query) -> None:
-    if totals.ledger and robust is not None:
-        totals.ledger.note_scored([first + each for each in rows[0]], robust, query.place)
 
 
 def _repeats_a_part(result: Result, query: Query) -> bool:

@@ -88,7 +88,9 @@ def _cuda_means_cpu(torch: Any) -> None:
             return value.replace(".cuda", "")
         return "cpu" if named or (is_device and type(value) is int) else value
 
-    class Factories(torch.overrides.TorchFunctionMode):
+    from ..handwritten.operations import PermanentMode
+
+    class Factories(PermanentMode):
         def __torch_function__(
             self, function: Any, _: Any, args: Any = (), kwargs: Any = None
         ) -> Any:

@@ -5,9 +5,11 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.nn import functional
 
 from ..adapters.registry import model_wrappers
 from ..core import Model, ModelState, isolated, state_of
+from ..core.scores import as_logits
 from ..evaluation.identity import model_class
 from ..evaluation.measure import Measurement, measure
 from ..evaluation.session import LOCK, Session
@@ -34,7 +36,7 @@ def target_of(call: Call, query: Query, space: Space | None = None) -> Model:
         return network(points.reshape(-1, *shape).to(dtype))
 
     readout = replace(network.readout, tags=bool(call.goal and call.goal.has_tags))
-    return Model(forward, network.parts, query.points.device, len(query.points), readout=readout)
+    return Model(forward, network.source, query.points.device, len(query.points), readout=readout)
 
 
 def differs(call: Measurement, target: Model, state: ModelState) -> bool:
@@ -43,7 +45,14 @@ def differs(call: Measurement, target: Model, state: ModelState) -> bool:
         return False
     with isolated(state, 0):
         scores = target.scores(call.recording.returned[:_COMPARED_ROWS])
-    return not are_alike(scores, call.outcome.returned_scores[:_COMPARED_ROWS])
+    attacked = call.outcome.returned_scores[:_COMPARED_ROWS]
+    return not are_alike(scores, attacked) and not are_alike(_shape_of(scores), _shape_of(attacked))
+
+
+def _shape_of(scores: Tensor) -> Tensor:
+    """Return what is left of the scores when a softmax and a temperature are taken out."""
+    logits = as_logits(scores)
+    return functional.normalize(logits - logits.mean(1, keepdim=True))
 
 
 def transfer(

@@ -1,0 +1,157 @@
+"""The numbers that a program prints, logs or returns, and whether one of them is a given accuracy.
+
+An accuracy that we have reconstructed counts only if the program states it. A number may equal it
+by chance, so every rule here narrows what counts as a statement:
+
+- It comes after the scoring, and no later than the first attack that follows a printed number.
+- It is printed precisely enough to tell one sample more or less, or to three digits.
+- The words before it do not call it something else, such as eps or the clean accuracy.
+- A returned number comes from a function that was running during all of the scoring.
+"""
+
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from weakref import WeakSet
+
+_KEPT_WRITES = 400  # which a scoring that we recognise late can still claim
+_MOST_CHARACTERS = 20_000  # after one scoring
+_SINGLE_PRECISION = 2e-7  # the error of a share that was computed in float32
+_ENOUGH_DIGITS = 3
+
+_NUMBER = re.compile(r"(?<![\w.-])(\d+)(\.\d*)?(?!\w|\.\d)\s*(%?)")
+_SOMETHING_ELSE = re.compile(
+    r"(eps\w*|radius|norm|l_?(2|inf)|alpha|lr|loss|time)\W*$|clean|natural|benign", re.IGNORECASE
+)
+_FAILURE_RATE = re.compile(r"err|succ|asr|fool|misclass|wrong|broken", re.IGNORECASE)
+
+
+class Match(IntEnum):
+    """How a program has stated an accuracy. A higher member is better evidence."""
+
+    NONE = 0
+    COMPLEMENT = 1  # one minus the accuracy, with no word that says so. It confirms nothing.
+    FAILURE_RATE = 2  # one minus the accuracy, called an error or a success rate
+    ACCURACY = 3
+
+
+@dataclass(frozen=True)
+class _Number:
+    value: float
+    last_digit: float  # the value of one unit in it, or 0 if the number is exact
+    may_be_share: bool
+    may_be_count: bool
+    is_failure_rate: bool = False
+
+    def equals(self, count: float, samples: int) -> bool:
+        """Whether it is this count of the samples, or their share, or their percentage."""
+        if self.may_be_count and self.value == count:
+            return True
+        return self.may_be_share and any(self._is_share(count, samples, unit) for unit in (1, 100))
+
+    def _is_share(self, count: float, samples: int, unit: int) -> bool:
+        error = _SINGLE_PRECISION * unit
+        tells_samples_apart = self.last_digit * samples <= unit
+        has_enough_digits = self.value >= self.last_digit * 10 ** (_ENOUGH_DIGITS - 1)
+        if tells_samples_apart or has_enough_digits:
+            error += self.last_digit / 2
+        return abs(self.value - unit * count / samples) <= error
+
+
+class Statements:
+    """What the program has stated since one scoring.
+
+    `frames` has the ids of the functions whose return values count.
+    """
+
+    def __init__(self, frames: Iterable[int]) -> None:
+        self.frames = set(frames)
+        self.text = ""
+        self.returned: list[float] = []
+
+    def match(self, robust: float, samples: int) -> Match:
+        """Say how the program has stated that so many of the samples are robust."""
+        best = Match.NONE
+        for number in self._numbers(samples):
+            if number.equals(robust, samples) and not number.is_failure_rate:
+                return Match.ACCURACY
+            if number.equals(samples - robust, samples):
+                best = max(best, Match.FAILURE_RATE if number.is_failure_rate else Match.COMPLEMENT)
+        return best
+
+    def _numbers(self, samples: int) -> Iterator[_Number]:
+        for value in self.returned:
+            is_integer = isinstance(value, int)
+            yield _Number(
+                value, 0, may_be_share=not is_integer, may_be_count=value > 1 or is_integer
+            )
+        for line in self.text.splitlines():
+            yield from _numbers_in(line, samples)
+
+
+def _numbers_in(line: str, samples: int) -> Iterator[_Number]:
+    """A printed count is one only if the number of samples follows it, as in "45 of 60"."""
+    tokens = list(_NUMBER.finditer(line))
+    start = 0
+    for token, following in zip(tokens, [*tokens[1:], None], strict=False):
+        words = line[start : token.start()]
+        start = token.end()
+        if _SOMETHING_ELSE.search(words):
+            continue
+        whole, fraction, percent = token.groups("")
+        yield _Number(
+            value=float(whole + fraction),
+            last_digit=10.0 ** -len(fraction[1:]),
+            may_be_share=bool(fraction or percent),
+            may_be_count=following is not None and float(following[1]) == samples,
+            is_failure_rate=bool(_FAILURE_RATE.search(words)),
+        )
+
+
+class Transcript:
+    """Passes what the program states to the `Statements` that are still open.
+
+    `position` counts the writes, so that a query can note when it was made.
+    """
+
+    def __init__(self) -> None:
+        self.position = 0
+        self._recent: deque[str] = deque(maxlen=_KEPT_WRITES)
+        self._open: WeakSet[Statements] = WeakSet()
+
+    def since(self, position: int, frames: Iterable[int]) -> Statements:
+        statements = Statements(frames)
+        if missed := self.position - position:
+            statements.text = "".join(list(self._recent)[-missed:])[:_MOST_CHARACTERS]
+        self._open.add(statements)
+        return statements
+
+    def note_written(self, text: str) -> None:
+        if "\r" in text:  # A progress bar is full of percentages.
+            return
+        self.position += 1
+        self._recent.append(text[:_MOST_CHARACTERS])
+        for statements in list(self._open):
+            statements.text += text[:_MOST_CHARACTERS]
+            if len(statements.text) > _MOST_CHARACTERS:
+                self._open.discard(statements)
+
+    def awaits_return(self, frame: int) -> bool:
+        return any(frame in statements.frames for statements in list(self._open))
+
+    def note_returned(self, frame: int, numbers: list[float]) -> None:
+        for statements in list(self._open):
+            if frame in statements.frames:
+                statements.frames.discard(frame)
+                statements.returned += numbers
+
+    def note_attack(self) -> None:
+        """An attack begins, so whatever follows a printed number is about something else."""
+        for statements in list(self._open):
+            if _NUMBER.search(statements.text):
+                self._open.discard(statements)
+
+
+TRANSCRIPT = Transcript()

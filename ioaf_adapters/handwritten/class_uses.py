@@ -1,0 +1,95 @@
+"""Recognises the operations that treat a tensor as class scores."""
+
+from typing import Any, Literal
+
+from torch import Tensor
+
+from .operations import Operation
+
+Use = Literal["classes", "read"]
+"""The values are surely treated as class scores, or they are read in a way that may be so."""
+
+RANKINGS = {"argmax", "argsort", "max", "sort", "topk"}
+ESCAPES = {"array", "index", "int", "item", "numpy", "tolist"}  # They leave PyTorch.
+THRESHOLDS = {"ge", "gt", "le", "lt", "round"}
+_LOSSES = {
+    *("cross_entropy", "nll_loss", "kl_div", "multi_margin_loss", "multilabel_soft_margin_loss"),
+    *("binary_cross_entropy", "binary_cross_entropy_with_logits", "soft_margin_loss"),
+}
+_BY_LABEL = {"gather", "scatter", "take_along_dim"}
+
+
+def use_of(operation: Operation, scores: Tensor) -> Use | None:
+    """Say how the operation uses these values, which are among its operands."""
+    name = operation.name
+    if name in _LOSSES:
+        return "classes"
+    if name in ESCAPES or (name in THRESHOLDS and scores.ndim <= 2):
+        return "read"
+    if name in RANKINGS or name in ("amax", "softmax", "log_softmax"):
+        is_pooling = scores.ndim > 2 and name != "argmax"
+        return "classes" if operation.is_along_last_axis and not is_pooling else None
+    if scores.ndim > 2:
+        return None
+    if name in _BY_LABEL:
+        return "classes"
+    if name in ("getitem", "setitem") and scores is operation.args[0]:
+        return _use_by_index(operation.args[1], scores)
+    others = (tensor for tensor in operation.tensors if tensor is not scores)
+    is_by_label = any(tensor.shape == scores.shape and _is_one_hot(tensor) for tensor in others)
+    return "classes" if is_by_label else None
+
+
+def _use_by_index(index: Any, scores: Tensor) -> Use | None:
+    if isinstance(index, Tensor) and index.shape == scores.shape and _is_one_hot(index):
+        return "classes"
+    if scores.ndim == 1:
+        return "read"
+    if type(index) is not tuple or len(index) != 2 or scores.shape[1] == 1:
+        return None
+    rows, columns = index
+    if columns is None or type(columns) is slice:
+        return None
+    if not _is_everything(rows):
+        return "read" if type(columns) is int else "classes"
+    is_one_column = type(columns) is int or getattr(columns, "shape", None) in ((), (1,))
+    return "read" if is_one_column else None
+
+
+def _is_one_hot(tensor: Tensor) -> bool:
+    """Return whether each row has one entry that differs from the rest, and one of them is zero."""
+    if tensor.requires_grad or not tensor.ndim or tensor.shape[-1] < 2:
+        return False
+    counts = (tensor != 0).sum(-1)
+    is_flat = tensor.shape[-1] == 2 or len(tensor.unique()) == 2
+    return is_flat and bool((counts == 1).all() or (counts == tensor.shape[-1] - 1).all())
+
+
+def _is_everything(index: Any) -> bool:
+    return index is Ellipsis or (type(index) is slice and index == slice(None))
+
+
+def picks_the_lowest(operation: Operation) -> bool:
+    is_lowest = operation.name in ("argmin", "min") or operation.kwargs.get("largest") is False
+    return is_lowest and operation.is_along_last_axis
+
+
+def selects_rows(operation: Operation) -> bool:
+    if operation.name == "index_select":
+        return operation.argument(1, "dim") == 0
+    if operation.name not in ("getitem", "setitem"):
+        return False
+    index = operation.args[1]
+    rows = index[0] if type(index) is tuple and index else index
+    return rows is not None and not _is_everything(rows)
+
+
+def is_by_row(tensor: Tensor, values: Tensor) -> bool:
+    """Return whether the tensor has something for each row, as labels have and a prior has not."""
+    if tensor.ndim != values.ndim or len(tensor) != len(values):
+        return False
+    return len(values) > 1 or (values.ndim > 2 and tensor.shape == values.shape)
+
+
+def takes_only_the_shape(operation: Operation) -> bool:
+    return operation.name.endswith("_like") or operation.name.startswith("new")

@@ -1,0 +1,213 @@
+"""Follows scores to the program's predictions, and those to its comparison with the labels.
+
+Each tensor on the way has a note of the queries that it comes from. A comparison, or predictions
+that leave PyTorch, become a `Decision` on each of those queries.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..evaluation.counting import Comparison
+from . import class_uses, graphs
+from .notes import Notes
+from .operations import Operation
+from .query import Decision, Uses, place_of, user_frames
+
+_MOST_QUERIES = 20_000  # The predictions of so many batches may be concatenated.
+_REDUCTIONS = {"any", "count_nonzero", "max", "mean", "nonzero", "sum", *class_uses.ESCAPES}
+_COMPARISONS: defaultdict[int, Comparison] = defaultdict(Comparison)  # They are keyed by place.
+
+
+@dataclass(frozen=True)
+class _Values:
+    """A tensor comes from these queries. A residual is scores less a reference for each row."""
+
+    queries: tuple[Uses, ...]
+    kind: Literal["scores", "residual", "predictions", "top predictions"]
+
+    @property
+    def are_predictions(self) -> bool:
+        return self.kind in ("predictions", "top predictions")
+
+
+@dataclass(frozen=True)
+class _Flags:
+    """A tensor holds the outcome of a comparison.
+
+    With the top k predictions, how many of them count shows only when the flags are added up.
+    """
+
+    comparison: Comparison
+    queries: tuple[Uses, ...] = ()
+    predictions: np.ndarray | None = None
+    labels: np.ndarray | None = None
+
+
+class Comparisons:
+    def __init__(self) -> None:
+        self.notes: Notes[_Values | _Flags] = Notes()
+
+    def add_scores(self, tensors: Iterable[Tensor], uses: Uses) -> None:
+        note = _Values((uses,), "scores")
+        for tensor in tensors:
+            self.notes.set(tensor, note)
+
+    def is_scores(self, tensor: Tensor) -> bool:
+        note = self.notes.get(tensor)
+        return isinstance(note, _Values) and not note.are_predictions
+
+    def after(self, operation: Operation, result: Any) -> None:
+        noted = [(tensor, note) for tensor in operation.tensors if (note := self.notes.get(tensor))]
+        if not noted or class_uses.takes_only_the_shape(operation):
+            return
+        result = operation.args[0] if operation.is_in_place else result
+        for tensor, note in noted:
+            if isinstance(note, _Flags):
+                self._after_flags(operation, tensor, note, result)
+        values = [(tensor, note) for tensor, note in noted if isinstance(note, _Values)]
+        scores = [(tensor, note) for tensor, note in values if not note.are_predictions]
+        if scores:
+            self._after_scores(operation, scores, result)
+        elif values:
+            self._after_predictions(operation, values, result)
+
+    def _after_scores(
+        self, operation: Operation, operands: Sequence[tuple[Tensor, _Values]], result: Any
+    ) -> None:
+        tensor, note = operands[0]
+        queries = _joined(operands)
+        width = queries[0].shape[1:]
+        is_single = width in ((), (1,))
+        if not all(uses.as_classes and uses.are_read for uses in queries):
+            use = class_uses.use_of(operation, tensor)
+            if note.kind == "residual" or not (is_single or tensor.shape[-1:] == width):
+                use = use and "read"
+            for uses in queries:
+                uses.as_classes |= use == "classes"
+                uses.are_read |= use == "read"
+        is_ranking = operation.name in class_uses.RANKINGS or class_uses.picks_the_lowest(operation)
+        if is_ranking and len(operation.tensors) == 1:
+            indices = getattr(result, "indices", None) if isinstance(result, tuple) else result
+            if isinstance(indices, Tensor) and not indices.is_floating_point():
+                is_top = operation.name in ("topk", "sort", "argsort")
+                self._note(
+                    indices, _Values(queries, "top predictions" if is_top else "predictions")
+                )
+        elif is_single and operation.name in class_uses.THRESHOLDS:
+            self._note(result, _Values(queries, "predictions"))
+        else:
+            has_reference = any(
+                other.is_floating_point()
+                and other.shape == tensor.shape
+                and not self.notes.get(other)
+                for other in operation.tensors
+            )
+            note = _Values(queries, "residual" if has_reference else note.kind)
+            for part in result if isinstance(result, tuple) else [result]:
+                if isinstance(part, Tensor) and (is_single or width[0] in part.shape):
+                    self._note(part, note)
+
+    def _after_predictions(
+        self, operation: Operation, operands: Sequence[tuple[Tensor, _Values]], result: Any
+    ) -> None:
+        if operation.name in ("eq", "ne"):
+            self._compare(operation, operands, result)
+        elif operation.name in class_uses.ESCAPES:
+            tensor, note = operands[0]
+            if (table := _table(tensor, note)) is not None:
+                comparison = _COMPARISONS[place_of(user_frames())]
+                for depth in {1, table.shape[1]}:
+                    _decide(comparison, note.queries, table[:, :depth], None)
+        else:
+            note = replace(operands[0][1], queries=_joined(operands))
+            for part in result if isinstance(result, tuple) else [result]:
+                self._note(part, note)
+
+    def _compare(
+        self, operation: Operation, operands: Sequence[tuple[Tensor, _Values]], flags: Any
+    ) -> None:
+        """Where both sides are predictions, each may be the other's labels."""
+        left = operation.argument(0, "input")
+        right = operation.argument(1, "other")
+        for tensor, note in operands:
+            is_aligned = isinstance(flags, Tensor) and flags.shape == tensor.shape
+            other = right if tensor is left else left
+            if not is_aligned and (flags is NotImplemented or flags.numel() != tensor.numel()):
+                continue
+            labels = _table(torch.as_tensor(other).expand(flags.shape), note)
+            predictions = _table(tensor, note)
+            if predictions is None or labels is None:
+                continue
+            if (labels != labels[:, :1]).any() and len(labels) == labels.shape[1]:
+                labels, predictions = labels.T, predictions.T
+            comparison = _COMPARISONS[place_of(user_frames())]
+            comparison.labels.update(labels[:, 0].tolist())
+            if predictions.shape[1] == 1:
+                self.notes.set(flags, _Flags(comparison))
+                _decide(comparison, note.queries, predictions, labels[:, 0])
+            else:
+                self.notes.set(flags, _Flags(comparison, note.queries, predictions, labels[:, 0]))
+
+    def _after_flags(self, operation: Operation, flags: Tensor, note: _Flags, result: Any) -> None:
+        if len(operation.tensors) > 1:
+            note.comparison.is_combined |= operation.name not in ("cat", "concat", "stack")
+        elif operation.name not in _REDUCTIONS:
+            if isinstance(result, Tensor):
+                self.notes.set(result, note)
+        elif note.predictions is not None:
+            depth, rest = divmod(flags.numel(), len(note.predictions))
+            if depth and not rest:
+                _decide(note.comparison, note.queries, note.predictions[:, :depth], note.labels)
+
+    def _note(self, result: Any, note: _Values) -> None:
+        is_small = isinstance(result, Tensor) and result.ndim <= 3
+        if is_small and len(note.queries) <= _MOST_QUERIES:
+            self.notes.set(result, note)
+
+
+def _joined(operands: Sequence[tuple[Tensor, _Values]]) -> tuple[Uses, ...]:
+    if len(operands) == 1:
+        return operands[0][1].queries
+    return tuple(dict.fromkeys(uses for _, note in operands for uses in note.queries))
+
+
+def _table(tensor: Tensor, note: _Values) -> np.ndarray | None:
+    """Return shape (rows, top k), or None if the rows cannot be those of the queries."""
+    if graphs.is_transformed(tensor) or not tensor.numel():
+        return None
+    total = sum(uses.shape[0] for uses in note.queries)
+    if note.kind == "predictions" or tensor.numel() == total:
+        is_aligned = tensor.numel() == total or note.queries[0].shape[0] % tensor.numel() == 0
+        return tensor.detach().long().cpu().numpy().reshape(-1, 1).copy() if is_aligned else None
+    values = tensor.detach().long().cpu().numpy().copy()
+    for rows in (total, note.queries[0].shape[0]):
+        if values.shape[:1] == (rows,) or rows == 1:
+            return values.reshape(rows, -1)
+        if values.shape[-1:] == (rows,):
+            return values.reshape(-1, rows).T
+    return None
+
+
+def _decide(
+    comparison: Comparison,
+    queries: Sequence[Uses],
+    predictions: np.ndarray,
+    labels: np.ndarray | None,
+) -> None:
+    """The rows are those of the queries in turn, or else each one combines several."""
+    if len(predictions) != sum(uses.shape[0] for uses in queries):
+        for uses in queries:
+            uses.add(Decision(comparison, predictions, labels, is_combined=True))
+        return
+    start = 0
+    for uses in queries:
+        rows = slice(start, start + uses.shape[0])
+        own_labels = None if labels is None else labels[rows]
+        uses.add(Decision(comparison, predictions[rows], own_labels, is_combined=False))
+        start = rows.stop

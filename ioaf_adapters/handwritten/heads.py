@@ -1,0 +1,300 @@
+"""Follows a module's output until the program uses it as class scores, to find the whole model.
+
+A module call is *pending* while its output only goes through operations that we can replay on
+other inputs. It becomes a query at the first of these events:
+
+- A loss or a prediction treats the values as class scores.
+- They leave PyTorch, or meet something that belongs to this batch alone, such as its labels.
+- The program goes on to a backward pass or to other inputs.
+"""
+
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.scores import scores_in
+from . import class_uses
+from .network import INPUTS, ROWS, Step, substituted
+from .operations import Operation
+from .query import Query
+
+_MOST_STEPS = 48  # A longer computation is no head, but a loop of the program's.
+_MOST_PENDING = 12  # The members of an ensemble are all pending until their scores are added.
+
+_COPIES = {"data", "detach"}  # They are not replayed, since we need the gradient.
+_CONVERSIONS = {*_COPIES, "clone", "contiguous", "cpu", "cuda", "double", "float", "to", "type"}
+_SQUASHES = {"softmax", "log_softmax", "sigmoid", "log_sigmoid"}
+_PRODUCTS = {"matmul", "rmatmul", "mm", "linear", "einsum", "cdist"}  # Their constants are weights.
+
+
+@dataclass(eq=False)
+class Call:
+    """A pending call. Its `query` still lacks the scores and the steps that lead to them."""
+
+    module: Any
+    inputs: Tensor
+    query: Query
+    outputs: list[Tensor] = field(default_factory=list)
+    latest: "Node | None" = None  # This is the latest value that may be scores.
+
+
+@dataclass(eq=False)
+class Node:
+    """A `value` that this `step` has computed from the outputs of these `calls`."""
+
+    step: Step
+    value: Tensor
+    calls: list[Call]
+    depth: int = 0  # It takes so many operations after the first module.
+    name: str = ""
+    source: "Node | None" = None  # The value is a function of this one's alone, entry by entry.
+
+    @property
+    def is_table(self) -> bool:
+        """This is true if it has a score for each class, or the one that a module returned."""
+        rows = len(self.calls[0].inputs)
+        if self.value.ndim == 2 and self.value.shape[1] > 1:
+            return len(self.value) == rows
+        outputs = self.calls[0].outputs
+        return self.value.numel() == rows and any(out.numel() == rows for out in outputs)
+
+    def unsquashed(self, keeps_softmax: bool) -> "Node":
+        """Return the logits, if these are their probabilities or a converted copy."""
+        node = self
+        while node.name in _CONVERSIONS and node.source:
+            node = node.source
+        if keeps_softmax and node.name == "softmax":
+            return node
+        logits = node
+        while node.source:
+            if node.name in _SQUASHES:
+                logits = node.source.unsquashed(keeps_softmax=False)
+            node = node.source
+        return logits
+
+
+Announce = Callable[[Node, Sequence[Tensor]], None]
+"""It is given the scores, and all tensors that were computed from the same calls."""
+
+
+class Heads:
+    def __init__(self, announce: Announce) -> None:
+        self.nodes: dict[int, Node] = {}  # They are keyed by the ids of their values.
+        self._pending: list[Call] = []
+        self._announce = announce
+
+    def flush(self) -> None:
+        while self._pending:
+            self._settle(self._pending[0])
+
+    def forget(self) -> None:
+        self._pending.clear()
+        self.nodes.clear()
+
+    def begin(self, call: Call, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+        """Take the call of a module on new inputs."""
+        for earlier in list(self._pending):
+            if earlier in self._pending and _is_over(earlier, call):
+                self._settle(earlier)
+        if len(self._pending) >= _MOST_PENDING:
+            self._settle(self._pending[0])
+        self._pending.append(call)
+        step = _step(
+            call.module, args, kwargs, lambda value: INPUTS if value is call.inputs else value
+        )
+        self._add_output(replace(step, is_module=True), output, [call], depth=0)
+
+    def continues(self, inputs: Tensor) -> bool:
+        """Return whether a module on these inputs is a further part of a pending call's model."""
+        is_new_variable = inputs.requires_grad and inputs.is_leaf
+        return id(inputs) in self.nodes and not is_new_variable
+
+    def add_module(self, module: Any, inputs: Tensor, args: Any, kwargs: Any, output: Any) -> None:
+        node = self.nodes[id(inputs)]
+        step = _step(module, args, kwargs, self._replayed)
+        self._add_output(replace(step, is_module=True), output, node.calls, node.depth + 1)
+
+    def before(self, operation: Operation, is_scores: Callable[[Tensor], bool]) -> list[Node]:
+        """Announce the queries that the operation ends. Otherwise return its pending operands.
+
+        `is_scores` tells the tensors that come from earlier queries.
+        """
+        nodes = [self.nodes[id(tensor)] for tensor in operation.tensors if id(tensor) in self.nodes]
+        if not nodes or class_uses.takes_only_the_shape(operation):
+            return []
+        if operation.name in _PRODUCTS:
+            return self._without_weights(nodes)
+        first = nodes[0]
+        if class_uses.picks_the_lowest(operation) and first.is_table and first.depth:
+            negation = Step(operator.neg, (first.step,))  # These are distances to the classes.
+            first.calls[0].query.uses.as_classes = True
+            self._end(Node(negation, -first.value, first.calls))
+            return []
+        use = class_uses.use_of(operation, first.value)
+        if operation.name in _SQUASHES:
+            for call in first.calls:
+                call.query.uses.as_classes |= use == "classes"
+            return nodes
+        if use is None and self._can_replay(operation, nodes, is_scores):
+            return nodes
+        for node in nodes:
+            if id(node.value) in self.nodes:
+                self._end_at(node, operation, use)
+        return []
+
+    def after(self, operation: Operation, nodes: list[Node], result: Any) -> None:
+        """Follow the result of an operation that can be replayed."""
+        first = nodes[0]
+        calls = list(dict.fromkeys(call for node in nodes for call in node.calls))
+        rows = len(calls[0].inputs)
+        step = first.step
+        if operation.name not in _COPIES:
+            args = _with_rows(operation, rows)
+            step = _step(operation.function, args, operation.kwargs, self._replayed)
+            step = replace(step, is_in_place=operation.is_in_place)
+        result = operation.args[0] if operation.is_in_place else result
+        depth = max(node.depth for node in nodes) + 1
+        for part_step, part in _parts(step, result):
+            if part is first.value and not operation.is_in_place:
+                continue
+            node = Node(part_step, part, calls, depth, operation.name)
+            is_by_entry = len(operation.tensors) == 1 and part.shape == first.value.shape
+            if is_by_entry and not operation.is_in_place:
+                node.source = first
+            self._add(node)
+
+    def _add_output(self, step: Step, output: Any, calls: list[Call], depth: int) -> None:
+        parts = list(_parts(step, output))
+        calls[0].outputs = [part for _, part in parts]
+        for part_step, part in parts:
+            self._add(Node(part_step, part, calls, depth))
+        try:
+            scores = scores_in(output, len(calls[0].inputs))
+        except (TypeError, ValueError, IndexError):
+            return
+        # The whole output is replayed, since a detector may read its other parts.
+        calls[0].latest = self.nodes[id(scores)] = node = Node(step, scores, calls, depth)
+        if scores is not output:
+            self.nodes[id(scores)] = replace(
+                node, step=Step(scores_in, (step, ROWS)), source=node, name="data"
+            )
+
+    def _add(self, node: Node) -> None:
+        self.nodes[id(node.value)] = node
+        if node.is_table:
+            for call in node.calls:
+                call.latest = node
+
+    def _replayed(self, value: Any) -> Any:
+        if id(value) in self.nodes:
+            return self.nodes[id(value)].step
+        return value.detach() if isinstance(value, Tensor) else value
+
+    def _without_weights(self, nodes: list[Node]) -> list[Node]:
+        """In a product of two encoders' outputs, those of the texts or the gallery are weights."""
+
+        def is_attacked(node: Node) -> tuple[bool, int]:
+            return node.calls[0].query.takes_gradient, node.calls[0].inputs.ndim
+
+        attacked = max(nodes, key=is_attacked)
+        for node in nodes:
+            if not _have_same_inputs(node.calls[0], attacked.calls[0]):
+                self._remove(node.calls)
+        return [node for node in nodes if id(node.value) in self.nodes]
+
+    def _can_replay(
+        self, operation: Operation, nodes: list[Node], is_scores: Callable[[Tensor], bool]
+    ) -> bool:
+        first = nodes[0]
+        if first.depth >= _MOST_STEPS or class_uses.selects_rows(operation):
+            return False
+        if not all(_have_same_inputs(node.calls[0], first.calls[0]) for node in nodes):
+            return False
+        for tensor in operation.tensors:
+            if id(tensor) not in self.nodes:
+                is_alike = tensor.shape == first.value.shape
+                if class_uses.is_by_row(tensor, first.value) or (is_alike and is_scores(tensor)):
+                    return False
+        return True
+
+    def _end_at(self, node: Node, operation: Operation, use: class_uses.Use | None) -> None:
+        for call in node.calls:
+            call.query.uses.as_classes |= use == "classes"
+            call.query.uses.are_read |= use == "read"
+        is_one_logit = use == "classes" and node.value.numel() == len(node.calls[0].inputs)
+        if node.is_table or is_one_logit:
+            self._end(node.unsquashed(keeps_softmax=operation.name == "cross_entropy"))
+        for call in node.calls:
+            if call in self._pending:
+                self._settle(call)
+
+    def _settle(self, call: Call) -> None:
+        """End a call at its latest value that may be scores, or forget it if it has none."""
+        node = call.latest and call.latest.unsquashed(keeps_softmax=False)
+        if node and all(member in self._pending for member in node.calls):
+            self._end(node)
+        else:
+            self._remove([call])
+
+    def _end(self, scores: Node) -> None:
+        position = min(map(self._pending.index, scores.calls))
+        earlier = self._pending[:position]
+        values = self._remove(scores.calls)
+        for call in earlier:
+            is_detector = call.latest is not None and call.latest.value.shape[1:].numel() == 1
+            if is_detector and scores.value.shape[1:].numel() > 1:
+                self._remove([call])
+            elif call in self._pending:
+                self._settle(call)
+        self._announce(scores, values)
+
+    def _remove(self, calls: list[Call]) -> list[Tensor]:
+        """Return the values that came from these calls."""
+        self._pending = [call for call in self._pending if call not in calls]
+        nodes = [node for node in self.nodes.values() if any(call in calls for call in node.calls)]
+        for node in nodes:
+            del self.nodes[id(node.value)]
+        return [node.value for node in nodes]
+
+
+def _step(function: Any, args: Any, kwargs: Any, substitute: Callable[[Any], Any]) -> Step:
+    keywords = {name: substituted(value, substitute) for name, value in kwargs.items()}
+    return Step(function, tuple(substituted(value, substitute) for value in args), keywords)
+
+
+def _parts(step: Step, result: Any) -> Iterator[tuple[Step, Tensor]]:
+    """Yield each batch of floating-point values in a result, with the step that gives it."""
+    if isinstance(result, Tensor):
+        if result.ndim and result.is_floating_point():
+            yield step, result
+    elif isinstance(result, Mapping | tuple | list):
+        for key in result if isinstance(result, Mapping) else range(len(result)):
+            yield from _parts(Step(operator.getitem, (step, key)), result[key])
+
+
+def _with_rows(operation: Operation, rows: int) -> tuple[Any, ...]:
+    """The first size in `view(len(x), -1)` must follow the batch when it is replayed."""
+    if operation.name not in ("view", "reshape") or len(operation.args) < 2:
+        return operation.args
+    tensor, *sizes = operation.args
+    sizes = list(sizes[0]) if isinstance(sizes[0], Sequence) else sizes
+    return (tensor, (ROWS, *sizes[1:])) if sizes[:1] == [rows] else operation.args
+
+
+def _have_same_inputs(first: Call, second: Call) -> bool:
+    if first.inputs is second.inputs:
+        return True
+    points = first.query.points
+    return points.device == second.query.points.device and torch.equal(points, second.query.points)
+
+
+def _is_over(earlier: Call, later: Call) -> bool:
+    """Another module on the same inputs may join an ensemble, and one on texts may be a head's."""
+    if earlier.module is later.module:
+        return True
+    is_same_kind = earlier.inputs.shape[1:] == later.inputs.shape[1:]
+    return is_same_kind and not _have_same_inputs(earlier, later)

@@ -1,0 +1,112 @@
+"""Shows a thread's PyTorch operations to its observer, between the program's module calls.
+
+This takes a `TorchFunctionMode`. Any such mode slows each operation down and switches some of
+PyTorch's fast paths off, so ours is `suspended` inside a module.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+
+from .network import flattened
+
+Observer = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+"""It is given an operation and its arguments, runs it, and returns its result."""
+
+is_compiling = getattr(torch.compiler, "is_compiling", lambda: False)
+
+
+class Operation:
+    """One call of a PyTorch function. Its `name` has no underscores at either end."""
+
+    def __init__(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> None:
+        self.function = function
+        self.args = args
+        self.kwargs = kwargs
+        self.name = name.strip("_")
+        self.is_in_place = name == "__setitem__" or (name[-1:] == "_" and name[0] != "_")
+        # The other tensor of `a.view_as(b)` gives only its shape or its type.
+        operands = args[:1] if name.endswith("_as") or name == "to" else (*args, *kwargs.values())
+        self.tensors = [value for value in flattened(operands) if isinstance(value, Tensor)]
+
+    def argument(self, position: int, *names: str) -> Any:
+        if position < len(self.args):
+            return self.args[position]
+        return next((self.kwargs[name] for name in names if name in self.kwargs), None)
+
+    @property
+    def is_along_last_axis(self) -> bool:
+        """Return whether it works on each row of classes, as `argmax(1)` and `topk(5)` do."""
+        axis = self.argument(2 if self.name == "topk" else 1, "dim", "axis")
+        if axis is None:
+            return self.name not in ("max", "min", "amax", "amin")
+        return type(axis) is int and axis in (-1, self.tensors[0].ndim - 1)
+
+
+class PermanentMode(TorchFunctionMode):
+    """No `with` block will pop this mode, so another may be pushed on top of it for good."""
+
+
+class _Mode(PermanentMode):
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_compiling():
+            return function(*args, **kwargs or {})
+        return self._observer(function, args, kwargs or {})
+
+
+class _Installed:
+    """A mode that outlives its thread is freed without Python's lock, which crashes."""
+
+    def __init__(self, mode: _Mode) -> None:
+        self._thread = threading.get_ident()
+        torch._C._push_on_torch_function_stack(mode)
+
+    def __del__(self) -> None:
+        with suppress(Exception):  # Late in the interpreter's shutdown, our globals are gone.
+            if threading.get_ident() == self._thread:  # A fork frees the other threads' objects.
+                _pop()
+
+
+_thread = threading.local()
+
+
+def observe_for_good(observer: Observer) -> None:
+    """Observe this thread from now on, unless it is inside the `with` block of another mode."""
+    if not hasattr(_thread, "installed"):
+        default_device = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+        modes = _get_current_function_mode_stack()
+        if all(isinstance(mode, PermanentMode) or mode is default_device for mode in modes):
+            _thread.installed = _Installed(_Mode(observer))
+
+
+@contextmanager
+def observed(observer: Observer) -> Iterator[None]:
+    with suspended(), _Mode(observer):
+        yield
+
+
+class suspended:
+    """Takes our mode off for a block. A class is quicker than a generator."""
+
+    def __enter__(self) -> None:
+        self._mode = _pop()
+
+    def __exit__(self, *_: object) -> None:
+        if self._mode is not None:
+            torch._C._push_on_torch_function_stack(self._mode)
+
+
+def _pop() -> Any:
+    """Pop our mode and return it, if it is the innermost."""
+    modes = torch._C._len_torch_function_stack()
+    if modes and type(torch._C._get_function_stack_at(modes - 1)) is _Mode:
+        return torch._C._pop_torch_function_stack()
+    return None

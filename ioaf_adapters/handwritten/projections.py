@@ -1,0 +1,283 @@
+"""Sees an attack project its perturbation, or measure it, and so learns its norm and its eps.
+
+We keep the first rows of the latest clamps, norms and divisions. Such an operation counts only if
+its values are those of the attack's own points. That leaves out the clipping of a gradient, say.
+"""
+
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core import flat, precise, rounding
+from ..core.pixels import by_channel
+from ..core.tensors import norms
+from . import graphs
+from .operations import Operation
+from .space import as_channels
+
+_KEPT = 10  # So many of the latest operations of each kind are kept.
+_KEPT_ROWS = 8
+_ERROR = 1e-3  # Two lengths or radii are the same within this share.
+_UNITS = (1, 255)  # A program may step in the levels of an 8-bit image.
+
+_BOUNDS = {"clamp", "clamp_max", "clamp_min", "clip", "max", "maximum", "min", "minimum"}
+_LENGTHS = {"amax", "dist", "linalg_norm", "linalg_vector_norm", "max", "mse_loss", "norm", "sum"}
+
+
+@dataclass(frozen=True, eq=False)
+class _Clamp:
+    """These `values` were kept within the `bounds`, or to a length of `bounds[0]` in norm `p`."""
+
+    number: int
+    values: Tensor
+    result: Tensor
+    bounds: list[Tensor]
+    p: float = math.inf
+
+
+@dataclass(frozen=True, eq=False)
+class _Lengths:
+    """There is one of these `values` for each row. They may be divided into a `radius`."""
+
+    number: int
+    values: Tensor
+    radius: Tensor | None = None
+
+
+Kept = _Clamp | _Lengths
+
+
+class Projections:
+    NAMES = frozenset({*_BOUNDS, *_LENGTHS, "div", "rdiv", "renorm", "true_divide"})
+
+    def __init__(self) -> None:
+        self.features = 0  # The latest query had so many in each row.
+        self.count = 0
+        self._clamps: deque[Kept] = deque(maxlen=_KEPT)
+        self._lengths: deque[Kept] = deque(maxlen=_KEPT)
+        self._ratios: deque[Kept] = deque(maxlen=_KEPT)
+
+    def since(self, count: int) -> list[Kept]:
+        kept = (*self._clamps, *self._lengths, *self._ratios)
+        return [operation for operation in kept if operation.number > count]
+
+    def note(self, operation: Operation, result: Any) -> None:
+        result = result[0] if isinstance(result, tuple) else result
+        if not self.features or not operation.args or not isinstance(result, Tensor):
+            return
+        if not result.is_floating_point() or graphs.is_transformed(result):
+            return
+        if result.layout != torch.strided or result.is_nested or result.is_meta:
+            return
+        self.count += 1
+        name, values = operation.name, operation.args[0]
+        others = [*operation.args[1:], *operation.kwargs.values()]
+        bounds = [other for other in others if isinstance(other, Tensor | Real)]
+        is_bound = name in _BOUNDS and (name.startswith("cl") or len(operation.tensors) == 2)
+        if self._is_batch(result):
+            rows = self._rows(values), self._rows(result)
+            if is_bound:
+                self._clamps.append(_Clamp(self.count, *rows, [self._rows(it) for it in bounds]))
+            elif name == "renorm" and operation.argument(2, "dim") == 0:
+                radius = self._rows(operation.argument(3, "maxnorm"))
+                p = float(operation.argument(1, "p"))
+                self._clamps.append(_Clamp(self.count, *rows, [radius], p))
+        elif name in _LENGTHS and self._is_batch(values):
+            self._lengths.append(_Lengths(self.count, result.detach().flatten()))
+        elif bounds and result.shape[1:].numel() == 1 and (is_bound or "div" in name):
+            lengths, radius = (
+                (bounds[0], values) if name in ("div", "true_divide") else (values, bounds[-1])
+            )
+            if isinstance(lengths, Tensor) and isinstance(radius, Tensor | Real):
+                pair = (self._rows(part).flatten() for part in (lengths, radius))
+                self._ratios.append(_Lengths(self.count, *pair))
+
+    def _is_batch(self, tensor: Tensor) -> bool:
+        return tensor.numel() >= self.features and tensor.numel() % self.features == 0
+
+    def _rows(self, value: Any) -> Tensor:
+        if not isinstance(value, Tensor):
+            return torch.tensor(float(value), dtype=torch.float64, device="cpu")
+        is_by_row = value.ndim > 0 and value.shape[1:].numel() in (1, self.features)
+        is_long = is_by_row and len(value) > _KEPT_ROWS and value.shape != (self.features,)
+        return value.detach()[:_KEPT_ROWS].clone() if is_long else value.detach()
+
+
+@dataclass(frozen=True)
+class Iterate:
+    """The first rows of some points of the attack, and their clean inputs."""
+
+    clean: Tensor
+    points: Tensor
+
+    @classmethod
+    def of(cls, clean: Tensor, points: Tensor) -> "Iterate":
+        return cls(precise(clean[:_KEPT_ROWS]), precise(points[:_KEPT_ROWS]))
+
+    @property
+    def change(self) -> Tensor:
+        return self.points - self.clean
+
+    def shaped(self, tensor: Tensor) -> Tensor | None:
+        """Return the tensor in the shape of the points, if it has as many values or broadcasts."""
+        tensor = tensor.to(self.clean)
+        if tensor.numel() == self.clean.numel():
+            return tensor.reshape(self.clean.shape)
+        try:
+            return tensor.expand_as(self.clean)
+        except RuntimeError:
+            return None
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What the operations show. `radii` has the norm and the radius of each iterate's projection.
+
+    `unclipped` are the perturbations before they were clipped to the `box`.
+    """
+
+    radii: list[tuple[float, Tensor]]
+    measured_norms: set[float]
+    unclipped: list[Tensor]
+    box: tuple[float, float] | None
+
+    @property
+    def varies(self) -> bool:
+        """This is true if the radius changes from step to step, as in a search for the smallest."""
+        return not all(_is_same_ball(self.radii[0], other) for other in self.radii[1:])
+
+
+def read(kept: Sequence[Kept], iterates: Sequence[Iterate], dtype: torch.dtype) -> Seen:
+    """Return what the kept operations did to these iterates, whose inputs have this type."""
+    clamps = [operation for operation in kept if isinstance(operation, _Clamp)]
+    lengths = [operation for operation in kept if isinstance(operation, _Lengths)]
+    noise = 4 * rounding(dtype) * float(iterates[0].clean.abs().max())
+    radii = []
+    measured_norms = set()
+    unclipped = []
+    box = None
+    for iterate in iterates:
+        changes = [iterate.change]
+        balls = []
+        for clamp in clamps:
+            values = iterate.shaped(clamp.values)
+            result = iterate.shaped(clamp.result)
+            if values is None or result is None or clamp.result.numel() != result.numel():
+                continue
+            if _are_same(result, iterate.points, noise):
+                changes.append(values - iterate.clean)
+                if len(clamp.bounds) == 2 and not any(bound.ndim for bound in clamp.bounds):
+                    box = box or (float(min(clamp.bounds)), float(max(clamp.bounds)))
+            elif _are_same(result, iterate.change, noise):
+                changes.append(values)
+            balls += _balls(clamp, result, iterate, noise)
+        for p in (math.inf, 2.0, 1.0) if lengths else ():
+            sizes = [norms(flat(change), p) for change in changes]
+            for operation in lengths:
+                if operation.radius is None and _measures(operation.values, sizes, p):
+                    measured_norms.add(p)
+                elif p < math.inf and _scales(operation, sizes):
+                    balls.append((p, operation.radius))
+        if (
+            balls
+        ):  # Of a step's own limit and the ball's, or the ball's and the box's, one is tighter.
+            choose = min if all(p == math.inf for p, _ in balls) else max
+            radii.append(choose(balls, key=lambda ball: float(ball[1].max())))
+        unclipped += changes[1:]
+    return Seen(radii, measured_norms, unclipped, box)
+
+
+def _balls(
+    clamp: _Clamp, result: Tensor, iterate: Iterate, noise: float
+) -> Iterator[tuple[float, Tensor]]:
+    """Yield the norm and the radius, if the clamp projects the perturbation or the points."""
+    bounds = [iterate.shaped(bound) for bound in clamp.bounds]
+    if not bounds or bounds[0] is None or bounds[-1] is None:
+        return
+    is_symmetric = len(bounds) == 2 and torch.equal(bounds[0], -bounds[-1])
+    is_one_number = len(bounds) == 1 and bool(bounds[0].all())
+    is_radius = is_symmetric or (is_one_number and clamp.bounds[0].numel() < result[0].numel())
+    if is_radius:
+        radius = bounds[0].abs() if clamp.bounds[0].ndim else clamp.bounds[0].abs()
+        for unit in _UNITS:
+            if _becomes_the_change(result / unit, iterate, noise):
+                yield clamp.p, radius / unit
+                return
+    for bound, given in zip(bounds, clamp.bounds, strict=True):
+        if bound is not None and given.numel() == bound.numel():
+            radius = _distance_from_inputs(bound, iterate.clean, noise)
+            if radius is not None:
+                yield math.inf, radius
+
+
+def _becomes_the_change(projected: Tensor, iterate: Iterate, noise: float) -> bool:
+    """Return whether some row that moved has this perturbation, apart from clipping to the box."""
+    change = iterate.change
+    is_equal = (projected - change).abs() <= noise + _ERROR * change.abs()
+    has_moved = change.abs() > noise
+    if not has_moved.any():
+        return bool(is_equal.all())
+    is_explained = flat(is_equal | _is_extreme(iterate.points, noise)).all(1)
+    return bool((is_explained & flat(is_equal & has_moved).any(1)).any())
+
+
+def _distance_from_inputs(bound: Tensor, clean: Tensor, noise: float) -> Tensor | None:
+    """Return eps if the bound is `clean + eps` or `clean - eps`, maybe clipped to the box."""
+    distance = (bound - clean).abs()
+    is_clipped = _is_extreme(bound, noise)
+    by_channel_and_row = as_channels(by_channel(distance).amax(1), distance).expand_as(distance)
+    by_row = flat(distance).amax(1).reshape(-1, *[1] * (distance.ndim - 1)).expand_as(distance)
+    for radius in (distance.max(), by_channel_and_row, by_row):
+        is_exact = (distance - radius).abs() <= noise + _ERROR * radius
+        is_sure = int((is_exact & ~is_clipped).sum()) > radius.unique().numel()
+        if is_sure and radius.max() > noise and (is_exact | is_clipped).all():
+            return radius
+    return None
+
+
+def _is_extreme(values: Tensor, noise: float) -> Tensor:
+    """Flag the values that may have been clipped: each channel's lowest and highest."""
+    if values.ndim < 3:
+        return (values <= values.min() + noise) | (values >= values.max() - noise)
+    low, high = (as_channels(end, values) for end in by_channel(values).aminmax(dim=1))
+    return (values <= low + noise) | (values >= high - noise)
+
+
+def _measures(values: Tensor, sizes: Sequence[Tensor], p: float) -> bool:
+    """Return whether the values are the perturbations' lengths, or in L2 their squares."""
+    for lengths in sizes:
+        for powers in (lengths, lengths.square()) if p == 2 else (lengths,):
+            first = values[: len(powers)].to(powers)
+            is_total = len(values) == 1 and len(powers) < _KEPT_ROWS
+            if powers.any() and _are_close(first, powers.sum()[None] if is_total else powers):
+                return True
+    return False
+
+
+def _scales(operation: _Lengths, sizes: Sequence[Tensor]) -> bool:
+    """Return whether the perturbations are as long as these lengths, cut to the radius."""
+    if operation.radius is None or len(operation.radius) not in (1, len(operation.values)):
+        return False
+    values = operation.values.to(sizes[0])
+    radius = operation.radius.to(values)
+    cut = values.minimum(radius), radius.expand_as(values)
+    return any(lengths.any() and _are_close(end, lengths) for lengths in sizes for end in cut)
+
+
+def _is_same_ball(first: tuple[float, Tensor], second: tuple[float, Tensor]) -> bool:
+    ends = [torch.stack(list(radius.double().cpu().aminmax())) for _, radius in (first, second)]
+    return first[0] == second[0] and _are_close(*ends)
+
+
+def _are_close(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and torch.allclose(first, second, rtol=_ERROR, atol=1e-7)
+
+
+def _are_same(first: Tensor, second: Tensor, noise: float) -> bool:
+    return bool((first - second).abs().max() <= noise)

@@ -1,0 +1,154 @@
+"""Tells an evaluation's ledger how the program scores the results that are among a query's rows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..core import Goal, Readout, on_host, precise
+from ..evaluation.counting import Evidence, Scoring, Way
+from ..evaluation.ledger import Ledger, scored_otherwise
+from ..evaluation.session import LOCK
+from ..evaluation.statements import TRANSCRIPT
+from ..reporting import Finding
+from . import queries
+from .frame_variables import number
+from .query import Decision, Frames, Query, user_frames
+from .results import arrays_in, parts_of
+
+_RETURNS_AWAITED = 2000  # A function that returns the accuracy does so within so many returns.
+_FEW_SAMPLES = 4  # So few labels may all differ from ours, if ours are the model's predictions.
+
+_TOP_K = "the program counts a sample if its label is among the top {} classes, and we check top-1"
+_COMBINED = (
+    "the program's prediction is not the model's top class for the result, as with a vote or a "
+    "mean over several passes. Put that computation into the model"
+)
+_OTHER_LABELS = "the program compares its predictions with other labels than the attack's"
+
+
+@dataclass(frozen=True)
+class Scored:
+    """These `query_rows` hold the results of the ledger's `rows`, which have this `goal`.
+
+    `finding` says why they are not the results as the attack made them, if they are not.
+    """
+
+    ledger: Ledger
+    rows: Sequence[int]
+    query_rows: Sequence[int]
+    goal: Goal
+    finding: Finding | None = None
+
+
+def follow(scored: Scored, query: Query, readout: Readout, on_change: Callable[[], None]) -> None:
+    """Note the flags that the scores imply, and from then on the decisions that are made on them."""
+    goal, scores = scored.goal, query.scores
+    if query.monitors or int(goal.classes.max()) >= scores.shape[1] or goal.reject == -1:
+        return
+    if goal.has_tags:
+        if scores.shape[1] != goal.labels.shape[1]:
+            return
+        scores = readout(scores, len(scores))
+    scores = precise(scores[list(scored.query_rows)])
+    implied = Way(Evidence.RECONSTRUCTED, query.place, is_in_attack=query.is_in_attack)
+    robust = (goal.rank(scores) >= 0).tolist()
+    with LOCK:
+        scoring = note(scored.ledger, implied, scored.rows, robust, query.written, query.frames)
+        scoring.finding = scored.finding
+    if not goal.has_tags:
+        top = scores.topk(2)
+        is_tied = top.values[:, 0] == top.values[:, 1]
+        predicted = on_host(top.indices[:, 0].where(~is_tied & top.values[:, 0].isfinite(), -1))
+        follower = _Follower(scored, implied, predicted, len(query.points), on_change)
+        query.uses.follow(follower.on_decision)
+
+
+@dataclass(frozen=True)
+class _Follower:
+    scored: Scored
+    implied: Way
+    predicted: np.ndarray  # Each row has its top class, or -1 if there is a tie.
+    query_size: int
+    on_change: Callable[[], None]
+
+    def on_decision(self, decision: Decision) -> None:
+        scored, goal = self.scored, self.scored.goal
+        positions = self._positions_in(decision)
+        if positions is None:
+            return
+        predictions = decision.predictions[positions]
+        own_labels = on_host(goal.labels)
+        labels = own_labels if decision.labels is None else decision.labels[positions]
+        differing = int((labels != own_labels).sum())
+        if not goal.targeted and len(labels) >= _FEW_SAMPLES and 2 * differing > len(labels):
+            return  # It compares them with something else, such as a class that means "rejected".
+        is_hit = (predictions == labels[:, None]).any(1)
+        robust = ~is_hit if goal.targeted and not differing else is_hit
+        top = predictions.shape[1]
+        is_top_class = ((predictions[:, 0] == self.predicted) | (self.predicted < 0)).all()
+        reason = None
+        if top > 1:
+            reason = _TOP_K.format(top)
+        elif decision.is_combined or not is_top_class:
+            reason = _COMBINED
+        evidence = Evidence.RECONSTRUCTED if decision.labels is None else Evidence.OBSERVED
+        way = Way(evidence, decision.comparison, top, self.implied.is_in_attack)
+        with LOCK:
+            if reason:
+                scored.ledger.withdraw(self.implied)
+            elif differing:
+                reason = _OTHER_LABELS
+            written = TRANSCRIPT.position
+            scoring = note(scored.ledger, way, scored.rows, robust.tolist(), written, user_frames())
+            scoring.labels.update(labels.tolist())
+            scoring.is_doubted |= bool(differing) or goal.reject is not None
+            if scored.finding or reason:
+                scoring.finding = scored.finding or scored_otherwise(reason or "")
+        self.on_change()
+
+    def _positions_in(self, decision: Decision) -> list[int] | None:
+        """A query of several copies of each sample may lead to one prediction for each."""
+        rows = self.scored.rows
+        if len(decision.predictions) == self.query_size:
+            return list(self.scored.query_rows)
+        samples = sorted(set(rows))
+        if len(rows) != self.query_size or len(decision.predictions) != len(samples):
+            return None
+        return np.searchsorted(samples, rows).tolist()
+
+
+def note(
+    ledger: Ledger, way: Way, rows: Sequence[int], robust: list[bool], written: int, frames: Frames
+) -> Scoring:
+    """Note the flags, and listen for the accuracy that the running functions may return."""
+    listener = queries.thread.listener
+    if listener and queries.is_always_listening():
+        listener.tap.returns.glance(_RETURNS_AWAITED)
+    return ledger.note(way, rows, robust, written, {_key(frame) for frame, _ in frames})
+
+
+def note_return(frame: FrameType, value: Any) -> None:
+    if value is not None and TRANSCRIPT.awaits_return(_key(frame)):
+        with queries.paused():
+            TRANSCRIPT.note_returned(_key(frame), numbers_in(value))
+
+
+def numbers_in(value: Any) -> list[float]:
+    """Return the numbers in a return value, and how many flags are set in each of its masks."""
+    numbers: list[float] = []
+    for part in parts_of(value):
+        single = number(part)
+        if single is not None:
+            is_integer = isinstance(part, int | np.integer)
+            is_integer |= isinstance(part, torch.Tensor) and not part.is_floating_point()
+            numbers.append(int(single) if is_integer else single)
+    masks = (values for _, values in arrays_in(value) if values.dtype == torch.bool)
+    return numbers + [int(mask.sum()) for mask in masks if mask.numel() > 1]
+
+
+def _key(frame: FrameType) -> int:
+    return hash((id(frame), id(frame.f_code)))
