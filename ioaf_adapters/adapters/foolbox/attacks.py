@@ -78,8 +78,7 @@ class FoolboxInterceptor(Interceptor):
         return [_raw(it).detach() for it in (clipped if isinstance(clipped, list) else [clipped])]
 
     def successes(self, result: Any) -> Tensor | None:
-        # `run` returns only the points, and SecML-Torch drops the flags of `__call__`.
-        if not isinstance(result, tuple) or len(result) != 3:
+        if not isinstance(result, tuple):  # `run` returns only the points
             return None
         flags: Tensor = _raw(result[2])
         return flags.reshape(len(self.calls), -1)

@@ -74,6 +74,9 @@ class _Interceptor(FoolboxInterceptor):
     def returned(self, result: Any) -> list[Tensor]:
         return [as_tensor(result[0])]
 
+    def successes(self, result: Any) -> None:
+        """SecML-Torch returns no flags, even where Foolbox computed some for it."""
+
 
 def _query(interceptor: _Interceptor, invocation: Invocation) -> Steps:
     """With trackers, the attack queries a second wrapper of the same network."""
