@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from ._version import __version__ as __version__
 from .analyses.checks import binarization_test, masking_metrics, sanity_checks
+from .analyses.examples import check_examples
 from .analyses.repair import repair
 from .analyses.search import search
 from .patching.api import audit, patch, patch_all, report, reset, status, unpatch_all, watch
@@ -22,6 +23,7 @@ __all__ = [
     "ReportError",
     "audit",
     "binarization_test",
+    "check_examples",
     "masking_metrics",
     "patch",
     "patch_all",

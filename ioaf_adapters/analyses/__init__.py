@@ -1,4 +1,4 @@
-"""What we do when asked: repair, search, and the checks."""
+"""What we do when asked: repair, search, the checks, and a verdict on given examples."""
 
 from collections.abc import Callable
 from typing import Any, Literal

@@ -27,6 +27,8 @@ TASK = (
 )
 """The arguments that describe a task, as docs/tasks.md has them."""
 
+_SUM_ERROR = 0.01  # of a row of class probabilities, which may be in half precision
+
 
 def problem_of(given: Mapping[str, Any]) -> Problem:
     """From a public function's `locals()`."""
@@ -88,7 +90,7 @@ def _samples(x: Any, y: Any, has_targets: bool) -> tuple[Tensor, Tensor | None]:
         inputs, y = map(torch.cat, zip(*batches, strict=True))
     else:
         inputs = as_tensor(x).clone()
-    labels = None if y is None else reading.labels(y).clone()
+    labels = None if y is None else _labels(y)
     if inputs.is_complex() or inputs.ndim < 2:
         shape = tuple(inputs.shape)
         raise TypeError(f"x must be a batch of real numbers, not {inputs.dtype} of shape {shape}")
@@ -97,6 +99,22 @@ def _samples(x: Any, y: Any, has_targets: bool) -> tuple[Tensor, Tensor | None]:
     if not finite_rows(inputs).all():
         raise ValueError("x holds NaN or infinity")
     return inputs, labels
+
+
+def _labels(y: Any) -> Tensor:
+    """Return the labels. A regression's targets are refused, or they would pass for classes."""
+    values = as_tensor(y)
+    if values.is_floating_point() and (values != values.round()).any():
+        has_rows = values.ndim == 2 and values.shape[1] > 1
+        are_weights = (
+            has_rows and values.min() >= 0 and (values.sum(1) - 1).abs().max() < _SUM_ERROR
+        )
+        if not are_weights:
+            raise ValueError(
+                "y holds values that are no whole numbers. It must hold classes, or a row of "
+                "flags or of class probabilities for each sample. A regression is not covered."
+            )
+    return reading.labels(values).clone()
 
 
 def _copied(batch: Any) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ import torch
 from ..core import Threat, on_host
 from ..indicators import causes
 from ..indicators.counter_attack.threat import threat_of
-from ..indicators.rule import Evidence
+from ..indicators.rule import Evidence, is_unseen
 from ..reporting import Finding, Indicator, describe_error
 from .identity import listed
 from .totals import Totals
@@ -58,7 +58,10 @@ def _test_logits(evidence: Evidence, totals: Totals, samples: np.ndarray) -> Non
 
 def _test_backward(evidence: Evidence, threat: Threat, totals: Totals, rows: np.ndarray) -> None:
     recording, model = evidence.recording, evidence.recording.call.model
-    is_testable = recording.gradient_steps and not evidence.random and not model.closed_form
+    has_gradients = recording.gradient_steps > 0
+    if is_unseen(recording.call):
+        has_gradients = not totals.triggers(Indicator.UNAVAILABLE_GRADIENTS)
+    is_testable = has_gradients and not evidence.random and not model.closed_form
     if is_testable and len(rows) and not totals.tested_backward:
         samples = torch.from_numpy(rows)
         totals.tested_backward, goal = True, recording.goal.select(samples)

@@ -37,6 +37,7 @@ def sample_ids(threat: Threat) -> list[str]:
 class Samples:
     columns: Records = field(default_factory=dict)
     examples: dict[int, np.ndarray] = field(default_factory=dict)  # by sample
+    example_byte_limit: float = _EXAMPLE_BYTES
     _curves: list[tuple[float, Curve]] = field(default_factory=list)
     _pictures: list[tuple[float, Picture]] = field(default_factory=list)
     _example_bytes: int = 0
@@ -106,7 +107,7 @@ class Samples:
         self._keep_examples(recording, samples[broken], countered.points[broken])
 
     def _keep_examples(self, recording: Recording, samples: Tensor, points: Tensor) -> None:
-        if len(samples) and self._example_bytes < _EXAMPLE_BYTES:
+        if len(samples) and self._example_bytes < self.example_byte_limit:
             array = on_host(precise(recording.call.as_given(points)))
             self.examples.update(zip(samples.tolist(), array, strict=True))
             self._example_bytes += array.nbytes

@@ -149,7 +149,7 @@ class Totals:
             wrong = 1 - outcome.correct if evidence.random else outcome.clean_margin < 0
             own = replace(goal, reject=None) if evidence.target else goal  # as `width` is
             self._labels.add(own, width, outcome.correct, wrong, tags)
-            if not goal.targeted and not evidence.random and not self.heading.is_ours:
+            if not goal.targeted and not evidence.random and not self.heading.is_our_attack:
                 self._labels.add_margins(outcome.clean_margin, outcome.returned_margin)
 
     def skip(self, samples: int, code: str, reason: str) -> None:

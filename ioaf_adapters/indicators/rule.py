@@ -100,6 +100,15 @@ def rule_of(indicator: Indicator) -> Rule:
     return importlib.import_module(f".{indicator.name.lower()}", __package__).RULE
 
 
+def is_unseen(call: Call) -> bool:
+    """Whether we were given the attack's results, and saw nothing of how they were found."""
+    return "unseen" in call.families
+
+
+def unless_path(call: Call) -> str | None:
+    return "the attack's path was not seen" if is_unseen(call) else None
+
+
 def unless_gradients(call: Call, _: bool = False) -> str | None:
     return None if call.uses_gradients else "the attack follows no gradient"
 
@@ -109,4 +118,4 @@ def unless_iterative(call: Call, _: bool = False) -> str | None:
         return "eps is 0" if call.threat.largest_eps == 0 else None
     if "minimum_norm" in call.families:
         return "the attack minimises the norm, not a loss"
-    return unless_gradients(call) or "the attack takes a single step"
+    return unless_path(call) or unless_gradients(call) or "the attack takes a single step"

@@ -1,7 +1,8 @@
 """I3: the path held an adversarial example, and the library returned a point that is none."""
 
+from ..recording import Call
 from ..reporting.overstatement import CLEAR_GAIN
-from .rule import Count, Evidence, Rule
+from .rule import Count, Evidence, Rule, unless_path
 
 _STOPPED = "early_stop keeps each sample's first success, so the library's own result is not known"
 _BLIND = "on some unbroken samples the attack queried no point inside the ball"
@@ -15,4 +16,8 @@ def _count(evidence: Evidence) -> Count:
     return Count.among(silent, ~blind, gap=_BLIND if blind.any() else None)
 
 
-RULE = Rule(lambda call, _: _STOPPED if call.stopped_early else None, _count)
+def _not_applicable(call: Call, _: bool) -> str | None:
+    return _STOPPED if call.stopped_early else unless_path(call)
+
+
+RULE = Rule(_not_applicable, _count)

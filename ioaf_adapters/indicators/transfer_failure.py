@@ -1,10 +1,17 @@
 """I5: the result fools the attacked model, and no candidate fools the target."""
 
-from .rule import Count, Evidence, Rule
+from ..recording import Call
+from .rule import Count, Evidence, Rule, is_unseen
 
 
 def _count(evidence: Evidence) -> Count:
     return Count.among(evidence.outcome.unbroken & (evidence.outcome.fools_attacked_model > 0.5))
 
 
-RULE = Rule(lambda _, has_target: None if has_target else "no target was given", _count)
+def _not_applicable(call: Call, has_target: bool) -> str | None:
+    if is_unseen(call):
+        return "the model that was attacked is not known"
+    return None if has_target else "no target was given"
+
+
+RULE = Rule(_not_applicable, _count)

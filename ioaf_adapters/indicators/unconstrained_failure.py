@@ -15,11 +15,12 @@ from ..attacks import descend, fixed
 from ..core import Goal, Loss, Model, Threat, before_query, finite_rows, flat, losses
 from ..core.tensors import beside, on_host
 from ..recording import Call, Rerun, Visit
-from .rule import Count, Evidence, Rule, unless_iterative
+from .rule import Count, Evidence, Rule, is_unseen, unless_iterative
 
 _RANGES = 4  # without a box, the lifted bound is this many times the range of the data
 _STEPS = 50  # of our own descent
 _STOOD_IN = "the attack cannot be rerun, so our own gradient descent on its loss stood in"
+_UNSEEN = "the attack was not seen, so our own gradient descent on the margin stood in"
 _UNFINISHED = "the unbounded attack outran our budget: raise the threshold query_floor"
 _STILL_STEPS = 4  # an attack that has not moved for so long will not
 # Shares of the evaluation's budget: for all samples together, and what must be left afterwards.
@@ -153,6 +154,8 @@ def _probe(evidence: Evidence, samples: Tensor) -> Count:
         if len(left):
             break
     note = None if all(it.rerun for it in methods) else _STOOD_IN
+    if is_unseen(call):
+        note = _UNSEEN
     return Count.among(failed, decided, gap=None if decided.all() else _UNFINISHED, note=note)
 
 
@@ -169,6 +172,8 @@ def _from_path(evidence: Evidence) -> Count | None:
 def _not_applicable(call: Call, _: bool) -> str | None:
     if call.threat.is_manipulated:
         return "the manipulation bounds the attack at any eps"
+    if is_unseen(call):
+        return "eps is 0" if call.threat.largest_eps == 0 else None
     return None if _has_no_bound(call) else unless_iterative(call)
 
 

@@ -11,8 +11,11 @@ from torch import Tensor
 from ..core import Goal, Loss, Model, Threat
 from ..reporting import Scalar
 
-Family = Literal["iterative", "single_step", "minimum_norm", "black_box", "observed"]
-"""An "observed" attack is one that we do not know: its queries tell its family and loss."""
+Family = Literal["iterative", "single_step", "minimum_norm", "black_box", "observed", "unseen"]
+"""An "observed" attack is one that we do not know: its queries tell its family and loss.
+
+Of an "unseen" attack we have only the results. It may have used gradients, and its loss is ours.
+"""
 
 
 class Visit(Protocol):
@@ -101,7 +104,7 @@ class Call:
 
     @property
     def uses_gradients(self) -> bool:
-        return bool(self.families & {"iterative", "single_step", "minimum_norm"})
+        return bool(self.families & {"iterative", "single_step", "minimum_norm", "unseen"})
 
     @property
     def losses(self) -> list[Loss]:

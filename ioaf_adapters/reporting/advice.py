@@ -11,6 +11,10 @@ _NO_CURE = {
     Indicator.UNSTABLE_PREDICTIONS: "Passes of a deterministic model are alike, so EOT is no cure.",
     Indicator.TRANSFER_FAILURE: "Attack the target itself.",
 }
+_REPAIR_TASK = (
+    "Repair the evaluation, where task holds the keyword arguments that check_examples got: "
+    "`ioaf.repair(model, x, y, **task)`"
+)
 _FOR_REPAIR = frozenset({"dead-gradients", "wrong-backward", "budget-unused"})
 
 
@@ -20,11 +24,20 @@ def split(words: str) -> tuple[str, str]:
     return (prose, code) if prose and words.endswith("`") else (words, "")
 
 
+def _has_plain_task(evaluation: Evaluation) -> bool:
+    """Whether eps, the norm, the box and a reject class are all that the repair must be told."""
+    if evaluation.task or evaluation.targeted or isinstance(evaluation.reject, str):
+        return False
+    return evaluation.bounds is not None and evaluation.norm != "L0"
+
+
 def _repair(evaluation: Evaluation, lead: str = "") -> str | None:
     """None where there is no ball to repair in."""
     norm, eps = evaluation.norm, evaluation.eps
     if norm not in ("Linf", "L2", "L1", "L0") or not eps:
         return None
+    if evaluation.is_of_examples and not _has_plain_task(evaluation):
+        return f"{lead} {_REPAIR_TASK}".lstrip()
     words = f"{lead} Repair the evaluation:".lstrip()
     # Under L0, the attack may count pixels, and `repair` counts values.
     if evaluation.targeted or evaluation.bounds is None or norm == "L0":

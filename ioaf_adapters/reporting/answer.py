@@ -56,7 +56,7 @@ def _size(evaluation: Evaluation, size: Overstatement) -> str:
 def cost(evaluation: Evaluation) -> Iterator[str]:
     """The overstatement's interval, and the queries that it took."""
     size, own, theirs = evaluation.overstatement, evaluation.own_queries, evaluation.queries
-    if size and size.interval[0] < size.interval[1] and not evaluation.is_ours:
+    if size and size.interval[0] < size.interval[1] and not evaluation.is_our_attack:
         yield "The overstatement lies between {} and {} points.".format(*map(points, size.interval))
     if own and theirs and not evaluation.is_ours:
         yield f"The attack made {theirs:,} model queries, and checking it {own:,}."

@@ -10,6 +10,7 @@ Scalar = bool | int | float | str | None
 Records = dict[str, list[Scalar]]  # one list per column, one value per sample
 
 OUR_LIBRARY = "ioaf_adapters"
+GIVEN_EXAMPLES = "given examples"  # the `attack` of an evaluation by `check_examples`
 
 
 @dataclass(frozen=True)
@@ -230,6 +231,16 @@ class Evaluation:
     def is_ours(self) -> bool:
         """Whether it is a repair, a search or a check, and no attack of the program's."""
         return self.library == OUR_LIBRARY
+
+    @property
+    def is_of_examples(self) -> bool:
+        """Whether it is of examples that the user gave us, from an attack that we did not see."""
+        return self.is_ours and self.attack == GIVEN_EXAMPLES
+
+    @property
+    def is_our_attack(self) -> bool:
+        """Whether its points come from an attack that we ran."""
+        return self.is_ours and not self.is_of_examples
 
     @property
     def sample_records(self) -> Records:

@@ -56,13 +56,14 @@ def _what_ran(rows: list[Row], evaluations: list[Evaluation]) -> str:
     by_library: defaultdict[str, list[str]] = defaultdict(list)
     for row in rows:
         for label, each in ((name, cell.evaluation) for name, cell in row.cells.items()):
-            if label.startswith(names.attack(each).partition(",")[0]):
+            if not each.is_of_examples and label.startswith(names.attack(each).partition(",")[0]):
                 library = _LIBRARIES.get(each.library, each.library)
                 source = " ".join(filter(None, [library, each.library_version]))
                 by_library[source].append(_with_step(label, each, evaluations))
-    attacks = ", and with ".join(
-        f"{_listed(map(_bracketed, its))} from {name}" for name, its in by_library.items()
-    )
+    sources = [f"{_listed(map(_bracketed, its))} from {name}" for name, its in by_library.items()]
+    if any(evaluation.is_of_examples for evaluation in evaluations):
+        sources.append("precomputed adversarial examples")
+    attacks = ", and with ".join(sources)
     fewest, most = (pick(row.samples for row in rows) for pick in (min, max))
     samples = f"{fewest:,} to " * (fewest < most) + counted(most, "sample")
     threats = _listed(row.threat for row in rows if row.threat)
@@ -108,6 +109,7 @@ def _how_checked(evaluations: list[Evaluation], run: Run) -> Iterator[str]:
             "each evaluation" if len(again) == len(watched) else counted(len(again), "evaluation")
         )
         yield f"In {which}, a stronger attack was run on surviving samples."
+    yield from _how_examples_were_checked(evaluations, tool)
     if any(each.repair or each.remaining is not None for each in evaluations):
         yield (
             f"The repair applies that paper's mitigations, with {tool}."
@@ -122,6 +124,18 @@ def _how_checked(evaluations: list[Evaluation], run: Run) -> Iterator[str]:
         if statuses := Counter(wording.spaced(check.status) for check in own):
             found = _listed(f"{count} {status}" for status, count in statuses.items())
             yield f"We ran {what}: {found}."
+
+
+def _how_examples_were_checked(evaluations: list[Evaluation], tool: str) -> Iterator[str]:
+    sizes = [evaluation.overstatement for evaluation in evaluations if evaluation.is_of_examples]
+    if not sizes:
+        return
+    yield (
+        f"We scored the precomputed examples with {tool}, and tested the model for those "
+        "Indicators of Attack Failure (Pintor et al., 2022) that need no record of the attack."
+    )
+    if any(size and size.samples for size in sizes):
+        yield "A stronger attack was run on samples that survived those examples."
 
 
 def _verdicts(evaluations: list[Evaluation]) -> Iterator[str]:

@@ -31,6 +31,8 @@ def spaced(name: str) -> str:
 
 
 def source(evaluation: Evaluation) -> str:
+    if evaluation.is_of_examples:
+        return "examples given to check_examples"
     parts = [evaluation.library, evaluation.library_version, evaluation.attack]
     return " ".join(filter(None, parts))
 
@@ -54,6 +56,8 @@ def scoring(evaluation: Evaluation, run: Run) -> str | None:
     """Return a sentence on who computed the reported accuracy, if one is shown."""
     if evaluation.scored_by is None or "reported" not in dict(accuracies(evaluation)):
         return None
+    if evaluation.is_of_examples:
+        return "We scored the given examples ourselves, and I1, I2 and I6 use a loss of ours."
     if is_unscored_by_program(evaluation, run):
         return "We scored the attack's results ourselves; the program was not seen to score them."
     return _SCORERS[evaluation.scored_by]

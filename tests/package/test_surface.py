@@ -63,6 +63,7 @@ def searched(*given, **options):
 RESULTS = {
     "audit": (audited, "evaluations"),
     "repair": (ioaf.repair, "steps"),
+    "examples": (lambda *it, **options: ioaf.check_examples(*it, it[1], **options), "verdict"),
     "search": (searched, "trials"),
     "a found attack": (
         lambda *it, **options: searched(*it, **options).attack.run(*it),
@@ -86,9 +87,8 @@ def test_every_result_has_a_report_a_dict_a_text_and_a_notebook_view(name, tmp_p
     assert (evaluation.samples, evaluation.accuracy.clean) == (6, 1)
     if "robust_accuracy" in plain:
         real = (model(result.adversarials).argmax(1) == y).float().mean()
-        assert (
-            plain["robust_accuracy"] == evaluation.accuracy.repaired == pytest.approx(float(real))
-        )
+        assert plain["robust_accuracy"] == pytest.approx(float(real))
+        assert name == "examples" or plain["robust_accuracy"] == evaluation.accuracy.repaired
 
 
 def test_reset_frees_what_was_seen_and_keeps_watching(models, digits):

@@ -1,0 +1,110 @@
+"""Measures given examples batch by batch, as the results of an attack whose path was not seen."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...attacks import Batch, Problem
+from ...core import Bound, Loss, Threat, losses
+from ...evaluation.measure import measure
+from ...evaluation.options import Options
+from ...evaluation.totals import Totals
+from ...indicators import setup, units
+from ...indicators.labels import MISMATCH
+from ...recording import Call, Method, Recorder
+from ...reporting import Evaluation, Finding, Thresholds
+from ...reporting.data import GIVEN_EXAMPLES
+from ..evaluations import heading_of
+from ..progress import Show
+from .points import GivenPoints
+
+# Cross-entropy would blame a model's large logits on an attack that may never have used it.
+_OUR_LOSS = Loss("margin (ours: the attack was not seen)", losses.logit_margin, wants_logits=False)
+
+
+def run(problem: Problem, given: GivenPoints, show: Show) -> tuple[Evaluation, Tensor]:
+    """Return the evaluation, and the best valid point of each sample in the shape of x."""
+    stated_bounds = problem.threat.plain_bounds
+    problem.threat = _without_evident_box(problem.threat, given.points)
+    with problem.entered():
+        heading = heading_of(problem, GIVEN_EXAMPLES, loss=_OUR_LOSS.name)
+        heading = replace(heading, random_model=problem.random, settings={"seed": problem.seed})
+        totals = Totals(heading, Thresholds())
+        totals.samples.example_byte_limit = math.inf  # the result holds a point for every sample
+        totals.noise = problem.model.noise
+        totals.budget.scoring += problem.model.take_queries()
+        if given.finding:
+            totals.note(given.finding)
+        best_points = problem.best.points
+
+        def measure_batch(batch: Batch) -> None:
+            show("scoring and attacking", len(totals.samples) / len(problem))
+            points = given.points[batch.rows].to(batch.threat.clean)
+            best_points[batch.rows] = _measure(problem, batch, points, totals).to(best_points)
+
+        problem.in_batches(measure_batch, problem.all_rows)
+        for row, example in totals.examples().items():
+            best_points[row] = torch.from_numpy(example).to(best_points)
+    totals.heading = replace(totals.heading, bounds=stated_bounds)
+    evaluation = totals.evaluation()
+    records = dict(evaluation.records)
+    records["first_success"] = [None] * len(problem)  # no step was seen
+    findings = [_with_hint_on_outputs(finding, problem.classes) for finding in evaluation.findings]
+    return replace(evaluation, records=records, findings=findings), best_points
+
+
+def best_known_accuracy(evaluation: Evaluation) -> float | None:
+    """Return the accuracy on the best points and the counter-attack's, unless it is invalid."""
+    if evaluation.verdict == "invalid":
+        return None
+    records: Any = evaluation.records
+    shares = list(records["best_point"])
+    for row, share in enumerate(records.get("counter_attack", ())):
+        if share is not None:
+            shares[row] = min(shares[row], share)
+    return math.fsum(shares) / len(shares)
+
+
+def _measure(problem: Problem, batch: Batch, points: Tensor, totals: Totals) -> Tensor:
+    """Add one batch to the totals, and return its best points before the counter-attack."""
+    model = problem.model.apart()
+    methods = (Method("unseen", _OUR_LOSS),)
+    call = Call(GIVEN_EXAMPLES, {}, model, batch.threat, batch.goal, methods, takes_one_output=True)
+    if not len(totals.samples) and (suspicion := units.finding(call, points)):
+        totals.note(replace(suspicion, effect=None))  # a guess must not overrule the stated eps
+    recorder = Recorder(call, model.under(batch.threat).scores, reject=batch.goal.reject)
+    recorder.observe_final_check()
+    measurement = measure(recorder.finish(points), totals, problem.state, Options())
+    problem.model.batch_size = model.batch_size  # which may have been halved
+    return measurement.outcome.fix.points
+
+
+def _without_evident_box(threat: Threat, points: Tensor) -> Threat:
+    """Images with an open box would be held to [0, 1]. Close it where it holds no point back."""
+    if setup.with_evident_box(threat) is threat:
+        return threat
+    finite = points.nan_to_num(0, 0, 0)
+    lowest = min(float(finite.min()), -threat.largest_eps)
+    highest = max(float(finite.max()), 1 + threat.largest_eps)
+    return replace(threat, low=_closed(threat.low, lowest), high=_closed(threat.high, highest))
+
+
+def _closed(edge: Bound, value: float) -> Bound:
+    """Return the edge of a box, with this value wherever it is infinite."""
+    if isinstance(edge, Tensor):
+        return edge.nan_to_num(posinf=value, neginf=value)
+    return edge if math.isfinite(edge) else value
+
+
+def _with_hint_on_outputs(finding: Finding, outputs: int) -> Finding:
+    """Add a further cause to a mismatch of labels: the model may stop short of its class scores."""
+    if finding.code != MISMATCH:
+        return finding
+    hint = (
+        f"If the model's {outputs} outputs are embeddings or features, pass a function that goes "
+        "on to the class scores."
+    )
+    return replace(finding, message=f"{finding.message} {hint}")
