@@ -15,6 +15,10 @@ _REPAIR_TASK = (
     "Repair the evaluation, where task holds the keyword arguments that check_examples got: "
     "`ioaf.repair(model, x, y, **task)`"
 )
+CHECK_EXAMPLES = (
+    "If the model is a classifier and the threat model an Lp ball, state them and pass the "
+    "results: `ioaf.check_examples(model, x, y, adversarials, eps=...)`"
+)
 _FOR_REPAIR = frozenset({"dead-gradients", "wrong-backward", "budget-unused"})
 
 

@@ -176,7 +176,7 @@ class Evaluation:
     scored_by: ScoredBy | None = None  # who computed `accuracy.reported`
     overstatement: Overstatement | None = None
     sampling_interval: list[float] | None = None
-    advice: str | None = None  # for an overstatement
+    advice: str | None = None  # for an overstatement, or for an attack that we declined
     calls: int = 1
     targeted: bool = False
     minimum_norm: bool = False

@@ -14,6 +14,7 @@ _SILENT, _INCOMPLETE = Indicator.SILENT_SUCCESS.code, Indicator.INCOMPLETE_OPTIM
 _UNMITIGATED = Indicator.UNAVAILABLE_GRADIENTS.code, Indicator.UNCONSTRAINED_FAILURE.code
 _ASKED_FOR = "sanity-check"  # it tests more than the counter-attack does
 SCORED_OTHERWISE = "scored-otherwise"
+_DECLINED = frozenset({"not-covered", SCORED_OTHERWISE})  # `check_examples` is the way out of these
 
 
 def with_findings(
@@ -36,6 +37,8 @@ def with_findings(
         if is_repair:
             return replace(each, verdict=verdict, reason=why if verdict == "not_checked" else None)
     verdict = _verdict(each)
+    if verdict == "not_checked" and any(finding.code in _DECLINED for finding in each.findings):
+        each = replace(each, advice=advice.CHECK_EXAMPLES)
     return replace(each, verdict=verdict, reason=each.reason if verdict == "not_checked" else None)
 
 

@@ -6,6 +6,7 @@ import random
 import re
 from functools import partial
 
+import foolbox
 import numpy as np
 import pytest
 import torch
@@ -375,6 +376,22 @@ def test_it_joins_an_open_audit_where_a_repair_counts_against_it(linear):
     examples, _ = run.report.evaluations
     assert examples.name == "Linear"
     assert examples.overstatement.proved == pytest.approx(1 - repaired.robust_accuracy)
+
+
+def test_the_advice_for_a_declined_attack_leads_here(linear):
+    model, x, y = linear
+    wrapped = foolbox.PyTorchModel(model, (0, 1), device=x.device)
+    criterion = foolbox.criteria.Misclassification(y) & foolbox.criteria.Misclassification(y)
+    attack = foolbox.attacks.LinfAdditiveUniformNoiseAttack()
+    with ioaf.audit() as run:
+        _, adversarials, successes = attack(wrapped, x, criterion, epsilons=EPS)
+    (declined,) = run.report.evaluations
+    assert declined.verdict == "not_checked"
+    assert "ioaf.check_examples(" in str(run.report)
+    assert "ioaf.check_examples(" in run.report.to_html()
+    advice = declined.advice.replace("...", str(EPS))
+    result = pasted(advice, model=model, x=x, y=y, adversarials=adversarials)
+    assert result.reported_accuracy == share(~successes)
 
 
 @pytest.mark.slow
