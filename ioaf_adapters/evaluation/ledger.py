@@ -19,9 +19,6 @@ from .statements import TRANSCRIPT, Statements
 
 T = TypeVar("T")
 
-WAY_OUT = (
-    "For a verdict, pass the results to ioaf.check_examples(model, x, y, adversarials, eps=...)"
-)
 _UNCONFIRMED = (
     "we could not confirm how the program scores the attack's results. We saw no comparison of "
     "predictions with labels that settles it, and the program does not print, log or return an "
@@ -34,7 +31,7 @@ _ZERO_IF_SKIPPED = ("clean", "reported", "best_point", "repaired", "scored", "di
 
 
 def scored_otherwise(reason: str) -> Finding:
-    return Finding(SCORED_OTHERWISE, f"{reason}. {WAY_OUT}", "not_checked")
+    return Finding(SCORED_OTHERWISE, reason, "not_checked")
 
 
 class Unattacked:

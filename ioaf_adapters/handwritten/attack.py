@@ -10,7 +10,7 @@ from torch import Tensor
 from ..core import in_modes, losses, state_of, stream_positions, unwatched
 from ..evaluation.counting import Evidence, Way
 from ..evaluation.identity import Site
-from ..evaluation.ledger import WAY_OUT, Ledger, scored_otherwise
+from ..evaluation.ledger import Ledger, scored_otherwise
 from ..evaluation.options import StatedThreat
 from ..evaluation.session import LOCK, Watching
 from ..evaluation.statements import TRANSCRIPT
@@ -33,8 +33,7 @@ from .unaccounted import source_at
 _COMPARED_ROWS = 8
 _NO_CLASSIFIER = (
     "the model gives {} for each input, and we saw no loss or comparison treat that as class "
-    "scores. So this is no classifier, as far as we can tell, and we check only classifiers. If "
-    "it is one: " + WAY_OUT[0].lower() + WAY_OUT[1:]
+    "scores. So this is no classifier, as far as we can tell, and we check only classifiers"
 )
 _MIXED = "the attack seems targeted on some batches and not on others, so its labels are unknown"
 _CHANGED_COPIES = (

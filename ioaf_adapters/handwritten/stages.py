@@ -10,7 +10,6 @@ from torch import Tensor
 from ..core import flat, precise
 from ..core.tensors import norms
 from ..core.threat import highest
-from ..evaluation.ledger import WAY_OUT
 from ..reporting import Scalar
 from .ball import Ball, Numbers
 from .threat_model import Shown
@@ -22,7 +21,7 @@ _UNKNOWN = (
     "radius that fits every batch. The results lie up to {:.4g} from their inputs in Linf, {:.4g} "
     "in L2 and {:.4g} in L1, and change up to {:.0f} features. State the threat model with --norm "
     "and --eps, with --norm alone for an attack that seeks the smallest perturbation, or with "
-    f"ioaf.watch(feasible=...) for another bound. {WAY_OUT}."
+    "ioaf.watch(feasible=...) for another bound."
 )
 
 

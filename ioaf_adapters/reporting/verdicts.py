@@ -14,7 +14,8 @@ _SILENT, _INCOMPLETE = Indicator.SILENT_SUCCESS.code, Indicator.INCOMPLETE_OPTIM
 _UNMITIGATED = Indicator.UNAVAILABLE_GRADIENTS.code, Indicator.UNCONSTRAINED_FAILURE.code
 _ASKED_FOR = "sanity-check"  # it tests more than the counter-attack does
 SCORED_OTHERWISE = "scored-otherwise"
-_DECLINED = frozenset({"not-covered", SCORED_OTHERWISE})  # `check_examples` is the way out of these
+# `check_examples` is the way out of these findings.
+_DECLINED = frozenset({"ambiguous", "not-covered", SCORED_OTHERWISE})
 
 
 def with_findings(
