@@ -26,6 +26,7 @@ class Comparison:
     It `is_combined` if its flags then meet other values, as in `correct & ~rejected`.
     """
 
+    rows: int = 0
     labels: Counter[int] = field(default_factory=Counter)
     is_combined: bool = False
 

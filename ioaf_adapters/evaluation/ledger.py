@@ -15,7 +15,7 @@ from ..reporting.combine import with_records
 from ..reporting.data import Evaluation, Finding, IndicatorResult, Records
 from ..reporting.verdicts import SCORED_OTHERWISE, withheld
 from .counting import Count, Evidence, Scoring, Skipped, Way, agree, counts_of, programs_count
-from .statements import TRANSCRIPT, Statements
+from .statements import TRANSCRIPT, Moment, Statements
 
 T = TypeVar("T")
 
@@ -85,15 +85,10 @@ class Ledger:
     def is_new(self, row: int) -> bool:
         return self._samples[row] == row
 
-    def note(
-        self, way: Way, rows: Iterable[int], robust: Iterable[bool], written: int, frames: set[int]
-    ) -> Scoring:
-        """The program has scored these rows, when its transcript was `written` so far.
-
-        `frames` has the keys of the functions that were running.
-        """
-        scoring = self._scorings.setdefault(way, Scoring(way, Statements(frames)))
-        scoring.statements = TRANSCRIPT.since(written, scoring.statements.frames & frames)
+    def note(self, way: Way, rows: Iterable[int], robust: Iterable[bool], at: Moment) -> Scoring:
+        """The program has scored these rows."""
+        scoring = self._scorings.setdefault(way, Scoring(way, Statements(at.frames)))
+        scoring.statements = TRANSCRIPT.since(at.position, scoring.statements.frames & at.frames)
         self._latest = scoring.statements
         for row, flag in zip(rows, robust, strict=True):
             scoring.flags.setdefault(row, []).append(float(flag))

@@ -23,8 +23,9 @@ _ENOUGH_DIGITS = 3
 
 _NUMBER = re.compile(r"(?<![\w.-])(\d+)(\.\d*)?(?!\w|\.\d)\s*(%?)")
 _SOMETHING_ELSE = re.compile(
-    r"(eps\w*|radius|norm|l_?(2|inf)|alpha|lr|loss|time)\W*$|clean|natural|benign", re.IGNORECASE
+    r"(eps\w*|radius|norm|l_?(2|inf)|alpha|lr|loss|time)\W*$|clean|natural|benign|standard", re.IGNORECASE
 )
+_ACCURACY = re.compile(r"acc|correct", re.IGNORECASE)
 _FAILURE_RATE = re.compile(r"err|succ|asr|fool|misclass|wrong|broken", re.IGNORECASE)
 
 
@@ -38,12 +39,21 @@ class Match(IntEnum):
 
 
 @dataclass(frozen=True)
+class Moment:
+    """The program had made so many writes, and the functions with these keys were running."""
+
+    position: int
+    frames: frozenset[int]
+
+
+@dataclass(frozen=True)
 class _Number:
     value: float
     last_digit: float  # the value of one unit in it, or 0 if the number is exact
     may_be_share: bool
     may_be_count: bool
     is_failure_rate: bool = False
+    is_accuracy: bool = False
 
     def equals(self, count: float, samples: int) -> bool:
         """Whether it is this count of the samples, or their share, or their percentage."""
@@ -77,12 +87,12 @@ class Statements:
         for number in self._numbers(samples):
             if number.equals(robust, samples) and not number.is_failure_rate:
                 return Match.ACCURACY
-            if number.equals(samples - robust, samples):
+            if number.equals(samples - robust, samples) and not number.is_accuracy:
                 best = max(best, Match.FAILURE_RATE if number.is_failure_rate else Match.COMPLEMENT)
         return best
 
     def _numbers(self, samples: int) -> Iterator[_Number]:
-        for value in self.returned:
+        for value in _lowest_accuracies(self.returned, samples):
             is_integer = isinstance(value, int)
             yield _Number(
                 value, 0, may_be_share=not is_integer, may_be_count=value > 1 or is_integer
@@ -91,14 +101,34 @@ class Statements:
             yield from _numbers_in(line, samples)
 
 
+def is_something_else(words: str) -> bool:
+    """Return whether a number with these words before it is no robust accuracy."""
+    return bool(_SOMETHING_ELSE.search(words))
+
+
+def _lowest_accuracies(returned: list[float], samples: int) -> list[float]:
+    """Returned numbers have no names. Of two that may be accuracies, one is the clean accuracy."""
+
+    def may_be_share(value: float) -> bool:
+        counts = (value * samples / unit for unit in (1, 100) if 0 <= value <= unit)
+        return any(abs(count - round(count)) <= _SINGLE_PRECISION * samples for count in counts)
+
+    shares = {value for value in returned if isinstance(value, float) and may_be_share(value)}
+    return [value for value in returned if len(shares) < 2 or value != max(shares)]
+
+
 def _numbers_in(line: str, samples: int) -> Iterator[_Number]:
     """A printed count is one only if the number of samples follows it, as in "45 of 60"."""
     tokens = list(_NUMBER.finditer(line))
     start = 0
+    earlier_words = ""
     for token, following in zip(tokens, [*tokens[1:], None], strict=False):
         words = line[start : token.start()]
         start = token.end()
-        if _SOMETHING_ELSE.search(words):
+        if re.fullmatch(r"\W*((out )?of\W*)?", words):  # It goes on, as in "clean: 9/12 (75%)".
+            words = earlier_words
+        earlier_words = words
+        if is_something_else(words):
             continue
         whole, fraction, percent = token.groups("")
         yield _Number(
@@ -107,6 +137,7 @@ def _numbers_in(line: str, samples: int) -> Iterator[_Number]:
             may_be_share=bool(fraction or percent),
             may_be_count=following is not None and float(following[1]) == samples,
             is_failure_rate=bool(_FAILURE_RATE.search(words)),
+            is_accuracy=bool(_ACCURACY.search(words)) and not _FAILURE_RATE.search(words),
         )
 
 

@@ -245,7 +245,7 @@ class HandwrittenAttack:
         is_bounded = call.has_ball and not call.threat.minimal
         is_on_copies = self.is_changed or (not description.is_on_path and bool(self.loop.gradients))
         rows = range(ledger.rows - len(self.loop.clean), ledger.rows)
-        written = self.loop.latest_steps[-1].query.written if self.loop.latest_steps else 0
+        moment = self.loop.latest_moment
         returned = scoring.numbers_in(self.value) if is_bounded and self.returned is None else []
         for name, flags in description.tallies.items():
             robust = flags.tolist()
@@ -258,7 +258,7 @@ class HandwrittenAttack:
                     if math.isclose(value, figure, rel_tol=1e-6)
                 ]
             for way in ways:
-                noted = scoring.note(ledger, way, rows, robust, written, self.callers)
+                noted = scoring.note(ledger, way, rows, robust, moment)
                 if is_on_copies:
                     noted.finding = scored_otherwise(_CHANGED_COPIES)
 

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from .graphs import is_transformed
 from .operations import Operation
 
 Use = Literal["classes", "read"]
@@ -33,11 +34,22 @@ def use_of(operation: Operation, scores: Tensor) -> Use | None:
         return None
     if name in _BY_LABEL:
         return "classes"
+    if name == "unbind":
+        return "read"
     if name in ("getitem", "setitem") and scores is operation.args[0]:
         return _use_by_index(operation.args[1], scores)
     others = (tensor for tensor in operation.tensors if tensor is not scores)
     is_by_label = any(tensor.shape == scores.shape and _is_one_hot(tensor) for tensor in others)
     return "classes" if is_by_label else None
+
+
+def labels_of(operation: Operation, scores: Tensor, shape: tuple[int, ...]) -> Tensor | None:
+    """Return the labels of a loss on scores of this shape."""
+    labels = operation.argument(1, "target")
+    if operation.name not in _LOSSES or scores.shape != shape or not isinstance(labels, Tensor):
+        return None
+    is_class_numbers = labels.shape == shape[:1] and not labels.is_floating_point()
+    return labels.clone() if is_class_numbers and not is_transformed(labels) else None
 
 
 def _use_by_index(index: Any, scores: Tensor) -> Use | None:
@@ -82,6 +94,10 @@ def selects_rows(operation: Operation) -> bool:
     index = operation.args[1]
     rows = index[0] if type(index) is tuple and index else index
     return rows is not None and not _is_everything(rows)
+
+
+def takes_one_row(operation: Operation) -> bool:
+    return operation.name == "getitem" and type(operation.args[1]) is int
 
 
 def is_by_row(tensor: Tensor, values: Tensor) -> bool:

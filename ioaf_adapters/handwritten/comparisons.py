@@ -4,7 +4,7 @@ Each tensor on the way has a note of the queries that it comes from. A compariso
 that leave PyTorch, become a `Decision` on each of those queries.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -17,10 +17,11 @@ from ..evaluation.counting import Comparison
 from . import class_uses, graphs
 from .notes import Notes
 from .operations import Operation
-from .query import Decision, Uses, place_of, user_frames
+from .query import Decision, Uses, moment_of, place_of, user_frames
 
 _MOST_QUERIES = 20_000  # The predictions of so many batches may be concatenated.
 _REDUCTIONS = {"any", "count_nonzero", "max", "mean", "nonzero", "sum", *class_uses.ESCAPES}
+_USUAL_TOPS = (1, 2, 3, 5)  # Outside PyTorch, a program may count so many of the top classes.
 _COMPARISONS: defaultdict[int, Comparison] = defaultdict(Comparison)  # They are keyed by place.
 
 
@@ -30,6 +31,7 @@ class _Values:
 
     queries: tuple[Uses, ...]
     kind: Literal["scores", "residual", "predictions", "top predictions"]
+    is_lost: bool = False
 
     @property
     def are_predictions(self) -> bool:
@@ -91,6 +93,11 @@ class Comparisons:
             for uses in queries:
                 uses.as_classes |= use == "classes"
                 uses.are_read |= use == "read"
+        if len(queries) == 1 and queries[0].labels is None:
+            queries[0].labels = class_uses.labels_of(operation, tensor, queries[0].shape)
+        is_row_by_row = operation.name == "unbind" or class_uses.takes_one_row(operation)
+        if (operation.name in class_uses.ESCAPES or is_row_by_row) and not is_single:
+            self._lose_scores(tensor, note)
         is_ranking = operation.name in class_uses.RANKINGS or class_uses.picks_the_lowest(operation)
         if is_ranking and len(operation.tensors) == 1:
             indices = getattr(result, "indices", None) if isinstance(result, tuple) else result
@@ -113,17 +120,29 @@ class Comparisons:
                 if isinstance(part, Tensor) and (is_single or width[0] in part.shape):
                     self._note(part, note)
 
+    def _lose_scores(self, scores: Tensor, note: _Values) -> None:
+        """We cannot follow these scores further, so their usual predictions stand in."""
+        if note.is_lost or note.kind == "residual" or scores.ndim != 2 or graphs.is_transformed(scores):
+            return
+        self.notes.set(scores, replace(note, is_lost=True))
+        ranking = scores.detach().argsort(dim=1, descending=True, stable=True)[:, : max(_USUAL_TOPS)]
+        predictions = ranking.cpu().numpy()
+        comparison = _comparison_of(len(predictions))
+        for top in _USUAL_TOPS:
+            if top < scores.shape[1]:
+                _decide(comparison, note.queries, predictions[:, :top], None)
+
     def _after_predictions(
         self, operation: Operation, operands: Sequence[tuple[Tensor, _Values]], result: Any
     ) -> None:
         if operation.name in ("eq", "ne"):
             self._compare(operation, operands, result)
         elif operation.name in class_uses.ESCAPES:
-            tensor, note = operands[0]
-            if (table := _table(tensor, note)) is not None:
-                comparison = _COMPARISONS[place_of(user_frames())]
-                for depth in {1, table.shape[1]}:
-                    _decide(comparison, note.queries, table[:, :depth], None)
+            _lose_predictions(*operands[0])
+        elif operation.name == "unbind" and operands[0][0].ndim == 1:
+            _lose_predictions(*operands[0])
+        elif operation.name == "one_hot":  # Summed, these are the votes for each class.
+            self._note(result, replace(operands[0][1], kind="scores"))
         else:
             note = replace(operands[0][1], queries=_joined(operands))
             for part in result if isinstance(result, tuple) else [result]:
@@ -146,7 +165,7 @@ class Comparisons:
                 continue
             if (labels != labels[:, :1]).any() and len(labels) == labels.shape[1]:
                 labels, predictions = labels.T, predictions.T
-            comparison = _COMPARISONS[place_of(user_frames())]
+            comparison = _comparison_of(len(labels))
             comparison.labels.update(labels[:, 0].tolist())
             if predictions.shape[1] == 1:
                 self.notes.set(flags, _Flags(comparison))
@@ -169,6 +188,31 @@ class Comparisons:
         is_small = isinstance(result, Tensor) and result.ndim <= 3
         if is_small and len(note.queries) <= _MOST_QUERIES:
             self.notes.set(result, note)
+
+
+def _comparison_of(rows: int) -> Comparison:
+    """Return the program's current line, which has judged so many further rows."""
+    comparison = _COMPARISONS[place_of(user_frames())]
+    comparison.rows += rows
+    return comparison
+
+
+def _lose_predictions(tensor: Tensor, note: _Values) -> None:
+    """These leave PyTorch. If they are several passes' on the same samples, a vote may follow."""
+    table = _table(tensor, note)
+    if table is None:
+        return
+    passes = len(note.queries)
+    if passes > 1 and tensor.ndim == 2 and passes in tensor.shape and table.shape[1] == 1:
+        votes = table.reshape(tensor.shape)
+        votes = votes.T if len(votes) == passes else votes
+        comparison = _comparison_of(len(votes))
+        majority = [[Counter(row).most_common(1)[0][0]] for row in votes.tolist()]
+        _decide(comparison, note.queries, np.array(majority), None)
+        return
+    comparison = _comparison_of(len(table))
+    for top in {1, table.shape[1]}:
+        _decide(comparison, note.queries, table[:, :top], None)
 
 
 def _joined(operands: Sequence[tuple[Tensor, _Values]]) -> tuple[Uses, ...]:
@@ -201,13 +245,14 @@ def _decide(
     labels: np.ndarray | None,
 ) -> None:
     """The rows are those of the queries in turn, or else each one combines several."""
+    moment = moment_of(user_frames())
     if len(predictions) != sum(uses.shape[0] for uses in queries):
         for uses in queries:
-            uses.add(Decision(comparison, predictions, labels, is_combined=True))
+            uses.add(Decision(comparison, predictions, labels, is_combined=True, moment=moment))
         return
     start = 0
     for uses in queries:
         rows = slice(start, start + uses.shape[0])
         own_labels = None if labels is None else labels[rows]
-        uses.add(Decision(comparison, predictions[rows], own_labels, is_combined=False))
+        uses.add(Decision(comparison, predictions[rows], own_labels, is_combined=False, moment=moment))
         start = rows.stop

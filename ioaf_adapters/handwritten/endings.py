@@ -15,7 +15,7 @@ from .trail import Trail, updated
 class _Line:
     """Holds each sample's `newest` and `worst` point among those that one line has queried.
 
-    The line `monitors` the attack if it has queried a sample twice within one run.
+    The line `monitors` the attack if it queries a sample after several steps of one run.
     """
 
     def __init__(self, clean: Tensor, is_attacked_model: bool) -> None:
@@ -41,7 +41,7 @@ class _Line:
         if self.is_differentiated:
             return
         runs = seen.of_samples(self.runs)
-        self.monitors = self.monitors or bool((runs == run).any())
+        self.monitors = self.monitors or (steps != self.steps and bool((runs == run).any()))
         self.runs = seen.onto(self.runs, torch.full_like(runs, run))
         self.steps = steps
         self._backwards = [*self._backwards[:1], seen.query.backward]

@@ -27,6 +27,7 @@ from .query import Query
 
 _MOST_ROWS = 0.9  # The loss uses a candidate if its gradient fits on this share of the rows.
 _FEW_SAMPLES = 4  # On fewer samples, agreement with the predictions tells nothing.
+_FOLLOWS = 0.2  # A step with this cosine surely goes along the gradient, or against it.
 _LONGEST_LIST = 4096  # A longer Python list is not read as labels.
 
 
@@ -138,9 +139,13 @@ class FirstStep:
     first: Tensor
     sent: Tensor | None
     then: Tensor
+    loss_labels: Tensor | None = None  # We saw the loss take these.
+    ascent: float = 0  # This is the cosine of the step with the gradient of the loss.
 
     def pulls_on(self, labels: Tensor) -> bool:
         """Return whether the loss pulls hardest on these classes, wherever it pulls at all."""
+        if self.loss_labels is not None:
+            return torch.equal(labels[self.samples], self.loss_labels.to(labels))
         if self.sent is None:
             return False
         pull = precise(self.sent).abs()
@@ -161,6 +166,10 @@ class FirstStep:
         return bool(signs.any() and signs.sum().abs() >= (2 * _MOST_ROWS - 1) * signs.abs().sum())
 
     def approaches(self, labels: Tensor) -> bool:
+        if self.sent is not None and abs(self.ascent) > _FOLLOWS:
+            pull = score_of(precise(self.sent), labels[self.samples]).sign().sum()
+            if pull:
+                return bool(pull * self.ascent > 0)
         goal = Goal(labels[self.samples])
         return bool((goal.margin(self.then) - goal.margin(self.first)).sign().sum() > 0)
 

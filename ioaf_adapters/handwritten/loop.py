@@ -56,6 +56,7 @@ class Loop(Interceptor):
         self.latest_steps: deque[Sighting] = deque(maxlen=2)
         self.uses: dict[int, Uses] = {}  # Each place has those of its first query of the model.
         self.operations: list[Kept] = []
+        self.latest_moment = first.query.moment
         self.gradients = opening.dropped_gradients
         self.dropped_rows = opening.dropped_rows
         self.penalties: set[Penalty | None] = set()
@@ -226,6 +227,7 @@ class Loop(Interceptor):
             elif self._scores_inputs(seen):
                 return
             self._previous = copies
+            self.latest_moment = query.moment
             is_same_line = (
                 query.place == self._step_place and query.network.parts == self.network.parts
             )

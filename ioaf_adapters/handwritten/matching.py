@@ -80,6 +80,8 @@ def is_tidied(points: Tensor, result: Tensor, clean: Tensor) -> bool:
 
 def is_rounded(points: Tensor, exact: Tensor) -> bool:
     """Return whether rounding to the levels of an 8-bit image may have made these points."""
+    if points.shape != exact.shape:
+        return False
     span = max(float(exact.max() - exact.min()), 1)
     return bool((points - exact).abs().max() <= _LEVEL * span)
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .labels import FirstStep
-from .matching import Sighting, in_order, is_near, is_same, is_tidied, match, sightings
+from .matching import Sighting, cosine, in_order, is_near, is_same, is_tidied, match, sightings
 from .origin import Origin
 from .query import Frames, Query
 from .results import find
@@ -125,7 +125,15 @@ class Opening:
         samples = first.of_samples(torch.arange(len(self._latest), device=next_scores.device))
         if next_scores.shape != first.scores.shape:
             next_scores = first.scores
-        return FirstStep(samples, first.scores, sent, next_scores)
+        loss_labels = first.query.uses.labels
+        if loss_labels is not None:
+            loss_labels = first.of_query(loss_labels)
+        ascent = 0.0
+        gradient = first.query.backward.gradient
+        if gradient is not None and gradient.shape == first.query.points.shape:
+            step = first.of_samples(self.by_sample(then, then.points)) - first.points
+            ascent = cosine(step.sign(), first.of_query(gradient).sign())
+        return FirstStep(samples, first.scores, sent, next_scores, loss_labels, ascent)
 
     def attack_frame(self, followed: Sighting, seen: Sighting) -> FrameType:
         """Return the function that is the attack, given a query and the one that it followed."""

@@ -19,7 +19,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core import Readout, is_unwatched, stream_positions
 from ..core.scores import is_single, scores_in
-from ..evaluation.statements import TRANSCRIPT
 from . import direct_calls, graphs, operations
 from .comparisons import Comparisons
 from .heads import Call, Heads, Node
@@ -27,7 +26,7 @@ from .matching import is_same
 from .network import Network, current_autocast
 from .operations import Operation
 from .projections import Projections
-from .query import Backward, Query, Uses, place_of, user_frames
+from .query import Backward, Query, Uses, moment_of, place_of, user_frames
 from .returns import Returns
 
 _TENSOR_PROPERTIES = ("data", "T", "mT")  # The other properties tell nothing.
@@ -375,7 +374,7 @@ def _call_of(model: Any, inputs: Tensor) -> Call:
         leaves=leaves,
         is_grad_enabled=torch.is_grad_enabled(),
         drawn=False,
-        written=TRANSCRIPT.position,
+        moment=moment_of(frames),
         operations=thread.projections.count,
         uses=Uses(),
         backward=Backward(place_of(frames)),

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..evaluation.counting import Comparison
 from ..evaluation.identity import Site
+from ..evaluation.statements import TRANSCRIPT, Moment
 from .network import Network
 
 _PLUMBING = ("ioaf_adapters", "torch", "runpy", "threading", "contextlib", "_pytest", "pluggy")
@@ -61,6 +62,7 @@ class Decision:
     predictions: np.ndarray
     labels: np.ndarray | None
     is_combined: bool
+    moment: Moment
 
 
 @dataclass(eq=False)
@@ -70,6 +72,7 @@ class Uses:
     shape: tuple[int, ...] = ()
     as_classes: bool = False  # A loss or a prediction has treated them as class scores.
     are_read: bool = False  # They have left PyTorch, or one class was picked by its number.
+    labels: Tensor | None = None  # A loss has used these classes, one for each row.
     decisions: list[Decision] = field(default_factory=list)
     followers: list[Callable[[Decision], None]] = field(default_factory=list)
 
@@ -103,7 +106,7 @@ class Query:
     leaves: list[Tensor]
     is_grad_enabled: bool
     drawn: bool  # The program has drawn random numbers since its latest gradient or library attack.
-    written: int  # This is how far the program's output had come.
+    moment: Moment
     operations: int  # So many projections had been seen.
     uses: Uses
     backward: Backward
@@ -124,6 +127,15 @@ def place_of(frames: Frames) -> int:
     return hash(tuple((frame.f_code.co_filename, line) for frame, line in frames))
 
 
+def moment_of(frames: Frames) -> Moment:
+    return Moment(TRANSCRIPT.position, frozenset(frame_key(frame) for frame, _ in frames))
+
+
+def frame_key(frame: FrameType) -> int:
+    """Return a number for a running function, which does not keep its variables alive."""
+    return hash((id(frame), id(frame.f_code)))
+
+
 def site_of(frames: Frames, depth: int = 0) -> Site:
     """Return the line of the frame at this depth."""
     if not frames:
@@ -132,11 +144,15 @@ def site_of(frames: Frames, depth: int = 0) -> Site:
     return Site(frame.f_code.co_filename, line, route=place_of(frames[depth:]))
 
 
+def is_plumbing(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in _PLUMBING
+
+
 def user_frames() -> Frames:
     frames: list[tuple[FrameType, int]] = []
     frame = sys._getframe().f_back
     while frame and len(frames) < _MOST_FRAMES:
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _PLUMBING:
+        if not is_plumbing(frame):
             frames.append((frame, frame.f_lineno))
         frame = frame.f_back
     return tuple(frames)

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from .query import is_plumbing
+
 
 class Returns:
     """It is set only while a return is awaited, and not inside a model or in our own work.
@@ -44,7 +46,7 @@ class Returns:
             sys.setprofile(None)
 
     def _on_event(self, frame: FrameType, event: str, value: Any) -> None:
-        if event == "return":
+        if event == "return" and (frame.f_code.co_name == "forward" or not is_plumbing(frame)):
             self._on_return(frame, value)
             self._events_left -= 1
             if self._events_left == 0:

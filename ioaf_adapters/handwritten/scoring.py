@@ -12,11 +12,11 @@ from ..core import Goal, Readout, on_host, precise
 from ..evaluation.counting import Evidence, Scoring, Way
 from ..evaluation.ledger import Ledger, scored_otherwise
 from ..evaluation.session import LOCK
-from ..evaluation.statements import TRANSCRIPT
+from ..evaluation.statements import TRANSCRIPT, Moment, is_something_else
 from ..reporting import Finding
 from . import queries
 from .frame_variables import number
-from .query import Decision, Frames, Query, user_frames
+from .query import Decision, Query, frame_key
 from .results import arrays_in, parts_of
 
 _RETURNS_AWAITED = 2000  # A function that returns the accuracy does so within so many returns.
@@ -57,7 +57,7 @@ def follow(scored: Scored, query: Query, readout: Readout, on_change: Callable[[
     implied = Way(Evidence.RECONSTRUCTED, query.place, is_in_attack=query.is_in_attack)
     robust = (goal.rank(scores) >= 0).tolist()
     with LOCK:
-        scoring = note(scored.ledger, implied, scored.rows, robust, query.written, query.frames)
+        scoring = note(scored.ledger, implied, scored.rows, robust, query.moment)
         scoring.finding = scored.finding
     if not goal.has_tags:
         top = scores.topk(2)
@@ -98,12 +98,11 @@ class _Follower:
         evidence = Evidence.RECONSTRUCTED if decision.labels is None else Evidence.OBSERVED
         way = Way(evidence, decision.comparison, top, self.implied.is_in_attack)
         with LOCK:
-            if reason:
+            if reason and (top == 1 or decision.labels is not None):
                 scored.ledger.withdraw(self.implied)
-            elif differing:
+            if differing and not reason:
                 reason = _OTHER_LABELS
-            written = TRANSCRIPT.position
-            scoring = note(scored.ledger, way, scored.rows, robust.tolist(), written, user_frames())
+            scoring = note(scored.ledger, way, scored.rows, robust.tolist(), decision.moment)
             scoring.labels.update(labels.tolist())
             scoring.is_doubted |= bool(differing) or goal.reject is not None
             if scored.finding or reason:
@@ -121,25 +120,25 @@ class _Follower:
         return np.searchsorted(samples, rows).tolist()
 
 
-def note(
-    ledger: Ledger, way: Way, rows: Sequence[int], robust: list[bool], written: int, frames: Frames
-) -> Scoring:
+def note(ledger: Ledger, way: Way, rows: Sequence[int], robust: list[bool], at: Moment) -> Scoring:
     """Note the flags, and listen for the accuracy that the running functions may return."""
     listener = queries.thread.listener
     if listener and queries.is_always_listening():
         listener.tap.returns.glance(_RETURNS_AWAITED)
-    return ledger.note(way, rows, robust, written, {_key(frame) for frame, _ in frames})
+    return ledger.note(way, rows, robust, at)
 
 
 def note_return(frame: FrameType, value: Any) -> None:
-    if value is not None and TRANSCRIPT.awaits_return(_key(frame)):
+    if value is not None and TRANSCRIPT.awaits_return(frame_key(frame)):
         with queries.paused():
-            TRANSCRIPT.note_returned(_key(frame), numbers_in(value))
+            TRANSCRIPT.note_returned(frame_key(frame), numbers_in(value))
 
 
 def numbers_in(value: Any) -> list[float]:
     """Return the numbers in a return value, and how many flags are set in each of its masks."""
     numbers: list[float] = []
+    if isinstance(value, dict):
+        value = [part for name, part in value.items() if not is_something_else(str(name))]
     for part in parts_of(value):
         single = number(part)
         if single is not None:
@@ -148,7 +147,3 @@ def numbers_in(value: Any) -> list[float]:
             numbers.append(int(single) if is_integer else single)
     masks = (values for _, values in arrays_in(value) if values.dtype == torch.bool)
     return numbers + [int(mask.sum()) for mask in masks if mask.numel() > 1]
-
-
-def _key(frame: FrameType) -> int:
-    return hash((id(frame), id(frame.f_code)))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..core import Goal
 from ..core.tensors import digests
-from ..evaluation.counting import Skipped
+from ..evaluation.counting import Comparison, Skipped
 from ..evaluation.ledger import Ledger, Unattacked
 from .holders import marks
 from .labels import Labels
@@ -60,6 +60,7 @@ class _Sorted:
 @dataclass(eq=False)
 class _Line:
     rows: set[int] = field(default_factory=set)
+    comparisons: set[Comparison] = field(default_factory=set)  # These have judged its scores.
     by_variable: dict[Hashable, _Sorted] = field(default_factory=dict)
 
 
@@ -74,6 +75,7 @@ class CleanScores:
         line = self._lines.setdefault((query.place, *map(id, query.network.parts)), _Line())
         if line not in self._recent:
             self._recent.append(line)
+        query.uses.follow(lambda decision: line.comparisons.add(decision.comparison))
         row_marks = marks(clean)
         new = [row for row, mark in enumerate(row_marks) if mark not in line.rows]
         if not new:
@@ -120,4 +122,5 @@ class _Candidates(Unattacked):
         return max(fitting, key=len, default=[])
 
     def sizes(self) -> set[int]:
-        return {len(line.rows) for line in self.lines_before}
+        sizes = {len(line.rows) for line in self.lines_before}
+        return sizes | {judged.rows for line in self.lines_before for judged in line.comparisons}

@@ -100,8 +100,9 @@ class Evidence:
     def _readings(self, result: Tensor, usual: Space | None) -> Iterator[Reading]:
         """An attack may step in pixels or in the model's units, whichever its inputs came in."""
         if usual and usual.model_shape == result.shape[1:]:
-            alike = (it for it in self.origin.readings if it.space.scale is usual.scale is None)
-            yield next(alike, Reading.of(self.origin.clean, usual))
+            converted = Reading.of(self.origin.clean, usual)
+            held = (it for it in self.origin.readings if is_rounded(it.given, converted.given))
+            yield next(held, converted)  # The program's own values keep the samples' digests.
         for reading in self.origin.readings:
             yield reading
             clean = reading.clean

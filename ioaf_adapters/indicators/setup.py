@@ -226,7 +226,7 @@ def after(
         **in_scores(recording.call, outcome.returned_scores),
         "random-model": Fault(samples * (random and not in_training)),
     }
-    if "outside-box" in found and _has_inferred_box(recording.call, boxed):
+    if "outside-box" in found and recording.call.stage and "box" in recording.call.inferred:
         found["outside-box that is inferred"] = found.pop("outside-box")
     if not found.get("outside-ball", Fault(0)).count:
         found["outside-ball by rounding"] = _rounded_out(recording.call, recording.returned)
