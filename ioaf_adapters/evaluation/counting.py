@@ -174,9 +174,10 @@ def _stated(counts: list[Count]) -> Count | None:
     confirmed = [count for count in counts if count.match > Match.COMPLEMENT]
     if not confirmed:
         return None
-    best = max(confirmed, key=lambda count: (count.is_checkable, count.match))
+    best = max(confirmed, key=lambda count: (count.is_checkable, count.match, count.is_complete))
     # A bare number may as well be the error rate of another count.
     rivals = [count for count in counts if count.match in (best.match, Match.COMPLEMENT)]
+    rivals = [count for count in rivals if count.scoring.way.top == best.scoring.way.top]
     if best.is_checkable:
         rivals = [count for count in rivals if count.is_checkable]
     return best if all(count.accuracy == best.accuracy for count in rivals) else None

@@ -82,6 +82,10 @@ class Ledger:
         self._samples += [self._first_rows[key] for key in numbered]
         return rows
 
+    def samples_of(self, rows: range) -> list[int]:
+        """Return a key for the sample of each row."""
+        return self._samples[rows.start : rows.stop]
+
     def is_new(self, row: int) -> bool:
         return self._samples[row] == row
 

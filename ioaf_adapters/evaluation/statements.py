@@ -125,7 +125,7 @@ def _numbers_in(line: str, samples: int) -> Iterator[_Number]:
     for token, following in zip(tokens, [*tokens[1:], None], strict=False):
         words = line[start : token.start()]
         start = token.end()
-        if re.fullmatch(r"\W*((out )?of\W*)?", words):  # It goes on, as in "clean: 9/12 (75%)".
+        if re.fullmatch(r"\s*([/(\[]|(out )?of)\s*", words):  # It goes on, as in "clean: 9/12 (75%)".
             words = earlier_words
         earlier_words = words
         if is_something_else(words):

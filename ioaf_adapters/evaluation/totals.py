@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -135,11 +135,12 @@ class Totals:
             self.heading = replace(self.heading, **found)
         return rows
 
-    def open_ledger(self) -> Ledger:
-        """Return the ledger, with the rows of the latest call."""
+    def open_ledger(self, keys: Iterable[Hashable] | None = None) -> Ledger:
+        """Return the ledger, with the rows of the latest call. `keys` may tell its samples apart."""
         self.ledger = ledger = self.ledger or Ledger()
         columns = self.samples.columns
-        ledger.add(zip(columns["id"][ledger.rows :], columns["label"][ledger.rows :], strict=True))
+        keys = columns["id"][ledger.rows :] if keys is None else keys
+        ledger.add(zip(keys, columns["label"][ledger.rows :], strict=True))
         return ledger
 
     def _count_labels(self, evidence: Evidence) -> None:

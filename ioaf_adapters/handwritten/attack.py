@@ -19,7 +19,7 @@ from ..recording import Fix, Recording
 from . import queries, scoring
 from .description import Describer, Description
 from .function import Function
-from .holders import Reading
+from .holders import Reading, marks
 from .loop import Loop
 from .matching import Sighting, are_alike, is_near, is_tidied
 from .opening import Opening
@@ -190,7 +190,7 @@ class HandwrittenAttack:
         with LOCK:
             self.watched.finish([self._current(description.recording)], None, write_back, unwatched)
             (totals,) = self.watched.measured
-            ledger = totals.open_ledger()
+            ledger = totals.open_ledger(marks(loop.origin.readings[0].given))
             targeted = self._describer.series.targeted.setdefault(totals, loop.goal.targeted)
             if targeted != loop.goal.targeted:
                 ledger.doubt = _MIXED

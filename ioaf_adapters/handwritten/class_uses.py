@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from .graphs import is_transformed
+from . import graphs
 from .operations import Operation
 
 Use = Literal["classes", "read"]
@@ -49,7 +49,10 @@ def labels_of(operation: Operation, scores: Tensor, shape: tuple[int, ...]) -> T
     if operation.name not in _LOSSES or scores.shape != shape or not isinstance(labels, Tensor):
         return None
     is_class_numbers = labels.shape == shape[:1] and not labels.is_floating_point()
-    return labels.clone() if is_class_numbers and not is_transformed(labels) else None
+    if not is_class_numbers or graphs.is_batched(scores):
+        return None
+    with graphs.outside_transforms():
+        return graphs.plain(labels).clone()
 
 
 def _use_by_index(index: Any, scores: Tensor) -> Use | None:

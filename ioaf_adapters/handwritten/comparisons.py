@@ -64,6 +64,10 @@ class Comparisons:
         note = self.notes.get(tensor)
         return isinstance(note, _Values) and not note.are_predictions
 
+    def _is_prediction(self, tensor: Tensor) -> bool:
+        note = self.notes.get(tensor)
+        return isinstance(note, _Values) and note.are_predictions
+
     def after(self, operation: Operation, result: Any) -> None:
         noted = [(tensor, note) for tensor in operation.tensors if (note := self.notes.get(tensor))]
         if not noted or class_uses.takes_only_the_shape(operation):
@@ -94,7 +98,9 @@ class Comparisons:
                 uses.as_classes |= use == "classes"
                 uses.are_read |= use == "read"
         if len(queries) == 1 and queries[0].labels is None:
-            queries[0].labels = class_uses.labels_of(operation, tensor, queries[0].shape)
+            are_predicted = any(map(self._is_prediction, operation.tensors))
+            labels = class_uses.labels_of(operation, tensor, queries[0].shape)
+            queries[0].labels = None if are_predicted else labels
         is_row_by_row = operation.name == "unbind" or class_uses.takes_one_row(operation)
         if (operation.name in class_uses.ESCAPES or is_row_by_row) and not is_single:
             self._lose_scores(tensor, note)

@@ -82,6 +82,11 @@ def is_transformed(tensor: Tensor) -> bool:
     return bool(_functorch.is_functorch_wrapped_tensor(tensor))
 
 
+def is_batched(tensor: Tensor) -> bool:
+    """Return whether `vmap` hides a batch dimension of the tensor."""
+    return any(map(_functorch.is_batchedtensor, layers(tensor)))
+
+
 def layers(tensor: Tensor) -> Iterator[Tensor]:
     """Yield the tensor, and then each tensor that a transform has wrapped in it."""
     yield tensor

@@ -146,5 +146,5 @@ class InProgress:
             if not query.backward.happened:
                 query.is_in_attack = True
                 query.monitors = attack.loop.endings.monitors(query.place)
-                is_last = query is attack.loop.scorings[-1] and not query.monitors
+                is_last = query.place == attack.loop.scorings[-1].place and not query.monitors
                 self._scorings.on_query(query, exactly=not (is_last or attack.is_changed))

@@ -229,7 +229,8 @@ def choose(
             used.remove(number)
     used.sort(key=lambda option: (option not in passed, agreement(option) == 1, -agreement(option)))
 
-    aims = [option for option in used if agreement(option) < 0.5 and step.approaches(option.values)]
+    unpredicted = [option for option in used if max(agreement(option), history.of(option)) < 0.5]
+    aims = [option for option in unpredicted if step.approaches(option.values)]
     if aims:
         target = min(aims, key=lambda option: option.is_number and option in passed)
         # Targets that the attack picks for itself are a means: its caller knows only true labels.
@@ -243,6 +244,8 @@ def choose(
         if len(predicted) >= _FEW_SAMPLES or target.frame is attack:
             return Goal(target.values, targeted=True)
         used = [option for option in used if option not in aims]
+    if used and step.loss_labels is not None and len(predicted) < _FEW_SAMPLES:
+        return Goal(used[0].values)
     if used and agreement(used[0]) < 1 and (len(predicted) > 1 or used[0] in passed):
         return Goal(used[0].values)
 

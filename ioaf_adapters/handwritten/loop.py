@@ -181,10 +181,16 @@ class Loop(Interceptor):
     def _is_another_attack(self, seen: Sighting) -> bool:
         """After a scored result there may come another loop, or the same under other settings."""
         query, trail = seen.query, self.trail
-        if not (self.listening and query.takes_gradient and self._has_scored()):
+        if not (self.listening and self._has_scored()):
             return False
-        if not self._is_restart(seen):
+        is_closed = not any(self.endings.monitors(scoring.place) for scoring in self.scorings)
+        is_closed = is_closed and not self.is_calling(query)
+        if not self.gradients:
+            return is_closed and query.place in (self._first.query.place, self._step_place)
+        if not query.takes_gradient or not self._is_restart(seen):
             return False
+        if is_closed and query.place == self._step_place:
+            return True  # Each restart of an inline loop is a call of its own.
         if query.place == self._step_place or seen.samples is not None:
             steps = trail.steps if trail.steps > 1 else 0
             return self.function.is_reconfigured(steps, trail.step_size, *self._reach())
@@ -246,8 +252,9 @@ class Loop(Interceptor):
 
     def _scores_inputs(self, seen: Sighting) -> bool:
         clean = seen.of_samples(self.clean)
-        iterate = seen.of_samples(self.trail.iterate)
-        return is_same(seen.points, clean) and not is_same(seen.points, iterate)
+        if not is_same(seen.points, clean):
+            return False
+        return bool(self.scorings) or not is_same(clean, seen.of_samples(self.trail.iterate))
 
     def _place(self, seen: Sighting, is_attacked_model: bool) -> bool:
         """Take it as a step or as a scoring. Return whether it is a step with a gradient."""

@@ -72,7 +72,7 @@ class Uses:
     shape: tuple[int, ...] = ()
     as_classes: bool = False  # A loss or a prediction has treated them as class scores.
     are_read: bool = False  # They have left PyTorch, or one class was picked by its number.
-    labels: Tensor | None = None  # A loss has used these classes, one for each row.
+    labels: Tensor | None = None  # A loss has used these classes, which are no predictions.
     decisions: list[Decision] = field(default_factory=list)
     followers: list[Callable[[Decision], None]] = field(default_factory=list)
 

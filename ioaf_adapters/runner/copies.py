@@ -29,7 +29,7 @@ class Copy:
     clean: Tensor
 
     @classmethod
-    def of(cls, result: Result, query: Query, known: set[int]) -> "Copy | None":
+    def of(cls, result: Result, query: Query, known: set[int], is_latest: bool) -> "Copy | None":
         """If it has the samples in order or tiled, and more than the `known` rows and inputs."""
         copies, rest = divmod(len(query.points), result.size)
         if rest or query.points[0].numel() != result.kept.points[0].numel():
@@ -46,6 +46,8 @@ class Copy:
         ):
             return None
         least = _ALIKE if result.size < _FEW_SAMPLES else _NOISY if copies > 1 else -1
+        if is_latest:
+            least = min(least, _NOISY)
         if correlations(query.points, given[samples]).mean() < least:
             return None
         is_new = (

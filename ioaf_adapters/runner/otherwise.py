@@ -62,8 +62,7 @@ class Otherwise(Totals):
         self.sources[source] = None
         self._likenesses.append(likeness)
         if (source, rows.start) not in self._first_rows:
-            columns = source.samples.columns
-            keys = ((columns["id"][row], columns["label"][row]) for row in rows)
+            keys = ((source, sample) for sample in source.open_ledger().samples_of(rows))
             self._first_rows[source, rows.start] = self.scored.add(keys).start
         return self._first_rows[source, rows.start]
 

@@ -58,7 +58,6 @@ class Scorings:
             if clean_scores:
                 clean = call.recording.call.threat.clean
                 clean_scores.note_attacked(ledger, clean, call.recording.goal.classes)
-        call.totals.open_ledger()
         self.note_clean(call.recording.call.as_given(call.recording.call.threat.clean))
         if call.target is None:
             self._results.add(call, weights_digest(call.state))
@@ -128,6 +127,8 @@ class Scorings:
                 measured.totals,
                 len(measured.totals.samples) - result.size,
             )
+            source_rows = range(result.first, result.first + result.size)
+            measured.totals.open_ledger(call.totals.open_ledger().samples_of(source_rows))
             self._measured(measured)
         totals, first = result.targets[weights, digest]
         ledger = totals.open_ledger()
@@ -168,8 +169,14 @@ class Scorings:
     def _copy(
         self, query: Query, found: dict[Result, Rows], known: set[int]
     ) -> tuple[Result, Copy] | None:
-        recent = (each for each in found or self._results.recent() if each.is_scored_by(query))
-        return next(((it, copy) for it in recent if (copy := Copy.of(it, query, known))), None)
+        recent = self._results.recent()
+        for result in found or recent:
+            if result.is_scored_by(query):
+                is_latest = result is recent[0] and result.kept.totals not in self._at_home
+                copy = Copy.of(result, query, known, is_latest)
+                if copy:
+                    return result, copy
+        return None
 
     def _on_changed(self, result: Result, query: Query, copy: Copy) -> bool:
         """Returns whether the query is surely made of the result."""
@@ -225,7 +232,7 @@ class Scorings:
         is_elsewhere = source in self._targets
         if not shown and not is_elsewhere and source not in self._at_home:
             changed = (each for each in possible if each.finding is otherwise.DEFENDED)
-            shown = sorted(changed, key=lambda each: each.likeness)[-1:]
+            shown = sorted(changed, key=lambda each: (each.scored.rows, each.likeness))[-1:]
         is_drawn = any(each.finding is otherwise.REDRAWN for each in shown)
         is_hidden = is_drawn or (source not in self._at_home and (is_elsewhere or bool(shown)))
         before = source in hidden
