@@ -175,6 +175,8 @@ def _stated(counts: list[Count]) -> Count | None:
     if not confirmed:
         return None
     best = max(confirmed, key=lambda count: (count.is_checkable, count.match, count.is_complete))
+    # It may state the share of the attacked samples as well as that of all.
+    counts = [count for count in counts if count.total != best.total or count.samples >= best.samples]
     # A bare number may as well be the error rate of another count.
     rivals = [count for count in counts if count.match in (best.match, Match.COMPLEMENT)]
     rivals = [count for count in rivals if count.scoring.way.top == best.scoring.way.top]

@@ -232,9 +232,16 @@ def with_programs_accuracy(
     findings = [earlier for earlier in evaluation.findings if earlier.code not in dropped]
     evaluation = replace(evaluation, findings=findings, scored_by=None)
     if count is None:
+        if evaluation.library == "handwritten":  # We may have misread its inputs too.
+            evaluation = replace(evaluation, findings=list(map(_as_inferred, findings)))
         return withheld(evaluation, finding, None, **changes)
     evaluation = replace(evaluation, samples=count.samples, scored_by="program")
     return withheld(evaluation, finding, count.accuracy, **changes)
+
+
+def _as_inferred(finding: Finding) -> Finding:
+    is_about_inputs = finding.code in ("eps-covers-range", "input-out-of-range")
+    return replace(finding, effect="not_checked") if is_about_inputs else finding
 
 
 def _leaves_results_unscored(counts: list[Count], ours: list[Count]) -> bool:

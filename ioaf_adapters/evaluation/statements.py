@@ -20,6 +20,7 @@ _KEPT_WRITES = 400  # which a scoring that we recognise late can still claim
 _MOST_CHARACTERS = 20_000  # after one scoring
 _SINGLE_PRECISION = 2e-7  # the error of a share that was computed in float32
 _ENOUGH_DIGITS = 3
+_MANY_SAMPLES = 20  # Among so many, one number is seldom the complement of a count by chance.
 
 _NUMBER = re.compile(r"(?<![\w.-])(\d+)(\.\d*)?(?!\w|\.\d)\s*(%?)")
 _SOMETHING_ELSE = re.compile(
@@ -34,7 +35,7 @@ class Match(IntEnum):
 
     NONE = 0
     COMPLEMENT = 1  # one minus the accuracy, with no word that says so. It confirms nothing.
-    FAILURE_RATE = 2  # one minus the accuracy, called an error or a success rate
+    FAILURE_RATE = 2  # It is called an error or a success rate, or it is the very first number.
     ACCURACY = 3
 
 
@@ -84,26 +85,20 @@ class Statements:
     def match(self, robust: float, samples: int) -> Match:
         """Say how the program has stated that so many of the samples are robust."""
         best = Match.NONE
-        for number in self._numbers(samples):
+        for position, number in enumerate(self._numbers(samples)):
             if number.equals(robust, samples) and not number.is_failure_rate:
                 return Match.ACCURACY
             if number.equals(samples - robust, samples) and not number.is_accuracy:
-                best = max(best, Match.FAILURE_RATE if number.is_failure_rate else Match.COMPLEMENT)
+                is_rate = number.is_failure_rate or (position == 0 and samples >= _MANY_SAMPLES)
+                best = max(best, Match.FAILURE_RATE if is_rate else Match.COMPLEMENT)
         return best
 
     def _numbers(self, samples: int) -> Iterator[_Number]:
+        for line in self.text.splitlines():
+            yield from (it for it in _numbers_in(line, samples) if it.may_be_share or it.may_be_count)
         for value in _lowest_accuracies(self.returned, samples):
             is_integer = isinstance(value, int)
-            yield _Number(
-                value, 0, may_be_share=not is_integer, may_be_count=value > 1 or is_integer
-            )
-        for line in self.text.splitlines():
-            yield from _numbers_in(line, samples)
-
-
-def is_something_else(words: str) -> bool:
-    """Return whether a number with these words before it is no robust accuracy."""
-    return bool(_SOMETHING_ELSE.search(words))
+            yield _Number(value, 0, may_be_share=not is_integer, may_be_count=value > 1 or is_integer)
 
 
 def _lowest_accuracies(returned: list[float], samples: int) -> list[float]:
@@ -128,7 +123,7 @@ def _numbers_in(line: str, samples: int) -> Iterator[_Number]:
         if re.fullmatch(r"\s*([/(\[]|(out )?of)\s*", words):  # It goes on, as in "clean: 9/12 (75%)".
             words = earlier_words
         earlier_words = words
-        if is_something_else(words):
+        if _SOMETHING_ELSE.search(words):
             continue
         whole, fraction, percent = token.groups("")
         yield _Number(
@@ -172,11 +167,13 @@ class Transcript:
     def awaits_return(self, frame: int) -> bool:
         return any(frame in statements.frames for statements in list(self._open))
 
-    def note_returned(self, frame: int, numbers: list[float]) -> None:
+    def note_returned(self, frame: int, numbers: list[float], text: str) -> None:
+        """Numbers with names, as in a dictionary, come as `text`."""
         for statements in list(self._open):
             if frame in statements.frames:
                 statements.frames.discard(frame)
                 statements.returned += numbers
+                statements.text += text
 
     def note_attack(self) -> None:
         """An attack begins, so whatever follows a printed number is about something else."""

@@ -97,6 +97,8 @@ def reached(
 
 def _cube(clean: Tensor, sizes: Tensor, noise: float, numbers: Numbers) -> Ball | None:
     for tensor in numbers.tensors:
+        if clean.ndim > 2 and tensor.numel() >= clean[0].numel():
+            continue  # It is an image, and no eps for each channel or sample.
         try:
             radii = tensor.to(sizes).expand_as(sizes)
         except RuntimeError:

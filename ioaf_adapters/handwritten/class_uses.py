@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from . import graphs
@@ -32,6 +33,8 @@ def use_of(operation: Operation, scores: Tensor) -> Use | None:
         return "classes" if operation.is_along_last_axis and not is_pooling else None
     if scores.ndim > 2:
         return None
+    if name == "index_select" and operation.argument(1, "dim") in (1, -1):
+        return _use_of_columns(operation.argument(2, "index"), scores)
     if name in _BY_LABEL:
         return "classes"
     if name == "unbind":
@@ -67,8 +70,17 @@ def _use_by_index(index: Any, scores: Tensor) -> Use | None:
         return None
     if not _is_everything(rows):
         return "read" if type(columns) is int else "classes"
-    is_one_column = type(columns) is int or getattr(columns, "shape", None) in ((), (1,))
-    return "read" if is_one_column else None
+    return _use_of_columns(columns, scores)
+
+
+def _use_of_columns(columns: Any, scores: Tensor) -> Use | None:
+    """A subset of the classes is part of the model. A label for each row is not, nor is one class."""
+    if type(columns) is int or getattr(columns, "shape", None) in ((), (1,)):
+        return "read"
+    if not isinstance(columns, Tensor) or columns.dtype == torch.bool:
+        return None
+    is_labels = columns.shape == scores.shape[:1] and not (columns.diff() > 0).all()
+    return "classes" if is_labels else None
 
 
 def _is_one_hot(tensor: Tensor) -> bool:

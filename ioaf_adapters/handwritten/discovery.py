@@ -18,7 +18,7 @@ from . import following, origin, queries, scoring
 from .attack import HandwrittenAttack
 from .holders import marks
 from .in_progress import InProgress, Scorings
-from .matching import Sighting, is_near, is_same
+from .matching import Sighting, is_near, is_same, match
 from .opening import Opening
 from .query import Query, user_frames
 from .results import arrays_in
@@ -125,6 +125,8 @@ class Discovery:
         plain, self._plain = self._plain, None
         if query.takes_gradient or (plain and not is_scoring and _is_next_try(query, plain)):
             self._open(query, floor, is_scoring)
+        elif plain and not is_scoring and self._opens_at_start(plain, query):
+            pass
         elif not is_scoring and not _is_training(query):
             self.clean_scores.add(query, query.points, query.scores, origin.label_options(query))
             # A further model may score the same points.
@@ -139,6 +141,20 @@ class Discovery:
                 self._add_clean_scores(opening, seen[0])
         elif query.takes_gradient:
             self.unaccounted.await_gradient(query)
+
+    def _opens_at_start(self, start: Query, query: Query) -> bool:
+        """A search may go on with only those samples that its random start has not broken."""
+        if query.network.parts != start.network.parts or len(query.points) >= len(start.points):
+            return False
+        if query.points.shape[1:] != start.points.shape[1:]:
+            return False
+        rows = match(query.points, start.points)[0]
+        if not _is_next_try(query, replace(start, points=start.points[rows])):
+            return False
+        self._open(start, None, is_scoring=True)
+        if self._opening and is_same(self._opening.origin.clean, start.points):
+            self._opening = None
+        return self._opens(query)
 
     def _add_clean_scores(self, opening: Opening, seen: Sighting) -> None:
         found = opening.origin

@@ -6,9 +6,13 @@ other inputs. It becomes a query at the first of these events:
 - A loss or a prediction treats the values as class scores.
 - They leave PyTorch, or meet something that belongs to this batch alone, such as its labels.
 - The program goes on to a backward pass or to other inputs.
+
+A call that ended with no use as class scores may have given embeddings, whose head comes later. So
+the latest such calls are set aside, and become pending again if the program goes on with them.
 """
 
 import operator
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -20,14 +24,16 @@ from ..core.scores import scores_in
 from . import class_uses
 from .network import INPUTS, ROWS, Step, substituted
 from .operations import Operation
-from .query import Query
+from .query import Backward, Query, Uses
 
 _MOST_STEPS = 48  # A longer computation is no head, but a loop of the program's.
+_MOST_SET_ASIDE = 2
 _MOST_PENDING = 12  # The members of an ensemble are all pending until their scores are added.
 
 _COPIES = {"data", "detach"}  # They are not replayed, since we need the gradient.
 _CONVERSIONS = {*_COPIES, "clone", "contiguous", "cpu", "cuda", "double", "float", "to", "type"}
 _SQUASHES = {"softmax", "log_softmax", "sigmoid", "log_sigmoid"}
+_NEW_VARIABLES = {"requires_grad", "set"}  # An attack may start from a module's output.
 _PRODUCTS = {"matmul", "rmatmul", "mm", "linear", "einsum", "cdist"}  # Their constants are weights.
 
 
@@ -38,8 +44,10 @@ class Call:
     module: Any
     inputs: Tensor
     query: Query
+    has_module: bool = True  # So far it may only have resized the inputs.
     outputs: list[Tensor] = field(default_factory=list)
     latest: "Node | None" = None  # This is the latest value that may be scores.
+    announced_shape: torch.Size | None = None  # It has been a query with scores of this shape.
 
 
 @dataclass(eq=False)
@@ -57,6 +65,8 @@ class Node:
     def is_table(self) -> bool:
         """This is true if it has a score for each class, or the one that a module returned."""
         rows = len(self.calls[0].inputs)
+        if not self.calls[0].has_module:
+            return False
         if self.value.ndim == 2 and self.value.shape[1] > 1:
             return len(self.value) == rows
         outputs = self.calls[0].outputs
@@ -85,7 +95,23 @@ class Heads:
     def __init__(self, announce: Announce) -> None:
         self.nodes: dict[int, Node] = {}  # They are keyed by the ids of their values.
         self._pending: list[Call] = []
+        self._set_aside: deque[dict[int, Node]] = deque(maxlen=_MOST_SET_ASIDE)
         self._announce = announce
+
+    def follows(self, tensors: Sequence[Tensor]) -> bool:
+        """Return whether any of the tensors comes from a pending call, or one that was set aside."""
+        if any(id(tensor) in self.nodes for tensor in tensors):
+            return True
+        for nodes in self._set_aside:
+            node = next((nodes[id(tensor)] for tensor in tensors if id(tensor) in nodes), None)
+            if node and not node.calls[0].query.backward.happened:
+                self._set_aside.remove(nodes)
+                self.nodes |= nodes
+                for call in node.calls:
+                    call.query = replace(call.query, uses=Uses(), backward=Backward(call.query.place))
+                    self._pending.append(call)
+                return True
+        return False
 
     def flush(self) -> None:
         while self._pending:
@@ -93,12 +119,13 @@ class Heads:
 
     def forget(self) -> None:
         self._pending.clear()
+        self._set_aside.clear()
         self.nodes.clear()
 
     def begin(self, call: Call, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-        """Take the call of a module on new inputs."""
+        """Take the call of a module, or a resizing, on new inputs."""
         for earlier in list(self._pending):
-            if earlier in self._pending and _is_over(earlier, call):
+            if earlier in self._pending and call.has_module and _is_over(earlier, call):
                 self._settle(earlier)
         if len(self._pending) >= _MOST_PENDING:
             self._settle(self._pending[0])
@@ -106,15 +133,19 @@ class Heads:
         step = _step(
             call.module, args, kwargs, lambda value: INPUTS if value is call.inputs else value
         )
-        self._add_output(replace(step, is_module=True), output, [call], depth=0)
+        self._add_output(replace(step, is_module=call.has_module), output, [call], depth=0)
 
     def continues(self, inputs: Tensor) -> bool:
         """Return whether a module on these inputs is a further part of a pending call's model."""
         is_new_variable = inputs.requires_grad and inputs.is_leaf
-        return id(inputs) in self.nodes and not is_new_variable
+        if is_new_variable or not self.follows([inputs]):
+            return False
+        call = self.nodes[id(inputs)].calls[0]
+        return call.has_module or call.inputs.shape != inputs.shape
 
     def add_module(self, module: Any, inputs: Tensor, args: Any, kwargs: Any, output: Any) -> None:
         node = self.nodes[id(inputs)]
+        node.calls[0].has_module = True
         step = _step(module, args, kwargs, self._replayed)
         self._add_output(replace(step, is_module=True), output, node.calls, node.depth + 1)
 
@@ -129,6 +160,9 @@ class Heads:
         if operation.name in _PRODUCTS:
             return self._without_weights(nodes)
         first = nodes[0]
+        if operation.name in _NEW_VARIABLES:
+            del self.nodes[id(first.value)]
+            return []
         if class_uses.picks_the_lowest(operation) and first.is_table and first.depth:
             negation = Step(operator.neg, (first.step,))  # These are distances to the classes.
             first.calls[0].query.uses.as_classes = True
@@ -172,6 +206,8 @@ class Heads:
         calls[0].outputs = [part for _, part in parts]
         for part_step, part in parts:
             self._add(Node(part_step, part, calls, depth))
+        if not calls[0].has_module:
+            return
         try:
             scores = scores_in(output, len(calls[0].inputs))
         except (TypeError, ValueError, IndexError):
@@ -225,7 +261,7 @@ class Heads:
         for call in node.calls:
             call.query.uses.as_classes |= use == "classes"
             call.query.uses.are_read |= use == "read"
-        is_one_logit = use == "classes" and node.value.numel() == len(node.calls[0].inputs)
+        is_one_logit = use == "classes" and node.calls[0].has_module and node.value.numel() == len(node.calls[0].inputs)
         if node.is_table or is_one_logit:
             self._end(node.unsquashed(keeps_softmax=operation.name == "cross_entropy"))
         for call in node.calls:
@@ -243,22 +279,28 @@ class Heads:
     def _end(self, scores: Node) -> None:
         position = min(map(self._pending.index, scores.calls))
         earlier = self._pending[:position]
-        values = self._remove(scores.calls)
+        nodes = self._remove(scores.calls)
         for call in earlier:
             is_detector = call.latest is not None and call.latest.value.shape[1:].numel() == 1
             if is_detector and scores.value.shape[1:].numel() > 1:
                 self._remove([call])
             elif call in self._pending:
                 self._settle(call)
-        self._announce(scores, values)
+        first = scores.calls[0]
+        as_classes = any(call.query.uses.as_classes for call in scores.calls)
+        is_new = first.announced_shape is None
+        if is_new or (as_classes and scores.value.shape != first.announced_shape):
+            first.announced_shape = scores.value.shape
+            self._announce(scores, [node.value for node in nodes.values()])
+        holds_idle_graph = scores.value.requires_grad and not first.query.takes_gradient
+        if not as_classes and not holds_idle_graph and len(scores.calls) == 1:
+            self._set_aside.append({key: it for key, it in nodes.items() if it.calls == [first]})
 
-    def _remove(self, calls: list[Call]) -> list[Tensor]:
-        """Return the values that came from these calls."""
+    def _remove(self, calls: list[Call]) -> dict[int, Node]:
+        """Stop following these calls, and return the nodes that came from them."""
         self._pending = [call for call in self._pending if call not in calls]
-        nodes = [node for node in self.nodes.values() if any(call in calls for call in node.calls)]
-        for node in nodes:
-            del self.nodes[id(node.value)]
-        return [node.value for node in nodes]
+        keys = [key for key, node in self.nodes.items() if any(it in calls for it in node.calls)]
+        return {key: self.nodes.pop(key) for key in keys}
 
 
 def _step(function: Any, args: Any, kwargs: Any, substitute: Callable[[Any], Any]) -> Step:

@@ -147,4 +147,4 @@ class InProgress:
                 query.is_in_attack = True
                 query.monitors = attack.loop.endings.monitors(query.place)
                 is_last = query.place == attack.loop.scorings[-1].place and not query.monitors
-                self._scorings.on_query(query, exactly=not (is_last or attack.is_changed))
+                self._scorings.on_query(query, exactly=not (is_last and attack.returned is None))

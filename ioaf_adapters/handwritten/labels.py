@@ -238,9 +238,15 @@ def choose(
         outer = [option for option in classes if is_local and option.frame is not attack]
         true_labels = [option for option in passed if history.of(option) >= 0.5]
         true_labels = true_labels or [option for option in outer if history.of(option) >= 0.5]
+        sources = [option for option in aims if option in passed or option in outer]
+        if any(option.is_number and option not in sources for option in aims):
+            # It has drawn a number itself, which an argument equals by chance.
+            sources = [option for option in sources if not option.is_number]
         if true_labels and target not in passed:
             likeliest = max(true_labels, key=lambda option: (option.paired, history.of(option)))
             return Goal(likeliest.values)
+        if is_local and not sources:
+            return None
         if len(predicted) >= _FEW_SAMPLES or target.frame is attack:
             return Goal(target.values, targeted=True)
         used = [option for option in used if option not in aims]

@@ -211,9 +211,10 @@ def _balls(
                 return
     for bound, given in zip(bounds, clamp.bounds, strict=True):
         if bound is not None and given.numel() == bound.numel():
-            radius = _distance_from_inputs(bound, iterate.clean, noise)
-            if radius is not None:
-                yield math.inf, radius
+            for limit in (bound, iterate.clean + bound):  # It limits the points, or the change.
+                radius = _distance_from_inputs(limit, iterate.clean, noise)
+                if radius is not None:
+                    yield math.inf, radius
 
 
 def _becomes_the_change(projected: Tensor, iterate: Iterate, noise: float) -> bool:

@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from types import FrameType
 from typing import Any, Protocol
@@ -202,7 +203,7 @@ class Tap:
     def run(self, operation: Operation) -> Any:
         heads = self._heads
         pending = []
-        if heads.nodes and any(id(tensor) in heads.nodes for tensor in operation.tensors):
+        if heads.follows(operation.tensors):
             with self._own_work():
                 pending = heads.before(operation, self._comparisons.is_scores)
         result = operation.function(*operation.args, **operation.kwargs)
@@ -210,13 +211,23 @@ class Tap:
         if pending:
             with self._own_work():
                 heads.after(operation, pending, result)
-        elif any(id(tensor) in noted for tensor in operation.tensors):
+        elif operation.name == "interpolate" and operation.args[0].ndim == 4:
+            self._begin_resizing(operation, result)
+        if any(id(tensor) in noted for tensor in operation.tensors):
             with self._own_work():
                 self._comparisons.after(operation, result)
         if operation.name in Projections.NAMES:
             with self._own_work():
                 thread.projections.note(operation, result)
         return result
+
+    def _begin_resizing(self, operation: Operation, result: Any) -> None:
+        """A model may begin outside its modules, by bringing the images to their size."""
+        with self._own_work():
+            inputs = _inputs_among(operation.tensors, operation.args)
+            if inputs is not None:
+                call = replace(_call_of(operation.function, inputs), has_module=False)
+                self._heads.begin(call, operation.args, operation.kwargs, result)
 
     def call(self, model: Any, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         with paused():
@@ -348,7 +359,7 @@ class Tap:
             elif self._classified is not None and is_same(query.points, self._classified):
                 return  # This is a detector beside the classifier.
             else:
-                readout = _single_readouts.setdefault(call.module, Readout(is_single=True))
+                readout = _single_readouts.setdefault(query.network.parts[-1], Readout(is_single=True))
                 query.network = Network(query.network.steps, query.network.autocast, readout)
                 logit = query.scores if graphs.is_transformed(scores) else scores
                 query.scores = readout(logit, len(query.points)).detach()

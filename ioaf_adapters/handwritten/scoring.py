@@ -12,7 +12,7 @@ from ..core import Goal, Readout, on_host, precise
 from ..evaluation.counting import Evidence, Scoring, Way
 from ..evaluation.ledger import Ledger, scored_otherwise
 from ..evaluation.session import LOCK
-from ..evaluation.statements import TRANSCRIPT, Moment, is_something_else
+from ..evaluation.statements import TRANSCRIPT, Moment
 from ..reporting import Finding
 from . import queries
 from .frame_variables import number
@@ -131,14 +131,17 @@ def note(ledger: Ledger, way: Way, rows: Sequence[int], robust: list[bool], at: 
 def note_return(frame: FrameType, value: Any) -> None:
     if value is not None and TRANSCRIPT.awaits_return(frame_key(frame)):
         with queries.paused():
-            TRANSCRIPT.note_returned(frame_key(frame), numbers_in(value))
+            if isinstance(value, dict):
+                named = ((name, number(part)) for name, part in value.items() if type(name) is str)
+                text = "".join(f"\n{name}: {it:.6f}\n" for name, it in named if it is not None)
+                TRANSCRIPT.note_returned(frame_key(frame), [], text)
+            else:
+                TRANSCRIPT.note_returned(frame_key(frame), numbers_in(value), "")
 
 
 def numbers_in(value: Any) -> list[float]:
     """Return the numbers in a return value, and how many flags are set in each of its masks."""
     numbers: list[float] = []
-    if isinstance(value, dict):
-        value = [part for name, part in value.items() if not is_something_else(str(name))]
     for part in parts_of(value):
         single = number(part)
         if single is not None:

@@ -17,7 +17,7 @@ from ..evaluation.options import StatedThreat
 from . import ball, projections
 from .ball import Ball, Numbers
 from .holders import Reading
-from .matching import is_rounded
+from .matching import is_rounded, is_same
 from .origin import Origin
 from .projections import Iterate, Kept, Seen
 from .space import Space, of_pixels
@@ -90,8 +90,10 @@ class Evidence:
         if given.eps is not None and not isinstance(given.eps, Tensor):
             numbers = Numbers([given.eps])
         for shown in options:
+            if not is_same(shown.reading.clean, self.origin.clean):
+                continue  # Only a projection shows that other inputs are the clean ones.
             for points in self._whole_points(shown):
-                clean = shown.reading.space.confined(shown.reading.given, points)
+                clean = shown.reading.given
                 held = ball.reached(clean, points, shown.seen.unclipped, numbers, given.p)
                 if held and shown.fits(held):
                     return replace(shown, ball=held)
