@@ -187,8 +187,9 @@ class Heads:
         rows = len(calls[0].inputs)
         step = first.step
         if operation.name not in _COPIES:
-            args = _with_rows(operation, rows)
-            step = _step(operation.function, args, operation.kwargs, self._replayed)
+            function, args = _for_any_batch(operation, result, rows)
+            kwargs = operation.kwargs if function is operation.function else {}
+            step = _step(function, args, kwargs, self._replayed)
             step = replace(step, is_in_place=operation.is_in_place)
         result = operation.args[0] if operation.is_in_place else result
         depth = max(node.depth for node in nodes) + 1
@@ -318,13 +319,12 @@ def _parts(step: Step, result: Any) -> Iterator[tuple[Step, Tensor]]:
             yield from _parts(Step(operator.getitem, (step, key)), result[key])
 
 
-def _with_rows(operation: Operation, rows: int) -> tuple[Any, ...]:
-    """The first size in `view(len(x), -1)` must follow the batch when it is replayed."""
-    if operation.name not in ("view", "reshape") or len(operation.args) < 2:
-        return operation.args
-    tensor, *sizes = operation.args
-    sizes = list(sizes[0]) if isinstance(sizes[0], Sequence) else sizes
-    return (tensor, (ROWS, *sizes[1:])) if sizes[:1] == [rows] else operation.args
+def _for_any_batch(operation: Operation, result: Any, rows: int) -> tuple[Any, tuple[Any, ...]]:
+    """Return its function and arguments. The size in `view(len(x), -1)` must follow the batch."""
+    is_reshaping = operation.name in ("view", "view_as", "reshape", "reshape_as")
+    if is_reshaping and result.shape[:1] == (rows,) and operation.args:
+        return torch.reshape, (operation.args[0], (ROWS, *result.shape[1:]))
+    return operation.function, operation.args
 
 
 def _have_same_inputs(first: Call, second: Call) -> bool:

@@ -47,6 +47,7 @@ class Agreement:
     """Counts how often each variable has held the predicted class, over the calls of one attack."""
 
     def __init__(self) -> None:
+        self.unused: set[Hashable] = set()  # The loss has left these variables aside in some call.
         self._right: Counter[Hashable] = Counter()
         self._seen: Counter[Hashable] = Counter()
 
@@ -229,6 +230,8 @@ def choose(
             used.remove(number)
     used.sort(key=lambda option: (option not in passed, agreement(option) == 1, -agreement(option)))
 
+    history.unused.update(option.slot for option in classes if option not in used)
+    used = [option for option in used if not (option.is_number and option.slot in history.unused)]
     unpredicted = [option for option in used if max(agreement(option), history.of(option)) < 0.5]
     aims = [option for option in unpredicted if step.approaches(option.values)]
     if aims:

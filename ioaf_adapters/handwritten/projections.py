@@ -5,7 +5,7 @@ its values are those of the attack's own points. That leaves out the clipping of
 """
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -24,6 +24,7 @@ from .space import as_channels
 _KEPT = 10  # So many of the latest operations of each kind are kept.
 _KEPT_ROWS = 8
 _ERROR = 1e-3  # Two lengths or radii are the same within this share.
+_MEASURED = 1e-4  # A program measures a length within this share of ours.
 _UNITS = (1, 255)  # A program may step in the levels of an 8-bit image.
 
 _BOUNDS = {"clamp", "clamp_max", "clamp_min", "clip", "max", "maximum", "min", "minimum"}
@@ -115,10 +116,11 @@ class Iterate:
 
     clean: Tensor
     points: Tensor
+    whole_change: Tensor  # This has all rows.
 
     @classmethod
     def of(cls, clean: Tensor, points: Tensor) -> "Iterate":
-        return cls(precise(clean[:_KEPT_ROWS]), precise(points[:_KEPT_ROWS]))
+        return cls(precise(clean[:_KEPT_ROWS]), precise(points[:_KEPT_ROWS]), precise(points - clean))
 
     @property
     def change(self) -> Tensor:
@@ -159,7 +161,7 @@ def read(kept: Sequence[Kept], iterates: Sequence[Iterate], dtype: torch.dtype) 
     lengths = [operation for operation in kept if isinstance(operation, _Lengths)]
     noise = 4 * rounding(dtype) * float(iterates[0].clean.abs().max())
     radii = []
-    measured_norms = set()
+    measurements: Counter[float] = Counter()
     unclipped = []
     box = None
     for iterate in iterates:
@@ -178,18 +180,19 @@ def read(kept: Sequence[Kept], iterates: Sequence[Iterate], dtype: torch.dtype) 
                 changes.append(values)
             balls += _balls(clamp, result, iterate, noise)
         for p in (math.inf, 2.0, 1.0) if lengths else ():
-            sizes = [norms(flat(change), p) for change in changes]
+            whole = norms(flat(iterate.whole_change), p)
+            if any(_measures(operation, whole, p) for operation in lengths):
+                measurements[p] += len(whole)
+            sizes = [norms(flat(change), p) for change in changes if p < math.inf]
             for operation in lengths:
-                if operation.radius is None and _measures(operation.values, sizes, p):
-                    measured_norms.add(p)
-                elif p < math.inf and _scales(operation, sizes):
+                if sizes and operation.radius is not None and _scales(operation, sizes):
                     balls.append((p, operation.radius))
-        if (
-            balls
-        ):  # Of a step's own limit and the ball's, or the ball's and the box's, one is tighter.
+        if balls:
+            # A clamp to the box is wider than the ball, and a step is scaled to less than eps.
             choose = min if all(p == math.inf for p, _ in balls) else max
             radii.append(choose(balls, key=lambda ball: float(ball[1].max())))
         unclipped += changes[1:]
+    measured_norms = {p for p, count in measurements.items() if count > 1}  # One may be chance.
     return Seen(radii, measured_norms, unclipped, box)
 
 
@@ -204,7 +207,7 @@ def _balls(
     is_one_number = len(bounds) == 1 and bool(bounds[0].all())
     is_radius = is_symmetric or (is_one_number and clamp.bounds[0].numel() < result[0].numel())
     if is_radius:
-        radius = bounds[0].abs() if clamp.bounds[0].ndim else clamp.bounds[0].abs()
+        radius = (bounds[0] if clamp.bounds[0].ndim else clamp.bounds[0]).abs()
         for unit in _UNITS:
             if _becomes_the_change(result / unit, iterate, noise):
                 yield clamp.p, radius / unit
@@ -250,15 +253,14 @@ def _is_extreme(values: Tensor, noise: float) -> Tensor:
     return (values <= low + noise) | (values >= high - noise)
 
 
-def _measures(values: Tensor, sizes: Sequence[Tensor], p: float) -> bool:
-    """Return whether the values are the perturbations' lengths, or in L2 their squares."""
-    for lengths in sizes:
-        for powers in (lengths, lengths.square()) if p == 2 else (lengths,):
-            first = values[: len(powers)].to(powers)
-            is_total = len(values) == 1 and len(powers) < _KEPT_ROWS
-            if powers.any() and _are_close(first, powers.sum()[None] if is_total else powers):
-                return True
-    return False
+def _measures(operation: _Lengths, lengths: Tensor, p: float) -> bool:
+    """Return whether it gave these lengths, or in L2 their squares, by row or in sum."""
+    if operation.radius is not None or not lengths.any():
+        return False
+    values = operation.values.to(lengths)
+    powers = [lengths, lengths.square()] if p == 2 else [lengths]
+    totals = [lengths.norm(p)[None], *(power.sum()[None] for power in powers)]
+    return any(_are_close(values, expected, _MEASURED) for expected in (*powers, *totals))
 
 
 def _scales(operation: _Lengths, sizes: Sequence[Tensor]) -> bool:
@@ -276,8 +278,8 @@ def _is_same_ball(first: tuple[float, Tensor], second: tuple[float, Tensor]) -> 
     return first[0] == second[0] and _are_close(*ends)
 
 
-def _are_close(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and torch.allclose(first, second, rtol=_ERROR, atol=1e-7)
+def _are_close(first: Tensor, second: Tensor, error: float = _ERROR) -> bool:
+    return first.shape == second.shape and torch.allclose(first, second, rtol=error, atol=1e-7)
 
 
 def _are_same(first: Tensor, second: Tensor, noise: float) -> bool:
