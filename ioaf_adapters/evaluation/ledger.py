@@ -25,6 +25,7 @@ _UNCONFIRMED = (
     "accuracy that we can reproduce"
 )
 _UNKNOWN_SAMPLES = "the program's accuracy also counts samples that we did not see it attack"
+_NO_LABELS = "labels-from-predictions"
 _SILENT = Indicator.SILENT_SUCCESS.code
 _LOWEST = ("reported", "best_point", "counter_attack", "repaired")
 _ZERO_IF_SKIPPED = ("clean", "reported", "best_point", "repaired", "scored", "distance", "attacks")
@@ -233,6 +234,7 @@ def with_programs_accuracy(
     evaluation = replace(evaluation, findings=findings, scored_by=None)
     if count is None:
         if evaluation.library == "handwritten":  # We may have misread its inputs too.
+            findings = [earlier for earlier in findings if earlier.code != _NO_LABELS]
             evaluation = replace(evaluation, findings=list(map(_as_inferred, findings)))
         return withheld(evaluation, finding, None, **changes)
     evaluation = replace(evaluation, samples=count.samples, scored_by="program")

@@ -225,7 +225,7 @@ class Describer:
         if ball.p != math.inf or not trail.step_size or trail.longest_run <= 2:
             return method
         extent = _extent(shown.result - shown.reading.given)
-        models_extent = _extent(shown.reading.space.to_model(shown.result) - self.loop.clean)
+        models_extent = _extent(shown.reading.space.to_model(shown.result) - shown.reading.clean)
         if not models_extent:
             return method
         unit = extent / models_extent

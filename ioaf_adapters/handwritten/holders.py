@@ -95,8 +95,34 @@ def holders_of(
             searched[key] = _holder(variable, batch, points, space, is_named=named is not None)
         if holder := searched[key]:
             holders.append(replace(holder, variable=variable))
+    if any(_is_start(holder, query) for holder in holders):
+        # Inputs resemble the prototypes of their classes, but are no copies of them.
+        holders = [
+            holder
+            for holder in holders
+            if holder.variable.argument or len(holder.rows) == len(points)
+        ]
     holders.sort(key=partial(_rank, query, known))
-    return [holder for holder in holders if len(holder.rows) == len(holders[0].rows)]
+    holders = [holder for holder in holders if len(holder.rows) == len(holders[0].rows)]
+    return _exact_first(holders)
+
+
+def _is_start(holder: Holder, query: Query) -> bool:
+    """Return whether the gradient is taken at an unchanged copy of this argument."""
+    is_copied = holder.distance == 0 and not holder.batch.requires_grad
+    return query.takes_gradient and holder.is_handed_in and is_copied
+
+
+def _exact_first(holders: list[Holder]) -> list[Holder]:
+    """Prefer the same inputs in the model's own units to a normalisation that fits only roughly."""
+    if holders and not holders[0].reading.space.is_exact:
+        rough = holders[0].reading
+        for holder in holders:
+            clean = holder.reading.clean
+            is_same_inputs = is_near(clean, rough.clean) and fitted(rough.given, clean)
+            if holder.reading.space.is_exact and is_same_inputs:
+                return [holder, *(other for other in holders if other is not holder)]
+    return holders
 
 
 def _worth_searching(

@@ -60,6 +60,7 @@ class _Sorted:
 @dataclass(eq=False)
 class _Line:
     rows: set[int] = field(default_factory=set)
+    earlier_rows: int = 0  # It had scored so many before its latest query.
     comparisons: set[Comparison] = field(default_factory=set)  # These have judged its scores.
     by_variable: dict[Hashable, _Sorted] = field(default_factory=dict)
 
@@ -80,6 +81,7 @@ class CleanScores:
         new = [row for row, mark in enumerate(row_marks) if mark not in line.rows]
         if not new:
             return
+        line.earlier_rows = len(line.rows)
         line.rows.update(row_marks)
         rows = torch.tensor(new, device=clean.device)
         clean = clean[rows]
@@ -122,5 +124,7 @@ class _Candidates(Unattacked):
         return max(fitting, key=len, default=[])
 
     def sizes(self) -> set[int]:
-        sizes = {len(line.rows) for line in self.lines_before}
-        return sizes | {judged.rows for line in self.lines_before for judged in line.comparisons}
+        # A line has left nothing out if the attack has only its latest batch still to do.
+        lines = [line for line in self.lines_before if line.earlier_rows != self.attacked.count]
+        sizes = {len(line.rows) for line in lines}
+        return sizes | {judged.rows for line in lines for judged in line.comparisons}

@@ -71,6 +71,8 @@ class Copy:
     def distance_beyond_eps(self) -> float | None:
         """The largest, if the result is these points, projected into its ball."""
         call, watched = self.call, self.call.recording.call
+        if "eps" in watched.inferred:  # Its result may be our own projection of these points.
+            return None
         threat = watched.threat
         space = fitted(threat.clean, self.clean.to(threat.clean))
         if not watched.has_ball or not space or not self._is_single or self.is_tidied():
