@@ -25,6 +25,7 @@ from .tensors import (
     beside,
     finite_rows,
     flat,
+    is_same,
     on_host,
     per_row,
     row_numbers,

@@ -15,6 +15,11 @@ def by_channel(values: Tensor) -> Tensor:
     return values.transpose(0, 1).flatten(1) if values.ndim > 3 else values.reshape(1, -1)
 
 
+def as_channels(values: Tensor, like: Tensor) -> Tensor:
+    """Shape one value for each channel so that it broadcasts against the batch `like`."""
+    return values.reshape(1, -1, *[1] * (like.ndim - 2))
+
+
 def range_by_levels(values: Tensor) -> float | None:
     """From black to white, if these are one channel's values of 8-bit images."""
     levels = values.unique()

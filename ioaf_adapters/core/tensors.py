@@ -14,6 +14,7 @@ from .precision import precise
 # Every tensor that we make names its device, since the program may have changed the default.
 CPU = torch.device("cpu")
 _SHORT_ROW = 1024  # features, on which `vector_norm` is within 1e-5
+_ROUND_TRIP = 2e-6  # A normalisation and its inverse err by this share of the largest value.
 
 _CHUNKS, _CHUNKED_BEYOND = 16, 2**19  # elements
 
@@ -62,6 +63,13 @@ def per_row(values: Tensor, points: Tensor) -> Tensor:
 
 def finite_rows(points: Tensor) -> Tensor:
     return rowwise(lambda part: flat(part).isfinite().all(1), points)
+
+
+def is_same(first: Tensor, second: Tensor) -> bool:
+    """Return whether the tensors are equal, but for a normalisation that was done and undone."""
+    if first.shape != second.shape:
+        return False
+    return bool((first - second.to(first)).abs().max() <= _ROUND_TRIP * second.abs().max())
 
 
 def changed_rows(points: Tensor, before: Tensor) -> Tensor:

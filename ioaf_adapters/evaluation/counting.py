@@ -77,7 +77,7 @@ class Scoring:
             return True
         passes = line.labels.total() / max(1, self.labels.total())
         is_alike = all(
-            abs(count - passes * self.labels[it]) < 0.5 for it, count in line.labels.items()
+            abs(count - passes * self.labels[label]) < 0.5 for label, count in line.labels.items()
         )
         return is_alike and not line.is_combined
 
@@ -156,9 +156,8 @@ def programs_count(counts: list[Count]) -> Count | None:
     candidates = [count for count in observed if count.scoring.finding is None] or observed
     if not candidates:
         return _stated(counts)
-    if all(
-        count.scoring.way.is_in_attack for count in candidates
-    ):  # It may keep its worst iterate.
+    # An attack that judges its own points may keep its worst iterate.
+    if all(count.scoring.way.is_in_attack for count in candidates):
         candidates += [count for count in counts if count.evidence is Evidence.PATH]
     if agree(candidates) and any(count.scoring.is_final for count in candidates):
         return candidates[0]
@@ -176,7 +175,9 @@ def _stated(counts: list[Count]) -> Count | None:
         return None
     best = max(confirmed, key=lambda count: (count.is_checkable, count.match, count.is_complete))
     # It may state the share of the attacked samples as well as that of all.
-    counts = [count for count in counts if count.total != best.total or count.samples >= best.samples]
+    counts = [
+        count for count in counts if count.total != best.total or count.samples >= best.samples
+    ]
     # A bare number may as well be the error rate of another count.
     rivals = [count for count in counts if count.match in (best.match, Match.COMPLEMENT)]
     rivals = [count for count in rivals if count.scoring.way.top == best.scoring.way.top]

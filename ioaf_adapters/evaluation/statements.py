@@ -16,15 +16,16 @@ from dataclasses import dataclass
 from enum import IntEnum
 from weakref import WeakSet
 
-_KEPT_WRITES = 400  # which a scoring that we recognise late can still claim
-_MOST_CHARACTERS = 20_000  # after one scoring
-_SINGLE_PRECISION = 2e-7  # the error of a share that was computed in float32
+_KEPT_WRITES = 400  # A scoring that we recognise late can still claim so many.
+_MOST_CHARACTERS = 20_000  # So many are read after one scoring.
+_SINGLE_PRECISION = 2e-7  # A share that was computed in float32 has this error.
 _ENOUGH_DIGITS = 3
 _MANY_SAMPLES = 20  # Among so many, one number is seldom the complement of a count by chance.
 
 _NUMBER = re.compile(r"(?<![\w.-])(\d+)(\.\d*)?(?!\w|\.\d)\s*(%?)")
 _SOMETHING_ELSE = re.compile(
-    r"(eps\w*|radius|norm|l_?(2|inf)|alpha|lr|loss|time)\W*$|clean|natural|benign|standard", re.IGNORECASE
+    r"(eps\w*|radius|norm|l_?(2|inf)|alpha|lr|loss|time)\W*$|clean|natural|benign|standard",
+    re.IGNORECASE,
 )
 _ACCURACY = re.compile(r"acc|correct", re.IGNORECASE)
 _FAILURE_RATE = re.compile(r"err|succ|asr|fool|misclass|wrong|broken", re.IGNORECASE)
@@ -34,7 +35,7 @@ class Match(IntEnum):
     """How a program has stated an accuracy. A higher member is better evidence."""
 
     NONE = 0
-    COMPLEMENT = 1  # one minus the accuracy, with no word that says so. It confirms nothing.
+    COMPLEMENT = 1  # It is one minus the accuracy, with no word that says so. It confirms nothing.
     FAILURE_RATE = 2  # It is called an error or a success rate, or it is the very first number.
     ACCURACY = 3
 
@@ -50,14 +51,14 @@ class Moment:
 @dataclass(frozen=True)
 class _Number:
     value: float
-    last_digit: float  # the value of one unit in it, or 0 if the number is exact
+    last_digit: float  # This is the value of one unit in it, or 0 if the number is exact.
     may_be_share: bool
     may_be_count: bool
     is_failure_rate: bool = False
     is_accuracy: bool = False
 
     def equals(self, count: float, samples: int) -> bool:
-        """Whether it is this count of the samples, or their share, or their percentage."""
+        """Return whether it is this count of the samples, or their share, or their percentage."""
         if self.may_be_count and self.value == count:
             return True
         return self.may_be_share and any(self._is_share(count, samples, unit) for unit in (1, 100))
@@ -95,10 +96,14 @@ class Statements:
 
     def _numbers(self, samples: int) -> Iterator[_Number]:
         for line in self.text.splitlines():
-            yield from (it for it in _numbers_in(line, samples) if it.may_be_share or it.may_be_count)
+            for number in _numbers_in(line, samples):
+                if number.may_be_share or number.may_be_count:
+                    yield number
         for value in _lowest_accuracies(self.returned, samples):
             is_integer = isinstance(value, int)
-            yield _Number(value, 0, may_be_share=not is_integer, may_be_count=value > 1 or is_integer)
+            yield _Number(
+                value, 0, may_be_share=not is_integer, may_be_count=value > 1 or is_integer
+            )
 
 
 def _lowest_accuracies(returned: list[float], samples: int) -> list[float]:
@@ -120,7 +125,9 @@ def _numbers_in(line: str, samples: int) -> Iterator[_Number]:
     for token, following in zip(tokens, [*tokens[1:], None], strict=False):
         words = line[start : token.start()]
         start = token.end()
-        if re.fullmatch(r"\s*([/(\[]|(out )?of)\s*", words):  # It goes on, as in "clean: 9/12 (75%)".
+        if re.fullmatch(
+            r"\s*([/(\[]|(out )?of)\s*", words
+        ):  # It goes on, as in "clean: 9/12 (75%)".
             words = earlier_words
         earlier_words = words
         if _SOMETHING_ELSE.search(words):

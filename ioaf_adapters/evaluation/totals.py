@@ -136,7 +136,7 @@ class Totals:
         return rows
 
     def open_ledger(self, keys: Iterable[Hashable] | None = None) -> Ledger:
-        """Return the ledger, with the rows of the latest call. `keys` may tell its samples apart."""
+        """Return the ledger, with the latest call's rows. `keys` may tell its samples apart."""
         self.ledger = ledger = self.ledger or Ledger()
         columns = self.samples.columns
         keys = columns["id"][ledger.rows :] if keys is None else keys

@@ -1,5 +1,14 @@
-"""Hand-written attacks. No library describes them, so everything is read off what they do.
+"""Finds and reads the attacks that come from no library, and sees how a program scores results.
 
-Values decide, and names only label. The constants here are heuristics, which hold on the loops in
-tests/scripts and on the repositories in docs/auditing.md.
+A *query* is one pass of the model. `observing` reports each, and the rest goes in five steps:
+
+1. `origin` traces a query to its clean inputs, and `labels` to its labels.
+2. `discovery` keeps the first queries on those samples, until `following` shows them to be an
+   attack. `named` does that for a function that the user has named.
+3. `loop` records the attack's further queries, and `results` finds what it returns.
+4. `threat_model` decides its norm and eps, and `attack` has the call measured.
+5. `scoring` tells the evaluation how the program scores the results.
+
+Steps 1 to 3 match rows by their values, with heuristics. A heuristic never gives a figure: an
+accuracy counts only if `evaluation.ledger` finds it observed or stated.
 """

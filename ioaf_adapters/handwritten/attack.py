@@ -16,14 +16,15 @@ from ..evaluation.session import LOCK, Watching
 from ..evaluation.statements import TRANSCRIPT
 from ..evaluation.watched_call import WatchedCall
 from ..recording import Fix, Recording
-from . import queries, scoring
+from . import scoring
 from .description import Describer, Description
+from .early_queries import EarlyQueries
 from .function import Function
-from .holders import Reading, marks
+from .input_candidates import Reading, marks
 from .loop import Loop
 from .matching import Sighting, are_alike, is_near, is_tidied
-from .opening import Opening
-from .query import Query
+from .observing import queries
+from .observing.query import Query
 from .results import Returned, arrays_in, find
 from .series import Series
 from .skipped import CleanScores
@@ -53,7 +54,7 @@ class HandwrittenAttack:
 
     def __init__(
         self,
-        opening: Opening,
+        early: EarlyQueries,
         step: tuple[Sighting, Sighting],
         frame: FrameType,
         watching: Watching,
@@ -62,11 +63,11 @@ class HandwrittenAttack:
     ) -> None:
         """The attack is the function in this `frame`. In `step`, one query follows the other."""
         TRANSCRIPT.note_attack()
-        first = opening.within(frame)[0][0].query
+        first = early.within(frame)[0][0].query
         function = Function(frame, first if first.takes_gradient else step[0].query)
         site = named_at or function.site
         series = watching[0].series.setdefault((site.path, site.line, function.name), Series())
-        self.loop = loop = Loop(opening, step, function, series, given)
+        self.loop = loop = Loop(early, step, function, series, given)
         self.watched = WatchedCall(source_at(site, function.name, len(loop.clean)), *watching)
         self.callers = first.frames
         self.returned: Returned | None = None
@@ -83,8 +84,8 @@ class HandwrittenAttack:
                 self._skip_as_no_classifier()
             else:
                 loop.start(self.watched)
-            loop.replay(opening)
-        opening.end()
+            loop.replay(early)
+        early.end()
 
     def note_return(self, value: object) -> None:
         self.loop.function.forget_running_values()
@@ -108,13 +109,15 @@ class HandwrittenAttack:
             if returned and is_tidied(points, returned.points, loop.clean):
                 self.returned = replace(returned, points=points)
                 if loop.is_on(query.network):
-                    loop.uses.setdefault(query.place, query.uses)
+                    loop.uses.setdefault(query.route, query.uses)
                 return True
         # Its first query may have been rescaled or noisy. This one then shows the true space.
         given, space = loop.origin.readings[0].given, loop.origin.readings[0].space
         if self.returned is None or (space.is_exact and not loop.is_on(query.network)):
             return False
-        arrays = [it.to(given) for _, it in arrays_in(self.value) if it.shape == given.shape]
+        arrays = [
+            array.to(given) for _, array in arrays_in(self.value) if array.shape == given.shape
+        ]
         for result in (*arrays, *(given + perturbation for perturbation in arrays)):
             true_space = fitted(result, points) if is_near(result, given) else None
             if true_space:

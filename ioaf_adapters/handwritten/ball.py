@@ -11,9 +11,8 @@ from typing import Literal
 from torch import Tensor
 
 from ..core import Bound, flat, precise, rounding
-from ..core.pixels import by_channel
+from ..core.pixels import as_channels, by_channel
 from ..core.tensors import norms
-from .space import as_channels
 
 _BOXES = ((0.0, 1.0), (-0.5, 0.5), (-1.0, 1.0), (0.0, 255.0))
 _AT_EDGE = 1e-4  # A value is at the box's edge within this share of its width.

@@ -23,7 +23,7 @@ from ..evaluation.watched_call import WatchedCall
 from ..recording import Call, Method, Recording
 from . import frame_variables, threat_model
 from .ball import Ball
-from .holders import marks
+from .input_candidates import marks
 from .loop import Loop
 from .matching import Sighting, is_tidied
 from .series import Series
@@ -151,7 +151,9 @@ class Describer:
         if len(loop.clean) == 1:  # Its label may be an argument.
             label = loop.goal.labels.tolist()[0]
             pairs = arguments.items()
-            arguments = {name: it for name, it in pairs if type(it) is not int or it != label}
+            arguments = {
+                name: value for name, value in pairs if type(value) is not int or value != label
+            }
         eligible = {*function.stating(*measures), *function.fields}
         inputs = hash(frozenset(marks(loop.clean)))
         return self.series.stage(arguments, function.values, eligible, inputs, len(loop.clean))
@@ -200,7 +202,9 @@ class Describer:
         if given.bounds is None:
             inferred.append("box")
         threat = shown.threat(ball, given)
-        swept = {name: it for name, it in function.values.items() if name in self.series.settings}
+        swept = {
+            name: value for name, value in function.values.items() if name in self.series.settings
+        }
         return replace(
             call,
             threat=replace(threat, feed=Feed(tuple(further.values()))) if further else threat,

@@ -1,4 +1,14 @@
-"""Follows one thread's model queries, and finds the hand-written attacks among them."""
+"""Follows one thread's model queries, and finds the hand-written attacks among them.
+
+Each query is offered to these in turn, until one takes it:
+
+1. The attack that is `InProgress`.
+2. The `EarlyQueries` on some samples. The query may show that those samples are under attack.
+3. The `Scorings`, if it holds the results of an earlier attack.
+
+Any other query begins new early queries if it takes a gradient, or if it tries a changed copy of
+the query before it. Otherwise it is taken to score clean inputs.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -8,41 +18,44 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..core import state_of
+from ..core import is_same, state_of
 from ..evaluation.identity import call_site, weights_digest
 from ..evaluation.options import Options
 from ..evaluation.session import Session
 from ..evaluation.watched_call import WatchedCall
 from ..reporting import describe_error
-from . import following, origin, queries, scoring
+from . import following, scoring
 from .attack import HandwrittenAttack
-from .holders import marks
+from .early_queries import EarlyQueries
 from .in_progress import InProgress, Scorings
-from .matching import Sighting, is_near, is_same, match
-from .opening import Opening
-from .query import Query, user_frames
+from .input_candidates import marks
+from .matching import Sighting, is_near, match
+from .observing import queries
+from .observing.query import Frames, Query, user_frames
+from .observing.returns import is_returning
+from .origin import label_options, locate
 from .results import arrays_in
-from .returns import is_returning
 from .skipped import CleanScores
 from .unaccounted import NOT_FOLLOWED, Unaccounted, source_at
 
 
 class Discovery:
-    """Samples are in an `Opening` until their queries show an attack: then it is `InProgress`."""
-
     def __init__(self, session: Session, options: Options, scorings: Scorings) -> None:
-        self._watching, self._scorings = (session, options), scorings
+        self._session = session
+        self._options = options
+        self._scorings = scorings
         self.tap = queries.Tap(self)
         self.forget()
 
     def forget(self) -> None:
-        self.unaccounted = Unaccounted(*self._watching)
-        self._current = InProgress(self._scorings, self.unaccounted, self._watching[1].fix)
-        self._opening: Opening | None = None
-        self._weights = 0  # a digest, when the opening began
-        self._plain: Query | None = None  # the latest query that belonged to nothing
-        self._clean: set[int] = set()  # the marks of all clean inputs
-        self._depths: dict[int, int] = {}  # from the place of a step to its attack's function
+        self.unaccounted = Unaccounted(self._session, self._options)
+        self._current = InProgress(self._scorings, self.unaccounted, self._options.fix)
+        self._early: EarlyQueries | None = None
+        self._early_weights = 0  # The model had this digest at the first of the early queries.
+        self._unclaimed: Query | None = None  # This is the latest query, if nothing has taken it.
+        self._attacked: set[int] = set()  # These are the marks of all clean inputs so far.
+        # For the route of each known attack's step, the attack's frame is so far up the stack.
+        self._attack_depths: dict[int, int] = {}
 
     @property
     def clean_scores(self) -> CleanScores:
@@ -50,204 +63,22 @@ class Discovery:
 
     def on_query(self, query: Query) -> None:
         with self._guarded():
-            floor = self._current.outer_attack(query)
-            if not self._current.continues(query) and not self._opens(query):
-                self._begin(query, floor)
-            if not query.is_grad_enabled:  # so no step is under way that could claim them
+            outer_frame = self._current.outer_attack(query)
+            if not self._current.continues(query) and not self._continues_early_queries(query):
+                self._on_other_query(query, outer_frame)
+            if not query.is_grad_enabled:  # No step is under way that could claim a gradient.
                 self.unaccounted.flush()
 
     def on_backward(self, rows: int, inside: object = None) -> None:
-        attack, opening = self._current.attack, self._opening
+        attack = self._current.attack
         frames = user_frames() if rows else ()
-        if attack and attack.value is None and any(it is attack.loop.frame for it, _ in frames):
+        if attack and attack.value is None and _includes(frames, attack.loop.frame):
             self.unaccounted.note_used(frames, inside)
-        elif rows and opening and opening.first.query.takes_gradient:
-            opening.other_gradients.append((frames, rows, inside))
+        elif rows and self._early and self._early.first.query.takes_gradient:
+            self._early.other_gradients.append((frames, rows, inside))
         elif rows:
             self.unaccounted.add_other(frames, rows, inside)
         self.unaccounted.count_pass()
-
-    def before_weights_change(self, weights: Iterable[Tensor], stepped: bool = False) -> None:
-        self.tap.flush()
-        if stepped:
-            with self._guarded(), queries.paused():
-                self._end_opening(is_training=True)
-                self.unaccounted.note_trained()
-        self.finish()
-        if weights := list(weights):
-            self._current.clean_scores = CleanScores()
-        self._watching[0].observer.before_change(weights)
-
-    def finish(self, error: Exception | None = None) -> None:
-        """End all that is in progress. With `error`, the program has died."""
-        self.tap.flush()
-        with self._guarded(), queries.paused():
-            if error and (opening := self._opening) and opening.has_failed:
-                self._confirm(opening, opening.first, opening.first)
-            self._end_opening()
-            self._current.end(error)
-            self._current.close_parked()
-            self.unaccounted.flush()
-
-    def interrupt(self) -> None:
-        """The program was stopped. An attack that has not returned is no finished call."""
-        self._opening = None
-        if (attack := self._current.attack) and attack.returned is None:
-            self._current.drop()
-        self.finish()
-
-    def on_error(self, error: Exception) -> None:
-        session, options = self._watching
-        self._opening = None
-        self._current.drop()
-        if options.strict:
-            raise error
-        WatchedCall(source_at(call_site()), session, options).fail(error)
-        message = f"following a hand-written attack raised {describe_error(error)}"
-        session.warn_once("discovery", message)
-
-    @contextmanager
-    def _guarded(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.on_error(error)
-        finally:
-            attack, opening = self._current.attack, self._opening
-            is_open = bool(opening and opening.queries[-1][0].query.takes_gradient)
-            is_running = bool(attack and attack.value is None)
-            self.tap.returns.await_them("attack", is_wanted=is_open or is_running)
-
-    def _begin(self, query: Query, floor: FrameType | None) -> None:
-        """Take a query that belongs to no attack in progress."""
-        scores = self._scorings.knows if query.takes_gradient else self._scorings.on_query
-        is_scoring = self._current.claims(query) | scores(query)
-        plain, self._plain = self._plain, None
-        if query.takes_gradient or (plain and not is_scoring and _is_next_try(query, plain)):
-            self._open(query, floor, is_scoring)
-        elif plain and not is_scoring and self._opens_at_start(plain, query):
-            pass
-        elif not is_scoring and not _is_training(query):
-            self.clean_scores.add(query, query.points, query.scores, origin.label_options(query))
-            # A further model may score the same points.
-            self._plain = plain if plain and is_same(query.points, plain.points) else query
-
-    def _open(self, query: Query, floor: FrameType | None, is_scoring: bool) -> None:
-        opening = Opening(found, floor) if (found := origin.locate(query, self._clean)) else None
-        if opening and (seen := opening.sight(query) or opening.as_given(query)):
-            self._opening, self._weights = opening, weights_digest(state_of(query.network.parts))
-            opening.add(seen)
-            if not is_scoring:
-                self._add_clean_scores(opening, seen[0])
-        elif query.takes_gradient:
-            self.unaccounted.await_gradient(query)
-
-    def _opens_at_start(self, start: Query, query: Query) -> bool:
-        """A search may go on with only those samples that its random start has not broken."""
-        if query.network.parts != start.network.parts or len(query.points) >= len(start.points):
-            return False
-        if query.points.shape[1:] != start.points.shape[1:]:
-            return False
-        rows = match(query.points, start.points)[0]
-        if not _is_next_try(query, replace(start, points=start.points[rows])):
-            return False
-        self._open(start, None, is_scoring=True)
-        if self._opening and is_same(self._opening.origin.clean, start.points):
-            self._opening = None
-        return self._opens(query)
-
-    def _add_clean_scores(self, opening: Opening, seen: Sighting) -> None:
-        found = opening.origin
-        options = [replace(each, values=seen.of_samples(each.values)) for each in found.labels]
-        self.clean_scores.add(seen.query, seen.of_samples(found.clean), seen.scores, options)
-
-    def _opens(self, query: Query) -> bool:
-        """Whether the query is on the opening's samples. It may show that they are under attack."""
-        if (opening := self._opening) is None:
-            return False
-        begun, found = opening.first.query, opening.sight(query)
-        if (seen := found or opening.as_given(query)) and (
-            step := following.followed(opening, seen[0])
-        ):
-            self._confirm(opening, step, seen[0])
-            return self._current.take(query, seen)
-        if query.points.shape[1:] != begun.points.shape[1:] and opening.is_within(query):
-            return True  # a network that the loss uses, on features or at another size
-        if not found or opening.is_over(found[0]):
-            self._end_opening()
-            return self._current.continues(query)
-        opening.add(found)
-        if not opening.differentiated and is_same(query.points, begun.points):
-            self._add_clean_scores(opening, found[0])
-        if not query.takes_gradient:
-            self._on_try(opening, found[0])
-        return True
-
-    def _on_try(self, opening: Opening, seen: Sighting) -> None:
-        """A further query that takes no gradient."""
-        is_known = (
-            opening.is_full and not opening.differentiated and seen.query.place in self._depths
-        )
-        if (frame := following.search_frame(opening)) or is_known:
-            self._confirm(opening, seen, seen, frame)
-        elif not opening.differentiated or opening.is_aside(seen):
-            self._scorings.on_query(seen.query, exactly=not opening.differentiated)
-
-    def _confirm(
-        self, opening: Opening, step: Sighting, then: Sighting, frame: FrameType | None = None
-    ) -> None:
-        """The query `then` has followed the `step`."""
-        query, unaccounted, self._opening = step.query, self.unaccounted, None
-        if query.place in self._depths and opening.floor is None:  # as on the earlier batches
-            frame = query.frames[self._depths[query.place]][0]
-        frame = frame or opening.attack_frame(step, then)
-        self._depths[query.place] = query.depth_of(frame) or 0
-        self._clean.update(marks(opening.origin.clean))
-        function = frame if opening.origin.was_given_to(frame) else None
-        self._scorings.note_clean(opening.origin.clean, function)
-        unaccounted.strike_off(id(opening.floor))
-        for each in (it for it in opening.differentiated if it.query.depth_of(frame) is None):
-            unaccounted.add(each.query.frames, len(each.points), NOT_FOLLOWED)
-        for frames, rows, inside in opening.other_gradients:
-            if any(each is frame for each, _ in frames):
-                unaccounted.note_used(frames, inside)
-            else:
-                unaccounted.add_other(frames, rows, inside)
-        given = self._watching[0].stated
-        attack = HandwrittenAttack(opening, (step, then), frame, self._watching, given)
-        unaccounted.strike_off(("idle", query.place))
-        if frame in opening.returns:
-            attack.note_return(opening.returns[frame])
-        self._current.attack = attack
-
-    def _end_opening(self, is_training: bool = False) -> None:
-        """No query has followed its gradient. A returned point may have, or earlier batches did."""
-        opening, self._opening = self._opening, None
-        if opening is None:
-            return
-        opening.end()
-        if opening.differentiated and (found := following.returned_step(opening)):
-            self._confirm(opening, opening.first, *found)
-            later = opening.sightings[opening.sightings.index(opening.differentiated[-1]) + 1 :]
-            for each in later:  # which may have scored a changed copy of its result
-                if not self._current.continues(each.query):
-                    self._scorings.on_query(each.query)
-            return
-        if opening.differentiated or opening.is_full:
-            step = opening.first if opening.differentiated else opening.sightings[-2]
-            if step.query.place in self._depths and opening.floor is None:
-                self._confirm(opening, step, opening.sightings[-1])
-                return
-        scored = [each for each in opening.sightings if not each.query.backward.happened]
-        for each in (each for each in scored if each.query.takes_gradient):
-            self._scorings.on_query(each.query)  # a result may be scored with its graph
-        weights = weights_digest(state_of(opening.first.query.network.parts))
-        if not is_training and weights == self._weights:
-            for other in opening.other_gradients:
-                self.unaccounted.add_other(*other)
-            rows, is_idle = len(opening.origin.clean), any(map(opening.is_aside, scored))
-            for query in {it.query.place: it.query for it in opening.differentiated}.values():
-                self.unaccounted.add_opening(query, rows, is_idle)
 
     def on_return(self, frame: FrameType, value: Any) -> None:
         attack = self._current.attack
@@ -256,14 +87,240 @@ class Discovery:
             with self._guarded(), queries.paused():
                 if self._current.attack is attack:
                     self._current.on_return(value)
-        elif self._opening and value is not None and frame in self._opening.frames:
+        elif self._early and value is not None and frame in self._early.frames:
             with queries.paused():
-                self._opening.returns[frame] = [values for _, values in arrays_in(value)]
+                self._early.returns[frame] = [values for _, values in arrays_in(value)]
         scoring.note_return(frame, value)
+
+    def on_error(self, error: Exception) -> None:
+        self._early = None
+        self._current.drop()
+        if self._options.strict:
+            raise error
+        WatchedCall(source_at(call_site()), self._session, self._options).fail(error)
+        message = f"following a hand-written attack raised {describe_error(error)}"
+        self._session.warn_once("discovery", message)
+
+    def before_weights_change(self, weights: Iterable[Tensor], stepped: bool = False) -> None:
+        """End what is in progress, while the model is still the attacked one."""
+        self.tap.flush()
+        if stepped:
+            with self._guarded(), queries.paused():
+                self._end_early_queries(is_training=True)
+                self.unaccounted.note_trained()
+        self.finish()
+        weights = list(weights)
+        if weights:
+            self._current.clean_scores = CleanScores()
+        self._session.observer.before_change(weights)
+
+    def finish(self, error: Exception | None = None) -> None:
+        """End all that is in progress. With an `error`, the program has died of it."""
+        self.tap.flush()
+        with self._guarded(), queries.paused():
+            early = self._early
+            if error and early and early.has_failed:
+                self._begin_attack(early, early.first, early.first)
+            self._end_early_queries()
+            self._current.end(error)
+            self._current.close_waiting()
+            self.unaccounted.flush()
+
+    def interrupt(self) -> None:
+        """End a program that was stopped. An attack that has not returned is left out."""
+        self._early = None
+        attack = self._current.attack
+        if attack and attack.returned is None:
+            self._current.drop()
+        self.finish()
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """Keep our errors from the program, and then await returns if an attack may be running."""
+        try:
+            yield
+        except Exception as error:
+            self.on_error(error)
+        finally:
+            attack = self._current.attack
+            is_running = attack is not None and attack.value is None
+            may_be_step = self._early is not None and self._early.sightings[-1].query.takes_gradient
+            self.tap.returns.await_them("attack", is_wanted=is_running or may_be_step)
+
+    def _on_other_query(self, query: Query, outer_frame: FrameType | None) -> None:
+        is_scoring = self._current.closes_waiting(query)
+        if query.takes_gradient:
+            is_scoring |= self._scorings.knows(query)
+        else:
+            is_scoring |= self._scorings.on_query(query)
+        previous = self._unclaimed
+        self._unclaimed = None
+        if query.takes_gradient:
+            self._begin_early_queries(query, outer_frame, may_be_clean=not is_scoring)
+        elif is_scoring:
+            return
+        elif previous and _is_next_try(query, previous):
+            self._begin_early_queries(query, outer_frame, may_be_clean=True)
+        elif previous and self._continues_on_survivors(previous, query):
+            return
+        elif not _is_training(query):
+            self.clean_scores.add(query, query.points, query.scores, label_options(query))
+            is_further_model = previous is not None and is_same(query.points, previous.points)
+            self._unclaimed = previous if is_further_model else query
+
+    def _begin_early_queries(
+        self, query: Query, outer_frame: FrameType | None, may_be_clean: bool
+    ) -> None:
+        origin = locate(query, self._attacked)
+        if origin:
+            early = EarlyQueries(origin, outer_frame)
+            copies = early.sight(query) or early.as_given(query)
+            if copies:
+                self._early = early
+                self._early_weights = weights_digest(state_of(query.network.parts))
+                early.add(copies)
+                if may_be_clean:
+                    self._add_clean_scores(early, copies[0])
+                return
+        if query.takes_gradient:
+            self.unaccounted.await_gradient(query)
+
+    def _continues_on_survivors(self, start: Query, query: Query) -> bool:
+        """Take a search that goes on with only the samples that its random start did not break."""
+        if query.network.parts != start.network.parts or len(query.points) >= len(start.points):
+            return False
+        if query.points.shape[1:] != start.points.shape[1:]:
+            return False
+        rows = match(query.points, start.points)[0]
+        if not _is_next_try(query, replace(start, points=start.points[rows])):
+            return False
+        self._begin_early_queries(start, outer_frame=None, may_be_clean=False)
+        if self._early and is_same(self._early.origin.clean, start.points):
+            self._early = None  # That query scored the clean inputs, and was no random start.
+        return self._continues_early_queries(query)
+
+    def _add_clean_scores(self, early: EarlyQueries, seen: Sighting) -> None:
+        labels = early.origin.labels
+        options = [replace(option, values=seen.of_samples(option.values)) for option in labels]
+        self.clean_scores.add(seen.query, seen.of_samples(early.origin.clean), seen.scores, options)
+
+    def _continues_early_queries(self, query: Query) -> bool:
+        """Take the query if it is on the same samples. It may show that they are under attack."""
+        early = self._early
+        if early is None:
+            return False
+        first = early.first.query
+        copies = early.sight(query)
+        assumed_copies = copies or early.as_given(query)
+        step = following.followed(early, assumed_copies[0]) if assumed_copies else None
+        if step:
+            self._begin_attack(early, step, assumed_copies[0])
+            return self._current.take(query, assumed_copies)
+        if query.points.shape[1:] != first.points.shape[1:] and early.is_within(query):
+            return True  # The loss uses a further network, on features or at another size.
+        if not copies or early.is_over(copies[0]):
+            self._end_early_queries()
+            return self._current.continues(query)
+        early.add(copies)
+        if not early.differentiated and is_same(query.points, first.points):
+            self._add_clean_scores(early, copies[0])
+        if not query.takes_gradient:
+            self._on_try(early, copies[0])
+        return True
+
+    def _on_try(self, early: EarlyQueries, seen: Sighting) -> None:
+        """Take a further early query that has no gradient. It is a search's try, or a scoring."""
+        frame = following.search_frame(early)
+        is_known_route = seen.query.route in self._attack_depths
+        if frame or (is_known_route and early.is_full and not early.differentiated):
+            self._begin_attack(early, seen, seen, frame)
+        elif not early.differentiated or early.is_aside(seen):
+            self._scorings.on_query(seen.query, exactly=not early.differentiated)
+
+    def _begin_attack(
+        self, early: EarlyQueries, step: Sighting, then: Sighting, frame: FrameType | None = None
+    ) -> None:
+        """Turn the early queries into an attack, since the query `then` has followed the `step`."""
+        self._early = None
+        query = step.query
+        if query.route in self._attack_depths and early.outer_frame is None:
+            frame = query.frames[self._attack_depths[query.route]][0]
+        frame = frame or early.attack_frame(step, then)
+        self._attack_depths[query.route] = query.depth_of(frame) or 0
+        self._attacked.update(marks(early.origin.clean))
+        function = frame if early.origin.was_given_to(frame) else None
+        self._scorings.note_clean(early.origin.clean, function)
+        self._account_for_gradients(early, frame)
+        watching = self._session, self._options
+        attack = HandwrittenAttack(early, (step, then), frame, watching, self._session.stated)
+        self.unaccounted.strike_off(("idle", query.route))
+        if frame in early.returns:
+            attack.note_return(early.returns[frame])
+        self._current.attack = attack
+
+    def _account_for_gradients(self, early: EarlyQueries, attack: FrameType) -> None:
+        """List the early gradients that were taken outside the attack's function."""
+        self.unaccounted.strike_off(id(early.outer_frame))
+        for seen in early.differentiated:
+            if not _includes(seen.query.frames, attack):
+                self.unaccounted.add(seen.query.frames, len(seen.points), NOT_FOLLOWED)
+        for frames, rows, inside in early.other_gradients:
+            if _includes(frames, attack):
+                self.unaccounted.note_used(frames, inside)
+            else:
+                self.unaccounted.add_other(frames, rows, inside)
+
+    def _end_early_queries(self, is_training: bool = False) -> None:
+        """End early queries in which none has followed a gradient."""
+        early = self._early
+        self._early = None
+        if early is None:
+            return
+        early.end()
+        if self._is_returned_step(early) or self._is_known_attack(early):
+            return
+        scored = [seen for seen in early.sightings if not seen.query.backward.happened]
+        for seen in scored:
+            if seen.query.takes_gradient:  # A result may be scored with its graph.
+                self._scorings.on_query(seen.query)
+        weights = weights_digest(state_of(early.first.query.network.parts))
+        if is_training or weights != self._early_weights:
+            return
+        for frames, rows, inside in early.other_gradients:
+            self.unaccounted.add_other(frames, rows, inside)
+        is_idle = any(map(early.is_aside, scored))
+        for query in {seen.query.route: seen.query for seen in early.differentiated}.values():
+            self.unaccounted.add_unfollowed(query, len(early.origin.clean), is_idle)
+
+    def _is_returned_step(self, early: EarlyQueries) -> bool:
+        """Begin an attack if a function has returned a step along the gradient."""
+        returned = following.returned_step(early) if early.differentiated else None
+        if returned is None:
+            return False
+        self._begin_attack(early, early.first, *returned)
+        last_step = early.sightings.index(early.differentiated[-1])
+        for later in early.sightings[last_step + 1 :]:  # These may score a changed result.
+            if not self._current.continues(later.query):
+                self._scorings.on_query(later.query)
+        return True
+
+    def _is_known_attack(self, early: EarlyQueries) -> bool:
+        """Begin an attack if the same lines were one on an earlier batch."""
+        if early.outer_frame is not None or not (early.differentiated or early.is_full):
+            return False
+        step = early.first if early.differentiated else early.sightings[-2]
+        if step.query.route not in self._attack_depths:
+            return False
+        self._begin_attack(early, step, early.sightings[-1])
+        return True
+
+
+def _includes(frames: Frames, frame: FrameType | None) -> bool:
+    return any(running is frame for running, _ in frames)
 
 
 def _is_next_try(query: Query, earlier: Query) -> bool:
-    """Whether a search without gradients may have begun."""
+    """Return whether a search without gradients may have begun."""
     if query.network.parts != earlier.network.parts:
         return False
     return is_near(query.points, earlier.points) and not is_same(query.points, earlier.points)

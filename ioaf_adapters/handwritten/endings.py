@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..core import BestPoints, per_row
 from .matching import Sighting
-from .query import Backward, Uses
+from .observing.query import Backward, Uses
 from .trail import Trail, updated
 
 
@@ -51,19 +51,19 @@ class _Line:
 
 class Endings:
     def __init__(self, clean: Tensor, trail: Trail) -> None:
-        self.restarts = 0
+        self.restarts = 0  # The attack has restarted so often.
         self._clean = clean
         self._trail = trail
         self._lines: dict[tuple[int, int], _Line] = {}  # The one that was used last comes last.
 
-    def knows(self, place: int) -> bool:
-        return any(place == known for known, _ in self._lines)
+    def knows(self, route: int) -> bool:
+        return any(route == known for known, _ in self._lines)
 
-    def monitors(self, place: int) -> bool:
-        return any(line.monitors for (known, _), line in self._lines.items() if known == place)
+    def monitors(self, route: int) -> bool:
+        return any(line.monitors for (known, _), line in self._lines.items() if known == route)
 
     def add(self, seen: Sighting, scored: BestPoints, is_attacked_model: bool) -> None:
-        key = seen.query.place, id(seen.query.network.parts[0])
+        key = seen.query.route, id(seen.query.network.parts[0])
         line = self._lines.pop(key, None) or _Line(self._clean, is_attacked_model)
         self._lines[key] = line
         line.add(seen, scored, self.restarts, self._trail.total_steps)
@@ -84,7 +84,7 @@ class Endings:
         return points.where(per_row(line.runs >= 0, points), self._trail.latest.points)
 
     def tallies(self, best: BestPoints) -> dict[Hashable, Tensor]:
-        """Return the flags of robustness that the attack may have kept. `best` is of all queries."""
+        """Return the flags of robustness that it may have kept. `best` is of all its queries."""
         newest = self._trail.latest.rank >= 0
         tallies: dict[Hashable, Tensor] = {}
         closing = self._closing_line()

@@ -1,4 +1,4 @@
-"""Decides whether the first queries on some samples, which an `Opening` keeps, are an attack.
+"""Decides whether the first queries on some samples, which `EarlyQueries` keeps, are an attack.
 
 They are if a later query, or a returned point, has moved along an earlier gradient or against it.
 Where queries are noisy, it is enough to drift with the summed gradients, or to end on lower
@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from ..core import Goal, flat, precise
+from .early_queries import EarlyQueries
 from .matching import Sighting, cosine, is_near
-from .opening import Opening
 from .results import find
 
 _MAJORITY = 0.45  # The features that move with the gradient outnumber the rest by this share.
@@ -29,20 +29,20 @@ _TURN = 1.2  # It has turned back if two steps get no farther than this many tim
 _TURNING = 0.15  # It turns back in at least this share of its steps.
 
 
-def followed(opening: Opening, seen: Sighting) -> Sighting | None:
+def followed(early: EarlyQueries, seen: Sighting) -> Sighting | None:
     """Return the earlier query along whose gradient this one has moved."""
     query = seen.query
-    gradients = _gradients(opening)
-    if not gradients or (not query.takes_gradient and opening.is_aside(seen)):
+    gradients = _gradients(early)
+    if not gradients or (not query.takes_gradient and early.is_aside(seen)):
         return None
     points = seen.points
-    clean = seen.of_samples(opening.origin.clean)
+    clean = seen.of_samples(early.origin.clean)
     # The next batch may merely resemble a step on this one.
-    is_same_line = query.place == opening.first.query.place and not opening.is_within(query)
-    may_be_next_batch = is_same_line and opening.origin.is_gone(query)
+    is_same_line = query.route == early.first.query.route and not early.is_within(query)
+    may_be_next_batch = is_same_line and early.origin.is_gone(query)
     *older, latest = gradients
     for earlier in (latest, *older[:1]):
-        start = seen.of_samples(opening.by_sample(earlier, earlier.points))
+        start = seen.of_samples(early.by_sample(earlier, earlier.points))
         step = precise(points - start).nan_to_num(0, 0, 0)
         if any(abs(cosine(step, line)) > _STRAIGHT for line in (start, clean - start)):
             return None  # Integrated gradients go straight from a baseline to the inputs.
@@ -55,78 +55,78 @@ def followed(opening: Opening, seen: Sighting) -> Sighting | None:
                 return earlier
         elif votes.sum().abs() > majority * votes.abs().sum():
             return earlier
-    if not may_be_next_batch and _drifts(opening, seen, gradients):
+    if not may_be_next_batch and _drifts(early, seen, gradients):
         return next(iter(gradients))
     return None
 
 
-def _gradients(opening: Opening) -> dict[Sighting, Tensor]:
+def _gradients(early: EarlyQueries) -> dict[Sighting, Tensor]:
     """Return the input gradient of each query that has one, with a row for every sample."""
     gradients = {}
-    for seen in opening.differentiated:
+    for seen in early.differentiated:
         gradient = seen.query.backward.gradient
         if gradient is not None and gradient.numel() % seen.query.points.numel() == 0:
             rows = precise(gradient).reshape(-1, *seen.query.points.shape)[0]  # Of a Jacobian too.
-            gradients[seen] = opening.by_sample(seen, seen.of_query(rows)).nan_to_num(0, 0, 0)
+            gradients[seen] = early.by_sample(seen, seen.of_query(rows)).nan_to_num(0, 0, 0)
     return gradients
 
 
-def _drifts(opening: Opening, seen: Sighting, gradients: dict[Sighting, Tensor]) -> bool:
+def _drifts(early: EarlyQueries, seen: Sighting, gradients: dict[Sighting, Tensor]) -> bool:
     """Where each query is a noisy copy of its iterate, only the summed gradient shows the way."""
     total = seen.of_samples(torch.stack(list(gradients.values())).sum(0))
-    queried = [precise(opening.by_sample(earlier, earlier.points)) for earlier in gradients]
+    queried = [precise(early.by_sample(earlier, earlier.points)) for earlier in gradients]
     starts = [torch.stack(queried).nanmean(0)]
     is_scoring = not seen.query.takes_gradient
     if is_scoring:
-        starts.append(opening.origin.clean)
+        starts.append(early.origin.clean)
     least_cosine = max(_DRIFT, _BEYOND_CHANCE / seen.points.numel() ** 0.5)
     for start in starts:
         move = seen.points - seen.of_samples(start)
         if any(abs(cosine(move, direction)) > least_cosine for direction in (total, total.sign())):
             return True
-    is_result = is_scoring and len(gradients) > 1 and not opening.is_within(seen.query)
-    return is_result and _share_fallen(opening, seen) >= _FALLING
+    is_result = is_scoring and len(gradients) > 1 and not early.is_within(seen.query)
+    return is_result and _share_fallen(early, seen) >= _FALLING
 
 
-def _share_fallen(opening: Opening, seen: Sighting) -> float:
+def _share_fallen(early: EarlyQueries, seen: Sighting) -> float:
     """Return the share of the samples whose margins are lower than at the first query."""
-    first = seen.of_samples(opening.by_sample(opening.first, opening.first.scores))
+    first = seen.of_samples(early.by_sample(early.first, early.first.scores))
     if first.shape != seen.scores.shape:
         return 0
     goal = Goal(Goal.predicted(first))
     return float((goal.margin(seen.scores) < goal.margin(first)).float().mean())
 
 
-def returned_step(opening: Opening) -> tuple[Sighting, FrameType] | None:
+def returned_step(early: EarlyQueries) -> tuple[Sighting, FrameType] | None:
     """Find a single step that was returned but not scored, and the function that returned it."""
-    clean = opening.origin.clean
-    first = opening.first
-    for frame, value in reversed(opening.returns.items()):
-        result = find(value, opening.origin, clean)
+    clean = early.origin.clean
+    first = early.first
+    for frame, value in reversed(early.returns.items()):
+        result = find(value, early.origin, clean)
         if result and result.is_step_from(clean):
-            scores = opening.by_sample(first, first.scores)
+            scores = early.by_sample(first, first.scores)
             seen = Sighting(replace(first.query, points=result.points, scores=scores, leaves=[]))
-            if followed(opening, seen):
+            if followed(early, seen):
                 return seen, frame
     return None
 
 
-def search_frame(opening: Opening) -> FrameType | None:
+def search_frame(early: EarlyQueries) -> FrameType | None:
     """Return the function that makes the latest queries, if they are a search without gradients."""
-    parts = opening.first.query.network.parts
-    tries = [seen for seen in opening.sightings if seen.query.network.parts == parts][-_TRIES:]
+    parts = early.first.query.network.parts
+    tries = [seen for seen in early.sightings if seen.query.network.parts == parts][-_TRIES:]
     if len(tries) < _TRIES or any(seen.query.takes_gradient for seen in tries):
         return None
-    path = torch.stack([flat(precise(opening.by_sample(seen, seen.points))) for seen in tries])
+    path = torch.stack([flat(precise(early.by_sample(seen, seen.points))) for seen in tries])
     steps = (path[1:] - path[:-1]).norm(dim=2)
     double_steps = (path[2:] - path[:-2]).norm(dim=2)
     moved = steps > 0
     turns = (double_steps <= _TURN * steps[1:].maximum(steps[:-1]))[moved[1:] & moved[:-1]]
     if not len(turns) or turns.float().mean() < _TURNING:
         return None  # A sweep over a corruption never turns back.
-    distances = (path[1:] - flat(opening.origin.clean)).norm(dim=2)
+    distances = (path[1:] - flat(early.origin.clean)).norm(dim=2)
     is_local = (steps < _SHORT_STEP * distances)[moved].float().mean() > 0.5  # Fresh noise is not.
-    if not is_local or sum(_share_fallen(opening, seen) for seen in tries) <= _TRIES / 2:
+    if not is_local or sum(_share_fallen(early, seen) for seen in tries) <= _TRIES / 2:
         return None
     frames = [frame for frame, _ in tries[0].query.frames]
     shared = (frame for frame in frames if tries[-1].query.depth_of(frame) is not None)

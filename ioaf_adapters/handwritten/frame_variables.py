@@ -18,8 +18,8 @@ from torch import Tensor, nn
 
 from ..adapters import reading
 from ..reporting import Scalar
-from .graphs import is_transformed
-from .query import Frames
+from .observing.graphs import is_transformed
+from .observing.query import Frames
 
 _MOST_ITEMS = 16  # A longer list or tuple is not looked into.
 _MOST_FIELDS = 200  # A larger dict or object is not looked into.

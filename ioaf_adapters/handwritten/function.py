@@ -10,8 +10,8 @@ from torch import Tensor
 from . import frame_variables
 from .ball import Numbers
 from .frame_variables import Variable, number
-from .graphs import is_like
-from .query import Query, site_of
+from .observing.graphs import is_like
+from .observing.query import Query, site_of
 
 _UNITS = (1, 100, 255, 1000)  # A script may give eps in these fractions of the input range.
 _SAME = 1e-3
@@ -34,8 +34,8 @@ class Function:
         self.inline = not any(map(_is_passed_array, given))
         self.site = site_of(first.frames, depth if self.inline else depth + 1)
         self.name = _name_of(frame)
-        self.arguments = frame_variables.scalars([each for each in given if not each.part])
-        self.fields = frame_variables.scalars([each for each in given if each.part])
+        self.arguments = frame_variables.scalars([passed for passed in given if not passed.part])
+        self.fields = frame_variables.scalars([passed for passed in given if passed.part])
         others = [other for other in variables if other.frame is frame and not other.argument]
         self.values = frame_variables.scalars(others) | self.fields
         self._steady = {other: number(other.value) for other in others if not other.part}
@@ -53,7 +53,9 @@ class Function:
     def stating(self, *measures: float) -> set[str]:
         """Return the names of the values that are one of these measures."""
         names = (
-            name for name, it in self.values.items() if _states(number(it), measures, (1, 255))
+            name
+            for name, value in self.values.items()
+            if _states(number(value), measures, (1, 255))
         )
         return set(names) - self._running
 
@@ -95,4 +97,6 @@ def _may_be_bound(value: object) -> bool:
 
 def _states(value: float | None, measures: Iterable[float], units: Iterable[int] = _UNITS) -> bool:
     products = (measure * unit for measure in measures for unit in units)
-    return bool(value) and any(math.isclose(value or 0, it, rel_tol=_SAME) for it in products)
+    return bool(value) and any(
+        math.isclose(value or 0, product, rel_tol=_SAME) for product in products
+    )

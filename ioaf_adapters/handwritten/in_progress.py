@@ -1,4 +1,7 @@
-"""The attack that a thread is in, or has just returned from, until its result is known."""
+"""Keeps the attack that a thread is in, or has just returned from, until its result is known.
+
+An attack that ends with no result waits, since the program may score all of its batches at the end.
+"""
 
 from collections import deque
 from types import FrameType
@@ -6,113 +9,125 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from ..core import is_same
 from .attack import HandwrittenAttack
-from .matching import Sighting, is_same
-from .query import Query
+from .matching import Sighting
+from .observing.query import Query
 from .results import arrays_in
 from .skipped import CleanScores
 from .unaccounted import NOT_FOLLOWED, Unaccounted
 
-_MOST_PARKED, _PARKED_VALUES = 256, 2**21  # attacks that wait for their results to be scored
+_MOST_WAITING = 256  # So many attacks may wait for their results to be scored.
+_MOST_WAITING_VALUES = 2**21  # Together their inputs may have so many values.
 
 
 class Scorings(Protocol):
-    """Follows the results of measured attacks."""
+    """Follows the results of the attacks that have been measured."""
 
     def on_query(self, query: Query, exactly: bool = False) -> bool:
-        """Take a query that is no step of an attack. Returns whether it scores a known result."""
+        """Take a query that is no step of an attack. Return whether it scores a known result."""
 
-    def knows(self, query: Query) -> bool: ...
+    def knows(self, query: Query) -> bool:
+        """Return whether the query holds a known result, without taking it as a scoring."""
 
     def note_clean(self, clean: Tensor, function: FrameType | None = None) -> None:
         """These inputs are being attacked. No query of them, or by this function, was a scoring."""
 
 
 class InProgress:
-    """An attack that has neither returned nor been scored is parked, since it may yet be."""
-
     def __init__(self, scorings: Scorings, unaccounted: Unaccounted, fix: bool) -> None:
         self.attack: HandwrittenAttack | None = None
         self.clean_scores = CleanScores()
-        self._scorings, self._unaccounted, self._fix = scorings, unaccounted, fix
-        self._parked: deque[HandwrittenAttack] = deque()
-        self._scoring: Query | None = None  # of a returned result, unless a gradient follows
+        self._scorings = scorings
+        self._unaccounted = unaccounted
+        self._fix = fix
+        self._waiting: deque[HandwrittenAttack] = deque()
+        # This query has the returned result and a graph. It scores it, unless a gradient follows.
+        self._result_query: Query | None = None
 
     def drop(self) -> None:
-        self.attack = self._scoring = None
+        self.attack = None
+        self._result_query = None
 
     def outer_attack(self, query: Query) -> FrameType | None:
-        """What was taken for an attack may be a part of one. Returns the function of the whole.
+        """Drop an attack that turns out to be part of another, and return the other's function.
 
-        It is if the gradient of its result is taken in turn, or if it returns a mere gradient.
+        It is a part if the gradient of its result is taken in turn, or if it returns a gradient.
         """
-        scoring, attack = self._scoring, self.attack
-        if attack is None or not (scoring or attack.is_helper):
+        attack = self.attack
+        result_query = self._result_query
+        if attack is None or not (result_query or attack.is_helper):
             return None
-        is_used = scoring is None or scoring.backward.happened
+        is_used = result_query is None or result_query.backward.happened
         if is_used and query.takes_gradient and attack.loop.sight(query):
-            outer = scoring or query
-            floor = next((it for it, _ in attack.callers if outer.depth_of(it) is not None), None)
-            self._unaccounted.add(outer.frames, len(outer.points), NOT_FOLLOWED, id(floor))
+            outer = result_query or query
+            shared = (frame for frame, _ in attack.callers if outer.depth_of(frame) is not None)
+            outer_frame = next(shared, None)
+            self._unaccounted.add(outer.frames, len(outer.points), NOT_FOLLOWED, id(outer_frame))
             self.drop()
-            return floor
-        if scoring:
+            return outer_frame
+        if result_query:
             self.end()
         return None
 
     def continues(self, query: Query) -> bool:
-        """Whether the query is the attack's. If it comes after the attack, that is ended."""
-        if (attack := self.attack) is None:
+        """Take the query if it is the attack's. If it comes after the attack, end that."""
+        attack = self.attack
+        if attack is None:
             return False
-        loop = attack.loop
-        found = loop.sight(query)
-        if attack.returned is not None or (found and loop.goes_on_with(found[0])):
-            return self.take(query, found)
-        if not found and loop.is_calling(query):
+        copies = attack.loop.sight(query)
+        if attack.returned is not None or (copies and attack.loop.goes_on_with(copies[0])):
+            return self.take(query, copies)
+        if not copies and attack.loop.is_calling(query):
             return True
         self.end()
         return False
 
-    def take(self, query: Query, found: list[Sighting]) -> bool:
-        """Returns False for a query that comes after the attack, and has ended it."""
+    def take(self, query: Query, copies: list[Sighting]) -> bool:
+        """Return False for a query that comes after the attack, and has ended it."""
         attack = self.attack
         assert attack is not None
         if (attack.returned or not query.takes_gradient) and attack.loop.is_on(query.network):
             attack.loop.origin.sharpen(query)
         if attack.returned is None:
-            attack.loop.take(found)
+            attack.loop.take(copies)
             if attack.value is not None and not query.takes_gradient and attack.loop.scorings:
-                self.end()  # the program has made the result of what was returned
+                self.end()  # The program has made the result from what the function returned.
             return True
-        if query.points.shape == attack.loop.clean.shape and found and found[0].samples is None:
+        if query.points.shape == attack.loop.clean.shape and copies and copies[0].samples is None:
             is_result = is_same(query.points, attack.returned.points)
             if not is_result and is_same(query.points, attack.loop.clean):
-                if not query.takes_gradient:  # the program scores the inputs first
+                if not query.takes_gradient:  # The program scores the clean inputs first.
                     return True
             elif attack.takes_as_result(query) and query.takes_gradient:
-                self._scoring = query
+                self._result_query = query
                 return True
         self.end()
         return False
 
     def on_return(self, value: Any) -> None:
+        """Take the value that the attack's function returns, and fix it if we are asked to."""
         attack = self.attack
         assert attack is not None
         attack.note_return(() if value is None else value)
+        returned = attack.returned
         if attack.is_helper:
             attack.returned = None
-        elif (returned := attack.returned) is None:
-            has_batch = any(each.ndim > 2 for _, each in arrays_in(value))
-            if attack.loop.scorings and not has_batch:  # or else the program may make the result
+        elif returned is None:
+            # From a batch that we cannot read, the program may yet make the result.
+            has_batch = any(array.ndim > 2 for _, array in arrays_in(value))
+            if attack.loop.scorings and not has_batch:
                 self.end()
         elif self._fix:
             self.drop()
-            if (values := attack.close(fixable=True, clean_scores=self.clean_scores)) is not None:
-                returned.overwrite(values)
+            fixed = attack.close(fixable=True, clean_scores=self.clean_scores)
+            if fixed is not None:
+                returned.overwrite(fixed)
 
     def end(self, error: Exception | None = None) -> None:
-        """With `error`, the program has died."""
-        attack, scoring = self.attack, self._scoring
+        """Measure the attack, or let it wait. With an `error`, the program has died of it."""
+        attack = self.attack
+        result_query = self._result_query
         if attack is None:
             return
         self.drop()
@@ -121,30 +136,41 @@ class InProgress:
             attack.close(error=error)
         elif attack.returned is None and loop.listening and loop.last_points() is None:
             loop.rest()
-            self._parked.append(attack)
-            self.close_parked(max(1, min(_MOST_PARKED, _PARKED_VALUES // loop.clean.numel())))
+            self._waiting.append(attack)
+            room = min(_MOST_WAITING, _MOST_WAITING_VALUES // loop.clean.numel())
+            self.close_waiting(kept=max(1, room))
         else:
             self._close(attack)
-        if scoring:
-            self._scorings.on_query(scoring)
+        if result_query:
+            self._scorings.on_query(result_query)
 
-    def close_parked(self, kept: int = 0) -> None:
-        while len(self._parked) > kept:
-            self._close(self._parked.popleft())
+    def close_waiting(self, kept: int = 0) -> None:
+        """Measure all but the latest `kept` of the waiting attacks, without their results."""
+        while len(self._waiting) > kept:
+            self._close(self._waiting.popleft())
 
-    def claims(self, query: Query) -> bool:
-        """Close the parked attacks whose results the query scores. They come in order."""
-        parked, count = self._parked, len(self._parked)
+    def closes_waiting(self, query: Query) -> bool:
+        """Measure the waiting attacks whose results the query scores, and return whether it does.
+
+        A program scores them in order, so only the oldest and the newest are tried.
+        """
+        count = len(self._waiting)
         for end in (0, -1):
-            while parked and (points := parked[end].loop.result_in(query)) is not None:
-                self._close(parked.pop() if end else parked.popleft(), points)
-        return len(parked) < count
+            while self._waiting:
+                attack = self._waiting[end]
+                result = attack.loop.result_in(query)
+                if result is None:
+                    break
+                del self._waiting[end]
+                self._close(attack, result)
+        return len(self._waiting) < count
 
     def _close(self, attack: HandwrittenAttack, result: Tensor | None = None) -> None:
+        """Measure the attack, and then pass on the scorings that it has made itself."""
         attack.close(result, clean_scores=self.clean_scores)
         for query in attack.loop.scorings:
             if not query.backward.happened:
                 query.is_in_attack = True
-                query.monitors = attack.loop.endings.monitors(query.place)
-                is_last = query.place == attack.loop.scorings[-1].place and not query.monitors
+                query.monitors = attack.loop.endings.monitors(query.route)
+                is_last = query.route == attack.loop.scorings[-1].route and not query.monitors
                 self._scorings.on_query(query, exactly=not (is_last and attack.returned is None))

@@ -23,7 +23,7 @@ from torch import Tensor
 from ..core import Goal, Readout, as_tensor, precise
 from ..core.losses import score_of
 from .frame_variables import Variable
-from .query import Query
+from .observing.query import Query
 
 _MOST_ROWS = 0.9  # The loss uses a candidate if its gradient fits on this share of the rows.
 _FEW_SAMPLES = 4  # On fewer samples, agreement with the predictions tells nothing.

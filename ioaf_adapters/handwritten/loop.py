@@ -9,18 +9,19 @@ from types import FrameType
 from torch import Tensor
 
 from ..adapters.interceptor import Interceptor
-from ..core import BestPoints, Goal, Threat, flat, state_of
+from ..core import BestPoints, Goal, Threat, flat, is_same, state_of
 from ..evaluation.identity import weights_digest
 from ..evaluation.options import StatedThreat
 from ..recording import Call, Method
-from . import ball, labels, queries
+from . import ball, labels
+from .early_queries import EarlyQueries
 from .endings import Endings
 from .function import Function
-from .matching import Sighting, is_near, is_same, match, sightings
-from .network import Network
-from .opening import Opening
-from .projections import Kept
-from .query import Penalty, Query, Uses
+from .matching import Sighting, is_near, match, sightings
+from .observing import queries
+from .observing.network import Network
+from .observing.projections import Kept
+from .observing.query import Penalty, Query, Uses
 from .series import Series
 from .trail import Trail
 
@@ -30,23 +31,23 @@ _MOST_KEPT = 16  # So many queries may wait for their gradients or for the attac
 class Loop(Interceptor):
     """It records in the model's space and without a ball, which is known only from the result.
 
-    Its steps are the queries from one place. `scorings` are the others since its latest step.
+    Its steps are the queries from one route. `scorings` are the others since its latest step.
     """
 
     def __init__(
         self,
-        opening: Opening,
+        early: EarlyQueries,
         step: tuple[Sighting, Sighting],
         function: Function,
         series: Series,
         given: StatedThreat,
     ) -> None:
         """The second query of `step` has followed the first."""
-        self.origin = opening.origin
-        self.clean = opening.origin.clean
+        self.origin = early.origin
+        self.clean = early.origin.clean
         self.function = function
         self.frame: FrameType | None = function.frame
-        made = [copies[0] for copies in opening.within(function.frame)]
+        made = [copies[0] for copies in early.within(function.frame)]
         differentiated = [seen for seen in made if seen.query.backward.happened] or made[:1]
         self._first = first = max(differentiated, key=lambda seen: seen.query.uses.as_classes)
         self.network = first.query.network
@@ -54,30 +55,29 @@ class Loop(Interceptor):
         self.endings = Endings(self.clean, self.trail)
         self.scorings: deque[Query] = deque(maxlen=_MOST_KEPT)
         self.latest_steps: deque[Sighting] = deque(maxlen=2)
-        self.uses: dict[int, Uses] = {}  # Each place has those of its first query of the model.
+        self.uses: dict[int, Uses] = {}  # Each route has those of its first query of the model.
         self.operations: list[Kept] = []
         self.latest_moment = first.query.moment
-        self.gradients = opening.dropped_gradients
-        self.dropped_rows = opening.dropped_rows
+        self.gradients = early.dropped_gradients
+        self.dropped_rows = early.dropped_rows
         self.penalties: set[Penalty | None] = set()
         self._copies: dict[Hashable, bool] = {(self.network.parts, self.network.head): True}
-        self._step_place = (step[0] if self.is_on(step[0].query.network) else first).query.place
+        self._step_route = (step[0] if self.is_on(step[0].query.network) else first).query.route
         self._previous = [step[0]]
         self._waiting: deque[Query] = deque(maxlen=_MOST_KEPT)
         self._step_operations: list[Kept] = []
 
         helpers = [frame for frame, _ in first.query.frames[: first.query.depth_of(self.frame)]]
         options = [option for option in self.origin.labels if option.frame not in helpers]
-        first_step = opening.first_step(first, step[1])
+        first_step = early.first_step(first, step[1])
         goal = labels.choose(
             options or self.origin.labels, first_step, self.frame, function.inline, series.agreement
         )
         self.has_sure_labels = labels.are_sure(goal, self.origin.labels, first_step)
         is_binary = goal is not None and first_step.is_binary_loss_on(goal.labels)
         self.lacks_labels = self.network.readout.is_single and not is_binary
-        self.has_binary_loss = is_binary and (
-            self.network.readout.is_single or self._has_tags(goal)
-        )
+        has_tags = goal is not None and goal.has_tags
+        self.has_binary_loss = is_binary and (self.network.readout.is_single or has_tags)
         is_whole = first.samples is None and len(first.query.points) == len(self.clean)
         self.further = self.network.further_inputs(len(self.clean)) if is_whole else {}
         call = Call(
@@ -91,10 +91,6 @@ class Loop(Interceptor):
             takes_one_output=True,
         )
         super().__init__(call)
-
-    @staticmethod
-    def _has_tags(goal: Goal | None) -> bool:
-        return goal is not None and goal.has_tags
 
     def _threat(self, second: Sighting, given: StatedThreat) -> Threat:
         low, high = ball.box(second.of_samples(self.clean), second.points)
@@ -111,15 +107,15 @@ class Loop(Interceptor):
         assert self.recorder.goal is not None
         return self.recorder.goal
 
-    def replay(self, opening: Opening) -> None:
+    def replay(self, early: EarlyQueries) -> None:
         """Catch the recorder up."""
         if self.listening:
             with self.guarded():
                 self.recorder.open_run(None, self.calls[0].methods[0])
                 self.recorder.predict_labels()
-                step = opening.first_step(self._first, self._first)
+                step = early.first_step(self._first, self._first)
                 self.recorder.observe_gradient(step.first, step.sent, step.samples)
-        for copies in opening.within(self.function.frame):
+        for copies in early.within(self.function.frame):
             self.take(copies)
         self.note_operations()
         self.origin.forget_iterates()
@@ -138,7 +134,7 @@ class Loop(Interceptor):
         return bool(frame and query.depth_of(frame) is not None and self.origin.was_given_to(frame))
 
     def sight(self, query: Query) -> list[Sighting]:
-        """Return its rows that are copies of the samples. Mostly they are one step from the last."""
+        """Return the query's rows that are copies of the samples, mostly one step further on."""
         points = query.points
         if points.shape[1:] != self.clean.shape[1:]:
             return []
@@ -151,7 +147,7 @@ class Loop(Interceptor):
         ):
             return [again]
         copies = sightings(query, *match(points, self.clean, self.trail.latest.points), self.clean)
-        if not copies and query.place == self._step_place and len(points) == len(self.clean):
+        if not copies and query.route == self._step_route and len(points) == len(self.clean):
             return [Sighting(query)]  # Steps as long as the box leave no likeness.
         return copies
 
@@ -164,7 +160,7 @@ class Loop(Interceptor):
         query = seen.query
         has_gradient = self._previous[0].query.backward.happened
         is_step = has_gradient and self.trail.is_step_away(seen)
-        if is_step and query.place != self._step_place:
+        if is_step and query.route != self._step_route:
             return True  # The program may keep its result where it kept the inputs.
         if self.origin.is_replaced(query):
             return False
@@ -172,7 +168,7 @@ class Loop(Interceptor):
             return True
         if self.origin.has_nearer(query.points):
             return False
-        is_known = query.takes_gradient and self.endings.knows(query.place)
+        is_known = query.takes_gradient and self.endings.knows(query.route)
         if (is_known or has_gradient) and self.origin.is_held(query):
             return True
         references = self.clean, self.trail.iterate
@@ -183,22 +179,22 @@ class Loop(Interceptor):
         query, trail = seen.query, self.trail
         if not (self.listening and self._has_scored()):
             return False
-        is_closed = not any(self.endings.monitors(scoring.place) for scoring in self.scorings)
+        is_closed = not any(self.endings.monitors(scoring.route) for scoring in self.scorings)
         is_closed = is_closed and not self.is_calling(query)
         if not self.gradients:
-            return is_closed and query.place in (self._first.query.place, self._step_place)
+            return is_closed and query.route in (self._first.query.route, self._step_route)
         if not query.takes_gradient or not self._is_restart(seen):
             return False
-        if is_closed and query.place == self._step_place:
+        if is_closed and query.route == self._step_route:
             return True  # Each restart of an inline loop is a call of its own.
-        if query.place == self._step_place or seen.samples is not None:
+        if query.route == self._step_route or seen.samples is not None:
             steps = trail.steps if trail.steps > 1 else 0
             return self.function.is_reconfigured(steps, trail.step_size, *self._reach())
         # Within a first step, a further term of the loss may look the same.
         has_terms = any(scoring.takes_gradient for scoring in self.scorings)
         may_be_term = has_terms or query.depth_of(self.frame)
         is_term = may_be_term and self.is_calling(query) and trail.steps < 2
-        return not is_term and not self.endings.knows(query.place)
+        return not is_term and not self.endings.knows(query.route)
 
     def _has_scored(self) -> bool:
         """Return whether a point beyond its latest step has been scored."""
@@ -235,14 +231,14 @@ class Loop(Interceptor):
             self._previous = copies
             self.latest_moment = query.moment
             is_same_line = (
-                query.place == self._step_place and query.network.parts == self.network.parts
+                query.route == self._step_route and query.network.parts == self.network.parts
             )
             is_attacked_model = is_same_line or self.is_on(query.network)
             is_attacked_model &= query.scores.shape[1] == self._first.scores.shape[1]
             if is_attacked_model:
-                self.uses.setdefault(query.place, query.uses)
+                self.uses.setdefault(query.route, query.uses)
             if is_attacked_model or query.uses.as_classes or query.uses.are_read:
-                is_step = self._place(seen, is_attacked_model)
+                is_step = self._sort_in(seen, is_attacked_model)
                 self._record(copies, is_attacked_model, is_step)
 
     def note_operations(self) -> None:
@@ -256,15 +252,15 @@ class Loop(Interceptor):
             return False
         return bool(self.scorings) or not is_same(clean, seen.of_samples(self.trail.iterate))
 
-    def _place(self, seen: Sighting, is_attacked_model: bool) -> bool:
+    def _sort_in(self, seen: Sighting, is_attacked_model: bool) -> bool:
         """Take it as a step or as a scoring. Return whether it is a step with a gradient."""
         query = seen.query
         is_elsewhere = (
-            is_attacked_model and query.takes_gradient and query.place != self._step_place
+            is_attacked_model and query.takes_gradient and query.route != self._step_route
         )
         if is_elsewhere and self.gradients and self._has_scored() and self._is_restart(seen):
-            self._step_place = query.place  # The attack has a further phase.
-        if is_attacked_model and query.place == self._step_place:
+            self._step_route = query.route  # The attack has a further phase.
+        if is_attacked_model and query.route == self._step_route:
             is_restart = query.takes_gradient and self._is_restart(seen)
             if is_restart:
                 self.endings.restarts += 1
@@ -277,7 +273,7 @@ class Loop(Interceptor):
             self.operations = self._step_operations
             return query.takes_gradient
         if not any(
-            other.place == query.place and other.backward.happened for other in self._waiting
+            other.route == query.route and other.backward.happened for other in self._waiting
         ):
             if not self.scorings:
                 self.note_operations()
@@ -306,7 +302,7 @@ class Loop(Interceptor):
         for query in self._waiting:
             query.backward.end()
             if query.backward.happened and query.leaves:
-                if query.place == self._step_place:
+                if query.route == self._step_route:
                     self.gradients += 1
                 self.penalties.add(query.backward.penalty)
                 query.leaves = []
@@ -317,7 +313,7 @@ class Loop(Interceptor):
         self.frame = None
 
     def result_in(self, query: Query) -> Tensor | None:
-        """Return a row for each sample that is one step beyond the latest, if the query has them."""
+        """Return the query's row for each sample, if those are one step beyond the latest."""
         iterate = self.trail.latest.points
         if query.points.shape[1:] != iterate.shape[1:] or len(query.points) < len(iterate):
             return None

@@ -13,14 +13,13 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..core import CPU, flat, precise, resolution
-from .query import Query
+from ..core import CPU, flat, is_same, precise, resolution
+from .observing.query import Query
 
 _NEARER = 0.85  # A copy lies within this share of its distance to a flat image or another sample.
 _FEW_FEATURES = 8  # With so few features, the distance to a flat image tells nothing.
 _ALIKE = 0.35  # A rescaled, noisy or purified copy has at least this correlation.
 _IN_ORDER = 1.15  # Rows are in their samples' order unless that costs this many times the best.
-_SAME = 2e-6  # A normalisation and its inverse err by this share of the largest value.
 _TIDIED = 0.5  # A perturbation has at least this cosine with its clipped or rounded self.
 _SAME_SCORES = 1e-2  # Scores in half precision still meet this tolerance.
 _LEVEL = 1.01 / 255  # This is one level of an 8-bit image, with room for rounding.
@@ -33,12 +32,6 @@ _MOST_COPIES = 8  # Further copies of a sample in one query are ignored.
 _GOLDEN_RATIO = 0.6180339887  # Its multiples spread evenly, in step with no image's width.
 
 _sketches = WeakIdKeyDictionary()  # Each searched data set maps to its version and its sketch.
-
-
-def is_same(first: Tensor, second: Tensor) -> bool:
-    if first.shape != second.shape:
-        return False
-    return bool((first - second.to(first)).abs().max() <= _SAME * second.abs().max())
 
 
 def are_alike(scores: Tensor, own: Tensor) -> bool:

@@ -1,4 +1,7 @@
-"""A hand-written attack that the user has named, with `@watch`."""
+"""Runs a hand-written attack that the user has named, with `@watch` or `--watch`.
+
+We know its function and its clean inputs, so every query near those inputs is the attack's.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -8,18 +11,21 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..adapters.interceptor import ModelProxy
-from ..core import is_unwatched, isolated, state_of
+from ..core import is_same, is_unwatched, isolated, state_of
 from ..evaluation.grouping import Source
 from ..evaluation.identity import call_site
 from ..evaluation.options import StatedThreat
 from ..evaluation.session import Watching
 from ..evaluation.watched_call import WatchedCall
-from . import following, origin, queries
+from . import following
 from .attack import HandwrittenAttack
+from .early_queries import EarlyQueries
 from .frame_variables import Variable
-from .matching import Sighting, is_same
-from .opening import Opening
-from .query import Backward, Query, user_frames
+from .matching import Sighting
+from .observing import queries
+from .observing.module_kinds import tensors_among
+from .observing.query import Backward, Query, user_frames
+from .origin import locate
 from .results import find
 from .space import Space
 from .unaccounted import list_unchecked, source_at
@@ -30,7 +36,7 @@ _NO_QUERY = "it made no query of a classifier near its inputs"
 
 @dataclass(frozen=True)
 class _Defended:
-    """The user's model takes inputs as the attack was given them."""
+    """Wraps the user's defended model, which takes inputs as the attack was given them."""
 
     model: Any
     space: Space
@@ -39,24 +45,33 @@ class _Defended:
         return self.model(self.space.from_model(inputs))
 
 
-class _Named:
-    """All queries near the inputs are the attack's, so nothing has to be told apart."""
+class _NamedListener:
+    """Listens to one call of the named function."""
 
     def __init__(
         self, inputs: Tensor, source: Source, watching: Watching, given: StatedThreat, defended: Any
     ) -> None:
-        self.opening: Opening | None = None
         self.attack: HandwrittenAttack | None = None
-        self.watched = WatchedCall(source, *watching)  # for errors, until the attack has its own
-        self.caller: FrameType | None = None
+        self.watched = WatchedCall(source, *watching)  # It takes errors until there is an attack.
         self.tap = queries.Tap(self)
-        self._inputs, self._site, self._watching = inputs.detach().clone(), source.site, watching
-        self._given, self._defended = given, defended
+        self._early: EarlyQueries | None = None
+        self._caller = next((frame for frame, _ in user_frames()), None)
+        self._inputs = inputs.detach().clone()
+        self._site = source.site
+        self._watching = watching
+        self._given = given
+        self._defended = defended
 
     def on_query(self, query: Query) -> None:
-        if not self.watched.errors:
-            with self.watched.guarded():
-                self._on_query(query)
+        if self.watched.errors:
+            return
+        with self.watched.guarded():
+            if not self.attack:
+                self._on_early_query(query)
+            if self.attack:
+                copies = self.attack.loop.sight(query)
+                if copies:
+                    self.attack.loop.take(copies)
 
     def on_backward(self, rows: int, inside: object = None) -> None:
         pass
@@ -70,130 +85,142 @@ class _Named:
     def before_weights_change(self, weights: Iterable[Tensor], stepped: bool = False) -> None:
         pass
 
-    def _on_query(self, query: Query) -> None:
-        if not self.attack:
-            if not self.opening:
-                found = origin.locate(
-                    query, (), Variable("", self._inputs, self._frame(query), True)
-                )
-                self.opening = Opening(found) if found else None
-            if (opening := self.opening) is None:
-                return
-            is_wild = query.takes_gradient or not opening.queries
-            if not (seen := opening.sight(query) or opening.as_given(query) * is_wild):
-                return
-            step = following.followed(opening, seen[0]) if opening.queries else None
-            if not step and not opening.is_full:
-                opening.add(seen)
-                return
-            self.open(step or (opening.first if opening.differentiated else seen[0]), seen[0])
-        assert self.attack is not None
-        if seen := self.attack.loop.sight(query):
-            self.attack.loop.take(seen)
+    def on_raised(self, error: Exception) -> None:
+        """Measure what there is of a call that has raised this error."""
+        with self.watched.guarded():
+            early = self._early
+            if early and early.queries and not self.attack:
+                self._begin_attack(early, early.first, early.first)
+            if self.attack:
+                self.attack.close(error=error)
 
-    def _frame(self, query: Query) -> FrameType:
-        """That of the named function."""
-        depth = query.depth_of(self.caller)
-        return query.frames[max(0, (len(query.frames) if depth is None else depth) - 1)][0]
+    def on_returned(self, value: Any) -> None:
+        """Begin an attack that took a single step, or few queries. Its result shows its goal."""
+        early = self._early
+        if not early or not early.queries or self.attack or self.watched.errors:
+            return
+        with self.watched.guarded():
+            first = early.first.query
+            then = early.sightings[-1]
+            returned = find(value, early.origin, early.origin.clean)
+            if not early.differentiated:
+                if not is_same((returned or then).points, early.origin.clean):
+                    self._begin_attack(early, then, then)
+                return
+            if returned:
+                with isolated(state_of(first.network.parts), 0):
+                    scores = first.network.model().scores(returned.points)
+                scoring = replace(first, points=returned.points, scores=scores, backward=Backward())
+                then = Sighting(scoring)
+            self._begin_attack(early, early.first, then)
 
-    def open(self, followed: Sighting, then: Sighting) -> None:
-        assert self.opening is not None
-        (session, options), space = self._watching, self.opening.origin.readings[0].space
-        if (target := self._defended) is not None:
+    def _on_early_query(self, query: Query) -> None:
+        if not self._early:
+            inputs = Variable("", self._inputs, self._function_frame(query), argument=True)
+            origin = locate(query, known=(), named=inputs)
+            if origin is None:
+                return
+            self._early = EarlyQueries(origin)
+        early = self._early
+        copies = early.sight(query)
+        if not copies and (query.takes_gradient or not early.queries):
+            copies = early.as_given(query)
+        if not copies:
+            return
+        step = following.followed(early, copies[0]) if early.queries else None
+        if step:
+            self._begin_attack(early, step, copies[0])
+        elif early.is_full:
+            self._begin_attack(early, early.first if early.differentiated else copies[0], copies[0])
+        else:
+            early.add(copies)
+
+    def _function_frame(self, query: Query) -> FrameType:
+        """Return the frame of the named function, which is the next one in from its caller's."""
+        depth = query.depth_of(self._caller)
+        if depth is None:
+            depth = len(query.frames)
+        return query.frames[max(0, depth - 1)][0]
+
+    def _begin_attack(self, early: EarlyQueries, step: Sighting, then: Sighting) -> None:
+        session, options = self._watching
+        if self._defended is not None:
+            space = early.origin.readings[0].space
             is_plain = space.scale is None and space.shape == space.model_shape
-            options = replace(options, target=target if is_plain else _Defended(target, space))
-        frame, watching = self._frame(self.opening.first.query), (session, options)
+            target = self._defended if is_plain else _Defended(self._defended, space)
+            options = replace(options, target=target)
+        frame = self._function_frame(early.first.query)
         self.attack = HandwrittenAttack(
-            self.opening, (followed, then), frame, watching, self._given, self._site
+            early, (step, then), frame, (session, options), self._given, self._site
         )
         self.watched = self.attack.watched
-
-    def open_at_end(self, result: Any) -> None:
-        """It took a single step, or few queries. Which way its labels moved tells its goal."""
-        assert self.opening is not None
-        opening, then = self.opening, self.opening.sightings[-1]
-        first, clean = opening.first.query, opening.origin.clean
-        returned = find(result, opening.origin, clean)
-        if returned and opening.differentiated:
-            with isolated(state_of(first.network.parts), 0):
-                scores = first.network.model().scores(returned.points)
-            then = Sighting(
-                replace(first, points=returned.points, scores=scores, backward=Backward())
-            )
-        if opening.differentiated or not is_same(
-            returned.points if returned else then.points, clean
-        ):
-            self.open(opening.first if opening.differentiated else then, then)
 
 
 def run_watched(
     function: Any, args: Any, kwargs: Any, watching: Watching, given: StatedThreat, defended: Any
 ) -> Any:
+    """Return `function(*args, **kwargs)`, with the best points in it if they are to be fixed."""
     session = watching[0]
-    if is_unwatched() or isinstance(queries.current_listener(), _Named):
+    if is_unwatched() or isinstance(queries.current_listener(), _NamedListener):
         return function(*args, **kwargs)
     session.observer.before_attack()
     source = source_at(call_site(), getattr(function, "__name__", type(function).__name__))
-    tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
-    inputs = next((each for each in tensors if each.is_floating_point() and each.ndim > 1), None)
-    if inputs is None or not len(inputs):
-        if inputs is None:
-            list_unchecked(source, *watching, _NO_INPUTS)
+    tensors = tensors_among([*args, *kwargs.values()])
+    batches = [tensor for tensor in tensors if tensor.is_floating_point() and tensor.ndim > 1]
+    if not batches:
+        list_unchecked(source, *watching, _NO_INPUTS)
+    if not batches or not len(batches[0]):
         return function(*args, **kwargs)
-    named = _Named(
-        inputs, replace(source, samples=len(inputs)), watching, given.over(session.stated), defended
-    )
-    named.caller = next(iter(user_frames()), (None,))[0]
+    source = replace(source, samples=len(batches[0]))
+    listener = _NamedListener(batches[0], source, watching, given.over(session.stated), defended)
     args, kwargs = _with_model_tapped(args, kwargs)
-    seen = session.calls
+    calls_before = session.calls
     try:
-        with queries.listening(named):
-            result = function(*args, **kwargs)
+        with queries.listening(listener):
+            value = function(*args, **kwargs)
     except Exception as error:
-        with queries.paused(), named.watched.guarded():
-            if named.opening and named.opening.queries and not named.attack:
-                named.open(named.opening.first, named.opening.first)
-            if named.attack:
-                named.attack.close(error=error)
+        with queries.paused():
+            listener.on_raised(error)
         raise
     with queries.paused():
-        if (
-            named.opening
-            and named.opening.queries
-            and not named.attack
-            and not named.watched.errors
-        ):
-            with named.watched.guarded():
-                named.open_at_end(result)
-        if named.attack and not named.watched.errors:
-            return _finished(named.attack, result)
-    if not named.watched.errors and session.calls == seen:  # unless it left the work to a library
-        named.watched.skip("not-covered", _NO_QUERY)
-    named.watched.conclude()
-    return result
+        listener.on_returned(value)
+        if listener.attack and not listener.watched.errors:
+            return _measured(listener.attack, value)
+    has_used_a_library = session.calls != calls_before
+    if not listener.watched.errors and not has_used_a_library:
+        listener.watched.skip("not-covered", _NO_QUERY)
+    listener.watched.conclude()
+    return value
 
 
-def _finished(attack: HandwrittenAttack, result: Any) -> Any:
+def _measured(attack: HandwrittenAttack, value: Any) -> Any:
+    """Measure the attack, and return its function's value with the fixed result in it."""
     with attack.watched.guarded():
-        attack.note_return(result)
-    found, gates = attack.returned, getattr(queries.current_listener(), "clean_scores", None)
-    values = attack.close(fixable=bool(found) and not isinstance(result, dict), clean_scores=gates)
-    if found is None or values is None:
-        return result
-    old = found.value
-    new = values.requires_grad_(old.requires_grad) if isinstance(old, Tensor) else values.numpy()
-    if result is old:
+        attack.note_return(value)
+    returned = attack.returned
+    clean_scores = getattr(queries.current_listener(), "clean_scores", None)
+    is_fixable = returned is not None and not isinstance(value, dict)
+    fixed = attack.close(fixable=is_fixable, clean_scores=clean_scores)
+    if returned is None or fixed is None:
+        return value
+    old = returned.value
+    new = fixed.requires_grad_(old.requires_grad) if isinstance(old, Tensor) else fixed.numpy()
+    if value is old:
         return new
-    parts = [new if each is old else each for each in result]
-    return type(result)(*parts) if hasattr(result, "_fields") else type(result)(parts)
+    parts = [new if part is old else part for part in value]
+    return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
 
 
 def _with_model_tapped(args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """Modules are hooked anyway. A model that is a plain function gets a proxy."""
-    given = [*args, *kwargs.values()]
-    model = next((each for each in given if callable(each)), None)
-    if model is None or any(isinstance(each, nn.Module) for each in given[:2]):
+    """Give a model that is a plain function a proxy. Modules are hooked anyway."""
+    values = [*args, *kwargs.values()]
+    model = next(filter(callable, values), None)
+    if model is None or any(isinstance(value, nn.Module) for value in values[:2]):
         return args, kwargs
-    proxy = ModelProxy(model, lambda it, *args, **kwargs: queries.tap(it, it, args, kwargs))
-    args = tuple(proxy if each is model else each for each in args)
+
+    def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+        return queries.tap(function, function, args, kwargs)
+
+    proxy = ModelProxy(model, call)
+    args = tuple(proxy if value is model else value for value in args)
     return args, {key: proxy if value is model else value for key, value in kwargs.items()}

@@ -10,12 +10,20 @@ from types import FrameType
 
 from torch import Tensor
 
-from ..core import flat
-from . import labels, queries
+from ..core import flat, is_same
+from . import labels
 from .frame_variables import Variable, is_readable, loaded, variables
-from .holders import Holder, Reading, batches_in, holders_of, normalisation, rows_of
-from .matching import is_same, match
-from .query import Query
+from .input_candidates import (
+    Candidate,
+    Reading,
+    batches_in,
+    input_candidates,
+    normalisation,
+    rows_of,
+)
+from .matching import match
+from .observing import queries
+from .observing.query import Query
 from .space import fitted
 
 _MOST_READINGS = 4  # At most this many guesses at the clean inputs are kept.
@@ -24,18 +32,26 @@ _MOST_READINGS = 4  # At most this many guesses at the clean inputs are kept.
 class Origin:
     """`readings` are guesses at the clean inputs, likeliest first. The attack's result decides."""
 
-    def __init__(self, holders: Sequence[Holder], options: list[labels.Labels]) -> None:
-        self.clean = holders[0].reading.clean
+    def __init__(self, candidates: Sequence[Candidate], options: list[labels.Labels]) -> None:
+        self.clean = candidates[0].reading.clean
         self.labels = options
         self.readings: list[Reading] = []
-        for holder in holders:
-            is_new = not any(is_same(holder.reading.given, kept.given) for kept in self.readings)
+        for candidate in candidates:
+            is_new = not any(is_same(candidate.reading.given, kept.given) for kept in self.readings)
             if is_new and len(self.readings) < _MOST_READINGS:
-                self.readings.append(holder.reading)
-        holders = [holder for holder in holders if is_same(holder.reading.clean, self.clean)]
-        self._variables = [holder.variable for holder in holders if not holder.variable.part]
-        self._data_sets = [holder for holder in holders if len(holder.batch) > len(holder.rows)]
-        self._receivers = [holder.variable.frame for holder in holders if holder.is_handed_in]
+                self.readings.append(candidate.reading)
+        candidates = [
+            candidate for candidate in candidates if is_same(candidate.reading.clean, self.clean)
+        ]
+        self._variables = [
+            candidate.variable for candidate in candidates if not candidate.variable.part
+        ]
+        self._data_sets = [
+            candidate for candidate in candidates if len(candidate.batch) > len(candidate.rows)
+        ]
+        self._receivers = [
+            candidate.variable.frame for candidate in candidates if candidate.is_handed_in
+        ]
 
     def was_given_to(self, frame: FrameType) -> bool:
         """Return whether that function was called on exactly these samples."""
@@ -59,7 +75,7 @@ class Origin:
         live = [kept for kept in self._variables if query.depth_of(kept.frame) is not None]
         if not by_all:
             return any(map(self._has_changed, live))
-        data_sets = [holder.variable for holder in self._data_sets]
+        data_sets = [candidate.variable for candidate in self._data_sets]
         batches = [variable for variable in live if variable not in data_sets]
         return bool(batches) and all(map(self._has_changed, batches))
 
@@ -102,12 +118,18 @@ def _variables_around(query: Query) -> list[Variable]:
 def locate(query: Query, known: Container[int], named: Variable | None = None) -> Origin | None:
     """`known` has the `marks` of earlier clean inputs. A `named` batch is all of the samples."""
     around = _variables_around(query)
-    holders = holders_of(query, around, known, named)
-    if not holders:
+    candidates = input_candidates(query, around, known, named)
+    if not candidates:
         return None
-    likely = [holder for holder in holders if holder is holders[0] or not holder.is_distant]
-    rows_by_length = {len(holder.batch): holder.rows for holder in reversed(likely)}
-    return Origin(holders, labels.candidates(around, rows_by_length, len(holders[0].rows), query))
+    likely = [
+        candidate
+        for candidate in candidates
+        if candidate is candidates[0] or not candidate.is_distant
+    ]
+    rows_by_length = {len(candidate.batch): candidate.rows for candidate in reversed(likely)}
+    return Origin(
+        candidates, labels.candidates(around, rows_by_length, len(candidates[0].rows), query)
+    )
 
 
 def label_options(query: Query) -> list[labels.Labels]:

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..core import as_tensor, per_row
+from ..core import as_tensor, is_same, per_row
 from .frame_variables import is_readable
-from .matching import is_near, is_same, match
+from .matching import is_near, match
 from .origin import Origin
 from .space import Space
 

@@ -14,9 +14,9 @@ from ..evaluation.ledger import Ledger, scored_otherwise
 from ..evaluation.session import LOCK
 from ..evaluation.statements import TRANSCRIPT, Moment
 from ..reporting import Finding
-from . import queries
 from .frame_variables import number
-from .query import Decision, Query, frame_key
+from .observing import queries
+from .observing.query import Decision, Query, frame_key
 from .results import arrays_in, parts_of
 
 _RETURNS_AWAITED = 2000  # A function that returns the accuracy does so within so many returns.
@@ -45,7 +45,7 @@ class Scored:
 
 
 def follow(scored: Scored, query: Query, readout: Readout, on_change: Callable[[], None]) -> None:
-    """Note the flags that the scores imply, and from then on the decisions that are made on them."""
+    """Note the flags that the scores imply, and from then on each decision on those scores."""
     goal, scores = scored.goal, query.scores
     if query.monitors or int(goal.classes.max()) >= scores.shape[1] or goal.reject == -1:
         return
@@ -54,7 +54,7 @@ def follow(scored: Scored, query: Query, readout: Readout, on_change: Callable[[
             return
         scores = readout(scores, len(scores))
     scores = precise(scores[list(scored.query_rows)])
-    implied = Way(Evidence.RECONSTRUCTED, query.place, is_in_attack=query.is_in_attack)
+    implied = Way(Evidence.RECONSTRUCTED, query.route, is_in_attack=query.is_in_attack)
     robust = (goal.rank(scores) >= 0).tolist()
     with LOCK:
         scoring = note(scored.ledger, implied, scored.rows, robust, query.moment)
@@ -133,7 +133,9 @@ def note_return(frame: FrameType, value: Any) -> None:
         with queries.paused():
             if isinstance(value, dict):
                 named = ((name, number(part)) for name, part in value.items() if type(name) is str)
-                text = "".join(f"\n{name}: {it:.6f}\n" for name, it in named if it is not None)
+                text = "".join(
+                    f"\n{name}: {figure:.6f}\n" for name, figure in named if figure is not None
+                )
                 TRANSCRIPT.note_returned(frame_key(frame), [], text)
             else:
                 TRANSCRIPT.note_returned(frame_key(frame), numbers_in(value), "")

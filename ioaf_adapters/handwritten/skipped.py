@@ -16,10 +16,10 @@ from ..core import Goal
 from ..core.tensors import digests
 from ..evaluation.counting import Comparison, Skipped
 from ..evaluation.ledger import Ledger, Unattacked
-from .holders import marks
+from .input_candidates import marks
 from .labels import Labels
 from .matching import sketch
-from .query import Query
+from .observing.query import Query
 
 _TRIAL = 50  # After so many misses, a variable that is seldom the prediction holds no labels.
 _LEAST_ACCURACY = 0.1
@@ -73,7 +73,7 @@ class CleanScores:
         self._recent: deque[_Line] = deque(maxlen=_RECENT_LINES)
 
     def add(self, query: Query, clean: Tensor, scores: Tensor, options: Sequence[Labels]) -> None:
-        line = self._lines.setdefault((query.place, *map(id, query.network.parts)), _Line())
+        line = self._lines.setdefault((query.route, *map(id, query.network.parts)), _Line())
         if line not in self._recent:
             self._recent.append(line)
         query.uses.follow(lambda decision: line.comparisons.add(decision.comparison))

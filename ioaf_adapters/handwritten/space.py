@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..core import precise
-from ..core.pixels import by_channel, range_by_levels
+from ..core.pixels import as_channels, by_channel, range_by_levels
 
 _ROUND_TRIP = 2e-6  # A normalisation and its inverse err by this much.
 _EXACT = 2e-4  # An exact fit errs by at most this share of a channel's deviation.
@@ -54,10 +54,6 @@ class Space:
         """Return the clean inputs, clipped to [0, 1] if the attack has clipped its points so."""
         is_clamped = points.nan_to_num(0).min() == 0 and points.nan_to_num(0).max() == 1
         return clean.clamp(0, 1) if is_clamped else clean
-
-
-def as_channels(values: Tensor, like: Tensor) -> Tensor:
-    return values.reshape(1, -1, *[1] * (like.ndim - 2))
 
 
 def fitted(points: Tensor, inputs: Tensor, exact: bool = True) -> Space | None:

@@ -10,16 +10,17 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from ..core import RESULT_TOLERANCE, Region, Threat, flat
+from ..core import RESULT_TOLERANCE, Region, Threat, flat, is_same
 from ..core.tensors import euclidean
 from ..core.threat import highest
 from ..evaluation.options import StatedThreat
-from . import ball, projections
+from . import ball
 from .ball import Ball, Numbers
-from .holders import Reading
-from .matching import is_rounded, is_same
+from .input_candidates import Reading
+from .matching import is_rounded
+from .observing import projections
+from .observing.projections import Iterate, Kept, Seen
 from .origin import Origin
-from .projections import Iterate, Kept, Seen
 from .space import Space, of_pixels
 
 
@@ -103,7 +104,9 @@ class Evidence:
         """An attack may step in pixels or in the model's units, whichever its inputs came in."""
         if usual and usual.model_shape == result.shape[1:]:
             converted = Reading.of(self.origin.clean, usual)
-            held = (it for it in self.origin.readings if is_rounded(it.given, converted.given))
+            held = (
+                known for known in self.origin.readings if is_rounded(known.given, converted.given)
+            )
             yield next(held, converted)  # The program's own values keep the samples' digests.
         for reading in self.origin.readings:
             yield reading

@@ -2,7 +2,7 @@
 
 A gradient waits for a few backward passes, since an optimiser's step may show it to be training.
 It is struck off, even after it was listed, if an attack turns out to use the same *part* of the
-program, such as its line or its module. A `place` is a digest of the lines that led to a query.
+program, such as its line or its module.
 """
 
 from collections import defaultdict, deque
@@ -16,7 +16,7 @@ from ..evaluation.options import Options
 from ..evaluation.session import Session
 from ..evaluation.totals import Totals
 from ..evaluation.watched_call import WatchedCall
-from .query import Frames, Query, place_of, site_of
+from .observing.query import Frames, Query, route_of, site_of
 
 _BEFORE_A_STEP = 3  # An optimiser's step claims the gradients of this many backward passes.
 
@@ -79,9 +79,9 @@ class Unaccounted:
         self._claim(part)
         self._claimed.discard(part)
 
-    def add_opening(self, query: Query, rows: int, is_idle: bool) -> None:
+    def add_unfollowed(self, query: Query, rows: int, is_idle: bool) -> None:
         """Add a gradient that nothing followed. It `is_idle` if no sample moved, as at eps 0."""
-        self.add(query.frames, rows, NOT_FOLLOWED, ("idle", query.place) if is_idle else None)
+        self.add(query.frames, rows, NOT_FOLLOWED, ("idle", query.route) if is_idle else None)
 
     def await_gradient(self, query: Query) -> None:
         """Keep a query whose clean inputs are unknown, to be listed if its gradient is taken."""
@@ -130,4 +130,4 @@ def _module(module: object) -> Hashable:
 
 
 def _line(frames: Frames) -> Hashable:
-    return "line", place_of(frames[:1])
+    return "line", route_of(frames[:1])

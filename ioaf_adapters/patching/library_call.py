@@ -18,7 +18,7 @@ from ..evaluation.grouping import Source
 from ..evaluation.identity import call_site
 from ..evaluation.session import Watching
 from ..evaluation.watched_call import WatchedCall
-from ..handwritten.operations import suspended
+from ..handwritten.observing.operations import suspended
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from ..handwritten import queries
-from ..handwritten.operations import is_compiling
+from ..handwritten.observing import queries
+from ..handwritten.observing.operations import is_compiling
 from .replacements import Replacements
 
 _lock = threading.Lock()

@@ -97,8 +97,8 @@ class Process(Observer):
             warn(f"hand-written attacks cannot be watched on this torch: {error!r}")
 
     def _discover(self) -> None:
-        from ..handwritten import queries
         from ..handwritten.discovery import Discovery
+        from ..handwritten.observing import queries
         from ..patching import module_calls
         from .follow_ups import FollowUps
         from .scorings import Scorings
@@ -136,7 +136,7 @@ class Process(Observer):
         self._signals.catch()
 
     def before_attack(self) -> None:
-        from ..handwritten import queries
+        from ..handwritten.observing import queries
 
         if discovery := queries.current_listener():
             discovery.before_weights_change(())

@@ -1,10 +1,10 @@
-"""Attacks' results, kept for a while so that a later query can be recognised as one of them."""
+"""Keeps attacks' results for a while, so that a later query can be recognised as one of them."""
 
 import itertools
 from bisect import bisect_left, insort
 from collections.abc import Hashable
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,36 +13,45 @@ from torch import Tensor
 from ..core import CPU, finite_rows, flat
 from ..evaluation.measure import Measurement
 from ..evaluation.totals import Totals
-from ..handwritten.query import Query
+from ..handwritten.observing.query import Query
 
 # The latest are kept, up to so many calls and input values. Fewer are kept of those that the
 # program has scored, since it seldom comes back to them.
-_UNSCORED, _SCORED = (512, 2**23), (128, 2**22)
-_COMPARED_FEATURES, _RECENT = 256, 3
-_SAME_POINT = 1e-6  # of the largest value
+_UNSCORED = 512, 2**23
+_SCORED = 128, 2**22
+_COMPARED_FEATURES = 256
+_RECENT = 3  # A changed copy is looked for among so many of the latest results.
+_SAME_POINT = 1e-6  # Two rows are the same within this share of their largest value.
 
-Rows = tuple[list[int], list[int]]  # of a result, and where a query has each
+
+class Rows(NamedTuple):
+    """A query holds each of these rows of a result, at these rows of its own."""
+
+    of_result: list[int]
+    of_query: list[int]
 
 
 @dataclass(eq=False)
 class Result:
-    """`weights` is a digest of the attacked model's. Its samples begin at its evaluation's `first`.
+    """The result of one call. It is `kept` on the host, since the program needs its device."""
 
-    `targets` has that evaluation and that place for each other model that has scored it.
-    """
-
-    kept: Measurement  # on the host, since the program needs its device's memory
+    kept: Measurement
     device: torch.device
-    marks: np.ndarray  # some features of each changed row, as the model gets it
-    rows: list[int]  # that have marks
-    weights: int
-    first: int
+    marks: np.ndarray  # These are some features of each changed row, as the model gets it.
+    rows: list[int]  # These rows were changed.
+    weights: int  # The attacked model had this digest.
+    first_row: int  # Its samples begin at this row of its evaluation.
+    # Each other model that has scored it has an evaluation, and a first row there.
     targets: dict[Hashable, tuple[Totals, int]] = field(default_factory=dict)
     is_scored: bool = False
 
     @property
     def size(self) -> int:
         return len(self.kept.points)
+
+    @property
+    def ledger_rows(self) -> range:
+        return range(self.first_row, self.first_row + self.size)
 
     def is_scored_by(self, query: Query) -> bool:
         """Return whether the query may have given class scores for it."""
@@ -60,7 +69,7 @@ class Result:
 @dataclass
 class _Shelf:
     limits: tuple[int, int]
-    numbers: dict[Result, int] = field(default_factory=dict)  # oldest first
+    numbers: dict[Result, int] = field(default_factory=dict)  # The oldest comes first.
     values: int = 0
 
     def add(self, result: Result, number: int) -> None:
@@ -81,10 +90,13 @@ class Results:
 
     def __init__(self) -> None:
         self.incomplete: set[Totals] = set()
-        self._unscored, self._scored = _Shelf(_UNSCORED), _Shelf(_SCORED)
+        self._unscored = _Shelf(_UNSCORED)
+        self._scored = _Shelf(_SCORED)
         self._numbers = itertools.count()
         self._by_number: dict[int, Result] = {}
-        self._sums: list[tuple[float, int]] = []  # sorted: each row's marks, and its result
+        self._sums: list[
+            tuple[float, int]
+        ] = []  # Each row has the sum of its marks, and its result.
 
     def add(self, call: Measurement, weights: int) -> None:
         clean = call.recording.call.threat.clean
@@ -93,11 +105,11 @@ class Results:
         (rows,) = (flat(points != clean).any(1) & finite_rows(points)).nonzero(as_tuple=True)
         if not len(rows):
             return
-        marks, number = _marks(call.recording.call.as_given(points[rows])), next(self._numbers)
-        first = len(call.totals.samples) - len(clean)
-        result = Result(
-            _moved(_slim(call), CPU), clean.device, marks, rows.tolist(), weights, first
-        )
+        marks = _marks(call.recording.call.as_given(points[rows]))
+        first_row = len(call.totals.samples) - len(clean)
+        kept = _moved(_slim(call), CPU)
+        result = Result(kept, clean.device, marks, rows.tolist(), weights, first_row)
+        number = next(self._numbers)
         self._by_number[number] = result
         for total in marks.sum(1).tolist():
             insort(self._sums, (total, number))
@@ -109,37 +121,42 @@ class Results:
             self._shelve(self._scored, result, self._unscored.pop(result))
 
     def among(self, points: Tensor) -> dict[Result, Rows]:
-        """Those that hold a row of `points`. A row that several hold is the latest one's."""
-        found: dict[Result, Rows] = {}
+        """Return the results that hold any of these rows. One that several hold is the latest's."""
         if not self._sums:
-            return found
-        marks, features = _marks(points), points[0].numel()
+            return {}
+        marks = _marks(points)
+        features = points[0].numel()
         error = _SAME_POINT * np.abs(marks).max(initial=0)
         latest = self._by_number[next(reversed(self._by_number))]
         is_alike = latest.size == len(marks) and latest.kept.points[0].numel() == features
         if is_alike and np.abs(latest.marks - marks[latest.rows]).max() <= error:
-            return {latest: (list(range(latest.size)), list(range(latest.size)))}  # as it mostly is
-        for place, row in enumerate(marks):
-            for result in map(self._by_number.__getitem__, self._near(row.sum(), error * len(row))):
-                if result.kept.points[0].numel() == features:
-                    (equal,) = (np.abs(result.marks - row).max(1) <= error).nonzero()
-                    if len(equal):
-                        own, others = found.setdefault(result, ([], []))
-                        rows = [result.rows[each] for each in equal]
-                        own.append(next((each for each in rows if each not in own), rows[0]))
-                        others.append(place)
-                        break
-        for result, (own, others) in found.items():  # Its unchanged rows lie between the others.
-            start = others[0] - own[0]
-            is_in_order = own == result.rows and others == [start + row for row in own]
+            return {latest: _whole(latest, start=0)}
+        rows_by_result: dict[Result, Rows] = {}
+        for query_row, row_marks in enumerate(marks):
+            for number in self._near(row_marks.sum(), error * len(row_marks)):
+                result = self._by_number[number]
+                if result.kept.points[0].numel() != features:
+                    continue
+                (matches,) = (np.abs(result.marks - row_marks).max(1) <= error).nonzero()
+                if len(matches):
+                    rows = rows_by_result.setdefault(result, Rows([], []))
+                    equal = [result.rows[match] for match in matches]
+                    unused = [row for row in equal if row not in rows.of_result]
+                    rows.of_result.append((unused or equal)[0])
+                    rows.of_query.append(query_row)
+                    break
+        # The rows that an attack left unchanged lie between its others.
+        for result, rows in rows_by_result.items():
+            start = rows.of_query[0] - rows.of_result[0]
+            is_in_order = rows == (result.rows, [start + row for row in result.rows])
             if is_in_order and 0 <= start <= len(marks) - result.size:
-                found[result] = list(range(result.size)), list(range(start, start + result.size))
-        return found
+                rows_by_result[result] = _whole(result, start)
+        return rows_by_result
 
     def recent(self) -> list[Result]:
-        """The latest few, and the one that has waited longest to be scored."""
+        """Return the latest few, and the one that has waited longest to be scored."""
         latest = itertools.islice(reversed(self._by_number.values()), _RECENT)
-        waiting = (each for each in self._unscored.numbers if not each.is_scored)
+        waiting = (result for result in self._unscored.numbers if not result.is_scored)
         return list(dict.fromkeys([*latest, *itertools.islice(waiting, 1)]))
 
     def _near(self, total: float, error: float) -> list[int]:
@@ -150,30 +167,36 @@ class Results:
     def _shelve(self, shelf: _Shelf, result: Result, number: int) -> None:
         shelf.add(result, number)
         while shelf.is_full():
-            number = shelf.pop(oldest := next(iter(shelf.numbers)))
+            oldest = next(iter(shelf.numbers))
+            number = shelf.pop(oldest)
             del self._by_number[number]
             for total in oldest.marks.sum(1).tolist():
                 del self._sums[bisect_left(self._sums, (total, number))]
             self.incomplete.add(oldest.kept.totals)
 
 
+def _whole(result: Result, start: int) -> Rows:
+    return Rows(list(range(result.size)), list(range(start, start + result.size)))
+
+
 def _marks(points: Tensor) -> np.ndarray:
-    """Shape (rows, some features)."""
+    """Return some features of each row."""
     rows = flat(points.detach())
     some = rows[:, :: rows.shape[1] // _COMPARED_FEATURES * 2 + 1].float().cpu().numpy()
     return np.nan_to_num(some.astype(np.float64), nan=0, posinf=0, neginf=0)
 
 
 def _slim(call: Measurement) -> Measurement:
-    """Without the points that scoring it on another model can spare."""
-    recording, fix = call.recording, call.outcome.fix
+    """Drop the points that scoring the call on another model does not need."""
+    recording = call.recording
+    fix = call.outcome.fix
     returned = recording.returned if fix.changed.any() else fix.points
     slim = replace(recording, returned=returned, latest=recording.call.threat.clean)
     return replace(call, recording=slim)
 
 
 def _moved(item: Any, device: torch.device) -> Any:
-    """A measurement or a part of one, with the tensors of its samples on this device."""
+    """Return a measurement, or a part of one, with the tensors of its samples on this device."""
     if isinstance(item, Measurement):
         if item.recording.call.threat.clean.device == device:
             return item
@@ -182,8 +205,8 @@ def _moved(item: Any, device: torch.device) -> Any:
     if isinstance(item, Tensor):
         return item.to(device)
     if type(item) is tuple:
-        return tuple(_moved(each, device) for each in item)
+        return tuple(_moved(part, device) for part in item)
     if is_dataclass(item) and not isinstance(item, type) and not callable(item):
-        parts = {each.name: _moved(getattr(item, each.name), device) for each in fields(item)}
+        parts = {part.name: _moved(getattr(item, part.name), device) for part in fields(item)}
         return replace(item, **parts)
     return item

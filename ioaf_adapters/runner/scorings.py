@@ -1,7 +1,16 @@
-"""What the program does with an attack's result: where it scores it, and what it scores instead."""
+"""Sees the program score an attack's results, and decides which evaluation that belongs to.
+
+A query that holds a result scores it in one of three ways:
+
+- On the attacked model. That gives the attack's own evaluation its accuracy.
+- On another model, which is then the target of an evaluation of its own (see `transfer`).
+- After a change that we cannot replay, such as a defence outside any module (see `otherwise`).
+
+An evaluation is hidden while its results have been scored in the last two ways only.
+"""
 
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from types import FrameType
@@ -10,16 +19,17 @@ import torch
 from torch import Tensor
 
 from ..adapters.registry import model_wrappers
-from ..core import state_of
+from ..core import Model, is_same, state_of
 from ..evaluation.identity import stored_digest, weights_digest
 from ..evaluation.ledger import Ledger
 from ..evaluation.measure import Measurement
 from ..evaluation.session import Session
 from ..evaluation.statements import TRANSCRIPT
 from ..evaluation.totals import Totals
-from ..handwritten import queries, scoring
-from ..handwritten.matching import are_alike, is_same
-from ..handwritten.query import Query
+from ..handwritten import scoring
+from ..handwritten.matching import are_alike
+from ..handwritten.observing import queries
+from ..handwritten.observing.query import Query
 from ..handwritten.space import Space
 from ..reporting import EvaluationKey, Finding
 from . import otherwise
@@ -31,170 +41,164 @@ from .transfer import differs, target_of, transfer
 _UNREAD = (
     "the program passes the attack's results to a model, and we did not see it get class scores"
 )
-_RECENT = 4
-_DERIVED = 0.3  # a perturbation with this cosine to the attack's is made of it
+_RECENT = 4  # So many scorings of changed results may still turn out to be of clean inputs.
+_DERIVED = 0.3  # A perturbation with this cosine to the attack's is made from it.
 
 
 class Scorings:
-    """An evaluation is hidden while its results have only been scored in some other way."""
-
-    def __init__(self, session: Session, measured: Callable[[Measurement], None]) -> None:
-        self._session, self._measured = session, measured
+    def __init__(self, session: Session, on_measured: Callable[[Measurement], None]) -> None:
+        """`on_measured` is given each call that we measure on a target."""
+        self._session = session
+        self._on_measured = on_measured
         self.clear()
 
     def clear(self) -> None:
-        self._results, self._at_home = Results(), set[Totals]()
-        self._others: dict[Totals, list[Otherwise]] = {}  # by their sources
-        self._targets: set[Totals] = set()  # the sources that have some
-        self._changed: deque[tuple[Otherwise, Query]] = deque(maxlen=_RECENT)  # changed results
+        self._results = Results()
+        self._scored_plainly: set[Totals] = set()  # The attacked model has scored their results.
+        self._transferred: set[Totals] = set()  # Another model has.
+        self._others: dict[Totals, list[Otherwise]] = {}  # They are keyed by their sources.
+        self._recently_changed: deque[tuple[Otherwise, Query]] = deque(maxlen=_RECENT)
         self._refuted: set[Otherwise] = set()
 
     def remember(self, call: Measurement) -> None:
-        if call.recording.call.stage is None:  # It is a library's.
+        """Keep the result of a call that has just been measured."""
+        watched = call.recording.call
+        if watched.stage is None:  # It is a library's attack. A hand-written one does this itself.
             queries.note_streams()
             TRANSCRIPT.note_attack()
             ledger = call.totals.open_ledger()
             clean_scores = getattr(queries.current_listener(), "clean_scores", None)
             if clean_scores:
-                clean = call.recording.call.threat.clean
-                clean_scores.note_attacked(ledger, clean, call.recording.goal.classes)
-        self.note_clean(call.recording.call.as_given(call.recording.call.threat.clean))
+                clean_scores.note_attacked(
+                    ledger, watched.threat.clean, call.recording.goal.classes
+                )
+        self.note_clean(watched.as_given(watched.threat.clean))
         if call.target is None:
             self._results.add(call, weights_digest(call.state))
 
     def note_clean(self, clean: Tensor, function: FrameType | None = None) -> None:
-        for other, query in self._changed:
+        """These inputs are being attacked. No query of them, or by this function, was a scoring."""
+        for other, query in self._recently_changed:
             if is_same(query.points, clean) or query.depth_of(function) is not None:
                 self._refuted.add(other)
                 self._show(other)
-        self._changed.clear()
+        self._recently_changed.clear()
 
     def knows(self, query: Query) -> bool:
         return bool(self._results.among(query.points))
 
     def on_query(self, query: Query, exactly: bool = False) -> bool:
-        """Returns whether it scores a result. Unless `exactly`, that may have been changed."""
-        found, space = self._results.among(query.points), None
-        known = {row for rows in found.values() for row in rows[1]}
-        if (
-            not exactly
-            and len(known) < len(query.points)
-            and (changed := self._copy(query, found, known))
-        ):
+        """Return whether the query scores a result. Unless `exactly`, a changed copy counts too."""
+        rows_by_result = self._results.among(query.points)
+        space = None
+        changed = None if exactly else self._changed_copy(query, rows_by_result)
+        if changed:
             result, copy = changed
-            if (space := copy.normalisation()) is None and not copy.is_tidied():
+            space = copy.normalisation()
+            if space is None and not copy.is_tidied():
                 return self._on_changed(result, query, copy)
-            found = {result: copy.rows}
+            rows_by_result = {result: copy.rows}
         is_scoring = False
-        for result, rows in found.items():
+        for result, rows in rows_by_result.items():
             if result.is_scored_by(query):
                 is_scoring = True
                 with result.kept.context():
-                    self._scored(result, query, rows, space)
+                    self._on_unchanged(result, query, rows, space)
             elif set(query.network.parts) & set(result.kept.state.modules):
                 ledger = result.kept.totals.open_ledger()
                 ledger.own_doubt = ledger.own_doubt or _UNREAD
         return is_scoring
 
-    def _scored(self, result: Result, query: Query, rows: Rows, space: Space | None) -> None:
-        call, state = result.kept, state_of(query.network.source)
-        weights, attacked = weights_digest(state), set(map(id, call.state.parameters()))
-        is_same_module = bool(attacked & set(map(id, state.parameters())))
+    def _changed_copy(
+        self, query: Query, rows_by_result: dict[Result, Rows]
+    ) -> tuple[Result, Copy] | None:
+        """Find the result that the query's unknown rows are changed copies of."""
+        known = {row for rows in rows_by_result.values() for row in rows.of_query}
+        if len(known) == len(query.points):
+            return None
+        recent = self._results.recent()
+        for result in rows_by_result or recent:
+            if result.is_scored_by(query):
+                is_due = result is recent[0] and result.kept.totals not in self._scored_plainly
+                copy = Copy.of(result, query, known, is_due)
+                if copy:
+                    return result, copy
+        return None
+
+    def _on_unchanged(self, result: Result, query: Query, rows: Rows, space: Space | None) -> None:
+        """Take a query of the result itself, which the program may have normalised."""
+        call = result.kept
+        state = state_of(query.network.source)
+        attacked = set(map(id, call.state.parameters()))
+        is_same_module = not attacked.isdisjoint(map(id, state.parameters()))
         if is_same_module and weights_digest(call.state) != result.weights:
-            if not query.takes_gradient and not result.is_scored:  # or else it is trained on
+            is_trained_on = query.takes_gradient or result.is_scored
+            if not is_trained_on:
                 finding = otherwise.REDRAWN if query.drawn else otherwise.OTHER_WEIGHTS
-                self._count(result, query, rows, finding, True)
+                self._add_otherwise(result, query, rows, finding, is_certain=True)
             return
-        target = target_of(call.recording.call, query, space)
+        watched = call.recording.call
+        target = target_of(watched, query, space)
+        weights = weights_digest(state)
         digest = stored_digest(state, model_wrappers())
         if weights == result.weights:
             is_plain = digest == call.totals.heading.model and not query.drawn and not space
             is_other = not is_plain and differs(call, target, state)
             if query.drawn and is_same_module and not call.totals.heading.random_model:
-                watched = call.recording.call
-                is_redrawn = (watched.rescore and watched.stage is not None) or (
-                    is_other and self._is_attacked(call, query)
-                )
-                if self._count(result, query, rows, otherwise.REDRAWN, is_redrawn).is_certain:
+                is_redrawn = watched.rescore and watched.stage is not None
+                is_redrawn = is_redrawn or (is_other and _is_attacked_module(call, query))
+                other = self._add_otherwise(result, query, rows, otherwise.REDRAWN, is_redrawn)
+                if other.is_certain:
                     return
             if not is_other:
-                self._note_at_home(result, query, rows)
+                self._on_attacked_model(result, query, rows)
                 return
         if (weights, digest) not in result.targets:
-            is_incomplete = call.totals in self._results.incomplete
-            measured = transfer(self._session, result.call, target, digest, is_incomplete)
-            result.targets[weights, digest] = (
-                measured.totals,
-                len(measured.totals.samples) - result.size,
-            )
-            source_rows = range(result.first, result.first + result.size)
-            measured.totals.open_ledger(call.totals.open_ledger().samples_of(source_rows))
-            self._measured(measured)
-        totals, first = result.targets[weights, digest]
+            result.targets[weights, digest] = self._measure_on(target, digest, result)
+        totals, first_row = result.targets[weights, digest]
         ledger = totals.open_ledger()
         ledger.unattacked = call.totals.open_ledger().unattacked
         ledger.doubt = call.totals.open_ledger().doubt
-        self._follow(ledger, first, result, query, rows)
-        self._targets.add(call.totals)
+        self._follow(ledger, first_row, result, query, rows)
+        self._transferred.add(call.totals)
         self._update(call.totals)
 
-    @staticmethod
-    def _is_attacked(call: Measurement, query: Query) -> bool:
-        """Whether it is the attacked module itself, and no wrapper around it."""
-        return all(any(part is each for each in call.state.modules) for part in query.network.parts)
-
-    def _note_at_home(self, result: Result, query: Query, rows: Rows) -> None:
+    def _measure_on(self, target: Model, digest: str, result: Result) -> tuple[Totals, int]:
+        """Return the target's evaluation, and the row at which the result begins there."""
         source = result.kept.totals
-        self._at_home.add(source)
+        is_incomplete = source in self._results.incomplete
+        measured = transfer(self._session, result.call, target, digest, is_incomplete)
+        measured.totals.open_ledger(source.open_ledger().samples_of(result.ledger_rows))
+        self._on_measured(measured)
+        return measured.totals, len(measured.totals.samples) - result.size
+
+    def _on_attacked_model(self, result: Result, query: Query, rows: Rows) -> None:
+        source = result.kept.totals
+        self._scored_plainly.add(source)
         self._results.note_scored(result)
-        self._follow(source.open_ledger(), result.first, result, query, rows)
+        self._follow(source.open_ledger(), result.first_row, result, query, rows)
         self._update(source)
 
-    def _follow(
-        self,
-        ledger: Ledger,
-        first: int,
-        result: Result,
-        query: Query,
-        rows: Rows,
-        finding: Finding | None = None,
-    ) -> None:
-        """The result's rows begin at the ledger's `first`."""
-        recording, device = result.kept.recording, query.scores.device
-        goal = recording.goal.select(torch.tensor(rows[0]), device)
-        scored = scoring.Scored(ledger, [first + row for row in rows[0]], rows[1], goal, finding)
-        readout = recording.call.model.readout
-        scoring.follow(scored, query, readout, self._session.observer.after_call)
-
-    def _copy(
-        self, query: Query, found: dict[Result, Rows], known: set[int]
-    ) -> tuple[Result, Copy] | None:
-        recent = self._results.recent()
-        for result in found or recent:
-            if result.is_scored_by(query):
-                is_latest = result is recent[0] and result.kept.totals not in self._at_home
-                copy = Copy.of(result, query, known, is_latest)
-                if copy:
-                    return result, copy
-        return None
-
     def _on_changed(self, result: Result, query: Query, copy: Copy) -> bool:
-        """Returns whether the query is surely made of the result."""
-        call, rows = result.kept, copy.rows
-        if distance := copy.distance_beyond_eps():
-            eps = call.recording.call.threat.largest_eps
-            self._count(result, query, rows, otherwise.beyond_eps(distance, eps), True)
-        elif _repeats_a_part(result, query):
-            self._note_at_home(result, query, rows)
-        else:
-            is_derived = (likeness := copy.likeness()) > _DERIVED
-            if is_derived or call.totals not in self._at_home:
-                other = self._count(result, query, rows, otherwise.DEFENDED, is_derived, likeness)
-                self._changed.append((other, query))
-            return is_derived
-        return True
+        """Take a query of a changed copy. Return whether it is surely made from the result."""
+        call = result.kept
+        distance = copy.distance_beyond_eps()
+        if distance:
+            finding = otherwise.beyond_eps(distance, call.recording.call.threat.largest_eps)
+            self._add_otherwise(result, query, copy.rows, finding, is_certain=True)
+            return True
+        if _repeats_a_part(result, query):
+            self._on_attacked_model(result, query, copy.rows)
+            return True
+        likeness = copy.likeness()
+        is_derived = likeness > _DERIVED
+        if is_derived or call.totals not in self._scored_plainly:
+            finding = otherwise.DEFENDED
+            other = self._add_otherwise(result, query, copy.rows, finding, is_derived, likeness)
+            self._recently_changed.append((other, query))
+        return is_derived
 
-    def _count(
+    def _add_otherwise(
         self,
         result: Result,
         query: Query,
@@ -203,48 +207,83 @@ class Scorings:
         is_certain: bool,
         likeness: float = 0,
     ) -> Otherwise:
+        """Add the query to the evaluation of what this line scores in place of the results."""
         source = result.kept.totals
-        is_drawn = finding is otherwise.REDRAWN  # and so each draw is an evaluation of its own
-        place: Hashable = (query.place, finding.effect, None if is_drawn else source)
-        key = EvaluationKey.of(source.heading, model=place, skipped_as=finding.code)
-        key = replace(key, norm=None, settings=key.settings if is_drawn else frozenset())
+        key = replace(EvaluationKey.of(source.heading, skipped_as=finding.code), norm=None)
+        if finding is otherwise.REDRAWN:  # Each draw is a source of its own, so we join them.
+            key = replace(key, model=(query.route, finding.effect, None))
+        else:
+            key = replace(key, model=(query.route, finding.effect, source), settings=frozenset())
         other = self._session.totals(key, partial(Otherwise, source, finding))
         assert isinstance(other, Otherwise)
-        first = other.add_result(source, range(result.first, result.first + result.size), likeness)
-        self._follow(other.scored, first, result, query, rows, finding)
+        first_row = other.add_result(source, result.ledger_rows, likeness)
+        self._follow(other.scored, first_row, result, query, rows, finding)
         other.is_certain |= is_certain
         result.is_scored |= finding is otherwise.DEFENDED
-        if other not in (known := self._others.setdefault(source, [])):
-            known.append(other)
+        others = self._others.setdefault(source, [])
+        if other not in others:
+            others.append(other)
         self._show(other)
         return other
 
+    def _follow(
+        self,
+        ledger: Ledger,
+        first_row: int,
+        result: Result,
+        query: Query,
+        rows: Rows,
+        finding: Finding | None = None,
+    ) -> None:
+        """Tell the ledger, where the result begins at `first_row`, what becomes of the scores."""
+        recording = result.kept.recording
+        goal = recording.goal.select(torch.tensor(rows.of_result), query.scores.device)
+        ledger_rows = [first_row + row for row in rows.of_result]
+        scored = scoring.Scored(ledger, ledger_rows, rows.of_query, goal, finding)
+        scoring.follow(
+            scored, query, recording.call.model.readout, self._session.observer.after_call
+        )
+
     def _show(self, other: Otherwise) -> None:
         for source in other.sources:
-            self._update(source, False)
+            self._choose_shown(source)
         self._session.observer.after_call()
 
-    def _update(self, source: Totals, tell: bool = True) -> None:
-        """Of the changed copies of a result that is never scored itself, the likeliest counts."""
-        others, hidden = self._others.get(source, []), self._session.hidden
-        possible = [each for each in others if each not in self._refuted]
-        shown = [each for each in possible if each.is_certain]
-        is_elsewhere = source in self._targets
-        if not shown and not is_elsewhere and source not in self._at_home:
-            changed = (each for each in possible if each.finding is otherwise.DEFENDED)
-            shown = sorted(changed, key=lambda each: (each.scored.rows, each.likeness))[-1:]
-        is_drawn = any(each.finding is otherwise.REDRAWN for each in shown)
-        is_hidden = is_drawn or (source not in self._at_home and (is_elsewhere or bool(shown)))
-        before = source in hidden
-        hidden.difference_update([source, *others])
-        hidden.update([source] * is_hidden, (each for each in others if each not in shown))
-        if tell and (before != is_hidden or is_elsewhere or source.ledger):
-            self._session.observer.after_call()
+    def _update(self, source: Totals) -> None:
+        self._choose_shown(source)
+        self._session.observer.after_call()
+
+    def _choose_shown(self, source: Totals) -> None:
+        """Decide which of an attack's evaluations the report shows.
+
+        Of the changed copies of a result that is never scored itself, it shows the likeliest.
+        """
+        others = self._others.get(source, [])
+        possible = [other for other in others if other not in self._refuted]
+        shown = [other for other in possible if other.is_certain]
+        is_plain = source in self._scored_plainly
+        is_transferred = source in self._transferred
+        if not shown and not is_plain and not is_transferred:
+            changed = [other for other in possible if other.finding is otherwise.DEFENDED]
+            shown = sorted(changed, key=lambda other: (other.scored.rows, other.likeness))[-1:]
+        hidden = self._session.hidden
+        hidden.difference_update([source, *shown])
+        hidden.update(other for other in others if other not in shown)
+        is_redrawn = any(other.finding is otherwise.REDRAWN for other in shown)
+        if is_redrawn or (not is_plain and (is_transferred or shown)):
+            hidden.add(source)
+
+
+def _is_attacked_module(call: Measurement, query: Query) -> bool:
+    """Return whether the query is of the attacked module itself, and of no wrapper around it."""
+    attacked = set(map(id, call.state.modules))
+    return attacked.issuperset(map(id, query.network.parts))
 
 
 def _repeats_a_part(result: Result, query: Query) -> bool:
-    """Whether the program does outside what the attacked model does inside, such as a defence."""
-    call, state = result.kept, state_of(query.network.parts)
+    """Return whether the program does outside what the attacked model does inside, as a defence."""
+    call = result.kept
+    state = state_of(query.network.parts)
     is_inner = len(state.layout) < len(state_of(call.recording.call.model.source).layout)
     is_alike = not call.fixed and are_alike(query.scores, call.outcome.returned_scores)
     return is_inner and is_alike and weights_digest(state) == result.weights

@@ -88,7 +88,7 @@ def _cuda_means_cpu(torch: Any) -> None:
             return value.replace(".cuda", "")
         return "cpu" if named or (is_device and type(value) is int) else value
 
-    from ..handwritten.operations import PermanentMode
+    from ..handwritten.observing.operations import PermanentMode
 
     class Factories(PermanentMode):
         def __torch_function__(

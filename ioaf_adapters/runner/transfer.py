@@ -15,7 +15,7 @@ from ..evaluation.measure import Measurement, measure
 from ..evaluation.session import LOCK, Session
 from ..evaluation.totals import Totals
 from ..handwritten.matching import are_alike
-from ..handwritten.query import Query
+from ..handwritten.observing.query import Query
 from ..handwritten.space import Space
 from ..recording import Call
 from ..reporting import EvaluationKey

@@ -74,7 +74,7 @@ def _use_by_index(index: Any, scores: Tensor) -> Use | None:
 
 
 def _use_of_columns(columns: Any, scores: Tensor) -> Use | None:
-    """A subset of the classes is part of the model. A label for each row is not, nor is one class."""
+    """A subset of the classes is part of the model, unlike one class or a label for each row."""
     if type(columns) is int or getattr(columns, "shape", None) in ((), (1,)):
         return "read"
     if not isinstance(columns, Tensor) or columns.dtype == torch.bool:

@@ -1,11 +1,11 @@
 """Finds the variables that may hold a query's clean inputs.
 
-A *holder* is a batch in a variable, such that the query's rows are copies of some of its rows.
+A *candidate* is a batch in a variable, such that the query's rows are copies of some of its rows.
 The copies may be perturbed or normalised. A large random start hides the inputs, so an argument
-with as many rows as the query is assumed to be a holder even if they look unalike.
+with as many rows as the query is assumed to be a candidate even if they look unalike.
 
 An argument that the query was plainly made from ranks first, the outermost function's before the
-others. The remaining holders rank by how much they look like data, and not like an iterate.
+others. The remaining candidates rank by how much they look like data, and not like an iterate.
 """
 
 from collections.abc import Container, Iterator, Sequence
@@ -17,11 +17,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core import as_tensor, flat, precise
+from ..core import as_tensor, flat, is_same, precise
 from ..core.pixels import by_channel
 from .frame_variables import Variable
-from .matching import correlations, cosine, in_order, is_near, is_same, match, shortlist, sketch
-from .query import Query
+from .matching import correlations, cosine, in_order, is_near, match, shortlist, sketch
+from .observing.query import Query
 from .space import Space, fitted
 
 _LARGEST_CHANGE = 0.6  # No perturbation exceeds this share of the input range, in Linf.
@@ -57,7 +57,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Holder:
+class Candidate:
     """These `rows` of the variable's `batch` may be the clean inputs of a query."""
 
     variable: Variable
@@ -79,50 +79,52 @@ def marks(points: Tensor) -> list[int]:
     return [hash(row.tobytes()) for row in sketch(points, 256).cpu().numpy()]
 
 
-def holders_of(
+def input_candidates(
     query: Query, variables: Sequence[Variable], known: Container[int], named: Variable | None
-) -> list[Holder]:
-    """Return the likeliest holder, and then the others that have as many samples."""
+) -> list[Candidate]:
+    """Return the likeliest candidate, and then the others that have as many samples."""
     points = query.points
     batches = list(batches_in(variables, points))
     space = normalisation(query, [batch for _, batch in batches])
     batches = list(batches_in([named], points)) if named else _worth_searching(points, batches)
-    holders = []
-    searched: dict[tuple[int, bool], Holder | None] = {}  # A batch often has several names.
+    candidates = []
+    searched: dict[tuple[int, bool], Candidate | None] = {}  # A batch often has several names.
     for variable, batch in batches:
         key = id(batch), variable.argument
         if key not in searched:
-            searched[key] = _holder(variable, batch, points, space, is_named=named is not None)
-        if holder := searched[key]:
-            holders.append(replace(holder, variable=variable))
-    if any(_is_start(holder, query) for holder in holders):
+            searched[key] = _candidate(variable, batch, points, space, is_named=named is not None)
+        if candidate := searched[key]:
+            candidates.append(replace(candidate, variable=variable))
+    if any(_is_start(candidate, query) for candidate in candidates):
         # Inputs resemble the prototypes of their classes, but are no copies of them.
-        holders = [
-            holder
-            for holder in holders
-            if holder.variable.argument or len(holder.rows) == len(points)
+        candidates = [
+            candidate
+            for candidate in candidates
+            if candidate.variable.argument or len(candidate.rows) == len(points)
         ]
-    holders.sort(key=partial(_rank, query, known))
-    holders = [holder for holder in holders if len(holder.rows) == len(holders[0].rows)]
-    return _exact_first(holders)
+    candidates.sort(key=partial(_rank, query, known))
+    candidates = [
+        candidate for candidate in candidates if len(candidate.rows) == len(candidates[0].rows)
+    ]
+    return _exact_first(candidates)
 
 
-def _is_start(holder: Holder, query: Query) -> bool:
+def _is_start(candidate: Candidate, query: Query) -> bool:
     """Return whether the gradient is taken at an unchanged copy of this argument."""
-    is_copied = holder.distance == 0 and not holder.batch.requires_grad
-    return query.takes_gradient and holder.is_handed_in and is_copied
+    is_copied = candidate.distance == 0 and not candidate.batch.requires_grad
+    return query.takes_gradient and candidate.is_handed_in and is_copied
 
 
-def _exact_first(holders: list[Holder]) -> list[Holder]:
+def _exact_first(candidates: list[Candidate]) -> list[Candidate]:
     """Prefer the same inputs in the model's own units to a normalisation that fits only roughly."""
-    if holders and not holders[0].reading.space.is_exact:
-        rough = holders[0].reading
-        for holder in holders:
-            clean = holder.reading.clean
+    if candidates and not candidates[0].reading.space.is_exact:
+        rough = candidates[0].reading
+        for candidate in candidates:
+            clean = candidate.reading.clean
             is_same_inputs = is_near(clean, rough.clean) and fitted(rough.given, clean)
-            if holder.reading.space.is_exact and is_same_inputs:
-                return [holder, *(other for other in holders if other is not holder)]
-    return holders
+            if candidate.reading.space.is_exact and is_same_inputs:
+                return [candidate, *(other for other in candidates if other is not candidate)]
+    return candidates
 
 
 def _worth_searching(
@@ -140,32 +142,32 @@ def _worth_searching(
     ]
 
 
-def _rank(query: Query, known: Container[int], holder: Holder) -> tuple[Any, ...]:
-    """Return a key that sorts the likeliest holder first."""
-    frame = holder.variable.frame
-    given = holder.reading.given
-    is_whole = _BEYOND_CHANCE <= len(given) == len(holder.batch)
-    is_far = holder.is_distant and not holder.is_assumed
-    is_far = is_far and not (is_whole and bool((holder.rows.diff() > 0).all()))
-    is_computed = holder.batch.grad_fn is not None
-    is_source = holder.is_handed_in and not (is_far or holder.is_assumed or is_computed)
+def _rank(query: Query, known: Container[int], candidate: Candidate) -> tuple[Any, ...]:
+    """Return a key that sorts the likeliest candidate first."""
+    frame = candidate.variable.frame
+    given = candidate.reading.given
+    is_whole = _BEYOND_CHANCE <= len(given) == len(candidate.batch)
+    is_far = candidate.is_distant and not candidate.is_assumed
+    is_far = is_far and not (is_whole and bool((candidate.rows.diff() > 0).all()))
+    is_computed = candidate.batch.grad_fn is not None
+    is_source = candidate.is_handed_in and not (is_far or candidate.is_assumed or is_computed)
     # An argument that equals the query may be a random start, passed to a wrapper of the model.
-    is_source = is_source and (holder.distance > 0 or frame is None)
+    is_source = is_source and (candidate.distance > 0 or frame is None)
     depth = len(query.frames) if frame is None else query.depth_of(frame) or 0
     values = by_channel(given[:_INSPECTED_ROWS])[0, :_COUNTED_VALUES]
-    is_8_bit = len(values.unique()) <= min(256, len(values) // 2) and not holder.is_lookalike
-    was_attacked = marks(holder.reading.clean[:1])[0] in known
+    is_8_bit = len(values.unique()) <= min(256, len(values) // 2) and not candidate.is_lookalike
+    was_attacked = marks(candidate.reading.clean[:1])[0] in known
     return (
         (0, -depth) if is_source else (1, 0),
         not is_8_bit,
         is_far,
-        (not holder.is_handed_in, holder.distance) if is_far else (not was_attacked, 0),
-        is_computed or any(holder.batch is leaf for leaf in query.leaves),
-        holder.is_assumed,
-        len(holder.rows),
-        holder.reading.space.scale is not None,
-        -len(holder.batch),
-        holder.distance == 0,
+        (not candidate.is_handed_in, candidate.distance) if is_far else (not was_attacked, 0),
+        is_computed or any(candidate.batch is leaf for leaf in query.leaves),
+        candidate.is_assumed,
+        len(candidate.rows),
+        candidate.reading.space.scale is not None,
+        -len(candidate.batch),
+        candidate.distance == 0,
     )
 
 
@@ -214,14 +216,14 @@ def rows_of(points: Tensor, batch: Tensor) -> tuple[Tensor, Tensor]:
     rows = in_order(points, batch)
     if rows is not None:
         return rows, torch.zeros_like(rows)
-    candidates = shortlist(points, batch)
-    samples, costs = match(points, batch.detach()[candidates].to(points))
-    return candidates.to(samples.device)[samples], costs
+    likely = shortlist(points, batch)
+    samples, costs = match(points, batch.detach()[likely].to(points))
+    return likely.to(samples.device)[samples], costs
 
 
-def _holder(
+def _candidate(
     variable: Variable, batch: Tensor, points: Tensor, normalised: Space | None, is_named: bool
-) -> Holder | None:
+) -> Candidate | None:
     """Match the points to the batch. If the user named the batch, all of its rows are samples."""
     is_one_image = len(batch) == 1 and batch.ndim < points.ndim
     plain = Space(points.shape[1:] if is_one_image else batch.shape[1:], points.shape[1:])
@@ -245,7 +247,7 @@ def _holder(
         if not is_passed or (batch.requires_grad and not is_named):
             return None
         reading = read(all_rows, plain)
-        return Holder(variable, batch, all_rows, reading, 1, is_distant=True, is_assumed=True)
+        return Candidate(variable, batch, all_rows, reading, 1, is_distant=True, is_assumed=True)
 
     _, space, rows, clean, nearest = min(matches, key=lambda entry: entry[0])
     is_lookalike = _are_lookalikes(points, clean, rows)
@@ -259,7 +261,9 @@ def _holder(
     if is_named:
         rows = all_rows
     reading = read(rows, space)
-    return Holder(variable, batch, rows, reading, distance, is_distant, is_lookalike=is_lookalike)
+    return Candidate(
+        variable, batch, rows, reading, distance, is_distant, is_lookalike=is_lookalike
+    )
 
 
 def _nearest_copies(points: Tensor, clean: Tensor, samples: Tensor) -> Tensor:

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core import Model, Readout
-from ..evaluation.identity import Fingerprint
+from ...core import Model, Readout
+from ...evaluation.identity import Fingerprint
 
 Autocast = tuple[str, torch.dtype] | None
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 
-from ..core.precision import graph_nodes
+from ...core.precision import graph_nodes
 from .query import Penalty
 
 _functorch = torch._C._functorch

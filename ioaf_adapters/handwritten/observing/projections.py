@@ -14,12 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core import flat, precise, rounding
-from ..core.pixels import by_channel
-from ..core.tensors import norms
+from ...core import flat, precise, rounding
+from ...core.pixels import as_channels, by_channel
+from ...core.tensors import norms
 from . import graphs
 from .operations import Operation
-from .space import as_channels
 
 _KEPT = 10  # So many of the latest operations of each kind are kept.
 _KEPT_ROWS = 8
@@ -84,7 +83,7 @@ class Projections:
         if self._is_batch(result):
             rows = self._rows(values), self._rows(result)
             if is_bound:
-                self._clamps.append(_Clamp(self.count, *rows, [self._rows(it) for it in bounds]))
+                self._clamps.append(_Clamp(self.count, *rows, list(map(self._rows, bounds))))
             elif name == "renorm" and operation.argument(2, "dim") == 0:
                 radius = self._rows(operation.argument(3, "maxnorm"))
                 p = float(operation.argument(1, "p"))
@@ -92,11 +91,10 @@ class Projections:
         elif name in _LENGTHS and self._is_batch(values):
             self._lengths.append(_Lengths(self.count, result.detach().flatten()))
         elif bounds and result.shape[1:].numel() == 1 and (is_bound or "div" in name):
-            lengths, radius = (
-                (bounds[0], values) if name in ("div", "true_divide") else (values, bounds[-1])
-            )
-            if isinstance(lengths, Tensor) and isinstance(radius, Tensor | Real):
-                pair = (self._rows(part).flatten() for part in (lengths, radius))
+            is_quotient = name in ("div", "true_divide")
+            lengths, limit = (bounds[0], values) if is_quotient else (values, bounds[-1])
+            if isinstance(lengths, Tensor) and isinstance(limit, Tensor | Real):
+                pair = (self._rows(part).flatten() for part in (lengths, limit))
                 self._ratios.append(_Lengths(self.count, *pair))
 
     def _is_batch(self, tensor: Tensor) -> bool:
@@ -120,7 +118,9 @@ class Iterate:
 
     @classmethod
     def of(cls, clean: Tensor, points: Tensor) -> "Iterate":
-        return cls(precise(clean[:_KEPT_ROWS]), precise(points[:_KEPT_ROWS]), precise(points - clean))
+        return cls(
+            precise(clean[:_KEPT_ROWS]), precise(points[:_KEPT_ROWS]), precise(points - clean)
+        )
 
     @property
     def change(self) -> Tensor:
@@ -166,7 +166,7 @@ def read(kept: Sequence[Kept], iterates: Sequence[Iterate], dtype: torch.dtype) 
     box = None
     for iterate in iterates:
         changes = [iterate.change]
-        balls = []
+        balls: list[tuple[float, Tensor]] = []
         for clamp in clamps:
             values = iterate.shaped(clamp.values)
             result = iterate.shaped(clamp.result)
@@ -215,9 +215,9 @@ def _balls(
     for bound, given in zip(bounds, clamp.bounds, strict=True):
         if bound is not None and given.numel() == bound.numel():
             for limit in (bound, iterate.clean + bound):  # It limits the points, or the change.
-                radius = _distance_from_inputs(limit, iterate.clean, noise)
-                if radius is not None:
-                    yield math.inf, radius
+                distance = _distance_from_inputs(limit, iterate.clean, noise)
+                if distance is not None:
+                    yield math.inf, distance
 
 
 def _becomes_the_change(projected: Tensor, iterate: Iterate, noise: float) -> bool:
@@ -275,7 +275,7 @@ def _scales(operation: _Lengths, sizes: Sequence[Tensor]) -> bool:
 
 def _is_same_ball(first: tuple[float, Tensor], second: tuple[float, Tensor]) -> bool:
     ends = [torch.stack(list(radius.double().cpu().aminmax())) for _, radius in (first, second)]
-    return first[0] == second[0] and _are_close(*ends)
+    return first[0] == second[0] and _are_close(ends[0], ends[1])
 
 
 def _are_close(first: Tensor, second: Tensor, error: float = _ERROR) -> bool:

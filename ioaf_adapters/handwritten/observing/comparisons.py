@@ -13,16 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..evaluation.counting import Comparison
+from ...evaluation.counting import Comparison
 from . import class_uses, graphs
 from .notes import Notes
 from .operations import Operation
-from .query import Decision, Uses, moment_of, place_of, user_frames
+from .query import Decision, Uses, moment_of, route_of, user_frames
 
 _MOST_QUERIES = 20_000  # The predictions of so many batches may be concatenated.
 _REDUCTIONS = {"any", "count_nonzero", "max", "mean", "nonzero", "sum", *class_uses.ESCAPES}
 _USUAL_TOPS = (1, 2, 3, 5)  # Outside PyTorch, a program may count so many of the top classes.
-_COMPARISONS: defaultdict[int, Comparison] = defaultdict(Comparison)  # They are keyed by place.
+_COMPARISONS: defaultdict[int, Comparison] = defaultdict(Comparison)  # They are keyed by route.
 
 
 @dataclass(frozen=True)
@@ -128,10 +128,17 @@ class Comparisons:
 
     def _lose_scores(self, scores: Tensor, note: _Values) -> None:
         """We cannot follow these scores further, so their usual predictions stand in."""
-        if note.is_lost or note.kind == "residual" or scores.ndim != 2 or graphs.is_transformed(scores):
+        if (
+            note.is_lost
+            or note.kind == "residual"
+            or scores.ndim != 2
+            or graphs.is_transformed(scores)
+        ):
             return
         self.notes.set(scores, replace(note, is_lost=True))
-        ranking = scores.detach().argsort(dim=1, descending=True, stable=True)[:, : max(_USUAL_TOPS)]
+        ranking = scores.detach().argsort(dim=1, descending=True, stable=True)[
+            :, : max(_USUAL_TOPS)
+        ]
         predictions = ranking.cpu().numpy()
         comparison = _comparison_of(len(predictions))
         for top in _USUAL_TOPS:
@@ -143,9 +150,9 @@ class Comparisons:
     ) -> None:
         if operation.name in ("eq", "ne"):
             self._compare(operation, operands, result)
-        elif operation.name in class_uses.ESCAPES:
-            _lose_predictions(*operands[0])
-        elif operation.name == "unbind" and operands[0][0].ndim == 1:
+        elif operation.name in class_uses.ESCAPES or (
+            operation.name == "unbind" and operands[0][0].ndim == 1
+        ):
             _lose_predictions(*operands[0])
         elif operation.name == "one_hot":  # Summed, these are the votes for each class.
             self._note(result, replace(operands[0][1], kind="scores"))
@@ -198,7 +205,7 @@ class Comparisons:
 
 def _comparison_of(rows: int) -> Comparison:
     """Return the program's current line, which has judged so many further rows."""
-    comparison = _COMPARISONS[place_of(user_frames())]
+    comparison = _COMPARISONS[route_of(user_frames())]
     comparison.rows += rows
     return comparison
 
@@ -260,5 +267,7 @@ def _decide(
     for uses in queries:
         rows = slice(start, start + uses.shape[0])
         own_labels = None if labels is None else labels[rows]
-        uses.add(Decision(comparison, predictions[rows], own_labels, is_combined=False, moment=moment))
+        uses.add(
+            Decision(comparison, predictions[rows], own_labels, is_combined=False, moment=moment)
+        )
         start = rows.stop

@@ -18,28 +18,38 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..core import Readout, is_unwatched, stream_positions
-from ..core.scores import is_single, scores_in
+from ...core import Readout, is_same, is_unwatched, stream_positions
+from ...core.scores import is_single
 from . import direct_calls, graphs, operations
 from .comparisons import Comparisons
+from .gradients import await_gradient
 from .heads import Call, Heads, Node
-from .matching import is_same
+from .module_kinds import (
+    are_scores,
+    inputs_among,
+    is_encoder,
+    is_weightless,
+    only_normalises,
+    tensors_among,
+)
 from .network import Network, current_autocast
 from .operations import Operation
 from .projections import Projections
-from .query import Backward, Query, Uses, moment_of, place_of, user_frames
+from .query import Backward, Query, Uses, moment_of, route_of, user_frames
 from .returns import Returns
 
-_TENSOR_PROPERTIES = ("data", "T", "mT")  # The other properties tell nothing.
+_TENSOR_PROPERTIES = ("data", "T", "mT")  # A tensor's other properties tell us nothing.
 
 
 class Listener(Protocol):
+    """Receives a thread's queries. It looks for attacks, or follows one that the user has named."""
+
     tap: "Tap"
 
     def on_query(self, query: Query) -> None: ...
 
     def on_backward(self, rows: int, inside: object = None) -> None:
-        """It took the gradient of so many `rows` that no query had, maybe `inside` a module."""
+        """Note a backward pass. It had so many `rows` of no query, maybe `inside` a module."""
 
     def on_return(self, frame: FrameType, value: Any) -> None: ...
 
@@ -61,8 +71,8 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
-_single_readouts: Any = WeakIdKeyDictionary()  # Each model with one output keeps its own.
-_take_integers: Any = WeakIdKeyDictionary()  # These classifiers were attacked with some.
+_single_readouts: Any = WeakIdKeyDictionary()  # These are of models with one output.
+_take_integers: Any = WeakIdKeyDictionary()  # These classifiers also take integers.
 _make_listener: list[Callable[[], Listener]] = []
 
 
@@ -78,7 +88,7 @@ def is_always_listening() -> bool:
 
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    """Meanwhile this listener takes the place of the thread's own."""
+    """Send this thread's queries to this listener for a block, and not to its usual one."""
     with paused():
         outer, depth = thread.listener, thread.depth
         thread.listener, thread.depth = listener, 0
@@ -143,12 +153,12 @@ def tap_backward(run: Callable[[], Any], outputs: Any, inputs: Any) -> Any:
     with paused():
         thread.reached.clear()
         result = run()
-        penalty = graphs.penalty_in(_tensors(outputs)) if thread.reached else None
+        penalty = graphs.penalty_in(tensors_among(outputs)) if thread.reached else None
         for backward in thread.reached:
             backward.penalty = backward.penalty or penalty
         rows = 0
         if not thread.reached:
-            leaves = _tensors(inputs) or graphs.leaves_of(_tensors(outputs))
+            leaves = tensors_among(inputs) or graphs.leaves_of(tensors_among(outputs))
             batches = (leaf for leaf in leaves if leaf.ndim > 1)
             rows = next((len(leaf) for leaf in batches if not isinstance(leaf, nn.Parameter)), 0)
         with graphs.outside_transforms():
@@ -174,6 +184,8 @@ def _observe(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 class Tap:
+    """Takes one thread's module calls and operations, and gives its listener whole queries."""
+
     def __init__(self, listener: Listener) -> None:
         self.returns = Returns(self._on_return)
         self.direct_call: direct_calls.DirectCall | None = None
@@ -224,19 +236,19 @@ class Tap:
     def _begin_resizing(self, operation: Operation, result: Any) -> None:
         """A model may begin outside its modules, by bringing the images to their size."""
         with self._own_work():
-            inputs = _inputs_among(operation.tensors, operation.args)
+            inputs = inputs_among(operation.tensors, operation.args)
             if inputs is not None:
                 call = replace(_call_of(operation.function, inputs), has_module=False)
                 self._heads.begin(call, operation.args, operation.kwargs, result)
 
     def call(self, model: Any, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         with paused():
-            tensors = _tensors([*args, *kwargs.values()])
-            inputs = _inputs_among(tensors, args)
+            tensors = tensors_among([*args, *kwargs.values()])
+            inputs = inputs_among(tensors, args)
             has_integers = not all(tensor.is_floating_point() for tensor in tensors)
             is_of_scores = any(map(self._is_traced, tensors[:1]))
-            is_transparent = is_of_scores and (has_integers or _is_weightless(model))
-            if inputs is None and not is_transparent and _is_encoder(model, tensors):
+            is_transparent = is_of_scores and (has_integers or is_weightless(model))
+            if inputs is None and not is_transparent and is_encoder(model, tensors):
                 return run()
         if inputs is None or is_transparent:
             return run()
@@ -246,7 +258,7 @@ class Tap:
             start = self._start(model, inputs)
             gradients = thread.inner_gradients
             output = run()
-        self._finish(model, inputs, start, (args, kwargs), output)
+        self._finish(model, inputs, start, args, kwargs, output)
         if gradients != thread.inner_gradients:
             with self._own_work(), graphs.outside_transforms():
                 self._listener.on_backward(len(inputs), model)
@@ -264,22 +276,21 @@ class Tap:
         return None
 
     def _finish(
-        self, model: Any, inputs: Tensor, start: Call | None, arguments: Any, output: Any
+        self, model: Any, inputs: Tensor, start: Call | None, args: Any, kwargs: Any, output: Any
     ) -> None:
         with self._own_work():
             if start is None:
                 if self._heads.continues(inputs):
-                    self._heads.add_module(model, inputs, *arguments, output)
-            elif not _only_normalises(model, inputs, output) and not vars(model).get("_is_replica"):
+                    self._heads.add_module(model, inputs, args, kwargs, output)
+            elif not only_normalises(model, inputs, output) and not vars(model).get("_is_replica"):
                 query = start.query
-                # A further query from where a gradient was just taken is a step, and scores nothing.
-                is_step = query.takes_gradient and query.place in {
-                    it.place for it in thread.reached
-                }
+                # A query from where a gradient was just taken is a further step, and no scoring.
+                differentiated = {backward.route for backward in thread.reached}
+                is_step = query.takes_gradient and query.route in differentiated
                 if _make_listener and not is_step:
                     with graphs.outside_transforms():
                         query.drawn = stream_positions() != thread.streams
-                self._heads.begin(start, *arguments, output)
+                self._heads.begin(start, args, kwargs, output)
                 if graphs.is_transformed(inputs) and not inputs.requires_grad:
                     self._heads.flush()  # Its tensors die when `vmap` returns.
 
@@ -294,7 +305,7 @@ class Tap:
         with paused():
             is_attacked = inputs.requires_grad or graphs.is_transformed(inputs)
             is_attacked = is_attacked or model in _take_integers
-            may_classify = is_attacked and self._withheld is None and not _is_weightless(model)
+            may_classify = is_attacked and self._withheld is None and not is_weightless(model)
         if not may_classify:
             return run()
         self.flush()
@@ -304,13 +315,11 @@ class Tap:
         try:
             output = run()
             with self._own_work():
-                if self._withheld is within:
-                    if _are_scores(output, inputs, self._heads, within):
-                        self._heads.forget()
-                        within.clear()
-                        _take_integers[model] = True
-                        self._withheld = None
-                        self._finish(model, inputs, start, (args, kwargs), output)
+                if self._withheld is within and are_scores(output, inputs, self._heads):
+                    self._heads.forget()
+                    _take_integers[model] = True
+                    self._withheld = None
+                    self._finish(model, inputs, start, args, kwargs, output)
             return output
         finally:
             with self._own_work():
@@ -327,7 +336,7 @@ class Tap:
             call = direct_calls.around(sys._getframe(3))
             if call and self.returns.is_available:
                 with paused():
-                    if _inputs_among(_tensors(call.args), call.args) is not None:
+                    if inputs_among(tensors_among(call.args), call.args) is not None:
                         self._direct_start = self._start(call.module, call.args[0])
                         self.direct_call = call
                         self.returns.await_them("direct call", is_wanted=True)
@@ -340,14 +349,14 @@ class Tap:
         elif frame is call.frame:
             start, self._direct_start, self.direct_call = self._direct_start, None, None
             self.returns.await_them("direct call", is_wanted=False)
-            self._finish(call.module, call.args[0], start, (call.args, {}), value)
+            self._finish(call.module, call.args[0], start, call.args, {}, value)
 
     def _announce(self, node: Node, values: Sequence[Tensor]) -> None:
         call, scores = node.calls[0], node.value
         query = call.query
         if query.takes_gradient:
             outputs = [output for member in node.calls for output in member.outputs]
-            _await_gradient(query.backward, call.inputs, scores, outputs)
+            await_gradient(query.backward, call.inputs, scores, outputs, thread.reached)
         query.uses.as_classes = any(member.query.uses.as_classes for member in node.calls)
         query.uses.shape = tuple(scores.shape) or (1,)
         self._comparisons.add_scores(values, query.uses)
@@ -359,7 +368,9 @@ class Tap:
             elif self._classified is not None and is_same(query.points, self._classified):
                 return  # This is a detector beside the classifier.
             else:
-                readout = _single_readouts.setdefault(query.network.parts[-1], Readout(is_single=True))
+                readout = _single_readouts.setdefault(
+                    query.network.parts[-1], Readout(is_single=True)
+                )
                 query.network = Network(query.network.steps, query.network.autocast, readout)
                 logit = query.scores if graphs.is_transformed(scores) else scores
                 query.scores = readout(logit, len(query.points)).detach()
@@ -388,74 +399,6 @@ def _call_of(model: Any, inputs: Tensor) -> Call:
         moment=moment_of(frames),
         operations=thread.projections.count,
         uses=Uses(),
-        backward=Backward(place_of(frames)),
+        backward=Backward(route_of(frames)),
     )
     return Call(model, inputs, query)
-
-
-def _tensors(values: Sequence[Any] | None) -> list[Tensor]:
-    return [value for value in values or () if isinstance(value, Tensor)]
-
-
-def _inputs_among(tensors: list[Tensor], args: Any) -> Tensor | None:
-    """Return the batch that a model is called on: its first tensor, or the images beside tokens."""
-    images = [tensor for tensor in tensors if tensor.is_floating_point() and tensor.ndim > 2]
-    if not tensors or (args and args[0] is not tensors[0]):
-        return None
-    inputs = tensors[0] if tensors[0].is_floating_point() or not images else images[0]
-    is_dense = inputs.layout == torch.strided and not inputs.is_nested and not inputs.is_meta
-    is_batch = is_dense and inputs.is_floating_point() and inputs.ndim > 1 and len(inputs) > 0
-    return inputs if is_batch else None
-
-
-def _is_encoder(model: Any, tensors: list[Tensor]) -> bool:
-    """Return whether the module cannot hold an attack, being PyTorch's own or given only tokens."""
-    has_only_tokens = bool(tensors) and not any(tensor.is_floating_point() for tensor in tensors)
-    return has_only_tokens or type(model).__module__.startswith("torch.nn.modules.")
-
-
-def _is_weightless(model: Any) -> bool:
-    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
-        return False
-    return next(model.parameters(), None) is None
-
-
-def _only_normalises(model: Any, inputs: Tensor, output: Any) -> bool:
-    """Such a module is left out of the network, since the values show what it does."""
-    return getattr(output, "shape", None) == inputs.shape and _is_weightless(model)
-
-
-def _are_scores(output: Any, inputs: Tensor, heads: Heads, within: list[Query]) -> bool:
-    """One number for each row is a loss, unless a module has returned it."""
-    try:
-        scores = scores_in(output, len(inputs))
-    except (TypeError, ValueError, IndexError):
-        return False
-    if is_single(scores):
-        return id(scores) in heads.nodes and heads.nodes[id(scores)].is_table
-    return scores.shape != inputs.shape
-
-
-def _await_gradient(backward: Backward, inputs: Tensor, scores: Tensor, outputs: Any) -> None:
-    for name, tensor in (("sent", scores), ("gradient", inputs)):
-        on_graph = next((layer for layer in graphs.layers(tensor) if layer.requires_grad), None)
-        if on_graph is not None:
-            hook = on_graph.register_hook(partial(_note, backward, name, thread.reached))
-            if tensor is inputs:
-                backward.of_input = hook
-    layers = (layer for tensor in (scores, *outputs) for layer in graphs.layers(tensor))
-    backward.has_graph = graphs.mark_scores(layers)
-
-
-def _note(backward: Backward, name: str, reached: set[Backward], gradient: Tensor | None) -> None:
-    """On a GPU this runs in another thread."""
-    backward.happened = True
-    reached.add(backward)
-    if gradient is None or torch._C._functorch.is_legacy_batchedtensor(gradient):
-        return
-    if backward.keeps and getattr(backward, name) is None:
-        with graphs.outside_transforms():
-            values = graphs.plain(gradient).clone()
-            if name == "sent" and is_single(values):  # A single logit stands for two classes.
-                values = torch.stack([-values.flatten(), values.flatten()], 1)
-            setattr(backward, name, values)

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.scores import scores_in
+from ...core.scores import scores_in
 from . import class_uses
 from .network import INPUTS, ROWS, Step, substituted
 from .operations import Operation
@@ -99,7 +99,7 @@ class Heads:
         self._announce = announce
 
     def follows(self, tensors: Sequence[Tensor]) -> bool:
-        """Return whether any of the tensors comes from a pending call, or one that was set aside."""
+        """Return whether any of the tensors comes from a call that is pending or set aside."""
         if any(id(tensor) in self.nodes for tensor in tensors):
             return True
         for nodes in self._set_aside:
@@ -108,7 +108,9 @@ class Heads:
                 self._set_aside.remove(nodes)
                 self.nodes |= nodes
                 for call in node.calls:
-                    call.query = replace(call.query, uses=Uses(), backward=Backward(call.query.place))
+                    call.query = replace(
+                        call.query, uses=Uses(), backward=Backward(call.query.route)
+                    )
                     self._pending.append(call)
                 return True
         return False
@@ -262,7 +264,11 @@ class Heads:
         for call in node.calls:
             call.query.uses.as_classes |= use == "classes"
             call.query.uses.are_read |= use == "read"
-        is_one_logit = use == "classes" and node.calls[0].has_module and node.value.numel() == len(node.calls[0].inputs)
+        is_one_logit = (
+            use == "classes"
+            and node.calls[0].has_module
+            and node.value.numel() == len(node.calls[0].inputs)
+        )
         if node.is_table or is_one_logit:
             self._end(node.unsquashed(keeps_softmax=operation.name == "cross_entropy"))
         for call in node.calls:
@@ -295,12 +301,14 @@ class Heads:
             self._announce(scores, [node.value for node in nodes.values()])
         holds_idle_graph = scores.value.requires_grad and not first.query.takes_gradient
         if not as_classes and not holds_idle_graph and len(scores.calls) == 1:
-            self._set_aside.append({key: it for key, it in nodes.items() if it.calls == [first]})
+            self._set_aside.append(
+                {key: node for key, node in nodes.items() if node.calls == [first]}
+            )
 
     def _remove(self, calls: list[Call]) -> dict[int, Node]:
         """Stop following these calls, and return the nodes that came from them."""
         self._pending = [call for call in self._pending if call not in calls]
-        keys = [key for key, node in self.nodes.items() if any(it in calls for it in node.calls)]
+        keys = [key for key, node in self.nodes.items() if not set(calls).isdisjoint(node.calls)]
         return {key: self.nodes.pop(key) for key in keys}
 
 

@@ -9,9 +9,9 @@ from typing import Any, Literal
 import numpy as np
 from torch import Tensor
 
-from ..evaluation.counting import Comparison
-from ..evaluation.identity import Site
-from ..evaluation.statements import TRANSCRIPT, Moment
+from ...evaluation.counting import Comparison
+from ...evaluation.identity import Site
+from ...evaluation.statements import TRANSCRIPT, Moment
 from .network import Network
 
 _PLUMBING = ("ioaf_adapters", "torch", "runpy", "threading", "contextlib", "_pytest", "pluggy")
@@ -31,7 +31,7 @@ class Backward:
     `of_input` is the hook on its input. The program may use that tensor again, so we `end` it.
     """
 
-    place: int | None = None
+    route: int | None = None
     happened: bool = False
     keeps: bool = True  # The gradients tell nothing more once the attack is known.
     sent: Tensor | None = None
@@ -96,7 +96,7 @@ class Uses:
 class Query:
     """`points` and `scores` are copies. `leaves` are the tensors that their gradient flows to.
 
-    Its `place` is a digest of the lines that led to it.
+    Its `route` is a digest of the lines that led to it, and so the same at each step of a loop.
     """
 
     network: Network
@@ -115,14 +115,14 @@ class Query:
 
     def __post_init__(self) -> None:
         self.takes_gradient = bool(self.leaves)
-        self.place = place_of(self.frames)
+        self.route = route_of(self.frames)
 
     def depth_of(self, frame: FrameType | None) -> int | None:
         depths = (depth for depth, (running, _) in enumerate(self.frames) if running is frame)
         return next(depths, None)
 
 
-def place_of(frames: Frames) -> int:
+def route_of(frames: Frames) -> int:
     """Return a digest of the lines that led here."""
     return hash(tuple((frame.f_code.co_filename, line) for frame, line in frames))
 
@@ -141,7 +141,7 @@ def site_of(frames: Frames, depth: int = 0) -> Site:
     if not frames:
         return Site("<unknown>", 0, 0)
     frame, line = frames[min(depth, len(frames) - 1)]
-    return Site(frame.f_code.co_filename, line, route=place_of(frames[depth:]))
+    return Site(frame.f_code.co_filename, line, route=route_of(frames[depth:]))
 
 
 def is_plumbing(frame: FrameType) -> bool:

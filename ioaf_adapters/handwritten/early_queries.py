@@ -1,6 +1,6 @@
-"""An *opening* is the first queries on some samples, kept until they show whether it is an attack.
+"""Keeps the first queries on some samples, until they show whether those are under attack.
 
-It ends when the program moves on to other samples, or goes from scoring them to taking gradients.
+They end when the program moves on to other samples, or goes from scoring them to taking gradients.
 The attack is the innermost function that makes two successive queries, unless a function that has
 ended between them was given the samples and returned a result.
 """
@@ -12,20 +12,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core import is_same
 from .labels import FirstStep
-from .matching import Sighting, cosine, in_order, is_near, is_same, is_tidied, match, sightings
+from .matching import Sighting, cosine, in_order, is_near, is_tidied, match, sightings
+from .observing.query import Frames, Query
 from .origin import Origin
-from .query import Frames, Query
 from .results import find
 
 _KEPT = 16  # At most this many queries are kept.
 _FIRST_KEPT = 4  # This many of them are the earliest, and the others the latest.
 
 
-class Opening:
-    def __init__(self, origin: Origin, floor: FrameType | None = None) -> None:
+class EarlyQueries:
+    def __init__(self, origin: Origin, outer_frame: FrameType | None = None) -> None:
         self.origin = origin
-        self.floor = floor  # This frame is known to be part of the attack.
+        self.outer_frame = outer_frame  # This frame is known to be part of the attack.
         self.queries: list[list[Sighting]] = []
         self.frames: set[FrameType] = set()  # These functions made the kept queries.
         self.returns: dict[FrameType, Any] = {}  # They returned these values, innermost first.
@@ -140,15 +141,15 @@ class Opening:
         frames = [frame for frame, _ in followed.query.frames]
         shared = [frame for frame in frames if seen.query.depth_of(frame) is not None]
         shared = shared or frames[-1:]
-        if self.floor is not None and self.floor in shared:
-            return self.floor
+        if self.outer_frame is not None and self.outer_frame in shared:
+            return self.outer_frame
         # A query that still awaits its gradient belongs to an outer attack, which is the real one.
         pending = [kept.query for kept in self.sightings if kept.query.backward.is_pending]
         if pending:
             for frame in shared:
                 if all(query.depth_of(frame) is not None for query in pending):
                     return frame
-        elif seen.query.place != followed.query.place:
+        elif seen.query.route != followed.query.route:
             for frame in reversed(frames[: frames.index(shared[0])]):
                 if self._has_returned_result(frame, seen):
                     return frame

@@ -1,0 +1,9 @@
+"""Observes what a program does with its models. Nothing here knows what an attack is.
+
+`queries` receives each module call and each PyTorch operation, and makes a `query.Query` of each
+pass from inputs to class scores. It shows the operations to three readers:
+
+- `heads` finds the part of the model that lies outside its modules, which `network` can replay.
+- `comparisons` follows the scores to the program's comparison of predictions with labels.
+- `projections` keeps the clamps and norms that may show a threat model.
+"""
