@@ -118,6 +118,10 @@ class Count:
     def match(self) -> Match:
         return self.scoring.statements.match(self.total, self.samples)
 
+    @property
+    def is_stated(self) -> bool:
+        return self.match > Match.COMPLEMENT
+
 
 def counts_of(
     scoring: Scoring,
@@ -170,7 +174,7 @@ def agree(counts: Sequence[Count]) -> bool:
 
 def _stated(counts: list[Count]) -> Count | None:
     """Return the one count whose value the program has stated, if there is just one."""
-    confirmed = [count for count in counts if count.match > Match.COMPLEMENT]
+    confirmed = [count for count in counts if count.is_stated]
     if not confirmed:
         return None
     best = max(confirmed, key=lambda count: (count.is_checkable, count.match, count.is_complete))

@@ -99,18 +99,19 @@ class Ledger:
             scoring.flags.setdefault(row, []).append(float(flag))
         return scoring
 
+    def note_end(self, at: Moment) -> None:
+        """The latest call has ended, so the program may state an accuracy from here on."""
+        self._latest = TRANSCRIPT.since(at.position, at.frames)
+
     def withdraw(self, way: Way) -> None:
         """We have seen that the program does not score in this way."""
         self._withdrawn.add(way)
 
-    def count(self, is_whole: bool) -> Count | None:
-        """Return the program's count, where we have no flags of our own.
-
-        Unless the ledger `is_whole`, the program may count other rows too.
-        """
+    def count(self, must_be_stated: bool) -> Count | None:
+        """Return the program's count, where we have no flags of our own."""
         counts = self._counts(self._standing(), [0] * self.rows, may_skip=True)
         count = programs_count([count for count in counts if count.is_complete])
-        return count if count and (is_whole or count.match) else None
+        return count if count and (count.is_stated or not must_be_stated) else None
 
     def applied(self, evaluation: Evaluation) -> Evaluation:
         """Turn the evaluation of the rows into that of the samples, as the program counts them."""
@@ -132,7 +133,8 @@ class Ledger:
         count = programs_count(counts + ours if is_alike else counts)
         if count:
             return self._as_counted(evaluation, count)
-        if self.own_doubt or not _leaves_results_unscored(counts, ours):
+        is_scored_unseen = self._latest.has_accuracy(len(self._by_sample()))
+        if self.own_doubt or is_scored_unseen or not _leaves_results_unscored(counts, ours):
             is_scored = any(count.evidence is not Evidence.PATH for count in counts)
             reason = _UNCONFIRMED if is_scored else self.own_doubt or _UNCONFIRMED
             return without_accuracy(evaluation, reason)
@@ -247,10 +249,15 @@ def _as_inferred(finding: Finding) -> Finding:
 
 
 def _leaves_results_unscored(counts: list[Count], ours: list[Count]) -> bool:
-    """Return whether some results go unscored, and all that the program judged agrees with us."""
+    """Return whether the latest results go unscored, and the program agrees with us on the rest.
+
+    If earlier ones seem unscored, we have more likely missed their scoring.
+    """
     for count in counts:
+        rows = count.scoring.flags
+        has_gaps = len(rows) <= max(rows, default=-1)
         is_scoring = count.evidence is not Evidence.PATH
-        if count.scoring.finding or (is_scoring and count.is_complete):
+        if count.scoring.finding or (is_scoring and (count.is_complete or has_gaps)):
             return False
     return not counts or agree(counts + ours)
 

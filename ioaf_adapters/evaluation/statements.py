@@ -94,6 +94,13 @@ class Statements:
                 best = max(best, Match.FAILURE_RATE if is_rate else Match.COMPLEMENT)
         return best
 
+    def has_accuracy(self, samples: int) -> bool:
+        """Return whether the program has stated any accuracy, or has returned what may be one."""
+        is_named = (
+            number.is_accuracy or number.is_failure_rate for number in self._numbers(samples)
+        )
+        return any(is_named) or any(_may_be_share(value, samples) for value in self.returned)
+
     def _numbers(self, samples: int) -> Iterator[_Number]:
         for line in self.text.splitlines():
             for number in _numbers_in(line, samples):
@@ -108,13 +115,15 @@ class Statements:
 
 def _lowest_accuracies(returned: list[float], samples: int) -> list[float]:
     """Returned numbers have no names. Of two that may be accuracies, one is the clean accuracy."""
-
-    def may_be_share(value: float) -> bool:
-        counts = (value * samples / unit for unit in (1, 100) if 0 <= value <= unit)
-        return any(abs(count - round(count)) <= _SINGLE_PRECISION * samples for count in counts)
-
-    shares = {value for value in returned if isinstance(value, float) and may_be_share(value)}
+    shares = {value for value in returned if _may_be_share(value, samples)}
     return [value for value in returned if len(shares) < 2 or value != max(shares)]
+
+
+def _may_be_share(value: float, samples: int) -> bool:
+    if not isinstance(value, float):
+        return False
+    counts = (value * samples / unit for unit in (1, 100) if 0 <= value <= unit)
+    return any(abs(count - round(count)) <= _SINGLE_PRECISION * samples for count in counts)
 
 
 def _numbers_in(line: str, samples: int) -> Iterator[_Number]:

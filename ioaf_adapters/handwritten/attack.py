@@ -197,6 +197,8 @@ class HandwrittenAttack:
             targeted = self._describer.series.targeted.setdefault(totals, loop.goal.targeted)
             if targeted != loop.goal.targeted:
                 ledger.doubt = _MIXED
+            if queries.is_always_listening():
+                ledger.note_end(loop.latest_moment)
             if clean_scores:
                 clean_scores.note_attacked(ledger, loop.clean, loop.goal.classes)
             doubt = self._own_doubt(description, result is not None, is_classifier)

@@ -72,7 +72,9 @@ class Otherwise(Totals):
         ledgers = [source.ledger for source in self.sources if source.ledger]
         self.scored.unattacked = ledgers[0].unattacked
         is_whole = self.scored.rows == whole.samples or self.finding is REDRAWN
-        count = None if any(ledger.doubt for ledger in ledgers) else self.scored.count(is_whole)
+        count = None
+        if not any(ledger.doubt for ledger in ledgers):
+            count = self.scored.count(must_be_stated=not (is_whole and self.is_certain))
         changes: dict[str, Any] = {"fixed": False}
         if self.finding is REDRAWN:
             whole = replace(

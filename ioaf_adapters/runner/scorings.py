@@ -157,8 +157,10 @@ class Scorings:
             result.targets[weights, digest] = self._measure_on(target, digest, result)
         totals, first_row = result.targets[weights, digest]
         ledger = totals.open_ledger()
-        ledger.unattacked = call.totals.open_ledger().unattacked
-        ledger.doubt = call.totals.open_ledger().doubt
+        source_ledger = call.totals.open_ledger()
+        ledger.unattacked = source_ledger.unattacked
+        ledger.doubt = source_ledger.doubt
+        ledger.own_doubt = source_ledger.own_doubt
         self._follow(ledger, first_row, result, query, rows)
         self._transferred.add(call.totals)
         self._update(call.totals)

@@ -1,37 +1,42 @@
-"""Telling a hand-written attack's ball from its results and its program's numbers."""
+"""Without a projection, a ball counts only if the results lie on it and the program holds its eps."""
 
 import math
 
 import pytest
 import torch
 
-from ioaf_adapters.handwritten.ball import Numbers, Perturbations
-from ioaf_adapters.handwritten.trail import Motion
+from ioaf_adapters.handwritten.ball import Numbers, reached
 
 
-def ball(clean, points, *numbers, steps=0, step=0):
-    found = Perturbations(clean, points, Motion(steps, step), Numbers(numbers)).ball()
-    return found and (found.p, found.eps, found.stated)
+def ball(clean, points, *numbers):
+    held = reached(clean, points, unclipped=[], numbers=Numbers(numbers), p=None)
+    return held and (held.p, held.eps)
 
 
 @pytest.mark.parametrize("count", [1, 2, 4])
-def test_a_random_start_that_never_moves_shows_the_stated_cube(count, digits):
+@pytest.mark.parametrize("held", [8 / 255, 8])
+def test_sign_steps_that_reach_a_held_number_show_its_cube(count, held, digits):
     x, _ = digits(count)
-    for _ in range(50):
-        start = (x + torch.empty_like(x).uniform_(-0.25, 0.25)).clamp(0, 1)
-        assert ball(x, start, 0.25) == (math.inf, 0.25, True)
+    points = (x + 8 / 255 * torch.randn_like(x).sign()).clamp(0, 1)
+    assert ball(x, points, 0.9, held, 0.01) == (math.inf, pytest.approx(8 / 255))
 
 
-@pytest.mark.parametrize("eps", [0.1, 0.5])
-def test_an_eps_that_the_results_do_not_fit_is_not_taken(eps, digits):
-    x, _ = digits(2)
-    start = (x + torch.empty_like(x).uniform_(-0.25, 0.25)).clamp(0, 1)
-    assert ball(x, start, eps) is None
+@pytest.mark.parametrize("p", [1, 2])
+def test_results_of_one_held_length_show_its_sphere(p, digits):
+    x, _ = digits(4)
+    change = torch.nn.functional.normalize(torch.randn_like(x).flatten(1), p=p).view_as(x)
+    assert ball(x, x + 1.5 * change, 0.1, 1.5, 10) == (p, 1.5)
 
 
-def test_a_larger_number_is_the_bound_only_if_nothing_stopped_the_steps(digits):
+def test_a_number_that_the_results_do_not_reach_is_no_eps(digits):
     x, _ = digits(4)
     points = (x + 0.05 * torch.randn_like(x).sign()).clamp(0, 1)
-    assert ball(x, points, 0.9, 0.2, 0.01, steps=5, step=1 / 5) == (math.inf, 0.2, True)
-    assert ball(x, points, 0.9, 0.2, 0.01, steps=20, step=1 / 5) == (math.inf, 0.05, False)
-    assert ball(x, points, 0.9, 0.01, steps=5, step=1 / 5) == (math.inf, 0.05, False)
+    assert ball(x, points, 0.9, 0.2, 0.01) is None
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_results_at_any_distance_seldom_meet_a_number_by_chance(count, digits):
+    x, _ = digits(count)
+    numbers = (0.01, 0.03, 0.1, 0.3, 0.5, 1, 2, 3, 10, 20, 40)
+    for scale in torch.linspace(0.01, 0.2, 100):
+        assert ball(x, (x + scale * torch.randn_like(x)).clamp(0, 1), *numbers) is None

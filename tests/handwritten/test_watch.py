@@ -127,7 +127,7 @@ def test_the_name_of_a_bound_decides_nothing(name, models, digits):
     exec(f"def attack(model, x, y, {name}): return pgd(model, x, y, {name} / 2, 1)", scope)
     attack = ioaf.watch(scope["attack"])
     _, evaluation = audited(lambda: attack(models("standard"), *digits(8), 0.2), probes=False)
-    assert evaluation["eps"] == pytest.approx(0.05)  # as far as its one step goes
+    assert evaluation["eps"] == pytest.approx(0.1)  # Its one step goes half as far as it projects.
 
 
 def test_a_stated_threat_model_is_not_inferred(models, digits):

@@ -267,12 +267,12 @@ class Tap:
     def _is_traced(self, tensor: Tensor) -> bool:
         return id(tensor) in self._heads.nodes or self._comparisons.is_scores(tensor)
 
-    def _start(self, model: Any, inputs: Tensor) -> Call | None:
+    def _start(self, model: Any, inputs: Tensor, caller: FrameType | None = None) -> Call | None:
         """Return None for a module that goes on from another's output."""
         if self._heads.continues(inputs):
             return None
         with self._own_work():
-            return _call_of(model, inputs)
+            return _call_of(model, inputs, caller)
         return None
 
     def _finish(
@@ -337,7 +337,9 @@ class Tap:
             if call and self.returns.is_available:
                 with paused():
                     if inputs_among(tensors_among(call.args), call.args) is not None:
-                        self._direct_start = self._start(call.module, call.args[0])
+                        self._direct_start = self._start(
+                            call.module, call.args[0], call.frame.f_back
+                        )
                         self.direct_call = call
                         self.returns.await_them("direct call", is_wanted=True)
         return self.direct_call is not None
@@ -380,8 +382,8 @@ class Tap:
                 self._withheld.append(query)
 
 
-def _call_of(model: Any, inputs: Tensor) -> Call:
-    frames = user_frames()
+def _call_of(model: Any, inputs: Tensor, caller: FrameType | None = None) -> Call:
+    frames = user_frames(caller)
     leaves = graphs.optimised_leaves(inputs) if torch.is_grad_enabled() else []
     with graphs.outside_transforms():
         points = graphs.plain(inputs).clone()  # The program may overwrite its own.

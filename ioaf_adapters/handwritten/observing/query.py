@@ -148,9 +148,9 @@ def is_plumbing(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).partition(".")[0] in _PLUMBING
 
 
-def user_frames() -> Frames:
+def user_frames(innermost: FrameType | None = None) -> Frames:
     frames: list[tuple[FrameType, int]] = []
-    frame = sys._getframe().f_back
+    frame = innermost or sys._getframe().f_back
     while frame and len(frames) < _MOST_FRAMES:
         if not is_plumbing(frame):
             frames.append((frame, frame.f_lineno))
