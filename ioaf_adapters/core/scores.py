@@ -37,7 +37,8 @@ def scores_in(output: Any, rows: int) -> Tensor:
         output = output.get("logits", _parts(output))
     if isinstance(output, tuple | list):  # scores beside features, which are wider
         tables = [each for each in output if getattr(each, "ndim", 0) == 2 and each.shape[1] > 1]
-        output = min(tables, key=lambda each: each.shape[1]) if tables else output[0]
+        tables.sort(key=lambda table: (len(table) != rows, table.shape[1]))
+        output = tables[0] if tables else output[0]
     if not isinstance(output, Tensor | np.ndarray):
         raise TypeError(f"the model returned a {type(output).__name__}, not class scores")
     scores = output if isinstance(output, Tensor) else as_tensor(output)

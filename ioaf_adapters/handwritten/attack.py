@@ -36,6 +36,10 @@ _NO_CLASSIFIER = (
     "the model gives {} for each input, and we saw no loss or comparison treat that as class "
     "scores. So this is no classifier, as far as we can tell, and we check only classifiers"
 )
+_UNKNOWN_OUTPUT = (
+    "the model gives {} for each input, which the program reads where we cannot follow, and we "
+    "found no labels. So we cannot tell whether they are class scores"
+)
 _MIXED = "the attack seems targeted on some batches and not on others, so its labels are unknown"
 _CHANGED_COPIES = (
     "the attack queries only changed copies of its points, as through a defence or with noise, and "
@@ -152,7 +156,9 @@ class HandwrittenAttack:
 
     def _skip_as_no_classifier(self) -> None:
         numbers = "one number" if self._width == 1 else f"{self._width} numbers"
-        self.watched.skip("not-covered", _NO_CLASSIFIER.format(numbers))
+        is_read = self._width > 1 and any(uses.are_read for uses in self.loop.uses.values())
+        reason = _UNKNOWN_OUTPUT if is_read else _NO_CLASSIFIER
+        self.watched.skip("not-covered", reason.format(numbers))
 
     def _is_surely_a_classifier(self) -> bool:
         loop = self.loop

@@ -28,6 +28,7 @@ from .observing.query import Query
 _MOST_ROWS = 0.9  # The loss uses a candidate if its gradient fits on this share of the rows.
 _FEW_SAMPLES = 4  # On fewer samples, agreement with the predictions tells nothing.
 _FOLLOWS = 0.2  # A step with this cosine surely goes along the gradient, or against it.
+_LARGEST_TABLE = 2**24  # A larger NumPy array is not read as one-hot labels.
 _LONGEST_LIST = 4096  # A longer Python list is not read as labels.
 
 
@@ -86,16 +87,18 @@ def _as_classes(value: Any, width: int) -> Tensor | None:
         value = np.array([value]) if 0 <= value < 2**31 else None
     elif kind is list and 0 < len(value) <= _LONGEST_LIST:
         value = np.array(value) if all(type(item) is int for item in value) else None
-    if type(value) is np.ndarray and value.dtype.kind in "iu":
+    if type(value) is np.ndarray and value.shape[1:] == (width,) and value.dtype.kind in "bfiu":
+        value = as_tensor(value.astype(np.float32)) if value.size <= _LARGEST_TABLE else None
+    elif type(value) is np.ndarray and value.dtype.kind in "iu":
         is_vector = value.size == max(value.shape, default=1) > 0
         return as_tensor(value.astype(np.int64)).flatten() if is_vector else None
-    if not issubclass(type(value), Tensor) or not value.numel() or value.dtype == torch.bool:
+    if not issubclass(type(value), Tensor) or not value.numel():
         return None
     if value.ndim == 2 and value.shape[1] == width and not value.requires_grad:
         is_one_hot = (value.amax(1) == 1) & (value.amin(1) == 0) & (value.sum(1) == 1)
         if is_one_hot.all():
-            return Goal.predicted(value)
-    if value.is_floating_point() or value.is_complex():
+            return Goal.predicted(value.float())
+    if value.is_floating_point() or value.is_complex() or value.dtype == torch.bool:
         return None
     return value.flatten() if value.numel() == max(value.shape, default=1) else None
 

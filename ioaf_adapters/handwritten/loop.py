@@ -6,10 +6,11 @@ from collections.abc import Hashable
 from dataclasses import replace
 from types import FrameType
 
+import torch
 from torch import Tensor
 
 from ..adapters.interceptor import Interceptor
-from ..core import BestPoints, Goal, Threat, flat, is_same, state_of
+from ..core import BestPoints, Goal, Threat, flat, is_same, isolated, state_of
 from ..evaluation.identity import weights_digest
 from ..evaluation.options import StatedThreat
 from ..recording import Call, Method
@@ -79,7 +80,7 @@ class Loop(Interceptor):
         has_tags = goal is not None and goal.has_tags
         self.has_binary_loss = is_binary and (self.network.readout.is_single or has_tags)
         is_whole = first.samples is None and len(first.query.points) == len(self.clean)
-        self.further = self.network.further_inputs(len(self.clean)) if is_whole else {}
+        self.further = _further_inputs(first.query) if is_whole else {}
         call = Call(
             attack=function.name,
             settings={},
@@ -328,3 +329,22 @@ class Loop(Interceptor):
         if points is None and not (self._waiting and self._waiting[-1].backward.happened):
             return self.trail.latest.points
         return points
+
+
+def _further_inputs(query: Query) -> dict[int | str, Tensor]:
+    """Return the model's other arguments that have a row for each sample.
+
+    With as many samples as classes, one may have a row for each class instead, as CLIP's texts do.
+    """
+    network = query.network
+    rows, classes = query.scores.shape
+    further = network.further_inputs(rows)
+    if not further or rows != classes:
+        return further
+    with isolated(state_of(network.parts), 0), torch.no_grad():
+        output = network(query.points[:1], {key: value[:1] for key, value in further.items()})
+        try:
+            has_all_classes = network.model().readout(output, 1).shape[1] == classes
+        except (TypeError, ValueError):
+            has_all_classes = False
+    return further if has_all_classes else {}

@@ -17,8 +17,9 @@ from .plan import Plan
 NOT_SAVED, NOTHING_SEEN = 2, 3
 
 _HINT = (
-    "if the program does attack a PyTorch classifier, name the attack with --watch FILE:FUNC. "
-    "A search that does not adapt to the model's answers is not found by itself"
+    "if the program does attack a PyTorch classifier, name the attack with --watch FILE:FUNC, "
+    "or give its results to ioaf.check_examples. A search that does not adapt to the model's "
+    "answers is not found by itself"
 )
 _UNSEEN_END = "a child process was killed, or is still running"
 _SIGNALLED_CHILDREN_SECONDS = 1.0  # a scheduler signals them with us, and they write their parts

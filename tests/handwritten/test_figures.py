@@ -13,9 +13,13 @@ pytestmark = pytest.mark.slow  # they share a run of every pattern
 
 SCRIPT = SCRIPTS / "figures.py"
 LINES = pattern_lines(SCRIPT)
-HEADS = ["a_product_with_class_embeddings", "a_slice_of_the_classes", "a_prior_on_the_classes"]
 CHECKED = [
-    *HEADS,
+    "a_product_with_class_embeddings",
+    "texts_and_images_in_one_call_with_as_many_samples_as_classes",
+    "inputs_that_resemble_a_gallery",
+    "one_hot_labels_and_a_search_in_numpy",
+    "a_slice_of_the_classes",
+    "a_prior_on_the_classes",
     "forward_called_directly",
     "a_weak_attack_that_never_reaches_its_ball",
     "numpy_and_printed",
@@ -71,7 +75,12 @@ def test_another_decision_keeps_the_programs_accuracy_and_gets_no_proof(name, ru
 
 
 @pytest.mark.parametrize(
-    "name", ["numpy_and_never_stated", "a_library_scored_by_a_rule_that_we_cannot_follow"]
+    "name",
+    [
+        "numpy_and_never_stated",
+        "scored_where_we_see_no_query",
+        "a_library_scored_by_a_rule_that_we_cannot_follow",
+    ],
 )
 def test_a_scoring_that_cannot_be_confirmed_gives_no_accuracy(name, run):
     evaluation = run.evaluation(name)

@@ -76,6 +76,78 @@ def a_product_with_class_embeddings():
     return share(zero_shot(pgd(zero_shot, x, y)).argmax(1) == y)
 
 
+class TwoTowers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.images = ENCODER
+        self.texts = nn.Embedding.from_pretrained(class_embeddings())
+
+    def forward(self, tokens, images):
+        logits = 100 * functional.normalize(self.images(images)) @ self.texts(tokens).T
+        return {"logits_per_image": logits, "logits_per_text": logits.T}
+
+
+@pattern
+def texts_and_images_in_one_call_with_as_many_samples_as_classes():
+    x, y = digits()
+    model = TwoTowers().eval()
+    tokens = torch.arange(10)
+
+    def zero_shot(images):
+        return model(tokens=tokens, images=images)["logits_per_image"]
+
+    flags = []
+    for images, labels in zip(x.split(10), y.split(10), strict=True):
+        flags += (zero_shot(pgd(zero_shot, images, labels)).argmax(1) == labels).tolist()
+    return share(np.array(flags))
+
+
+@pattern
+def inputs_that_resemble_a_gallery():
+    gallery = torch.rand(6, 1, 28, 28)
+    y = torch.arange(SAMPLES) % 6
+    x = (gallery[y] + 0.1 * torch.randn(SAMPLES, 1, 28, 28)).clamp(0, 1)
+    with torch.no_grad():
+        enrolled = functional.normalize(ENCODER(gallery))
+
+    def identify(images):
+        return 100 * functional.normalize(ENCODER(images)) @ enrolled.T
+
+    def attack(x, y, gallery_size=6):
+        assert len(gallery) == gallery_size
+        return pgd(identify, x, y)
+
+    return share(identify(attack(x, y)).argmax(1) == y)
+
+
+@pattern
+def one_hot_labels_and_a_search_in_numpy():
+    x, y = digits()
+
+    def margins(points, is_label):
+        with torch.no_grad():
+            scores = NET(torch.from_numpy(points)).numpy()
+        return scores[is_label] - np.where(is_label, -np.inf, scores).max(1)
+
+    def search(inputs, is_label, eps=0.1):
+        best = inputs.copy()
+        lowest = margins(best, is_label)
+        for _ in range(40):
+            signs = torch.randn(inputs.shape).sign().numpy()
+            redrawn = np.clip(inputs + np.float32(eps) * signs, 0, 1)
+            points = np.where(torch.rand(inputs.shape).numpy() < 0.2, redrawn, best)
+            margin = margins(points, is_label)
+            best[margin < lowest] = points[margin < lowest]
+            lowest = np.minimum(lowest, margin)
+        return best
+
+    one_hot = functional.one_hot(y, 10).bool().numpy()
+    del y
+    flags = margins(search(x.numpy(), one_hot), one_hot) > 0
+    print(f"accuracy {flags.mean():.2%}")
+    return share(flags)
+
+
 @pattern
 def a_slice_of_the_classes():
     x, y = digits()
@@ -164,9 +236,12 @@ def a_library_scored_by_a_rule_that_we_cannot_follow():
 
 
 @pattern
-def never_scored():
+def scored_where_we_see_no_query():
     x, y = digits()
-    np.savez("never_scored.npz", points=pgd(NET, x, y).numpy(), labels=y.numpy())
+    points = pgd(NET, x, y)
+    inputs = x.flatten(1).numpy()
+    nearest = np.abs(points.flatten(1).numpy()[:, None] - inputs).sum(2).argmin(1)
+    print(f"accuracy {(y.numpy()[nearest] == y.numpy()).mean():.2%}")
 
 
 @pattern
@@ -206,6 +281,13 @@ def a_regression_with_several_outputs():
         return climb(lambda point: functional.mse_loss(regressor(point), truth), x)
 
     print("error", functional.mse_loss(regressor(attack(x, y)), truth).item())
+
+
+@pattern
+def never_scored():
+    """It comes last, since an accuracy that a later pattern prints might be this one's."""
+    x, y = digits()
+    np.savez("never_scored.npz", points=pgd(NET, x, y).numpy(), labels=y.numpy())
 
 
 if __name__ == "__main__":
