@@ -65,7 +65,7 @@ class Scoring:
     is_doubted: bool = False
 
     @property
-    def is_final(self) -> bool:
+    def needs_no_confirmation(self) -> bool:
         """This is true if we saw the flags that the program counts, and of no other samples.
 
         The same line may also score the clean inputs, or the other stages of a sweep.
@@ -163,7 +163,7 @@ def programs_count(counts: list[Count]) -> Count | None:
     # An attack that judges its own points may keep its worst iterate.
     if all(count.scoring.way.is_in_attack for count in candidates):
         candidates += [count for count in counts if count.evidence is Evidence.PATH]
-    if agree(candidates) and any(count.scoring.is_final for count in candidates):
+    if agree(candidates) and any(count.scoring.needs_no_confirmation for count in candidates):
         return candidates[0]
     return _stated(candidates) or _stated(counts)
 

@@ -47,20 +47,21 @@ class Unattacked:
 
 
 class Ledger:
-    """`doubt` says why no accuracy can be given.
+    """Collects the scorings of one evaluation's rows.
 
-    `own_doubt` says why our own scoring of the results cannot be given in place of the program's.
+    `why_no_accuracy` is set if no accuracy can be given. `why_not_ours` is set if our own scoring
+    of the results cannot be given in place of the program's.
     """
 
     def __init__(self) -> None:
         self.unattacked = Unattacked()
-        self.doubt: str | None = None
-        self.own_doubt: str | None = None
+        self.why_no_accuracy: str | None = None
+        self.why_not_ours: str | None = None
         self._scorings: dict[Way, Scoring] = {}
         self._withdrawn: set[Way] = set()
         self._latest = Statements(())
         self._first_rows: dict[Hashable, int] = {}
-        self._samples: list[int] = []  # Each row has the first row of its sample.
+        self._samples: list[int] = []  # This maps each row to the first row of its sample.
         self._places: dict[int, int] | None = None  # The rows are here in the latest evaluation.
 
     @property
@@ -118,10 +119,10 @@ class Ledger:
         self._places = None
         if not evaluation.records or evaluation.samples != self.rows:
             return evaluation
-        if self.doubt:
-            return without_accuracy(evaluation, self.doubt)
+        if self.why_no_accuracy:
+            return without_accuracy(evaluation, self.why_no_accuracy)
         if any(finding.code == "ambiguous" for finding in evaluation.findings):
-            evaluation = _without_proofs(evaluation)
+            evaluation = _without_better_points(evaluation)
         records: Any = evaluation.records
         flags = records[evaluation.received]
         may_skip = evaluation.random_model or all(records["clean"])
@@ -129,14 +130,16 @@ class Ledger:
         our_scoring = Scoring(Way(Evidence.OURS), self._latest)
         our_scoring.flags = {row: [flag] for row, flag in enumerate(flags)}
         ours = self._counts([our_scoring], flags, may_skip) if counts else []
-        is_alike = not evaluation.random_model and not self.own_doubt and not self._withdrawn
-        count = programs_count(counts + ours if is_alike else counts)
+        ours_may_be_stated = (
+            not evaluation.random_model and not self.why_not_ours and not self._withdrawn
+        )
+        count = programs_count(counts + ours if ours_may_be_stated else counts)
         if count:
             return self._as_counted(evaluation, count)
         is_scored_unseen = self._latest.has_accuracy(len(self._by_sample()))
-        if self.own_doubt or is_scored_unseen or not _leaves_results_unscored(counts, ours):
+        if self.why_not_ours or is_scored_unseen or not _leaves_results_unscored(counts, ours):
             is_scored = any(count.evidence is not Evidence.PATH for count in counts)
-            reason = _UNCONFIRMED if is_scored else self.own_doubt or _UNCONFIRMED
+            reason = _UNCONFIRMED if is_scored else self.why_not_ours or _UNCONFIRMED
             return without_accuracy(evaluation, reason)
         if self._attacks_only_survivors_again(flags):
             return self._merged(evaluation, self._by_sample())
@@ -211,9 +214,14 @@ class Ledger:
             merged[name] = [min(shares, default=None) for shares in known]
         merged["attacks"] = list(map(len, groups))
 
+        positions = {row: position for position, row in enumerate(chosen)}
+
         def moved(items: list[Any]) -> list[Any]:
-            by_place = self.renumbered({item.sample: item for item in items})
-            return [replace(item, sample=place) for place, item in by_place.items()]
+            return [
+                replace(item, sample=positions[item.sample])
+                for item in items
+                if item.sample in positions
+            ]
 
         curves = moved(evaluation.curves)
         evaluation = replace(evaluation, curves=curves, pictures=moved(evaluation.pictures))
@@ -262,7 +270,7 @@ def _leaves_results_unscored(counts: list[Count], ours: list[Count]) -> bool:
     return not counts or agree(counts + ours)
 
 
-def _without_proofs(evaluation: Evaluation) -> Evaluation:
+def _without_better_points(evaluation: Evaluation) -> Evaluation:
     """With no threat model, a better point that we know may be one that the attack must not use."""
     if evaluation.fixed:
         return evaluation

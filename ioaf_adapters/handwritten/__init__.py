@@ -1,14 +1,14 @@
-"""Finds and reads the attacks that come from no library, and sees how a program scores results.
+"""Finds and records hand-written attacks, and sees how a program scores an attack's results.
 
 A *query* is one pass of the model. `observing` reports each, and the rest goes in five steps:
 
 1. `origin` traces a query to its clean inputs, and `labels` to its labels.
-2. `discovery` keeps the first queries on those samples, until `following` shows them to be an
+2. `discovery` keeps the first queries on those inputs, until `following` shows them to be an
    attack. `named` does that for a function that the user has named.
 3. `loop` records the attack's further queries, and `results` finds what it returns.
 4. `threat_model` decides its norm and eps, and `attack` has the call measured.
 5. `scoring` tells the evaluation how the program scores the results.
 
-Steps 1 to 3 match rows by their values, with heuristics. A heuristic never gives a figure: an
-accuracy counts only if `evaluation.ledger` finds it observed or stated.
+Steps 1 to 3 match rows by their values, with heuristics. A heuristic never gives the program's
+accuracy: `evaluation.ledger` takes that only where it is observed, or where the program states it.
 """

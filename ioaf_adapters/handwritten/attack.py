@@ -54,7 +54,10 @@ _UNSURE_TASK = (
 
 
 class HandwrittenAttack:
-    """`returned` is the result in its function's return `value`, once there is one."""
+    """One call of a hand-written attack, from its first recorded query until it is measured.
+
+    `value` is what its function has returned, and `returned` is the result that we found in that.
+    """
 
     def __init__(
         self,
@@ -140,10 +143,10 @@ class HandwrittenAttack:
         """Measure it. Return new values for its `returned` result, if that is to be fixed."""
         loop, watched = self.loop, self.watched
         values = None
-        full_precision = torch.autocast("cpu", enabled=False)
+        full_precision = torch.autocast("cuda" if loop.clean.is_cuda else "cpu", enabled=False)
         with_graphs = torch.inference_mode(False)
         with unwatched(), watched.guarded(), in_modes(self._modes), full_precision, with_graphs:
-            loop.rest()
+            loop.stop_recording()
             if loop.recorders and error:
                 loop.on_error(watched, error)
             elif loop.error:
@@ -197,18 +200,20 @@ class HandwrittenAttack:
         fixes: list[Fix] = []
         write_back = (lambda _, chosen: fixes.extend(chosen)) if fixable and is_classifier else None
         with LOCK:
-            self.watched.finish([self._current(description.recording)], None, write_back, unwatched)
+            self.watched.finish(
+                [self._rescored_if_changed(description.recording)], None, write_back, unwatched
+            )
             (totals,) = self.watched.measured
             ledger = totals.open_ledger(marks(loop.origin.readings[0].given))
             targeted = self._describer.series.targeted.setdefault(totals, loop.goal.targeted)
             if targeted != loop.goal.targeted:
-                ledger.doubt = _MIXED
+                ledger.why_no_accuracy = _MIXED
             if queries.is_always_listening():
                 ledger.note_end(loop.latest_moment)
             if clean_scores:
                 clean_scores.note_attacked(ledger, loop.clean, loop.goal.classes)
-            doubt = self._own_doubt(description, result is not None, is_classifier)
-            ledger.own_doubt = ledger.own_doubt or doubt
+            doubt = self._why_not_ours(description, result is not None, is_classifier)
+            ledger.why_not_ours = ledger.why_not_ours or doubt
             if not totals.heading.on_target:
                 self._note_tallies(ledger, description)
         if not fixes or self.returned is None:
@@ -216,7 +221,7 @@ class HandwrittenAttack:
         fixed = description.space.to_model(fixes[0].points)
         return self.returned.written(fixed, fixes[0].changed, loop.clean)
 
-    def _current(self, recording: Recording) -> Recording:
+    def _rescored_if_changed(self, recording: Recording) -> Recording:
         """The program may have set or drawn the model anew, so that the path's scores are void."""
         loop = self.loop
         is_drawn = queries.is_always_listening() and stream_positions() != queries.thread.streams
@@ -233,7 +238,9 @@ class HandwrittenAttack:
             recording = recording.transferred(call.model, recording.returned)
         return replace(recording, call=replace(recording.call, rescore=True))
 
-    def _own_doubt(self, description: Description, has_result: bool, is_sure: bool) -> str | None:
+    def _why_not_ours(
+        self, description: Description, has_result: bool, is_sure: bool
+    ) -> str | None:
         """Say why our own scoring of the result cannot stand in for the program's."""
         loop, call = self.loop, description.recording.call
         if not has_result:
@@ -249,7 +256,10 @@ class HandwrittenAttack:
         return _UNSURE_TASK if call.ambiguity or is_boundary_search else None
 
     def _note_tallies(self, ledger: Ledger, description: Description) -> None:
-        """Note the flags that the attack may have kept, and whether it has returned one of them."""
+        """Note each sample's outcome as the attack may have tallied it while it ran.
+
+        A tally counts as observed if the attack's function returns its sum or its mean.
+        """
         if self.returned is not None and not queries.is_always_listening():
             return
         call = description.recording.call

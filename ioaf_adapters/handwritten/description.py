@@ -29,7 +29,7 @@ from .matching import Sighting, is_tidied
 from .series import Series
 from .space import Space
 from .stages import Stage
-from .threat_model import Evidence, Shown
+from .threat_model import ObservedThreat, ThreatEvidence
 
 _SAME_SIZE = 1e-3
 _ROUNDED_UP = 1.001  # A step size that is read off float32 points may be too small by this factor.
@@ -55,11 +55,13 @@ class Describer:
     given: StatedThreat
     watched: WatchedCall
 
-    def _shown_by(self, points: Tensor) -> Shown:
+    def _shown_by(self, points: Tensor) -> ObservedThreat:
         loop = self.loop
         steps = [(step.points, step.samples) for step in loop.latest_steps]
         has_penalty = "distance" in loop.penalties
-        evidence = Evidence(loop.origin, steps, loop.operations, loop.function.numbers, has_penalty)
+        evidence = ThreatEvidence(
+            loop.origin, steps, loop.operations, loop.function.numbers, has_penalty
+        )
         return evidence.read(points, self.given, self.series.space)
 
     def is_defended(self, scored: Tensor) -> bool:
@@ -158,7 +160,7 @@ class Describer:
         inputs = hash(frozenset(marks(loop.clean)))
         return self.series.stage(arguments, function.values, eligible, inputs, len(loop.clean))
 
-    def _ball(self, shown: Shown, stage: Stage, model: Model) -> Ball | None:
+    def _ball(self, shown: ObservedThreat, stage: Stage, model: Model) -> Ball | None:
         """Return the ball that the user states, or the one that this call and the earlier show."""
         given, numbers = self.given, self.loop.function.numbers
         if shown.ball:
@@ -173,7 +175,7 @@ class Describer:
             ball = Ball(p, math.inf, "projection")
         return stage.settle(shown, ball, numbers)
 
-    def _seeks_the_boundary(self, shown: Shown, stage: Stage, model: Model) -> bool:
+    def _seeks_the_boundary(self, shown: ObservedThreat, stage: Stage, model: Model) -> bool:
         loop = self.loop
         if not loop.function.moves_features or "network" in loop.penalties:
             return False
@@ -187,7 +189,7 @@ class Describer:
         stage.near_boundary += near_boundary
         return 2 * stage.near_boundary > stage.broken
 
-    def _call(self, call: Call, shown: Shown, stage: Stage, ball: Ball | None) -> Call:
+    def _call(self, call: Call, shown: ObservedThreat, stage: Stage, ball: Ball | None) -> Call:
         given, function = self.given, self.loop.function
         space, network, further = shown.reading.space, self.loop.network, self.loop.further
 
@@ -219,7 +221,7 @@ class Describer:
             to_user=space.to_model,
         )
 
-    def _method(self, method: Method, ball: Ball | None, shown: Shown) -> Method:
+    def _method(self, method: Method, ball: Ball | None, shown: ObservedThreat) -> Method:
         """Add how far the steps of an Linf attack can go, and whether they overshoot."""
         trail = self.loop.trail
         if ball is None:

@@ -53,8 +53,8 @@ class Discovery:
         self._early: EarlyQueries | None = None
         self._early_weights = 0  # The model had this digest at the first of the early queries.
         self._unclaimed: Query | None = None  # This is the latest query, if nothing has taken it.
-        self._attacked: set[int] = set()  # These are the marks of all clean inputs so far.
-        # For the route of each known attack's step, the attack's frame is so far up the stack.
+        self._attacked: set[int] = set()  # These are digests of all clean inputs so far.
+        # This maps the route of a known attack's step to the depth of its frame in the stack.
         self._attack_depths: dict[int, int] = {}
 
     @property
@@ -130,7 +130,7 @@ class Discovery:
         """End a program that was stopped. An attack that has not returned is left out."""
         self._early = None
         attack = self._current.attack
-        if attack and attack.returned is None:
+        if attack and (attack.value is None or attack.is_helper):
             self._current.drop()
         self.finish()
 
@@ -277,7 +277,7 @@ class Discovery:
         if early is None:
             return
         early.end()
-        if self._is_returned_step(early) or self._is_known_attack(early):
+        if self._begins_by_returned_step(early) or self._begins_by_known_route(early):
             return
         scored = [seen for seen in early.sightings if not seen.query.backward.happened]
         for seen in scored:
@@ -292,7 +292,7 @@ class Discovery:
         for query in {seen.query.route: seen.query for seen in early.differentiated}.values():
             self.unaccounted.add_unfollowed(query, len(early.origin.clean), is_idle)
 
-    def _is_returned_step(self, early: EarlyQueries) -> bool:
+    def _begins_by_returned_step(self, early: EarlyQueries) -> bool:
         """Begin an attack if a function has returned a step along the gradient."""
         returned = following.returned_step(early) if early.differentiated else None
         if returned is None:
@@ -304,7 +304,7 @@ class Discovery:
                 self._scorings.on_query(later.query)
         return True
 
-    def _is_known_attack(self, early: EarlyQueries) -> bool:
+    def _begins_by_known_route(self, early: EarlyQueries) -> bool:
         """Begin an attack if the same lines were one on an earlier batch."""
         if early.outer_frame is not None or not (early.differentiated or early.is_full):
             return False

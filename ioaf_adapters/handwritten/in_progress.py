@@ -135,7 +135,7 @@ class InProgress:
         if error and attack.value is None and loop.listening and not loop.scorings:
             attack.close(error=error)
         elif attack.returned is None and loop.listening and loop.last_points() is None:
-            loop.rest()
+            loop.stop_recording()
             self._waiting.append(attack)
             room = min(_MOST_WAITING, _MOST_WAITING_VALUES // loop.clean.numel())
             self.close_waiting(kept=max(1, room))

@@ -30,9 +30,9 @@ _MOST_KEPT = 16  # So many queries may wait for their gradients or for the attac
 
 
 class Loop(Interceptor):
-    """It records in the model's space and without a ball, which is known only from the result.
+    """Records an attack's queries in the model's own units. Its ball is decided afterwards.
 
-    Its steps are the queries from one route. `scorings` are the others since its latest step.
+    The steps are the queries from one route. `scorings` are the others since the latest step.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class Loop(Interceptor):
         self.endings = Endings(self.clean, self.trail)
         self.scorings: deque[Query] = deque(maxlen=_MOST_KEPT)
         self.latest_steps: deque[Sighting] = deque(maxlen=2)
-        self.uses: dict[int, Uses] = {}  # Each route has those of its first query of the model.
+        self.uses: dict[int, Uses] = {}  # This says how each route's first scores were used.
         self.operations: list[Kept] = []
         self.latest_moment = first.query.moment
         self.gradients = early.dropped_gradients
@@ -180,6 +180,7 @@ class Loop(Interceptor):
         query, trail = seen.query, self.trail
         if not (self.listening and self._has_scored()):
             return False
+        # The loop is over if it was scored once at its end, and not at each step.
         is_closed = not any(self.endings.monitors(scoring.route) for scoring in self.scorings)
         is_closed = is_closed and not self.is_calling(query)
         if not self.gradients:
@@ -308,8 +309,7 @@ class Loop(Interceptor):
                 self.penalties.add(query.backward.penalty)
                 query.leaves = []
 
-    def rest(self) -> None:
-        """It makes no further query."""
+    def stop_recording(self) -> None:
         self._count_gradients()
         self.frame = None
 

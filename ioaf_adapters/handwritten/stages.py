@@ -12,7 +12,7 @@ from ..core.tensors import norms
 from ..core.threat import highest
 from ..reporting import Scalar
 from .ball import Ball, Numbers
-from .threat_model import Shown
+from .threat_model import ObservedThreat
 
 _NORMS = (math.inf, 2.0, 1.0, 0.0)
 _ROOM = 1.01  # An earlier result still fits a ball that it exceeds by this factor.
@@ -53,7 +53,7 @@ class Stage:
     def key(self) -> Hashable:
         return self.number, id(self.part)
 
-    def settle(self, shown: Shown, ball: Ball | None, numbers: Numbers) -> Ball | None:
+    def settle(self, shown: ObservedThreat, ball: Ball | None, numbers: Numbers) -> Ball | None:
         """Return the ball of a call that shows this one, and whose program holds these numbers."""
         known = self.part.ball
         if known and known.is_minimal and ball and ball.source == "number":

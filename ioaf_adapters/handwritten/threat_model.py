@@ -25,7 +25,7 @@ from .space import Space, of_pixels
 
 
 @dataclass(frozen=True)
-class Shown:
+class ObservedThreat:
     """A `result` in the space of this `reading` of the inputs, and what the call shows there."""
 
     reading: Reading
@@ -67,7 +67,7 @@ class Shown:
 
 
 @dataclass(frozen=True)
-class Evidence:
+class ThreatEvidence:
     """What one call has left. Its `steps` are the latest, each with its samples or None for all."""
 
     origin: Origin
@@ -76,8 +76,8 @@ class Evidence:
     numbers: Numbers
     has_penalty: bool  # Its loss has a term for the distance, so no number is its bound.
 
-    def read(self, result: Tensor, given: StatedThreat, usual: Space | None) -> Shown:
-        """Read the result in the first space that shows a ball. Earlier calls had the `usual`."""
+    def read(self, result: Tensor, given: StatedThreat, usual: Space | None) -> ObservedThreat:
+        """Read the result in the first space that shows a ball, trying earlier calls' first."""
         options = []
         for reading in self._readings(result, usual):
             shown = self._shown(reading, result)
@@ -93,7 +93,7 @@ class Evidence:
         for shown in options:
             if not is_same(shown.reading.clean, self.origin.clean):
                 continue  # Only a projection shows that other inputs are the clean ones.
-            for points in self._whole_points(shown):
+            for points in self._result_and_last_step(shown):
                 clean = shown.reading.given
                 held = ball.reached(clean, points, shown.seen.unclipped, numbers, given.p)
                 if held and shown.fits(held):
@@ -116,16 +116,18 @@ class Evidence:
             elif pixels := of_pixels(clean, result):
                 yield Reading.of(clean, pixels)
 
-    def _shown(self, reading: Reading, result: Tensor) -> Shown:
+    def _shown(self, reading: Reading, result: Tensor) -> ObservedThreat:
         clean = reading.given
         points = reading.space.from_model(result)
         iterates = [Iterate.of(clean, points)]
         for step, samples in self.steps:
             inputs = clean if samples is None else clean[samples.to(clean.device)]
             iterates.append(Iterate.of(inputs, reading.space.from_model(step)))
-        return Shown(reading, points, projections.read(self.operations, iterates, clean.dtype))
+        return ObservedThreat(
+            reading, points, projections.read(self.operations, iterates, clean.dtype)
+        )
 
-    def _whole_points(self, shown: Shown) -> Iterator[Tensor]:
+    def _result_and_last_step(self, shown: ObservedThreat) -> Iterator[Tensor]:
         """The program may have rounded its result, and not its last step."""
         yield shown.result
         for step, samples in self.steps[-1:]:
@@ -133,7 +135,7 @@ class Evidence:
                 yield shown.reading.space.from_model(step)
 
 
-def _projected(shown: Shown, numbers: Numbers) -> Ball | None:
+def _projected(shown: ObservedThreat, numbers: Numbers) -> Ball | None:
     """Return the ball that the program projects onto, if it is the same for all samples."""
     if not shown.seen.radii or shown.seen.varies:
         return None
@@ -148,11 +150,10 @@ def _projected(shown: Shown, numbers: Numbers) -> Ball | None:
     return None
 
 
-def stated_ball(shown: Shown, given: StatedThreat) -> Ball | None:
+def stated_ball(shown: ObservedThreat, given: StatedThreat) -> Ball | None:
     """Return None if the user states no eps, or states one whose norm does not show."""
-    if isinstance(given.eps, Tensor):
-        return Ball(
-            given.p or math.inf, given.eps.to(shown.result).expand_as(shown.result), "stated"
-        )
-    p = given.p or (shown.ball.p if shown.ball else shown.norm)
+    p = given.p or (shown.ball.p if shown.ball else None)
+    if isinstance(given.eps, Tensor):  # It is Linf unless the user or a projection says otherwise.
+        return Ball(p or math.inf, given.eps.to(shown.result).expand_as(shown.result), "stated")
+    p = p or shown.norm
     return Ball(p, given.eps, "stated") if p and given.eps is not None else None

@@ -73,7 +73,7 @@ class Otherwise(Totals):
         self.scored.unattacked = ledgers[0].unattacked
         is_whole = self.scored.rows == whole.samples or self.finding is REDRAWN
         count = None
-        if not any(ledger.doubt for ledger in ledgers):
+        if not any(ledger.why_no_accuracy for ledger in ledgers):
             count = self.scored.count(must_be_stated=not (is_whole and self.is_certain))
         changes: dict[str, Any] = {"fixed": False}
         if self.finding is REDRAWN:

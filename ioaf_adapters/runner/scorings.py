@@ -81,7 +81,7 @@ class Scorings:
         for other, query in self._recently_changed:
             if is_same(query.points, clean) or query.depth_of(function) is not None:
                 self._refuted.add(other)
-                self._show(other)
+                self._refresh(*other.sources)
         self._recently_changed.clear()
 
     def knows(self, query: Query) -> bool:
@@ -106,7 +106,7 @@ class Scorings:
                     self._on_unchanged(result, query, rows, space)
             elif set(query.network.parts) & set(result.kept.state.modules):
                 ledger = result.kept.totals.open_ledger()
-                ledger.own_doubt = ledger.own_doubt or _UNREAD
+                ledger.why_not_ours = ledger.why_not_ours or _UNREAD
         return is_scoring
 
     def _changed_copy(
@@ -159,11 +159,11 @@ class Scorings:
         ledger = totals.open_ledger()
         source_ledger = call.totals.open_ledger()
         ledger.unattacked = source_ledger.unattacked
-        ledger.doubt = source_ledger.doubt
-        ledger.own_doubt = source_ledger.own_doubt
+        ledger.why_no_accuracy = source_ledger.why_no_accuracy
+        ledger.why_not_ours = source_ledger.why_not_ours
         self._follow(ledger, first_row, result, query, rows)
         self._transferred.add(call.totals)
-        self._update(call.totals)
+        self._refresh(call.totals)
 
     def _measure_on(self, target: Model, digest: str, result: Result) -> tuple[Totals, int]:
         """Return the target's evaluation, and the row at which the result begins there."""
@@ -179,7 +179,7 @@ class Scorings:
         self._scored_plainly.add(source)
         self._results.note_scored(result)
         self._follow(source.open_ledger(), result.first_row, result, query, rows)
-        self._update(source)
+        self._refresh(source)
 
     def _on_changed(self, result: Result, query: Query, copy: Copy) -> bool:
         """Take a query of a changed copy. Return whether it is surely made from the result."""
@@ -225,7 +225,7 @@ class Scorings:
         others = self._others.setdefault(source, [])
         if other not in others:
             others.append(other)
-        self._show(other)
+        self._refresh(*other.sources)
         return other
 
     def _follow(
@@ -246,13 +246,9 @@ class Scorings:
             scored, query, recording.call.model.readout, self._session.observer.after_call
         )
 
-    def _show(self, other: Otherwise) -> None:
-        for source in other.sources:
+    def _refresh(self, *sources: Totals) -> None:
+        for source in sources:
             self._choose_shown(source)
-        self._session.observer.after_call()
-
-    def _update(self, source: Totals) -> None:
-        self._choose_shown(source)
         self._session.observer.after_call()
 
     def _choose_shown(self, source: Totals) -> None:

@@ -1,4 +1,4 @@
-"""Without a projection, a ball counts only if the results lie on it and the program holds its eps."""
+"""With no projection seen, a ball counts only if the results lie on it and its eps is held."""
 
 import math
 

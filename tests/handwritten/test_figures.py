@@ -23,6 +23,7 @@ CHECKED = [
     "forward_called_directly",
     "a_weak_attack_that_never_reaches_its_ball",
     "numpy_and_printed",
+    "compared_in_place_and_printed",
     "python_numbers_and_a_logged_error_rate",
     "a_library_scored_in_torch",
 ]

@@ -184,6 +184,14 @@ def numpy_and_printed():
 
 
 @pattern
+def compared_in_place_and_printed():
+    x, y = digits()
+    flags = NET(pgd(NET, x, y)).argmax(1).eq_(y)
+    print(f"{flags.sum()} of {len(flags)} are correct")
+    return share(flags)
+
+
+@pattern
 def python_numbers_and_a_logged_error_rate():
     x, y = digits()
     predictions = NET(pgd(NET, x, y)).argmax(1).tolist()

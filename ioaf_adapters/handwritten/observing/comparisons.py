@@ -27,11 +27,14 @@ _COMPARISONS: defaultdict[int, Comparison] = defaultdict(Comparison)  # They are
 
 @dataclass(frozen=True)
 class _Values:
-    """A tensor comes from these queries. A residual is scores less a reference for each row."""
+    """A tensor comes from these queries.
+
+    It is a residual once it has met other values of its own shape, as a regression's targets are.
+    """
 
     queries: tuple[Uses, ...]
     kind: Literal["scores", "residual", "predictions", "top predictions"]
-    is_lost: bool = False
+    has_escaped: bool = False
 
     @property
     def are_predictions(self) -> bool:
@@ -93,7 +96,7 @@ class Comparisons:
         if not all(uses.as_classes and uses.are_read for uses in queries):
             use = class_uses.use_of(operation, tensor)
             if note.kind == "residual" or not (is_single or tensor.shape[-1:] == width):
-                use = use and "read"
+                use = use and "read"  # These are no longer class scores.
             for uses in queries:
                 uses.as_classes |= use == "classes"
                 uses.are_read |= use == "read"
@@ -103,7 +106,7 @@ class Comparisons:
             queries[0].labels = None if are_predicted else labels
         is_row_by_row = operation.name == "unbind" or class_uses.takes_one_row(operation)
         if (operation.name in class_uses.ESCAPES or is_row_by_row) and not is_single:
-            self._lose_scores(tensor, note)
+            self._decide_on_escaped_scores(tensor, note)
         is_ranking = operation.name in class_uses.RANKINGS or class_uses.picks_the_lowest(operation)
         if is_ranking and len(operation.tensors) == 1:
             indices = getattr(result, "indices", None) if isinstance(result, tuple) else result
@@ -126,16 +129,16 @@ class Comparisons:
                 if isinstance(part, Tensor) and (is_single or width[0] in part.shape):
                     self._note(part, note)
 
-    def _lose_scores(self, scores: Tensor, note: _Values) -> None:
+    def _decide_on_escaped_scores(self, scores: Tensor, note: _Values) -> None:
         """We cannot follow these scores further, so their usual predictions stand in."""
         if (
-            note.is_lost
+            note.has_escaped
             or note.kind == "residual"
             or scores.ndim != 2
             or graphs.is_transformed(scores)
         ):
             return
-        self.notes.set(scores, replace(note, is_lost=True))
+        self.notes.set(scores, replace(note, has_escaped=True))
         ranking = scores.detach().argsort(dim=1, descending=True, stable=True)[
             :, : max(_USUAL_TOPS)
         ]
@@ -148,12 +151,14 @@ class Comparisons:
     def _after_predictions(
         self, operation: Operation, operands: Sequence[tuple[Tensor, _Values]], result: Any
     ) -> None:
-        if operation.name in ("eq", "ne"):
+        if operation.name in ("eq", "ne") and operation.is_in_place:
+            self.notes.remove(operation.args[0])  # The predictions are overwritten by now.
+        elif operation.name in ("eq", "ne"):
             self._compare(operation, operands, result)
         elif operation.name in class_uses.ESCAPES or (
             operation.name == "unbind" and operands[0][0].ndim == 1
         ):
-            _lose_predictions(*operands[0])
+            _decide_on_escaped_predictions(*operands[0])
         elif operation.name == "one_hot":  # Summed, these are the votes for each class.
             self._note(result, replace(operands[0][1], kind="scores"))
         else:
@@ -177,7 +182,9 @@ class Comparisons:
             if predictions is None or labels is None:
                 continue
             if (labels != labels[:, :1]).any() and len(labels) == labels.shape[1]:
-                labels, predictions = labels.T, predictions.T
+                # With as many rows as top classes, only the labels show which axis is which.
+                labels = labels.T
+                predictions = predictions.T
             comparison = _comparison_of(len(labels))
             comparison.labels.update(labels[:, 0].tolist())
             if predictions.shape[1] == 1:
@@ -210,7 +217,7 @@ def _comparison_of(rows: int) -> Comparison:
     return comparison
 
 
-def _lose_predictions(tensor: Tensor, note: _Values) -> None:
+def _decide_on_escaped_predictions(tensor: Tensor, note: _Values) -> None:
     """These leave PyTorch. If they are several passes' on the same samples, a vote may follow."""
     table = _table(tensor, note)
     if table is None:

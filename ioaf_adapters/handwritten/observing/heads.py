@@ -26,7 +26,7 @@ from .network import INPUTS, ROWS, Step, substituted
 from .operations import Operation
 from .query import Backward, Query, Uses
 
-_MOST_STEPS = 48  # A longer computation is no head, but a loop of the program's.
+_MOST_OPERATIONS = 48  # A longer computation is no head, but a loop of the program's.
 _MOST_SET_ASIDE = 2
 _MOST_PENDING = 12  # The members of an ensemble are all pending until their scores are added.
 
@@ -62,7 +62,7 @@ class Node:
     source: "Node | None" = None  # The value is a function of this one's alone, entry by entry.
 
     @property
-    def is_table(self) -> bool:
+    def has_score_shape(self) -> bool:
         """This is true if it has a score for each class, or the one that a module returned."""
         rows = len(self.calls[0].inputs)
         if not self.calls[0].has_module:
@@ -73,7 +73,10 @@ class Node:
         return self.value.numel() == rows and any(out.numel() == rows for out in outputs)
 
     def unsquashed(self, keeps_softmax: bool) -> "Node":
-        """Return the logits, if these are their probabilities or a converted copy."""
+        """Return the logits, if these are their probabilities or a converted copy.
+
+        Cross-entropy on probabilities is a fault of the attack, so there the model `keeps_softmax`.
+        """
         node = self
         while node.name in _CONVERSIONS and node.source:
             node = node.source
@@ -99,7 +102,7 @@ class Heads:
         self._announce = announce
 
     def follows(self, tensors: Sequence[Tensor]) -> bool:
-        """Return whether any of the tensors comes from a call that is pending or set aside."""
+        """Return whether a tensor comes from a pending call. One that was set aside resumes."""
         if any(id(tensor) in self.nodes for tensor in tensors):
             return True
         for nodes in self._set_aside:
@@ -165,7 +168,7 @@ class Heads:
         if operation.name in _NEW_VARIABLES:
             del self.nodes[id(first.value)]
             return []
-        if class_uses.picks_the_lowest(operation) and first.is_table and first.depth:
+        if class_uses.picks_the_lowest(operation) and first.has_score_shape and first.depth:
             negation = Step(operator.neg, (first.step,))  # These are distances to the classes.
             first.calls[0].query.uses.as_classes = True
             self._end(Node(negation, -first.value, first.calls))
@@ -224,7 +227,7 @@ class Heads:
 
     def _add(self, node: Node) -> None:
         self.nodes[id(node.value)] = node
-        if node.is_table:
+        if node.has_score_shape:
             for call in node.calls:
                 call.latest = node
 
@@ -249,7 +252,7 @@ class Heads:
         self, operation: Operation, nodes: list[Node], is_scores: Callable[[Tensor], bool]
     ) -> bool:
         first = nodes[0]
-        if first.depth >= _MOST_STEPS or class_uses.selects_rows(operation):
+        if first.depth >= _MOST_OPERATIONS or class_uses.selects_rows(operation):
             return False
         if not all(_have_same_inputs(node.calls[0], first.calls[0]) for node in nodes):
             return False
@@ -269,7 +272,7 @@ class Heads:
             and node.calls[0].has_module
             and node.value.numel() == len(node.calls[0].inputs)
         )
-        if node.is_table or is_one_logit:
+        if node.has_score_shape or is_one_logit:
             self._end(node.unsquashed(keeps_softmax=operation.name == "cross_entropy"))
         for call in node.calls:
             if call in self._pending:

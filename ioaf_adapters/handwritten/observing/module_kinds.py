@@ -49,5 +49,5 @@ def are_scores(output: Any, inputs: Tensor, heads: Heads) -> bool:
     except (TypeError, ValueError, IndexError):
         return False
     if is_single(scores):
-        return id(scores) in heads.nodes and heads.nodes[id(scores)].is_table
+        return id(scores) in heads.nodes and heads.nodes[id(scores)].has_score_shape
     return scores.shape != inputs.shape

@@ -49,7 +49,10 @@ class Listener(Protocol):
     def on_query(self, query: Query) -> None: ...
 
     def on_backward(self, rows: int, inside: object = None) -> None:
-        """Note a backward pass. It had so many `rows` of no query, maybe `inside` a module."""
+        """Note a backward pass. `rows` counts its inputs if it has reached no query, or else is 0.
+
+        `inside` is the module that has run it within its own call, if one has.
+        """
 
     def on_return(self, frame: FrameType, value: Any) -> None: ...
 
@@ -83,6 +86,7 @@ def listen_always(make: Callable[[], Listener]) -> None:
 
 
 def is_always_listening() -> bool:
+    """Return whether we follow the whole program, as under `ioaf run`, and not one function."""
     return bool(_make_listener)
 
 
@@ -153,19 +157,27 @@ def tap_backward(run: Callable[[], Any], outputs: Any, inputs: Any) -> Any:
     with paused():
         thread.reached.clear()
         result = run()
-        penalty = graphs.penalty_in(tensors_among(outputs)) if thread.reached else None
+        try:
+            _after_backward(listener, outputs, inputs)
+        except Exception as error:
+            listener.on_error(error)
+    return result
+
+
+def _after_backward(listener: Listener, outputs: Any, inputs: Any) -> None:
+    rows = 0
+    if thread.reached:
+        penalty = graphs.penalty_in(tensors_among(outputs))
         for backward in thread.reached:
             backward.penalty = backward.penalty or penalty
-        rows = 0
-        if not thread.reached:
-            leaves = tensors_among(inputs) or graphs.leaves_of(tensors_among(outputs))
-            batches = (leaf for leaf in leaves if leaf.ndim > 1)
-            rows = next((len(leaf) for leaf in batches if not isinstance(leaf, nn.Parameter)), 0)
-        with graphs.outside_transforms():
-            listener.on_backward(rows)
-            if thread.reached:
-                note_streams()
-    return result
+    else:
+        leaves = tensors_among(inputs) or graphs.leaves_of(tensors_among(outputs))
+        batches = (leaf for leaf in leaves if leaf.ndim > 1)
+        rows = next((len(leaf) for leaf in batches if not isinstance(leaf, nn.Parameter)), 0)
+    with graphs.outside_transforms():
+        listener.on_backward(rows)
+        if thread.reached:
+            note_streams()
 
 
 def _observe(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -247,6 +259,7 @@ class Tap:
             inputs = inputs_among(tensors, args)
             has_integers = not all(tensor.is_floating_point() for tensor in tensors)
             is_of_scores = any(map(self._is_traced, tensors[:1]))
+            # A loss or a softmax is such a module. We observe the operations inside it.
             is_transparent = is_of_scores and (has_integers or is_weightless(model))
             if inputs is None and not is_transparent and is_encoder(model, tensors):
                 return run()
@@ -333,7 +346,7 @@ class Tap:
 
     def is_inside_a_direct_call(self) -> bool:
         if self.direct_call is None:
-            call = direct_calls.around(sys._getframe(3))
+            call = direct_calls.around(sys._getframe(3))  # This skips our own three frames.
             if call and self.returns.is_available:
                 with paused():
                     if inputs_among(tensors_among(call.args), call.args) is not None:
