@@ -63,6 +63,7 @@ class Scoring:
     labels: Counter[int] = field(default_factory=Counter)
     finding: Finding | None = None
     is_doubted: bool = False
+    latest: Sequence[bool] = ()  # These are the flags of the latest batch.
 
     @property
     def needs_no_confirmation(self) -> bool:
@@ -95,6 +96,7 @@ class Count:
     is_complete: bool  # The scoring has every attacked sample, so that no flag is ours.
     samples: int
     skipped: Skipped
+    may_lack_samples: bool  # The program may have skipped samples that we know nothing of.
 
     @cached_property
     def total(self) -> float:
@@ -119,6 +121,16 @@ class Count:
         return self.scoring.statements.match(self.total, self.samples)
 
     @property
+    def is_contradicted(self) -> bool:
+        """This is true if it may lack samples, and the program states another accuracy."""
+        statements = self.scoring.statements
+        latest = self.scoring.latest
+        if not self.may_lack_samples or not statements.has_accuracy(self.samples):
+            return False
+        is_of_latest_batch = bool(latest) and statements.may_be(sum(latest), len(latest))
+        return not is_of_latest_batch and not statements.may_be(self.total, self.samples)
+
+    @property
     def is_stated(self) -> bool:
         return self.match > Match.COMPLEMENT
 
@@ -128,12 +140,13 @@ def counts_of(
     ours: Sequence[float],
     groupings: list[list[list[int]]],
     skipped: Skipped,
-    sizes: set[int],
+    sizes: set[int] | None,
 ) -> Iterator[Count]:
     """Yield each count that the scoring allows. `ours` has our flags, for the rows that it lacks.
 
     A sample with several rows counts with its worst. Several passes over one row count with their
-    mean, or with their worst. The program may divide by any of the `sizes`.
+    mean, or with their worst. The program may divide by any of the `sizes`, which are None if it
+    has surely skipped nothing.
     """
     means = {row: sum(flags) / len(flags) for row, flags in scoring.flags.items()}
     worsts = {row: min(flags) for row, flags in scoring.flags.items()}
@@ -145,10 +158,15 @@ def counts_of(
                 for flags, rows in zip(scored, groups, strict=True)
             ]
             denominators: dict[int, Skipped] = {len(robust) + len(skipped): skipped}
-            for size in [len(robust), *sorted(size for size in sizes if size > len(robust))]:
+            for size in [len(robust), *sorted(size for size in sizes or () if size > len(robust))]:
                 denominators.setdefault(size, [])
             for samples, left_out in denominators.items():
-                yield Count(scoring, groups, robust, all(scored), samples, left_out)
+                count = Count(
+                    scoring, groups, robust, all(scored), samples, left_out, sizes is not None
+                )
+                # Our flags can fill its gaps only where they describe the same decision.
+                if count.is_complete or count.is_checkable:
+                    yield count
 
 
 def programs_count(counts: list[Count]) -> Count | None:
@@ -163,7 +181,8 @@ def programs_count(counts: list[Count]) -> Count | None:
     # An attack that judges its own points may keep its worst iterate.
     if all(count.scoring.way.is_in_attack for count in candidates):
         candidates += [count for count in counts if count.evidence is Evidence.PATH]
-    if agree(candidates) and any(count.scoring.needs_no_confirmation for count in candidates):
+    sure = (count for count in candidates if count.scoring.needs_no_confirmation)
+    if agree(candidates) and any(not count.is_contradicted for count in sure):
         return candidates[0]
     return _stated(candidates) or _stated(counts)
 

@@ -91,11 +91,12 @@ class Ledger:
     def is_new(self, row: int) -> bool:
         return self._samples[row] == row
 
-    def note(self, way: Way, rows: Iterable[int], robust: Iterable[bool], at: Moment) -> Scoring:
+    def note(self, way: Way, rows: Iterable[int], robust: Sequence[bool], at: Moment) -> Scoring:
         """The program has scored these rows."""
         scoring = self._scorings.setdefault(way, Scoring(way, Statements(at.frames)))
         scoring.statements = TRANSCRIPT.since(at.position, scoring.statements.frames & at.frames)
         self._latest = scoring.statements
+        scoring.latest = robust
         for row, flag in zip(rows, robust, strict=True):
             scoring.flags.setdefault(row, []).append(float(flag))
         return scoring
@@ -137,7 +138,13 @@ class Ledger:
         if count:
             return self._as_counted(evaluation, count)
         is_scored_unseen = self._latest.has_accuracy(len(self._by_sample()))
-        if self.why_not_ours or is_scored_unseen or not _leaves_results_unscored(counts, ours):
+        is_otherwise = any(scoring.finding for scoring in self._standing())
+        if (
+            self.why_not_ours
+            or is_scored_unseen
+            or is_otherwise
+            or not _leaves_results_unscored(counts, ours)
+        ):
             is_scored = any(count.evidence is not Evidence.PATH for count in counts)
             reason = _UNCONFIRMED if is_scored else self.why_not_ours or _UNCONFIRMED
             return without_accuracy(evaluation, reason)
@@ -176,7 +183,7 @@ class Ledger:
         skipped = self.unattacked.skipped()
         counts: list[Count] = []
         for scoring in scorings:
-            sizes = self.unattacked.sizes() if may_skip or scoring.finding else set()
+            sizes = self.unattacked.sizes() if may_skip or scoring.finding else None
             counts += counts_of(scoring, ours, groupings, skipped, sizes)
         return counts
 
@@ -265,7 +272,7 @@ def _leaves_results_unscored(counts: list[Count], ours: list[Count]) -> bool:
         rows = count.scoring.flags
         has_gaps = len(rows) <= max(rows, default=-1)
         is_scoring = count.evidence is not Evidence.PATH
-        if count.scoring.finding or (is_scoring and (count.is_complete or has_gaps)):
+        if is_scoring and (count.is_complete or has_gaps):
             return False
     return not counts or agree(counts + ours)
 

@@ -57,17 +57,19 @@ class _Number:
     is_failure_rate: bool = False
     is_accuracy: bool = False
 
-    def equals(self, count: float, samples: int) -> bool:
+    def equals(self, count: float, samples: int, coarsely: bool = False) -> bool:
         """Return whether it is this count of the samples, or their share, or their percentage."""
         if self.may_be_count and self.value == count:
             return True
-        return self.may_be_share and any(self._is_share(count, samples, unit) for unit in (1, 100))
+        return self.may_be_share and any(
+            self._is_share(count, samples, unit, coarsely) for unit in (1, 100)
+        )
 
-    def _is_share(self, count: float, samples: int, unit: int) -> bool:
+    def _is_share(self, count: float, samples: int, unit: int, coarsely: bool) -> bool:
         error = _SINGLE_PRECISION * unit
         tells_samples_apart = self.last_digit * samples <= unit
         has_enough_digits = self.value >= self.last_digit * 10 ** (_ENOUGH_DIGITS - 1)
-        if tells_samples_apart or has_enough_digits:
+        if coarsely or tells_samples_apart or has_enough_digits:
             error += self.last_digit / 2
         return abs(self.value - unit * count / samples) <= error
 
@@ -93,6 +95,14 @@ class Statements:
                 is_rate = number.is_failure_rate or (position == 0 and samples >= _MANY_SAMPLES)
                 best = max(best, Match.FAILURE_RATE if is_rate else Match.COMPLEMENT)
         return best
+
+    def may_be(self, robust: float, samples: int) -> bool:
+        """Return whether some number, however coarse, may be this accuracy or its complement."""
+        return any(
+            number.equals(count, samples, coarsely=True)
+            for number in self._numbers(samples)
+            for count in (robust, samples - robust)
+        )
 
     def has_accuracy(self, samples: int) -> bool:
         """Return whether the program has stated any accuracy, or has returned what may be one."""

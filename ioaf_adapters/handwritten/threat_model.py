@@ -143,6 +143,8 @@ def _projected(shown: ObservedThreat, numbers: Numbers) -> Ball | None:
     eps = float(radius.max())
     if math.isclose(float(radius.min()), eps, rel_tol=RESULT_TOLERANCE + 1e-3):
         exact = numbers.equal_to(eps) or (eps if not radius.ndim else None)
+        if not exact and p != math.inf and len(shown.seen.radii) * radius.numel() == 1:
+            return None  # One computed number may equal one length by chance.
         return Ball(p, exact or float(f"{eps:.5g}"), "projection") if eps < math.inf else None
     is_by_feature = radius.ndim > 1 and bool((flat(radius) == flat(radius)[:1]).all())
     if is_by_feature and p == math.inf:

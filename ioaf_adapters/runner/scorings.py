@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from ..adapters.registry import model_wrappers
-from ..core import Model, is_same, state_of
+from ..core import CPU, Model, is_same, state_of
 from ..evaluation.identity import stored_digest, weights_digest
 from ..evaluation.ledger import Ledger
 from ..evaluation.measure import Measurement
@@ -239,7 +239,7 @@ class Scorings:
     ) -> None:
         """Tell the ledger, where the result begins at `first_row`, what becomes of the scores."""
         recording = result.kept.recording
-        goal = recording.goal.select(torch.tensor(rows.of_result), query.scores.device)
+        goal = recording.goal.select(torch.tensor(rows.of_result, device=CPU), query.scores.device)
         ledger_rows = [first_row + row for row in rows.of_result]
         scored = scoring.Scored(ledger, ledger_rows, rows.of_query, goal, finding)
         scoring.follow(

@@ -177,7 +177,12 @@ class Comparisons:
             other = right if tensor is left else left
             if not is_aligned and (flags is NotImplemented or flags.numel() != tensor.numel()):
                 continue
-            labels = _table(torch.as_tensor(other).expand(flags.shape), note)
+            labels = _table(
+                torch.as_tensor(other, device=getattr(other, "device", tensor.device)).expand(
+                    flags.shape
+                ),
+                note,
+            )
             predictions = _table(tensor, note)
             if predictions is None or labels is None:
                 continue

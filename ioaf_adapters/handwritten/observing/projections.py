@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core import flat, precise, rounding
+from ...core import CPU, flat, precise, rounding
 from ...core.pixels import as_channels, by_channel
 from ...core.tensors import norms
 from . import graphs
@@ -102,7 +102,7 @@ class Projections:
 
     def _rows(self, value: Any) -> Tensor:
         if not isinstance(value, Tensor):
-            return torch.tensor(float(value), dtype=torch.float64, device="cpu")
+            return torch.tensor(float(value), dtype=torch.float64, device=CPU)
         is_by_row = value.ndim > 0 and value.shape[1:].numel() in (1, self.features)
         is_long = is_by_row and len(value) > _KEPT_ROWS and value.shape != (self.features,)
         return value.detach()[:_KEPT_ROWS].clone() if is_long else value.detach()
@@ -274,7 +274,7 @@ def _scales(operation: _Lengths, sizes: Sequence[Tensor]) -> bool:
 
 
 def _is_same_ball(first: tuple[float, Tensor], second: tuple[float, Tensor]) -> bool:
-    ends = [torch.stack(list(radius.double().cpu().aminmax())) for _, radius in (first, second)]
+    ends = [torch.stack(list(radius.cpu().float().aminmax())) for _, radius in (first, second)]
     return first[0] == second[0] and _are_close(ends[0], ends[1])
 
 
