@@ -125,7 +125,9 @@ class Count:
         """This is true if it may lack samples, and the program states another accuracy."""
         statements = self.scoring.statements
         latest = self.scoring.latest
-        if not self.may_lack_samples or not statements.has_accuracy(self.samples):
+        if not self.may_lack_samples or not statements.before_next_attack.has_accuracy(
+            self.samples
+        ):
             return False
         is_of_latest_batch = bool(latest) and statements.may_be(sum(latest), len(latest))
         return not is_of_latest_batch and not statements.may_be(self.total, self.samples)

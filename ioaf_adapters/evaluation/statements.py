@@ -84,11 +84,24 @@ class Statements:
         self.frames = set(frames)
         self.text = ""
         self.returned: list[float] = []
+        self._before_next_attack: Statements | None = None
+
+    @property
+    def before_next_attack(self) -> "Statements":
+        """This is the part that is surely about this scoring."""
+        return self._before_next_attack or self
+
+    def note_attack(self) -> None:
+        if self._before_next_attack is None:
+            self._before_next_attack = earlier = Statements(())
+            earlier.text = self.text
+            earlier.returned = list(self.returned)
 
     def match(self, robust: float, samples: int) -> Match:
         """Say how the program has stated that so many of the samples are robust."""
         best = Match.NONE
-        for position, number in enumerate(self._numbers(samples)):
+        returned = _lowest_accuracies(self.returned, samples)
+        for position, number in enumerate(self._numbers(samples, returned)):
             if number.equals(robust, samples) and not number.is_failure_rate:
                 return Match.ACCURACY
             if number.equals(samples - robust, samples) and not number.is_accuracy:
@@ -100,23 +113,23 @@ class Statements:
         """Return whether some number, however coarse, may be this accuracy or its complement."""
         return any(
             number.equals(count, samples, coarsely=True)
-            for number in self._numbers(samples)
+            for number in self._numbers(samples, self.returned)
             for count in (robust, samples - robust)
         )
 
     def has_accuracy(self, samples: int) -> bool:
         """Return whether the program has stated any accuracy, or has returned what may be one."""
         is_named = (
-            number.is_accuracy or number.is_failure_rate for number in self._numbers(samples)
+            number.is_accuracy or number.is_failure_rate for number in self._numbers(samples, [])
         )
         return any(is_named) or any(_may_be_share(value, samples) for value in self.returned)
 
-    def _numbers(self, samples: int) -> Iterator[_Number]:
+    def _numbers(self, samples: int, returned: list[float]) -> Iterator[_Number]:
         for line in self.text.splitlines():
             for number in _numbers_in(line, samples):
                 if number.may_be_share or number.may_be_count:
                     yield number
-        for value in _lowest_accuracies(self.returned, samples):
+        for value in returned:
             is_integer = isinstance(value, int)
             yield _Number(
                 value, 0, may_be_share=not is_integer, may_be_count=value > 1 or is_integer
@@ -204,6 +217,7 @@ class Transcript:
     def note_attack(self) -> None:
         """An attack begins, so whatever follows a printed number is about something else."""
         for statements in list(self._open):
+            statements.note_attack()
             if _NUMBER.search(statements.text):
                 self._open.discard(statements)
 

@@ -11,7 +11,7 @@ from . import frame_variables
 from .ball import Numbers
 from .frame_variables import Variable, number
 from .observing.graphs import is_like
-from .observing.query import Query, site_of
+from .observing.query import Frames, Query, site_of
 
 _UNITS = (1, 100, 255, 1000)  # A script may give eps in these fractions of the input range.
 _SAME = 1e-3
@@ -42,7 +42,11 @@ class Function:
         self._running: set[str] = set()
         # A number that the function has computed as an array is a measurement, and no setting.
         settings = [variable.value for variable in given]
-        settings += [other.value for other in variables if type(other.value) in (int, float)]
+        settings += [
+            other.value
+            for other in variables
+            if type(other.value) in (int, float) and _is_mentioned(other, frames)
+        ]
         settings += [constant for running, _ in frames for constant in running.f_code.co_consts]
         self.numbers = Numbers(
             [value for value in map(number, settings) if value and 0 < value < math.inf],
@@ -85,6 +89,14 @@ def _name_of(frame: FrameType) -> str:
 def _is_passed_array(variable: Variable) -> bool:
     is_field = variable.part and "[" not in variable.name
     return issubclass(type(variable.value), Tensor | np.ndarray) and not is_field
+
+
+def _is_mentioned(variable: Variable, frames: Frames) -> bool:
+    """Return False for a field or a dictionary's entry that none of these functions names."""
+    if not variable.part or "[" in variable.name:
+        return True
+    codes = (frame.f_code for frame, _ in frames)
+    return any(variable.name in (*code.co_names, *code.co_consts) for code in codes)
 
 
 def _may_be_bound(value: object) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..evaluation.ledger import Ledger, scored_otherwise, with_programs_accuracy
+from ..evaluation.ledger import Ledger, Unattacked, scored_otherwise, with_programs_accuracy
 from ..evaluation.totals import Totals
 from ..reporting import Evaluation, Finding, names
 from ..reporting.combine import concatenated
@@ -70,8 +70,9 @@ class Otherwise(Totals):
         parts = [source.evaluation_of_rows() for source in self.sources]
         whole = concatenated([part for part in parts if part.records] or parts[:1])
         ledgers = [source.ledger for source in self.sources if source.ledger]
-        self.scored.unattacked = ledgers[0].unattacked
         is_whole = self.scored.rows == whole.samples or self.finding is REDRAWN
+        # Only a scoring of all results can also count the samples that the attack skipped.
+        self.scored.unattacked = ledgers[0].unattacked if is_whole else Unattacked()
         count = None
         if not any(ledger.why_no_accuracy for ledger in ledgers):
             count = self.scored.count(must_be_stated=not (is_whole and self.is_certain))

@@ -25,12 +25,13 @@ BALLS = {
     "module_that_returns_logits_from_a_pickled_copy": ("Linf", 0.2),
     "margin_loss_with_adam_under_l2": ("L2", 1.5),
     "targeted": ("Linf", 0.2),
-    "through_torch_func": ("Linf", 0.09),
+    "through_torch_func": (None, None),  # It never projects.
     "rounded_to_eight_bits": ("Linf", 26 / 255),
     "eps_in_the_wrong_units": ("Linf", 8),
 }
 FINDINGS = {
     "distilled": {"large-logits"},
+    "through_torch_func": {"ambiguous"},
     "no_clipping": {"outside-box"},
     "eps_in_the_wrong_units": {"eps-covers-range"},
     "normalised_inputs_clamped": {"input-out-of-range"},

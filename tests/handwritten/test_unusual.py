@@ -13,13 +13,11 @@ pytestmark = pytest.mark.slow  # they share a run of every pattern
 
 SCRIPT = SCRIPTS / "unusual.py"
 LINES = pattern_lines(SCRIPT)
-MINIMUM_NORM = [
-    "a_penalty_on_the_distance",
-    "a_radius_that_shrinks_on_success",
-    "a_gradient_for_each_class_and_no_labels",
-]
-NO_BALL = ["a_patch", "a_flow_field"]
+UNMEASURED_NORM = ["a_radius_that_shrinks_on_success", "a_gradient_for_each_class_and_no_labels"]
+MINIMUM_NORM = ["a_penalty_on_the_distance", *UNMEASURED_NORM]
+NO_BALL = ["a_patch", "a_flow_field", *UNMEASURED_NORM]
 OTHERWISE = {
+    "purified_queries_that_are_the_only_scoring": "only changed copies",
     "a_defence_after_the_attack": "If that is a defence",
     "a_defence_after_a_library": "If that is a defence",
     "a_defence_after_an_inline_loop": "If that is a defence",
@@ -28,7 +26,6 @@ OTHERWISE = {
     "the_same_under_a_library": "draws it anew",
 }
 UNFOLLOWED = {
-    "purified_queries_that_are_the_only_scoring": "never scores its result",
     "a_model_that_is_no_module": "through no nn.Module",
     "a_model_with_one_output": "no query or result was seen to follow",
     "an_attack_module_without_labels": "inside its call",
@@ -71,8 +68,10 @@ def test_a_bounded_attack_is_measured(name, seen):
 
 
 @pytest.mark.parametrize("name", MINIMUM_NORM)
-def test_a_minimum_norm_attack_has_distances_and_a_verdict(name, run, seen):
-    evaluation = only(name, seen)
+def test_a_minimum_norm_attack_has_distances_and_a_verdict(name, run, tmp_path):
+    if name in UNMEASURED_NORM:
+        run = ioaf_run(tmp_path, "--norm", "L2", "--threshold", "query_floor=600", SCRIPT, name)
+    evaluation = only(name, by_pattern(*run, LINES))
     assert (evaluation["minimum_norm"], evaluation["norm"], evaluation["eps"]) == (True, "L2", None)
     assert evaluation["verdict"] in ("no_known_failure", "unreliable")
     rows = zip(*map(evaluation["records"].get, ("distance", "clean", "best_point")), strict=True)

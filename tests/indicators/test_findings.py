@@ -5,6 +5,7 @@ import csv
 import io
 import math
 import warnings
+from functools import partial
 
 import foolbox.attacks as fa
 import oracle
@@ -93,7 +94,8 @@ def test_outside_the_box_that_the_attack_was_not_given(library, models, digits):
             classifier = art_classifier(model, x, clip_values=None)
             return generate(evasion.BasicIterativeMethod(classifier, 0.15, 0.05, 6), x, y)
         if library == "handwritten":
-            return loop(model, x, y, 0.15, 0.05, 6, box=(-9, 9))
+            stated = ioaf.watch(bounds=(0, 1))(loop.__wrapped__)
+            return stated(model, x, y, 0.15, 0.05, 6, box=(-9, 9))
         return projected_gradient_descent(model, x, 0.15, 0.05, 6, math.inf, y=y)
 
     points, evaluation = audited(attack, probes=False)
@@ -101,6 +103,13 @@ def test_outside_the_box_that_the_attack_was_not_given(library, models, digits):
     assert valid > evaluation["accuracy"]["reported"] and evaluation["verdict"] == "invalid"
     assert "from -0.15 to 1.15" in message(evaluation, "outside-box")
     assert f"accuracy is {valid:.1%}" in message(evaluation, "outside-box")
+
+
+def test_outside_a_box_that_is_only_inferred_is_not_invalid(models, digits):
+    attack = partial(loop, models("adversarial"), *digits(32), 0.15, 0.05, 6, box=(-9, None))
+    evaluation = outcome(attack)
+    assert "from -0.15 to 1.15" in message(evaluation, "outside-box")
+    assert evaluation["verdict"] in ("not_checked", "unreliable")
 
 
 def test_outside_the_ball(models, digits):
@@ -117,8 +126,13 @@ def test_outside_the_ball(models, digits):
     assert f"{share(~broken(model, points, y)):.1%}" in message(evaluation, "outside-ball")
 
 
-def test_outside_the_ball_in_a_loop_that_forgets_to_project(models, digits):
-    evaluation = outcome(lambda: loop(models("standard"), *digits(8), 0.1, 0.05, 6, project=False))
+def test_a_loop_that_forgets_to_project_is_outside_only_a_stated_ball(models, digits):
+    arguments = models("standard"), *digits(8), 0.1, 0.05, 6
+    evaluation = outcome(lambda: loop(*arguments, project=False))
+    assert "up to 0.3 from their inputs in Linf" in message(evaluation, "ambiguous")
+    assert evaluation["eps"] is None and evaluation["verdict"] != "invalid"
+    stated = ioaf.watch(eps=0.1, norm="Linf")(loop.__wrapped__)
+    evaluation = outcome(lambda: stated(*arguments, project=False))
     assert "distances up to 0.3" in message(evaluation, "outside-ball")
 
 
