@@ -46,6 +46,7 @@ _CHANGED_COPIES = (
     "the program never scores its result on a module. Put the defence in one nn.Module with the "
     "model, or give it to ioaf.watch(model=...)"
 )
+_UNSURE_INPUTS = "we did not find the attack's clean inputs among the program's variables"
 _NO_RESULT = "we did not see the attack's result: no function returns it, and no model scores it"
 _UNSURE_TASK = (
     "the program does not score the attack's results in a way that we can confirm, and we know too "
@@ -208,6 +209,8 @@ class HandwrittenAttack:
             targeted = self._describer.series.targeted.setdefault(totals, loop.goal.targeted)
             if targeted != loop.goal.targeted:
                 ledger.why_no_accuracy = _MIXED
+            if not loop.has_sure_inputs and not description.recording.call.has_ball:
+                ledger.why_no_accuracy = _UNSURE_INPUTS
             if queries.is_always_listening():
                 ledger.note_end(loop.latest_moment)
             if clean_scores:

@@ -58,10 +58,10 @@ class Describer:
     def _shown_by(self, points: Tensor) -> ObservedThreat:
         loop = self.loop
         steps = [(step.points, step.samples) for step in loop.latest_steps]
-        has_penalty = "distance" in loop.penalties
-        evidence = ThreatEvidence(
-            loop.origin, steps, loop.operations, loop.function.numbers, has_penalty
-        )
+        # With a penalty on the distance, or with other inputs, a number fits only by chance.
+        may_hold_eps = loop.has_sure_inputs and "distance" not in loop.penalties
+        numbers = loop.function.numbers
+        evidence = ThreatEvidence(loop.origin, steps, loop.operations, numbers, may_hold_eps)
         return evidence.read(points, self.given, self.series.space)
 
     def is_defended(self, scored: Tensor) -> bool:

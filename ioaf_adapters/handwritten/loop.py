@@ -69,6 +69,8 @@ class Loop(Interceptor):
         self._step_operations: list[Kept] = []
 
         helpers = [frame for frame, _ in first.query.frames[: first.query.depth_of(self.frame)]]
+        # What only a helper holds is one of the attack's queries, and not its inputs.
+        self.has_sure_inputs = self.origin.is_held_by(first.query.frames[len(helpers) :])
         options = [option for option in self.origin.labels if option.frame not in helpers]
         first_step = early.first_step(first, step[1])
         goal = labels.choose(

@@ -23,7 +23,7 @@ from .input_candidates import (
 )
 from .matching import match
 from .observing import queries
-from .observing.query import Query
+from .observing.query import Frames, Query
 from .space import fitted
 
 _MOST_READINGS = 4  # At most this many guesses at the clean inputs are kept.
@@ -40,18 +40,24 @@ class Origin:
             is_new = not any(is_same(candidate.reading.given, kept.given) for kept in self.readings)
             if is_new and len(self.readings) < _MOST_READINGS:
                 self.readings.append(candidate.reading)
-        candidates = [
-            candidate for candidate in candidates if is_same(candidate.reading.clean, self.clean)
-        ]
-        self._variables = [
-            candidate.variable for candidate in candidates if not candidate.variable.part
-        ]
-        self._data_sets = [
-            candidate for candidate in candidates if len(candidate.batch) > len(candidate.rows)
-        ]
-        self._receivers = [
-            candidate.variable.frame for candidate in candidates if candidate.is_handed_in
-        ]
+        self._frames: list[FrameType | None] = []  # Their variables hold the clean inputs.
+        self._receivers: list[FrameType | None] = []
+        self._variables: list[Variable] = []
+        self._data_sets: list[Candidate] = []
+        for candidate in candidates:
+            if not is_same(candidate.reading.clean, self.clean):
+                continue
+            self._frames.append(candidate.variable.frame)
+            if candidate.is_handed_in:
+                self._receivers.append(candidate.variable.frame)
+            if not candidate.variable.part:
+                self._variables.append(candidate.variable)
+            if len(candidate.batch) > len(candidate.rows):
+                self._data_sets.append(candidate)
+
+    def is_held_by(self, frames: Frames) -> bool:
+        """Return whether a data loader, or one of these functions, holds the clean inputs."""
+        return not {None, *(frame for frame, _ in frames)}.isdisjoint(self._frames)
 
     def was_given_to(self, frame: FrameType) -> bool:
         """Return whether that function was called on exactly these samples."""

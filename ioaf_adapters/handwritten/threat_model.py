@@ -74,7 +74,7 @@ class ThreatEvidence:
     steps: Sequence[tuple[Tensor, Tensor | None]]
     operations: Sequence[Kept]
     numbers: Numbers
-    has_penalty: bool  # Its loss has a term for the distance, so no number is its bound.
+    may_hold_eps: bool  # One of the numbers may be its eps, even if we saw no projection.
 
     def read(self, result: Tensor, given: StatedThreat, usual: Space | None) -> ObservedThreat:
         """Read the result in the first space that shows a ball, trying earlier calls' first."""
@@ -85,7 +85,7 @@ class ThreatEvidence:
             if projected and given.p in (None, projected.p) and shown.fits(projected):
                 return replace(shown, ball=projected)
             options.append(shown)
-        if any(shown.seen.varies for shown in options) or self.has_penalty:
+        if any(shown.seen.varies for shown in options) or not self.may_hold_eps:
             return next((shown for shown in options if shown.norm), options[0])
         numbers = self.numbers
         if given.eps is not None and not isinstance(given.eps, Tensor):
