@@ -3,7 +3,7 @@
 An accuracy that we have reconstructed counts only if the program states it. A number may equal it
 by chance, so every rule here narrows what counts as a statement:
 
-- It comes after the scoring, and no later than the first attack that follows a printed number.
+- It comes after the scoring, and no later than the first attack that follows a stated number.
 - It is printed precisely enough to tell one sample more or less, or to three digits.
 - The words before it do not call it something else, such as eps or the clean accuracy.
 - A returned number comes from a function that was running during all of the scoring.
@@ -215,10 +215,11 @@ class Transcript:
                 statements.text += text
 
     def note_attack(self) -> None:
-        """An attack begins, so whatever follows a printed number is about something else."""
+        """An attack begins, so whatever follows a stated number is about something else."""
         for statements in list(self._open):
             statements.note_attack()
-            if _NUMBER.search(statements.text):
+            has_returned = any(isinstance(value, float) for value in statements.returned)
+            if has_returned or _NUMBER.search(statements.text):
                 self._open.discard(statements)
 
 
