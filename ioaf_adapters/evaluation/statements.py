@@ -11,12 +11,13 @@ by chance, so every rule here narrows what counts as a statement:
 
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
+from operator import methodcaller
 from weakref import WeakSet
 
-_KEPT_WRITES = 400  # A scoring that we recognise late can still claim so many.
+_KEPT_EVENTS = 400  # A scoring that we recognise late can still claim so many.
 _MOST_CHARACTERS = 20_000  # So many are read after one scoring.
 _SINGLE_PRECISION = 2e-7  # A share that was computed in float32 has this error.
 _ENOUGH_DIGITS = 3
@@ -42,7 +43,7 @@ class Match(IntEnum):
 
 @dataclass(frozen=True)
 class Moment:
-    """The program had made so many writes, and the functions with these keys were running."""
+    """The transcript had so many events, and the functions with these keys were running."""
 
     position: int
     frames: frozenset[int]
@@ -82,6 +83,7 @@ class Statements:
 
     def __init__(self, frames: Iterable[int]) -> None:
         self.frames = set(frames)
+        self.is_open = True
         self.text = ""
         self.returned: list[float] = []
         self._before_next_attack: Statements | None = None
@@ -91,11 +93,24 @@ class Statements:
         """This is the part that is surely about this scoring."""
         return self._before_next_attack or self
 
+    def note_written(self, text: str) -> None:
+        self.text += text
+        self.is_open = len(self.text) <= _MOST_CHARACTERS
+
+    def note_returned(self, frame: int, numbers: list[float], text: str) -> None:
+        if frame in self.frames:
+            self.frames.discard(frame)
+            self.returned += numbers
+            self.text += text
+
     def note_attack(self) -> None:
+        """An attack begins, so whatever follows a stated number is about something else."""
         if self._before_next_attack is None:
-            self._before_next_attack = earlier = Statements(())
-            earlier.text = self.text
-            earlier.returned = list(self.returned)
+            self._before_next_attack = Statements(())
+            self._before_next_attack.text = self.text
+            self._before_next_attack.returned = list(self.returned)
+        has_returned = any(isinstance(value, float) for value in self.returned)
+        self.is_open = not has_returned and not _NUMBER.search(self.text)
 
     def match(self, robust: float, samples: int) -> Match:
         """Say how the program has stated that so many of the samples are robust."""
@@ -175,51 +190,51 @@ def _numbers_in(line: str, samples: int) -> Iterator[_Number]:
         )
 
 
-class Transcript:
-    """Passes what the program states to the `Statements` that are still open.
+_Event = Callable[[Statements], None]
 
-    `position` counts the writes, so that a query can note when it was made.
+
+class Transcript:
+    """Passes each event of the program to the `Statements` that are still open.
+
+    `position` counts the events, so that a scoring that we recognise late gets those since its own.
     """
 
     def __init__(self) -> None:
         self.position = 0
-        self._recent: deque[str] = deque(maxlen=_KEPT_WRITES)
+        self._recent: deque[_Event] = deque(maxlen=_KEPT_EVENTS)
         self._open: WeakSet[Statements] = WeakSet()
 
     def since(self, position: int, frames: Iterable[int]) -> Statements:
         statements = Statements(frames)
-        if missed := self.position - position:
-            statements.text = "".join(list(self._recent)[-missed:])[:_MOST_CHARACTERS]
+        recent = list(self._recent)
+        missed = self.position - position
+        for event in recent[max(0, len(recent) - missed) :]:
+            if statements.is_open:
+                event(statements)
         self._open.add(statements)
         return statements
 
     def note_written(self, text: str) -> None:
-        if "\r" in text:  # A progress bar is full of percentages.
-            return
-        self.position += 1
-        self._recent.append(text[:_MOST_CHARACTERS])
-        for statements in list(self._open):
-            statements.text += text[:_MOST_CHARACTERS]
-            if len(statements.text) > _MOST_CHARACTERS:
-                self._open.discard(statements)
+        if "\r" not in text:  # A progress bar is full of percentages.
+            self._note(methodcaller("note_written", text[:_MOST_CHARACTERS]))
 
     def awaits_return(self, frame: int) -> bool:
         return any(frame in statements.frames for statements in list(self._open))
 
     def note_returned(self, frame: int, numbers: list[float], text: str) -> None:
         """Numbers with names, as in a dictionary, come as `text`."""
-        for statements in list(self._open):
-            if frame in statements.frames:
-                statements.frames.discard(frame)
-                statements.returned += numbers
-                statements.text += text
+        self._note(methodcaller("note_returned", frame, numbers, text))
 
     def note_attack(self) -> None:
-        """An attack begins, so whatever follows a stated number is about something else."""
+        self._note(Statements.note_attack)
+
+    def _note(self, event: _Event) -> None:
+        self.position += 1
+        self._recent.append(event)
         for statements in list(self._open):
-            statements.note_attack()
-            has_returned = any(isinstance(value, float) for value in statements.returned)
-            if has_returned or _NUMBER.search(statements.text):
+            if statements.is_open:
+                event(statements)
+            else:
                 self._open.discard(statements)
 
 

@@ -90,7 +90,8 @@ class Discovery:
         elif self._early and value is not None and frame in self._early.frames:
             with queries.paused():
                 self._early.returns[frame] = [values for _, values in arrays_in(value)]
-        scoring.note_return(frame, value)
+        is_undecided = self._early is not None and frame in self._early.frames
+        scoring.note_return(frame, value, is_undecided or self._current.may_have_scored(frame))
 
     def on_error(self, error: Exception) -> None:
         self._early = None

@@ -49,6 +49,10 @@ class InProgress:
         self.attack = None
         self._result_query = None
 
+    def may_have_scored(self, frame: FrameType) -> bool:
+        """Return whether this function has queried the result, with a graph that it may yet use."""
+        return self._result_query is not None and self._result_query.depth_of(frame) is not None
+
     def outer_attack(self, query: Query) -> FrameType | None:
         """Drop an attack that turns out to be part of another, and return the other's function.
 

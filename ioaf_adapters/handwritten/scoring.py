@@ -128,8 +128,9 @@ def note(ledger: Ledger, way: Way, rows: Sequence[int], robust: list[bool], at: 
     return ledger.note(way, rows, robust, at)
 
 
-def note_return(frame: FrameType, value: Any) -> None:
-    if value is not None and TRANSCRIPT.awaits_return(frame_key(frame)):
+def note_return(frame: FrameType, value: Any, may_have_scored: bool) -> None:
+    """Note a function's value if it has scored results, or if we cannot tell that yet."""
+    if value is not None and (may_have_scored or TRANSCRIPT.awaits_return(frame_key(frame))):
         with queries.paused():
             if isinstance(value, dict):
                 named = ((name, number(part)) for name, part in value.items() if type(name) is str)
