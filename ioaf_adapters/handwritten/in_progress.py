@@ -14,6 +14,7 @@ from .attack import HandwrittenAttack
 from .matching import Sighting
 from .observing.query import Query
 from .results import arrays_in
+from .scoring import await_returns
 from .skipped import CleanScores
 from .unaccounted import NOT_FOLLOWED, Unaccounted
 
@@ -105,6 +106,7 @@ class InProgress:
                     return True
             elif attack.takes_as_result(query) and query.takes_gradient:
                 self._result_query = query
+                await_returns()
                 return True
         self.end()
         return False

@@ -122,10 +122,14 @@ class _Follower:
 
 def note(ledger: Ledger, way: Way, rows: Sequence[int], robust: list[bool], at: Moment) -> Scoring:
     """Note the flags, and listen for the accuracy that the running functions may return."""
+    await_returns()
+    return ledger.note(way, rows, robust, at)
+
+
+def await_returns() -> None:
     listener = queries.thread.listener
     if listener and queries.is_always_listening():
         listener.tap.returns.glance(_RETURNS_AWAITED)
-    return ledger.note(way, rows, robust, at)
 
 
 def note_return(frame: FrameType, value: Any, may_have_scored: bool) -> None:

@@ -85,7 +85,8 @@ class ThreatEvidence:
             if projected and given.p in (None, projected.p) and shown.fits(projected):
                 return replace(shown, ball=projected)
             options.append(shown)
-        if any(shown.seen.varies for shown in options) or not self.may_hold_eps:
+        # Beside a projection that does not explain the result, a number fits only by chance.
+        if any(shown.seen.radii for shown in options) or not self.may_hold_eps:
             return next((shown for shown in options if shown.norm), options[0])
         numbers = self.numbers
         if given.eps is not None and not isinstance(given.eps, Tensor):
@@ -143,7 +144,7 @@ def _projected(shown: ObservedThreat, numbers: Numbers) -> Ball | None:
     eps = float(radius.max())
     if math.isclose(float(radius.min()), eps, rel_tol=RESULT_TOLERANCE + 1e-3):
         exact = numbers.equal_to(eps) or (eps if not radius.ndim else None)
-        if not exact and p != math.inf and len(shown.seen.radii) * radius.numel() == 1:
+        if not exact and p != math.inf and len(shown.result) == 1:
             return None  # One computed number may equal one length by chance.
         return Ball(p, exact or float(f"{eps:.5g}"), "projection") if eps < math.inf else None
     is_by_feature = radius.ndim > 1 and bool((flat(radius) == flat(radius)[:1]).all())

@@ -183,6 +183,8 @@ def read(kept: Sequence[Kept], iterates: Sequence[Iterate], dtype: torch.dtype) 
             whole = norms(flat(iterate.whole_change), p)
             if any(_measures(operation, whole, p) for operation in lengths):
                 measurements[p] += len(whole)
+            if len(whole) == 1 and any(norm == math.inf for norm, _ in balls):
+                continue  # The length of a single row may equal some quotient by chance.
             sizes = [norms(flat(change), p) for change in changes if p < math.inf]
             for operation in lengths:
                 if sizes and operation.radius is not None and _scales(operation, sizes):
