@@ -198,6 +198,8 @@ def _stated(counts: list[Count]) -> Count | None:
     confirmed = [count for count in counts if count.is_stated]
     if not confirmed:
         return None
+    if any(count.match is Match.ACCURACY for count in confirmed):
+        confirmed = [count for count in confirmed if count.match is not Match.FIRST_COMPLEMENT]
     best = max(confirmed, key=lambda count: (count.is_checkable, count.match, count.is_complete))
     # It may state the share of the attacked samples as well as that of all.
     counts = [

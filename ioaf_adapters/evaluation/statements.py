@@ -3,7 +3,7 @@
 An accuracy that we have reconstructed counts only if the program states it. A number may equal it
 by chance, so every rule here narrows what counts as a statement:
 
-- It comes after the scoring, and no later than the first attack that follows a stated number.
+- It comes after the scoring. Once a number is stated, the next attack or new model ends that time.
 - It is printed precisely enough to tell one sample more or less, or to three digits.
 - The words before it do not call it something else, such as eps or the clean accuracy.
 - A returned number comes from a function that was running during all of the scoring.
@@ -37,8 +37,9 @@ class Match(IntEnum):
 
     NONE = 0
     COMPLEMENT = 1  # It is one minus the accuracy, with no word that says so. It confirms nothing.
-    FAILURE_RATE = 2  # It is called an error or a success rate, or it is the very first number.
-    ACCURACY = 3
+    FIRST_COMPLEMENT = 2  # That is the very first number, and there are many samples.
+    FAILURE_RATE = 3  # It is called an error or a success rate.
+    ACCURACY = 4
 
 
 @dataclass(frozen=True)
@@ -104,11 +105,14 @@ class Statements:
             self.text += text
 
     def note_attack(self) -> None:
-        """An attack begins, so whatever follows a stated number is about something else."""
         if self._before_next_attack is None:
             self._before_next_attack = Statements(())
             self._before_next_attack.text = self.text
             self._before_next_attack.returned = list(self.returned)
+        self.note_other_subject()
+
+    def note_other_subject(self) -> None:
+        """The program turns to another attack or model, so a stated number is the last to count."""
         has_returned = any(isinstance(value, float) for value in self.returned)
         self.is_open = not has_returned and not _NUMBER.search(self.text)
 
@@ -120,8 +124,12 @@ class Statements:
             if number.equals(robust, samples) and not number.is_failure_rate:
                 return Match.ACCURACY
             if number.equals(samples - robust, samples) and not number.is_accuracy:
-                is_rate = number.is_failure_rate or (position == 0 and samples >= _MANY_SAMPLES)
-                best = max(best, Match.FAILURE_RATE if is_rate else Match.COMPLEMENT)
+                if number.is_failure_rate:
+                    best = Match.FAILURE_RATE
+                elif position == 0 and samples >= _MANY_SAMPLES:
+                    best = Match.FIRST_COMPLEMENT
+                else:
+                    best = max(best, Match.COMPLEMENT)
         return best
 
     def may_be(self, robust: float, samples: int) -> bool:
@@ -227,6 +235,9 @@ class Transcript:
 
     def note_attack(self) -> None:
         self._note(Statements.note_attack)
+
+    def note_other_model(self) -> None:
+        self._note(Statements.note_other_subject)
 
     def _note(self, event: _Event) -> None:
         self.position += 1

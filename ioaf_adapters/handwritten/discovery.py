@@ -17,11 +17,13 @@ from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core import is_same, state_of
 from ..evaluation.identity import call_site, weights_digest
 from ..evaluation.options import Options
 from ..evaluation.session import Session
+from ..evaluation.statements import TRANSCRIPT
 from ..evaluation.watched_call import WatchedCall
 from ..reporting import describe_error
 from . import following, scoring
@@ -51,6 +53,7 @@ class Discovery:
         self.unaccounted = Unaccounted(self._session, self._options)
         self._current = InProgress(self._scorings, self.unaccounted, self._options.fix)
         self._early: EarlyQueries | None = None
+        self._modules: Any = WeakIdKeyDictionary()  # These have been queried.
         self._early_weights = 0  # The model had this digest at the first of the early queries.
         self._unclaimed: Query | None = None  # This is the latest query, if nothing has taken it.
         self._attacked: set[int] = set()  # These are digests of all clean inputs so far.
@@ -63,6 +66,7 @@ class Discovery:
 
     def on_query(self, query: Query) -> None:
         with self._guarded():
+            self._note_model(query)
             outer_frame = self._current.outer_attack(query)
             if not self._current.continues(query) and not self._continues_early_queries(query):
                 self._on_other_query(query, outer_frame)
@@ -147,6 +151,12 @@ class Discovery:
             is_running = attack is not None and attack.value is None
             may_be_step = self._early is not None and self._early.sightings[-1].query.takes_gradient
             self.tap.returns.await_them("attack", is_wanted=is_running or may_be_step)
+
+    def _note_model(self, query: Query) -> None:
+        module = query.network.parts[0]
+        if isinstance(module, nn.Module) and module not in self._modules:
+            self._modules[module] = True
+            TRANSCRIPT.note_other_model()
 
     def _on_other_query(self, query: Query, outer_frame: FrameType | None) -> None:
         is_scoring = self._current.closes_waiting(query)

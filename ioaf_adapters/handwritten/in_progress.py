@@ -51,8 +51,11 @@ class InProgress:
         self._result_query = None
 
     def may_have_scored(self, frame: FrameType) -> bool:
-        """Return whether this function has queried the result, with a graph that it may yet use."""
-        return self._result_query is not None and self._result_query.depth_of(frame) is not None
+        """Return whether this function has made a query that may turn out to score the result."""
+        if self.attack is None:
+            return False
+        queries = [self._result_query, *self.attack.loop.scorings]
+        return any(query and query.depth_of(frame) is not None for query in queries)
 
     def outer_attack(self, query: Query) -> FrameType | None:
         """Drop an attack that turns out to be part of another, and return the other's function.
@@ -96,6 +99,8 @@ class InProgress:
             attack.loop.origin.sharpen(query)
         if attack.returned is None:
             attack.loop.take(copies)
+            if attack.value is not None:
+                await_returns()
             if attack.value is not None and not query.takes_gradient and attack.loop.scorings:
                 self.end()  # The program has made the result from what the function returned.
             return True
