@@ -184,7 +184,10 @@ def programs_count(counts: list[Count]) -> Count | None:
     if all(count.scoring.way.is_in_attack for count in candidates):
         candidates += [count for count in counts if count.evidence is Evidence.PATH]
     sure = (count for count in candidates if count.scoring.needs_no_confirmation)
-    if agree(candidates) and any(not count.is_contradicted for count in sure):
+    # A returned number may equal an attack's tally by chance, and so yields to a stated count.
+    is_tally = not any(isinstance(count.scoring.way.line, Comparison) for count in observed)
+    stated = [count for count in counts if is_tally and count.match is Match.ACCURACY]
+    if agree(candidates + stated) and any(not count.is_contradicted for count in sure):
         return candidates[0]
     return _stated(candidates) or _stated(counts)
 

@@ -107,7 +107,7 @@ def _cube(clean: Tensor, sizes: Tensor, noise: float, numbers: Numbers) -> Ball 
         if is_inside.all() and by_channel(at_top).any(1).all() and at_top.sum() >= _LEVEL_FEATURES:
             return Ball(math.inf, radii.to(clean), "number")
     extent = float(sizes.max())
-    span = 1.0 if clean.min() >= 0 and clean.max() <= 1 else float(clean.max() - clean.min())
+    span = float(clean.max() - clean.min())
     if extent >= _WHOLE_RANGE * span or (sizes >= extent - noise).sum() < _LEVEL_FEATURES:
         return None
     eps = numbers.equal_to(extent, _AT_EPS + noise / extent)

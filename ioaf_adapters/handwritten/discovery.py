@@ -86,16 +86,17 @@ class Discovery:
 
     def on_return(self, frame: FrameType, value: Any) -> None:
         attack = self._current.attack
+        may_have_scored = self._early is not None and frame in self._early.frames
         if attack and frame is attack.loop.frame and is_returning(frame):
             self.tap.flush()
             with self._guarded(), queries.paused():
                 if self._current.attack is attack:
                     self._current.on_return(value)
+                    may_have_scored = attack.returned is None
         elif self._early and value is not None and frame in self._early.frames:
             with queries.paused():
                 self._early.returns[frame] = [values for _, values in arrays_in(value)]
-        is_undecided = self._early is not None and frame in self._early.frames
-        scoring.note_return(frame, value, is_undecided or self._current.may_have_scored(frame))
+        scoring.note_return(frame, value, may_have_scored or self._current.may_have_scored(frame))
 
     def on_error(self, error: Exception) -> None:
         self._early = None
