@@ -24,6 +24,10 @@ _UNCONFIRMED = (
     "predictions with labels that settles it, and the program does not print, log or return an "
     "accuracy that we can reproduce"
 )
+_UNSURE_TARGETS = (
+    "the attack seems to aim at the classes that its inputs already have, so either its loss has "
+    "the wrong sign, or we have misread its labels"
+)
 _UNKNOWN_SAMPLES = "the program's accuracy also counts samples that we did not see it attack"
 _NO_LABELS = "labels-from-predictions"
 _SILENT = Indicator.SILENT_SUCCESS.code
@@ -122,7 +126,10 @@ class Ledger:
             return evaluation
         if self.why_no_accuracy:
             return without_accuracy(evaluation, self.why_no_accuracy)
-        if any(finding.code == "ambiguous" for finding in evaluation.findings):
+        codes = {finding.code for finding in evaluation.findings}
+        if evaluation.library == "handwritten" and evaluation.targeted and labels.TARGETS in codes:
+            return without_accuracy(evaluation, _UNSURE_TARGETS)
+        if "ambiguous" in codes:
             evaluation = _without_better_points(evaluation)
         records: Any = evaluation.records
         flags = records[evaluation.received]

@@ -3,7 +3,8 @@
 An accuracy that we have reconstructed counts only if the program states it. A number may equal it
 by chance, so every rule here narrows what counts as a statement:
 
-- It comes after the scoring. Once a number is stated, the next attack or new model ends that time.
+- It comes after the scoring, and before an attack on a new model. Once a number is stated, any
+  attack or new model ends that time.
 - It is printed precisely enough to tell one sample more or less, or to three digits.
 - The words before it do not call it something else, such as eps or the clean accuracy.
 - A returned number comes from a function that was running during all of the scoring.
@@ -85,6 +86,7 @@ class Statements:
     def __init__(self, frames: Iterable[int]) -> None:
         self.frames = set(frames)
         self.is_open = True
+        self._has_moved_on = False  # The program has queried a new model since.
         self.text = ""
         self.returned: list[float] = []
         self._before_next_attack: Statements | None = None
@@ -109,12 +111,15 @@ class Statements:
             self._before_next_attack = Statements(())
             self._before_next_attack.text = self.text
             self._before_next_attack.returned = list(self.returned)
-        self.note_other_subject()
+        self.is_open = not self._has_moved_on and not self._has_number()
 
-    def note_other_subject(self) -> None:
-        """The program turns to another attack or model, so a stated number is the last to count."""
+    def note_other_model(self) -> None:
+        self._has_moved_on = True
+        self.is_open = not self._has_number()
+
+    def _has_number(self) -> bool:
         has_returned = any(isinstance(value, float) for value in self.returned)
-        self.is_open = not has_returned and not _NUMBER.search(self.text)
+        return has_returned or bool(_NUMBER.search(self.text))
 
     def match(self, robust: float, samples: int) -> Match:
         """Say how the program has stated that so many of the samples are robust."""
@@ -237,7 +242,7 @@ class Transcript:
         self._note(Statements.note_attack)
 
     def note_other_model(self) -> None:
-        self._note(Statements.note_other_subject)
+        self._note(Statements.note_other_model)
 
     def _note(self, event: _Event) -> None:
         self.position += 1

@@ -270,7 +270,10 @@ class HandwrittenAttack:
         is_on_copies = self.is_changed or (not description.is_on_path and bool(self.loop.gradients))
         rows = range(ledger.rows - len(self.loop.clean), ledger.rows)
         moment = self.loop.latest_moment
-        returned = scoring.numbers_in(self.value) if is_bounded and self.returned is None else []
+        returned = []
+        is_named = isinstance(self.value, dict) and queries.is_always_listening()
+        if is_bounded and self.returned is None and not is_named:  # Named numbers are statements.
+            returned = scoring.numbers_in(self.value)
         for name, flags in description.tallies.items():
             robust = flags.tolist()
             ways = [Way(Evidence.PATH, name)]

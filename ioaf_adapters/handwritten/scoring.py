@@ -20,6 +20,7 @@ from .observing.query import Decision, Query, frame_key
 from .results import arrays_in, parts_of
 
 _RETURNS_AWAITED = 2000  # A function that returns the accuracy does so within so many returns.
+_COMPREHENSIONS = ("<listcomp>", "<genexpr>")  # They give predictions, and no accuracy.
 _FEW_SAMPLES = 4  # So few labels may all differ from ours, if ours are the model's predictions.
 
 _TOP_K = "the program counts a sample if its label is among the top {} classes, and we check top-1"
@@ -134,6 +135,8 @@ def await_returns() -> None:
 
 def note_return(frame: FrameType, value: Any, may_have_scored: bool) -> None:
     """Note a function's value if it has scored results, or if we cannot tell that yet."""
+    if frame.f_code.co_name in _COMPREHENSIONS:
+        return
     if value is not None and (may_have_scored or TRANSCRIPT.awaits_return(frame_key(frame))):
         with queries.paused():
             if isinstance(value, dict):

@@ -60,7 +60,7 @@ class Stage:
             ball = None  # One of its many distances equals some number by chance.
         if known is None or known.is_minimal:
             if ball and not self._holds_earlier_calls(ball):
-                self._change_to(ball, is_sure=ball.source != "number")
+                self._change_to(ball, is_sure=known is not None and ball.source != "number")
             else:
                 self.part.ball = ball or known
         elif ball and _is_same(ball, known):
@@ -71,7 +71,7 @@ class Stage:
             is_held = isinstance(known.eps, Tensor) or numbers.equal_to(known.eps) is not None
             is_replaced = not is_held and (known.source == "number" or ball is not None)
             if is_replaced or not shown.fits(known):
-                self._change_to(ball, is_sure=is_replaced or known.source == "projection")
+                self._change_to(ball, is_sure=is_replaced)
         sizes = flat(precise(shown.result - shown.reading.given)).nan_to_num(0, 0, 0)
         lengths = torch.stack([norms(sizes, p).max().to(sizes) for p in _NORMS]).tolist()
         for p, length in zip(_NORMS, lengths, strict=True):
