@@ -144,7 +144,8 @@ class Ledger:
         count = programs_count(counts + ours if ours_may_be_stated else counts)
         if count:
             return self._as_counted(evaluation, count)
-        is_scored_unseen = self._latest.has_accuracy(len(self._by_sample()))
+        denominators = {len(self._by_sample()), *self.unattacked.sizes()} - {0}
+        is_scored_unseen = any(map(self._latest.has_accuracy, denominators))
         is_otherwise = any(scoring.finding for scoring in self._standing())
         if (
             self.why_not_ours
