@@ -79,10 +79,8 @@ class Conclusion:
         deadline = time.monotonic() + _SIGNALLED_CHILDREN_SECONDS * patient
         while True:
             children, needless = parts.gather(self.plan, self.run)
-            needs_no_confirmation = all(
-                each.run.ended_by or not each.run.partial for each in children
-            )
-            if needs_no_confirmation or time.monotonic() >= deadline:
+            is_final = all(each.run.ended_by or not each.run.partial for each in children)
+            if is_final or time.monotonic() >= deadline:
                 return children, needless
             time.sleep(_SIGNALLED_CHILDREN_SECONDS / 10)
 
