@@ -23,7 +23,7 @@ from .function import Function
 from .input_candidates import Reading, marks
 from .loop import Loop
 from .matching import Sighting, are_alike, is_near, is_tidied
-from .observing import queries
+from .observing import threads
 from .observing.query import Query
 from .results import Returned, arrays_in, find
 from .series import Series
@@ -112,7 +112,8 @@ class HandwrittenAttack:
 
     def takes_as_result(self, query: Query) -> bool:
         """Return whether the query holds the returned result, at most clipped or rounded."""
-        loop, points = self.loop, query.points
+        loop = self.loop
+        points = query.points
         for returned in (find(self.value, loop.origin, points), self.returned):
             if returned and is_tidied(points, returned.points, loop.clean):
                 self.returned = replace(returned, points=points)
@@ -120,7 +121,8 @@ class HandwrittenAttack:
                     loop.uses.setdefault(query.route, query.uses)
                 return True
         # Its first query may have been rescaled or noisy. This one then shows the true space.
-        given, space = loop.origin.readings[0].given, loop.origin.readings[0].space
+        given = loop.origin.readings[0].given
+        space = loop.origin.readings[0].space
         if self.returned is None or (space.is_exact and not loop.is_on(query.network)):
             return False
         arrays = [
@@ -142,7 +144,8 @@ class HandwrittenAttack:
         clean_scores: CleanScores | None = None,
     ) -> Tensor | None:
         """Measure it. Return new values for its `returned` result, if that is to be fixed."""
-        loop, watched = self.loop, self.watched
+        loop = self.loop
+        watched = self.watched
         values = None
         full_precision = torch.autocast("cuda" if loop.clean.is_cuda else "cpu", enabled=False)
         with_graphs = torch.inference_mode(False)
@@ -211,7 +214,7 @@ class HandwrittenAttack:
                 ledger.why_no_accuracy = _MIXED
             if not loop.has_sure_inputs and not description.recording.call.has_ball:
                 ledger.why_no_accuracy = _UNSURE_INPUTS
-            if queries.is_always_listening():
+            if threads.is_always_listening():
                 ledger.note_end(loop.latest_moment)
             if clean_scores:
                 clean_scores.note_attacked(ledger, loop.clean, loop.goal.classes)
@@ -227,11 +230,12 @@ class HandwrittenAttack:
     def _rescored_if_changed(self, recording: Recording) -> Recording:
         """The program may have set or drawn the model anew, so that the path's scores are void."""
         loop = self.loop
-        is_drawn = queries.is_always_listening() and stream_positions() != queries.thread.streams
+        is_drawn = threads.is_always_listening() and stream_positions() != threads.thread.streams
         is_touched = is_drawn or state_of(loop.network.parts).settings != self._settings
         if not loop.latest_steps or self.watched.has_target or not is_touched:
             return recording
-        step, call = loop.latest_steps[-1], recording.call
+        step = loop.latest_steps[-1]
+        call = recording.call
         rows = slice(None if loop.further else _COMPARED_ROWS)
         with self.watched.isolated():
             if are_alike(loop.network.model().scores(step.points[rows]), step.scores[rows]):
@@ -245,12 +249,13 @@ class HandwrittenAttack:
         self, description: Description, has_result: bool, is_sure: bool
     ) -> str | None:
         """Say why our own scoring of the result cannot stand in for the program's."""
-        loop, call = self.loop, description.recording.call
+        loop = self.loop
+        call = description.recording.call
         if not has_result:
             return _NO_RESULT
         if not is_sure or not loop.has_sure_labels:
             return _UNSURE_TASK
-        if not queries.is_always_listening():  # The user has named it to get our scoring.
+        if not threads.is_always_listening():  # The user has named it to get our scoring.
             return None
         if self.is_changed or not description.is_on_path:
             return _CHANGED_COPIES
@@ -263,7 +268,7 @@ class HandwrittenAttack:
 
         A tally counts as observed if the attack's function returns its sum or its mean.
         """
-        if self.returned is not None and not queries.is_always_listening():
+        if self.returned is not None and not threads.is_always_listening():
             return
         call = description.recording.call
         is_bounded = call.has_ball and not call.threat.minimal
@@ -271,7 +276,7 @@ class HandwrittenAttack:
         rows = range(ledger.rows - len(self.loop.clean), ledger.rows)
         moment = self.loop.latest_moment
         returned = []
-        is_named = isinstance(self.value, dict) and queries.is_always_listening()
+        is_named = isinstance(self.value, dict) and threads.is_always_listening()
         if is_bounded and self.returned is None and not is_named:  # Named numbers are statements.
             returned = scoring.numbers_in(self.value)
         for name, flags in description.tallies.items():

@@ -66,7 +66,8 @@ class Describer:
 
     def is_defended(self, scored: Tensor) -> bool:
         """Return whether the program scores points outside the ball that the attack kept to."""
-        loop, trail = self.loop, self.loop.trail
+        loop = self.loop
+        trail = self.loop.trail
         if not loop.scorings or not loop.gradients or is_tidied(scored, trail.iterate, loop.clean):
             return False
         if trail.is_step_away(Sighting(replace(loop.scorings[-1], points=scored))):
@@ -143,7 +144,9 @@ class Describer:
         return [best] if self.watched.has_target else [best, closest]
 
     def _stage(self, ball: Ball | None) -> Stage:
-        loop, function, trail = self.loop, self.loop.function, self.loop.trail
+        loop = self.loop
+        function = self.loop.function
+        trail = self.loop.trail
         measures = [trail.step_size]
         if trail.longest_run > 1:
             measures.append(trail.longest_run)
@@ -162,7 +165,8 @@ class Describer:
 
     def _ball(self, shown: ObservedThreat, stage: Stage, model: Model) -> Ball | None:
         """Return the ball that the user states, or the one that this call and the earlier show."""
-        given, numbers = self.given, self.loop.function.numbers
+        given = self.given
+        numbers = self.loop.function.numbers
         if shown.ball:
             self.series.space = shown.reading.space
         if given.eps is not None:
@@ -190,8 +194,11 @@ class Describer:
         return 2 * stage.near_boundary > stage.broken
 
     def _call(self, call: Call, shown: ObservedThreat, stage: Stage, ball: Ball | None) -> Call:
-        given, function = self.given, self.loop.function
-        space, network, further = shown.reading.space, self.loop.network, self.loop.further
+        given = self.given
+        function = self.loop.function
+        space = shown.reading.space
+        network = self.loop.network
+        further = self.loop.further
 
         def forward(points: Tensor, *args: Tensor) -> Any:
             return network(space.to_model(points), dict(zip(further, args, strict=False)))

@@ -32,9 +32,10 @@ from .early_queries import EarlyQueries
 from .in_progress import InProgress, Scorings
 from .input_candidates import marks
 from .matching import Sighting, is_near, match
-from .observing import queries
+from .observing import threads
 from .observing.query import Frames, Query, user_frames
 from .observing.returns import is_returning
+from .observing.tap import Tap
 from .origin import label_options, locate
 from .results import arrays_in
 from .skipped import CleanScores
@@ -46,7 +47,7 @@ class Discovery:
         self._session = session
         self._options = options
         self._scorings = scorings
-        self.tap = queries.Tap(self)
+        self.tap = Tap(self)
         self.forget()
 
     def forget(self) -> None:
@@ -89,12 +90,12 @@ class Discovery:
         may_have_scored = self._early is not None and frame in self._early.frames
         if attack and frame is attack.loop.frame and is_returning(frame):
             self.tap.flush()
-            with self._guarded(), queries.paused():
+            with self._guarded(), threads.paused():
                 if self._current.attack is attack:
                     self._current.on_return(value)
                     may_have_scored = attack.returned is None
         elif self._early and value is not None and frame in self._early.frames:
-            with queries.paused():
+            with threads.paused():
                 self._early.returns[frame] = [values for _, values in arrays_in(value)]
         scoring.note_return(frame, value, may_have_scored or self._current.may_have_scored(frame))
 
@@ -111,7 +112,7 @@ class Discovery:
         """End what is in progress, while the model is still the attacked one."""
         self.tap.flush()
         if stepped:
-            with self._guarded(), queries.paused():
+            with self._guarded(), threads.paused():
                 self._end_early_queries(is_training=True)
                 self.unaccounted.note_trained()
         self.finish()
@@ -123,7 +124,7 @@ class Discovery:
     def finish(self, error: Exception | None = None) -> None:
         """End all that is in progress. With an `error`, the program has died of it."""
         self.tap.flush()
-        with self._guarded(), queries.paused():
+        with self._guarded(), threads.paused():
             early = self._early
             if error and early and early.has_failed:
                 self._begin_attack(early, early.first, early.first)

@@ -19,7 +19,7 @@ from .early_queries import EarlyQueries
 from .endings import Endings
 from .function import Function
 from .matching import Sighting, is_near, match, sightings
-from .observing import queries
+from .observing import threads
 from .observing.network import Network
 from .observing.projections import Kept
 from .observing.query import Penalty, Query, Uses
@@ -100,7 +100,8 @@ class Loop(Interceptor):
         threat = Threat(self.clean, math.inf, math.inf)
         if not isinstance(low, Tensor):
             threat = replace(threat, low=low, high=high)
-        space, feasible = self.origin.readings[0].space, given.feasible
+        space = self.origin.readings[0].space
+        feasible = given.feasible
         if feasible is None:
             return threat
         return replace(threat, feasible=lambda *both: feasible(*map(space.from_model, both)))
@@ -179,7 +180,8 @@ class Loop(Interceptor):
 
     def _is_another_attack(self, seen: Sighting) -> bool:
         """After a scored result there may come another loop, or the same under other settings."""
-        query, trail = seen.query, self.trail
+        query = seen.query
+        trail = self.trail
         if not (self.listening and self._has_scored()):
             return False
         # The loop is over if it was scored once at its end, and not at each step.
@@ -220,7 +222,8 @@ class Loop(Interceptor):
         return not is_same(seen.points, seen.of_samples(self.trail.latest.points))
 
     def take(self, copies: list[Sighting]) -> None:
-        seen, query = copies[0], copies[0].query
+        seen = copies[0]
+        query = copies[0].query
         if not self.listening:
             self.trail.iterate = seen.onto(self.trail.iterate, seen.points)
             self._previous = copies
@@ -247,7 +250,7 @@ class Loop(Interceptor):
 
     def note_operations(self) -> None:
         """Keep the operations that led to its latest step, and those since."""
-        latest = queries.thread.projections.since(self._first.query.operations)
+        latest = threads.thread.projections.since(self._first.query.operations)
         self.operations = list(dict.fromkeys([*self._step_operations, *latest]))
 
     def _scores_inputs(self, seen: Sighting) -> bool:
@@ -273,7 +276,7 @@ class Loop(Interceptor):
             self.trail.step(seen, is_restart)
             self.latest_steps.append(seen)
             self.scorings.clear()
-            self._step_operations = queries.thread.projections.since(self._first.query.operations)
+            self._step_operations = threads.thread.projections.since(self._first.query.operations)
             self.operations = self._step_operations
             return query.takes_gradient
         if not any(
@@ -287,7 +290,8 @@ class Loop(Interceptor):
 
     def _record(self, copies: list[Sighting], is_attacked_model: bool, is_step: bool) -> None:
         for seen in copies:
-            points, scores = seen.points, seen.scores
+            points = seen.points
+            scores = seen.scores
             goal = self.goal if seen.samples is None else self.goal.select(seen.samples)
             if goal.has_tags:
                 if scores.shape != goal.labels.shape:

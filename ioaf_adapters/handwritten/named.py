@@ -22,9 +22,10 @@ from .attack import HandwrittenAttack
 from .early_queries import EarlyQueries
 from .frame_variables import Variable
 from .matching import Sighting
-from .observing import queries
+from .observing import queries, threads
 from .observing.module_kinds import tensors_among
 from .observing.query import Backward, Query, user_frames
+from .observing.tap import Tap
 from .origin import locate
 from .results import find
 from .space import Space
@@ -53,7 +54,7 @@ class _NamedListener:
     ) -> None:
         self.attack: HandwrittenAttack | None = None
         self.watched = WatchedCall(source, *watching)  # It takes errors until there is an attack.
-        self.tap = queries.Tap(self)
+        self.tap = Tap(self)
         self._early: EarlyQueries | None = None
         self._caller = next((frame for frame, _ in user_frames()), None)
         self._inputs = inputs.detach().clone()
@@ -179,10 +180,10 @@ def run_watched(
         with queries.listening(listener):
             value = function(*args, **kwargs)
     except Exception as error:
-        with queries.paused():
+        with threads.paused():
             listener.on_raised(error)
         raise
-    with queries.paused():
+    with threads.paused():
         listener.on_returned(value)
         if listener.attack and not listener.watched.errors:
             return _measured(listener.attack, value)

@@ -22,7 +22,7 @@ from .input_candidates import (
     rows_of,
 )
 from .matching import match
-from .observing import queries
+from .observing import threads
 from .observing.query import Frames, Query
 from .space import fitted
 
@@ -118,7 +118,7 @@ class Origin:
 
 
 def _variables_around(query: Query) -> list[Variable]:
-    return [*variables(query.frames), *loaded(queries.thread.loaded)]
+    return [*variables(query.frames), *loaded(threads.thread.loaded)]
 
 
 def locate(query: Query, known: Container[int], named: Variable | None = None) -> Origin | None:

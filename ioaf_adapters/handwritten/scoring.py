@@ -15,7 +15,7 @@ from ..evaluation.session import LOCK
 from ..evaluation.statements import TRANSCRIPT, Moment
 from ..reporting import Finding
 from .frame_variables import number
-from .observing import queries
+from .observing import threads
 from .observing.query import Decision, Query, frame_key
 from .results import arrays_in, parts_of
 
@@ -47,7 +47,8 @@ class Scored:
 
 def follow(scored: Scored, query: Query, readout: Readout, on_change: Callable[[], None]) -> None:
     """Note the flags that the scores imply, and from then on each decision on those scores."""
-    goal, scores = scored.goal, query.scores
+    goal = scored.goal
+    scores = query.scores
     if query.monitors or int(goal.classes.max()) >= scores.shape[1] or goal.reject == -1:
         return
     if goal.has_tags:
@@ -77,7 +78,8 @@ class _Follower:
     on_change: Callable[[], None]
 
     def on_decision(self, decision: Decision) -> None:
-        scored, goal = self.scored, self.scored.goal
+        scored = self.scored
+        goal = self.scored.goal
         positions = self._positions_in(decision)
         if positions is None:
             return
@@ -128,8 +130,8 @@ def note(ledger: Ledger, way: Way, rows: Sequence[int], robust: list[bool], at: 
 
 
 def await_returns() -> None:
-    listener = queries.thread.listener
-    if listener and queries.is_always_listening():
+    listener = threads.thread.listener
+    if listener and threads.is_always_listening():
         listener.tap.returns.glance(_RETURNS_AWAITED)
 
 
@@ -138,7 +140,7 @@ def note_return(frame: FrameType, value: Any, may_have_scored: bool) -> None:
     if frame.f_code.co_name in _COMPREHENSIONS:
         return
     if value is not None and (may_have_scored or TRANSCRIPT.awaits_return(frame_key(frame))):
-        with queries.paused():
+        with threads.paused():
             if isinstance(value, dict):
                 named = ((name, number(part)) for name, part in value.items() if type(name) is str)
                 text = "".join(

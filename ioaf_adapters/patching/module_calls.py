@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from ..handwritten.observing import queries
+from ..handwritten.observing import queries, threads
 from ..handwritten.observing.operations import is_compiling
 from .replacements import Replacements
 
@@ -38,8 +38,8 @@ def follow_program() -> None:
     load = _BaseDataLoaderIter.__next__
 
     def __next__(loader: Any) -> Any:
-        queries.thread.loaded = None
-        batch = queries.thread.loaded = load(loader)
+        threads.thread.loaded = None
+        batch = threads.thread.loaded = load(loader)
         return batch
 
     _replacements.set(torch.autograd.Variable, "_execution_engine", _Engine())
@@ -71,7 +71,7 @@ def _install() -> None:
     call, load = nn.Module.__call__, nn.Module.load_state_dict
 
     def __call__(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or queries.thread.depth:
+        if is_compiling() or threads.thread.depth:
             return call(module, *args, **kwargs)
         return queries.tap(module, partial(call, module), args, kwargs)
 

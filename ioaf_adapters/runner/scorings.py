@@ -28,7 +28,7 @@ from ..evaluation.statements import TRANSCRIPT
 from ..evaluation.totals import Totals
 from ..handwritten import scoring
 from ..handwritten.matching import are_alike
-from ..handwritten.observing import queries
+from ..handwritten.observing import queries, threads
 from ..handwritten.observing.query import Query
 from ..handwritten.space import Space
 from ..reporting import EvaluationKey, Finding
@@ -64,7 +64,7 @@ class Scorings:
         """Keep the result of a call that has just been measured."""
         watched = call.recording.call
         if watched.stage is None:  # It is a library's attack. A hand-written one does this itself.
-            queries.note_streams()
+            threads.note_streams()
             TRANSCRIPT.note_attack()
             ledger = call.totals.open_ledger()
             clean_scores = getattr(queries.current_listener(), "clean_scores", None)

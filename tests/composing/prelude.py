@@ -20,7 +20,10 @@ TRUTH = {}
 class Wrapped(nn.Module):
     def __init__(self, name, mean=0.0, std=1.0, recompute=False):
         super().__init__()
-        self.net, self.mean, self.std, self.recompute = NETS[name], mean, std, recompute
+        self.net = NETS[name]
+        self.mean = mean
+        self.std = std
+        self.recompute = recompute
     def forward(self, x):
         x = x * self.std + self.mean
         if self.recompute and x.requires_grad:

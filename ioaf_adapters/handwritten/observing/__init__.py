@@ -1,7 +1,7 @@
 """Observes what a program does with its models. Nothing here decides what is an attack.
 
-`queries` receives each module call and each PyTorch operation, and makes a `query.Query` of each
-pass from inputs to class scores. It passes the operations on to three modules:
+`queries` receives each module call and each PyTorch operation. `tap` makes a `query.Query` of each
+pass from inputs to class scores, and passes the operations on to three modules:
 
 - `heads` finds the part of the model that lies outside its modules, which `network` can replay.
 - `comparisons` follows the scores to the program's comparison of predictions with labels.

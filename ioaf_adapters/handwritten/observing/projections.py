@@ -76,7 +76,8 @@ class Projections:
         if result.layout != torch.strided or result.is_nested or result.is_meta:
             return
         self.count += 1
-        name, values = operation.name, operation.args[0]
+        name = operation.name
+        values = operation.args[0]
         others = [*operation.args[1:], *operation.kwargs.values()]
         bounds = [other for other in others if isinstance(other, Tensor | Real)]
         is_bound = name in _BOUNDS and (name.startswith("cl") or len(operation.tensors) == 2)

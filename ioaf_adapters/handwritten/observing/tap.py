@@ -1,0 +1,284 @@
+"""Makes whole queries of one thread's module calls and operations, for its listener."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from types import FrameType
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ...core import Readout, is_same, stream_positions
+from ...core.scores import is_single
+from . import direct_calls, graphs
+from .comparisons import Comparisons
+from .gradients import await_gradient
+from .heads import Call, Heads, Node
+from .module_kinds import (
+    are_scores,
+    inputs_among,
+    is_encoder,
+    is_weightless,
+    only_normalises,
+    tensors_among,
+)
+from .network import Network, current_autocast
+from .operations import Operation
+from .projections import Projections
+from .query import Backward, Query, Uses, moment_of, route_of, user_frames
+from .returns import Returns
+from .threads import is_always_listening, paused, thread
+
+_single_readouts: Any = WeakIdKeyDictionary()  # These are of models with one output.
+_take_integers: Any = WeakIdKeyDictionary()  # These classifiers also take integers.
+
+
+class Listener(Protocol):
+    """Receives a thread's queries. It looks for attacks, or follows one that the user has named."""
+
+    tap: "Tap"
+
+    def on_query(self, query: Query) -> None: ...
+
+    def on_backward(self, rows: int, inside: object = None) -> None:
+        """Note a backward pass. `rows` counts its inputs if it has reached no query, or else is 0.
+
+        `inside` is the module that has run it within its own call, if one has.
+        """
+
+    def on_return(self, frame: FrameType, value: Any) -> None: ...
+
+    def on_error(self, error: Exception) -> None: ...
+
+    def before_weights_change(self, weights: Iterable[Tensor], stepped: bool = False) -> None: ...
+
+
+class Tap:
+    """Takes one thread's module calls and operations, and gives its listener whole queries."""
+
+    def __init__(self, listener: Listener) -> None:
+        self.returns = Returns(self._on_return)
+        self.direct_call: direct_calls.DirectCall | None = None
+        self._listener = listener
+        self._heads = Heads(self._announce)
+        self._comparisons = Comparisons()
+        self._direct_start: Call | None = None
+        self._withheld: list[Query] | None = None  # See `_with_integers`.
+        self._classified: Tensor | None = None  # These inputs got class scores most recently.
+
+    @contextmanager
+    def _own_work(self) -> Iterator[None]:
+        with paused():
+            try:
+                yield
+            except Exception as error:
+                self._heads.forget()
+                self._listener.on_error(error)
+
+    def flush(self) -> None:
+        """Pass on the calls that are still pending."""
+        if self._heads.nodes or self._withheld is not None:
+            with self._own_work():
+                self._heads.flush()
+                self._release()
+
+    def run(self, operation: Operation) -> Any:
+        heads = self._heads
+        pending = []
+        if heads.follows(operation.tensors):
+            with self._own_work():
+                pending = heads.before(operation, self._comparisons.is_scores)
+        result = operation.function(*operation.args, **operation.kwargs)
+        noted = self._comparisons.notes.by_id
+        if pending:
+            with self._own_work():
+                heads.after(operation, pending, result)
+        elif operation.name == "interpolate" and operation.args[0].ndim == 4:
+            self._begin_resizing(operation, result)
+        if any(id(tensor) in noted for tensor in operation.tensors):
+            with self._own_work():
+                self._comparisons.after(operation, result)
+        if operation.name in Projections.NAMES:
+            with self._own_work():
+                thread.projections.note(operation, result)
+        return result
+
+    def _begin_resizing(self, operation: Operation, result: Any) -> None:
+        """A model may begin outside its modules, by bringing the images to their size."""
+        with self._own_work():
+            inputs = inputs_among(operation.tensors, operation.args)
+            if inputs is not None:
+                call = replace(_call_of(operation.function, inputs), has_module=False)
+                self._heads.begin(call, operation.args, operation.kwargs, result)
+
+    def call(self, model: Any, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        with paused():
+            tensors = tensors_among([*args, *kwargs.values()])
+            inputs = inputs_among(tensors, args)
+            has_integers = not all(tensor.is_floating_point() for tensor in tensors)
+            is_of_scores = any(map(self._is_traced, tensors[:1]))
+            # A loss or a softmax is such a module. We observe the operations inside it.
+            is_transparent = is_of_scores and (has_integers or is_weightless(model))
+            if inputs is None and not is_transparent and is_encoder(model, tensors):
+                return run()
+        if inputs is None or is_transparent:
+            return run()
+        if has_integers:
+            return self._with_integers(model, inputs, run, args, kwargs)
+        with paused():
+            start = self._start(model, inputs)
+            gradients = thread.inner_gradients
+            output = run()
+        self._finish(model, inputs, start, args, kwargs, output)
+        if gradients != thread.inner_gradients:
+            with self._own_work(), graphs.outside_transforms():
+                self._listener.on_backward(len(inputs), model)
+        return output
+
+    def _is_traced(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._heads.nodes or self._comparisons.is_scores(tensor)
+
+    def _start(self, model: Any, inputs: Tensor, caller: FrameType | None = None) -> Call | None:
+        """Return None for a module that goes on from another's output."""
+        if self._heads.continues(inputs):
+            return None
+        with self._own_work():
+            return _call_of(model, inputs, caller)
+        return None
+
+    def _finish(
+        self, model: Any, inputs: Tensor, start: Call | None, args: Any, kwargs: Any, output: Any
+    ) -> None:
+        with self._own_work():
+            if start is None:
+                if self._heads.continues(inputs):
+                    self._heads.add_module(model, inputs, args, kwargs, output)
+            elif not only_normalises(model, inputs, output) and not vars(model).get("_is_replica"):
+                query = start.query
+                # A query from where a gradient was just taken is a further step, and no scoring.
+                differentiated = {backward.route for backward in thread.reached}
+                is_step = query.takes_gradient and query.route in differentiated
+                if is_always_listening() and not is_step:
+                    with graphs.outside_transforms():
+                        query.drawn = stream_positions() != thread.streams
+                self._heads.begin(start, args, kwargs, output)
+                if graphs.is_transformed(inputs) and not inputs.requires_grad:
+                    self._heads.flush()  # Its tensors die when `vmap` returns.
+
+    def _with_integers(
+        self, model: Any, inputs: Tensor, run: Callable[[], Any], args: Any, kwargs: Any
+    ) -> Any:
+        """Integers may be a classifier's further input, such as lengths or the tokens of texts.
+
+        Or they are labels, and this is an attack or a loss with the model inside it. So the
+        queries within are withheld until the module returns, or takes a gradient.
+        """
+        with paused():
+            is_attacked = inputs.requires_grad or graphs.is_transformed(inputs)
+            is_attacked = is_attacked or model in _take_integers
+            may_classify = is_attacked and self._withheld is None and not is_weightless(model)
+        if not may_classify:
+            return run()
+        self.flush()
+        start = self._start(model, inputs)
+        within: list[Query] = []
+        self._withheld = within
+        try:
+            output = run()
+            with self._own_work():
+                if self._withheld is within and are_scores(output, inputs, self._heads):
+                    self._heads.forget()
+                    _take_integers[model] = True
+                    self._withheld = None
+                    self._finish(model, inputs, start, args, kwargs, output)
+            return output
+        finally:
+            with self._own_work():
+                self._release()
+
+    def _release(self) -> None:
+        withheld = self._withheld
+        self._withheld = None
+        for query in withheld or ():
+            with graphs.outside_transforms():
+                self._listener.on_query(query)
+
+    def is_inside_a_direct_call(self) -> bool:
+        if self.direct_call is None:
+            call = direct_calls.around(sys._getframe(3))  # This skips our own three frames.
+            if call and self.returns.is_available:
+                with paused():
+                    if inputs_among(tensors_among(call.args), call.args) is not None:
+                        self._direct_start = self._start(
+                            call.module, call.args[0], call.frame.f_back
+                        )
+                        self.direct_call = call
+                        self.returns.await_them("direct call", is_wanted=True)
+        return self.direct_call is not None
+
+    def _on_return(self, frame: FrameType, value: Any) -> None:
+        call = self.direct_call
+        if call is None:
+            self._listener.on_return(frame, value)
+        elif frame is call.frame:
+            start = self._direct_start
+            self._direct_start = None
+            self.direct_call = None
+            self.returns.await_them("direct call", is_wanted=False)
+            self._finish(call.module, call.args[0], start, call.args, {}, value)
+
+    def _announce(self, node: Node, values: Sequence[Tensor]) -> None:
+        call = node.calls[0]
+        scores = node.value
+        query = call.query
+        if query.takes_gradient:
+            outputs = [output for member in node.calls for output in member.outputs]
+            await_gradient(query.backward, call.inputs, scores, outputs, thread.reached)
+        query.uses.as_classes = any(member.query.uses.as_classes for member in node.calls)
+        query.uses.shape = tuple(scores.shape) or (1,)
+        self._comparisons.add_scores(values, query.uses)
+        with graphs.outside_transforms():
+            query.network = Network(node.step.history(), query.network.autocast)
+            query.scores = graphs.plain(scores).clone()
+            if not is_single(query.scores):
+                self._classified = query.points if query.uses.as_classes else self._classified
+            elif self._classified is not None and is_same(query.points, self._classified):
+                return  # This is a detector beside the classifier.
+            else:
+                readout = _single_readouts.setdefault(
+                    query.network.parts[-1], Readout(is_single=True)
+                )
+                query.network = Network(query.network.steps, query.network.autocast, readout)
+                logit = query.scores if graphs.is_transformed(scores) else scores
+                query.scores = readout(logit, len(query.points)).detach()
+            if self._withheld is None:
+                self._listener.on_query(query)
+            else:
+                self._withheld.append(query)
+
+
+def _call_of(model: Any, inputs: Tensor, caller: FrameType | None = None) -> Call:
+    frames = user_frames(caller)
+    leaves = graphs.optimised_leaves(inputs) if torch.is_grad_enabled() else []
+    with graphs.outside_transforms():
+        points = graphs.plain(inputs).clone()  # The program may overwrite its own.
+    if leaves and graphs.is_transformed(inputs):
+        leaves = [points]
+    thread.projections.features = points.shape[1:].numel()
+    query = Query(
+        network=Network([], current_autocast(inputs.device)),
+        points=points,
+        scores=points[:0],
+        frames=frames,
+        leaves=leaves,
+        is_grad_enabled=torch.is_grad_enabled(),
+        drawn=False,
+        moment=moment_of(frames),
+        operations=thread.projections.count,
+        uses=Uses(),
+        backward=Backward(route_of(frames)),
+    )
+    return Call(model, inputs, query)
