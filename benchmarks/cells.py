@@ -7,6 +7,7 @@ import json
 import logging
 import time
 import warnings
+import weakref
 from pathlib import Path
 
 import torch
@@ -15,10 +16,16 @@ from torch import nn
 
 def sent(network, work):
     """Its result, and the rows that it sent through the first convolution."""
-    rows = []
     first = next(each for each in network.model.modules() if isinstance(each, nn.Conv2d))
-    with first.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0]))):
-        return work(), sum(rows)
+    # The product mutes a hook that returns nothing, and undoes what it can reach of any other's.
+    rows = weakref.WeakKeyDictionary({first: 0})
+
+    def count(layer, inputs):
+        rows[layer] += len(inputs[0])
+        return inputs
+
+    with first.register_forward_pre_hook(count):
+        return work(), rows[first]
 
 
 def timed(network, attack, seed=0):

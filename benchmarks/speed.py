@@ -11,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import weakref
 
 import timing
 import torch
@@ -132,21 +133,27 @@ def discovery():
     print(f"with the probes and the counter-attack: {whole / bare:.2f}")
 
 
+_LOGS = weakref.WeakKeyDictionary()  # The product would take its own passes out of a plain list.
+
+
 class Meter(nn.Module):
     """Counts forward passes, and weighs the live tensors at one of them."""
 
     def __init__(self, model, when=0):
         super().__init__()
-        self.model, self.when, self.log = model, when, []
-        self.eval().register_forward_pre_hook(Meter._count)  # which sees our passes too
+        self.model = model
+        self.when = when
+        self.eval()
 
-    def _count(self, _):
+    @property
+    def log(self):
+        return _LOGS.setdefault(self, [])
+
+    def forward(self, x):
         self.log.append(0)
         if len(self.log) == self.when:
             live = [it.untyped_storage() for it in gc.get_objects() if type(it) is torch.Tensor]
             self.log[0] = sum({it.data_ptr(): it.nbytes() for it in live}.values())
-
-    def forward(self, x):
         return self.model(x)
 
 

@@ -1,28 +1,31 @@
 """Checks that share no code with the product: they keep every query, and go through them."""
 
 import math
+import weakref
 
 import torch
 from torch import nn
 
+# What a model records of the product's own passes is undone, but a weak dictionary is out of reach.
+_RECORDS = weakref.WeakKeyDictionary()
+
 
 class Observer(nn.Module):
-    """Wraps a model, and keeps each input with the label that the model gave it.
-
-    It does so in a hook, since what `forward` records of our own passes is undone.
-    """
+    """Wraps a model, and keeps each input with the label that the model gave it."""
 
     def __init__(self, model):
         super().__init__()
         self.model = model
-        self.queries = []
-        self.train(model.training).register_forward_hook(Observer._keep)
+        self.train(model.training)
+
+    @property
+    def queries(self):
+        return _RECORDS.setdefault(self, [])
 
     def forward(self, x):
-        return self.model(x)
-
-    def _keep(self, inputs, scores):
-        self.queries.append((inputs[0].detach().clone(), scores.detach().argmax(1)))
+        scores = self.model(x)
+        self.queries.append((x.detach().clone(), scores.detach().argmax(1)))
+        return scores
 
     def saw_broken(self, x, y, eps, p=math.inf, box=(0, 1), targeted=False):
         """The samples whose ball and box hold a query that was classified as the attack wants."""
@@ -40,14 +43,30 @@ class Counter(nn.Module):
 
     def __init__(self, model):
         super().__init__()
-        self.model, self.batches = model, []
-        self.eval().register_forward_pre_hook(Counter._keep)
+        self.model = model
+        self.eval()
+
+    @property
+    def batches(self):
+        return _RECORDS.setdefault(self, [])
 
     def forward(self, x):
+        self.batches.append(len(x))
         return self.model(x)
 
-    def _keep(self, inputs):
-        self.batches.append(len(inputs[0]))
+
+class Calling(nn.Module):
+    """Wraps a model, and calls a function before each pass. Nothing that it does is undone."""
+
+    def __init__(self, model, function):
+        super().__init__()
+        self.model = model
+        _RECORDS[self] = function
+        self.train(model.training)
+
+    def forward(self, x):
+        _RECORDS[self](x)
+        return self.model(x)
 
 
 def linear_robust(layer, x, y, eps):

@@ -73,6 +73,7 @@ class Problem:
         self.model, self.threat, self.goal, self.seed = model, threat, goal, seed
         model.readout.tags = goal.has_tags
         self.state = state_of(model.source)
+        self.users_attack: object = None  # one that will run on this problem
         self.all_rows = row_numbers(len(threat.clean))
         self.best = BestPoints.none(threat.clean)
         self.correct, self.random = torch.empty(0, device=CPU), False
@@ -87,7 +88,10 @@ class Problem:
         """All our queries are made in here, where the user's model and streams cannot tell."""
         if self.state.mixes_rows():
             warn("BatchNorm is in training mode; it is attacked in eval mode, as it is deployed")
-        with isolated(self.state, self.seed * 1000 + 1, insist=True), unwatched(), torch.no_grad():
+        manipulation = self.threat.feed and self.threat.feed.manipulation
+        companions = [self.model.readout.detector, manipulation, self.users_attack]
+        isolation = isolated(self.state, self.seed * 1000 + 1, insist=True, companions=companions)
+        with isolation, unwatched(), torch.no_grad():
             for module in self.state.modules:
                 if isinstance(module, BatchNorm):
                     module.training = False

@@ -45,14 +45,14 @@ def ctrl_c():
 
 def interrupting(model, after):
     """Ctrl-C, once, when so many rows have been sent."""
-    counter = Counter(model)
+    presses = []
 
-    def press(*_):
-        if after is not None and sum(counter.batches) > after:
-            handle.remove()
+    def press(_):
+        if after is not None and sum(counter.batches) > after and not presses:
+            presses.append(1)
             signal.raise_signal(signal.SIGINT)
 
-    handle = counter.register_forward_pre_hook(press)
+    counter = Counter(oracle.Calling(model, press))
     return counter
 
 
@@ -172,19 +172,21 @@ def test_format_1_still_resumes(tmp_path):
 RANKS = """
 import json, os, signal, sys, torch, ioaf_adapters as ioaf
 sys.path[:0] = {paths!r}
-from oracle import Counter, broken
+from oracle import Calling, Counter, broken
 from ioaf_adapters.analyses.repair import checkpoint, shards
 {problem}
 checkpoint._LEAST_INTERVAL = checkpoint._INTERVAL_PER_SAVE = 0
 torch.distributed.init_process_group("gloo")
 rank, (network, x, y), seen = torch.distributed.get_rank(), problem(256), {{}}
 torch.manual_seed(rank)
-order, model = torch.randperm(len(x)), Counter(network)
+is_first_run = not os.path.exists("state.1-of-2")
+
+def die_midway(_):
+    if is_first_run and sum(model.batches) > 10_000:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+order, model = torch.randperm(len(x)), Counter(Calling(network, die_midway))
 x, y, options = x[order], y[order], {options!r}
-if not os.path.exists("state.1-of-2"):
-    model.register_forward_hook(
-        lambda *_: os.kill(os.getpid(), signal.SIGKILL) if sum(model.batches) > 10_000 else None
-    )
 
 def run(name, rows, **more):
     model.batches.clear()

@@ -6,7 +6,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from oracle import broken, share
+from oracle import Counter, broken, share
 from test_repair import Apply
 from torch import nn
 
@@ -35,13 +35,11 @@ def small(samples, *front):
 )
 def test_the_queries_keep_to_the_budget(samples, noise, steer):
     model, x, y = small(samples, Apply(lambda x: x + noise * torch.randn_like(x)))
-    queries, sent = 3000 if noise else 500, []
-    with nn.modules.module.register_module_forward_pre_hook(
-        lambda module, given: sent.append(len(given[0])) if module is model else None
-    ):
-        budget = {"queries": queries, "trials": 6}
-        found = search(model, x, y, eps=0.1, bounds=None, steer=steer, budget=budget)
-    assert found.trials and sum(sent) == found.queries <= queries * samples
+    counter = Counter(model)
+    queries = 3000 if noise else 500
+    budget = {"queries": queries, "trials": 6}
+    found = search(counter, x, y, eps=0.1, bounds=None, steer=steer, budget=budget)
+    assert found.trials and sum(counter.batches) == found.queries <= queries * samples
 
 
 def test_a_seed_gives_one_result_whatever_the_clock_says(monkeypatch):

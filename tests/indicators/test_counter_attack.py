@@ -20,7 +20,7 @@ from drivers import (
     triggered,
 )
 from flawed import Around, Rounding, flawed
-from oracle import Counter, broken, share
+from oracle import Calling, Counter, broken, share
 from running import ioaf_run
 from torch import nn
 from torch.nn import functional
@@ -74,7 +74,7 @@ def test_other_norms(p, eps, models, digits, tmp_path):
 def test_the_program_may_run_the_model_in_another_thread_meanwhile(models, digits):
     """Our surrogates change a layer's backward pass, which that thread must not meet."""
     layer, (x, y), slopes = Rounding(), digits(8), []
-    model, main = nn.Sequential(layer, models("standard")).eval(), threading.get_ident()
+    main = threading.get_ident()
 
     def meanwhile(*_):
         if threading.get_ident() == main and "forward" in vars(layer) and len(slopes) < 40:
@@ -84,7 +84,7 @@ def test_the_program_may_run_the_model_in_another_thread_meanwhile(models, digit
                     pool.submit(lambda: torch.autograd.grad(model(leaf).sum(), leaf)[0]).result()
                 )
 
-    layer.register_forward_pre_hook(meanwhile)
+    model = Calling(nn.Sequential(layer, models("standard")).eval(), meanwhile)
     _, evaluation = audited(lambda: ta.FGSM(model, 0.2)(x, y))
     assert evaluation["overstatement"]["proved"] and len(slopes) > 10
     assert not torch.stack(slopes).any() and "forward" not in vars(layer)

@@ -14,6 +14,7 @@ from drivers import INTEGRATIONS, art_classifier, audited, findings, generate, p
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import Counter
+from surroundings import SURROUNDINGS, collecting_thread
 
 import ioaf_adapters as ioaf
 
@@ -21,36 +22,57 @@ EPS = 0.02
 QUICK = {"query_floor": 400, "variability_draws": 4}
 
 
-def program(library, parts, watching=None):
+def program(library, parts, surroundings, watching=None):
     """Attacks three batches and scores each. Returns all that it saw, and our evaluations."""
-    (model, x, y), seen = built(*parts), []
+    model, x, y = built(*parts)
+    seen = []
     seed()
-    with watching or contextlib.nullcontext() as run:
+    with contextlib.ExitStack() as stack:
+        run = stack.enter_context(watching or contextlib.nullcontext())
+        for surrounding in surroundings:
+            model, outcome = stack.enter_context(surrounding(model))
+            seen.append(outcome)
         for inputs, labels in zip(x.split(BATCH), y.split(BATCH), strict=True):
             points = pgd(library, model, inputs, labels, EPS, steps=4)
             seen += [points.tolist(), model(points).tolist()]
     return (seen, whole_state(model)), run and run.report.to_dict()["evaluations"]
 
 
-def unchanged(library, parts):
+def unchanged(library, parts, surroundings=()):
+    expected, _ = program(library, parts, surroundings)
     watching = ioaf.audit(fix=False, strict=True, thresholds=QUICK)
-    (expected, _), (found, evaluations) = program(library, parts), program(library, parts, watching)
-    assert found == expected
-    assert [each["samples"] for each in evaluations] == [3 * BATCH]
+    watched, evaluations = program(library, parts, surroundings, watching)
+    assert watched == expected
+    assert [evaluation["samples"] for evaluation in evaluations] == [3 * BATCH]
     return evaluations[0]
 
 
 @pytest.mark.parametrize("library", INTEGRATIONS)
-@settings(derandomize=True, deadline=None, max_examples=10, database=None)
+@settings(derandomize=True, deadline=None, max_examples=14, database=None)
 @given(
     parts=st.lists(
         st.sampled_from(STATE + RANDOMNESS + HARMLESS), min_size=2, max_size=5, unique=True
-    )
+    ),
+    surroundings=st.lists(st.sampled_from(SURROUNDINGS), max_size=3, unique=True),
 )
-def test_any_model_of_awkward_parts_runs_bit_for_bit(library, parts):
-    evaluation = unchanged(library, parts)
+def test_any_model_of_awkward_parts_runs_bit_for_bit(library, parts, surroundings):
+    evaluation = unchanged(library, parts, surroundings)
     assert evaluation["accuracy"]["reported"] is not None and evaluation["own_queries"] > 0
     assert not findings(evaluation) & {"not-measured", "training-loop"}
+
+
+@pytest.mark.parametrize("surrounding", SURROUNDINGS)
+def test_what_the_program_does_beside_its_attack_changes_no_figure(surrounding):
+    evaluation = unchanged("torchattacks", [], [surrounding])
+    assert evaluation["own_queries"] > 0 and "stateful-model" not in findings(evaluation)
+
+
+@pytest.mark.parametrize("part", STATE + RANDOMNESS + HARMLESS)
+def test_another_thread_changes_neither_what_we_undo_nor_what_we_find(part):
+    alone = unchanged("torchattacks", [part])
+    beside_a_thread = unchanged("torchattacks", [part], [collecting_thread])
+    for key in ("accuracy", "findings", "verdict", "own_queries"):
+        assert beside_a_thread[key] == alone[key]
 
 
 @pytest.mark.parametrize("part", STATE)
@@ -202,7 +224,7 @@ def test_a_graph_that_the_program_holds_still_goes_backward():
     assert torch.equal(torch.autograd.grad(loss, model[1].weight)[0], expected)
 
 
-def test_a_hook_that_only_looks_sees_our_queries_too():
+def test_the_report_counts_every_row_that_the_model_was_sent():
     model, x, y = built(Counter)
     _, evaluation = audited(lambda: pgd("torchattacks", model, x, y, EPS))
     assert sum(model.batches) == evaluation["queries"] + evaluation["own_queries"]

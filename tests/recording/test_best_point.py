@@ -112,7 +112,7 @@ def test_with_a_target_success_is_judged_there(library, models, digits):
     surrogate, target, (x, y) = models("standard"), models("kwta"), digits(64)
     observer = Observer(surrogate)
     returned = bare(lambda: pgd(library, observer, x, y))
-    observer.queries = [(points, target(points).argmax(1)) for points, _ in observer.queries]
+    observer.queries[:] = [(points, target(points).argmax(1)) for points, _ in observer.queries]
     expected = observer.saw_broken(x, y, 0.1) | broken(target, returned, y) | broken(target, x, y)
 
     points, evaluation = audited(lambda: pgd(library, surrogate, x, y), target=target)

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torchattacks as ta
 from drivers import LAST_ITERATE, LIBRARIES, audited, bare, findings, foolbox_model, pgd
-from oracle import Observer, broken, share
+from oracle import Calling, Observer, broken, share
 from torch import nn
 
 from ioaf_adapters.evaluation import watched_call
@@ -84,8 +84,13 @@ def test_it_switches_itself_off_and_says_why(why, models, digits):
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_watching_adds_two_forward_passes_and_no_backward_pass(library, models, digits):
     def passes(run):
-        model, backward = Observer(copy.deepcopy(models("adversarial"))), []
-        model.model[-1].register_full_backward_hook(lambda *_: backward.append(1))
+        backward = []
+
+        def watch_gradient(x):
+            if x.requires_grad:
+                x.register_hook(lambda _: backward.append(1))
+
+        model = Observer(Calling(copy.deepcopy(models("adversarial")), watch_gradient))
         run(lambda: pgd(library, model, *digits(16), steps=5))
         return len(model.queries), len(backward)
 

@@ -68,9 +68,10 @@ def test_a_full_stderr_keeps_the_exit_status(tmp_path):
 def test_sigterm_in_a_measurement_passes_a_bare_except(tmp_path):
     script = f"""{HEAD}
 attack(0)
-def terminate(*_):
+def terminate(module, inputs, output):
     if sys.stdout is not sys.__stdout__:  # the pass is one of ours
         {TERM}
+    return output
 NET.register_forward_hook(terminate)
 for number in range(1, 9):
     try:

@@ -45,6 +45,7 @@ class AttackUnderTest:
                 "a library's attack knows no args or manipulation. Give a function of "
                 "(model, x, y, eps), or no attack"
             )
+        problem.users_attack = self.attack
         if self.attack is not None and not goal.targeted:
             with isolated(problem.state, problem.seed, insist=True), unwatched():
                 targets = targets_of(self.attack, threat.clean.clone(), goal.labels)

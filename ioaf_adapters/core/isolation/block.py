@@ -1,7 +1,7 @@
 """The block in which all our queries are made."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
@@ -10,10 +10,18 @@ from torch import Tensor, nn
 
 from ...reporting import warn
 from ..model_state import ModelState
-from . import stand_ins, streams
-from .reachable import Reachable
+from . import stand_ins
+from .hooks import mute_or_follow_hooks
+from .modules import prepare, refuse_sharded, run_eagerly
+from .random_streams import RandomStreams
+from .reachable import Reachable, Slot
+from .scope import Scope, copy_from_now_on
+from .signals import DeferredSignals, HandlerRaised
+from .silence import silence
 from .snapshot import Changes, Snapshot
 from .stand_ins import StandIn, Unrestorable
+from .threads import Threads
+from .writable import survey
 
 T = TypeVar("T")
 
@@ -47,15 +55,35 @@ def unwatched() -> Iterator[None]:
 class Isolation:
     """Once a query has changed the model, each further one meets it as the block found it."""
 
-    def __init__(self, undo: ExitStack, state: ModelState, seed: int, insist: bool) -> None:
-        self._undo, self._seed, self._insist = undo, seed, insist
+    def __init__(self, undo: ExitStack, seed: int, insist: bool) -> None:
+        self._undo = undo
+        self._seed = seed
+        self._insist = insist
         self._stand_ins: dict[str, list[StandIn]] = {}
-        self._queries, self._has_changed, self._rewinds = 0, False, True
-        self._found = Reachable().walk([state.source, *state.modules])
-        self._snapshot = self._shield(self._found)
-        streams.keep_random_streams(undo, self._found.generators)
+        self._snapshots: list[Snapshot] = []
+        self._leftovers: list[str] = []  # what `insist` has let through
+        self._queries = 0
+        self._has_changed = False
+        self._rewinds = True
+        is_outermost = not _thread.blocks
+        self._signals: DeferredSignals
+        self._threads: Threads
+        if is_outermost:
+            self._signals = DeferredSignals(undo)
+            self._threads = Threads()
+            undo.callback(self._threads.end)
+            _prepare_process(undo, self._threads)
+        else:
+            self._signals = current_isolation()._signals
+            self._threads = current_isolation()._threads
+        self._streams = RandomStreams(undo, self._threads, is_outermost)
+
+    def _enter(self, state: ModelState, companions: Iterable[object]) -> None:
+        self._found = survey([state.source, *state.modules])
+        hides_modules = not self._found.modules
+        self._shield(self._found, None if hides_modules else Reachable().walk(companions))
         self._reseed()
-        if not self._found.modules:
+        if hides_modules:
             self._shield_on_sight()
 
     @property
@@ -65,12 +93,12 @@ class Isolation:
     @property
     def written(self) -> list[Tensor]:
         """The tensors that the queries wrote to. It is complete once the block has ended."""
-        return self._snapshot.written
+        return self._snapshots[0].written
 
     def has_changed(self) -> bool:
         """Whether any query so far has changed the model."""
         is_advanced = any(map(stand_ins.is_advanced, self._all_stand_ins()))
-        self._has_changed = self._has_changed or is_advanced or self._snapshot.has_changed()
+        self._has_changed = self._has_changed or is_advanced or self._snapshots[0].has_changed()
         return self._has_changed
 
     def consults(self, name: str) -> bool:
@@ -83,25 +111,26 @@ class Isolation:
         self._rewinds = False
         try:
             self._reseed()
-            first, between = query(), Snapshot(Reachable().walk(self._found.roots))
+            first = query()
+            between = Snapshot(Scope(survey(self._found.roots), self._threads))
             self._reseed()
-            second, changes = query(), between.changes()
+            second = query()
+            changes = between.changes()
         finally:
             self._rewinds = True
-        used = (
-            name for name, its in self._stand_ins.items() if any(map(stand_ins.is_advanced, its))
-        )
-        return first, second, changes | dict.fromkeys(used, "number")
+        for name, same_name in self._stand_ins.items():
+            if any(map(stand_ins.is_advanced, same_name)):
+                changes[name] = "number"
+        return first, second, changes
 
     def reseed(self, number: int) -> None:
         """From here on, the draws depend on the block's seed and this number alone."""
-        streams.seed_random_streams(self._found.generators, self._seed + _SEED_STRIDE * number)
+        self._streams.seed(self._seed + _SEED_STRIDE * number)
 
     @contextmanager
     def same_draws(self) -> Iterator[None]:
         """Each such block draws the same numbers. Afterwards the streams go on where they were."""
-        with ExitStack() as undo:
-            streams.keep_random_streams(undo, self._found.generators)
+        with self._streams.kept():
             self._reseed()
             yield
 
@@ -115,73 +144,132 @@ class Isolation:
             self._rewind()
 
     def _rewind(self) -> None:
-        self._snapshot.rewind()
-        for each in self._all_stand_ins():
-            stand_ins.rewind(each)
+        self._snapshots[0].rewind()
+        for stand_in in self._all_stand_ins():
+            stand_ins.rewind(stand_in)
 
     def _reseed(self) -> None:
-        streams.seed_random_streams(self._found.generators, self._seed)
+        self._streams.seed(self._seed)
+
+    @contextmanager
+    def _handed_back(self) -> Iterator[None]:
+        """Meanwhile the program finds its state as it left it, and what it changes will stay."""
+        for snapshot in self._snapshots:
+            snapshot.rewind(thoroughly=True)
+        try:
+            with self._streams.given_back():
+                yield
+        finally:
+            for snapshot in self._snapshots:
+                snapshot.retake()
 
     def _all_stand_ins(self) -> Iterator[StandIn]:
-        return (each for same_name in self._stand_ins.values() for each in same_name)
+        return (stand_in for same_name in self._stand_ins.values() for stand_in in same_name)
 
     def _refusal(self) -> Unrestorable | None:
         return next(filter(None, map(stand_ins.refusal, self._all_stand_ins())), None)
 
-    def _shield(self, found: Reachable) -> Snapshot:
+    def _shield(self, found: Reachable, readers: Reachable | None) -> None:
+        """Arrange for all that `found` holds to be as it is now when the block ends."""
         undo = self._undo
+        refuse_sharded(found.modules)
+        mute_or_follow_hooks(undo, found, self._threads, readers)
         for module in found.modules:
-            _prepare(undo, module)
+            prepare(undo, module)
         for name, item, slot in found.outside:
             if slot and slot.get() is item:
-                stand_in = StandIn(name, item, self._insist)
-                self._stand_ins.setdefault(name, []).append(stand_in)
-                undo.callback(stand_ins.retire, stand_in)
-                undo.callback(slot.set, item)
-                slot.set(stand_in)
+                self._stand_in_for(name, slot)
             elif not slot and not self._insist:
-                raise Unrestorable(name, item)
-        snapshot = Snapshot(found)
+                raise Unrestorable.for_using(name, item)
+        scope = Scope(found, self._threads)
+        for name in scope.shared:
+            self._note_shared(name)
+        self._streams.add(scope.generators)
+        snapshot = Snapshot(scope)
+        self._snapshots.append(snapshot)
         undo.callback(snapshot.restore)
         snapshot.drop_gradients()
-        return snapshot
+
+    def _stand_in_for(self, name: str, slot: Slot) -> None:
+        item = slot.get()
+        stand_in = StandIn(name, item, self._insist, self._threads)
+        self._stand_ins.setdefault(name, []).append(stand_in)
+
+        def put_back() -> None:
+            stand_ins.retire(stand_in)
+            if slot.get() is stand_in:
+                slot.set(item)
+
+        self._undo.callback(put_back)
+        slot.set(stand_in)
+
+    def _note_shared(self, name: str) -> None:
+        message = f"a query of the model would change {name!r}, which another thread changes too"
+        if not self._insist:
+            raise Unrestorable(message)
+        self._leftovers.append(message)
 
     def _shield_on_sight(self) -> None:
         """For a callable that hides its modules: shield those that its first query calls."""
-        thread, met = threading.get_ident(), list[Reachable]()
+        thread = threading.get_ident()
+        met: list[Reachable] = []
 
         def before_forward(module: nn.Module, _: Any) -> None:
             is_first = threading.get_ident() == thread and self._queries <= 1
-            if is_first and not any(each.has(module) for each in met):
-                met.append(Reachable().walk([module]))
-                self._shield(met[-1])
-                streams.keep_random_streams(self._undo, met[-1].generators)
+            if is_first and not any(found.has(module) for found in met):
+                met.append(survey([module]))
+                self._shield(met[-1], readers=None)
 
         hook = nn.modules.module.register_module_forward_pre_hook(before_forward)
         self._undo.callback(hook.remove)
 
+    def _conclude(self) -> None:
+        """Say what our queries have left behind."""
+        refusal = self._refusal()
+        if refusal and not self._insist:
+            raise refusal
+        for message in filter(None, [refusal, *self._leftovers]):
+            warn(f"{message}. It was queried all the same, as asked")
+        for snapshot in self._snapshots:
+            for name, item in snapshot.missed():
+                copy_from_now_on(name)
+                warn(
+                    f"our queries made the model write to {name!r} ({type(item).__name__}), which "
+                    "its code did not show and we had not copied. That write was not undone"
+                )
+
 
 @contextmanager
-def isolated(state: ModelState, seed: int, insist: bool = False) -> Iterator[Isolation]:
+def isolated(
+    state: ModelState, seed: int, insist: bool = False, companions: Iterable[object] = ()
+) -> Iterator[Isolation]:
     """Run on random streams seeded with `seed`, in silence, then put all state back.
 
     A query that could not be undone raises `Unrestorable` before it leaves a trace. With `insist`,
-    for a user who has asked for the queries, it is made, with a warning.
+    for a user who has asked for the queries, it is made, with a warning. `companions` are the
+    user's other functions that run in the block, such as a detector. A hook that they need runs.
     """
-    with _LOCK, ExitStack() as undo:
-        undo.enter_context(torch.inference_mode(False))
-        streams.silence(undo)
-        # Weights cast without a graph must not stay in the cache of the user's autocast block.
-        undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-        torch.set_autocast_cache_enabled(False)
-        undo.callback(setattr, _thread, "blocks", _thread.blocks)
-        block = Isolation(undo, state, seed, insist)
-        _thread.blocks += (block,)
-        yield block
-    if (refusal := block._refusal()) and not insist:
-        raise refusal
-    if refusal:
-        warn(f"{refusal}. It was queried all the same, as asked")
+    try:
+        with _LOCK, ExitStack() as undo:
+            block = Isolation(undo, seed, insist)
+            undo.enter_context(torch.inference_mode(False))
+            undo.callback(setattr, _thread, "blocks", _thread.blocks)
+            block._enter(state, companions)
+            _thread.blocks += (block,)
+            yield block
+    except HandlerRaised as carrier:
+        if _thread.blocks or carrier.__cause__ is None:
+            raise
+        raise carrier.__cause__ from None
+    block._conclude()
+
+
+def _prepare_process(undo: ExitStack, threads: Threads) -> None:
+    silence(undo, threads)
+    run_eagerly(undo)
+    # Weights cast without a graph must not stay in the cache of the user's autocast block.
+    undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+    torch.set_autocast_cache_enabled(False)
 
 
 def current_isolation() -> Isolation:
@@ -189,25 +277,20 @@ def current_isolation() -> Isolation:
 
 
 def before_query() -> None:
-    for block in _thread.blocks:
+    blocks = _thread.blocks
+    if blocks and blocks[0]._signals.is_overdue and all(block._rewinds for block in blocks):
+        _deliver_signals(blocks)
+    for block in blocks:
         block._before_query()
 
 
-def _prepare(undo: ExitStack, module: nn.Module) -> None:
-    if isinstance(module, nn.parallel.DistributedDataParallel):
-        # The other ranks make no such pass, so ours must start no collective.
-        undo.callback(_restore_attributes, vars(module), dict(vars(module)))
-        vars(module)["forward"] = module.module.__call__
-        for weight in module.parameters():
-            undo.callback(weight.requires_grad_, weight.requires_grad)
-            weight.requires_grad_(False)
-    for name, buffer in list(module._buffers.items()):
-        if buffer is not None and buffer.is_inference():  # which no graph may hold
-            undo.callback(module._buffers.__setitem__, name, buffer)
-            module._buffers[name] = buffer.clone()
-
-
-def _restore_attributes(attributes: dict[str, Any], saved: dict[str, Any]) -> None:
-    for name in attributes.keys() - saved.keys():
-        del attributes[name]
-    attributes.update(saved)
+def _deliver_signals(blocks: tuple[Isolation, ...]) -> None:
+    """Pause a long block, so that a handler runs on the program's own state."""
+    with ExitStack() as resume:
+        for block in reversed(blocks):
+            resume.enter_context(block._handed_back())
+        resume.enter_context(blocks[0]._threads.paused())
+        try:
+            blocks[0]._signals.deliver()
+        except Exception as error:
+            raise HandlerRaised from error

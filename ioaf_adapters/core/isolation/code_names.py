@@ -31,17 +31,21 @@ class Names:
     gives_a_result: bool
 
 
-def _nested(code: CodeType) -> list[CodeType]:
-    found = [code]
-    for each in found:
-        found += [it for it in each.co_consts if isinstance(it, CodeType)]
-    return found
+def nested_code(code: CodeType) -> list[CodeType]:
+    """Return this code and the code inside it. A module's functions and classes stand apart."""
+    parts = [code]
+    for part in parts:
+        inner = [value for value in part.co_consts if isinstance(value, CodeType)]
+        if part.co_name == "<module>":
+            inner = [value for value in inner if value.co_name.startswith("<")]
+        parts += inner
+    return parts
 
 
 @lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
     lines: defaultdict[int, list[dis.Instruction]] = defaultdict(list)
-    for part in _nested(code):
+    for part in nested_code(code):
         starts, line = dict(dis.findlinestarts(part)), 0
         for each in dis.get_instructions(part):
             lines[line := starts.get(each.offset) or line].append(each)

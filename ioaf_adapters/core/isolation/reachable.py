@@ -2,6 +2,7 @@
 
 It follows the names in the model's code through attributes, classes, closures and globals. What
 no such code names, such as the trainer that holds a model, is left out: other threads may own it.
+Of a long container it looks at a few items, until `writable.survey` asks for the rest.
 """
 
 import array
@@ -15,7 +16,7 @@ import re
 import sys
 import threading
 import types
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -29,6 +30,7 @@ from ..model_state import MODULE_INTERNALS, Generator, ModelState
 from .code_names import Names, names_in
 from .origins import is_installed, is_ours, is_plumbing
 from .stand_ins import StandIn, is_native_store
+from .writes import ARGUMENT
 
 T = TypeVar("T")
 
@@ -38,12 +40,15 @@ _ENTRIES = frozenset({"forward", "backward", "predict", "__call__", "__getattr__
 _ENTRIES |= {"__exit__", "__getitem__", "__setitem__", "__contains__", "__iter__", "__next__"}
 # Their objects are no part of a model.
 _UNRELATED = ("logging.", "_pytest.", "pathlib.", "typing.", "torch._dynamo.", "weakref.")
+_THREADING = ("threading.", "concurrent.futures.", "asyncio.")  # Other threads change these.
 # Their objects lead out of the process, or to another thread.
 _OUTSIDE = (
     *("socket.", "sqlite3.", "_csv.", "queue.", "_queue.", "subprocess.", "mmap."),
     *("multiprocessing.connection.", "multiprocessing.queues.", "multiprocessing.managers."),
 )
 _PARTS = ("_parameters", "_buffers", "_modules")
+_ITEMS_WALKED = 4096  # Beyond so many items in all, a container is judged by its first few.
+_EXAMPLES = 8
 _C_VALUE = ctypes.c_int.__mro__[1]
 
 
@@ -81,7 +86,12 @@ _Place = tuple[Any, str, Any, Any]  # an item, the name that led to it, and its 
 class Reachable:
     """Each thing comes with the last name on the way to it. `tables` have names for keys."""
 
-    def __init__(self) -> None:
+    def __init__(self, entries: frozenset[str] = _ENTRIES) -> None:
+        """`entries` are the methods that may run although no code names them."""
+        self.roots: list[object] = []
+        self.codes: list[types.CodeType] = []
+        self.instances: list[Any] = []
+        self.examples: dict[int, tuple[Any, list[Any]]] = {}  # long containers, and a few items
         self.containers: list[tuple[str, Any]] = []
         self.tables: list[Any] = []
         self.slots: list[tuple[str, Slot]] = []
@@ -92,7 +102,10 @@ class Reachable:
         self.generators: list[Generator] = []
         self.consulted: set[str] = set()
         self._met: dict[int, Any] = {}
-        self._used, self._stored = set(_ENTRIES), set[str]()
+        self.used = set(entries)
+        self._stored: set[str] = set()
+        self._names: defaultdict[int, set[str]] = defaultdict(set)
+        self._items_left = _ITEMS_WALKED
         self._is_dynamic = False
         self._queue: list[_Place] = []
         self._unnamed: list[tuple[Mapping[str, Any], Any, set[str], bool]] = []
@@ -103,20 +116,56 @@ class Reachable:
 
     def names(self, attribute: str) -> bool:
         """Whether the model's code may read an attribute of this name."""
-        return self._is_dynamic or attribute in self._used
+        return self._is_dynamic or attribute in self.used
+
+    def names_of(self, item: object) -> set[str]:
+        """Return each name that led to this object. An item has the name of its container."""
+        return self._names[id(item)]
 
     def walk(self, roots: Iterable[object]) -> "Reachable":
-        self.roots = list(roots)
-        self._queue = [(each, "", None, None) for each in self.roots]
+        """Add all that these objects lead to."""
+        for root in roots:
+            self.roots.append(root)
+            self._queue.append((root, "", None, None))
+        return self._finish()
+
+    def walk_items(self, containers: Iterable[Any]) -> "Reachable":
+        """Add all that the items of these long containers lead to."""
+        for container in containers:
+            del self.examples[id(container)]
+            for name in self.names_of(container):
+                self._items(container, name, None, None)
+        return self._finish()
+
+    def walk_frames(self, frames: Iterable[types.FrameType]) -> "Reachable":
+        """Add all that the code of these running frames can reach."""
+        for frame in frames:
+            names = names_in(frame.f_code)
+            variables = dict(frame.f_globals) | dict(frame.f_locals)
+            self.codes.append(frame.f_code)
+            self.used |= names.used
+            self.slots += [
+                (key, Slot(frame.f_globals, key)) for key in names.stored & names.globals
+            ]
+            self._queue += [
+                (variables[key], key, None, None) for key in names.used & set(variables)
+            ]
+        return self._finish()
+
+    def _finish(self) -> "Reachable":
         while self._queue:
             for place in self._queue:
-                visit = _visitor(type(place[0]))
-                if visit and (visit is Reachable._outside or id(place[0]) not in self._met):
-                    self._met[id(place[0])] = place[0]
+                item = place[0]
+                visit = _visitor(type(item))
+                if visit is None:
+                    continue
+                self._names[id(item)].add(place[1])
+                if visit is Reachable._outside or id(item) not in self._met:
+                    self._met[id(item)] = item
                     visit(self, *place)
             self._queue = []
             for table, holder, keys, is_instance in self._unnamed:
-                named = set(keys) if self._is_dynamic and is_instance else keys & self._used
+                named = set(keys) if self._is_dynamic and is_instance else keys & self.used
                 if named:
                     keys -= named
                     self._queue += [(table.get(key), key, holder, key) for key in named]
@@ -138,15 +187,27 @@ class Reachable:
     def _container(self, item: Any, name: str, *place: Any) -> None:
         if not isinstance(item, tuple | frozenset):
             self.containers.append((name, item))
-        values = list(dict.values(item) if isinstance(item, dict) else item)
+        size = len(_values(item))
+        examples = list(itertools.islice(_values(item), _EXAMPLES))
+        is_data = all(_visitor(type(example)) not in _BEHAVIOUR for example in examples)
+        if is_data and size > max(self._items_left, _EXAMPLES):
+            self.examples[id(item)] = item, examples
+            self._queue += [(example, name, None, None) for example in examples]
+        else:
+            self._items_left -= size
+            self._items(item, name, *place)
+        if not is_plumbing(type(item).__module__):
+            self._names[id(item)].add("self")
+            self._instance(item)
+
+    def _items(self, item: Any, name: str, *place: Any) -> None:
+        values = list(_values(item))
         if any(map(_visitor, set(map(type, values)))):
             keys = list(dict.keys(item)) if isinstance(item, dict) else range(len(values))
             holder: Any = item if isinstance(item, dict | list) else None
             if type(item) is tuple and place[0] is not None and Slot(*place).get() is item:
                 holder = Slot(*place)
             self._queue += [(it, name, holder, key) for key, it in zip(keys, values, strict=False)]
-        if not is_plumbing(type(item).__module__):
-            self._instance(item)
 
     def _instance(self, item: Any, *_: Any) -> None:
         own, slots, is_whole = _layout(type(item))
@@ -156,10 +217,11 @@ class Reachable:
             self._queue.append((slot.get(), key, item, key))
         if not type(item).__dictoffset__ and not isinstance(item, threading.local):
             return
+        self.instances.append(item)
         self.tables.append(table := vars(item))
         unnamed = set[str]()
         for key in table.keys() - MODULE_INTERNALS:
-            if visit := _visitor(type(value := table[key])):
+            if visit := _visitor(type(value := table.get(key))):
                 if is_whole or visit in _ALWAYS:
                     self._queue.append((value, key, table, key))
                 else:
@@ -179,8 +241,6 @@ class Reachable:
             self._queue += [(value, key, None, None) for key, value in part.items()]
         if isinstance(item, torch.jit._script.RecursiveScriptModule):  # its attributes are in C++
             self.slots += [(key, Slot(item, key)) for key in item._concrete_type.get_attributes()]
-        for hooks in (item._forward_pre_hooks, item._forward_hooks):
-            self._queue += [(it, "", None, None) for it in hooks.values() if not _observes(it)]
 
     def _class(self, item: type, name: str, *_: Any) -> None:
         """Only one that the code names may be constructed."""
@@ -215,7 +275,8 @@ class Reachable:
 
     def _code(self, function: types.FunctionType, names: Names) -> None:
         scope = function.__globals__
-        self._used |= names.used
+        self.codes.append(function.__code__)
+        self.used |= names.used
         self.slots += [(key, Slot(scope, key)) for key in names.stored & names.globals]
         values = [(scope[key], key, scope, key) for key in names.globals if key in scope]
         if is_installed(function.__code__.co_filename):  # its tables are registries and caches
@@ -229,7 +290,7 @@ class Reachable:
             homes = name, f"{scope.get('__package__')}.{name}".rstrip(".")
             self._queue += [(sys.modules.get(home), name, None, None) for home in homes]
         for key in ("__defaults__", "__kwdefaults__"):
-            self._queue.append((getattr(function, key), key, function, key))
+            self._queue.append((getattr(function, key), ARGUMENT, function, key))
         self._instance(function)
 
     def _native_method(self, item: Any, name: str, holder: Any, key: Any) -> None:
@@ -240,12 +301,22 @@ class Reachable:
 
     def _wrapper(self, item: Any, name: str, *_: Any) -> None:
         parts = next(parts for kind, parts in _WRAPPERS if issubclass(type(item), kind))
-        self._queue += [(getattr(item, part), name, None, None) for part in parts]
+        for part in parts:
+            label = ARGUMENT if part in ("args", "keywords") else name
+            self._queue.append((getattr(item, part), label, None, None))
+
+
+def _values(container: Any) -> Any:
+    return dict.values(container) if isinstance(container, dict) else container
 
 
 def unnamed(state: ModelState, settings: set[str]) -> set[str]:
     """Those of these settings that hang on a module's attribute which no query can read."""
-    found, idle = Reachable().walk([state.source, *state.modules]), set()
+    tables = [(module._forward_pre_hooks, module._forward_hooks) for module in state.modules]
+    hooks = [hook for pair in tables for table in pair for hook in table.values()]
+    changing = [hook for hook in hooks if not _observes(hook)]
+    found = Reachable().walk([state.source, *state.modules, *changing])
+    idle = set()
     for path, (module, name) in state.attributes.items():
         value = vars(module)[name]
         is_read = found.names(name) or (_visitor(type(value)) and found.has(value))
@@ -256,6 +327,7 @@ def unnamed(state: ModelState, settings: set[str]) -> set[str]:
 
 
 _ALWAYS = {Reachable._tensor, Reachable._generator, Reachable._module}
+_BEHAVIOUR = {Reachable._generator, Reachable._module, Reachable._function, Reachable._outside}
 _WRAPPERS: list[tuple[Any, tuple[str, ...]]] = [
     (wrapt.ObjectProxy, ("__wrapped__",)),
     (types.MethodType, ("__self__", "__func__")),
@@ -295,7 +367,7 @@ def _visitor(kind: type) -> _Visitor | None:
     is_native_iterator = issubclass(kind, Iterator) and is_plumbing(module)
     if is_native_iterator or module.startswith(_OUTSIDE):
         return Reachable._outside
-    if is_ours(module) or module.startswith(_UNRELATED):
+    if is_ours(module) or module.startswith(_UNRELATED + _THREADING):
         return None
     if is_native_store(kind):
         return Reachable._outside
@@ -321,6 +393,6 @@ def _is_helper(value: object, scope: dict[str, Any]) -> bool:
 
 
 def _observes(hook: Any) -> bool:
-    """A hook that returns nothing is there to see the passes, ours too."""
+    """A hook that returns nothing is taken to be there to see the passes."""
     code = getattr(hook, "__code__", None)
     return isinstance(code, types.CodeType) and not names_in(code).gives_a_result

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 
 from ..errors import is_out_of_memory
-from .reachable import ABSENT, Reachable, Slot
+from .reachable import ABSENT, Slot
+from .scope import Scope
 
 Kind = Literal["number", "record", "weight"]
 Changes = dict[str, Kind]
@@ -22,23 +23,55 @@ Changes = dict[str, Kind]
 _SETTINGS = frozenset({"training", "forward", "_replicate_for_data_parallel"})
 _ON_DEVICE_BYTES = 2**28  # further copies go to the host
 _SMALL = 2**16  # elements: a quick look compares the values of no larger tensor
+_GLANCED = 256  # elements of an array that was too large to copy
 _ALIKE = 1e-3  # of the largest value: a kernel that is not deterministic stays within it
 
 
+class _SavedFlags:
+    """A tensor's gradient, and whether it takes one."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+        self._is_leaf = tensor.is_leaf
+        self._requires_grad = tensor.requires_grad
+        self._grad = tensor.grad if tensor.is_leaf else None
+
+    def drop_gradient(self) -> None:
+        if self._tensor.is_leaf and self._tensor.grad is not None:
+            self._tensor.grad = None
+
+    def restore(self) -> None:
+        tensor = self._tensor
+        if self._is_leaf and tensor.is_leaf:
+            if tensor.requires_grad != self._requires_grad:
+                tensor.requires_grad_(self._requires_grad)
+            if tensor.grad is not self._grad:
+                tensor.grad = self._grad
+
+
 class _SavedTensor:
+    """A tensor's values, and where they lie."""
+
     def __init__(self, name: str, tensor: Tensor, on_host: bool) -> None:
-        self.name, self.tensor, self._data = name, tensor, tensor.data
-        self._flags = tensor.requires_grad, tensor.is_leaf
+        self.name = name
+        self.tensor = tensor
+        self.was_written = False
+        self._on_host = on_host
+        self._was_leaf = tensor.is_leaf
+        self.copy_values()
+
+    def copy_values(self) -> None:
+        tensor = self.tensor
+        self._data = tensor.data
         self._version = None
         if not tensor.is_inference():
             self._version = tensor._version, _unsafe_preserve_version_counter(tensor)
         try:
-            self._values = self._data.to("cpu" if on_host else tensor.device, copy=True)
+            self._values = self._data.to("cpu" if self._on_host else tensor.device, copy=True)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
             self._values = self._data.cpu()
-        self._grad, self.was_written = tensor.grad if tensor.is_leaf else None, False
 
     def has_changed(self, quickly: bool = False) -> bool:
         tensor, data = self.tensor, self._data
@@ -60,43 +93,58 @@ class _SavedTensor:
         """Whether its values are others now, wherever they lie."""
         return self.has_changed() and (self._data.is_sparse or self._differs(self.tensor.data))
 
-    def drop_gradient(self) -> None:
-        if self.tensor.is_leaf and self.tensor.grad is not None:
-            self.tensor.grad = None
-
     def restore_values(self, quickly: bool) -> None:
         if not self.has_changed(quickly and not self.was_written):
             return
         self.was_written = True
-        if self._flags[1] and not self.tensor.is_leaf:
+        if self._was_leaf and not self.tensor.is_leaf:
             self.tensor.detach_()
         with torch.inference_mode(self._version is None):
             self.tensor.data = self._data.copy_(self._values)
         if self._version:  # or a graph that the program holds would refuse its backward pass
             self._version[1].__exit__()
 
-    def restore_flags(self) -> None:
-        tensor = self.tensor
-        if self._flags[1]:
-            if tensor.requires_grad != self._flags[0]:
-                tensor.requires_grad_(self._flags[0])
-            if tensor.grad is not self._grad:
-                tensor.grad = self._grad
-
 
 class Snapshot:
-    def __init__(self, found: Reachable) -> None:
+    """A copy of what `scope` has chosen."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
         self._replaced: set[int] = set()  # the ids of what had to be put back in its place
         self._is_rewound = False
-        self._tables = [(each, dict(_table(each))) for each in found.tables]
-        self._containers = [(name, each, _items(each)) for name, each in found.containers]
-        self._slots = [(name, slot, slot.get()) for name, slot in found.slots]
-        self._buffers = [(name, each, _copied(each)) for name, each in found.buffers]
-        self._tensors, size = list[_SavedTensor](), 0
-        for name, tensor in found.tensors:
-            if not tensor.is_meta and not nn.parameter.is_lazy(tensor):
-                size += tensor.numel() * tensor.element_size()
-                self._tensors.append(_SavedTensor(name, tensor, size > _ON_DEVICE_BYTES))
+        self._tables = [(holder, dict(_table(holder))) for holder in scope.tables]
+        self._copy_plain_state()
+        self._tensors: list[_SavedTensor] = []
+        size = 0
+        for name, tensor in scope.tensors:
+            size += tensor.nbytes if tensor.layout == torch.strided else 0
+            self._tensors.append(_SavedTensor(name, tensor, on_host=size > _ON_DEVICE_BYTES))
+        self._flags = [_SavedFlags(tensor) for _, tensor in scope.all_tensors]
+        self._sizes = [(name, item, _progress(item)) for name, item in scope.too_large]
+
+    def _copy_plain_state(self) -> None:
+        scope = self._scope
+        self._containers = [(name, each, _items(each)) for name, each in scope.containers]
+        self._slots = [(name, slot, slot.get()) for name, slot in scope.slots]
+        self._buffers = [(name, each, _copied(each)) for name, each in scope.buffers]
+
+    def retake(self) -> None:
+        """Copy the state anew, after the program has changed it. Our own settings stay undone."""
+        for holder, saved in self._tables:
+            settings = {key: saved[key] for key in _SETTINGS if key in saved}
+            current = dict(_table(holder))
+            saved.clear()
+            for key, value in current.items():
+                if key not in _SETTINGS or key in settings:
+                    saved[key] = settings.get(key, value)
+        self._copy_plain_state()
+        for tensor in self._tensors:
+            tensor.copy_values()
+        self._sizes = [(name, item, _progress(item)) for name, item in self._scope.too_large]
+
+    def missed(self) -> list[tuple[str, Any]]:
+        """Return what was too large to copy and has changed all the same, with its names."""
+        return [(name, item) for name, item, before in self._sizes if _progress(item) != before]
 
     @property
     def written(self) -> list[Tensor]:
@@ -107,15 +155,15 @@ class Snapshot:
 
     def drop_gradients(self) -> None:
         """A backward pass of ours would add to them in place."""
-        for each in self._tensors:
-            each.drop_gradient()
+        for flags in self._flags:
+            flags.drop_gradient()
 
     def has_changed(self) -> bool:
         """A quick look, which misses a write through `.data` to a large tensor alone."""
         return (
             any(key not in _SETTINGS for _, key, _ in self._rebound())
             or any(not _is_same(_items(each), saved) for _, each, saved in self._containers)
-            or any(_bytes(each) != _bytes(saved) for _, each, saved in self._buffers)
+            or any(not _has_bytes(each, saved) for _, each, saved in self._buffers)
             or any(each.has_changed(quickly=True) for each in self._tensors)
         )
 
@@ -135,25 +183,27 @@ class Snapshot:
                 found[each.name] = "weight"
         return found
 
-    def rewind(self) -> None:
+    def rewind(self, thoroughly: bool = False) -> None:
         """Put back what queries have changed, and leave our own settings."""
-        self._put_back(_SETTINGS, quickly=self._is_rewound)
+        self._put_back(_SETTINGS, quickly=self._is_rewound and not thoroughly)
         self._is_rewound = True
         self.drop_gradients()
 
     def restore(self) -> None:
         self._put_back(frozenset(), quickly=False)
-        for each in self._tensors:
-            each.restore_flags()
+        for flags in self._flags:
+            flags.restore()
 
     def _rebound(self) -> Iterator[tuple[Slot, str, Any]]:
         for holder, saved in self._tables:
-            table = _table(holder)
+            table = dict(_table(holder))  # Another thread may change the table itself.
             if len(table) != len(saved) or not all(
                 map(operator.is_, table.values(), saved.values())
             ):
                 for key in [*saved, *(table.keys() - saved.keys())]:
-                    if table.get(key, ABSENT) is not (old := saved.get(key, ABSENT)):
+                    old = saved.get(key, ABSENT)
+                    is_ours = key in _SETTINGS or self._scope.holds_attribute(holder, key)
+                    if is_ours and table.get(key, ABSENT) is not old:
                         yield Slot(holder, key), key, old
         for name, slot, old in self._slots:
             if slot.get() is not old:
@@ -168,7 +218,7 @@ class Snapshot:
             if not _is_same(_items(each), saved):
                 _refill(each, saved)
         for _, buffer, values in self._buffers:
-            if _bytes(buffer) != _bytes(values):
+            if not _has_bytes(buffer, values):
                 _overwrite(buffer, values)
         for tensor in self._tensors:
             tensor.restore_values(quickly)
@@ -208,6 +258,24 @@ def _copied(buffer: Any) -> np.ndarray:
 
 def _bytes(buffer: Any) -> bytes:
     return buffer.tobytes() if isinstance(buffer, np.ndarray) else bytes(memoryview(buffer))
+
+
+def _has_bytes(buffer: Any, saved: np.ndarray) -> bool:
+    """Return whether the buffer equals its copy. A large one is compared piece by piece."""
+    if not isinstance(buffer, np.ndarray) or buffer.size <= _SMALL or buffer.shape != saved.shape:
+        return _bytes(buffer) == _bytes(saved)
+    rows = max(1, _SMALL * len(buffer) // buffer.size)
+    pieces = (slice(start, start + rows) for start in range(0, len(buffer), rows))
+    return all(_bytes(buffer[piece]) == _bytes(saved[piece]) for piece in pieces)
+
+
+def _progress(item: Any) -> Any:
+    """Return a value that shows most writes to a large object, at no cost."""
+    if isinstance(item, Tensor):
+        return item.is_inference() or item._version
+    if isinstance(item, np.ndarray):
+        return item.flat[:: item.size // _GLANCED + 1].tobytes()
+    return len(item)
 
 
 def _overwrite(buffer: Any, saved: np.ndarray) -> None:

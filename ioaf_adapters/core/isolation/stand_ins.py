@@ -2,11 +2,12 @@
 
 import copy
 import inspect
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 import wrapt
+
+from .threads import Threads
 
 _WRITES = frozenset({"write", "writelines", "writerow", "writerows", "flush"})
 _ADDITIONS = frozenset({"add", "add_item", "add_items", "add_with_ids", "append", "insert"})
@@ -25,29 +26,30 @@ def is_native_store(kind: type) -> bool:
 class Unrestorable(Exception):
     """A query would change something that cannot be put back."""
 
-    def __init__(self, name: str, item: object) -> None:
-        super().__init__(
+    @classmethod
+    def for_using(cls, name: str, item: object) -> "Unrestorable":
+        return cls(
             f"a query of the model would use {name!r} ({type(item).__name__}), whose state can be "
             "neither copied nor put back"
         )
 
 
 class StandIn(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """For the thread that made it, writes go nowhere and an iterator is a copy.
+    """For our queries, writes go nowhere and an iterator is a copy.
 
     A native store may be read. Any other use raises `Unrestorable`, or with `insist` reaches the
     real thing. Either way it is kept as `refusal`, since the model may swallow the error.
     """
 
-    def __init__(self, name: str, item: Any, insist: bool) -> None:
+    def __init__(self, name: str, item: Any, insist: bool, threads: Threads) -> None:
         super().__init__(item)
         self._self_name, self._self_insist = name, insist
-        self._self_thread = threading.get_ident()
+        self._self_threads: Threads | None = threads
         self._self_copy: Any = None
         self._self_refusal: Unrestorable | None = None
 
     def _is_ours(self) -> bool:
-        return threading.get_ident() == self._self_thread
+        return self._self_threads is not None and self._self_threads.is_ours()
 
     def _usable(self, to_add: bool = False) -> Any:
         item = self.__wrapped__
@@ -60,7 +62,7 @@ class StandIn(wrapt.ObjectProxy):  # type: ignore[type-arg]
                 self._self_copy = None
         if self._self_copy is not None:
             return self._self_copy
-        self._self_refusal = Unrestorable(self._self_name, item)
+        self._self_refusal = Unrestorable.for_using(self._self_name, item)
         if self._self_insist:
             return item
         raise self._self_refusal
@@ -111,4 +113,4 @@ def refusal(stand_in: StandIn) -> Unrestorable | None:
 
 def retire(stand_in: StandIn) -> None:
     """Whoever has kept it now gets the real thing."""
-    stand_in._self_thread = 0
+    stand_in._self_threads = None

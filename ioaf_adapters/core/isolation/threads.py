@@ -1,0 +1,109 @@
+"""Tells our queries from the rest of the program, which may go on running in other threads."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+from typing import Any
+
+from .origins import is_ours
+
+# Their threads only show progress, keep logs or move data. They touch no model and draw nothing.
+_SERVICES = (
+    *("tqdm.", "rich.", "ipykernel.", "IPython.", "zmq.", "debugpy.", "pydevd.", "_pydevd_bundle."),
+    *("execnet.", "wandb.", "tensorboard.", "tensorboardX.", "torch.", "multiprocessing.queues."),
+)
+
+
+class Threads:
+    """The threads of the process when a block of our queries begins.
+
+    `stacks` holds the frames of each other thread that may run the program's code, outermost first.
+    """
+
+    def __init__(self) -> None:
+        self._querying = threading.get_ident()
+        self._is_paused = False
+        innermost = sys._current_frames()
+        del innermost[self._querying]
+        self._others = set(innermost)
+        main = threading.main_thread().ident
+        stacks = {ident: _stack(frame) for ident, frame in innermost.items()}
+        self.stacks = [
+            stack for ident, stack in stacks.items() if ident == main or not _is_service(stack)
+        ]
+        self.is_alone = not self.stacks
+
+    def is_ours(self) -> bool:
+        """Return whether the calling thread works for our queries, and not for the program.
+
+        If nothing else ran when the block began, a new thread is the model's, as in `DataParallel`.
+        """
+        if self._is_paused:
+            return False
+        if self.is_alone:
+            return threading.get_ident() not in self._others
+        return threading.get_ident() == self._querying
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Meanwhile our thread runs code of the program's."""
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
+
+    def end(self) -> None:
+        """From now on, whoever has kept a substitute of ours gets the real thing through it."""
+        self._is_paused = True
+        self.stacks = []
+
+
+def _stack(innermost: FrameType | None) -> list[FrameType]:
+    frames = []
+    while innermost is not None:
+        frames.append(innermost)
+        innermost = innermost.f_back
+    return frames[::-1]
+
+
+def _is_service(stack: list[FrameType]) -> bool:
+    modules = (str(frame.f_globals.get("__name__")) for frame in stack)
+    module = next((name for name in modules if name != "threading"), "")
+    return is_ours(module) or f"{module}.".startswith(_SERVICES)
+
+
+class ByThread:
+    """Stands for one object in our queries, and for another in the rest of the program."""
+
+    def __init__(self, threads: Threads, ours: Any, theirs: Any) -> None:
+        self.__threads = threads
+        self.__ours = ours
+        self.__theirs = theirs
+
+    def __chosen(self) -> Any:
+        return self.__ours if self.__threads.is_ours() else self.__theirs
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__chosen(), name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__chosen()(*args, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy or a pickle holds the program's object, and nothing of ours."""
+        return next, (iter([self.__theirs]),)
+
+
+def substitute(undo: ExitStack, table: dict[Any, Any], key: Any, value: Any) -> None:
+    """Put `value` into the table until `undo` closes, unless the program replaces it meanwhile."""
+    original = table[key]
+
+    def put_back() -> None:
+        if table.get(key) is value:
+            table[key] = original
+
+    undo.callback(put_back)
+    table[key] = value
