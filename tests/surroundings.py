@@ -8,12 +8,12 @@ import contextlib
 import random
 import signal
 import threading
-import time
 import types
 
 import numpy as np
 import torch
 from awkward import Part, nudged
+from oracle import Calling
 from torch import nn
 
 
@@ -23,7 +23,7 @@ class Configured(Part):
     def prepare(self):
         self.run = types.SimpleNamespace(temperature=1.0, results=[], latest={}, ticks=0)
         self.run.totals = torch.zeros(2)
-        self.run.array = np.zeros(2)
+        self.run.sums = np.zeros(2)
 
     def forward(self, x):
         return self.inner(x) / self.run.temperature
@@ -33,12 +33,12 @@ def tick(run):
     run.results.append(run.ticks)
     run.latest[run.ticks] = True
     run.totals += 1
-    run.array += 1
+    run.sums += 1
     run.ticks += 1
 
 
 def holds_every_tick(run, ticks):
-    sizes = [len(run.results), len(run.latest), run.ticks, int(run.totals[0]), int(run.array[0])]
+    sizes = [len(run.results), len(run.latest), run.ticks, int(run.totals[0]), int(run.sums[0])]
     return ticks > 0 and sizes == [ticks] * 5
 
 
@@ -72,31 +72,28 @@ def collecting_thread(model):
 
 
 @contextlib.contextmanager
-def timer_signal(handler, seconds=0.003):
-    """Call the handler whenever the process has used this much more processor time."""
-    before = signal.signal(signal.SIGVTALRM, handler)
-    signal.setitimer(signal.ITIMER_VIRTUAL, seconds, seconds)
+def handling(number, handler):
+    before = signal.signal(number, handler)
     try:
         yield
     finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        signal.signal(signal.SIGVTALRM, before)
+        assert signal.signal(number, before) is handler
 
 
 @contextlib.contextmanager
 def signal_handler(model):
+    """A signal arrives during every pass, the product's too."""
     model = Configured(model)
-    calls = []
+    sent = []
     outcome = []
 
-    def handle(*_):
-        tick(model.run)
-        calls.append(time.monotonic())
+    def send(_):
+        sent.append(1)
+        signal.raise_signal(signal.SIGUSR1)
 
-    with timer_signal(handle):
-        signal.raise_signal(signal.SIGVTALRM)
-        yield model, outcome
-    outcome.append(holds_every_tick(model.run, len(calls)))
+    with handling(signal.SIGUSR1, lambda *_: tick(model.run)):
+        yield Calling(model, send), outcome
+    outcome.append(holds_every_tick(model.run, len(sent)))
 
 
 @contextlib.contextmanager
@@ -130,7 +127,7 @@ def collecting_hooks(model):
 
 class Compiled(Part):
     def prepare(self):
-        self.head = torch.compile(nn.Tanhshrink(), backend="eager", dynamic=False)
+        self.head = torch.compile(nn.Tanhshrink().forward, backend="eager", dynamic=False)
 
     def forward(self, x):
         scores = self.inner(x)

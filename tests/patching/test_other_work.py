@@ -17,10 +17,10 @@ from oracle import Calling, broken, share
 from surroundings import (
     Configured,
     draw_from_global_streams,
+    handling,
     holds_every_tick,
     in_background,
     tick,
-    timer_signal,
 )
 from torch import nn
 
@@ -163,15 +163,6 @@ def slowly(model, number, after=3):
     return Calling(model, before_pass), passes
 
 
-@contextlib.contextmanager
-def handling(number, handler):
-    before = signal.signal(number, handler)
-    try:
-        yield
-    finally:
-        assert signal.signal(number, before) is handler
-
-
 def test_a_handler_need_not_wait_for_the_end_of_a_long_repair(capsys):
     model, x, y = built(LogsItsPasses)
     expected = repair(model, x, y, budget=300, batch_size=4)
@@ -215,19 +206,16 @@ def test_a_handlers_exception_reaches_the_program(work, error):
 
 def test_a_timeout_is_never_taken_for_an_error_of_ours():
     model, x, y = built()
-    is_armed = []
 
     def give_up(*_):
-        if is_armed:
-            is_armed.clear()
-            raise TimeoutError
+        raise TimeoutError
 
-    with ioaf.audit(probes=False) as run, timer_signal(give_up, 0.005):
+    with ioaf.audit(probes=False) as run, handling(signal.SIGVTALRM, give_up):
         attack_without_drawing(model, x, y)
-        for _ in range(30):
+        for milliseconds in range(1, 25):
             with pytest.raises(TimeoutError):
-                is_armed.append(True)
-                for _ in range(50):
+                signal.setitimer(signal.ITIMER_VIRTUAL, milliseconds / 1000)
+                for _ in range(200):
                     attack_without_drawing(model, x, y)
     for evaluation in run.report.to_dict()["evaluations"]:
         assert "not-measured" not in findings(evaluation)

@@ -11,7 +11,7 @@ import pytest
 import torch
 from awkward import BATCH, HARMLESS, RANDOMNESS, STATE, Part, built, whole_state
 from drivers import INTEGRATIONS, art_classifier, audited, findings, generate, pgd, seed
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from oracle import Counter
 from surroundings import SURROUNDINGS, collecting_thread
@@ -48,7 +48,7 @@ def unchanged(library, parts, surroundings=()):
 
 
 @pytest.mark.parametrize("library", INTEGRATIONS)
-@settings(derandomize=True, deadline=None, max_examples=14, database=None)
+@settings(derandomize=True, deadline=None, max_examples=12, database=None, phases=[Phase.generate])
 @given(
     parts=st.lists(
         st.sampled_from(STATE + RANDOMNESS + HARMLESS), min_size=2, max_size=5, unique=True

@@ -20,6 +20,7 @@ from .writes import ARGUMENT
 
 _TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _TENSOR_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_ASSIGNING_ANY_NAME = ("setattr", "vars", "__dict__", "register_buffer")
 
 HookTable = dict[int, Any]
 
@@ -80,7 +81,7 @@ def _only_observes(hook: Any, readers: list[Reachable]) -> bool:
         return False
     reached = Reachable(entries=frozenset({"__call__"})).walk([hook])
     writable = Writable(reached)
-    if ARGUMENT in writable.names or writable.assigns_any:
+    if ARGUMENT in writable.names or not reached.used.isdisjoint(_ASSIGNING_ANY_NAME):
         return False
     state = (*reached.containers, *reached.tensors, *reached.buffers)
     written = [item for _, item in state if writable.is_named(item)]

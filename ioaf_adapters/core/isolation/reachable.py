@@ -5,6 +5,7 @@ no such code names, such as the trainer that holds a model, is left out: other t
 Of a long container it looks at a few items, until `writable.survey` asks for the rest.
 """
 
+import argparse
 import array
 import ctypes
 import enum
@@ -197,7 +198,6 @@ class Reachable:
             self._items_left -= size
             self._items(item, name, *place)
         if not is_plumbing(type(item).__module__):
-            self._names[id(item)].add("self")
             self._instance(item)
 
     def _items(self, item: Any, name: str, *place: Any) -> None:
@@ -322,8 +322,23 @@ def unnamed(state: ModelState, settings: set[str]) -> set[str]:
         is_read = found.names(name) or (_visitor(type(value)) and found.has(value))
         if not is_read and name != "training" and not _layout(type(module))[2]:
             idle.add(path)
-    places = (re.split(r"(?=[.\[])", each) for each in settings)
-    return {"".join(it) for it in places if not idle.isdisjoint(itertools.accumulate(it))}
+    unread = _unread_attributes(found)
+    unnamed_settings = set()
+    for setting in settings:
+        steps = re.split(r"(?=[.\[])", setting)
+        if steps[-1][1:] in unread or not idle.isdisjoint(itertools.accumulate(steps)):
+            unnamed_settings.add(setting)
+    return unnamed_settings
+
+
+def _unread_attributes(found: Reachable) -> set[str]:
+    """Return the attributes of plain records, such as `args.stop`, that no query reads."""
+    of_records: set[str] = set()
+    of_others: set[str] = set()
+    for instance in found.instances:
+        is_record = isinstance(instance, types.SimpleNamespace | argparse.Namespace)
+        (of_records if is_record else of_others).update(vars(instance))
+    return {name for name in of_records - of_others if not found.names(name)}
 
 
 _ALWAYS = {Reachable._tensor, Reachable._generator, Reachable._module}

@@ -5,17 +5,18 @@ change must stay. Or an object is so large that we copy it only if it will be wr
 """
 
 from collections.abc import Iterable
+from types import FunctionType
 from typing import Any
 
 from torch import nn
 
+from ..model_state import MODULE_INTERNALS
 from .reachable import Reachable
 from .writes import writes_of
 
 # Code that writes through one of these may write to any tensor of a module.
 _ALL_TENSORS = frozenset({"parameters", "named_parameters", "buffers", "named_buffers"})
 _ALL_TENSORS |= {"state_dict", "_parameters", "_buffers"}
-_ALL_ATTRIBUTES = frozenset({"vars", "__dict__"})
 _WITHOUT_STATE = (nn.Module.__module__, nn.Sequential.__module__)
 
 
@@ -29,7 +30,7 @@ class Writable:
         self.names = {reference.name for reference in writes.written}
         self._parts = {reference.name for reference in writes.written if reference.is_part}
         self._wholes = {reference.name for reference in writes.written if not reference.is_part}
-        self.assigns_any = "self" in self._wholes or not self.names.isdisjoint(_ALL_ATTRIBUTES)
+        self._changing_self = writes.changing_self
         self._writes_all_tensors = not self.names.isdisjoint(_ALL_TENSORS)
         self._writes_all_tensors |= "load_state_dict" in found.used
         self._open_tables: set[int] = set()
@@ -44,7 +45,7 @@ class Writable:
 
     def is_named(self, item: object) -> bool:
         """Return whether the code changes something that goes by a name of this object."""
-        return not self.names.isdisjoint(self._found.names_of(item))
+        return not self.names.isdisjoint(self._found.names_of(item)) or self._changes_itself(item)
 
     def holds_items_of(self, container: object, examples: Iterable[object]) -> bool:
         """Return whether a query may change the items of a container, given some of them."""
@@ -55,7 +56,7 @@ class Writable:
 
     def holds_attribute(self, table: object, name: str) -> bool:
         """Return whether a query may bind this name in an object's table of attributes."""
-        return name in self.assigned or self.assigns_any or id(table) in self._open_tables
+        return name in self.assigned or id(table) in self._open_tables
 
     def _spread(self) -> None:
         """An object that is written has its other names written too, and so have its attributes."""
@@ -70,11 +71,14 @@ class Writable:
             for instance in self._found.instances:
                 if self._is_written_whole(instance):
                     self._open_tables.add(id(vars(instance)))
-                    self.names.update(vars(instance))
-                    self._parts.update(vars(instance))
+                    attributes = vars(instance).keys() - MODULE_INTERNALS
+                    self.names |= attributes
+                    self._parts |= attributes
 
     def _is_written_whole(self, instance: Any) -> bool:
         """An optimiser that is stepped is, but `args` is not when `args.log` is appended to."""
+        if self._changes_itself(instance):
+            return True
         if isinstance(instance, nn.Module):
             return False
         names = self._found.names_of(instance)
@@ -82,9 +86,16 @@ class Writable:
             return not self.names.isdisjoint(names)
         return not self._wholes.isdisjoint(names)
 
+    def _changes_itself(self, item: object) -> bool:
+        if not self._changing_self:
+            return False
+        members = (member for kind in type(item).__mro__ for member in vars(kind).values())
+        methods = (member for member in members if isinstance(member, FunctionType))
+        return any(method.__code__ in self._changing_self for method in methods)
+
     def _note_module(self, module: nn.Module) -> None:
         """We do not read PyTorch's code. Its layers write their buffers, and seldom a weight."""
-        is_layer = _runs_code_of_torch(module)
+        is_layer = _runs_code_of_torch(module) or self._changes_itself(module)
         if is_layer:
             self._open_tables.update(map(id, (vars(module), module._buffers, module._parameters)))
             self._layer_state.update(map(id, vars(module).values()))

@@ -75,7 +75,8 @@ class Writes:
     `written` are the objects that it changes in place, and `assigned` the attributes and outer
     variables that it binds. `sources` says what a name may stand for: the value that is assigned
     to it, or the result of the function of that name. `arguments` holds what is passed to each
-    function. `writers` are the functions that change an argument in place.
+    function. `writers` are the functions that change an argument in place. The methods in
+    `changing_self` change their object as a whole, as `setattr(self, name, value)` does.
     """
 
     written: set[Reference] = field(default_factory=set)
@@ -83,6 +84,7 @@ class Writes:
     sources: defaultdict[str, set[Reference]] = field(default_factory=lambda: defaultdict(set))
     arguments: defaultdict[str, set[Reference]] = field(default_factory=lambda: defaultdict(set))
     writers: set[str] = field(default_factory=set)
+    changing_self: set[CodeType] = field(default_factory=set)
 
 
 def writes_of(codes: Iterable[CodeType]) -> Writes:
@@ -92,6 +94,7 @@ def writes_of(codes: Iterable[CodeType]) -> Writes:
         total.written |= writes.written
         total.assigned |= writes.assigned
         total.writers |= writes.writers
+        total.changing_self |= writes.changing_self
         for name, references in writes.sources.items():
             total.sources[name] |= references
         for name, references in writes.arguments.items():
@@ -125,44 +128,53 @@ def _writes_in(code: CodeType) -> Writes:
     if code.co_name in _SETTERS:
         return Writes()
     inner = Writes()
-    local_names: set[str] = set()
-    for part in nested_code(code):
-        _Interpreter(part, inner).run()
-        local_names.update(part.co_varnames, part.co_cellvars)
-    # One name may be both a local variable and an attribute, as in `bank = self.bank`.
-    outer_names = {name for part in nested_code(code) for name in part.co_names}
-    only_local = local_names - outer_names - {"self"}
-    parameters = [name for name in _parameters(code) if name not in ("self", "cls")]
+    parts = nested_code(code)
+    variables = {name for part in parts for name in (*part.co_varnames, *part.co_cellvars)}
+    for part in parts:
+        _Interpreter(part, variables, inner).run()
+    local_names = set(map(_local, variables))
     local_sources = {name: inner.sources[name] for name in local_names}
 
     def traced(references: Iterable[Reference]) -> set[Reference]:
         reached = _with_sources(references, local_sources)
-        return {reference for reference in reached if reference.name not in only_local}
+        return {reference for reference in reached if reference.name not in local_names}
 
-    writes = Writes(traced(inner.written), inner.assigned - only_local)
-    for name in inner.sources.keys() - only_local:
+    writes = Writes(traced(inner.written), inner.assigned - local_names)
+    for name in inner.sources.keys() - local_names:
         writes.sources[name] = traced(inner.sources[name])
     for name, passed in inner.arguments.items():
         writes.arguments[name] = traced(passed)
-    written_names = {name for name, _ in _with_sources(inner.written, local_sources)}
-    if not written_names.isdisjoint(parameters):
-        writes.written.add(Reference(ARGUMENT, is_part=True))
-        # The first argument of `forward` is the batch, which is no state of the model.
-        others = parameters[1:] if code.co_name in _CALLED_THROUGH_OBJECT else parameters
-        if not written_names.isdisjoint(others):
-            writes.writers.add(code.co_name)
+    _note_parameters(code, _with_sources(inner.written, local_sources), writes)
     return writes
 
 
-def _parameters(code: CodeType) -> tuple[str, ...]:
-    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+def _local(name: str) -> str:
+    """Keep a local variable apart from an attribute of the same name."""
+    return f"<local {name}>"
+
+
+def _note_parameters(code: CodeType, written: set[Reference], writes: Writes) -> None:
+    """Add to `writes` whether the function changes its own object, or one of its arguments."""
+    if Reference(_local("self")) in written:
+        writes.changing_self.add(code)
+    declared = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    parameters = [_local(name) for name in declared if name not in ("self", "cls")]
+    written_names = {reference.name for reference in written}
+    if written_names.isdisjoint(parameters):
+        return
+    writes.written.add(Reference(ARGUMENT, is_part=True))
+    if code.co_name in _CALLED_THROUGH_OBJECT:
+        del parameters[0]  # That is the batch, which is no state of the model.
+    if not written_names.isdisjoint(parameters):
+        writes.writers.add(code.co_name)
 
 
 class _Interpreter:
     """Runs one code object on references, and adds what it does to `writes`."""
 
-    def __init__(self, code: CodeType, writes: Writes) -> None:
+    def __init__(self, code: CodeType, variables: set[str], writes: Writes) -> None:
         self._code = code
+        self._variables = variables
         self._writes = writes
         self._stack: list[Value] = []
         keyword_lists = (value for value in code.co_consts if isinstance(value, tuple))
@@ -216,6 +228,8 @@ class _Interpreter:
         elif operation in ("RETURN_VALUE", "YIELD_VALUE"):
             self._writes.sources[self._code.co_name].update(*self._stack[-1:])
             self._pop(-effect)
+        elif operation == "GET_ITER":  # A comprehension gets its iterable under this name.
+            self._writes.sources[_local(".0")].update(*self._stack[-1:])
         elif operation.startswith(_UNPACKING):
             self._unpack(operation, effect)
         elif effect > 0:
@@ -234,12 +248,13 @@ class _Interpreter:
         if verbs == ["LOAD"]:
             self._stack += [_UNKNOWN] * (effect - 1)
         for verb, name in zip(verbs, names, strict=True):
+            if name in self._variables and not instruction.opname.endswith(("_GLOBAL", "_NAME")):
+                name = _local(name)
             if verb == "LOAD":
                 self._stack.append(frozenset({Reference(name)}))
             else:
                 self._writes.sources[name].update(*self._pop(1))
-                if "FAST" not in instruction.opname:
-                    self._writes.assigned.add(name)
+                self._writes.assigned.add(name)
 
     def _load_attribute(self, instruction: dis.Instruction, effect: int) -> None:
         name = instruction.argval
@@ -248,7 +263,10 @@ class _Interpreter:
         if name in _WRITING_METHODS or _is_in_place(name):
             self._writes.written |= owner
         self._stack += [_UNKNOWN] * (effect + count - 1)
-        self._stack.append(_parts_of([owner]) | {Reference(name)})
+        if name == "__dict__":
+            self._stack.append(owner)
+        else:
+            self._stack.append(_parts_of([owner]) | {Reference(name)})
 
     def _store(self, instruction: dis.Instruction, operands: list[Value]) -> None:
         operation = instruction.opname
@@ -275,6 +293,8 @@ class _Interpreter:
             self._writes.written.update(*arguments[:1])
         if names and names <= _FUNCTIONS_WITH_NEW_RESULTS:
             self._stack.append(_UNKNOWN)
+        elif names == {"vars"}:
+            self._stack.append(passed)
         else:
             self._stack.append(callee | _parts_of(arguments))
 
