@@ -16,13 +16,16 @@ from .evaluations import heading_of
 _STEPS = 50
 
 
-def run_baseline(problem: Problem, name: str, rows: Tensor | None = None) -> Evaluation:
+def run_baseline(
+    problem: Problem, name: str, rows: Tensor | None = None, *, pictures: bool = False
+) -> Evaluation:
     """Attack these rows or all, and leave the best points in the problem."""
     model = problem.model
     loss = losses.BINARY_CROSS_ENTROPY if problem.goal.has_tags else losses.CROSS_ENTROPY
     settings = {"baseline": "PGD", "steps": _STEPS, "seed": problem.seed}
     totals = Totals(heading_of(problem, name, loss=loss.name, settings=settings), Thresholds())
     totals.noise = model.noise
+    options = Options(counter_attack=False, pictures=pictures)
 
     def attack(batch: Batch) -> Tensor:
         threat, goal, methods = batch.threat, batch.goal, (Method("iterative", loss),)
@@ -33,9 +36,7 @@ def run_baseline(problem: Problem, name: str, rows: Tensor | None = None) -> Eva
         recorder.visit(returned := threat.rounded(returned))
         ours.batch_size = model.batch_size  # which may have been halved
         recording, before = recorder.finish(returned), totals.budget.scoring + totals.budget.spent
-        points = measure(
-            recording, totals, problem.state, Options(counter_attack=False)
-        ).outcome.fix.points
+        points = measure(recording, totals, problem.state, options).outcome.fix.points
         totals.count_fixed()
         model.queries += totals.budget.scoring + totals.budget.spent - before
         return points

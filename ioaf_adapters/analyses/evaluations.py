@@ -12,7 +12,7 @@ from ..attacks import Problem, accuracy_of
 from ..core import is_unwatched, on_host
 from ..core.tensors import digests
 from ..evaluation.identity import call_site, model_class, stored_digest
-from ..evaluation.options import Options
+from ..evaluation.options import Options, require_flag
 from ..evaluation.samples import rounded, sample_ids
 from ..evaluation.session import LOCK, versions
 from ..evaluation.task import task_fields, varies_by_sample
@@ -88,6 +88,13 @@ def with_search_records(evaluation: Evaluation, problem: Problem, robust: Tensor
     return with_findings(evaluation, evaluation.findings, search_records=records, bounds=bounds)
 
 
+def wants_pictures(asked: bool) -> bool:
+    """Return whether an analysis's own argument asks for pictures, or the innermost `audit`."""
+    require_flag("pictures", asked)
+    watching = REGISTRY.innermost()
+    return asked or (watching is not None and watching[1].pictures)
+
+
 def joined(result: Analysed) -> Analysed:
     """It joins the innermost `audit` under that one's name. Its examples count in all open ones."""
     if is_unwatched():  # it served as the attack in one of our checks
@@ -97,7 +104,7 @@ def joined(result: Analysed) -> Analysed:
     evaluation = replace(evaluation, name=options.name or session.name, full_name="")
     light = replace(evaluation, curves=[], pictures=[])
     with LOCK:
-        session.add_analysis(light)
+        session.add_analysis(replace(evaluation, curves=[]) if options.pictures else light)
         for scope in (REGISTRY.process, *REGISTRY.audits):
             if scope.session is not session and light.sample_records:
                 scope.session.witnesses.append(light)

@@ -5,11 +5,18 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from .._version import __version__
 from ..reporting import Report, ReportError, files, tell
-from ..reporting.notices import drop_unwritten, encodable, explain
+from ..reporting.notices import drop_unwritten, encodable, explain, printable
+from ..reporting.storage import refusing_if_out_of_memory
 from . import compare, doctor, run
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))  # It quotes the arguments.
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -30,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     purpose = "Tells whether a robust accuracy can be believed."
-    parser = argparse.ArgumentParser(prog="ioaf", description=purpose)
+    parser = _Parser(prog="ioaf", description=purpose)
     parser.add_argument("--version", action="version", version=f"ioaf-adapters {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -69,6 +76,7 @@ def _demo(options: argparse.Namespace) -> None:
         report.save(options.output)
 
 
+@refusing_if_out_of_memory("the report")
 def _report(options: argparse.Namespace) -> None:
     report = Report.combine(map(Report.load, options.files))
     if options.html:

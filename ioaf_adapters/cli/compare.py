@@ -8,6 +8,7 @@ from ..reporting import Evaluation, Report, names, wording
 from ..reporting.answer import counted
 from ..reporting.changes import LEVEL, Change, between
 from ..reporting.grids import Entry, Grid, percent
+from ..reporting.storage import refusing_if_out_of_memory
 from ..reporting.table import Overview
 
 _LISTED_SAMPLES = 10
@@ -21,6 +22,7 @@ def add_command(commands: Any) -> None:
     parser.set_defaults(command=run)
 
 
+@refusing_if_out_of_memory("the comparison")
 def run(options: argparse.Namespace) -> int:
     from ..reporting import terminal  # rich is slow to import
 

@@ -46,7 +46,7 @@ def run() -> Report:
     for (name, model, eps, steps), library in zip(cases, itertools.cycle(libraries)):
         torch.manual_seed(0)
         np.random.seed(0)
-        with audit(name=name) as seen, warnings.catch_warnings():
+        with audit(name=name, pictures=True) as seen, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the libraries' notes about their other back ends
             ATTACKS[library](model, x, y, eps, steps)
         evaluations += seen.report.evaluations

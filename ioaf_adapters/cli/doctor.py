@@ -11,7 +11,7 @@ from .._version import __version__
 from ..adapters.integration import Integration, Package
 from ..adapters.registry import integrations
 from ..patching.api import audit, status
-from ..reporting.notices import encodable
+from ..reporting.notices import encodable, printable
 
 
 def run() -> int:
@@ -24,7 +24,7 @@ def run() -> int:
         warnings.simplefilter("ignore")
         rows = [row for library in integrations().values() for row in _rows(library)]
     for name, state, detail in rows:
-        print(encodable(f"{name:<20} {state:<17} {detail}".rstrip(), sys.stdout))
+        print(encodable(printable(f"{name:<20} {state:<17} {detail}").rstrip(), sys.stdout))
     return int(any(state == "failed" for _, state, _ in rows))
 
 

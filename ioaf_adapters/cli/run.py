@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from ..evaluation.options import parse_thresholds
 from ..reporting import files, tell
+from ..reporting.privacy import public_command
 from ..runner import imports
 from ..runner.launch import launch
 from ..runner.output import own_path
@@ -82,6 +83,7 @@ def add_command(commands: Any) -> None:
         "--checks": "run the sanity checks and the masking metrics on each evaluation",
         "--search": "search for an adaptive attack on each evaluation",
         "--no-probes": "only watch: no counter-attack, and no I1, I2 or I6",
+        "--pictures": "keep pictures of a few inputs in the report",
         "--cpu": "run CUDA-only code and checkpoints on the CPU",
         "--legacy": "restore removed names that old code needs",
     }.items():
@@ -124,7 +126,8 @@ def run(options: argparse.Namespace) -> int:
         if other := taken.get(real := os.path.realpath(path)):
             _refuse(f"{path} is {other}, and would be overwritten")
         taken[real] = "the report"
-    given: Any = vars(options) | {"output": str(output), "command": command, "examples": examples}
+    given: Any = vars(options) | {"output": str(output), "examples": examples}
+    given["command"] = public_command(command)
     given["threshold"] = dict(options.threshold)
     plan = Plan(**{field.name: given[field.name] for field in fields(Plan)})
-    return launch(plan, bool(options.module))
+    return launch(plan, command, is_module=bool(options.module))

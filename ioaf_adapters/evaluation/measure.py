@@ -82,6 +82,7 @@ def measure(
     if options.reject is None and (spare := setup.spare_score(target or call.model)):
         totals.note(spare)
     valid_successes = setup.valid_successes(recording, outcome, target or call.model)
+    totals.samples.keeps_pictures = options.pictures
     rows = totals.add(evidence, counts, valid_successes)
     budget.spent += _sent(models)
     errors = totals.indicators.probe(evidence, rows) if options.probes else []

@@ -23,6 +23,7 @@ class Options:
     reject: int | Callable[[Any], Any] | None = None
     early_stop: bool = False
     strict: bool = False
+    pictures: bool = False
     thresholds: Thresholds = field(default_factory=Thresholds)
 
     @property
@@ -76,9 +77,8 @@ def parse(arguments: Mapping[str, Any]) -> Options:
     """From a public function's `locals()`, where `unknown` has any further keywords."""
     _refuse_unknown("option", arguments["unknown"], Options)
     values = {each.name: arguments[each.name] for each in fields(Options)}
-    for name in ("fix", "probes", "counter_attack", "early_stop", "strict"):
-        if not isinstance(values[name], bool):
-            raise TypeError(f"{name} must be True or False, not {values[name]!r}")
+    for name in ("fix", "probes", "counter_attack", "early_stop", "strict", "pictures"):
+        require_flag(name, values[name])
     if (name := values["name"]) is not None and not isinstance(name, str):
         raise TypeError(f"name must be text, such as 'ResNet-18, TRADES', not {name!r:.60}")
     if name is not None and not name.strip():
@@ -92,6 +92,11 @@ def parse(arguments: Mapping[str, Any]) -> Options:
     values["reject"] = parse_reject(values["reject"])
     values["thresholds"] = parse_thresholds(values["thresholds"] or {})
     return Options(**values)
+
+
+def require_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
 
 
 def parse_thresholds(thresholds: Any) -> Thresholds:

@@ -38,6 +38,7 @@ class Samples:
     columns: Records = field(default_factory=dict)
     examples: dict[int, np.ndarray] = field(default_factory=dict)  # by sample
     example_byte_limit: float = _EXAMPLE_BYTES
+    keeps_pictures: bool = False  # They are copies of inputs, so the user must ask for them.
     _curves: list[tuple[float, Curve]] = field(default_factory=list)
     _pictures: list[tuple[float, Picture]] = field(default_factory=list)
     _example_bytes: int = 0
@@ -64,7 +65,8 @@ class Samples:
         }
         for name, flags in outcome.tags.items():
             added[f"tags_{name}"] = ("".join(map(str, row)) for row in flags.astype(int).tolist())
-        has_pictures = not recording.goal.has_tags and not threat.is_manipulated
+        can_be_pictured = not recording.goal.has_tags and not threat.is_manipulated
+        has_pictures = self.keeps_pictures and can_be_pictured
         for column, values in added.items():
             self.columns.setdefault(column, []).extend(values)
         if "counter_attack" in self.columns:

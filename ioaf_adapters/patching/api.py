@@ -48,6 +48,7 @@ def patch_all(
     reject: int | Callable[[Any], Any] | None = None,
     early_stop: bool = False,
     strict: bool = False,
+    pictures: bool = False,
     thresholds: _Thresholds = None,
     **unknown: NoReturn,
 ) -> None:
@@ -64,6 +65,7 @@ def patch_all(
         for each row, which rejects above 0. A rejected point is no success.
     early_stop: spend no more model work on samples that are already broken.
     strict: raise our own errors instead of reporting them.
+    pictures: keep pictures of a few inputs in the report, and so in its file and on its page.
     thresholds: overrides by name, such as {"tolerance": 0.02}.
     """
     _patch(integrations(), parse(locals()))
@@ -80,6 +82,7 @@ def patch(
     reject: int | Callable[[Any], Any] | None = None,
     early_stop: bool = False,
     strict: bool = False,
+    pictures: bool = False,
     thresholds: _Thresholds = None,
     **unknown: NoReturn,
 ) -> None:
@@ -100,6 +103,7 @@ def audit(
     reject: int | Callable[[Any], Any] | None = None,
     early_stop: bool = False,
     strict: bool = False,
+    pictures: bool = False,
     thresholds: _Thresholds = None,
     **unknown: NoReturn,
 ) -> Iterator[Audit]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from html import escape
 
-from .wording import printable
+from .notices import printable
 
 Point = tuple[float, float]
 

@@ -1,8 +1,7 @@
 """The public `Report`."""
 
-import os
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -10,11 +9,11 @@ from . import comparisons, examples, files, storage
 from .combine import combine
 from .data import Evaluation, Run
 from .epochs import flag_overfitting
+from .files import FilePath
 from .notices import Stderr, encodable
+from .privacy import with_public_settings
 from .proofs import with_proofs
 from .table import Overview, named
-
-FilePath = str | os.PathLike[str]
 
 
 class Report:
@@ -23,7 +22,7 @@ class Report:
     def __init__(
         self, evaluations: Iterable[Evaluation] = (), run: Run | None = None, examples: Any = None
     ) -> None:
-        compared = comparisons.flag_rises(with_proofs(list(evaluations)))
+        compared = comparisons.flag_rises(with_proofs(list(with_public_settings(evaluations))))
         self.evaluations = tuple(named(flag_overfitting(compared)))
         self.run = run or Run()
         self._examples = examples
@@ -32,14 +31,20 @@ class Report:
         """The report in its stored format."""
         return storage.encode(self.evaluations, self.run) | {"worst_case": self.worst_case()}
 
-    def save(self, path: FilePath) -> None:
-        """Write it as JSON. The file is replaced whole or not at all, and `load` opens it."""
-        files.write(storage.dump(self.to_dict(), path), Path(path))
+    def save(self, path: FilePath, *, permissions_from: FilePath | None = None) -> None:
+        """Write it as JSON. The file is replaced whole or not at all, and `load` opens it.
+
+        A replaced file keeps its permissions. A new one gets those of the file `permissions_from`.
+        """
+        with storage.refusing_if_out_of_memory("the report"):
+            content = storage.dump(self.to_dict(), path)
+        files.write(content, Path(path), permissions_from=permissions_from)
 
     @classmethod
     def load(cls, path: FilePath) -> "Report":
-        """Read a saved report. Raises `ReportError` if the file is not one."""
-        return cls(*storage.read(Path(path)))
+        """Read a saved report. Raises `ReportError` if the file is not one, or is too large."""
+        with storage.refusing_if_out_of_memory(path):
+            return cls(*storage.read(Path(path)))
 
     @classmethod
     def combine(cls, reports: Iterable["Report"]) -> "Report":
@@ -52,7 +57,7 @@ class Report:
             pairs = (zip(it.evaluations, it._examples, strict=True) for it in parts)
             held = {id(each): (each, own) for part in pairs for each, own in part}
             found = [examples.joined(it, [held[id(each)] for each in of]) for it, of in joined]
-        return cls((each for each, _ in joined), run, found)
+        return cls((_with_pictures(whole, sources) for whole, sources in joined), run, found)
 
     def worst_case(self) -> list[dict[str, Any]]:
         """Where several attacks or eps met one model and one set of samples: what survived all."""
@@ -67,14 +72,16 @@ class Report:
             for sample, row in enumerate(zip(*each.records.values(), strict=True))
         ]
 
-    def save_examples(self, path: FilePath) -> None:
+    def save_examples(self, path: FilePath, *, permissions_from: FilePath | None = None) -> None:
         """Write the examples that the libraries lost or the counter-attack found, as an npz file.
 
         For evaluation 0 it has `0/points`, and `0/samples` with their rows in `records()`.
+        The file's permissions are as for `save`.
         """
         if self._examples is None:
             raise ValueError("this report holds no examples: save them from the watched run itself")
-        examples.write(self._examples, Path(path))
+        with storage.refusing_if_out_of_memory("the file of examples"):
+            examples.write(self._examples, Path(path), permissions_from)
 
     def to_html(self) -> str:
         """One self-contained page."""
@@ -131,3 +138,18 @@ class Report:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Report) and self.evaluations == other.evaluations
+
+
+def _with_pictures(whole: Evaluation, parts: list[Evaluation]) -> Evaluation:
+    """A joined evaluation has its first part's pictures. If there are none, take another's."""
+    illustrated = next((part for part in parts if part.pictures and part.records), None)
+    if whole.pictures or illustrated is None:
+        return whole
+    keys = illustrated.sample_keys
+    rows = {key: row for row, key in enumerate(whole.sample_keys)}
+    pictures = [
+        replace(picture, sample=rows[keys[picture.sample]])
+        for picture in illustrated.pictures
+        if picture.sample < len(keys)
+    ]
+    return replace(whole, pictures=pictures)

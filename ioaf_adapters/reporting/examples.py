@@ -16,14 +16,16 @@ def _numpy() -> Any:
     return importlib.import_module("numpy")  # whoever has arrays has it; reports do not need it
 
 
-def write(examples: Sequence[Examples], path: Path) -> None:
+def write(
+    examples: Sequence[Examples], path: Path, permissions_from: files.FilePath | None
+) -> None:
     arrays = {}
     for number, each in enumerate(examples):
         if samples := sorted(each):
             arrays[f"{number}/samples"] = samples
             arrays[f"{number}/points"] = _numpy().stack([each[sample] for sample in samples])
     _numpy().savez(buffer := io.BytesIO(), **arrays)
-    files.write(buffer.getvalue(), path)
+    files.write(buffer.getvalue(), path, permissions_from=permissions_from)
 
 
 def read(path: Path, evaluations: int) -> list[Examples]:

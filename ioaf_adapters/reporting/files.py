@@ -1,12 +1,11 @@
 """Writes a file whole or not at all."""
 
 import os
-import uuid
-from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
 
-Writer = Callable[[BinaryIO], object]  # for what is too large to copy into bytes first
+from . import drafts
+
+FilePath = str | os.PathLike[str]
 
 
 def is_special(path: Path) -> bool:
@@ -29,8 +28,14 @@ def why_unwritable(path: Path) -> str | None:
     return None if os.access(folder, os.W_OK) else f"the folder {folder} is not writable"
 
 
-def write(content: str | bytes | Writer, path: Path) -> None:
-    """An OSError names `path`, and leaves what was there."""
+def write(
+    content: str | bytes | drafts.Writer, path: Path, *, permissions_from: FilePath | None = None
+) -> None:
+    """Write the file. An OSError names `path`, and leaves what was there.
+
+    A file that is replaced keeps its permissions, and a symbolic link keeps leading to it. A new
+    file gets the permissions of the file `permissions_from`, if that exists.
+    """
     data = content.encode() if isinstance(content, str) else content
     writer = data if callable(data) else lambda file: file.write(data)
     try:
@@ -38,18 +43,8 @@ def write(content: str | bytes | Writer, path: Path) -> None:
             with path.open("wb") as file:
                 writer(file)
         else:
-            _replace(writer, Path(os.path.realpath(path)))
+            candidates = (Path(name) for name in (path, permissions_from) if name)
+            template = next(filter(Path.is_file, candidates), None)
+            drafts.replace(writer, Path(os.path.realpath(path)), template)
     except OSError as error:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from None
-
-
-def _replace(writer: Writer, path: Path) -> None:
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("wb") as file:
-            writer(file)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -11,6 +11,7 @@ from .charts import Plot, chart
 from .data import Evaluation, Picture, Run
 from .grids import Entry, Grid
 from .indicators import INDICATORS
+from .notices import printable
 from .paragraph import paragraph
 from .table import Overview, Table
 from .verdicts import of_repair
@@ -20,11 +21,15 @@ _OPEN_EPOCHS = 12  # a longer run's table is folded, below its plot
 _LISTED = 12  # evaluations that need attention; further ones are folded together
 _ILLUSTRATED = 30  # evaluations, the worst verdicts first
 _PICTURES = 6  # of each
+_NO_PICTURES = (
+    "This report holds no pictures. For image inputs, pass pictures=True to audit, patch_all, "
+    "repair or check_examples, or use ioaf run --pictures."
+)
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
 def text(words: object) -> str:
-    return html.escape(wording.printable(words))
+    return html.escape(printable(words))
 
 
 def _with_code(words: str) -> str:
@@ -75,6 +80,8 @@ def fragment(overview: Overview, run: Run) -> str:
     if others:
         title = f"Details of {'the other' if in_need else 'the'} evaluations ({len(others)})"
         parts.append(_folded(title, "".join(sections[len(in_need) :])))
+    if overview.evaluations and not any(evaluation.pictures for evaluation in overview.evaluations):
+        parts += _asides([_NO_PICTURES])
     parts.append(f'<p class="aside end">{_pairs(run.versions)} {text(" ".join(run.command))}</p>')
     return _styled(parts)
 
@@ -207,11 +214,8 @@ def _details(evaluation: Evaluation, run: Run, illustrated: bool) -> Iterator[st
         yield from _failures(evaluation)
     if illustrated and evaluation.received != "repaired":
         yield _charts(plots.of_attack(evaluation))
-        if pictures := "".join(map(_picture, evaluation.pictures[:_PICTURES])):
-            yield f'<div class="row">{pictures}</div>'
-            yield from _asides(
-                ["Each has the input, its best point, and their stretched difference."]
-            )
+    if illustrated and evaluation.pictures:
+        yield from _pictures(evaluation)
     for grid in extras.grids(evaluation):
         yield f"<h3>{text(grid.title)}</h3>{_table(grid)}"
     yield _charts(plots.of_checks(evaluation)) if illustrated else ""
@@ -238,6 +242,15 @@ def _failures(evaluation: Evaluation) -> Iterator[str]:
         yield f"<p><b>The repaired accuracy:</b> {_badge(verdict)} {text(why)}.</p>"
     elif step := wording.next_step(evaluation):
         yield f"<p>{_with_code(step)}</p>"
+
+
+def _pictures(evaluation: Evaluation) -> Iterator[str]:
+    figures = "".join(map(_picture, evaluation.pictures[:_PICTURES]))
+    yield f'<div class="row">{figures}</div>'
+    point = "its best point"
+    if evaluation.received == "repaired":
+        point += f" under {wording.FIRST_ATTACK}"
+    yield from _asides([f"Each has the input, {point}, and their stretched difference."])
 
 
 def _picture(picture: Picture) -> str:

@@ -4,9 +4,10 @@ import re
 import textwrap
 import unicodedata
 
-from . import grids, wording
+from . import grids
 from .data import Run
 from .grids import Entry, Grid
+from .notices import printable
 from .paragraph import paragraph
 from .table import Overview
 
@@ -33,7 +34,7 @@ _NORM = re.compile(r"\bL(inf|[012]) eps(=| up to )([\d./e+-]+)")
 
 
 def escaped(words: str) -> str:
-    text = "".join(map(_character, unicodedata.normalize("NFC", wording.printable(words))))
+    text = "".join(map(_character, unicodedata.normalize("NFC", printable(words))))
     return re.sub(r"-(?=-)|'(?=')", r"\g<0>{}", text)  # which would join into one sign
 
 

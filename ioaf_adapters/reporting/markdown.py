@@ -7,6 +7,7 @@ from . import attention, grids, wording
 from .answer import answer
 from .data import Run
 from .indicators import INDICATORS
+from .notices import printable
 from .table import Overview
 
 _LETTERS = 140  # in a line of a table
@@ -15,7 +16,7 @@ _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
 
 def _text(words: str) -> str:
     """Escape all that could be markup, a link, a mention or the end of a cell."""
-    plain = wording.printable(words)
+    plain = printable(words)
     escaped = re.sub(r"[\\`*_\[\]|#~!$@]|:(?=//)|(?<=www)\.", r"\\\g<0>", plain)
     return re.sub("[<>&]", lambda found: _ENTITIES[found[0]], escaped)
 

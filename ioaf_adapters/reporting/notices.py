@@ -10,6 +10,16 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
+from .privacy import public_text, without_arguments
+
+_QUOTED_LENGTH = 300
+_EXAMINED_LENGTH = 2000  # A secret that is cut off at the end could not be recognised.
+
+
+def printable(words: object) -> str:
+    """Replace control codes with spaces. Names and messages come from the user's program."""
+    return "".join(char if char.isprintable() else " " for char in str(words))
+
 
 def encodable(text: str, stream: object = None) -> str:
     """With escapes for what the stream cannot take. Without one, any stream can take it."""
@@ -50,13 +60,14 @@ class Stderr:
 
 def tell(message: str) -> None:
     """One line on the program's stderr."""
-    Stderr(sys.stderr).write(f"ioaf: {message}\n")
+    Stderr(sys.stderr).write(f"ioaf: {printable(message)}\n")
 
 
 def warn(message: str) -> None:
     """Like `tell`, but as a warning that the program can filter."""
     try:
-        warnings.warn(encodable(f"ioaf: {message}", sys.stderr), RuntimeWarning, stacklevel=2)
+        line = encodable(f"ioaf: {printable(message)}", sys.stderr)
+        warnings.warn(line, RuntimeWarning, stacklevel=2)
         sys.stderr.flush()
     except Exception:  # the program turns warnings into errors, or its stderr is broken
         tell(message)
@@ -83,12 +94,15 @@ def drop_unwritten(stream: Any) -> None:
 
 
 def describe_error(error: BaseException) -> str:
-    first_line = str(error).strip().partition("\n")[0][:300]
-    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
+    """Return the error's type and first line as a report may hold them, without private data."""
+    kind = printable(type(error).__name__)
+    first_line = str(error).strip().partition("\n")[0][:_EXAMINED_LENGTH]
+    quoted = public_text(printable(without_arguments(first_line)))[:_QUOTED_LENGTH]
+    return f"{kind}: {quoted}" if quoted else kind
 
 
 def explain(error: Exception) -> str:
     """One line for the user, on a file that could not be read or written."""
     if isinstance(error, OSError) and error.filename:
-        return f"{error.filename}: {error.strerror}"
-    return str(error)
+        return printable(f"{error.filename}: {error.strerror}")
+    return printable(error)

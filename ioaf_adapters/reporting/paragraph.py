@@ -7,6 +7,7 @@ from . import epochs, names, wording
 from .answer import counted, points
 from .data import Evaluation, Run, Verdict
 from .indicators import INDICATORS
+from .notices import printable
 from .table import Overview, Row
 from .verdicts import is_too_high
 
@@ -40,7 +41,9 @@ def paragraph(overview: Overview, run: Run) -> str:
     known = [
         f"{name} {run.versions[key]}" for key, name in _SOFTWARE.items() if key in run.versions
     ]
-    return " ".join([*sentences, *[f"We used {_listed(known)}."] * bool(known)])
+    if known:
+        sentences.append(f"We used {_listed(known)}.")
+    return printable(" ".join(sentences))
 
 
 def _listed(items: Iterable[str]) -> str:

@@ -4,8 +4,9 @@ import csv
 import io
 
 from .data import Scalar
+from .notices import printable
 from .table import REPAIRED, Overview, Row
-from .wording import printable, spaced
+from .wording import spaced
 
 _FORMULA = ("=", "+", "-", "@")
 

@@ -4,14 +4,18 @@ import dataclasses
 import json
 import math
 import os
+import traceback
 import types
 import typing
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
 from .data import Evaluation, IndicatorResult, Records, Run, Scalar
 from .indicators import INDICATORS
-from .notices import warn
+from .notices import printable, warn
+from .privacy import public_command
 
 FORMAT = 1
 LARGEST_MEGABYTES = 1024  # a sample takes about 100 bytes
@@ -38,6 +42,19 @@ _KINDS = {bool: "true or false", int: "a count", float: "a number", str: "text",
 class ReportError(ValueError):
     """A file is not a report that this release can read."""
 
+    def __init__(self, message: object = "") -> None:
+        super().__init__(printable(message))  # It may quote a file's name or its keys.
+
+
+@contextmanager
+def refusing_if_out_of_memory(subject: object) -> Iterator[None]:
+    """Turn a MemoryError into a `ReportError`, which says that the subject does not fit."""
+    try:
+        yield
+    except MemoryError as error:
+        traceback.clear_frames(error.__traceback__)  # Their variables hold the memory.
+        raise ReportError(f"{subject} does not fit in memory") from None
+
 
 def encode(evaluations: typing.Iterable[Evaluation], run: Run) -> dict[str, Any]:
     def plain(evaluation: Evaluation) -> dict[str, Any]:
@@ -62,7 +79,8 @@ def as_json(value: Any, indent: str = "\n") -> str:
 def dump(document: dict[str, Any], path: object) -> bytes:
     """The file's content, which has passed the checks of `read`. Illustrations give way to them."""
     try:
-        return _readable(document, path)
+        with refusing_if_out_of_memory(path):
+            return _readable(document, path)
     except ReportError as error:
         bare = [each | _UNILLUSTRATED for each in document["evaluations"]]
         try:
@@ -103,8 +121,6 @@ def _parse(raw: bytes | bytearray, path: object) -> tuple[list[Evaluation], Run]
         _refuse_depth(document, DEEPEST_NESTING)
     except RecursionError:
         raise ReportError(f"{path} is nested deeper than the limit of {DEEPEST_NESTING}") from None
-    except MemoryError:
-        raise ReportError(f"{path} does not fit in memory") from None
     except ValueError as error:
         raise ReportError(f"{path} is damaged or is not JSON: {error}") from None
     return decode(document, path)
@@ -140,6 +156,7 @@ def decode(document: Any, path: object) -> tuple[list[Evaluation], Run]:
         raise ReportError(f'{path} is not an ioaf report: it has no "evaluations" key')
     try:
         run = _decode(Run, document, "the report")
+        run = dataclasses.replace(run, command=public_command(run.command))  # Older files have all.
         evaluations = _decode(list[Evaluation], document["evaluations"], "evaluations")
         return [_checked(each, f"evaluations[{i}]") for i, each in enumerate(evaluations)], run
     except ReportError as error:

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from .answer import counted
 from .data import Evaluation
 from .indicators import Indicator
-from .wording import NOTHING_SEEN, printable, spaced
+from .notices import printable
+from .wording import NOTHING_SEEN, spaced
 
 Tests = Mapping[str, Sequence[Evaluation]]
 
@@ -44,7 +45,7 @@ def faults(tests: Tests) -> Iterator[str]:
             (test, message), *others = showing.items()
             words = printable(f"{code}: {message}")
             yield from textwrap.wrap(words, _WIDTH, initial_indent="  ", subsequent_indent="    ")
-            yield f"    {test}" + f" (and {len(others)} more)" * bool(others)
+            yield f"    {printable(test)}" + f" (and {len(others)} more)" * bool(others)
     yield _total(tests, sum(map(len, found.values())), len(found))
 
 
@@ -63,10 +64,10 @@ def _total(tests: Tests, faults: int, attacks: int) -> str:
 def verdicts(tests: Tests) -> Iterator[str]:
     """Lines, grouped by test."""
     for test, evaluations in tests.items():
-        yield test
+        yield printable(test)
         for each in evaluations:
             causes = " ".join([*each.triggered, *(finding.code for finding in each.findings)])
             line = f"  {each.library} {each.attack}: {spaced(each.verdict)}"
-            yield f"{line} ({causes})" if causes else line
+            yield printable(f"{line} ({causes})" if causes else line)
     counts = Counter(spaced(each.verdict) for its in tests.values() for each in its)
     yield ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())

@@ -16,7 +16,7 @@ from .answer import answer, cost
 from .data import Evaluation, Run
 from .grids import GAP, Entry, Grid
 from .indicators import INDICATORS
-from .notices import encodable
+from .notices import encodable, printable
 from .table import Overview
 from .verdicts import of_repair
 
@@ -85,7 +85,7 @@ def _show(content: _Content, file: Any) -> None:
 
 
 def _text(words: str, style: str = "") -> Text:
-    return Text(wording.printable(words), style=style)  # a Text is not read as markup
+    return Text(printable(words), style=style)  # a Text is not read as markup
 
 
 def _indented(body: RenderableType) -> Padding:

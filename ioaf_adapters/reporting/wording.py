@@ -21,11 +21,6 @@ _SCORERS = {
 }
 
 
-def printable(words: object) -> str:
-    """Names and messages come from the user's program, and may hold control codes."""
-    return "".join(char if char.isprintable() else " " for char in str(words))
-
-
 def spaced(name: str) -> str:
     return name.replace("_", " ")
 

@@ -4,10 +4,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from ..reporting import Evaluation, Finding, Report, ReportError, files, with_findings
-from ..reporting.notices import Stderr, explain
+from ..reporting.notices import Stderr, explain, printable
+from ..reporting.storage import refusing_if_out_of_memory
 from ..reporting.wording import is_only_metrics
 from . import parts
 from .ending import ENOUGH
@@ -41,10 +43,18 @@ class Conclusion:
         """An earlier report stays until there is something to put in its place."""
         is_worth_it = report.evaluations or not self.output.holds_another
         if is_worth_it and not files.is_special(self.output.path):
-            self.output.write(report.save)
+            _write(self.output, report.save)
 
-    def reach(self, own: Report, status: int) -> int:
+    def reach(self, report: Report, status: int) -> int:
         """Returns the command's exit status. `status` is the program's."""
+        try:
+            with refusing_if_out_of_memory("the report"):
+                return self._save_and_show(report, status)
+        except ReportError as error:
+            Stderr().write(f"ioaf: {error}.\n")
+            return status or NOT_SAVED
+
+    def _save_and_show(self, own: Report, status: int) -> int:
         children, needless = self._children(patient=status < 0)
         report = Report.combine(_with_gaps_noted(each, self.plan) for each in (own, *children))
         if report.run.partial and not report.run.ended_by:
@@ -68,7 +78,8 @@ class Conclusion:
             notes.append("--check fails, since the report is partial")
         # The command's own stderr: the program's may be gone, or lead to its stdout.
         report.show(stderr := Stderr())
-        stderr.write("".join(f"ioaf: {each.removesuffix('.')}.\n" for each in (*notes, *errors)))
+        for line in (*notes, *errors):
+            stderr.write(f"ioaf: {printable(line).removesuffix('.')}.\n")
         if status or not report.evaluations:
             return status or NOTHING_SEEN
         judged = [it for it in report.evaluations if not is_only_metrics(it)] or report.evaluations
@@ -109,13 +120,18 @@ def _with_gaps_noted(part: Report, plan: Plan) -> Report:
     return part
 
 
+def _write(output: Output, save: Callable[..., None]) -> None:
+    """An output is first saved under another name, where it must have its permissions already."""
+    output.write(partial(save, permissions_from=output.path))
+
+
 def _saved(
-    output: Output, save: Callable[[Path], None], report: Report, is_whole: bool
+    output: Output, save: Callable[..., None], report: Report, is_whole: bool
 ) -> Iterator[str]:
     if not is_whole and not report.evaluations and output.holds_another:
         yield f"{output.path} is another run's, and was left as it is"
         return
-    output.write(save)
+    _write(output, save)
     if output.is_taken:
         yield f"another run has written {output.path} meanwhile, so ours is in {output.spare}"
 

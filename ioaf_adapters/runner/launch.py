@@ -18,9 +18,10 @@ from .process import flush_streams, start
 from .signals import die_of
 
 
-def launch(plan: Plan, is_module: bool) -> int:
+def launch(plan: Plan, command: list[str], *, is_module: bool) -> int:
+    """Run `command`, which is a script or a module with its arguments. Return the exit status."""
     process, owner = start(plan), os.getpid()
-    ending = Ending.by_error(_shown(_execute(plan.command, is_module)))
+    ending = Ending.by_error(_shown(_execute(command, is_module)))
     if os.getpid() == owner:
         try:
             if ending.error is None:

@@ -1,5 +1,6 @@
 """What `ioaf run` was asked to do. Child processes get it through their environment."""
 
+import os
 from dataclasses import asdict, dataclass, field
 
 from ..reporting import Scalar
@@ -8,7 +9,7 @@ from ..reporting import Scalar
 @dataclass(frozen=True)
 class Plan:
     output: str
-    command: list[str]
+    command: list[str]  # as the report shows it, since programs log their environment
     examples: str | None = None
     name: str | None = None
     check: bool = False
@@ -19,6 +20,7 @@ class Plan:
     checks: bool = False
     search: bool = False
     no_probes: bool = False
+    pictures: bool = False
     threshold: dict[str, float] = field(default_factory=dict)
     max_samples: int | None = None
     reject: int | None = None
@@ -32,6 +34,6 @@ class Plan:
         found = asdict(self)
         del found["output"], found["command"], found["examples"], found["check"]
         found["bounds"] = self.bounds and ",".join(f"{each:g}" for each in self.bounds)
-        found["watch"] = " ".join(each.rpartition("/")[2] for each in self.watch) or None
+        found["watch"] = " ".join(map(os.path.basename, self.watch)) or None
         found["threshold"] = " ".join(f"{name}={it}" for name, it in self.threshold.items()) or None
         return found

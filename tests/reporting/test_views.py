@@ -30,7 +30,7 @@ def seen(models, digits):
     model, (x, y) = models("kwta"), digits(96)
     observer = Observer(model)
     returned = bare(lambda: pgd("torchattacks", observer, x, y, 0.15, 30, 0.1))
-    with ioaf.audit(strict=True) as run:
+    with ioaf.audit(strict=True, pictures=True) as run:
         points = bare(lambda: pgd("torchattacks", model, x, y, 0.15, 30, 0.1))
     return run.report, observer, returned, points, x, y
 
@@ -130,7 +130,7 @@ def test_markdown_is_the_table(seen, tmp_path, capsys):
 
 def test_fifty_thousand_samples_give_a_small_page(device):
     model = nn.Sequential(nn.Flatten(), nn.Linear(16, 3)).to(device).eval()
-    with ioaf.audit(strict=True) as run:
+    with ioaf.audit(strict=True, pictures=True) as run:
         for x in torch.rand(10, 5000, 1, 4, 4, device=device):
             pgd("torchattacks", model, x, model(x).argmax(1), steps=5)
     assert len(run.report.records()) == 50_000 and len(run.report.to_html()) < 40_000

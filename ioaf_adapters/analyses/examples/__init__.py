@@ -48,6 +48,7 @@ def check_examples(
     seed: int = 0,
     batch_size: int = 256,
     progress: bool = True,
+    pictures: bool = False,
 ) -> CheckedExamples:
     """Tell whether the model's accuracy on these adversarial examples can be believed.
 
@@ -55,9 +56,10 @@ def check_examples(
     (n,) are the clean inputs and their labels. `adversarials` is a tensor or an array in the shape
     of `x`, with one perturbed input for each sample. docs/tasks.md explains the arguments from
     `eps` to `args`. A `manipulation` is refused, since its results do not show their perturbation.
+    With `pictures`, the result's report keeps pictures of a few inputs.
     """
     from ..arguments import examples_of, problem_of  # these import torch
-    from ..evaluations import joined
+    from ..evaluations import joined, wants_pictures
     from ..progress import bar
     from .points import points_of
     from .run import best_known_accuracy, run
@@ -70,7 +72,7 @@ def check_examples(
     problem = problem_of(locals())
     given = points_of(adversarials, problem.threat)
     with bar("checking examples", progress) as show:
-        evaluation, best_points = run(problem, given, show)
+        evaluation, best_points = run(problem, given, show, pictures=wants_pictures(pictures))
     assert evaluation.accuracy.reported is not None
     result = CheckedExamples(
         verdict=evaluation.verdict,

@@ -25,7 +25,9 @@ from .points import GivenPoints
 _OUR_LOSS = Loss("margin (ours: the attack was not seen)", losses.logit_margin, wants_logits=False)
 
 
-def run(problem: Problem, given: GivenPoints, show: Show) -> tuple[Evaluation, Tensor]:
+def run(
+    problem: Problem, given: GivenPoints, show: Show, *, pictures: bool
+) -> tuple[Evaluation, Tensor]:
     """Return the evaluation, and the best valid point of each sample in the shape of x."""
     stated_bounds = problem.threat.plain_bounds
     problem.threat = _without_evident_box(problem.threat, given.points)
@@ -39,11 +41,13 @@ def run(problem: Problem, given: GivenPoints, show: Show) -> tuple[Evaluation, T
         if given.finding:
             totals.note(given.finding)
         best_points = problem.best.points
+        options = Options(pictures=pictures)
 
         def measure_batch(batch: Batch) -> None:
             show("scoring and attacking", len(totals.samples) / len(problem))
             points = given.points[batch.rows].to(batch.threat.clean)
-            best_points[batch.rows] = _measure(problem, batch, points, totals).to(best_points)
+            best = _measure(problem, batch, points, totals, options)
+            best_points[batch.rows] = best.to(best_points)
 
         problem.in_batches(measure_batch, problem.all_rows)
         for row, example in totals.examples().items():
@@ -68,7 +72,9 @@ def best_known_accuracy(evaluation: Evaluation) -> float | None:
     return math.fsum(shares) / len(shares)
 
 
-def _measure(problem: Problem, batch: Batch, points: Tensor, totals: Totals) -> Tensor:
+def _measure(
+    problem: Problem, batch: Batch, points: Tensor, totals: Totals, options: Options
+) -> Tensor:
     """Add one batch to the totals, and return its best points before the counter-attack."""
     model = problem.model.apart()
     methods = (Method("unseen", _OUR_LOSS),)
@@ -77,7 +83,7 @@ def _measure(problem: Problem, batch: Batch, points: Tensor, totals: Totals) -> 
         totals.note(replace(suspicion, effect=None))  # a guess must not overrule the stated eps
     recorder = Recorder(call, model.under(batch.threat).scores, reject=batch.goal.reject)
     recorder.observe_final_check()
-    measurement = measure(recorder.finish(points), totals, problem.state, Options())
+    measurement = measure(recorder.finish(points), totals, problem.state, options)
     problem.model.batch_size = model.batch_size  # which may have been halved
     return measurement.outcome.fix.points
 

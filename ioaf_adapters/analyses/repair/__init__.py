@@ -54,16 +54,18 @@ def repair(
     batch_size: int = 256,
     progress: bool = True,
     storage: str | os.PathLike[str] | None = None,
+    pictures: bool = False,
 ) -> Repaired:
     """Attack the model, mitigating what the indicators show, until nothing more breaks.
 
     `x` (n, ...) and `y` (n,) are inputs and labels, or `x` is a DataLoader of both. `budget` is in
     model queries per sample. Every success is verified on the original model, which is not altered.
     Ctrl-C returns what has been found. With a file for `storage`, a second call resumes the first.
+    With `pictures`, the result's report keeps pictures of a few inputs.
     docs/tasks.md explains the arguments from `eps` to `shape`.
     """
     from ..arguments import examples_of, problem_of  # these import torch
-    from ..evaluations import joined
+    from ..evaluations import joined, wants_pictures
     from ..progress import bar
     from .run import run
 
@@ -73,7 +75,7 @@ def repair(
         raise TypeError(f"storage must be the path of a file, not {storage!r:.60}")
     problem = problem_of(locals())
     with bar("repairing", progress) as show:
-        found = run(problem, budget, storage, show)
+        found = run(problem, budget, storage, show, pictures=wants_pictures(pictures))
     result = Repaired(
         robust_accuracy=found.evaluation.accuracy.repaired or 0.0,
         steps=found.evaluation.repair,

@@ -18,6 +18,7 @@ from ...core import BestPoints, Region, on_host, precise
 from ...evaluation.task import reject_of
 from ...reporting import Step, files, storage
 from ...reporting.data import Run
+from ...reporting.notices import printable
 from ..evaluations import digest_of, sample_keys
 from .state import State
 
@@ -37,7 +38,7 @@ class Checkpoint:
         if self._path is None:
             return
         if why := files.why_unwritable(self._path):
-            raise ValueError(f"storage cannot be {self._path}: {why}")
+            raise ValueError(printable(f"storage cannot be {self._path}: {why}"))
         threat, self._keys = problem.threat, sample_keys(problem)
         self._identity = {
             "model": digest_of(problem),
@@ -78,7 +79,7 @@ class Checkpoint:
             counters = {name: int(header[name]) for name in _COUNTERS}
             state = State(baseline, steps, arrays["tries"], arrays["arrays"], **counters)
         except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"{self._path} is damaged: {error}") from None
+            raise ValueError(printable(f"{self._path} is damaged: {error}")) from None
         change = (problem.verify(problem.all_rows, best.points).robust - best.robust).abs().mean()
         if change > (_CHANGE_BY_CHANCE if problem.random else _CHANGE_BY_ROUNDING):
             raise self._other(["model"])  # in its code or its settings, which no digest shows
@@ -107,6 +108,7 @@ class Checkpoint:
         if not path.is_file() or not path.stat().st_size:
             return {}, {}
         arrays: dict[str, dict[str, np.ndarray]] = {"best": {}, "tries": {}, "arrays": {}}
+        name_of_file = printable(path)
         try:
             with path.open("rb") as file, np.lib.npyio.NpzFile(file) as stored:
                 header = json.loads(stored["header"].tobytes())
@@ -115,13 +117,15 @@ class Checkpoint:
                     group, _, key = name.partition("/")
                     arrays[group][key] = stored[name]
         except (zipfile.BadZipFile, EOFError, KeyError, TypeError, ValueError):
-            raise ValueError(f"{path} exists, and is damaged or holds no repair") from None
+            raise ValueError(f"{name_of_file} exists, and is damaged or holds no repair") from None
         if version != FORMAT:
-            raise ValueError(f"{path} has repair format {version!r}; this release reads {FORMAT}")
+            raise ValueError(
+                f"{name_of_file} has repair format {version!r}; this release reads {FORMAT}"
+            )
         if other := [key for key, each in self._identity.items() if identity.get(key) != each]:
             raise self._other(other)
         return header, arrays
 
     def _other(self, parts: list[str]) -> ValueError:
-        words = f"{self._path} holds a repair that differs in its {' and '.join(parts)}"
+        words = f"{printable(self._path)} holds a repair that differs in its {' and '.join(parts)}"
         return ValueError(f"{words}: delete it, or name another file")

@@ -42,18 +42,18 @@ class Outcome:
     interrupted: bool
 
 
-def run(problem: Problem, budget: int, storage: Storage, show: Show) -> Outcome:
+def run(problem: Problem, budget: int, storage: Storage, show: Show, *, pictures: bool) -> Outcome:
     """Of all rows, in their order. The problem has not been entered."""
     keys = sample_keys(problem) if is_distributed() else []
     with shared(_name(problem, keys, budget)) if keys else nullcontext(Shards()) as shards:
         if shards.count == 1:
-            outcome = _on_rows(problem, None, budget, storage, show)
+            outcome = _on_rows(problem, None, budget, storage, show, pictures=pictures)
             return _joined([outcome], problem)
         order = torch.from_numpy(np.argsort(keys))  # the same, however each rank has shuffled
         mine, parts = order[shards.number :: shards.count], []
         if len(mine):
             storage = storage and f"{os.fspath(storage)}.{shards.number + 1}-of-{shards.count}"
-            own = _on_rows(problem, mine, budget, storage, show)
+            own = _on_rows(problem, mine, budget, storage, show, pictures=pictures)
             places = order.argsort()[own.rows]  # in that order, which the other ranks know
             parts = [replace(own, rows=places, points=own.points.cpu(), robust=own.robust.cpu())]
         found = [each for parts in shards.gather(parts) for each in parts]
@@ -77,7 +77,13 @@ def _name(problem: Problem, keys: list[str], budget: int) -> str:
 
 
 def _on_rows(
-    whole: Problem, rows: Tensor | None, budget: int, storage: Storage, show: Show
+    whole: Problem,
+    rows: Tensor | None,
+    budget: int,
+    storage: Storage,
+    show: Show,
+    *,
+    pictures: bool,
 ) -> Outcome:
     problem, rows = (whole, whole.all_rows) if rows is None else (whole.part(rows), rows)
     checkpoint = Checkpoint(storage, problem)
@@ -85,13 +91,15 @@ def _on_rows(
         problem, rows = problem.part(order), rows[order]
     with problem.entered():
         protocol = Protocol(problem, state := checkpoint.restore(problem))
+        if not pictures:  # The run that stored this state may have kept some.
+            state.baseline[:] = [replace(stored, pictures=[]) for stored in state.baseline]
         save, interrupted = partial(checkpoint.save, problem, state), False
         try:
             while (done := sum(each.samples for each in state.baseline)) < len(problem):
                 show("plain PGD", done / len(problem))
                 current_isolation().reseed(-2 - done)
                 part = problem.all_rows[done : done + _BASELINE_PART]
-                state.baseline.append(run_baseline(problem, "repair", part))
+                state.baseline.append(run_baseline(problem, "repair", part, pictures=pictures))
                 save()
             protocol.run(concatenated(state.baseline), budget, show, save)
         except KeyboardInterrupt:

@@ -14,7 +14,7 @@ from ...attacks import Change, ChangeKind, Problem, accuracy_of
 from ...core import CPU, current_isolation
 from ...reporting import Accuracy, Report, Result, files, storage
 from ...reporting.data import Found
-from ...reporting.notices import encodable
+from ...reporting.notices import encodable, printable
 from ..arguments import examples_of, problem_of
 from ..baseline import run_baseline
 from ..evaluations import joined, with_search_records, without_indicators
@@ -109,7 +109,7 @@ class AdaptiveAttack:
         changes = ", ".join(map(str, self.changes))
         is_used = changes and any(not each.surrogate.opening for each in self.stages)
         surrogate = f" [{changes}]" if is_used else ""
-        return encodable(("; then ".join(parts) or "no attack") + surrogate)
+        return encodable(printable(("; then ".join(parts) or "no attack") + surrogate))
 
     def __repr__(self) -> str:
         return f"<AdaptiveAttack: {self}>"
@@ -148,10 +148,13 @@ class AdaptiveAttack:
         """Write it as JSON. Learned weights go beside it, in a file that ends in .safetensors."""
         path = Path(path)
         if weights := encode_weights(self.changes):
-            files.write(library("safetensors.torch").save(weights), Path(f"{path}.safetensors"))
+            content = library("safetensors.torch").save(weights)
+            files.write(content, Path(f"{path}.safetensors"), permissions_from=path)
         threat = json.loads(
             json.dumps(task.storable(self.threat), default=lambda values: values.tolist())
         )
+        if "bounds" in threat.get(task.NEEDS, ()):
+            threat["bounds"] = None  # These are the first sample's, and may equal its features.
         document = {
             "attack_format": FORMAT,
             "threat": threat,
@@ -165,13 +168,14 @@ class AdaptiveAttack:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "AdaptiveAttack":
         path = Path(path)
+        name = printable(path)
         try:
             document = json.loads(path.read_bytes())
             version = document["attack_format"]
         except (ValueError, KeyError, TypeError, RecursionError):
-            raise ValueError(f"{path} is damaged, or is not a saved attack") from None
+            raise ValueError(f"{name} is damaged, or is not a saved attack") from None
         if version != FORMAT:
-            raise ValueError(f"{path} has attack format {version!r}; this release reads {FORMAT}")
+            raise ValueError(f"{name} has attack format {version!r}; this release reads {FORMAT}")
         try:
             learned = any(each["shape"] for each in document["changes"])
             beside = Path(f"{path}.safetensors")
@@ -187,7 +191,7 @@ class AdaptiveAttack:
             raise
         except Exception as error:
             cause = f"there is no {error}" if isinstance(error, KeyError) else error
-            raise ValueError(f"{path} or its weights are damaged: {cause}") from None
+            raise ValueError(f"{name} or its weights are damaged: {printable(cause)}") from None
 
 
 def encode_weights(changes: tuple[Change, ...]) -> dict[str, Tensor]:

@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 from ...attacks.surrogate import OpeningKind
 from ...evaluation.options import parse_norm, parse_reject
+from ...reporting.notices import printable
 from ..arguments import TASK
 from .backbones import BACKBONES, Range
 from .losses import AIMS, FORMULAS, LossChoice
@@ -20,7 +21,7 @@ _LEAST = {("NES", "n_samples"): 2}  # it draws them in pairs
 
 def require(holds: bool, name: str, wanted: str, value: Any) -> None:
     if not holds:
-        raise ValueError(f"{name} must be {wanted}, not {value!r:.60}")
+        raise ValueError(printable(f"{name} must be {wanted}, not {value!r:.60}"))
 
 
 def require_number(

@@ -1,0 +1,44 @@
+"""Gives a new file the owner, the group and the permissions of the file that it replaces."""
+
+import os
+import stat
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+_ACCESS_LIST = "system.posix_acl_access"
+_UNCHANGED = -1
+
+
+def copy_permissions(template: Path, descriptor: int) -> None:
+    """Copy as much as we are allowed to. What cannot be copied leaves the file more private."""
+    if sys.platform == "win32":  # There a new file has the access list of its folder.
+        return
+    wanted = template.stat()
+    with suppress(OSError):
+        os.fchown(descriptor, _UNCHANGED, wanted.st_gid)
+    mode = wanted.st_mode & 0o777
+    has_same_group = os.fstat(descriptor).st_gid == wanted.st_gid
+    if not has_same_group or not _copy_access_list(template, descriptor):
+        mode &= ~stat.S_IRWXG  # These bits would now admit other people.
+    with suppress(OSError):  # File systems such as FAT have no modes.
+        os.fchmod(descriptor, mode)
+    with suppress(OSError):
+        os.fchown(descriptor, wanted.st_uid, _UNCHANGED)
+
+
+def _copy_access_list(template: Path, descriptor: int) -> bool:
+    """Return False if the template has a POSIX access list that the new file has not taken."""
+    if sys.platform != "linux":
+        return True
+    try:
+        entries = os.getxattr(template, _ACCESS_LIST)
+    except OSError:
+        with suppress(OSError):  # The new file may have inherited a list from its folder.
+            os.removexattr(descriptor, _ACCESS_LIST)
+        return True
+    try:
+        os.setxattr(descriptor, _ACCESS_LIST, entries)
+    except OSError:
+        return False
+    return True
