@@ -12,10 +12,12 @@ from typing import Any
 
 from ...attacks import Problem
 from ...core.tensors import digests
+from ...reporting.notices import printable
 from ..evaluations import digest_of, sample_keys
 from ..library_attacks import library
 from . import task
 from .budget import Budget
+from .lock import JournalLock
 from .stored import decode_stage, require, require_number
 
 FORMAT = 1
@@ -29,11 +31,14 @@ def storage_of(given: Any) -> Any:
     if isinstance(given, os.PathLike) or (isinstance(given, str) and "://" not in given):
         path = Path(given)
         if not path.parent.is_dir() or path.is_dir():
-            raise FileNotFoundError(f"storage must be a file in a folder that exists: {path}")
+            raise FileNotFoundError(
+                f"storage must be a file in a folder that exists: {printable(path)}"
+            )
         if path.exists() and path.stat().st_size and not _is_journal(path):
-            raise ValueError(f"{path} exists, and holds no search")
-        journal = optuna.storages.journal
-        given = optuna.storages.JournalStorage(journal.JournalFileBackend(str(path)))
+            raise ValueError(f"{printable(path)} exists, and holds no search")
+        path = path.resolve()  # Processes that reach the file through links must share one lock.
+        backend = optuna.storages.journal.JournalFileBackend(str(path), JournalLock(path))
+        given = optuna.storages.JournalStorage(backend)
     return optuna.storages.get_storage(given)
 
 
@@ -115,7 +120,7 @@ def _check(recorded: dict[str, Any]) -> None:
         elif key.startswith("queries") and value is not None:
             require_number(value, key, 0, whole=True)
     except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"the stored search is damaged: {error}") from None
+        raise ValueError(f"the stored search is damaged: {printable(error)}") from None
 
 
 def _check_rows(rows: Any, name: str) -> None:
