@@ -1,16 +1,21 @@
 """`pytest --ioaf`, and the fixture `ioaf_audit`. Unless one is used, no hook runs for any test."""
 
+from __future__ import annotations  # pytest 6 lacks most of the types that are named below
+
 from collections.abc import Generator, Iterator
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import pytest
 
 from .patching.api import Audit, audit
 from .reporting import Report, ReportError, storage, suite
-from .reporting.notices import explain
+from .reporting.notices import explain, printable
+from .reporting.privacy import public_text, stand_in
 
-_AUDITS = pytest.StashKey[list[Audit]]()
+_LONGEST_PARAMETERS = 100  # Longer ones in a test's id are data, and no description.
+_AUDITS: WeakKeyDictionary[pytest.Item, list[Audit]] = WeakKeyDictionary()  # pytest 6 has no stash
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -31,7 +36,7 @@ def ioaf_audit(request: pytest.FixtureRequest) -> Iterator[Audit]:
     """Watches the test's attacks without changing them. `.report` has what was seen so far."""
     marker = request.node.get_closest_marker("ioaf")
     with audit(**{"fix": False, **(marker.kwargs if marker else {})}) as run:
-        request.node.stash.setdefault(_AUDITS, []).append(run)
+        _AUDITS.setdefault(request.node, []).append(run)
         yield run
 
 
@@ -44,14 +49,14 @@ class _Watcher:
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Iterator[None]:
         with audit(fix=False) as run:
-            item.stash[_AUDITS] = [run]
+            _AUDITS[item] = [run]
             yield
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: Any) -> Generator[None, Any, None]:
         outcome = yield
         if call.when == "teardown":  # as plain data, which xdist can send between processes
-            runs = item.stash.get(_AUDITS, [])
+            runs = _AUDITS.get(item, [])
             seen = Report(each for run in runs for each in run.report.evaluations)
             outcome.get_result().ioaf = seen.to_dict()
 
@@ -84,12 +89,21 @@ class _Watcher:
         for line in (*lines, *suite.faults(seen)):
             terminalreporter.line(line)
         if self._unsaved:
-            terminalreporter.line(f"ioaf: {self._unsaved}", red=True)
+            terminalreporter.line(f"ioaf: {printable(self._unsaved)}", red=True)
 
     def _whole(self) -> Report:
         """Each evaluation has the name of its test, unless it was given one."""
         return Report(
-            replace(each, name=each.given_name or test)
+            replace(each, name=each.given_name or _public_name(test))
             for test, report in self._reports.items()
             for each in report.evaluations
         )
+
+
+def _public_name(test: str) -> str:
+    """Return a test's id. It spells out the test's parameters, so it may need some hidden."""
+    function, _, rest = test.partition("[")
+    parameters = rest.removesuffix("]")
+    if len(parameters) <= _LONGEST_PARAMETERS and public_text(parameters) == parameters:
+        return test
+    return f"{function}[{stand_in(parameters)}]"

@@ -1,3 +1,6 @@
+import os
+import sys
+
 import pytest
 
 import ioaf_adapters as ioaf
@@ -109,3 +112,28 @@ def test_switched_off_it_hooks_nothing_and_imports_no_torch(pytester):
     result = pytester.runpytest_subprocess()
     result.assert_outcomes(passed=1)
     result.stdout.no_fnmatch_line("*= ioaf =*")
+
+
+@pytest.mark.slow
+@pytest.mark.download
+@pytest.mark.parametrize("release", ["6.2.5", pytest.param("6.0.2", marks=pytest.mark.exhaustive)])
+def test_it_works_under_pytest_6(release, pytester, tmp_path, monkeypatch):
+    install = ["pip", "install", "--target", tmp_path, f"pytest=={release}"]
+    assert pytester.run(sys.executable, "-m", *install).ret == 0
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")  # The other plugins need pytest 7.
+    pytester.makepyfile(test_theirs=SUITE)
+    # The rewriting of assertions in pytest 6 fails on later releases of Python.
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "--assert=plain",
+        "-p",
+        "ioaf_adapters.pytest_plugin",
+    ]
+    pytester.run(*command, "-k", "no_attack").assert_outcomes(passed=1)
+    result = pytester.run(*command, "--ioaf-all", "--ioaf-report=seen.json")
+    result.assert_outcomes(passed=3)
+    result.stdout.fnmatch_lines([f"*pytest-{release}*", "*: unreliable (I1 I6 large-logits)"])
+    assert len(ioaf.Report.load(pytester.path / "seen.json").evaluations) == 2
