@@ -45,14 +45,16 @@ _FUNCTION = re.compile(r"<?(\w+)>?:\d{1,5}")  # A function is recorded as its na
 _ALREADY_HIDDEN = re.compile(r"\*\*\*[0-9a-f]*")
 
 _URL = re.compile(r"\b([a-z][a-z0-9+]{1,20}://)[^\s'\"]+", re.I)
-_ADDRESS = re.compile(r"[^\s'\"(]+@[^\s'\")]+")
+_ADDRESS = re.compile(r"(?<![^\s'\"(])[^\s'\"(]+@[^\s'\")]+")
 _FOLDERS = re.compile(r"(?<![\w*/:.)])(~\w*|[A-Za-z]:)?([/\\]+[^/\\\s'\":,]+)+[/\\]+")
 _ARRAY = re.compile(r"\b(tensor|array|Tensor|Array)\((?=[-\[\d.]).*")
 _INNERMOST_LIST = re.compile(r"([\[(])([^\[\]()]*)([\])]|$)")
 _LIST_OF_NUMBERS = re.compile(r"([-+\d.e,\s]|nan|inf)+")
 _ROWS = re.compile(r"\[\s*\[.*")
 _QUOTED = re.compile(r"(?<!\w)(b?)(['\"])(.*?)(\2(?!\w)|$)")
-_ASSIGNED = re.compile(r"([\w-]+)(['\"]?\s*[=:]\s*(?:(?:Bearer|Basic) )?|\s+)(?=([^\s,;]+))")
+_ASSIGNED = re.compile(
+    r"(?<![\w-])([\w-]+)(['\"]?\s*[=:]\s*(?:(?:Bearer|Basic) )?|\s+)(?=([^\s,;]+))"
+)
 _ALPHANUMERIC = re.compile(r"\d+\.\d+(?:e[-+]?\d+)?(?![^\W_])|[^\W_]+")
 _MEASURE = re.compile(r"\d+(x\d+)+|\d{1,4}[A-Za-z]{1,3}")  # Examples are 3x32x32, 4D and 2GiB.
 
