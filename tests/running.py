@@ -10,7 +10,9 @@ from pathlib import Path
 
 SCRIPTS = Path(__file__).parent / "scripts"
 IOAF = [sys.executable, "-m", "ioaf_adapters"]
-ENVIRONMENT = os.environ | {"IOAF_STRICT": "1", "PYTHONPATH": str(SCRIPTS)}
+# The checkout comes before an installed copy, which in a git worktree is another checkout's.
+PATH = os.pathsep.join([str(SCRIPTS), str(SCRIPTS.parents[1])])
+ENVIRONMENT = os.environ | {"IOAF_STRICT": "1", "PYTHONPATH": PATH}
 
 
 def call(folder, *command):

@@ -57,7 +57,11 @@ def _cell(path: str) -> str | None:
 @lru_cache(maxsize=256)
 def _relative(name: str, folder: str) -> str:
     path = Path(name)
-    return str(path.relative_to(folder)) if path.is_relative_to(folder) else path.name
+    home = Path(os.path.expanduser("~"))
+    shows_home = path.is_relative_to(home) and not Path(folder).is_relative_to(home)
+    if shows_home or not path.is_relative_to(folder):
+        return path.name
+    return str(path.relative_to(folder))
 
 
 def named(obstacle: Obstacle) -> str:

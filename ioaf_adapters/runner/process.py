@@ -53,6 +53,7 @@ class Process(Observer):
             fix=plan.fix,
             probes=not plan.no_probes,
             reject=plan.reject,
+            pictures=plan.pictures,
             strict="IOAF_STRICT" in os.environ,
             thresholds=parse_thresholds(plan.threshold),
         )

@@ -11,6 +11,7 @@ from torch import nn
 
 import ioaf_adapters as ioaf
 from ioaf_adapters import mitigations
+from ioaf_adapters.evaluation.identity import Site
 from ioaf_adapters.zoo.networks import KWinners, Scale
 
 X = torch.linspace(0, 1, 16).view(4, 4)
@@ -63,3 +64,13 @@ def test_batches_with_an_eps_for_each_sample_stay_together():
             classifier = art_classifier(model, X, classes=3)
             generate(FastGradientMethod(classifier, eps=eps, eps_step=eps), X, Y)
     assert [(each.samples, each.eps) for each in run.report.evaluations] == [(8, 0.25)]
+
+
+def test_a_site_does_not_show_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "ann"))
+    site = Site(str(tmp_path / "ann" / "attacks" / "pgd.py"), 12, 0)
+    (tmp_path / "ann").mkdir()
+    monkeypatch.chdir(tmp_path)
+    assert str(site) == "pgd.py:12"
+    monkeypatch.chdir(tmp_path / "ann")
+    assert str(site) == "attacks/pgd.py:12"
