@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..reporting import EvaluationKey, Report, warn
 from ..reporting.data import Evaluation, Run
+from ..reporting.privacy import with_public_settings
 from ..reporting.proofs import with_proofs
 from .options import Options, StatedThreat
 from .training import Trainings
@@ -135,7 +136,7 @@ def report_and_sources(*sessions: Session) -> tuple[Report, list[int]]:
     with LOCK:
         numbered = dict(it for each in sessions for it in each.shown())
         shown = [numbered[number] for number in sorted(numbered)]
-        evaluations = [each.evaluation() for each in shown]
+        evaluations = list(with_public_settings(each.evaluation() for each in shown))
         examples = [
             it.examples() if its.records else {} for it, its in zip(shown, evaluations, strict=True)
         ]

@@ -11,7 +11,6 @@ from .data import Evaluation, Run
 from .epochs import flag_overfitting
 from .files import FilePath
 from .notices import Stderr, encodable
-from .privacy import with_public_settings
 from .proofs import with_proofs
 from .table import Overview, named
 
@@ -22,7 +21,7 @@ class Report:
     def __init__(
         self, evaluations: Iterable[Evaluation] = (), run: Run | None = None, examples: Any = None
     ) -> None:
-        compared = comparisons.flag_rises(with_proofs(list(with_public_settings(evaluations))))
+        compared = comparisons.flag_rises(with_proofs(list(evaluations)))
         self.evaluations = tuple(named(flag_overfitting(compared)))
         self.run = run or Run()
         self._examples = examples

@@ -13,6 +13,7 @@ from .grids import Entry, Grid
 from .indicators import INDICATORS
 from .notices import printable
 from .paragraph import paragraph
+from .privacy import public_command
 from .table import Overview, Table
 from .verdicts import of_repair
 
@@ -82,7 +83,8 @@ def fragment(overview: Overview, run: Run) -> str:
         parts.append(_folded(title, "".join(sections[len(in_need) :])))
     if overview.evaluations and not any(evaluation.pictures for evaluation in overview.evaluations):
         parts += _asides([_NO_PICTURES])
-    parts.append(f'<p class="aside end">{_pairs(run.versions)} {text(" ".join(run.command))}</p>')
+    command = " ".join(public_command(run.command))  # An older file holds all of it.
+    parts.append(f'<p class="aside end">{_pairs(run.versions)} {text(command)}</p>')
     return _styled(parts)
 
 

@@ -12,6 +12,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from .data import Evaluation, Scalar
 
@@ -85,11 +86,11 @@ def _arguments(words: Iterable[str]) -> Iterator[_Argument]:
     previous = ""
     has_flags = True
     follows_secret = False  # A flag may take several values.
-    for word in words:
+    for word, following in pairwise([*words, ""]):
         awaits_secret = previous.startswith("--") and "=" not in previous and _is_secret(previous)
         flag = ""
         if not awaits_secret:  # A secret may itself look like a flag.
-            flag = _flag_of(word, has_flags)
+            flag = _flag_of(word, following, has_flags)
         value = word.removeprefix(flag)
         if flag:
             follows_secret = _is_secret(flag)
@@ -106,7 +107,7 @@ def _process_arguments() -> Iterator[_Argument]:
     return _arguments(map(str, sys.argv[1:]))
 
 
-def _flag_of(word: str, has_flags: bool) -> str:
+def _flag_of(word: str, following: str, has_flags: bool) -> str:
     """Return the start of a word that names an option: "--eps", "--eps=", "-e" or "eps="."""
     name, equals, value = word.partition("=")
     is_assignment = bool(value) and not value.startswith("=")  # Base64 ends in equals signs.
@@ -118,6 +119,9 @@ def _flag_of(word: str, has_flags: bool) -> str:
         return name + equals if _is_name(name) else ""
     if len(name) <= len("-e"):
         return name + equals
+    takes_number = _NUMBER.fullmatch(value or following)
+    if takes_number and name.islower() and _is_name(name) and not name.startswith("-p"):
+        return name + equals  # Some programs write their long flags as in "-eps 0.03".
     return word[:2] if word[1].isalpha() else ""  # What follows may be a value, as in -pSECRET.
 
 

@@ -15,7 +15,6 @@ from typing import Any, Literal
 from .data import Evaluation, IndicatorResult, Records, Run, Scalar
 from .indicators import INDICATORS
 from .notices import printable, warn
-from .privacy import public_command
 
 FORMAT = 1
 LARGEST_MEGABYTES = 1024  # a sample takes about 100 bytes
@@ -156,7 +155,6 @@ def decode(document: Any, path: object) -> tuple[list[Evaluation], Run]:
         raise ReportError(f'{path} is not an ioaf report: it has no "evaluations" key')
     try:
         run = _decode(Run, document, "the report")
-        run = dataclasses.replace(run, command=public_command(run.command))  # Older files have all.
         evaluations = _decode(list[Evaluation], document["evaluations"], "evaluations")
         return [_checked(each, f"evaluations[{i}]") for i, each in enumerate(evaluations)], run
     except ReportError as error:

@@ -162,16 +162,22 @@ def test_hidden_settings_of_a_handwritten_attack_still_tell_runs_apart(task, tmp
     assert ioaf.Report.load(tmp_path / "report.json") == whole
 
 
-def test_an_older_files_command_reaches_no_page_and_no_new_file(tmp_path):
+def test_an_older_files_command_opens_whole_and_reaches_no_page(tmp_path):
     document = json.loads((FORMATS / "report-1.json").read_text())
     document["command"] = ["/home/ann/eval.py", "--token", "swordfish", "--steps", "5"]
     older = tmp_path / "older.json"
     older.write_text(json.dumps(document))
-    report = ioaf.Report.combine([ioaf.Report.load(older), ioaf.Report.load(older)])
-    saved = everything_saved(report, tmp_path)
-    assert "eval.py --token *** --steps 5" in saved
-    assert "swordfish" not in saved
-    assert "/home/ann" not in saved
+    report = ioaf.Report.load(older)
+    assert report.to_dict()["command"] == document["command"]
+    page = report.to_html()
+    assert "eval.py --token *** --steps 5" in page
+    assert "swordfish" not in page
+    assert "/home/ann" not in page
+
+
+def test_a_long_flag_with_one_dash_keeps_its_name_before_a_number():
+    command = ["eval.py", "-eps", "8/255", "-lr=0.1", "-pswordfish", "5", "-uann"]
+    assert public_command(command) == ["eval.py", "-eps", "8/255", "-lr=0.1", "-p***", "5", "-u***"]
 
 
 SCRIPT = """
