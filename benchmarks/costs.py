@@ -1,6 +1,7 @@
 """What watching adds where the model costs nothing: `python benchmarks/costs.py [CASE...]`.
 
-The time of one small call, the time and memory of a long run, and the peak memory on a test set.
+The time of one small call, what large data and other threads add to it, the time and memory of a
+long run, and the peak memory on a test set.
 """
 
 import functools
@@ -11,8 +12,10 @@ import subprocess
 import sys
 import tempfile
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import timing
 import torch
 from timing import OPTIONS, drivers, heading, patched, row, timed
@@ -58,6 +61,47 @@ def call():
     for name, options in {"the default options": {}, "`fix=False`": {"fix": False}}.items():
         values = {library: added_ms(library, options) for library in OPTIONS.libraries}
         row(f"A one-image call, {name}: ms over the bare attack", 2, values)
+
+
+class WithData(nn.Module):
+    """A small network that holds `data`, and reads one item of it."""
+
+    def __init__(self, data):
+        super().__init__()
+        self.layer = nn.Linear(3 * 8 * 8, 10)
+        self.data_held = data
+
+    def forward(self, x):
+        assert self.data_held[0] is not None
+        return self.layer(x.flatten(1))
+
+
+def state():
+    """What large data that the model only reads, and an idle thread, add to a call."""
+
+    def added_ms(data):
+        drivers.seed()
+        model = WithData(data).eval().to(OPTIONS.device)
+
+        def run():
+            x = torch.rand(32, 3, 8, 8, device=OPTIONS.device)
+            drivers.pgd("torchattacks", model, x, model(x).argmax(1), eps=0.01, steps=10)
+
+        for _ in range(SETTLING_CALLS // 10):
+            timed(run, patched)
+        added = [timed(run, patched) - timed(run) for _ in range(CALLS_PER_ROUND)]
+        ioaf.reset()
+        return {"torchattacks": 1000 * statistics.median(added)}
+
+    heading("ms that we add to a call of PGD-10 on 32 samples", "target", "torchattacks")
+    row("No data", None, added_ms([0]))
+    row("An array of 1 GB", None, added_ms(np.ones(2**28, np.float32)))
+    row("A tensor of 1 GB", None, added_ms(torch.ones(2**28)))
+    row("A parameter of 1 GB", None, added_ms(nn.Parameter(torch.ones(2**28), False)))
+    row("A list of 300,000 records", None, added_ms([{"id": number} for number in range(300_000)]))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int)
+        row("No data, beside another thread", None, added_ms([0]))
 
 
 def resident_mb():
@@ -143,7 +187,7 @@ def memory():
 
 
 if __name__ == "__main__":
-    parser = timing.parser(__doc__, [call, long, memory], drivers.INTEGRATIONS)
+    parser = timing.parser(__doc__, [call, state, long, memory], drivers.INTEGRATIONS)
     parser.add_argument("--calls", type=int, default=50_000, help="for the case `long`")
     parser.add_argument("--fifths", metavar="NAME", help="be one process of the case `long`")
     timing.start(parser)

@@ -7,12 +7,15 @@ import random
 import signal
 import threading
 import time
+from random import gauss
 
 import numpy as np
 import pytest
+import scipy.stats
 import torch
 from awkward import BATCH, Part, built
 from drivers import audited, findings, seed
+from numpy.random import rand
 from oracle import Calling, broken, share
 from surroundings import (
     Configured,
@@ -78,6 +81,34 @@ def test_a_repair_of_a_random_model_is_the_same_beside_another_thread():
         beside = repair(model, x[:6], y[:6], budget=300)
     assert draw_from_global_streams() == expected
     assert torch.equal(beside.adversarials, alone.adversarials)
+
+
+class DrawsThroughOtherNames(Part):
+    def forward(self, x):
+        return self.inner(x + 0.003 * (gauss(0, 1) + rand() + scipy.stats.norm.rvs()))
+
+
+def test_a_model_that_draws_through_other_names_leaves_the_streams_alone():
+    model, x, y = built(DrawsThroughOtherNames)
+    seed()
+    expected = draw_from_global_streams()
+    seed()
+    with in_background(lambda: None):
+        repair(model, x[:2], y[:2], budget=20)
+    assert draw_from_global_streams() == expected
+
+
+def test_a_model_that_another_thread_trains_is_left_to_it():
+    model, x, y = built(Configured)
+    model.run.student = student = nn.BatchNorm1d(2)
+
+    def train():
+        student(torch.eye(2)).sum().backward()
+
+    with in_background(train) as steps:
+        repair(model, x, y)
+    assert student.num_batches_tracked == len(steps)
+    assert student.bias.grad.tolist() == [2 * len(steps)] * 2
 
 
 def test_a_generator_that_only_another_thread_uses_is_left_to_it():

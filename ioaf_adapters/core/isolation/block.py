@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...reporting import warn
-from ..model_state import ModelState
+from ..model_state import ModelState, state_of
 from . import stand_ins
 from .hooks import mute_or_follow_hooks
 from .modules import prepare, refuse_sharded, run_eagerly
@@ -79,12 +79,19 @@ class Isolation:
         self._streams = RandomStreams(undo, self._threads, is_outermost)
 
     def _enter(self, state: ModelState, companions: Iterable[object]) -> None:
-        self._found = survey([state.source, *state.modules])
+        self._found = self._survey([state.source])
+        of_others = set[nn.Module]()
+        if not self._threads.is_alone:  # Another thread may be training one of these.
+            of_others.update(state_of(self._found.passed_over()).modules)
+        survey((module for module in state.modules if module not in of_others), self._found)
         hides_modules = not self._found.modules
         self._shield(self._found, None if hides_modules else Reachable().walk(companions))
         self._reseed()
         if hides_modules:
             self._shield_on_sight()
+
+    def _survey(self, roots: Iterable[object]) -> Reachable:
+        return survey(roots, Reachable(only_named=not self._threads.is_alone))
 
     @property
     def has_generators(self) -> bool:
@@ -112,7 +119,7 @@ class Isolation:
         try:
             self._reseed()
             first = query()
-            between = Snapshot(Scope(survey(self._found.roots), self._threads))
+            between = Snapshot(Scope(self._survey(self._found.roots), self._threads))
             self._reseed()
             second = query()
             changes = between.changes()
@@ -217,7 +224,7 @@ class Isolation:
         def before_forward(module: nn.Module, _: Any) -> None:
             is_first = threading.get_ident() == thread and self._queries <= 1
             if is_first and not any(found.has(module) for found in met):
-                met.append(survey([module]))
+                met.append(self._survey([module]))
                 self._shield(met[-1], readers=None)
 
         hook = nn.modules.module.register_module_forward_pre_hook(before_forward)

@@ -4,12 +4,19 @@ import functools
 import os
 import sys
 from pathlib import Path
+from types import FrameType
 
 _OURS, _OUR_MODELS = "ioaf_adapters.", ("ioaf_adapters.zoo.", "ioaf_adapters.mitigations.")
 
 
 def is_ours(module: str) -> bool:
     return f"{module}.".startswith(_OURS) and not f"{module}.".startswith(_OUR_MODELS)
+
+
+def is_of_the_user(frame: FrameType) -> bool:
+    """Return whether this frame runs code that is neither plumbing nor an installed package's."""
+    module = str(frame.f_globals.get("__name__"))
+    return not is_plumbing(module) and not is_installed(frame.f_code.co_filename)
 
 
 @functools.cache

@@ -50,6 +50,7 @@ _OUTSIDE = (
 _PARTS = ("_parameters", "_buffers", "_modules")
 _ITEMS_WALKED = 4096  # Beyond so many items in all, a container is judged by its first few.
 _EXAMPLES = 8
+_Record = types.SimpleNamespace | argparse.Namespace
 _C_VALUE = ctypes.c_int.__mro__[1]
 
 
@@ -87,8 +88,13 @@ _Place = tuple[Any, str, Any, Any]  # an item, the name that led to it, and its 
 class Reachable:
     """Each thing comes with the last name on the way to it. `tables` have names for keys."""
 
-    def __init__(self, entries: frozenset[str] = _ENTRIES) -> None:
-        """`entries` are the methods that may run although no code names them."""
+    def __init__(self, entries: frozenset[str] = _ENTRIES, only_named: bool = False) -> None:
+        """`entries` are the methods that may run although no code names them.
+
+        With `only_named`, the walk leaves out even the models, tensors and generators that a plain
+        object holds, unless some code names them.
+        """
+        self._only_named = only_named
         self.roots: list[object] = []
         self.codes: list[types.CodeType] = []
         self.instances: list[Any] = []
@@ -122,6 +128,17 @@ class Reachable:
     def names_of(self, item: object) -> set[str]:
         """Return each name that led to this object. An item has the name of its container."""
         return self._names[id(item)]
+
+    def passed_over(self) -> tuple[Any, ...]:
+        """Return what the user's own objects hold under names that no code of the model uses."""
+        unnamed_keys = {id(table): keys for table, _, keys, _ in self._unnamed}
+        values = []
+        for instance in self.instances:
+            home = sys.modules.get(type(instance).__module__)
+            if isinstance(instance, _Record) or not is_installed(getattr(home, "__file__", None)):
+                table = vars(instance)
+                values += [table.get(key) for key in unnamed_keys.get(id(table), ())]
+        return tuple(values)
 
     def walk(self, roots: Iterable[object]) -> "Reachable":
         """Add all that these objects lead to."""
@@ -219,10 +236,14 @@ class Reachable:
             return
         self.instances.append(item)
         self.tables.append(table := vars(item))
+        always = _ALWAYS
+        if self._only_named and not isinstance(item, nn.Module):
+            always = set()
+            is_whole = is_whole and not isinstance(item, _Record)
         unnamed = set[str]()
         for key in table.keys() - MODULE_INTERNALS:
             if visit := _visitor(type(value := table.get(key))):
-                if is_whole or visit in _ALWAYS:
+                if is_whole or visit in always:
                     self._queue.append((value, key, table, key))
                 else:
                     unnamed.add(key)
@@ -336,7 +357,7 @@ def _unread_attributes(found: Reachable) -> set[str]:
     of_records: set[str] = set()
     of_others: set[str] = set()
     for instance in found.instances:
-        is_record = isinstance(instance, types.SimpleNamespace | argparse.Namespace)
+        is_record = isinstance(instance, _Record)
         (of_records if is_record else of_others).update(vars(instance))
     return {name for name in of_records - of_others if not found.names(name)}
 

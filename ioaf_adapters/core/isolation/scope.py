@@ -11,12 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..model_state import Generator
 from .reachable import Reachable, Slot
 from .sharing import Shared
 from .threads import Threads
 from .writable import Writable
 
 _FREE_BYTES = 2**23  # So much is copied without asking whether it will be written, smallest first.
+# SciPy and scikit-learn draw from NumPy's global generator, and not through `np.random`.
+_DRAWING_FROM_NUMPY = ("rvs", "check_random_state")
 
 _written_unexpectedly: set[str] = set()
 
@@ -46,11 +49,7 @@ class Scope:
         self.buffers = self._chosen(buffers)
         self.containers = self._chosen(found.containers)
         self.slots = [(name, slot) for name, slot in found.slots if self._holds_slot(name, slot)]
-        self.generators = [
-            generator
-            for generator in found.generators
-            if threads.is_alone or any(map(found.names, found.names_of(generator)))
-        ]
+        self.generators = found.generators if threads.is_alone else _drawn_from(found)
 
     @cached_property
     def _writable(self) -> Writable:
@@ -79,6 +78,18 @@ class Scope:
             else:
                 self.too_large.append((name, item))
         return chosen
+
+
+def _drawn_from(found: Reachable) -> list[Generator]:
+    """Return the generators that the model's code names. Others may belong to another thread."""
+    generators = [
+        generator
+        for generator in found.generators
+        if any(map(found.names, found.names_of(generator)))
+    ]
+    if not found.used.isdisjoint(_DRAWING_FROM_NUMPY):
+        generators.append(np.random.mtrand._rand)
+    return generators
 
 
 def _has_values(tensor: Tensor) -> bool:

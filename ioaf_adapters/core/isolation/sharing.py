@@ -5,7 +5,7 @@ Putting it back would undo that thread's work, and leaving it would leave a trac
 
 from typing import Any
 
-from .origins import is_installed, is_plumbing
+from .origins import is_of_the_user
 from .reachable import Reachable
 from .threads import Threads
 from .writable import Writable
@@ -33,13 +33,7 @@ class Shared:
     def _compare(
         self, items: list[tuple[str, Any]], attributes: set[tuple[int, str]], threads: Threads
     ) -> None:
-        frames = [
-            frame
-            for stack in threads.stacks
-            for frame in stack
-            if not is_plumbing(frame.f_globals.get("__name__"))
-            and not is_installed(frame.f_code.co_filename)
-        ]
+        frames = [frame for stack in threads.stacks for frame in stack if is_of_the_user(frame)]
         # A thread that merely holds the model does not run its `forward`.
         of_threads = Reachable(entries=frozenset()).walk_frames(frames)
         written_by_threads = Writable(of_threads)

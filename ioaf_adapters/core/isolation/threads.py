@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
 
-from .origins import is_ours
+from .origins import is_of_the_user, is_ours
 
 # Their threads only show progress, keep logs or move data. They touch no model and draw nothing.
 _SERVICES = (
@@ -70,6 +70,8 @@ def _stack(innermost: FrameType | None) -> list[FrameType]:
 
 
 def _is_service(stack: list[FrameType]) -> bool:
+    if any(map(is_of_the_user, stack)):
+        return False
     modules = (str(frame.f_globals.get("__name__")) for frame in stack)
     module = next((name for name in modules if name != "threading"), "")
     return is_ours(module) or f"{module}.".startswith(_SERVICES)

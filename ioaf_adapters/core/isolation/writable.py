@@ -111,9 +111,9 @@ def _runs_code_of_torch(module: nn.Module) -> bool:
     return any(home.startswith("torch.") and home not in _WITHOUT_STATE for home in homes)
 
 
-def survey(roots: Iterable[object], found: Reachable | None = None) -> Reachable:
+def survey(roots: Iterable[object], found: Reachable) -> Reachable:
     """Walk from these roots, and through those long containers whose items may be written."""
-    found = (found or Reachable()).walk(roots)
+    found.walk(roots)
     while found.examples:
         writable = Writable(found)
         needed = [
