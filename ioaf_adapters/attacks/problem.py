@@ -91,8 +91,8 @@ class Problem:
         manipulation = self.threat.feed and self.threat.feed.manipulation
         companions = [self.model.readout.detector, manipulation, self.users_attack]
         isolation = isolated(self.state, self.seed * 1000 + 1, insist=True, companions=companions)
-        with isolation, unwatched(), torch.no_grad():
-            for module in self.state.modules:
+        with isolation as block, unwatched(), torch.no_grad():
+            for module in filter(block.shields, self.state.modules):
                 if isinstance(module, BatchNorm):
                     module.training = False
             self._start()

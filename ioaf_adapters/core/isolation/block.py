@@ -108,6 +108,10 @@ class Isolation:
         self._has_changed = self._has_changed or is_advanced or self._snapshots[0].has_changed()
         return self._has_changed
 
+    def shields(self, module: nn.Module) -> bool:
+        """Return whether this module is put back when the block ends."""
+        return self._found.has(module)
+
     def consults(self, name: str) -> bool:
         """Whether the model's code computes with what goes by this name."""
         return name in self._found.consulted
