@@ -7,6 +7,7 @@ from typing import Any
 
 from .data import Evaluation, Finding
 from .names import distance
+from .proofs import by_margins
 from .verdicts import with_findings
 
 RISES = "accuracy-rises-with-eps"
@@ -32,7 +33,10 @@ def _families(evaluations: Iterable[Evaluation]) -> list[list[Evaluation]]:
         if bounded and each.records and not each.targeted and each.verdict != "invalid":
             samples = frozenset(each.sample_keys)
             groups.setdefault((each.model, each.norm, samples), []).append(each)
-    return [group for group in groups.values() if len(group) > 1]
+    families = []
+    for group in groups.values():
+        families += [group] if group[0].random_model else by_margins(group)
+    return [family for family in families if len(family) > 1]
 
 
 def _eps(evaluation: Evaluation) -> float:

@@ -195,6 +195,7 @@ class Evaluation:
     settings: dict[str, Scalar] = field(default_factory=dict)
     thresholds: dict[str, Scalar] = field(default_factory=dict)
     model: str | None = None
+    model_settings: str | None = None  # a digest, which is comparable within one library
     repair: list[Step] = field(default_factory=list)
     remaining: list[str] | None = None  # the indicators that still trigger after the repair
     repair_unfinished: bool | None = None

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .data import Evaluation, Scalar
+from .key import have_other_settings
 from .same_samples import with_shared_ids
 from .verdicts import with_findings
 
@@ -22,6 +23,8 @@ class _Model:
     evaluations: list[Evaluation] = field(default_factory=list)
 
     def admits(self, evaluation: Evaluation) -> bool:
+        if any(have_other_settings(evaluation, known) for known in self.evaluations):
+            return False
         margins: Any = evaluation.sample_records.get("clean_margin")
         pairs = zip(evaluation.sample_keys, margins, strict=True) if margins else ()
         own = {sample: margin for sample, margin in pairs if margin is not None}
