@@ -19,6 +19,7 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 _DEPTH = 5  # of attributes and closures, outside modules: enough for each library's wrapper
 _LARGEST_CONTAINER = 256  # a longer one is taken for data
 _PLAIN = (int, float, str)
+_COLLECTIONS = (list, dict, set, frozenset)
 MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 _OPAQUE_PACKAGES = frozenset({"builtins", "logging", "numpy", "threading", "torch", "_pytest"})
 # A LightningModule holds its trainer, and through it the loops, the data and the logs.
@@ -27,13 +28,17 @@ _OPAQUE_PACKAGES |= {"lightning", "lightning_fabric", "pytorch_lightning"}
 
 @dataclass
 class ModelState:
-    """`layout` names the code that was met, and `settings` holds the plain values beside it."""
+    """`layout` names the code that was met, and `settings` holds the plain values beside it.
+
+    A list, a set or a dictionary is one setting: a tuple of its plain values, each with its key.
+    """
 
     source: Any = None
     modules: list[nn.Module] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)  # those that are in no module
     arrays: list[np.ndarray] = field(default_factory=list)  # a scikit-learn model's weights
     layout: list[str] = field(default_factory=list)
+    code: list[Any] = field(default_factory=list)  # the functions met, and the objects' classes
     settings: dict[str, Any] = field(default_factory=dict)
     attributes: dict[str, tuple[nn.Module, str]] = field(default_factory=dict)  # of the modules
 
@@ -94,6 +99,7 @@ def state_of(source: object) -> ModelState:
             met.add(id(item))
             if isinstance(item, nn.Module):
                 state.modules.append(item)
+                state.code.append(type(item))
                 state.layout.append(_name(type(item)))
                 queue += [(f"{path}.{name}", child, depth) for name, child in item._modules.items()]
                 if not _keeps_records(item):
@@ -107,12 +113,31 @@ def state_of(source: object) -> ModelState:
                 if not listed and item.dtype.kind == "f":
                     state.arrays.append(item)
             elif depth < _DEPTH and not isinstance(item, Generator):
+                state.code.append(item if isinstance(item, types.FunctionType) else type(item))
+                if isinstance(item, _COLLECTIONS) and "[" not in path:
+                    state.settings[path] = _plain_items(item)
                 if isinstance(item, types.FunctionType):
                     state.layout.append(f"{_name(item)}:{item.__code__.co_firstlineno}")
                 elif callable(item):
                     state.layout.append(_name(item if hasattr(item, "__name__") else type(item)))
                 queue += [(path + step, part, depth + 1) for step, part in _parts(item)]
     return state
+
+
+def _plain_items(collection: Any) -> tuple[tuple[Any, Any], ...]:
+    if len(collection) > _LARGEST_CONTAINER:
+        return ()
+    if isinstance(collection, dict):
+        items = list(collection.items())
+    elif isinstance(collection, list):
+        items = list(enumerate(collection))
+    else:
+        items = [(0, value) for value in sorted(collection, key=_plain_text)]
+    return tuple(item for item in items if all(isinstance(part, _PLAIN) for part in item))
+
+
+def _plain_text(value: object) -> str:
+    return repr(value) if isinstance(value, _PLAIN) else ""
 
 
 def _keeps_records(module: nn.Module) -> bool:

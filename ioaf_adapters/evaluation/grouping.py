@@ -18,11 +18,14 @@ from .identity import (
     settings_digest,
     stored_digest,
 )
+from .model_settings import logs_among, stored_settings_digest
 from .options import Options
+from .outlook import Doubt, outlook_for
 from .session import LOCK, Session
+from .steps import STEPS
 from .totals import Totals, threat_fields
-from .training import is_rehearsal
-from .validation import sparing
+from .training import Place, is_rehearsal
+from .validation import sparing, unfixed
 
 
 @dataclass(frozen=True)
@@ -44,37 +47,88 @@ class Source:
 class Grouping:
     """Made before the attack starts, since that may change the model's state.
 
-    `options` are those that hold for this call. `mistaken` are the evaluations of earlier calls
-    that now turn out to have been training.
+    `options` are those that hold for this call, and `doubt` says why they do not let us fix it.
+    `mistaken` are the evaluations of earlier calls that now turn out to have been training.
     """
 
     def __init__(self, call: Call, source: Source, session: Session, options: Options) -> None:
-        self._source, self._session, self.options = source, session, options
+        self._source = source
+        self._session = session
+        self._given = options
         self._models = call.model.source, options.target
         self._clean = call.threat.clean
+        self.mistaken: list[Totals] = []
+        STEPS.listen()
         with LOCK:
+            known = session.trainings.outlooks
+            self.outlook = outlook_for(source.site, source.library, source.attack, known)
             self._look()
-            place = source.site.route, source.attack  # not the settings: a schedule may change eps
-            self._history = history = session.trainings.advance(
-                options.name, place, self.state, self._weights, self._inputs
-            )
-            self.is_training = history.training or is_rehearsal(self.state)
-            self.mistaken: list[Totals] = []
-            if history.training or history.validating:
-                self._settle_earlier()
-            if history.validating:
-                self.options = sparing(options)
+            self._advance()
+            is_training = self._place.training or self._history.training
+            self.is_training = is_training or is_rehearsal(self.state)
+            if is_training:
+                self._withdraw_earlier()
+            elif self._history.validating:
+                self._number_earlier()
+        self.doubt = self._doubt()
+        self.options = self._options()
 
-    def _settle_earlier(self) -> None:
-        history, session = self._history, self._session
-        for key, weights in history.evaluations.items():
-            if totals := session.find(key):
-                if history.training:
-                    session.forget(key)
-                    self.mistaken.append(totals)
-                else:
-                    history.validation.add(totals, weights)
-        history.evaluations.clear()
+    def _advance(self) -> None:
+        """Note the call. One line may serve both to train and to validate, as a flag decides."""
+        trainings = self._session.trainings
+        name = self._given.name
+        outlook = self.outlook
+        weights = self._weights
+        # The attack's settings are left out, since a schedule may change eps.
+        where = name, self._source.site.route, self._source.attack, outlook.is_trained_on
+        self._place = trainings.places.setdefault(where, Place(STEPS.count, weights.digest))
+        steps = STEPS.count - self._place.steps
+        self._place.advance(steps, weights.digest, outlook)
+        self._history = trainings.history(name, where, self.state, weights, self._inputs)
+        self._history.advance(weights, self.state, self._inputs, steps, outlook)
+        self._place.training |= outlook.is_trained_on and self._history.validating
+        self.note_end()
+
+    def note_end(self) -> None:
+        """The steps so far are not between two calls, as those of the attack's own optimiser."""
+        self._place.steps = STEPS.count
+
+    def _doubt(self) -> Doubt | None:
+        if self._history.validating:
+            return None
+        if self._place.has_steps_between and not self.outlook.doubt:
+            for totals in filter(None, map(self._session.find, self._place.evaluations)):
+                totals.admit_change()
+            self._place.evaluations.clear()
+            return Doubt.STEPS_BETWEEN
+        return self.outlook.doubt
+
+    def _options(self) -> Options:
+        if self._history.validating:
+            return sparing(self._given)
+        if self.doubt is Doubt.TRAINED_ON:
+            return replace(unfixed(self._given), probes=False)
+        return unfixed(self._given) if self.doubt else self._given
+
+    def _withdraw_earlier(self) -> None:
+        earlier = self._place.evaluations if self._place.training else self._history.evaluations
+        for key in earlier:
+            totals = self._session.find(key)
+            if totals:
+                self._session.forget(key)
+                self.mistaken.append(totals)
+        self._place.evaluations.clear()
+        self._history.evaluations.clear()
+
+    def _number_earlier(self) -> None:
+        for key, weights in self._history.evaluations.items():
+            totals = self._session.find(key)
+            if totals:
+                self._history.validation.add(totals, weights)
+        self._history.evaluations.clear()
+
+    def has_optimiser(self) -> bool:
+        return self._history.has_optimiser(self.state)
 
     def _inputs(self) -> int:
         return Fingerprint.of([self._clean]).digest
@@ -95,6 +149,7 @@ class Grouping:
         if changed := {name for name, _ in settings.items() ^ before.items()} - self._volatile:
             known = settings_digest(replace(self.state, settings=before), self._volatile)
             self._volatile |= unnamed(self.state, changed)
+            self._volatile |= logs_among(changed, self.state, before, self._source.model_wrappers)
             now = settings_digest(replace(self.state, settings=before), self._volatile)
             aliases, weights = self._session.aliases, self._weights.digest
             if now != known:
@@ -138,7 +193,9 @@ class Grouping:
             settings=dict(call.settings),
             inferred=list(call.inferred),
         )
-        manner = options.early_stop, options.fix, options.probes, options.counters
+        # A call that we leave unfixed for a doubt belongs with those that we then fix.
+        fixing = options if self._history.validating else self._given
+        manner = fixing.early_stop, fixing.fix, options.probes, options.counters
         reject = getattr(options.reject, "__code__", options.reject)
         exactly = {"options": (*manner, reject, options.thresholds), "sweep_stage": call.stage}
         key = EvaluationKey.of(heading, site=(site.path, site.line), model=model, **exactly)
@@ -152,11 +209,17 @@ class Grouping:
             digest = stored_digest(judged, self._source.model_wrappers)
             digest = self._session.digests.setdefault((model, heading.on_target), digest)
             kind = model_class(judged, self._source.model_wrappers)
-            totals = Totals(replace(heading, model=digest, model_class=kind), options.thresholds)
+            settings = stored_settings_digest(
+                self.state, self._volatile, self._source.model_wrappers
+            )
+            settings = self._session.digests.setdefault((model, "settings"), settings)
+            named = replace(heading, model=digest, model_settings=settings, model_class=kind)
+            totals = Totals(named, options.thresholds)
             if self._history.validating:
                 self._history.validation.add(totals, self._weights.digest)
             else:
                 self._history.evaluations[key] = self._weights.digest
+                self._place.evaluations[key] = None
             return totals
 
         return self._session.totals(key, make)

@@ -74,13 +74,20 @@ def listed(obstacles: list[Obstacle]) -> str:
     return " and ".join(f"the {named(each)}" for each in obstacles[:_LISTED_OBSTACLES])
 
 
+def is_go_between(frame: FrameType) -> bool:
+    """Return whether the frame is ours, or one of PyTorch's that only passes a call on."""
+    module = f"{frame.f_globals.get('__name__')}."
+    return module.startswith(_PLUMBING) and not module.startswith(_OUR_USER)
+
+
 def call_site(*packages: str) -> Site:
     """The innermost frame that is neither ours nor one of these packages'."""
-    frames, skipped = [], (*_PLUMBING, *(f"{each}." for each in packages))
+    frames = []
+    skipped = tuple(f"{package}." for package in packages)
     frame: FrameType | None = sys._getframe()
     while frame:
         module = f"{frame.f_globals.get('__name__')}."
-        if not module.startswith(skipped) or module.startswith(_OUR_USER):
+        if not is_go_between(frame) and not module.startswith(skipped):
             frames.append((frame.f_code.co_filename, frame.f_lineno))
         frame = frame.f_back
     return Site(*(frames[0] if frames else ("<unknown>", 0)), route=hash(tuple(frames)))

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,9 @@ from ..indicators.defects import Defect, defect_finding
 from ..indicators.negligible_eps import Distances
 from ..indicators.rule import Evidence, rule_of
 from ..recording import Call
-from ..reporting import BY_CODE, Indicator, Thresholds, advice, with_findings
+from ..reporting import BY_CODE, Indicator, Thresholds, advice, tell, with_findings
 from ..reporting.answer import counted
+from ..reporting.combine import NOT_FIXED, as_received, partly_fixed
 from ..reporting.data import Accuracy, Evaluation, Finding, IndicatorResult, ScoredBy, Verdict
 from ..reporting.wording import TRAINING
 from .indicator_totals import Counts, IndicatorTotals
@@ -32,6 +34,9 @@ _EXPLAINED = {
     "input-out-of-range": (Indicator.UNSTABLE_PREDICTIONS, Indicator.UNCONSTRAINED_FAILURE),
     labels.TARGETS: (Indicator.INCOMPLETE_OPTIMISATION, Indicator.UNCONSTRAINED_FAILURE),
 }
+_CHANGED = "fixed-before-training"
+_TO_UNDO = "To train as without us, pass fix=False, or leave out --fix."
+_TO_FIX = "To get the best points, run the attack where no training follows."
 
 
 def _doubt(evaluation: Evaluation) -> str | None:
@@ -71,6 +76,9 @@ class Totals:
         self._defects: dict[Defect, bool] = {}
         self._findings: dict[str, Finding] = {}
         self._skipped_because: str | None = None
+        self._latest_rows = range(0)
+        self._fixed_rows: list[range] = []
+        self._unfixed_because: str | None = None
         self._amendments: list[Callable[[Evaluation], Evaluation]] = []
 
     @property
@@ -109,6 +117,7 @@ class Totals:
         recording, threat = evidence.recording, evidence.recording.call.threat
         rows = range(len(self.samples), len(self.samples) + len(threat.clean))
         self.samples.add(recording, evidence.outcome, counts[Indicator.SILENT_SUCCESS].flags)
+        self._latest_rows = rows
         self.indicators.add(counts, rows)
         self._count_labels(evidence)
         self._sums["calls"] += 1
@@ -167,13 +176,60 @@ class Totals:
         if known := [it for it in measured if it.received_accuracy is not None]:
             calls = counted(sum(each.calls for each in known), "call")
             shares = ", ".join(f"{each.received_accuracy:.1%}" for each in known)
-            done = "measured" + " and fixed" * any(each.fixed for each in known)
+            done = "measured"
+            if any(totals._sums["fixed"] for totals in earlier):
+                done = "measured and fixed"
             message = f"Before that showed, we {done} {calls}, with an accuracy of {shares}."
             self.note(Finding(TRAINING, message), topic=message)
+        changed = sum(totals._sums["changed"] for totals in earlier)
+        if changed:
+            self._admit(
+                f"Our fix had changed the results of {counted(changed, 'call')} by then, "
+                f"so this training differs from one without us. {_TO_UNDO}"
+            )
 
     def count_fixed(self) -> None:
         """The program got the latest call's best points."""
         self._sums["fixed"] += 1
+        self._fixed_rows.append(self._latest_rows)
+
+    def count_changed(self) -> None:
+        """The latest call has returned other points than it would have without us."""
+        self._sums["changed"] += 1
+
+    def admit_change(self) -> None:
+        """An optimiser has stepped, which we did not foresee when we fixed the calls so far."""
+        changed = self._sums["changed"]
+        if changed and not self.has(_CHANGED):
+            self._admit(
+                f"An optimiser stepped after our fix had changed the results of "
+                f"{counted(changed, 'call')}. If it trains on them, that training differs from one "
+                f"without us. {_TO_UNDO}"
+            )
+
+    def _admit(self, message: str) -> None:
+        self.note(Finding(_CHANGED, message))
+        tell(f"{self.heading.site}: {message}")
+
+    def note_unfixed(self, reason: str, is_probed: bool = True) -> None:
+        """The latest call was not fixed, so as not to change a training."""
+        what = "not fixed" if is_probed else "neither fixed nor probed"
+        self._unfixed_because = self._unfixed_because or f"{what}, because {reason}"
+
+    def _of_fixing(self) -> list[Finding]:
+        """Say which calls were not fixed and why, unless the options or the attack tell that."""
+        sentences = []
+        unfixed = self.calls - self._sums["fixed"]
+        if self._unfixed_because:
+            verb = "was" if unfixed == 1 else "were"
+            sentences.append(f"{counted(unfixed, 'call')} {verb} {self._unfixed_because}.")
+        if self._is_partly_fixed:
+            sentences.append(partly_fixed(sum(map(len, self._fixed_rows)), len(self.samples)))
+        return [Finding(NOT_FIXED, " ".join(sentences))] if sentences else []
+
+    @property
+    def _is_partly_fixed(self) -> bool:
+        return 0 < self._sums["fixed"] < self.calls
 
     def note(self, finding: Finding, topic: str | None = None) -> None:
         """Only the first on each topic, by default its code, is kept."""
@@ -227,7 +283,7 @@ class Totals:
         """Return it with a record for each sample of each call, and with our own scoring."""
         results: dict[str, IndicatorResult] = {}
         so_far = replace(self.heading, indicators=results, fixed=self._sums["fixed"] > 0)
-        findings = [*self.findings(), *self._at_the_end()]
+        findings = [*self.findings(), *self._at_the_end(), *self._of_fixing()]
         explained = {it: each.code for each in findings for it in _EXPLAINED.get(each.code, ())}
         for each in Indicator:
             result = self.indicators.result(each, self._skipped_because)
@@ -235,6 +291,8 @@ class Totals:
                 result = IndicatorResult("not_applicable", reason=f"{explained[each]} explains it")
             results[each.code] = rule_of(each).explain(result, so_far)
         records = {column: list(values) for column, values in self.samples.columns.items()}
+        if self._is_partly_fixed:
+            records = as_received(records, chain.from_iterable(self._fixed_rows))
         evaluation = with_findings(
             so_far,
             findings,
@@ -263,7 +321,8 @@ class Totals:
     def _scored_by(self) -> ScoredBy | None:
         if not len(self.samples):
             return None
-        return "library" if self._sums["scored by library"] == len(self.samples) else "ioaf"
+        is_librarys = self._sums["scored by library"] == len(self.samples)
+        return "library" if is_librarys and not self._is_partly_fixed else "ioaf"
 
     def _advised(self, evaluation: Evaluation) -> Evaluation:
         """With the code that answers each failure, and without causes that explain none."""
@@ -273,5 +332,7 @@ class Totals:
         indicators = dict(evaluation.indicators)
         for code in evaluation.triggered:
             words = advice.for_indicator(BY_CODE[code], evaluation, self._more_steps)
+            if code == Indicator.SILENT_SUCCESS.code and self._unfixed_because:
+                words = words if evaluation.epoch else _TO_FIX
             indicators[code] = replace(indicators[code], advice=words)
         return replace(evaluation, findings=findings, indicators=indicators)

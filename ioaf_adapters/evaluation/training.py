@@ -1,4 +1,15 @@
-"""Tells an attack that is trained on from a validation after each epoch, and from checkpoints."""
+"""Tells an attack that is trained on from a validation after each epoch, and from checkpoints.
+
+Before a call, `outlook` reads in the program's code what will become of its results. This module
+adds what has happened between two calls from one place in the program:
+
+- Any model's optimiser has stepped, and the code trains on the results: it is training.
+- The attacked weights have taken a step or a few, and other inputs follow: it is training.
+- They have taken many steps, and the same inputs or a further set of batches follow: it is a
+  validation. The steps of any optimiser count, since an average of the weights shows none itself.
+- They were loaded, and the same inputs follow: it is a checkpoint, and a new evaluation.
+- Another model has stepped, and the code does not show why: the call is measured, and not fixed.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +18,7 @@ import sys
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from itertools import filterfalse
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from .validation import Validation
@@ -16,6 +27,7 @@ if TYPE_CHECKING:  # these import torch
     from ..core import ModelState
     from ..reporting import EvaluationKey
     from .identity import Fingerprint
+    from .outlook import Outlook
 
 # These hold on the training loops and the checkpoint sweeps of the test suite.
 _STEP_SIZE = 0.1  # weights that moved by a larger share were loaded, not stepped
@@ -24,6 +36,30 @@ _STEPS_TO_BE_SURE = 3  # when there are several calls between them
 # In-place writes to a weight. Loading it makes one, and a step of AdamW two, or three if it is then
 # clipped. Free adversarial training takes up to eight steps on one batch.
 _WRITES_OF_A_STEP, _WRITES_OF_A_BATCH = 2, 32
+_STEPS_ON_A_BATCH = 8
+
+
+@dataclass
+class Place:
+    """The calls of one attack from one place in the program, on whichever model.
+
+    `steps` is the count of all optimiser steps when the latest call ended, and `weights` is the
+    digest of the model that it attacked. `evaluations` are those that may turn out to be training.
+    """
+
+    steps: int
+    weights: int
+    training: bool = False
+    has_steps_between: bool = False
+    evaluations: dict[EvaluationKey, None] = field(default_factory=dict)
+
+    def advance(self, steps: int, weights: int, outlook: Outlook) -> None:
+        """A further call begins, so many `steps` after the latest."""
+        if steps:
+            self.training |= outlook.is_trained_on
+            is_unexplained = not outlook.updates and steps <= _STEPS_ON_A_BATCH
+            self.has_steps_between = is_unexplained or weights == self.weights
+        self.weights = weights
 
 
 @dataclass
@@ -40,17 +76,26 @@ class WeightHistory:
     training: bool = False
     validating: bool = False
     evaluations: dict[EvaluationKey, int] = field(default_factory=dict)
+    _has_optimiser: bool | None = None
     _calls: int = 0
     _calls_per_step: int = 0
     _steps: int = 0
 
-    def advance(self, weights: Fingerprint, state: ModelState, inputs: Callable[[], int]) -> None:
+    def advance(
+        self,
+        weights: Fingerprint,
+        state: ModelState,
+        inputs: Callable[[], int],
+        steps: int,
+        outlook: Outlook,
+    ) -> None:
+        """A further call begins, so many optimiser `steps` after the latest."""
         if weights.digest != self.weights.digest:
             digest, writes = inputs(), _writes(state)
             is_again, is_long = digest == self.first_inputs, self._calls > _LONGEST_ACCUMULATION
-            self.validating = not self.training and self._is_epoch(
-                state, writes, is_again or is_long
-            )
+            written = max(writes - self.writes, steps)
+            is_epoch = self._is_epoch(written, is_again or is_long, outlook)
+            self.validating = is_epoch and not self.training
             is_far = self._calls > 1 or weights.change_from(self.weights) > _STEP_SIZE
             if self.validating:
                 self._steps = 0
@@ -66,13 +111,19 @@ class WeightHistory:
             self.training, self._steps = False, 0
         self._calls += 1
 
-    def _is_epoch(self, state: ModelState, writes: int, is_a_set: bool) -> bool:
+    def _is_epoch(self, written: int, is_a_set: bool, outlook: Outlook) -> bool:
         """Whether many steps lie between this call and the last, which may have ended a set."""
-        if not (written := writes - self.writes):  # as under a fused optimiser
-            return is_a_set and (self.validating or has_optimiser(state))
+        if not written:  # as under an update by hand, through `.data`
+            return is_a_set and (self.validating or outlook.updates)
         if is_a_set:
             return written > _WRITES_OF_A_STEP
         return written > (_WRITES_OF_A_STEP + 1 if self._calls > 1 else _WRITES_OF_A_BATCH)
+
+    def has_optimiser(self, state: ModelState) -> bool:
+        """Return whether the program holds one for these weights. We look only once."""
+        if self._has_optimiser is None:
+            self._has_optimiser = _has_optimiser(state)
+        return self._has_optimiser
 
 
 def _writes(state: ModelState) -> int:
@@ -80,8 +131,8 @@ def _writes(state: ModelState) -> int:
     return max((it._version for it in made if not it.is_inference()), default=0)
 
 
-def has_optimiser(state: ModelState) -> bool:
-    """Whether the program holds one for these weights. This takes a walk over all objects."""
+def _has_optimiser(state: ModelState) -> bool:
+    """This takes a walk over all objects."""
     kind, own = sys.modules["torch"].optim.Optimizer, set(map(id, state.parameters()))
     found = (each for each in gc.get_objects() if issubclass(type(each), kind))
     groups = (group for each in found for group in vars(each).get("param_groups", ()))
@@ -106,8 +157,10 @@ class Trainings:
     def __init__(self) -> None:
         self._by_module = WeakKeyDictionary[object, dict[Hashable, _Histories]]()
         self._others: dict[Hashable, _Histories] = {}
+        self.places: dict[Hashable, Place] = {}
+        self.outlooks: dict[Hashable, Any] = {}  # for each stack that has called an attack
 
-    def advance(
+    def history(
         self,
         name: str | None,
         place: Hashable,
@@ -115,11 +168,10 @@ class Trainings:
         weights: Fingerprint,
         inputs: Callable[[], int],
     ) -> WeightHistory:
-        """Note a call. Wrappers may be built anew for each batch, so go by who owns the weights."""
+        """Wrappers may be built anew for each batch, so go by who owns the weights."""
         owners = [module for module in state.modules if len(module._parameters)]
         models = self._by_module.setdefault(owners[-1], {}) if owners else self._others
         known = models.get(key := (name, *map(id, owners))) or models.setdefault(key, _Histories())
         if place not in known.places:
             known.places[place] = WeightHistory(known.validation, weights, inputs(), _writes(state))
-        known.places[place].advance(weights, state, inputs)
         return known.places[place]

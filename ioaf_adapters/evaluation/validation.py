@@ -17,11 +17,16 @@ _INCOME = 0.1  # of `query_floor`, for each attack of each epoch: enough to atta
 _PROBED = 2  # samples
 
 
+def unfixed(options: Options) -> Options:
+    """Under these options the attack runs, and returns, as it would without us."""
+    return replace(options, fix=False, early_stop=False)
+
+
 def sparing(options: Options) -> Options:
     """Nothing is fixed, since a validation's accuracy may steer the training."""
     probed = min(_PROBED, options.thresholds.probe_samples)
     thresholds = replace(options.thresholds, probe_samples=probed)
-    return replace(options, fix=False, early_stop=False, thresholds=thresholds)
+    return replace(unfixed(options), thresholds=thresholds)
 
 
 class Validation:

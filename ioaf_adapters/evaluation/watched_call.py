@@ -19,20 +19,23 @@ from ..reporting.wording import TRAINING
 from .grouping import Grouping, Source
 from .measure import Context, diagnose, measure
 from .options import Options
+from .outlook import Doubt
 from .session import LOCK, Session
+from .steps import STEPS
 from .totals import Totals
-from .training import has_optimiser, is_rehearsal
+from .training import is_rehearsal
 
 WriteBack = Callable[[Any, list[Fix]], Any]
 """Puts the best points into an attack's result, and returns that."""
 
 _TRAINING = (
-    "the model's weights change from call to call, as in a training loop, so these attacks are "
+    "a model's weights change from call to call, as in a training loop, so these attacks are "
     "neither checked nor fixed. To evaluate checkpoints, give each its own ioaf.audit() block"
 )
 # So a training begins: an untrained model, in training mode. With an optimiser at hand, we wait
 # for so many calls on the same weights before we warn of it, or fix anything.
 _AS_IN_TRAINING, _CALLS_IN_DOUBT = ("labels-mismatch", "train-mode"), 4
+_LOOKS_UNTRAINED = "an optimiser holds a model that is at chance or in training mode"
 
 
 class WatchedCall:
@@ -45,6 +48,8 @@ class WatchedCall:
         self._totals: list[Totals] = []  # those that an error of ours now concerns
         self._obstacle: str | None = None  # to early_stop
         self._may_be_training = False
+        self._wants_fix = options.fix
+        self._note_end: Callable[[], None] | None = None
         self.attack: Callable[[], Any] | None = None  # as in a `Measurement`
         self._counter_errors: list[Exception] = []  # which must not cost the program its fix
 
@@ -64,6 +69,7 @@ class WatchedCall:
         """A recorder for each call, or none if the attack is to run untouched."""
         source, call = self._source, calls[0]
         self._grouping = grouping = Grouping(call, source, self._session, self._options)
+        self._note_end = grouping.note_end
         if grouping.is_training:
             line = self.skip(TRAINING, _TRAINING)
             if line.calls == 1 and not is_rehearsal(grouping.state):
@@ -123,7 +129,19 @@ class WatchedCall:
                     result = write_back(result, fixes)
                 for totals in self.measured:
                     totals.count_fixed()
+            else:
+                fixes = []
+            if any(fix.changed.any() for fix in fixes) or any(self.defects.found.values()):
+                self._note_change()
         return result
+
+    def _note_change(self) -> None:
+        """The program gets other points than without us. A step that we did not foresee matters."""
+        outlook = self._grouping.outlook
+        for totals in self.measured:
+            totals.count_changed()
+            if outlook.is_kept and not outlook.updates:
+                STEPS.at_next_step(Totals.admit_change, totals)
 
     def diagnose(self, calls: Sequence[Call], raised: Exception | None) -> None:
         """Look for the cause, after the attack `raised` or our recording failed."""
@@ -157,6 +175,8 @@ class WatchedCall:
 
     def conclude(self, raising: bool = False) -> None:
         """The call is over. Unless the attack is `raising`, `strict` raises our first error."""
+        if self._note_end:
+            self._note_end()
         self._session.observer.after_call()
         for error in self.errors + self._counter_errors:
             if self._options.strict and not raising and not isinstance(error, Unrestorable):
@@ -189,10 +209,18 @@ class WatchedCall:
         self.errors += measured.errors
         self._counter_errors += measured.counter_errors
         findings = totals.findings()
-        if totals.calls <= _CALLS_IN_DOUBT and any(
-            each.code in _AS_IN_TRAINING for each in findings
-        ):
-            self._may_be_training = not recording.call.stopped_early and has_optimiser(state)
+        doubt = self._grouping.doubt
+        is_as_in_training = any(finding.code in _AS_IN_TRAINING for finding in findings)
+        if doubt is Doubt.TRAINED_ON:
+            self._may_be_training = True
+            totals.note_unfixed(doubt.value, is_probed=False)
+        elif is_as_in_training and totals.calls <= _CALLS_IN_DOUBT:
+            is_changed = recording.call.stopped_early
+            self._may_be_training = not is_changed and self._grouping.has_optimiser()
+        if self._wants_fix and doubt:
+            totals.note_unfixed(doubt.value)
+        elif fixing and self._may_be_training:
+            totals.note_unfixed(_LOOKS_UNTRAINED)
         self._warn(
             it for it in findings if not (self._may_be_training and it.code in _AS_IN_TRAINING)
         )

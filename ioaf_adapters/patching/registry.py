@@ -14,6 +14,7 @@ from ..adapters.integration import Integration, Package
 from ..adapters.registry import integrations
 from ..evaluation.options import Options
 from ..evaluation.session import Session, Watching
+from ..evaluation.steps import STEPS
 from ..reporting import warn
 from .replacements import Replacements
 
@@ -77,6 +78,8 @@ class Registry:
         return next(filter(None, map(self.watcher, integrations())), None)
 
     def _reconcile(self) -> None:
+        if not self.innermost():
+            STEPS.stop()
         for integration in integrations().values():
             with self._lock:
                 if not self.watcher(integration.name):

@@ -1,15 +1,31 @@
-"""Joins the parts that several processes wrote of the same evaluations."""
+"""Joins the parts that several processes wrote of the same evaluations.
 
-from collections import Counter
+Two parts with the same `EvaluationKey` are shards of one evaluation, unless
+
+- their models are known to be set differently;
+- they give a sample that both have other clean scores, which shows a setting that we cannot see;
+- or they share most of their samples, and have other results for any: then they are two runs.
+"""
+
+from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
+from itertools import combinations
 from typing import Any
 
-from .data import Accuracy, Evaluation, Found, IndicatorResult, Records, ScoredBy, Step
+from .answer import counted
+from .data import Accuracy, Evaluation, Finding, Found, IndicatorResult, Records, ScoredBy, Step
 from .indicators import BY_CODE
-from .key import EvaluationKey
+from .key import EvaluationKey, have_other_settings
 from .verdicts import with_findings
 
+NOT_FIXED = "not-fixed"
+
+_DISPUTED = "parts-differ"
+_CLEAN_RESULTS = ("clean", "clean_margin")
+_OUTCOMES = ("best_point", "reported")
+_RESULTS = (*_OUTCOMES, "margin", "scored", "repaired")
+_ROUNDING = 2e-3  # of a column's largest value, which covers TF32 and other batch sizes
 _WORST_FIRST = ("triggered", "not_measured", "clear")
 _SHARED_CODES = ("known-defect", "not-measured")
 
@@ -19,25 +35,134 @@ def combine(parts: Iterable[Sequence[Evaluation]]) -> list[tuple[Evaluation, lis
 
     Evaluations within one part stay apart: its process had a reason to separate them.
     """
-    groups: dict[tuple[EvaluationKey, int], list[Evaluation]] = {}
+    groups: list[list[Evaluation]] = []
+    by_key: defaultdict[EvaluationKey, list[int]] = defaultdict(list)
     for part in parts:
-        met: Counter[EvaluationKey] = Counter()
+        taken: set[int] = set()
         for evaluation in part:
-            key = EvaluationKey.of(evaluation)
-            met[key] += 1
-            group = groups.setdefault((key, met[key]), [])
-            if not any(_is_copy(evaluation, each) for each in group):
-                group.append(evaluation)
+            alike = by_key[EvaluationKey.of(evaluation)]
+            candidates = {number: groups[number] for number in alike if number not in taken}
+            number = _choose(evaluation, candidates)
+            if number is None:
+                number = len(groups)
+                alike.append(number)
+                groups.append([])
+            taken.add(number)
+            if not any(_is_copy(evaluation, member) for member in groups[number]):
+                groups[number].append(evaluation)
     joined = []
-    for group in groups.values():
-        is_split = len(group) > 1 and group[0].records
-        joined += [(_joined(group), group)] if is_split else [(each, [each]) for each in group]
+    for group in groups:
+        if len(group) > 1 and group[0].records:
+            joined.append((_of_shards(group), group))
+        else:
+            joined += [(member, [member]) for member in group]
     return joined
+
+
+def _choose(evaluation: Evaluation, groups: dict[int, list[Evaluation]]) -> int | None:
+    """Return the number of the group that has a copy of it, or else of the first that it fits."""
+    for number, group in groups.items():
+        if any(_is_copy(evaluation, member) for member in group):
+            return number
+    for number, group in groups.items():
+        if all(_may_be_shards(evaluation, member) for member in group):
+            return number
+    return None
+
+
+def _may_be_shards(one: Evaluation, other: Evaluation) -> bool:
+    if have_other_settings(one, other):
+        return False
+    if not one.records or not other.records:
+        return True
+    shared = _shared_rows(one, other)
+    if not one.random_model and _differing(one, other, shared, _CLEAN_RESULTS):
+        return False
+    smaller, larger = sorted([one.samples, other.samples])
+    is_padding = 2 * len(shared) <= smaller or len(shared) == 1 < larger
+    if is_padding:
+        return True
+    return one.fixed == other.fixed and not _differing(one, other, shared, _RESULTS)
+
+
+def _shared_rows(one: Evaluation, other: Evaluation) -> list[tuple[int, int]]:
+    """Pair the rows of the samples that both have. A repeated sample pairs in order."""
+    waiting: defaultdict[Hashable, deque[int]] = defaultdict(deque)
+    for row, sample in enumerate(one.sample_keys):
+        waiting[sample].append(row)
+    rows = enumerate(other.sample_keys)
+    return [(waiting[sample].popleft(), row) for row, sample in rows if waiting[sample]]
+
+
+def _differing(
+    one: Evaluation, other: Evaluation, shared: list[tuple[int, int]], columns: Sequence[str]
+) -> set[Hashable]:
+    """Return the shared samples whose values differ in these columns, by more than rounding."""
+    samples = one.sample_keys
+    differing: set[Hashable] = set()
+    for column in columns:
+        first: Any = one.records.get(column, [None] * one.samples)
+        second: Any = other.records.get(column, [None] * other.samples)
+        is_unrecorded = column not in one.records or column not in other.records
+        if is_unrecorded and column.endswith("margin"):  # An older file may lack it.
+            continue
+        largest = max((abs(value) for value in (*first, *second) if value is not None), default=0)
+        for row, other_row in shared:
+            if not _are_close(first[row], second[other_row], _ROUNDING * largest):
+                differing.add(samples[row])
+    return differing
+
+
+def _are_close(one: float | None, other: float | None, tolerance: float) -> bool:
+    if one is None or other is None:
+        return one is other
+    return abs(one - other) <= tolerance
+
+
+def _of_shards(group: list[Evaluation]) -> Evaluation:
+    """Join them, and say what the accuracy of the whole would hide."""
+    findings = []
+    tables = [shard.records for shard in group]
+    fixed = sum(shard.samples for shard in group if shard.fixed)
+    total = sum(shard.samples for shard in group)
+    if 0 < fixed < total:
+        findings.append(Finding(NOT_FIXED, partly_fixed(fixed, total)))
+        for number, shard in enumerate(group):
+            if shard.fixed:
+                tables[number] = as_received(shard.records, range(shard.samples))
+    disputed: set[Hashable] = set()
+    for one, other in combinations(group, 2):
+        disputed |= _differing(one, other, _shared_rows(one, other), _OUTCOMES)
+    if disputed:
+        message = (
+            f"The parts give different results for {counted(len(disputed), 'sample')} that they "
+            "share. Each counts once, with its lowest accuracy."
+        )
+        findings.append(Finding(_DISPUTED, message))
+    joined = _joined(group, _union(tables))
+    codes = {finding.code for finding in findings}
+    kept = [finding for finding in joined.findings if finding.code not in codes]
+    return replace(joined, findings=[*kept, *findings])
 
 
 def _is_copy(one: Evaluation, other: Evaluation) -> bool:
     """Their names may differ, which depend on the rest of each report."""
     return replace(one, name=other.name, full_name=other.full_name) == other
+
+
+def as_received(records: Records, fixed_rows: Iterable[int]) -> Records:
+    """Where only some rows were fixed, `reported` has what the program got for each."""
+    reported = list(records["reported"])
+    for row in fixed_rows:
+        reported[row] = records["best_point"][row]
+    return records | {"reported": reported}
+
+
+def partly_fixed(fixed: int, samples: int) -> str:
+    return (
+        f"The program got the best points for {fixed} of {samples} samples, and the reported "
+        "accuracy is that of all the points that it got."
+    )
 
 
 def concatenated(parts: list[Evaluation]) -> Evaluation:
@@ -65,9 +190,8 @@ def leading_to(accuracy: float, steps: list[Step], samples: int) -> list[Step]:
     return [replace(step, accuracy=next(left)) for step in steps]
 
 
-def _joined(group: list[Evaluation], records: Records | None = None) -> Evaluation:
-    """With the `records` given, or else those in which no sample counts twice."""
-    first, records = group[0], records or _union([each.records for each in group])
+def _joined(group: list[Evaluation], records: Records) -> Evaluation:
+    first = group[0]
     indicators = {code: _indicator(code, group, records) for code in first.indicators}
     # A message quotes one part's counts. Defects and errors share codes, and differ in messages.
     findings = {
@@ -145,18 +269,27 @@ def _count(evaluation: Evaluation, status: str) -> int:
 
 
 def _union(tables: list[Records]) -> Records:
-    """Samplers pad their shards with repeats, so a sample counts as often as in any one part."""
-    union: Records = {column: [] for table in tables for column in table}
-    taken: Counter[Hashable] = Counter()
+    """Samplers pad their shards with repeats, so a sample counts as often as in any one part.
+
+    Of its rows, the one with the lowest accuracy stays, whatever the order of the parts.
+    """
+    chosen: dict[Hashable, tuple[Records, int]] = {}
     for table in tables:
         met: Counter[Hashable] = Counter()
         for row, sample in enumerate(zip(table["id"], table["label"], strict=True)):
             met[sample] += 1
-            if met[sample] > taken[sample]:
-                taken[sample] += 1
-                for column, values in union.items():
-                    values.append(table[column][row] if column in table else None)
-    return union
+            known = chosen.setdefault((sample, met[sample]), (table, row))
+            if _outcome(table, row) < _outcome(*known):
+                chosen[sample, met[sample]] = table, row
+    columns = dict.fromkeys(column for table in tables for column in table)
+    return {
+        column: [table[column][row] if column in table else None for table, row in chosen.values()]
+        for column in columns
+    }
+
+
+def _outcome(table: Records, row: int) -> list[Any]:
+    return [table[column][row] for column in _OUTCOMES]
 
 
 def _indicator(code: str, group: list[Evaluation], records: Records) -> IndicatorResult:

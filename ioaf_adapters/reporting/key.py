@@ -37,3 +37,10 @@ class EvaluationKey:
         what = each.library, each.attack, each.site, each.model
         key = cls(*what, *threat, *values, bool(each.records), each.given_name, each.epoch)
         return replace(key, **exactly)
+
+
+def have_other_settings(one: Evaluation, other: Evaluation) -> bool:
+    """Return whether their models are known to be set differently. An older file does not say."""
+    if one.library != other.library or not one.model_settings or not other.model_settings:
+        return False
+    return one.model_settings != other.model_settings

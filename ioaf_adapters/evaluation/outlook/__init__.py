@@ -1,0 +1,187 @@
+"""Tells, before an attack runs, whether the program may train on its results.
+
+Before the first step of a training, only the code that has yet to run shows it. So we follow the
+results from the attack's call through that code, in each function on the stack. A branch on a flag
+such as `train` or `phase == "train"` is taken as it would be now. The first rule that fits holds:
+
+- `TRAINED_ON`: the points reach a function that updates weights, or Lightning's `training_step`
+  returns what they gave. Or they reach a `backward`, and weights are updated further on.
+- `MAY_BE_TRAINED_ON`: they reach a `backward`, or a function that updates weights only if an
+  argument says so, or they have passed a model on the way. Or they are put where we cannot follow
+  them, such as a data set, a queue or a file, and weights are updated afterwards, by any thread.
+- `MAY_STEER`: a figure of them reaches a function that updates weights, or a test or a scheduler
+  while an existing optimiser is to go on. Or the attack runs within a package's `fit`.
+- `OPTIMISER_WAITS`: the program has an optimiser that has never stepped, and puts the points where
+  we cannot follow them. This holds for the first call only. A notebook's next cell is unknown, so
+  there the first call needs only the optimiser, and the later ones that the points are collected.
+"""
+
+import sys
+import threading
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum
+from types import FrameType
+
+from torch.optim import Optimizer
+
+from ...reporting.notices import ipython
+from ..identity import Site, is_go_between
+from ..steps import STEPS, holds_weights
+from .flow import Content, Flow, Follower, jumps
+from .scopes import Scope, fields_of, is_a, is_programs
+
+_MOST_STACKS = 256  # We remember the outlooks of so many.
+
+
+class Doubt(Enum):
+    """Each value completes the sentence "The call was not fixed, because"."""
+
+    TRAINED_ON = "the program goes on to train on the results"
+    MAY_BE_TRAINED_ON = "the program passes the results on, and may train on them"
+    MAY_STEER = "a training goes on afterwards, which the accuracy may steer"
+    OPTIMISER_WAITS = "an optimiser has yet to step, so a training may be about to start"
+    STEPS_BETWEEN = "an optimiser steps between the calls, and may train on the results"
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """`updates` is true if code that updates weights can still run, whatever it is given.
+
+    The points are `kept` if code that we have not read may get them.
+    """
+
+    doubt: Doubt | None = None
+    updates: bool = False
+    is_kept: bool = False
+
+    @property
+    def is_trained_on(self) -> bool:
+        return self.doubt is Doubt.TRAINED_ON
+
+
+@dataclass
+class _Reading:
+    """The flow in each frame, innermost first, and the outlook for a further call from there."""
+
+    flows: list[Flow] = field(default_factory=list)
+    later: Outlook = Outlook()
+
+
+def outlook_for(site: Site, library: str, attack: str, known: dict[Hashable, _Reading]) -> Outlook:
+    """`known` keeps what we have read, so that each stack is read once."""
+    frames = _callers(site, library, attack)
+    stack = tuple((frame.f_code, frame.f_lasti) for frame in frames)
+    reading = known.get(stack)
+    if reading and all(map(_still_holds, reading.flows, frames)):
+        return reading.later
+    scopes = [Scope.of_frame(frame) for frame in frames]
+    flows = list(_flows(frames, scopes, attack, Content.POINTS))
+    doubt = _doubt(flows, frames, attack)
+    is_interactive = bool(ipython()) or hasattr(sys, "ps1")
+    is_kept = is_interactive or any(flow.is_hidden for flow in flows)
+    updates = any(flow.updates for flow in flows)
+    later_doubt = doubt
+    if not doubt and is_kept and _has_idle_optimiser(scopes):
+        doubt = Doubt.OPTIMISER_WAITS
+        if is_interactive and any(flow.is_collected for flow in flows):
+            later_doubt = doubt
+    if len(known) >= _MOST_STACKS:
+        known.clear()
+    known[stack] = _Reading(flows, Outlook(later_doubt, updates, is_kept))
+    return Outlook(doubt, updates, is_kept)
+
+
+def _stack(frame: FrameType | None) -> list[FrameType]:
+    frames = []
+    while frame:
+        if not is_go_between(frame):
+            frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def _callers(site: Site, library: str, attack: str) -> list[FrameType]:
+    """Return the frames that await the results, innermost first.
+
+    We may notice a hand-written attack from within it, or only after it has returned.
+    """
+    frames = _stack(sys._getframe())
+    if library != "handwritten":
+        return frames
+    for depth, frame in enumerate(frames):
+        if (frame.f_code.co_filename, frame.f_lineno) == (site.path, site.line):
+            is_attack_itself = attack in (frame.f_code.co_name, "inline loop")
+            return frames[depth + 1 :] if is_attack_itself else frames[depth:]
+    return []
+
+
+def _still_holds(flow: Flow, frame: FrameType) -> bool:
+    if not flow.conditions:
+        return True
+    scope = Scope.of_frame(frame)
+    return all(jumps(test, scope) == outcome for test, outcome in flow.conditions.items())
+
+
+def _flows(
+    frames: list[FrameType], scopes: list[Scope], attack: str, content: Content
+) -> Iterator[Flow]:
+    running: frozenset[str] = frozenset()
+    flow = Flow(returned=content)
+    for frame, scope in zip(frames, scopes, strict=True):
+        flow = Follower(scope, attack, running).follow(frame.f_lasti, flow)
+        if flow.returned and frame.f_code.co_name == "training_step":
+            flow.reaches_training = Content.POINTS
+        yield flow
+        running |= {frame.f_code.co_name}
+
+
+def _doubt(flows: list[Flow], frames: list[FrameType], attack: str) -> Doubt | None:
+    reaches_training = max((flow.reaches_training for flow in flows), default=Content.NOTHING)
+    is_differentiated = any(flow.is_differentiated for flow in flows)
+    updates = any(flow.updates for flow in flows)
+    if reaches_training is Content.POINTS or (is_differentiated and updates):
+        return Doubt.TRAINED_ON
+    is_offered = reaches_training is Content.DERIVED
+    if is_differentiated or is_offered or _is_hidden_before_update(flows, attack):
+        return Doubt.MAY_BE_TRAINED_ON
+    steers = any(flow.is_tested and flow.updates and flow.continues_training for flow in flows)
+    if reaches_training or steers or any(map(_is_packages_fit, frames)):
+        return Doubt.MAY_STEER
+    return None
+
+
+def _is_hidden_before_update(flows: list[Flow], attack: str) -> bool:
+    has_escaped = False
+    for flow in flows:
+        if flow.updates_after_hiding or (has_escaped and flow.updates):
+            return True
+        has_escaped |= flow.escapes
+    return has_escaped and _other_thread_updates(attack)
+
+
+def _other_thread_updates(attack: str) -> bool:
+    """We leave the variables of its frames alone, since it is running."""
+    threads = sys._current_frames()
+    del threads[threading.get_ident()]
+    for frames in map(_stack, threads.values()):
+        scopes = [Scope(frame.f_code, {}, frame.f_globals) for frame in frames]
+        if any(flow.updates for flow in _flows(frames, scopes, attack, Content.NOTHING)):
+            return True
+    return False
+
+
+def _is_packages_fit(frame: FrameType) -> bool:
+    is_fit = frame.f_code.co_name in ("fit", "train")
+    return is_fit and not is_programs(frame.f_code, frame.f_globals)
+
+
+def _has_idle_optimiser(scopes: list[Scope]) -> bool:
+    """Only one that a variable on the stack holds counts, and none that is merely still alive."""
+    for scope in scopes:
+        values = [*scope.variables.values(), *scope.globals.values()]
+        values += [part for value in values for part in fields_of(value)]
+        optimisers = (value for value in values if is_a(value, Optimizer))
+        if any(holds_weights(held) and not STEPS.has_stepped(held) for held in optimisers):
+            return True
+    return False
