@@ -193,8 +193,9 @@ class Grouping:
             settings=dict(call.settings),
             inferred=list(call.inferred),
         )
-        # A call that we leave unfixed for a doubt belongs with those that we then fix.
-        fixing = options if self._history.validating else self._given
+        # These doubts come and go within one loop, whose calls belong together.
+        is_passing = self.doubt in (Doubt.OPTIMISER_WAITS, Doubt.STEPS_BETWEEN)
+        fixing = self._given if is_passing else options
         manner = fixing.early_stop, fixing.fix, options.probes, options.counters
         reject = getattr(options.reject, "__code__", options.reject)
         exactly = {"options": (*manner, reject, options.thresholds), "sweep_stage": call.stage}

@@ -225,9 +225,10 @@ class WatchedCall:
             it for it in findings if not (self._may_be_training and it.code in _AS_IN_TRAINING)
         )
         fixing = fixing and not self._may_be_training
-        self._session.observer.measured(
-            replace(measured, fixed=fixing, context=again, attack=self.attack)
-        )
+        if doubt is not Doubt.TRAINED_ON:  # The observer would follow its results, and repair them.
+            self._session.observer.measured(
+                replace(measured, fixed=fixing, context=again, attack=self.attack)
+            )
         fix, stopped = measured.outcome.fix, recording.stopped
         return fix if stopped is None else replace(fix, changed=fix.changed | stopped)
 

@@ -115,6 +115,17 @@ def set_per_epoch_after_clean_epochs(attack):
     return model
 
 
+@training
+def attack_within_an_argument(attack):
+    model, optimiser = start()
+    made = []
+    for number, (x, y) in enumerate(BATCHES):
+        made.append((attack(model, x, y) if number % 2 else x, y))
+    learn_all(model, optimiser, made)
+    learn_all(model, optimiser, [(attack(model, x, y), y) for x, y in BATCHES])
+    return model
+
+
 def scored_set(attack, model):
     parts = []
     correct = 0

@@ -6,6 +6,7 @@ import json
 import sys
 import types
 import weakref
+from pathlib import Path
 
 import pytest
 import pytorch_lightning as lightning
@@ -94,6 +95,16 @@ def test_ioaf_run_fixes_the_tests_and_no_training(attack, tmp_path):
     expected = dict(map(json.loads, bare.stdout.splitlines()))
     digests = dict(map(json.loads, watched.stdout.splitlines()))
     assert {name for name in expected if digests[name] != expected[name]} == set(TESTS)
+
+
+def test_a_program_that_is_an_installed_package_is_read_too():
+    namespace = {"__name__": "installed"}
+    source = Path(schemes.__file__).read_text()
+    exec(compile(source, "/site-packages/installed.py", "exec"), namespace)
+    program = namespace["set_that_is_scored_first"]
+    expected = outcome(program, namespace["library_attack"])
+    with ioaf.audit(strict=True):
+        assert outcome(program, namespace["library_attack"]) == expected
 
 
 def test_early_stop_leaves_a_training_alone():

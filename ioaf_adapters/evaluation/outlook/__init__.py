@@ -19,7 +19,7 @@ such as `train` or `phase == "train"` is taken as it would be now. The first rul
 import sys
 import threading
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
 from types import FrameType
 
@@ -29,7 +29,7 @@ from ...reporting.notices import ipython
 from ..identity import Site, is_go_between
 from ..steps import STEPS, holds_weights
 from .flow import Content, Flow, Follower, jumps
-from .scopes import Scope, fields_of, is_a, is_programs
+from .scopes import Scope, fields_of, is_a, is_programs, package_of
 
 _MOST_STACKS = 256  # We remember the outlooks of so many.
 
@@ -62,10 +62,23 @@ class Outlook:
 
 @dataclass
 class _Reading:
-    """The flow in each frame, innermost first, and the outlook for a further call from there."""
+    """The flow in each frame, innermost first, and the outlook for a further call from there.
 
-    flows: list[Flow] = field(default_factory=list)
-    later: Outlook = Outlook()
+    `package` is the one whose code calls the attack. It is the user's, even if it is installed.
+    """
+
+    flows: list[Flow]
+    package: str | None
+    later: Outlook
+
+    def still_holds(self, frames: list[FrameType]) -> bool:
+        """Return whether each flag that we have relied on still selects the same branch."""
+        for flow, frame in zip(self.flows, frames, strict=True):
+            if flow.conditions:
+                scope = Scope.of_frame(frame, self.package)
+                if any(jumps(test, scope) != taken for test, taken in flow.conditions.items()):
+                    return False
+        return True
 
 
 def outlook_for(site: Site, library: str, attack: str, known: dict[Hashable, _Reading]) -> Outlook:
@@ -73,9 +86,11 @@ def outlook_for(site: Site, library: str, attack: str, known: dict[Hashable, _Re
     frames = _callers(site, library, attack)
     stack = tuple((frame.f_code, frame.f_lasti) for frame in frames)
     reading = known.get(stack)
-    if reading and all(map(_still_holds, reading.flows, frames)):
+    if reading and reading.still_holds(frames):
         return reading.later
-    scopes = [Scope.of_frame(frame) for frame in frames]
+    at_site = (frame for frame in frames if frame.f_code.co_filename == site.path)
+    package = next((package_of(frame.f_globals) for frame in at_site), None)
+    scopes = [Scope.of_frame(frame, package) for frame in frames]
     flows = list(_flows(frames, scopes, attack, Content.POINTS))
     doubt = _doubt(flows, frames, attack)
     is_interactive = bool(ipython()) or hasattr(sys, "ps1")
@@ -88,7 +103,7 @@ def outlook_for(site: Site, library: str, attack: str, known: dict[Hashable, _Re
             later_doubt = doubt
     if len(known) >= _MOST_STACKS:
         known.clear()
-    known[stack] = _Reading(flows, Outlook(later_doubt, updates, is_kept))
+    known[stack] = _Reading(flows, package, Outlook(later_doubt, updates, is_kept))
     return Outlook(doubt, updates, is_kept)
 
 
@@ -114,13 +129,6 @@ def _callers(site: Site, library: str, attack: str) -> list[FrameType]:
             is_attack_itself = attack in (frame.f_code.co_name, "inline loop")
             return frames[depth + 1 :] if is_attack_itself else frames[depth:]
     return []
-
-
-def _still_holds(flow: Flow, frame: FrameType) -> bool:
-    if not flow.conditions:
-        return True
-    scope = Scope.of_frame(frame)
-    return all(jumps(test, scope) == outcome for test, outcome in flow.conditions.items())
 
 
 def _flows(
@@ -165,7 +173,7 @@ def _other_thread_updates(attack: str) -> bool:
     threads = sys._current_frames()
     del threads[threading.get_ident()]
     for frames in map(_stack, threads.values()):
-        scopes = [Scope(frame.f_code, {}, frame.f_globals) for frame in frames]
+        scopes = [Scope.of_frame(frame, None, with_variables=False) for frame in frames]
         if any(flow.updates for flow in _flows(frames, scopes, attack, Content.NOTHING)):
             return True
     return False

@@ -38,6 +38,7 @@ class Operation:
     argument: Any
     symbol: str
     offset: int
+    line: int
     effect: int
     is_jump: bool
 
@@ -65,13 +66,17 @@ class Condition:
 
 
 class Statement:
-    """`following` is the number of the next statement, and `target` of the one that it jumps to."""
+    """`following` is the number of the next statement, and `target` of the one that it jumps to.
+
+    If a jump lies within the arguments of its call, the function is named in its `beginning`.
+    """
 
     def __init__(self, operations: list[Operation]) -> None:
         self.operations = operations
         self.last = operations[-1]
         self.following: int | None = None
         self.target: int | None = None
+        self.beginning: Statement | None = None
 
     @cached_property
     def chains(self) -> list[Chain]:
@@ -114,8 +119,9 @@ class Statement:
     @cached_property
     def called_for_effect(self) -> Chain | None:
         """This is the function or method that it calls, if it throws the result away."""
-        if self.last.name == "POP_TOP" and self.chains and not self.leaves_value:
-            return self.chains[0]
+        chains = (self.beginning or self).chains
+        if self.last.name == "POP_TOP" and chains and not self.leaves_value:
+            return chains[0]
         return None
 
     @cached_property
@@ -200,11 +206,15 @@ class Statement:
 @lru_cache(maxsize=1024)
 def statements_of(code: CodeType) -> list[Statement]:
     """Return the statements in the order of their offsets. No jump leads to an `except` block."""
-    operations = list(_operations(code))
+    operations = list(_without_loop_ends(_operations(code)))
     targets = {step.argument for step in operations if step.is_jump}
     statements = [Statement(part) for part in _cut(operations, targets)]
+    first_on_line: dict[int, Statement] = {}
     for number, statement in enumerate(statements):
         last = statement.last
+        if statement.calls_after(0) and sum(step.effect for step in statement.operations) < 0:
+            statement.beginning = first_on_line.get(last.line)
+        first_on_line.setdefault(statement.operations[0].line, statement)
         if last.is_jump:
             statement.target = number_at(statements, last.argument)
         if last.name not in _EXITS | _GOTOS and number + 1 < len(statements):
@@ -242,21 +252,40 @@ def running_at(statements: list[Statement], offset: int) -> int:
 
 
 def _operations(code: CodeType) -> Iterator[Operation]:
-    previous = ""
+    lines = dict(dis.findlinestarts(code))
+    line = 0
     for instruction in dis.get_instructions(code):
         name = instruction.opname
         offset = instruction.offset
-        ends_loop = name == "POP_TOP" and previous == "END_FOR"
-        previous = name
+        line = lines.get(offset) or line
         if "_FAST" in name and isinstance(instruction.argval, tuple):  # Python 3.13 fuses two.
             halves = re.findall("(?:LOAD|STORE)_FAST", name)
             for half, variable in zip(halves, instruction.argval, strict=True):
                 effect = 1 if half == "LOAD_FAST" else -1
-                yield Operation(half, variable, "", offset, effect, is_jump=False)
-        elif name not in _PADDING and not ends_loop:
+                yield Operation(half, variable, "", offset, line, effect, is_jump=False)
+        elif name not in _PADDING:
             effect = dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
             is_jump = instruction.opcode in _JUMPS
-            yield Operation(name, instruction.argval, instruction.argrepr, offset, effect, is_jump)
+            symbol = instruction.argrepr
+            yield Operation(name, instruction.argval, symbol, offset, line, effect, is_jump)
+
+
+def _without_loop_ends(operations: Iterator[Operation]) -> Iterator[Operation]:
+    """From Python 3.12 on, a comprehension ends by restoring the variables that it has used."""
+    has_ended = False
+    restored = 0
+    for step in operations:
+        if step.name == "END_FOR":
+            has_ended = True
+        elif has_ended and step.name == "SWAP":
+            restored = step.argument - 1
+        elif restored and step.name == "STORE_FAST":
+            restored -= 1
+            has_ended = False
+        elif not has_ended or step.name not in ("POP_TOP", "POP_ITER"):
+            has_ended = False
+            restored = 0
+            yield step
 
 
 def _cut(operations: list[Operation], targets: set[int]) -> Iterator[list[Operation]]:

@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 
 from ..steps import holds_weights
 from .bytecode import Chain, Statement, statements_of
-from .scopes import UNKNOWN, Scope, fields_of, functions_behind, is_a
+from .scopes import UNKNOWN, Scope, fields_of, is_a
 
 _FITS = re.compile(r"(.*\.)?(partial_)?fit(_generator)?|.*trainer\.train", re.IGNORECASE)
 _UNDEFINED_TRAINING = re.compile(r"(re)?train(_(model|step|epoch|one_epoch))?|fine_?tune")
@@ -98,7 +98,7 @@ class Reader:
             value = scope.value(chain)
             if value is not UNKNOWN:
                 unresolved -= set(chain[1:])
-                yield from functions_behind(value)
+                yield from scope.functions_behind(value)
             elif chain[0] in self._definitions:
                 yield Scope(self._definitions[chain[0]], self.scope.variables, self.scope.globals)
         for name in unresolved:
@@ -115,12 +115,13 @@ class Reader:
         """An object that we cannot look up may be of any class that the program has at hand."""
         values = [*self.scope.variables.values(), *self.scope.globals.values()]
         values += [item for value in values if type(value) is list for item in fields_of(value)]
-        kinds = {value if is_a(value, type) else type(value) for value in values}
+        kinds = (value if is_a(value, type) else type(value) for value in values)
+        bases = {id(base): base for kind in kinds for base in kind.__mro__}
         methods: dict[str, list[Scope]] = defaultdict(list)
-        for base in {base for kind in kinds for base in kind.__mro__}:
+        for base in bases.values():
             for name, member in vars(base).items():
                 if is_a(member, FunctionType):
-                    methods[name] += functions_behind(member)
+                    methods[name] += self.scope.functions_behind(member)
         return methods
 
 
@@ -133,7 +134,9 @@ def _steps(statement: Statement, scope: Scope) -> bool:
         if is_a(owner, Optimizer) and holds_weights(owner):
             return True
         is_setting = method is not UNKNOWN and not callable(method)
-        if is_setting or any(functions_behind(method)):  # The user's own `step` is read in turn.
+        if is_setting or any(
+            scope.functions_behind(method)
+        ):  # The user's own `step` is read in turn.
             return False
     names = scope.code.co_names
     return _OPTIMISERS.isdisjoint(names) or not _WEIGHTS.isdisjoint(names)
@@ -182,7 +185,7 @@ def _fits(chain: Chain, scope: Scope) -> bool:
     if _UNDEFINED_TRAINING.fullmatch(name):
         return value is UNKNOWN and name not in scope.arguments
     is_function = value is UNKNOWN or callable(value)
-    return is_function and bool(_FITS.fullmatch(name)) and not any(functions_behind(value))
+    return is_function and bool(_FITS.fullmatch(name)) and not any(scope.functions_behind(value))
 
 
 def _names_optimiser(statement: Statement, scope: Scope) -> bool:

@@ -71,7 +71,7 @@ def jumps(condition: Condition, scope: Scope) -> bool | None:
     value = scope.value(condition.chain)
     if is_a(value, Optimizer):
         value = True
-    if value is not None and type(value) not in (bool, str):
+    if value is not None and not is_a(value, bool | str):
         return None
     if condition.is_of_truth:
         value = bool(value)
@@ -123,6 +123,8 @@ class Follower:
             self._flow.updates_after_hiding |= effects.updates
             return [fact]
         if fact.variable == _EXPRESSION:
+            if statement.beginning:
+                effects = self._reader.effects_without(statement.beginning, self._running)
             return self._used(statement, effects, fact)
         facts = []
         if fact.variable in statement.variables or fact.variable in effects.reads:

@@ -29,11 +29,15 @@ class Scope:
     globals: Mapping[str, Any]
 
     @classmethod
-    def of_frame(cls, frame: FrameType) -> "Scope":
-        """The code of an installed package is judged by its names alone."""
-        if not is_programs(frame.f_code, frame.f_globals):
+    def of_frame(
+        cls, frame: FrameType, package: str | None, with_variables: bool = True
+    ) -> "Scope":
+        """An installed package's code is judged by its names alone, unless it is this `package`."""
+        namespace = frame.f_globals
+        if package_of(namespace) != package and not is_programs(frame.f_code, namespace):
             return cls(frame.f_code, {}, {})
-        return cls(frame.f_code, variables_of(frame), frame.f_globals)
+        variables = variables_of(frame) if with_variables else {}
+        return cls(frame.f_code, variables, namespace)
 
     @classmethod
     def of_function(cls, function: FunctionType, instance: Any = UNKNOWN) -> "Scope":
@@ -81,6 +85,31 @@ class Scope:
             value = _attribute(value, attribute)
         return value
 
+    def functions_behind(self, value: Any, instance: Any = UNKNOWN) -> Iterator["Scope"]:
+        """Yield the user's functions that a call of this value, or of one of its items, runs."""
+        if is_a(value, MethodType):
+            yield from self.functions_behind(value.__func__, value.__self__)
+        elif is_a(value, functools.partial):
+            yield from self.functions_behind(value.func)
+        elif is_a(value, staticmethod | classmethod):
+            yield from self.functions_behind(value.__func__)
+        elif is_a(value, FunctionType):
+            is_neighbour = package_of(value.__globals__) == package_of(self.globals)
+            if is_neighbour or is_programs(value.__code__, value.__globals__):
+                yield Scope.of_function(value, instance)
+            yield from self.functions_behind(vars(value).get("__wrapped__"), instance)
+        elif _is_container(value):
+            for item in filter(callable, fields_of(value)):
+                yield from self.functions_behind(item)
+        elif callable(value):
+            method = _attribute(value, "__init__" if is_a(value, type) else "__call__")
+            if is_a(method, MethodType | FunctionType):
+                yield from self.functions_behind(method)
+
+
+def package_of(namespace: Mapping[str, Any]) -> str:
+    return str(namespace.get("__name__")).partition(".")[0]
+
 
 def is_a(value: object, kind: Any) -> bool:
     """Unlike `isinstance`, this asks no proxy for its class."""
@@ -109,9 +138,13 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
     return variables
 
 
+def _is_container(value: object) -> bool:
+    return any(type(value) is kind for kind in (list, tuple, dict))
+
+
 def fields_of(value: object) -> list[Any]:
     """Return the values of a short list or dictionary, or of an object's attributes."""
-    if type(value) in (list, tuple, dict):
+    if _is_container(value):
         container: Any = value
         if len(container) > _MOST_CALLBACKS:
             return []
@@ -119,27 +152,6 @@ def fields_of(value: object) -> list[Any]:
     with suppress(AttributeError, TypeError):
         return list(object.__getattribute__(value, "__dict__").values())
     return []
-
-
-def functions_behind(value: Any, instance: Any = UNKNOWN) -> Iterator[Scope]:
-    """Yield the user's functions that a call of this value, or of one of its items, would run."""
-    if is_a(value, MethodType):
-        yield from functions_behind(value.__func__, value.__self__)
-    elif is_a(value, functools.partial):
-        yield from functions_behind(value.func)
-    elif is_a(value, staticmethod | classmethod):
-        yield from functions_behind(value.__func__)
-    elif is_a(value, FunctionType):
-        if is_programs(value.__code__, value.__globals__):
-            yield Scope.of_function(value, instance)
-        yield from functions_behind(vars(value).get("__wrapped__"), instance)
-    elif type(value) in (list, tuple, dict):
-        for item in filter(callable, fields_of(value)):
-            yield from functions_behind(item)
-    elif callable(value):
-        method = _attribute(value, "__init__" if is_a(value, type) else "__call__")
-        if is_a(method, MethodType | FunctionType):
-            yield from functions_behind(method)
 
 
 def _attribute(owner: Any, name: str) -> Any:
@@ -153,6 +165,6 @@ def _attribute(owner: Any, name: str) -> Any:
     is_method = is_a(value, FunctionType) and inspect.getattr_static(type(owner), name, 0) is value
     if is_method:
         return MethodType(value, owner)
-    if inspect.isdatadescriptor(value):
+    if hasattr(type(value), "__set__"):  # It is a property or a slot.
         return UNKNOWN
     return value
