@@ -18,6 +18,8 @@ Generator = torch.Generator | np.random.Generator | np.random.RandomState | rand
 BatchNorm = nn.modules.batchnorm._BatchNorm
 _DEPTH = 5  # of attributes and closures, outside modules: enough for each library's wrapper
 _LARGEST_CONTAINER = 256  # a longer one is taken for data
+_HUGE_ARRAY = 2**22  # values
+_SAMPLE_LENGTH = 4096
 _PLAIN = (int, float, str)
 _COLLECTIONS = (list, dict, set, frozenset)
 MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
@@ -59,7 +61,7 @@ class ModelState:
             tables = ((it, vars(it)[table].items()) for it in self.modules)
             return [(it, key, one) for it, its in tables for key, one in its if one is not None]
 
-        arrays = (torch.from_numpy(each.astype(np.float64)) for each in self.arrays)
+        arrays = map(_as_weight, self.arrays)
         loose = ((each, "", each) for each in itertools.chain(self.tensors, arrays))
         return of_modules("_parameters") or [*of_modules("_buffers"), *loose]
 
@@ -73,6 +75,13 @@ class ModelState:
     def drops_out(self) -> bool:
         dropout = nn.modules.dropout._DropoutNd
         return any(isinstance(each, dropout) and each.training and each.p for each in self.modules)
+
+
+def _as_weight(array: np.ndarray) -> Tensor:
+    """Return a copy of an array, or of evenly spaced values of a huge one."""
+    if array.size > _HUGE_ARRAY:
+        array = array.flat[:: array.size // _SAMPLE_LENGTH]
+    return torch.from_numpy(array.astype(np.float64))
 
 
 @contextmanager

@@ -14,9 +14,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..attacks.tracing import Obstacle
 from ..core import CPU, ModelState
+from ..core.isolation import refuse_sharded
 from ..reporting.notices import ipython
 
 _SKETCH_LENGTH = 64  # values of each tensor; stored model digests depend on it
+_HUGE = 2**22  # values in a tensor, beyond which we remember its sum
+_SAMPLE_LENGTH = 4096
+_MOST_SUMS = 1024
+_SUMS: dict[tuple[float, ...], Tensor] = {}
 _OURS = f"{__name__.partition('.')[0]}."
 _OUR_USER = f"{_OURS}cli.demo"  # it calls attacks as a user does
 _LISTED_OBSTACLES = 3
@@ -108,12 +113,13 @@ class Fingerprint:
         device = dense[0].device
         picks = (each[:: each.shape[0] // _SKETCH_LENGTH + 1] for each in dense)
         sketch = torch.cat([each.to(device, torch.float32) for each in picks]).cpu()
-        sums = torch.stack([each.sum(dtype=torch.float32).to(device) for each in dense]).cpu()
+        sums = torch.stack([_sum_of(values).to(device) for values in dense]).cpu()
         return cls(hash(sketch.numpy().tobytes() + sums.numpy().tobytes()), sketch)
 
     @classmethod
     def of_weights(cls, state: ModelState) -> "Fingerprint":
         """One that the model writes itself counts by where it is held, and not by its values."""
+        refuse_sharded(state.modules)
         steady, places = [], []
         for holder, name, weight in state.held_weights():
             if _SELF_WRITTEN and name in _SELF_WRITTEN.get(holder, ()):
@@ -128,6 +134,19 @@ class Fingerprint:
         if self.sketch.shape != other.sketch.shape:
             return float("inf")
         return float((self.sketch - other.sketch).norm() / other.sketch.norm())
+
+
+def _sum_of(values: Tensor) -> Tensor:
+    """Return the sum. A huge tensor is added up anew only if it shows a sign of a change."""
+    if len(values) <= _HUGE or values.is_inference():
+        return values.sum(dtype=torch.float32)
+    sample = values[:: len(values) // _SAMPLE_LENGTH]
+    key = values.data_ptr(), len(values), values._version, sample.sum(dtype=torch.float32).item()
+    if key not in _SUMS:
+        if len(_SUMS) >= _MOST_SUMS:
+            _SUMS.clear()
+        _SUMS[key] = values.sum(dtype=torch.float32)
+    return _SUMS[key]
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -152,6 +171,7 @@ def note_self_written(state: ModelState, written: list[Tensor]) -> bool:
 
 def stored_digest(state: ModelState, wrappers: tuple[str, ...]) -> str:
     """The same for the same model in any library, process and release: files hold it."""
+    refuse_sharded(state.modules)
     wrappers = (*_WRAPPERS, *wrappers)
     settings = (
         f"{name}={value}"

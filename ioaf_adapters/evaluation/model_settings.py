@@ -9,11 +9,11 @@ import dis
 import hashlib
 import inspect
 import re
-from collections.abc import Iterator
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 from ..core import ModelState, state_of
+from ..core.isolation.code_names import nested_code
 
 _ENTRIES = frozenset({"forward", "__call__", "predict"})
 # `state_of` reaches a function's default arguments, a partial's and an enum's value by these names.
@@ -46,7 +46,7 @@ class _QueryCode:
 
     def _add(self, function: FunctionType) -> None:
         self.functions.append(function)
-        for code in _with_nested(function.__code__):
+        for code in nested_code(function.__code__):
             texts = (constant for constant in code.co_consts if isinstance(constant, str))
             arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
             self.read.update(code.co_names, code.co_freevars, arguments, texts)
@@ -74,13 +74,6 @@ def _function_of(member: object) -> FunctionType | None:
     if isinstance(member, FunctionType):
         member = inspect.unwrap(member)
     return member if isinstance(member, FunctionType) else None
-
-
-def _with_nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_nested(constant)
 
 
 def _last_name(path: str) -> str:

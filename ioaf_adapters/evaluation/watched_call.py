@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ..core import Model, Readout, Unrestorable, isolated, state_of
-from ..core.isolation import Isolation
+from ..core.isolation import Isolation, Sharded, is_from_signal_handler
 from ..indicators import setup, stateful
 from ..indicators.defects import DefectLog
 from ..recording import Call, Fix, Recorder, Recording
@@ -167,8 +167,13 @@ class WatchedCall:
         return concerned[0]
 
     def fail(self, error: Exception) -> None:
+        """List the call as unchecked after this error, unless the program's own code raised it."""
+        if is_from_signal_handler(error):
+            raise error
         self.errors.append(error)
-        if isinstance(error, Unrestorable):
+        if isinstance(error, Sharded):
+            self.skip("not-covered", str(error))
+        elif isinstance(error, Unrestorable):
             self.skip(stateful.CODE, f"{error}, so we made none")
         else:
             self.skip("not-measured", f"measuring this call raised {describe_error(error)}")
@@ -179,11 +184,13 @@ class WatchedCall:
             self._note_end()
         self._session.observer.after_call()
         for error in self.errors + self._counter_errors:
-            if self._options.strict and not raising and not isinstance(error, Unrestorable):
+            is_refusal = isinstance(error, Unrestorable | Sharded)
+            if self._options.strict and not raising and not is_refusal:
                 raise error
 
     def isolated(self) -> AbstractContextManager[Isolation]:
-        return isolated(self._grouping.state, self._session.next_seed())
+        seed = self._session.next_seed()
+        return isolated(self._grouping.state, seed, companions=[self._options.reject])
 
     def _recorder(self, call: Call) -> Recorder:
         def scores(model: Model, points: Tensor) -> Tensor:
