@@ -3,12 +3,14 @@
 import itertools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from .checkpoints import recomputed_under
 
 Function = Callable[..., Any]
 
@@ -44,10 +46,18 @@ def overriding(
         del vars(module)["forward"], vars(module)[_REPLICATE]
         vars(module).update(saved)
 
+    def in_recomputation() -> AbstractContextManager[None]:
+        if is_open and threading.get_ident() == thread:
+            return nullcontext()
+        return overriding(layer, around, for_replica)
+
     vars(layer).update({"forward": forward, _REPLICATE: replicate})
+    is_open = True
     try:
-        yield
+        with recomputed_under(in_recomputation):
+            yield
     finally:
+        is_open = False
         restore(layer)
 
 
@@ -63,7 +73,7 @@ def taking_output(layer: nn.Module) -> Iterator[Callable[[Tensor], Tensor]]:
         outputs.append(own := list[Tensor]())
 
         def take(original: Function, *args: Any, **kwargs: Any) -> Tensor:
-            own[:] = [original(*args, **kwargs)]
+            own[:] = [original(*args, **kwargs).clone()]  # A later pass may reuse its memory.
             return own[0].detach().clone()
 
         return take

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ..core import precise
+from .checkpoints import recomputed_under
 from .eager import eagerly
 
 _PURE = {torch.relu, Tensor.relu, functional.relu}
@@ -27,11 +29,18 @@ def soft_relus(width: float) -> Iterator[None]:
 
     Gradients that the model takes itself, within the block, stay exact.
     """
-    with eagerly(), _SoftRelus(width) as mode:
-        try:
+    mode = _SoftRelus(width)
+    try:
+        with _applied(mode):
             yield
-        finally:
-            mode.is_open = False
+    finally:
+        mode.is_open = False
+
+
+@contextmanager
+def _applied(mode: "_SoftRelus") -> Iterator[None]:
+    with eagerly(), recomputed_under(partial(_applied, mode)), mode:
+        yield
 
 
 class _SoftRelus(TorchFunctionMode):

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...core import is_out_of_memory
 from ..bpda import with_gradient_of
+from ..checkpoints import without_checkpoints
 from ..eager import eagerly
 from .bridges import Bridges
 from .calls import Function, TorchCall, mapped, tensors_in
@@ -67,7 +68,8 @@ class Tracer(TorchFunctionMode):
         self.shadows[inputs] = self.points
         self._inner.exclude(inputs)
         scripted = partial(self._after_layer, threading.get_ident())
-        with nn.modules.module.register_module_forward_hook(scripted), eagerly(), self:
+        hook = nn.modules.module.register_module_forward_hook(scripted)
+        with hook, eagerly(), without_checkpoints(), self:
             output = model(inputs)
         through = inner = None
         with on_our_graph():
