@@ -49,7 +49,8 @@ class _Wrapper(nn.Module):
         self.training = getattr(model, "training", False)
 
     def _scores(self, x: Tensor) -> Tensor:
-        return scores_in(self.model(x), len(x))
+        """Return a copy, since a CUDA graph writes the scores of each pass into the same memory."""
+        return scores_in(self.model(x), len(x)).clone()
 
     def _classes(self, x: Tensor) -> Tensor:
         return Readout()(self.model(x), len(x))

@@ -40,7 +40,8 @@ class Loss:
         def of_batch(part: slice) -> Tensor:
             model.count(len(rows[part]))
             with torch.enable_grad(), differentiating():
-                return own(points[part].clone(), goal.select(rows[part])).to(points.device)
+                gradient = own(points[part].clone(), goal.select(rows[part]))
+            return gradient.to(points.device, copy=True)  # The next batch may reuse its memory.
 
         return torch.cat(model.in_batches(of_batch, len(points)))
 

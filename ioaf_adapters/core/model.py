@@ -57,7 +57,7 @@ def input_gradient(function: Callable[[Tensor], Tensor], points: Tensor) -> Tens
             gradient = leaf.grad
     if gradient is None:
         raise NoGradient("the model's output does not depend on its input in the graph")
-    return gradient
+    return gradient.clone()  # A CUDA graph writes each gradient into the same memory.
 
 
 def is_usable(gradient: Tensor) -> Tensor:
@@ -85,7 +85,11 @@ class Model:
     def __call__(self, points: Tensor) -> Tensor:
         """Scores on the graph, shape (n, classes), for one batch on the model's device."""
         self.count(rows := points.shape[0])
-        return self.readout(self.forward(points), rows)
+        return self._scores_in(self.forward(points), rows)
+
+    def _scores_in(self, output: Any, rows: int) -> Tensor:
+        """Return a copy, since a CUDA graph writes the scores of each pass into the same memory."""
+        return self.readout(output, rows).clone()
 
     def under(self, threat: Threat) -> "Model":
         """The same model and count, for points whose row i is this threat's sample i."""
@@ -151,7 +155,7 @@ class Model:
 
         with torch.no_grad():
             parts = self.in_batches(of_batch, points.shape[0])
-        return (torch.cat(parts) if len(parts) != 1 else parts[0].clone()).detach()
+        return (torch.cat(parts) if len(parts) != 1 else parts[0]).detach()
 
     def gradient(self, points: Tensor, loss: OfScores) -> Tensor:
         """The input gradient of `loss(scores).sum()`, in the shape of `points`."""
@@ -233,7 +237,7 @@ class _Fed(Model):
 
     def __call__(self, points: Tensor) -> Tensor:
         self.count(rows := points.shape[0])
-        return self.readout(self.forward(*self._threat.arguments_at(points)), rows)
+        return self._scores_in(self.forward(*self._threat.arguments_at(points)), rows)
 
     def of_rows(self, part: slice) -> Model:
         rows = row_numbers(len(self._threat.clean))[part]

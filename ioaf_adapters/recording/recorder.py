@@ -1,6 +1,7 @@
 """The streaming recorder: sees every model query of one call, and keeps no path."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -20,6 +21,7 @@ from ..core import (
     rounding,
     row_numbers,
 )
+from ..core.cuda import outputs_kept
 from .call import Call, Family, Method, stepping
 from .loss_detection import LossDetector
 from .recording import Recording, RunLosses
@@ -81,6 +83,11 @@ class Recorder:
     def has_detector(self) -> bool:
         """Then the reject class is in the judge's scores alone."""
         return callable(self._reject)
+
+    @property
+    def has_judge(self) -> bool:
+        """Then each observed query leads to one of ours."""
+        return self._judge is not None
 
     @property
     def observed_loss(self) -> Loss:
@@ -180,7 +187,11 @@ class Recorder:
             if not self.call.labels_predicted:
                 return
             is_clean = points.shape == clean.shape and torch.equal(points.to(clean), clean)
-            self.set_goal(Goal(Goal.predicted(scores if is_clean else self._scorer(clean))))
+            if is_clean:
+                self.set_goal(Goal(Goal.predicted(scores)))
+            else:
+                with self._pass_kept(points, scores):
+                    self.predict_labels()
             step = step and not is_clean
         if points.shape[1:] != clean.shape[1:]:
             self._unmatched += rows
@@ -191,8 +202,15 @@ class Recorder:
                 self._detector.await_gradient(scores, run.goal)
                 self._repeats.observe(points)
             points, scores = points.detach().to(run.device), scores.detach().to(run.device)
-            judged = self._judge(points) if self._judge else scores
+            judged = scores
+            if self._judge:
+                with self._pass_kept(points, scores):
+                    judged = self._judge(points)
             run.observe(points, scores, judged, step, samples)
+
+    def _pass_kept(self, points: Tensor, scores: Tensor) -> AbstractContextManager[None]:
+        """Protect the pass that the attack has just made from our queries in this block."""
+        return outputs_kept([scores], lambda: self._scorer(points.detach()))
 
     def _current_run(self, device: torch.device) -> Run:
         scope, detector = self._scopes[-1], self._detector

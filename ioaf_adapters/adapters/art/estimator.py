@@ -77,12 +77,13 @@ class EstimatorModel(Model):
         """Through `loss_gradient`, which knows how to pass the preprocessing defences."""
 
         def total(scores: Tensor, _: Tensor) -> Tensor:
-            return loss(self.readout(first_draws(scores, len(points)), len(points))).sum()
+            return loss(self._scores_in(first_draws(scores, len(points)), len(points))).sum()
 
         estimator = reading.shallow_copy(self.source, _loss=total)
         self.count(len(points))
         with torch.enable_grad(), differentiating():
-            return _loss_gradient(estimator, points, points.new_zeros(len(points)).long())
+            gradient = _loss_gradient(estimator, points, points.new_zeros(len(points)).long())
+        return gradient.clone()  # The next batch may reuse its memory.
 
 
 class ScikitModel(Model):

@@ -22,8 +22,8 @@ class TorchattacksInterceptor(Interceptor):
         self.clean_scores: Any = None  # of the latest query without a gradient
 
     def observe(self, points: Any, output: Any, step: bool) -> None:
-        if not step:
-            self.clean_scores = output
+        if not step and isinstance(output, Tensor):
+            self.clean_scores = output.detach().clone()  # The model may reuse its memory.
         super().observe(points, output, step)
 
     def owns(self, attack: Any) -> bool:
