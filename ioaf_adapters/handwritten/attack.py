@@ -7,7 +7,8 @@ from types import FrameType
 import torch
 from torch import Tensor
 
-from ..core import in_modes, losses, state_of, stream_positions, unwatched
+from ..core import in_modes, losses, state_of, unwatched
+from ..core.autocast import under_autocast
 from ..evaluation.counting import Evidence, Way
 from ..evaluation.identity import Site
 from ..evaluation.ledger import Ledger, scored_otherwise
@@ -87,7 +88,7 @@ class HandwrittenAttack:
         state = state_of(loop.network.parts)
         self._modes = state.modes()  # The program may switch them before we measure.
         self._settings = state.settings
-        with unwatched(), self.watched.guarded():
+        with unwatched(), self.watched.guarded(), threads.thread.latest_passes.protected():
             if loop.lacks_labels:
                 self._skip_as_no_classifier()
             else:
@@ -147,7 +148,7 @@ class HandwrittenAttack:
         loop = self.loop
         watched = self.watched
         values = None
-        full_precision = torch.autocast("cuda" if loop.clean.is_cuda else "cpu", enabled=False)
+        full_precision = under_autocast({})
         with_graphs = torch.inference_mode(False)
         with unwatched(), watched.guarded(), in_modes(self._modes), full_precision, with_graphs:
             loop.stop_recording()
@@ -156,7 +157,8 @@ class HandwrittenAttack:
             elif loop.error:
                 raise loop.error
             elif loop.recorders:
-                values = self._measure(result, fixable, clean_scores)
+                with threads.thread.latest_passes.protected():
+                    values = self._measure(result, fixable, clean_scores)
         loop.recorders = []
         watched.conclude()
         return values
@@ -230,7 +232,7 @@ class HandwrittenAttack:
     def _rescored_if_changed(self, recording: Recording) -> Recording:
         """The program may have set or drawn the model anew, so that the path's scores are void."""
         loop = self.loop
-        is_drawn = threads.is_always_listening() and stream_positions() != threads.thread.streams
+        is_drawn = threads.is_always_listening() and threads.has_drawn()
         is_touched = is_drawn or state_of(loop.network.parts).settings != self._settings
         if not loop.latest_steps or self.watched.has_target or not is_touched:
             return recording

@@ -48,9 +48,6 @@ class Discovery:
         self._options = options
         self._scorings = scorings
         self.tap = Tap(self)
-        self.forget()
-
-    def forget(self) -> None:
         self.unaccounted = Unaccounted(self._session, self._options)
         self._current = InProgress(self._scorings, self.unaccounted, self._options.fix)
         self._early: EarlyQueries | None = None
@@ -64,6 +61,10 @@ class Discovery:
     @property
     def clean_scores(self) -> CleanScores:
         return self._current.clean_scores
+
+    @property
+    def is_idle(self) -> bool:
+        return self._early is None and self._current.is_empty and not self._scorings.has_results
 
     def on_query(self, query: Query) -> None:
         with self._guarded():

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ..adapters import reading
+from ..core.cuda import is_out_of_reach
 from ..reporting import Scalar
 from .observing.graphs import is_transformed
 from .observing.query import Frames
@@ -80,9 +81,14 @@ def loaded(batch: Any) -> list[Variable]:
 
 
 def is_readable(value: Any) -> bool:
-    """Return False for a tensor that is lazy, meta, sparse, nested or wrapped by `torch.func`."""
+    """Return False for a tensor that is lazy, meta, sparse, nested or wrapped by `torch.func`.
+
+    A forked child cannot read the tensors that its parent has on a GPU either.
+    """
     if not issubclass(type(value), Tensor):
         return True
+    if is_out_of_reach(value):
+        return False
     is_unset = nn.parameter.is_lazy(value) or value.is_meta or is_transformed(value)
     return not is_unset and value.layout == torch.strided and not value.is_nested
 

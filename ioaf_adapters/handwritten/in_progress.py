@@ -25,6 +25,9 @@ _MOST_WAITING_VALUES = 2**21  # Together their inputs may have so many values.
 class Scorings(Protocol):
     """Follows the results of the attacks that have been measured."""
 
+    @property
+    def has_results(self) -> bool: ...
+
     def on_query(self, query: Query, exactly: bool = False) -> bool:
         """Take a query that is no step of an attack. Return whether it scores a known result."""
 
@@ -45,6 +48,10 @@ class InProgress:
         self._waiting: deque[HandwrittenAttack] = deque()
         # This query has the returned result and a graph. It scores it, unless a gradient follows.
         self._result_query: Query | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return self.attack is None and not self._waiting
 
     def drop(self) -> None:
         self.attack = None

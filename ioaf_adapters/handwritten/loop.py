@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Hashable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from types import FrameType
 
@@ -302,9 +303,16 @@ class Loop(Interceptor):
             judged = replace(goal, reject=None) if self.recorder.has_detector else goal
             scored = BestPoints(points, judged.rank(scores), goal.class_of(scores))
             if is_attacked_model:
-                self.recorder.observe(points, scores, is_step and not seen.is_copy, seen.samples)
+                with self._judging():
+                    is_iterate = is_step and not seen.is_copy
+                    self.recorder.observe(points, scores, is_iterate, seen.samples)
                 self.trail.add(seen, scored)
             self.endings.add(seen, scored, is_attacked_model)
+
+    def _judging(self) -> AbstractContextManager[None]:
+        if self.recorder.has_judge:
+            return threads.thread.latest_passes.protected()
+        return nullcontext()
 
     def _count_gradients(self) -> None:
         for query in self._waiting:
@@ -347,7 +355,8 @@ def _further_inputs(query: Query) -> dict[int | str, Tensor]:
     further = network.further_inputs(rows)
     if not further or rows != classes:
         return further
-    with isolated(state_of(network.parts), 0), torch.no_grad():
+    protected = threads.thread.latest_passes.protected()
+    with protected, isolated(state_of(network.parts), 0), torch.no_grad():
         output = network(query.points[:1], {key: value[:1] for key, value in further.items()})
         try:
             has_all_classes = network.model().readout(output, 1).shape[1] == classes

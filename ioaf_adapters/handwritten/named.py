@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..adapters.interceptor import ModelProxy
 from ..core import is_same, is_unwatched, isolated, state_of
+from ..core.cuda import is_capturing
 from ..evaluation.grouping import Source
 from ..evaluation.identity import call_site
 from ..evaluation.options import StatedThreat
@@ -48,6 +49,8 @@ class _Defended:
 
 class _NamedListener:
     """Listens to one call of the named function."""
+
+    is_idle = False
 
     def __init__(
         self, inputs: Tensor, source: Source, watching: Watching, given: StatedThreat, defended: Any
@@ -109,7 +112,8 @@ class _NamedListener:
                     self._begin_attack(early, then, then)
                 return
             if returned:
-                with isolated(state_of(first.network.parts), 0):
+                protected = threads.thread.latest_passes.protected()
+                with protected, isolated(state_of(first.network.parts), 0):
                     scores = first.network.model().scores(returned.points)
                 scoring = replace(first, points=returned.points, scores=scores, backward=Backward())
                 then = Sighting(scoring)
@@ -162,7 +166,7 @@ def run_watched(
 ) -> Any:
     """Return `function(*args, **kwargs)`, with the best points in it if they are to be fixed."""
     session = watching[0]
-    if is_unwatched() or isinstance(queries.current_listener(), _NamedListener):
+    if is_unwatched() or is_capturing() or isinstance(queries.current_listener(), _NamedListener):
         return function(*args, **kwargs)
     session.observer.before_attack()
     source = source_at(call_site(), getattr(function, "__name__", type(function).__name__))

@@ -28,6 +28,7 @@ from ..evaluation.identity import weights_digest
 from ..evaluation.measure import Measurement
 from ..evaluation.session import Session
 from ..evaluation.totals import Totals
+from ..handwritten.observing import threads
 from ..indicators.counter_attack.threat import attackable
 from ..reporting import Check, Evaluation, Finding, describe_error
 from .plan import Plan
@@ -100,7 +101,8 @@ class FollowUps:
             problem = _problem(waiting)
             if weights_digest(problem.state) != waiting.weights:
                 raise ValueError("the program has changed the model's weights since")
-            with bar(name, True) as show, in_modes(waiting.modes), problem.entered():
+            protected = threads.thread.latest_passes.protected()
+            with protected, bar(name, True) as show, in_modes(waiting.modes), problem.entered():
                 waiting.totals.amend(self._jobs[name](problem, waiting, show))
         except Exception as error:
             message = f"--{name} was not done: {describe_error(error)}."

@@ -58,6 +58,8 @@ class Process(Observer):
             thresholds=parse_thresholds(plan.threshold),
         )
         self._discoveries: list[Discovery] = []
+        # In a forked child, freeing one of the parent's tensors may call CUDA, which then fails.
+        self._inherited: list[Discovery] = []
         self._scorings: Scorings | None = None
         self._follow_ups: FollowUps | None = None
 
@@ -99,7 +101,7 @@ class Process(Observer):
 
     def _discover(self) -> None:
         from ..handwritten.discovery import Discovery
-        from ..handwritten.observing import queries
+        from ..handwritten.observing import queries, warning_sources
         from ..patching import module_calls
         from .follow_ups import FollowUps
         from .scorings import Scorings
@@ -113,14 +115,15 @@ class Process(Observer):
 
         queries.listen_always(discovery)
         module_calls.follow_program()
+        warning_sources.name_the_program()
 
     def _forked(self) -> None:
         """The parent's evaluations are the parent's to report."""
         self.session.clear()
         self._signals.forked()
         self._begin(None)
-        for discovery in self._discoveries:
-            discovery.forget()
+        self._inherited += self._discoveries
+        self._discoveries.clear()
         if self._scorings and self._follow_ups:
             self._scorings.clear()
             self._follow_ups.clear()

@@ -98,6 +98,9 @@ class Results:
             tuple[float, int]
         ] = []  # Each row has the sum of its marks, and its result.
 
+    def __bool__(self) -> bool:
+        return bool(self._by_number)
+
     def add(self, call: Measurement, weights: int) -> None:
         clean = call.recording.call.threat.clean
         points = call.points.to(clean)

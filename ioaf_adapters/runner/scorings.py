@@ -60,6 +60,10 @@ class Scorings:
         self._recently_changed: deque[tuple[Otherwise, Query]] = deque(maxlen=_RECENT)
         self._refuted: set[Otherwise] = set()
 
+    @property
+    def has_results(self) -> bool:
+        return bool(self._results)
+
     def remember(self, call: Measurement) -> None:
         """Keep the result of a call that has just been measured."""
         watched = call.recording.call
@@ -102,7 +106,7 @@ class Scorings:
         for result, rows in rows_by_result.items():
             if result.is_scored_by(query):
                 is_scoring = True
-                with result.kept.context():
+                with result.kept.context(), threads.thread.latest_passes.protected():
                     self._on_unchanged(result, query, rows, space)
             elif set(query.network.parts) & set(result.kept.state.modules):
                 ledger = result.kept.totals.open_ledger()

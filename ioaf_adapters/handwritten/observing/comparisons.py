@@ -67,6 +67,11 @@ class Comparisons:
         note = self.notes.get(tensor)
         return isinstance(note, _Values) and not note.are_predictions
 
+    def follows(self, uses: Uses) -> bool:
+        """Return whether a tensor that comes from this query's scores is still alive."""
+        notes = list(self.notes.by_id.values())
+        return any(uses in note.queries for note in reversed(notes))
+
     def _is_prediction(self, tensor: Tensor) -> bool:
         note = self.notes.get(tensor)
         return isinstance(note, _Values) and note.are_predictions

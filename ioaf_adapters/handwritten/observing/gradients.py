@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...core.cuda import is_capturing
 from ...core.scores import is_single
 from . import graphs
 from .query import Backward
@@ -27,9 +28,11 @@ def await_gradient(
 
 def _note(backward: Backward, name: str, reached: set[Backward], gradient: Tensor | None) -> None:
     """Keep the first gradient under this name. On a GPU, this hook runs in another thread."""
+    if is_capturing():
+        return
     backward.happened = True
     reached.add(backward)
-    if gradient is None or torch._C._functorch.is_legacy_batchedtensor(gradient):
+    if gradient is None or graphs.is_vectorised(gradient):
         return
     if backward.keeps and getattr(backward, name) is None:
         with graphs.outside_transforms():

@@ -13,6 +13,7 @@ from ...core.precision import graph_nodes
 from .query import Penalty
 
 _functorch = torch._C._functorch
+_LEGACY_BATCHED = torch._C._dispatch_key_parse("Batched")
 _WITH_WEIGHTS = ("Convolution", "Addmm", "Linear")  # Nodes with these names belong to a network.
 _FEW_PARAMETERS = 2  # An attack may hold its variables as parameters, but a network has more.
 
@@ -85,6 +86,11 @@ def is_transformed(tensor: Tensor) -> bool:
 def is_batched(tensor: Tensor) -> bool:
     """Return whether `vmap` hides a batch dimension of the tensor."""
     return any(map(_functorch.is_batchedtensor, layers(tensor)))
+
+
+def is_vectorised(gradient: Tensor) -> bool:
+    """Return whether the gradient is one of a batch, as `is_grads_batched` sends them."""
+    return torch._C._dispatch_keys(gradient).has(_LEGACY_BATCHED)
 
 
 def layers(tensor: Tensor) -> Iterator[Tensor]:

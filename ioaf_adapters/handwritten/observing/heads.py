@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from ...core.scores import scores_in
-from . import class_uses
+from . import class_uses, graphs
 from .network import INPUTS, ROWS, Step, substituted
 from .operations import Operation
 from .query import Backward, Query, Uses
@@ -48,6 +48,7 @@ class Call:
     outputs: list[Tensor] = field(default_factory=list)
     latest: "Node | None" = None  # This is the latest value that may be scores.
     announced_shape: torch.Size | None = None  # It has been a query with scores of this shape.
+    is_used: bool = False  # The program has computed with its outputs.
 
 
 @dataclass(eq=False)
@@ -60,6 +61,7 @@ class Node:
     depth: int = 0  # It takes so many operations after the first module.
     name: str = ""
     source: "Node | None" = None  # The value is a function of this one's alone, entry by entry.
+    copy: Tensor | None = None  # The value was this before a later pass.
 
     @property
     def has_score_shape(self) -> bool:
@@ -98,7 +100,7 @@ class Heads:
     def __init__(self, announce: Announce) -> None:
         self.nodes: dict[int, Node] = {}  # They are keyed by the ids of their values.
         self._pending: list[Call] = []
-        self._set_aside: deque[dict[int, Node]] = deque(maxlen=_MOST_SET_ASIDE)
+        self._set_aside: deque[dict[int, Node]] = deque()
         self._announce = announce
 
     def follows(self, tensors: Sequence[Tensor]) -> bool:
@@ -127,18 +129,35 @@ class Heads:
         self._set_aside.clear()
         self.nodes.clear()
 
-    def begin(self, call: Call, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-        """Take the call of a module, or a resizing, on new inputs."""
+    def copy_scores(self) -> None:
+        """Copy what may be scores, before another pass. A CUDA graph would overwrite them."""
+        nodes = list(self.nodes.values())
+        for node in nodes:
+            if node.copy is None and node.has_score_shape:
+                with graphs.outside_transforms():
+                    node.copy = graphs.plain(node.value).clone()
+                if node.source:
+                    nodes.append(node.source)
+
+    def begin(
+        self, call: Call, args: Any, kwargs: dict[str, Any], output: Any, is_idle: bool = False
+    ) -> None:
+        """Take the call of a module, or a resizing, on new inputs.
+
+        While the listener `is_idle`, the inputs of unused calls are not read.
+        """
+        step = _step(
+            call.module, args, kwargs, lambda value: INPUTS if value is call.inputs else value
+        )
+        step = replace(step, is_module=call.has_module)
+        call.query.network = replace(call.query.network, steps=[step])
         for earlier in list(self._pending):
-            if earlier in self._pending and call.has_module and _is_over(earlier, call):
+            if earlier in self._pending and call.has_module and _is_over(earlier, call, is_idle):
                 self._settle(earlier)
         if len(self._pending) >= _MOST_PENDING:
             self._settle(self._pending[0])
         self._pending.append(call)
-        step = _step(
-            call.module, args, kwargs, lambda value: INPUTS if value is call.inputs else value
-        )
-        self._add_output(replace(step, is_module=call.has_module), output, [call], depth=0)
+        self._add_output(step, output, [call], depth=0)
 
     def continues(self, inputs: Tensor) -> bool:
         """Return whether a module on these inputs is a further part of a pending call's model."""
@@ -162,6 +181,9 @@ class Heads:
         nodes = [self.nodes[id(tensor)] for tensor in operation.tensors if id(tensor) in self.nodes]
         if not nodes or class_uses.takes_only_the_shape(operation):
             return []
+        if operation.name not in _CONVERSIONS:
+            for node in nodes:
+                node.calls[0].is_used = True
         if operation.name in _PRODUCTS:
             return self._without_weights(nodes)
         first = nodes[0]
@@ -304,9 +326,13 @@ class Heads:
             self._announce(scores, [node.value for node in nodes.values()])
         holds_idle_graph = scores.value.requires_grad and not first.query.takes_gradient
         if not as_classes and not holds_idle_graph and len(scores.calls) == 1:
+            if len(self._set_aside) == _MOST_SET_ASIDE:
+                _let_go(self._set_aside.popleft())
             self._set_aside.append(
                 {key: node for key, node in nodes.items() if node.calls == [first]}
             )
+        else:
+            _let_go(nodes)
 
     def _remove(self, calls: list[Call]) -> dict[int, Node]:
         """Stop following these calls, and return the nodes that came from them."""
@@ -315,9 +341,22 @@ class Heads:
         return {key: self.nodes.pop(key) for key in keys}
 
 
+def _let_go(nodes: dict[int, Node]) -> None:
+    """A call and its latest node hold each other, and so the program's tensors, until this."""
+    for node in nodes.values():
+        for call in node.calls:
+            if call.announced_shape is not None:
+                call.latest = None
+
+
 def _step(function: Any, args: Any, kwargs: Any, substitute: Callable[[Any], Any]) -> Step:
     keywords = {name: substituted(value, substitute) for name, value in kwargs.items()}
     return Step(function, tuple(substituted(value, substitute) for value in args), keywords)
+
+
+def outputs_in(result: Any) -> list[Tensor]:
+    """Return each batch of floating-point values in a module's result."""
+    return [part for _, part in _parts(Step(bool, ()), result)]
 
 
 def _parts(step: Step, result: Any) -> Iterator[tuple[Step, Tensor]]:
@@ -345,9 +384,12 @@ def _have_same_inputs(first: Call, second: Call) -> bool:
     return points.device == second.query.points.device and torch.equal(points, second.query.points)
 
 
-def _is_over(earlier: Call, later: Call) -> bool:
+def _is_over(earlier: Call, later: Call, is_idle: bool) -> bool:
     """Another module on the same inputs may join an ensemble, and one on texts may be a head's."""
     if earlier.module is later.module:
         return True
+    takes_gradient = earlier.query.takes_gradient or later.query.takes_gradient
+    if is_idle and not earlier.is_used and not takes_gradient:
+        return False
     is_same_kind = earlier.inputs.shape[1:] == later.inputs.shape[1:]
     return is_same_kind and not _have_same_inputs(earlier, later)

@@ -10,13 +10,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...core import Model, Readout
+from ...core.autocast import Autocast, under_autocast
 from ...evaluation.identity import Fingerprint
-
-Autocast = tuple[str, torch.dtype] | None
 
 INPUTS = object()  # Among a step's arguments, this stands for the model's inputs.
 ROWS = object()  # This stands for their number.
@@ -139,8 +137,7 @@ class Network:
                 return len(points)
             return results[argument] if isinstance(argument, Step) else argument
 
-        device, dtype = self.autocast or ("cpu", None)
-        with torch.autocast(device, dtype, enabled=self.autocast is not None, cache_enabled=False):
+        with under_autocast(self.autocast):
             for step in self.steps:
                 given: dict[Any, Any] = dict(enumerate(step.args)) | step.kwargs
                 if further and step is self.steps[0]:  # Lengths, say, stay on the host.
@@ -152,14 +149,3 @@ class Network:
                 result = step.function(*args, **kwargs)
                 results[step] = args[0] if step.is_in_place else result
         return results[self.steps[-1]]
-
-
-def current_autocast(device: torch.device) -> Autocast:
-    if device.type not in ("cpu", "cuda"):
-        return None
-    if hasattr(torch, "get_autocast_dtype"):
-        enabled = torch.is_autocast_enabled(device.type)
-        return (device.type, torch.get_autocast_dtype(device.type)) if enabled else None
-    if device.type == "cuda":
-        return ("cuda", torch.get_autocast_gpu_dtype()) if torch.is_autocast_enabled() else None
-    return ("cpu", torch.get_autocast_cpu_dtype()) if torch.is_autocast_cpu_enabled() else None

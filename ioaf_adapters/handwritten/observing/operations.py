@@ -18,7 +18,8 @@ from .network import flattened
 Observer = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 """It is given an operation and its arguments, runs it, and returns its result."""
 
-is_compiling = getattr(torch.compiler, "is_compiling", lambda: False)
+# The public name came with torch 2.3.
+is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 
 
 class Operation:

@@ -12,6 +12,7 @@ from typing import Any
 from torch import nn
 
 from ...core import is_unwatched
+from ...core.cuda import is_capturing
 from . import graphs, operations
 from .module_kinds import (
     tensors_among,
@@ -54,7 +55,7 @@ def current_listener() -> Listener | None:
 
 
 def active_listener() -> Listener | None:
-    is_hidden = thread.depth or is_unwatched() or graphs.is_in_backward()
+    is_hidden = thread.depth or is_unwatched() or graphs.is_in_backward() or is_capturing()
     return None if is_hidden else current_listener()
 
 
@@ -73,7 +74,8 @@ def tap_backward(run: Callable[[], Any], outputs: Any, inputs: Any) -> Any:
     """Return `run()`, which takes the gradient of the `outputs`, by default of all their leaves."""
     listener = active_listener()
     if listener is None or listener.tap.direct_call:
-        thread.inner_gradients += not is_unwatched()
+        if not is_unwatched():
+            thread.inner_gradients += 1
         return run()
     listener.tap.flush()
     with paused():

@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ...core import Readout, is_same, stream_positions
+from ...core import Readout, is_same
+from ...core.autocast import current_autocast
+from ...core.cuda import is_capturing
 from ...core.scores import is_single
 from . import direct_calls, graphs
 from .comparisons import Comparisons
 from .gradients import await_gradient
-from .heads import Call, Heads, Node
+from .heads import Call, Heads, Node, outputs_in
 from .module_kinds import (
     are_scores,
     inputs_among,
@@ -25,12 +27,13 @@ from .module_kinds import (
     only_normalises,
     tensors_among,
 )
-from .network import Network, current_autocast
+from .network import Network
 from .operations import Operation
+from .postponed import PostponedQueries
 from .projections import Projections
 from .query import Backward, Query, Uses, moment_of, route_of, user_frames
 from .returns import Returns
-from .threads import is_always_listening, paused, thread
+from .threads import has_drawn, is_always_listening, paused, thread
 
 _single_readouts: Any = WeakIdKeyDictionary()  # These are of models with one output.
 _take_integers: Any = WeakIdKeyDictionary()  # These classifiers also take integers.
@@ -40,6 +43,10 @@ class Listener(Protocol):
     """Receives a thread's queries. It looks for attacks, or follows one that the user has named."""
 
     tap: "Tap"
+
+    @property
+    def is_idle(self) -> bool:
+        """This is true while no query can be a step of an attack in progress, or score a result."""
 
     def on_query(self, query: Query) -> None: ...
 
@@ -65,6 +72,7 @@ class Tap:
         self._listener = listener
         self._heads = Heads(self._announce)
         self._comparisons = Comparisons()
+        self._postponed = PostponedQueries(self._comparisons, self._pass_on)
         self._direct_start: Call | None = None
         self._withheld: list[Query] | None = None  # See `_with_integers`.
         self._classified: Tensor | None = None  # These inputs got class scores most recently.
@@ -80,14 +88,18 @@ class Tap:
 
     def flush(self) -> None:
         """Pass on the calls that are still pending."""
-        if self._heads.nodes or self._withheld is not None:
+        if self._heads.nodes or self._postponed or self._withheld is not None:
             with self._own_work():
                 self._heads.flush()
+                self._postponed.release()
                 self._release()
 
     def run(self, operation: Operation) -> Any:
         heads = self._heads
         pending = []
+        if self._postponed and any(map(self._comparisons.is_scores, operation.tensors)):
+            with self._own_work():
+                self._postponed.release()
         if heads.follows(operation.tensors):
             with self._own_work():
                 pending = heads.before(operation, self._comparisons.is_scores)
@@ -143,10 +155,11 @@ class Tap:
 
     def _start(self, model: Any, inputs: Tensor, caller: FrameType | None = None) -> Call | None:
         """Return None for a module that goes on from another's output."""
-        if self._heads.continues(inputs):
-            return None
         with self._own_work():
-            return _call_of(model, inputs, caller)
+            is_further_part = self._heads.continues(inputs)
+            self._heads.copy_scores()
+            if not is_further_part:
+                return _call_of(model, inputs, caller)
         return None
 
     def _finish(
@@ -155,6 +168,8 @@ class Tap:
         with self._own_work():
             if start is None:
                 if self._heads.continues(inputs):
+                    query = self._heads.nodes[id(inputs)].calls[0].query
+                    thread.latest_passes.add(model, outputs_in(output), query)
                     self._heads.add_module(model, inputs, args, kwargs, output)
             elif not only_normalises(model, inputs, output) and not vars(model).get("_is_replica"):
                 query = start.query
@@ -163,8 +178,9 @@ class Tap:
                 is_step = query.takes_gradient and query.route in differentiated
                 if is_always_listening() and not is_step:
                     with graphs.outside_transforms():
-                        query.drawn = stream_positions() != thread.streams
-                self._heads.begin(start, args, kwargs, output)
+                        query.drawn = has_drawn()
+                thread.latest_passes.add(model, outputs_in(output), query)
+                self._heads.begin(start, args, kwargs, output, self._listener.is_idle)
                 if graphs.is_transformed(inputs) and not inputs.requires_grad:
                     self._heads.flush()  # Its tensors die when `vmap` returns.
 
@@ -222,7 +238,8 @@ class Tap:
     def _on_return(self, frame: FrameType, value: Any) -> None:
         call = self.direct_call
         if call is None:
-            self._listener.on_return(frame, value)
+            if not is_capturing():
+                self._listener.on_return(frame, value)
         elif frame is call.frame:
             start = self._direct_start
             self._direct_start = None
@@ -242,7 +259,29 @@ class Tap:
         self._comparisons.add_scores(values, query.uses)
         with graphs.outside_transforms():
             query.network = Network(node.step.history(), query.network.autocast)
-            query.scores = graphs.plain(scores).clone()
+            query.scores = graphs.plain(scores).clone() if node.copy is None else node.copy
+        if self._may_postpone(node):
+            self._postponed.add(query)
+            return
+        self._postponed.release()
+        is_intact = node.copy is None and not graphs.is_transformed(scores)
+        self._pass_on(query, scores if is_intact else None)
+
+    def _may_postpone(self, node: Node) -> bool:
+        query = node.calls[0].query
+        if query.takes_gradient or any(call.is_used for call in node.calls):
+            return False
+        if self._withheld is not None or not self._listener.is_idle:
+            return False
+        if not node.value.requires_grad:
+            return True
+        # The variables of a function that has returned would keep the graph alive.
+        running = {frame for frame, _ in user_frames()}
+        return all(frame in running for frame, _ in query.frames)
+
+    def _pass_on(self, query: Query, on_graph: Tensor | None = None) -> None:
+        """`on_graph` has the same scores. Its graph shows whether one output is a probability."""
+        with graphs.outside_transforms():
             if not is_single(query.scores):
                 self._classified = query.points if query.uses.as_classes else self._classified
             elif self._classified is not None and is_same(query.points, self._classified):
@@ -252,7 +291,7 @@ class Tap:
                     query.network.parts[-1], Readout(is_single=True)
                 )
                 query.network = Network(query.network.steps, query.network.autocast, readout)
-                logit = query.scores if graphs.is_transformed(scores) else scores
+                logit = query.scores if on_graph is None else on_graph
                 query.scores = readout(logit, len(query.points)).detach()
             if self._withheld is None:
                 self._listener.on_query(query)
@@ -269,7 +308,7 @@ def _call_of(model: Any, inputs: Tensor, caller: FrameType | None = None) -> Cal
         leaves = [points]
     thread.projections.features = points.shape[1:].numel()
     query = Query(
-        network=Network([], current_autocast(inputs.device)),
+        network=Network([], current_autocast()),
         points=points,
         scores=points[:0],
         frames=frames,

@@ -1,11 +1,13 @@
 """Keeps what we know of each thread of the program, and pauses its observation."""
 
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from ...core import stream_positions
 from . import operations
+from .latest_passes import LatestPasses
 from .projections import Projections
 from .query import Backward
 
@@ -20,10 +22,12 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.reached: set[Backward] = set()  # The backward pass in progress has reached these.
         self.projections = Projections()
+        self.latest_passes = LatestPasses()
 
 
 thread = _Thread()
 listener_factories: list[Callable[[], Any]] = []  # It has one while we follow the whole program.
+_inherited: list[dict[str, Any]] = []
 
 
 def is_always_listening() -> bool:
@@ -49,3 +53,28 @@ class paused(operations.suspended):
 
 def note_streams() -> None:
     thread.streams = stream_positions()
+
+
+def has_drawn() -> bool:
+    """Return whether the program may have drawn random numbers since an attack was last at work."""
+    return thread.streams is None or stream_positions() != thread.streams
+
+
+def _start_anew() -> None:
+    """Begin a forked child with none of its parent's observations, whose tensors may be on a GPU.
+
+    The child cannot use those tensors, and even freeing one may call CUDA, so they are kept.
+    """
+    if thread.listener:
+        thread.listener.tap.returns.pause(is_paused=True)
+    _inherited.append(dict(vars(thread)))
+    thread.listener = None
+    thread.loaded = None
+    thread.streams = None
+    thread.reached = set()
+    thread.projections = Projections()
+    thread.latest_passes = LatestPasses()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_anew)
