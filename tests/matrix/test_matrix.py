@@ -1,5 +1,10 @@
 """The committed matrix is what the results say, and the results are what the pins do."""
 
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
 import pytest
 
 import ioaf_adapters as ioaf
@@ -46,6 +51,47 @@ def test_a_quick_slice_of_each_pin_gives_what_is_recorded(name, device):
         assert row["cells"]
         for attack, found in row["cells"].items():
             assert found["status"] == recorded["cells"][attack]["status"], (attack, found)
+
+
+OLDEST = PINS["python-3.10-torch-2.1"]
+
+
+@pytest.fixture(scope="module")
+def oldest_python():
+    """Return an interpreter with the oldest torch. Without Python 3.10, it is this Python's."""
+    cache = environments.default_cache()
+    try:
+        folder = environments.prepare(OLDEST, cache)
+    except environments.Unavailable:
+        pin = replace(OLDEST, python="{}.{}".format(*sys.version_info))
+        folder = environments.prepare(pin, cache, {pin.name: sys.executable})
+    return environments.interpreter(OLDEST, folder)
+
+
+@pytest.mark.parametrize("use", ["unnamed", "watch", "autocast", "library", "repair"])
+@pytest.mark.slow
+@pytest.mark.download
+def test_the_oldest_torch_gives_the_true_accuracy(use, oldest_python, tmp_path):
+    command = [environments.ROOT / "tests" / "scripts" / "oldest_torch.py", use]
+    if use == "unnamed":
+        command = ["-m", "ioaf_adapters", "run", "-o", "report.json", *command]
+    with environments.checkout() as variables:
+        done = subprocess.run(
+            [oldest_python, *command],
+            cwd=tmp_path,
+            env=variables | {"IOAF_STRICT": "1"},
+            capture_output=True,
+            text=True,
+        )
+    assert done.returncode == 0, done.stderr
+    truth = json.loads(done.stdout)
+    floor = ".".join(truth["torch"].split(".")[:2])
+    assert f'"torch>={floor}"' in (environments.ROOT / "pyproject.toml").read_text()
+    (evaluation,) = json.loads((tmp_path / "report.json").read_text())["evaluations"]
+    figure = "repaired" if use == "repair" else "reported"
+    assert 0 < evaluation["accuracy"][figure] == truth["accuracy"] < 1
+    assert evaluation["verdict"] == "no_known_failure"
+    assert "not-measured" not in {finding["code"] for finding in evaluation["findings"]}
 
 
 @pytest.mark.parametrize("package", INSTALLED)
