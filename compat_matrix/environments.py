@@ -21,7 +21,7 @@ ROOT = HERE.parent
 
 
 class Unavailable(Exception):
-    """A pin cannot be installed on this machine."""
+    """A pin or a wheel cannot be installed on this machine."""
 
 
 @dataclass(frozen=True)
@@ -53,11 +53,11 @@ def prepare(pin: Pin, cache: Path, sources: Mapping[str, str] | None = None) -> 
     shutil.rmtree(folder, ignore_errors=True)
     source = (sources or {}).get(pin.name)
     if pin.python:
-        _run([source or f"python{pin.python}", "-m", "venv", str(folder)])
-        _run([str(interpreter(pin, folder)), "-m", "pip", "install", *pin.install])
+        run_installer([source or f"python{pin.python}", "-m", "venv", str(folder)])
+        run_installer([str(interpreter(pin, folder)), "-m", "pip", "install", *pin.install])
     else:
         wanted = [str(Path(source).resolve())] if source else pin.install
-        _run(
+        run_installer(
             [sys.executable, "-m", "pip", "install", "--no-deps", "--target", str(folder), *wanted]
         )
     if pin.digest and _digest(folder / pin.libraries[0]) != pin.digest:
@@ -87,7 +87,8 @@ def _digest(package: Path) -> str:
     return hashlib.sha256(sources).hexdigest()[:16]
 
 
-def _run(command: Sequence[str]) -> None:
+def run_installer(command: Sequence[str]) -> None:
+    """Raise `Unavailable` with the cause if the command fails."""
     quiet = os.environ | {"GIT_TERMINAL_PROMPT": "0", "PIP_NO_COMPILE": "0"}
     try:
         done = subprocess.run(command, capture_output=True, text=True, env=quiet)

@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
@@ -26,7 +27,9 @@ def pytest_configure(config):
         torch.set_num_threads(1)
         os.environ["OMP_NUM_THREADS"] = "1"
     elif config.getoption("numprocesses", None) and not (Path.home() / ".art").exists():
-        import_module("art")  # its first import writes a file, over which two workers would race
+        # ART's first import writes a file, over which two workers would race.
+        with suppress(ImportError):
+            import_module("art")
     if config.getoption("--device") != "cpu":  # bit-for-bit comparisons need repeatable kernels
         torch.backends.cudnn.deterministic = True
         torch.backends.cudnn.allow_tf32 = False

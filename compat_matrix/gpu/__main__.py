@@ -11,11 +11,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from .. import environments, render
-from ..environments import ROOT
-from . import parts, record
+from ..environments import ROOT, Unavailable
+from . import parts, record, wheels
 from .processes import Launcher
 
 # When each must have ended, in seconds from the start. What one leaves goes to the next.
@@ -25,6 +27,8 @@ DEADLINES = {"machine": 45, "matrix": 130, "speed": 300, "tests": 570}
 _NEEDED = {name: name for name in ("torch", "numpy", "rich", "wrapt", "mlxtend", "pytest")}
 _NEEDED["xdist"] = "pytest-xdist"
 _NARROWING = ("libraries", "benchmarks", "tests")
+# Foolbox imports GitPython, which otherwise refuses to load on a machine without git.
+_OFFLINE = {"HF_HUB_OFFLINE": "1", "GIT_PYTHON_REFRESH": "quiet"}
 
 
 class Refusal(Exception):
@@ -47,6 +51,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--benchmarks", nargs="+", choices=parts.BENCHMARKS)
     add("--tests", nargs="+", metavar="TEST", help="files or test ids, from the checkout's root")
     add("--record", type=Path, metavar="RUN.JSON", help="only record a run from another machine")
+    add("--wheels", type=Path, metavar="DIR", help="also use the packages that --gather put there")
+    add("--gather", type=Path, metavar="DIR", help="only download wheels for an offline machine")
+    this_python = "{}.{}".format(*sys.version_info)
+    add("--python", default=this_python, metavar="X.Y", help="that machine's, for --gather")
+    add("--processor", default="x86_64", help="that machine's, for --gather")
     return parser
 
 
@@ -56,18 +65,48 @@ def main(arguments: list[str] | None = None) -> int:
     if options.jobs < 1 or not options.seconds > 0:
         parser.error("--jobs and --seconds must be above 0")
     try:
-        run = json.loads(options.record.read_text()) if options.record else _run(options)
+        if options.gather:
+            _gather(options)
+            return 0
+        if options.record:
+            run = json.loads(options.record.read_text())
+        else:
+            start = time.monotonic()
+            with _installed(options.wheels) as packages:
+                run = _run(options, packages, start)
         if options.record or options.device == "cuda":
             record.keep(run)
             render.write()
             print("It is recorded in this checkout.")
-    except (Refusal, OSError, ValueError) as error:
+    except (Refusal, Unavailable, OSError, ValueError) as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
     return 0 if record.is_sound(run) else 1
 
 
-def _run(options: argparse.Namespace) -> record.Run:
-    start, scale = time.monotonic(), options.seconds / DEADLINES["tests"]
+def _gather(options: argparse.Namespace) -> None:
+    gathered = wheels.gather(options.gather, options.python, options.processor)
+    size = sum(wheel.stat().st_size for wheel in gathered) / 2**20
+    print(f"{options.gather} has {len(gathered)} wheels, {size:.0f} MiB in all.")
+    print(f"Copy it to the machine, and run there with --wheels {options.gather}.")
+
+
+@contextmanager
+def _installed(wheels_folder: Path | None) -> Iterator[list[Path]]:
+    """Install these wheels for the block, and yield the folders that hold their packages."""
+    if wheels_folder is None:
+        yield []
+        return
+    with tempfile.TemporaryDirectory() as target:
+        wheels.install(wheels_folder, Path(target))
+        sys.path.insert(0, target)
+        try:
+            yield [Path(target)]
+        finally:
+            sys.path.remove(target)
+
+
+def _run(options: argparse.Namespace, packages: list[Path], start: float) -> record.Run:
+    scale = options.seconds / DEADLINES["tests"]
     deadlines = {part: start + scale * seconds for part, seconds in DEADLINES.items()}
     if missing := [_NEEDED[name] for name in _NEEDED if not importlib.util.find_spec(name)]:
         raise Refusal(f"nothing can run without {', '.join(missing)}")
@@ -77,8 +116,9 @@ def _run(options: argparse.Namespace) -> record.Run:
     for earlier in ("run.json", "log.txt"):
         (output / earlier).unlink(missing_ok=True)
     inherited = [Path(it).resolve() for it in os.getenv("PYTHONPATH", "").split(os.pathsep) if it]
-    with tempfile.TemporaryDirectory() as folder, environments.checkout(after=inherited) as env:
-        launcher = Launcher(env | {"HF_HUB_OFFLINE": "1"}, Path(folder), output / "log.txt")
+    checkout = environments.checkout(after=[*packages, *inherited])
+    with tempfile.TemporaryDirectory() as folder, checkout as env:
+        launcher = Launcher(env | _OFFLINE, Path(folder), output / "log.txt")
         run: record.Run = {
             "device": options.device,
             "date": datetime.date.today().isoformat(),

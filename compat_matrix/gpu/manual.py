@@ -21,6 +21,10 @@ FEATURES = [
     ("Peak GPU memory", "a count of live tensors", _TESTS + "peak_memory"),
     ("Deterministic algorithms", "operations that raise as on CUDA", _TESTS + "deterministic"),
     ("A GPU as the default device", "the second device as the default", _TESTS + "default_device"),
+    ("CUDA graphs", "a model that reuses its memory, and a mocked capture", _TESTS + "cuda_graph"),
+    ("An LSTM in eval mode under cuDNN", "a backward pass that refuses", _TESTS + "cudnn"),
+    ("Forked `DataLoader` workers", "generators and tensors that end a child", _TESTS + "forked"),
+    ("CUDA's autocast", "its flags, without a GPU", _TESTS + "autocast"),
 ]
 
 

@@ -7,12 +7,13 @@ import shutil
 import subprocess
 import sys
 import time
+import zipfile
 
 import pytest
 
 from compat_matrix import environments, render, runner
 from compat_matrix.environments import ROOT
-from compat_matrix.gpu import manual, parts, record
+from compat_matrix.gpu import manual, parts, record, wheels
 from compat_matrix.gpu.__main__ import main
 from compat_matrix.gpu.processes import Ended, Launcher
 
@@ -68,6 +69,66 @@ def test_a_rehearsal_says_how_each_part_went_and_records_nothing(tmp_path):
     for path in [*render.documents(), *(checkout / "compat_matrix" / "results").iterdir()]:
         name = path.relative_to(checkout if path.is_relative_to(checkout) else ROOT)
         assert (checkout / name).read_text() == (ROOT / name).read_text()
+
+
+def write_wheel(folder, name):
+    folder.mkdir(exist_ok=True)
+    information = f"{name}-1.dist-info"
+    with zipfile.ZipFile(folder / f"{name}-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr(f"{name}.py", "")
+        wheel.writestr(
+            f"{information}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1"
+        )
+        wheel.writestr(f"{information}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
+        wheel.writestr(f"{information}/RECORD", "")
+
+
+@pytest.mark.slow
+def test_a_rehearsal_without_art_runs_its_tests_with_the_wheels(tmp_path):
+    checkout = tmp_path / "checkout"
+    junk = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+    shutil.copytree(ROOT, checkout, ignore=junk)
+    (checkout / "tests" / "test_few.py").write_text("def test_carried(device): import carried")
+    write_wheel(tmp_path / "wheels", "carried")
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['art'] = None")
+    narrowed = "--libraries art --benchmarks call --tests tests/test_few.py"
+    command = f"-m compat_matrix.gpu --device cpu --jobs 1 --wheels ../wheels {narrowed}".split()
+    variables = os.environ | {"PYTHONPATH": str(tmp_path), "HOME": str(tmp_path)}
+    done = subprocess.run(
+        [sys.executable, *command], cwd=checkout, env=variables, capture_output=True, text=True
+    )
+
+    assert done.returncode == 0, done.stdout + done.stderr
+    run = json.loads((checkout / "build" / "gpu" / "run.json").read_text())
+    assert statuses(run["matrix"]) == {"art": "not run"}
+    assert statuses(run["tests"]) == {"test_carried": "passed"}
+
+
+def test_wheels_are_gathered_once(tmp_path, monkeypatch, capsys):
+    write_wheel(tmp_path / "index", "carried")
+    (tmp_path / "wheels.txt").write_text("carried")
+    monkeypatch.setattr(wheels, "LIST", tmp_path / "wheels.txt")
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path / "index"))
+    command = ["--gather", str(tmp_path / "wheels"), "--python", "3.12"]
+    assert main(command) == 0
+    assert os.listdir(tmp_path / "wheels") == ["carried-1-py3-none-any.whl"]
+    with pytest.raises(SystemExit, match="2"):
+        main(command)
+    assert "has wheels already" in capsys.readouterr().err
+
+
+def test_it_refuses_a_folder_without_wheels(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["--wheels", str(tmp_path), "--output", str(tmp_path)])
+    assert "has no wheels" in capsys.readouterr().err
+
+
+def test_the_wheels_have_each_library_at_a_release_of_the_matrix():
+    listed = set(wheels.LIST.read_text().splitlines())
+    pins = [pin for pin in environments.pins().values() if len(pin.libraries) == 1]
+    covered = {pin.libraries[0] for pin in pins if pin.install[0] in listed}
+    assert covered == set(parts.PACKAGES.values())
 
 
 def test_it_refuses_without_a_gpu(tmp_path, monkeypatch, capsys):

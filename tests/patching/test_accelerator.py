@@ -6,6 +6,7 @@ The table in docs/hardware.md finds these tests by name: see compat_matrix/gpu/m
 import contextlib
 import copy
 import gc
+import sys
 from functools import partial
 
 import pytest
@@ -13,6 +14,7 @@ import torch
 from drivers import audited, bare, ensemble, findings, foolbox_model, pgd
 from flawed import Autocast
 from oracle import broken, share, valid
+from running import call, ioaf_run
 from torch import nn
 from torch.nn import functional
 
@@ -235,3 +237,145 @@ def test_data_parallel_models_give_their_logits(parallel, digits):
     x, _ = digits(6)
     logits = mitigations.Logits(parallel, "module.7")(x)
     torch.testing.assert_close(logits, parallel.module[:8](x), rtol=1e-4, atol=1e-4)
+
+
+class Graph(nn.Module):
+    """Replays a CUDA graph of the model, on batches that it pads to the captured size."""
+
+    def __init__(self, model, x):
+        super().__init__()
+        self.rows = len(x)
+        frozen = copy.deepcopy(model).requires_grad_(False)
+        self.graphed = torch.cuda.make_graphed_callables(frozen, (x.clone().requires_grad_(),))
+        self.eval()
+
+    def forward(self, x):
+        if len(x) > self.rows:
+            raise torch.cuda.OutOfMemoryError("the graph has no room for so many rows")
+        padding = x.new_zeros(self.rows - len(x), *x.shape[1:])
+        return self.graphed(torch.cat([x, padding]))[: len(x)]
+
+
+@pytest.mark.parametrize("attack", ATTACKS)
+def test_cuda_graph_gets_the_accuracy_of_its_points(attack, gpu, models, digits):
+    model = models("adversarial")
+    x, y = digits(32)
+    graph = Graph(model, x)
+    expected = bare(lambda: getattr(ATTACKS[attack], "__wrapped__", ATTACKS[attack])(graph, x, y))
+    points, evaluation = audited(lambda: ATTACKS[attack](graph, x, y), thresholds=FEW, fix=False)
+    assert "not-measured" not in findings(evaluation)
+    assert torch.equal(points, expected)
+    assert evaluation["accuracy"]["reported"] == share(~broken(model, points, y))
+
+
+def test_cuda_graph_is_repaired_in_several_batches(gpu, models, digits):
+    model = models("adversarial")
+    x, y = digits(32)
+    graph = Graph(model, x[:8])
+    result = ioaf.repair(graph, x, y, eps=0.15, budget=200, batch_size=8, progress=False)
+    assert 0 < result.robust_accuracy == share(~broken(model, result.adversarials, y)) < 1
+
+
+ON_THE_GPU = """
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+model = nn.Linear(8, 3).cuda().eval()
+x = torch.rand(16, 8).cuda()
+y = model(x).argmax(1)
+points = x.clone()
+for _ in range(4):
+    loss = nn.functional.cross_entropy(model(points.requires_grad_()), y)
+    step = 0.1 * torch.autograd.grad(loss, points)[0].sign()
+    points = (points.detach() + step).clamp(x - 0.2, x + 0.2).clamp(0, 1)
+print("accuracy", (model(points).argmax(1) == y).float().mean().item())
+"""
+CAPTURE = """
+model(x)
+graph = torch.cuda.CUDAGraph()
+with torch.no_grad(), torch.cuda.graph(graph):
+    right = (model(x).argmax(1) == y).sum()
+graph.replay()
+print(right.item())
+"""
+FORK = """
+class Clips(torch.utils.data.Dataset):
+    pool = nn.AvgPool1d(2)
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return self.pool(torch.rand(16, 8)).argmax(1)
+
+
+pending = model(x)
+loader = torch.utils.data.DataLoader(Clips(), num_workers=1, multiprocessing_context="fork")
+print(len(list(loader)))
+"""
+
+
+def assert_undisturbed(folder, script):
+    done, report = ioaf_run(folder, "script.py", script=ON_THE_GPU + script)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout == call(folder, sys.executable, "script.py").stdout
+    (evaluation,) = report["evaluations"]
+    assert done.stdout.startswith(f"accuracy {evaluation['accuracy']['reported']}\n")
+
+
+def test_cuda_graph_is_captured_under_ioaf_run(gpu, tmp_path):
+    assert_undisturbed(tmp_path, CAPTURE)
+
+
+def test_forked_workers_load_data_under_ioaf_run(gpu, tmp_path):
+    assert_undisturbed(tmp_path, FORK)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(400, 16, batch_first=True)
+        self.head = nn.Linear(16, 4)
+
+    def forward(self, x):
+        return 20 * self.head(self.lstm(x - 0.5)[0].mean(1))
+
+
+def test_cudnn_does_not_hide_the_gradient_of_an_lstm_in_eval_mode(gpu):
+    def repaired(device):
+        arguments = [part.to(device) for part in (model, x, y)]
+        return ioaf.repair(*arguments, eps=0.015, budget=500, progress=False)
+
+    model = Recurrent().eval()
+    x = torch.rand(16, 6, 400)
+    y = model(x).argmax(1)
+    on_cpu = repaired("cpu")
+    on_gpu = repaired(gpu)
+    assert on_gpu.robust_accuracy == on_cpu.robust_accuracy == 0
+    assert on_gpu.report.evaluations[0].indicators["I1"].status == "clear"
+    assert not model.training
+    assert torch.backends.cudnn.enabled
+
+
+def test_autocast_of_the_program_stays_out_of_a_query_that_had_none(gpu, models, digits):
+    class FullPrecision(nn.Module):
+        def __init__(self, model):
+            super().__init__()
+            self.model = model
+
+        def forward(self, x):
+            assert not torch.is_autocast_enabled(), "autocast has reached the model"
+            return self.model(x)
+
+    def exact(model, x, y):
+        with torch.autocast("cuda", enabled=False):
+            return handwritten.__wrapped__(model, x, y)
+
+    model = FullPrecision(models("adversarial")).eval()
+    x, y = digits(8)
+    with torch.autocast("cuda", torch.float16):
+        points, evaluation = audited(lambda: ioaf.watch(exact)(model, x, y), thresholds=FEW)
+        assert torch.is_autocast_enabled()
+    assert "not-measured" not in findings(evaluation)
+    assert evaluation["accuracy"]["best_point"] == share(~broken(model, points, y))
