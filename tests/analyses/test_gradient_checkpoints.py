@@ -128,7 +128,7 @@ def test_a_checkpoint_still_saves_memory_and_nothing_of_ours_stays(kind, rounded
 def test_another_thread_keeps_its_own_checkpoints(rounded):
     def run():
         points = torch.rand(8, 3, 4, 4, requires_grad=True)
-        nodes.append(Checkpointed(rounded, "reentrant")(points).grad_fn.name())
+        nodes.append(type(Checkpointed(rounded, "reentrant")(points).grad_fn).__name__)
 
     nodes = []
     with soft_relus(0.7):

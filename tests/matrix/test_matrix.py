@@ -68,12 +68,14 @@ def oldest_python():
     return environments.interpreter(OLDEST, folder)
 
 
-@pytest.mark.parametrize("use", ["unnamed", "watch", "autocast", "library", "repair"])
+@pytest.mark.parametrize(
+    "use", ["unnamed", "unnamed and compiled", "watch", "autocast", "library", "repair"]
+)
 @pytest.mark.slow
 @pytest.mark.download
 def test_the_oldest_torch_gives_the_true_accuracy(use, oldest_python, tmp_path):
     command = [environments.ROOT / "tests" / "scripts" / "oldest_torch.py", use]
-    if use == "unnamed":
+    if use.startswith("unnamed"):
         command = ["-m", "ioaf_adapters", "run", "-o", "report.json", *command]
     with environments.checkout() as variables:
         done = subprocess.run(

@@ -54,6 +54,9 @@ def main(use):
     y = model(x).argmax(1)
     if use == "unnamed":
         points = pgd(model, x, y, EPS)
+    elif use == "unnamed and compiled":
+        model = torch.compile(model, backend="eager")
+        points = pgd(model, x, y, EPS)
     elif use == "repair":
         model = Defended(model).eval()
         repaired = ioaf.repair(model, x, y, eps=EPS, budget=200, progress=False)

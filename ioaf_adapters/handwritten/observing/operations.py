@@ -13,13 +13,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
+from .compiling import is_compiling as is_compiling
 from .network import flattened
 
 Observer = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 """It is given an operation and its arguments, runs it, and returns its result."""
-
-# The public name came with torch 2.3.
-is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 
 
 class Operation:
