@@ -10,9 +10,9 @@ from pathlib import Path
 
 SCRIPTS = Path(__file__).parent / "scripts"
 IOAF = [sys.executable, "-m", "ioaf_adapters"]
-# The checkout comes before an installed copy, which in a git worktree is another checkout's.
-PATH = os.pathsep.join([str(SCRIPTS), str(SCRIPTS.parents[1])])
-ENVIRONMENT = os.environ | {"IOAF_STRICT": "1", "PYTHONPATH": PATH}
+# In the GPU run, the checkout is on the inherited path and is not installed.
+SEARCH_PATH = os.pathsep.join(filter(None, [str(SCRIPTS), os.environ.get("PYTHONPATH")]))
+ENVIRONMENT = os.environ | {"IOAF_STRICT": "1", "PYTHONPATH": SEARCH_PATH}
 
 
 def call(folder, *command):

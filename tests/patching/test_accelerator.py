@@ -6,15 +6,15 @@ The table in docs/hardware.md finds these tests by name: see compat_matrix/gpu/m
 import contextlib
 import copy
 import gc
-import sys
+import inspect
 from functools import partial
 
 import pytest
 import torch
+from cuda_programs import undisturbed_output
 from drivers import audited, bare, ensemble, findings, foolbox_model, pgd
 from flawed import Autocast
 from oracle import broken, share, valid
-from running import call, ioaf_run
 from torch import nn
 from torch.nn import functional
 
@@ -261,7 +261,8 @@ def test_cuda_graph_gets_the_accuracy_of_its_points(attack, gpu, models, digits)
     model = models("adversarial")
     x, y = digits(32)
     graph = Graph(model, x)
-    expected = bare(lambda: getattr(ATTACKS[attack], "__wrapped__", ATTACKS[attack])(graph, x, y))
+    unwatched = inspect.unwrap(ATTACKS[attack])
+    expected = bare(lambda: unwatched(graph, x, y))
     points, evaluation = audited(lambda: ATTACKS[attack](graph, x, y), thresholds=FEW, fix=False)
     assert "not-measured" not in findings(evaluation)
     assert torch.equal(points, expected)
@@ -276,60 +277,24 @@ def test_cuda_graph_is_repaired_in_several_batches(gpu, models, digits):
     assert 0 < result.robust_accuracy == share(~broken(model, result.adversarials, y)) < 1
 
 
-ON_THE_GPU = """
-import torch
-from torch import nn
-
-torch.manual_seed(0)
-model = nn.Linear(8, 3).cuda().eval()
-x = torch.rand(16, 8).cuda()
-y = model(x).argmax(1)
-points = x.clone()
-for _ in range(4):
-    loss = nn.functional.cross_entropy(model(points.requires_grad_()), y)
-    step = 0.1 * torch.autograd.grad(loss, points)[0].sign()
-    points = (points.detach() + step).clamp(x - 0.2, x + 0.2).clamp(0, 1)
-print("accuracy", (model(points).argmax(1) == y).float().mean().item())
-"""
 CAPTURE = """
+evaluate()
 model(x)
 graph = torch.cuda.CUDAGraph()
 with torch.no_grad(), torch.cuda.graph(graph):
     right = (model(x).argmax(1) == y).sum()
 graph.replay()
-print(right.item())
+print("right", right.item())
 """
-FORK = """
-class Clips(torch.utils.data.Dataset):
-    pool = nn.AvgPool1d(2)
-
-    def __len__(self):
-        return 3
-
-    def __getitem__(self, index):
-        return self.pool(torch.rand(16, 8)).argmax(1)
-
-
-pending = model(x)
-loader = torch.utils.data.DataLoader(Clips(), num_workers=1, multiprocessing_context="fork")
-print(len(list(loader)))
-"""
-
-
-def assert_undisturbed(folder, script):
-    done, report = ioaf_run(folder, "script.py", script=ON_THE_GPU + script)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout == call(folder, sys.executable, "script.py").stdout
-    (evaluation,) = report["evaluations"]
-    assert done.stdout.startswith(f"accuracy {evaluation['accuracy']['reported']}\n")
 
 
 def test_cuda_graph_is_captured_under_ioaf_run(gpu, tmp_path):
-    assert_undisturbed(tmp_path, CAPTURE)
+    assert undisturbed_output(tmp_path, CAPTURE, gpu).endswith("right 16\n")
 
 
 def test_forked_workers_load_data_under_ioaf_run(gpu, tmp_path):
-    assert_undisturbed(tmp_path, FORK)
+    script = "evaluate(); pending = model(x); load_in_a_fork()"
+    assert undisturbed_output(tmp_path, script, gpu).endswith("loaded 3\n")
 
 
 class Recurrent(nn.Module):

@@ -8,15 +8,16 @@ import pytest
 import torch
 import torchattacks
 from cuda_graph import Copied, Graphed
+from cuda_programs import handwritten
 from drivers import INTEGRATIONS, audited, bare, pgd
 from oracle import broken, share
 from running import ioaf_run
 from torch import nn
-from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ioaf_adapters as ioaf
 from ioaf_adapters import mitigations
+from ioaf_adapters.analyses.checks import effort
 from ioaf_adapters.core import Goal, Model, losses
 
 EPS = 0.02
@@ -28,15 +29,6 @@ def task():
     network = awkward.network()
     x = torch.rand(24, 3, 4, 4)
     return network, x, network(x).argmax(1)
-
-
-def handwritten(model, x, y, eps=EPS):
-    points = x.clone()
-    for _ in range(5):
-        loss = functional.cross_entropy(model(points.requires_grad_()), y)
-        (gradient,) = torch.autograd.grad(loss, points)
-        points = (points.detach() + eps / 3 * gradient.sign()).clamp(x - eps, x + eps).clamp(0, 1)
-    return points
 
 
 def figures(evaluation):
@@ -77,7 +69,7 @@ def test_a_hand_written_attack(task):
     network, x, y = task
 
     def attack(model):
-        return audited(lambda: ioaf.watch(handwritten)(model, x, y), thresholds=FEW)
+        return audited(lambda: ioaf.watch(handwritten)(model, x, y, EPS), thresholds=FEW)
 
     assert_like_the_plain_model(attack, network)
 
@@ -91,13 +83,13 @@ def test_a_target_in_the_same_graph_leaves_the_attack_its_pass(kind, task):
     def attack():
         if kind == "library":
             return pgd("torchattacks", model, x, y, EPS, 5)
-        return ioaf.watch(handwritten, model=defended)(model, x, y)
+        return ioaf.watch(handwritten, model=defended)(model, x, y, EPS)
 
     if kind == "library":
         expected = bare(attack)
         points, _ = audited(attack, target=defended, fix=False, thresholds=FEW)
     else:
-        expected = handwritten(model, x, y)
+        expected = handwritten(model, x, y, EPS)
         points, _ = audited(attack, fix=False, thresholds=FEW)
     assert torch.equal(points, expected)
 
@@ -111,6 +103,22 @@ def test_a_repair(task):
         return result.adversarials, result.report.to_dict()["evaluations"][0]
 
     assert_like_the_plain_model(attack, network)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("analysis", ["masking_metrics", "check_examples", "sanity_checks"])
+def test_an_analysis(analysis, task, short_convergence, monkeypatch):
+    network, x, y = task
+    monkeypatch.setattr(effort, "QUICK", effort.Effort(3, 4, (2, 2), (1, 2), 2))
+    arguments = [x, y]
+    if analysis == "check_examples":
+        arguments.append(handwritten(network, x, y, EPS))
+
+    def analysed(model):
+        result = getattr(ioaf, analysis)(model, *arguments, eps=EPS, batch_size=8)
+        return figures(result.report.to_dict()["evaluations"][0])
+
+    assert analysed(Graphed(network)) == analysed(Copied(network))
 
 
 def test_scores_and_gradients_in_several_batches(task):
@@ -201,6 +209,6 @@ def test_an_attack_that_is_being_captured_is_left_alone(kind, task, monkeypatch)
         with ioaf.audit(strict=True):
             assert operations_of(lambda: library(x, y)) == expected
     else:
-        expected = operations_of(lambda: handwritten(network, x, y))
+        expected = operations_of(lambda: handwritten(network, x, y, EPS))
         with ioaf.audit(strict=True):
-            assert operations_of(lambda: watched(network, x, y)) == expected
+            assert operations_of(lambda: watched(network, x, y, EPS)) == expected

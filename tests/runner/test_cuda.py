@@ -1,36 +1,11 @@
 """`ioaf run` does nothing that CUDA forbids. The scripts emulate CUDA's rules on a CPU."""
 
 import os
-import sys
 
 import pytest
-from running import call, ioaf_run
+from cuda_programs import undisturbed_output
 
 pytestmark = pytest.mark.slow
-
-ATTACK = """
-import os
-import torch
-from torch import nn
-
-torch.manual_seed(0)
-model = nn.Linear(8, 3).eval()
-x = torch.rand(16, 8)
-y = model(x).argmax(1)
-
-
-def attack(model, x, y, eps=0.2):
-    points = x.clone()
-    for _ in range(4):
-        loss = nn.functional.cross_entropy(model(points.requires_grad_()), y)
-        step = eps / 2 * torch.autograd.grad(loss, points)[0].sign()
-        points = (points.detach() + step).clamp(x - eps, x + eps).clamp(0, 1)
-    return points
-
-
-def evaluate():
-    print("accuracy", (model(attack(model, x, y)).argmax(1) == y).float().mean().item())
-"""
 
 PLAIN_PASSES = """
 from torch.overrides import TorchFunctionMode
@@ -84,12 +59,12 @@ answers = torch.cuda.is_initialized, torch.cuda.is_current_stream_capturing
 torch.cuda.is_initialized = torch.cuda.is_current_stream_capturing = lambda: True
 with Capturing():
     step(static)
-    attack(model, x, y)
+    handwritten(model, x, y, 0.2)
 torch.cuda.is_initialized, torch.cuda.is_current_stream_capturing = answers
 """
 
 FORK = """
-from torch.utils.data import DataLoader
+import os
 
 parent = os.getpid()
 
@@ -115,44 +90,23 @@ class OnGpu(torch.Tensor):
         return super().__torch_function__(function, types, args, kwargs)
 
 
-class Clips(torch.utils.data.Dataset):
-    pool = nn.AvgPool1d(2)
-
-    def __len__(self):
-        return 3
-
-    def __getitem__(self, index):
-        return self.pool(torch.rand(16, 8)).argmax(1)
-
-
 torch.cuda.default_generators = (Generator(),)
 torch.cuda._is_in_bad_fork = lambda: os.getpid() != parent
 evaluate()
 labels = y.as_subclass(OnGpu)
 pending = model(x.as_subclass(OnGpu))
-print(len(list(DataLoader(Clips(), num_workers=1, multiprocessing_context="fork"))))
+load_in_a_fork()
 """
 
 
-def assert_undisturbed(folder, script):
-    """Return what the script prints, which is the same under `ioaf run`."""
-    done, report = ioaf_run(folder, "script.py", script=ATTACK + script)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout == call(folder, sys.executable, "script.py").stdout
-    accuracies = [evaluation["accuracy"]["reported"] for evaluation in report["evaluations"]]
-    (accuracy,) = filter(None, accuracies)
-    assert f"accuracy {accuracy}\n" in done.stdout
-    return done.stdout
-
-
 def test_a_plain_forward_pass_reads_nothing_back(tmp_path):
-    assert assert_undisturbed(tmp_path, PLAIN_PASSES).startswith("[]\n")
+    assert undisturbed_output(tmp_path, PLAIN_PASSES).startswith("[]\n")
 
 
 def test_a_capture_holds_only_the_programs_own_operations(tmp_path):
-    assert "aten.addmm" in assert_undisturbed(tmp_path, CAPTURE)
+    assert "aten.addmm" in undisturbed_output(tmp_path, CAPTURE)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="it needs fork")
 def test_a_forked_worker_touches_neither_the_generators_nor_the_tensors_of_cuda(tmp_path):
-    assert assert_undisturbed(tmp_path, FORK).endswith("\n3\n")
+    assert undisturbed_output(tmp_path, FORK).endswith("loaded 3\n")

@@ -1,4 +1,4 @@
-"""Uses the package in each main way, and prints the true accuracy of each result as JSON."""
+"""Uses the package as its argument says, and prints the true accuracy of the result as JSON."""
 
 import json
 import sys
