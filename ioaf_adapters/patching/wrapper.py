@@ -12,6 +12,7 @@ from typing import Any
 from ..adapters.hooks import Around, Attribute, Entry, Hook, Invocation, Tap
 from ..adapters.interceptor import Interceptor, unwrapped
 from ..core import is_unwatched
+from ..core.cuda import is_capturing
 from ..evaluation.session import Watching
 from ..recording.early_stop import NoneLeft
 from .library_call import LibraryCall, Patched, current
@@ -41,7 +42,7 @@ def _enter(
         if current.call.library.integration is library.integration:
             current.call.examine(invocation)
         return _tap(library, entry.nested, invocation.function, invocation.args, invocation.kwargs)
-    if is_unwatched() or (watching := watcher()) is None:
+    if is_unwatched() or is_capturing() or (watching := watcher()) is None:
         return original(*args, **kwargs)
     watching[0].observer.before_attack()
     call = LibraryCall(library, entry, invocation, watching)
