@@ -10,11 +10,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..core.isolation.threads import pickled_as
 from .checkpoints import recomputed_under
 
 Function = Callable[..., Any]
 
 _REPLICATE = "_replicate_for_data_parallel"
+
+
+class _Override:
+    """A function that stands in for a method. A copy or a pickle of the layer has the method."""
+
+    def __init__(self, function: Function, method: Function) -> None:
+        self._function = function
+        self._method = method
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return pickled_as(self._method)
 
 
 @contextmanager
@@ -51,7 +66,8 @@ def overriding(
             return nullcontext()
         return overriding(layer, around, for_replica)
 
-    vars(layer).update({"forward": forward, _REPLICATE: replicate})
+    vars(layer)["forward"] = _Override(forward, original)
+    vars(layer)[_REPLICATE] = _Override(replicate, make_replica)
     is_open = True
     try:
         with recomputed_under(in_recomputation):

@@ -12,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 
 from ..core import precise
 from .checkpoints import recomputed_under
-from .eager import eagerly
 
 _PURE = {torch.relu, Tensor.relu, functional.relu}
 _IN_PLACE = {torch.relu_, Tensor.relu_}
@@ -39,7 +38,7 @@ def soft_relus(width: float) -> Iterator[None]:
 
 @contextmanager
 def _applied(mode: "_SoftRelus") -> Iterator[None]:
-    with eagerly(), recomputed_under(partial(_applied, mode)), mode:
+    with recomputed_under(partial(_applied, mode)), mode:
         yield
 
 

@@ -39,7 +39,7 @@ from .observing.tap import Tap
 from .origin import label_options, locate
 from .results import arrays_in
 from .skipped import CleanScores
-from .unaccounted import NOT_FOLLOWED, Unaccounted, source_at
+from .unaccounted import CAPTURED, NOT_FOLLOWED, Unaccounted, source_at
 
 
 class Discovery:
@@ -85,6 +85,10 @@ class Discovery:
         elif rows:
             self.unaccounted.add_other(frames, rows, inside)
         self.unaccounted.count_pass()
+
+    def on_captured_backward(self, rows: int) -> None:
+        if rows:
+            self.unaccounted.add(user_frames(), rows, CAPTURED)
 
     def on_return(self, frame: FrameType, value: Any) -> None:
         attack = self._current.attack

@@ -80,6 +80,9 @@ class _NamedListener:
     def on_backward(self, rows: int, inside: object = None) -> None:
         pass
 
+    def on_captured_backward(self, rows: int) -> None:
+        pass
+
     def on_return(self, frame: FrameType, value: Any) -> None:
         pass
 

@@ -29,6 +29,7 @@ NO_CLASSIFIER = (
     "it takes input gradients through no nn.Module that maps these inputs to class "
     "scores. If that is an attack, put its whole model in one"
 )
+CAPTURED = "it takes input gradients while a CUDA graph is captured, where we can read nothing"
 IN_A_MODULE = f"a module that no evaluation attacks takes gradients inside its call. {_NAME_IT}"
 
 

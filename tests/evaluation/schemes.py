@@ -16,6 +16,7 @@ from types import SimpleNamespace
 
 import torch
 import torchattacks
+from sklearn.linear_model import RidgeClassifier
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, Dataset, TensorDataset
@@ -231,6 +232,14 @@ def accumulation_with_a_scaler(attack):
             scaler.update()
             optimiser.zero_grad()
     return model
+
+
+@training
+def detector_of_scikit_learn(attack):
+    points = attack(network(), X, Y)
+    inputs = torch.cat([X, points]).flatten(1).numpy()
+    detector = RidgeClassifier().fit(inputs, [0] * len(X) + [1] * len(X))
+    return torch.from_numpy(detector.coef_)
 
 
 def descend(model, loss):

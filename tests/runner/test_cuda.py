@@ -1,5 +1,6 @@
 """`ioaf run` does nothing that CUDA forbids. The scripts emulate CUDA's rules on a CPU."""
 
+import json
 import os
 
 import pytest
@@ -105,6 +106,9 @@ def test_a_plain_forward_pass_reads_nothing_back(tmp_path):
 
 def test_a_capture_holds_only_the_programs_own_operations(tmp_path):
     assert "aten.addmm" in undisturbed_output(tmp_path, CAPTURE)
+    evaluations = json.loads((tmp_path / "report.json").read_text())["evaluations"]
+    captured = [entry for entry in evaluations if "is captured" in (entry["reason"] or "")]
+    assert {entry["attack"] for entry in captured} == {"step", "handwritten"}
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="it needs fork")

@@ -14,7 +14,6 @@ from torch.overrides import TorchFunctionMode
 from ...core import is_out_of_memory
 from ..bpda import with_gradient_of
 from ..checkpoints import without_checkpoints
-from ..eager import eagerly
 from .bridges import Bridges
 from .calls import Function, TorchCall, mapped, tensors_in
 from .inner_scores import InnerScores
@@ -69,7 +68,7 @@ class Tracer(TorchFunctionMode):
         self._inner.exclude(inputs)
         scripted = partial(self._after_layer, threading.get_ident())
         hook = nn.modules.module.register_module_forward_hook(scripted)
-        with hook, eagerly(), without_checkpoints(), self:
+        with hook, without_checkpoints(), self:
             output = model(inputs)
         through = inner = None
         with on_our_graph():

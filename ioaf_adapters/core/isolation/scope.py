@@ -93,7 +93,8 @@ def _drawn_from(found: Reachable) -> list[Generator]:
 
 
 def _has_values(tensor: Tensor) -> bool:
-    return not tensor.is_meta and not nn.parameter.is_lazy(tensor)
+    is_of_the_compiler = type(tensor).__name__ == "FakeTensor"
+    return not (tensor.is_meta or nn.parameter.is_lazy(tensor) or is_of_the_compiler)
 
 
 def _can_be_written(buffer: Any) -> bool:

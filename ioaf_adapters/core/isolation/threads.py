@@ -1,5 +1,6 @@
 """Tells our queries from the rest of the program, which may go on running in other threads."""
 
+import operator
 import sys
 import threading
 from collections.abc import Iterator
@@ -96,7 +97,12 @@ class ByThread:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy or a pickle holds the program's object, and nothing of ours."""
-        return next, (iter([self.__theirs]),)
+        return pickled_as(self.__theirs)
+
+
+def pickled_as(replacement: object) -> Any:
+    """Return the result of a `__reduce__` by which this object takes the pickled one's place."""
+    return operator.getitem, ([replacement], 0)
 
 
 def substitute(undo: ExitStack, table: dict[Any, Any], key: Any, value: Any) -> None:

@@ -69,7 +69,7 @@ class Reader:
         chains = [chain for chain in statement.chains if chain[-1] not in skipped]
         effects = Effects(
             steps=_steps(statement, self.scope),
-            trains=any(_fits(chain, self.scope) for chain in chains),
+            trains=_fits_a_result(statement) or any(_fits(chain, self.scope) for chain in chains),
             continues_training=_names_optimiser(statement, self.scope),
         )
         effects.surely_trains = effects.trains
@@ -81,7 +81,8 @@ class Reader:
                 continue
             met.add(scope.code)
             for inner in statements_of(scope.code):
-                if _steps(inner, scope) or any(_fits(chain, scope) for chain in inner.chains):
+                fits = _fits_a_result(inner) or any(_fits(chain, scope) for chain in inner.chains)
+                if fits or _steps(inner, scope):
                     effects.trains = True
                     effects.surely_trains |= not _is_optional(inner, scope)
                 effects.continues_training |= _names_optimiser(inner, scope)
@@ -186,6 +187,12 @@ def _fits(chain: Chain, scope: Scope) -> bool:
         return value is UNKNOWN and name not in scope.arguments
     is_function = value is UNKNOWN or callable(value)
     return is_function and bool(_FITS.fullmatch(name)) and not any(scope.functions_behind(value))
+
+
+def _fits_a_result(statement: Statement) -> bool:
+    """Return whether it fits an object that has no name, as in `SVC().fit(points, labels)`."""
+    of_variables = {name for chain in statement.chains for name in chain}
+    return any(map(_FITS.fullmatch, set(statement.attributes) - of_variables))
 
 
 def _names_optimiser(statement: Statement, scope: Scope) -> bool:

@@ -76,6 +76,8 @@ def tap_backward(run: Callable[[], Any], outputs: Any, inputs: Any) -> Any:
     if listener is None or listener.tap.direct_call:
         if not is_unwatched():
             thread.inner_gradients += 1
+            if is_capturing() and not thread.depth and thread.listener:
+                thread.listener.on_captured_backward(_input_rows(outputs, inputs))
         return run()
     listener.tap.flush()
     with paused():
@@ -95,13 +97,18 @@ def _after_backward(listener: Listener, outputs: Any, inputs: Any) -> None:
         for backward in thread.reached:
             backward.penalty = backward.penalty or penalty
     else:
-        leaves = tensors_among(inputs) or graphs.leaves_of(tensors_among(outputs))
-        batches = (leaf for leaf in leaves if leaf.ndim > 1)
-        rows = next((len(leaf) for leaf in batches if not isinstance(leaf, nn.Parameter)), 0)
+        rows = _input_rows(outputs, inputs)
     with graphs.outside_transforms():
         listener.on_backward(rows)
         if thread.reached:
             note_streams()
+
+
+def _input_rows(outputs: Any, inputs: Any) -> int:
+    """Return the size of the batch whose gradient a backward pass takes, or 0 if it takes none."""
+    leaves = tensors_among(inputs) or graphs.leaves_of(tensors_among(outputs))
+    batches = (leaf for leaf in leaves if leaf.ndim > 1)
+    return next((len(leaf) for leaf in batches if not isinstance(leaf, nn.Parameter)), 0)
 
 
 def _observe(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -58,6 +58,9 @@ class Listener(Protocol):
 
     def on_return(self, frame: FrameType, value: Any) -> None: ...
 
+    def on_captured_backward(self, rows: int) -> None:
+        """Note a backward pass to so many inputs within a CUDA graph's capture. Read no tensor."""
+
     def on_error(self, error: Exception) -> None: ...
 
     def before_weights_change(self, weights: Iterable[Tensor], stepped: bool = False) -> None: ...
