@@ -17,12 +17,12 @@ from torch import nn
 def sent(network, work):
     """Its result, and the rows that it sent through the first convolution."""
     first = next(each for each in network.model.modules() if isinstance(each, nn.Conv2d))
-    # The product mutes a hook that returns nothing, and undoes what it can reach of any other's.
+    # The product mutes a hook that changes nothing, and undoes what it can reach of any other's.
     rows = weakref.WeakKeyDictionary({first: 0})
 
     def count(layer, inputs):
         rows[layer] += len(inputs[0])
-        return inputs
+        return tuple(inputs)
 
     with first.register_forward_pre_hook(count):
         return work(), rows[first]

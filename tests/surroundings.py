@@ -108,7 +108,7 @@ def collecting_hooks(model):
     def count_and_pass_on(module, inputs):
         nonlocal rows
         rows += len(inputs[0])
-        return inputs
+        return tuple(inputs)
 
     def keep_any_input(module, inputs):
         if module is layer:

@@ -106,6 +106,8 @@ def state_of(source: object) -> ModelState:
                 state.settings[path] = item
         elif item is not None and id(item) not in met:
             met.add(id(item))
+            if isinstance(item, _COLLECTIONS) and not listed:
+                state.settings[path] = _plain_items(item)
             if isinstance(item, nn.Module):
                 state.modules.append(item)
                 state.code.append(type(item))
@@ -123,8 +125,6 @@ def state_of(source: object) -> ModelState:
                     state.arrays.append(item)
             elif depth < _DEPTH and not isinstance(item, Generator):
                 state.code.append(item if isinstance(item, types.FunctionType) else type(item))
-                if isinstance(item, _COLLECTIONS) and "[" not in path:
-                    state.settings[path] = _plain_items(item)
                 if isinstance(item, types.FunctionType):
                     state.layout.append(f"{_name(item)}:{item.__code__.co_firstlineno}")
                 elif callable(item):

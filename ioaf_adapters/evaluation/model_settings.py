@@ -12,13 +12,19 @@ import re
 from types import FunctionType
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+
 from ..core import ModelState, state_of
-from ..core.isolation.code_names import nested_code
+from ..core.isolation.code_names import names_in, nested_code
+from ..core.isolation.origins import is_installed, is_plumbing
+from ..core.isolation.writes import writes_of
 
 _ENTRIES = frozenset({"forward", "__call__", "predict"})
 # `state_of` reaches a function's default arguments, a partial's and an enum's value by these names.
 _UNNAMED_IN_CODE = frozenset({"defaults", "args", "_value_"})
 _ASSIGNMENTS = frozenset({"STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"})
+_LONGEST_ARRAY = 16
 _DEVICE = re.compile(r".*(device|gpu|local_rank).*")
 
 
@@ -33,7 +39,7 @@ class _QueryCode:
         classes = (part for part in dict.fromkeys(state.code) if isinstance(part, type))
         bases = dict.fromkeys(base for kind in classes for base in kind.__mro__)
         methods = [pair for base in bases for pair in vars(base).items()]
-        waiting = [("__call__", part) for part in state.code] + methods
+        waiting = [("__call__", part) for part in (*state.code, *_changing_hooks(state))] + methods
         while waiting:
             names = (self.read | _ENTRIES) - {"__init__"}
             named = [member for name, member in waiting if name in names]
@@ -45,6 +51,8 @@ class _QueryCode:
                     self._add(function)
 
     def _add(self, function: FunctionType) -> None:
+        if function in self.functions:
+            return
         self.functions.append(function)
         for code in nested_code(function.__code__):
             texts = (constant for constant in code.co_consts if isinstance(constant, str))
@@ -53,6 +61,9 @@ class _QueryCode:
             for step in dis.get_instructions(code):
                 if step.opname in _ASSIGNMENTS and step.argval not in code.co_cellvars:
                     self.assigned.add(step.argval)
+            for helper in map(function.__globals__.get, code.co_names):
+                if isinstance(helper, FunctionType) and _is_users(helper):
+                    self._add(helper)
 
     def consults(self, name: str) -> bool:
         return name in self.read and name not in self.assigned and not _DEVICE.fullmatch(name)
@@ -64,6 +75,39 @@ class _QueryCode:
         return tuple(
             item for item in value if not isinstance(item[0], str) or self.consults(item[0])
         )
+
+
+def _changing_hooks(state: ModelState) -> list[FunctionType]:
+    """Return the forward hooks that give a result, and so are a part of the model."""
+    tables = [(module._forward_pre_hooks, module._forward_hooks) for module in state.modules]
+    hooks = [hook for pair in tables for table in pair for hook in table.values()]
+    functions = filter(None, (_function_of(getattr(hook, "__func__", hook)) for hook in hooks))
+    return [function for function in functions if names_in(function.__code__).gives_a_result]
+
+
+def _is_users(function: FunctionType) -> bool:
+    return not is_plumbing(function.__module__) and not is_installed(function.__code__.co_filename)
+
+
+def _small_arrays(state: ModelState, code: _QueryCode) -> list[tuple[str, Any]]:
+    """Return the modules' short tensors and arrays that no query writes, such as a mean."""
+    held = [(name, vars(module)[name]) for module, name in state.attributes.values()]
+    held += [named for module in state.modules for named in module._buffers.items()]
+    writes = writes_of(function.__code__ for function in code.functions)
+    written = {reference.name for reference in writes.written}
+    return [
+        (name, str(value.tolist()))
+        for name, value in held
+        if name not in written and code.consults(name) and _is_small_array(value)
+    ]
+
+
+def _is_small_array(value: object) -> bool:
+    if type(value) is Tensor:
+        return not value.is_meta and not value.is_sparse and value.numel() <= _LONGEST_ARRAY
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biuf" and value.size <= _LONGEST_ARRAY
+    return False
 
 
 def _function_of(member: object) -> FunctionType | None:
@@ -88,6 +132,7 @@ def stored_settings_digest(state: ModelState, volatile: set[str], wrappers: tupl
     # A collection that only a method's globals lead to may be a log, and we have not watched it.
     of_globals = state_of(tuple(code.functions)).settings.items()
     settings += [item for item in of_globals if not isinstance(item[1], tuple)]
+    settings += _small_arrays(state, code)
     named = ((_last_name(path), value) for path, value in settings)
     consulted = [(name, code.consulted_part(value)) for name, value in named if code.consults(name)]
     return hashlib.sha256(repr(consulted).encode()).hexdigest()[:8]

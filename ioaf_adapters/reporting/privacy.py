@@ -191,8 +191,11 @@ def stand_in(text: str) -> str:
 
 def without_arguments(message: str) -> str:
     """Hide in a message whatever `public_command` hides of this process's command line."""
-    arguments = _process_arguments()
-    values = {argument.value for argument in arguments if str(argument).endswith(HIDDEN)}
+    hidden = [argument for argument in _process_arguments() if str(argument).endswith(HIDDEN)]
+    for argument in hidden:
+        if len(argument.flag) == len("-p"):  # No boundary of a word lies before its value.
+            message = _without(message, {argument.flag + argument.value})
+    values = {argument.value for argument in hidden}
     return _without(message, {value for value in values if len(value) >= _SHORTEST_SECRET})
 
 

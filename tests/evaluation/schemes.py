@@ -12,6 +12,7 @@ import json
 import queue
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import torch
@@ -240,6 +241,26 @@ def detector_of_scikit_learn(attack):
     inputs = torch.cat([X, points]).flatten(1).numpy()
     detector = RidgeClassifier().fit(inputs, [0] * len(X) + [1] * len(X))
     return torch.from_numpy(detector.coef_)
+
+
+@training
+def head_in_closed_form(attack):
+    model = network()
+    points = attack(model, X, Y)
+    with torch.no_grad():
+        features = model[:3](points)
+        model[3].weight.copy_(torch.linalg.pinv(features).mm(torch.eye(4)[Y]).T)
+    return model
+
+
+@training
+def attack_in_a_pool(attack):
+    model, optimiser = start()
+    source = network()
+    with ThreadPoolExecutor(1) as pool:
+        for x, y in BATCHES:
+            learn(model, optimiser, pool.submit(attack, source, x, y).result(), y)
+    return model
 
 
 def descend(model, loss):

@@ -33,6 +33,8 @@ PROBED = {
     "set_kept_on_an_object",
     "closure_of_lbfgs",
     "attack_in_a_thread",
+    "attack_in_a_pool",
+    "head_in_closed_form",
     "one_function_for_both",
     "phases",
     "rate_steered_by_validation",

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from awkward import CLASSES, Part, built
-from drivers import audited, pgd
+from drivers import audited, findings, pgd
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -131,6 +131,19 @@ def test_large_data_that_is_written_is_put_back(part):
     assert model.trace() == before
     model(x)
     assert model.trace() != before
+
+
+class AdaptsThroughData(WithBanks):
+    def forward(self, x):
+        scores = self.inner(x)
+        self.tensor.data[77] += 0.001 * scores.detach().mean(0)
+        return scores - self.tensor[77]
+
+
+def test_a_large_tensor_that_is_written_through_data_makes_a_model_stateful():
+    model, x, y = built(AdaptsThroughData)
+    _, evaluation = audited(lambda: pgd("torchattacks", model, x, y, 0.02, steps=3))
+    assert "stateful-model" in findings(evaluation) and "random-model" not in findings(evaluation)
 
 
 class Hidden(Writing):

@@ -180,6 +180,20 @@ def test_a_repair_says_that_it_leaves_its_rows_in_such_a_list():
     assert model.run.results.count("thread") == len(written) > 0
 
 
+def test_a_thread_that_only_waits_for_the_attack_shares_nothing():
+    class KeepsFeatures(Part):
+        def forward(self, x):
+            self.features = self.inner(x)
+            return self.features
+
+    model, x, y = built(KeepsFeatures)
+    with ioaf.audit(strict=True) as run:
+        thread = threading.Thread(target=attack_without_drawing, args=(model, x, y))
+        thread.start()
+        thread.join()
+    assert run.report.evaluations[0].accuracy.reported is not None
+
+
 def slowly(model, number, after=3):
     """Take 20 ms for each pass, and send the signal during one of them."""
     passes = []
@@ -267,6 +281,44 @@ def test_a_hook_that_sends_its_features_away_gets_none_of_ours():
     assert evaluation["own_queries"] > 0 and "stateful-model" not in findings(evaluation)
 
 
+class Dump:
+    def __init__(self, folder):
+        self.folder = folder
+        self.count = 0
+
+    def __call__(self, module, inputs, output):
+        self.data = output.detach()
+        torch.save(self.data, self.folder / f"{self.count}.pt")
+        self.count += 1
+
+
+def saving_hook(folder):
+    def save(module, inputs, output):
+        np.save(folder / f"{len(list(folder.iterdir()))}.npy", output.detach().numpy())
+        return output
+
+    return save
+
+
+def queueing_hook(folder):
+    outbox = queue.Queue()
+
+    def send(module, inputs, output):
+        outbox.put(output.detach())
+        (folder / str(outbox.qsize())).touch()
+
+    return send
+
+
+@pytest.mark.parametrize("hook", [Dump, saving_hook, queueing_hook])
+def test_a_hook_that_saves_files_saves_none_for_us(hook, tmp_path):
+    model, x, y = built()
+    model[2].register_forward_hook(hook(tmp_path))
+    _, evaluation = audited(lambda: attack_without_drawing(model, x, y))
+    assert len(list(tmp_path.iterdir())) == 4
+    assert evaluation["own_queries"] > 0 and "stateful-model" not in findings(evaluation)
+
+
 class ScoresByHook(Part):
     def prepare(self):
         self.kept = {}
@@ -348,7 +400,7 @@ def test_a_hook_that_is_to_run_once_runs_for_the_program():
     def once(module, inputs):
         sizes.append(len(inputs[0]))
         handle.remove()
-        return inputs
+        return tuple(inputs)
 
     handle = model[1].register_forward_pre_hook(once)
     repair(model, x, y, budget=5)

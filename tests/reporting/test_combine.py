@@ -5,11 +5,13 @@ import os
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torchattacks
 from running import ioaf_run
 from torch import nn
+from torchvision.transforms import Compose, Normalize
 
 import ioaf_adapters as ioaf
 from ioaf_adapters.cli import main
@@ -62,6 +64,20 @@ class ByKey(Defended):
         return self.net(x) * self._setting["strength"]
 
 
+def scaled(scores, factor):
+    return scores * factor
+
+
+class ByKeywords(Defended):
+    def forward(self, x):
+        return scaled(self.net(x), **self._setting)
+
+
+class Transformed(Defended):
+    def forward(self, x):
+        return self.net(self._setting(x))
+
+
 class Counting(Defended):
     def __init__(self, start):
         super().__init__(1)
@@ -82,6 +98,12 @@ def by_global(strength):
     return ByGlobal(1)
 
 
+def by_hook(strength):
+    model = Defended(1)
+    model.net.register_forward_hook(lambda module, inputs, scores: scores * strength)
+    return model
+
+
 def by_closure(strength):
     return Defended(1, lambda _: strength)
 
@@ -96,6 +118,11 @@ DEFENCES = {
     "enum": lambda strength: Defended(Mode(strength), lambda mode: mode.value),
     "namespace": lambda strength: Configured(SimpleNamespace(strength=strength)),
     "dictionary": lambda strength: ByKey({"strength": strength}),
+    "keywords": lambda strength: ByKeywords({"factor": strength}),
+    "NumPy number": lambda strength: Defended(np.float32(strength)),
+    "tensor": lambda strength: Defended(torch.tensor(strength)),
+    "transform": lambda strength: Transformed(Compose([Normalize([0.0], [1 / strength])])),
+    "hook": by_hook,
     "closure": by_closure,
     "global": by_global,
 }

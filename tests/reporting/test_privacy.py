@@ -175,6 +175,11 @@ def test_an_older_files_command_opens_whole_and_reaches_no_page(tmp_path):
     assert "/home/ann" not in page
 
 
+def test_an_error_that_quotes_a_flag_with_its_value_attached_loses_it(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["eval.py", "-pswordfish"])
+    assert describe_error(OSError("no login with -pswordfish")) == "OSError: no login with ***"
+
+
 def test_a_long_flag_with_one_dash_keeps_its_name_before_a_number():
     command = ["eval.py", "-eps", "8/255", "-lr=0.1", "-pswordfish", "5", "-uann"]
     assert public_command(command) == ["eval.py", "-eps", "8/255", "-lr=0.1", "-p***", "5", "-u***"]

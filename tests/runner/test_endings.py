@@ -71,7 +71,7 @@ attack(0)
 def terminate(module, inputs, output):
     if sys.stdout is not sys.__stdout__:  # the pass is one of ours
         {TERM}
-    return output
+    return output + 0
 NET.register_forward_hook(terminate)
 for number in range(1, 9):
     try:

@@ -1,6 +1,7 @@
 """The names that a function's code uses, read off its bytecode."""
 
 import dis
+import inspect
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import lru_cache
@@ -32,10 +33,11 @@ class Names:
 
 
 def nested_code(code: CodeType) -> list[CodeType]:
-    """Return this code and the code inside it. A module's functions and classes stand apart."""
+    """Return this code and the code inside it. Classes and a module's functions stand apart."""
     parts = [code]
     for part in parts:
         inner = [value for value in part.co_consts if isinstance(value, CodeType)]
+        inner = [value for value in inner if value.co_flags & inspect.CO_NEWLOCALS]
         if part.co_name == "<module>":
             inner = [value for value in inner if value.co_name.startswith("<")]
         parts += inner
@@ -76,6 +78,27 @@ def _only_records(line: list[dis.Instruction]) -> bool:
     operations = _without_bare_returns(line)
     records = not _STORES.isdisjoint(operations) or not _RECORDING.isdisjoint(_names(line))
     return records and not any(each.startswith(_USES_A_VALUE) for each in operations)
+
+
+def passes_on_last_argument(code: CodeType) -> bool:
+    """Return whether the function returns nothing but None, or its last argument as it got it."""
+    if not code.co_argcount:
+        return False
+    last = code.co_varnames[code.co_argcount - 1]
+    steps = list(dis.get_instructions(code))
+    if any("STORE" in step.opname and last in str(step.argval) for step in steps):
+        return False
+    targets = {step.offset for step in steps if step.is_jump_target}
+    return all(
+        step.offset not in targets and _loads(before, last)
+        for before, step in pairwise(steps)
+        if step.opname == "RETURN_VALUE"
+    )
+
+
+def _loads(step: dis.Instruction, variable: str) -> bool:
+    is_variable = step.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and step.argval == variable
+    return is_variable or step.argrepr == "None"
 
 
 def _gives_a_result(code: CodeType, used: frozenset[str]) -> bool:

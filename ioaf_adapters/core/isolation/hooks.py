@@ -7,11 +7,12 @@ and what it writes is undone. In doubt a hook runs, since without it the scores 
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
+from types import CodeType
 from typing import Any
 
 from torch import Tensor, nn
 
-from .code_names import names_in
+from .code_names import names_in, passes_on_last_argument
 from .origins import is_installed, is_ours
 from .reachable import Reachable
 from .threads import ByThread, Threads, substitute
@@ -77,7 +78,7 @@ def _only_observes(hook: Any, readers: list[Reachable]) -> bool:
     code = getattr(_function_of(hook), "__code__", None)
     if code is None or is_ours(_module_of(hook)) or is_installed(code.co_filename):
         return False
-    if names_in(code).gives_a_result:
+    if names_in(code).gives_a_result and not _passes_on(hook, code, readers[0]):
         return False
     reached = Reachable(entries=frozenset({"__call__"})).walk([hook])
     writable = Writable(reached)
@@ -86,11 +87,19 @@ def _only_observes(hook: Any, readers: list[Reachable]) -> bool:
     state = (*reached.containers, *reached.tensors, *reached.buffers)
     written = [item for _, item in state if writable.is_named(item)]
     for reader in readers:
-        if any(map(reader.has, written)) or any(
-            _is_read(name, reader) for name in writable.assigned
-        ):
+        assigned = writable.assigned_outside
+        if any(map(reader.has, reached.instances)):  # The hook's `self` may be a part of the model.
+            assigned = writable.assigned
+        if any(map(reader.has, written)) or any(_is_read(name, reader) for name in assigned):
             return False
     return True
+
+
+def _passes_on(hook: Any, code: CodeType, model: Reachable) -> bool:
+    """Return whether the hook's result changes nothing, as that of `return output` does."""
+    # A backward hook's last argument is not the one that its result replaces.
+    is_backward = any(hook in module._backward_hooks.values() for module in model.modules)
+    return passes_on_last_argument(code) and not is_backward
 
 
 def _is_read(name: str, model: Reachable) -> bool:

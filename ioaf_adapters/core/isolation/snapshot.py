@@ -159,12 +159,12 @@ class Snapshot:
             flags.drop_gradient()
 
     def has_changed(self) -> bool:
-        """A quick look, which misses a write through `.data` to a large tensor alone."""
+        """Return whether anything that we have copied is different now."""
         return (
             any(key not in _SETTINGS for _, key, _ in self._rebound())
             or any(not _is_same(_items(each), saved) for _, each, saved in self._containers)
             or any(not _has_bytes(each, saved) for _, each, saved in self._buffers)
-            or any(each.has_changed(quickly=True) for each in self._tensors)
+            or any(each.has_changed() for each in self._tensors)
         )
 
     def changes(self) -> Changes:

@@ -5,7 +5,8 @@ change must stay. Or an object is so large that we copy it only if it will be wr
 """
 
 from collections.abc import Iterable
-from types import FunctionType
+from functools import lru_cache
+from types import CodeType, FunctionType
 from typing import Any
 
 from torch import nn
@@ -27,6 +28,7 @@ class Writable:
         self._found = found
         writes = writes_of(found.codes)
         self.assigned = writes.assigned
+        self.assigned_outside = writes.assigned_outside
         self.names = {reference.name for reference in writes.written}
         self._parts = {reference.name for reference in writes.written if reference.is_part}
         self._wholes = {reference.name for reference in writes.written if not reference.is_part}
@@ -87,11 +89,8 @@ class Writable:
         return not self._wholes.isdisjoint(names)
 
     def _changes_itself(self, item: object) -> bool:
-        if not self._changing_self:
-            return False
-        members = (member for kind in type(item).__mro__ for member in vars(kind).values())
-        methods = (member for member in members if isinstance(member, FunctionType))
-        return any(method.__code__ in self._changing_self for method in methods)
+        kind: Any = type(item)
+        return not self._changing_self.isdisjoint(_methods(kind))
 
     def _note_module(self, module: nn.Module) -> None:
         """We do not read PyTorch's code. Its layers write their buffers, and seldom a weight."""
@@ -103,6 +102,12 @@ class Writable:
             self._layer_state.update(map(id, module._buffers.values()))
         if self._writes_all_tensors or (is_layer and vars(module).get("max_norm") is not None):
             self._layer_state.update(map(id, module._parameters.values()))
+
+
+@lru_cache(maxsize=1024)
+def _methods(kind: Any) -> frozenset[CodeType]:
+    members = (member for base in kind.__mro__ for member in vars(base).values())
+    return frozenset(member.__code__ for member in members if isinstance(member, FunctionType))
 
 
 def _runs_code_of_torch(module: nn.Module) -> bool:

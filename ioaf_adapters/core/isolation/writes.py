@@ -26,10 +26,11 @@ _WRITING_METHODS = frozenset(
     zero_grad __delitem__ __setattr__ __setitem__""".split()  # noqa: SIM905
 )
 _FUNCTIONS_THAT_WRITE_ARGUMENTS = frozenset(
-    """at batch_norm copyto delattr fill_diagonal heapify heappop heappush heappushpop heapreplace
-    insort insort_left insort_right instance_norm memmove place put put_along_axis putmask readinto
+    """batch_norm copyto delattr fill_diagonal heapify heappop heappush heappushpop heapreplace
+    insort insort_left insort_right instance_norm memmove put_along_axis putmask readinto
     setattr setitem shuffle vector_to_parameters __setattr__ __setitem__""".split()  # noqa: SIM905
 )
+_FUNCTIONS_OF_NUMPY_THAT_WRITE = frozenset({"at", "place", "put"})
 _FUNCTIONS_WITH_NEW_RESULTS = frozenset(
     """argmax argmin argpartition argsort cat cdist clone concatenate conv1d conv2d conv3d
     cosine_similarity deepcopy dot einsum empty empty_like full layer_norm len linear matmul mean mm
@@ -72,15 +73,19 @@ def _own_names(value: Iterable[Reference]) -> set[str]:
 class Writes:
     """What some code does to objects.
 
-    `written` are the objects that it changes in place, and `assigned` the attributes and outer
-    variables that it binds. `sources` says what a name may stand for: the value that is assigned
-    to it, or the result of the function of that name. `arguments` holds what is passed to each
-    function. `writers` are the functions that change an argument in place. The methods in
-    `changing_self` change their object as a whole, as `setattr(self, name, value)` does.
+    - `written` are the objects that it changes in place.
+    - `assigned` are the attributes and outer variables that it binds, and `assigned_outside` those
+      of them that are not attributes of `self`.
+    - `sources` says what a name may stand for: a value that is assigned to it, or the result of
+      the function of that name.
+    - `arguments` holds what is passed to each function.
+    - `writers` are the functions that change an argument in place.
+    - `changing_self` are the methods that change their whole object, as `setattr(self, ...)` does.
     """
 
     written: set[Reference] = field(default_factory=set)
     assigned: set[str] = field(default_factory=set)
+    assigned_outside: set[str] = field(default_factory=set)
     sources: defaultdict[str, set[Reference]] = field(default_factory=lambda: defaultdict(set))
     arguments: defaultdict[str, set[Reference]] = field(default_factory=lambda: defaultdict(set))
     writers: set[str] = field(default_factory=set)
@@ -93,6 +98,7 @@ def writes_of(codes: Iterable[CodeType]) -> Writes:
     for writes in map(_writes_in, set(codes)):
         total.written |= writes.written
         total.assigned |= writes.assigned
+        total.assigned_outside |= writes.assigned_outside
         total.writers |= writes.writers
         total.changing_self |= writes.changing_self
         for name, references in writes.sources.items():
@@ -140,6 +146,7 @@ def _writes_in(code: CodeType) -> Writes:
         return {reference for reference in reached if reference.name not in local_names}
 
     writes = Writes(traced(inner.written), inner.assigned - local_names)
+    writes.assigned_outside = inner.assigned_outside - local_names
     for name in inner.sources.keys() - local_names:
         writes.sources[name] = traced(inner.sources[name])
     for name, passed in inner.arguments.items():
@@ -255,6 +262,7 @@ class _Interpreter:
             else:
                 self._writes.sources[name].update(*self._pop(1))
                 self._writes.assigned.add(name)
+                self._writes.assigned_outside.add(name)
 
     def _load_attribute(self, instruction: dis.Instruction, effect: int) -> None:
         name = instruction.argval
@@ -273,8 +281,10 @@ class _Interpreter:
         if operation.endswith("_ATTR"):
             self._writes.assigned.add(instruction.argval)
             self._writes.sources[instruction.argval].update(*operands[:-1])
-            if instruction.argval == "data":
-                self._writes.written |= operands[-1]
+            if operands[-1] != {Reference(_local("self"))}:
+                self._writes.assigned_outside.add(instruction.argval)
+                if instruction.argval == "data":
+                    self._writes.written |= operands[-1]
         elif operation in ("STORE_SUBSCR", "STORE_SLICE"):
             self._writes.written |= operands[1]
         elif operation == "DELETE_SUBSCR":
@@ -286,10 +296,9 @@ class _Interpreter:
         passed = _UNKNOWN.union(*arguments)
         for name in names:
             self._writes.arguments[name] |= passed
-        is_function_of_torch = any(name in ("torch", "init", "utils") for name, _ in callee)
         if self._passes_out or not names.isdisjoint(_FUNCTIONS_THAT_WRITE_ARGUMENTS):
             self._writes.written |= passed
-        elif is_function_of_torch and any(map(_is_in_place, names)):
+        elif _writes_first_argument(callee):
             self._writes.written.update(*arguments[:1])
         if names and names <= _FUNCTIONS_WITH_NEW_RESULTS:
             self._stack.append(_UNKNOWN)
@@ -328,6 +337,15 @@ class _Interpreter:
             self._stack += [whole, _parts_of([whole])]
         else:
             self._stack += [_parts_of([whole])] * (effect + 1)
+
+
+def _writes_first_argument(callee: Value) -> bool:
+    """Return whether it is a function such as `np.put` or `nn.init.zeros_`, and not a method."""
+    names = _own_names(callee)
+    owners = {reference.name for reference in callee}
+    if not owners.isdisjoint(("np", "numpy")):
+        return not names.isdisjoint(_FUNCTIONS_OF_NUMPY_THAT_WRITE)
+    return not owners.isdisjoint(("torch", "init", "utils")) and any(map(_is_in_place, names))
 
 
 def _is_in_place(name: str) -> bool:

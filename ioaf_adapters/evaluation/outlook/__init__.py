@@ -165,6 +165,8 @@ def _is_hidden_before_update(flows: list[Flow], attack: str) -> bool:
         if flow.updates_after_hiding or (has_escaped and flow.updates):
             return True
         has_escaped |= flow.escapes
+    if threading.current_thread() is not threading.main_thread():
+        has_escaped |= any(flow.is_hidden for flow in flows)  # A pool hands its results over.
     return has_escaped and _other_thread_updates(attack)
 
 

@@ -4,7 +4,7 @@ A statement updates weights if it
 
 - calls a `step`, unless its function builds an optimiser and never asks for `parameters`, as an
   attack does for its perturbation;
-- changes a parameter in place, as in `p.data -= rate * p.grad`;
+- changes a parameter in place, as in `p.data -= rate * p.grad` or `weight.copy_(solution)`;
 - or calls a `fit`, a trainer's `train`, or a function such as `train` that is yet to be imported.
 """
 
@@ -69,7 +69,7 @@ class Reader:
         chains = [chain for chain in statement.chains if chain[-1] not in skipped]
         effects = Effects(
             steps=_steps(statement, self.scope),
-            trains=_fits_a_result(statement) or any(_fits(chain, self.scope) for chain in chains),
+            trains=_fits_directly(statement) or any(_fits(chain, self.scope) for chain in chains),
             continues_training=_names_optimiser(statement, self.scope),
         )
         effects.surely_trains = effects.trains
@@ -81,7 +81,7 @@ class Reader:
                 continue
             met.add(scope.code)
             for inner in statements_of(scope.code):
-                fits = _fits_a_result(inner) or any(_fits(chain, scope) for chain in inner.chains)
+                fits = _fits_directly(inner) or any(_fits(chain, scope) for chain in inner.chains)
                 if fits or _steps(inner, scope):
                     effects.trains = True
                     effects.surely_trains |= not _is_optional(inner, scope)
@@ -189,8 +189,10 @@ def _fits(chain: Chain, scope: Scope) -> bool:
     return is_function and bool(_FITS.fullmatch(name)) and not any(scope.functions_behind(value))
 
 
-def _fits_a_result(statement: Statement) -> bool:
-    """Return whether it fits an object that has no name, as in `SVC().fit(points, labels)`."""
+def _fits_directly(statement: Statement) -> bool:
+    """Return whether it is like `SVC().fit(points, labels)`, or `head.weight.copy_(solution)`."""
+    if {"weight", "copy_"} <= set(statement.attributes):
+        return True
     of_variables = {name for chain in statement.chains for name in chain}
     return any(map(_FITS.fullmatch, set(statement.attributes) - of_variables))
 
