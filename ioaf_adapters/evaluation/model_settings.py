@@ -16,7 +16,7 @@ import numpy as np
 from torch import Tensor
 
 from ..core import ModelState, state_of
-from ..core.isolation.code_names import names_in, nested_code
+from ..core.isolation.code_names import class_members, names_in, nested_code
 from ..core.isolation.origins import is_installed, is_plumbing
 from ..core.isolation.writes import writes_of
 
@@ -38,7 +38,7 @@ class _QueryCode:
         skipped = (*wrappers, "torch.nn.modules.module.", "torch.nn.parallel.")
         classes = (part for part in dict.fromkeys(state.code) if isinstance(part, type))
         bases = dict.fromkeys(base for kind in classes for base in kind.__mro__)
-        methods = [pair for base in bases for pair in vars(base).items()]
+        methods = [pair for base in bases for pair in class_members(base)]
         waiting = [("__call__", part) for part in (*state.code, *_changing_hooks(state))] + methods
         while waiting:
             names = (self.read | _ENTRIES) - {"__init__"}

@@ -128,7 +128,8 @@ def test_a_long_loader_gives_one_evaluation_with_a_row_for_each_sample():
 
 def test_a_resumed_repair_ends_as_an_unbroken_one_does(ctrl_c, tmp_path):
     (model, x, y), path = problem(), tmp_path / "repair.npz"
-    whole, counter = Counter(model), Counter(model)
+    whole = interrupting(model, None)
+    counter = interrupting(model, None)
     expected = ioaf.repair(whole, x, y, budget=200, **OPTIONS)
     first = ioaf.repair(interrupting(model, 15_000), x, y, budget=200, storage=path, **OPTIONS)
     assert first.interrupted

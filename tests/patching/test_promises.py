@@ -208,6 +208,8 @@ def test_threads_do_not_mix(library, models, digits):
         for thread in threads:
             thread.join()
     assert len(results) == 2
+    reasons = [evaluation.reason for evaluation in run.report.evaluations]
+    assert all(evaluation.records for evaluation in run.report.evaluations), reasons
     assert {each.samples: each.accuracy.best_point for each in run.report.evaluations} == results
 
 

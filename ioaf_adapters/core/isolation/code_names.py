@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
 from types import CodeType
+from typing import Any
 
 _RECORDING = frozenset({"append", "appendleft", "extend", "add", "update", "setattr", "print"})
 _RECORDING |= {"__setitem__"}
@@ -30,6 +31,11 @@ class Names:
     consulted: frozenset[str]
     dynamic: bool
     gives_a_result: bool
+
+
+def class_members(kind: type) -> list[tuple[str, Any]]:
+    """Return what a class defines, as a list. Another thread may add to it, as `copy` does."""
+    return list(vars(kind).items())
 
 
 def nested_code(code: CodeType) -> list[CodeType]:

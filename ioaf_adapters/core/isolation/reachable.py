@@ -28,7 +28,7 @@ import wrapt
 from torch import Tensor, nn
 
 from ..model_state import MODULE_INTERNALS, Generator, ModelState
-from .code_names import Names, names_in
+from .code_names import Names, class_members, names_in
 from .origins import is_installed, is_ours, is_plumbing
 from .stand_ins import StandIn, is_native_store
 from .writes import ARGUMENT
@@ -270,7 +270,8 @@ class Reachable:
                 self._queue.append((each, name, None, None))
                 continue
             self._queue.append((name and vars(item).get("__init__"), "", None, None))
-            self._unnamed.append((vars(item), item, vars(item).keys() - {"__init__"}, False))
+            names = {key for key, _ in class_members(item)} - {"__init__"}
+            self._unnamed.append((vars(item), item, names, False))
             if not is_installed(getattr(sys.modules.get(item.__module__), "__file__", None)):
                 self.tables.append(item)
 
@@ -415,7 +416,7 @@ def _visitor(kind: type) -> _Visitor | None:
 def _layout(kind: type) -> tuple[list[type], list[str], bool]:
     """Its classes whose code is followed, its slots, and whether other code may use any part."""
     own = [each for each in kind.__mro__ if not is_plumbing(each.__module__)]
-    members = (it for each in own if "__slots__" in vars(each) for it in vars(each).items())
+    members = (it for each in own if "__slots__" in vars(each) for it in class_members(each))
     slots = [key for key, value in members if isinstance(value, types.MemberDescriptorType)]
     bases = {each.__module__ for each in kind.__mro__ if each not in own}
     is_whole = not own or bool(bases - {"builtins", "abc", "typing", nn.Module.__module__})

@@ -12,6 +12,7 @@ from typing import Any
 from torch import nn
 
 from ..model_state import MODULE_INTERNALS
+from .code_names import class_members
 from .reachable import Reachable
 from .writes import writes_of
 
@@ -106,7 +107,7 @@ class Writable:
 
 @lru_cache(maxsize=1024)
 def _methods(kind: Any) -> frozenset[CodeType]:
-    members = (member for base in kind.__mro__ for member in vars(base).values())
+    members = (member for base in kind.__mro__ for _, member in class_members(base))
     return frozenset(member.__code__ for member in members if isinstance(member, FunctionType))
 
 

@@ -18,6 +18,7 @@ from types import CodeType, FunctionType
 from torch import nn
 from torch.optim import Optimizer
 
+from ...core.isolation.code_names import class_members
 from ..steps import holds_weights
 from .bytecode import Chain, Statement, statements_of
 from .scopes import UNKNOWN, Scope, fields_of, is_a
@@ -120,7 +121,7 @@ class Reader:
         bases = {id(base): base for kind in kinds for base in kind.__mro__}
         methods: dict[str, list[Scope]] = defaultdict(list)
         for base in bases.values():
-            for name, member in vars(base).items():
+            for name, member in class_members(base):
                 if is_a(member, FunctionType):
                     methods[name] += self.scope.functions_behind(member)
         return methods
