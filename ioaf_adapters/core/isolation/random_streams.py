@@ -196,8 +196,10 @@ class _OwnDraws(TorchDispatchMode):
         has_generator = any(
             isinstance(given, torch.Generator) for given in (*args, *kwargs.values())
         )
-        if has_generator or device not in self._ours or not self._threads.is_ours():
+        if has_generator or device.type == "mps" or not self._threads.is_ours():
             return operation(*args, **kwargs)
+        if device not in self._ours:  # A back end with no generator of its own draws on the CPU.
+            return self._draw_borrowing(operation, torch.device("cpu"), args, kwargs)
         return self._draw(operation, device, args, kwargs)
 
     def _draw(self, operation: Any, device: torch.device, args: Any, kwargs: Any) -> Any:
@@ -213,7 +215,11 @@ class _OwnDraws(TorchDispatchMode):
             return operation(*args, **kwargs | {"generator": generator})
         if _has_no_dropout(operation, args, kwargs):
             return operation(*args, **kwargs)
-        # The fused kernels of a GPU take no generator, so we borrow the global one for a moment.
+        return self._draw_borrowing(operation, device, args, kwargs)
+
+    def _draw_borrowing(self, operation: Any, device: torch.device, args: Any, kwargs: Any) -> Any:
+        """Lend our state to the global generator for one operation, such as a GPU's fused one."""
+        generator = self._ours[device]
         shared = self._theirs[device]
         before = shared.get_state()
         shared.set_state(generator.get_state())
