@@ -65,6 +65,14 @@ class ModelState:
         loose = ((each, "", each) for each in itertools.chain(self.tensors, arrays))
         return of_modules("_parameters") or [*of_modules("_buffers"), *loose]
 
+    def forward_hooks(self) -> list[Any]:
+        """Return the hooks that run before or after the forward pass of each module."""
+        hooks: list[Any] = []
+        for module in self.modules:
+            hooks += module._forward_pre_hooks.values()
+            hooks += module._forward_hooks.values()
+        return hooks
+
     def modes(self) -> dict[nn.Module, bool]:
         return {module: module.training for module in self.modules}
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..core import ModelState, state_of
 from ..core.isolation.code_names import class_members, names_in, nested_code
-from ..core.isolation.origins import is_installed, is_plumbing
+from ..core.isolation.origins import is_of_the_user
 from ..core.isolation.writes import writes_of
 
 _ENTRIES = frozenset({"forward", "__call__", "predict"})
@@ -62,7 +62,9 @@ class _QueryCode:
                 if step.opname in _ASSIGNMENTS and step.argval not in code.co_cellvars:
                     self.assigned.add(step.argval)
             for helper in map(function.__globals__.get, code.co_names):
-                if isinstance(helper, FunctionType) and _is_users(helper):
+                if not isinstance(helper, FunctionType):
+                    continue
+                if is_of_the_user(helper.__code__, helper.__globals__):
                     self._add(helper)
 
     def consults(self, name: str) -> bool:
@@ -79,14 +81,9 @@ class _QueryCode:
 
 def _changing_hooks(state: ModelState) -> list[FunctionType]:
     """Return the forward hooks that give a result, and so are a part of the model."""
-    tables = [(module._forward_pre_hooks, module._forward_hooks) for module in state.modules]
-    hooks = [hook for pair in tables for table in pair for hook in table.values()]
+    hooks = state.forward_hooks()
     functions = filter(None, (_function_of(getattr(hook, "__func__", hook)) for hook in hooks))
     return [function for function in functions if names_in(function.__code__).gives_a_result]
-
-
-def _is_users(function: FunctionType) -> bool:
-    return not is_plumbing(function.__module__) and not is_installed(function.__code__.co_filename)
 
 
 def _small_arrays(state: ModelState, code: _QueryCode) -> list[tuple[str, Any]]:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from ..evaluation.steps import holds_weights
 from ..handwritten.observing import queries, threads
 from ..handwritten.observing.operations import is_compiling
 from .replacements import Replacements
@@ -81,10 +82,9 @@ def _install() -> None:
         return load(module, *args, **kwargs)
 
     def before_step(optimiser: Any, *_: Any) -> None:
-        weights = [each for group in optimiser.param_groups for each in group["params"]]
-        # An attack's optimiser has the one perturbation, or plain tensors.
-        is_model = sum(isinstance(each, nn.Parameter) for each in weights) > 1
-        if is_model and (listener := queries.active_listener()):
+        listener = queries.active_listener() if holds_weights(optimiser) else None
+        if listener:
+            weights = [weight for group in optimiser.param_groups for weight in group["params"]]
             listener.before_weights_change(weights, stepped=True)
 
     _replacements.set(nn.Module, "__call__", __call__)

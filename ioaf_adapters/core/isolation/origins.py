@@ -3,8 +3,10 @@
 import functools
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
-from types import FrameType
+from types import CodeType
+from typing import Any
 
 _OURS, _OUR_MODELS = "ioaf_adapters.", ("ioaf_adapters.zoo.", "ioaf_adapters.mitigations.")
 
@@ -13,10 +15,10 @@ def is_ours(module: str) -> bool:
     return f"{module}.".startswith(_OURS) and not f"{module}.".startswith(_OUR_MODELS)
 
 
-def is_of_the_user(frame: FrameType) -> bool:
-    """Return whether this frame runs code that is neither plumbing nor an installed package's."""
-    module = str(frame.f_globals.get("__name__"))
-    return not is_plumbing(module) and not is_installed(frame.f_code.co_filename)
+def is_of_the_user(code: CodeType, namespace: Mapping[str, Any]) -> bool:
+    """Return whether code with these globals is neither plumbing nor an installed package's."""
+    module = str(namespace.get("__name__"))
+    return not is_plumbing(module) and not is_installed(code.co_filename)
 
 
 @functools.cache

@@ -334,8 +334,7 @@ def _values(container: Any) -> Any:
 
 def unnamed(state: ModelState, settings: set[str]) -> set[str]:
     """Those of these settings that hang on a module's attribute which no query can read."""
-    tables = [(module._forward_pre_hooks, module._forward_hooks) for module in state.modules]
-    hooks = [hook for pair in tables for table in pair for hook in table.values()]
+    hooks = state.forward_hooks()
     changing = [hook for hook in hooks if not _observes(hook)]
     found = Reachable().walk([state.source, *state.modules, *changing])
     idle = set()

@@ -33,7 +33,8 @@ class Shared:
     def _compare(
         self, items: list[tuple[str, Any]], attributes: set[tuple[int, str]], threads: Threads
     ) -> None:
-        frames = [frame for stack in threads.stacks for frame in stack if is_of_the_user(frame)]
+        running = (frame for stack in threads.stacks for frame in stack)
+        frames = [frame for frame in running if is_of_the_user(frame.f_code, frame.f_globals)]
         # A thread that merely holds the model does not run its `forward`.
         of_threads = Reachable(entries=frozenset()).walk_frames(frames)
         written_by_threads = Writable(of_threads)

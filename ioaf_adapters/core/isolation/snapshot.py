@@ -120,13 +120,13 @@ class Snapshot:
             size += tensor.nbytes if tensor.layout == torch.strided else 0
             self._tensors.append(_SavedTensor(name, tensor, on_host=size > _ON_DEVICE_BYTES))
         self._flags = [_SavedFlags(tensor) for _, tensor in scope.all_tensors]
-        self._sizes = [(name, item, _progress(item)) for name, item in scope.too_large]
 
     def _copy_plain_state(self) -> None:
         scope = self._scope
         self._containers = [(name, each, _items(each)) for name, each in scope.containers]
         self._slots = [(name, slot, slot.get()) for name, slot in scope.slots]
         self._buffers = [(name, each, _copied(each)) for name, each in scope.buffers]
+        self._progress = [(name, item, _progress(item)) for name, item in scope.too_large]
 
     def retake(self) -> None:
         """Copy the state anew, after the program has changed it. Our own settings stay undone."""
@@ -140,11 +140,10 @@ class Snapshot:
         self._copy_plain_state()
         for tensor in self._tensors:
             tensor.copy_values()
-        self._sizes = [(name, item, _progress(item)) for name, item in self._scope.too_large]
 
     def missed(self) -> list[tuple[str, Any]]:
         """Return what was too large to copy and has changed all the same, with its names."""
-        return [(name, item) for name, item, before in self._sizes if _progress(item) != before]
+        return [(name, item) for name, item, before in self._progress if _progress(item) != before]
 
     @property
     def written(self) -> list[Tensor]:

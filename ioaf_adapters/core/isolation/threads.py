@@ -71,7 +71,7 @@ def _stack(innermost: FrameType | None) -> list[FrameType]:
 
 
 def _is_service(stack: list[FrameType]) -> bool:
-    if any(map(is_of_the_user, stack)):
+    if any(is_of_the_user(frame.f_code, frame.f_globals) for frame in stack):
         return False
     modules = (str(frame.f_globals.get("__name__")) for frame in stack)
     module = next((name for name in modules if name != "threading"), "")

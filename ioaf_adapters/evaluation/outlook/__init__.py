@@ -25,11 +25,12 @@ from types import FrameType
 
 from torch.optim import Optimizer
 
+from ...core.isolation.origins import is_of_the_user
 from ...reporting.notices import ipython
 from ..identity import Site, is_go_between
 from ..steps import STEPS, holds_weights
 from .flow import Content, Flow, Follower, jumps
-from .scopes import Scope, fields_of, is_a, is_programs, package_of
+from .scopes import Scope, fields_of, is_a, package_of
 
 _MOST_STACKS = 256  # We remember the outlooks of so many.
 
@@ -183,7 +184,7 @@ def _other_thread_updates(attack: str) -> bool:
 
 def _is_packages_fit(frame: FrameType) -> bool:
     is_fit = frame.f_code.co_name in ("fit", "train")
-    return is_fit and not is_programs(frame.f_code, frame.f_globals)
+    return is_fit and not is_of_the_user(frame.f_code, frame.f_globals)
 
 
 def _has_idle_optimiser(scopes: list[Scope]) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from ...core.isolation.origins import is_installed, is_plumbing
+from ...core.isolation.origins import is_of_the_user
 from .bytecode import Chain
 
 UNKNOWN: Any = object()
@@ -34,7 +34,7 @@ class Scope:
     ) -> "Scope":
         """An installed package's code is judged by its names alone, unless it is this `package`."""
         namespace = frame.f_globals
-        if package_of(namespace) != package and not is_programs(frame.f_code, namespace):
+        if package_of(namespace) != package and not is_of_the_user(frame.f_code, namespace):
             return cls(frame.f_code, {}, {})
         variables = variables_of(frame) if with_variables else {}
         return cls(frame.f_code, variables, namespace)
@@ -95,7 +95,7 @@ class Scope:
             yield from self.functions_behind(value.__func__)
         elif is_a(value, FunctionType):
             is_neighbour = package_of(value.__globals__) == package_of(self.globals)
-            if is_neighbour or is_programs(value.__code__, value.__globals__):
+            if is_neighbour or is_of_the_user(value.__code__, value.__globals__):
                 yield Scope.of_function(value, instance)
             yield from self.functions_behind(vars(value).get("__wrapped__"), instance)
         elif _is_container(value):
@@ -114,11 +114,6 @@ def package_of(namespace: Mapping[str, Any]) -> str:
 def is_a(value: object, kind: Any) -> bool:
     """Unlike `isinstance`, this asks no proxy for its class."""
     return issubclass(type(value), kind)
-
-
-def is_programs(code: CodeType, namespace: Mapping[str, Any]) -> bool:
-    """Return whether the code is the user's, and not Python's, a package's or ours."""
-    return not is_plumbing(str(namespace.get("__name__"))) and not is_installed(code.co_filename)
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:
