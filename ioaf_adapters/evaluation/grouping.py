@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..core import state_of
-from ..core.isolation.reachable import unnamed
+from ..core.isolation.unread_settings import unread_settings
 from ..recording import Call
 from ..reporting import Evaluation, EvaluationKey
 from .identity import (
@@ -148,7 +148,7 @@ class Grouping:
         self._session.settings[layout] = settings
         if changed := {name for name, _ in settings.items() ^ before.items()} - self._volatile:
             known = settings_digest(replace(self.state, settings=before), self._volatile)
-            self._volatile |= unnamed(self.state, changed)
+            self._volatile |= unread_settings(self.state, changed)
             self._volatile |= logs_among(changed, self.state, before, self._source.model_wrappers)
             now = settings_digest(replace(self.state, settings=before), self._volatile)
             aliases, weights = self._session.aliases, self._weights.digest

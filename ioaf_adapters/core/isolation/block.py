@@ -14,10 +14,11 @@ from . import stand_ins
 from .hooks import mute_or_follow_hooks
 from .modules import prepare, refuse_sharded, run_eagerly
 from .random_streams import RandomStreams
-from .reachable import Reachable, Slot
+from .reachable import Reachable
 from .scope import Scope, copy_from_now_on
 from .signals import DeferredSignals, HandlerRaised
 from .silence import silence
+from .slots import Slot
 from .snapshot import Changes, Snapshot
 from .stand_ins import StandIn, Unrestorable
 from .threads import Threads

@@ -13,13 +13,11 @@ import functools
 import io
 import itertools
 import random
-import re
 import sys
 import threading
 import types
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -27,15 +25,14 @@ import torch
 import wrapt
 from torch import Tensor, nn
 
-from ..model_state import MODULE_INTERNALS, Generator, ModelState
+from ..model_state import MODULE_INTERNALS, Generator
 from .code_names import Names, class_members, names_in
 from .origins import is_installed, is_ours, is_plumbing
+from .slots import Slot
 from .stand_ins import StandIn, is_native_store
 from .writes import ARGUMENT
 
 T = TypeVar("T")
-
-ABSENT = object()
 
 _ENTRIES = frozenset({"forward", "backward", "predict", "__call__", "__getattr__", "__enter__"})
 _ENTRIES |= {"__exit__", "__getitem__", "__setitem__", "__contains__", "__iter__", "__next__"}
@@ -50,36 +47,8 @@ _OUTSIDE = (
 _PARTS = ("_parameters", "_buffers", "_modules")
 _ITEMS_WALKED = 4096  # Beyond so many items in all, a container is judged by its first few.
 _EXAMPLES = 8
-_Record = types.SimpleNamespace | argparse.Namespace
+Record = types.SimpleNamespace | argparse.Namespace
 _C_VALUE = ctypes.c_int.__mro__[1]
-
-
-@dataclass(frozen=True)
-class Slot:
-    """An item of a dict or list, or of the tuple in another slot, or else an attribute."""
-
-    holder: Any
-    key: Any
-
-    def get(self) -> Any:
-        try:
-            if isinstance(self.holder, Slot):
-                return self.holder.get()[self.key]
-            if isinstance(self.holder, dict | list):
-                return self.holder[self.key]
-            return getattr(self.holder, self.key)
-        except (LookupError, AttributeError, ValueError):  # the last is for an empty cell
-            return ABSENT
-
-    def set(self, value: Any) -> None:
-        is_item = isinstance(self.holder, dict | list)
-        if isinstance(self.holder, Slot):
-            items = self.holder.get()
-            self.holder.set((*items[: self.key], value, *items[self.key + 1 :]))
-        elif value is ABSENT:
-            (type(self.holder).__delitem__ if is_item else delattr)(self.holder, self.key)
-        else:
-            (type(self.holder).__setitem__ if is_item else setattr)(self.holder, self.key, value)
 
 
 _Place = tuple[Any, str, Any, Any]  # an item, the name that led to it, and its holder and key
@@ -129,13 +98,20 @@ class Reachable:
         """Return each name that led to this object. An item has the name of its container."""
         return self._names[id(item)]
 
+    def reads(self, module: nn.Module, name: str) -> bool:
+        """Return whether a query may read this attribute of a module."""
+        value = vars(module)[name]
+        is_reached = _visitor(type(value)) is not None and self.has(value)
+        _, _, is_used_by_other_code = _layout(type(module))
+        return self.names(name) or is_reached or name == "training" or is_used_by_other_code
+
     def passed_over(self) -> tuple[Any, ...]:
         """Return what the user's own objects hold under names that no code of the model uses."""
         unnamed_keys = {id(table): keys for table, _, keys, _ in self._unnamed}
         values = []
         for instance in self.instances:
             home = sys.modules.get(type(instance).__module__)
-            if isinstance(instance, _Record) or not is_installed(getattr(home, "__file__", None)):
+            if isinstance(instance, Record) or not is_installed(getattr(home, "__file__", None)):
                 table = vars(instance)
                 values += [table.get(key) for key in unnamed_keys.get(id(table), ())]
         return tuple(values)
@@ -239,7 +215,7 @@ class Reachable:
         always = _ALWAYS
         if self._only_named and not isinstance(item, nn.Module):
             always = set()
-            is_whole = is_whole and not isinstance(item, _Record)
+            is_whole = is_whole and not isinstance(item, Record)
         unnamed = set[str]()
         for key in table.keys() - MODULE_INTERNALS:
             if visit := _visitor(type(value := table.get(key))):
@@ -332,36 +308,6 @@ def _values(container: Any) -> Any:
     return dict.values(container) if isinstance(container, dict) else container
 
 
-def unnamed(state: ModelState, settings: set[str]) -> set[str]:
-    """Those of these settings that hang on a module's attribute which no query can read."""
-    hooks = state.forward_hooks()
-    changing = [hook for hook in hooks if not _observes(hook)]
-    found = Reachable().walk([state.source, *state.modules, *changing])
-    idle = set()
-    for path, (module, name) in state.attributes.items():
-        value = vars(module)[name]
-        is_read = found.names(name) or (_visitor(type(value)) and found.has(value))
-        if not is_read and name != "training" and not _layout(type(module))[2]:
-            idle.add(path)
-    unread = _unread_attributes(found)
-    unnamed_settings = set()
-    for setting in settings:
-        steps = re.split(r"(?=[.\[])", setting)
-        if steps[-1][1:] in unread or not idle.isdisjoint(itertools.accumulate(steps)):
-            unnamed_settings.add(setting)
-    return unnamed_settings
-
-
-def _unread_attributes(found: Reachable) -> set[str]:
-    """Return the attributes of plain records, such as `args.stop`, that no query reads."""
-    of_records: set[str] = set()
-    of_others: set[str] = set()
-    for instance in found.instances:
-        is_record = isinstance(instance, _Record)
-        (of_records if is_record else of_others).update(vars(instance))
-    return {name for name in of_records - of_others if not found.names(name)}
-
-
 _ALWAYS = {Reachable._tensor, Reachable._generator, Reachable._module}
 _BEHAVIOUR = {Reachable._generator, Reachable._module, Reachable._function, Reachable._outside}
 _WRAPPERS: list[tuple[Any, tuple[str, ...]]] = [
@@ -426,9 +372,3 @@ def _is_helper(value: object, scope: dict[str, Any]) -> bool:
     if type(value) is types.FunctionType:
         return value.__globals__ is scope
     return _visitor(type(value)) is Reachable._generator
-
-
-def _observes(hook: Any) -> bool:
-    """A hook that returns nothing is taken to be there to see the passes."""
-    code = getattr(hook, "__code__", None)
-    return isinstance(code, types.CodeType) and not names_in(code).gives_a_result

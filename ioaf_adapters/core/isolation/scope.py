@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from ..model_state import Generator
-from .reachable import Reachable, Slot
+from .reachable import Reachable
 from .sharing import Shared
+from .slots import Slot
 from .threads import Threads
 from .writable import Writable
 

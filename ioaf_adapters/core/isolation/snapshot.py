@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 
 from ..errors import is_out_of_memory
-from .reachable import ABSENT, Slot
 from .scope import Scope
+from .slots import ABSENT, Slot
 
 Kind = Literal["number", "record", "weight"]
 Changes = dict[str, Kind]
