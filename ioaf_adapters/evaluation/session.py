@@ -136,7 +136,7 @@ def report_and_sources(*sessions: Session) -> tuple[Report, list[int]]:
     with LOCK:
         numbered = dict(it for each in sessions for it in each.shown())
         shown = [numbered[number] for number in sorted(numbered)]
-        evaluations = list(with_public_settings(each.evaluation() for each in shown))
+        evaluations = list(with_public_settings(totals.evaluation() for totals in shown))
         examples = [
             it.examples() if its.records else {} for it, its in zip(shown, evaluations, strict=True)
         ]

@@ -75,14 +75,14 @@ def repair(
         raise TypeError(f"storage must be the path of a file, not {storage!r:.60}")
     problem = problem_of(locals())
     with bar("repairing", progress) as show:
-        found = run(problem, budget, storage, show, pictures=wants_pictures(pictures))
+        outcome = run(problem, budget, storage, show, pictures=wants_pictures(pictures))
     result = Repaired(
-        robust_accuracy=found.evaluation.accuracy.repaired or 0.0,
-        steps=found.evaluation.repair,
-        remaining=found.remaining,
-        obstacles=found.obstacles,
-        interrupted=found.interrupted,
-        report=Report([found.evaluation]),
-        **examples_of(problem, found.points),
+        robust_accuracy=outcome.evaluation.accuracy.repaired or 0.0,
+        steps=outcome.evaluation.repair,
+        remaining=outcome.remaining,
+        obstacles=outcome.obstacles,
+        interrupted=outcome.interrupted,
+        report=Report([outcome.evaluation]),
+        **examples_of(problem, outcome.points),
     )
     return joined(result)

@@ -15,7 +15,7 @@ from .hooks import mute_or_follow_hooks
 from .modules import prepare, refuse_sharded, run_eagerly
 from .random_streams import RandomStreams
 from .reachable import Reachable
-from .scope import Scope, copy_from_now_on
+from .selection import Selection, copy_from_now_on
 from .signals import DeferredSignals, HandlerRaised
 from .silence import silence
 from .slots import Slot
@@ -80,13 +80,13 @@ class Isolation:
         self._streams = RandomStreams(undo, self._threads, is_outermost)
 
     def _enter(self, state: ModelState, companions: Iterable[object]) -> None:
-        self._found = self._survey([state.source])
+        self._reachable = self._survey([state.source])
         of_others = set[nn.Module]()
         if not self._threads.is_alone:  # Another thread may be training one of these.
-            of_others.update(state_of(self._found.passed_over()).modules)
-        survey((module for module in state.modules if module not in of_others), self._found)
-        hides_modules = not self._found.modules
-        self._shield(self._found, None if hides_modules else Reachable().walk(companions))
+            of_others.update(state_of(self._reachable.passed_over()).modules)
+        survey((module for module in state.modules if module not in of_others), self._reachable)
+        hides_modules = not self._reachable.modules
+        self._shield(self._reachable, None if hides_modules else Reachable().walk(companions))
         self._reseed()
         if hides_modules:
             self._shield_on_sight()
@@ -96,7 +96,7 @@ class Isolation:
 
     @property
     def has_generators(self) -> bool:
-        return bool(self._found.generators)
+        return bool(self._reachable.generators)
 
     @property
     def written(self) -> list[Tensor]:
@@ -111,11 +111,11 @@ class Isolation:
 
     def shields(self, module: nn.Module) -> bool:
         """Return whether this module is put back when the block ends."""
-        return self._found.has(module)
+        return self._reachable.has(module)
 
     def consults(self, name: str) -> bool:
         """Whether the model's code computes with what goes by this name."""
-        return name in self._found.consulted
+        return name in self._reachable.consulted
 
     def twice(self, query: Callable[[], T]) -> tuple[T, T, Changes]:
         """Two results in a row on the same random draws, and what the second query changed."""
@@ -124,7 +124,7 @@ class Isolation:
         try:
             self._reseed()
             first = query()
-            between = Snapshot(Scope(self._survey(self._found.roots), self._threads))
+            between = Snapshot(Selection(self._survey(self._reachable.roots), self._threads))
             self._reseed()
             second = query()
             changes = between.changes()
@@ -181,23 +181,23 @@ class Isolation:
     def _refusal(self) -> Unrestorable | None:
         return next(filter(None, map(stand_ins.refusal, self._all_stand_ins())), None)
 
-    def _shield(self, found: Reachable, readers: Reachable | None) -> None:
-        """Arrange for all that `found` holds to be as it is now when the block ends."""
+    def _shield(self, reachable: Reachable, readers: Reachable | None) -> None:
+        """Arrange for all that `reachable` holds to be as it is now when the block ends."""
         undo = self._undo
-        refuse_sharded(found.modules)
-        mute_or_follow_hooks(undo, found, self._threads, readers)
-        for module in found.modules:
+        refuse_sharded(reachable.modules)
+        mute_or_follow_hooks(undo, reachable, self._threads, readers)
+        for module in reachable.modules:
             prepare(undo, module)
-        for name, item, slot in found.outside:
+        for name, item, slot in reachable.outside:
             if slot and slot.get() is item:
                 self._stand_in_for(name, slot)
             elif not slot and not self._insist:
                 raise Unrestorable.for_using(name, item)
-        scope = Scope(found, self._threads)
-        for name in scope.shared:
+        selection = Selection(reachable, self._threads)
+        for name in selection.shared:
             self._note_shared(name)
-        self._streams.add(scope.generators)
-        snapshot = Snapshot(scope)
+        self._streams.add(selection.generators)
+        snapshot = Snapshot(selection)
         self._snapshots.append(snapshot)
         undo.callback(snapshot.restore)
         snapshot.drop_gradients()
@@ -228,7 +228,7 @@ class Isolation:
 
         def before_forward(module: nn.Module, _: Any) -> None:
             is_first = threading.get_ident() == thread and self._queries <= 1
-            if is_first and not any(found.has(module) for found in met):
+            if is_first and not any(reachable.has(module) for reachable in met):
                 met.append(self._survey([module]))
                 self._shield(met[-1], readers=None)
 

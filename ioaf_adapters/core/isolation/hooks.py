@@ -27,21 +27,21 @@ HookTable = dict[int, Any]
 
 
 def mute_or_follow_hooks(
-    undo: ExitStack, found: Reachable, threads: Threads, readers: Reachable | None
+    undo: ExitStack, reachable: Reachable, threads: Threads, readers: Reachable | None
 ) -> None:
-    """Mute each hook of `found` that only observes, and extend the walk to all the others.
+    """Mute each hook of `reachable` that only observes, and extend the walk to all the others.
 
     `readers` holds the program's other code that we run, which may read what a hook keeps. It is
     None if we cannot see all such code, and then no hook is muted.
     """
     handled: set[int] = set()
     while True:  # A hook may lead to a further module, which has hooks of its own.
-        tables = [table for table in _hook_tables(found) if id(table) not in handled]
+        tables = [table for table in _hook_tables(reachable) if id(table) not in handled]
         if not tables:
             return
         handled.update(map(id, tables))
         hooks = [(table, key, hook) for table in tables for key, hook in list(table.items())]
-        observers = _observers([hook for _, _, hook in hooks], found, readers)
+        observers = _observers([hook for _, _, hook in hooks], reachable, readers)
         for table, key, hook in hooks:
             if id(hook) in observers:
                 substitute(undo, table, key, ByThread(threads, _do_nothing, hook))
@@ -49,28 +49,28 @@ def mute_or_follow_hooks(
                 undo.callback(table.setdefault, key, hook)  # It may remove itself once it has run.
 
 
-def _hook_tables(found: Reachable) -> Iterator[HookTable]:
+def _hook_tables(reachable: Reachable) -> Iterator[HookTable]:
     tables = [vars(nn.modules.module).get(f"_global{name}") for name in _TABLES]
-    tables += [vars(module).get(name) for module in found.modules for name in _TABLES]
-    parameters = [tensor for _, tensor in found.tensors if isinstance(tensor, nn.Parameter)]
+    tables += [vars(module).get(name) for module in reachable.modules for name in _TABLES]
+    parameters = [tensor for _, tensor in reachable.tensors if isinstance(tensor, nn.Parameter)]
     tables += [getattr(tensor, name, None) for tensor in parameters for name in _TENSOR_TABLES]
     return (table for table in tables if table)
 
 
-def _observers(hooks: list[Any], found: Reachable, readers: Reachable | None) -> set[int]:
+def _observers(hooks: list[Any], reachable: Reachable, readers: Reachable | None) -> set[int]:
     """Return the ids of the hooks that only observe. The walk goes on through the others."""
     candidates = {id(hook): hook for hook in hooks}
     while True:  # One hook may read what another has written.
         active = [
             hook
             for hook in candidates.values()
-            if readers is None or not _only_observes(hook, [found, readers])
+            if readers is None or not _only_observes(hook, [reachable, readers])
         ]
         if not active:
             return set(candidates)
         for hook in active:
             del candidates[id(hook)]
-        survey(active, found)
+        survey(active, reachable)
 
 
 def _only_observes(hook: Any, readers: list[Reachable]) -> bool:

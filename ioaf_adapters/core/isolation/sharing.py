@@ -14,13 +14,13 @@ from .writable import Writable
 class Shared:
     """The objects and attributes that the model shares in this way."""
 
-    def __init__(self, found: Reachable, writable: Writable, threads: Threads) -> None:
+    def __init__(self, reachable: Reachable, writable: Writable, threads: Threads) -> None:
         self.names: list[str] = []
         self._items: set[int] = set()
         self._attributes: set[tuple[int, str]] = set()
-        state = (*found.containers, *found.tensors, *found.buffers)
+        state = (*reachable.containers, *reachable.tensors, *reachable.buffers)
         items = [(name, item) for name, item in state if writable.is_named(item)]
-        attributes = _assigned_attributes(found, writable)
+        attributes = _assigned_attributes(reachable, writable)
         if items or attributes:
             self._compare(items, attributes, threads)
 
@@ -46,12 +46,12 @@ class Shared:
         self.names += sorted(name for _, name in self._attributes)
 
 
-def _assigned_attributes(found: Reachable, writable: Writable) -> set[tuple[int, str]]:
+def _assigned_attributes(reachable: Reachable, writable: Writable) -> set[tuple[int, str]]:
     """Return each attribute or variable that the code assigns to, with the id of its holder."""
     attributes = {
-        (id(slot.holder), name) for name, slot in found.slots if name in writable.assigned
+        (id(slot.holder), name) for name, slot in reachable.slots if name in writable.assigned
     }
-    for table in found.tables:
+    for table in reachable.tables:
         names = table if isinstance(table, dict) else vars(table)
         attributes |= {(id(table), name) for name in writable.assigned if name in names}
     return attributes

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 
 from ..errors import is_out_of_memory
-from .scope import Scope
+from .selection import Selection
 from .slots import ABSENT, Slot
 
 Kind = Literal["number", "record", "weight"]
@@ -106,27 +106,27 @@ class _SavedTensor:
 
 
 class Snapshot:
-    """A copy of what `scope` has chosen."""
+    """A copy of what `selection` has chosen."""
 
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
+    def __init__(self, selection: Selection) -> None:
+        self._selection = selection
         self._replaced: set[int] = set()  # the ids of what had to be put back in its place
         self._is_rewound = False
-        self._tables = [(holder, dict(_table(holder))) for holder in scope.tables]
+        self._tables = [(holder, dict(_table(holder))) for holder in selection.tables]
         self._copy_plain_state()
         self._tensors: list[_SavedTensor] = []
         size = 0
-        for name, tensor in scope.tensors:
+        for name, tensor in selection.tensors:
             size += tensor.nbytes if tensor.layout == torch.strided else 0
             self._tensors.append(_SavedTensor(name, tensor, on_host=size > _ON_DEVICE_BYTES))
-        self._flags = [_SavedFlags(tensor) for _, tensor in scope.all_tensors]
+        self._flags = [_SavedFlags(tensor) for _, tensor in selection.all_tensors]
 
     def _copy_plain_state(self) -> None:
-        scope = self._scope
-        self._containers = [(name, each, _items(each)) for name, each in scope.containers]
-        self._slots = [(name, slot, slot.get()) for name, slot in scope.slots]
-        self._buffers = [(name, each, _copied(each)) for name, each in scope.buffers]
-        self._progress = [(name, item, _progress(item)) for name, item in scope.too_large]
+        selection = self._selection
+        self._containers = [(name, item, _items(item)) for name, item in selection.containers]
+        self._slots = [(name, slot, slot.get()) for name, slot in selection.slots]
+        self._buffers = [(name, item, _copied(item)) for name, item in selection.buffers]
+        self._progress = [(name, item, _progress(item)) for name, item in selection.too_large]
 
     def retake(self) -> None:
         """Copy the state anew, after the program has changed it. Our own settings stay undone."""
@@ -162,8 +162,8 @@ class Snapshot:
         return (
             any(key not in _SETTINGS for _, key, _ in self._rebound())
             or any(not _is_same(_items(each), saved) for _, each, saved in self._containers)
-            or any(not _has_bytes(each, saved) for _, each, saved in self._buffers)
-            or any(each.has_changed() for each in self._tensors)
+            or any(not _has_bytes(buffer, saved) for _, buffer, saved in self._buffers)
+            or any(tensor.has_changed() for tensor in self._tensors)
         )
 
     def changes(self) -> Changes:
@@ -201,7 +201,7 @@ class Snapshot:
             ):
                 for key in [*saved, *(table.keys() - saved.keys())]:
                     old = saved.get(key, ABSENT)
-                    is_ours = key in _SETTINGS or self._scope.holds_attribute(holder, key)
+                    is_ours = key in _SETTINGS or self._selection.holds_attribute(holder, key)
                     if is_ours and table.get(key, ABSENT) is not old:
                         yield Slot(holder, key), key, old
         for name, slot, old in self._slots:

@@ -23,11 +23,11 @@ _WITHOUT_STATE = (nn.Module.__module__, nn.Sequential.__module__)
 
 
 class Writable:
-    """What the code that `found` has met may write. PyTorch's own layers count too."""
+    """What the code that `reachable` has met may write. PyTorch's own layers count too."""
 
-    def __init__(self, found: Reachable) -> None:
-        self._found = found
-        writes = writes_of(found.codes)
+    def __init__(self, reachable: Reachable) -> None:
+        self._reachable = reachable
+        writes = writes_of(reachable.codes)
         self.assigned = writes.assigned
         self.assigned_outside = writes.assigned_outside
         self.names = {reference.name for reference in writes.written}
@@ -35,11 +35,11 @@ class Writable:
         self._wholes = {reference.name for reference in writes.written if not reference.is_part}
         self._changing_self = writes.changing_self
         self._writes_all_tensors = not self.names.isdisjoint(_ALL_TENSORS)
-        self._writes_all_tensors |= "load_state_dict" in found.used
+        self._writes_all_tensors |= "load_state_dict" in reachable.used
         self._open_tables: set[int] = set()
         self._spread()
         self._layer_state: set[int] = set()
-        for module in found.modules:
+        for module in reachable.modules:
             self._note_module(module)
 
     def holds(self, item: object) -> bool:
@@ -48,11 +48,13 @@ class Writable:
 
     def is_named(self, item: object) -> bool:
         """Return whether the code changes something that goes by a name of this object."""
-        return not self.names.isdisjoint(self._found.names_of(item)) or self._changes_itself(item)
+        return not self.names.isdisjoint(self._reachable.names_of(item)) or self._changes_itself(
+            item
+        )
 
     def holds_items_of(self, container: object, examples: Iterable[object]) -> bool:
         """Return whether a query may change the items of a container, given some of them."""
-        if not self._parts.isdisjoint(self._found.names_of(container)):
+        if not self._parts.isdisjoint(self._reachable.names_of(container)):
             return True
         attributes = {name for example in examples for name in getattr(example, "__dict__", ())}
         return not attributes.isdisjoint(self.names | self.assigned)
@@ -66,12 +68,12 @@ class Writable:
         size = None
         while size != len(self.names) + len(self._parts):
             size = len(self.names) + len(self._parts)
-            for _, container in self._found.containers:
-                names = self._found.names_of(container)
+            for _, container in self._reachable.containers:
+                names = self._reachable.names_of(container)
                 for written in (self.names, self._parts):
                     if not written.isdisjoint(names):
                         written |= names
-            for instance in self._found.instances:
+            for instance in self._reachable.instances:
                 if self._is_written_whole(instance):
                     self._open_tables.add(id(vars(instance)))
                     attributes = vars(instance).keys() - MODULE_INTERNALS
@@ -84,7 +86,7 @@ class Writable:
             return True
         if isinstance(instance, nn.Module):
             return False
-        names = self._found.names_of(instance)
+        names = self._reachable.names_of(instance)
         if type(instance).__module__.startswith("torch."):
             return not self.names.isdisjoint(names)
         return not self._wholes.isdisjoint(names)
@@ -117,17 +119,17 @@ def _runs_code_of_torch(module: nn.Module) -> bool:
     return any(home.startswith("torch.") and home not in _WITHOUT_STATE for home in homes)
 
 
-def survey(roots: Iterable[object], found: Reachable) -> Reachable:
+def survey(roots: Iterable[object], reachable: Reachable) -> Reachable:
     """Walk from these roots, and through those long containers whose items may be written."""
-    found.walk(roots)
-    while found.examples:
-        writable = Writable(found)
+    reachable.walk(roots)
+    while reachable.examples:
+        writable = Writable(reachable)
         needed = [
             container
-            for container, examples in found.examples.values()
+            for container, examples in reachable.examples.values()
             if writable.holds_items_of(container, examples)
         ]
         if not needed:
             break
-        found.walk_items(needed)
-    return found
+        reachable.walk_items(needed)
+    return reachable

@@ -30,31 +30,35 @@ def copy_from_now_on(name: str) -> None:
     _written_unexpectedly.add(name)
 
 
-class Scope:
-    """The part of `found` that a `Snapshot` copies. Each object comes with its name.
+class Selection:
+    """The part of `reachable` that a `Snapshot` copies. Each object comes with its name.
 
     `too_large` is what we leave out for its size. `shared` names what we leave out because another
     thread writes it too.
     """
 
-    def __init__(self, found: Reachable, threads: Threads) -> None:
-        self._found = found
-        self._shared = None if threads.is_alone else Shared(found, self._writable, threads)
+    def __init__(self, reachable: Reachable, threads: Threads) -> None:
+        self._reachable = reachable
+        self._shared = None if threads.is_alone else Shared(reachable, self._writable, threads)
         self.shared = self._shared.names if self._shared else []
-        self.tables = found.tables
-        self.all_tensors = [(name, tensor) for name, tensor in found.tensors if _has_values(tensor)]
-        buffers = [(name, buffer) for name, buffer in found.buffers if _can_be_written(buffer)]
+        self.tables = reachable.tables
+        self.all_tensors = [
+            (name, tensor) for name, tensor in reachable.tensors if _has_values(tensor)
+        ]
+        buffers = [(name, buffer) for name, buffer in reachable.buffers if _can_be_written(buffer)]
         self.too_large: list[tuple[str, Any]] = []
-        self._large = _beyond_free_bytes([*self.all_tensors, *buffers]) | set(found.examples)
+        self._large = _beyond_free_bytes([*self.all_tensors, *buffers]) | set(reachable.examples)
         self.tensors = self._chosen(self.all_tensors)
         self.buffers = self._chosen(buffers)
-        self.containers = self._chosen(found.containers)
-        self.slots = [(name, slot) for name, slot in found.slots if self._holds_slot(name, slot)]
-        self.generators = found.generators if threads.is_alone else _drawn_from(found)
+        self.containers = self._chosen(reachable.containers)
+        self.slots = [
+            (name, slot) for name, slot in reachable.slots if self._holds_slot(name, slot)
+        ]
+        self.generators = reachable.generators if threads.is_alone else _drawn_from(reachable)
 
     @cached_property
     def _writable(self) -> Writable:
-        return Writable(self._found)
+        return Writable(self._reachable)
 
     def holds_attribute(self, holder: object, name: str) -> bool:
         """Return whether a change of this attribute is one that our queries made."""
@@ -81,14 +85,14 @@ class Scope:
         return chosen
 
 
-def _drawn_from(found: Reachable) -> list[Generator]:
+def _drawn_from(reachable: Reachable) -> list[Generator]:
     """Return the generators that the model's code names. Others may belong to another thread."""
     generators = [
         generator
-        for generator in found.generators
-        if any(map(found.names, found.names_of(generator)))
+        for generator in reachable.generators
+        if any(map(reachable.names, reachable.names_of(generator)))
     ]
-    if not found.used.isdisjoint(_DRAWING_FROM_NUMPY):
+    if not reachable.used.isdisjoint(_DRAWING_FROM_NUMPY):
         generators.append(np.random.mtrand._rand)
     return generators
 
