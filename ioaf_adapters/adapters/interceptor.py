@@ -10,6 +10,7 @@ from typing import Any
 import wrapt
 from torch import Tensor
 
+from .._interruptions import raise_if_interruption
 from ..core import as_tensor, on_host
 from ..evaluation.measure import Context
 from ..evaluation.watched_call import WatchedCall, WriteBack
@@ -151,6 +152,7 @@ class Interceptor:
         try:
             yield
         except Exception as error:
+            raise_if_interruption(error)
             self.error = self.error or error
 
 

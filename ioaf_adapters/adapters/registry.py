@@ -4,6 +4,7 @@ import importlib
 from functools import cache
 from importlib import metadata
 
+from .._interruptions import raise_if_interruption
 from ..reporting import warn
 from .integration import Integration
 
@@ -21,6 +22,7 @@ def integrations() -> dict[str, Integration]:
                 raise TypeError(f"{entry.value} is no Integration")
             found.setdefault(integration.name, integration)
         except Exception as error:
+            raise_if_interruption(error)
             warn(f"the adapter {entry.name!r} did not load: {error!r}")
     return found
 

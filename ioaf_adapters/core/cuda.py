@@ -1,11 +1,12 @@
 """What CUDA graphs and forked processes forbid, and what a graph's reused memory requires."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
+from .._interruptions import ignoring
 from .tensors import changed_rows
 
 
@@ -31,7 +32,7 @@ def outputs_kept(outputs: Sequence[Tensor], repeat: Callable[[], object]) -> Ite
     """
     copies = []
     for output in outputs:
-        with suppress(RuntimeError):  # `torch.compile` locks an output that it has overwritten.
+        with ignoring(RuntimeError):  # `torch.compile` locks an output that it has overwritten.
             copies.append((output, output.detach().clone()))
     try:
         yield

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._interruptions import raise_if_interruption
 from ..attacks.tracing import Obstacle
 from ..core import CPU, ModelState
 from ..core.isolation import refuse_sharded
@@ -49,7 +50,8 @@ class Site:
             return f"{cell}:{self.line}"
         try:
             return f"{_relative(self.path, os.getcwd())}:{self.line}"
-        except OSError:
+        except OSError as error:
+            raise_if_interruption(error)
             return f"{Path(self.path).name}:{self.line}"
 
 

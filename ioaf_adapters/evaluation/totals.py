@@ -35,6 +35,7 @@ _EXPLAINED = {
     labels.TARGETS: (Indicator.INCOMPLETE_OPTIMISATION, Indicator.UNCONSTRAINED_FAILURE),
 }
 _CHANGED = "fixed-before-training"
+_ROWS_MISSED = "an exception interrupted us before we had noted which samples a call attacked"
 _TO_UNDO = "To train as without us, pass fix=False, or leave out --fix."
 _TO_FIX = "To get the best points, run the attack where no training follows."
 
@@ -144,10 +145,19 @@ class Totals:
             self.heading = replace(self.heading, **found)
         return rows
 
+    @property
+    def is_ahead_of_ledger(self) -> bool:
+        """Whether a call has been added whose rows the ledger lacks."""
+        return len(self.samples) > (self.ledger.rows if self.ledger else 0)
+
     def open_ledger(self, keys: Iterable[Hashable] | None = None) -> Ledger:
         """Return the ledger, with the latest call's rows. `keys` may tell its samples apart."""
         self.ledger = ledger = self.ledger or Ledger()
         columns = self.samples.columns
+        missed_rows = range(ledger.rows, self._latest_rows.start)
+        if keys is not None and missed_rows:
+            ledger.why_no_accuracy = _ROWS_MISSED
+            ledger.add(missed_rows)
         keys = columns["id"][ledger.rows :] if keys is None else keys
         ledger.add(zip(keys, columns["label"][ledger.rows :], strict=True))
         return ledger

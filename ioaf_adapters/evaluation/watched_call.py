@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
+from .._interruptions import raise_if_interruption
 from ..core import Model, Readout, Unrestorable, isolated, state_of
-from ..core.isolation import Isolation, Sharded, is_from_signal_handler
+from ..core.isolation import Isolation, Sharded
 from ..indicators import setup, stateful
 from ..indicators.defects import DefectLog
 from ..recording import Call, Fix, Recorder, Recording
@@ -43,7 +44,7 @@ class WatchedCall:
 
     def __init__(self, source: Source, session: Session, options: Options) -> None:
         self._source, self._session, self._options = source, session, options
-        self.measured: list[Totals] = []
+        self._measured: list[Totals] = []
         self.defects, self.errors = DefectLog(source.version, options.fix), list[Exception]()
         self._totals: list[Totals] = []  # those that an error of ours now concerns
         self._obstacle: str | None = None  # to early_stop
@@ -60,6 +61,11 @@ class WatchedCall:
             yield
         except Exception as error:
             self.fail(error)
+
+    @property
+    def totals(self) -> list[Totals]:
+        """The totals that `finish` was to add this call to, even if it has raised."""
+        return self._measured or self._totals
 
     @property
     def has_target(self) -> bool:
@@ -122,12 +128,12 @@ class WatchedCall:
         with LOCK:
             self._totals = self._grouping.totals_for([each.call for each in recordings])
             fixes = list(map(partial(self._measure, fixing, again), recordings, self._totals))
-            self.measured, self._totals = self._totals, []
+            self._measured, self._totals = self._totals, []
             fixing = fixing and not self._may_be_training
             if write_back and fixing and (not self.errors or first.call.stopped_early):
                 if any(fix.changed.any() for fix in fixes):
                     result = write_back(result, fixes)
-                for totals in self.measured:
+                for totals in self._measured:
                     totals.count_fixed()
             else:
                 fixes = []
@@ -138,7 +144,7 @@ class WatchedCall:
     def _note_change(self) -> None:
         """The program gets other points than without us. A step that we did not foresee matters."""
         outlook = self._grouping.outlook
-        for totals in self.measured:
+        for totals in self._measured:
             totals.count_changed()
             if outlook.is_kept and not outlook.updates:
                 STEPS.at_next_step(Totals.admit_change, totals)
@@ -167,9 +173,8 @@ class WatchedCall:
         return concerned[0]
 
     def fail(self, error: Exception) -> None:
-        """List the call as unchecked after this error, unless the program's own code raised it."""
-        if is_from_signal_handler(error):
-            raise error
+        """List the call as unchecked after this error, unless a signal handler raised it."""
+        raise_if_interruption(error)
         self.errors.append(error)
         if isinstance(error, Sharded):
             self.skip("not-covered", str(error))

@@ -15,6 +15,7 @@ from ..evaluation.ledger import Ledger, scored_otherwise
 from ..evaluation.options import StatedThreat
 from ..evaluation.session import LOCK, Watching
 from ..evaluation.statements import TRANSCRIPT
+from ..evaluation.totals import Totals
 from ..evaluation.watched_call import WatchedCall
 from ..recording import Fix, Recording
 from . import scoring
@@ -206,28 +207,40 @@ class HandwrittenAttack:
         fixes: list[Fix] = []
         write_back = (lambda _, chosen: fixes.extend(chosen)) if fixable and is_classifier else None
         with LOCK:
-            self.watched.finish(
-                [self._rescored_if_changed(description.recording)], None, write_back, unwatched
-            )
-            (totals,) = self.watched.measured
-            ledger = totals.open_ledger(marks(loop.origin.readings[0].given))
-            targeted = self._describer.series.targeted.setdefault(totals, loop.goal.targeted)
-            if targeted != loop.goal.targeted:
-                ledger.why_no_accuracy = _MIXED
-            if not loop.has_sure_inputs and not description.recording.call.has_ball:
-                ledger.why_no_accuracy = _UNSURE_INPUTS
-            if threads.is_always_listening():
-                ledger.note_end(loop.latest_moment)
-            if clean_scores:
-                clean_scores.note_attacked(ledger, loop.clean, loop.goal.classes)
-            doubt = self._why_not_ours(description, result is not None, is_classifier)
-            ledger.why_not_ours = ledger.why_not_ours or doubt
-            if not totals.heading.on_target:
-                self._note_tallies(ledger, description)
+            recording = self._rescored_if_changed(description.recording)
+            try:
+                self.watched.finish([recording], None, write_back, unwatched)
+            finally:  # A timeout or Ctrl-C often arrives in the probes, after the call was added.
+                for totals in self.watched.totals:
+                    if totals.is_ahead_of_ledger:
+                        doubt = self._why_not_ours(description, result is not None, is_classifier)
+                        self._add_to_ledger(totals, description, doubt, clean_scores)
         if not fixes or self.returned is None:
             return None
         fixed = description.space.to_model(fixes[0].points)
         return self.returned.written(fixed, fixes[0].changed, loop.clean)
+
+    def _add_to_ledger(
+        self,
+        totals: Totals,
+        description: Description,
+        why_not_ours: str | None,
+        clean_scores: CleanScores | None,
+    ) -> None:
+        loop = self.loop
+        ledger = totals.open_ledger(marks(loop.origin.readings[0].given))
+        targeted = self._describer.series.targeted.setdefault(totals, loop.goal.targeted)
+        if targeted != loop.goal.targeted:
+            ledger.why_no_accuracy = _MIXED
+        if not loop.has_sure_inputs and not description.recording.call.has_ball:
+            ledger.why_no_accuracy = _UNSURE_INPUTS
+        if threads.is_always_listening():
+            ledger.note_end(loop.latest_moment)
+        if clean_scores:
+            clean_scores.note_attacked(ledger, loop.clean, loop.goal.classes)
+        ledger.why_not_ours = ledger.why_not_ours or why_not_ours
+        if not totals.heading.on_target:
+            self._note_tallies(ledger, description)
 
     def _rescored_if_changed(self, recording: Recording) -> Recording:
         """The program may have set or drawn the model anew, so that the path's scores are void."""

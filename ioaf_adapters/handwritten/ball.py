@@ -10,6 +10,7 @@ from typing import Literal
 
 from torch import Tensor
 
+from .._interruptions import raise_if_interruption
 from ..core import Bound, flat, precise, rounding
 from ..core.pixels import as_channels, by_channel
 from ..core.tensors import norms
@@ -100,7 +101,8 @@ def _cube(clean: Tensor, sizes: Tensor, noise: float, numbers: Numbers) -> Ball 
             continue  # It is an image, and no eps for each channel or sample.
         try:
             radii = tensor.to(sizes).expand_as(sizes)
-        except RuntimeError:
+        except RuntimeError as error:
+            raise_if_interruption(error)
             continue
         at_top = (sizes - radii).abs() <= _AT_EPS * radii + noise
         is_inside = (radii > noise) & (at_top | (sizes < radii))

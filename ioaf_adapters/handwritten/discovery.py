@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core import is_same, state_of
+from ..core.restoring import restoring
 from ..evaluation.identity import call_site, weights_digest
 from ..evaluation.options import Options
 from ..evaluation.session import Session
@@ -117,7 +118,7 @@ class Discovery:
         """End what is in progress, while the model is still the attacked one."""
         self.tap.flush()
         if stepped:
-            with self._guarded(), threads.paused():
+            with restoring(), self._guarded(), threads.paused():
                 self._end_early_queries(is_training=True)
                 self.unaccounted.note_trained()
         self.finish()
@@ -129,7 +130,7 @@ class Discovery:
     def finish(self, error: Exception | None = None) -> None:
         """End all that is in progress. With an `error`, the program has died of it."""
         self.tap.flush()
-        with self._guarded(), threads.paused():
+        with restoring(), self._guarded(), threads.paused():
             early = self._early
             if error and early and early.has_failed:
                 self._begin_attack(early, early.first, early.first)

@@ -152,12 +152,13 @@ def watch(  # type: ignore[misc]
 
     @functools.wraps(function)
     def watched(*args: Any, **kwargs: Any) -> Any:
-        from ..handwritten.named import run_watched  # these import torch
+        from ..core.restoring import restoring  # these import torch
+        from ..handwritten.named import run_watched
         from .module_calls import hooked
 
         if (watching := REGISTRY.innermost()) is None:
             _summarise_at_exit()
-        with hooked():
+        with restoring(), hooked():
             watching = watching or (REGISTRY.process.session, Options())
             return run_watched(function, args, kwargs, watching, stated, model)
 

@@ -3,17 +3,19 @@
 import importlib
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from .._interruptions import ignoring
 from ..adapters.hooks import RUNNING, Entry, Invocation, NotCovered
 from ..adapters.integration import Integration, Package
 from ..adapters.interceptor import Interceptor
 from ..adapters.reading import shallow_copy
 from ..adapters.registry import model_wrappers, owner_of
 from ..core import unwatched
+from ..core.restoring import assigned
 from ..evaluation.grouping import Source
 from ..evaluation.identity import call_site
 from ..evaluation.session import Watching
@@ -52,7 +54,7 @@ class LibraryCall:
         attack = type(invocation.args[0]).__name__ if is_method else entry.name
         name, site = library.integration.name, call_site(package.name)
         source = Source(name, package.version(), site, model_wrappers(), attack)
-        with suppress(Exception):  # `describe` will say what is wrong with the inputs
+        with ignoring(Exception):  # `describe` will say what is wrong with the inputs
             source = replace(source, samples=len(invocation.argument(*entry.inputs)))
             self._is_empty = not source.samples
         self.watched = WatchedCall(source, *by)
@@ -60,13 +62,11 @@ class LibraryCall:
     @contextmanager
     def entered(self) -> Iterator[None]:
         token = RUNNING.set((self.library.integration.name, self.library.package.name))
-        current.call = self
         try:
-            with unwatched(), suspended():
+            with assigned(current, "call", self), unwatched(), suspended():
                 yield
         finally:
             RUNNING.reset(token)
-            current.call = None
 
     @property
     def _patch(self) -> Any:

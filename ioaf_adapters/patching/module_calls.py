@@ -1,8 +1,6 @@
 """Hooks `nn.Module` and the optimisers, so that hand-written attacks can be seen."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,6 +9,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from ..core.restoring import restoring
 from ..evaluation.steps import holds_weights
 from ..handwritten.observing import queries, threads
 from ..handwritten.observing.operations import is_compiling
@@ -18,7 +17,7 @@ from .replacements import Replacements
 
 _lock = threading.Lock()
 _replacements = Replacements()
-_users = 0
+_users: set[object] = set()  # The hooks stay installed while there is one.
 _INPUTS = 3  # their position among the arguments of a backward pass, after the outputs
 _TRACED = ("FakeTensor", "FunctionalTensor")  # a compiler's, which have no values
 
@@ -35,7 +34,7 @@ class _Engine(torch._C._ImperativeEngine):
 
 def follow_program() -> None:
     """For good, and with the gradients that it takes and the batches that its loaders yield."""
-    hook()
+    _hook_for("the whole program")
     load = _BaseDataLoaderIter.__next__
 
     def __next__(loader: Any) -> Any:
@@ -47,25 +46,25 @@ def follow_program() -> None:
     _replacements.set(_BaseDataLoaderIter, "__next__", __next__)
 
 
-def hook() -> None:
-    global _users
-    with _lock:
-        _users += 1
-        if _users == 1:
-            _install()
+class hooked(restoring):
+    """Keeps the hooks installed for a block. They are removed when the last such block ends."""
 
+    def __enter__(self) -> None:
+        super().__enter__()
+        _hook_for(self)
 
-@contextmanager
-def hooked() -> Iterator[None]:
-    global _users
-    hook()
-    try:
-        yield
-    finally:
+    def restore(self) -> None:
         with _lock:
-            _users -= 1
+            _users.discard(self)
             if not _users:
                 _replacements.restore()
+
+
+def _hook_for(user: object) -> None:
+    with _lock:
+        if not _users:
+            _install()
+        _users.add(user)
 
 
 def _install() -> None:

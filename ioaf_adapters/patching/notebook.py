@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from .._interruptions import raise_if_interruption
 from ..evaluation.session import LOCK, Session, report_and_sources
 from ..reporting import Report, Result, describe_error, tell
 from ..reporting.notices import Stderr, ipython
@@ -38,6 +39,7 @@ class _CellSummary:
             try:
                 self._show(new)
             except Exception as error:
+                raise_if_interruption(error)
                 tell(f"this cell's summary could not be made: {describe_error(error)}")
 
     def _show(self, new: set[int]) -> None:

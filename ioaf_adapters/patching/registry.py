@@ -10,6 +10,7 @@ from types import ModuleType
 
 import wrapt
 
+from .._interruptions import raise_if_interruption
 from ..adapters.integration import Integration, Package
 from ..adapters.registry import integrations
 from ..evaluation.options import Options
@@ -126,6 +127,7 @@ class Registry:
             if (watching := self.watcher(name)) and watching[1].strict:
                 raise
             warn(f"{name} could not be patched and runs unchecked: {installation.failure}")
+            raise_if_interruption(error)
         else:
             if (why := package.why_untested()) and package not in self._untested:
                 self._untested.add(package)

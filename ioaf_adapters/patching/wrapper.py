@@ -13,6 +13,7 @@ from ..adapters.hooks import Around, Attribute, Entry, Hook, Invocation, Tap
 from ..adapters.interceptor import Interceptor, unwrapped
 from ..core import is_unwatched
 from ..core.cuda import is_capturing
+from ..core.restoring import restoring
 from ..evaluation.session import Watching
 from ..recording.early_stop import NoneLeft
 from .library_call import LibraryCall, Patched, current
@@ -46,7 +47,7 @@ def _enter(
         return original(*args, **kwargs)
     watching[0].observer.before_attack()
     call = LibraryCall(library, entry, invocation, watching)
-    with call.entered():
+    with restoring(), call.entered():
         with call.watched.guarded():
             call.open()
         interceptor = call.interceptor

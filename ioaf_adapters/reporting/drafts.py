@@ -11,10 +11,10 @@ import sys
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from .._interruptions import ignoring, raise_if_interruption
 from .permissions import copy_permissions
 
 if sys.platform != "win32":
@@ -60,14 +60,16 @@ def _write_unnamed(writer: Writer, draft: Path, template: Path | None) -> bool:
         return False
     try:
         descriptor = os.open(draft.parent, os.O_TMPFILE | os.O_WRONLY, _initial_mode(template))
-    except OSError:
+    except OSError as error:
+        raise_if_interruption(error)
         return False
     with open(descriptor, "wb") as file:
         _fill(file, writer, template)
         try:
             # Python follows the link in /proc only if it is given a descriptor, which goes unused.
             os.link(f"/proc/self/fd/{descriptor}", draft, src_dir_fd=descriptor)
-        except OSError:
+        except OSError as error:
+            raise_if_interruption(error)
             return False
     return True
 
@@ -80,7 +82,7 @@ def _write_named(writer: Writer, draft: Path, template: Path | None) -> None:
 
 def _fill(file: BinaryIO, writer: Writer, template: Path | None) -> None:
     if sys.platform != "win32":
-        with suppress(OSError):  # The file system may have no locks.
+        with ignoring(OSError):  # The file system may have no locks.
             fcntl.flock(file, fcntl.LOCK_EX)
     if template is not None:
         copy_permissions(template, file.fileno())
@@ -93,11 +95,12 @@ def _remove_abandoned(path: Path) -> None:
     """Remove the unlocked drafts of this file, and those of other files that are old too."""
     try:
         names = [name for name in os.listdir(path.parent) if name.startswith(_PREFIX)]
-    except OSError:
+    except OSError as error:
+        raise_if_interruption(error)
         return
     for name in names:
         draft = path.with_name(name)
-        with suppress(OSError):
+        with ignoring(OSError):
             is_old = time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS
             is_suspect = is_old or name.startswith(_prefix_for(path))
             if is_suspect and draft.suffix == ".tmp" and draft.is_file() and not _is_locked(draft):
@@ -111,5 +114,6 @@ def _is_locked(draft: Path) -> bool:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except OSError as error:
+            raise_if_interruption(error)
             return isinstance(error, BlockingIOError)
     return False

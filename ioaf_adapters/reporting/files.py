@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from .._interruptions import raise_if_interruption
 from . import drafts
 
 FilePath = str | os.PathLike[str]
@@ -24,6 +25,7 @@ def why_unwritable(path: Path) -> str | None:
         if not folder.is_dir():
             return f"there is no folder {folder}"
     except OSError as error:
+        raise_if_interruption(error)
         return error.strerror
     return None if os.access(folder, os.W_OK) else f"the folder {folder} is not writable"
 
@@ -47,4 +49,5 @@ def write(
             template = next(filter(Path.is_file, candidates), None)
             drafts.replace(writer, Path(os.path.realpath(path)), template)
     except OSError as error:
+        raise_if_interruption(error)
         raise OSError(error.errno, error.strerror or str(error), str(path)) from None

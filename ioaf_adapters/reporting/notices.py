@@ -7,9 +7,9 @@ program has put in the place of `sys.stderr`.
 import os
 import sys
 import warnings
-from contextlib import suppress
 from typing import Any
 
+from .._interruptions import ignoring, raise_if_interruption
 from .privacy import public_text, without_arguments
 
 _QUOTED_LENGTH = 300
@@ -38,7 +38,7 @@ class Stderr:
         return getattr(self._stream, "encoding", None) or "ascii"
 
     def isatty(self) -> bool:
-        with suppress(Exception):
+        with ignoring(Exception):
             return bool(self._stream.isatty())
         return False
 
@@ -46,11 +46,12 @@ class Stderr:
         try:
             self._stream.write(encodable(text, self._stream))
             self._stream.flush()
-        except Exception:
+        except Exception as error:
+            raise_if_interruption(error)
             drop_unwritten(self._stream)
             drop_unwritten(sys.__stderr__)  # which may be behind a logger
             if sys.__stderr__ is not None:  # else descriptor 2 may be a file of the program's
-                with suppress(OSError):
+                with ignoring(OSError):
                     os.write(2, encodable(text).encode())
         return len(text)
 
@@ -69,7 +70,8 @@ def warn(message: str) -> None:
         line = encodable(f"ioaf: {printable(message)}", sys.stderr)
         warnings.warn(line, RuntimeWarning, stacklevel=2)
         sys.stderr.flush()
-    except Exception:  # the program turns warnings into errors, or its stderr is broken
+    except Exception as error:  # the program turns warnings into errors, or its stderr is broken
+        raise_if_interruption(error)
         tell(message)
 
 
@@ -80,10 +82,11 @@ def ipython() -> Any:
 
 def drop_unwritten(stream: Any) -> None:
     """Python exits with status 120 if a standard stream still holds text that it cannot write."""
-    with suppress(Exception):
+    with ignoring(Exception):
         try:
             stream.flush()
-        except OSError:
+        except OSError as error:
+            raise_if_interruption(error)
             descriptor = stream.fileno()
             inherited, kept = os.get_inheritable(descriptor), os.dup(descriptor)
             with open(os.devnull, "wb") as nowhere:

@@ -3,8 +3,9 @@
 import os
 import stat
 import sys
-from contextlib import suppress
 from pathlib import Path
+
+from .._interruptions import ignoring, raise_if_interruption
 
 _ACCESS_LIST = "system.posix_acl_access"
 _UNCHANGED = -1
@@ -15,15 +16,15 @@ def copy_permissions(template: Path, descriptor: int) -> None:
     if sys.platform == "win32":  # There a new file has the access list of its folder.
         return
     wanted = template.stat()
-    with suppress(OSError):
+    with ignoring(OSError):
         os.fchown(descriptor, _UNCHANGED, wanted.st_gid)
     mode = wanted.st_mode & 0o777
     has_same_group = os.fstat(descriptor).st_gid == wanted.st_gid
     if not has_same_group or not _copy_access_list(template, descriptor):
         mode &= ~stat.S_IRWXG  # These bits would now admit other people.
-    with suppress(OSError):  # File systems such as FAT have no modes.
+    with ignoring(OSError):  # File systems such as FAT have no modes.
         os.fchmod(descriptor, mode)
-    with suppress(OSError):
+    with ignoring(OSError):
         os.fchown(descriptor, wanted.st_uid, _UNCHANGED)
 
 
@@ -33,12 +34,14 @@ def _copy_access_list(template: Path, descriptor: int) -> bool:
         return True
     try:
         entries = os.getxattr(template, _ACCESS_LIST)
-    except OSError:
-        with suppress(OSError):  # The new file may have inherited a list from its folder.
+    except OSError as error:
+        raise_if_interruption(error)
+        with ignoring(OSError):  # The new file may have inherited a list from its folder.
             os.removexattr(descriptor, _ACCESS_LIST)
         return True
     try:
         os.setxattr(descriptor, _ACCESS_LIST, entries)
-    except OSError:
+    except OSError as error:
+        raise_if_interruption(error)
         return False
     return True

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._interruptions import raise_if_interruption
 from ..analyses.checks import binarization, metrics
 from ..analyses.checks.attack_under_test import AttackUnderTest
 from ..analyses.checks.sanity import Checklist
@@ -93,10 +94,10 @@ class FollowUps:
                 del self._waiting[totals]
                 if any(each is totals for _, each in self._session.shown()):
                     for name in self._jobs:
-                        self._attempt(name, waiting)
+                        self._attempt(name, waiting, has_program_ended=changing is None)
                     self._session.observer.after_call()
 
-    def _attempt(self, name: str, waiting: _Waiting) -> None:
+    def _attempt(self, name: str, waiting: _Waiting, *, has_program_ended: bool) -> None:
         try:
             problem = _problem(waiting)
             if weights_digest(problem.state) != waiting.weights:
@@ -107,6 +108,8 @@ class FollowUps:
         except Exception as error:
             message = f"--{name} was not done: {describe_error(error)}."
             waiting.totals.note(Finding("not-measured", message, "not_checked"), topic=name)
+            if not has_program_ended:
+                raise_if_interruption(error)
 
 
 def _problem(waiting: _Waiting) -> Problem:

@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from .._interruptions import ignoring, raise_if_interruption
 from ..reporting import files
 
 
@@ -23,7 +23,7 @@ def tagged(path: Path, tag: str) -> Path:
 
 def _stamp(path: Path) -> str | None:
     """Differs once the file has been replaced. None if there is none."""
-    with suppress(OSError):
+    with ignoring(OSError):
         found = path.stat()
         return f"{found.st_ino} {found.st_mtime_ns} {found.st_size}"
     return None
@@ -71,6 +71,7 @@ class Output:
         try:
             save(self.spare)  # the slow part, so that the check and the renaming are one moment
         except OSError as error:
+            raise_if_interruption(error)
             raise OSError(error.errno, error.strerror or str(error), self.name) from None
         found = _stamp(self.path)
         self.is_taken |= found not in (None, self.stamp)

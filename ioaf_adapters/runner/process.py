@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import wrapt
 
+from .._interruptions import raise_if_interruption
 from ..adapters.registry import integrations
 from ..evaluation.options import Options, StatedThreat, parse_norm, parse_thresholds
 from ..evaluation.session import LOCK, Observer, report_of
@@ -98,6 +99,7 @@ class Process(Observer):
             if self._options.strict:
                 raise
             warn(f"hand-written attacks cannot be watched on this torch: {error!r}")
+            raise_if_interruption(error)
 
     def _discover(self) -> None:
         from ..handwritten.discovery import Discovery
@@ -185,6 +187,8 @@ class Process(Observer):
                 if self._status is None:
                     step()
         except Exception as error:
+            if not self._is_closing:
+                raise_if_interruption(error)
             if self._options.strict and not isinstance(error, OSError):
                 raise
             if not self._has_warned and not self._is_closing:

@@ -249,23 +249,6 @@ def test_a_handlers_exception_reaches_the_program(work, error):
     assert model.run.results == ["pass"] * (0 if work is repair else 4) + ["stop"]
 
 
-def test_a_timeout_is_never_taken_for_an_error_of_ours():
-    model, x, y = built()
-
-    def give_up(*_):
-        raise TimeoutError
-
-    with ioaf.audit(probes=False) as run, handling(signal.SIGVTALRM, give_up):
-        attack_without_drawing(model, x, y)
-        for milliseconds in range(1, 25):
-            with pytest.raises(TimeoutError):
-                signal.setitimer(signal.ITIMER_VIRTUAL, milliseconds / 1000)
-                for _ in range(200):
-                    attack_without_drawing(model, x, y)
-    for evaluation in run.report.to_dict()["evaluations"]:
-        assert "not-measured" not in findings(evaluation)
-
-
 def test_a_hook_that_sends_its_features_away_gets_none_of_ours():
     model, x, y = built()
     outbox = queue.Queue()

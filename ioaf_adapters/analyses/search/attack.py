@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._interruptions import raise_if_interruption
 from ...attacks import Change, ChangeKind, Problem, accuracy_of
 from ...core import CPU, current_isolation
 from ...reporting import Accuracy, Report, Result, files, storage
@@ -190,6 +191,7 @@ class AdaptiveAttack:
         except (OSError, ImportError):
             raise
         except Exception as error:
+            raise_if_interruption(error)
             cause = f"there is no {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"{name} or its weights are damaged: {printable(cause)}") from None
 

@@ -2,11 +2,11 @@
 
 import os
 import time
-from contextlib import suppress
 from pathlib import Path
 
-ABANDONED_SECONDS = 5.0  # A process holds the lock only while it appends one line.
+from ..._interruptions import ignoring
 
+ABANDONED_SECONDS = 5.0  # A process holds the lock only while it appends one line.
 _POLL_SECONDS = 0.005
 _REMOVAL_SECONDS = 1.0  # Windows denies access to a file while another process removes it.
 
@@ -64,7 +64,7 @@ class JournalLock:
 
     def _stamp(self) -> tuple[int, int] | None:
         """Return what tells this lock file from the next one, or None if there is none."""
-        with suppress(OSError):
+        with ignoring(OSError):
             status = self._path.lstat()
             return status.st_ino, status.st_mtime_ns
         return None

@@ -3,7 +3,6 @@
 from .block import Isolation, before_query, current_isolation, is_unwatched, isolated, unwatched
 from .modules import Sharded, refuse_sharded
 from .random_streams import stream_positions
-from .signals import is_from_signal_handler
 from .snapshot import Changes
 from .stand_ins import Unrestorable
 
@@ -14,7 +13,6 @@ __all__ = [
     "Unrestorable",
     "before_query",
     "current_isolation",
-    "is_from_signal_handler",
     "is_unwatched",
     "isolated",
     "refuse_sharded",

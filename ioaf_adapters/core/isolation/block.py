@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ...reporting import warn
 from ..model_state import ModelState, state_of
+from ..restoring import assigned
 from . import stand_ins
 from .hooks import mute_or_follow_hooks
 from .modules import prepare, refuse_sharded, run_eagerly
@@ -43,14 +44,9 @@ def is_unwatched() -> bool:
     return _thread.is_unwatched
 
 
-@contextmanager
-def unwatched() -> Iterator[None]:
+def unwatched() -> assigned:
     """Meanwhile this thread starts no evaluation: it is inside one, or runs an attack of ours."""
-    before, _thread.is_unwatched = _thread.is_unwatched, True
-    try:
-        yield
-    finally:
-        _thread.is_unwatched = before
+    return assigned(_thread, "is_unwatched", value=True)
 
 
 class Isolation:

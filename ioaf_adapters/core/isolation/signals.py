@@ -4,27 +4,19 @@ import _signal  # type: ignore[import-not-found]  # `ioaf run` wraps the functio
 import sys
 import threading
 import time
-import traceback
 from collections import deque
 from contextlib import ExitStack
 from types import FrameType
 from typing import Any
 
+from ..._interruptions import SIGNAL_NUMBERS
 from .origins import is_ours
 
 _PATIENCE_SECONDS = 0.5
-_NUMBERS = sorted(_signal.valid_signals())
 
 
 class HandlerRaised(BaseException):
     """Carries a handler's exception, which is its cause, past the guards around our queries."""
-
-
-def is_from_signal_handler(error: BaseException) -> bool:
-    """Return whether a handler of the program's raised this error while our code was running."""
-    handlers = [DeferredSignals._run, *map(_signal.getsignal, _NUMBERS)]
-    codes = {getattr(handler, "__code__", None) for handler in handlers}
-    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 class DeferredSignals:
@@ -63,7 +55,7 @@ class DeferredSignals:
         handler(number, sys._getframe())
 
     def _take_over(self) -> None:
-        for number in _NUMBERS:
+        for number in SIGNAL_NUMBERS:
             handler = _signal.getsignal(number)
             if _is_of_the_program(handler):
                 self._handlers[number] = handler

@@ -1,6 +1,7 @@
 """Attaches notes to the program's tensors, without touching them or keeping them alive."""
 
 import weakref
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
@@ -13,7 +14,7 @@ class Notes(Generic[T]):
 
     def __init__(self) -> None:
         self.by_id: dict[int, T] = {}
-        self._references: dict[int, weakref.ref[Tensor]] = {}
+        self._references: dict[int, list[weakref.ref[Tensor]]] = {}
 
     def get(self, value: Any) -> T | None:
         return self.by_id.get(id(value))
@@ -21,12 +22,12 @@ class Notes(Generic[T]):
     def set(self, tensor: Tensor, note: T) -> None:
         key = id(tensor)
         if key not in self._references:
-            self._references[key] = weakref.ref(tensor, lambda _: self._forget(key))
+            # A callback in Python could run a signal handler, and would lose its exception.
+            tables: list[Any] = [self.by_id, self._references]
+            removals = [partial(table.pop, key) for table in tables]
+            self._references[key] = [weakref.ref(tensor, removal) for removal in removals]
         self.by_id[key] = note
 
     def remove(self, value: Any) -> None:
-        self._forget(id(value))
-
-    def _forget(self, key: int) -> None:
-        self.by_id.pop(key, None)
-        self._references.pop(key, None)
+        self.by_id.pop(id(value), None)
+        self._references.pop(id(value), None)

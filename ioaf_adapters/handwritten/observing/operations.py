@@ -5,14 +5,15 @@ PyTorch's fast paths off, so ours is `suspended` inside a module.
 """
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
+from ...core.restoring import restoring
 from .compiling import is_compiling as is_compiling
 from .network import flattened
 
@@ -70,8 +71,9 @@ class _Installed:
 
     def __del__(self) -> None:
         with suppress(Exception):  # Late in the interpreter's shutdown, our globals are gone.
-            if threading.get_ident() == self._thread:  # A fork frees the other threads' objects.
-                _pop()
+            # A fork frees the other threads' objects.
+            if threading.get_ident() == self._thread and _innermost() is not None:
+                torch._C._pop_torch_function_stack()
 
 
 _thread = threading.local()
@@ -86,26 +88,37 @@ def observe_for_good(observer: Observer) -> None:
             _thread.installed = _Installed(_Mode(observer))
 
 
-@contextmanager
-def observed(observer: Observer) -> Iterator[None]:
-    with suspended(), _Mode(observer):
-        yield
+class observed(restoring):
+    """Shows the operations of a block to this observer."""
 
-
-class suspended:
-    """Takes our mode off for a block. A class is quicker than a generator."""
+    def __init__(self, observer: Observer) -> None:
+        self._mode = _Mode(observer)
 
     def __enter__(self) -> None:
-        self._mode = _pop()
+        super().__enter__()
+        torch._C._push_on_torch_function_stack(self._mode)
 
-    def __exit__(self, *_: object) -> None:
+    def restore(self) -> None:
+        if _innermost() is self._mode:
+            torch._C._pop_torch_function_stack()
+
+
+class suspended(restoring):
+    """Takes our mode off for a block."""
+
+    def __enter__(self) -> None:
+        self._mode = _innermost()
+        super().__enter__()
         if self._mode is not None:
+            torch._C._pop_torch_function_stack()
+
+    def restore(self) -> None:
+        if self._mode is not None and _innermost() is not self._mode:
             torch._C._push_on_torch_function_stack(self._mode)
 
 
-def _pop() -> Any:
-    """Pop our mode and return it, if it is the innermost."""
+def _innermost() -> Any:
+    """Return the innermost mode if it is ours, and otherwise None."""
     modes = torch._C._len_torch_function_stack()
-    if modes and type(torch._C._get_function_stack_at(modes - 1)) is _Mode:
-        return torch._C._pop_torch_function_stack()
-    return None
+    mode = torch._C._get_function_stack_at(modes - 1) if modes else None
+    return mode if type(mode) is _Mode else None

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._interruptions import raise_if_interruption
 from ...core import CPU, flat, precise, rounding
 from ...core.pixels import as_channels, by_channel
 from ...core.tensors import norms
@@ -134,7 +135,8 @@ class Iterate:
             return tensor.reshape(self.clean.shape)
         try:
             return tensor.expand_as(self.clean)
-        except RuntimeError:
+        except RuntimeError as error:
+            raise_if_interruption(error)
             return None
 
 

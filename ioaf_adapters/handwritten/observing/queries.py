@@ -13,6 +13,7 @@ from torch import nn
 
 from ...core import is_unwatched
 from ...core.cuda import is_capturing
+from ...core.restoring import assigned, restoring
 from . import graphs, operations
 from .module_kinds import (
     tensors_among,
@@ -33,19 +34,11 @@ def listen_always(make: Callable[[], Listener]) -> None:
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
     """Send this thread's queries to this listener for a block, and not to its usual one."""
-    with paused():
-        outer = thread.listener
-        depth = thread.depth
-        thread.listener = listener
-        thread.depth = 0
-        try:
-            with operations.observed(_observe):
-                yield
-            listener.tap.flush()
-        finally:
-            listener.tap.returns.pause(is_paused=True)
-            thread.listener = outer
-            thread.depth = depth
+    # Each pause keeps one listener from watching for returns: the usual one, and later this one.
+    with paused(), assigned(thread, "listener", listener), paused(), assigned(thread, "depth", 0):
+        with operations.observed(_observe):
+            yield
+        listener.tap.flush()
 
 
 def current_listener() -> Listener | None:
@@ -62,12 +55,13 @@ def active_listener() -> Listener | None:
 def tap(model: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Return `run(*args, **kwargs)`, which calls the model."""
     listener = active_listener()
-    if listener is None or listener.tap.is_inside_a_direct_call():
-        with paused():
-            return run(*args, **kwargs)
-    if listener_factories:
-        operations.observe_for_good(_observe)
-    return listener.tap.call(model, partial(run, *args, **kwargs), args, kwargs)
+    with restoring():
+        if listener is None or listener.tap.is_inside_a_direct_call():
+            with paused():
+                return run(*args, **kwargs)
+        if listener_factories:
+            operations.observe_for_good(_observe)
+        return listener.tap.call(model, partial(run, *args, **kwargs), args, kwargs)
 
 
 def tap_backward(run: Callable[[], Any], outputs: Any, inputs: Any) -> Any:
@@ -80,7 +74,7 @@ def tap_backward(run: Callable[[], Any], outputs: Any, inputs: Any) -> Any:
                 thread.listener.on_captured_backward(_input_rows(outputs, inputs))
         return run()
     listener.tap.flush()
-    with paused():
+    with restoring(), paused():
         thread.reached.clear()
         result = run()
         try:
@@ -118,9 +112,10 @@ def _observe(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if name not in _TENSOR_PROPERTIES:
             return function(*args)
     listener = active_listener()
-    if listener is None or listener.tap.is_inside_a_direct_call():
-        return function(*args, **kwargs)
-    if name in ("backward", "grad"):
-        listener.tap.flush()
-        return function(*args, **kwargs)
-    return listener.tap.run(Operation(function, name, args, kwargs))
+    with restoring():
+        if listener is None or listener.tap.is_inside_a_direct_call():
+            return function(*args, **kwargs)
+        if name in ("backward", "grad"):
+            listener.tap.flush()
+            return function(*args, **kwargs)
+        return listener.tap.run(Operation(function, name, args, kwargs))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from ...core.restoring import restoring
 from .query import is_plumbing
 
 
@@ -47,7 +48,8 @@ class Returns:
 
     def _on_event(self, frame: FrameType, event: str, value: Any) -> None:
         if event == "return" and (frame.f_code.co_name == "forward" or not is_plumbing(frame)):
-            self._on_return(frame, value)
+            with restoring():
+                self._on_return(frame, value)
             self._events_left -= 1
             if self._events_left == 0:
                 self.await_them("glance", is_wanted=False)

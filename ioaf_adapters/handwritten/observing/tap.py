@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...core import Readout, is_same
 from ...core.autocast import current_autocast
 from ...core.cuda import is_capturing
+from ...core.restoring import restoring
 from ...core.scores import is_single
 from . import direct_calls, graphs
 from .comparisons import Comparisons
@@ -92,7 +93,7 @@ class Tap:
     def flush(self) -> None:
         """Pass on the calls that are still pending."""
         if self._heads.nodes or self._postponed or self._withheld is not None:
-            with self._own_work():
+            with restoring(), self._own_work():
                 self._heads.flush()
                 self._postponed.release()
                 self._release()

@@ -39,14 +39,15 @@ class paused(operations.suspended):
     """Nothing is observed in this block."""
 
     def __enter__(self) -> None:
+        self._depth = thread.depth
+        super().__enter__()
         thread.depth += 1
         if thread.listener:
             thread.listener.tap.returns.pause(is_paused=True)
-        super().__enter__()
 
-    def __exit__(self, *_: object) -> None:
-        super().__exit__()
-        thread.depth -= 1
+    def restore(self) -> None:
+        super().restore()
+        thread.depth = self._depth
         if thread.listener:
             thread.listener.tap.returns.pause(is_paused=thread.depth > 0)
 
