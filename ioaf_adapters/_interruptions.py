@@ -37,7 +37,7 @@ def _has_arguments_of_handler(callee: FrameType, caller: FrameType) -> bool:
     rest = values.get(rest_name or "")
     if isinstance(rest, tuple):
         arguments += rest
-    return any(isinstance(number, int) and frame is caller for number, frame in pairwise(arguments))
+    return any(frame is caller and isinstance(number, int) for number, frame in pairwise(arguments))
 
 
 def raise_if_interruption(error: BaseException) -> None:

@@ -102,7 +102,10 @@ class Ledger:
         self._latest = scoring.statements
         scoring.latest = robust
         for row, flag in zip(rows, robust, strict=True):
-            scoring.flags.setdefault(row, []).append(float(flag))
+            if row in scoring.flags:
+                scoring.flags[row].append(float(flag))
+            else:  # Not even Ctrl-C may leave a row with an empty list.
+                scoring.flags[row] = [float(flag)]
         return scoring
 
     def note_end(self, at: Moment) -> None:

@@ -12,6 +12,9 @@ from running import SCRIPTS, call, ioaf_run
 from scripts.interrupting import Timeout, accuracy_under, by_hand, give_up, task
 
 import ioaf_adapters as ioaf
+from ioaf_adapters.evaluation.counting import Evidence, Way
+from ioaf_adapters.evaluation.ledger import Ledger
+from ioaf_adapters.evaluation.statements import TRANSCRIPT, Moment
 
 SCRIPT = SCRIPTS / "interrupting.py"
 
@@ -75,6 +78,21 @@ def test_a_timeout_in_our_queries_costs_a_hand_written_attack_no_figure(install_
     (evaluation,) = run.report.evaluations
     assert timed_out is None and evaluation.calls == 3
     assert evaluation.accuracy.reported == pytest.approx(accuracy)
+
+
+class InterruptedFlag:
+    def __float__(self):
+        raise Timeout
+
+
+def test_a_scoring_that_is_cut_short_counts_as_incomplete():
+    ledger = Ledger()
+    rows = ledger.add("ab")
+    way = Way(Evidence.OBSERVED)
+    moment = Moment(TRANSCRIPT.position, frozenset())
+    with pytest.raises(Timeout):
+        ledger.note(way, rows, [True, InterruptedFlag()], moment)
+    assert ledger.count(must_be_stated=False) is None
 
 
 class Watchdog:
