@@ -1,8 +1,9 @@
 """Keeps our guards from catching the exceptions of the program's signal handlers.
 
 Python runs a handler between any two statements, ours included. Its exception, often a timeout,
-then looks like an error of the code that it interrupted. So we use this module wherever we catch
-`Exception`, `OSError` or `RuntimeError`, except in an isolation block, which defers signals.
+then looks like an error of the code that it interrupted. So a guard that catches `Exception`,
+`OSError` or `RuntimeError` while the program runs needs this module. A guard in an isolation block
+does not, since that block defers signals.
 """
 
 import _signal  # type: ignore[import-not-found]  # `ioaf run` wraps the functions of `signal`.
@@ -16,7 +17,7 @@ from types import FrameType
 SIGNAL_NUMBERS = sorted(_signal.valid_signals())
 
 
-def is_interruption(error: BaseException) -> bool:
+def _is_interruption(error: BaseException) -> bool:
     """Return whether a signal handler raised this error."""
     handlers = map(_signal.getsignal, SIGNAL_NUMBERS)
     handler_codes = {getattr(handler, "__code__", None) for handler in handlers}
@@ -42,7 +43,7 @@ def _has_arguments_of_handler(callee: FrameType, caller: FrameType) -> bool:
 
 def raise_if_interruption(error: BaseException) -> None:
     """Raise an error that we have caught again, if a signal handler raised it."""
-    if is_interruption(error):
+    if _is_interruption(error):
         raise error
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._interruptions import raise_if_interruption
 from ..core import as_tensor, on_host
+from ..core.restoring import assigned
 from ..evaluation.measure import Context
 from ..evaluation.watched_call import WatchedCall, WriteBack
 from ..recording import Call, Method, Recorder, Recording, Visit
@@ -138,13 +139,8 @@ class Interceptor:
             for recorder in recorders:
                 recorder.close_run()
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        before, self.busy = self.busy, True
-        try:
-            yield
-        finally:
-            self.busy = before
+    def paused(self) -> assigned:
+        return assigned(self, "busy", value=True)
 
     @contextmanager
     def guarded(self) -> Iterator[None]:

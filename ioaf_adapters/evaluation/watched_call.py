@@ -44,9 +44,9 @@ class WatchedCall:
 
     def __init__(self, source: Source, session: Session, options: Options) -> None:
         self._source, self._session, self._options = source, session, options
-        self._measured: list[Totals] = []
+        self.totals: list[Totals] = []  # `finish` adds this call to these, unless it raises first.
         self.defects, self.errors = DefectLog(source.version, options.fix), list[Exception]()
-        self._totals: list[Totals] = []  # those that an error of ours now concerns
+        self._concerned: list[Totals] = []  # those that an error of ours now concerns
         self._obstacle: str | None = None  # to early_stop
         self._may_be_training = False
         self._wants_fix = options.fix
@@ -61,11 +61,6 @@ class WatchedCall:
             yield
         except Exception as error:
             self.fail(error)
-
-    @property
-    def totals(self) -> list[Totals]:
-        """The totals that `finish` was to add this call to, even if it has raised."""
-        return self._measured or self._totals
 
     @property
     def has_target(self) -> bool:
@@ -126,14 +121,15 @@ class WatchedCall:
         fixable = write_back and not first.call.ambiguity and not self._grouping.state.mixes_rows()
         fixing = self._options.fix and bool(fixable)
         with LOCK:
-            self._totals = self._grouping.totals_for([each.call for each in recordings])
-            fixes = list(map(partial(self._measure, fixing, again), recordings, self._totals))
-            self._measured, self._totals = self._totals, []
+            self.totals = self._grouping.totals_for([recording.call for recording in recordings])
+            self._concerned = self.totals
+            fixes = list(map(partial(self._measure, fixing, again), recordings, self.totals))
+            self._concerned = []
             fixing = fixing and not self._may_be_training
             if write_back and fixing and (not self.errors or first.call.stopped_early):
                 if any(fix.changed.any() for fix in fixes):
                     result = write_back(result, fixes)
-                for totals in self._measured:
+                for totals in self.totals:
                     totals.count_fixed()
             else:
                 fixes = []
@@ -144,7 +140,7 @@ class WatchedCall:
     def _note_change(self) -> None:
         """The program gets other points than without us. A step that we did not foresee matters."""
         outlook = self._grouping.outlook
-        for totals in self._measured:
+        for totals in self.totals:
             totals.count_changed()
             if outlook.is_kept and not outlook.updates:
                 STEPS.at_next_step(Totals.admit_change, totals)
@@ -152,10 +148,10 @@ class WatchedCall:
     def diagnose(self, calls: Sequence[Call], raised: Exception | None) -> None:
         """Look for the cause, after the attack `raised` or our recording failed."""
         with LOCK:
-            self._totals = self._grouping.totals_for(calls)
+            self._concerned = self._grouping.totals_for(calls)
             if raised:
                 self.skip("attack-raised", f"the attack raised {describe_error(raised)}")
-            for call, totals in zip(calls, self._totals, strict=True):
+            for call, totals in zip(calls, self._concerned, strict=True):
                 with self.isolated():
                     diagnose(call, totals, self._options.probes and raised is not None)
                 self._warn(totals.findings())
@@ -167,7 +163,7 @@ class WatchedCall:
         key = EvaluationKey.of(heading, site=(site.path, site.line), skipped_as=code)
         with LOCK:
             make = partial(Totals, heading, self._options.thresholds)
-            concerned = self._totals or [self._session.totals(key, make)]
+            concerned = self._concerned or [self._session.totals(key, make)]
             for totals in concerned:
                 totals.skip(self._source.samples, code, reason)
         return concerned[0]

@@ -112,8 +112,10 @@ def _observe(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if name not in _TENSOR_PROPERTIES:
             return function(*args)
     listener = active_listener()
+    if listener is None:
+        return function(*args, **kwargs)
     with restoring():
-        if listener is None or listener.tap.is_inside_a_direct_call():
+        if listener.tap.is_inside_a_direct_call():
             return function(*args, **kwargs)
         if name in ("backward", "grad"):
             listener.tap.flush()
