@@ -9,9 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core import Threat, on_host, precise
-from ..core.pixels import on_levels
-from ..core.tensors import chunks, digests
+from ..core import Threat, on_host, precise, sample_identity
 from ..indicators.counter_attack import Countered
 from ..recording import Outcome, Recording
 from ..reporting.data import Curve, Picture, Records
@@ -30,7 +28,7 @@ def rounded(values: Tensor | np.ndarray) -> list[Any]:
 
 def sample_ids(threat: Threat) -> list[str]:
     """Images that were normalised and brought back get the ids that they had before."""
-    return [it for part in chunks(threat.inputs) for it in digests(on_levels(threat.inputs[part]))]
+    return sample_identity.sample_ids(threat.inputs)
 
 
 @dataclass

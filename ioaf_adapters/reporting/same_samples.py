@@ -1,35 +1,140 @@
-"""Recognises samples whose digests differ only because a normalisation has rounded them."""
+"""Says when two rows of stored records are the same sample.
 
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
+An evaluation's records have a row for each sample that was attacked. Two rows are the same sample
+if they have the same key: the `id`, which `core/sample_identity.py` made from the clean input, and
+the `label`. All code that combines or compares evaluations matches their rows through this module.
+
+A key may occur several times in one evaluation, because data sets hold duplicates, samplers pad
+their shards, and programs attack a sample again. The first occurrence then pairs with the first in
+another evaluation, the second with the second, and so on.
+
+The same sample can also have two ids, if one program normalised its input and so rounded it.
+`with_shared_ids` mends that before evaluations are compared.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
-from .data import Evaluation
+from .data import Evaluation, Records, Scalar
 
-_SAME = 1e-4  # of the largest margin; they are stored to five digits
-_TELLING = 4  # distinct margins, which do not all agree by chance
+SampleKey = tuple[Scalar, Scalar]
+"""A sample is known by its id and its label."""
+
+Key = TypeVar("Key", bound=Hashable)
+
+# Two margins are the same within this share of the largest, since they are stored to five digits.
+_SAME_MARGIN = 1e-4
+# This many distinct margins do not all agree by chance.
+_LEAST_DISTINCT_MARGINS = 4
+
+
+def keys_in(records: Records) -> list[SampleKey]:
+    """Return the key of each row of the records."""
+    return list(zip(records["id"], records["label"], strict=True))
+
+
+def sample_keys(evaluation: Evaluation) -> list[SampleKey]:
+    """Return the key of each row of an evaluation that has records."""
+    return keys_in(evaluation.sample_records)
+
+
+def count_distinct_samples(evaluation: Evaluation) -> int:
+    """Return how many different keys the evaluation has. Without records, all samples count."""
+    if not evaluation.sample_records:
+        return evaluation.samples
+    return len(set(sample_keys(evaluation)))
+
+
+def count_distinct_inputs(evaluation: Evaluation) -> int:
+    """Return how many different inputs the evaluation has, whatever their labels or targets."""
+    if not evaluation.sample_records:
+        return evaluation.samples
+    return len(set(evaluation.sample_records["id"]))
+
+
+def with_occurrences(keys: Iterable[Key]) -> list[tuple[Key, int]]:
+    """Pair each key with how often it has occurred so far, which tells its repeats apart."""
+    occurrences: Counter[Key] = Counter()
+    numbered = []
+    for key in keys:
+        occurrences[key] += 1
+        numbered.append((key, occurrences[key]))
+    return numbered
+
+
+def paired_rows(first: Evaluation, second: Evaluation) -> list[tuple[int, int]]:
+    """Return the row in `first` and the row in `second` of each sample that both have.
+
+    The pairs are in the order of `second`.
+    """
+    first_keys = with_occurrences(sample_keys(first))
+    second_keys = with_occurrences(sample_keys(second))
+    rows_in_first = {key: row for row, key in enumerate(first_keys)}
+    pairs = []
+    for row_in_second, key in enumerate(second_keys):
+        if key in rows_in_first:
+            pairs.append((rows_in_first[key], row_in_second))
+    return pairs
+
+
+def first_rows(evaluation: Evaluation) -> dict[SampleKey, int]:
+    """Return the row at which each sample first occurs."""
+    rows: dict[SampleKey, int] = {}
+    for row, key in enumerate(sample_keys(evaluation)):
+        rows.setdefault(key, row)
+    return rows
+
+
+def lowest_by_sample(evaluation: Evaluation, column: Sequence[Any]) -> dict[SampleKey, float]:
+    """Return each distinct sample's lowest value in a column that has a value for each row."""
+    lowest: dict[SampleKey, float] = {}
+    for key, value in zip(sample_keys(evaluation), column, strict=True):
+        lowest[key] = min(lowest.get(key, value), value)
+    return lowest
 
 
 def with_shared_ids(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
-    """Where one model gives the same labels the same clean margins, the first's ids serve all."""
-    earlier: defaultdict[Hashable, list[Any]] = defaultdict(list)
-    found = []
-    for each in evaluations:
-        field = "records" if each.records else "search_records"
-        records: Any = getattr(each, field)
-        margins = records.get("clean_margin", [None])
-        if each.model and each.bounds and None not in margins and len(set(margins)) >= _TELLING:
-            alike = earlier[each.model, tuple(each.bounds), tuple(records["label"])]
-            first = next((it for it in alike if _agree(it["clean_margin"], margins)), records)
-            alike += [records] * (first is records)
-            if first["id"] != records["id"]:
-                changes: Any = {field: records | {"id": first["id"]}}
-                each = replace(each, **changes)
-        found.append(each)
-    return found
+    """Return the evaluations, with the same ids wherever they have the same samples.
+
+    Two evaluations have the same samples, whatever their ids, if they have the same model and
+    bounds, and row by row the same labels and clean margins. The earlier one's ids serve both.
+    """
+    sample_sets: defaultdict[Hashable, list[Records]] = defaultdict(list)
+    shared = []
+    for evaluation in evaluations:
+        if evaluation.model and evaluation.bounds and _has_telling_margins(evaluation):
+            records = evaluation.sample_records
+            group = evaluation.model, tuple(evaluation.bounds), tuple(records["label"])
+            earliest = _first_with_same_margins(sample_sets[group], records)
+            if earliest is None:
+                sample_sets[group].append(records)
+            elif earliest["id"] != records["id"]:
+                evaluation = _with_ids(evaluation, earliest["id"])
+        shared.append(evaluation)
+    return shared
 
 
-def _agree(first: list[float], second: list[float]) -> bool:
-    noise = _SAME * max(map(abs, first))
-    return all(abs(one - other) <= noise for one, other in zip(first, second, strict=True))
+def _has_telling_margins(evaluation: Evaluation) -> bool:
+    margins = evaluation.sample_records.get("clean_margin", [None])
+    return None not in margins and len(set(margins)) >= _LEAST_DISTINCT_MARGINS
+
+
+def _first_with_same_margins(candidates: list[Records], records: Records) -> Records | None:
+    for candidate in candidates:
+        if _are_same_margins(candidate["clean_margin"], records["clean_margin"]):
+            return candidate
+    return None
+
+
+def _are_same_margins(first: list[Any], second: list[Any]) -> bool:
+    tolerance = _SAME_MARGIN * max(map(abs, first))
+    return all(abs(one - other) <= tolerance for one, other in zip(first, second, strict=True))
+
+
+def _with_ids(evaluation: Evaluation, ids: list[Scalar]) -> Evaluation:
+    records = evaluation.sample_records | {"id": ids}
+    if evaluation.records:
+        return replace(evaluation, records=records)
+    return replace(evaluation, search_records=records)
