@@ -1,6 +1,12 @@
-"""Threat models, goals, models, losses and best points. Knows no attack library."""
+"""Defines the types that the rest of the package is built on, and knows no attack library.
 
-from .best_points import BestPoints, closeness, is_clearly_better, is_safe_success
+A `Threat` says how an input may be changed, and its `Region` tests whether a point keeps to that.
+A `Goal` says what counts as a success, and a `Model` gives outputs and gradients. `BestPoints`
+keeps each sample's best point, and a `Judge` decides whether a point is really better than another.
+Our own queries run inside `isolated`, so that the user's program cannot tell that they were made.
+"""
+
+from .best_points import BestPoints, closeness
 from .errors import NoGradient, is_out_of_memory
 from .feed import Bound, Feed
 from .goal import Goal
@@ -12,6 +18,14 @@ from .isolation import (
     isolated,
     stream_positions,
     unwatched,
+)
+from .judge import (
+    Judge,
+    is_broken,
+    is_clear_gain,
+    is_gain_beyond_chance,
+    is_safe_success,
+    is_worth_attacking,
 )
 from .losses import Loss, LossFunction
 from .model import Model, input_gradient, is_usable

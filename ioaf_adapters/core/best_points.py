@@ -1,7 +1,13 @@
-"""Which point is a sample's best, and when a success is safe to claim."""
+"""Keeps the best point that is known for each sample.
+
+The recorder keeps the best points of the user's attack here, and our own attacks keep theirs.
+Points are ordered by their "rank", which is the margin that `Goal.rank` gives: lower is better for
+the attacker, and below zero is a success. This module only stores and orders. `Judge` decides
+whether a difference is more than rounding or chance.
+"""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
@@ -10,22 +16,17 @@ from torch import Tensor
 
 from .goal import Goal
 from .model import Model
-from .precision import largest_score, rounding
 from .tensors import per_row
 
 Numbers = TypeVar("Numbers", Tensor, np.ndarray)
 
-# In rounding errors. Points on the decision boundary change their label with the batch size; with
-# this lead, those of the matrix's minimum-norm attacks do not.
-_SAFE_LEAD = 16
-
 
 @dataclass
 class BestPoints:
-    """One point per sample, shape (n, ...), with its rank and its predicted label, shape (n,).
+    """Holds one point per sample, shape (n, ...), with its rank and predicted label, shape (n,).
 
-    A lower rank is better, and a negative one is a success. Points that were `verified` also have
-    the `share` of passes on which they are no success, which counts before the rank.
+    Points that a `Judge` has verified also have the `share` of passes on which they are no success.
+    A lower share counts before a lower rank.
     """
 
     points: Tensor
@@ -35,6 +36,7 @@ class BestPoints:
 
     @classmethod
     def none(cls, clean: Tensor) -> "BestPoints":
+        """Return the clean inputs with an infinite rank, which any scored point beats."""
         rank = torch.full(clean.shape[:1], math.inf, device=clean.device)
         return cls(clean.clone(), rank, torch.zeros_like(rank, dtype=torch.long))
 
@@ -47,43 +49,60 @@ class BestPoints:
 
     @property
     def robust(self) -> Tensor:
-        """1 where the point is no success, 0 where it is, or a share of passes; shape (n,)."""
-        return (self.rank >= 0).float() if self.share is None else self.share
+        """This is 1 where the point is no success and 0 where it is, or else a share of passes."""
+        if self.share is None:
+            return (self.rank >= 0).float()
+        return self.share
 
     def to(self, device: torch.device) -> "BestPoints":
-        return replace(self, **{k: it.to(device) for k, it in vars(self).items() if it is not None})
+        """Return the same points on another device."""
+        share = None if self.share is None else self.share.to(device)
+        return BestPoints(
+            self.points.to(device), self.rank.to(device), self.predicted.to(device), share
+        )
 
     def select(self, rows: Tensor) -> "BestPoints":
-        parts = {k: it[rows.to(it.device)] for k, it in vars(self).items() if it is not None}
-        return replace(self, **parts)
+        """Return the points of some rows, which are given by their numbers or by a mask."""
+
+        def part(values: Tensor) -> Tensor:
+            return values[rows.to(values.device)]
+
+        share = None if self.share is None else part(self.share)
+        return BestPoints(part(self.points), part(self.rank), part(self.predicted), share)
 
     def offer(
-        self, other: "BestPoints", samples: Tensor | None = None, ties: bool = False
+        self, other: "BestPoints", samples: Tensor | None = None, *, ties: bool = False
     ) -> Tensor:
-        """Copy in the better rows of `other`, which are for `samples` or all. Returns which.
+        """Copy in the rows of `other` that are better, and return a mask of those rows.
 
-        With `ties`, so are those of the same rank: behind hard labels, all failures have one.
+        `other` has a row for each of `samples`, or by default for every sample. With `ties`, a row
+        of the same rank is copied too: behind hard labels, all failures have the same rank.
         """
-        if samples is None and other.share is None:  # at every step, so no value goes to the host
-            better, points = other.rank < self.rank, other.points.to(self.points.dtype)
-            torch.where(per_row(better, points), points, self.points, out=self.points)
-            self.rank = torch.where(better, other.rank, self.rank)
-            self.predicted = torch.where(better, other.predicted, self.predicted)
-            return better
-        device = self.rank.device
-        samples = torch.arange(len(self.rank), device=device) if samples is None else samples
-        samples = samples.to(device)
-        better = other.rank < self.rank[samples]
+        if samples is None and other.share is None:
+            return self._offer_to_all(other)
+        if samples is None:
+            samples = torch.arange(len(self.rank), device=self.rank.device)
+        samples = samples.to(self.rank.device)
+        is_better = other.rank < self.rank[samples]
         if ties:
-            better |= (other.rank == self.rank[samples]) & other.rank.isfinite()
+            is_better |= (other.rank == self.rank[samples]) & other.rank.isfinite()
         if other.share is not None:
-            known = self.robust[samples]
-            better = (other.share < known) | ((other.share == known) & better)
-        self.put(samples[better], other, better)
-        return better
+            known_share = self.robust[samples]
+            is_better = (other.share < known_share) | ((other.share == known_share) & is_better)
+        self.put(samples[is_better], other, is_better)
+        return is_better
+
+    def _offer_to_all(self, other: "BestPoints") -> Tensor:
+        """The recorder calls this at every step of an attack, so no value goes to the host."""
+        is_better = other.rank < self.rank
+        points = other.points.to(self.points.dtype)
+        torch.where(per_row(is_better, points), points, self.points, out=self.points)
+        self.rank = torch.where(is_better, other.rank, self.rank)
+        self.predicted = torch.where(is_better, other.predicted, self.predicted)
+        return is_better
 
     def put(self, samples: Tensor, other: "BestPoints", rows: Tensor | slice = slice(None)) -> None:
-        """Overwrite these samples with those rows of `other`."""
+        """Overwrite these samples with those rows of `other`, whether they are better or not."""
         if other.share is not None:
             self.share = self.robust.index_put((samples,), other.share[rows])
         self.rank = self.rank.to(torch.promote_types(self.rank.dtype, other.rank.dtype))
@@ -92,22 +111,6 @@ class BestPoints:
         self.predicted[samples] = other.predicted[rows]
 
 
-def is_safe_success(rank: Tensor, scores: Tensor, noise: float | None = None) -> Tensor:
-    """Whether each success would survive being scored in another batch, shape (n,).
-
-    `noise` is the model's, where it has been measured.
-    """
-    share = max(rounding(scores.dtype, single=_SAFE_LEAD, half=1), noise or 0)
-    return rank < -share * largest_score(scores)
-
-
-def is_clearly_better(ranks: Tensor, than: Tensor) -> Tensor:
-    """From ranks of shape (draws, n): lower by two standard errors, and no rarer a success."""
-    gain = than - ranks
-    beyond_noise = gain.mean(0) > 2 * gain.std(0) / math.sqrt(len(gain))
-    return beyond_noise & ((ranks < 0).sum(0) >= (than < 0).sum(0))
-
-
 def closeness(distance: Numbers) -> Numbers:
-    """The rank of an adversarial point under a minimum-norm attack: negative, as margins are."""
+    """Return the rank of a success under a minimum-norm attack: negative, and lower if closer."""
     return -1 / (distance + 1e-30)

@@ -1,15 +1,25 @@
-"""A classifier as we query it ourselves, in the attack's input space."""
+"""Queries the user's model: its outputs, its gradients, and how much rounding is in them.
 
+This module is the one place that knows how the framework computes. Our attacks and indicators ask
+a `Model` for scores and gradients, and it takes care of the device, of batches that fit in memory,
+of the framework's gradient mode, and of counting the queries. Each adapter makes a `Model` that
+takes points in the input space of its library's attack.
+"""
+
+import threading
+from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from .errors import NoGradient, differentiating, is_out_of_memory
+from .goal import Goal
 from .isolation import before_query, stream_positions
 from .precision import (
     evident_resolution,
@@ -30,21 +40,32 @@ OfScores = Callable[[Tensor], Tensor]
 # deterministic models and two ResNet-18s stay below both.
 _BETWEEN_PASSES = 1e-4
 _BETWEEN_BATCHES = 1e-2
-# Kernels are chosen by batch size. The noise is so many times the largest change of a score in
-# batches of these sizes: a margin has two scores, and a few rows do not show the worst.
-_NOISE_BATCHES, _NOISE_ROOM = (8, 3, 2), 4
-MOST_NOISE = 0.05  # a model that changes by more mixes its rows
-# Scaling a loss by this changes every rounding in its backward pass, and nothing else. The gradient
-# then moves by about a third of the resolution. Below the range, single precision may have lost
-# digits to cancellation, and above it the pass is not linear.
-_SCALE, _STEPS_PER_CHANGE, _FINEST, _COARSEST = 1.2345, 3, 3e-4, 0.05
-_RESOLUTION_ROWS = 2
 _RANDOMNESS_ROWS = 32
-_RANDOMNESS_PASSES = 12  # a model that tosses one coin per batch is missed once in 4,096 times
+_RANDOMNESS_PASSES = 12  # A model that tosses one coin per batch is missed once in 4,096 times.
+
+# Kernels are chosen by batch size, so the noise is measured in batches of these sizes.
+_NOISE_BATCH_SIZES = (8, 3, 2)
+# The noise is so many times the largest change of a score: a margin has two scores, and a few rows
+# do not show the worst.
+_NOISE_FACTOR = 4
+MOST_NOISE = 0.05  # A model whose scores change by more than this share mixes its rows.
+
+# Scaling a loss by this number changes every rounding in its backward pass, and nothing else. The
+# gradient then moves by about a third of the resolution.
+_LOSS_SCALE = 1.2345
+_RESOLUTION_PER_CHANGE = 3
+# Below this range, single precision may have lost digits to cancellation. Above it, the backward
+# pass is not linear.
+_FINEST_MEASURED = 3e-4
+_COARSEST_MEASURED = 0.05
+_RESOLUTION_ROWS = 2
 
 
 def input_gradient(function: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
-    """The gradient of `function(points).sum()`, in the shape of `points`, or `NoGradient`."""
+    """Return the gradient of `function(points).sum()` in the shape of `points`.
+
+    It raises `NoGradient` if the function cannot be differentiated.
+    """
     with torch.enable_grad(), differentiating():
         leaf = points.detach().clone().requires_grad_()
         total = function(leaf.clone()).sum()
@@ -53,7 +74,7 @@ def input_gradient(function: Callable[[Tensor], Tensor], points: Tensor) -> Tens
         except RuntimeError as error:
             if "checkpoint" not in str(error).lower():
                 raise
-            function(leaf.clone()).sum().backward()  # reentrant checkpoints insist on it
+            function(leaf.clone()).sum().backward()  # Reentrant checkpoints insist on this.
             gradient = leaf.grad
     if gradient is None:
         raise NoGradient("the model's output does not depend on its input in the graph")
@@ -61,187 +82,301 @@ def input_gradient(function: Callable[[Tensor], Tensor], points: Tensor) -> Tens
 
 
 def is_usable(gradient: Tensor) -> Tensor:
-    """Whether each row is finite and not zero, shape (n,)."""
+    """Return whether each row of a gradient is finite and not zero, shape (n,)."""
     return flat(gradient).any(1) & finite_rows(gradient)
 
 
 @dataclass(eq=False, repr=False)
 class Model:
-    """`forward` maps inputs (n, ...) to scores. `source` is the user's object with the weights.
+    """Stands for the user's model in our own queries.
 
-    `batch_size` is the largest batch that the user sent, and is halved when memory runs out.
-    `noise` is how far a margin may move with the batch size, as a share of the largest score.
+    `forward` maps inputs of shape (n, ...) to an output, in which `readout` finds the scores.
+    `source` is the user's object with the weights. `batch_size` is the largest batch that the user
+    sent, and is halved when memory runs out.
     """
 
     forward: Callable[..., Any]
     source: Any
     device: torch.device | None = None
     batch_size: int | None = None
-    closed_form: bool = False  # its gradients are formulas, which need no fidelity test
-    queries: int = 0  # rows so far
-    noise: float | None = None  # until it is measured
+    closed_form: bool = False  # Its gradients are formulas, which need no fidelity test.
+    queries: int = 0  # This counts the rows that we have sent.
+    # A margin may move so far with the batch size, as a share of the largest score. It is None
+    # until `measure_noise` has run.
+    noise: float | None = None
     readout: Readout = field(default_factory=Readout)
 
-    def __call__(self, points: Tensor) -> Tensor:
-        """Scores on the graph, shape (n, classes), for one batch on the model's device."""
-        self.count(rows := points.shape[0])
-        return self._scores_in(self.forward(points), rows)
+    # These methods control whether the framework records what it needs for gradients.
 
-    def _scores_in(self, output: Any, rows: int) -> Tensor:
-        """Return a copy, since a CUDA graph writes the scores of each pass into the same memory."""
-        return self.readout(output, rows).clone()
+    @staticmethod
+    def without_gradients() -> AbstractContextManager[Any]:
+        """Return a block whose passes record nothing, unless `input_gradient` makes them."""
+        return torch.no_grad()
+
+    @staticmethod
+    def with_gradients() -> AbstractContextManager[Any]:
+        """Return a block in which an attack that is not ours can take gradients in its own way."""
+        return torch.enable_grad()
+
+    @staticmethod
+    def is_differentiated(values: Tensor) -> bool:
+        """Return whether a gradient can be taken through these points or scores."""
+        return values.requires_grad
+
+    # These methods give other views of the same model.
 
     def under(self, threat: Threat) -> "Model":
-        """The same model and count, for points whose row i is this threat's sample i."""
-        return self if threat.is_direct else _Fed(self, threat)
+        """Return the model for points whose row i is sample i of this threat model.
+
+        It rounds or manipulates the points and adds further inputs, as the threat model says. It
+        shares its count of queries, and all else, with this model.
+        """
+        return self if threat.is_direct else _ModelUnderThreat(self, threat)
 
     def of_rows(self, part: slice) -> "Model":
-        """The same, for these rows alone."""
+        """Return the model for a batch that holds only this part of the points."""
         return self
 
+    def differentiable(self) -> "Model":
+        """Return the model with a `forward` that gradients pass through, if anything lets them."""
+        return self
+
+    def apart(self) -> "Model":
+        """Return the same model with its own count of queries."""
+        return self.through(self.forward, self.device)
+
+    def through(self, forward: Callable[..., Any], device: torch.device | None) -> "Model":
+        """Return a model that gets the same outputs from another `forward`, with its own count."""
+        return Model(
+            forward, self.source, device, self.batch_size, noise=self.noise, readout=self.readout
+        )
+
+    # These methods count queries and split them into batches.
+
     def count(self, rows: int) -> None:
-        """A query of so many rows is about to be made."""
+        """Note that a query of so many rows is about to be made."""
         before_query()
         self.queries += rows
 
     def take_queries(self) -> int:
-        """The rows so far, after which the count starts again."""
-        queries, self.queries = self.queries, 0
+        """Return the number of rows that were sent, and start to count from zero again."""
+        queries = self.queries
+        self.queries = 0
         return queries
 
-    def differentiable(self) -> "Model":
-        """The same model, with a `forward` that gradients pass through if anything lets them."""
-        return self
-
-    def apart(self) -> "Model":
-        """The same model, with a count of its own."""
-        return self.through(self.forward, self.device)
-
-    def through(self, forward: Callable[..., Any], device: torch.device | None) -> "Model":
-        """Another way to the same outputs, with a count of its own."""
-        known: Any = {"noise": self.noise, "readout": self.readout}
-        return Model(forward, self.source, device, self.batch_size, **known)
-
     def in_batches(self, work: Callable[[slice], T], rows: int) -> list[T]:
-        """`work` on each batch of so many rows. One that runs out of memory is done in halves."""
-        results, start = [], 0
+        """Call `work` on each batch of so many rows. One that runs out of memory is halved."""
+        results = []
+        start = 0
         while start < rows:
             size = min(self.batch_size or rows, rows - start)
             try:
                 results.append(work(slice(start, start + size)))
                 start += size
             except Exception as error:
-                self._halve(size, error)
+                self._halve_or_raise(size, error)
         return results
 
     def on_one_batch(self, work: Callable[[int], T], rows: int) -> T:
-        """`work(size)` on as many of so many rows as make a batch that fits in memory."""
+        """Call `work(size)` with the size of one batch that fits in memory, at most `rows`."""
         while True:
+            size = min(self.batch_size or rows, rows)
             try:
-                return work(size := min(self.batch_size or rows, rows))
+                return work(size)
             except Exception as error:
-                self._halve(size, error)
+                self._halve_or_raise(size, error)
 
-    def _halve(self, size: int, error: Exception) -> None:
+    def _halve_or_raise(self, size: int, error: Exception) -> None:
         if size <= 1 or not is_out_of_memory(error):
             raise error
         self.batch_size = min(self.batch_size or size, (size + 1) // 2)
 
+    # These methods compute scores and gradients.
+
+    def __call__(self, points: Tensor) -> Tensor:
+        """Return differentiable scores, shape (n, classes), for one batch on the model's device."""
+        rows = points.shape[0]
+        self.count(rows)
+        return self._scores_in(self.forward(points), rows)
+
+    def _scores_in(self, output: Any, rows: int) -> Tensor:
+        """Return a copy, since a CUDA graph writes the scores of each pass into the same memory."""
+        return self.readout(output, rows).clone()
+
+    def as_part(self, *arguments: Tensor) -> Tensor:
+        """Return differentiable scores within the `forward` of another `Model`, which counts."""
+        return self.readout(self.forward(*arguments), len(arguments[0]))
+
     def scores(self, points: Tensor) -> Tensor:
-        """Shape (n, classes), on the device of `points`."""
+        """Return the scores of any number of points, shape (n, classes), on their device."""
 
         def of_batch(part: slice) -> Tensor:
-            return self.of_rows(part)(points[part].to(self.device, copy=True)).to(points.device)
+            model = self.of_rows(part)
+            return model(points[part].to(self.device, copy=True)).to(points.device)
 
         with torch.no_grad():
             parts = self.in_batches(of_batch, points.shape[0])
-        return (torch.cat(parts) if len(parts) != 1 else parts[0]).detach()
+        if len(parts) == 1:
+            return parts[0].detach()
+        return torch.cat(parts).detach()
+
+    def first_scores(self, clean: Tensor) -> Tensor:
+        """Return the scores of a model that we have not queried yet, and learn how to query it.
+
+        A model that takes gradients itself gets them enabled from now on. Where its outputs may be
+        logits or probabilities, one differentiable pass shows the readout which they are.
+        """
+        try:
+            with differentiating():
+                scores = self.scores(clean)
+        except NoGradient:
+            self.forward = torch.enable_grad()(partial(self.forward))
+            scores = self.scores(clean)
+        if self.readout.is_undecided:
+            with suppress(NoGradient):
+                self.gradient(clean[:2], lambda scores: scores)
+            scores = self.scores(clean)
+        return scores
 
     def gradient(self, points: Tensor, loss: OfScores) -> Tensor:
-        """The input gradient of `loss(scores).sum()`, in the shape of `points`."""
+        """Return the input gradient of `loss(scores).sum()`, in the shape of `points`."""
         return self.scored_gradient(points, loss)[1]
 
     def scored_gradient(self, points: Tensor, loss: OfScores) -> tuple[Tensor, Tensor]:
-        """The scores and the `gradient` of one pass. No row's loss may depend on another row."""
+        """Return the scores and the `gradient` of one pass. No row's loss may depend on another."""
 
         def of_batch(part: slice) -> tuple[Tensor, Tensor]:
-            seen, others = [], (0, 0, part.start, len(points) - part.stop)
+            seen_scores = []
+            padding = (0, 0, part.start, len(points) - part.stop)
 
-            def padded_loss(scores: Tensor) -> Tensor:  # since `loss` has a label for every row
-                seen.append(scores.detach().to(points.device))
+            def padded_loss(scores: Tensor) -> Tensor:
+                """`loss` has a label for every point, so the other batches' rows are filled in."""
+                seen_scores.append(scores.detach().to(points.device))
                 scores = scores.to(points.device)
-                return loss(functional.pad(scores, others) if any(others) else scores)
+                if any(padding):
+                    scores = functional.pad(scores, padding)
+                return loss(scores)
 
             model = self.of_rows(part)
             gradient = model._gradient_of_batch(points[part].to(self.device), padded_loss)
-            return seen[-1], gradient.to(points.device)
+            return seen_scores[-1], gradient.to(points.device)
 
         scores, gradients = zip(*self.in_batches(of_batch, len(points)), strict=True)
         return torch.cat(scores), torch.cat(gradients)
 
     def _gradient_of_batch(self, points: Tensor, loss: OfScores) -> Tensor:
-        return input_gradient(lambda x: loss(self(x)), points)
+        return input_gradient(lambda inputs: loss(self(inputs)), points)
+
+    def gradient_by(self, compute: Callable[[Tensor, slice], Tensor], points: Tensor) -> Tensor:
+        """Return the gradient that a library's own code takes on this model, batch by batch.
+
+        `compute(batch, part)` gets a copy of `points[part]`, and returns its gradient.
+        """
+
+        def of_batch(part: slice) -> Tensor:
+            self.count(part.stop - part.start)
+            with torch.enable_grad(), differentiating():
+                gradient = compute(points[part].clone(), part)
+            return gradient.to(points.device, copy=True)  # The next batch may reuse its memory.
+
+        return torch.cat(self.in_batches(of_batch, len(points)))
+
+    # These methods measure how the model behaves.
 
     def measure_noise(self, points: Tensor, scores: Tensor) -> None:
-        """Of a deterministic model, which gave the points these `scores` in full batches."""
-        full, largest = min(self.batch_size or len(points), len(points)), 0.0
-        for size in (each for each in _NOISE_BATCHES if each < full):
+        """Set `noise` for a deterministic model, which gave these `scores` in full batches."""
+        full_size = min(self.batch_size or len(points), len(points))
+        largest_change = 0.0
+        for size in _NOISE_BATCH_SIZES:
+            if size >= full_size:
+                continue
             change = (precise(self.scores(points[:size])) - scores[:size]).nan_to_num(0, 0, 0)
             shares = change.abs().amax(1) / largest_score(scores[:size])
-            largest = max(largest, float(shares.nan_to_num(0, 0, 0).max()))
-        self.noise = _NOISE_ROOM * largest * (_NOISE_ROOM * largest <= MOST_NOISE)
+            largest_change = max(largest_change, float(shares.nan_to_num(0, 0, 0).max()))
+        noise = _NOISE_FACTOR * largest_change
+        self.noise = noise if noise <= MOST_NOISE else 0.0
 
     def resolution(self, points: Tensor, scores: Tensor, by_gradient: bool) -> float:
-        """The relative rounding error of its arithmetic, whatever the type of its `scores`.
+        """Return the relative rounding error of its arithmetic, whatever the type of its `scores`.
 
-        Only a deterministic model can be measured `by_gradient`.
+        With `by_gradient` we look at its backward pass too, which needs a deterministic model.
         """
-        steps, points = [evident_resolution(scores)], points[:_RESOLUTION_ROWS]
+        resolutions = [evident_resolution(scores)]
+        if not by_gradient or is_coarse(resolutions[0]):
+            return resolutions[0]
+        points = points[:_RESOLUTION_ROWS]
 
         def loss(scores: Tensor) -> Tensor:
-            steps.append(graph_resolution(scores))
-            return scores.topk(2).values[:, 1]  # behind a softmax, the top one's gradient cancels
+            resolutions.append(graph_resolution(scores))
+            return Goal.runner_up_score(scores)  # Behind a softmax, the top one's gradient cancels.
 
-        if by_gradient and not is_coarse(steps[0]):
-            with suppress(NoGradient):
-                first = precise(self.gradient(points, loss))
-                if torch.cuda.is_initialized() and not is_coarse(max(steps)):  # TF32 has no type
-                    second = precise(self.gradient(points, lambda it: loss(it) * _SCALE)) / _SCALE
-                    change = float((euclidean(second - first) / euclidean(first)).min())
-                    is_rounding = _FINEST < _STEPS_PER_CHANGE * change < _COARSEST
-                    steps += [_STEPS_PER_CHANGE * change] * is_rounding
-        return max(steps)
+        with suppress(NoGradient):
+            gradient = precise(self.gradient(points, loss))
+            # TF32 is no type in the graph, and shows only in how the gradient is rounded.
+            if torch.cuda.is_initialized() and not is_coarse(max(resolutions)):
+                scaled = precise(self.gradient(points, lambda scores: loss(scores) * _LOSS_SCALE))
+                change = euclidean(scaled / _LOSS_SCALE - gradient) / euclidean(gradient)
+                measured = _RESOLUTION_PER_CHANGE * float(change.min())
+                if _FINEST_MEASURED < measured < _COARSEST_MEASURED:
+                    resolutions.append(measured)
+        return max(resolutions)
 
     def is_random(self, clean: Tensor) -> bool:
-        """Whether the same inputs get different scores."""
-        points, positions = clean[:_RANDOMNESS_ROWS], stream_positions()
+        """Return whether the same inputs get different scores."""
+        points = clean[:_RANDOMNESS_ROWS]
+        positions = stream_positions()
         first = self.scores(points)
         noise = max(_BETWEEN_PASSES, rounding(evident_resolution(first)))
-        passes = range(1 if stream_positions() == positions else _RANDOMNESS_PASSES)
-        return any(_differ(self.scores(points), first, noise) for _ in passes)
+        has_drawn = stream_positions() != positions
+        passes = _RANDOMNESS_PASSES if has_drawn else 1
+        return any(_differ(self.scores(points), first, noise) for _ in range(passes))
+
+    def inner_draws(self, points: Tensor, output_shape: torch.Size) -> int:
+        """Return how many passes the model averages within one gradient, or 0 if none shows.
+
+        We count the differentiable rows that any one layer with weights gives in `output_shape`,
+        which is the shape of one row of the model's scores.
+        """
+        rows: Counter[nn.Module] = Counter()
+        thread = threading.get_ident()
+
+        def count_rows(module: nn.Module, _: object, output: Any) -> None:
+            if not isinstance(output, Tensor) or not output.requires_grad:
+                return
+            if output.shape[1:] != output_shape or threading.get_ident() != thread:
+                return
+            if next(module.parameters(), None) is not None:
+                rows[module] += len(output)
+
+        with nn.modules.module.register_module_forward_hook(count_rows), suppress(NoGradient):
+            self.gradient(points, lambda scores: scores[:, 0])
+        return max(rows.values(), default=0) // len(points)
 
     def mixes_rows(self, clean: Tensor) -> bool:
-        """Whether half of these inputs get other scores without the other half."""
+        """Return whether half of these inputs get other scores without the other half."""
         half = len(clean) // 2
-        together, apart = self.scores(clean)[:half], self.scores(clean[: half or 1])
+        together = self.scores(clean)[:half]
+        apart = self.scores(clean[: max(half, 1)])
         return half > 0 and _differ(together, apart, _BETWEEN_BATCHES)
 
 
-class _Fed(Model):
-    """A view of a model. It holds nothing of its own but the threat."""
+class _ModelUnderThreat(Model):
+    """This view shares all attributes with a model, and holds only the threat model itself."""
 
     __slots__ = ("_threat",)
 
     def __init__(self, model: Model, threat: Threat) -> None:
-        self.__dict__, self._threat = vars(model), threat
+        self.__dict__ = vars(model)
+        self._threat = threat
 
     def __call__(self, points: Tensor) -> Tensor:
-        self.count(rows := points.shape[0])
+        rows = points.shape[0]
+        self.count(rows)
         return self._scores_in(self.forward(*self._threat.arguments_at(points)), rows)
 
     def of_rows(self, part: slice) -> Model:
         rows = row_numbers(len(self._threat.clean))[part]
-        return _Fed(self, self._threat.select(rows, self.device))
+        return _ModelUnderThreat(self, self._threat.select(rows, self.device))
 
 
 def _differ(scores: Tensor, reference: Tensor, share: float) -> bool:

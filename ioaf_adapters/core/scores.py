@@ -1,4 +1,9 @@
-"""From whatever a model returns to a table of scores, shape (n, classes)."""
+"""Turns whatever a model returns into a table of class scores, shape (n, classes).
+
+Models return tensors, arrays, tuples, dictionaries or objects with `logits`, and their scores may
+be logits or probabilities. Each `Model` has a `Readout` that hides these differences, so that a
+`Goal` and its losses always get one score for each class.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,36 +14,33 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .precision import precise, resolution
+from .precision import precise, resolution, rounding
 from .tensors import as_tensor
 
 Detector = Callable[[Any], Any]
-"""From a model's whole output to a score for each row. Above 0, the row is rejected."""
+"""A detector maps a model's whole output to a score for each row. Above 0, the row is rejected."""
 
-EXCLUDED = -1e30  # a score that no class falls below, and that leaves sums finite
+EXCLUDED = -1e30  # No class falls below this score, and it leaves sums finite.
 
-_SUM_TOLERANCE = 1e-3  # of probabilities, which half precision sums to one only so closely
+_SUM_TOLERANCE = 1e-3  # Half precision sums probabilities to one only so closely.
+_SINGLE_SUM_TOLERANCE = 1e-4  # Single precision does so this closely.
 _TINY = 1e-37
-_MANY = 16  # logits, which do not all lie in [0, 1]
-_SQUASHES = ("Sigmoid", "Softmax")
-_MIXES = ("Addmm", "Mm", "Mv", "Bmm", "Dot", "Convolution")
-
-
-def _parts(output: Any) -> list[Any]:
-    if isinstance(output, Mapping):
-        return list(output.values())
-    return list(output) if isinstance(output, tuple | list) else [output]
+_ENOUGH_VALUES = 16  # So many logits do not all lie in [0, 1].
+# These begin the names of autograd's nodes for a squashing function, and for a layer with weights.
+_SQUASHING_NODES = ("Sigmoid", "Softmax")
+_WEIGHTED_NODES = ("Addmm", "Mm", "Mv", "Bmm", "Dot", "Convolution")
 
 
 def scores_in(output: Any, rows: int) -> Tensor:
-    """The very tensor, of shape (rows, width) or (rows,), or an error that says what came."""
+    """Return the tensor of scores within a model's output, of shape (rows, width) or (rows,).
+
+    A tensor of floats is returned itself, not a copy. An error says what the model gave instead.
+    """
     output = getattr(output, "logits", output)
     if isinstance(output, Mapping):
         output = output.get("logits", _parts(output))
-    if isinstance(output, tuple | list):  # scores beside features, which are wider
-        tables = [each for each in output if getattr(each, "ndim", 0) == 2 and each.shape[1] > 1]
-        tables.sort(key=lambda table: (len(table) != rows, table.shape[1]))
-        output = tables[0] if tables else output[0]
+    if isinstance(output, tuple | list):
+        output = _narrowest_table(output, rows)
     if not isinstance(output, Tensor | np.ndarray):
         raise TypeError(f"the model returned a {type(output).__name__}, not class scores")
     scores = output if isinstance(output, Tensor) else as_tensor(output)
@@ -51,91 +53,158 @@ def scores_in(output: Any, rows: int) -> Tensor:
     return scores if scores.is_floating_point() else scores.float()
 
 
+def _parts(output: Any) -> list[Any]:
+    if isinstance(output, Mapping):
+        return list(output.values())
+    if isinstance(output, tuple | list):
+        return list(output)
+    return [output]
+
+
+def _narrowest_table(parts: tuple[Any, ...] | list[Any], rows: int) -> Any:
+    """Scores may come beside features, which are wider. Without any table, take the first part."""
+    tables = [part for part in parts if getattr(part, "ndim", 0) == 2 and part.shape[1] > 1]
+    if not tables:
+        return parts[0]
+    return min(tables, key=lambda table: (len(table) != rows, table.shape[1]))
+
+
 def is_single(scores: Tensor) -> bool:
+    """Return whether there is only one score for each row, as a binary classifier may give."""
     return scores.ndim != 2 or scores.shape[1] == 1
 
 
 def as_logits(scores: Tensor) -> Tensor:
-    """Probabilities go back through the log. Minus infinity becomes merely low."""
+    """Return the logarithm of each row that holds probabilities, and the other rows as they are.
+
+    Minus infinity becomes `EXCLUDED`.
+    """
     scores = precise(scores)
-    sums_to_one = (scores.sum(1, True) - 1).abs() < _SUM_TOLERANCE
-    is_probability = (scores >= 0).all(1, True) & sums_to_one
-    return torch.where(is_probability, scores.clamp(min=_TINY).log(), scores).clamp(min=EXCLUDED)
+    sums_to_one = (scores.sum(1, keepdim=True) - 1).abs() < _SUM_TOLERANCE
+    is_probability = (scores >= 0).all(1, keepdim=True) & sums_to_one
+    logits = torch.where(is_probability, scores.clamp(min=_TINY).log(), scores)
+    return logits.clamp(min=EXCLUDED)
+
+
+def are_probabilities(scores: Tensor) -> bool:
+    """Return whether no score is negative and every row sums to one, but for rounding."""
+    if not float(scores.min()) >= 0:
+        return False
+    error = (precise(scores).sum(1) - 1).abs().max()
+    return bool(error < max(_SINGLE_SUM_TOLERANCE, rounding(scores.dtype)))
+
+
+def standardised_logits(scores: Tensor) -> Tensor:
+    """Return what is left of the scores when a softmax and a temperature are taken out."""
+    logits = as_logits(scores)
+    return functional.normalize(logits - logits.mean(1, keepdim=True))
+
+
+def ensemble_scores(tables: list[Tensor], *, tags: bool) -> Tensor:
+    """Return the mean of several models' log-probabilities or, for `tags`, of their logits.
+
+    A reject class that only some of the models have is their last, and is left out.
+    """
+    tables = [as_logits(table) for table in tables]
+    if not tags:
+        width = min(table.shape[1] for table in tables)
+        tables = [table[:, :width].log_softmax(1) for table in tables]
+    return torch.stack(tables).mean(0)
 
 
 def two_classes(logit: Tensor) -> Tensor:
-    """One logit for each row, as the log-probabilities of classes 0 and 1."""
+    """Turn one logit for each row into the log-probabilities of classes 0 and 1."""
     logit = precise(logit).reshape(-1, 1)
     return functional.logsigmoid(torch.cat([-logit, logit], 1))
 
 
 @dataclass
 class Readout:
-    """Reads one model. A single output becomes two classes, and `tags` become logits.
+    """Reads the outputs of one model. A single output becomes two classes, and tags become logits.
 
-    A `detector` adds a last column, which is the highest where it rejects. The other fields are
-    what the outputs have shown so far: `has_spare` is a further score per row that nobody reads.
+    With `tags`, the model has one output for each tag of a multi-label task. A `detector` adds a
+    last column, which is the highest where it rejects. The other fields are what the outputs have
+    shown so far.
     """
 
     detector: Detector | None = None
     tags: bool = False
     is_single: bool = False
-    is_probability: bool | None = None  # of a single output or of tags
-    has_spare: bool = False
+    is_probability: bool | None = None  # This is about a single output, or about tags.
+    has_spare: bool = False  # The model gives a further score for each row, which nobody reads.
 
     @classmethod
     def of(cls, reject: int | Detector | None) -> "Readout":
-        return cls(reject if callable(reject) else None)
+        """Return the readout for the user's `reject` argument, which may be a detector."""
+        return cls(reject) if callable(reject) else cls()
 
     def __call__(self, output: Any, rows: int) -> Tensor:
-        scores = given = scores_in(output, rows)
+        """Return the scores in the output for a batch of so many rows, shape (rows, classes)."""
+        given = scores_in(output, rows)
+        scores = given
         if is_single(given):
-            self.is_single, scores = True, two_classes(self._logits(given))
+            scores = two_classes(self._logits(given))
+            self.is_single = True
         elif self.tags:
             scores = self._logits(given)
         if self.detector:
             return _with_reject(as_logits(scores), self.detector(output))
         if given is not output and not self.has_spare:
-            spare = (it for it in _parts(output) if isinstance(it, Tensor) and it is not given)
-            self.has_spare = any(it.shape in ((rows,), (rows, 1)) for it in spare)
+            self.has_spare = _has_spare_score(output, given, rows)
         return scores
 
     @property
     def is_undecided(self) -> bool:
-        """Then the outputs count as probabilities, until more of them or their graph are seen."""
+        """This says that single outputs or tags may be either logits or probabilities.
+
+        They then count as probabilities, until more of them or their graph are seen.
+        """
         return (self.is_single or self.tags) and self.is_probability is None
 
     def _logits(self, values: Tensor) -> Tensor:
-        if self.is_probability is not False:
-            if ((values < 0) | (values > 1)).any():
-                self.is_probability = False
-            elif self.is_probability is None and values.numel() >= _MANY:
-                self.is_probability = True
-            elif self.is_probability is None and values.grad_fn:
-                self.is_probability = _is_squashed(values)
+        self._learn_from(values)
         if self.is_probability is False:
             return values
         values = precise(values)
         return values.clamp(min=_TINY).log() - (1 - values).clamp(min=_TINY).log()
 
+    def _learn_from(self, values: Tensor) -> None:
+        """Note whether the outputs are probabilities. One value outside [0, 1] settles it."""
+        if self.is_probability is False:
+            return
+        if ((values < 0) | (values > 1)).any():
+            self.is_probability = False
+        elif self.is_probability is None and values.numel() >= _ENOUGH_VALUES:
+            self.is_probability = True
+        elif self.is_probability is None and values.grad_fn:
+            self.is_probability = _is_squashed(values)
+
+
+def _has_spare_score(output: Any, scores: Tensor, rows: int) -> bool:
+    others = [part for part in _parts(output) if isinstance(part, Tensor) and part is not scores]
+    return any(part.shape in ((rows,), (rows, 1)) for part in others)
+
 
 def _is_squashed(values: Tensor) -> bool:
-    """Whether a sigmoid or a softmax follows the last layer with weights."""
+    """Return whether a sigmoid or a softmax follows the last layer with weights."""
     nodes: list[Any] = [values.grad_fn]
     for node in nodes:
-        if node.name().startswith(_SQUASHES):
+        if node.name().startswith(_SQUASHING_NODES):
             return True
-        if not node.name().startswith(_MIXES):
-            nodes += [each for each, _ in node.next_functions if each and each not in nodes]
+        if not node.name().startswith(_WEIGHTED_NODES):
+            nodes += [source for source, _ in node.next_functions if source and source not in nodes]
     return False
 
 
 def _with_reject(logits: Tensor, score: Any) -> Tensor:
+    """Append a column that is above the top logit where the detector's score is above zero."""
     if not isinstance(score, Tensor | np.ndarray) or np.prod(score.shape) != len(logits):
-        found = f"shape {tuple(score.shape)}" if hasattr(score, "shape") else f"{score!r:.60}"
-        raise ValueError(f"reject must give one score for each of {len(logits)} rows, not {found}")
-    score = (score if isinstance(score, Tensor) else as_tensor(score)).to(logits).reshape(-1, 1)
-    score = score - (score == 0).to(score)  # False is as far from the threshold as True
+        given = f"shape {tuple(score.shape)}" if hasattr(score, "shape") else f"{score!r:.60}"
+        raise ValueError(f"reject must give one score for each of {len(logits)} rows, not {given}")
+    if not isinstance(score, Tensor):
+        score = as_tensor(score)
+    score = score.to(logits).reshape(-1, 1)
+    score = score - (score == 0).to(score)  # This puts False as far from the threshold as True.
     top = logits.amax(1, keepdim=True)
     past_rounding = 2 * resolution(top.dtype) * (top.abs() * score.sign()).detach()
     return torch.cat([logits, top + (score + past_rounding)], 1)

@@ -101,7 +101,9 @@ def _outcome(
     call, budget, random = recording.call, totals.budget, totals.heading.random_model
     judge, models = target or call.model, [each for each in (call.model, target) if each]
     judge.noise, outcome = totals.noise, None
-    choice = Choice(recording, target, defects.spurious, options.probes, totals.is_stateful)
+    choice = Choice(
+        recording, target, defects.spurious, probes=options.probes, is_stale=totals.is_stateful
+    )
     if random is None and not options.probes and not current_isolation().has_generators:
         # At no cost in passes: a model that draws from no random stream is not random.
         positions, outcome = stream_positions(), choice.on_one_pass()

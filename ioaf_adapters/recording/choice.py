@@ -1,4 +1,19 @@
-"""The best point (M3): the choice between the library's result and the path's best."""
+"""Chooses each sample's best point (M3): the attack's result, a point on its path, or the input.
+
+`evaluation/measure.py` makes a `Choice` when an attack has returned, and gets an `Outcome` from it.
+Points compete by "rank", which is the margin of `Goal.rank`: lower is better, and below zero is a
+success. Under a minimum-norm attack, successes are ranked by their distance instead.
+
+On a deterministic model the ranks that were recorded on the path are still true, so the rules are:
+
+- An infeasible result does not compete.
+- A tie goes to the attack's result, unless that is the clean input and no success.
+- A success on the path does not count if another batch size or the model's state would undo it.
+- The clean input competes where it is misclassified already, or where nothing else is feasible.
+
+On a random model a low rank on the path may be luck. There the attack's result gives way only to a
+point that the `Judge` finds clearly better, and all figures come from further draws.
+"""
 
 import math
 from collections.abc import Callable
@@ -9,23 +24,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core import RESULT_TOLERANCE, Model, Region, beside, finite_rows, on_host, per_row
-from ..core.best_points import BestPoints, closeness, is_clearly_better
-from ..core.model import MOST_NOISE
-from ..core.precision import largest_score
-from ..core.tensors import changed_rows, lower_median
+from ..core import (
+    RESULT_TOLERANCE,
+    BestPoints,
+    Goal,
+    Judge,
+    Model,
+    Region,
+    beside,
+    closeness,
+    finite_rows,
+    on_host,
+    per_row,
+)
+from ..core.tensors import changed_rows
 from .outcome import Fix, Outcome
 from .recording import Recording
 
-RowTest = Callable[[Tensor, Tensor], Tensor]  # from the clean inputs and the result to flags, (n,)
+RowTest = Callable[[Tensor, Tensor], Tensor]
+"""Such a test maps the clean inputs and the attack's result to one flag for each sample."""
 
 
 class Choice:
-    """Scores a recording's points. `target`, if given, decides success instead of the model.
+    """Scores a recording's points, and chooses among them.
 
-    `spurious(clean, returned)` names the rows that only mark a failure of the library. With
-    `probes`, the model's noise is measured even before a claim depends on it. `is_stale` says
-    that the model has changed along the path.
+    `target`, if given, decides success instead of the attacked model. `spurious(clean, returned)`
+    flags the returned rows that only mark a failure of the library. With `probes`, the model's
+    noise is measured even before a claim depends on it. `is_stale` says that the model has changed
+    along the path.
     """
 
     def __init__(
@@ -33,201 +59,246 @@ class Choice:
         recording: Recording,
         target: Model | None,
         spurious: RowTest | None,
+        *,
         probes: bool = False,
         is_stale: bool = False,
     ) -> None:
-        threat, returned = recording.call.threat, recording.returned
-        self._recording, self._goal, self._model = (
-            recording,
-            recording.goal,
-            recording.call.model.under(threat),
-        )
-        self._judge, self._clean = target or self._model, threat.clean
-        self._minimal, self._probes, self._is_stale = threat.minimal, probes, is_stale
-        if returned.shape != self._clean.shape:
-            got, wanted = tuple(returned.shape), tuple(self._clean.shape)
-            raise ValueError(f"the attack returned shape {got} for inputs of shape {wanted}")
-        self._returned = returned = returned.to(self._clean)
-        self._region = region = Region(threat, RESULT_TOLERANCE)
-        self._clean_valid = on_host(region.in_box(self._clean))
-        self._distance = region.distance(returned)
-        self._returned_valid = inside = on_host(region.contains(returned, distance=self._distance))
-        self._is_feasible = bool((self._clean_valid & inside).all())
-        self._finite = inside if self._is_feasible else on_host(finite_rows(returned))
+        threat = recording.call.threat
+        self._recording = recording
+        self._goal = recording.goal
+        self._attacked_model = recording.call.model.under(threat)
+        self._has_target = target is not None and target is not self._attacked_model
+        if target is None:
+            self._judge = Judge(recording.call.model, threat, self._goal)
+        else:  # A target takes the points as they are, without the attacked model's further inputs.
+            self._judge = Judge(target, replace(threat, feed=None, integer=None), self._goal)
+        self._clean = threat.clean
+        self._is_minimum_norm = threat.minimal
+        self._probes = probes
+        self._is_stale = is_stale
+
+        if recording.returned.shape != self._clean.shape:
+            raise ValueError(
+                f"the attack returned shape {tuple(recording.returned.shape)} for inputs of shape "
+                f"{tuple(self._clean.shape)}"
+            )
+        returned = recording.returned.to(self._clean)
+        self._returned = returned
+        self._region = Region(threat, RESULT_TOLERANCE)
+        self._is_clean_valid = on_host(self._region.in_box(self._clean))
+        self._returned_distance = self._region.distance(returned)
+        is_inside = on_host(self._region.contains(returned, distance=self._returned_distance))
+        self._all_feasible = bool((self._is_clean_valid & is_inside).all())
+        self._is_finite = is_inside if self._all_feasible else on_host(finite_rows(returned))
+        self._is_returned_valid = is_inside
         if spurious:
-            self._returned_valid = inside & ~on_host(spurious(self._clean, returned))
+            self._is_returned_valid = is_inside & ~on_host(spurious(self._clean, returned))
 
     def on_one_pass(self) -> Outcome:
-        """For a deterministic model, whose scores on the path are still true."""
-        goal = self._goal
-        clean_scores, scores = self._judge.scores(self._clean), self._judge.scores(self._returned)
-        clean_rank, rank = ranks = on_host(goal.rank(torch.stack([clean_scores, scores])))
+        """Return the outcome on a deterministic model, whose scores on the path are still true."""
+        clean_scores = self._judge.scores(self._clean)
+        scores = self._judge.scores(self._returned)
+        ranks = on_host(self._goal.rank(torch.stack([clean_scores, scores])))
+        clean_margin, margin = ranks
         unscored = 0
-        if not (self._is_feasible and np.isfinite(ranks).all()):
-            rank, unscored = self._with_errors(rank, clean_rank)
-        attacked = self._attacked_scores(self._returned, scores)
-        own = np.where(self._returned_valid, self._by_distance(rank), np.inf)
-        path, path_rank = self._path(own, rank, clean_scores)
-        # A tie goes to the library's result, unless that is the clean input and no success.
-        if (ties := (path_rank == own) & (rank >= 0) & (own < np.inf)).any():
-            own[ties & ~on_host(changed_rows(self._returned, self._clean))] = np.inf
-        best = BestPoints(self._returned, beside(own, scores), goal.class_of(attacked))
-        lowest = np.minimum(own, path_rank)
-        if (path_rank < own).any():
+        if not (self._all_feasible and np.isfinite(ranks).all()):
+            margin, unscored = self._with_errors(margin, clean_margin)
+        attacked_scores = self._attacked_scores(self._returned, scores)
+
+        returned_rank = np.where(self._is_returned_valid, self._competing_rank(margin), np.inf)
+        path, path_rank = self._best_on_path(returned_rank, margin, clean_scores)
+        is_tied_failure = (path_rank == returned_rank) & (margin >= 0) & (returned_rank < np.inf)
+        if is_tied_failure.any():
+            is_unmoved = ~on_host(changed_rows(self._returned, self._clean))
+            returned_rank[is_tied_failure & is_unmoved] = np.inf
+
+        predicted = self._goal.class_of(attacked_scores)
+        best = BestPoints(self._returned, beside(returned_rank, scores), predicted)
+        best_rank = np.minimum(returned_rank, path_rank)
+        if (path_rank < returned_rank).any():
             self._offer(best, replace(path, rank=beside(path_rank, scores)))
-        if ((offered := self._clean_offer(clean_rank, lowest)) < lowest).any():
-            predicted = goal.class_of(self._attacked_scores(self._clean, clean_scores))
-            self._offer(best, BestPoints(self._clean, beside(offered, scores), predicted))
-            lowest = np.minimum(lowest, offered)
-        as_returned, unseen = (rank < 0).astype(np.float32), ~self._recording.seen & (rank >= 0)
-        fooled = as_returned if attacked is scores else self._fooled(attacked, scores.shape[1])
+        clean_rank = self._clean_rank(clean_margin, best_rank)
+        if (clean_rank < best_rank).any():
+            predicted = self._goal.class_of(self._attacked_scores(self._clean, clean_scores))
+            self._offer(best, BestPoints(self._clean, beside(clean_rank, scores), predicted))
+            best_rank = np.minimum(best_rank, clean_rank)
+
+        broken_as_returned = (margin < 0).astype(np.float32)
+        fooled = self._fooled(attacked_scores, scores) if self._has_target else broken_as_returned
+        # Where no point at all is feasible, the program keeps the attack's result.
+        final_rank = np.where(best_rank < np.inf, best_rank, margin)
+        best_margin = np.full_like(best_rank, np.nan) if self._is_minimum_norm else best_rank
+        is_unattacked = ~self._recording.seen & (margin >= 0)
         return self._outcome(
             best.points,
             best.predicted,
-            correct=on_host(goal.is_correct(clean_scores)).astype(np.float32),
-            broken_as_returned=as_returned,
-            broken_at_best=(np.where(lowest < np.inf, lowest, rank) < 0).astype(np.float32),
+            correct=on_host(self._goal.is_correct(clean_scores)).astype(np.float32),
+            broken_as_returned=broken_as_returned,
+            broken_at_best=(final_rank < 0).astype(np.float32),
             fools_attacked_model=fooled,
-            margin=np.full_like(lowest, np.nan) if self._minimal else lowest,
-            clean_margin=clean_rank,
-            returned_margin=rank,
-            borderline=self._within_noise(unseen, clean_rank, clean_scores, clean_scores),
-            returned_scores=attacked,
+            margin=best_margin,
+            clean_margin=clean_margin,
+            returned_margin=margin,
+            borderline=self._within_noise(is_unattacked, clean_margin, clean_scores, clean_scores),
+            returned_scores=attacked_scores,
             unscored=unscored,
         )
 
     def _offer(self, best: BestPoints, other: BestPoints) -> None:
-        if best.points is self._returned:  # which the program owns
+        if best.points is self._returned:  # The program owns that tensor.
             best.points = best.points.clone()
         best.offer(other)
 
-    def _with_errors(self, rank: np.ndarray, clean_rank: np.ndarray) -> tuple[np.ndarray, int]:
-        """A point of NaN is no success. A real one that gets such scores is the model's error."""
-        failed = np.isinf(rank) & self._finite
-        unscored = failed | (np.isinf(clean_rank) & on_host(finite_rows(self._clean)))
-        rank = np.where(failed, -np.finfo(rank.dtype).tiny, rank)
-        return np.where(self._finite, rank, np.inf), int(unscored.sum())
+    def _with_errors(self, margin: np.ndarray, clean_margin: np.ndarray) -> tuple[np.ndarray, int]:
+        """Return the result's margins, and the number of samples on which the model gave NaN.
 
-    def _path(
-        self, own: np.ndarray, rank: np.ndarray, clean_scores: Tensor
-    ) -> tuple[BestPoints, np.ndarray]:
-        """Its best points and their ranks, less successes that another batch or state would undo.
-
-        `rank` is the margin of the returned points, and `own` how they compete.
+        A point that holds NaN is no success. A finite point that gets unusable scores is an error
+        of the model, and so it is a success.
         """
-        path, judge = self._recording.best, self._judge
+        is_model_error = np.isinf(margin) & self._is_finite
+        is_error_on_clean = np.isinf(clean_margin) & on_host(finite_rows(self._clean))
+        margin = np.where(is_model_error, -np.finfo(margin.dtype).tiny, margin)
+        margin = np.where(self._is_finite, margin, np.inf)
+        return margin, int((is_model_error | is_error_on_clean).sum())
+
+    def _competing_rank(self, margin: np.ndarray) -> np.ndarray:
+        """Return the rank with which the attack's result competes, given its margin."""
+        if not self._is_minimum_norm:
+            return margin
+        if self._recording.call.keeps_successes:
+            return np.where(margin >= 0, margin, np.finfo(margin.dtype).min)
+        return np.where(margin >= 0, margin, on_host(closeness(self._returned_distance)))
+
+    def _clean_rank(self, clean_margin: np.ndarray, best_rank: np.ndarray) -> np.ndarray:
+        """Return the clean input's rank where it competes, and infinity elsewhere."""
+        competes = ((clean_margin < 0) | (best_rank == np.inf)) & self._is_clean_valid
+        rank = clean_margin
+        if self._is_minimum_norm:
+            rank = np.where(rank >= 0, rank, closeness(np.zeros_like(rank)))
+        return np.where(competes, rank, np.inf)
+
+    def _best_on_path(
+        self, returned_rank: np.ndarray, returned_margin: np.ndarray, clean_scores: Tensor
+    ) -> tuple[BestPoints, np.ndarray]:
+        """Return the path's best points and their ranks, which are infinite for unsafe ones."""
+        path = self._recording.best
         path_rank = on_host(path.rank)
-        if self._probes and judge.noise is None:
-            judge.measure_noise(self._clean, clean_scores)
-        if self._minimal:
-            # A search for the boundary may end on a jump, which another batch size moves.
-            if not (path_rank < np.where(self._returned_valid, own, 0)).any():
+        if self._probes and self._judge.model.noise is None:
+            self._judge.model_for().measure_noise(self._clean, clean_scores)
+        if self._is_minimum_norm:
+            if not (path_rank < np.where(self._is_returned_valid, returned_rank, 0)).any():
                 return path, path_rank
-            scores = judge.scores(path.points)
-            margin, claimed = on_host(self._goal.rank(scores)), path_rank < 0
+            # A search for the boundary may end on a jump, which another batch size moves.
+            scores = self._judge.scores(path.points)
+            margin = on_host(self._goal.rank(scores))
+            is_claimed = path_rank < 0
             path_rank = np.where(margin < 0, path_rank, np.inf)
+            is_unsafe = self._within_noise(is_claimed, margin, scores, clean_scores)
         else:
             if self._is_stale:
-                path = replace(BestPoints.verified(judge, self._goal, path.points), share=None)
+                path = replace(self._judge.verify(path.points), share=None)
                 path_rank = np.where(path_rank < np.inf, on_host(path.rank), np.inf)
-            scores, margin, claimed = clean_scores, path_rank, (path_rank < 0) & (rank >= 0)
-        fragile = self._within_noise(claimed, margin, scores, clean_scores)
-        return path, np.where(fragile, np.inf, path_rank)
+            is_claimed = (path_rank < 0) & (returned_margin >= 0)
+            is_unsafe = self._within_noise(is_claimed, path_rank, clean_scores, clean_scores)
+        return path, np.where(is_unsafe, np.inf, path_rank)
 
     def _within_noise(
-        self, rows: np.ndarray, margin: np.ndarray, scores: Tensor, clean_scores: Tensor
+        self, flagged: np.ndarray, margin: np.ndarray, scores: Tensor, clean_scores: Tensor
     ) -> np.ndarray:
-        """Those of the flagged rows whose margin may have another sign in another batch."""
-        if not rows.any():
-            return rows
-        judge, size, largest = self._judge, np.abs(margin), on_host(largest_score(scores))
-        is_unknown = judge.noise is None and self._recording.is_uneven
-        if is_unknown and (rows & (size <= MOST_NOISE * largest)).any():
-            judge.measure_noise(self._clean, clean_scores)
-        return np.logical_and(rows, size < (judge.noise or 0) * largest)
+        """Return those of the flagged rows whose margin may have another sign in another batch.
 
-    def _clean_offer(self, rank: np.ndarray, best: np.ndarray) -> np.ndarray:
-        """The clean input's rank, where it is misclassified already or nothing else is feasible."""
-        wanted = ((rank < 0) | (best == np.inf)) & self._clean_valid
-        if self._minimal:
-            rank = np.where(rank >= 0, rank, closeness(np.zeros_like(rank)))
-        return np.where(wanted, rank, np.inf)
-
-    def _by_distance(self, rank: np.ndarray) -> np.ndarray:
-        if not self._minimal:
-            return rank
-        if self._recording.call.keeps_successes:
-            return np.where(rank >= 0, rank, np.finfo(rank.dtype).min)
-        return np.where(rank >= 0, rank, on_host(closeness(self._distance)))
+        The noise is measured first if the attack's batches differed from ours, and it may matter.
+        """
+        if not flagged.any():
+            return flagged
+        judge = self._judge
+        is_noise_unknown = judge.model.noise is None and self._recording.is_uneven
+        if is_noise_unknown and (flagged & judge.could_be_within_noise(margin, scores)).any():
+            judge.model_for().measure_noise(self._clean, clean_scores)
+        return np.logical_and(flagged, judge.is_within_noise(margin, scores))
 
     def on_fresh_draws(self, draws: int) -> Outcome:
-        """For a random model: choose on `draws` passes, and report on as many others."""
-        goal, points = self._goal, self._choose(draws)
-        changed = on_host(changed_rows(points, self._returned))
-        best = returned = BestPoints.verified(self._judge, goal, self._returned, draws)
-        if changed.any():
-            best = BestPoints.verified(self._judge, goal, points, draws)
-        clean_scores = [self._judge.scores(self._clean) for _ in range(draws)]
-        drawn = on_host(returned.rank)
-        rank, unscored = self._with_errors(drawn, on_host(goal.rank(clean_scores[0])))
-        share = np.where(drawn == rank, 1 - on_host(returned.robust), 1)
-        fooled = as_returned = share * self._finite
-        if self._judge is not self._model:
-            width = clean_scores[0].shape[1]
-            passes = (self._model.scores(self._returned) for _ in range(draws))
-            fooled = np.mean([self._fooled(scores, width) for scores in passes], 0)
-        correct = torch.stack([goal.is_correct(each) for each in clean_scores]).float().mean(0)
+        """Return the outcome on a random model: choose on `draws` passes, and report on others."""
+        judge = replace(self._judge, draws=draws)
+        points = self._choose_on_draws(judge)
+        is_changed = on_host(changed_rows(points, self._returned))
+        returned = judge.verify(self._returned)
+        best = judge.verify(points) if is_changed.any() else returned
+        clean_passes = [judge.scores(self._clean) for _ in range(draws)]
+
+        mean_margin = on_host(returned.rank)
+        clean_margin = on_host(self._goal.rank(clean_passes[0]))
+        margin, unscored = self._with_errors(mean_margin, clean_margin)
+        broken_share = np.where(mean_margin == margin, 1 - on_host(returned.robust), 1)
+        broken_as_returned = broken_share * self._is_finite
+        fooled = broken_as_returned
+        if self._has_target:
+            passes = (self._attacked_model.scores(self._returned) for _ in range(draws))
+            fooled = np.mean([self._fooled(scores, clean_passes[0]) for scores in passes], 0)
+        is_correct = torch.stack([self._goal.is_correct(scores) for scores in clean_passes])
         return self._outcome(
             points,
-            goal.class_of(self._model.scores(points)),
-            correct=on_host(correct),
-            broken_as_returned=as_returned,
-            broken_at_best=np.where(changed, 1 - on_host(best.robust), as_returned),
+            self._goal.class_of(self._attacked_model.scores(points)),
+            correct=on_host(is_correct.float().mean(0)),
+            broken_as_returned=broken_as_returned,
+            broken_at_best=np.where(is_changed, 1 - on_host(best.robust), broken_as_returned),
             fools_attacked_model=fooled,
             margin=on_host(best.rank),
-            clean_margin=np.full_like(rank, math.nan),
-            returned_margin=rank,
-            borderline=np.zeros_like(changed),
-            returned_scores=self._model.scores(self._returned),
+            clean_margin=np.full_like(margin, math.nan),
+            returned_margin=margin,
+            borderline=np.zeros_like(is_changed),
+            returned_scores=self._attacked_model.scores(self._returned),
             unscored=unscored,
         )
 
-    def _choose(self, draws: int) -> Tensor:
-        """Leave the library's point only for one whose margin is lower beyond the noise."""
-
-        def ranks_of(points: Tensor) -> Tensor:
-            return torch.stack([self._goal.rank(self._judge.scores(points)) for _ in range(draws)])
-
-        points, ranks = self._returned, ranks_of(self._returned)
-        valid, clean_valid = beside(self._returned_valid, ranks), beside(self._clean_valid, ranks)
+    def _choose_on_draws(self, judge: Judge) -> Tensor:
+        """Leave the attack's result only if it is infeasible, or another is clearly better."""
+        points = self._returned
+        ranks = judge.ranks(points)
+        is_valid = beside(self._is_returned_valid, ranks)
+        is_clean_valid = beside(self._is_clean_valid, ranks)
         for other in (self._recording.last, self._recording.best.points):
-            other_ranks = ranks_of(other)
-            better = is_clearly_better(other_ranks, than=ranks)
-            if self._minimal:  # a lower margin is worth no greater distance, but a success is
-                better &= (lower_median(ranks, 0) >= 0) & (lower_median(other_ranks, 0) < 0)
-            switch = clean_valid & (better | ~valid)
-            points = torch.where(per_row(switch, points), other, points)
-            ranks, valid = torch.where(switch, other_ranks, ranks), valid | switch
+            other_ranks = judge.ranks(other)
+            is_better = judge.is_clearly_better(other_ranks, than=ranks)
+            switches = is_clean_valid & (is_better | ~is_valid)
+            points = torch.where(per_row(switches, points), other, points)
+            ranks = torch.where(switches, other_ranks, ranks)
+            is_valid = is_valid | switches
         return points
 
-    def _attacked_scores(self, points: Tensor, judged: Tensor) -> Tensor:
-        return judged if self._judge is self._model else self._model.scores(points)
+    def _attacked_scores(self, points: Tensor, judged_scores: Tensor) -> Tensor:
+        """Return the attacked model's scores, which take a query only if there is a target."""
+        return self._attacked_model.scores(points) if self._has_target else judged_scores
 
-    def _fooled(self, scores: Tensor, judge_width: int) -> np.ndarray:
-        """A surrogate with fewer outputs than its target has no reject class."""
-        goal = self._goal if scores.shape[1] == judge_width else replace(self._goal, reject=None)
-        fooled: np.ndarray = on_host(goal.is_adversarial(scores)) & self._finite
-        return fooled.astype(np.float32)
+    def _fooled(self, attacked_scores: Tensor, target_scores: Tensor) -> np.ndarray:
+        """Return 1 where the attack's result fools the attacked model, and 0 elsewhere."""
+        goal = self._goal
+        if Goal.class_count(attacked_scores) != Goal.class_count(target_scores):
+            goal = replace(goal, reject=None)  # Only the target has the reject class.
+        is_fooled: np.ndarray = on_host(goal.is_adversarial(attacked_scores)) & self._is_finite
+        return is_fooled.astype(np.float32)
 
-    def _outcome(self, points: Tensor, predicted: Tensor, **found: Any) -> Outcome:
-        if points is self._returned:  # the program owns that tensor, and may overwrite it
-            points, distance = points.clone(), self._distance
-            changed = torch.zeros_like(predicted, dtype=torch.bool)
+    def _outcome(self, points: Tensor, predicted: Tensor, **figures: Any) -> Outcome:
+        if points is self._returned:
+            points = points.clone()  # The program owns that tensor, and may overwrite it.
+            distance = self._returned_distance
+            is_changed = torch.zeros_like(predicted, dtype=torch.bool)
         else:
-            changed, distance = changed_rows(points, self._returned), self._region.distance(points)
-        fix = Fix(points, changed, predicted, self._goal.met_by(predicted))
-        if self._goal.has_tags:
-            scored = {"clean": self._clean, "reported": self._returned, "best_point": points}
-            agreeing = (self._goal.agreeing_tags(self._judge.scores(it)) for it in scored.values())
-            found["tags"] = dict(zip(scored, map(on_host, agreeing), strict=True))
-        return Outcome(fix=fix, distance=on_host(distance), is_feasible=self._is_feasible, **found)
+            is_changed = changed_rows(points, self._returned)
+            distance = self._region.distance(points)
+        return Outcome(
+            fix=Fix(points, is_changed, predicted, self._goal.met_by(predicted)),
+            tags=self._agreeing_tags(points),
+            distance=on_host(distance),
+            is_feasible=self._all_feasible,
+            **figures,
+        )
+
+    def _agreeing_tags(self, best_points: Tensor) -> dict[str, np.ndarray]:
+        if not self._goal.has_tags:
+            return {}
+        scored = {"clean": self._clean, "reported": self._returned, "best_point": best_points}
+        return {
+            accuracy: on_host(self._goal.agreeing_tags(self._judge.scores(points)))
+            for accuracy, points in scored.items()
+        }
