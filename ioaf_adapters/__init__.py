@@ -1,4 +1,4 @@
-"""Tells whether the robust accuracy from an attack library can be believed.
+"""This package tells whether the robust accuracy from an attack library can be believed.
 
 The names in `__all__` are public, and so are `adaptive`, `mitigations`, `testing` and `zoo`, which
 load on first use because they import torch. Everything else may change.
@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from ._version import __version__ as __version__
+from .adapters.registry import register_titles as _register_titles
 from .analyses.checks import binarization_test, masking_metrics, sanity_checks
 from .analyses.examples import check_examples
 from .analyses.repair import repair
@@ -37,6 +38,8 @@ __all__ = [
     "watch",
 ]
 _LAZY = ("adaptive", "mitigations", "testing", "zoo")
+
+_register_titles()  # Reports name the libraries, and lie below the adapters that know them.
 
 
 def __getattr__(name: str) -> object:

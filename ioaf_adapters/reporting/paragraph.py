@@ -1,189 +1,278 @@
-"""A paragraph for a paper's evaluation section: what was run, with which versions, and found."""
+"""Words a report as one paragraph for the evaluation section of a paper.
+
+The paragraph says which attacks ran on which models, how we checked them, what the verdicts are,
+and which software was used. It speaks as the paper's authors do, so "we" are the user.
+`Report.to_paragraph`, the LaTeX view and the HTML page all show it.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 from . import epochs, names, wording
 from .answer import counted, points
-from .data import Evaluation, Run, Verdict
+from .data import Check, Evaluation, Run, Verdict
 from .indicators import INDICATORS
+from .library_titles import title_of
 from .notices import printable
 from .table import Overview, Row
 from .verdicts import is_too_high
 
-_LISTED = 8  # of anything; the table has the rest
-_LIBRARIES = {
-    "art": "ART",
-    "autoattack": "AutoAttack",
-    "cleverhans": "CleverHans",
-    "foolbox": "Foolbox",
-    "secmlt": "SecML-Torch",
-    "torchattacks": "Torchattacks",
-    "handwritten": "our own implementation",
-}
+_LONGEST_LIST = 8  # A longer list is cut short, since the table has the rest.
 _SOFTWARE = {"python": "Python", "torch": "PyTorch", "numpy": "NumPy"}
-_CHECKS = "the sanity checks of Carlini (2018)", "the binarization test of Zimmermann et al. (2022)"
+
+# Each verdict has a phrase for one evaluation, and a phrase for several.
+_VERDICT_PHRASES: dict[Verdict, tuple[str, str]] = {
+    "no_known_failure": ("shows no known failure", "show no known failure"),
+    "unreliable": ("is unreliable", "are unreliable"),
+    "invalid": ("is invalid", "are invalid"),
+    "not_checked": ("could not be fully checked", "could not be fully checked"),
+}
 
 
 def paragraph(overview: Overview, run: Run) -> str:
+    """Return the paragraph as plain text on one line."""
     rows = [row for table in overview.tables for row in table.rows]
-    evaluations = [each for row in rows for each in row.evaluations]
-    sentences = [f"{wording.NOTHING_SEEN.capitalize()}."] * (not overview.evaluations)
+    evaluations = [evaluation for row in rows for evaluation in row.evaluations]
+    sentences = []
+    if not overview.evaluations:
+        sentences.append(f"{wording.NOTHING_SEEN.capitalize()}.")
     if rows:
-        sentences += [_what_ran(rows, evaluations), *_how_checked(evaluations, run)]
-        sentences += [*_verdicts(evaluations), *_lowest(overview)]
-    sentences += (each for table in overview.tables for each in epochs.overfitting(table))
-    left = [it for it in overview.unlisted if not wording.is_aside(it)]
-    if left:
-        sentences.append(f"We could not measure {_listed(map(overview.name_of, left))}.")
+        sentences.append(_what_ran(rows, evaluations))
+        sentences += _how_checked(evaluations, run)
+        sentences.append(_verdicts(evaluations))
+        sentences += _failures(evaluations)
+        sentences += _lowest_accuracies(overview)
+    for table in overview.tables:
+        sentences += epochs.overfitting(table)
+    unmeasured = [unlisted for unlisted in overview.unlisted if not wording.is_aside(unlisted)]
+    if unmeasured:
+        sentences.append(f"We could not measure {_listed(map(overview.name_of, unmeasured))}.")
     if run.partial:
         sentences.append(f"The run is partial: {run.ended_by or 'it did not finish'}.")
-    known = [
+    software = [
         f"{name} {run.versions[key]}" for key, name in _SOFTWARE.items() if key in run.versions
     ]
-    if known:
-        sentences.append(f"We used {_listed(known)}.")
+    if software:
+        sentences.append(f"We used {_listed(software)}.")
     return printable(" ".join(sentences))
 
 
-def _listed(items: Iterable[str]) -> str:
-    found = list(dict.fromkeys(items))
-    if len(found) > _LISTED:
-        found[_LISTED - 1 :] = [f"{len(found) - _LISTED + 1} more"]
-    separator = "; " if any("," in each for each in found) else ", "
-    last = "; and " if separator == "; " and len(found) > 2 else " and "
-    return last.join(filter(None, [separator.join(found[:-1]), *found[-1:]]))
+def _listed(phrases: Iterable[str]) -> str:
+    """Join the distinct phrases as in "a, b and c", with semicolons if any has a comma."""
+    items = list(dict.fromkeys(phrases))
+    if len(items) > _LONGEST_LIST:
+        shown = items[: _LONGEST_LIST - 1]
+        items = [*shown, f"{len(items) - len(shown)} more"]
+    if len(items) <= 2:
+        return " and ".join(filter(None, items))
+    *leading, last = items
+    if any("," in item for item in items):
+        return f"{'; '.join(leading)}; and {last}"
+    return f"{', '.join(leading)} and {last}"
+
+
+def _with_version(name: str, version: str | None) -> str:
+    return f"{name} {version}" if version else name
 
 
 def _what_ran(rows: list[Row], evaluations: list[Evaluation]) -> str:
-    by_library: defaultdict[str, list[str]] = defaultdict(list)
-    for row in rows:
-        for label, each in ((name, cell.evaluation) for name, cell in row.cells.items()):
-            if not each.is_of_examples and label.startswith(names.attack(each).partition(",")[0]):
-                library = _LIBRARIES.get(each.library, each.library)
-                source = " ".join(filter(None, [library, each.library_version]))
-                by_library[source].append(_with_step(label, each, evaluations))
-    sources = [f"{_listed(map(_bracketed, its))} from {name}" for name, its in by_library.items()]
+    """Return the sentence that names the models, the samples, the threat models and the attacks."""
+    sources = []
+    for library, labels in _attacks_by_library(rows, evaluations).items():
+        sources.append(f"{_listed(map(_bracketed, labels))} from {library}")
     if any(evaluation.is_of_examples for evaluation in evaluations):
         sources.append("precomputed adversarial examples")
     attacks = ", and with ".join(sources)
-    fewest, most = (pick(row.samples for row in rows) for pick in (min, max))
-    samples = f"{fewest:,} to " * (fewest < most) + counted(most, "sample")
+
+    fewest = min(row.samples for row in rows)
+    most = max(row.samples for row in rows)
+    setting = counted(most, "sample")
+    if fewest < most:
+        setting = f"{fewest:,} to {setting}"
     threats = _listed(row.threat for row in rows if row.threat)
-    setting = f"on {samples}" + f" under {threats}" * bool(threats)
-    return f"We attacked {_listed(row.model for row in rows)} {setting} with {attacks}."
+    if threats:
+        setting += f" under {threats}"
+    return f"We attacked {_listed(row.model for row in rows)} on {setting} with {attacks}."
+
+
+def _attacks_by_library(rows: list[Row], evaluations: list[Evaluation]) -> dict[str, list[str]]:
+    """Return the labels of the attacks, under the title and version of their library."""
+    labels = defaultdict[str, list[str]](list)
+    for row in rows:
+        for label, cell in row.cells.items():
+            evaluation = cell.evaluation
+            attack = names.attack(evaluation).partition(",")[0]
+            # A column with another label, such as that of a repair, is no attack of the library.
+            if not evaluation.is_of_examples and label.startswith(attack):
+                labels[_library_of(evaluation)].append(_with_step(label, evaluation, evaluations))
+    return labels
+
+
+def _library_of(evaluation: Evaluation) -> str:
+    if evaluation.library == "handwritten":
+        title = "our own implementation"
+    else:
+        title = title_of(evaluation.library)
+    return _with_version(title, evaluation.library_version)
 
 
 def _bracketed(label: str) -> str:
+    """Turn "PGD, 10 steps" into "PGD (10 steps)"."""
     name, _, settings = label.partition(", ")
     return f"{name} ({settings})" if settings else name
 
 
 def _with_step(label: str, evaluation: Evaluation, evaluations: list[Evaluation]) -> str:
+    """Add the step size to the label. It is given as a share of eps if it varies with eps."""
     size = names.step_size(evaluation)
     if not size or not names.steps(evaluation) or ", step " in label:
         return label
-    alike = (it for it in evaluations if names.attack(it) == names.attack(evaluation))
-    if evaluation.eps and any(
-        it.eps != evaluation.eps and names.step_size(it) != size for it in alike
-    ):
+    attack = names.attack(evaluation)
+    same_attack = [other for other in evaluations if names.attack(other) == attack]
+    varies_with_eps = any(
+        other.eps != evaluation.eps and names.step_size(other) != size for other in same_attack
+    )
+    if evaluation.eps and varies_with_eps:
         return f"{label}, step {size / evaluation.eps:.3g} eps"
     return f"{label}, step {names.distance(size)}"
 
 
 def _how_checked(evaluations: list[Evaluation], run: Run) -> Iterator[str]:
-    watched = [each for each in evaluations if each.records and not each.is_ours]
-    tool = " ".join(filter(None, ["ioaf_adapters", run.versions.get("ioaf_adapters")]))
+    """Yield a sentence for each of our methods that was used, with the paper behind it."""
+    tool = _with_version("ioaf_adapters", run.versions.get("ioaf_adapters"))
+    watched = [attack for attack in evaluations if attack.records and not attack.is_ours]
     if watched:
-        yield (
-            f"We watched the attacks with {tool} for the Indicators of Attack Failure "
-            "(Pintor et al., 2022)."
-        )
-    if unscored := sum(wording.is_unscored_by_program(attack, run) for attack in watched):
+        yield from _how_attacks_were_watched(watched, run, tool)
+    yield from _how_examples_were_checked(evaluations, tool)
+    if any(evaluation.repair or evaluation.remaining is not None for evaluation in evaluations):
+        if watched:
+            yield f"The repair applies that paper's mitigations, with {tool}."
+        else:
+            yield f"The repair applies the mitigations of Pintor et al. (2022), with {tool}."
+    if any(evaluation.search for evaluation in evaluations):
+        yield "The search for an adaptive attack follows Yao et al. (2021)."
+    yield from _checks_that_ran(evaluations)
+
+
+def _how_attacks_were_watched(watched: list[Evaluation], run: Run, tool: str) -> Iterator[str]:
+    yield (
+        f"We watched the attacks with {tool} for the Indicators of Attack Failure "
+        "(Pintor et al., 2022)."
+    )
+    unscored = sum(wording.is_unscored_by_program(attack, run) for attack in watched)
+    if unscored:
         yield (
             f"For {counted(unscored, 'evaluation')}, the accuracy was computed by {tool}, "
             "and not by the attacking program."
         )
-    if fixed := sum(each.fixed for each in watched):
+    fixed = sum(attack.fixed for attack in watched)
+    if fixed:
         which = "Each accuracy is" if fixed == len(watched) else f"Of the accuracies, {fixed} are"
         yield f"{which} measured on the best points of the attack's path."
-    if again := [it for it in watched if it.overstatement and it.overstatement.samples]:
-        which = (
-            "each evaluation" if len(again) == len(watched) else counted(len(again), "evaluation")
-        )
+    countered = sum(map(_was_counter_attacked, watched))
+    if countered:
+        which = "each evaluation" if countered == len(watched) else counted(countered, "evaluation")
         yield f"In {which}, a stronger attack was run on surviving samples."
-    yield from _how_examples_were_checked(evaluations, tool)
-    if any(each.repair or each.remaining is not None for each in evaluations):
-        yield (
-            f"The repair applies that paper's mitigations, with {tool}."
-            if watched
-            else (f"The repair applies the mitigations of Pintor et al. (2022), with {tool}.")
-        )
-    if any(each.search for each in evaluations):
-        yield "The search for an adaptive attack follows Yao et al. (2021)."
-    checks = [pair for each in evaluations for pair in each.checks.items()]
-    for is_planted, what in enumerate(_CHECKS):
-        own = (check for name, check in checks if (name == "binarization") == is_planted)
-        if statuses := Counter(wording.spaced(check.status) for check in own):
-            found = _listed(f"{count} {status}" for status, count in statuses.items())
-            yield f"We ran {what}: {found}."
+
+
+def _was_counter_attacked(evaluation: Evaluation) -> bool:
+    return evaluation.overstatement is not None and evaluation.overstatement.samples > 0
 
 
 def _how_examples_were_checked(evaluations: list[Evaluation], tool: str) -> Iterator[str]:
-    sizes = [evaluation.overstatement for evaluation in evaluations if evaluation.is_of_examples]
-    if not sizes:
+    of_examples = [evaluation for evaluation in evaluations if evaluation.is_of_examples]
+    if not of_examples:
         return
     yield (
         f"We scored the precomputed examples with {tool}, and tested the model for those "
         "Indicators of Attack Failure (Pintor et al., 2022) that need no record of the attack."
     )
-    if any(size and size.samples for size in sizes):
+    if any(map(_was_counter_attacked, of_examples)):
         yield "A stronger attack was run on samples that survived those examples."
 
 
-def _verdicts(evaluations: list[Evaluation]) -> Iterator[str]:
-    counts = Counter(each.verdict for each in evaluations)
-    phrases: dict[Verdict, tuple[str, ...]] = {
-        "no_known_failure": ("shows no known failure", "show no known failure"),
-        "unreliable": ("is unreliable", "are unreliable"),
-        "invalid": ("is invalid", "are invalid"),
-        "not_checked": ("could not be fully checked",) * 2,
-    }
+def _checks_that_ran(evaluations: list[Evaluation]) -> Iterator[str]:
+    sanity_checks = []
+    binarization_tests = []
+    for evaluation in evaluations:
+        for name, check in evaluation.checks.items():
+            if name == "binarization":
+                binarization_tests.append(check)
+            else:
+                sanity_checks.append(check)
+    if sanity_checks:
+        yield f"We ran the sanity checks of Carlini (2018): {_outcomes(sanity_checks)}."
+    if binarization_tests:
+        outcomes = _outcomes(binarization_tests)
+        yield f"We ran the binarization test of Zimmermann et al. (2022): {outcomes}."
+
+
+def _outcomes(checks: list[Check]) -> str:
+    statuses = Counter(wording.spaced(check.status) for check in checks)
+    return _listed(f"{count} {status}" for status, count in statuses.items())
+
+
+def _verdicts(evaluations: list[Evaluation]) -> str:
+    """Return the sentence that counts the evaluations by their verdict."""
     if len(evaluations) == 1:
-        yield f"The evaluation {phrases[evaluations[0].verdict][0]}."
-    else:
-        found = (f"{counts[it]} {phrases[it][counts[it] > 1]}" for it in phrases if counts[it])
-        yield f"Of the {len(evaluations)} evaluations, {_listed(found)}."
-    failed = [each for each in evaluations if each.verdict in ("unreliable", "invalid")]
-    if codes := sorted({code for each in failed for code in wording.causes(each)}):
-        causes = (
-            f"{INDICATORS[it]} ({it})" if it in INDICATORS else f"the finding {it}" for it in codes
-        )
-        yield f"The signs of failure are {_listed(causes)}."
-    sizes = [it.overstatement.proved for it in failed if it.overstatement and is_too_high(it)]
-    if sizes:
-        least, most = points(min(sizes)), points(max(sizes))
-        which = "the accuracy" if len(evaluations) == 1 else f"{len(sizes)} of the accuracies"
-        amount = f"{least} to " * (least != most) + most
+        singular, _ = _VERDICT_PHRASES[evaluations[0].verdict]
+        return f"The evaluation {singular}."
+    counts = Counter(evaluation.verdict for evaluation in evaluations)
+    phrases = []
+    for verdict, (singular, plural) in _VERDICT_PHRASES.items():
+        if counts[verdict] == 1:
+            phrases.append(f"1 {singular}")
+        elif counts[verdict] > 1:
+            phrases.append(f"{counts[verdict]} {plural}")
+    return f"Of the {len(evaluations)} evaluations, {_listed(phrases)}."
+
+
+def _failures(evaluations: list[Evaluation]) -> Iterator[str]:
+    """Yield why the failed evaluations failed, and by how much they are proved too high."""
+    codes = set[str]()
+    overstatements = []
+    for evaluation in evaluations:
+        if evaluation.verdict in ("unreliable", "invalid"):
+            codes.update(wording.causes(evaluation))
+            if evaluation.overstatement and is_too_high(evaluation):
+                overstatements.append(evaluation.overstatement.proved)
+    if codes:
+        yield f"The signs of failure are {_listed(map(_sign_of_failure, sorted(codes)))}."
+    if overstatements:
+        least = points(min(overstatements))
+        most = points(max(overstatements))
+        amount = most if least == most else f"{least} to {most}"
+        count = len(overstatements)
+        which = "the accuracy" if len(evaluations) == 1 else f"{count} of the accuracies"
         yield f"Further adversarial examples prove {which} too high, by {amount} points."
 
 
-def _lowest(overview: Overview) -> Iterator[str]:
-    found = []
+def _sign_of_failure(code: str) -> str:
+    if code in INDICATORS:
+        return f"{INDICATORS[code]} ({code})"
+    return f"the finding {code}"
+
+
+def _lowest_accuracies(overview: Overview) -> Iterator[str]:
+    """Yield the lowest accuracy of each model. Of a training, only the last epoch counts."""
+    accuracies = []
     for table in overview.tables:
-        rows = [it for it in table.rows if it.epoch == table.rows[-1].epoch]
-        is_sweep = len({row.threat for row in rows}) > 1
+        rows = [row for row in table.rows if row.epoch == table.rows[-1].epoch]
+        threats_differ = len({row.threat for row in rows}) > 1
+        sizes_differ = len({row.samples for row in rows}) > 1
         for row in rows:
-            if row.lowest is not None:
-                where = f" at epoch {row.epoch}" * table.is_training
-                where += f" under {row.threat}" * is_sweep
-                where += f" on {counted(row.samples, 'sample')}" * (
-                    len({it.samples for it in rows}) > 1
-                )
-                value = f"{row.lowest:.1%} {wording.interval(row.interval)}"
-                found.append(f"{value} for {row.model}{where}")
-    if found:
+            if row.lowest is None:
+                continue
+            phrase = f"{row.lowest:.1%} {wording.interval(row.interval)} for {row.model}"
+            if table.is_training:
+                phrase += f" at epoch {row.epoch}"
+            if threats_differ:
+                phrase += f" under {row.threat}"
+            if sizes_differ:
+                phrase += f" on {counted(row.samples, 'sample')}"
+            accuracies.append(phrase)
+    if accuracies:
         yield (
             "Counting every adversarial example found, the robust accuracy is at most "
-            f"{_listed(found)} (95% Wilson intervals)."
+            f"{_listed(accuracies)} (95% Wilson intervals)."
         )

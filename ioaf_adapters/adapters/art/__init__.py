@@ -1,4 +1,8 @@
-"""ART: hooked at each attack's `generate`, and tapped at its estimator."""
+"""How to recognise the Adversarial Robustness Toolbox (ART).
+
+We enter each attack at its `generate`, and see its queries at the methods of its estimator, which
+is ART's wrapper around a model.
+"""
 
 from types import ModuleType
 
@@ -11,10 +15,11 @@ def _root_of_copy(module: ModuleType) -> str | None:
 
 
 INTEGRATION = Integration(
-    "art",
-    (Package("art", "adversarial-robustness-toolbox", ("art.attacks",)),),
-    f"{__name__}.attacks",
-    "ioaf_patches.art",
+    name="art",
+    title="ART",
+    packages=(Package("art", "adversarial-robustness-toolbox", modules=("art.attacks",)),),
+    adapter=f"{__name__}.attacks",
+    patch="ioaf_patches.art",
     model_wrappers=("art.estimators.", "art.preprocessing.standardisation"),
     root_of_copy=_root_of_copy,
     resembles=lambda attack: hasattr(attack, "generate"),

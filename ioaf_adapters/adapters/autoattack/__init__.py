@@ -1,27 +1,39 @@
-"""AutoAttack, as `autoattack` and as `pyautoattack`."""
+"""How to recognise AutoAttack, which is published as `autoattack` and as `pyautoattack`.
+
+Its ensemble runs three kinds of members, APGD, FAB and Square, which a program may also run alone.
+"""
 
 from types import ModuleType
 
-from ..integration import Integration, Package, own, parent
+from ..integration import Integration, Package, definition, parent
 
+# Each class of member keeps the model in this attribute.
 MODEL_ATTRIBUTES = {"APGDAttack": "model", "FABAttack_PT": "predict", "SquareAttack": "predict"}
 _MODULES = ("autoattack", "autopgd_base", "fab_pt", "square")
 
 
+def _package(name: str) -> Package:
+    modules = tuple(f"{name}.{module}" for module in _MODULES)
+    return Package(name, distribution=name, modules=modules)
+
+
 def _root_of_copy(module: ModuleType) -> str | None:
-    has_member = any(hasattr(own(module, name), "attack_single_run") for name in MODEL_ATTRIBUTES)
-    has_ensemble = hasattr(own(module, "AutoAttack"), "run_standard_evaluation")
+    members = [definition(module, name) for name in MODEL_ATTRIBUTES]
+    has_member = any(hasattr(member, "attack_single_run") for member in members)
+    has_ensemble = hasattr(definition(module, "AutoAttack"), "run_standard_evaluation")
     return parent(module) if has_member or has_ensemble else None
 
 
+def _resembles(attack: object) -> bool:
+    return hasattr(attack, "run_standard_evaluation") or hasattr(attack, "perturb")
+
+
 INTEGRATION = Integration(
-    "autoattack",
-    tuple(
-        Package(name, name, tuple(f"{name}.{module}" for module in _MODULES))
-        for name in ("pyautoattack", "autoattack")
-    ),
-    f"{__name__}.attacks",
-    "ioaf_patches.autoattack",
+    name="autoattack",
+    title="AutoAttack",
+    packages=(_package("pyautoattack"), _package("autoattack")),
+    adapter=f"{__name__}.attacks",
+    patch="ioaf_patches.autoattack",
     root_of_copy=_root_of_copy,
-    resembles=lambda it: hasattr(it, "run_standard_evaluation") or hasattr(it, "perturb"),
+    resembles=_resembles,
 )

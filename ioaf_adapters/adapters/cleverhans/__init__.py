@@ -1,34 +1,47 @@
-"""CleverHans."""
+"""How to recognise CleverHans, whose attacks are functions, each in a module of the same name."""
 
 import inspect
 from types import ModuleType
 from typing import Any
 
-from ..integration import Integration, Package, own, parent
+from ..integration import Integration, Package, definition, parent
 
 ATTACKS = (
-    *("fast_gradient_method", "projected_gradient_descent", "sparse_l1_descent", "spsa"),
-    *("carlini_wagner_l2", "hop_skip_jump_attack", "noise", "semantic"),
+    "fast_gradient_method",
+    "projected_gradient_descent",
+    "sparse_l1_descent",
+    "spsa",
+    "carlini_wagner_l2",
+    "hop_skip_jump_attack",
+    "noise",
+    "semantic",
 )
+# Before release 4, the attacks for PyTorch were under `future`.
 _FOLDERS = ("cleverhans.torch.attacks", "cleverhans.future.torch.attacks")
 _MODULES = tuple(f"{folder}.{name}" for folder in _FOLDERS for name in ATTACKS)
 
 
 def _takes(function: Any, *names: str) -> bool:
+    """Return whether this is a function with parameters of all these names."""
     return callable(function) and inspect.signature(function).parameters.keys() >= set(names)
 
 
 def _root_of_copy(module: ModuleType) -> str | None:
-    functions = filter(inspect.isfunction, (own(module, name) for name in ATTACKS))
-    is_copy = any(_takes(each, "model_fn", "x", "clip_min", "clip_max") for each in functions)
-    return parent(module) if is_copy and "torch" in vars(module) else None
+    if "torch" not in vars(module):  # The attacks for JAX and TensorFlow have the same names.
+        return None
+    for name in ATTACKS:
+        attack = definition(module, name)
+        if inspect.isfunction(attack) and _takes(attack, "model_fn", "x", "clip_min", "clip_max"):
+            return parent(module)
+    return None
 
 
 INTEGRATION = Integration(
-    "cleverhans",
-    (Package("cleverhans", "cleverhans", _MODULES),),
-    f"{__name__}.attacks",
-    "ioaf_patches.cleverhans",
+    name="cleverhans",
+    title="CleverHans",
+    packages=(Package("cleverhans", distribution="cleverhans", modules=_MODULES),),
+    adapter=f"{__name__}.attacks",
+    patch="ioaf_patches.cleverhans",
     root_of_copy=_root_of_copy,
     resembles=lambda attack: _takes(attack, "model_fn"),
 )

@@ -1,4 +1,4 @@
-"""Foolbox."""
+"""How to recognise Foolbox, whose top package imports all of its attacks."""
 
 import sys
 from types import ModuleType
@@ -12,10 +12,11 @@ def _root_of_copy(module: ModuleType) -> str | None:
 
 
 INTEGRATION = Integration(
-    "foolbox",
-    (Package("foolbox", "foolbox", ("foolbox",)),),
-    f"{__name__}.attacks",
-    "ioaf_patches.foolbox",
+    name="foolbox",
+    title="Foolbox",
+    packages=(Package("foolbox", distribution="foolbox", modules=("foolbox",)),),
+    adapter=f"{__name__}.attacks",
+    patch="ioaf_patches.foolbox",
     model_wrappers=("foolbox.", "eagerpy."),
     root_of_copy=_root_of_copy,
 )

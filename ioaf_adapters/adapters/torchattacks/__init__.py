@@ -1,17 +1,28 @@
-"""Torchattacks: hooked at `forward` and `get_logits`, where inputs are in [0, 1] as eps is."""
+"""How to recognise Torchattacks.
 
-from ..integration import Integration, Package, own, parent
+We enter an attack at `forward`, and see its queries at `get_logits`. At both, the inputs are in
+[0, 1] as eps is, even if the user's inputs are normalised.
+"""
+
+from types import ModuleType
+
+from ..integration import Integration, Package, definition, parent
 
 
 def _resembles(attack: object) -> bool:
     return hasattr(attack, "set_mode_targeted_by_function")
 
 
+def _root_of_copy(module: ModuleType) -> str | None:
+    return parent(module) if _resembles(definition(module, "Attack")) else None
+
+
 INTEGRATION = Integration(
-    "torchattacks",
-    (Package("torchattacks", "torchattacks", ("torchattacks",)),),
-    f"{__name__}.attacks",
-    "ioaf_patches.torchattacks",
-    root_of_copy=lambda module: parent(module) if _resembles(own(module, "Attack")) else None,
+    name="torchattacks",
+    title="Torchattacks",
+    packages=(Package("torchattacks", distribution="torchattacks", modules=("torchattacks",)),),
+    adapter=f"{__name__}.attacks",
+    patch="ioaf_patches.torchattacks",
+    root_of_copy=_root_of_copy,
     resembles=_resembles,
 )
