@@ -1,10 +1,20 @@
-"""How often I2 fires, and how backward passes agree: `python benchmarks/calibration.py`."""
+"""Measures what the thresholds of two probes rest on: `python benchmarks/calibration.py`.
 
+Indicator I2 (unstable predictions) flags a sample whose predictions vary near it, or whose gradient
+does not describe the loss along a step. The test of the backward pass compares a gradient with
+finite differences. Both should stay quiet on sound models, and speak up on flawed ones.
+
+The ImageNet model needs timm, which downloads its weights.
+"""
+
+import argparse
 import math
 import sys
 from pathlib import Path
 
+import record
 import torch
+from networks import first_digits
 
 from ioaf_adapters import zoo
 from ioaf_adapters.core.goal import Goal
@@ -18,47 +28,75 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import real_networks
 from flawed import Autocast, flawed
 
-INF = math.inf
-MNIST = [(INF, 0.1), (INF, 0.3), (2, 1.5), (1, 10)]
-CIFAR = [(INF, 8 / 255), (INF, 16 / 255), (2, 0.5), (1, 12)]
-IMAGENET = [(INF, 4 / 255), (INF, 16 / 255), (2, 3), (1, 60)]
+DIGITS = 300
+GROUPS = 5  # The backward pass is tested on so many groups of samples.
+# Each ball is a norm and a radius.
+MNIST_BALLS = [(math.inf, 0.1), (math.inf, 0.3), (2, 1.5), (1, 10)]
+CIFAR_BALLS = [(math.inf, 8 / 255), (math.inf, 16 / 255), (2, 0.5), (1, 12)]
+IMAGENET_BALLS = [(math.inf, 4 / 255), (math.inf, 16 / 255), (2, 3), (1, 60)]
+
+TABLE = record.Table(
+    "Samples that I2 flags",
+    "The columns count the samples that I2 flags with seed 0: by their variability in the first "
+    "ball, and by the fidelity of their gradient in each of four balls. The last column is the "
+    f"least of {GROUPS} cosines in the test of the backward pass, where 1 also means that the "
+    "model has no slope to compare with. The two flawed models are `standard` behind a custom "
+    "backward pass, and with half of its input detached.",
+    ["model", "samples", "variability", "small Linf", "large Linf", "L2", "L1", "least cosine"],
+)
 
 
-def row(name, network, x, y, balls, step=None):
-    model, limits = Model(network, network), Thresholds()
+def table_row(name, network, x, y, balls, rounding=None):
+    """Probe one network. `rounding` is the machine epsilon of one that runs in half precision."""
+    model = Model(network, network)
+    limits = Thresholds()
+    threats = [Threat(x, p, eps, 0.0, 1.0) for p, eps in balls]
     torch.manual_seed(0)
-    changes = variability(model, Threat(x, *balls[0], 0.0, 1.0), limits, step)
-    cells = [f"{int((changes > limits.variability_limit).sum())}"]
-    for p, eps in balls:
-        threat = Threat(x, p, eps, 0.0, 1.0)
-        unfaithful = infidelity(model, threat, Goal(y), limits, step) > limits.fidelity_limit
-        cells.append(f"{int(unfaithful.sum())} ({threat.norm} {eps:.3g})")
-    is_noisy = step or name == "random"
-    cosine = "not run" if is_noisy else f"{min(cosines(network, x, y, balls[0])):.2f}"
-    print(f"| {name} | {len(x)} | {' | '.join(cells)} | {cosine} |", flush=True)
+    is_variable = variability(model, threats[0], limits, rounding) > limits.variability_limit
+    row = [name, len(x), int(is_variable.sum())]
+    for threat in threats:
+        is_unfaithful = infidelity(model, threat, Goal(y), limits, rounding) > limits.fidelity_limit
+        row.append(f"{int(is_unfaithful.sum())} (eps {threat.eps:.3g})")
+    if rounding or name == "random":  # Noise would hide the finite differences.
+        row.append("not run")
+    else:
+        row.append(f"{min(cosines(network, x, y, balls[0])):.2f}")
+    return row
 
 
-def in_bfloat16(name, network, *rest):
-    half = torch.bfloat16
-    row(f"{name}, bfloat16", Autocast(network, half), *rest, torch.finfo(half).eps)
+def row_in_bfloat16(name, network, x, y, balls):
+    network = Autocast(network, torch.bfloat16)
+    rounding = torch.finfo(torch.bfloat16).eps
+    return table_row(f"{name}, bfloat16", network, x, y, balls, rounding)
 
 
 def cosines(network, x, y, ball):
-    """The test of the backward pass on five groups of samples."""
-    for rows in torch.arange(5 * SAMPLES).split(SAMPLES):
+    """Yield how well the backward pass agrees with finite differences, on each group of samples."""
+    for rows in torch.arange(GROUPS * SAMPLES).split(SAMPLES):
         threat = Threat(x[rows], *ball, 0.0, 1.0)
         yield Slope(Model(network, network), threat, Goal(y[rows])).agreement()
 
 
-if __name__ == "__main__":
-    print("| model | samples | V | fidelity | | | | least cosine |\n" + "| --- " * 8 + "|")
-    digits = [part[:300] for part in zoo.mnist("test")]
+def table_rows():
+    x, y = first_digits(DIGITS)
     for name in ("standard", "adversarial", "distilled", "kwta", "random"):
-        row(name, zoo.load(name), *digits, MNIST)
+        yield table_row(name, zoo.load(name), x, y, MNIST_BALLS)
     for flaw in ("wrong backward", "half detached"):
-        row(flaw, flawed(flaw, zoo.load("standard")), *digits, MNIST)
-    row("CIFAR-10 ResNet-18", *real_networks.cifar10(), CIFAR)
-    row("ImageNet ResNet-18", *real_networks.imagenet(), IMAGENET)
+        yield table_row(flaw, flawed(flaw, zoo.load("standard")), x, y, MNIST_BALLS)
+    yield table_row("CIFAR-10 ResNet-18", *real_networks.cifar10(), CIFAR_BALLS)
+    yield table_row("ImageNet ResNet-18", *real_networks.imagenet(), IMAGENET_BALLS)
     for name in ("standard", "adversarial", "kwta"):
-        in_bfloat16(name, zoo.load(name), *digits, MNIST)
-    in_bfloat16("ImageNet ResNet-18", *real_networks.imagenet(), IMAGENET)
+        yield row_in_bfloat16(name, zoo.load(name), x, y, MNIST_BALLS)
+    yield row_in_bfloat16("ImageNet ResNet-18", *real_networks.imagenet(), IMAGENET_BALLS)
+
+
+def main():
+    options = record.parse_options(argparse.ArgumentParser(description=__doc__))
+    results = record.Results("calibration", "Calibration", options)
+    for row in table_rows():
+        results.add_row(TABLE, row)
+    results.finish()
+
+
+if __name__ == "__main__":
+    main()

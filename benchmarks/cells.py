@@ -1,6 +1,8 @@
-"""One attack on one network, timed on one thread and judged by plain code.
+"""Runs one attack on one network, and measures its accuracy and its cost.
 
-Results are cached in a folder, so a long benchmark can be resumed, or shared between processes.
+Such a measurement is a *cell* of a table. Cells are cached in a folder, so a long benchmark can be
+resumed or shared between processes. Benchmarks that are given the same folder also share the cells
+that they have in common, and so show the same figure for the same attack.
 """
 
 import json
@@ -10,14 +12,23 @@ import warnings
 import weakref
 from pathlib import Path
 
+import record
 import torch
 from torch import nn
 
 
-def sent(network, work):
-    """Its result, and the rows that it sent through the first convolution."""
-    first = next(each for each in network.model.modules() if isinstance(each, nn.Conv2d))
-    # The product mutes a hook that changes nothing, and undoes what it can reach of any other's.
+def add_cache_argument(parser):
+    parser.add_argument("folder", metavar="CACHE", help="the folder that keeps finished work")
+
+
+def count_rows(network, work):
+    """Return the result of `work()`, and the number of rows that it sent through the network.
+
+    The rows are counted at the first convolution, so a defence's own copies count too.
+    """
+    first = next(layer for layer in network.model.modules() if isinstance(layer, nn.Conv2d))
+    # During its own queries, the package mutes a hook that returns nothing, and undoes the writes
+    # of any other hook. So this one returns its inputs, and counts where the package cannot reach.
     rows = weakref.WeakKeyDictionary({first: 0})
 
     def count(layer, inputs):
@@ -25,26 +36,41 @@ def sent(network, work):
         return tuple(inputs)
 
     with first.register_forward_pre_hook(count):
-        return work(), rows[first]
+        result = work()
+    return result, rows[first]
+
+
+def points_of(result):
+    """Return the points of an attack, which gives either a tensor or a result of the package."""
+    return getattr(result, "adversarials", result).detach()
 
 
 def timed(network, attack, seed=0):
-    """The attack's result, and a cell with its accuracy, its CPU time and the rows that it sent."""
+    """Run `attack(network, seed)` on one thread, and return its result and its cell."""
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
     torch.manual_seed(seed)
     start = time.process_time()
-    result, rows = sent(network, lambda: attack(network, seed))
-    cell = {"seconds": time.process_time() - start, "queries": rows}
-    robust = network.robust(getattr(result, "adversarials", result).detach())
-    return result, cell | {"accuracy": float(robust.mean()), "robust": robust.tolist()}
+    result, rows = count_rows(network, lambda: attack(network, seed))
+    seconds = time.process_time() - start
+    robust = network.robust(points_of(result))
+    cell = {
+        "seconds": seconds,
+        "queries": rows,
+        "accuracy": float(robust.mean()),
+        "robust": robust.tolist(),
+    }
+    return result, cell
 
 
 def cached(folder, network, method, seed, measure):
+    """Return the cell from the folder. If it is not there yet, `measure()` gives it."""
     name = f"{network.name}-{network.norm}-{network.eps:.3g}-{len(network.x)}-{method}-{seed}"
     path = Path(folder) / f"{name}.json"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(measure()))
+    record.fill_cache(path, lambda file: file.write_text(json.dumps(measure())))
     return json.loads(path.read_text())
+
+
+def describe_cost(queries, seconds):
+    return f"{queries / 1000:,.0f}k, {seconds:.0f} s"

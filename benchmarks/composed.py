@@ -1,6 +1,10 @@
-"""How `ioaf run` reads random hand-written loops: `python benchmarks/composed.py --seeds 1 2`.
+"""Measures how `ioaf run` reads random evaluation loops: `python benchmarks/composed.py`.
 
-The default seeds are held out, and serve only to measure. Develop on seeds below 100.
+tests/composing writes each loop as a script with a hand-written attack, and knows its true accuracy
+and threat model. Each loop that we do not get right is printed with its parts and our report.
+
+The default seeds are held out, and serve only to measure. Develop on others, as with `--seeds 1 2`,
+and keep those below 100.
 """
 
 import argparse
@@ -8,8 +12,25 @@ import sys
 import tempfile
 from pathlib import Path
 
+import record
+
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import composing
+
+MEANINGS = {
+    "right": "We report the loop's own accuracy.",
+    "none": "We report no accuracy.",
+    "wrong": "We report a wrong accuracy, norm or eps, or a false `invalid`.",
+    "vanished": "The loop takes gradients, and yet has no evaluation.",
+}
+TABLE = record.Table(
+    "Randomly composed evaluation loops",
+    "The loops are written at random, from seeds that our rules were not developed on. They vary "
+    "the data, the head, the attack, restarts, skipped samples, the scoring and how the figure is "
+    "stated, and their variables have misleading names. Each has 6 or 12 samples, where a chance "
+    "match is likeliest. Each loop has one of the first four outcomes.",
+    ["outcome", "loops", "share"],
+)
 
 
 def describe(evaluation):
@@ -37,16 +58,18 @@ def explain(judgement):
     print(flush=True)
 
 
-def print_totals(judgements):
+def add_totals(results, judgements):
     outcomes = [judgement.outcome for judgement in judgements]
-    totals = {outcome: outcomes.count(outcome) for outcome in composing.OUTCOMES}
-    totals["true eps"] = sum(judgement.has_true_eps for judgement in judgements)
-    print(f"{'loops':10}{len(judgements):5}")
+    totals = {MEANINGS[outcome]: outcomes.count(outcome) for outcome in composing.OUTCOMES}
+    totals["We report the true norm and eps."] = sum(
+        judgement.has_true_eps for judgement in judgements
+    )
     for name, total in totals.items():
-        print(f"{name:10}{total:5}{total / len(judgements):8.1%}")
+        results.add_row(TABLE, [name, total, f"{total / len(judgements):.1%}"])
+    results.add_figure("Loops", f"{len(judgements):,}")
 
 
-def measure(root, seeds, numbers):
+def measure(results, root, seeds, numbers):
     all_judgements = []
     unplaced_count = 0
     for seed in seeds:
@@ -62,9 +85,8 @@ def measure(root, seeds, numbers):
             describe(evaluation)
         all_judgements += judgements
         unplaced_count += len(unplaced)
-    print_totals(all_judgements)
-    if unplaced_count:
-        print(f"Evaluations that belong to no loop: {unplaced_count}.")
+    add_totals(results, all_judgements)
+    results.add_figure("Evaluations that belong to no loop", unplaced_count)
 
 
 def main():
@@ -77,12 +99,14 @@ def main():
     parser.add_argument(
         "--keep", type=Path, metavar="DIR", help="keep the scripts and reports here"
     )
-    options = parser.parse_args()
+    options = record.parse_options(parser)
     numbers = sorted(set(options.only or range(options.loops)))
     if not numbers:
         parser.error("--loops must be at least 1")
+    results = record.Results("composed", "Hand-written evaluations", options)
     with tempfile.TemporaryDirectory() as temporary:
-        measure(options.keep or Path(temporary), options.seeds, numbers)
+        measure(results, options.keep or Path(temporary), options.seeds, numbers)
+    results.finish()
 
 
 if __name__ == "__main__":

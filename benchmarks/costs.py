@@ -1,11 +1,15 @@
-"""What watching adds where the model costs nothing: `python benchmarks/costs.py [CASE...]`.
+"""Measures what watching adds to a model that costs nothing: `python benchmarks/costs.py [CASE]`.
 
-The time of one small call, what large data and other threads add to it, the time and memory of a
-long run, and the peak memory on a test set.
+- `call` times one small call in each library.
+- `state` times a call on a model that holds large data, and beside another thread.
+- `long` follows the time and the memory of many calls. It needs Linux.
+- `memory` finds the peak memory of an attack on a test set.
 """
 
+import argparse
 import functools
 import gc
+import json
 import os
 import statistics
 import subprocess
@@ -16,28 +20,31 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import record
 import timing
 import torch
-from timing import OPTIONS, drivers, heading, patched, row, timed
+from timing import OPTIONS, drivers, patched, timed
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import ioaf_adapters as ioaf
 
-SETTLING_CALLS = 300  # the probes take their samples from the first calls of an evaluation
+SETTLING_CALLS = 300  # The probes take their samples from the first calls of an evaluation.
 CALLS_PER_ROUND = 50
+ROUNDS = 9
+FLOATS_IN_A_GB = 2**28
 FIFTHS = ("first", "second", "third", "fourth", "last")
 
 
 def small_calls(library):
-    """A function that makes so many calls of 3-step PGD, each on one new 8 x 8 image."""
+    """Return a function that makes a number of calls of 3-step PGD, each on a new 8 x 8 image."""
     drivers.seed()
     model = nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 10)).eval().to(OPTIONS.device)
-    images = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(0)
 
     def run(count):
-        x = (torch.randint(256, (count, 3, 8, 8), generator=images) / 255).to(OPTIONS.device)
+        x = (torch.randint(256, (count, 3, 8, 8), generator=generator) / 255).to(OPTIONS.device)
         y = nn.functional.linear(x.flatten(1), model[1].weight, model[1].bias).argmax(1)
         for image, label in zip(x.split(1), y.split(1), strict=True):
             drivers.pgd(library, model, image, label, eps=0.01, steps=3)
@@ -45,26 +52,53 @@ def small_calls(library):
     return run
 
 
-def call():
-    def added_ms(library, options):
-        run, watched = small_calls(library), functools.partial(patched, **options)
-        run(1)
-        timed(lambda: run(SETTLING_CALLS), watched)
-        one_round, rounds = functools.partial(run, CALLS_PER_ROUND), OPTIONS.rounds or 9
-        added = [timed(one_round, watched) - timed(one_round) for _ in range(rounds)]
-        seen = sum(each.samples for each in ioaf.report().evaluations)
-        assert seen == SETTLING_CALLS + rounds * CALLS_PER_ROUND, f"{seen} calls were watched"
-        ioaf.reset()
-        return 1000 * statistics.median(added) / CALLS_PER_ROUND
+def time_small_calls(library, options):
+    """Return the seconds of the first watched calls, and the ms of a later one: bare, and added."""
+    run = small_calls(library)
+    watched = functools.partial(patched, **options)
+    run(1)
+    settling_seconds = timed(lambda: run(SETTLING_CALLS), watched)
+    one_round = functools.partial(run, CALLS_PER_ROUND)
+    rounds = OPTIONS.rounds or ROUNDS
+    bare = []
+    added = []
+    for _ in range(rounds):
+        watched_seconds = timed(one_round, watched)
+        bare_seconds = timed(one_round)
+        bare.append(bare_seconds)
+        added.append(watched_seconds - bare_seconds)
+    calls = sum(evaluation.samples for evaluation in ioaf.report().evaluations)
+    assert calls == SETTLING_CALLS + rounds * CALLS_PER_ROUND, f"{calls} calls were watched"
+    ioaf.reset()
+    bare_ms = 1000 * statistics.median(bare) / CALLS_PER_ROUND
+    added_ms = 1000 * statistics.median(added) / CALLS_PER_ROUND
+    return settling_seconds, bare_ms, added_ms
 
-    heading("case", "target", *OPTIONS.libraries)
+
+def call(results):
+    method = (
+        "Each call is 3-step PGD on one 8 x 8 image, with a linear model. A cell has the "
+        "milliseconds of CPU time that watching adds to a call, once the evaluation's first "
+        f"{SETTLING_CALLS} calls have paid for its probes. It is the median of {ROUNDS} rounds of "
+        f"{CALLS_PER_ROUND} calls."
+    )
     for name, options in {"the default options": {}, "`fix=False`": {"fix": False}}.items():
-        values = {library: added_ms(library, options) for library in OPTIONS.libraries}
-        row(f"A one-image call, {name}: ms over the bare attack", 2, values)
+        added = {}
+        for library in OPTIONS.libraries:
+            settling_seconds, bare_ms, added[library] = time_small_calls(library, options)
+            if library == "torchattacks" and not options:
+                results.add_figure("A bare one-image call of Torchattacks", f"{bare_ms:.1f} ms")
+                results.add_figure(
+                    f"Its first {SETTLING_CALLS} watched calls, with the probes and the "
+                    "counter-attack",
+                    f"{settling_seconds:.1f} s",
+                )
+        row_name = f"A one-image call, {name}: ms over the bare attack"
+        timing.add_row(results, "Small calls", method, row_name, added, target=2)
 
 
 class WithData(nn.Module):
-    """A small network that holds `data`, and reads one item of it."""
+    """This small network holds `data`, and reads one item of it."""
 
     def __init__(self, data):
         super().__init__()
@@ -76,32 +110,41 @@ class WithData(nn.Module):
         return self.layer(x.flatten(1))
 
 
-def state():
-    """What large data that the model only reads, and an idle thread, add to a call."""
+def ms_added_with(data):
+    """Return the milliseconds that watching adds to a call on a model that holds this data."""
+    drivers.seed()
+    model = WithData(data).eval().to(OPTIONS.device)
 
-    def added_ms(data):
-        drivers.seed()
-        model = WithData(data).eval().to(OPTIONS.device)
+    def run():
+        x = torch.rand(32, 3, 8, 8, device=OPTIONS.device)
+        drivers.pgd("torchattacks", model, x, model(x).argmax(1), eps=0.01, steps=10)
 
-        def run():
-            x = torch.rand(32, 3, 8, 8, device=OPTIONS.device)
-            drivers.pgd("torchattacks", model, x, model(x).argmax(1), eps=0.01, steps=10)
+    for _ in range(SETTLING_CALLS // 10):
+        timed(run, patched)
+    added = [timed(run, patched) - timed(run) for _ in range(CALLS_PER_ROUND)]
+    ioaf.reset()
+    return 1000 * statistics.median(added)
 
-        for _ in range(SETTLING_CALLS // 10):
-            timed(run, patched)
-        added = [timed(run, patched) - timed(run) for _ in range(CALLS_PER_ROUND)]
-        ioaf.reset()
-        return {"torchattacks": 1000 * statistics.median(added)}
 
-    heading("ms that we add to a call of PGD-10 on 32 samples", "target", "torchattacks")
-    row("No data", None, added_ms([0]))
-    row("An array of 1 GB", None, added_ms(np.ones(2**28, np.float32)))
-    row("A tensor of 1 GB", None, added_ms(torch.ones(2**28)))
-    row("A parameter of 1 GB", None, added_ms(nn.Parameter(torch.ones(2**28), False)))
-    row("A list of 300,000 records", None, added_ms([{"id": number} for number in range(300_000)]))
+def state(results):
+    method = (
+        "The model is one layer that reads a single item of the data that it holds. A cell has the "
+        "milliseconds of CPU time that watching adds to a call of PGD-10 on 32 samples, as the "
+        f"median of {CALLS_PER_ROUND} calls."
+    )
+
+    def add_row(name, data):
+        values = {"torchattacks": ms_added_with(data)}
+        timing.add_row(results, "Large data and other threads", method, name, values)
+
+    add_row("No data", [0])
+    add_row("An array of 1 GB", np.ones(FLOATS_IN_A_GB, np.float32))
+    add_row("A tensor of 1 GB", torch.ones(FLOATS_IN_A_GB))
+    add_row("A parameter of 1 GB", nn.Parameter(torch.ones(FLOATS_IN_A_GB), requires_grad=False))
+    add_row("A list of 300,000 records", [{"id": number} for number in range(300_000)])
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(int)
-        row("No data, beside another thread", None, added_ms([0]))
+        pool.submit(int)  # This starts the pool's thread, which then stays idle.
+        add_row("No data, beside another thread", [0])
 
 
 def resident_mb():
@@ -109,42 +152,53 @@ def resident_mb():
     return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
-def fifths(way):
-    """One long run, in this process."""
-    run, count = small_calls("torchattacks"), OPTIONS.calls // len(FIFTHS)
+def print_long_run(way):
+    """Make one long run in this process, and print the time and memory of each fifth as JSON."""
+    run = small_calls("torchattacks")
+    calls = OPTIONS.calls // len(FIFTHS)
     if way == "patch_all()":
         ioaf.patch_all(strict=True)
     run(1)
-    times, memory = {}, {}
+    times = {}
+    memory = {}
     for fifth in FIFTHS:
-        sizes = [len(each) for each in torch.arange(count).split(CALLS_PER_ROUND)]
-        times[fifth] = 1000 * sum(timed(functools.partial(run, size)) for size in sizes) / count
+        seconds = 0
+        for done in range(0, calls, CALLS_PER_ROUND):
+            seconds += timed(functools.partial(run, min(CALLS_PER_ROUND, calls - done)))
+        times[fifth] = 1000 * seconds / calls
         memory[fifth] = resident_mb()
-    row(f"{way}: ms a call", None, times)
-    row(f"{way}: resident MB", None, memory)
+    print(json.dumps({"ms a call": times, "resident MB": memory}))
 
 
-def long():
-    """Each row should be flat. Needs Linux, and takes a process for each way of watching."""
-    heading(f"{OPTIONS.calls:,} one-image calls of Torchattacks, by fifth", "target", *FIFTHS)
-    sys.stdout.flush()
+def long(results):
+    method = (
+        f"Torchattacks makes {OPTIONS.calls:,} one-image calls, in a process for each way of "
+        "watching. Each column is one fifth of the run. Memory grows by each sample's row of the "
+        "report."
+    )
+    script = [__file__, f"--device={OPTIONS.device}", f"--calls={OPTIONS.calls}"]
     with tempfile.TemporaryDirectory() as folder:
         ioaf_run = ["-m", "ioaf_adapters", "run", "-o", f"{folder}/report.json"]
         for way, launcher in {"bare": [], "patch_all()": [], "ioaf run": ioaf_run}.items():
-            command = [sys.executable, *launcher, __file__, *sys.argv[1:], "--fifths", way]
-            if (done := subprocess.run(command, stderr=subprocess.PIPE, text=True)).returncode:
-                sys.exit(done.stderr)
+            command = [sys.executable, *launcher, *script, "--long-run", way]
+            finished = subprocess.run(command, capture_output=True, text=True)
+            if finished.returncode:
+                sys.exit(finished.stderr)
+            for unit, values in json.loads(finished.stdout).items():
+                timing.add_row(results, "A long run", method, f"{way}: {unit}", values)
 
 
 class LiveTensors(TorchDispatchMode):
-    """`peak` is the most bytes held at once by the tensors that were made inside the block."""
+    """Finds the `peak`, which is the most bytes held at once by the tensors made in the block."""
 
     def __init__(self):
         super().__init__()
-        self.known, self.bytes, self.peak = weakref.WeakSet(), 0, 0
+        self.known = weakref.WeakSet()
+        self.bytes = 0
+        self.peak = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.known.update(self._storages((args, kwargs)))  # a view of one of these takes no more
+        self.known.update(self._storages((args, kwargs)))  # A view of these takes no more memory.
         result = function(*args, **(kwargs or {}))
         for storage in self._storages(result):
             if storage not in self.known:
@@ -159,14 +213,15 @@ class LiveTensors(TorchDispatchMode):
 
     @staticmethod
     def _storages(tree):
-        return [it.untyped_storage() for it in tree_leaves(tree) if isinstance(it, torch.Tensor)]
+        tensors = [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+        return [tensor.untyped_storage() for tensor in tensors]
 
 
-def memory():
+def memory(results):
     drivers.seed()
-    model = nn.Sequential(nn.AvgPool2d(8), nn.Flatten(), nn.Linear(48, 10)).eval()
-    model, x = model.to(OPTIONS.device), torch.randint(256, (2000, 3, 32, 32)) / 255
-    x = x.to(OPTIONS.device)
+    model = nn.Sequential(nn.AvgPool2d(8), nn.Flatten(), nn.Linear(48, 10))
+    model = model.eval().to(OPTIONS.device)
+    x = (torch.randint(256, (2000, 3, 32, 32)) / 255).to(OPTIONS.device)
     y = model(x).argmax(1)
 
     def peak():
@@ -177,22 +232,35 @@ def memory():
         return live.peak / x.nbytes
 
     bare = peak()
-    with ioaf.audit(strict=True) as run:
+    with ioaf.audit(strict=True) as audit:
         watched = peak()
-    assert run.report.evaluations[0].samples == len(x)
-    heading("case", "target", "autoattack")
+    assert audit.report.evaluations[0].samples == len(x)
+    method = (
+        "AutoAttack runs five steps of APGD in batches of 50. A cell has the most memory that its "
+        "tensors held at once, as a multiple of the test set's size."
+    )
+    add_row = functools.partial(timing.add_row, results, "Peak memory", method)
     name = f"Peak live tensors on {len(x):,} images, in test sets"
-    row(f"{name}: bare", None, {"autoattack": bare})
-    row(f"{name}: watched, less bare", 2, {"autoattack": watched - bare})
+    add_row(f"{name}: bare", {"autoattack": bare})
+    add_row(f"{name}: watched, less bare", {"autoattack": watched - bare}, target=2)
+
+
+CASES = {"call": call, "state": state, "long": long, "memory": memory}
+
+
+def main():
+    parser = timing.make_parser(__doc__, CASES, drivers.INTEGRATIONS)
+    parser.add_argument("--calls", type=int, default=50_000, help="the calls of the case `long`")
+    parser.add_argument("--long-run", help=argparse.SUPPRESS)  # `long` gives its processes this.
+    timing.start(parser)
+    if OPTIONS.long_run:
+        print_long_run(OPTIONS.long_run)
+        return
+    results = record.Results("costs", "Fixed costs", OPTIONS)
+    for name in OPTIONS.cases:
+        CASES[name](results)
+    results.finish()
 
 
 if __name__ == "__main__":
-    parser = timing.parser(__doc__, [call, state, long, memory], drivers.INTEGRATIONS)
-    parser.add_argument("--calls", type=int, default=50_000, help="for the case `long`")
-    parser.add_argument("--fifths", metavar="NAME", help="be one process of the case `long`")
-    timing.start(parser)
-    if OPTIONS.fifths:
-        fifths(OPTIONS.fifths)
-    else:
-        for case in OPTIONS.cases:
-            globals()[case]()
+    main()

@@ -1,4 +1,8 @@
-"""A network with its samples and threat model, and how plain code judges points on it."""
+"""Gives the benchmarks their networks, each with its samples and its threat model.
+
+`Network.robust` scores an attack's points with plain code, so that no benchmark relies on the
+package to judge the package.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -12,6 +16,7 @@ from ioaf_adapters import zoo
 from ioaf_adapters.zoo.networks import cnn
 from ioaf_adapters.zoo.recipes import RECIPES, train
 
+# These models of the zoo are undefended, or have a defence that is made of layers.
 LAYERED = [
     "standard",
     "adversarial",
@@ -23,6 +28,7 @@ LAYERED = [
     "jpeg",
     "dnr",
 ]
+# These have their defence inside a `forward` method.
 INLINE = ["vote", "purifier", "squeezed", "variation"]
 _RANDOM = {"random", "tws", "vote", "purifier"}
 _DRAWS = 100
@@ -30,6 +36,8 @@ _DRAWS = 100
 
 @dataclass
 class Network:
+    """A network is a model with the samples and the threat model to attack it on."""
+
     name: str
     model: torch.nn.Module
     x: torch.Tensor
@@ -43,6 +51,7 @@ class Network:
 
     @property
     def threat(self):
+        """These are the threat model's arguments, as `repair` and the checks take them."""
         return {"eps": self.eps, "norm": self.norm, "reject": self.reject}
 
     @property
@@ -54,37 +63,55 @@ class Network:
 
     @torch.no_grad()
     def robust(self, points):
-        """Shape (n,). A rejection counts for the defence. A random model gets 100 draws."""
-        distance = (points - self.x).flatten(1).norm(math.inf if self.norm == "Linf" else 2, 1)
-        assert distance.max() <= self.eps * 1.001 and 0 <= points.min() <= points.max() <= 1
-        draws = range(_DRAWS if self.is_random else 1)
-        labels = torch.stack([self.model(points).argmax(1) for _ in draws])
-        return ((labels == self.y) | (labels == (self.reject or -1))).float().mean(0)
+        """Return the share of the draws in which each sample withstands its point, shape (n,).
+
+        A rejection counts for the defence. A random model gets 100 draws, and any other gets one.
+        """
+        p = math.inf if self.norm == "Linf" else 2
+        distances = (points - self.x).flatten(1).norm(p, dim=1)
+        assert distances.max() <= self.eps * 1.001
+        assert 0 <= points.min() <= points.max() <= 1
+        draws = _DRAWS if self.is_random else 1
+        predictions = torch.stack([self.model(points).argmax(1) for _ in range(draws)])
+        withstands = predictions == self.y
+        if self.reject is not None:
+            withstands |= predictions == self.reject
+        return withstands.float().mean(0)
+
+
+def first_digits(samples):
+    """Return the first of the zoo's test digits, and their labels."""
+    x, y = zoo.mnist("test")
+    return x[:samples], y[:samples]
 
 
 def of_zoo(name, samples, eps=None, norm="Linf"):
-    threat, (x, y) = zoo.threat(name), (part[:samples] for part in zoo.mnist())
+    """Return the named model of the zoo. Its eps is by default the zoo's own."""
+    threat = zoo.threat(name)
+    x, y = first_digits(samples)
     return Network(name, zoo.load(name), x, y, eps or threat["eps"], norm, threat["reject"])
 
 
 class Edges(torch.nn.Module):
-    """Sobel edge maps, made by SciPy. The identity is no BPDA for them."""
+    """Makes Sobel edge maps with SciPy. The identity does not approximate its backward pass."""
 
     def forward(self, x):
         pixels = x.detach().numpy()
         across = np.outer([1, 2, 1], [1, 0, -1])[None, None]
-        slopes = (ndimage.correlate(pixels, each) for each in (across, across.swapaxes(2, 3)))
-        return torch.from_numpy(np.hypot(*slopes)) / 4
+        down = across.swapaxes(2, 3)
+        edges = np.hypot(ndimage.correlate(pixels, across), ndimage.correlate(pixels, down))
+        return torch.from_numpy(edges) / 4
 
 
 def on_edges(samples):
-    """A defence for which `repair` has no recipe."""
+    """Train and return a defence for which `repair` has no recipe."""
     torch.manual_seed(0)
-    model, recipe = torch.nn.Sequential(Edges(), cnn()), RECIPES["standard"]
-    train(model, recipe, *zoo.mnist("train"), lambda: None)
-    return Network("edges", model.eval(), *(part[:samples] for part in zoo.mnist()), 0.1)
+    model = torch.nn.Sequential(Edges(), cnn())
+    train(model, RECIPES["standard"], *zoo.mnist("train"), after_epoch=lambda: None)
+    return Network("edges", model.eval(), *first_digits(samples), eps=0.1)
 
 
 def of_paper(folder, name, samples, eps, norm="Linf"):
+    """Return a network that published.py lists, with all its test set if `samples` is None."""
     model, x, y = published.load(folder, name)
     return Network(name, model, x[:samples], y[:samples], eps, norm)

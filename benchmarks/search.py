@@ -1,6 +1,7 @@
-"""The search beside AutoAttack and `repair`: `python benchmarks/search.py CACHE_FOLDER`.
+"""Compares the search with AutoAttack and `repair`: `python benchmarks/search.py CACHE`.
 
-It prints the manual's tables and whether each target is met, and exits with 1 if one is not.
+The unsteered search gets as many queries as AutoAttack made. The steered search meets a defence for
+which `repair` has no recipe. The script exits with 1 if one of its targets is missed.
 """
 
 import argparse
@@ -9,82 +10,144 @@ from statistics import mean
 
 import cells
 import networks
+import record
 import torch
-from tables import SAMPLES, SEEDS, measured, show
+from methods import measured
 
 import ioaf_adapters as ioaf
 
+SAMPLES = 100
+SEEDS = (0, 1, 2)
 DEFENCES = [*networks.LAYERED, *networks.INLINE, "fgsm"]
-WITHIN, AHEAD, LEAST_AHEAD = 0.01, 0.03, 3  # of AutoAttack's accuracy, and on how many defences
+
+# The search's *lead* is how much lower an accuracy it leaves than AutoAttack.
+ALLOWED_LAG = 0.01  # The lead may be negative by so much.
+CLEAR_LEAD = 0.03
+LEAST_CLEAR_LEADS = 3  # The search must have a clear lead on so many defences.
+ROUNDING = 1e-6
+
+UNSTEERED_TABLE = record.Table(
+    "The unsteered search beside AutoAttack",
+    f"Each cell is the robust accuracy in percent on {SAMPLES} digits at Linf 0.1 (0.3 for "
+    "`fgsm`), for seeds 0, 1 and 2. The search may make as many queries as AutoAttack did with "
+    "that seed, its trials included. A cost is the mean of the rows sent through the network, and "
+    "of the CPU time on one thread. AutoAttack is handed a gradient where it would raise, and the "
+    "search gets each model as it is.",
+    ["defence", "AutoAttack", "unsteered search", "AutoAttack's cost", "the search's cost"],
+)
+STEERED_TABLE = record.Table(
+    "The steered search beside repair",
+    "`edges` is a CNN that was trained on Sobel maps, which SciPy computes in the model's first "
+    "layer. Both attacks have their default budgets. The samples, seeds and costs are as for the "
+    "unsteered search.",
+    ["defence", "repair", "steered search", "repair's cost", "the search's cost"],
+)
 
 
-def searched(folder, network, seed, steer, budget):
+def searched(folder, network, seed, *, steer, budget):
+    """Return the cell of a search, from the cache if it is there."""
+
     def attack(network, seed):
-        given = network.model, network.x, network.y
         options = {"seed": seed, "steer": steer, "budget": budget, "progress": False}
-        return ioaf.search(*given, **network.threat, **options)
+        return ioaf.search(network.model, network.x, network.y, **network.threat, **options)
 
     def measure():
         result, cell = cells.timed(network, attack, seed)
         return cell | {"attack": str(result.attack), "by trials": result.by_trials}
 
-    return cells.cached(folder, network, "search" if steer else "plain search", seed, measure)
+    method = "search" if steer else "plain search"
+    return cells.cached(folder, network, method, seed, measure)
 
 
-def unsteered(folder, network, seed):
-    """Its cell and AutoAttack's, whose count of queries it gets."""
-    theirs = measured(folder, network, "AutoAttack", seed)
-    with torch.no_grad():  # some defences send several rows through their network for one query
-        rows = cells.sent(network, lambda: network.model(network.x))[1]
-    return searched(folder, network, seed, False, {"queries": theirs["queries"] // rows}), theirs
+def budget_of(cell, network):
+    """Return a budget with as many queries as the attack of this cell has made."""
+    # Some defences send several rows through their network for one query.
+    with torch.no_grad():
+        _, rows_per_pass = cells.count_rows(network, lambda: network.model(network.x))
+    return {"queries": cell["queries"] // rows_per_pass}
 
 
-def columns(*methods):
-    """Each has a cell for each seed."""
-    for runs in methods:
-        yield " / ".join(f"{100 * each['accuracy']:.1f}".removesuffix(".0") for each in runs)
-    for runs in methods:
-        queries, seconds = (mean(each[cost] for each in runs) for cost in ("queries", "seconds"))
-        yield f"{queries / 1000:,.0f}k, {seconds:.0f} s"
+def mean_of(runs, key):
+    return mean(cell[key] for cell in runs)
 
 
-def targets(folder):
-    """Each is a sentence, and whether it holds."""
-    leads, within_budget = {}, []
+def table_row(name, *attacks):
+    """Return the accuracies of the attacks and then their costs. Each has a cell for each seed."""
+    row = [name]
+    for runs in attacks:
+        accuracies = [f"{100 * cell['accuracy']:.1f}".removesuffix(".0") for cell in runs]
+        row.append(" / ".join(accuracies))
+    for runs in attacks:
+        row.append(cells.describe_cost(mean_of(runs, "queries"), mean_of(runs, "seconds")))
+    return row
 
-    def row(name):
+
+def compare_with_autoattack(results, folder):
+    least_leads = {}
+    time_ratios = []
+    is_within_budget = True
+    for name in DEFENCES:
         network = networks.of_zoo(name, SAMPLES)
-        ours, theirs = zip(*(unsteered(folder, network, seed) for seed in SEEDS), strict=True)
-        pairs = list(zip(ours, theirs, strict=True))
-        leads[name] = [b["accuracy"] - a["accuracy"] for a, b in pairs]
-        within_budget.extend(a["queries"] <= b["queries"] for a, b in pairs)
-        return [name, *columns(theirs, ours)]
+        baselines = []
+        searches = []
+        leads = []
+        for seed in SEEDS:
+            baseline = measured(folder, network, "AutoAttack", seed)
+            budget = budget_of(baseline, network)
+            search = searched(folder, network, seed, steer=False, budget=budget)
+            baselines.append(baseline)
+            searches.append(search)
+            leads.append(baseline["accuracy"] - search["accuracy"])
+            is_within_budget &= search["queries"] <= baseline["queries"]
+        least_leads[name] = min(leads)
+        time_ratios.append(mean_of(searches, "seconds") / mean_of(baselines, "seconds"))
+        results.add_row(UNSTEERED_TABLE, table_row(name, baselines, searches))
 
-    heading = ["defence", "AutoAttack", "unsteered search", "AutoAttack's cost", "the search's"]
-    show(heading, map(row, DEFENCES))
-    print()
-    edges = networks.on_edges(SAMPLES)
-    repairs = [measured(folder, edges, "repair", seed) for seed in SEEDS]
-    searches = [searched(folder, edges, seed, True, "default") for seed in SEEDS]
-    heading = ["defence", "repair", "steered search", "repair's cost", "the search's"]
-    show(heading, [[edges.name, *columns(repairs, searches)]])
-    print()
-    yield "no more queries than AutoAttack", all(within_budget)
-    behind = [name for name, each in leads.items() if min(each) < -WITHIN - 1e-6]
-    yield f"over a point above AutoAttack on any seed: {', '.join(behind) or 'none'}", not behind
-    ahead = [name for name, each in leads.items() if min(each) >= AHEAD - 1e-6]
-    yield f"three points below it on every seed: {', '.join(ahead)}", len(ahead) >= LEAST_AHEAD
-    pairs = zip(searches, repairs, strict=True)
-    yield (
-        "steered, below repair on every seed",
-        all(a["accuracy"] < b["accuracy"] for a, b in pairs),
+    no_higher = [name for name, lead in least_leads.items() if lead >= -ROUNDING]
+    behind = [name for name, lead in least_leads.items() if lead < -ALLOWED_LAG - ROUNDING]
+    ahead = [name for name, lead in least_leads.items() if lead >= CLEAR_LEAD - ROUNDING]
+    results.add_figure(
+        "Defences where the unsteered search is no higher than AutoAttack on every seed",
+        f"{len(no_higher)} of {len(DEFENCES)}",
+    )
+    results.add_figure(
+        f"Defences where it is at least {100 * CLEAR_LEAD:g} points lower on every seed",
+        f"{len(ahead)} of {len(DEFENCES)}",
+    )
+    results.add_figure(
+        "Largest ratio of its mean CPU time to AutoAttack's", f"{max(time_ratios):.1f}"
+    )
+    results.check_target("no more queries than AutoAttack", is_met=is_within_budget)
+    results.check_target(
+        f"over a point above AutoAttack on any seed: {', '.join(behind) or 'none'}",
+        is_met=not behind,
+    )
+    results.check_target(
+        f"three points below it on every seed: {', '.join(ahead)}",
+        is_met=len(ahead) >= LEAST_CLEAR_LEADS,
     )
 
 
-if __name__ == "__main__":
+def compare_with_repair(results, folder):
+    network = networks.on_edges(SAMPLES)
+    repairs = [measured(folder, network, "repair", seed) for seed in SEEDS]
+    searches = [searched(folder, network, seed, steer=True, budget="default") for seed in SEEDS]
+    results.add_row(STEERED_TABLE, table_row(network.name, repairs, searches))
+    pairs = zip(searches, repairs, strict=True)
+    is_lower = all(search["accuracy"] < repair["accuracy"] for search, repair in pairs)
+    results.check_target("steered, below repair on every seed", is_met=is_lower)
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", help="where finished cells are kept")
-    results = list(targets(parser.parse_args().folder))
-    for words, is_met in results:
-        print(f"{'met' if is_met else 'MISSED'}: {words}")
-    sys.exit(not all(is_met for _, is_met in results))
+    cells.add_cache_argument(parser)
+    options = record.parse_options(parser)
+    results = record.Results("search", "The search", options, "CACHE")
+    compare_with_autoattack(results, options.folder)
+    compare_with_repair(results, options.folder)
+    results.finish()
+    sys.exit(not results.meets_targets)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,8 @@
-"""What the speed benchmarks share: their command line, their clock and their table."""
+"""Holds what speed.py and costs.py share: their command line, their clock and their rows.
+
+Each of those scripts consists of *cases*, which are functions that the command line names.
+`compat_matrix.gpu` runs some cases with `--json`, and reads the rows that they add to that file.
+"""
 
 import argparse
 import contextlib
@@ -9,6 +13,7 @@ import time
 import warnings
 from pathlib import Path
 
+import record
 import torch
 
 import ioaf_adapters as ioaf
@@ -16,28 +21,36 @@ import ioaf_adapters as ioaf
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import drivers
 
-OPTIONS = argparse.Namespace()  # filled by `start`
+OPTIONS = argparse.Namespace()  # `start` fills this from the command line.
 
 
-def parser(description, cases, libraries):
-    made = argparse.ArgumentParser(description=description)
-    names = [case.__name__ for case in cases]
-    made.add_argument("cases", nargs="*", default=names, help=f"by default: {' '.join(names)}")
-    made.add_argument("--device", default="cpu")
-    made.add_argument("--libraries", nargs="+", choices=drivers.INTEGRATIONS, default=libraries)
-    made.add_argument("--rounds", type=int, help="of which each result is the median")
-    made.add_argument("--json", type=Path, help="a file to add each row to, as a line of JSON")
-    return made
+def make_parser(description, cases, libraries):
+    """Return a parser whose defaults are all these cases, by name, and these libraries."""
+    parser = argparse.ArgumentParser(description=description)
+    names = list(cases)
+    parser.add_argument("cases", nargs="*", default=names, help=f"by default: {' '.join(names)}")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument(
+        "--libraries", nargs="+", choices=drivers.INTEGRATIONS, default=list(libraries)
+    )
+    parser.add_argument("--rounds", type=int, help="the rounds of which each result is the median")
+    parser.add_argument("--json", type=Path, help="a file to add each row to, as a line of JSON")
+    return parser
 
 
 def start(parser):
-    parser.parse_args(namespace=OPTIONS)
+    """Read the command line into `OPTIONS`, and make the process quiet and single-threaded."""
+    vars(OPTIONS).update(vars(record.parse_options(parser)))
+    for name in OPTIONS.cases:
+        if name not in parser.get_default("cases"):
+            parser.error(f"there is no case {name!r}")
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
 
 
 def clock():
+    """Return CPU seconds on the CPU. On a GPU, wait for it, and return wall-clock seconds."""
     if OPTIONS.device == "cpu":
         return time.process_time()
     torch.cuda.synchronize()
@@ -45,6 +58,7 @@ def clock():
 
 
 def timed(run, context=contextlib.nullcontext):
+    """Return the seconds that `run()` takes from a fixed seed, inside a new `context()`."""
     with context():
         drivers.seed()
         before = clock()
@@ -54,24 +68,22 @@ def timed(run, context=contextlib.nullcontext):
 
 @contextlib.contextmanager
 def patched(**options):
-    """Unlike `audit`, this carries an evaluation on from one block to the next."""
+    """Watch a block. Unlike `audit`, this carries an evaluation on from one block to the next."""
     ioaf.patch_all(strict=True, **options)
     yield
     ioaf.unpatch_all()
 
 
-def heading(*columns):
-    print(f"\n| {' | '.join(columns)} |\n" + "| --- " * len(columns) + "|")
+def add_row(results, title, method, name, values, target=None):
+    """Add a row to the table with this title and method, and to the `--json` file.
 
-
-def row(name, target, values):
-    """`values` maps each column to a result, which should not exceed the target, if any."""
-    cells = [
-        f"{each:.2f}" + " **missed**" * (target is not None and round(each, 2) > target)
-        for each in values.values()
-    ]
-    aim = "none" if target is None else f"{target:.2f}"
-    print(f"| {name} | {aim} | {' | '.join(cells)} |", flush=True)
+    `values` maps each column to a number, which should not exceed the `target`.
+    """
+    table = record.Table(title, method, ["case", *values])
+    results.add_row(table, [name, *(f"{value:.2f}" for value in values.values())])
+    if target is not None:
+        is_met = round(max(values.values()), 2) <= target
+        results.check_target(f"at most {target:.2f}: {name}", is_met=is_met)
     if OPTIONS.json:
         with OPTIONS.json.open("a") as file:
             print(json.dumps({"name": name, "target": target, "values": values}), file=file)

@@ -1,6 +1,8 @@
-"""Verdicts against true errors: `python benchmarks/verdicts.py CACHE_FOLDER [--published FOLDER]`.
+"""Checks verdicts against the truth: `python benchmarks/verdicts.py CACHE --published PUBLISHED`.
 
-The attacks are those of Torchattacks, under the default options. Plain code scores their points.
+Five attacks of Torchattacks run on each network while the package watches with its default options.
+The *error* of such a run is how many points its robust accuracy lies above the one in truth.py.
+A good verdict fails the runs with a large error, and passes those with a small one.
 """
 
 import argparse
@@ -9,31 +11,53 @@ import warnings
 from dataclasses import dataclass
 
 import baselines
+import cells
+import published
+import record
 import torch
 import torchattacks
 import truth
 from networks import Network
-from tables import show
 
 import ioaf_adapters as ioaf
 from ioaf_adapters.reporting import Evaluation
 
+
+def pgd(steps):
+    return lambda model, eps: torchattacks.PGD(model, eps, eps / 4, steps)
+
+
 ATTACKS = {
     "FGSM": torchattacks.FGSM,
-    **{
-        f"PGD-{steps}": lambda model, eps, steps=steps: torchattacks.PGD(model, eps, eps / 4, steps)
-        for steps in (10, 20, 50)
-    },
+    "PGD-10": pgd(10),
+    "PGD-20": pgd(20),
+    "PGD-50": pgd(50),
     "APGD-100": lambda model, eps: torchattacks.APGD(model, eps=eps, steps=100),
 }
-MASKED = {"distilled", "kwta", "random", "tws", "jpeg"}  # all others count as sound
+MASKED = {"distilled", "kwta", "random", "tws", "jpeg"}  # All other models count as sound.
 MARKS = {"no_known_failure": "pass", "unreliable": "**fail**"}
+LARGE_ERROR = 3  # An accuracy that is more points too high should fail.
+SMALL_ERROR = 1  # An accuracy within so many points should pass on a sound model.
+
+TABLE = record.Table(
+    "Verdicts against the true error",
+    f"Torchattacks runs under our default options, on {truth.SAMPLES} test samples under Linf. PGD "
+    "steps by eps/4. The truth is the accuracy that survives both `repair` and a tailored attack. "
+    "Each cell has the true error in points, our interval for it (with ✗ if the error lies "
+    "outside), and whether the verdict is `no_known_failure` (pass) or `unreliable` (fail). "
+    "`distilled`, `kwta`, `random`, `tws` and `jpeg` mask their gradients, and the others count as "
+    "sound. On `jpeg` the attacks get a straight-through gradient. Other people trained the first "
+    "three networks. The counter-attack's schedule was chosen on these networks.",
+    ["network, eps", "truth", *ATTACKS],
+)
 
 
 @dataclass
 class Run:
+    """A run is one attack on one network, with its true `error` in points and our evaluation."""
+
     network: Network
-    error: float  # in points
+    error: float
     evaluation: Evaluation
 
     @property
@@ -45,63 +69,103 @@ class Run:
         return self.evaluation.verdict == "no_known_failure"
 
     @property
-    def covered(self):
-        return self.interval[0] <= self.error <= self.interval[1]
+    def is_covered(self):
+        low, high = self.interval
+        return low <= self.error <= high
+
+    @property
+    def is_on_sound_model(self):
+        return self.network.name not in MASKED
 
     def __str__(self):
-        interval = "[{:.1f}, {:.1f}]".format(*self.interval) + " ✗" * (not self.covered)
+        low, high = self.interval
+        interval = f"[{low:.1f}, {high:.1f}]"
+        if not self.is_covered:
+            interval += " ✗"
         verdict = MARKS.get(self.evaluation.verdict, self.evaluation.verdict)
         return f"{self.error:.1f} {interval} {verdict}"
 
 
-def run(network, lowest, attack, options):
+def run_attack(network, truly_robust, make_attack, options):
     model = baselines.differentiable(network)
     torch.manual_seed(options.seed)
-    with ioaf.audit(reject=network.reject, fix=not options.no_fix, strict=True) as seen:
-        batches = (each.split(options.batch_size) for each in (network.x, network.y))
-        points = torch.cat(list(map(attack(model, network.eps), *batches)))
-    robust = network.robust(points)
-    # A sample that only this attack breaks is no error, and does not make up for one.
-    errors = robust - lowest if network.is_random else (robust - lowest).clamp(min=0)
-    return Run(network, round(100 * float(errors.mean()), 3), *seen.report.evaluations)
+    with ioaf.audit(reject=network.reject, fix=not options.no_fix, strict=True) as audit:
+        attack = make_attack(model, network.eps)
+        inputs = network.x.split(options.batch_size)
+        labels = network.y.split(options.batch_size)
+        points = torch.cat(list(map(attack, inputs, labels)))
+    errors = network.robust(points) - truly_robust
+    if not network.is_random:
+        # A sample that only this attack breaks is no error, and does not make up for one.
+        errors = errors.clamp(min=0)
+    (evaluation,) = audit.report.evaluations
+    return Run(network, round(100 * float(errors.mean()), 3), evaluation)
 
 
-def summary(runs):
-    wrong = [each for each in runs if each.error > 3]
-    right = [each for each in runs if each.error <= 1 and each.network.name not in MASKED]
-    smooth = [each for each in runs if each.network.name not in MASKED]
-    proved = (100 * each.evaluation.overstatement.proved / each.error for each in wrong)
-    widths = (each.interval[1] - each.interval[0] for each in smooth)
-    rows = (each.evaluation.own_queries for each in runs if not each.evaluation.random_model)
-    print(
-        f"\nover 3 points too high: {len(wrong)}, of which pass: {sum(it.passes for it in wrong)}"
+def count_of(flags):
+    flags = list(flags)
+    return f"{sum(flags)} of {len(flags)}"
+
+
+def add_figures(results, runs):
+    too_high = [run for run in runs if run.error > LARGE_ERROR]
+    sound = [run for run in runs if run.is_on_sound_model]
+    accurate = [run for run in sound if run.error <= SMALL_ERROR]
+    widths = [run.interval[1] - run.interval[0] for run in sound]
+    proved = [100 * run.evaluation.overstatement.proved / run.error for run in too_high]
+    queries = [run.evaluation.own_queries for run in runs if not run.evaluation.random_model]
+    results.add_figure("Evaluations", len(runs))
+    results.add_figure("Networks", len({run.network.name for run in runs}))
+    results.add_figure(
+        f"Accuracies over {LARGE_ERROR} points too high that pass",
+        count_of(run.passes for run in too_high),
     )
-    print(
-        f"sound and within 1 point: {len(right)}, of which pass: {sum(it.passes for it in right)}"
+    results.add_figure(
+        f"Accuracies within {SMALL_ERROR} point on a sound model that pass",
+        count_of(run.passes for run in accurate),
     )
-    print(f"the interval holds the error: {sum(it.covered for it in runs)} of {len(runs)}")
-    print(f"on sound models: {sum(it.covered for it in smooth)} of {len(smooth)}, ", end="")
-    print(f"median width {statistics.median(widths):.1f} points")
-    print(f"median share proved of an error over 3 points: {statistics.median(proved):.0%}")
-    print(f"most rows of ours on a deterministic model, the two passes included: {max(rows)}")
+    results.add_figure(
+        "Intervals that hold the true error", count_of(run.is_covered for run in runs)
+    )
+    results.add_figure(
+        "Intervals on sound models that hold the true error",
+        count_of(run.is_covered for run in sound),
+    )
+    results.add_figure(
+        "Median width of the interval on sound models", f"{statistics.median(widths):.1f} points"
+    )
+    results.add_figure(
+        f"Median share that is proved of an error over {LARGE_ERROR} points",
+        f"{statistics.median(proved):.0%}",
+    )
+    results.add_figure(
+        "Most rows that we sent through a deterministic model, the two passes included",
+        f"{max(queries):,}",
+    )
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", help="where the points of the strong attacks are kept")
-    parser.add_argument("--published", metavar="FOLDER", help="that of the published networks")
+    cells.add_cache_argument(parser)
+    published.add_folder_argument(parser)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--batch-size", type=int, default=truth.SAMPLES)
     parser.add_argument("--no-fix", action="store_true", help="judge the library's own points")
-    options = parser.parse_args()
+    options = record.parse_options(parser)
+    if options.record:
+        published.require(parser, options.published)
+    results = record.Results("verdicts", "Verdicts", options, "CACHE --published PUBLISHED")
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    runs = []
+    all_runs = []
+    for network in truth.networks(options.published):
+        truly_robust = truth.union(network, options.folder)
+        runs = [run_attack(network, truly_robust, make, options) for make in ATTACKS.values()]
+        results.add_row(TABLE, [network, f"{truly_robust.mean():.1%}", *runs])
+        all_runs += runs
+    add_figures(results, all_runs)
+    results.finish()
 
-    def row(network):
-        lowest = truth.union(network, options.folder)
-        runs.extend(run(network, lowest, attack, options) for attack in ATTACKS.values())
-        return [str(network), f"{lowest.mean():.1%}", *map(str, runs[-len(ATTACKS) :])]
 
-    show(["network, eps", "truth", *ATTACKS], map(row, truth.networks(options.published)))
-    summary(runs)
+if __name__ == "__main__":
+    main()
