@@ -1,9 +1,12 @@
-"""The ways in which a program may count its results, and which of them it has shown to be its own.
+"""Lists the ways in which a program may count its results, and finds the one that it uses.
 
-A `Scoring` has a flag for each result. To get an accuracy from it, a program must also decide what
-to do with samples that it attacked twice, and with those that it skipped. Each such set of choices
-is a `Count`. A count is the program's if we saw its flags and no choice is open, or if the program
-states its value.
+A row is one sample in one call of an attack. A `Scoring` has flags that say which rows the program
+found robust. To get an accuracy from those flags, a program must also decide what to do with
+samples that it attacked twice, and with those that it skipped. Each such set of choices is a
+`Count`. We take a count for the program's if we saw its flags and no choice is open, or if the
+program states its value (see `statements.py`).
+
+`ledger.py` collects the scorings, and calls `counts_of` and `programs_count` when a report is made.
 """
 
 from collections import Counter
@@ -16,23 +19,23 @@ from ..reporting.data import Finding, Scalar
 from .statements import Match, Statements
 
 Skipped = list[tuple[str, Scalar]]
-"""The digest and the label of each misclassified sample that the program did not attack."""
+"""This has the digest and the label of each misclassified sample that was not attacked."""
+
+RowsBySample = Sequence[Sequence[int]]
+"""This has, for each attacked sample, the rows at which it was attacked."""
 
 
 @dataclass(eq=False)
 class Comparison:
-    """A line of the program that compares predictions with labels, and all `labels` that it met.
+    """A line of the program that compares predictions with labels."""
 
-    It `is_combined` if its flags then meet other values, as in `correct & ~rejected`.
-    """
-
-    rows: int = 0
-    labels: Counter[int] = field(default_factory=Counter)
-    is_combined: bool = False
+    rows: int = 0  # It has compared this many rows.
+    labels: Counter[int] = field(default_factory=Counter)  # It has met each label this often.
+    is_combined: bool = False  # Its flags then meet other values, as in `correct & ~rejected`.
 
 
 class Evidence(Enum):
-    """Where the flags of a scoring come from."""
+    """Says where the flags of a scoring come from."""
 
     OBSERVED = auto()  # We saw the program compare its predictions with the labels.
     RECONSTRUCTED = auto()  # We made them from the program's scores or predictions for the results.
@@ -42,34 +45,34 @@ class Evidence(Enum):
 
 @dataclass(frozen=True)
 class Way:
-    """What tells one scoring from another. `line` stands for where the program does it."""
+    """A way of scoring results. It is the key that tells one `Scoring` from another."""
 
     evidence: Evidence
-    line: Hashable = None
-    top: int = 1  # A sample counts if its label is among so many predictions.
-    is_in_attack: bool = False
+    line: Hashable = None  # This stands for the line of the program that does the scoring.
+    top: int = 1  # A sample counts if its label is among this many predictions.
+    is_in_attack: bool = False  # The attack itself does the scoring, before it returns.
 
 
 @dataclass
 class Scoring:
-    """For each row that was scored in one way, its flags: True where it was robust in a pass.
-
-    `finding` says why our measurements do not describe what it scores, if they do not.
-    """
+    """The flags of all the rows that the program has scored in one way."""
 
     way: Way
-    statements: Statements
+    statements: Statements  # The program has stated these numbers since its latest batch.
+    # Each row has a flag for each pass over it, which is 1 if the row was robust in that pass.
     flags: dict[int, list[float]] = field(default_factory=dict)
-    labels: Counter[int] = field(default_factory=Counter)
+    labels: Counter[int] = field(default_factory=Counter)  # The rows have each label this often.
+    # This says why our measurements do not describe what the program scores, if they do not.
     finding: Finding | None = None
-    is_doubted: bool = False
+    is_doubted: bool = False  # The program may count other flags than those that we saw.
     latest: Sequence[bool] = ()  # These are the flags of the latest batch.
 
     @property
     def needs_no_confirmation(self) -> bool:
-        """This is true if we saw the flags that the program counts, and of no other samples.
+        """Return whether we saw the flags that the program counts, and those of no other samples.
 
-        The same line may also score the clean inputs, or the other stages of a sweep.
+        The same line may also score the clean inputs, or the other stages of a sweep. It has then
+        met the labels in the same proportions as this scoring.
         """
         if self.way.evidence is not Evidence.OBSERVED or self.is_doubted:
             return False
@@ -77,29 +80,29 @@ class Scoring:
         if not isinstance(line, Comparison):
             return True
         passes = line.labels.total() / max(1, self.labels.total())
-        is_alike = all(
+        has_same_proportions = all(
             abs(count - passes * self.labels[label]) < 0.5 for label, count in line.labels.items()
         )
-        return is_alike and not line.is_combined
+        return has_same_proportions and not line.is_combined
 
 
 @dataclass(frozen=True)
 class Count:
-    """`groups` has the rows of each attacked sample, and `robust` that sample's share.
-
-    Its `samples` also include the `skipped` ones, or others of which we know only the number.
-    """
+    """One way to turn a scoring into an accuracy."""
 
     scoring: Scoring
-    groups: Sequence[Sequence[int]]
-    robust: list[float]
+    rows_by_sample: RowsBySample
+    robust: list[float]  # Each attacked sample was robust in this share of its passes.
     is_complete: bool  # The scoring has every attacked sample, so that no flag is ours.
+    # This is the denominator. It also counts the `skipped` samples, or else further samples of
+    # which we know only the number.
     samples: int
     skipped: Skipped
     may_lack_samples: bool  # The program may have skipped samples that we know nothing of.
 
     @cached_property
     def total(self) -> float:
+        """Return the number of robust samples."""
         return sum(self.robust)
 
     @property
@@ -112,105 +115,159 @@ class Count:
 
     @property
     def is_checkable(self) -> bool:
-        """This is true if our own measurements describe the same samples and the same decision."""
-        knows_all = self.samples == len(self.robust) + len(self.skipped)
-        return knows_all and self.scoring.finding is None
+        """Return whether our own measurements describe the same samples and the same decision."""
+        knows_all_samples = self.samples == len(self.robust) + len(self.skipped)
+        return knows_all_samples and self.scoring.finding is None
 
     @cached_property
     def match(self) -> Match:
+        """Return how the program has stated this accuracy, if it has."""
         return self.scoring.statements.match(self.total, self.samples)
-
-    @property
-    def is_contradicted(self) -> bool:
-        """This is true if it may lack samples, and the program states another accuracy."""
-        statements = self.scoring.statements
-        latest = self.scoring.latest
-        if not self.may_lack_samples or not statements.before_next_attack.has_accuracy(
-            self.samples
-        ):
-            return False
-        is_of_latest_batch = bool(latest) and statements.may_be(sum(latest), len(latest))
-        return not is_of_latest_batch and not statements.may_be(self.total, self.samples)
 
     @property
     def is_stated(self) -> bool:
         return self.match > Match.COMPLEMENT
 
+    @property
+    def is_contradicted(self) -> bool:
+        """Return whether this count may lack samples, and the program states another accuracy."""
+        if not self.may_lack_samples:
+            return False
+        statements = self.scoring.statements
+        if not statements.before_next_attack.has_accuracy(self.samples):
+            return False
+        latest = self.scoring.latest
+        if latest and statements.may_be(sum(latest), len(latest)):
+            return False  # The program may have stated the accuracy of its latest batch alone.
+        return not statements.may_be(self.total, self.samples)
+
 
 def counts_of(
     scoring: Scoring,
-    ours: Sequence[float],
-    groupings: list[list[list[int]]],
+    our_flags: Sequence[float],
+    groupings: Sequence[RowsBySample],
     skipped: Skipped,
-    sizes: set[int] | None,
+    set_sizes: set[int] | None,
 ) -> Iterator[Count]:
-    """Yield each count that the scoring allows. `ours` has our flags, for the rows that it lacks.
+    """Yield each count that the scoring allows.
 
-    A sample with several rows counts with its worst. Several passes over one row count with their
-    mean, or with their worst. The program may divide by any of the `sizes`, which are None if it
-    has surely skipped nothing.
+    `our_flags` has a flag for every row, and serves for the samples that the scoring lacks. Each of
+    the `groupings` is a way to gather the rows into samples. The program may divide by any of the
+    `set_sizes`, which are None if it has surely skipped nothing.
     """
-    means = {row: sum(flags) / len(flags) for row, flags in scoring.flags.items()}
-    worsts = {row: min(flags) for row, flags in scoring.flags.items()}
-    for shares in [means] if means == worsts else [means, worsts]:
-        for groups in groupings:
-            scored = [[shares[row] for row in rows if row in shares] for rows in groups]
-            robust = [
-                min(flags or [ours[row] for row in rows])
-                for flags, rows in zip(scored, groups, strict=True)
-            ]
-            denominators: dict[int, Skipped] = {len(robust) + len(skipped): skipped}
-            for size in [len(robust), *sorted(size for size in sizes or () if size > len(robust))]:
-                denominators.setdefault(size, [])
-            for samples, left_out in denominators.items():
+    for shares in _shares_by_row(scoring):
+        for rows_by_sample in groupings:
+            robust, is_complete = _worst_by_sample(rows_by_sample, shares, our_flags)
+            denominators = _denominators(len(robust), skipped, set_sizes or set())
+            for samples, known_skipped in denominators.items():
                 count = Count(
-                    scoring, groups, robust, all(scored), samples, left_out, sizes is not None
+                    scoring,
+                    rows_by_sample,
+                    robust,
+                    is_complete=is_complete,
+                    samples=samples,
+                    skipped=known_skipped,
+                    may_lack_samples=set_sizes is not None,
                 )
                 # Our flags can fill its gaps only where they describe the same decision.
                 if count.is_complete or count.is_checkable:
                     yield count
 
 
+def _shares_by_row(scoring: Scoring) -> list[dict[int, float]]:
+    """Return each way to count several passes over a row: by their mean, or by their worst."""
+    means = {row: sum(flags) / len(flags) for row, flags in scoring.flags.items()}
+    worsts = {row: min(flags) for row, flags in scoring.flags.items()}
+    if means == worsts:
+        return [means]
+    return [means, worsts]
+
+
+def _worst_by_sample(
+    rows_by_sample: RowsBySample, shares: dict[int, float], our_flags: Sequence[float]
+) -> tuple[list[float], bool]:
+    """Return the share of each sample's worst row, and whether `shares` had all the samples."""
+    worst = []
+    is_complete = True
+    for rows in rows_by_sample:
+        sample_shares = [shares[row] for row in rows if row in shares]
+        if not sample_shares:
+            sample_shares = [our_flags[row] for row in rows]
+            is_complete = False
+        worst.append(min(sample_shares))
+    return worst, is_complete
+
+
+def _denominators(attacked: int, skipped: Skipped, set_sizes: set[int]) -> dict[int, Skipped]:
+    """Return each number that the program may divide by, with the skipped samples that it has."""
+    denominators = {attacked + len(skipped): skipped}
+    denominators.setdefault(attacked, [])
+    for size in sorted(set_sizes):
+        if size > attacked:
+            denominators.setdefault(size, [])
+    return denominators
+
+
 def programs_count(counts: list[Count]) -> Count | None:
     """Return the count that the program makes, or None if that cannot be confirmed."""
-    observed = [
-        count for count in counts if count.evidence is Evidence.OBSERVED and count.is_complete
-    ]
+    complete = [count for count in counts if count.is_complete]
+    observed = [count for count in complete if count.evidence is Evidence.OBSERVED]
+    if not observed:
+        return _stated_count(counts)
+
     # Of top-1 and top-5, say, the one that we can check is the evaluation's.
-    candidates = [count for count in observed if count.scoring.finding is None] or observed
+    candidates = [count for count in observed if count.scoring.finding is None]
     if not candidates:
-        return _stated(counts)
+        candidates = list(observed)
+    is_attacks_tally = not _has_comparison(observed)
+
     # An attack that judges its own points may keep its worst iterate.
     if all(count.scoring.way.is_in_attack for count in candidates):
         candidates += [count for count in counts if count.evidence is Evidence.PATH]
-    sure = (count for count in candidates if count.scoring.needs_no_confirmation)
+
     # A returned number may equal an attack's tally by chance, and so yields to a stated count.
-    is_tally = not any(isinstance(count.scoring.way.line, Comparison) for count in observed)
-    stated = [count for count in counts if is_tally and count.match is Match.ACCURACY]
-    if agree(candidates + stated) and any(not count.is_contradicted for count in sure):
+    stated = []
+    if is_attacks_tally:
+        stated = [count for count in counts if count.match is Match.ACCURACY]
+
+    if agree(candidates + stated) and any(map(_is_sure, candidates)):
         return candidates[0]
-    return _stated(candidates) or _stated(counts)
+    return _stated_count(candidates) or _stated_count(counts)
 
 
 def agree(counts: Sequence[Count]) -> bool:
+    """Return whether there are counts, and all have the same numerator and denominator."""
     return len({(count.total, count.samples) for count in counts}) == 1
 
 
-def _stated(counts: list[Count]) -> Count | None:
-    """Return the one count whose value the program has stated, if there is just one."""
-    confirmed = [count for count in counts if count.is_stated]
-    if not confirmed:
+def _has_comparison(counts: list[Count]) -> bool:
+    return any(isinstance(count.scoring.way.line, Comparison) for count in counts)
+
+
+def _is_sure(count: Count) -> bool:
+    return count.scoring.needs_no_confirmation and not count.is_contradicted
+
+
+def _stated_count(counts: list[Count]) -> Count | None:
+    """Return the count whose value the program has stated, unless another fits as well."""
+    stated = [count for count in counts if count.is_stated]
+    if not stated:
         return None
-    if any(count.match is Match.ACCURACY for count in confirmed):
-        confirmed = [count for count in confirmed if count.match is not Match.FIRST_COMPLEMENT]
-    best = max(confirmed, key=lambda count: (count.is_checkable, count.match, count.is_complete))
-    # It may state the share of the attacked samples as well as that of all.
-    counts = [
-        count for count in counts if count.total != best.total or count.samples >= best.samples
-    ]
-    # A bare number may as well be the error rate of another count.
-    rivals = [count for count in counts if count.match in (best.match, Match.COMPLEMENT)]
-    rivals = [count for count in rivals if count.scoring.way.top == best.scoring.way.top]
-    if best.is_checkable:
-        rivals = [count for count in rivals if count.is_checkable]
-    return best if all(count.accuracy == best.accuracy for count in rivals) else None
+    if any(count.match is Match.ACCURACY for count in stated):
+        stated = [count for count in stated if count.match is not Match.FIRST_COMPLEMENT]
+    best = max(stated, key=lambda count: (count.is_checkable, count.match, count.is_complete))
+    if any(_casts_doubt_on(best, count) for count in counts):
+        return None
+    return best
+
+
+def _casts_doubt_on(best: Count, other: Count) -> bool:
+    """Return whether the other count has another accuracy, and may as well be the stated one."""
+    if other.accuracy == best.accuracy or other.scoring.way.top != best.scoring.way.top:
+        return False
+    if other.total == best.total and other.samples < best.samples:
+        return False  # The program may state the share of the attacked samples as well as of all.
+    if best.is_checkable and not other.is_checkable:
+        return False
+    # A bare number may also be the error rate of the other count.
+    return other.match in (best.match, Match.COMPLEMENT)

@@ -1,226 +1,246 @@
-"""Which evaluation a call belongs to, if it is no part of training."""
+"""Decides which evaluation an attack call belongs to, or that it is part of a training.
 
-from collections.abc import Hashable, Sequence
+`watched_call.py` makes a `Grouping` for each call, before the attack starts. Calls belong to one
+evaluation if they come from the same line, with the same attack, settings, threat model, options
+and model (see `attacked_model.py`).
+
+A call that is part of a training belongs to no evaluation. `training.py` has the rules, which rest
+on the history of the call's caller: the same attack, reached through the same lines of the program.
+A training may show only after some calls, and the evaluations of those calls are then withdrawn.
+Where a training is merely possible, the call is measured but not fixed, and a `Doubt` says why.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..core import state_of
-from ..core.isolation.unread_settings import unread_settings
 from ..recording import Call
 from ..reporting import Evaluation, EvaluationKey
-from .identity import (
-    Fingerprint,
-    Site,
-    model_class,
-    note_self_written,
-    settings_digest,
-    stored_digest,
-)
-from .model_settings import logs_among, stored_settings_digest
+from .attacked_model import AttackedModel
+from .identity import Fingerprint, Site
 from .options import Options
 from .outlook import Doubt, outlook_for
 from .session import LOCK, Session
 from .steps import STEPS
 from .totals import Totals, threat_fields
-from .training import Place, is_rehearsal
-from .validation import sparing, unfixed
+from .training import CallerHistory, is_lightning_sanity_check
+from .validation import for_validation, without_fix
+
+# These doubts come and go within one loop, whose calls belong together.
+_PASSING_DOUBTS = (Doubt.OPTIMISER_WAITS, Doubt.STEPS_BETWEEN)
 
 
 @dataclass(frozen=True)
 class Source:
-    """Who makes a call. `model_wrappers` are the libraries' modules that only hold a model."""
+    """Says which attack is called, from which line of the program, and on how many samples."""
 
     library: str
     version: str | None
     site: Site
-    model_wrappers: tuple[str, ...]
+    model_wrappers: tuple[str, ...]  # These are the libraries' modules that only hold a model.
     attack: str = "unknown"
     samples: int = 0
 
-    def heading(self, **known: Any) -> Evaluation:
-        known |= {"library": self.library, "library_version": self.version}
-        return Evaluation.blank(attack=self.attack, site=str(self.site), **known)
+    def heading(self, **fields: Any) -> Evaluation:
+        """Return an evaluation of this attack that has these fields, and no results yet."""
+        return Evaluation.blank(
+            library=self.library,
+            library_version=self.version,
+            attack=self.attack,
+            site=str(self.site),
+            **fields,
+        )
 
 
 class Grouping:
-    """Made before the attack starts, since that may change the model's state.
+    """Groups one call. Make it before the attack starts, since that may change the model's state.
 
-    `options` are those that hold for this call, and `doubt` says why they do not let us fix it.
-    `mistaken` are the evaluations of earlier calls that now turn out to have been training.
+    Attributes:
+        model: The attacked model, as it was before the attack.
+        outlook: What the program's code says will become of the call's results.
+        is_training: Whether the call is part of a training, and so must be left alone.
+        withdrawn: The evaluations of earlier calls that now turn out to have been training.
+        doubt: Why the call must not be fixed, if a training may use its results.
+        options: The user's options, less what a validation or the doubt rules out.
     """
 
     def __init__(self, call: Call, source: Source, session: Session, options: Options) -> None:
         self._source = source
         self._session = session
-        self._given = options
-        self._models = call.model.source, options.target
+        self._given_options = options
         self._clean = call.threat.clean
-        self.mistaken: list[Totals] = []
+        self.withdrawn: list[Totals] = []
         STEPS.listen()
         with LOCK:
-            known = session.trainings.outlooks
-            self.outlook = outlook_for(source.site, source.library, source.attack, known)
-            self._look()
-            self._advance()
-            is_training = self._place.training or self._history.training
-            self.is_training = is_training or is_rehearsal(self.state)
-            if is_training:
-                self._withdraw_earlier()
-            elif self._history.validating:
-                self._number_earlier()
-        self.doubt = self._doubt()
-        self.options = self._options()
-
-    def _advance(self) -> None:
-        """Note the call. One line may serve both to train and to validate, as a flag decides."""
-        trainings = self._session.trainings
-        name = self._given.name
-        outlook = self.outlook
-        weights = self._weights
-        # The attack's settings are left out, since a schedule may change eps.
-        where = name, self._source.site.route, self._source.attack, outlook.is_trained_on
-        self._place = trainings.places.setdefault(where, Place(STEPS.count, weights.digest))
-        steps = STEPS.count - self._place.steps
-        self._place.advance(steps, weights.digest, outlook)
-        self._history = trainings.history(name, where, self.state, weights, self._inputs)
-        self._history.advance(weights, self.state, self._inputs, steps, outlook)
-        self._place.training |= outlook.is_trained_on and self._history.validating
-        self.note_end()
+            known_outlooks = session.trainings.outlooks
+            self.outlook = outlook_for(source.site, source.library, source.attack, known_outlooks)
+            self.model = AttackedModel(
+                call.model.source, options.target, source.model_wrappers, session.models
+            )
+            self._advance_histories()
+            self.is_training = (
+                self._caller_history.is_training
+                or self._weight_history.is_training
+                or is_lightning_sanity_check(self.model.state)
+            )
+            if self.is_training:
+                self._withdraw_earlier_evaluations()
+            elif self._weight_history.is_validating:
+                self._give_epochs_to_earlier_evaluations()
+        self.doubt = self._find_doubt()
+        self.options = self._allowed_options()
 
     def note_end(self) -> None:
-        """The steps so far are not between two calls, as those of the attack's own optimiser."""
-        self._place.steps = STEPS.count
+        """Note that the steps so far are not between two calls. The attack may have taken them."""
+        self._caller_history.steps = STEPS.count
 
-    def _doubt(self) -> Doubt | None:
-        if self._history.validating:
-            return None
-        if self._place.has_steps_between and not self.outlook.doubt:
-            for totals in filter(None, map(self._session.find, self._place.evaluations)):
-                totals.admit_change()
-            self._place.evaluations.clear()
-            return Doubt.STEPS_BETWEEN
-        return self.outlook.doubt
+    def has_optimiser(self) -> bool:
+        """Return whether the program holds an optimiser for the attacked weights."""
+        return self._weight_history.has_optimiser(self.model.state)
 
-    def _options(self) -> Options:
-        if self._history.validating:
-            return sparing(self._given)
-        if self.doubt is Doubt.TRAINED_ON:
-            return replace(unfixed(self._given), probes=False)
-        return unfixed(self._given) if self.doubt else self._given
+    def note_written(self, tensors: list[Tensor]) -> None:
+        """Note that our own queries made the model write these tensors, which is no training."""
+        if self.model.note_written(tensors):
+            self._weight_history.weights = self.model.weights
 
-    def _withdraw_earlier(self) -> None:
-        earlier = self._place.evaluations if self._place.training else self._history.evaluations
-        for key in earlier:
+    def totals_for(self, calls: Sequence[Call]) -> list[Totals]:
+        """Return the evaluation of each of the calls, once the attack has run.
+
+        An attack that is given several values of eps makes one call for each.
+        """
+        settings_before_attack = self.model.state.settings
+        if self.model.was_lazy:  # Its first query has made its weights.
+            self.model.read()
+            self._weight_history.weights = self.model.weights
+        self.model.note_changes_since(settings_before_attack)
+
+        evaluations = []
+        for call in calls:
+            heading = self._heading(call)
+            key = self._key(call, heading)
+            evaluations.append(self._session.totals(key, partial(self._new_totals, heading, key)))
+        return evaluations
+
+    def _advance_histories(self) -> None:
+        trainings = self._session.trainings
+        name = self._given_options.name
+        weights = self.model.weights
+        state = self.model.state
+        # The attack's settings are left out, since a schedule may change eps. One line may serve
+        # both to train and to validate, as a flag decides, and is then two callers.
+        caller = name, self._source.site.route, self._source.attack, self.outlook.is_trained_on
+
+        new_history = CallerHistory(STEPS.count, weights.digest)
+        self._caller_history = trainings.callers.setdefault(caller, new_history)
+        new_steps = STEPS.count - self._caller_history.steps
+        self._caller_history.advance(new_steps, weights.digest, self.outlook)
+
+        self._weight_history = trainings.weight_history(
+            name, caller, state, weights, self._inputs_digest
+        )
+        self._weight_history.advance(weights, state, self._inputs_digest, new_steps, self.outlook)
+
+        if self.outlook.is_trained_on and self._weight_history.is_validating:
+            self._caller_history.is_training = True
+        self.note_end()
+
+    def _inputs_digest(self) -> int:
+        return Fingerprint.of([self._clean]).digest
+
+    def _withdraw_earlier_evaluations(self) -> None:
+        if self._caller_history.is_training:
+            keys = list(self._caller_history.evaluations)
+        else:
+            keys = list(self._weight_history.evaluations)
+        for key in keys:
             totals = self._session.find(key)
             if totals:
                 self._session.forget(key)
-                self.mistaken.append(totals)
-        self._place.evaluations.clear()
-        self._history.evaluations.clear()
+                self.withdrawn.append(totals)
+        self._caller_history.evaluations.clear()
+        self._weight_history.evaluations.clear()
 
-    def _number_earlier(self) -> None:
-        for key, weights in self._history.evaluations.items():
+    def _give_epochs_to_earlier_evaluations(self) -> None:
+        """Add them to the validation, which shows only at its second epoch."""
+        for key, weights_digest in self._weight_history.evaluations.items():
             totals = self._session.find(key)
             if totals:
-                self._history.validation.add(totals, weights)
-        self._history.evaluations.clear()
+                self._weight_history.validation.add(totals, weights_digest)
+        self._weight_history.evaluations.clear()
 
-    def has_optimiser(self) -> bool:
-        return self._history.has_optimiser(self.state)
+    def _find_doubt(self) -> Doubt | None:
+        if self._weight_history.is_validating:
+            return None
+        if self.outlook.doubt or not self._caller_history.has_unexplained_steps:
+            return self.outlook.doubt
+        # We did not foresee these steps, and may have fixed the earlier calls.
+        for key in self._caller_history.evaluations:
+            totals = self._session.find(key)
+            if totals:
+                totals.admit_change()
+        self._caller_history.evaluations.clear()
+        return Doubt.STEPS_BETWEEN
 
-    def _inputs(self) -> int:
-        return Fingerprint.of([self._clean]).digest
+    def _allowed_options(self) -> Options:
+        if self._weight_history.is_validating:
+            return for_validation(self._given_options)
+        if self.doubt is Doubt.TRAINED_ON:
+            return replace(without_fix(self._given_options), probes=False)
+        if self.doubt:
+            return without_fix(self._given_options)
+        return self._given_options
 
-    def _look(self) -> None:
-        self.state = state_of(self._models)
-        self._weights = Fingerprint.of_weights(self.state)
-        self._is_lazy = any(map(nn.parameter.is_lazy, self.state.parameters()))
-        self._volatile = self._session.volatile[tuple(self.state.layout)]
-        self._note_bookkeeping()
-        self._identify()
-
-    def _note_bookkeeping(self) -> None:
-        """What changes between calls is no setting if the model's code never names it."""
-        settings, layout = self.state.settings, tuple(self.state.layout)
-        before = self._session.settings.get(layout, settings)
-        self._session.settings[layout] = settings
-        if changed := {name for name, _ in settings.items() ^ before.items()} - self._volatile:
-            known = settings_digest(replace(self.state, settings=before), self._volatile)
-            self._volatile |= unread_settings(self.state, changed)
-            self._volatile |= logs_among(changed, self.state, before, self._source.model_wrappers)
-            now = settings_digest(replace(self.state, settings=before), self._volatile)
-            aliases, weights = self._session.aliases, self._weights.digest
-            if now != known:
-                aliases.setdefault((now, weights), aliases.get((known, weights), (known, weights)))
-
-    def _identify(self, same_as: Hashable = None) -> None:
-        """`model` stays what it was when we learn that a part of it changes by itself."""
-        digests = settings_digest(self.state, self._volatile), self._weights.digest
-        aliases = self._session.aliases
-        self.model = (
-            aliases.setdefault(digests, same_as) if same_as else aliases.get(digests, digests)
-        )
-
-    def totals_for(self, calls: Sequence[Call]) -> list[Totals]:
-        before = self.state.settings
-        if self._is_lazy:  # its first query has made it
-            self._look()
-            self._history.weights = self._weights
-        after = state_of(self._models).settings
-        if after != before:  # a value that an attack changes is no setting
-            changed = {name for name, _ in after.items() ^ before.items()}
-            if not changed <= self._volatile:
-                self._volatile |= changed
-                self._identify(self.model)
-        return [self._totals(call, self.model) for call in calls]
-
-    def note_written(self, tensors: list[Tensor]) -> None:
-        """Our own queries made the model write these."""
-        if note_self_written(self.state, tensors):
-            self._history.weights = self._weights = Fingerprint.of_weights(self.state)
-            self._identify(self.model)
-
-    def _totals(self, call: Call, model: Hashable) -> Totals:
-        threat, options, site = call.threat, self.options, self._source.site
-        heading = self._source.heading(
+    def _heading(self, call: Call) -> Evaluation:
+        loss_names = dict.fromkeys(loss.name for loss in call.losses)
+        return self._source.heading(
             **threat_fields(call),
-            name=options.name or self._session.name,
+            name=self.options.name or self._session.name,
             targeted=bool(call.goal and call.goal.targeted),
-            on_target=options.target is not None,
-            loss=", ".join(dict.fromkeys(loss.name for loss in call.losses)) or None,
+            on_target=self.options.target is not None,
+            loss=", ".join(loss_names) or None,
             settings=dict(call.settings),
             inferred=list(call.inferred),
         )
-        # These doubts come and go within one loop, whose calls belong together.
-        is_passing = self.doubt in (Doubt.OPTIMISER_WAITS, Doubt.STEPS_BETWEEN)
-        fixing = self._given if is_passing else options
-        manner = fixing.early_stop, fixing.fix, options.probes, options.counters
-        reject = getattr(options.reject, "__code__", options.reject)
-        exactly = {"options": (*manner, reject, options.thresholds), "sweep_stage": call.stage}
-        key = EvaluationKey.of(heading, site=(site.path, site.line), model=model, **exactly)
-        if isinstance(threat.eps, Tensor):  # one for each sample, so it differs between batches
+
+    def _key(self, call: Call, heading: Evaluation) -> EvaluationKey:
+        """Return what all calls of this call's evaluation have in common."""
+        site = self._source.site
+        key = EvaluationKey.of(
+            heading,
+            site=(site.path, site.line),
+            model=self.model.key,
+            options=self._options_in_key(),
+            sweep_stage=call.stage,
+        )
+        if isinstance(call.threat.eps, Tensor):  # Each sample has its own, so batches differ.
             key = replace(key, eps=None)
-        if call.stage is not None:
+        if call.stage is not None:  # A hand-written attack's calls show its ball bit by bit.
             key = replace(key, norm=None, eps=None, settings=frozenset())
+        return key
 
-        def make() -> Totals:
-            judged = state_of(options.target if heading.on_target else call.model.source)
-            digest = stored_digest(judged, self._source.model_wrappers)
-            digest = self._session.digests.setdefault((model, heading.on_target), digest)
-            kind = model_class(judged, self._source.model_wrappers)
-            settings = stored_settings_digest(
-                self.state, self._volatile, self._source.model_wrappers
-            )
-            settings = self._session.digests.setdefault((model, "settings"), settings)
-            named = replace(heading, model=digest, model_settings=settings, model_class=kind)
-            totals = Totals(named, options.thresholds)
-            if self._history.validating:
-                self._history.validation.add(totals, self._weights.digest)
-            else:
-                self._history.evaluations[key] = self._weights.digest
-                self._place.evaluations[key] = None
-            return totals
+    def _options_in_key(self) -> tuple[Any, ...]:
+        options = self.options
+        fix_options = self._given_options if self.doubt in _PASSING_DOUBTS else options
+        # A detector may be a function that is defined anew for each call.
+        reject = getattr(options.reject, "__code__", options.reject)
+        return (
+            fix_options.early_stop,
+            fix_options.fix,
+            options.probes,
+            options.counters,
+            reject,
+            options.thresholds,
+        )
 
-        return self._session.totals(key, make)
+    def _new_totals(self, heading: Evaluation, key: EvaluationKey) -> Totals:
+        totals = Totals(replace(heading, **self.model.report_fields()), self.options.thresholds)
+        weights_digest = self.model.weights.digest
+        if self._weight_history.is_validating:
+            self._weight_history.validation.add(totals, weights_digest)
+        else:
+            self._weight_history.evaluations[key] = weights_digest
+            self._caller_history.evaluations[key] = None
+        return totals

@@ -1,10 +1,18 @@
 """Keeps what a program has made of an attack's results, and gives the evaluation that accuracy.
 
+Under `ioaf run`, and for a hand-written attack, the reported accuracy is the program's own. Each
+such evaluation has a `Ledger`, into which `handwritten/scoring.py` writes the flags that the
+program computes. When a report is made, `Ledger.applied` finds out how the program counts those
+flags (see `counting.py`). It then gives the evaluation that accuracy, or withholds all accuracies.
+
 A row is one sample in one call of the attack. The program may attack a sample again or skip it,
-and the report has one entry for each sample that the program counts.
+and the report has one record for each sample that the program counts.
+
+A signal handler's exception may arrive between any two statements here. The ledger must then be
+incomplete rather than wrong, which `tests/patching/test_interruptions.py` checks.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -12,12 +20,24 @@ from typing import Any, TypeVar
 from ..indicators import labels
 from ..reporting import Indicator
 from ..reporting.combine import with_records
-from ..reporting.data import Evaluation, Finding, IndicatorResult, Records
+from ..reporting.data import Curve, Evaluation, Finding, IndicatorResult, Picture, Records
+from ..reporting.same_samples import with_occurrences
 from ..reporting.verdicts import SCORED_OTHERWISE, withheld
-from .counting import Count, Evidence, Scoring, Skipped, Way, agree, counts_of, programs_count
+from .counting import (
+    Count,
+    Evidence,
+    RowsBySample,
+    Scoring,
+    Skipped,
+    Way,
+    agree,
+    counts_of,
+    programs_count,
+)
 from .statements import TRANSCRIPT, Moment, Statements
 
 T = TypeVar("T")
+Illustration = TypeVar("Illustration", Curve, Picture)
 
 _UNCONFIRMED = (
     "we could not confirm how the program scores the attack's results. We saw no comparison of "
@@ -29,20 +49,30 @@ _UNSURE_TARGETS = (
     "the wrong sign, or we have misread its labels"
 )
 _UNKNOWN_SAMPLES = "the program's accuracy also counts samples that we did not see it attack"
-_NO_LABELS = "labels-from-predictions"
-_SILENT = Indicator.SILENT_SUCCESS.code
-_LOWEST = ("reported", "best_point", "counter_attack", "repaired")
+
+_LABELS_FROM_PREDICTIONS = "labels-from-predictions"
+_FINDINGS_ABOUT_INPUTS = ("eps-covers-range", "input-out-of-range")
+_SILENT_SUCCESS = Indicator.SILENT_SUCCESS.code
+
+# In these columns, a sample that was attacked several times gets its lowest value.
+_ACCURACY_COLUMNS = ("reported", "best_point", "counter_attack", "repaired")
+# In these columns, a skipped sample has zero. In all others it has None.
 _ZERO_IF_SKIPPED = ("clean", "reported", "best_point", "repaired", "scored", "distance", "attacks")
 
 
 def scored_otherwise(reason: str) -> Finding:
+    """Return the finding that our measurements do not describe the program's accuracy."""
     return Finding(SCORED_OTHERWISE, reason, "not_checked")
 
 
 class Unattacked:
-    """Says which further samples the program's accuracy may count. This one knows of none."""
+    """Says which samples the program's accuracy may count, besides those that it attacked.
+
+    This class knows of none. `handwritten/skipped.py` has a subclass that looks for them.
+    """
 
     def skipped(self) -> Skipped:
+        """Return the samples that the program found misclassified, and so did not attack."""
         return []
 
     def sizes(self) -> set[int]:
@@ -51,55 +81,54 @@ class Unattacked:
 
 
 class Ledger:
-    """Collects the scorings of one evaluation's rows.
-
-    `why_no_accuracy` is set if no accuracy can be given. `why_not_ours` is set if our own scoring
-    of the results cannot be given in place of the program's.
-    """
+    """Collects the scorings of one evaluation's rows."""
 
     def __init__(self) -> None:
         self.unattacked = Unattacked()
+        # This is set if no accuracy can be given at all.
         self.why_no_accuracy: str | None = None
+        # This is set if our own scoring of the results cannot stand in for the program's.
         self.why_not_ours: str | None = None
         self._scorings: dict[Way, Scoring] = {}
         self._withdrawn: set[Way] = set()
-        self._latest = Statements(())
-        self._first_rows: dict[Hashable, int] = {}
-        self._samples: list[int] = []  # This maps each row to the first row of its sample.
-        self._places: dict[int, int] | None = None  # The rows are here in the latest evaluation.
+        self._latest_statements = Statements(frames=())
+        self._first_row_of_key: dict[Hashable, int] = {}
+        self._first_rows: list[int] = []  # This maps each row to the first row of its sample.
+        # This maps each row to its record, if the latest `applied` has merged rows.
+        self._record_of_row: dict[int, int] | None = None
 
     @property
     def rows(self) -> int:
-        return len(self._samples)
+        """Return the number of rows so far."""
+        return len(self._first_rows)
 
     def add(self, keys: Iterable[Hashable]) -> range:
         """Add the rows of one call, and return their numbers. `keys` tell the samples apart.
 
-        Data sets hold duplicates, so a call repeats samples only if all of its own are old.
+        Data sets hold duplicates, so a call repeats samples only if all of its samples are old.
         """
-        occurrences: Counter[Hashable] = Counter()
-        numbered = []
-        for key in keys:
-            occurrences[key] += 1
-            numbered.append((key, occurrences[key]))
-        rows = range(self.rows, self.rows + len(numbered))
-        if not all(key in self._first_rows for key in numbered):
-            self._first_rows.update(zip(numbered, rows, strict=True))
-        self._samples += [self._first_rows[key] for key in numbered]
+        numbered_keys = with_occurrences(keys)
+        rows = range(self.rows, self.rows + len(numbered_keys))
+        is_repeat = all(key in self._first_row_of_key for key in numbered_keys)
+        if not is_repeat:
+            self._first_row_of_key.update(zip(numbered_keys, rows, strict=True))
+        self._first_rows += [self._first_row_of_key[key] for key in numbered_keys]
         return rows
 
     def samples_of(self, rows: range) -> list[int]:
         """Return a key for the sample of each row."""
-        return self._samples[rows.start : rows.stop]
+        return self._first_rows[rows.start : rows.stop]
 
     def is_new(self, row: int) -> bool:
-        return self._samples[row] == row
+        """Return whether this row is the first attack on its sample."""
+        return self._first_rows[row] == row
 
     def note(self, way: Way, rows: Iterable[int], robust: Sequence[bool], at: Moment) -> Scoring:
-        """The program has scored these rows."""
+        """Note that the program has scored these rows in this way, and return that scoring."""
         scoring = self._scorings.setdefault(way, Scoring(way, Statements(at.frames)))
-        scoring.statements = TRANSCRIPT.since(at.position, scoring.statements.frames & at.frames)
-        self._latest = scoring.statements
+        running_throughout = scoring.statements.frames & at.frames
+        scoring.statements = TRANSCRIPT.since(at.position, running_throughout)
+        self._latest_statements = scoring.statements
         scoring.latest = robust
         for row, flag in zip(rows, robust, strict=True):
             if row in scoring.flags:
@@ -109,101 +138,131 @@ class Ledger:
         return scoring
 
     def note_end(self, at: Moment) -> None:
-        """The latest call has ended, so the program may state an accuracy from here on."""
-        self._latest = TRANSCRIPT.since(at.position, at.frames)
+        """Note that the latest call has ended, so that the program may now state an accuracy."""
+        self._latest_statements = TRANSCRIPT.since(at.position, at.frames)
 
     def withdraw(self, way: Way) -> None:
-        """We have seen that the program does not score in this way."""
+        """Note that the program has turned out not to score in this way."""
         self._withdrawn.add(way)
 
     def count(self, must_be_stated: bool) -> Count | None:
-        """Return the program's count, where we have no flags of our own."""
-        counts = self._counts(self._standing(), [0] * self.rows, may_skip=True)
+        """Return the program's count, for an evaluation in which we have no flags of our own."""
+        counts = self._counts(self._valid_scorings(), [0] * self.rows, may_skip=True)
         count = programs_count([count for count in counts if count.is_complete])
-        return count if count and (count.is_stated or not must_be_stated) else None
+        if count is None or (must_be_stated and not count.is_stated):
+            return None
+        return count
 
     def applied(self, evaluation: Evaluation) -> Evaluation:
         """Turn the evaluation of the rows into that of the samples, as the program counts them."""
-        self._places = None
+        self._record_of_row = None
         if not evaluation.records or evaluation.samples != self.rows:
             return evaluation
         if self.why_no_accuracy:
-            return without_accuracy(evaluation, self.why_no_accuracy)
+            return _without_accuracy(evaluation, self.why_no_accuracy)
         codes = {finding.code for finding in evaluation.findings}
         if evaluation.library == "handwritten" and evaluation.targeted and labels.TARGETS in codes:
-            return without_accuracy(evaluation, _UNSURE_TARGETS)
+            return _without_accuracy(evaluation, _UNSURE_TARGETS)
         if "ambiguous" in codes:
             evaluation = _without_better_points(evaluation)
+
         records: Any = evaluation.records
-        flags = records[evaluation.received]
+        our_flags = records[evaluation.received]
+        # A program that skips misclassified samples has attacked none of them, unless by chance.
         may_skip = evaluation.random_model or all(records["clean"])
-        counts = self._counts(self._standing(), flags, may_skip)
-        our_scoring = Scoring(Way(Evidence.OURS), self._latest)
-        our_scoring.flags = {row: [flag] for row, flag in enumerate(flags)}
-        ours = self._counts([our_scoring], flags, may_skip) if counts else []
-        ours_may_be_stated = (
-            not evaluation.random_model and not self.why_not_ours and not self._withdrawn
-        )
-        count = programs_count(counts + ours if ours_may_be_stated else counts)
+        counts = self._counts(self._valid_scorings(), our_flags, may_skip=may_skip)
+        our_counts = []
+        if counts:
+            our_counts = self._counts([self._our_scoring(our_flags)], our_flags, may_skip=may_skip)
+
+        if evaluation.random_model or self.why_not_ours or self._withdrawn:
+            count = programs_count(counts)
+        else:  # The program may also state the accuracy that our own flags give.
+            count = programs_count(counts + our_counts)
         if count:
             return self._as_counted(evaluation, count)
-        denominators = {len(self._by_sample()), *self.unattacked.sizes()} - {0}
-        is_scored_unseen = any(map(self._latest.has_accuracy, denominators))
-        is_otherwise = any(scoring.finding for scoring in self._standing())
-        if (
-            self.why_not_ours
-            or is_scored_unseen
-            or is_otherwise
-            or not _leaves_results_unscored(counts, ours)
-        ):
-            is_scored = any(count.evidence is not Evidence.PATH for count in counts)
-            reason = _UNCONFIRMED if is_scored else self.why_not_ours or _UNCONFIRMED
-            return without_accuracy(evaluation, reason)
-        if self._attacks_only_survivors_again(flags):
-            return self._merged(evaluation, self._by_sample())
+
+        reason = self._why_ours_cannot_stand_in(counts, our_counts)
+        if reason:
+            return _without_accuracy(evaluation, reason)
+        if self._attacks_only_survivors_again(our_flags):
+            return self._with_rows_merged(evaluation, self._rows_by_sample())
         return evaluation
 
     def renumbered(self, by_row: dict[int, T]) -> dict[int, T]:
-        """Key the values by their samples' places in the latest evaluation that was `applied`."""
-        if self._places is None:
+        """Key the values by their records' numbers in the latest result of `applied`."""
+        if self._record_of_row is None:
             return by_row
-        return {self._places[row]: value for row, value in by_row.items()}
+        return {self._record_of_row[row]: value for row, value in by_row.items()}
 
-    def _standing(self) -> list[Scoring]:
+    def _valid_scorings(self) -> list[Scoring]:
         return [scoring for way, scoring in self._scorings.items() if way not in self._withdrawn]
 
-    def _by_sample(self) -> list[list[int]]:
-        by_sample: defaultdict[int, list[int]] = defaultdict(list)
-        for row, sample in enumerate(self._samples):
-            by_sample[sample].append(row)
-        return list(by_sample.values())
+    def _our_scoring(self, our_flags: Sequence[float]) -> Scoring:
+        flags = {row: [flag] for row, flag in enumerate(our_flags)}
+        return Scoring(Way(Evidence.OURS), self._latest_statements, flags)
 
-    def _attacks_only_survivors_again(self, flags: Sequence[float]) -> bool:
-        groups = self._by_sample()
-        survived = all(flags[row] > 0.5 for rows in groups for row in rows[:-1])
-        return len(groups) < self.rows and survived and min(flags) <= 0.5
+    def _rows_by_sample(self) -> list[list[int]]:
+        rows_by_first_row: defaultdict[int, list[int]] = defaultdict(list)
+        for row, first_row in enumerate(self._first_rows):
+            rows_by_first_row[first_row].append(row)
+        return list(rows_by_first_row.values())
+
+    def _attacks_only_survivors_again(self, our_flags: Sequence[float]) -> bool:
+        """Return whether samples were attacked again, but never once they had been broken."""
+        rows_by_sample = self._rows_by_sample()
+        if len(rows_by_sample) == self.rows:
+            return False
+        earlier_rows = [row for rows in rows_by_sample for row in rows[:-1]]
+        all_survived = all(our_flags[row] > 0.5 for row in earlier_rows)
+        return all_survived and min(our_flags) <= 0.5
 
     def _counts(
-        self, scorings: list[Scoring], ours: Sequence[float], may_skip: bool
+        self, scorings: list[Scoring], our_flags: Sequence[float], *, may_skip: bool
     ) -> list[Count]:
+        """Return every count that these scorings allow."""
         if not scorings:
             return []
-        groupings = [self._by_sample()]  # Further calls on a sample are restarts,
-        if len(groupings[0]) < self.rows and not self._attacks_only_survivors_again(ours):
-            groupings.append([[row] for row in range(self.rows)])  # or else repetitions.
+        # Further calls on a sample are either restarts, or repetitions that each count anew.
+        as_restarts = self._rows_by_sample()
+        groupings = [as_restarts]
+        if len(as_restarts) < self.rows and not self._attacks_only_survivors_again(our_flags):
+            as_repetitions = [[row] for row in range(self.rows)]
+            groupings.append(as_repetitions)
+
         skipped = self.unattacked.skipped()
         counts: list[Count] = []
         for scoring in scorings:
-            sizes = self.unattacked.sizes() if may_skip or scoring.finding else None
-            counts += counts_of(scoring, ours, groupings, skipped, sizes)
+            set_sizes = None
+            if may_skip or scoring.finding:
+                set_sizes = self.unattacked.sizes()
+            counts += counts_of(scoring, our_flags, groupings, skipped, set_sizes)
         return counts
 
+    def _why_ours_cannot_stand_in(self, counts: list[Count], our_counts: list[Count]) -> str | None:
+        """Say why our own scoring cannot be shown, now that no count is confirmed.
+
+        It can be shown only if the program seems to have no accuracy of its own.
+        """
+        denominators = {len(self._rows_by_sample()), *self.unattacked.sizes()} - {0}
+        states_an_accuracy = any(map(self._latest_statements.has_accuracy, denominators))
+        scores_something_else = any(scoring.finding for scoring in self._valid_scorings())
+        may_have_accuracy = self.why_not_ours or states_an_accuracy or scores_something_else
+        if not may_have_accuracy and _leaves_results_unscored(counts, our_counts):
+            return None
+        has_scored_results = any(count.evidence is not Evidence.PATH for count in counts)
+        if self.why_not_ours and not has_scored_results:
+            return self.why_not_ours
+        return _UNCONFIRMED
+
     def _as_counted(self, evaluation: Evaluation, count: Count) -> Evaluation:
+        """Give the evaluation the samples and the flags of the program's count."""
         if not count.is_checkable:
             finding = count.scoring.finding or scored_otherwise(_UNKNOWN_SAMPLES)
             return with_programs_accuracy(evaluation, finding, count)
-        if len(count.groups) < self.rows:
-            evaluation = self._merged(evaluation, count.groups)
+        if len(count.rows_by_sample) < self.rows:
+            evaluation = self._with_rows_merged(evaluation, count.rows_by_sample)
+
         records: Any = dict(evaluation.records)
         if not evaluation.random_model:
             records[evaluation.received] = count.robust
@@ -214,105 +273,133 @@ class Ledger:
             records = _with_skipped(records, count.skipped)
         if records != evaluation.records:
             evaluation = with_records(evaluation, _with_silent_successes(records))
+
         search = evaluation.search
         if count.skipped and search:  # The search had only the attacked samples.
             accuracy = search.accuracy * len(count.robust) / count.samples
             evaluation = replace(evaluation, search=replace(search, accuracy=accuracy))
         return replace(evaluation, scored_by="program")
 
-    def _merged(self, evaluation: Evaluation, groups: Sequence[Sequence[int]]) -> Evaluation:
+    def _with_rows_merged(self, evaluation: Evaluation, rows_by_sample: RowsBySample) -> Evaluation:
         """Give each sample the record of its most successful row, and its lowest accuracies."""
-        self._places = {row: place for place, rows in enumerate(groups) for row in rows}
+        self._record_of_row = {
+            row: sample for sample, rows in enumerate(rows_by_sample) for row in rows
+        }
         records: Any = evaluation.records
-        chosen = [min(reversed(rows), key=records["best_point"].__getitem__) for rows in groups]
-        merged = {name: [values[row] for row in chosen] for name, values in records.items()}
-        for name in records.keys() & _LOWEST:
-            values = records[name]
-            known = ([values[row] for row in rows if values[row] is not None] for rows in groups)
-            merged[name] = [min(shares, default=None) for shares in known]
-        merged["attacks"] = list(map(len, groups))
+        best_point = records["best_point"]
+        # Of rows that are equally successful, the latest is chosen.
+        chosen_rows = [min(reversed(rows), key=best_point.__getitem__) for rows in rows_by_sample]
 
-        positions = {row: position for position, row in enumerate(chosen)}
+        merged = {}
+        for column, values in records.items():
+            if column in _ACCURACY_COLUMNS:
+                merged[column] = [_lowest_known(values, rows) for rows in rows_by_sample]
+            else:
+                merged[column] = [values[row] for row in chosen_rows]
+        merged["attacks"] = [len(rows) for rows in rows_by_sample]
 
-        def moved(items: list[Any]) -> list[Any]:
-            return [
-                replace(item, sample=positions[item.sample])
-                for item in items
-                if item.sample in positions
-            ]
-
-        curves = moved(evaluation.curves)
-        evaluation = replace(evaluation, curves=curves, pictures=moved(evaluation.pictures))
+        sample_of_row = {row: sample for sample, row in enumerate(chosen_rows)}
+        evaluation = replace(
+            evaluation,
+            curves=_of_chosen_rows(evaluation.curves, sample_of_row),
+            pictures=_of_chosen_rows(evaluation.pictures, sample_of_row),
+        )
         return with_records(evaluation, _with_silent_successes(merged))
-
-
-def without_accuracy(evaluation: Evaluation, reason: str) -> Evaluation:
-    return with_programs_accuracy(evaluation, scored_otherwise(reason), None)
 
 
 def with_programs_accuracy(
     evaluation: Evaluation, finding: Finding, count: Count | None, **changes: Any
 ) -> Evaluation:
-    """Keep the indicators, and of the accuracies only the program's, if that is known.
+    """Keep the indicators, and of the accuracies only the program's `count`, if that is known.
 
-    What we found about the labels goes too, since the program may count others.
+    The `finding` says why ours are withheld. What we found about the labels is dropped too, since
+    the program may count other labels. `changes` are further fields to set.
     """
-    dropped = (labels.MISMATCH, labels.TARGETS, SCORED_OTHERWISE)
-    findings = [earlier for earlier in evaluation.findings if earlier.code not in dropped]
+    dropped_codes = (labels.MISMATCH, labels.TARGETS, SCORED_OTHERWISE)
+    findings = [earlier for earlier in evaluation.findings if earlier.code not in dropped_codes]
+    if count:
+        evaluation = replace(
+            evaluation, findings=findings, samples=count.samples, scored_by="program"
+        )
+        return withheld(evaluation, finding, count.accuracy, **changes)
+    if evaluation.library == "handwritten":
+        findings = _doubting_the_inputs(findings)
     evaluation = replace(evaluation, findings=findings, scored_by=None)
-    if count is None:
-        if evaluation.library == "handwritten":  # We may have misread its inputs too.
-            findings = [earlier for earlier in findings if earlier.code != _NO_LABELS]
-            evaluation = replace(evaluation, findings=list(map(_as_inferred, findings)))
-        return withheld(evaluation, finding, None, **changes)
-    evaluation = replace(evaluation, samples=count.samples, scored_by="program")
-    return withheld(evaluation, finding, count.accuracy, **changes)
+    return withheld(evaluation, finding, None, **changes)
 
 
-def _as_inferred(finding: Finding) -> Finding:
-    is_about_inputs = finding.code in ("eps-covers-range", "input-out-of-range")
-    return replace(finding, effect="not_checked") if is_about_inputs else finding
+def _without_accuracy(evaluation: Evaluation, reason: str) -> Evaluation:
+    return with_programs_accuracy(evaluation, scored_otherwise(reason), count=None)
 
 
-def _leaves_results_unscored(counts: list[Count], ours: list[Count]) -> bool:
+def _doubting_the_inputs(findings: list[Finding]) -> list[Finding]:
+    """Weaken the findings that are false if we have misread a hand-written attack's inputs."""
+    weakened = []
+    for finding in findings:
+        if finding.code in _FINDINGS_ABOUT_INPUTS:
+            weakened.append(replace(finding, effect="not_checked"))
+        elif finding.code != _LABELS_FROM_PREDICTIONS:
+            weakened.append(finding)
+    return weakened
+
+
+def _leaves_results_unscored(counts: list[Count], our_counts: list[Count]) -> bool:
     """Return whether the latest results go unscored, and the program agrees with us on the rest.
 
-    If earlier ones seem unscored, we have more likely missed their scoring.
+    If earlier results seem unscored, we have more likely missed their scoring.
     """
     for count in counts:
-        rows = count.scoring.flags
-        has_gaps = len(rows) <= max(rows, default=-1)
-        is_scoring = count.evidence is not Evidence.PATH
-        if is_scoring and (count.is_complete or has_gaps):
+        scored_rows = count.scoring.flags
+        has_gaps = len(scored_rows) <= max(scored_rows, default=-1)
+        is_of_results = count.evidence is not Evidence.PATH
+        if is_of_results and (count.is_complete or has_gaps):
             return False
-    return not counts or agree(counts + ours)
+    return not counts or agree(counts + our_counts)
 
 
 def _without_better_points(evaluation: Evaluation) -> Evaluation:
-    """With no threat model, a better point that we know may be one that the attack must not use."""
+    """Drop what rests on our better points. With no threat model, they may not be allowed."""
     if evaluation.fixed:
         return evaluation
     records = dict(evaluation.records)
     records.pop("counter_attack", None)
-    records.pop(_SILENT, None)
+    records.pop(_SILENT_SUCCESS, None)
     records["best_point"] = records["reported"]
     unknown = IndicatorResult("not_applicable", reason="the threat model is unknown")
-    evaluation = replace(evaluation, indicators=evaluation.indicators | {_SILENT: unknown})
-    return with_records(evaluation, records)
+    indicators = evaluation.indicators | {_SILENT_SUCCESS: unknown}
+    return with_records(replace(evaluation, indicators=indicators), records)
+
+
+def _lowest_known(values: Sequence[float | None], rows: Sequence[int]) -> float | None:
+    of_rows = [values[row] for row in rows]
+    return min((value for value in of_rows if value is not None), default=None)
+
+
+def _of_chosen_rows(
+    illustrations: list[Illustration], sample_of_row: dict[int, int]
+) -> list[Illustration]:
+    """Return the curves or pictures of the chosen rows, with the numbers of their samples."""
+    return [
+        replace(illustration, sample=sample_of_row[illustration.sample])
+        for illustration in illustrations
+        if illustration.sample in sample_of_row
+    ]
 
 
 def _with_silent_successes(records: Any) -> Records:
-    """A success is silent only if the program counts the sample as robust."""
-    if _SILENT not in records:
+    """Keep a silent success only where the program counts the sample as robust."""
+    if _SILENT_SUCCESS not in records:
         return records
-    pairs = zip(records[_SILENT], records["reported"], strict=True)
-    return records | {_SILENT: [is_silent and share > 0.5 for is_silent, share in pairs]}
+    pairs = zip(records[_SILENT_SUCCESS], records["reported"], strict=True)
+    flags = [is_silent and reported > 0.5 for is_silent, reported in pairs]
+    return records | {_SILENT_SUCCESS: flags}
 
 
 def _with_skipped(records: Any, skipped: Skipped) -> Records:
+    """Append a record for each skipped sample."""
     records = {"attacks": [1] * len(records["id"]), **records}
     added: dict[str, Any] = dict.fromkeys(_ZERO_IF_SKIPPED, [0] * len(skipped))
     added["id"] = [digest for digest, _ in skipped]
     added["label"] = [label for _, label in skipped]
     unknown = [None] * len(skipped)
-    return {name: values + added.get(name, unknown) for name, values in records.items()}
+    return {column: values + added.get(column, unknown) for column, values in records.items()}

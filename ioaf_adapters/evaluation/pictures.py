@@ -1,4 +1,8 @@
-"""Small PNG pictures of a sample. Pillow is no dependency of ours, and this needs little of it."""
+"""Makes the small PNG pictures of a sample that a report can show.
+
+`samples.py` keeps them for a few samples, if the user asks for pictures. Pillow is no dependency of
+ours, and little of it would be needed, so this module writes the PNG format itself.
+"""
 
 import base64
 import struct
@@ -10,38 +14,70 @@ from torch.nn import functional
 
 from ..core import Threat
 
-_LARGEST_SIDE = 64
+_LARGEST_SIDE = 64  # A larger image is shrunk to this many pixels.
+_SMALLEST_SIDE = 4  # An input with a shorter side is not taken for an image.
+_TINY = 1e-30  # This keeps a flat image from being divided by zero.
+
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_PNG_BIT_DEPTH = 8
+_PNG_COLOUR_TYPES = {1: 0, 3: 2}  # One channel is grey, and three are RGB.
 
 
-def triplet(clean: Tensor, point: Tensor, threat: Threat) -> tuple[str, str, str] | None:
-    """The clean input, the point and their stretched difference, or None if it is no image."""
+def pictures_of(clean: Tensor, point: Tensor, threat: Threat) -> tuple[str, str, str] | None:
+    """Return pictures of one clean input, of its adversarial point and of their difference.
+
+    Each is a PNG in base64, and the difference is stretched to full contrast. The result is None if
+    the input is no image.
+    """
     pair = torch.stack([clean, point]).float().nan_to_num(0, 0, 0).cpu()
-    if pair.ndim == 4 and pair.shape[1] not in (1, 3):
-        pair = pair.permute(0, 3, 1, 2)
-    if pair.ndim != 4 or pair.shape[1] not in (1, 3) or min(pair.shape[2:]) < 4:
+    if pair.ndim != 4:
         return None
-    low, high = pair.min(), pair.max()
+    if pair.shape[1] not in _PNG_COLOUR_TYPES:  # The channels may come last.
+        pair = pair.permute(0, 3, 1, 2)
+    if pair.shape[1] not in _PNG_COLOUR_TYPES or min(pair.shape[2:]) < _SMALLEST_SIDE:
+        return None
+
+    black = pair.min()
+    white = pair.max()
     if threat.boxed and isinstance(threat.low, float) and isinstance(threat.high, float):
-        low, high = low.clamp(max=threat.low), high.clamp(min=threat.high)
+        black = black.clamp(max=threat.low)
+        white = white.clamp(min=threat.high)
+    clean_image, point_image = (pair - black) / (white - black).clamp(min=_TINY)
+
     change = pair[1] - pair[0]
-    first, second = (pair - low) / (high - low).clamp(min=1e-30)
-    return _png(first), _png(second), _png(0.5 + change / (2 * change.abs().max() + 1e-30))
+    change_image = 0.5 + change / (2 * change.abs().max() + _TINY)
+    return _png(clean_image), _png(point_image), _png(change_image)
 
 
 def _png(image: Tensor) -> str:
-    shrink = max(image.shape[1:]) / _LARGEST_SIDE
-    if shrink > 1:
-        size = [max(1, round(side / shrink)) for side in image.shape[1:]]
-        image = functional.interpolate(image[None], size, mode="area")[0]
+    """Encode an image in [0, 1], of shape (channels, height, width)."""
+    image = _shrunk(image)
     channels, height, width = image.shape
-    rows = (image * 255).round().clamp(0, 255).byte().permute(1, 2, 0).reshape(height, -1)
-    chunks = {
-        b"IHDR": struct.pack(">IIBBBBB", width, height, 8, 0 if channels == 1 else 2, 0, 0, 0),
-        b"IDAT": zlib.compress(functional.pad(rows, (1, 0)).numpy().tobytes()),  # 0: no filter
-        b"IEND": b"",
-    }
-    body = b"".join(
-        struct.pack(">I", len(data)) + name + data + struct.pack(">I", zlib.crc32(name + data))
-        for name, data in chunks.items()
+    levels = (image * 255).round().clamp(0, 255).byte()
+    lines = levels.permute(1, 2, 0).reshape(height, -1)
+    lines = functional.pad(lines, (1, 0))  # A zero at the start of a line says: not filtered.
+
+    # The three zeros choose the standard compression, the standard filters and no interlacing.
+    colour_type = _PNG_COLOUR_TYPES[channels]
+    header = struct.pack(">IIBBBBB", width, height, _PNG_BIT_DEPTH, colour_type, 0, 0, 0)
+    content = (
+        _PNG_SIGNATURE
+        + _png_chunk(b"IHDR", header)
+        + _png_chunk(b"IDAT", zlib.compress(lines.numpy().tobytes()))
+        + _png_chunk(b"IEND", b"")
     )
-    return base64.b64encode(b"\x89PNG\r\n\x1a\n" + body).decode()
+    return base64.b64encode(content).decode()
+
+
+def _shrunk(image: Tensor) -> Tensor:
+    factor = max(image.shape[1:]) / _LARGEST_SIDE
+    if factor <= 1:
+        return image
+    size = [max(1, round(side / factor)) for side in image.shape[1:]]
+    return functional.interpolate(image[None], size, mode="area")[0]
+
+
+def _png_chunk(name: bytes, data: bytes) -> bytes:
+    length = struct.pack(">I", len(data))
+    checksum = struct.pack(">I", zlib.crc32(name + data))
+    return length + name + data + checksum

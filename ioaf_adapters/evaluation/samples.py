@@ -1,9 +1,14 @@
-"""An evaluation's per-sample numbers, and its few curves, pictures and recovered examples."""
+"""Keeps an evaluation's numbers for each sample, and more than that for a few samples.
+
+Each `Totals` has one `Samples`, which grows by a row for each sample of each call. Memory may grow
+by only a few numbers per sample. So loss curves and pictures are kept for the most telling samples
+alone, and adversarial examples only where the attack missed them, up to a limit in bytes.
+"""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -13,135 +18,209 @@ from ..core import Threat, on_host, precise, sample_identity
 from ..indicators.counter_attack import Countered
 from ..recording import Outcome, Recording
 from ..reporting.data import Curve, Picture, Records
-from . import pictures
+from .pictures import pictures_of
 
-_CURVES = 6
-_CURVE_POINTS = 150
-_PICTURES = 4
-_EXAMPLE_BYTES = 2**28
-_TIER = 4  # more than the range of atan
+T = TypeVar("T")
+
+_MOST_CURVES = 6
+_MOST_CURVE_POINTS = 150
+_MOST_PICTURES = 4
+_MOST_EXAMPLE_BYTES = 2**28
+_GAP_BETWEEN_KINDS = 4  # This exceeds the range of arctan, so no margin outweighs a sample's kind.
 
 
 def rounded(values: Tensor | np.ndarray) -> list[Any]:
-    return [float(f"{each:.5g}") if math.isfinite(each) else None for each in values.tolist()]
+    """Return the values as a report stores them: to five digits, and None where not finite."""
+    return [_to_five_digits(value) for value in values.tolist()]
+
+
+def _to_five_digits(value: float) -> float | None:
+    return float(f"{value:.5g}") if math.isfinite(value) else None
 
 
 def sample_ids(threat: Threat) -> list[str]:
-    """Images that were normalised and brought back get the ids that they had before."""
     return sample_identity.sample_ids(threat.inputs)
+
+
+class _LowestRanked(Generic[T]):
+    """Keeps the few items that have the lowest ranks so far."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._ranked: list[tuple[float, T]] = []
+
+    def would_keep(self, rank: float) -> bool:
+        if len(self._ranked) < self._limit:
+            return True
+        highest_rank, _ = self._ranked[-1]
+        return rank < highest_rank
+
+    def add(self, rank: float, item: T) -> None:
+        ranked = sorted([*self._ranked, (rank, item)], key=lambda pair: pair[0])
+        self._ranked = ranked[: self._limit]
+
+    def items(self) -> list[T]:
+        return [item for _, item in self._ranked]
 
 
 @dataclass
 class Samples:
+    """The records, examples, curves and pictures of one evaluation."""
+
     columns: Records = field(default_factory=dict)
-    examples: dict[int, np.ndarray] = field(default_factory=dict)  # by sample
-    example_byte_limit: float = _EXAMPLE_BYTES
+    examples: dict[int, np.ndarray] = field(default_factory=dict)  # They are keyed by their rows.
+    example_byte_limit: float = _MOST_EXAMPLE_BYTES
     keeps_pictures: bool = False  # They are copies of inputs, so the user must ask for them.
-    _curves: list[tuple[float, Curve]] = field(default_factory=list)
-    _pictures: list[tuple[float, Picture]] = field(default_factory=list)
-    _example_bytes: int = 0
+
+    def __post_init__(self) -> None:
+        self._curves = _LowestRanked[Curve](_MOST_CURVES)
+        self._pictures = _LowestRanked[Picture](_MOST_PICTURES)
+        self._example_bytes = 0
 
     def __len__(self) -> int:
         return len(self.columns.get("id", ()))
 
-    def add(self, recording: Recording, outcome: Outcome, lost: Mapping[int, bool]) -> None:
-        """`lost` says of some rows whether they are silent successes."""
-        threat, first, labels = recording.call.threat, len(self), recording.goal.names
-        correct, margin = outcome.correct > 0.5, outcome.margin
-        silent = np.array([lost.get(row, False) for row in range(len(correct))])
-        steps = np.where(outcome.unbroken, -1, recording.first_success * correct)
-        added: dict[str, Iterable[Any]] = {
-            "id": sample_ids(threat),
-            "label": labels,
-            "clean": outcome.correct.tolist(),
-            "reported": (1 - outcome.broken_as_returned).tolist(),
-            "best_point": (1 - outcome.broken_at_best).tolist(),
-            "first_success": (None if each < 0 else each for each in steps.tolist()),
-            "margin": rounded(margin),
-            "clean_margin": rounded(outcome.clean_margin),
-            "distance": rounded(outcome.distance),
-        }
-        for name, flags in outcome.tags.items():
-            added[f"tags_{name}"] = ("".join(map(str, row)) for row in flags.astype(int).tolist())
-        can_be_pictured = not recording.goal.has_tags and not threat.is_manipulated
-        has_pictures = self.keeps_pictures and can_be_pictured
-        for column, values in added.items():
+    def add(self, recording: Recording, outcome: Outcome, is_silent: Mapping[int, bool]) -> None:
+        """Add the samples of one call.
+
+        `is_silent` says of some samples whether they are silent successes: the attack passed
+        through an adversarial point, and returned another.
+        """
+        first_row = len(self)
+        count = len(outcome.correct)
+        silent = np.array([is_silent.get(sample, False) for sample in range(count)])
+
+        for column, values in _records_of(recording, outcome).items():
             self.columns.setdefault(column, []).extend(values)
         if "counter_attack" in self.columns:
-            self.columns["counter_attack"] += [None] * len(correct)
-        # Lost successes come first, then successes, then the closest misses.
-        tier = _TIER * (2 * ~correct - silent)
-        priority = tier + np.where(np.isnan(margin), 0, np.arctan(margin))
-        order = priority.argsort(kind="stable")[:_CURVES]
-        for sample, rank in zip(order.tolist(), priority[order].tolist(), strict=True):
-            if (
-                has_pictures
-                and _qualifies(self._pictures, rank, _PICTURES)
-                and (
-                    images := pictures.triplet(
-                        threat.clean[sample], outcome.fix.points[sample], threat
-                    )
-                )
-            ):
-                label, predicted = int(labels[sample]), int(outcome.fix.predicted[sample])
-                picture = Picture(first + sample, label, predicted, *images)
-                _keep(self._pictures, rank, picture, _PICTURES)
-            if _qualifies(self._curves, rank, _CURVES) and (
-                curve := _curve(recording, outcome, sample, first)
-            ):
-                _keep(self._curves, rank, curve, _CURVES)
+            self.columns["counter_attack"] += [None] * count
+
+        self._keep_illustrations(recording, outcome, _ranks(outcome, silent), first_row)
         if silent.any():
-            rows = torch.from_numpy(np.flatnonzero(silent))
-            self._keep_examples(recording, first + rows, outcome.fix.points[rows])
+            samples = torch.from_numpy(np.flatnonzero(silent))
+            self._keep_examples(recording, first_row + samples, outcome.fix.points[samples])
 
     def expect_counter_attack(self) -> None:
-        """Its column says that it applies, even while it has had no survivor to attack."""
+        """Add the counter-attack's column, which says that it applies even before any survivor."""
         if "counter_attack" not in self.columns:
             self.columns["counter_attack"] = [None] * len(self)
 
-    def add_countered(self, countered: Countered, recording: Recording, first: int) -> None:
-        """`first` is the place of the call's first sample."""
-        samples, broken = first + countered.rows, countered.broken
-        for sample, share in zip(samples.tolist(), countered.robust.tolist(), strict=True):
-            self.columns["counter_attack"][sample] = share
-        self._keep_examples(recording, samples[broken], countered.points[broken])
-
-    def _keep_examples(self, recording: Recording, samples: Tensor, points: Tensor) -> None:
-        if len(samples) and self._example_bytes < self.example_byte_limit:
-            array = on_host(precise(recording.call.as_given(points)))
-            self.examples.update(zip(samples.tolist(), array, strict=True))
-            self._example_bytes += array.nbytes
+    def add_countered(self, countered: Countered, recording: Recording, first_row: int) -> None:
+        """Add what the counter-attack found, for a call whose samples begin at `first_row`."""
+        rows = first_row + countered.rows
+        for row, share in zip(rows.tolist(), countered.robust.tolist(), strict=True):
+            self.columns["counter_attack"][row] = share
+        broken = countered.broken
+        self._keep_examples(recording, rows[broken], countered.points[broken])
 
     def curves(self) -> list[Curve]:
-        return [curve for _, curve in self._curves]
+        return self._curves.items()
 
     def pictures(self) -> list[Picture]:
-        return [picture for _, picture in self._pictures]
+        return self._pictures.items()
+
+    def _keep_illustrations(
+        self, recording: Recording, outcome: Outcome, ranks: np.ndarray, first_row: int
+    ) -> None:
+        """Keep curves and pictures of the samples that are more telling than those we have."""
+        can_be_pictured = not recording.goal.has_tags and not recording.call.threat.is_manipulated
+        wants_pictures = self.keeps_pictures and can_be_pictured
+        candidates = ranks.argsort(kind="stable")[:_MOST_CURVES]
+        for sample, rank in zip(candidates.tolist(), ranks[candidates].tolist(), strict=True):
+            if wants_pictures and self._pictures.would_keep(rank):
+                picture = _picture(recording, outcome, sample, first_row)
+                if picture:
+                    self._pictures.add(rank, picture)
+            if self._curves.would_keep(rank):
+                curve = _curve(recording, outcome, sample, first_row)
+                if curve:
+                    self._curves.add(rank, curve)
+
+    def _keep_examples(self, recording: Recording, rows: Tensor, points: Tensor) -> None:
+        if len(rows) and self._example_bytes < self.example_byte_limit:
+            examples = on_host(precise(recording.call.as_given(points)))
+            self.examples.update(zip(rows.tolist(), examples, strict=True))
+            self._example_bytes += examples.nbytes
 
 
-def _qualifies(kept: list[tuple[float, Any]], rank: float, limit: int) -> bool:
-    return len(kept) < limit or rank < kept[-1][0]
+def _records_of(recording: Recording, outcome: Outcome) -> dict[str, list[Any]]:
+    """Return the columns that a report stores for the samples of one call."""
+    records = {
+        "id": sample_identity.sample_ids(recording.call.threat.inputs),
+        "label": recording.goal.names,
+        "clean": outcome.correct.tolist(),
+        "reported": (1 - outcome.broken_as_returned).tolist(),
+        "best_point": (1 - outcome.broken_at_best).tolist(),
+        "first_success": _first_successes(recording, outcome),
+        "margin": rounded(outcome.margin),
+        "clean_margin": rounded(outcome.clean_margin),
+        "distance": rounded(outcome.distance),
+    }
+    for name, flags in outcome.tags.items():
+        records[f"tags_{name}"] = ["".join(map(str, row)) for row in flags.astype(int).tolist()]
+    return records
 
 
-def _keep(kept: list[tuple[float, Any]], rank: float, item: Any, limit: int) -> None:
-    kept[:] = sorted([*kept, (rank, item)], key=lambda pair: pair[0])[:limit]
+def _first_successes(recording: Recording, outcome: Outcome) -> list[int | None]:
+    """Return the step at which each sample first fell: 0 if misclassified, None if it never did."""
+    steps = np.where(outcome.correct > 0.5, recording.first_success, 0)
+    steps = np.where(outcome.unbroken, -1, steps)
+    return [step if step >= 0 else None for step in steps.tolist()]
 
 
-def _curve(recording: Recording, outcome: Outcome, sample: int, first: int) -> Curve | None:
-    if (found := recording.curve_of(sample)) is None:
+def _ranks(outcome: Outcome, silent: np.ndarray) -> np.ndarray:
+    """Return a rank for each sample, which is lower if the sample is more telling.
+
+    Silent successes come first, and misclassified inputs last. Within each kind a lower margin
+    comes first, so that successes come before the closest misses.
+    """
+    kind = np.where(outcome.correct > 0.5, 0, 2) - np.where(silent, 1, 0)
+    within_kind = np.where(np.isnan(outcome.margin), 0, np.arctan(outcome.margin))
+    return _GAP_BETWEEN_KINDS * kind + within_kind
+
+
+def _picture(recording: Recording, outcome: Outcome, sample: int, first_row: int) -> Picture | None:
+    threat = recording.call.threat
+    images = pictures_of(threat.clean[sample], outcome.fix.points[sample], threat)
+    if images is None:
         return None
-    losses, best = found
-    known = np.flatnonzero(np.isfinite(losses))
-    if len(known) < 2:
+    label = int(recording.goal.names[sample])
+    predicted = int(outcome.fix.predicted[sample])
+    return Picture(first_row + sample, label, predicted, *images)
+
+
+def _curve(recording: Recording, outcome: Outcome, sample: int, first_row: int) -> Curve | None:
+    """Return a sample's loss at evenly spaced steps and at its best, if two steps are known."""
+    recorded = recording.curve_of(sample)
+    if recorded is None:
         return None
-    count = min(len(known), _CURVE_POINTS)
-    picks = np.linspace(0, len(known) - 1, count).round().astype(int)
-    steps = np.union1d(known[picks], known[known == best])
-    returned = None
-    method, *others = recording.call.methods
-    if method.loss and not others:
-        (returned,) = rounded(method.loss.of(outcome.returned_scores, recording.goal)[sample, None])
-    on_path = bool(outcome.fix.changed[sample]) and best in steps
-    start, broken = int(known[0]), not outcome.unbroken[sample]
-    points = (steps - start).tolist(), rounded(losses[steps])
-    return Curve(first + sample, *points, best - start if on_path else None, returned, broken)
+    losses, best_step = recorded
+    known_steps = np.flatnonzero(np.isfinite(losses))
+    if len(known_steps) < 2:
+        return None
+
+    count = min(len(known_steps), _MOST_CURVE_POINTS)
+    evenly_spaced = np.linspace(0, len(known_steps) - 1, count).round().astype(int)
+    steps = np.union1d(known_steps[evenly_spaced], known_steps[known_steps == best_step])
+    first_step = int(known_steps[0])
+
+    marked_step = None
+    if outcome.fix.changed[sample] and best_step in steps:
+        marked_step = best_step - first_step
+    return Curve(
+        first_row + sample,
+        (steps - first_step).tolist(),
+        rounded(losses[steps]),
+        marked_step,
+        _returned_loss(recording, outcome, sample),
+        not outcome.unbroken[sample],
+    )
+
+
+def _returned_loss(recording: Recording, outcome: Outcome, sample: int) -> float | None:
+    """Return the loss of the sample's returned point, if the attack has one known loss."""
+    method, *other_methods = recording.call.methods
+    if not method.loss or other_methods:
+        return None
+    losses = method.loss.of(outcome.returned_scores, recording.goal)
+    return _to_five_digits(losses[sample].item())

@@ -1,4 +1,9 @@
-"""A session gathers the evaluations of `patch_all`, or of one `audit` block."""
+"""Gathers the evaluations of `patch_all`, of `ioaf run` or of one `audit` block, and reports them.
+
+A `Session` holds the running `Totals` of each evaluation, the results of our own analyses, and all
+that has to be remembered from one attack call to the next. `report_of` turns sessions into a
+`Report`. This module must not import torch, since a session exists before the program imports it.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +11,8 @@ import itertools
 import platform
 import sys
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ..reporting import EvaluationKey, Report, warn
@@ -18,38 +22,43 @@ from ..reporting.proofs import with_proofs
 from .options import Options, StatedThreat
 from .training import Trainings
 
-if TYPE_CHECKING:  # these import torch
+if TYPE_CHECKING:  # These import torch.
     from .measure import Measurement
     from .totals import Totals
 
-# Held while a finished call is measured, and while the totals are read.
+# This is held while a finished call is measured, and while the totals are read.
 LOCK = threading.RLock()
 
-_ORDER = itertools.count()
+# The evaluations of all sessions are numbered in the order in which they began.
+_EVALUATION_NUMBERS = itertools.count()
+_FIRST_SEED = 0x10AF
 
 
 class Observer:
-    """Is told of a session's calls. `ioaf run` has one that does something."""
+    """Is told of a session's calls, and does nothing. `ioaf run` has a subclass that acts."""
 
     def before_attack(self) -> None:
-        """An attack is about to start."""
+        """Note that an attack is about to start."""
 
-    def admit(self, place: Hashable, samples: int) -> None:
-        """An attack is starting on these samples. May end the run with a BaseException."""
+    def admit(self, evaluation: Hashable, samples: int) -> None:
+        """Note that an attack is starting on this many samples of the evaluation with this key.
+
+        This may end the program, by raising a BaseException.
+        """
 
     def measured(self, call: Measurement) -> None:
-        pass
+        """Note that a call has been measured and added to its evaluation."""
 
     def before_change(self, weights: Iterable[object]) -> None:
-        """These weights are about to be loaded or stepped."""
+        """Note that these weights are about to be loaded or stepped."""
 
     def after_call(self) -> None:
-        """The session's report has changed."""
+        """Note that the session's report has changed."""
 
 
 @dataclass(frozen=True)
 class _Analysis:
-    """A finished repair, search or check, which reads as `Totals` do."""
+    """A finished repair, search or check, with the methods by which a report reads `Totals`."""
 
     result: Evaluation
     calls: int = 1
@@ -61,93 +70,137 @@ class _Analysis:
         return {}
 
 
+@dataclass
+class KnownModels:
+    """What a session has learnt of its models, so that `grouping.py` knows each one again.
+
+    A model's layout is the structure of its modules. A volatile attribute is one that changes from
+    call to call, as a counter of queries does, and so does not make another model.
+    """
+
+    volatile_by_layout: dict[Hashable, set[str]] = field(default_factory=dict)
+    latest_settings_by_layout: dict[Hashable, dict[str, Any]] = field(default_factory=dict)
+    # A model's digests change when we learn what is volatile. This maps them to its first ones.
+    aliases: dict[Hashable, Hashable] = field(default_factory=dict)
+    # Reports hold these digests, so each stays as it was first computed.
+    stored_digests: dict[Hashable, str] = field(default_factory=dict)
+    # This says of each model why `early_stop` cannot be used on it, or has None if it can.
+    early_stop_obstacles: dict[Hashable, str | None] = field(default_factory=dict)
+
+
 class Session:
+    """The evaluations that go into one report."""
+
     def __init__(self) -> None:
-        self.observer, self.stated = Observer(), StatedThreat()
-        self.name: str | None = None  # for evaluations whose options give none
-        self._seeds = itertools.count(0x10AF)
+        self.observer = Observer()
+        self.stated = StatedThreat()  # The user has stated this for hand-written attacks.
+        self.name: str | None = None  # Evaluations get this name if their options give none.
+        self._seeds = itertools.count(_FIRST_SEED)
         self.clear()
 
     def clear(self) -> None:
-        self.obstacles: dict[Hashable, str | None] = {}  # to early_stop, in each model
-        self.announced: dict[Hashable, float] = {}  # each place's latest eps
-        self.series: dict[Hashable, Any] = {}  # what is known of each hand-written attack
+        """Forget all evaluations, and all that has been learnt from them."""
+        self.models = KnownModels()
         self.trainings = Trainings()
-        self.volatile: defaultdict[Hashable, set[str]] = defaultdict(set)  # by a model's layout
-        self.settings: dict[Hashable, dict[str, Any]] = {}  # the latest, by a model's layout
-        self.digests: dict[Hashable, str] = {}  # that reports hold, which a tally must not change
-        self.aliases: dict[Hashable, Hashable] = {}  # from a model's digests to its first ones
-        self.hidden: set[Totals] = set()  # whose points were only ever meant for another model
-        self.witnesses: list[Evaluation] = []  # other sessions' analyses, whose examples are proof
-        self._warned: set[Hashable] = set()
-        self._totals: dict[EvaluationKey, tuple[int, Totals]] = {}
+        self.series: dict[Hashable, Any] = {}  # This is what we know of each hand-written attack.
+        self.checked_eps: dict[Hashable, float] = {}  # Each set-up was last checked at this eps.
+        # The report leaves these out, as when their points were only meant for another model.
+        self.hidden: set[Totals] = set()
+        # These are other sessions' analyses, whose adversarial examples count in our report too.
+        self.witnesses: list[Evaluation] = []
+        self._warned_topics: set[Hashable] = set()
+        self._numbered_totals: dict[EvaluationKey, tuple[int, Totals]] = {}
         self._forgotten: set[Totals] = set()
-        self._analyses: list[tuple[int, _Analysis]] = []
+        self._analyses: dict[int, _Analysis] = {}
 
     @property
     def calls(self) -> int:
+        """Return the number of attack calls and analyses so far."""
         with LOCK:
-            return len(self._analyses) + sum(totals.calls for _, totals in self._totals.values())
+            watched_calls = sum(totals.calls for _, totals in self._numbered_totals.values())
+            return watched_calls + len(self._analyses)
 
     def next_seed(self) -> int:
-        """For our own draws: new each time, and the same when the program is run again."""
+        """Return a seed for our draws: new each time, and the same when the program runs again."""
         return next(self._seeds)
 
     def totals(self, key: EvaluationKey, make: Callable[[], Totals]) -> Totals:
-        if key not in self._totals:
-            self._totals[key] = next(_ORDER), make()
-        return self._totals[key][1]
-
-    def add_analysis(self, evaluation: Evaluation) -> None:
-        self._analyses.append((next(_ORDER), _Analysis(evaluation)))
-
-    def shown(self) -> list[tuple[int, Totals | _Analysis]]:
-        """Each with a number, which tells the order in which they began."""
-        watched = (
-            (number, each)
-            for number, each in self._totals.values()
-            if each not in self.hidden and self._forgotten.isdisjoint(each.sources)
-        )
-        return [*watched, *self._analyses]
+        """Return the totals of this evaluation. If it is new, `make` is called for them."""
+        if key not in self._numbered_totals:
+            self._numbered_totals[key] = next(_EVALUATION_NUMBERS), make()
+        _, totals = self._numbered_totals[key]
+        return totals
 
     def find(self, key: EvaluationKey) -> Totals | None:
-        return self._totals[key][1] if key in self._totals else None
+        """Return the totals of this evaluation, if there are any."""
+        if key not in self._numbered_totals:
+            return None
+        _, totals = self._numbered_totals[key]
+        return totals
 
     def forget(self, key: EvaluationKey) -> None:
-        """With all that scored its results."""
-        self._forgotten.add(self._totals.pop(key)[1])
+        """Drop an evaluation from the report, with all evaluations that scored its results."""
+        _, totals = self._numbered_totals.pop(key)
+        self._forgotten.add(totals)
+
+    def add_analysis(self, evaluation: Evaluation) -> None:
+        """Add a finished repair, search or check to the report."""
+        self._analyses[next(_EVALUATION_NUMBERS)] = _Analysis(evaluation)
+
+    def shown(self) -> list[tuple[int, Totals | _Analysis]]:
+        """Return what the report shows, with numbers that tell the order in which they began."""
+        shown: list[tuple[int, Totals | _Analysis]] = []
+        for number, totals in self._numbered_totals.values():
+            if totals not in self.hidden and self._forgotten.isdisjoint(totals.sources):
+                shown.append((number, totals))
+        shown += self._analyses.items()
+        return shown
 
     def warn_once(self, topic: Hashable, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
+        """Warn the user, unless this session has warned of the topic before."""
+        if topic not in self._warned_topics:
+            self._warned_topics.add(topic)
             warn(message)
 
 
 Watching = tuple[Session, Options]
+"""A call is watched for this session, and with these options."""
 
 
 def report_of(*sessions: Session) -> Report:
-    """The sessions' evaluations, in the order in which they began."""
-    return report_and_sources(*sessions)[0]
+    """Return a report of the sessions' evaluations, in the order in which they began."""
+    report, _ = report_and_sources(*sessions)
+    return report
 
 
 def report_and_sources(*sessions: Session) -> tuple[Report, list[int]]:
-    """With the number that each evaluation has in its session."""
+    """Return the sessions' report, and the lasting number of each of its evaluations."""
     with LOCK:
-        numbered = dict(it for each in sessions for it in each.shown())
-        shown = [numbered[number] for number in sorted(numbered)]
-        evaluations = list(with_public_settings(totals.evaluation() for totals in shown))
-        examples = [
-            it.examples() if its.records else {} for it, its in zip(shown, evaluations, strict=True)
-        ]
-        if witnesses := [it for each in sessions for it in each.witnesses]:
+        by_number: dict[int, Totals | _Analysis] = {}
+        witnesses = []
+        for session in sessions:
+            by_number.update(session.shown())
+            witnesses += session.witnesses
+        numbers = sorted(by_number)
+        sources = [by_number[number] for number in numbers]
+
+        evaluations = list(with_public_settings(source.evaluation() for source in sources))
+        examples = []
+        for source, evaluation in zip(sources, evaluations, strict=True):
+            if evaluation.records:
+                examples.append(source.examples())
+            else:
+                examples.append({})
+        if witnesses:
             evaluations = with_proofs(evaluations, witnesses)
-        return Report(evaluations, Run(versions=versions()), examples), sorted(numbered)
+        return Report(evaluations, Run(versions=versions()), examples), numbers
 
 
 def versions() -> dict[str, str]:
-    found = {"python": platform.python_version()}
+    """Return the versions that a report records, of the packages that have been imported."""
+    by_name = {"python": platform.python_version()}
     for name in ("ioaf_adapters", "torch", "numpy"):
-        if version := getattr(sys.modules.get(name), "__version__", None):
-            found[name] = str(version)
-    return found
+        version = getattr(sys.modules.get(name), "__version__", None)
+        if version:
+            by_name[name] = str(version)
+    return by_name

@@ -1,10 +1,15 @@
-"""An evaluation's running totals, and the record that they add up to."""
+"""Adds up the calls of one evaluation, and turns them into the `Evaluation` that a report shows.
+
+`measure.py` adds each measured call to its `Totals`. They keep what one call needs to know of the
+earlier ones: the numbers of each sample, the indicators' counts, the findings, and our budget of
+queries. A row is one sample in one call.
+
+A report may be made at any time, and `Totals.evaluation` leaves the totals as they are.
+"""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,333 +21,430 @@ from ..indicators.counter_attack.threat import threat_of
 from ..indicators.defects import Defect, defect_finding
 from ..indicators.negligible_eps import Distances
 from ..indicators.rule import Evidence, rule_of
-from ..recording import Call
+from ..recording import Call, Recording
 from ..reporting import BY_CODE, Indicator, Thresholds, advice, tell, with_findings
 from ..reporting.answer import counted
-from ..reporting.combine import NOT_FIXED, as_received, partly_fixed
 from ..reporting.data import Accuracy, Evaluation, Finding, IndicatorResult, ScoredBy, Verdict
 from ..reporting.wording import TRAINING
+from .fixes import FixLog
 from .indicator_totals import Counts, IndicatorTotals
 from .ledger import Ledger
 from .samples import Samples
 from .task import task_fields
 
-# These findings alone can bring the clean accuracy down to chance.
+# These findings alone can bring the clean accuracy down to chance, so the labels are not to blame.
 _SPOIL_PREDICTIONS = frozenset({"non-finite-scores", "train-mode", units.CODE})
 # These indicators follow from the finding, and say nothing more while it holds.
-_EXPLAINED = {
+_INDICATORS_EXPLAINED_BY = {
     "input-out-of-range": (Indicator.UNSTABLE_PREDICTIONS, Indicator.UNCONSTRAINED_FAILURE),
     labels.TARGETS: (Indicator.INCOMPLETE_OPTIMISATION, Indicator.UNCONSTRAINED_FAILURE),
 }
-_CHANGED = "fixed-before-training"
+_FIXED_BEFORE_TRAINING = "fixed-before-training"
+
 _ROWS_MISSED = "an exception interrupted us before we had noted which samples a call attacked"
-_TO_UNDO = "To train as without us, pass fix=False, or leave out --fix."
-_TO_FIX = "To get the best points, run the attack where no training follows."
+_HOW_TO_UNDO = "To train as without us, pass fix=False, or leave out --fix."
+_HOW_TO_FIX = "To get the best points, run the attack where no training follows."
 
-
-def _doubt(evaluation: Evaluation) -> str | None:
-    """Why it is not checked, unless the overstatement tells."""
-    results = evaluation.indicators
-    if missing := [code for code in results if results[code].status == "not_measured"]:
-        return f"{', '.join(missing)} went unmeasured"
-    doubts = [each.code for each in evaluation.findings if each.effect == "not_checked"]
-    return f"see the finding {doubts[0]}" if doubts else None
+Amendment = Callable[[Evaluation], Evaluation]
+"""This adds the result of a later analysis, such as a repair, to an evaluation."""
 
 
 def threat_fields(call: Call) -> dict[str, Any]:
-    """The fields of an `Evaluation` that state this call's ball."""
+    """Return the fields of an `Evaluation` that state this call's ball."""
     threat = call.threat
-    eps = threat.largest_eps if call.has_ball and math.isfinite(threat.largest_eps) else None
-    norm = threat.norm if call.has_ball else None
+    norm = None
+    eps = None
+    if call.has_ball:
+        norm = threat.norm
+        if math.isfinite(threat.largest_eps):
+            eps = threat.largest_eps
     return {"norm": norm, "eps": eps, "minimum_norm": threat.minimal}
 
 
 class Totals:
-    """`heading` has what is known of the evaluation apart from its results."""
+    """The running totals of one evaluation. Its `heading` has all but the results."""
 
     def __init__(self, heading: Evaluation, thresholds: Thresholds) -> None:
-        self.heading, self.thresholds = replace(heading, thresholds=asdict(thresholds)), thresholds
-        self.indicators, self.samples = IndicatorTotals(thresholds), Samples()
-        self.ledger: Ledger | None = None  # of a program whose scoring we follow
-        self.sources: dict[Totals, None] = {}  # whose results it scores in some other way
+        self.heading = replace(heading, thresholds=asdict(thresholds))
+        self.thresholds = thresholds
+        self.samples = Samples()
+        self.indicators = IndicatorTotals(thresholds)
+        self.distances = Distances()
+        self.ledger: Ledger | None = None  # There is one if we follow how the program scores.
+        # This evaluation scores the results of these others in some other way, as on a target.
+        self.sources: dict[Totals, None] = {}
+
+        # Measuring a call reads and updates these.
         self.budget = Budget(thresholds)
-        self.counter_attack, self.tested_backward = CounterAttack(self.budget), False
-        self.noise: float | None = None  # of the model that decides success
-        self.is_stateful = False  # so that scores from the attack's path no longer hold
-        self.distances, self._labels = Distances(), labels.LabelCounts()
-        self._more_steps: str | None = None
-        self._sums: Counter[str] = Counter()
+        self.counter_attack = CounterAttack(self.budget)
+        self.tested_backward = False  # The model's backward pass has been tested once.
+        self.noise: float | None = None  # The model that decides success has this rounding noise.
+        self.is_stateful = False  # The model changes, so scores on the attack's path do not last.
+
+        self._calls = 0
+        self._attack_queries = 0
+        self._unmatched_queries = 0
+        self._rows_scored_by_library = 0
+        self._skipped_samples = 0
         self._valid_successes = 0.0
+        self._latest_rows = range(0)
+        self._labels = labels.LabelCounts()
+        self._fixes = FixLog()
         self._faults: dict[str, setup.Fault] = {}
         self._defects: dict[Defect, bool] = {}
-        self._findings: dict[str, Finding] = {}
-        self._skipped_because: str | None = None
-        self._latest_rows = range(0)
-        self._fixed_rows: list[range] = []
-        self._unfixed_because: str | None = None
-        self._amendments: list[Callable[[Evaluation], Evaluation]] = []
+        self._findings_by_topic: dict[str, Finding] = {}
+        self._why_skipped: str | None = None
+        self._more_steps: str | None = None  # This code would give the attack more steps.
+        # Each amendment comes with the number of samples that it describes.
+        self._amendments: list[tuple[int, Amendment]] = []
 
     @property
     def calls(self) -> int:
-        return self._sums["calls"]
+        """Return the number of calls so far, measured or not."""
+        return self._calls
 
     @property
     def is_invalid(self) -> bool:
-        return any(each.effect == "invalid" for each in self.findings())
+        """Return whether a finding says that the evaluation's set-up is at fault."""
+        return any(finding.effect == "invalid" for finding in self.findings())
 
     @property
     def has_slope(self) -> bool:
-        """Whether nothing says that the model's gradient is missing or misleads."""
-        stuck = Indicator.UNAVAILABLE_GRADIENTS, Indicator.UNSTABLE_PREDICTIONS
-        return not any(map(self.triggers, stuck)) and not self.has("wrong-backward", "obstacle")
+        """Return whether nothing says that the model's gradient is missing or misleads."""
+        return not (
+            self.triggers(Indicator.UNAVAILABLE_GRADIENTS)
+            or self.triggers(Indicator.UNSTABLE_PREDICTIONS)
+            or self.has("wrong-backward", "obstacle")
+        )
 
     def triggers(self, indicator: Indicator) -> bool:
+        """Return whether the indicator triggers on the calls so far."""
         return self.indicators.triggers(indicator)
 
     def has(self, *codes: str) -> bool:
-        """Whether any of these findings has been noted."""
-        return any(each.code in codes for each in self._findings.values())
+        """Return whether a finding with any of these codes has been noted."""
+        return any(finding.code in codes for finding in self._findings_by_topic.values())
+
+    # These methods add calls.
 
     def expect(self, call: Call, has_target: bool) -> None:
-        """A call is about to be measured."""
+        """Prepare for a call that is about to be measured."""
         # A hand-written attack may show only after some calls that it minimises the norm.
-        is_news = call.threat.minimal and not self.heading.minimum_norm
-        self.indicators.expect(call, has_target, anew=is_news)
-        self._more_steps = self._more_steps or call.more_steps
+        turns_out_minimal = call.threat.minimal and not self.heading.minimum_norm
+        self.indicators.expect(call, has_target, anew=turns_out_minimal)
+        if not self._more_steps:
+            self._more_steps = call.more_steps
         if not len(self.samples):
             bounds = setup.with_evident_box(call.threat).plain_bounds
             self.heading = replace(self.heading, bounds=bounds)
 
     def add(self, evidence: Evidence, counts: Counts, valid_successes: float) -> range:
-        """Add a measured call. Returns the places of its samples."""
-        recording, threat = evidence.recording, evidence.recording.call.threat
-        rows = range(len(self.samples), len(self.samples) + len(threat.clean))
+        """Add a measured call, and return the rows of its samples.
+
+        `counts` has what each indicator found on the attack's path. `valid_successes` says how many
+        of its results are adversarial and within the threat model.
+        """
+        recording = evidence.recording
+        first_row = len(self.samples)
+        rows = range(first_row, first_row + len(recording.call.threat.clean))
         self.samples.add(recording, evidence.outcome, counts[Indicator.SILENT_SUCCESS].flags)
         self._latest_rows = rows
         self.indicators.add(counts, rows)
         self._count_labels(evidence)
-        self._sums["calls"] += 1
-        self._sums["scored by library"] += len(rows) if evidence.is_scored_by_library else 0
-        self._sums["queries"] += recording.queries
-        self._sums["unmatched"] += recording.unmatched
+        self._calls += 1
+        if evidence.is_scored_by_library:
+            self._rows_scored_by_library += len(rows)
+        self._attack_queries += recording.queries
+        self._unmatched_queries += recording.unmatched
         self._valid_successes += valid_successes
-        known = self.heading.eps
-        eps = max(known, threat.largest_eps) if known else known
-        goal, shown = recording.goal, threat_of(recording) or threat
-        threat = threat if shown.mask is threat.mask else replace(threat, mask=shown.mask)
-        bounds = setup.with_evident_box(threat).plain_bounds
-        found: dict[str, Any] = {
-            "eps": eps,
-            "random_model": evidence.random,
-            "bounds": bounds if bounds == self.heading.bounds else None,
-            **task_fields(
-                recording.call.threat, goal, (evidence.target or recording.call.model).readout
-            ),
-        }
-        if (call := recording.call).stage is not None:  # each call tells more of its ball
-            found |= threat_fields(call)
-        if not found.items() <= vars(self.heading).items():
-            self.heading = replace(self.heading, **found)
+        self._update_heading(evidence)
         return rows
+
+    def skip(self, samples: int, code: str, reason: str) -> None:
+        """Add a call on this many samples that was not measured, with a finding that says why."""
+        self._calls += 1
+        self._skipped_samples += samples
+        if not self._why_skipped:
+            self._why_skipped = reason
+        self.note(Finding(code, reason))
+
+    def absorb(self, withdrawn: Sequence["Totals"]) -> None:
+        """Add the calls that were measured before they turned out to be part of this training."""
+        evaluations = [totals.evaluation() for totals in withdrawn]
+        self._calls += sum(evaluation.calls for evaluation in evaluations)
+        self._skipped_samples += sum(evaluation.samples for evaluation in evaluations)
+
+        scored = [earlier for earlier in evaluations if earlier.received_accuracy is not None]
+        if scored:
+            calls = counted(sum(earlier.calls for earlier in scored), "call")
+            accuracies = ", ".join(f"{earlier.received_accuracy:.1%}" for earlier in scored)
+            was_fixed = any(totals._fixes.fixed_calls for totals in withdrawn)
+            done = "measured and fixed" if was_fixed else "measured"
+            message = f"Before that showed, we {done} {calls}, with an accuracy of {accuracies}."
+            self.note(Finding(TRAINING, message), topic=message)
+
+        changed_calls = sum(totals._fixes.changed_calls for totals in withdrawn)
+        if changed_calls:
+            self._tell_of_changed_training(
+                f"Our fix had changed the results of {counted(changed_calls, 'call')} by then, "
+                f"so this training differs from one without us. {_HOW_TO_UNDO}"
+            )
+
+    def _count_labels(self, evidence: Evidence) -> None:
+        """Count how the labels compare with the model's predictions, if the user gave labels."""
+        if evidence.recording.call.labels_predicted:
+            return
+        goal = evidence.recording.goal
+        outcome = evidence.outcome
+        width = outcome.returned_scores.shape[1]
+        wrong = 1 - outcome.correct if evidence.random else outcome.clean_margin < 0
+        # With a target, `width` does not count a reject class.
+        counted_goal = replace(goal, reject=None) if evidence.target else goal
+        self._labels.add(counted_goal, width, outcome.correct, wrong, outcome.tags.get("clean"))
+        if not goal.targeted and not evidence.random and not self.heading.is_our_attack:
+            self._labels.add_margins(outcome.clean_margin, outcome.returned_margin)
+
+    def _update_heading(self, evidence: Evidence) -> None:
+        """Make the heading true of the latest call as well."""
+        recording = evidence.recording
+        call = recording.call
+        eps = self.heading.eps
+        if eps:
+            eps = max(eps, call.threat.largest_eps)
+        bounds = _plain_bounds(recording)
+        if bounds != self.heading.bounds:
+            bounds = None
+        deciding_model = evidence.target or call.model
+
+        fields: dict[str, Any] = {"eps": eps, "random_model": evidence.random, "bounds": bounds}
+        fields |= task_fields(call.threat, recording.goal, deciding_model.readout)
+        if call.stage is not None:  # Each call of a hand-written attack tells more of its ball.
+            fields |= threat_fields(call)
+        if any(getattr(self.heading, name) != value for name, value in fields.items()):
+            self.heading = replace(self.heading, **fields)
+
+    # These methods serve those who follow how the program scores the results.
 
     @property
     def is_ahead_of_ledger(self) -> bool:
-        """Whether a call has been added whose rows the ledger lacks."""
-        return len(self.samples) > (self.ledger.rows if self.ledger else 0)
+        """Return whether a call has been added whose rows the ledger lacks."""
+        ledger_rows = self.ledger.rows if self.ledger else 0
+        return len(self.samples) > ledger_rows
 
     def open_ledger(self, keys: Iterable[Hashable] | None = None) -> Ledger:
-        """Return the ledger, with the latest call's rows. `keys` may tell its samples apart."""
-        self.ledger = ledger = self.ledger or Ledger()
+        """Return the ledger, after adding the latest call's rows to it if it lacks them.
+
+        `keys` tell that call's samples apart. By default their ids do.
+        """
+        if self.ledger is None:
+            self.ledger = Ledger()
+        ledger = self.ledger
         columns = self.samples.columns
         missed_rows = range(ledger.rows, self._latest_rows.start)
-        if keys is not None and missed_rows:
+        if keys is None:
+            keys = columns["id"][ledger.rows :]
+        elif missed_rows:
             ledger.why_no_accuracy = _ROWS_MISSED
             ledger.add(missed_rows)
-        keys = columns["id"][ledger.rows :] if keys is None else keys
         ledger.add(zip(keys, columns["label"][ledger.rows :], strict=True))
         return ledger
 
-    def _count_labels(self, evidence: Evidence) -> None:
-        call, goal, outcome = evidence.recording.call, evidence.recording.goal, evidence.outcome
-        if not call.labels_predicted:
-            width, tags = outcome.returned_scores.shape[1], outcome.tags.get("clean")
-            wrong = 1 - outcome.correct if evidence.random else outcome.clean_margin < 0
-            own = replace(goal, reject=None) if evidence.target else goal  # as `width` is
-            self._labels.add(own, width, outcome.correct, wrong, tags)
-            if not goal.targeted and not evidence.random and not self.heading.is_our_attack:
-                self._labels.add_margins(outcome.clean_margin, outcome.returned_margin)
-
-    def skip(self, samples: int, code: str, reason: str) -> None:
-        """Add a call that was not measured."""
-        self._sums.update(calls=1, skipped=samples)
-        self._skipped_because = self._skipped_because or reason
-        self.note(Finding(code, reason))
-
-    def absorb(self, earlier: Sequence["Totals"]) -> None:
-        """These were measured before their calls turned out to be part of training."""
-        measured = [each.evaluation() for each in earlier]
-        self._sums.update(calls=sum(it.calls for it in measured))
-        self._sums.update(skipped=sum(it.samples for it in measured))
-        if known := [it for it in measured if it.received_accuracy is not None]:
-            calls = counted(sum(each.calls for each in known), "call")
-            shares = ", ".join(f"{each.received_accuracy:.1%}" for each in known)
-            done = "measured"
-            if any(totals._sums["fixed"] for totals in earlier):
-                done = "measured and fixed"
-            message = f"Before that showed, we {done} {calls}, with an accuracy of {shares}."
-            self.note(Finding(TRAINING, message), topic=message)
-        changed = sum(totals._sums["changed"] for totals in earlier)
-        if changed:
-            self._admit(
-                f"Our fix had changed the results of {counted(changed, 'call')} by then, "
-                f"so this training differs from one without us. {_TO_UNDO}"
-            )
+    # These methods note what the program got.
 
     def count_fixed(self) -> None:
-        """The program got the latest call's best points."""
-        self._sums["fixed"] += 1
-        self._fixed_rows.append(self._latest_rows)
+        """Note that the program got the latest call's best points."""
+        self._fixes.fixed_rows.append(self._latest_rows)
 
     def count_changed(self) -> None:
-        """The latest call has returned other points than it would have without us."""
-        self._sums["changed"] += 1
+        """Note that the latest call has returned other points than it would have without us."""
+        self._fixes.changed_calls += 1
+
+    def note_unfixed(self, reason: str, *, is_probed: bool = True) -> None:
+        """Note that the latest call was not fixed, so as not to change a training."""
+        if not self._fixes.why_unfixed:
+            left_out = "not fixed" if is_probed else "neither fixed nor probed"
+            self._fixes.why_unfixed = f"{left_out}, because {reason}"
 
     def admit_change(self) -> None:
-        """An optimiser has stepped, which we did not foresee when we fixed the calls so far."""
-        changed = self._sums["changed"]
-        if changed and not self.has(_CHANGED):
-            self._admit(
+        """Tell the user, if our fix has changed results, that an optimiser has now stepped."""
+        changed_calls = self._fixes.changed_calls
+        if changed_calls and not self.has(_FIXED_BEFORE_TRAINING):
+            self._tell_of_changed_training(
                 f"An optimiser stepped after our fix had changed the results of "
-                f"{counted(changed, 'call')}. If it trains on them, that training differs from one "
-                f"without us. {_TO_UNDO}"
+                f"{counted(changed_calls, 'call')}. If it trains on them, that training differs "
+                f"from one without us. {_HOW_TO_UNDO}"
             )
 
-    def _admit(self, message: str) -> None:
-        self.note(Finding(_CHANGED, message))
+    def _tell_of_changed_training(self, message: str) -> None:
+        self.note(Finding(_FIXED_BEFORE_TRAINING, message))
         tell(f"{self.heading.site}: {message}")
 
-    def note_unfixed(self, reason: str, is_probed: bool = True) -> None:
-        """The latest call was not fixed, so as not to change a training."""
-        what = "not fixed" if is_probed else "neither fixed nor probed"
-        self._unfixed_because = self._unfixed_because or f"{what}, because {reason}"
-
-    def _of_fixing(self) -> list[Finding]:
-        """Say which calls were not fixed and why, unless the options or the attack tell that."""
-        sentences = []
-        unfixed = self.calls - self._sums["fixed"]
-        if self._unfixed_because:
-            verb = "was" if unfixed == 1 else "were"
-            sentences.append(f"{counted(unfixed, 'call')} {verb} {self._unfixed_because}.")
-        if self._is_partly_fixed:
-            sentences.append(partly_fixed(sum(map(len, self._fixed_rows)), len(self.samples)))
-        return [Finding(NOT_FIXED, " ".join(sentences))] if sentences else []
-
-    @property
-    def _is_partly_fixed(self) -> bool:
-        return 0 < self._sums["fixed"] < self.calls
+    # These methods keep the findings.
 
     def note(self, finding: Finding, topic: str | None = None) -> None:
-        """Only the first on each topic, by default its code, is kept."""
-        self._findings.setdefault(topic or finding.code, finding)
+        """Keep the finding, if it is the first on its topic. The default topic is its code."""
+        self._findings_by_topic.setdefault(topic or finding.code, finding)
 
     def revise(self, code: str, message: str | None, effect: Verdict | None = None) -> None:
-        """Replace the finding with this code, or with None withdraw it."""
-        self._findings.pop(code, None)
+        """Replace the finding with this code. Without a message, withdraw it."""
+        self._findings_by_topic.pop(code, None)
         if message:
             self.note(Finding(code, message, effect))
 
     def note_setup(self, faults: Mapping[str, setup.Fault], defects: Mapping[Defect, bool]) -> None:
+        """Add a call's faults of set-up, by their codes, and the library's defects that it met."""
         for code, fault in faults.items():
             self._faults[code] = self._faults.get(code, setup.Fault(0)) + fault
         self._defects |= defects
 
-    def amend(self, change: Callable[[Evaluation], Evaluation]) -> None:
-        """Change the record until it grows, as it does when a checkpoint is loaded again."""
-        samples = len(self.samples)
-        self._amendments.append(lambda each: change(each) if each.samples == samples else each)
-
     def findings(self) -> list[Finding]:
-        measured, skipped, fixed = len(self.samples), self._sums["skipped"], self._sums["fixed"] > 0
-        valid = 1 - self._valid_successes / max(1, measured)
-        found = [setup.finding(*each, measured + skipped, valid) for each in self._faults.items()]
+        """Return the findings that hold whatever further calls may show."""
+        measured = len(self.samples)
+        skipped = self._skipped_samples
+        valid_accuracy = 1 - self._valid_successes / max(1, measured)
+        findings = [
+            setup.finding(code, fault, measured + skipped, valid_accuracy)
+            for code, fault in self._faults.items()
+        ]
         if measured and skipped:
-            found.append(Finding("partial", f"The accuracies leave out {skipped} further samples."))
-        found += self._findings.values()
-        found += self._of_labels(found)
-        return found + [defect_finding(*each, fixed) for each in self._defects.items()]
+            message = f"The accuracies leave out {skipped} further samples."
+            findings.append(Finding("partial", message))
+        findings += self._findings_by_topic.values()
 
-    def _of_labels(self, others: list[Finding]) -> list[Finding]:
-        found = self._labels.finding()
-        return [found] if found and _SPOIL_PREDICTIONS.isdisjoint(it.code for it in others) else []
+        about_labels = self._labels.finding()
+        if about_labels and _SPOIL_PREDICTIONS.isdisjoint(finding.code for finding in findings):
+            findings.append(about_labels)
 
-    def _at_the_end(self) -> list[Finding]:
-        """Those that hold only if nothing else has turned out to explain what they see."""
+        results_fixed = self._fixes.fixed_calls > 0
+        for defect, ran_fixed in self._defects.items():
+            findings.append(defect_finding(defect, ran_fixed, results_fixed))
+        return findings
+
+    def _findings_of_last_resort(self) -> list[Finding]:
+        """Return the findings that hold only if nothing else explains what they see."""
         if self.is_invalid:
             return []
-        found = [self._labels.unattacked()]
+        candidates = [self._labels.unattacked()]
         if self.has_slope:
-            found.append(self._labels.raised_accuracy())
-            found.append(self.distances.finding(self.heading.norm, self.heading.eps))
-        return list(filter(None, found))
+            candidates.append(self._labels.raised_accuracy())
+            candidates.append(self.distances.finding(self.heading.norm, self.heading.eps))
+        return [finding for finding in candidates if finding]
+
+    # These methods make the report.
+
+    def amend(self, amendment: Amendment) -> None:
+        """Amend the evaluation until it grows, as it does when a checkpoint is loaded again."""
+        self._amendments.append((len(self.samples), amendment))
 
     def evaluation(self) -> Evaluation:
+        """Return the evaluation so far, with its samples counted as the program counts them."""
         evaluation = self.evaluation_of_rows()
-        return self.ledger.applied(evaluation) if self.ledger else evaluation
+        if self.ledger:
+            return self.ledger.applied(evaluation)
+        return evaluation
 
     def evaluation_of_rows(self) -> Evaluation:
-        """Return it with a record for each sample of each call, and with our own scoring."""
-        results: dict[str, IndicatorResult] = {}
-        so_far = replace(self.heading, indicators=results, fixed=self._sums["fixed"] > 0)
-        findings = [*self.findings(), *self._at_the_end(), *self._of_fixing()]
-        explained = {it: each.code for each in findings for it in _EXPLAINED.get(each.code, ())}
-        for each in Indicator:
-            result = self.indicators.result(each, self._skipped_because)
-            if result.status == "triggered" and each in explained:
-                result = IndicatorResult("not_applicable", reason=f"{explained[each]} explains it")
-            results[each.code] = rule_of(each).explain(result, so_far)
+        """Return the evaluation so far, with a record for each row and with our own scoring."""
+        findings = [
+            *self.findings(),
+            *self._findings_of_last_resort(),
+            *self._fixes.findings(self.calls, len(self.samples)),
+        ]
         records = {column: list(values) for column, values in self.samples.columns.items()}
-        if self._is_partly_fixed:
-            records = as_received(records, chain.from_iterable(self._fixed_rows))
+        if self._fixes.is_partial(self.calls):
+            records = self._fixes.as_received(records)
         evaluation = with_findings(
-            so_far,
+            self._heading_with_indicators(findings),
             findings,
-            samples=len(self.samples) or self._sums["skipped"],
+            samples=len(self.samples) or self._skipped_samples,
             accuracy=Accuracy.of(records),
             scored_by=self._scored_by(),
-            fixed=self._sums["fixed"] == self.calls > 0,
+            fixed=self.calls > 0 and self._fixes.fixed_calls == self.calls,
             curves=self.samples.curves(),
             pictures=self.samples.pictures(),
             records=records | self.indicators.columns(len(self.samples)),
             own_queries=self.budget.scoring + self.budget.spent,
-            **{name: self._sums[name] for name in ("calls", "queries", "unmatched")},
+            calls=self._calls,
+            queries=self._attack_queries,
+            unmatched=self._unmatched_queries,
         )
-        evaluation = self._advised(evaluation)
+        evaluation = self._with_advice(evaluation)
         if evaluation.verdict == "not_checked":
-            evaluation = replace(evaluation, reason=self._skipped_because or _doubt(evaluation))
-        for amend in self._amendments:
-            evaluation = amend(evaluation)
+            reason = self._why_skipped or _why_not_checked(evaluation)
+            evaluation = replace(evaluation, reason=reason)
+        for samples, amendment in self._amendments:
+            if evaluation.samples == samples:
+                evaluation = amendment(evaluation)
         return evaluation
 
     def examples(self) -> dict[int, np.ndarray]:
-        """The recovered examples, by their samples' places in the `evaluation`."""
+        """Return the recovered examples, by their samples' numbers in the latest `evaluation`."""
         examples = dict(self.samples.examples)
-        return self.ledger.renumbered(examples) if self.ledger else examples
+        if self.ledger:
+            return self.ledger.renumbered(examples)
+        return examples
+
+    def _heading_with_indicators(self, findings: list[Finding]) -> Evaluation:
+        explaining_codes = {}
+        for finding in findings:
+            for indicator in _INDICATORS_EXPLAINED_BY.get(finding.code, ()):
+                explaining_codes[indicator] = finding.code
+
+        # The evaluation shares `results`, so each rule sees the results of the rules before it.
+        results: dict[str, IndicatorResult] = {}
+        evaluation = replace(self.heading, indicators=results, fixed=self._fixes.fixed_calls > 0)
+        for indicator in Indicator:
+            result = self.indicators.result(indicator, self._why_skipped)
+            if result.status == "triggered" and indicator in explaining_codes:
+                reason = f"{explaining_codes[indicator]} explains it"
+                result = IndicatorResult("not_applicable", reason=reason)
+            results[indicator.code] = rule_of(indicator).explain(result, evaluation)
+        return evaluation
 
     def _scored_by(self) -> ScoredBy | None:
         if not len(self.samples):
             return None
-        is_librarys = self._sums["scored by library"] == len(self.samples)
-        return "library" if is_librarys and not self._is_partly_fixed else "ioaf"
+        is_all_librarys = self._rows_scored_by_library == len(self.samples)
+        if is_all_librarys and not self._fixes.is_partial(self.calls):
+            return "library"
+        return "ioaf"
 
-    def _advised(self, evaluation: Evaluation) -> Evaluation:
-        """With the code that answers each failure, and without causes that explain none."""
-        failed = evaluation.verdict == "unreliable" or self.has("wrong-backward")
-        shown = (it for it in evaluation.findings if failed or it.code not in causes.SUGGESTIVE)
-        findings = [advice.completed(each, evaluation, self._more_steps) for each in shown]
+    def _with_advice(self, evaluation: Evaluation) -> Evaluation:
+        """Add the code that answers each failure, and drop possible causes if nothing failed."""
+        has_failed = evaluation.verdict == "unreliable" or self.has("wrong-backward")
+        findings = [
+            advice.completed(finding, evaluation, self._more_steps)
+            for finding in evaluation.findings
+            if has_failed or finding.code not in causes.SUGGESTIVE
+        ]
+        # Outside a validation, the remedy for a silent success is the fix that we held back.
+        was_fix_held_back = self._fixes.why_unfixed and not evaluation.epoch
         indicators = dict(evaluation.indicators)
         for code in evaluation.triggered:
             words = advice.for_indicator(BY_CODE[code], evaluation, self._more_steps)
-            if code == Indicator.SILENT_SUCCESS.code and self._unfixed_because:
-                words = words if evaluation.epoch else _TO_FIX
+            if code == Indicator.SILENT_SUCCESS.code and was_fix_held_back:
+                words = _HOW_TO_FIX
             indicators[code] = replace(indicators[code], advice=words)
         return replace(evaluation, findings=findings, indicators=indicators)
+
+
+def _plain_bounds(recording: Recording) -> list[float | None] | None:
+    """Return the edges of the call's box, or None if it has more limits, such as a mask."""
+    threat = recording.call.threat
+    evident_threat = threat_of(recording)  # The attack's path may show a mask that nobody stated.
+    if evident_threat and evident_threat.mask is not threat.mask:
+        threat = replace(threat, mask=evident_threat.mask)
+    return setup.with_evident_box(threat).plain_bounds
+
+
+def _why_not_checked(evaluation: Evaluation) -> str | None:
+    """Return why the verdict is `not_checked`, or None where the overstatement says why."""
+    unmeasured = [
+        code for code, result in evaluation.indicators.items() if result.status == "not_measured"
+    ]
+    if unmeasured:
+        return f"{', '.join(unmeasured)} went unmeasured"
+    for finding in evaluation.findings:
+        if finding.effect == "not_checked":
+            return f"see the finding {finding.code}"
+    return None

@@ -1,7 +1,11 @@
 """Tells an attack that is trained on from a validation after each epoch, and from checkpoints.
 
+An attack that is trained on must be left alone, a validation is measured but not fixed, and each
+checkpoint is an evaluation of its own. `grouping.py` asks this module which of them a call is.
+
 Before a call, `outlook` reads in the program's code what will become of its results. This module
-adds what has happened between two calls from one place in the program:
+adds what has happened between two calls from the same caller, which is one attack that is reached
+through the same lines of the program:
 
 - Any model's optimiser has stepped, and the code trains on the results: it is training.
 - The attacked weights have taken a step or a few, and other inputs follow: it is training.
@@ -9,6 +13,8 @@ adds what has happened between two calls from one place in the program:
   validation. The steps of any optimiser count, since an average of the weights shows none itself.
 - They were loaded, and the same inputs follow: it is a checkpoint, and a new evaluation.
 - Another model has stepped, and the code does not show why: the call is measured, and not fixed.
+
+This module is imported before torch is, so it finds torch in `sys.modules`.
 """
 
 from __future__ import annotations
@@ -17,161 +23,208 @@ import gc
 import sys
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from itertools import filterfalse
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from .validation import Validation
 
-if TYPE_CHECKING:  # these import torch
+if TYPE_CHECKING:  # These import torch.
     from ..core import ModelState
     from ..reporting import EvaluationKey
     from .identity import Fingerprint
     from .outlook import Outlook
 
 # These hold on the training loops and the checkpoint sweeps of the test suite.
-_STEP_SIZE = 0.1  # weights that moved by a larger share were loaded, not stepped
-_LONGEST_ACCUMULATION = 16  # calls between two optimiser steps
-_STEPS_TO_BE_SURE = 3  # when there are several calls between them
-# In-place writes to a weight. Loading it makes one, and a step of AdamW two, or three if it is then
-# clipped. Free adversarial training takes up to eight steps on one batch.
-_WRITES_OF_A_STEP, _WRITES_OF_A_BATCH = 2, 32
-_STEPS_ON_A_BATCH = 8
+_LARGEST_STEP = 0.1  # Weights that moved by a larger share of their size were loaded, not stepped.
+_LONGEST_ACCUMULATION = 16  # A training makes at most this many calls between two steps.
+_STEPS_TO_BE_SURE = 3  # This many steps show a training, if there are several calls between them.
+_STEPS_ON_A_BATCH = 8  # Free adversarial training takes up to this many steps on one batch.
+
+# These count in-place writes to a weight. Loading it makes one, and a step of AdamW makes two, or
+# three if the weight is then clipped.
+_WRITES_OF_A_STEP = 2
+_WRITES_OF_A_CLIPPED_STEP = 3
+_WRITES_OF_A_BATCH = 32
 
 
 @dataclass
-class Place:
-    """The calls of one attack from one place in the program, on whichever model.
+class CallerHistory:
+    """The history of one caller, on whichever model."""
 
-    `steps` is the count of all optimiser steps when the latest call ended, and `weights` is the
-    digest of the model that it attacked. `evaluations` are those that may turn out to be training.
-    """
-
-    steps: int
-    weights: int
-    training: bool = False
-    has_steps_between: bool = False
+    steps: int  # All optimisers had taken this many steps when the latest call ended.
+    weights_digest: int  # The latest call attacked a model with these weights.
+    is_training: bool = False
+    has_unexplained_steps: bool = False  # An optimiser steps between the calls, for no seen reason.
+    # These evaluations may yet turn out to be training. The dict serves as an ordered set.
     evaluations: dict[EvaluationKey, None] = field(default_factory=dict)
 
-    def advance(self, steps: int, weights: int, outlook: Outlook) -> None:
-        """A further call begins, so many `steps` after the latest."""
-        if steps:
-            self.training |= outlook.is_trained_on
-            is_unexplained = not outlook.updates and steps <= _STEPS_ON_A_BATCH
-            self.has_steps_between = is_unexplained or weights == self.weights
-        self.weights = weights
+    def advance(self, new_steps: int, weights_digest: int, outlook: Outlook) -> None:
+        """Note that a further call begins, this many optimiser steps after the latest."""
+        if new_steps:
+            self.is_training |= outlook.is_trained_on
+            are_few_and_unforeseen = not outlook.updates and new_steps <= _STEPS_ON_A_BATCH
+            are_of_another_model = weights_digest == self.weights_digest
+            self.has_unexplained_steps = are_few_and_unforeseen or are_of_another_model
+        self.weights_digest = weights_digest
 
 
 @dataclass
 class WeightHistory:
-    """The history of one model under one attack at one place in the program.
-
-    `evaluations` are those since the weights began to move, each with a digest of its weights.
-    """
+    """The history of one model's weights, as one caller has met them."""
 
     validation: Validation
     weights: Fingerprint
-    first_inputs: int
-    writes: int
-    training: bool = False
-    validating: bool = False
+    first_inputs: int  # This is a digest of the inputs of the first call on these weights.
+    writes: int  # The weights had been written this often at that call.
+    is_training: bool = False
+    is_validating: bool = False
+    # These evaluations were made since the weights began to move, each on weights with this digest.
     evaluations: dict[EvaluationKey, int] = field(default_factory=dict)
     _has_optimiser: bool | None = None
-    _calls: int = 0
-    _calls_per_step: int = 0
-    _steps: int = 0
+    _calls: int = 0  # This many calls have been made on the present weights.
+    _calls_per_step: int = 0  # This many were made on the weights before them.
+    _steps_in_a_row: int = 0  # The latest changes of the weights that looked like steps.
 
     def advance(
         self,
         weights: Fingerprint,
         state: ModelState,
-        inputs: Callable[[], int],
-        steps: int,
+        inputs_digest: Callable[[], int],
+        new_steps: int,
         outlook: Outlook,
     ) -> None:
-        """A further call begins, so many optimiser `steps` after the latest."""
+        """Note that a further call begins, this many optimiser steps after the latest.
+
+        `inputs_digest` is called only if the weights have changed.
+        """
         if weights.digest != self.weights.digest:
-            digest, writes = inputs(), _writes(state)
-            is_again, is_long = digest == self.first_inputs, self._calls > _LONGEST_ACCUMULATION
-            written = max(writes - self.writes, steps)
-            is_epoch = self._is_epoch(written, is_again or is_long, outlook)
-            self.validating = is_epoch and not self.training
-            is_far = self._calls > 1 or weights.change_from(self.weights) > _STEP_SIZE
-            if self.validating:
-                self._steps = 0
-            elif is_long or (is_again and is_far):  # a checkpoint was loaded
-                self._steps = 0
-                self.evaluations.clear()
-            else:
-                self._steps += 1
-                self.training |= self._calls == 1 or self._steps >= _STEPS_TO_BE_SURE
-            self._calls_per_step, self._calls = self._calls, 0
-            self.weights, self.first_inputs, self.writes = weights, digest, writes
-        elif self.training and self._calls > self._calls_per_step:  # the weights have come to rest
-            self.training, self._steps = False, 0
+            self._note_change(weights, inputs_digest(), _writes(state), new_steps, outlook)
+        elif self.is_training and self._calls > self._calls_per_step:
+            # The weights have come to rest.
+            self.is_training = False
+            self._steps_in_a_row = 0
         self._calls += 1
 
-    def _is_epoch(self, written: int, is_a_set: bool, outlook: Outlook) -> bool:
-        """Whether many steps lie between this call and the last, which may have ended a set."""
-        if not written:  # as under an update by hand, through `.data`
-            return is_a_set and (self.validating or outlook.updates)
-        if is_a_set:
-            return written > _WRITES_OF_A_STEP
-        return written > (_WRITES_OF_A_STEP + 1 if self._calls > 1 else _WRITES_OF_A_BATCH)
+    def _note_change(
+        self, weights: Fingerprint, inputs: int, writes: int, new_steps: int, outlook: Outlook
+    ) -> None:
+        """Decide whether the weights have changed by an epoch, by a checkpoint or by a step."""
+        has_same_inputs = inputs == self.first_inputs
+        had_many_calls = self._calls > _LONGEST_ACCUMULATION
+        new_writes = max(writes - self.writes, new_steps)
+        is_epoch = self._is_epoch(new_writes, outlook, ended_set=has_same_inputs or had_many_calls)
+        self.is_validating = is_epoch and not self.is_training
+        may_be_loaded = self._calls > 1 or weights.change_from(self.weights) > _LARGEST_STEP
+        is_checkpoint = had_many_calls or (has_same_inputs and may_be_loaded)
+
+        if self.is_validating:
+            self._steps_in_a_row = 0
+        elif is_checkpoint:
+            self._steps_in_a_row = 0
+            self.evaluations.clear()
+        else:
+            self._steps_in_a_row += 1
+            self.is_training |= self._calls == 1 or self._steps_in_a_row >= _STEPS_TO_BE_SURE
+
+        self._calls_per_step = self._calls
+        self._calls = 0
+        self.weights = weights
+        self.first_inputs = inputs
+        self.writes = writes
+
+    def _is_epoch(self, new_writes: int, outlook: Outlook, *, ended_set: bool) -> bool:
+        """Return whether many steps lie between the latest call and this one.
+
+        `ended_set` says that the latest call seems to have been the last on a whole set of samples.
+        """
+        if not new_writes:  # An update by hand, through `.data`, counts no write.
+            return ended_set and (self.is_validating or outlook.updates)
+        if ended_set:
+            return new_writes > _WRITES_OF_A_STEP
+        if self._calls > 1:
+            return new_writes > _WRITES_OF_A_CLIPPED_STEP
+        return new_writes > _WRITES_OF_A_BATCH
 
     def has_optimiser(self, state: ModelState) -> bool:
-        """Return whether the program holds one for these weights. We look only once."""
+        """Return whether the program holds an optimiser for these weights. We look only once."""
         if self._has_optimiser is None:
             self._has_optimiser = _has_optimiser(state)
         return self._has_optimiser
 
 
 def _writes(state: ModelState) -> int:
-    made = filterfalse(sys.modules["torch"].nn.parameter.is_lazy, state.parameters())
-    return max((it._version for it in made if not it.is_inference()), default=0)
+    """Return how often the most written weight has been written in place."""
+    is_lazy = sys.modules["torch"].nn.parameter.is_lazy
+    most_writes = 0
+    for weight in state.parameters():
+        if not is_lazy(weight) and not weight.is_inference():
+            most_writes = max(most_writes, weight._version)
+    return most_writes
 
 
 def _has_optimiser(state: ModelState) -> bool:
-    """This takes a walk over all objects."""
-    kind, own = sys.modules["torch"].optim.Optimizer, set(map(id, state.parameters()))
-    found = (each for each in gc.get_objects() if issubclass(type(each), kind))
-    groups = (group for each in found for group in vars(each).get("param_groups", ()))
-    return any(not own.isdisjoint(map(id, group["params"])) for group in groups)
+    """Walk over all of Python's objects, and return whether an optimiser has these weights."""
+    optimiser_class = sys.modules["torch"].optim.Optimizer
+    weight_ids = set(map(id, state.parameters()))
+    for candidate in gc.get_objects():
+        if not issubclass(type(candidate), optimiser_class):
+            continue
+        for group in vars(candidate).get("param_groups", ()):
+            if not weight_ids.isdisjoint(map(id, group["params"])):
+                return True
+    return False
 
 
-def is_rehearsal(state: ModelState) -> bool:
-    """Before it trains, Lightning runs two batches of the validation, only to see that it works."""
-    trainers = (vars(module).get("_trainer") for module in state.modules)
-    return any(getattr(each, "sanity_checking", False) is True for each in trainers if each)
+def is_lightning_sanity_check(state: ModelState) -> bool:
+    """Return whether Lightning is trying two batches of the validation, before it trains."""
+    for module in state.modules:
+        trainer = vars(module).get("_trainer")
+        if trainer and getattr(trainer, "sanity_checking", False) is True:
+            return True
+    return False
 
 
 @dataclass
-class _Histories:
-    """Of one model's weights, by place."""
+class _ModelHistories:
+    """One model has a history for each caller, and they all share its validation."""
 
     validation: Validation = field(default_factory=Validation)
-    places: dict[Hashable, WeightHistory] = field(default_factory=dict)
+    by_caller: dict[Hashable, WeightHistory] = field(default_factory=dict)
 
 
 class Trainings:
-    def __init__(self) -> None:
-        self._by_module = WeakKeyDictionary[object, dict[Hashable, _Histories]]()
-        self._others: dict[Hashable, _Histories] = {}
-        self.places: dict[Hashable, Place] = {}
-        self.outlooks: dict[Hashable, Any] = {}  # for each stack that has called an attack
+    """Keeps all the histories of one session."""
 
-    def history(
+    def __init__(self) -> None:
+        self.callers: dict[Hashable, CallerHistory] = {}
+        self.outlooks: dict[Hashable, Any] = {}  # Each stack that has called an attack has one.
+        # A model's histories live as long as the last of its modules that has weights.
+        self._by_module = WeakKeyDictionary[object, dict[Hashable, _ModelHistories]]()
+        self._without_weights: dict[Hashable, _ModelHistories] = {}
+
+    def weight_history(
         self,
         name: str | None,
-        place: Hashable,
+        caller: Hashable,
         state: ModelState,
         weights: Fingerprint,
-        inputs: Callable[[], int],
+        inputs_digest: Callable[[], int],
     ) -> WeightHistory:
-        """Wrappers may be built anew for each batch, so go by who owns the weights."""
+        """Return this caller's history of the model, which is begun if there is none.
+
+        `name` is the one that the user has given the evaluation. Wrappers may be built anew for
+        each batch, so a model is known by the modules that own its weights.
+        """
         owners = [module for module in state.modules if len(module._parameters)]
-        models = self._by_module.setdefault(owners[-1], {}) if owners else self._others
-        known = models.get(key := (name, *map(id, owners))) or models.setdefault(key, _Histories())
-        if place not in known.places:
-            known.places[place] = WeightHistory(known.validation, weights, inputs(), _writes(state))
-        return known.places[place]
+        models = self._without_weights
+        if owners:
+            models = self._by_module.setdefault(owners[-1], {})
+        key = (name, *map(id, owners))
+        if key not in models:
+            models[key] = _ModelHistories()
+        histories = models[key]
+        if caller not in histories.by_caller:
+            histories.by_caller[caller] = WeightHistory(
+                histories.validation, weights, inputs_digest(), _writes(state)
+            )
+        return histories.by_caller[caller]
