@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core import Goal
 from ..indicators import causes, labels, setup, units
 from ..indicators.budget import Budget
 from ..indicators.counter_attack import CounterAttack
@@ -196,11 +197,12 @@ class Totals:
             return
         goal = evidence.recording.goal
         outcome = evidence.outcome
-        width = outcome.returned_scores.shape[1]
+        class_count = Goal.class_count(outcome.returned_scores)
         wrong = 1 - outcome.correct if evidence.random else outcome.clean_margin < 0
-        # With a target, `width` does not count a reject class.
+        # With a target, `class_count` leaves out the reject class.
         counted_goal = replace(goal, reject=None) if evidence.target else goal
-        self._labels.add(counted_goal, width, outcome.correct, wrong, outcome.tags.get("clean"))
+        clean_tags = outcome.tags.get("clean")
+        self._labels.add(counted_goal, class_count, outcome.correct, wrong, clean_tags)
         if not goal.targeted and not evidence.random and not self.heading.is_our_attack:
             self._labels.add_margins(outcome.clean_margin, outcome.returned_margin)
 
