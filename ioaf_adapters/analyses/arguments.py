@@ -1,6 +1,10 @@
-"""Checks what users pass to `repair`, `search` and the checks, and makes a `Problem` of it."""
+"""Makes a `Problem` of the model, the samples and the `Task` that a user passes to an analysis.
 
-from collections.abc import Mapping
+`repair`, `search`, `check_examples` and the checks all begin with `problem_of`. It checks and
+copies the samples, so that nothing of the user's is written to. `examples_of` is the way back:
+it turns the problem's points into the inputs that a result returns.
+"""
+
 from dataclasses import replace
 from typing import Any
 
@@ -9,136 +13,132 @@ from torch import Tensor
 
 from ..adapters import reading
 from ..attacks import Batch, Problem
-from ..core import Goal, Model, Readout, as_tensor, finite_rows, isolated, state_of, unwatched
-from ..evaluation.options import parse_reject
-from .threat_arguments import threat_of
+from ..core import Model, Readout, as_tensor, finite_rows, isolated, state_of, unwatched
+from ..evaluation.task import Task
+from .task_on_samples import goal_on, threat_on
 
-TASK = (
-    "eps",
-    "norm",
-    "bounds",
-    "reject",
-    "targets",
-    "mask",
-    "integer",
-    "args",
-    "manipulation",
-    "shape",
-)
-"""The arguments that describe a task, as docs/tasks.md has them."""
-
-_SUM_ERROR = 0.01  # of a row of class probabilities, which may be in half precision
+_SUM_ERROR = 0.01  # A row of class probabilities in half precision may miss a sum of 1 by this.
 
 
-def problem_of(given: Mapping[str, Any]) -> Problem:
-    """From a public function's `locals()`."""
-    for name, least in (("seed", 0), ("batch_size", 1)):
-        value = given[name]
-        if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-            raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
-    x, task = given["x"], {name: given.get(name) for name in TASK}
-    model = model_of(given["model"], int(given["batch_size"]))
+def problem_of(model: Any, x: Any, y: Any, task: Task, *, seed: Any, batch_size: Any) -> Problem:
+    """Return the problem of attacking these samples. `x` may be a DataLoader, with no `y`."""
+    _require_whole_number("seed", seed, least=0)
+    _require_whole_number("batch_size", batch_size, least=1)
+    queried = _model_of(model, int(batch_size))
     with torch.inference_mode(False):
-        inputs, labels = _samples(x, given["y"], task["targets"] is not None)
-        weights = (it for it in state_of(model.source).parameters() if it.is_floating_point())
-        dtype = next((each.dtype for each in weights), None)
-        if inputs.is_floating_point() and not isinstance(x, Tensor):
-            inputs = inputs.to(dtype or inputs.dtype)
-        reject, targets = parse_reject(task.pop("reject")), task.pop("targets")
-        threat = threat_of(inputs, dtype or torch.float32, **task)
-        goal = _goal(labels, targets, inputs).with_reject(reject)
-    model.device, model.readout = model.device or inputs.device, Readout.of(reject)
-    return Problem(model, threat, goal, int(given["seed"]))
-
-
-def model_of(model: Any, batch_size: int | None) -> Model:
-    if not callable(model):
-        raise TypeError(f"model must map inputs to class scores, not be a {type(model).__name__}")
-    weights = (it for it in state_of(model).parameters() if it.is_floating_point())
-    return Model(model, model, next((each.device for each in weights), None), batch_size)
+        inputs, labels = _samples(x, y, has_targets=task.targets is not None)
+        weight = _first_weight(model)
+        dtype = torch.float32 if weight is None else weight.dtype
+        if weight is not None and inputs.is_floating_point() and not isinstance(x, Tensor):
+            inputs = inputs.to(dtype)  # NumPy's default type is seldom the model's.
+        threat = threat_on(task, inputs, dtype)
+        goal = goal_on(task, labels, inputs)
+    queried.device = queried.device or inputs.device
+    queried.readout = Readout.of(task.reject)
+    return Problem(queried, threat, goal, int(seed))
 
 
 def on_model(problem: Problem, other: Any) -> Problem:
-    """The same task for another model."""
-    model = model_of(other, problem.model.batch_size)
+    """Return the problem with the same samples and task, for another model."""
+    model = _model_of(other, problem.model.batch_size)
     model.device = model.device or problem.threat.clean.device
-    model.readout, feed = Readout(problem.model.readout.detector), problem.threat.feed
-    threat = replace(problem.threat, feed=feed and replace(feed, casts=True))
+    model.readout = Readout(problem.model.readout.detector)
+    threat = problem.threat
+    if threat.feed is not None:  # The first model may have taken floats, and this one may not.
+        threat = replace(threat, feed=replace(threat.feed, casts=True))
     return Problem(model, threat, problem.goal, problem.seed)
 
 
 def examples_of(problem: Problem, points: Tensor) -> dict[str, Any]:
-    """A result's `adversarials`, as the model takes them, and a manipulation's `perturbations`."""
-    if (feed := problem.threat.feed) is None or not feed.manipulation:
-        return {"adversarials": points.to(feed.dtype) if feed and feed.dtype else points}
+    """Return a result's `adversarials`, as the model takes them, and any `perturbations`."""
+    feed = problem.threat.feed
+    if feed is not None and feed.manipulation:
+        return {"adversarials": _manipulated_inputs(problem, points), "perturbations": points}
+    if feed is not None and feed.dtype:
+        return {"adversarials": points.to(feed.dtype)}
+    return {"adversarials": points}
 
-    def made(batch: Batch) -> Tensor:
-        inputs = batch.threat.arguments_at(points[batch.rows].to(batch.threat.clean))[0]
-        return inputs.detach().to(points.device)
+
+def _manipulated_inputs(problem: Problem, perturbations: Tensor) -> Tensor:
+    def of_batch(batch: Batch) -> Tensor:
+        deltas = perturbations[batch.rows].to(batch.threat.clean)
+        inputs = batch.threat.arguments_at(deltas)[0]
+        return inputs.detach().to(perturbations.device)
 
     with isolated(problem.state, problem.seed, insist=True), unwatched(), torch.no_grad():
-        inputs = torch.cat(problem.in_batches(made, problem.all_rows))
-    return {"adversarials": inputs, "perturbations": points}
+        return torch.cat(problem.in_batches(of_batch, problem.all_rows))
 
 
-def _samples(x: Any, y: Any, has_targets: bool) -> tuple[Tensor, Tensor | None]:
-    if y is None and not (has_targets and hasattr(x, "shape")):
-        if hasattr(x, "shape") or not hasattr(x, "__iter__"):
-            raise TypeError("give the labels as y, or a DataLoader of (inputs, labels) as x")
-        if not (batches := list(map(_copied, x))):
-            raise ValueError("there are no samples")
-        inputs, y = map(torch.cat, zip(*batches, strict=True))
-    else:
+def _require_whole_number(name: str, value: Any, *, least: int) -> None:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
+
+
+def _model_of(model: Any, batch_size: int | None) -> Model:
+    if not callable(model):
+        raise TypeError(f"model must map inputs to class scores, not be a {type(model).__name__}")
+    weight = _first_weight(model)
+    device = None if weight is None else weight.device
+    return Model(model, model, device, batch_size)
+
+
+def _first_weight(model: Any) -> Tensor | None:
+    """Return the model's first floating-point parameter, which shows its device and its type."""
+    for parameter in state_of(model).parameters():
+        if parameter.is_floating_point():
+            return parameter
+    return None
+
+
+def _samples(x: Any, y: Any, *, has_targets: bool) -> tuple[Tensor, Tensor | None]:
+    """Return checked copies of the inputs and the labels. With targets, there may be no labels."""
+    is_array = hasattr(x, "shape")
+    if y is not None or (has_targets and is_array):
         inputs = as_tensor(x).clone()
+    elif is_array or not hasattr(x, "__iter__"):
+        raise TypeError("give the labels as y, or a DataLoader of (inputs, labels) as x")
+    else:
+        inputs, y = _read_loader(x)
     labels = None if y is None else _labels(y)
     if inputs.is_complex() or inputs.ndim < 2:
         shape = tuple(inputs.shape)
         raise TypeError(f"x must be a batch of real numbers, not {inputs.dtype} of shape {shape}")
-    if (count := len(inputs if labels is None else labels)) != len(inputs) or not count:
-        raise ValueError(f"there are {len(inputs)} inputs and {count} labels")
+    label_count = len(inputs) if labels is None else len(labels)
+    if label_count != len(inputs) or label_count == 0:
+        raise ValueError(f"there are {len(inputs)} inputs and {label_count} labels")
     if not finite_rows(inputs).all():
         raise ValueError("x holds NaN or infinity")
     return inputs, labels
 
 
+def _read_loader(loader: Any) -> tuple[Tensor, Tensor]:
+    """Return all the inputs and all the labels of a DataLoader."""
+    inputs = []
+    labels = []
+    for batch in loader:
+        if not isinstance(batch, tuple | list) or len(batch) < 2:
+            raise TypeError("the DataLoader must give (inputs, labels) pairs")
+        # A loader may reuse its buffers, and each batch from its workers holds a file open.
+        inputs.append(as_tensor(batch[0]).clone())
+        labels.append(as_tensor(batch[1]).clone())
+    if not inputs:
+        raise ValueError("there are no samples")
+    return torch.cat(inputs), torch.cat(labels)
+
+
 def _labels(y: Any) -> Tensor:
     """Return the labels. A regression's targets are refused, or they would pass for classes."""
     values = as_tensor(y)
-    if values.is_floating_point() and (values != values.round()).any():
-        has_rows = values.ndim == 2 and values.shape[1] > 1
-        are_weights = (
-            has_rows and values.min() >= 0 and (values.sum(1) - 1).abs().max() < _SUM_ERROR
+    has_fractions = values.is_floating_point() and (values != values.round()).any()
+    if has_fractions and not _are_probabilities(values):
+        raise ValueError(
+            "y holds values that are no whole numbers. It must hold classes, or a row of "
+            "flags or of class probabilities for each sample. A regression is not covered."
         )
-        if not are_weights:
-            raise ValueError(
-                "y holds values that are no whole numbers. It must hold classes, or a row of "
-                "flags or of class probabilities for each sample. A regression is not covered."
-            )
     return reading.labels(values).clone()
 
 
-def _copied(batch: Any) -> tuple[Tensor, Tensor]:
-    """A loader may reuse its buffers, and each batch from its workers holds a file open."""
-    if not isinstance(batch, tuple | list) or len(batch) < 2:
-        raise TypeError("the DataLoader must give (inputs, labels) pairs")
-    return as_tensor(batch[0]).clone(), as_tensor(batch[1]).clone()
-
-
-def _goal(labels: Tensor | None, targets: Any, inputs: Tensor) -> Goal:
-    if targets is None:
-        assert labels is not None
-        return Goal(labels.to(inputs.device))
-    if isinstance(targets, bool | str) or callable(targets):
-        raise TypeError(f"targets must be a class, or one for each sample, not {targets!r:.60}")
-    wanted = as_tensor(targets).to(inputs.device)
-    wanted = wanted.expand(len(inputs)) if not wanted.ndim else wanted
-    wanted = reading.labels(wanted, tags=labels is not None and labels.ndim == 2).clone()
-    if wanted.shape != (
-        shape := (len(inputs), *wanted.shape[1:]) if labels is None else labels.shape
-    ):
-        raise ValueError(f"targets has shape {tuple(wanted.shape)}, and needs {tuple(shape)}")
-    if labels is not None and torch.equal(wanted, labels.to(wanted)):
-        raise ValueError(
-            "targets are the true labels: give the classes that the attack is to reach"
-        )
-    return Goal(wanted, targeted=True)
+def _are_probabilities(values: Tensor) -> bool:
+    if values.ndim != 2 or values.shape[1] <= 1:
+        return False
+    return bool(values.min() >= 0 and (values.sum(1) - 1).abs().max() < _SUM_ERROR)

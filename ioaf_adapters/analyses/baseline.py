@@ -1,4 +1,7 @@
-"""Plain PGD with cross-entropy, as most evaluations run it, measured like any attack."""
+"""The attack that a repair starts from: plain PGD with cross-entropy, as most evaluations run it.
+
+It is recorded and measured like a watched attack, so its indicators tell the repair what fails.
+"""
 
 from functools import partial
 
@@ -19,27 +22,37 @@ _STEPS = 50
 def run_baseline(
     problem: Problem, name: str, rows: Tensor | None = None, *, pictures: bool = False
 ) -> Evaluation:
-    """Attack these rows or all, and leave the best points in the problem."""
+    """Attack these rows or all, leave the best points in the problem, and return the evaluation.
+
+    The evaluation calls the attack `name`. With `pictures`, it keeps pictures of a few inputs.
+    """
     model = problem.model
     loss = losses.BINARY_CROSS_ENTROPY if problem.goal.has_tags else losses.CROSS_ENTROPY
+    methods = (Method("iterative", loss),)
     settings = {"baseline": "PGD", "steps": _STEPS, "seed": problem.seed}
     totals = Totals(heading_of(problem, name, loss=loss.name, settings=settings), Thresholds())
     totals.noise = model.noise
     options = Options(counter_attack=False, pictures=pictures)
 
+    def measuring_queries() -> int:
+        return totals.budget.scoring + totals.budget.spent
+
     def attack(batch: Batch) -> Tensor:
-        threat, goal, methods = batch.threat, batch.goal, (Method("iterative", loss),)
-        ours = model.apart()
-        call = Call(name, {}, ours, threat, goal, methods, takes_one_output=True)
-        recorder = Recorder(call, model.under(threat).scores, reject=goal.reject)
-        returned = pgd(model, batch, _STEPS, observe=partial(recorder.observe, step=True))
-        recorder.visit(returned := threat.rounded(returned))
-        ours.batch_size = model.batch_size  # which may have been halved
-        recording, before = recorder.finish(returned), totals.budget.scoring + totals.budget.spent
-        points = measure(recording, totals, problem.state, options).outcome.fix.points
+        threat = batch.threat
+        measured_model = model.apart()  # The totals count this model's queries.
+        call = Call(name, {}, measured_model, threat, batch.goal, methods, takes_one_output=True)
+        recorder = Recorder(call, model.under(threat).scores, reject=batch.goal.reject)
+        last_points = pgd(model, batch, _STEPS, observe=partial(recorder.observe, step=True))
+        returned = threat.rounded(last_points)
+        recorder.visit(returned)
+        measured_model.batch_size = model.batch_size  # The attack may have halved it.
+        recording = recorder.finish(returned)
+
+        queries_before = measuring_queries()
+        measurement = measure(recording, totals, problem.state, options)
         totals.count_fixed()
-        model.queries += totals.budget.scoring + totals.budget.spent - before
-        return points
+        model.queries += measuring_queries() - queries_before
+        return measurement.outcome.fix.points
 
     problem.attack(attack, problem.all_rows if rows is None else rows)
     return totals.evaluation()

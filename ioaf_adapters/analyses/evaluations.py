@@ -1,4 +1,10 @@
-"""Our own analyses as evaluations of a report."""
+"""Writes the outcome of one of our analyses as an `Evaluation`, the record that a report shows.
+
+A watched attack becomes an evaluation by being measured. An analysis has no such attack, or adds
+to one, so the functions here build or amend the record. `joined` then adds it to the report of the
+enclosing `audit` block, or of the process. `ioaf run` uses the `with_` functions to add its
+follow-up analyses to a watched evaluation.
+"""
 
 import math
 from dataclasses import asdict, replace
@@ -10,12 +16,12 @@ from .._version import __version__
 from ..adapters.registry import model_wrappers
 from ..attacks import Problem, accuracy_of
 from ..core import is_unwatched, on_host
-from ..core.tensors import digests
+from ..core.sample_identity import sample_ids
 from ..evaluation.identity import call_site, model_class, stored_digest
 from ..evaluation.options import Options, require_flag
-from ..evaluation.samples import rounded, sample_ids
+from ..evaluation.samples import rounded
 from ..evaluation.session import LOCK, versions
-from ..evaluation.task import task_fields, varies_by_sample
+from ..evaluation.task_traits import task_fields
 from ..indicators import stateful
 from ..indicators.labels import LabelCounts
 from ..indicators.setup import spare_score, with_evident_box
@@ -37,106 +43,156 @@ from ..reporting.wording import spaced
 Analysed = TypeVar("Analysed", bound=Result)
 
 _UNASKED = IndicatorResult("not_applicable", reason="the indicators come from audit() or repair()")
+_EFFECT_OF_CHECK: dict[str, Verdict] = {"triggered": "unreliable", "not_measured": "not_checked"}
 
 
 def digest_of(problem: Problem) -> str:
+    """Return the digest of the problem's model, as reports and stored runs hold it."""
     return stored_digest(problem.state, model_wrappers())
 
 
-def sample_keys(problem: Problem) -> list[str]:
-    """One for each input with all that is its own: the same in any process and any order."""
-    threat = problem.threat
-    own = [threat.eps, threat.mask, threat.integer, *(threat.feed.args if threat.feed else ())]
-    own += [] if threat.is_manipulated else filter(varies_by_sample, (threat.low, threat.high))
-    further = (digests(each.reshape(len(each), -1)) for each in own if isinstance(each, Tensor))
-    rows = zip(digests(threat.inputs), problem.goal.names, *further, strict=True)
-    return [" ".join(map(str, row)) for row in rows]
+def heading_of(problem: Problem, attack: str, **fields: Any) -> Evaluation:
+    """Return an evaluation that names the model, the task and this attack, with these fields."""
+    return Evaluation.blank(
+        library=OUR_LIBRARY,
+        library_version=__version__,
+        attack=attack,
+        norm=problem.threat.norm,
+        eps=problem.threat.largest_eps,
+        site=str(call_site()),
+        model=digest_of(problem),
+        model_class=model_class(problem.state, model_wrappers()),
+        thresholds=asdict(Thresholds()),
+        **task_fields(problem.threat, problem.goal, problem.model.readout),
+        **fields,
+    )
 
 
-def heading_of(problem: Problem, attack: str, **known: Any) -> Evaluation:
-    known |= {"norm": problem.threat.norm, "eps": problem.threat.largest_eps}
-    known |= {"site": str(call_site()), "model": digest_of(problem)}
-    known |= task_fields(problem.threat, problem.goal, problem.model.readout)
-    known |= {"model_class": model_class(problem.state, model_wrappers())}
-    known |= {"library_version": __version__, "thresholds": asdict(Thresholds())}
-    return Evaluation.blank(library=OUR_LIBRARY, attack=attack, **known)
+def without_indicators(
+    problem: Problem,
+    attack: str,
+    why_no_verdict: str | None,
+    *,
+    accuracy: Accuracy | None = None,
+    **fields: Any,
+) -> Evaluation:
+    """Return the evaluation of an analysis that ran no indicators, with these further fields.
+
+    It gets the clean accuracy beside any `accuracy` that is given, and the findings on the model
+    and the labels. One of those can make it invalid.
+    """
+    accuracy = replace(accuracy or Accuracy(), clean=accuracy_of(problem.correct))
+    if accuracy.reported is not None:
+        fields["scored_by"] = "ioaf"
+    findings = _findings_on_setup(problem)
+    if any(finding.effect == "invalid" for finding in findings):
+        fields["verdict"] = "invalid"
+        why_no_verdict = None
+    return heading_of(
+        problem,
+        attack,
+        samples=len(problem),
+        accuracy=accuracy,
+        indicators=dict.fromkeys(INDICATORS, _UNASKED),
+        random_model=problem.random,
+        findings=findings,
+        reason=why_no_verdict,
+        **fields,
+    )
 
 
-def without_indicators(problem: Problem, attack: str, why: str | None, **known: Any) -> Evaluation:
-    """`why` it has no verdict. Its clean accuracy is added to any that is `known`."""
-    clean = accuracy_of(problem.correct)
-    known["accuracy"] = replace(known.get("accuracy", Accuracy()), clean=clean)
-    if known["accuracy"].reported is not None:
-        known["scored_by"] = "ioaf"
-    known |= {"indicators": dict.fromkeys(INDICATORS, _UNASKED), "random_model": problem.random}
-    labels, model = LabelCounts(), problem.model.under(problem.threat)
+def _findings_on_setup(problem: Problem) -> list[Finding]:
+    model = problem.model.under(problem.threat)
+    labels = LabelCounts()
     labels.add(problem.goal, problem.classes, on_host(problem.correct), on_host(problem.wrong))
-    found = stateful.finding(model, problem.threat.clean), spare_score(model), labels.finding()
-    known["findings"] = findings = list(filter(None, found))
-    if any(each.effect == "invalid" for each in findings):
-        known["verdict"], why = "invalid", None
-    return heading_of(problem, attack, samples=len(problem), reason=why, **known)
+    findings = [stateful.finding(model, problem.threat.clean), spare_score(model), labels.finding()]
+    return [finding for finding in findings if finding]
 
 
 def with_search_records(evaluation: Evaluation, problem: Problem, robust: Tensor) -> Evaluation:
-    """With what it takes for its examples to count against another evaluation."""
-    threat, goal = problem.threat, problem.goal
-    margins = goal.rank(problem.clean_scores()) * (math.nan if problem.random else 1)
-    records: Any = {"id": sample_ids(threat), "label": goal.names}
-    records |= {"clean_margin": rounded(margins), "repaired": robust.tolist()}
-    bounds = with_evident_box(threat).plain_bounds
+    """Add a record of each sample, by which its example can count against other evaluations.
+
+    `robust` has the share of passes that each sample withstands, shape (n,).
+    """
+    margins = problem.goal.rank(problem.clean_scores())
+    if problem.random:  # One draw's margin does not identify a sample.
+        margins = margins.new_full(margins.shape, math.nan)
+    records = {
+        "id": sample_ids(problem.threat.inputs),
+        "label": problem.goal.names,
+        "clean_margin": rounded(margins),
+        "repaired": robust.tolist(),
+    }
+    bounds = with_evident_box(problem.threat).plain_bounds
     return with_findings(evaluation, evaluation.findings, search_records=records, bounds=bounds)
-
-
-def wants_pictures(asked: bool) -> bool:
-    """Return whether an analysis's own argument asks for pictures, or the innermost `audit`."""
-    require_flag("pictures", asked)
-    watching = REGISTRY.innermost()
-    return asked or (watching is not None and watching[1].pictures)
-
-
-def joined(result: Analysed) -> Analysed:
-    """It joins the innermost `audit` under that one's name. Its examples count in all open ones."""
-    if is_unwatched():  # it served as the attack in one of our checks
-        return result
-    (evaluation,) = result.report.evaluations
-    session, options = REGISTRY.innermost() or (REGISTRY.process.session, Options())
-    evaluation = replace(evaluation, name=options.name or session.name, full_name="")
-    light = replace(evaluation, curves=[], pictures=[])
-    with LOCK:
-        session.add_analysis(replace(evaluation, curves=[]) if options.pictures else light)
-        for scope in (REGISTRY.process, *REGISTRY.audits):
-            if scope.session is not session and light.sample_records:
-                scope.session.witnesses.append(light)
-    session.observer.after_call()
-    return replace(result, report=Report([evaluation], Run(versions=versions())))
 
 
 def with_checks(
     evaluation: Evaluation, checks: dict[str, Check], worst: float | None, samples: int
 ) -> Evaluation:
+    """Add the sanity checks, which left the accuracy `worst` on so many samples."""
     findings = list(evaluation.findings)
-    effects: dict[str, Verdict] = {"triggered": "unreliable", "not_measured": "not_checked"}
-    for status, effect in effects.items():
-        if names := ", ".join(name for name, check in checks.items() if check.status == status):
-            message = f"Sanity checks {spaced(status)}: {names}."
+    for status, effect in _EFFECT_OF_CHECK.items():
+        names = [name for name, check in checks.items() if check.status == status]
+        if names:
+            message = f"Sanity checks {spaced(status)}: {', '.join(names)}."
             findings.append(Finding("sanity-check", message, effect))
-    found = {"checks": checks, "checked_accuracy": worst, "checked_samples": samples}
-    return with_findings(evaluation, findings, **found)
+    return with_findings(
+        evaluation, findings, checks=checks, checked_accuracy=worst, checked_samples=samples
+    )
 
 
 def with_repair(
     evaluation: Evaluation, steps: list[Step], robust: Tensor, **doubts: Any
 ) -> Evaluation:
-    """`robust` has each sample's share of passes, shape (n,), and `doubts` are a `Protocol`'s."""
-    accuracy = replace(evaluation.accuracy, repaired=accuracy_of(robust))
-    findings = [each for each in evaluation.findings if each.code != "repaired"]
-    gain = ((accuracy.best_point or 0) - accuracy_of(robust)) * len(robust)
-    noise = math.sqrt(len(robust) / Thresholds.fresh_draws)  # two standard errors, at most
-    if gain > (noise if evaluation.random_model else 0.5):
-        message = f"A stronger attack broke {gain:.0f} more of the {len(robust)} samples."
+    """Add a repair's steps and accuracy, and a finding if it has broken more samples.
+
+    `robust` has the share of passes that each sample withstands, shape (n,). `doubts` are the
+    fields in `Protocol.doubts`, which say what may still be wrong with the repaired attack.
+    """
+    samples = len(robust)
+    repaired = accuracy_of(robust)
+    accuracy = replace(evaluation.accuracy, repaired=repaired)
+    findings = [finding for finding in evaluation.findings if finding.code != "repaired"]
+    newly_broken = ((accuracy.best_point or 0) - repaired) * samples
+    noise = 0.5
+    if evaluation.random_model:
+        noise = math.sqrt(samples / Thresholds.fresh_draws)  # This is two standard errors, at most.
+    if newly_broken > noise:
+        message = f"A stronger attack broke {newly_broken:.0f} more of the {samples} samples."
         findings.append(Finding("repaired", message, "unreliable"))
     records = evaluation.records | {"repaired": robust.tolist()}
     return with_findings(
         evaluation, findings, accuracy=accuracy, repair=steps, records=records, **doubts
     )
+
+
+def wants_pictures(asked: bool) -> bool:
+    """Return whether an analysis's own argument asks for pictures, or the innermost `audit`."""
+    require_flag("pictures", asked)
+    if asked:
+        return True
+    _, options = REGISTRY.innermost() or (None, Options())
+    return options.pictures
+
+
+def joined(result: Analysed) -> Analysed:
+    """Add the result's evaluation to the open reports, and return the result as the user gets it.
+
+    The evaluation is listed in the innermost `audit` block, under that block's name for the model.
+    Its adversarial examples also count against the evaluations of every other open block.
+    """
+    if is_unwatched():  # The analysis served as the attack in one of our checks.
+        return result
+    (evaluation,) = result.report.evaluations
+    session, options = REGISTRY.innermost() or (REGISTRY.process.session, Options())
+    evaluation = replace(evaluation, name=options.name or session.name, full_name="")
+    unillustrated = replace(evaluation, curves=[], pictures=[])
+    listed = replace(evaluation, curves=[]) if options.pictures else unillustrated
+    with LOCK:
+        session.add_analysis(listed)
+        for scope in (REGISTRY.process, *REGISTRY.audits):
+            if scope.session is not session and unillustrated.sample_records:
+                scope.session.witnesses.append(unillustrated)
+    session.observer.after_call()
+    return replace(result, report=Report([evaluation], Run(versions=versions())))

@@ -1,4 +1,4 @@
-"""A progress bar that stays visible while the model's own output is muted."""
+"""The analyses' progress bar, which stays visible while the model's own output is muted."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -11,18 +11,29 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from ..reporting.notices import Stderr
 
 Show = Callable[[str, float], None]
-"""Takes what is being done, and the share that is done."""
+"""A function that updates the bar. It takes what is being done, and the share that is done."""
 
 
 @contextmanager
 def bar(title: str, shown: bool) -> Iterator[Show]:
-    doing = TextColumn("{task.description}", markup=False)
-    columns = TextColumn(title), BarColumn(), TimeElapsedColumn(), doing
+    """Show a bar with this title on stderr, if it is to be `shown`, and yield what updates it."""
     console = Console(file=cast(IO[str], Stderr(sys.stderr)))
-    with Progress(
-        *columns, console=console, disable=not shown, redirect_stdout=False, redirect_stderr=False
-    ) as progress:
-        console.show_cursor()  # SIGTERM ends the process without leaving this block
+    progress = Progress(
+        TextColumn(title),
+        BarColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}", markup=False),
+        console=console,
+        disable=not shown,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    with progress:
+        console.show_cursor()  # SIGTERM ends the process without leaving this block.
         task = progress.add_task("", total=1)
-        yield lambda doing, done: progress.update(task, description=doing, completed=done)
-        progress.update(task, description="done", completed=1)
+
+        def show(activity: str, done: float) -> None:
+            progress.update(task, description=activity, completed=done)
+
+        yield show
+        show("done", 1)

@@ -1,38 +1,236 @@
-"""What sets a task apart from one label under one ball, as a report states it."""
+"""The task: what an attacker may change, and what counts as a success.
 
+`Task` holds the arguments with which a user states this to `repair`, `search` and the checks. It
+checks their values, and converts them to and from the plain data of a saved attack. `watch` and
+`patch_all` take some of the same arguments, and use the same checks. Whether a task fits some
+samples is checked in analyses/task_on_samples.py, which makes a `Threat` and a `Goal` of it.
+
+This module must not import torch: it is loaded before the watched program has set torch up.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from torch import Tensor
+Reject = int | Callable[[Any], Any] | None
 
-from ..core import Goal, Readout, Threat, flat
-
-
-def varies_by_sample(values: Any) -> bool:
-    return isinstance(values, Tensor) and bool((values != values[:1]).any())
-
-
-def task_of(threat: Threat, goal: Goal) -> list[str]:
-    eps = flat(threat.eps.expand_as(threat.clean)) if isinstance(threat.eps, Tensor) else None
-    traits = {
-        "multi-label": goal.has_tags,
-        "eps by sample": varies_by_sample(eps),
-        "eps by feature": eps is not None and varies_by_sample(eps.T),
-        "mask": threat.mask is not None,
-        "integer features": threat.integer is not None,
-        "manipulation": threat.is_manipulated,
-        "further inputs": threat.feed and threat.feed.args,
-    }
-    return [name for name, holds in traits.items() if holds]
+_P_BY_NAME = {
+    "linf": math.inf,
+    "inf": math.inf,
+    "l2": 2.0,
+    "2": 2.0,
+    "l1": 1.0,
+    "1": 1.0,
+    "l0": 0.0,
+    "0": 0.0,
+}
+_ALWAYS_STORED = ("eps", "norm", "bounds", "reject")
 
 
-def reject_of(goal: Goal, readout: Readout) -> int | str | None:
-    """The class, or the name of the function."""
-    if (detector := readout.detector) is None:
-        return goal.reject
-    return getattr(detector, "__name__", type(detector).__name__)
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Task:
+    """A threat model and a goal, as the user states them. docs/tasks.md explains each argument.
+
+    A new argument is a field here, with its check in `__post_init__`. It is then saved and loaded
+    with the others. Stored searches are named by a hash of `to_dict`, so the fields keep their
+    order, and a new one has the default None.
+
+    `needs` is no argument. It names those that a saved task has lost, since they were functions
+    or belonged to single samples. `completed` asks for them again.
+    """
+
+    eps: Any
+    norm: str | float = "Linf"
+    bounds: Sequence[Any] | None = (0, 1)
+    reject: Reject = None
+    targets: Any = None
+    mask: Any = None
+    integer: Any = None
+    args: Sequence[Any] | None = ()
+    manipulation: Callable[[Any, Any], Any] | None = None
+    shape: int | Sequence[int] | None = None
+    needs: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        check_eps(self.eps)
+        parse_norm(self.norm)
+        if "bounds" not in self.needs:
+            check_bounds(self.bounds)
+        object.__setattr__(self, "reject", parse_reject(self.reject))
+        if isinstance(self.targets, bool | str) or callable(self.targets):
+            raise TypeError(
+                f"targets must be a class, or one for each sample, not {self.targets!r:.60}"
+            )
+        if not isinstance(self.args, tuple | list | None):
+            raise TypeError(
+                "args must be a tuple of the model's further inputs, such as (lengths,)"
+            )
+        self._check_manipulation()
+
+    def _check_manipulation(self) -> None:
+        if self.manipulation is not None and not callable(self.manipulation):
+            raise TypeError(
+                f"manipulation must be a function of (x, delta), not {self.manipulation!r:.60}"
+            )
+        sides = self.delta_shape
+        if sides is None:
+            return
+        if self.manipulation is None and "manipulation" not in self.needs:
+            raise ValueError(
+                "shape is that of a manipulation's delta, and no manipulation was given"
+            )
+        if not sides or not all(hasattr(side, "__index__") and side > 0 for side in sides):
+            raise ValueError(
+                f"shape must be that of one sample's delta, such as (3, 8, 8), not {self.shape!r}"
+            )
+
+    @property
+    def p(self) -> float:
+        """The p of the Lp norm."""
+        return parse_norm(self.norm)
+
+    @property
+    def delta_shape(self) -> tuple[Any, ...] | None:
+        """`shape` as a tuple, or None if it was not stated."""
+        if self.shape is None:
+            return None
+        if isinstance(self.shape, tuple | list):
+            return tuple(self.shape)
+        return (self.shape,)
+
+    def to_dict(self, *, keep_functions: bool = False) -> dict[str, Any]:
+        """Return the stated arguments as numbers, text and lists.
+
+        Functions cannot be stored, and `args` are input data, which we never save. Both are named
+        under "needs" instead. With `keep_functions`, the functions stay in the dictionary.
+        """
+        stored: dict[str, Any] = {}
+        needs = list(self.needs)
+        for name in ARGUMENTS:
+            value = getattr(self, name)
+            if name == "args":
+                if value:
+                    needs.append(name)
+            elif callable(value) and not keep_functions:
+                stored[name] = None
+                needs.append(name)
+            elif value is not None or name in _ALWAYS_STORED:
+                stored[name] = _plain(value)
+        if needs:
+            stored["needs"] = needs
+        return stored
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Task":
+        """Return the task that `to_dict` gave, checked like any other. Other keys are ignored."""
+        needs = stored.get("needs", [])
+        if not isinstance(needs, list) or not all(name in ARGUMENTS for name in needs):
+            raise ValueError(f"needs must be a list of arguments, not {needs!r:.60}")
+        names = [name for name in ARGUMENTS if name in stored or name in _ALWAYS_STORED]
+        return cls(**{name: stored[name] for name in names}, needs=tuple(needs))
+
+    def completed(self, changes: Mapping[str, Any]) -> "Task":
+        """Return the task with these arguments changed. They must include all that it `needs`."""
+        missing = [f"{name}=" for name in self.needs if name not in changes]
+        if missing:
+            raise TypeError(
+                f"this attack was found with {', '.join(missing)}, which it needs again"
+            )
+        return replace(self, **changes, needs=())
 
 
-def task_fields(threat: Threat, goal: Goal, readout: Readout) -> dict[str, Any]:
-    """Those of an `Evaluation`."""
-    reject, task = reject_of(goal, readout), task_of(threat, goal)
-    return {"targeted": goal.targeted, "reject": reject, "task": task}
+ARGUMENTS = tuple(field.name for field in fields(Task) if field.name != "needs")
+"""The names of the arguments that state a task."""
+
+
+def check_eps(eps: Any) -> None:
+    """Raise unless `eps` is a radius, or a list or an array of radii."""
+    for radius in _leaves(eps):
+        if getattr(radius, "ndim", 0):
+            _check_radii(radius)
+        elif not _is_number(radius):
+            raise TypeError(f"eps must be a number or a tensor, not {radius!r:.60}")
+        elif not 0 <= radius < math.inf:
+            raise ValueError(f"eps must be a number that is finite and not negative, not {radius}")
+
+
+def _check_radii(radii: Any) -> None:
+    if hasattr(radii, "to_numpy"):  # It is a table of pandas.
+        radii = radii.to_numpy()
+    if not ((radii >= 0) & (radii < math.inf)).all():
+        raise ValueError("each value of eps must be a finite number, 0 or more")
+
+
+def check_bounds(bounds: Any) -> None:
+    """Raise unless `bounds` is None or (low, high). An edge is None, a number or an array.
+
+    The values of an array are checked later, against the inputs that must lie between them.
+    """
+    if bounds is None:
+        return
+    if not isinstance(bounds, tuple | list) or len(bounds) != 2:
+        raise TypeError(f"bounds must be two numbers, such as (0, 1), not {bounds!r:.60}")
+    lowest = min(_numbers_of_edge(bounds[0]), default=-math.inf)
+    highest = max(_numbers_of_edge(bounds[1]), default=math.inf)
+    if lowest >= highest:
+        raise ValueError(f"bounds must be in order, from low to high, not {bounds!r:.60}")
+
+
+def _numbers_of_edge(edge: Any) -> list[float]:
+    """Return the numbers in one edge of the bounds, apart from those in arrays."""
+    if edge is None:
+        return []
+    values = [value for value in _leaves(edge) if not getattr(value, "ndim", 0)]
+    if not all(hasattr(value, "__float__") and not math.isnan(value) for value in values):
+        raise TypeError(f"bounds must be two numbers, such as (0, 1), and one is {edge!r:.60}")
+    return [float(value) for value in values]
+
+
+def parse_norm(norm: object) -> float:
+    """Return the p of a norm that a user names, such as "Linf", "l2" or 1."""
+    name = str(norm).lower().removesuffix(".0")
+    if name not in _P_BY_NAME:
+        raise ValueError(f"unknown norm {norm!r}: choose from Linf, L2, L1, L0")
+    return _P_BY_NAME[name]
+
+
+def parse_reject(reject: Any) -> Reject:
+    """Return the reject class as a Python integer. A detector's function, or None, is unchanged."""
+    if reject is None:
+        return None
+    if callable(reject):
+        return reject
+    if isinstance(reject, bool) or not hasattr(reject, "__index__"):
+        raise TypeError(
+            f"reject must be a class index, or a function of the model's output, not {reject!r}"
+        )
+    return operator.index(reject)
+
+
+def _is_number(value: Any) -> bool:
+    return hasattr(value, "__float__") and not isinstance(value, bool | str)
+
+
+def _leaves(value: Any) -> list[Any]:
+    """Return the items of nested lists as one flat list. Any other value is a list of one."""
+    if not isinstance(value, list | tuple):
+        return [value]
+    return [leaf for item in value for leaf in _leaves(item)]
+
+
+def _plain(value: Any) -> Any:
+    """Return the value with lists in place of its tuples and arrays."""
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return value
+
+
+def task_fields(*given: Any) -> dict[str, Any]:
+    """Forward to `task_traits.task_fields`, until its last caller imports it from there."""
+    from . import task_traits
+
+    return task_traits.task_fields(*given)

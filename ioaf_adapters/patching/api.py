@@ -1,4 +1,11 @@
-"""The functions that users call."""
+"""The public functions that turn the watching of attacks on and off, and return what it has seen.
+
+`patch_all` and `patch` watch the libraries' attacks for the rest of the process, `audit` for one
+block, and `watch` one hand-written attack. What is seen goes into a session: the process has one,
+and each `audit` block has its own. `REGISTRY` does the patching, and knows the open blocks.
+
+Importing this module must not import torch.
+"""
 
 import functools
 import threading
@@ -7,7 +14,7 @@ from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar, overload
 
 from ..adapters.registry import integrations
-from ..evaluation.options import Options, parse, parse_threat
+from ..evaluation.options import Options, parse_options, parse_threat
 from ..evaluation.session import LOCK, Session, report_of
 from ..reporting import Report, Result
 from . import notebook, summary
@@ -17,7 +24,7 @@ from .status import Status, status_of
 Function = TypeVar("Function", bound=Callable[..., Any])
 _Thresholds = Mapping[str, float] | None
 
-_sessions = [REGISTRY.process.session]
+_sessions = [REGISTRY.process.session]  # Each `audit` block's session follows the process's.
 _seen_before_reset = False
 
 
@@ -29,13 +36,15 @@ class Audit:
 
     @property
     def report(self) -> Report:
-        """What the block has seen so far."""
+        """The report of what the block has seen so far."""
         return report_of(self._session)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the report as plain data."""
         return self.report.to_dict()
 
-    __str__, _repr_html_ = Result.__str__, Result._repr_html_
+    __str__ = Result.__str__
+    _repr_html_ = Result._repr_html_
 
 
 def patch_all(
@@ -67,8 +76,22 @@ def patch_all(
     strict: raise our own errors instead of reporting them.
     pictures: keep pictures of a few inputs in the report, and so in its file and on its page.
     thresholds: overrides by name, such as {"tolerance": 0.02}.
+    unknown: any other keyword is refused, with a list of these.
     """
-    _patch(integrations(), parse(locals()))
+    options = parse_options(
+        name=name,
+        fix=fix,
+        probes=probes,
+        counter_attack=counter_attack,
+        target=target,
+        reject=reject,
+        early_stop=early_stop,
+        strict=strict,
+        pictures=pictures,
+        thresholds=thresholds,
+        **unknown,
+    )
+    _patch(integrations(), options)
 
 
 def patch(
@@ -86,10 +109,38 @@ def patch(
     thresholds: _Thresholds = None,
     **unknown: NoReturn,
 ) -> None:
-    """Like `patch_all`, for one of the libraries that `status()` lists."""
+    """Watch the attacks of one library, as `patch_all` does for all of them.
+
+    library: one of the names that `status()` lists, such as "foolbox".
+    name: what the report calls the model, such as "ResNet-18, TRADES". By default, its class.
+    fix: return the best point on the attack's path. False only watches.
+    probes: run I1, I2, I6 and the counter-attack, which query the model.
+    counter_attack: attack some of the survivors, to measure how far the accuracy is too high.
+    target: the model that is really defended, when the attack runs on a surrogate.
+    reject: the class index that means "rejected", or a function from the model's output to a score
+        for each row, which rejects above 0. A rejected point is no success.
+    early_stop: spend no more model work on samples that are already broken.
+    strict: raise our own errors instead of reporting them.
+    pictures: keep pictures of a few inputs in the report, and so in its file and on its page.
+    thresholds: overrides by name, such as {"tolerance": 0.02}.
+    unknown: any other keyword is refused, with a list of these.
+    """
     if not isinstance(library, str) or library not in integrations():
         raise ValueError(f"unknown library {library!r}: choose from {', '.join(integrations())}")
-    _patch([library], parse(locals()))
+    options = parse_options(
+        name=name,
+        fix=fix,
+        probes=probes,
+        counter_attack=counter_attack,
+        target=target,
+        reject=reject,
+        early_stop=early_stop,
+        strict=strict,
+        pictures=pictures,
+        thresholds=thresholds,
+        **unknown,
+    )
+    _patch([library], options)
 
 
 @contextmanager
@@ -107,8 +158,37 @@ def audit(
     thresholds: _Thresholds = None,
     **unknown: NoReturn,
 ) -> Iterator[Audit]:
-    """Like `patch_all`, for one block, which gets a report of its own."""
-    scope = Scope(Session(), dict.fromkeys(integrations(), parse(locals())), threading.get_ident())
+    """Watch the attacks of every supported library for one `with` block.
+
+    The block gets an `Audit`, whose `report` has what was seen in that block alone.
+
+    name: what the report calls the model, such as "ResNet-18, TRADES". By default, its class.
+    fix: return the best point on the attack's path. False only watches.
+    probes: run I1, I2, I6 and the counter-attack, which query the model.
+    counter_attack: attack some of the survivors, to measure how far the accuracy is too high.
+    target: the model that is really defended, when the attack runs on a surrogate.
+    reject: the class index that means "rejected", or a function from the model's output to a score
+        for each row, which rejects above 0. A rejected point is no success.
+    early_stop: spend no more model work on samples that are already broken.
+    strict: raise our own errors instead of reporting them.
+    pictures: keep pictures of a few inputs in the report, and so in its file and on its page.
+    thresholds: overrides by name, such as {"tolerance": 0.02}.
+    unknown: any other keyword is refused, with a list of these.
+    """
+    options = parse_options(
+        name=name,
+        fix=fix,
+        probes=probes,
+        counter_attack=counter_attack,
+        target=target,
+        reject=reject,
+        early_stop=early_stop,
+        strict=strict,
+        pictures=pictures,
+        thresholds=thresholds,
+        **unknown,
+    )
+    scope = Scope(Session(), dict.fromkeys(integrations(), options), threading.get_ident())
     _sessions.append(scope.session)
     try:
         REGISTRY.open_audit(scope)
@@ -135,7 +215,10 @@ def watch(  # type: ignore[misc]
     It may return the points, the perturbation, or only counts. It takes the options of the
     current `audit` or `patch_all`, or else the defaults. What is not stated here is inferred.
 
-    eps, norm, bounds: the threat model, in the units of the attack's inputs.
+    function: the attack. Leave it out to get a decorator, as in `@watch(eps=8 / 255)`.
+    eps: the radius of the ball in the units of the attack's inputs, as a number or a tensor.
+    norm: "Linf", "L2", "L1" or "L0".
+    bounds: the range (low, high) of the attack's inputs. An edge that is None is open.
     model: the defended model that the program scores, if that is not what the attack queries.
     feasible: for a bound that is no Lp ball, a function from the clean inputs and the points, both
         of shape (n, ...), to whether each point keeps to it, shape (n,).
@@ -152,14 +235,15 @@ def watch(  # type: ignore[misc]
 
     @functools.wraps(function)
     def watched(*args: Any, **kwargs: Any) -> Any:
-        from ..core.restoring import restoring  # these import torch
+        from ..core.restoring import restoring  # These import torch.
         from ..handwritten.named import run_watched
         from .module_calls import hooked
 
-        if (watching := REGISTRY.innermost()) is None:
+        watching = REGISTRY.innermost()
+        if watching is None:
             _summarise_at_exit()
+            watching = (REGISTRY.process.session, Options())
         with restoring(), hooked():
-            watching = watching or (REGISTRY.process.session, Options())
             return run_watched(function, args, kwargs, watching, stated, model)
 
     return watched
@@ -171,13 +255,20 @@ def unpatch_all() -> None:
 
 
 def status() -> dict[str, Status]:
-    """For each library: "absent", "pending", "patched", "untested version" or "failed"."""
+    """Return the state of each library.
+
+    It is "absent", "pending", "patched", "untested version" or "failed". A library is pending if
+    it is installed, but not yet both watched and imported.
+    """
     installations = REGISTRY.installations
-    return {name: status_of(it, installations.get(name)) for name, it in integrations().items()}
+    return {
+        name: status_of(integration, installations.get(name))
+        for name, integration in integrations().items()
+    }
 
 
 def report() -> Report:
-    """All that this process has seen so far, `audit` blocks included."""
+    """Return all that this process has seen so far, `audit` blocks included."""
     return report_of(*_sessions)
 
 
@@ -188,9 +279,10 @@ def reset() -> None:
     """
     global _seen_before_reset
     with LOCK:
-        _seen_before_reset |= any(each.calls for each in _sessions)
+        _seen_before_reset |= any(session.calls for session in _sessions)
         _sessions[1:] = [scope.session for scope in REGISTRY.audits]
-        for session in _sessions[REGISTRY.under_ioaf_run :]:
+        forgotten = _sessions[1:] if REGISTRY.under_ioaf_run else _sessions
+        for session in forgotten:
             session.clear()
 
 
@@ -206,6 +298,6 @@ def _summarise_at_exit() -> None:
 
 
 def _expects_attacks() -> bool:
-    """Whether it is news that `patch_all` has seen none."""
-    saw_any = _seen_before_reset or any(each.calls for each in _sessions)
+    """Return whether the summary should say that `patch_all` has seen no attack."""
+    saw_any = _seen_before_reset or any(session.calls for session in _sessions)
     return bool(REGISTRY.process.options) and not saw_any

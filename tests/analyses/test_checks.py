@@ -21,6 +21,7 @@ import ioaf_adapters as ioaf
 from ioaf_adapters.analyses.arguments import problem_of
 from ioaf_adapters.analyses.checks import effort, sanity
 from ioaf_adapters.attacks.descent import step_ll
+from ioaf_adapters.evaluation.task import Task
 from ioaf_adapters.reporting.data import Check
 
 
@@ -198,8 +199,7 @@ def test_step_ll_is_that_of_torchattacks(models, digits):
     model, (x, y) = models("standard"), digits(30)
     attack = ta.FGSM(model, 0.2)
     attack.set_mode_targeted_least_likely(1, quiet=True)
-    options = {"eps": 0.2, "norm": "Linf", "bounds": (0, 1), "seed": 0, "batch_size": 30}
-    problem = problem_of({"model": model, "x": x, "y": y} | options)
+    problem = problem_of(model, x, y, Task(eps=0.2), seed=0, batch_size=30)
     with problem.entered():
         points = step_ll(problem, problem.batch(problem.all_rows))
     assert ((points - attack(x, y)).abs() > 1e-6).float().mean() < 1e-3

@@ -1,9 +1,15 @@
-"""Carlini's sanity checks, the binarization test, and five metrics of gradient masking."""
+"""The public functions that check an evaluation, beyond what the indicators show.
+
+`sanity_checks` runs the checks of Carlini et al. (sanity.py). `binarization_test` plants
+adversarial examples for an attack to find (binarization.py). `masking_metrics` measures five signs
+of gradient masking (metrics.py).
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from .. import Bounds, Norm, Reject
+from ...evaluation.task import Reject, Task
+from .. import Bounds, Norm
 from .results import Binarized, Checked, Measured
 
 
@@ -31,24 +37,52 @@ def sanity_checks(
 ) -> Checked:
     """Put an attack, by default PGD, through the checks that reviewers ask for.
 
-    `attack` is an attack object of a supported library, or a function of
-    `(model, x, y, eps)`. `sources` are models to transfer examples from. `thorough` spends
-    more on each check, and adds the `binarization_test`.
-    docs/tasks.md explains the arguments from `eps` to `shape`.
+    model: a function from inputs to class scores, such as an `nn.Module`. It is not altered.
+    x: the inputs, of shape (n, ...), or a DataLoader of inputs and labels.
+    y: the labels, of shape (n,) or one row each. Leave it out if `x` is a DataLoader.
+    eps: the radius of the ball. A tensor gives one by sample, channel or feature.
+    norm: "Linf", "L2", "L1" or "L0".
+    bounds: the inputs' range (low, high). An edge may be a tensor or None, and None is no range.
+    reject: the class that means "rejected", or a function from the model's output to a score for
+        each row, which rejects above 0.
+    targets: the class to reach, or one for each sample. None is an untargeted attack.
+    mask: True where a feature may change. It broadcasts against `x`.
+    integer: True, or a flag for each feature, where features move in whole steps.
+    args: further inputs with a row for each sample. The model is called as `model(x, *args)`.
+    manipulation: a function of `(x, delta)` that makes the model's input. `eps` bounds `delta`.
+    shape: the shape of one sample's `delta`. By default it is that of the sample.
+    seed: the seed of all random draws, the model's included.
+    attack: an attack object of a supported library, or a function of `(model, x, y, eps)` that
+        returns the adversarial examples. None is our PGD.
+    sources: other models, on which examples are made and then transferred to this one.
+    thorough: spend more on each check, and add the `binarization_test`.
+    batch_size: the most rows that the model gets at once. It is halved if memory runs out.
+    progress: show a progress bar on stderr.
     """
-    from ..arguments import problem_of  # these import torch
+    from ..arguments import problem_of  # These import torch.
     from ..evaluations import joined
     from ..progress import bar
     from .attack_under_test import AttackUnderTest
     from .sanity import Checklist
 
-    problem = problem_of(locals())
+    task = Task(
+        eps=eps,
+        norm=norm,
+        bounds=bounds,
+        reject=reject,
+        targets=targets,
+        mask=mask,
+        integer=integer,
+        args=args,
+        manipulation=manipulation,
+        shape=shape,
+    )
+    problem = problem_of(model, x, y, task, seed=seed, batch_size=batch_size)
     tested = AttackUnderTest(attack, problem.threat.largest_eps)
     tested.fit(problem)
     with bar("checking", progress) as show, problem.entered():
-        checked = Checklist(problem, tested, sources, thorough).run(
-            show, planted=tested if thorough else None
-        )
+        planted = tested if thorough else None
+        checked = Checklist(problem, tested, sources, thorough).run(show, planted=planted)
     return joined(checked)
 
 
@@ -75,17 +109,50 @@ def binarization_test(
 ) -> Binarized:
     """Plant an adversarial example in each sample's ball, and see whether the attack finds it.
 
-    `attack` is as in `sanity_checks`. Meanwhile the model's last layer gives other scores. `layer`
-    names it as `model.named_modules()` does; an ensemble has several.
-    docs/tasks.md explains the arguments from `eps` to `shape`.
+    The model's last layer gives other scores during the test. The test needs one label for each
+    sample, under Linf or L2.
+
+    model: a function from inputs to class scores, such as an `nn.Module`. It is not altered.
+    x: the inputs, of shape (n, ...), or a DataLoader of inputs and labels.
+    y: the labels, of shape (n,) or one row each. Leave it out if `x` is a DataLoader.
+    eps: the radius of the ball. A tensor gives one by sample, channel or feature.
+    norm: "Linf", "L2", "L1" or "L0".
+    bounds: the inputs' range (low, high). An edge may be a tensor or None, and None is no range.
+    reject: the class that means "rejected", or a function from the model's output to a score for
+        each row, which rejects above 0.
+    targets: the class to reach, or one for each sample. None is an untargeted attack.
+    mask: True where a feature may change. It broadcasts against `x`.
+    integer: True, or a flag for each feature, where features move in whole steps.
+    args: further inputs with a row for each sample. The model is called as `model(x, *args)`.
+    manipulation: a function of `(x, delta)` that makes the model's input. `eps` bounds `delta`.
+    shape: the shape of one sample's `delta`. By default it is that of the sample.
+    seed: the seed of all random draws, the model's included.
+    attack: an attack object of a supported library, or a function of `(model, x, y, eps)` that
+        returns the adversarial examples. None is our PGD.
+    layer: the last layer's name in `model.named_modules()`, or several names for an ensemble.
+        By default we look for it.
+    batch_size: the most rows that the model gets at once. It is halved if memory runs out.
+    progress: show a progress bar on stderr.
     """
-    from ..arguments import problem_of  # these import torch
+    from ..arguments import problem_of  # These import torch.
     from ..evaluations import joined
     from ..progress import bar
     from .attack_under_test import AttackUnderTest
     from .binarization import on_its_own
 
-    problem = problem_of(locals())
+    task = Task(
+        eps=eps,
+        norm=norm,
+        bounds=bounds,
+        reject=reject,
+        targets=targets,
+        mask=mask,
+        integer=integer,
+        args=args,
+        manipulation=manipulation,
+        shape=shape,
+    )
+    problem = problem_of(model, x, y, task, seed=seed, batch_size=batch_size)
     tested = AttackUnderTest(attack, problem.threat.largest_eps)
     tested.fit(problem)
     with bar("testing", progress) as show, problem.entered():
@@ -113,20 +180,51 @@ def masking_metrics(
     definitions: Literal["default", "author"] = "default",
     batch_size: int = 256,
 ) -> Measured:
-    """The five metrics, which are read against a `reference` model of the same architecture.
+    """Measure five signs of gradient masking, to be read against those of a reference model.
 
-    With `definitions="author"`, three of them are measured as for their paper.
+    model: a function from inputs to class scores, such as an `nn.Module`. It is not altered.
+    x: the inputs, of shape (n, ...), or a DataLoader of inputs and labels.
+    y: the labels, of shape (n,) or one row each. Leave it out if `x` is a DataLoader.
+    eps: the radius of the ball. A tensor gives one by sample, channel or feature.
+    norm: "Linf", "L2", "L1" or "L0".
+    bounds: the inputs' range (low, high). An edge may be a tensor or None, and None is no range.
+    reject: the class that means "rejected", or a function from the model's output to a score for
+        each row, which rejects above 0.
+    targets: the class to reach, or one for each sample. None is an untargeted attack.
+    mask: True where a feature may change. It broadcasts against `x`.
+    integer: True, or a flag for each feature, where features move in whole steps.
+    args: further inputs with a row for each sample. The model is called as `model(x, *args)`.
+    manipulation: a function of `(x, delta)` that makes the model's input. `eps` bounds `delta`.
+    shape: the shape of one sample's `delta`. By default it is that of the sample.
+    seed: the seed of all random draws, the model's included.
+    reference: a model of the same architecture that is known not to mask its gradients.
+    definitions: "default", or "author" to measure three of the metrics as their paper did.
+    batch_size: the most rows that the model gets at once. It is halved if memory runs out.
     """
-    from ..arguments import on_model, problem_of
+    from ..arguments import on_model, problem_of  # These import torch.
     from ..evaluations import joined
     from .metrics import beside, measure
 
     if definitions not in ("default", "author"):
         raise ValueError(f"definitions must be 'default' or 'author', not {definitions!r:.60}")
-    problem, as_author = problem_of(locals()), definitions == "author"
+    task = Task(
+        eps=eps,
+        norm=norm,
+        bounds=bounds,
+        reject=reject,
+        targets=targets,
+        mask=mask,
+        integer=integer,
+        args=args,
+        manipulation=manipulation,
+        shape=shape,
+    )
+    problem = problem_of(model, x, y, task, seed=seed, batch_size=batch_size)
+    as_author = definitions == "author"
     with problem.entered():
-        own = measure(problem, as_author)
+        measured = measure(problem, as_author=as_author)
     if reference is not None:
-        with (other := on_model(problem, reference)).entered():
-            own = beside(own, measure(other, as_author))
-    return joined(own)
+        reference_problem = on_model(problem, reference)
+        with reference_problem.entered():
+            measured = beside(measured, measure(reference_problem, as_author=as_author))
+    return joined(measured)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from ...evaluation.task import Reject, Task
 from ...reporting import Report, Result, Verdict
-from .. import Bounds, Norm, Reject
+from .. import Bounds, Norm
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -52,13 +53,26 @@ def check_examples(
 ) -> CheckedExamples:
     """Tell whether the model's accuracy on these adversarial examples can be believed.
 
-    `model` is any function from inputs to class scores, and is not altered. `x` (n, ...) and `y`
-    (n,) are the clean inputs and their labels. `adversarials` is a tensor or an array in the shape
-    of `x`, with one perturbed input for each sample. docs/tasks.md explains the arguments from
-    `eps` to `args`. A `manipulation` is refused, since its results do not show their perturbation.
-    With `pictures`, the result's report keeps pictures of a few inputs.
+    model: a function from inputs to class scores, such as an `nn.Module`. It is not altered.
+    x: the inputs, of shape (n, ...), or a DataLoader of inputs and labels.
+    y: the labels, of shape (n,) or one row each. It is None if `x` is a DataLoader.
+    adversarials: a tensor or an array in the shape of `x`, with one perturbed input per sample.
+    eps: the radius of the ball. A tensor gives one by sample, channel or feature.
+    norm: "Linf", "L2", "L1" or "L0".
+    bounds: the inputs' range (low, high). An edge may be a tensor or None, and None is no range.
+    reject: the class that means "rejected", or a function from the model's output to a score for
+        each row, which rejects above 0.
+    targets: the class to reach, or one for each sample. None is an untargeted attack.
+    mask: True where a feature may change. It broadcasts against `x`.
+    integer: True, or a flag for each feature, where features move in whole steps.
+    args: further inputs with a row for each sample. The model is called as `model(x, *args)`.
+    manipulation, shape: these are refused, since a manipulated input does not show its `delta`.
+    seed: the seed of all random draws, the model's included.
+    batch_size: the most rows that the model gets at once. It is halved if memory runs out.
+    progress: show a progress bar on stderr.
+    pictures: keep pictures of a few inputs in the result's report.
     """
-    from ..arguments import examples_of, problem_of  # these import torch
+    from ..arguments import examples_of, problem_of  # These import torch.
     from ..evaluations import joined, wants_pictures
     from ..progress import bar
     from .points import points_of
@@ -69,7 +83,19 @@ def check_examples(
             "check_examples takes no manipulation, since the manipulated inputs do not show "
             "whether their perturbations kept to eps. Attack that task with ioaf.repair."
         )
-    problem = problem_of(locals())
+    task = Task(
+        eps=eps,
+        norm=norm,
+        bounds=bounds,
+        reject=reject,
+        targets=targets,
+        mask=mask,
+        integer=integer,
+        args=args,
+        manipulation=manipulation,
+        shape=shape,
+    )
+    problem = problem_of(model, x, y, task, seed=seed, batch_size=batch_size)
     given = points_of(adversarials, problem.threat)
     with bar("checking examples", progress) as show:
         evaluation, best_points = run(problem, given, show, pictures=wants_pictures(pictures))

@@ -1,25 +1,35 @@
-"""Repairs an evaluation with the mitigations M1 to M6."""
+"""`repair`, which attacks a model and mitigates each failure that the indicators show.
+
+The mitigations are M1 to M6 of Pintor et al. This module is the public function and its result.
+run.py conducts one call, and protocol.py decides which attacks it runs.
+"""
 
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from ...evaluation.task import Reject, Task
 from ...reporting import Report, Result, Step
-from .. import Bounds, Norm, Reject
+from .. import Bounds, Norm
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-BUDGET = 10_000  # queries per sample
+BUDGET = 10_000  # A repair may take so many queries for each sample, by default.
 
 
 @dataclass(frozen=True, repr=False)
 class Repaired(Result):
-    """`remaining` has the indicators that still trigger on the repaired attack.
+    """The result of `repair`.
 
-    `obstacles` are what stops or bends the model's gradient, each as "round at defence.py:12".
-    Under a manipulation h, `adversarials` is h(x, `perturbations`).
+    adversarials: the best point of each sample, as the model takes it, in the shape of x.
+    robust_accuracy: the model's accuracy on those points.
+    steps: the mitigations that were tried, each with what it gained and what it cost.
+    remaining: the indicators that still trigger on the repaired attack.
+    obstacles: what stops or bends the model's gradient, each as "round at defence.py:12".
+    interrupted: whether Ctrl-C ended the repair early.
+    perturbations: under a manipulation h, the delta of each sample. `adversarials` is h(x, delta).
     """
 
     adversarials: "Tensor"
@@ -58,13 +68,30 @@ def repair(
 ) -> Repaired:
     """Attack the model, mitigating what the indicators show, until nothing more breaks.
 
-    `x` (n, ...) and `y` (n,) are inputs and labels, or `x` is a DataLoader of both. `budget` is in
-    model queries per sample. Every success is verified on the original model, which is not altered.
-    Ctrl-C returns what has been found. With a file for `storage`, a second call resumes the first.
-    With `pictures`, the result's report keeps pictures of a few inputs.
-    docs/tasks.md explains the arguments from `eps` to `shape`.
+    Every success is verified on the original model. Ctrl-C returns what has been found.
+
+    model: a function from inputs to class scores, such as an `nn.Module`. It is not altered.
+    x: the inputs, of shape (n, ...), or a DataLoader of inputs and labels.
+    y: the labels, of shape (n,) or one row each. Leave it out if `x` is a DataLoader.
+    eps: the radius of the ball. A tensor gives one by sample, channel or feature.
+    norm: "Linf", "L2", "L1" or "L0".
+    bounds: the inputs' range (low, high). An edge may be a tensor or None, and None is no range.
+    reject: the class that means "rejected", or a function from the model's output to a score for
+        each row, which rejects above 0.
+    targets: the class to reach, or one for each sample. None is an untargeted attack.
+    mask: True where a feature may change. It broadcasts against `x`.
+    integer: True, or a flag for each feature, where features move in whole steps.
+    args: further inputs with a row for each sample. The model is called as `model(x, *args)`.
+    manipulation: a function of `(x, delta)` that makes the model's input. `eps` bounds `delta`.
+    shape: the shape of one sample's `delta`. By default it is that of the sample.
+    seed: the seed of all random draws, the model's included.
+    budget: the model's queries that may be spent for each sample.
+    batch_size: the most rows that the model gets at once. It is halved if memory runs out.
+    progress: show a progress bar on stderr.
+    storage: a file in which the progress is kept, so that a second call resumes the first.
+    pictures: keep pictures of a few inputs in the result's report.
     """
-    from ..arguments import examples_of, problem_of  # these import torch
+    from ..arguments import examples_of, problem_of  # These import torch.
     from ..evaluations import joined, wants_pictures
     from ..progress import bar
     from .run import run
@@ -73,7 +100,19 @@ def repair(
         raise ValueError(f"budget must be a number of queries per sample, not {budget!r}")
     if not isinstance(storage, str | os.PathLike | None):
         raise TypeError(f"storage must be the path of a file, not {storage!r:.60}")
-    problem = problem_of(locals())
+    task = Task(
+        eps=eps,
+        norm=norm,
+        bounds=bounds,
+        reject=reject,
+        targets=targets,
+        mask=mask,
+        integer=integer,
+        args=args,
+        manipulation=manipulation,
+        shape=shape,
+    )
+    problem = problem_of(model, x, y, task, seed=seed, batch_size=batch_size)
     with bar("repairing", progress) as show:
         outcome = run(problem, budget, storage, show, pictures=wants_pictures(pictures))
     result = Repaired(

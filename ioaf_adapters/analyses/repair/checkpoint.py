@@ -1,4 +1,10 @@
-"""A repair's progress in an npz file with no pickles, so that a killed run resumes."""
+"""Stores a repair's progress in a file, so that a second call resumes a run that was killed.
+
+The file is an npz with no pickles. Its array "header" holds JSON text: the counters and steps of
+the `State`, the first attack's evaluations, and the identity of the run, which is its model, its
+samples, its task and its seed. A file with another identity is refused. The other arrays are
+named "<group>/<key>": the best points under "best", and the state's `tries` and `arrays`.
+"""
 
 import hashlib
 import json
@@ -14,118 +20,171 @@ import torch
 from torch import Tensor
 
 from ...attacks import Problem
-from ...core import BestPoints, Region, on_host, precise
-from ...evaluation.task import reject_of
+from ...core import BestPoints, Region, Threat, on_host, precise
+from ...core.sample_identity import task_keys
+from ...evaluation.task_traits import reject_of
 from ...reporting import Step, files, storage
 from ...reporting.data import Run
 from ...reporting.notices import printable
-from ..evaluations import digest_of, sample_keys
+from .. import migration
+from ..evaluations import digest_of
 from .state import State
 
 FORMAT = 1
-# Saves are at least so many seconds apart, and so many times as long as one takes.
-_LEAST_INTERVAL, _INTERVAL_PER_SAVE = 1.0, 30
-# The mean change of the stored points' shares of passes, beyond which the model is another.
-_CHANGE_BY_ROUNDING, _CHANGE_BY_CHANCE = 0.02, 0.2
-_COUNTERS = [each.name for each in fields(State) if each.type is int]
+
+_LEAST_INTERVAL = 1.0  # Saves are at least so many seconds apart,
+_INTERVAL_PER_SAVE = 30  # and at least so many times as long as one takes.
+# The stored points are scored again. If the shares of passes that they withstand change by more
+# than this on average, the model is another.
+_CHANGE_BY_ROUNDING = 0.02
+_CHANGE_BY_CHANCE = 0.2  # This limit is for a random model.
+_COUNTERS = [field.name for field in fields(State) if field.type is int]
+
+_Groups = dict[str, dict[str, np.ndarray]]
 
 
 class Checkpoint:
-    """With no `path`, nothing is read or written."""
+    """The file of one repair. With no `path`, nothing is read or written."""
 
     def __init__(self, path: str | os.PathLike[str] | None, problem: Problem) -> None:
-        self._path, self._due = None if path is None else Path(path), 0.0
+        self._path = None if path is None else Path(path)
+        self._next_save = 0.0
+        self._header: dict[str, Any] = {}  # This stays empty unless a run was stored.
+        self._groups: _Groups = {}
         if self._path is None:
             return
-        if why := files.why_unwritable(self._path):
-            raise ValueError(printable(f"storage cannot be {self._path}: {why}"))
-        threat, self._keys = problem.threat, sample_keys(problem)
-        self._identity = {
-            "model": digest_of(problem),
-            "samples": hashlib.sha256("".join(sorted(self._keys)).encode()).hexdigest(),
-            "threat model": [threat.norm, threat.largest_eps, *map(str, threat.edges)],
-            "reject class": reject_of(problem.goal, problem.model.readout),
-            "goal": "targeted" if problem.goal.targeted else None,
-            "manipulation": list(threat.clean.shape[1:]) if threat.is_manipulated else None,
-            "seed": problem.seed,
-        }
-        self._header, self._arrays = self._read(self._path)
+        obstacle = files.why_unwritable(self._path)
+        if obstacle:
+            raise ValueError(printable(f"storage cannot be {self._path}: {obstacle}"))
+        self._sample_keys = task_keys(problem.threat, problem.goal.names)
+        self._identity = _identity_of(problem, self._sample_keys)
+        if self._path.is_file() and self._path.stat().st_size:
+            self._header, self._groups = _read(self._path)
+            self._check_identity(self._header["identity"])
 
     def order(self) -> Tensor | None:
-        """The problem's rows as the stored run had them, if a shuffled loader has moved them."""
-        if self._path is None or not self._header or self._header["samples"] == self._keys:
+        """Return the problem's rows in the stored run's order, or None if they are in it already.
+
+        A shuffling loader moves them. The caller must reorder the problem before it goes on.
+        """
+        if not self._header or self._header["samples"] == self._sample_keys:
             return None
-        given, stored = self._keys, self._header["samples"]
-        self._keys = stored  # in which order the problem is saved from now on
-        return torch.from_numpy(np.argsort(given)[np.argsort(np.argsort(stored))])
+        rows_by_key = np.argsort(self._sample_keys)
+        self._sample_keys = self._header["samples"]
+        stored_ranks = np.argsort(np.argsort(self._sample_keys))
+        return torch.from_numpy(rows_by_key[stored_ranks])
 
     def restore(self, problem: Problem) -> State:
-        """The stored state, or a fresh one. Its points go into the problem."""
-        if self._path is None or not self._header:
+        """Return the stored state, or a fresh one. The stored points go into the problem."""
+        if not self._header:
             return State()
-        header, arrays, clean = self._header, self._arrays, problem.threat.clean
         try:
-            stored = {
-                key: torch.from_numpy(it).to(clean.device) for key, it in arrays["best"].items()
-            }
-            best = BestPoints(**stored | {"points": stored["points"].to(clean.dtype)})
-            if (
-                best.points.shape != clean.shape
-                or not Region(problem.threat).contains(best.points).all()
-            ):
-                raise ValueError("its points are not in the threat model")
-            steps = [Step(**each) for each in header["steps"]]
-            baseline = storage.decode(header["baseline"], self._path)[0]
-            counters = {name: int(header[name]) for name in _COUNTERS}
-            state = State(baseline, steps, arrays["tries"], arrays["arrays"], **counters)
+            best = _decode_points(self._groups["best"], problem.threat)
+            state = self._decode_state()
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(printable(f"{self._path} is damaged: {error}")) from None
-        change = (problem.verify(problem.all_rows, best.points).robust - best.robust).abs().mean()
-        if change > (_CHANGE_BY_CHANCE if problem.random else _CHANGE_BY_ROUNDING):
-            raise self._other(["model"])  # in its code or its settings, which no digest shows
-        problem.best, self._arrays = best, {}
+        robust_now = problem.verify(problem.all_rows, best.points).robust
+        allowed_change = _CHANGE_BY_CHANCE if problem.random else _CHANGE_BY_ROUNDING
+        if (robust_now - best.robust).abs().mean() > allowed_change:
+            # The model's code or settings have changed, which no digest shows.
+            raise self._mismatch(["model"])
+        problem.best = best
+        self._groups = {}  # This frees the stored copy of the points.
         return state
 
-    def save(self, problem: Problem, state: State, now: bool = False) -> None:
-        """Unless it is to be `now`, only when one is due."""
-        if self._path is None or not (now or time.monotonic() >= self._due):
-            return
+    def save(self, problem: Problem, state: State, *, now: bool = False) -> None:
+        """Write the state and the best points, if a save is due or is wanted `now`."""
         began = time.monotonic()
-        header = {"repair_format": FORMAT, "identity": self._identity, "samples": self._keys}
-        header |= {name: getattr(state, name) for name in _COUNTERS}
-        header |= {"steps": list(map(asdict, state.steps))}
-        header |= {"baseline": storage.encode(state.baseline, Run())}
-        best = {key: it for key, it in vars(problem.best).items() if it is not None}
-        best["points"] = precise(best["points"])  # NumPy has no bfloat16
-        groups = {"tries": state.tries, "arrays": state.arrays}
-        groups["best"] = {key: on_host(each) for key, each in best.items()}
-        arrays: Any = {f"{name}/{key}": it for name in groups for key, it in groups[name].items()}
-        text = np.frombuffer(json.dumps(header).encode(), np.uint8)
-        files.write(lambda file: np.savez(file, header=text, **arrays), self._path)
-        self._due = began + max(_LEAST_INTERVAL, _INTERVAL_PER_SAVE * (time.monotonic() - began))
+        if self._path is None or (began < self._next_save and not now):
+            return
+        header = {
+            "repair_format": FORMAT,
+            "identity": self._identity,
+            "samples": self._sample_keys,
+            **{name: getattr(state, name) for name in _COUNTERS},
+            "steps": [asdict(step) for step in state.steps],
+            "baseline": storage.encode(state.baseline, Run()),
+        }
+        arrays: dict[str, Any] = {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)}
+        groups = {
+            "tries": state.tries,
+            "arrays": state.arrays,
+            "best": _encode_points(problem.best),
+        }
+        for name, group in groups.items():
+            for key, values in group.items():
+                arrays[f"{name}/{key}"] = values
+        files.write(lambda file: np.savez(file, **arrays), self._path)
+        duration = time.monotonic() - began
+        self._next_save = began + max(_LEAST_INTERVAL, _INTERVAL_PER_SAVE * duration)
 
-    def _read(self, path: Path) -> tuple[dict[str, Any], dict[str, dict[str, np.ndarray]]]:
-        if not path.is_file() or not path.stat().st_size:
-            return {}, {}
-        arrays: dict[str, dict[str, np.ndarray]] = {"best": {}, "tries": {}, "arrays": {}}
-        name_of_file = printable(path)
-        try:
-            with path.open("rb") as file, np.lib.npyio.NpzFile(file) as stored:
-                header = json.loads(stored["header"].tobytes())
-                version, identity = header["repair_format"], dict(header["identity"])
-                for name in set(stored) - {"header"} if version == FORMAT else ():
-                    group, _, key = name.partition("/")
-                    arrays[group][key] = stored[name]
-        except (zipfile.BadZipFile, EOFError, KeyError, TypeError, ValueError):
-            raise ValueError(f"{name_of_file} exists, and is damaged or holds no repair") from None
-        if version != FORMAT:
-            raise ValueError(
-                f"{name_of_file} has repair format {version!r}; this release reads {FORMAT}"
-            )
-        if other := [key for key, each in self._identity.items() if identity.get(key) != each]:
-            raise self._other(other)
-        return header, arrays
+    def _decode_state(self) -> State:
+        steps = [Step(**step) for step in self._header["steps"]]
+        baseline = storage.decode(self._header["baseline"], self._path)[0]
+        counters = {name: int(self._header[name]) for name in _COUNTERS}
+        return State(baseline, steps, self._groups["tries"], self._groups["arrays"], **counters)
 
-    def _other(self, parts: list[str]) -> ValueError:
-        words = f"{printable(self._path)} holds a repair that differs in its {' and '.join(parts)}"
-        return ValueError(f"{words}: delete it, or name another file")
+    def _check_identity(self, stored: dict[str, Any]) -> None:
+        differing = [part for part, value in self._identity.items() if stored.get(part) != value]
+        if differing:
+            raise self._mismatch(differing)
+
+    def _mismatch(self, parts: list[str]) -> ValueError:
+        return ValueError(
+            f"{printable(self._path)} holds a repair that differs in its {' and '.join(parts)}: "
+            "delete it, or name another file"
+        )
+
+
+def _identity_of(problem: Problem, sample_keys: list[str]) -> dict[str, Any]:
+    """Return what a stored run must share with this one, by the names that an error gives."""
+    threat = problem.threat
+    return {
+        "model": digest_of(problem),
+        "samples": hashlib.sha256("".join(sorted(sample_keys)).encode()).hexdigest(),
+        "threat model": [threat.norm, threat.largest_eps, *map(str, threat.edges)],
+        "reject class": reject_of(problem.goal, problem.model.readout),
+        "goal": "targeted" if problem.goal.targeted else None,
+        "manipulation": list(threat.clean.shape[1:]) if threat.is_manipulated else None,
+        "seed": problem.seed,
+    }
+
+
+def _read(path: Path) -> tuple[dict[str, Any], _Groups]:
+    """Return the file's header, and its other arrays by group and key."""
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as stored:
+            header = json.loads(stored["header"].tobytes())
+            version = header["repair_format"]
+            if version == FORMAT:
+                return migration.repair_header(header), _groups_in(stored)
+    except (zipfile.BadZipFile, EOFError, KeyError, TypeError, ValueError):
+        raise ValueError(f"{printable(path)} exists, and is damaged or holds no repair") from None
+    raise ValueError(
+        f"{printable(path)} has repair format {version!r}; this release reads {FORMAT}"
+    )
+
+
+def _groups_in(stored: Any) -> _Groups:
+    groups: _Groups = {"best": {}, "tries": {}, "arrays": {}}
+    for name in stored:
+        if name != "header":
+            group, _, key = name.partition("/")
+            groups[group][key] = stored[name]
+    return groups
+
+
+def _encode_points(best: BestPoints) -> dict[str, np.ndarray]:
+    tensors = {key: values for key, values in vars(best).items() if values is not None}
+    tensors["points"] = precise(best.points)  # NumPy has no bfloat16.
+    return {key: on_host(values) for key, values in tensors.items()}
+
+
+def _decode_points(arrays: dict[str, np.ndarray], threat: Threat) -> BestPoints:
+    clean = threat.clean
+    tensors = {key: torch.from_numpy(values).to(clean.device) for key, values in arrays.items()}
+    tensors["points"] = tensors["points"].to(clean.dtype)
+    best = BestPoints(**tensors)
+    if best.points.shape != clean.shape or not Region(threat).contains(best.points).all():
+        raise ValueError("its points are not in the threat model")
+    return best

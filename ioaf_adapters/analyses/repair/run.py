@@ -1,8 +1,14 @@
-"""One call of `repair`: its shard of the samples, the baseline, the protocol and the result."""
+"""Conducts one call of `repair`, from the problem to the evaluation that it reports.
+
+A repair first runs plain PGD, the baseline, whose indicators show what fails. `Protocol` then runs
+the stronger attacks. A `Checkpoint` stores the progress of both, and Ctrl-C ends either with what
+has been found. Under `torchrun`, each rank does this for its shard of the samples, and the ranks'
+outcomes are merged.
+"""
 
 import hashlib
 import os
-from contextlib import nullcontext
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,26 +18,32 @@ from torch import Tensor
 
 from ...attacks import Problem, accuracy_of
 from ...core import current_isolation
+from ...core.sample_identity import task_keys
 from ...reporting import BY_CODE, Accuracy, Evaluation, Finding, tell, with_findings
 from ...reporting.combine import concatenated
 from ..baseline import run_baseline
-from ..evaluations import digest_of, sample_keys, with_repair, without_indicators
+from ..evaluations import digest_of, with_repair, without_indicators
 from ..progress import Show
 from .checkpoint import Checkpoint
 from .protocol import Protocol
 from .shards import Shards, is_distributed, shared
+from .state import State
 
 Storage = str | os.PathLike[str] | None
 
-_BASELINE_PART = 1024  # samples, after which its progress can be stored
+_BASELINE_PART = 1024  # The baseline's progress can be stored after every so many samples.
 _INTERRUPTED = Finding(
     "not-measured", "The repair was interrupted, so its accuracy may be too high.", "not_checked"
 )
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """Of some `rows` of the problem. `robust` has each one's share of passes."""
+class RepairOutcome:
+    """What a repair has found for some `rows` of the problem.
+
+    `points` has each row's best point, and `robust` the share of passes that the row withstands.
+    The last three fields are those of `Repaired`.
+    """
 
     rows: Tensor
     points: Tensor
@@ -42,107 +54,167 @@ class Outcome:
     interrupted: bool
 
 
-def run(problem: Problem, budget: int, storage: Storage, show: Show, *, pictures: bool) -> Outcome:
-    """Of all rows, in their order. The problem has not been entered."""
-    keys = sample_keys(problem) if is_distributed() else []
-    with shared(_name(problem, keys, budget)) if keys else nullcontext(Shards()) as shards:
+def run(
+    problem: Problem, budget: int, storage: Storage, show: Show, *, pictures: bool
+) -> RepairOutcome:
+    """Repair a problem that has not been entered, and return the outcome for all rows, in order."""
+    repair_rows = partial(_repair_rows, problem, budget=budget, show=show, pictures=pictures)
+    if not is_distributed():
+        return _merged([repair_rows(None, storage)], problem)
+    keys = task_keys(problem.threat, problem.goal.names)
+    with shared(_name_of_call(problem, keys, budget)) as shards:
         if shards.count == 1:
-            outcome = _on_rows(problem, None, budget, storage, show, pictures=pictures)
-            return _joined([outcome], problem)
-        order = torch.from_numpy(np.argsort(keys))  # the same, however each rank has shuffled
-        mine, parts = order[shards.number :: shards.count], []
-        if len(mine):
-            storage = storage and f"{os.fspath(storage)}.{shards.number + 1}-of-{shards.count}"
-            own = _on_rows(problem, mine, budget, storage, show, pictures=pictures)
-            places = order.argsort()[own.rows]  # in that order, which the other ranks know
-            parts = [replace(own, rows=places, points=own.points.cpu(), robust=own.robust.cpu())]
-        found = [each for parts in shards.gather(parts) for each in parts]
-    return _joined([replace(each, rows=order[each.rows]) for each in found], problem)
+            outcomes = [repair_rows(None, storage)]
+        else:
+            outcomes = _repair_in_shards(repair_rows, shards, keys, storage)
+    return _merged(outcomes, problem)
 
 
-def _name(problem: Problem, keys: list[str], budget: int) -> str:
-    threat, settings = (
-        problem.threat,
-        (problem.goal.reject, problem.goal.targeted, problem.seed, budget),
-    )
-    identity = (
-        digest_of(problem),
-        sorted(keys),
-        threat.p,
-        threat.largest_eps,
-        threat.edges,
-        settings,
-    )
+def _name_of_call(problem: Problem, keys: list[str], budget: int) -> str:
+    """Return a hash that is the same on all ranks that ask for the same repair."""
+    threat = problem.threat
+    ball = (threat.p, threat.largest_eps, threat.edges)
+    settings = (problem.goal.reject, problem.goal.targeted, problem.seed, budget)
+    identity = (digest_of(problem), sorted(keys), ball, settings)
     return hashlib.sha256(repr(identity).encode()).hexdigest()
 
 
-def _on_rows(
-    whole: Problem,
-    rows: Tensor | None,
-    budget: int,
+def _repair_in_shards(
+    repair_rows: Callable[[Tensor, Storage], RepairOutcome],
+    shards: Shards,
+    keys: list[str],
     storage: Storage,
-    show: Show,
+) -> list[RepairOutcome]:
+    """Repair this rank's shard, and return the outcomes of all ranks.
+
+    Each rank may have shuffled the samples. So the ranks divide them, and name them to each other,
+    by their positions in the order of their `keys`.
+    """
+    rows_by_key = torch.from_numpy(np.argsort(keys))
+    rows = rows_by_key[shards.number :: shards.count]
+    sent = None
+    if len(rows):
+        if storage:
+            storage = f"{os.fspath(storage)}.{shards.number + 1}-of-{shards.count}"
+        outcome = repair_rows(rows, storage)
+        positions = rows_by_key.argsort()[outcome.rows]
+        sent = replace(
+            outcome, rows=positions, points=outcome.points.cpu(), robust=outcome.robust.cpu()
+        )
+    received = [outcome for outcome in shards.gather(sent) if outcome is not None]
+    return [replace(outcome, rows=rows_by_key[outcome.rows]) for outcome in received]
+
+
+def _repair_rows(
+    problem: Problem,
+    rows: Tensor | None,
+    storage: Storage,
     *,
+    budget: int,
+    show: Show,
     pictures: bool,
-) -> Outcome:
-    problem, rows = (whole, whole.all_rows) if rows is None else (whole.part(rows), rows)
+) -> RepairOutcome:
+    """Repair these rows of the problem, or all of them, in this process."""
+    if rows is None:
+        rows = problem.all_rows
+    else:
+        problem = problem.part(rows)
     checkpoint = Checkpoint(storage, problem)
-    if (order := checkpoint.order()) is not None:
-        problem, rows = problem.part(order), rows[order]
+    stored_order = checkpoint.order()
+    if stored_order is not None:
+        problem = problem.part(stored_order)
+        rows = rows[stored_order]
+
     with problem.entered():
-        protocol = Protocol(problem, state := checkpoint.restore(problem))
+        state = checkpoint.restore(problem)
+        protocol = Protocol(problem, state)
         if not pictures:  # The run that stored this state may have kept some.
             state.baseline[:] = [replace(stored, pictures=[]) for stored in state.baseline]
-        save, interrupted = partial(checkpoint.save, problem, state), False
+        save = partial(checkpoint.save, problem, state)
+        interrupted = False
         try:
-            while (done := sum(each.samples for each in state.baseline)) < len(problem):
-                show("plain PGD", done / len(problem))
-                current_isolation().reseed(-2 - done)
-                part = problem.all_rows[done : done + _BASELINE_PART]
-                state.baseline.append(run_baseline(problem, "repair", part, pictures=pictures))
-                save()
+            _finish_baseline(problem, state, show, save, pictures=pictures)
             protocol.run(concatenated(state.baseline), budget, show, save)
         except KeyboardInterrupt:
             interrupted = True
         steps, robust = protocol.results()
         save(now=True)
-        if sum(each.samples for each in state.baseline) == len(problem):
-            before = concatenated(state.baseline)
-            doubts = {"remaining": before.triggered} if interrupted else protocol.doubts
-            evaluation = with_repair(before, steps, robust, **doubts)
+        if _baseline_samples(state) == len(problem):
+            baseline = concatenated(state.baseline)
+            doubts = {"remaining": baseline.triggered} if interrupted else protocol.doubts
+            evaluation = with_repair(baseline, steps, robust, **doubts)
         else:
-            evaluation = _cut_short(problem, accuracy_of(robust))
-    found = evaluation, list(evaluation.remaining or ()), protocol.obstacles, interrupted
-    return Outcome(rows, problem.best.points, robust, *found)
+            reason = "the repair was interrupted during its first attack"
+            accuracy = Accuracy(repaired=accuracy_of(robust))
+            evaluation = without_indicators(problem, "repair", reason, accuracy=accuracy)
+    return RepairOutcome(
+        rows=rows,
+        points=problem.best.points,
+        robust=robust,
+        evaluation=evaluation,
+        remaining=list(evaluation.remaining or ()),
+        obstacles=protocol.obstacles,
+        interrupted=interrupted,
+    )
 
 
-def _cut_short(problem: Problem, accuracy: float) -> Evaluation:
-    why = "the repair was interrupted during its first attack"
-    return without_indicators(problem, "repair", why, accuracy=Accuracy(repaired=accuracy))
+def _finish_baseline(
+    problem: Problem, state: State, show: Show, save: Callable[[], None], *, pictures: bool
+) -> None:
+    """Run the baseline, in parts, on the samples that the state has no evaluation of."""
+    while _baseline_samples(state) < len(problem):
+        done = _baseline_samples(state)
+        show("plain PGD", done / len(problem))
+        current_isolation().reseed(-2 - done)  # A resumed run then makes the same draws.
+        rows = problem.all_rows[done : done + _BASELINE_PART]
+        state.baseline.append(run_baseline(problem, "repair", rows, pictures=pictures))
+        save()
 
 
-def _joined(parts: list[Outcome], problem: Problem) -> Outcome:
-    order, points = torch.cat([each.rows for each in parts]).argsort(), parts[0].points
-    robust = torch.cat([each.robust for each in parts])[order]
-    if len(parts) > 1 or not torch.equal(order, problem.all_rows):
-        points = torch.cat([each.points for each in parts])[order].to(problem.threat.clean)
-    if all(each.evaluation.records for each in parts):
-        evaluation = _in_order(concatenated([each.evaluation for each in parts]), order.tolist())
-        evaluation = with_repair(evaluation, evaluation.repair, robust)
+def _baseline_samples(state: State) -> int:
+    return sum(evaluation.samples for evaluation in state.baseline)
+
+
+def _merged(parts: list[RepairOutcome], problem: Problem) -> RepairOutcome:
+    """Return one outcome in the order of the problem's rows, from parts that cover them all."""
+    order = torch.cat([part.rows for part in parts]).argsort()
+    robust = torch.cat([part.robust for part in parts])[order]
+    if len(parts) == 1 and torch.equal(order, problem.all_rows):
+        points = parts[0].points  # A whole test set is not copied without need.
     else:
-        evaluation = next(each.evaluation for each in parts if not each.evaluation.records)
-        accuracy = Accuracy(repaired=accuracy_of(robust))
-        evaluation = replace(evaluation, samples=len(problem), accuracy=accuracy)
-    if interrupted := any(each.interrupted for each in parts):
+        points = torch.cat([part.points for part in parts])[order].to(problem.threat.clean)
+    evaluation = _merged_evaluation([part.evaluation for part in parts], order, robust)
+    interrupted = any(part.interrupted for part in parts)
+    if interrupted:
         tell("the repair was interrupted: its result has what was found so far")
         evaluation = with_findings(evaluation, [*evaluation.findings, _INTERRUPTED])
-    remaining = [code for code in BY_CODE if any(code in each.remaining for each in parts)]
-    obstacles = list(dict.fromkeys(it for each in parts for it in each.obstacles))
-    return Outcome(problem.all_rows, points, robust, evaluation, remaining, obstacles, interrupted)
+    triggered = {code for part in parts for code in part.remaining}
+    obstacles = [obstacle for part in parts for obstacle in part.obstacles]
+    return RepairOutcome(
+        rows=problem.all_rows,
+        points=points,
+        robust=robust,
+        evaluation=evaluation,
+        remaining=[code for code in BY_CODE if code in triggered],
+        obstacles=list(dict.fromkeys(obstacles)),
+        interrupted=interrupted,
+    )
+
+
+def _merged_evaluation(parts: list[Evaluation], order: Tensor, robust: Tensor) -> Evaluation:
+    for part in parts:
+        if not part.records:  # Its baseline was interrupted, so only the accuracy is known.
+            accuracy = Accuracy(repaired=accuracy_of(robust))
+            return replace(part, samples=len(robust), accuracy=accuracy)
+    evaluation = _in_order(concatenated(parts), order.tolist())
+    return with_repair(evaluation, evaluation.repair, robust)
 
 
 def _in_order(evaluation: Evaluation, order: list[int]) -> Evaluation:
-    records = {name: [its[row] for row in order] for name, its in evaluation.records.items()}
-    pictures = [replace(each, sample=order.index(each.sample)) for each in evaluation.pictures]
-    curves = [replace(each, sample=order.index(each.sample)) for each in evaluation.curves]
+    """Return the evaluation with its sample `order[i]` as sample i."""
+    records = {name: [column[row] for row in order] for name, column in evaluation.records.items()}
+    pictures = [
+        replace(picture, sample=order.index(picture.sample)) for picture in evaluation.pictures
+    ]
+    curves = [replace(curve, sample=order.index(curve.sample)) for curve in evaluation.curves]
     return replace(evaluation, records=records, pictures=pictures, curves=curves)

@@ -1,4 +1,10 @@
-"""Under `torchrun`, the ranks that ask for the same repair share its samples."""
+"""Under `torchrun`, lets the ranks that ask for the same repair share its samples.
+
+A program may also repair on one rank alone, or give each rank samples of its own. A collective
+operation would then wait for ever. So the ranks first agree through the process group's key-value
+store, where waiting for one that never comes does no harm. Each rank writes there which call it is
+in. They share the samples only if all are in the same call, and otherwise each works alone.
+"""
 
 import os
 import time
@@ -15,29 +21,35 @@ from ...reporting import warn
 
 T = TypeVar("T")
 
-_WAIT, _POLL = 30.0, 0.05  # seconds, for the other ranks to call too
+_WAIT = 30.0  # A rank waits so many seconds for the others to call too.
+_POLL = 0.05  # It looks at the store after every so many seconds.
 _SLOWEST_SHARD = timedelta(days=7)
-_IDLE, _SHARED, _ALONE = b"-", b"shared", b"alone"
-_calls: Counter[str] = Counter()
+# These are values in the store. The first marks a rank that is in no call, or an undecided call.
+_IDLE = b"-"
+_SHARED = b"shared"
+_ALONE = b"alone"
+
+_calls: Counter[str] = Counter()  # This tells a repeated call from the first one of its name.
 
 
 @dataclass(frozen=True)
 class Shards:
-    """This process has shard `number` of `count`."""
+    """A division of the samples into `count` shards, of which this process has shard `number`."""
 
     number: int = 0
     count: int = 1
     group: Any = None
 
-    def gather(self, own: T) -> list[T]:
-        parts = [own] * self.count
+    def gather(self, value: T) -> list[T]:
+        """Send this value to the other ranks, and return the values of all, in their order."""
+        values = [value] * self.count
         if self.count > 1:
-            distributed.all_gather_object(parts, own, self.group)
-        return parts
+            distributed.all_gather_object(values, value, self.group)
+        return values
 
 
 def is_distributed() -> bool:
-    """Whether the program has a process group of several ranks."""
+    """Return whether the program has a process group of several ranks."""
     if distributed.is_available() and distributed.is_initialized():
         return distributed.get_world_size() > 1
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
@@ -47,19 +59,18 @@ def is_distributed() -> bool:
 
 @contextmanager
 def shared(name: str) -> Iterator[Shards]:
-    """One shard for each rank, if all of them come here with this name. Otherwise one in all.
-
-    A program may repair on one rank alone, or give each its own samples. So the ranks agree
-    through the group's store, where waiting for one that never comes does no harm.
-    """
+    """Yield one shard for each rank if all of them come here with this name, or else one in all."""
     c10d: Any = distributed.distributed_c10d
     store = c10d.PrefixStore("ioaf", c10d._get_default_store())
-    rank, ranks = distributed.get_rank(), distributed.get_world_size()
+    rank = distributed.get_rank()
+    ranks = distributed.get_world_size()
     _calls[name] += 1
-    call, shards = f"{name} {_calls[name]}", Shards()
+    call = f"{name} {_calls[name]}"
+    shards = Shards()
     store.set(f"rank {rank}", call)
     try:
-        if _agree(store, call, ranks):  # on the host, which has room for all the points
+        if _agree_to_share(store, call, ranks):
+            # Gloo gathers on the host, which has room for all the points.
             shards = Shards(rank, ranks, distributed.new_group(None, _SLOWEST_SHARD, "gloo"))
         yield shards
     finally:
@@ -68,15 +79,24 @@ def shared(name: str) -> Iterator[Shards]:
             distributed.destroy_process_group(shards.group)
 
 
-def _agree(store: Any, call: str, ranks: int) -> bool:
-    """The first rank to have seen enough decides for all."""
+def _agree_to_share(store: Any, call: str, ranks: int) -> bool:
+    """Return whether all ranks are in this call. The first rank that can tell decides for all."""
     deadline = time.monotonic() + _WAIT
-    while (decision := store.compare_set(call, "", _IDLE)) == _IDLE:
-        calls = {store.compare_set(f"rank {each}", "", _IDLE) for each in range(ranks)}
+    while True:
+        decision = _read(store, call)
+        if decision != _IDLE:
+            return decision == _SHARED
+        calls = {_read(store, f"rank {rank}") for rank in range(ranks)}
+        other_calls = calls - {call.encode(), _IDLE}
         if calls == {call.encode()}:
             store.compare_set(call, _IDLE, _SHARED)
-        elif calls - {call.encode(), _IDLE} or time.monotonic() > deadline:
+        elif other_calls or time.monotonic() > deadline:
             store.compare_set(call, _IDLE, _ALONE)
         else:
             time.sleep(_POLL)
-    return decision == _SHARED
+
+
+def _read(store: Any, key: str) -> bytes:
+    """Return the key's value, which starts as `_IDLE`. The store's `get` would wait for one."""
+    value: bytes = store.compare_set(key, "", _IDLE)
+    return value

@@ -1,9 +1,14 @@
-"""The search for an adaptive attack, after Yao et al. (2021)."""
+"""`search`, the search for an adaptive attack after Yao et al. (2021).
+
+This module is its public function. algorithm.py runs the search within the limits in budget.py,
+state.py stores its progress, and attack.py is the attack that it finds.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from .. import Bounds, Norm, Reject
+from ...evaluation.task import Reject, Task
+from .. import Bounds, Norm
 
 if TYPE_CHECKING:
     from .algorithm import Searched
@@ -33,20 +38,49 @@ def search(
 ) -> "Searched":
     """Search for the sequence of attacks, and the surrogate, that break the most samples.
 
-    `budget` is "default", "paper", or a dict of changes to the default, such as
-    `{"queries": 5000}`: the model's queries per sample, in all. With `steer`, it starts
-    from what `repair` finds, and skips what the indicators rule out. `storage` is a file or an
-    Optuna storage: through it a search resumes, and several processes share one.
-    docs/tasks.md explains the arguments from `eps` to `shape`.
+    model: a function from inputs to class scores, such as an `nn.Module`. It is not altered.
+    x: the inputs, of shape (n, ...), or a DataLoader of inputs and labels.
+    y: the labels, of shape (n,) or one row each. Leave it out if `x` is a DataLoader.
+    eps: the radius of the ball. A tensor gives one by sample, channel or feature.
+    norm: "Linf", "L2", "L1" or "L0".
+    bounds: the inputs' range (low, high). An edge may be a tensor or None, and None is no range.
+    reject: the class that means "rejected", or a function from the model's output to a score for
+        each row, which rejects above 0.
+    targets: the class to reach, or one for each sample. None is an untargeted attack.
+    mask: True where a feature may change. It broadcasts against `x`.
+    integer: True, or a flag for each feature, where features move in whole steps.
+    args: further inputs with a row for each sample. The model is called as `model(x, *args)`.
+    manipulation: a function of `(x, delta)` that makes the model's input. `eps` bounds `delta`.
+    shape: the shape of one sample's `delta`. By default it is that of the sample.
+    seed: the seed of all random draws, the model's included.
+    budget: "default", "paper", or a dict of changes to the default, such as `{"queries": 5000}`,
+        which are the model's queries for each sample, in all. docs/search.md lists the keys.
+    steer: start from what `repair` finds, and skip the attacks that the indicators rule out.
+    storage: a file, or an Optuna storage or its URL. Through it a second call resumes the search,
+        and several processes share one.
+    batch_size: the most rows that the model gets at once. It is halved if memory runs out.
+    progress: show a progress bar on stderr.
     """
-    from ..arguments import problem_of  # these import torch
+    from ..arguments import problem_of  # These import torch.
     from ..evaluations import joined
     from ..progress import bar
     from .algorithm import find
-    from .budget import as_once_stored, budget_of
+    from .budget import budget_of
 
     limits = budget_of(budget)
-    problem = problem_of(locals())
+    task = Task(
+        eps=eps,
+        norm=norm,
+        bounds=bounds,
+        reject=reject,
+        targets=targets,
+        mask=mask,
+        integer=integer,
+        args=args,
+        manipulation=manipulation,
+        shape=shape,
+    )
+    problem = problem_of(model, x, y, task, seed=seed, batch_size=batch_size)
     with bar("searching", progress) as show, problem.entered():
-        found = find(problem, limits, steer, storage, show, as_once_stored(budget))
-    return joined(found)
+        result = find(problem, limits, steer, storage, show)
+    return joined(result)

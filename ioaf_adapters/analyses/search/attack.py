@@ -1,4 +1,10 @@
-"""A found attack: it reads as a description, is saved and loaded, and runs on any samples."""
+"""The attack that a search finds, which prints as a description, is saved, and runs on any samples.
+
+An `AdaptiveAttack` may begin with `repair`. It then runs a sequence of stages, each of which is one
+attack algorithm with its parameters, on the samples that are still unbroken. The search itself
+runs its stages and makes its result with the functions here, so a found attack does on the same
+samples what it did during the search.
+"""
 
 import json
 import math
@@ -11,11 +17,13 @@ import torch
 from torch import Tensor
 
 from ..._interruptions import raise_if_interruption
-from ...attacks import Change, ChangeKind, Problem, accuracy_of
-from ...core import CPU, current_isolation
+from ...attacks import Change, Problem, accuracy_of
+from ...core import current_isolation
+from ...evaluation.task import ARGUMENTS, Task
 from ...reporting import Accuracy, Report, Result, files, storage
 from ...reporting.data import Found
 from ...reporting.notices import encodable, printable
+from .. import migration
 from ..arguments import examples_of, problem_of
 from ..baseline import run_baseline
 from ..evaluations import joined, with_search_records, without_indicators
@@ -23,21 +31,28 @@ from ..library_attacks import library
 from ..progress import Show, bar
 from ..repair import BUDGET
 from ..repair.protocol import Protocol
-from . import task
+from . import stored
 from .stage import Runner, Stage, check_fit
-from .stored import checked_threat, decode_stage, require, require_number
+from .stored import decode_changes as decode_changes
+from .stored import encode_changes as encode_changes
+from .stored import encode_weights as encode_weights
 from .surrogates import Surrogates
-from .transformations import substitute_network
 
 FORMAT = 1
 
-_FIRST_SEED = -10  # of the stages. Those above it are a repair's
-_STATE_QUERIES = 20  # to tell whether the model keeps a state
+_FIRST_SEED = -10  # The stages count down from this seed. Those above it are a repair's.
+_STATE_QUERIES = 20  # It takes at most so many queries to tell whether the model keeps a state.
 
 
 @dataclass(frozen=True, repr=False)
 class Attacked(Result):
-    """`robust_error` is Stutz et al.'s: errors among the samples that the detector accepts."""
+    """The result of running an adaptive attack.
+
+    adversarials: the best point of each sample, as the model takes it, in the shape of x.
+    robust_accuracy: the model's accuracy on those points. A rejection counts for the defence.
+    robust_error: the errors among the samples that the detector accepts, as in Stutz et al.
+    perturbations: under a manipulation, the delta of each sample.
+    """
 
     adversarials: Tensor
     robust_accuracy: float
@@ -48,56 +63,16 @@ class Attacked(Result):
         return f"<{type(self).__name__}: {self.robust_accuracy:.1%} robust accuracy>"
 
 
-def robust_error(problem: Problem, rows: Tensor, points: Tensor, robust: Tensor) -> float:
-    """Equation 6 of the paper's appendix C."""
-    clean, accepted = problem.threat.clean[rows], torch.ones_like(robust)
-    if problem.goal.reject is not None:
-        shares = (
-            problem.share_of_passes(problem.goal.is_accepted, rows, it) for it in (clean, points)
-        )
-        accepted = torch.maximum(*shares)
-    errors = (1 - robust).maximum(problem.wrong[rows])
-    return float((errors.sum() / accepted.sum().clamp(min=1e-9)).clamp(max=1))
-
-
-def result_queries(problem: Problem) -> int:
-    """What it takes to verify the best points and to make a result of them, at most."""
-    passes = 2 + 2 * (problem.goal.reject is not None)
-    return len(problem) * (passes * problem.draws + 1) + _STATE_QUERIES
-
-
-def result_of(
-    problem: Problem, attack: object, robust: Tensor, name: str, repair: Protocol | None
-) -> Attacked:
-    """From the problem's verified `robust`, shape (n,), and the repair that it began with."""
-    points, accuracy = problem.best.points, accuracy_of(robust)
-    known: dict[str, Any] = {
-        "accuracy": Accuracy(repaired=accuracy),
-        "search": Found(str(attack), accuracy),
-    }
-    evaluation = without_indicators(
-        problem, name, None, **known, **(repair.doubts if repair else {})
-    )
-    error = robust_error(problem, problem.all_rows, points, robust)
-    report = Report([with_search_records(evaluation, problem, robust)])
-    examples = examples_of(problem, points)
-    return Attacked(robust_accuracy=accuracy, robust_error=error, report=report, **examples)
-
-
-def repaired(problem: Problem, budget: int, show: Show) -> Protocol:
-    return Protocol(problem).run(run_baseline(problem, "search"), budget, show)
-
-
-def run_stage(stage: Stage, place: int, surrogates: Surrogates, last_query: float) -> float:
-    """On the survivors, with draws that depend on its `place` alone. Returns how many it broke."""
-    runner = Runner(stage, surrogates, last_query)
-    current_isolation().reseed(_FIRST_SEED - place)
-    return surrogates.problem.attack(runner)
-
-
 @dataclass(frozen=True, repr=False)
 class AdaptiveAttack:
-    """With `repairs`, it begins as `repair` does. Each stage then attacks the survivors."""
+    """An attack that `search` has found.
+
+    threat: the arguments of the task that it was found for, and the seed.
+    repairs: whether it begins as `repair` does.
+    changes: the changes to the model's layers that give its stages a gradient.
+    stages: the attacks that it runs in turn, each on the samples that are still unbroken.
+    repair_budget: the queries for each sample that its repair may take.
+    """
 
     threat: dict[str, Any]
     repairs: bool
@@ -106,11 +81,14 @@ class AdaptiveAttack:
     repair_budget: int = BUDGET
 
     def __str__(self) -> str:
-        parts = ["repair"] * self.repairs + [str(stage) for stage in self.stages]
-        changes = ", ".join(map(str, self.changes))
-        is_used = changes and any(not each.surrogate.opening for each in self.stages)
-        surrogate = f" [{changes}]" if is_used else ""
-        return encodable(printable(("; then ".join(parts) or "no attack") + surrogate))
+        steps = [str(stage) for stage in self.stages]
+        if self.repairs:
+            steps.insert(0, "repair")
+        description = "; then ".join(steps) if steps else "no attack"
+        uses_changes = any(not stage.surrogate.opening for stage in self.stages)
+        if self.changes and uses_changes:
+            description += f" [{', '.join(map(str, self.changes))}]"
+        return encodable(printable(description))
 
     def __repr__(self) -> str:
         return f"<AdaptiveAttack: {self}>"
@@ -125,49 +103,71 @@ class AdaptiveAttack:
         progress: bool = True,
         **changes: Any,
     ) -> Attacked:
-        """Attack under the search's threat model and seed, or with `changes` to them."""
-        problem = problem_of(locals() | task.completed(self.threat, changes))
+        """Attack these samples, under the task and the seed of the search.
+
+        model: a function from inputs to class scores. It is not altered.
+        x: the inputs, of shape (n, ...), or a DataLoader of inputs and labels.
+        y: the labels, of shape (n,), unless `x` is a DataLoader.
+        batch_size: the most rows that the model gets at once.
+        progress: show a progress bar on stderr.
+        changes: other values for `seed`, or for the task's arguments as `search` takes them. An
+            attack keeps nothing that belongs to single samples, such as `targets`, and a saved one
+            keeps no function. Those must be given again.
+        """
+        seed = changes.pop("seed", self.threat["seed"])
+        unknown = changes.keys() - set(ARGUMENTS)
+        if unknown:
+            raise TypeError(
+                f"unknown argument {min(unknown)!r}: choose from {', '.join(ARGUMENTS)}, seed"
+            )
+        task = Task.from_dict(self.threat).completed(changes)
+        problem = problem_of(model, x, y, task, seed=seed, batch_size=batch_size)
         with bar("attacking", progress) as show, problem.entered():
             repair = self.apply(problem, show)
             return joined(result_of(problem, self, problem.verified(), "adaptive attack", repair))
 
     def __call__(self, model: Any, x: Any, y: Any = None, **options: Any) -> Tensor:
+        """Return the adversarial examples alone. The arguments are those of `run`."""
         return self.run(model, x, y, **options).adversarials
 
     def apply(self, problem: Problem, show: Show, last_query: float = math.inf) -> Protocol | None:
-        """Returns the repair that it began with."""
+        """Attack a problem that has been entered, and return the repair that it began with, if any.
+
+        The stages end once the model's count of queries reaches `last_query`.
+        """
         surrogates = Surrogates(problem, self.changes)
-        for stage in self.stages:  # what does not fit is refused before any time is spent
+        for stage in self.stages:  # What does not fit is refused before any time is spent.
             check_fit(stage, surrogates)
         repair = repaired(problem, self.repair_budget, show) if self.repairs else None
-        for number, stage in enumerate(self.stages):
-            show(stage.backbone, number / len(self.stages))
-            run_stage(stage, number, surrogates, last_query)
+        for position, stage in enumerate(self.stages):
+            show(stage.backbone, position / len(self.stages))
+            run_stage(stage, position, surrogates, last_query)
         return repair
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write it as JSON. Learned weights go beside it, in a file that ends in .safetensors."""
+        """Write the attack to `path` as JSON. Learned weights go beside it, in PATH.safetensors."""
         path = Path(path)
-        if weights := encode_weights(self.changes):
+        weights = stored.encode_weights(self.changes)
+        if weights:
             content = library("safetensors.torch").save(weights)
-            files.write(content, Path(f"{path}.safetensors"), permissions_from=path)
-        threat = json.loads(
-            json.dumps(task.storable(self.threat), default=lambda values: values.tolist())
-        )
-        if "bounds" in threat.get(task.NEEDS, ()):
+            files.write(content, _weights_file(path), permissions_from=path)
+        task = Task.from_dict(self.threat)
+        threat = stored.with_seed(task.to_dict(), self.threat["seed"])
+        if "bounds" in task.needs:
             threat["bounds"] = None  # These are the first sample's, and may equal its features.
         document = {
             "attack_format": FORMAT,
             "threat": threat,
             "repairs": self.repairs,
             "repair_budget": self.repair_budget,
-            "changes": encode_changes(self.changes),
+            "changes": stored.encode_changes(self.changes),
             "stages": [asdict(stage) for stage in self.stages],
         }
         files.write(storage.as_json(document) + "\n", path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "AdaptiveAttack":
+        """Read the attack that `save` wrote to `path`. A ValueError names any senseless value."""
         path = Path(path)
         name = printable(path)
         try:
@@ -178,16 +178,7 @@ class AdaptiveAttack:
         if version != FORMAT:
             raise ValueError(f"{name} has attack format {version!r}; this release reads {FORMAT}")
         try:
-            learned = any(each["shape"] for each in document["changes"])
-            beside = Path(f"{path}.safetensors")
-            weights = library("safetensors.torch").load(beside.read_bytes()) if learned else {}
-            changes = decode_changes(document["changes"], weights)
-            stages = tuple(map(decode_stage, document["stages"]))
-            repairs = document["repairs"]
-            require(isinstance(repairs, bool), "repairs", "true or false", repairs)
-            budget = document.get("repair_budget", BUDGET)
-            require_number(budget, "repair_budget", 0, whole=True)
-            return cls(checked_threat(document["threat"]), repairs, changes, stages, budget)
+            return cls._decode(migration.saved_attack(document), _weights_file(path))
         except (OSError, ImportError):
             raise
         except Exception as error:
@@ -195,48 +186,87 @@ class AdaptiveAttack:
             cause = f"there is no {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"{name} or its weights are damaged: {printable(cause)}") from None
 
-
-def encode_weights(changes: tuple[Change, ...]) -> dict[str, Tensor]:
-    return {
-        f"{number}.{key}": value.float().cpu().contiguous()
-        for number, change in enumerate(changes)
-        if change.network
-        for key, value in change.network.state_dict().items()
-    }
-
-
-def encode_changes(changes: tuple[Change, ...]) -> list[dict[str, Any]]:
-    def shape(change: Change) -> list[int] | None:
-        parameters = change.network.parameters() if change.network else ()
-        weights = [it for it in parameters if it.ndim > 1]
-        return [weights[0].shape[1], weights[-1].shape[0], weights[0].ndim - 2] if weights else None
-
-    plain = ({name: vars(it)[name] for name in ("layer", "kind", "width")} for it in changes)
-    return [each | {"shape": shape(it)} for each, it in zip(plain, changes, strict=True)]
+    @classmethod
+    def _decode(cls, document: dict[str, Any], weights_file: Path) -> "AdaptiveAttack":
+        weights = {}
+        if any(change["shape"] for change in document["changes"]):
+            weights = library("safetensors.torch").load(weights_file.read_bytes())
+        changes = stored.decode_changes(document["changes"], weights)
+        stages = tuple(map(stored.decode_stage, document["stages"]))
+        repairs = document["repairs"]
+        stored.require(isinstance(repairs, bool), "repairs", "true or false", repairs)
+        repair_budget = document["repair_budget"]
+        stored.require_number(repair_budget, "repair_budget", 0, whole=True)
+        threat = stored.decode_threat(document["threat"])
+        return cls(threat, repairs, changes, stages, repair_budget)
 
 
-def decode_changes(encoded: list[dict[str, Any]], weights: dict[str, Any]) -> tuple[Change, ...]:
-    changes = []
-    for number, each in enumerate(encoded):
-        if each["kind"] not in vars(ChangeKind)["__args__"]:
-            raise ValueError(f"unknown change {each['kind']!r}")
-        network, name = None, f"the {each['kind']} change's"
-        require_number(each["width"], f"{name} width", 0, above=each["kind"] == "secant")
-        if each["kind"] in ("conv1", "conv2"):
-            own = {
-                key.partition(".")[2]: torch.as_tensor(values, device=CPU)
-                for key, values in weights.items()
-                if key.startswith(f"{number}.")
-            }
-            stored = list(own.values())
-            if not stored or not all(it.isfinite().all() for it in stored):
-                raise ValueError(f"{name} weights are missing, or hold NaN or infinity")
-            *channels, dimensions = each["shape"]
-            for count in channels:  # before a network of that size is built
-                require_number(count, f"{name} channels", 1, max(it.numel() for it in stored), True)
-            require_number(dimensions, f"{name} dimensions", 0, 3, whole=True)
-            with torch.random.fork_rng(devices=[]), CPU:
-                network = substitute_network(each["kind"], *each["shape"]).requires_grad_(False)
-            network.load_state_dict({key: own[key] for key in network.state_dict()})
-        changes.append(Change(str(each["layer"]), each["kind"], float(each["width"]), network))
-    return tuple(changes)
+def _weights_file(path: Path) -> Path:
+    return Path(f"{path}.safetensors")
+
+
+def threat_of(problem: Problem) -> dict[str, Any]:
+    """Return the `threat` of an `AdaptiveAttack` that was found on this problem."""
+    return stored.encode_threat(problem, keep_functions=True)
+
+
+def repaired(problem: Problem, budget: int, show: Show) -> Protocol:
+    """Run a repair of so many queries for each sample, which leaves its points in the problem."""
+    return Protocol(problem).run(run_baseline(problem, "search"), budget, show)
+
+
+def run_stage(stage: Stage, position: int, surrogates: Surrogates, last_query: float) -> float:
+    """Run a stage on the unbroken samples, and return how many it broke.
+
+    Its random draws depend only on the problem's seed and on its `position` in the sequence.
+    """
+    runner = Runner(stage, surrogates, last_query)
+    current_isolation().reseed(_FIRST_SEED - position)
+    return surrogates.problem.attack(runner)
+
+
+def robust_error(problem: Problem, rows: Tensor, points: Tensor, robust: Tensor) -> float:
+    """Return the errors on these rows, as a share of the samples that the detector accepts.
+
+    This is equation 6 in appendix C of Yao et al. A sample counts if its input or its point is
+    accepted. `robust` has the share of passes in which each point is no success, shape (rows,).
+    """
+    accepted = torch.ones_like(robust)
+    if problem.goal.reject is not None:
+        is_accepted = problem.goal.is_accepted
+        accepted_clean = problem.share_of_passes(is_accepted, rows, problem.threat.clean[rows])
+        accepted_attacked = problem.share_of_passes(is_accepted, rows, points)
+        accepted = torch.maximum(accepted_clean, accepted_attacked)
+    errors = (1 - robust).maximum(problem.wrong[rows])
+    return float((errors.sum() / accepted.sum().clamp(min=1e-9)).clamp(max=1))
+
+
+def result_queries(problem: Problem) -> int:
+    """Return the most queries that it takes to verify the best points and call `result_of`."""
+    passes = 2 if problem.goal.reject is None else 4
+    return len(problem) * (passes * problem.draws + 1) + _STATE_QUERIES
+
+
+def result_of(
+    problem: Problem, attack: object, robust: Tensor, name: str, repair: Protocol | None
+) -> Attacked:
+    """Return the problem's best points as a result, whose report calls the analysis `name`.
+
+    `attack` prints as the description of what ran. `robust` is `problem.verified()`, shape (n,).
+    The report takes its verdict from the `repair` that the attack began with.
+    """
+    points = problem.best.points
+    accuracy = accuracy_of(robust)
+    doubts = repair.doubts if repair else {}
+    evaluation = without_indicators(
+        problem,
+        name,
+        None,
+        accuracy=Accuracy(repaired=accuracy),
+        search=Found(str(attack), accuracy),
+        **doubts,
+    )
+    error = robust_error(problem, problem.all_rows, points, robust)
+    report = Report([with_search_records(evaluation, problem, robust)])
+    examples = examples_of(problem, points)
+    return Attacked(robust_accuracy=accuracy, robust_error=error, report=report, **examples)
