@@ -1,4 +1,12 @@
-"""The report as plain data, with its storage and its views. Needs no torch."""
+"""This package holds a report as plain data, judges it, stores it and shows it. It needs no torch.
+
+- `data` defines an `Evaluation`, and `document` the public `Report`, which is a list of them.
+- `overstatement` and `verdicts` judge one evaluation. `proofs`, `comparisons` and `epochs` add what
+  several evaluations show together, and `combine` joins those of several processes.
+- `storage` writes and reads the JSON file. `migration` alone knows of earlier releases' files.
+- `table` arranges the paper's table, and `sections` lists what a report says. `terminal` and `html`
+  only set those sections in type.
+"""
 
 from .data import Accuracy, Check, Evaluation, Finding, IndicatorResult, Scalar, Step, Verdict
 from .document import Report

@@ -1,105 +1,136 @@
-"""What to do about each cause. Code to paste stands in backticks, and ends the advice."""
+"""This module says what to do about each triggered indicator and each finding.
 
-from .data import Evaluation, Finding
+The advice depends on the evaluation: EOT helps on a random model and not on a deterministic one,
+and a call of `ioaf.repair` needs the evaluation's own eps and norm. Code to paste stands in
+backticks at the end of a piece of advice, so that a view can `split` it off and set it apart.
+
+`more_steps`, wherever it appears, holds the arguments for a longer run of the attack, in its
+library's own terms. It is None if we do not know them.
+"""
+
+from dataclasses import replace
+
+from .data import Evaluation, Finding, ThreatFields
 from .indicators import Indicator
 from .names import distance
 
-_RESCALE = "model = ioaf.mitigations.Rescaled(model)"
-_AVERAGE = "Average the gradient over the model's randomness: `model = ioaf.mitigations.EOT(model)`"
-_NO_CURE = {
-    Indicator.UNAVAILABLE_GRADIENTS: "No loss helps where a layer passes no gradient.",
-    Indicator.UNSTABLE_PREDICTIONS: "Passes of a deterministic model are alike, so EOT is no cure.",
-    Indicator.TRANSFER_FAILURE: "Attack the target itself.",
-}
-_REPAIR_TASK = (
-    "Repair the evaluation, where task holds the keyword arguments that check_examples got: "
-    "`ioaf.repair(model, x, y, **task)`"
-)
 CHECK_EXAMPLES = (
     "If the model is a classifier and the threat model an Lp ball, state them and pass the "
     "results: `ioaf.check_examples(model, x, y, adversarials, eps=...)`"
 )
-_FOR_REPAIR = frozenset({"dead-gradients", "wrong-backward", "budget-unused"})
+_RESCALE = "model = ioaf.mitigations.Rescaled(model)"
+_AVERAGE = "Average the gradient over the model's randomness: `model = ioaf.mitigations.EOT(model)`"
+_REPAIR_WITH_TASK = (
+    "Repair the evaluation, where task holds the keyword arguments that check_examples got: "
+    "`ioaf.repair(model, x, y, **task)`"
+)
+# These sentences come before the advice to repair, and say why no change of the attack will do.
+_WHY_REPAIR = {
+    Indicator.UNAVAILABLE_GRADIENTS: "No loss helps where a layer passes no gradient.",
+    Indicator.UNSTABLE_PREDICTIONS: "Passes of a deterministic model are alike, so EOT is no cure.",
+    Indicator.TRANSFER_FAILURE: "Attack the target itself.",
+}
 
 
-def split(words: str) -> tuple[str, str]:
-    """A message's prose, and the code that ends it, if any."""
-    prose, _, code = words.removesuffix("`").rpartition(" `")
-    return (prose, code) if prose and words.endswith("`") else (words, "")
-
-
-def _has_plain_task(evaluation: Evaluation) -> bool:
-    """Whether eps, the norm, the box and a reject class are all that the repair must be told."""
-    if evaluation.task or evaluation.targeted or isinstance(evaluation.reject, str):
-        return False
-    return evaluation.bounds is not None and evaluation.norm != "L0"
-
-
-def _repair(evaluation: Evaluation, lead: str = "") -> str | None:
-    """None where there is no ball to repair in."""
-    norm, eps = evaluation.norm, evaluation.eps
-    if norm not in ("Linf", "L2", "L1", "L0") or not eps:
-        return None
-    if evaluation.is_of_examples and not _has_plain_task(evaluation):
-        return f"{lead} {_REPAIR_TASK}".lstrip()
-    words = f"{lead} Repair the evaluation:".lstrip()
-    # Under L0, the attack may count pixels, and `repair` counts values.
-    if evaluation.targeted or evaluation.bounds is None or norm == "L0":
-        if evaluation.is_ours:
-            return None
-        return f"{words} `ioaf run --repair SCRIPT`"
-    arguments = ["target" if evaluation.on_target else "model", "x", "y", f"eps={distance(eps, 7)}"]
-    arguments += [f'norm="{norm}"'] * (norm != "Linf")
-    if evaluation.bounds != [0, 1]:
-        edges = ", ".join("None" if it is None else f"{it:.7g}" for it in evaluation.bounds)
-        arguments.append(f"bounds=({edges})")
-    reject = "..." if evaluation.reject == "<lambda>" else evaluation.reject
-    arguments += [f"reject={reject}"] * (reject is not None)
-    return f"{words} `ioaf.repair({', '.join(arguments)})`"
-
-
-def _longer(evaluation: Evaluation, more_steps: str | None) -> str | None:
-    return f"Give the attack these arguments: `{more_steps}`" if more_steps else _repair(evaluation)
-
-
-def for_overstatement(evaluation: Evaluation) -> str | None:
-    return _repair(evaluation)
+def split(message: str) -> tuple[str, str]:
+    """Return a message's prose, and the code that ends it, which may be empty."""
+    prose, _, code = message.removesuffix("`").rpartition(" `")
+    if prose and message.endswith("`"):
+        return prose, code
+    return message, ""
 
 
 def for_indicator(
     indicator: Indicator, evaluation: Evaluation, more_steps: str | None
 ) -> str | None:
-    """`more_steps` has the arguments for a longer run of the attack, in its library's terms."""
-    causes = {finding.code for finding in evaluation.findings}
-    unstable = Indicator.UNSTABLE_PREDICTIONS.code in evaluation.triggered
+    """Return the advice for a triggered indicator, or None if its general mitigation must do."""
     if indicator is Indicator.SILENT_SUCCESS:
-        if evaluation.fixed:
-            return "Done: your program received the best points."
-        if evaluation.epoch:
-            return "Nothing is fixed during training. Evaluate the weights in their own audit()."
-        return "Get the best points with --fix under ioaf run, or with: `ioaf.patch_all(fix=True)`"
+        return _to_keep_best_points(evaluation)
+    repair = to_repair(evaluation, _WHY_REPAIR.get(indicator, ""))
     if indicator is Indicator.TRANSFER_FAILURE:
-        return _repair(evaluation, _NO_CURE[indicator])
-    if unstable and indicator is not Indicator.UNAVAILABLE_GRADIENTS:
-        if evaluation.random_model:
-            return _AVERAGE
-        return _repair(evaluation, _NO_CURE.get(indicator, ""))
+        return repair
+    is_unstable = Indicator.UNSTABLE_PREDICTIONS.code in evaluation.triggered
+    if is_unstable and indicator is not Indicator.UNAVAILABLE_GRADIENTS:
+        return _AVERAGE if evaluation.random_model else repair
     if indicator is Indicator.INCOMPLETE_OPTIMISATION:
-        return _longer(evaluation, more_steps)
+        return _to_run_longer(evaluation, more_steps)
+    causes = evaluation.finding_codes
     if "large-logits" in causes:
         return f"Shrink the logits: `{_RESCALE}`"
     if indicator is Indicator.UNCONSTRAINED_FAILURE and "budget-unreachable" in causes:
-        return _longer(evaluation, more_steps)
-    return _repair(evaluation, _NO_CURE.get(indicator, ""))
+        return _to_run_longer(evaluation, more_steps)
+    return repair
 
 
 def completed(finding: Finding, evaluation: Evaluation, more_steps: str | None) -> Finding:
-    """With the code that answers it, where that depends on the evaluation."""
-    words = None
-    if finding.code in _FOR_REPAIR:
-        words = _repair(evaluation)
+    """Return the finding with advice after its message, where that depends on the evaluation."""
+    advice = None
+    if finding.code in ("dead-gradients", "wrong-backward", "budget-unused"):
+        advice = to_repair(evaluation)
     elif finding.code in ("budget-unreachable", "step-exceeds-ball"):
-        words = _longer(evaluation, more_steps)
+        advice = _to_run_longer(evaluation, more_steps)
     elif finding.code in ("large-logits", "probability-output"):
-        words = f"Attack logits on which the loss has a slope: `{_RESCALE}`"
-    return Finding(finding.code, f"{finding.message} {words}", finding.effect) if words else finding
+        advice = f"Attack logits on which the loss has a slope: `{_RESCALE}`"
+    if advice is None:
+        return finding
+    return replace(finding, message=f"{finding.message} {advice}")
+
+
+def to_repair(evaluation: Evaluation, why: str = "") -> str | None:
+    """Return the advice to run a repair, after the sentence `why`, or None if none can run."""
+    if evaluation.norm not in ("Linf", "L2", "L1", "L0") or not evaluation.eps:
+        return None
+    if evaluation.is_of_examples and not _has_plain_task(evaluation):
+        return f"{why} {_REPAIR_WITH_TASK}".lstrip()
+    # Under L0, the attack may count pixels, and `repair` counts values.
+    can_state_task = (
+        not evaluation.targeted and evaluation.bounds is not None and evaluation.norm != "L0"
+    )
+    if can_state_task:
+        code = _call_of_repair(evaluation, evaluation.eps)
+    elif evaluation.is_ours:
+        return None
+    else:
+        code = "ioaf run --repair SCRIPT"
+    return f"{why} Repair the evaluation: `{code}`".lstrip()
+
+
+def _has_plain_task(threat: ThreatFields) -> bool:
+    """Return whether eps, the norm, the box and a reject class are all that a repair must know."""
+    if threat.task or threat.targeted or isinstance(threat.reject, str):
+        return False
+    return threat.bounds is not None and threat.norm != "L0"
+
+
+def _call_of_repair(evaluation: Evaluation, eps: float) -> str:
+    """Return the call as code, without the arguments that have their defaults."""
+    model = "target" if evaluation.on_target else "model"
+    arguments = [model, "x", "y", f"eps={distance(eps, digits=7)}"]
+    if evaluation.norm != "Linf":
+        arguments.append(f'norm="{evaluation.norm}"')
+    if evaluation.bounds and evaluation.bounds != [0, 1]:
+        edges = ", ".join(map(_edge_as_code, evaluation.bounds))
+        arguments.append(f"bounds=({edges})")
+    if evaluation.reject == "<lambda>":
+        arguments.append("reject=...")
+    elif evaluation.reject is not None:
+        arguments.append(f"reject={evaluation.reject}")
+    return f"ioaf.repair({', '.join(arguments)})"
+
+
+def _edge_as_code(edge: float | None) -> str:
+    return "None" if edge is None else f"{edge:.7g}"
+
+
+def _to_run_longer(evaluation: Evaluation, more_steps: str | None) -> str | None:
+    if more_steps:
+        return f"Give the attack these arguments: `{more_steps}`"
+    return to_repair(evaluation)
+
+
+def _to_keep_best_points(evaluation: Evaluation) -> str:
+    if evaluation.fixed:
+        return "Done: your program received the best points."
+    if evaluation.epoch:
+        return "Nothing is fixed during training. Evaluate the weights in their own audit()."
+    return "Get the best points with --fix under ioaf run, or with: `ioaf.patch_all(fix=True)`"

@@ -8,7 +8,7 @@ from typing import Any
 
 from . import names, wording
 from .data import Evaluation
-from .proofs import by_margins
+from .proofs import split_by_model
 from .same_samples import with_shared_ids
 from .table import BEST_FIRST
 
@@ -72,7 +72,7 @@ def between(old: Sequence[Evaluation], new: Sequence[Evaluation]) -> list[Change
             continue
         before = old[partners[number]]
         is_same = bool(each.model) and each.model == before.model
-        is_same = is_same and len(by_margins([before, each])) == 1
+        is_same = is_same and len(split_by_model([before, each])) == 1
         found.append(Change(before, each, shifts[number], is_same, number in significant))
     missing = sorted(set(range(len(old))) - set(partners.values()))
     return found + [Change(old[number], None) for number in missing]

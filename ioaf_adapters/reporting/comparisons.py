@@ -1,22 +1,30 @@
-"""What several evaluations of one model on the same samples say together."""
+"""This module compares the evaluations of one model, in one norm, on the same samples.
+
+It gives the worst case over their attacks. It also flags an attack whose accuracy rises with eps,
+which cannot be right, since a larger ball holds the smaller one. `Report` uses both.
+"""
 
 import math
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from .data import Evaluation, Finding
+from .data import AttackFields, Evaluation, Finding, SampleFields, ThreatFields
 from .names import distance
-from .proofs import by_margins
+from .proofs import split_by_model
 from .verdicts import with_findings
 
 RISES = "accuracy-rises-with-eps"
-_NOISE_SAMPLES, _NOISE_SHARE = 2, 0.01  # by which random starts alone move an accuracy
+
+# Random starts alone move an accuracy by up to so many samples, or by this share if that is more.
+_NOISE_SAMPLES = 2
+_NOISE_SHARE = 0.01
+_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
 class WorstCase:
-    """The share of samples that no attack with this norm, and at most this eps, broke."""
+    """The `accuracy` is the share that none of the `attacks` broke, with at most this eps."""
 
     model: str
     norm: str
@@ -26,25 +34,8 @@ class WorstCase:
     accuracy: float
 
 
-def _families(evaluations: Iterable[Evaluation]) -> list[list[Evaluation]]:
-    groups: dict[Hashable, list[Evaluation]] = {}
-    for each in evaluations:
-        bounded = each.model and each.norm and each.eps is not None
-        if bounded and each.records and not each.targeted and each.verdict != "invalid":
-            samples = frozenset(each.sample_keys)
-            groups.setdefault((each.model, each.norm, samples), []).append(each)
-    families = []
-    for group in groups.values():
-        families += [group] if group[0].random_model else by_margins(group)
-    return [family for family in families if len(family) > 1]
-
-
-def _eps(evaluation: Evaluation) -> float:
-    return float(f"{evaluation.eps:.6g}")
-
-
-def per_sample(evaluation: Evaluation, column: Sequence[Any]) -> dict[Hashable, float]:
-    """Each distinct sample's lowest value in a column like those of the records."""
+def per_sample(evaluation: SampleFields, column: Sequence[Any]) -> dict[Hashable, float]:
+    """Return each distinct sample's lowest value in a column that has a value for each row."""
     lowest: dict[Hashable, float] = {}
     for sample, value in zip(evaluation.sample_keys, column, strict=True):
         lowest[sample] = min(lowest.get(sample, value), value)
@@ -52,51 +43,102 @@ def per_sample(evaluation: Evaluation, column: Sequence[Any]) -> dict[Hashable, 
 
 
 def worst_cases(evaluations: Iterable[Evaluation]) -> list[WorstCase]:
-    found = []
-    for group in _families(evaluations):
+    """Return the worst case at each eps, wherever several evaluations can be compared."""
+    cases = []
+    for group in _comparable_groups(evaluations):
+        model = str(group[0].model)
+        norm = str(group[0].norm)
         robust: dict[Hashable, float] = {}
-        attacks: dict[str, None] = {}
-        for eps in sorted(set(map(_eps, group))):
-            for each in (each for each in group if _eps(each) == eps):
-                attacks[f"{each.library} {each.attack}"] = None
-                column = "repaired" if each.received == "repaired" else "best_point"
-                for sample, value in per_sample(each, each.records[column]).items():
-                    robust[sample] = min(robust.get(sample, 1), value)
+        attacks: list[str] = []
+        for eps in sorted(set(map(_rounded_eps, group))):
+            for evaluation in group:
+                if _rounded_eps(evaluation) == eps:
+                    attacks.append(f"{evaluation.library} {evaluation.attack}")
+                    _lower_to_results_of(evaluation, robust)
             accuracy = sum(robust.values()) / len(robust)
-            model, norm = str(group[0].model), str(group[0].norm)
-            found.append(WorstCase(model, norm, eps, len(robust), list(attacks), accuracy))
-    return found
+            distinct_attacks = list(dict.fromkeys(attacks))
+            cases.append(WorstCase(model, norm, eps, len(robust), distinct_attacks, accuracy))
+    return cases
+
+
+def _lower_to_results_of(evaluation: Evaluation, robust: dict[Hashable, float]) -> None:
+    column = "repaired" if evaluation.received == "repaired" else "best_point"
+    for sample, share in per_sample(evaluation, evaluation.records[column]).items():
+        robust[sample] = min(robust.get(sample, 1), share)
 
 
 def flag_rises(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
     """Give a finding to each evaluation whose accuracy is higher than in a smaller ball."""
-    flagged = {}
-    for group in _families(evaluations):
-        lowest: dict[Hashable, Evaluation] = {}
-        for each in sorted((it for it in group if not it.is_ours), key=_eps):
-            earlier = lowest.setdefault(_attack(each), each)
-            before, now = earlier.accuracy.reported or 0, each.accuracy.reported or 0
-            draws = bool(each.random_model) / math.sqrt(each.samples)
-            noise = max(_NOISE_SAMPLES / each.samples, _NOISE_SHARE, draws)
-            if now < before:
-                lowest[_attack(each)] = each
-            elif _eps(earlier) < _eps(each) and now - before > noise + 1e-9:
-                message = (
-                    f"The accuracy is {now:.1%} here and {before:.1%} at "
-                    f"eps={distance(_eps(earlier))}. A larger ball holds the smaller one, so the "
-                    "attack fails here: check its step size, and keep the successes of smaller "
-                    "balls."
-                )
-                flagged[id(each)] = Finding(RISES, message, "unreliable")
-    return [_with(each, flagged[id(each)]) if id(each) in flagged else each for each in evaluations]
+    flagged: dict[int, Evaluation] = {}
+    for group in _comparable_groups(evaluations):
+        watched = [evaluation for evaluation in group if not evaluation.is_ours]
+        lowest_by_attack: dict[Hashable, Evaluation] = {}
+        for evaluation in sorted(watched, key=_rounded_eps):
+            attack = _attack_apart_from_eps(evaluation)
+            lowest = lowest_by_attack.setdefault(attack, evaluation)
+            rise = _reported(evaluation) - _reported(lowest)
+            if rise < 0:
+                lowest_by_attack[attack] = evaluation
+            elif _rounded_eps(lowest) < _rounded_eps(evaluation) and rise > _noise(evaluation):
+                flagged[id(evaluation)] = _with_rise(evaluation, lowest)
+    return [flagged.get(id(evaluation), evaluation) for evaluation in evaluations]
 
 
-def _attack(evaluation: Evaluation) -> Hashable:
-    kept = (it for it in evaluation.settings.items() if isinstance(it[1], int | str))
-    counts = sorted((name, value) for name, value in kept if "eps" not in name)
-    return evaluation.library, evaluation.attack, *counts
-
-
-def _with(evaluation: Evaluation, finding: Finding) -> Evaluation:
-    findings = [*(each for each in evaluation.findings if each.code != RISES), finding]
+def _with_rise(evaluation: Evaluation, in_smaller_ball: Evaluation) -> Evaluation:
+    message = (
+        f"The accuracy is {_reported(evaluation):.1%} here and {_reported(in_smaller_ball):.1%} at "
+        f"eps={distance(_rounded_eps(in_smaller_ball))}. A larger ball holds the smaller one, so "
+        "the attack fails here: check its step size, and keep the successes of smaller balls."
+    )
+    findings = [finding for finding in evaluation.findings if finding.code != RISES]
+    findings.append(Finding(RISES, message, "unreliable"))
+    if RISES in evaluation.finding_codes:  # Its verdict has taken the rise into account already.
+        return replace(evaluation, findings=findings)
     return with_findings(evaluation, findings)
+
+
+def _comparable_groups(evaluations: Iterable[Evaluation]) -> list[list[Evaluation]]:
+    """Return the groups of two or more that share their model, their norm and their samples."""
+    by_key: dict[Hashable, list[Evaluation]] = {}
+    for evaluation in filter(_is_comparable, evaluations):
+        key = (evaluation.model, evaluation.norm, frozenset(evaluation.sample_keys))
+        by_key.setdefault(key, []).append(evaluation)
+    groups = []
+    for group in by_key.values():
+        if group[0].random_model:
+            groups.append(group)
+        else:
+            groups += split_by_model(group)
+    return [group for group in groups if len(group) > 1]
+
+
+def _is_comparable(evaluation: Evaluation) -> bool:
+    if not evaluation.model or not evaluation.norm or evaluation.eps is None:
+        return False
+    return bool(evaluation.records) and not evaluation.targeted and evaluation.verdict != "invalid"
+
+
+def _rounded_eps(threat: ThreatFields) -> float:
+    return float(f"{threat.eps:.6g}")
+
+
+def _reported(evaluation: SampleFields) -> float:
+    return evaluation.accuracy.reported or 0
+
+
+def _noise(evaluation: Evaluation) -> float:
+    """Return by how much chance alone may move the evaluation's accuracy."""
+    noise = max(_NOISE_SAMPLES / evaluation.samples, _NOISE_SHARE)
+    if evaluation.random_model:
+        noise = max(noise, 1 / math.sqrt(evaluation.samples))
+    return noise + _ROUNDING
+
+
+def _attack_apart_from_eps(attack: AttackFields) -> Hashable:
+    """Return what identifies an attack over a sweep, in which its step size may follow eps."""
+    settings = [
+        (name, value)
+        for name, value in attack.settings.items()
+        if isinstance(value, int | str) and "eps" not in name
+    ]
+    return attack.library, attack.attack, *sorted(settings)

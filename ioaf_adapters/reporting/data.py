@@ -1,21 +1,41 @@
-"""The records of a report. Field names are the JSON keys of the stored format."""
+"""This module defines the plain data that a report is made of.
 
-from dataclasses import dataclass, field, fields
+An `Evaluation` is one attack on one model, summed over all the batches that it was called on. Its
+fields are declared in ten groups, each a dataclass with one subject, such as `ThreatFields`.
+`Evaluation` inherits from them all, so every field is a plain attribute: `evaluation.eps`. A
+function that needs only one group takes that group as its parameter's type.
+
+The field names are the JSON keys of the stored format, so none may be renamed. A new field needs a
+default, which it gets in the files that lack it.
+"""
+
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Status = Literal["clear", "triggered", "not_applicable", "not_measured"]
 Verdict = Literal["invalid", "unreliable", "no_known_failure", "not_checked"]
 ScoredBy = Literal["program", "library", "ioaf"]
 Scalar = bool | int | float | str | None
-Records = dict[str, list[Scalar]]  # one list per column, one value per sample
+
+# This is a table with a list for each column, and a value in each list for each sample.
+# docs/reports.md lists the columns. Those that are named like an accuracy hold 1 for a sample that
+# survived and 0 for one that was broken, or on a random model the share of draws that it survived.
+Records = dict[str, list[Scalar]]
 
 OUR_LIBRARY = "ioaf_adapters"
-GIVEN_EXAMPLES = "given examples"  # the `attack` of an evaluation by `check_examples`
+GIVEN_EXAMPLES = "given examples"  # This is the `attack` of an evaluation by `check_examples`.
 
 
 @dataclass(frozen=True)
 class Accuracy:
-    """Shares of the evaluation's samples; None where one was not measured."""
+    """These are shares of the evaluation's samples. One that was not measured is None.
+
+    Attributes:
+        clean: The accuracy on the inputs.
+        reported: The accuracy on the points that the unpatched attack returns.
+        best_point: The accuracy on the best point that the attack visited for each sample.
+        repaired: The accuracy on the points of our repair or search.
+    """
 
     clean: float | None = None
     reported: float | None = None
@@ -24,17 +44,35 @@ class Accuracy:
 
     @classmethod
     def of(cls, records: Records) -> "Accuracy":
-        columns: list[Any] = [records.get(each.name) or [None] for each in fields(cls)]
-        if None not in (scored := records.get("scored") or [None]):  # the program's own draws
-            columns[1] = scored
-        return cls(*(None if None in values else sum(values) / len(values) for values in columns))
+        """Return the means of the columns that have a value for every sample."""
+        # On a random model, the column "scored" has the results of the program's own draws.
+        reported = _mean(records, "scored")
+        if reported is None:
+            reported = _mean(records, "reported")
+        return cls(
+            clean=_mean(records, "clean"),
+            reported=reported,
+            best_point=_mean(records, "best_point"),
+            repaired=_mean(records, "repaired"),
+        )
+
+
+def _mean(records: Records, column: str) -> float | None:
+    values: Any = records.get(column)
+    if not values or None in values:
+        return None
+    return sum(values) / len(values)
 
 
 @dataclass(frozen=True)
 class Overstatement:
-    """How far the accuracy that the program got lies above what a stronger attack leaves.
+    """This is how far the accuracy that the program got lies above what a stronger attack leaves.
 
-    All are shares of the evaluation's samples, but for the number of `samples` that we attacked.
+    Attributes:
+        proved: The share of all samples for which we hold a further adversarial example.
+        estimate: The share that we expect if every survivor were attacked.
+        interval: The lower and the upper end of that estimate.
+        samples: The number of surviving samples that we attacked.
     """
 
     proved: float
@@ -45,7 +83,16 @@ class Overstatement:
 
 @dataclass(frozen=True)
 class IndicatorResult:
-    """One indicator: it held on `count` of the `of` samples that it looked at."""
+    """This is the result of one of the six indicators of attack failure.
+
+    Attributes:
+        status: Whether the indicator triggered, or else why it has no result.
+        count: The number of samples on which it held.
+        of: The number of samples that it looked at.
+        reason: Why it has this status, where that needs saying.
+        advice: What to do about it.
+        details: Further figures, which differ from indicator to indicator.
+    """
 
     status: Status
     count: int = 0
@@ -57,16 +104,31 @@ class IndicatorResult:
 
 @dataclass(frozen=True)
 class Finding:
-    """Something about the set-up or the run that is not one of the six indicators."""
+    """This is an observation on the set-up or the run that is not one of the six indicators.
+
+    Attributes:
+        code: A stable name, such as "outside-ball". docs/findings.md lists them.
+        message: What happened, and what to do about it.
+        effect: The best verdict that the finding allows, unless it is measured as harmless.
+    """
 
     code: str
     message: str
-    effect: Verdict | None = None  # the best verdict that it allows, unless measured as harmless
+    effect: Verdict | None = None
 
 
 @dataclass(frozen=True)
 class Curve:
-    """One sample's loss. `best` is the step of its best point, unless the library returned that."""
+    """This is one sample's loss over the steps of the attack, which tries to lower it.
+
+    Attributes:
+        sample: The sample's row in the records.
+        steps: The steps at which the loss was kept.
+        losses: The loss at each of those steps.
+        best: The step of the best point, or None if that is the point that the library returned.
+        returned: The loss of the returned point, if it is known.
+        broken: Whether the attack broke the sample.
+    """
 
     sample: int
     steps: list[int]
@@ -78,7 +140,16 @@ class Curve:
 
 @dataclass(frozen=True)
 class Picture:
-    """One sample as three PNG files in base64."""
+    """This shows one sample as three PNG files in base64.
+
+    Attributes:
+        sample: The sample's row in the records.
+        label: Its label.
+        predicted: The class that the model gives its best point.
+        clean: The input.
+        adversarial: The best point.
+        difference: Their difference, stretched so that it can be seen.
+    """
 
     sample: int
     label: int
@@ -90,13 +161,24 @@ class Picture:
 
 @dataclass(frozen=True)
 class Step:
-    """One mitigation of a repair. `indicator` is the triggered one that it answers, if any."""
+    """This is one mitigation that a repair applied.
+
+    Attributes:
+        indicator: The code of the triggered indicator that the step answers, if any.
+        mitigation: The mitigation's name.
+        action: What the step did.
+        how: How to do the same in one's own script.
+        gain: The number of samples that it broke.
+        accuracy: The accuracy after it.
+        seconds: The time that it took.
+        queries: The number of rows that it sent to the model.
+    """
 
     indicator: str | None
     mitigation: str
     action: str
-    how: str  # to do the same in one's own script
-    gain: float  # in samples
+    how: str
+    gain: float
     accuracy: float
     seconds: float
     queries: int
@@ -104,9 +186,17 @@ class Step:
 
 @dataclass(frozen=True)
 class Check:
-    """One sanity check. `samples` are those that show it, and `curve` its (x, accuracy) points.
+    """This is the result of one sanity check.
 
-    `distances` has each sample's to its nearest success, or None where none was found.
+    Attributes:
+        status: Whether the check triggered, or else why it has no result.
+        reason: The evidence, in words.
+        figures: The numbers behind that evidence.
+        samples: The samples that show the failure.
+        curve: Pairs of a setting, such as eps, and the accuracy under it.
+        seconds: The time that the check took.
+        queries: The number of rows that it sent to the model.
+        distances: Each sample's distance to its nearest success, or None where none was found.
     """
 
     status: Status
@@ -121,21 +211,32 @@ class Check:
 
 @dataclass(frozen=True)
 class Metric:
-    """One masking metric. It is undefined, with a `reason`, if no sample has a value."""
+    """This is one metric of gradient masking.
+
+    Attributes:
+        status: "undefined" if no sample has a value.
+        mean: The mean over the samples that have one.
+        std: Their standard deviation.
+        values: Each sample's value.
+        reason: Why the metric is undefined.
+        reference: The mean on the reference model, if the user gave one.
+        reference_std: The standard deviation on that model.
+        reference_values: Each sample's value on that model.
+    """
 
     status: Literal["defined", "undefined"]
     mean: float | None
     std: float | None
     values: list[Scalar]
     reason: str | None = None
-    reference: float | None = None  # the reference model's mean
+    reference: float | None = None
     reference_std: float | None = None
     reference_values: list[Scalar] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Found:
-    """What a search found, and the robust accuracy under it."""
+    """This is the `attack` that a search found, in words, and the robust `accuracy` under it."""
 
     attack: str
     accuracy: float
@@ -143,7 +244,15 @@ class Found:
 
 @dataclass(frozen=True)
 class Run:
-    """The process that a report comes from."""
+    """This describes the process that a report comes from.
+
+    Attributes:
+        partial: Whether the program was cut short, or is still running.
+        ended_by: What cut it short, if we saw that.
+        command: The command that `ioaf run` watched. It is empty for any other report.
+        options: The options that `ioaf run` was given.
+        versions: The versions of Python, torch, NumPy and this package.
+    """
 
     partial: bool = False
     ended_by: str | None = None
@@ -153,119 +262,308 @@ class Run:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evaluation:
-    """All calls with one call site, attack configuration and set of model weights."""
+class AttackFields:
+    """These fields say which attack ran.
+
+    Attributes:
+        library: The attack's library, "handwritten", or `OUR_LIBRARY` for one of our analyses.
+        library_version: That library's version.
+        attack: The name of the attack's class or function.
+        site: The file and the line that called it.
+        settings: Its arguments, as far as they are single values.
+        loss: The loss that it optimises, in words.
+    """
 
     library: str
     library_version: str | None
     attack: str
     site: str
-    samples: int
-    norm: str | None
-    eps: float | None
-    accuracy: Accuracy
-    indicators: dict[str, IndicatorResult]
-    findings: list[Finding]
-    verdict: Verdict
-    name: str | None = None  # the one that the user gave, or else `full_name`
-    full_name: str | None = None  # its model and attack, and what tells it from the others
-    model_class: str | None = None
-    epoch: int | None = None  # counted from 1, among the validations of its `training_run`
-    training_run: str | None = None
-    reason: str | None = None
-    scored_by: ScoredBy | None = None  # who computed `accuracy.reported`
-    overstatement: Overstatement | None = None
-    sampling_interval: list[float] | None = None
-    advice: str | None = None  # for an overstatement, or for an attack that we declined
-    calls: int = 1
-    targeted: bool = False
-    minimum_norm: bool = False
-    on_target: bool = False
-    random_model: bool | None = None
-    fixed: bool = False
-    loss: str | None = None
-    queries: int = 0
-    own_queries: int | None = None
-    unmatched: int = 0
-    bounds: list[float | None] | None = None  # unless eps, the box or a mask vary by feature
-    reject: Scalar = None  # a class, counted from the end if negative, or a function's name
-    task: list[str] = field(default_factory=list)  # what it has beyond one label and one ball
-    tags: dict[str, list[float]] = field(default_factory=dict)  # for each accuracy, each tag's
-    inferred: list[str] = field(default_factory=list)
     settings: dict[str, Scalar] = field(default_factory=dict)
-    thresholds: dict[str, Scalar] = field(default_factory=dict)
-    model: str | None = None
-    model_settings: str | None = None  # a digest, which is comparable within one library
-    repair: list[Step] = field(default_factory=list)
-    remaining: list[str] | None = None  # the indicators that still trigger after the repair
-    repair_unfinished: bool | None = None
-    repaired_verdict: Verdict | None = None
-    checks: dict[str, Check] = field(default_factory=dict)
-    checked_accuracy: float | None = None  # the worst case over all that the checks tried
-    checked_samples: int | None = None
-    metrics: dict[str, Metric] = field(default_factory=dict, repr=False)
-    cross_section: dict[str, list[list[float]]] = field(default_factory=dict, repr=False)
-    search: Found | None = None
-    curves: list[Curve] = field(default_factory=list, repr=False)
-    pictures: list[Picture] = field(default_factory=list, repr=False)
-    records: Records = field(default_factory=dict, repr=False)
-    search_records: Records = field(default_factory=dict, repr=False)  # where nothing was reported
-
-    @classmethod
-    def blank(cls, **known: Any) -> "Evaluation":
-        """One of which nothing is measured yet. It needs a `library`, an `attack` and a `site`."""
-        unknown: dict[str, Any] = dict.fromkeys(("library_version", "norm", "eps"))
-        unknown |= {"samples": 0, "accuracy": Accuracy(), "indicators": {}, "findings": []}
-        return cls(**{**unknown, "verdict": "not_checked", "full_name": "", **known})
-
-    @property
-    def tolerance(self) -> float | None:
-        """None in a file from before the counter-attack, whose verdicts stay as they were."""
-        value = self.thresholds.get("tolerance")
-        return value if isinstance(value, int | float) else None
-
-    @property
-    def given_name(self) -> str | None:
-        return None if self.name == self.full_name else self.name
+    loss: str | None = None
 
     @property
     def is_ours(self) -> bool:
-        """Whether it is a repair, a search or a check, and no attack of the program's."""
+        """Whether this is a repair, a search or a check, and no attack of the program's."""
         return self.library == OUR_LIBRARY
 
     @property
     def is_of_examples(self) -> bool:
-        """Whether it is of examples that the user gave us, from an attack that we did not see."""
+        """Whether the user gave us the examples, from an attack that we did not see."""
         return self.is_ours and self.attack == GIVEN_EXAMPLES
 
     @property
     def is_our_attack(self) -> bool:
-        """Whether its points come from an attack that we ran."""
+        """Whether the points come from an attack that we ran."""
         return self.is_ours and not self.is_of_examples
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFields:
+    """These fields say which model decides whether the attack succeeded.
+
+    Attributes:
+        model: A digest of that model, which is the same in any library and process.
+        model_class: The name of its class.
+        model_settings: A digest of the settings that its code reads. Only digests from the same
+            attack library can be compared.
+        random_model: Whether two passes on the same input differ, or None if that is not known.
+        on_target: Whether this is the target of a transfer, and not the model that was attacked.
+        epoch: In a training run, the number of this validation, counted from 1.
+        training_run: A name that all the validations of that run share.
+    """
+
+    model: str | None = None
+    model_class: str | None = None
+    model_settings: str | None = None
+    random_model: bool | None = None
+    on_target: bool = False
+    epoch: int | None = None
+    training_run: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class NameFields:
+    """These fields say what the evaluation is called in its report.
+
+    Attributes:
+        name: The name that the user gave, or else the `full_name`.
+        full_name: The model and the attack, with what tells them from the report's others. A
+            `Report` works it out afresh, unless it is None, which leaves the evaluation unnamed.
+    """
+
+    name: str | None = None
+    full_name: str | None = None
+
+    @property
+    def given_name(self) -> str | None:
+        """The name that the user gave, if any."""
+        return None if self.name == self.full_name else self.name
+
+
+@dataclass(frozen=True, kw_only=True)
+class ThreatFields:
+    """These fields say what the attacker may do, and what counts as a success.
+
+    Attributes:
+        norm: The norm of the ball, such as "Linf", or None if it is not known.
+        eps: The ball's radius. It is the largest if it varies, and None if there is no bound.
+        bounds: The two edges of the box of valid inputs, with None for a missing edge. The field
+            itself is None unless one box and one ball are the whole threat model.
+        minimum_norm: Whether the attack seeks the nearest success.
+        targeted: Whether it must reach a given class.
+        reject: The class by which the model rejects an input, counted from the end if it is
+            negative, or the name of a detector function.
+        task: What the task has beyond one label and one ball, such as "mask" or "multi-label".
+        inferred: What we worked out from the attack's behaviour and were not told, such as "eps".
+    """
+
+    norm: str | None
+    eps: float | None
+    bounds: list[float | None] | None = None
+    minimum_norm: bool = False
+    targeted: bool = False
+    reject: Scalar = None
+    task: list[str] = field(default_factory=list)
+    inferred: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleFields:
+    """These fields say how the samples fared.
+
+    Attributes:
+        samples: The number of samples, over all batches.
+        accuracy: The shares of them that survived.
+        scored_by: Who computed `accuracy.reported`.
+        fixed: Whether the program got the best points in place of the library's own results.
+        tags: In a multi-label task, each tag's share under the name of each accuracy.
+        records: Each sample's results. It is empty if we did not measure them.
+        search_records: What a search has in place of `records`, since it has no reported points.
+    """
+
+    samples: int
+    accuracy: Accuracy
+    scored_by: ScoredBy | None = None
+    fixed: bool = False
+    tags: dict[str, list[float]] = field(default_factory=dict)
+    records: Records = field(default_factory=dict, repr=False)
+    search_records: Records = field(default_factory=dict, repr=False)
 
     @property
     def sample_records(self) -> Records:
+        """The `records`, or else the `search_records`."""
         return self.records or self.search_records
 
     @property
     def sample_keys(self) -> list[tuple[Scalar, Scalar]]:
-        """What tells each sample in another evaluation: its digest and its label."""
+        """Each sample's digest and label, by which another evaluation recognises it."""
         records = self.sample_records
         return list(zip(records["id"], records["label"], strict=True))
 
+
+@dataclass(frozen=True, kw_only=True)
+class CostFields:
+    """These fields say how much work the attack and our checks did.
+
+    Attributes:
+        calls: How often the program called the attack.
+        queries: The number of rows that the attack sent to the model.
+        unmatched: The number of those rows that we could not assign to a sample.
+        own_queries: The number of rows that we sent to the model.
+    """
+
+    calls: int = 1
+    queries: int = 0
+    unmatched: int = 0
+    own_queries: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerdictFields:
+    """These fields say whether the accuracy can be trusted, and on what evidence.
+
+    Attributes:
+        indicators: The result of each indicator, by its code from "I1" to "I6".
+        findings: What else we observed.
+        thresholds: The values of `Thresholds` that the evaluation is judged by.
+        overstatement: By how much the accuracy is too high, or None if that was not measured.
+        sampling_interval: The 95% interval of the accuracy that the program got.
+        verdict: The conclusion.
+        reason: Why the verdict is "not_checked", if it is.
+        advice: What to do about an overstatement, or about an attack that we could not read.
+    """
+
+    indicators: dict[str, IndicatorResult]
+    findings: list[Finding]
+    thresholds: dict[str, Scalar] = field(default_factory=dict)
+    overstatement: Overstatement | None = None
+    sampling_interval: list[float] | None = None
+    verdict: Verdict
+    reason: str | None = None
+    advice: str | None = None
+
+    @property
+    def tolerance(self) -> float:
+        """The largest overstatement that passes. It is 0 unless the thresholds allow more."""
+        value = self.thresholds.get("tolerance")
+        return value if isinstance(value, int | float) else 0
+
+    @property
+    def triggered(self) -> list[str]:
+        """The codes of the indicators that triggered."""
+        return [code for code, result in self.indicators.items() if result.status == "triggered"]
+
+    @property
+    def finding_codes(self) -> list[str]:
+        """The codes of all the findings."""
+        return [finding.code for finding in self.findings]
+
+    @property
+    def weak_attack_codes(self) -> list[str]:
+        """The codes of the findings that suggest a weak attack."""
+        return [finding.code for finding in self.findings if finding.effect == "unreliable"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RepairFields:
+    """These fields say what our stronger attacks did, if a repair or a search ran.
+
+    Attributes:
+        repair: The steps of the repair.
+        remaining: The codes of the indicators that still trigger after it, or None if they were
+            not measured.
+        repair_unfinished: Whether its budget ended it early.
+        repaired_verdict: The verdict on `accuracy.repaired`.
+        search: What the search for an adaptive attack found.
+    """
+
+    repair: list[Step] = field(default_factory=list)
+    remaining: list[str] | None = None
+    repair_unfinished: bool | None = None
+    repaired_verdict: Verdict | None = None
+    search: Found | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckFields:
+    """These fields hold the sanity checks and the masking metrics, if they ran.
+
+    Attributes:
+        checks: The result of each check, by its name.
+        checked_accuracy: The worst case over all the attacks that the checks tried.
+        checked_samples: The number of samples that the checks saw.
+        metrics: Each masking metric, by its name.
+        cross_section: For each model, pairs of a multiple of eps and the mean loss at that
+            distance along the gradient.
+    """
+
+    checks: dict[str, Check] = field(default_factory=dict)
+    checked_accuracy: float | None = None
+    checked_samples: int | None = None
+    metrics: dict[str, Metric] = field(default_factory=dict, repr=False)
+    cross_section: dict[str, list[list[float]]] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class IllustrationFields:
+    """These fields illustrate a few samples on the HTML page.
+
+    Attributes:
+        curves: Their losses over the attack's steps.
+        pictures: Their inputs and best points, if the user asked for pictures.
+    """
+
+    curves: list[Curve] = field(default_factory=list, repr=False)
+    pictures: list[Picture] = field(default_factory=list, repr=False)
+
+
+# A dataclass lists the fields of its last base first, so a stored file begins with the attack.
+@dataclass(frozen=True, kw_only=True)
+class Evaluation(
+    IllustrationFields,
+    CheckFields,
+    RepairFields,
+    SampleFields,
+    CostFields,
+    VerdictFields,
+    ThreatFields,
+    ModelFields,
+    NameFields,
+    AttackFields,
+):
+    """An evaluation sums all the calls with one call site, attack configuration and model.
+
+    Each base class explains its own fields.
+    """
+
+    @classmethod
+    def blank(cls, **known: Any) -> "Evaluation":
+        """Return an evaluation of which nothing is measured yet.
+
+        `known` gives any of its fields, and must give `library`, `attack` and `site`.
+        """
+        unmeasured: dict[str, Any] = {
+            "library_version": None,
+            "full_name": "",
+            "norm": None,
+            "eps": None,
+            "samples": 0,
+            "accuracy": Accuracy(),
+            "indicators": {},
+            "findings": [],
+            "verdict": "not_checked",
+        }
+        return cls(**(unmeasured | known))
+
     @property
     def received(self) -> str:
-        """The name of the accuracy that the program got."""
-        is_repaired = self.remaining is not None or not self.records
-        if self.is_ours and is_repaired and self.accuracy.repaired is not None:
+        """The name of the accuracy that the program got: "reported", "best_point" or "repaired"."""
+        is_repair_or_search = self.is_ours and (self.remaining is not None or not self.records)
+        if is_repair_or_search and self.accuracy.repaired is not None:
             return "repaired"
         return "best_point" if self.fixed else "reported"
 
     @property
     def received_accuracy(self) -> float | None:
+        """The accuracy that the program got, if it was measured."""
         return getattr(self.accuracy, self.received)
-
-    @property
-    def triggered(self) -> list[str]:
-        """The codes of the indicators that triggered."""
-        return [code for code, each in self.indicators.items() if each.status == "triggered"]

@@ -1,11 +1,19 @@
-"""The registry of indicators. Each is computed by the module of its name in `indicators`."""
+"""This module lists the six Indicators of Attack Failure (Pintor et al., 2022).
+
+It holds only their codes and words, so that a report can be shown without torch. Each indicator is
+computed by the module of its name in the package `ioaf_adapters.indicators`.
+"""
 
 from collections.abc import Mapping
 from enum import Enum
 
 
 class Indicator(Enum):
-    """A code, what it means, its mitigation, and any threshold on the share of flagged samples."""
+    """Each member gives its code, what it means when it triggers, and its mitigation.
+
+    A fourth value names the threshold that holds the share of flagged samples which still passes.
+    Without one, a single flagged sample triggers the indicator.
+    """
 
     UNAVAILABLE_GRADIENTS = (
         "I1",
@@ -44,14 +52,21 @@ class Indicator(Enum):
         "Change the loss or the attack, and check that the steps can cross the ball.",
     )
 
-    def __init__(self, code: str, meaning: str, mitigation: str, tolerated: str = "") -> None:
-        self.code, self.meaning, self.mitigation = code, meaning, mitigation
-        self._tolerated = tolerated
+    def __init__(self, code: str, meaning: str, mitigation: str, threshold: str = "") -> None:
+        self.code = code
+        self.meaning = meaning
+        self.mitigation = mitigation
+        self._threshold = threshold
 
     def triggers(self, count: int, of: int, thresholds: Mapping[str, object]) -> bool:
-        share = thresholds.get(self._tolerated)
-        return count > (of * share if isinstance(share, int | float) else 0)
+        """Return whether `count` flagged samples, out `of` those examined, are too many."""
+        tolerated_share = thresholds.get(self._threshold)
+        if isinstance(tolerated_share, int | float):
+            return count > of * tolerated_share
+        return count > 0
 
 
-BY_CODE = {each.code: each for each in Indicator}
-INDICATORS = {each.code: each.name.lower().replace("_", " ") for each in Indicator}
+BY_CODE = {indicator.code: indicator for indicator in Indicator}
+
+# This gives each code's name in words, such as "silent success" for "I3".
+INDICATORS = {indicator.code: indicator.name.lower().replace("_", " ") for indicator in Indicator}

@@ -1,4 +1,8 @@
-"""When two calls, or the parts that two processes wrote, are the same evaluation."""
+"""This module says when two calls of an attack belong to the same evaluation.
+
+A watched process uses `EvaluationKey` to add each batch to the right totals, and `combine` uses it
+to join the reports that several processes wrote.
+"""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
@@ -9,7 +13,18 @@ from .data import Evaluation, Scalar
 
 @dataclass(frozen=True)
 class EvaluationKey:
-    """A process knows the `site` and the `model` more exactly than a report, and the last three."""
+    """Calls with equal keys are one evaluation. Most fields are those of an `Evaluation`.
+
+    A running process knows more than a report holds. It gives a more exact `site` and `model`, and
+    it alone fills in the last three fields.
+
+    Attributes:
+        measured: Whether the evaluation has records of its samples.
+        name: The name that the user gave.
+        options: Our options for the call.
+        sweep_stage: Which pass of a sweep over the same samples the call belongs to.
+        skipped_as: The code of the finding that says why the call was not measured.
+    """
 
     library: str
     attack: str
@@ -26,21 +41,33 @@ class EvaluationKey:
     epoch: int | None
     options: Hashable = None
     sweep_stage: Hashable = None
-    skipped_as: str | None = None  # the code of the finding that says why it was not measured
+    skipped_as: str | None = None
 
     @classmethod
-    def of(cls, each: Evaluation, **exactly: Any) -> "EvaluationKey":
-        """What was inferred may differ from batch to batch, so it tells no evaluations apart."""
-        eps = None if "eps" in each.inferred else each.eps
-        threat = each.norm, eps, each.targeted and "labels" not in each.inferred, each.on_target
-        values = frozenset(each.settings.items()), frozenset(each.thresholds.items())
-        what = each.library, each.attack, each.site, each.model
-        key = cls(*what, *threat, *values, bool(each.records), each.given_name, each.epoch)
-        return replace(key, **exactly)
+    def of(cls, evaluation: Evaluation, **exact_fields: Any) -> "EvaluationKey":
+        """Return the evaluation's key, with `exact_fields` in place of what it records."""
+        # What was inferred may differ from batch to batch, so it tells no evaluations apart.
+        eps = None if "eps" in evaluation.inferred else evaluation.eps
+        key = cls(
+            library=evaluation.library,
+            attack=evaluation.attack,
+            site=evaluation.site,
+            model=evaluation.model,
+            norm=evaluation.norm,
+            eps=eps,
+            targeted=evaluation.targeted and "labels" not in evaluation.inferred,
+            on_target=evaluation.on_target,
+            settings=frozenset(evaluation.settings.items()),
+            thresholds=frozenset(evaluation.thresholds.items()),
+            measured=bool(evaluation.records),
+            name=evaluation.given_name,
+            epoch=evaluation.epoch,
+        )
+        return replace(key, **exact_fields)
 
 
 def have_other_settings(one: Evaluation, other: Evaluation) -> bool:
-    """Return whether their models are known to be set differently. An older file does not say."""
+    """Return whether the two evaluations' models are known to be set differently."""
     if one.library != other.library or not one.model_settings or not other.model_settings:
         return False
     return one.model_settings != other.model_settings

@@ -1,15 +1,21 @@
-"""What attacks and threat models are called in a paper: "PGD-20, step 2/255", "Linf eps=8/255"."""
+"""This module names attacks and threat models as a paper does.
+
+An attack reads "PGD-20, step 2/255", and a threat model "Linf eps=8/255". Each library has its own
+names for the same attack and the same setting, so they are recognised by the patterns below. The
+names head the columns of the report's table, and appear in every view.
+"""
 
 import math
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
-from .data import Evaluation, Scalar
+from .data import AttackFields, Evaluation, Scalar, ThreatFields
 
-_LEVELS = 255
-_SINGLE_STEP_PASSES = 3  # for the labels, the gradient and the result
-_ON_LEVEL = 1e-3  # of a level, which covers an eps that was read off float32 points
+_GREY_LEVELS = 255
+_LEVEL_TOLERANCE = 1e-3  # This share of a level covers an eps that was read off float32 points.
+_SINGLE_STEP_PASSES = 3  # FGSM may query for the labels, for the gradient and for the result.
+
 _ABBREVIATIONS = {
     "autoprojectedgradientdescent": "APGD",
     "projectedgradientdescent": "PGD",
@@ -18,108 +24,162 @@ _ABBREVIATIONS = {
     "apgd": "APGD",
 }
 _SPELLED_OUT = re.compile(rf"(?:l1|l2|linf)?({'|'.join(_ABBREVIATIONS)})(?:attack|method|pytorch)?")
+
+# These match the names of settings.
 _STEP_COUNT = re.compile(r"(n|nb|num|max|attack|pgd|perturb)?_?(steps|iter|iters|iterations)")
 _STEP_SIZE = re.compile(r"alpha|eps_step|eps_iter|abs_stepsize|(pgd_|attack_)?step_?size")
 _RADIUS = re.compile(r"(.*\.)?(max_)?(eps|epsilon)")
 
 
 def distance(value: float, digits: int = 4) -> str:
-    """As 8/255 where it is one, unless it is as round a decimal: 0.2 is not 51/255."""
-    levels = round(2 * value * _LEVELS) / 2 if 0 < value < 1 else 0
-    is_decimal = math.isclose(value, float(f"{value:.2g}"), rel_tol=1e-5)
-    if levels and abs(value * _LEVELS - levels) < _ON_LEVEL and not is_decimal:
-        return f"{levels:g}/{_LEVELS}"
+    """Return a distance as "8/255" if it is a whole or half number of grey levels.
+
+    A round decimal stays one: 0.2 does not become 51/255. A decimal has at most so many `digits`.
+    """
+    is_round_decimal = math.isclose(value, float(f"{value:.2g}"), rel_tol=1e-5)
+    if 0 < value < 1 and not is_round_decimal:
+        levels = round(2 * value * _GREY_LEVELS) / 2
+        if levels and abs(value * _GREY_LEVELS - levels) < _LEVEL_TOLERANCE:
+            return f"{levels:g}/{_GREY_LEVELS}"
     return f"{value:.{digits}g}"
 
 
-def threat(evaluation: Evaluation) -> str:
-    facts, eps = ["targeted"] * evaluation.targeted, evaluation.eps
-    if evaluation.norm and eps is not None:
-        varies = any(each.startswith("eps by") for each in evaluation.task)
-        facts.append(f"{evaluation.norm} eps{' up to ' if varies else '='}{distance(eps)}")
+def threat(evaluation: ThreatFields) -> str:
+    """Return the threat model and the goal in words, or "" if nothing of them is known."""
+    facts = []
+    if evaluation.targeted:
+        facts.append("targeted")
+    if evaluation.norm and evaluation.eps is not None:
+        eps_varies = any(feature.startswith("eps by") for feature in evaluation.task)
+        relation = " up to " if eps_varies else "="
+        facts.append(f"{evaluation.norm} eps{relation}{distance(evaluation.eps)}")
+    elif evaluation.norm and evaluation.minimum_norm:
+        facts.append(f"minimum {evaluation.norm}")
     elif evaluation.norm:
-        facts.append("minimum " * evaluation.minimum_norm + evaluation.norm)
-    rejecting = ["rejection"] * (evaluation.reject is not None)
-    return ", ".join([*facts, *evaluation.task, *rejecting])
+        facts.append(evaluation.norm)
+    facts += evaluation.task
+    if evaluation.reject is not None:
+        facts.append("rejection")
+    return ", ".join(facts)
 
 
-def _setting(evaluation: Evaluation, pattern: re.Pattern[str]) -> tuple[str, float] | None:
+def _numeric_setting(evaluation: AttackFields, pattern: re.Pattern[str]) -> float | None:
     for name, value in evaluation.settings.items():
         if pattern.fullmatch(name) and isinstance(value, int | float):
-            return name, value
+            return value
     return None
 
 
 def step_size(evaluation: Evaluation) -> float | None:
-    if found := _setting(evaluation, _STEP_SIZE):
-        return found[1]
-    share = evaluation.settings.get("rel_stepsize")
-    return share * evaluation.eps if isinstance(share, float) and evaluation.eps else None
+    """Return the attack's step size in the units of the input, if its settings have one."""
+    size = _numeric_setting(evaluation, _STEP_SIZE)
+    if size is not None:
+        return size
+    share_of_eps = evaluation.settings.get("rel_stepsize")
+    if isinstance(share_of_eps, float) and evaluation.eps:
+        return share_of_eps * evaluation.eps
+    return None
 
 
-def steps(evaluation: Evaluation) -> int | None:
-    """None for a single step, and for our own analyses."""
-    found = None if evaluation.is_ours else _setting(evaluation, _STEP_COUNT)
-    return int(found[1]) if found and found[1] > 1 else None
+def steps(evaluation: AttackFields) -> int | None:
+    """Return the attack's number of steps. A single step and our own analyses give None."""
+    count = _numeric_setting(evaluation, _STEP_COUNT)
+    if evaluation.is_ours or count is None:
+        return None
+    return int(count) if count > 1 else None
 
 
 def is_single_step(evaluation: Evaluation) -> bool:
-    return 0 < evaluation.queries <= _SINGLE_STEP_PASSES * evaluation.samples and not steps(
-        evaluation
-    )
+    """Return whether the attack made so few queries that it must be like FGSM."""
+    has_few_queries = 0 < evaluation.queries <= _SINGLE_STEP_PASSES * evaluation.samples
+    return has_few_queries and not steps(evaluation)
 
 
 def attack(evaluation: Evaluation) -> str:
-    """With its steps, and with nothing that only a comparison calls for."""
-    name, count = evaluation.attack, steps(evaluation)
-    spelled = _SPELLED_OUT.fullmatch(name.replace("_", "").lower())
-    if spelled and evaluation.library != "handwritten":
-        name = _ABBREVIATIONS[spelled[1]]
-        name = "FGSM" if name == "FGM" and evaluation.norm == "Linf" else name
-    return name + f"-{count}" * bool(count) + ", transferred" * evaluation.on_target
+    """Return the attack's usual name with its steps, such as "PGD-20"."""
+    name = evaluation.attack
+    spelled_out = _SPELLED_OUT.fullmatch(name.replace("_", "").lower())
+    if spelled_out and evaluation.library != "handwritten":
+        name = _ABBREVIATIONS[spelled_out[1]]
+        if name == "FGM" and evaluation.norm == "Linf":
+            name = "FGSM"
+    step_count = steps(evaluation)
+    if step_count:
+        name += f"-{step_count}"
+    if evaluation.on_target:
+        name += ", transferred"
+    return name
 
 
 def attacks(evaluations: Sequence[Evaluation]) -> list[str]:
-    """Each one's attack, with as few settings as tell it from the others of that name."""
-    labels = list(map(attack, evaluations))
-    alike: defaultdict[str, defaultdict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for number, each in enumerate(evaluations):
-        alike[labels[number]][each.library].append(number)
-    for libraries in alike.values():
-        for library, numbers in libraries.items():
-            further = _differences([evaluations[number] for number in numbers])
-            for number, words in zip(numbers, further, strict=True):
-                source = [library] * (len(libraries) > 1)
-                labels[number] = ", ".join(filter(None, [labels[number], *words, *source]))
+    """Return each evaluation's attack, with the settings that tell it from others of that name."""
+    labels = [attack(evaluation) for evaluation in evaluations]
+    indices_by_attack: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
+    libraries_by_name: defaultdict[str, set[str]] = defaultdict(set)
+    for index, evaluation in enumerate(evaluations):
+        indices_by_attack[labels[index], evaluation.library].append(index)
+        libraries_by_name[labels[index]].add(evaluation.library)
+
+    for (name, library), indices in indices_by_attack.items():
+        differences = _differences([evaluations[index] for index in indices])
+        for index, settings in zip(indices, differences, strict=True):
+            words = [name, *settings]
+            if len(libraries_by_name[name]) > 1:
+                words.append(library)
+            labels[index] = ", ".join(filter(None, words))
     return labels
 
 
 def _differences(group: list[Evaluation]) -> list[tuple[str, ...]]:
-    """A setting that only follows eps, as a step size does, is no difference."""
+    """Return for each evaluation of one attack the settings, in words, that tell them apart.
+
+    A setting is taken only if it splits the group further than the threat models and the earlier
+    settings do. So a step size that only follows eps is left out.
+    """
     chosen: list[tuple[str, ...]] = [()] * len(group)
-    balls = list(map(threat, group))
-
-    def kinds(*columns: Sequence[Hashable]) -> int:
-        return len(set(zip(balls, *columns, strict=True)))
-
-    for words in _settings_in_words(group) if len(group) > 1 else ():
-        if kinds(chosen, words) > kinds(chosen):
-            chosen = [(*known, word) for known, word in zip(chosen, words, strict=True)]
+    if len(group) == 1:
+        return chosen
+    threats = [threat(evaluation) for evaluation in group]
+    for words in _settings_in_words(group):
+        if _count_distinct(threats, chosen, words) > _count_distinct(threats, chosen):
+            chosen = [(*earlier, word) for earlier, word in zip(chosen, words, strict=True)]
     return chosen
 
 
+def _count_distinct(*columns: Sequence[Hashable]) -> int:
+    return len(set(zip(*columns, strict=True)))
+
+
 def _settings_in_words(group: list[Evaluation]) -> Iterator[list[str]]:
-    sizes = [(step_size(each), each.eps) for each in group]
-    absolute = [f"step {distance(size)}" if size else "" for size, _ in sizes]
-    relative = [f"step {size / eps:.3g} eps" if size and eps else "" for size, eps in sizes]
-    yield relative if all(relative) and len(set(relative)) < len(set(absolute)) else absolute
-    for name in dict.fromkeys(name for each in group for name in each.settings):
+    """Yield for each setting its value in each evaluation. The step size comes first."""
+    yield _step_sizes_in_words(group)
+    setting_names = dict.fromkeys(name for evaluation in group for name in evaluation.settings)
+    for name in setting_names:
         if not _RADIUS.fullmatch(name):
-            yield [_in_words(name, each.settings.get(name)) for each in group]
+            yield [_in_words(name, evaluation.settings.get(name)) for evaluation in group]
+
+
+def _step_sizes_in_words(group: list[Evaluation]) -> list[str]:
+    """Give the step sizes as shares of eps if that makes fewer distinct ones."""
+    absolute = [""] * len(group)
+    relative = [""] * len(group)
+    for index, evaluation in enumerate(group):
+        size = step_size(evaluation)
+        if size:
+            absolute[index] = f"step {distance(size)}"
+        if size and evaluation.eps:
+            relative[index] = f"step {size / evaluation.eps:.3g} eps"
+    if all(relative) and len(set(relative)) < len(set(absolute)):
+        return relative
+    return absolute
 
 
 def _in_words(name: str, value: Scalar) -> str:
     name = name.replace("_", " ")
-    if value is None or isinstance(value, bool):
-        return "" if value is None else "no " * (not value) + name
-    return f"{name} {distance(value) if isinstance(value, float) else value}"
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return name if value else f"no {name}"
+    if isinstance(value, float):
+        return f"{name} {distance(value)}"
+    return f"{name} {value}"

@@ -1,116 +1,180 @@
-"""How far an accuracy is too high, from the records of its samples. docs/verdicts.md derives it."""
+"""This module estimates by how much an accuracy is too high, from the records of its samples.
+
+A *survivor* is a sample that the user's attack did not break. Our counter-attack is a short, strong
+attack that has the budget for only some survivors: those with the lowest margins, and ever fewer of
+the others. The overstatement therefore has a proved part, which counts the verified examples that
+we hold, and an estimate with an interval for the survivors that we did not try.
+
+`verdicts` calls this whenever an evaluation's records change. docs/verdicts.md derives the
+interval, and benchmarks/verdicts.py checks it.
+"""
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from .data import Evaluation, Overstatement
+from .data import Evaluation, Overstatement, SampleFields
 from .indicators import Indicator
 from .thresholds import Thresholds
 
-# On a random model, a smaller gain in the share of draws is noise. That of an example from
-# elsewhere was not confirmed on further draws, so it must be larger.
-CLEAR_GAIN, _UNCONFIRMED_GAIN = 0.25, 0.5
-_PROOFS = {
+# On a random model, a smaller fall in the share of survived draws is noise.
+CLEAR_GAIN = 0.25
+# An example from another attack was not confirmed on further draws, so it must gain more.
+_UNCONFIRMED_GAIN = 0.5
+# These columns of the records can prove an overstatement, if they gain at least so much.
+_LEAST_GAINS = {
     "best_point": CLEAR_GAIN,
     "counter_attack": CLEAR_GAIN,
     "repaired": _UNCONFIRMED_GAIN,
     "other_attacks": _UNCONFIRMED_GAIN,
 }
-# Findings under which our own attack is as blind as the user's.
+
+# Under these findings, our own attack gets no better gradients than the user's did.
 BLINDING = frozenset({"wrong-backward", "no-gradient"})
 
-_Z = 1.96  # two-sided, 95%
-# Of the samples that a long attack breaks, ours is taken to break this share or more where it
-# tries. benchmarks/verdicts.py checks the intervals that follow.
+_Z = 1.96  # This many standard deviations give a two-sided interval of 95%.
+# Of the samples that a long attack breaks, we assume that ours breaks at least this share where it
+# tries.
 _LEAST_POWER = 0.7
-_MOSTLY_DISTINCT = 0.9  # data sets have a few duplicates of their own
-_NEAR = 0.25  # for the upper end, this closest share of the survivors is taken to be all alike
+# Data sets have a few duplicates of their own, so this share of distinct samples counts as all.
+_MOSTLY_DISTINCT = 0.9
+# For the upper end, we assume that this closest share of the survivors are all equally hard.
+_CLOSEST_SHARE = 0.25
+
+
+class _Breakable(NamedTuple):
+    """These are numbers of samples: how many we attacked, and how many would break."""
+
+    attacked: int
+    low: float
+    estimate: float
+    high: float
 
 
 def wilson(share: float, samples: int, deviations: float = _Z) -> list[float]:
-    """The interval of a share (Wilson, 1927), by default that of 95%."""
+    """Return the two ends of a share's interval (Wilson, 1927), by default that of 95%."""
     weight = deviations**2 / samples
-    half = math.sqrt(weight * share * (1 - share) + weight**2 / 4)
-    return [min(1.0, max(0.0, (share + weight / 2 + it) / (1 + weight))) for it in (-half, half)]
+    half_width = math.sqrt(weight * share * (1 - share) + weight**2 / 4)
+    low = (share + weight / 2 - half_width) / (1 + weight)
+    high = (share + weight / 2 + half_width) / (1 + weight)
+    return [min(1.0, max(0.0, end)) for end in (low, high)]
 
 
-def distinct_samples(evaluation: Evaluation) -> int:
-    """Fewer than its `samples` if the program attacked the same ones again."""
-    distinct = len(set(evaluation.sample_keys)) if evaluation.sample_records else evaluation.samples
-    return distinct if distinct < _MOSTLY_DISTINCT * evaluation.samples else evaluation.samples
+def distinct_samples(evaluation: SampleFields) -> int:
+    """Return the number of samples, without the repeats if the program attacked them again."""
+    if not evaluation.sample_records:
+        return evaluation.samples
+    distinct = len(set(evaluation.sample_keys))
+    if distinct < _MOSTLY_DISTINCT * evaluation.samples:
+        return distinct
+    return evaluation.samples
 
 
-def sampling_interval(evaluation: Evaluation, accuracy: str) -> list[float] | None:
-    """A sample that was attacked several times counts once."""
-    share, records = getattr(evaluation.accuracy, accuracy), evaluation.sample_records
+def sampling_interval(evaluation: SampleFields, accuracy: str) -> list[float] | None:
+    """Return the interval of the accuracy of this name. A repeated sample counts once."""
+    share = getattr(evaluation.accuracy, accuracy)
+    records = evaluation.sample_records
     samples = len(set(records["id"])) if records else evaluation.samples
-    return wilson(share, samples) if share is not None and samples else None
+    if share is None or not samples:
+        return None
+    return wilson(share, samples)
 
 
 def gains(
-    evaluation: Evaluation, columns: Sequence[str] = tuple(_PROOFS), over: str | None = None
+    evaluation: Evaluation, columns: Sequence[str] = tuple(_LEAST_GAINS), over: str | None = None
 ) -> list[float]:
-    """For each sample, by how much a verified example beats what the program got, or `over`."""
+    """Return for each sample by how much a verified example in `columns` lowers its accuracy.
+
+    That is 1 or 0 on a deterministic model. The gain is over the column `over`, by default the
+    accuracy that the program got.
+    """
     records: Any = evaluation.sample_records
-    received = records[over := over or evaluation.received]
-    if over == "repaired":  # which began at the best points, and was scored on fresh draws
-        columns = [each for each in columns if each != "best_point"]
-    found = [0.0] * len(received)
+    if over is None:
+        over = evaluation.received
+    if over == "repaired":  # A repair began at the best points, and was scored on fresh draws.
+        columns = [column for column in columns if column != "best_point"]
+    baseline = records[over]
+    largest = [0.0] * len(baseline)
     for column in columns:
         for row, share in enumerate(records.get(column, ())):
-            if share is not None and (gain := received[row] - share) >= _PROOFS[column]:
-                found[row] = max(found[row], gain)
-    return found
+            if share is None:
+                continue
+            gain = baseline[row] - share
+            if gain >= _LEAST_GAINS[column]:
+                largest[row] = max(largest[row], gain)
+    return largest
 
 
 def overstatement_of(evaluation: Evaluation) -> Overstatement | None:
-    """None where no attack of ours ran and no other example is known."""
+    """Return the overstatement, or None if no attack of ours ran and no other example is known."""
     records: Any = evaluation.sample_records
-    proved, accuracy = sum(gains(evaluation)), sum(records[evaluation.received])
-    if evaluation.received == "repaired":  # no attack of ours is stronger
-        share, whole = proved / evaluation.samples, accuracy / evaluation.samples
-        return Overstatement(share, share, [share, whole], 0) if proved else None
-    if not proved and not records.keys() & {"counter_attack", "repaired"}:
+    samples = evaluation.samples
+    # Until the result is made, every figure is a number of samples.
+    proved = sum(gains(evaluation))
+    robust = sum(records[evaluation.received])
+    if evaluation.received == "repaired":  # No attack of ours is stronger, so we estimate nothing.
+        if not proved:
+            return None
+        share = proved / samples
+        return Overstatement(share, share, [share, robust / samples], 0)
+    if not proved and "counter_attack" not in records and "repaired" not in records:
         return None
-    on_path = sum(gains(evaluation, ["best_point"]))
+
+    on_path = sum(gains(evaluation, ["best_point"]))  # The attack found these, and lost them.
     if evaluation.accuracy.repaired is not None:
-        attacked = sum(share > 0.5 for share in records["best_point"])
-        found = max(0.0, accuracy - evaluation.accuracy.repaired * evaluation.samples)
-        noise = math.sqrt(evaluation.samples / Thresholds.fresh_draws)  # two standard errors
-        low, estimate = found - noise * bool(evaluation.random_model), found
-        high = on_path + _quantile([1.0] * round(max(0.0, found - on_path) + 1), _Z)
+        repaired = evaluation.accuracy.repaired * samples
+        breakable = _by_repair(evaluation, max(0.0, robust - repaired), on_path)
     else:
-        attacked, *counts = _extrapolated(evaluation)
-        low, estimate, high = (on_path + each for each in counts)
-    if _is_blind(evaluation):
-        high = accuracy
-    low = max(proved, low)
-    estimate = min(accuracy, max(low, estimate))
-    high = min(accuracy, max(high, estimate, on_path + (proved - on_path) / _LEAST_POWER))
-    proved, estimate, low, high = (it / evaluation.samples for it in (proved, estimate, low, high))
-    return Overstatement(proved, estimate, [low, high], attacked)
+        breakable = _by_counter_attack(evaluation, on_path)
+
+    low = max(proved, breakable.low)
+    estimate = min(robust, max(low, breakable.estimate))
+    high = max(breakable.high, estimate, on_path + (proved - on_path) / _LEAST_POWER)
+    if high > robust or _is_blind(evaluation):
+        high = robust
+    interval = [low / samples, high / samples]
+    return Overstatement(proved / samples, estimate / samples, interval, breakable.attacked)
 
 
 def _is_blind(evaluation: Evaluation) -> bool:
-    unstable = Indicator.UNSTABLE_PREDICTIONS.code in evaluation.triggered
-    blinded = any(each.code in BLINDING for each in evaluation.findings)
-    return unstable or blinded or bool(evaluation.random_model)
+    """Return whether our attack's failure says nothing, so that any survivor might break."""
+    if Indicator.UNSTABLE_PREDICTIONS.code in evaluation.triggered or evaluation.random_model:
+        return True
+    return not BLINDING.isdisjoint(evaluation.finding_codes)
 
 
-def _extrapolated(evaluation: Evaluation) -> tuple[int, float, float, float]:
-    """The samples attacked, and the lower end, estimate and upper end of those that would break.
+def _survivors(evaluation: SampleFields) -> list[int]:
+    records: Any = evaluation.sample_records
+    return [row for row, share in enumerate(records["best_point"]) if share > 0.5]
 
-    A survivor that we did not attack is no harder to break than the next attacked one by margin,
-    and no easier than the one before.
+
+def _by_repair(evaluation: Evaluation, broken: float, on_path: float) -> _Breakable:
+    """A repair attacks every survivor, so the number that it has `broken` is the estimate."""
+    low = broken
+    if evaluation.random_model:
+        two_standard_errors = math.sqrt(evaluation.samples / Thresholds.fresh_draws)
+        low -= two_standard_errors
+    events = round(max(0.0, broken - on_path) + 1)
+    high = on_path + _interval_end([1.0] * events, _Z)
+    return _Breakable(len(_survivors(evaluation)), low, broken, high)
+
+
+def _by_counter_attack(evaluation: Evaluation, on_path: float) -> _Breakable:
+    """Extrapolate from the survivors that the counter-attack tried to those that it skipped.
+
+    With the survivors sorted by margin, a skipped one is no harder to break than the next one that
+    was tried, and no easier than the one before.
     """
     records: Any = evaluation.records
     unknown = [None] * evaluation.samples
     results = records.get("counter_attack", unknown)
-    margins = records.get("clean_margin" if evaluation.minimum_norm else "margin", unknown)
-    survivors = [row for row, share in enumerate(records["best_point"]) if share > 0.5]
+    margin_column = "clean_margin" if evaluation.minimum_norm else "margin"
+    margins = records.get(margin_column, unknown)
+    survivors = _survivors(evaluation)
     survivors.sort(key=lambda row: math.inf if margins[row] is None else margins[row])
-    hits, gaps = [], [0]  # a gap counts the survivors between two attacked ones
+
+    hits = []  # Each tried survivor has 1 if it broke, and 0 if not.
+    gaps = [0]  # Each gap counts the skipped survivors between two that were tried.
     for row in survivors:
         if results[row] is None:
             gaps[-1] += 1
@@ -118,21 +182,31 @@ def _extrapolated(evaluation: Evaluation) -> tuple[int, float, float, float]:
             hits.append(records["best_point"][row] - results[row])
             gaps.append(0)
     if not hits:
-        return 0, 0, 0, len(survivors)
-    closer, farther = gaps[:-1], [gaps[0] + gaps[1], *gaps[2:]]
-    at_least = [hit * count for hit, count in zip(hits, closer, strict=True)]
-    at_most = [hit * (1 + count) for hit, count in zip(hits, farther, strict=True)]
-    near = survivors[: math.ceil(_NEAR * len(survivors))]
-    weight = len(near) / max(1, sum(results[row] is not None for row in near))
-    low = sum(hits) + math.floor(_quantile(at_least, -_Z))
-    weights = [max(each, hit * weight) for hit, each in zip(hits, at_most, strict=True)]
-    high = _quantile([*weights, weight], _Z) / _LEAST_POWER
-    return len(hits), low, (sum(hits) + sum(at_least) + sum(at_most)) / 2, high
+        return _Breakable(0, on_path, on_path, on_path + len(survivors))
+
+    # A hit implies the skipped survivors just before it, and allows those just after it.
+    skipped_before = gaps[:-1]
+    skipped_after = [gaps[0] + gaps[1], *gaps[2:]]
+    at_least = [hit * count for hit, count in zip(hits, skipped_before, strict=True)]
+    at_most = [hit * (1 + count) for hit, count in zip(hits, skipped_after, strict=True)]
+    low = sum(hits) + math.floor(_interval_end(at_least, -_Z))
+    estimate = (sum(hits) + sum(at_least) + sum(at_most)) / 2
+
+    # For the upper end, a hit stands for at least as many survivors as one try among the closest
+    # does, and there may be one further hit that we just missed.
+    closest = survivors[: math.ceil(_CLOSEST_SHARE * len(survivors))]
+    tried_closest = sum(results[row] is not None for row in closest)
+    per_try = len(closest) / max(1, tried_closest)
+    weights = [max(allowed, hit * per_try) for hit, allowed in zip(hits, at_most, strict=True)]
+    high = _interval_end([*weights, per_try], _Z) / _LEAST_POWER
+    return _Breakable(len(hits), on_path + low, on_path + estimate, on_path + high)
 
 
-def _quantile(weights: Sequence[float], deviations: float) -> float:
-    """An end of the interval of a weighted count of rare events (Fay and Feuer, 1997)."""
-    if not (total := sum(weights)):
+def _interval_end(weights: Sequence[float], deviations: float) -> float:
+    """Return an end of the interval of a weighted count of rare events (Fay and Feuer, 1997)."""
+    total = sum(weights)
+    if not total:
         return 0.0
-    spread = math.sqrt(sum(each**2 for each in weights)) / (3 * total)
-    return total * max(0.0, 1 - spread**2 + deviations * spread) ** 3  # Wilson and Hilferty's
+    # This is Wilson and Hilferty's approximation of the gamma distribution's quantile.
+    spread = math.sqrt(sum(weight**2 for weight in weights)) / (3 * total)
+    return total * max(0.0, 1 - spread**2 + deviations * spread) ** 3

@@ -12,7 +12,7 @@ from .answer import counted
 from .comparisons import per_sample, worst_cases
 from .data import Evaluation, Verdict
 from .overstatement import distinct_samples, gains, wilson
-from .proofs import by_margins
+from .proofs import has_clean_margins, split_by_model
 
 REPAIRED = "repaired"
 BEST_FIRST = ("no_known_failure", "not_checked", "unreliable", "invalid")
@@ -59,7 +59,7 @@ class Row:
     def lowest(self) -> float | None:
         """The share of samples with no known adversarial example, if we measured a valid one."""
         valid = [each for each in self.evaluations if each.verdict != "invalid"]
-        older = worst_cases(each for each in valid if each.tolerance is None)  # they hold no proofs
+        older = worst_cases(each for each in valid if not has_clean_margins(each))
         found = [it for each in valid for it in _proved(each)] + [it.accuracy for it in older]
         return min(found, default=None)
 
@@ -200,7 +200,7 @@ def _models(evaluations: Sequence[Evaluation]) -> dict[int, str]:
     models = [
         model
         for group in groups.values()
-        for model in ([group] if group[0].training_run else by_margins(group))
+        for model in ([group] if group[0].training_run else split_by_model(group))
     ]
     order = {id(each): number for number, each in enumerate(evaluations)}
     models.sort(key=lambda model: order[id(model[0])])

@@ -1,67 +1,178 @@
-"""From the records, indicators and findings to the overstatement and the verdict."""
+"""This module judges an evaluation, from its records, its indicators and its findings.
+
+Whoever changes any of those calls `with_findings`, so the verdict also holds after reports are
+combined or another attack's examples are added. The verdict is the first of these that applies:
+
+- "invalid": a finding shows that the accuracy does not describe the stated threat model.
+- "unreliable": the accuracy is too high by more than the tolerance, or there is a sign of failure
+  whose effect on the accuracy we could not measure.
+- "not_checked": something went unmeasured.
+- "no_known_failure".
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 from . import advice
-from .data import Accuracy, Evaluation, Finding, Verdict
+from .data import Accuracy, Evaluation, Finding, Records, Verdict, VerdictFields
 from .indicators import Indicator
 from .overstatement import BLINDING, gains, overstatement_of, sampling_interval
 
-_ROUNDING = 1e-9
-_SILENT, _INCOMPLETE = Indicator.SILENT_SUCCESS.code, Indicator.INCOMPLETE_OPTIMISATION.code
-_UNMITIGATED = Indicator.UNAVAILABLE_GRADIENTS.code, Indicator.UNCONSTRAINED_FAILURE.code
-_ASKED_FOR = "sanity-check"  # it tests more than the counter-attack does
 SCORED_OTHERWISE = "scored-otherwise"
-# `check_examples` is the way out of these findings.
-_DECLINED = frozenset({"ambiguous", "not-covered", SCORED_OTHERWISE})
+
+_ROUNDING = 1e-9
+_SILENT_SUCCESS = Indicator.SILENT_SUCCESS.code
+_NOT_CONVERGED = Indicator.INCOMPLETE_OPTIMISATION.code
+# If one of these still triggers after a repair, the repair's attacks have failed too.
+_FAILED_REPAIR = (Indicator.UNAVAILABLE_GRADIENTS.code, Indicator.UNCONSTRAINED_FAILURE.code)
+# The sanity checks test more than the counter-attack does, so it cannot clear their finding.
+_SANITY_CHECK = "sanity-check"
+# With these findings we could not read the attack, and `check_examples` is the way out.
+_UNREADABLE_ATTACK = frozenset({"ambiguous", "not-covered", SCORED_OTHERWISE})
 
 
 def with_findings(
     evaluation: Evaluation, findings: Iterable[Finding], **changes: Any
 ) -> Evaluation:
-    """With these findings in the place of its own, and the size and the verdict that follow."""
-    each = replace(evaluation, findings=list(findings), **changes)
-    each = replace(each, tags=_tag_accuracies(each.records))
-    is_repair = each.received == "repaired"
-    if each.sample_records and each.tolerance is not None:
-        is_valid = all(finding.effect != "invalid" for finding in each.findings)
-        size = overstatement_of(each) if is_valid else None
-        interval = sampling_interval(each, each.received)
-        each = replace(each, overstatement=size, sampling_interval=interval)
-        is_open = is_too_high(each) and not is_repair
-        each = replace(each, advice=advice.for_overstatement(each) if is_open else None)
-    if each.accuracy.repaired is not None and (each.remaining is not None or is_repair):
-        verdict, why = of_repair(each)
-        each = replace(each, repaired_verdict=verdict)
-        if is_repair:
-            return replace(each, verdict=verdict, reason=why if verdict == "not_checked" else None)
-    verdict = _verdict(each)
-    if verdict == "not_checked" and any(finding.code in _DECLINED for finding in each.findings):
-        each = replace(each, advice=advice.CHECK_EXAMPLES)
-    return replace(each, verdict=verdict, reason=each.reason if verdict == "not_checked" else None)
+    """Return the evaluation with these findings in place of its own, and judge it again.
+
+    `changes` are new values for any other fields.
+    """
+    evaluation = replace(evaluation, findings=list(findings), **changes)
+    evaluation = replace(evaluation, tags=_tag_accuracies(evaluation.records))
+    if evaluation.sample_records:
+        evaluation = _with_overstatement(evaluation)
+
+    is_our_repair = evaluation.received == "repaired"
+    has_repair = evaluation.accuracy.repaired is not None and evaluation.remaining is not None
+    if is_our_repair or has_repair:
+        verdict, why = of_repair(evaluation)
+        evaluation = replace(evaluation, repaired_verdict=verdict)
+        if is_our_repair:
+            return _with_verdict(evaluation, verdict, why)
+
+    verdict = _verdict(evaluation)
+    if verdict == "not_checked" and not _UNREADABLE_ATTACK.isdisjoint(evaluation.finding_codes):
+        evaluation = replace(evaluation, advice=advice.CHECK_EXAMPLES)
+    return _with_verdict(evaluation, verdict, evaluation.reason)
+
+
+def _with_overstatement(evaluation: Evaluation) -> Evaluation:
+    overstatement = None if _is_invalid(evaluation) else overstatement_of(evaluation)
+    interval = sampling_interval(evaluation, evaluation.received)
+    evaluation = replace(
+        evaluation, overstatement=overstatement, sampling_interval=interval, advice=None
+    )
+    if is_too_high(evaluation) and evaluation.received != "repaired":
+        return replace(evaluation, advice=advice.to_repair(evaluation))
+    return evaluation
+
+
+def _with_verdict(evaluation: Evaluation, verdict: Verdict, why: str | None) -> Evaluation:
+    reason = why if verdict == "not_checked" else None
+    return replace(evaluation, verdict=verdict, reason=reason)
+
+
+def _tag_accuracies(records: Records) -> dict[str, list[float]]:
+    """Return, for each accuracy of a multi-label task, the share on which each tag is right."""
+    accuracies = {}
+    for column, values in records.items():
+        if column.startswith("tags_"):
+            rows = [str(value) for value in values if value is not None]  # A row is like "0110".
+            shares = [flags.count("1") / len(rows) for flags in zip(*rows, strict=False)]
+            accuracies[column.removeprefix("tags_")] = shares
+    return accuracies
+
+
+def _verdict(evaluation: Evaluation) -> Verdict:
+    if _is_invalid(evaluation):
+        return "invalid"
+    if SCORED_OTHERWISE in evaluation.finding_codes:
+        return "not_checked"  # What we measured is not what the program reports.
+    doubts = set(unanswered(evaluation))
+    if "ambiguous" in evaluation.finding_codes:
+        # Most short attacks have not converged, and without a known ball we cannot test the effect.
+        doubts.discard(_NOT_CONVERGED)
+    if is_too_high(evaluation) or doubts:
+        return "unreliable"
+    if _has_gaps(evaluation):
+        return "not_checked"
+    return "no_known_failure"
+
+
+def _is_invalid(evaluation: VerdictFields) -> bool:
+    return any(finding.effect == "invalid" for finding in evaluation.findings)
+
+
+def _has_gaps(evaluation: Evaluation) -> bool:
+    """Return whether something that the verdict needs went unmeasured."""
+    if any(result.status == "not_measured" for result in evaluation.indicators.values()):
+        return True
+    if any(finding.effect == "not_checked" for finding in evaluation.findings):
+        return True
+    # The counter-attack may have been due, and have had no budget for any survivor.
+    records: Any = evaluation.records
+    was_due = "counter_attack" in records and any(share > 0.5 for share in records["best_point"])
+    overstatement = evaluation.overstatement
+    return was_due and overstatement is not None and not overstatement.samples
+
+
+def is_too_high(evaluation: VerdictFields) -> bool:
+    """Return whether the lower end of the overstatement exceeds the tolerance."""
+    if evaluation.overstatement is None:
+        return False
+    return evaluation.overstatement.interval[0] > evaluation.tolerance + _ROUNDING
+
+
+def unanswered(evaluation: Evaluation) -> list[str]:
+    """Return the codes of the indicators and findings whose effect on the accuracy is not known."""
+    codes = list(dict.fromkeys([*evaluation.triggered, *evaluation.weak_attack_codes]))
+    best_point = evaluation.accuracy.best_point
+    if best_point is None:
+        return codes
+    answered = {_SILENT_SUCCESS}  # The lost successes are counted exactly.
+    # An accuracy of about zero cannot be too high. Without eps, the distances still can.
+    if best_point <= evaluation.tolerance and evaluation.eps is not None:
+        answered.update(codes)
+    elif _was_attacked_with_gradients(evaluation):
+        answered.update([_NOT_CONVERGED, *evaluation.weak_attack_codes])
+    answered.discard(_SANITY_CHECK)
+    return [code for code in codes if code not in answered]
+
+
+def _was_attacked_with_gradients(evaluation: VerdictFields) -> bool:
+    """Return whether a stronger attack of ours has measured what a weak attack missed."""
+    if evaluation.overstatement is None or not evaluation.overstatement.samples:
+        return False
+    return BLINDING.isdisjoint(evaluation.finding_codes)
 
 
 def of_repair(evaluation: Evaluation) -> tuple[Verdict, str]:
-    """The verdict on the repaired accuracy, and why."""
-    tolerance = (evaluation.tolerance or 0) + _ROUNDING
-    effects = {it.effect: it.code for it in evaluation.findings if it.code not in BLINDING}
-    if "invalid" in effects:
+    """Return the verdict on the repaired accuracy, and the reason for it."""
+    tolerance = evaluation.tolerance + _ROUNDING
+    # A repair has its own gradients, so the findings on the model's do not concern it.
+    code_by_effect = {
+        finding.effect: finding.code
+        for finding in evaluation.findings
+        if finding.code not in BLINDING
+    }
+    if "invalid" in code_by_effect:
         return "invalid", "the accuracy does not describe the stated threat model"
-    has_records = "repaired" in evaluation.sample_records
-    beaten = sum(gains(evaluation, over="repaired")) if has_records else 0
-    if beaten > tolerance * evaluation.samples:
-        return "unreliable", f"another attack broke {beaten:.0f} of its survivors"
-    if "not_checked" in effects:
-        return "not_checked", f"see the finding {effects['not_checked']}"
+    if "repaired" in evaluation.sample_records:
+        missed = sum(gains(evaluation, over="repaired"))
+        if missed > tolerance * evaluation.samples:
+            return "unreliable", f"another attack broke {missed:.0f} of its survivors"
+    if "not_checked" in code_by_effect:
+        return "not_checked", f"see the finding {code_by_effect['not_checked']}"
     if (evaluation.accuracy.repaired or 0) <= tolerance:
         return "no_known_failure", "too few samples survive for the accuracy to be too high"
     if evaluation.remaining is None:
         return "not_checked", "no indicator was measured on this attack"
-    if stuck := ", ".join(code for code in evaluation.remaining if code in _UNMITIGATED):
-        return "unreliable", f"{stuck} still triggered, which may hide an error of any size"
-    if evaluation.repair_unfinished or _INCOMPLETE in evaluation.remaining:
+    failures = ", ".join(code for code in evaluation.remaining if code in _FAILED_REPAIR)
+    if failures:
+        return "unreliable", f"{failures} still triggered, which may hide an error of any size"
+    if evaluation.repair_unfinished or _NOT_CONVERGED in evaluation.remaining:
         return "not_checked", "its attacks were still gaining when it ended: raise its budget"
     if evaluation.remaining:
         codes = ", ".join(evaluation.remaining)
@@ -69,68 +180,27 @@ def of_repair(evaluation: Evaluation) -> tuple[Verdict, str]:
     return "no_known_failure", "no indicator remains, and further attacks broke nothing"
 
 
-def _tag_accuracies(records: Any) -> dict[str, list[float]]:
-    """The share of the samples on which each tag is the label's."""
-    found = {}
-    for column in (each for each in records if each.startswith("tags_")):
-        rows = [str(each) for each in records[column] if each is not None]
-        shares = [flags.count("1") / len(rows) for flags in zip(*rows, strict=False)]
-        found[column.removeprefix("tags_")] = shares
-    return found
-
-
 def withheld(
     evaluation: Evaluation, finding: Finding, reported: float | None, **changes: Any
 ) -> Evaluation:
-    """With its indicators, and with no accuracy but the program's own, if that is known."""
-    unknown: dict[str, Any] = dict.fromkeys(("overstatement", "sampling_interval", "advice"))
-    unknown |= {"records": {}, "pictures": [], "curves": [], "repair": [], "search": None}
-    unknown |= dict.fromkeys(("remaining", "repair_unfinished", "repaired_verdict"))
-    unknown |= {"accuracy": Accuracy(reported=reported), "reason": finding.message, **changes}
-    return with_findings(evaluation, [*evaluation.findings, finding], **unknown)
+    """Return the evaluation without the accuracies that we measured, for the reason in `finding`.
 
-
-def is_too_high(evaluation: Evaluation) -> bool:
-    """Whether the overstatement's lower end exceeds the tolerance."""
-    size = evaluation.overstatement
-    return size is not None and size.interval[0] > (evaluation.tolerance or 0) + _ROUNDING
-
-
-def unanswered(evaluation: Evaluation) -> list[str]:
-    """The codes of the indicators and findings whose effect on the accuracy is not known."""
-    weak = [each.code for each in evaluation.findings if each.effect == "unreliable"]
-    codes = list(dict.fromkeys([*evaluation.triggered, *weak]))
-    best, size = evaluation.accuracy.best_point, evaluation.overstatement
-    if evaluation.tolerance is None or best is None:
-        return codes
-    answered = {_SILENT}  # its size is known exactly
-    if best <= evaluation.tolerance and evaluation.eps is not None:  # else distances are reported
-        answered |= set(codes)
-    elif size and size.samples and BLINDING.isdisjoint(it.code for it in evaluation.findings):
-        answered |= {_INCOMPLETE, *weak}
-    return [code for code in codes if code not in answered or code == _ASKED_FOR]
-
-
-def _is_untried(evaluation: Evaluation) -> bool:
-    """Whether the counter-attack was due, and had no budget for any survivor."""
-    records: Any = evaluation.records
-    size = evaluation.overstatement
-    is_due = "counter_attack" in records and any(it > 0.5 for it in records["best_point"])
-    return is_due and size is not None and not size.samples
-
-
-def _verdict(evaluation: Evaluation) -> Verdict:
-    statuses = {indicator.status for indicator in evaluation.indicators.values()}
-    effects = {finding.effect for finding in evaluation.findings}
-    if "invalid" in effects:
-        return "invalid"
-    codes, doubts = {each.code for each in evaluation.findings}, set(unanswered(evaluation))
-    if SCORED_OTHERWISE in codes:  # what we measured is not what the program reports
-        return "not_checked"
-    if "ambiguous" in codes and evaluation.tolerance is not None:
-        doubts.discard(_INCOMPLETE)  # most short attacks show it, and no ball is there to test it
-    if is_too_high(evaluation) or doubts:
-        return "unreliable"
-    if "not_measured" in statuses or "not_checked" in effects or _is_untried(evaluation):
-        return "not_checked"
-    return "no_known_failure"
+    Its indicators stay. `reported` is the program's own accuracy, if that is known, and `changes`
+    are new values for any other fields.
+    """
+    erased: dict[str, Any] = {
+        "accuracy": Accuracy(reported=reported),
+        "reason": finding.message,
+        "overstatement": None,
+        "sampling_interval": None,
+        "advice": None,
+        "records": {},
+        "pictures": [],
+        "curves": [],
+        "repair": [],
+        "remaining": None,
+        "repair_unfinished": None,
+        "repaired_verdict": None,
+        "search": None,
+    }
+    return with_findings(evaluation, [*evaluation.findings, finding], **(erased | changes))

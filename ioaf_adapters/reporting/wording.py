@@ -171,7 +171,7 @@ def cure(code: str, indicator: IndicatorResult) -> str:
 def is_harmless(code: str, evaluation: Evaluation) -> bool:
     """Whether this indicator or finding would have decided the verdict, but for the measurement."""
     weak = (each.code for each in evaluation.findings if each.effect == "unreliable")
-    decides = evaluation.verdict in ("invalid", "unreliable") or evaluation.tolerance is None
+    decides = evaluation.verdict in ("invalid", "unreliable")
     is_open = code in unanswered(evaluation)
     return not decides and not is_open and code in (*evaluation.triggered, *weak)
 
