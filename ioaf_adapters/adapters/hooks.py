@@ -1,4 +1,9 @@
-"""What an adapter asks the patching layer to replace in its library."""
+"""The hooks that an adapter asks the patching layer to install in its library.
+
+An adapter's `hooks(module)` returns a list of three kinds. An `Entry` is where a call of an attack
+begins. A `Tap` is a method that we listen to during such a call, and an `Attribute` is one that
+reads differently during it. These are plain data: `patching/wrapper.py` installs them.
+"""
 
 import inspect
 from collections.abc import Callable, Generator
@@ -9,35 +14,41 @@ from typing import Any
 
 from .interceptor import Interceptor, takes_gradient
 
-# The library whose attack is running, and its import name: a repository's copy may have any.
+# This holds the name of the library whose attack is running, and the name that it was imported by.
+# The two differ for a copy of the library inside a repository.
 RUNNING: ContextVar[tuple[str, str]] = ContextVar("running", default=("", ""))
 
 
 class NotCovered(Exception):
-    """The call is to run untouched. The message says why."""
+    """An adapter raises this for a call that is to run untouched. The message says why."""
 
 
 @dataclass
 class Invocation:
-    """The arguments of an intercepted call. For a method, position 0 is `self`."""
+    """An intercepted call that has yet to be made. For a method, position 0 is `self`."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
     def argument(self, position: int, name: str | None = None) -> Any:
-        """None if it was not given. `name` is needed where the signature does not tell it."""
+        """Return an argument, whether it was given by position or by keyword, or else None.
+
+        `name` is its keyword, which is needed only where the signature does not tell it.
+        """
         if position < len(self.args):
             return self.args[position]
         return self.kwargs.get(name or self._name(position))
 
     def replace(self, position: int, value: Any) -> None:
+        """Replace an argument, and leave the caller's own tuple and dictionary as they are."""
         if position < len(self.args):
             self.args = (*self.args[:position], value, *self.args[position + 1 :])
         else:
             self.kwargs = self.kwargs | {self._name(position): value}
 
     def by_name(self) -> dict[str, Any]:
+        """Return all arguments by their names, with the defaults of those that were not given."""
         bound = inspect.signature(self.function).bind(*self.args, **self.kwargs)
         bound.apply_defaults()
         return dict(bound.arguments)
@@ -49,15 +60,23 @@ class Invocation:
 
 Steps = Generator[None, Any, None]
 Around = Callable[[Any, Invocation], Steps]
-"""Given the interceptor. Runs up to its one `yield` before the call, and is sent the result."""
+"""A generator function that surrounds one call, and is given the interceptor and the invocation.
+
+It runs up to its one `yield` before the call, and is sent the call's result. If it returns without
+yielding, the call is made all the same.
+"""
 
 
 @dataclass(frozen=True)
 class Entry:
     """A way into an attack: a function of a module, or a method of a class and its subclasses.
 
-    `describe` may replace arguments. `inputs` is the position of the clean inputs, with their
-    keyword where the signature does not tell it. Inside another attack, `nested` runs instead.
+    Attributes:
+        owner: The module or the class.
+        name: The name of the function or method.
+        describe: Reads a call into an `Interceptor`. It may replace the call's arguments.
+        inputs: The position of the clean inputs, with their keyword if the signature hides it.
+        nested: What runs instead of `describe` if the call is made inside another attack.
     """
 
     owner: Any
@@ -69,7 +88,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Tap:
-    """A method, of a class and its subclasses, that matters only during a watched call."""
+    """A method of a class and its subclasses, which `around` surrounds during a watched call."""
 
     owner: type
     name: str
@@ -78,7 +97,7 @@ class Tap:
 
 @dataclass(frozen=True)
 class Attribute:
-    """An attribute that reads as `disguise(interceptor, instance, value)` during a call."""
+    """An attribute that reads as `disguise(interceptor, instance, value)` during a watched call."""
 
     owner: type
     name: str
@@ -89,10 +108,12 @@ Hook = Entry | Tap | Attribute
 
 
 def record_query(interceptor: Interceptor, invocation: Invocation) -> Steps:
-    """An `Around` for a method that maps its first argument to the attacked model's scores."""
-    owner, points = invocation.args[0], invocation.argument(1)
+    """Record a call of a method that maps its first argument to the attacked model's scores."""
+    owner = invocation.args[0]
+    points = invocation.argument(1)
     if interceptor.early_stops:
         model = partial(invocation.function, owner)
         invocation.function = lambda *_, **__: interceptor.forward(model, points)
     with interceptor.paused():
-        interceptor.observe(points, (yield), takes_gradient(points))
+        output = yield
+        interceptor.observe(points, output, step=takes_gradient(points))

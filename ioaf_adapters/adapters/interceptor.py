@@ -1,4 +1,12 @@
-"""Passes the model queries of one attack call to its recorders."""
+"""The interceptor passes the model queries of one call of an attack to that call's recorders.
+
+An adapter makes an `Interceptor` as the call begins, and its hooks hand it each query. When the
+attack returns, the interceptor ends the recording and has it measured. Adapters subclass it where
+their library returns more than one tensor, or makes queries that are no part of the attack.
+
+A *run* is one stretch of an attack on some of the samples, such as a restart or a member of an
+ensemble. A query is a *step* if the attack takes a gradient there.
+"""
 
 import copy
 import operator
@@ -21,26 +29,29 @@ from . import norms
 
 
 class Interceptor:
-    """Holds one `Call` for each result that the library will return, usually one.
+    """Holds one `Call` for each result that the library will return, which is usually one.
 
-    Calls whose norm is inferred are guesses at a single result. All of them get every query, and
-    the one that fits is kept.
+    Calls whose norm is inferred are instead guesses at a single result. All of them get every
+    query, and the one that fits the result is kept.
 
-    While `busy`, all hooks stand aside: the model is running, or we are. A defence that uses
-    an attack library inside its forward pass is not the watched attack.
-    `ending` turns points into a result of the library's, so that `early_stop` can end the call.
+    `ending` turns points into a result of the library's, so that the option `early_stop` can end
+    the call once all samples are broken.
     """
 
     def __init__(self, *calls: Call, ending: Callable[[Tensor], Any] | None = None) -> None:
-        self.calls, self.ending = calls, ending
+        self.calls = calls
+        self.ending = ending
         self.recorders: list[Recorder] = []
-        self.early_stops: list[EarlyStop] = []  # one for each recorder, or none
-        self.part: int | None = None  # the one call that gets the queries, if not all do
+        self.early_stops: list[EarlyStop] = []  # There is one for each recorder, or none at all.
+        self.part: int | None = None  # If this is set, only the call of this number gets queries.
+        # While this is set, the model is running or we are, and all hooks stand aside. A defence
+        # that uses an attack library inside its forward pass is not the watched attack.
         self.busy = False
-        self.error: Exception | None = None
+        self.error: Exception | None = None  # This is our own first error, never the attack's.
 
     @property
     def recorder(self) -> Recorder:
+        """The first of the recorders that get the present queries."""
         return self._active[0]
 
     @property
@@ -49,37 +60,44 @@ class Interceptor:
 
     @property
     def listening(self) -> bool:
+        """Whether a query that is made now is to be recorded."""
         return bool(self.recorders) and not self.busy and self.error is None
 
     def start(self, watched: WatchedCall) -> None:
+        """Begin to record, unless `watched` decides that the call is to be left alone."""
         recorders = watched.start(self.calls)
         if recorders and watched.may_stop_early(self.calls[0]):
-            self.early_stops = [EarlyStop(each, self.ending is not None) for each in recorders]
+            can_end_call = self.ending is not None
+            self.early_stops = [EarlyStop(recorder, can_end_call) for recorder in recorders]
         self.recorders = recorders
 
     def finish(
         self, watched: WatchedCall, result: Any, write_back: WriteBack | None, again: Context
     ) -> Any:
-        """End the recording and have it measured. Returns what the program is to get."""
+        """End the recording and have it measured. Return what the program is to get.
+
+        `write_back` puts better points into the library's `result`. `again` gives the block in
+        which the attack may be run once more.
+        """
         self.busy = True
         with self.guarded():
             recordings = self.recordings(result)
         if self.error:
-            watched.diagnose([each.call for each in self.recorders], None)
+            watched.diagnose([recorder.call for recorder in self.recorders], None)
             raise self.error
         if self.early_stops:
             recordings = list(map(EarlyStop.restore, self.early_stops, recordings))
         return watched.finish(recordings, result, write_back, again)
 
     def on_error(self, watched: WatchedCall, error: Exception) -> None:
-        """The attack raised."""
+        """End the recording of an attack that raised, and look for the cause in its set-up."""
         self.busy = True
         with self.guarded():
             self.close(self.calls[0].threat.clean)
-        watched.diagnose([each.call for each in self.recorders], error)
+        watched.diagnose([recorder.call for recorder in self.recorders], error)
 
     def returned(self, result: Any) -> list[Tensor]:
-        """The points in the library's result, for each call."""
+        """Return the points in the library's result, as one tensor for each call."""
         return [as_tensor(result)]
 
     def successes(self, result: Any) -> Tensor | None:
@@ -87,6 +105,7 @@ class Interceptor:
         return None
 
     def recordings(self, result: Any) -> list[Recording]:
+        """Close the recorders, and return what each has recorded."""
         results = self.returned(result)
         self.close(results[0])
         recordings = list(map(Recorder.finish, self.recorders, results))
@@ -97,26 +116,32 @@ class Interceptor:
         return [replace(recording, library_successes=flags) for recording, flags in pairs]
 
     def close(self, returned: Tensor) -> None:
+        """Close the recorders. Of guesses at the norm, keep the one that fits these points."""
         if "norm" in self.calls[0].inferred:
-            threats = [each.threat for each in self.calls]
+            threats = [call.threat for call in self.calls]
             self.recorders = [self.recorders[norms.fitting(threats, returned)]]
         for recorder in self.recorders:
             recorder.close()
 
     def observe(self, points: Any, output: Any, step: bool) -> None:
+        """Record a query that the attack has made, with the model's output."""
         points = as_tensor(points)
         for recorder in self._active:
-            recorder.observe(points, recorder.call.model.readout(output, len(points)), step)
+            scores = recorder.call.model.readout(output, len(points))
+            recorder.observe(points, scores, step)
 
     def visit(self, points: Any, step: bool = False) -> None:
+        """Record points for which the attack has no scores, so that we query the model for them."""
         with self.paused():
             for recorder in self._active:
                 recorder.visit(as_tensor(points), step)
 
     def forward(self, model: Callable[[Any], Any], points: Any) -> Any:
-        """Call the model; under `early_stop`, on the unbroken rows only."""
-        stops = self.early_stops
-        return stops[self.part or 0](model, points) if stops else model(points)
+        """Call the model. Under the option `early_stop`, it gets only the unbroken rows."""
+        if not self.early_stops:
+            return model(points)
+        early_stop = self.early_stops[self.part or 0]
+        return early_stop(model, points)
 
     def query(self, model: Callable[..., Any], points: Any, *args: Any, **kwargs: Any) -> Any:
         """Call the model once, and record the query."""
@@ -125,11 +150,12 @@ class Interceptor:
         with self.paused():
             output = self.forward(lambda rows: model(rows, *args, **kwargs), points)
             with self.guarded():
-                self.observe(points, output, takes_gradient(points))
+                self.observe(points, output, step=takes_gradient(points))
         return output
 
     @contextmanager
     def run(self, samples: Tensor | None, method: Method | None) -> Iterator[None]:
+        """Record the block's queries as one run of this method on these samples."""
         recorders = self._active
         for recorder in recorders:
             recorder.open_run(samples, method)
@@ -140,11 +166,12 @@ class Interceptor:
                 recorder.close_run()
 
     def paused(self) -> assigned:
+        """Return a block in which all hooks stand aside."""
         return assigned(self, "busy", value=True)
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
-        """An error of ours ends the recording, and not the attack."""
+        """Catch an error of ours in the block, so that it ends the recording and not the attack."""
         try:
             yield
         except Exception as error:
@@ -152,16 +179,25 @@ class Interceptor:
             self.error = self.error or error
 
 
+def raw(values: Any) -> Any:
+    """Return the tensor inside one of Foolbox's EagerPy wrappers, and anything else as it is."""
+    return getattr(values, "raw", values)
+
+
 def takes_gradient(points: Any) -> bool:
-    return bool(getattr(getattr(points, "raw", points), "requires_grad", False))
+    """Return whether the attack is about to take a gradient at these points."""
+    return bool(getattr(raw(points), "requires_grad", False))
 
 
 class ModelProxy(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """A model in all but its call, which goes through `query(model, *args)`. Copies are real."""
+    """Acts as the model does, except that a call goes through `query(model, *args)`.
+
+    A copy or a pickle of the proxy is one of the model, so that nothing of ours stays in it.
+    """
 
     def __init__(self, model: Any, query: Callable[..., Any]) -> None:
         super().__init__(model)
-        self._self_query = query
+        self._self_query = query  # With this prefix, wrapt does not set it on the model.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not args:
@@ -182,14 +218,18 @@ class ModelProxy(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
 
 def unwrapped(model: Any) -> Any:
+    """Return the model behind a `ModelProxy`, and anything else as it is."""
     return model.__wrapped__ if type(model) is ModelProxy else model
 
 
 def visiting(model: Any, visit: Visit) -> Any:
-    """The model for a rerun. Its iterates are the points at which a gradient is taken."""
+    """Return a proxy for a rerun of the attack, which shows each query to `visit` first.
+
+    The points at which a gradient is taken count as the attack's iterates.
+    """
 
     def query(model: Any, points: Any, *args: Any, **kwargs: Any) -> Any:
-        visit(getattr(points, "raw", points), takes_gradient(points))
+        visit(raw(points), takes_gradient(points))
         return model(points, *args, **kwargs)
 
     return ModelProxy(model, query)

@@ -1,4 +1,9 @@
-"""Helpers for reading an attack object."""
+"""Helpers that the adapters share to read an attack's settings, class, inputs and labels.
+
+They turn the many ways in which libraries spell a norm, a bound or a label into our own, and
+raise `NotCovered` for what we cannot measure. A `package` is a library's usual import name. If the
+running attack comes from a copy of that library under another name, the copy is meant.
+"""
 
 import importlib
 import inspect
@@ -18,95 +23,132 @@ from .hooks import RUNNING, NotCovered
 
 T = TypeVar("T")
 
-# They change from call to call, or do not change the attack.
+# These settings change from call to call, or do not change the attack.
 _INCIDENTAL = frozenset({"seed", "verbose", "device", "batch_size", "sanity_checks"})
-_MULTI_LABEL = weakref.WeakSet[nn.Module]()
+_MULTI_LABEL_MODELS = weakref.WeakSet[nn.Module]()
 
 
 def plain(values: Mapping[str, Any]) -> dict[str, Scalar]:
-    """The settings that are single values, as JSON can hold them."""
-    found: dict[str, Scalar] = {}
+    """Return the settings that are single values, in a form that JSON can hold."""
+    settings: dict[str, Scalar] = {}
     for name, value in values.items():
         if isinstance(value, np.generic | np.ndarray | Tensor) and value.ndim == 0:
             value = value.item()
+        if isinstance(value, float) and not math.isfinite(value):
+            value = str(value)
         if name not in _INCIDENTAL and isinstance(value, bool | int | float | str):
-            finite = not isinstance(value, float) or math.isfinite(value)
-            found[name] = value if finite else str(value)
-    return found
+            settings[name] = value
+    return settings
 
 
 def settings_of(attack: object) -> dict[str, Scalar]:
-    """The current values of the attack's constructor arguments."""
-    constructors = (vars(cls).get("__init__") for cls in type(attack).__mro__)
-    codes = (each.__code__ for each in constructors if inspect.isfunction(each))
-    arguments = (it.co_varnames[1 : it.co_argcount + it.co_kwonlyargcount] for it in codes)
-    names = [name for each in arguments for name in each]
-    return plain({name: vars(attack).get(name, vars(attack).get(f"_{name}")) for name in names})
+    """Return the present values of the arguments of the attack's constructors.
+
+    Each is looked for in an attribute of the same name, with or without a leading underscore.
+    """
+    names: list[str] = []
+    for cls in type(attack).__mro__:
+        constructor = vars(cls).get("__init__")
+        if inspect.isfunction(constructor):
+            code = constructor.__code__
+            names += code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
+    attributes = vars(attack)
+    return plain({name: attributes.get(name, attributes.get(f"_{name}")) for name in names})
 
 
 def shallow_copy(original: T, **changes: Any) -> T:
-    """A shallow copy made past `__getstate__` and `__setattr__`, which here have side effects."""
+    """Return a shallow copy with these attributes changed.
+
+    It bypasses `__getstate__` and `__setattr__`, which have side effects in some libraries.
+    """
     copy = object.__new__(type(original))
     vars(copy).update(vars(original), **changes)
     return copy
 
 
 def module(package: str, name: str = "") -> Any:
-    """A module of the library, under whatever name the running copy of it has."""
-    return importlib.import_module(f"{_root(package)}.{name}".rstrip("."))
+    """Import a module of the library, or without a `name` its top package."""
+    return importlib.import_module(f"{_import_name(package)}.{name}".rstrip("."))
 
 
-def _root(package: str) -> str:
-    library, root = RUNNING.get()
-    return root if library == package else package
+def _import_name(package: str) -> str:
+    running_library, import_name = RUNNING.get()
+    return import_name if running_library == package else package
 
 
 def defined_in(source: ModuleType) -> set[str]:
-    """The module's own classes and functions."""
-    code = (it for it in list(vars(source).items()) if issubclass(type(it[1]), type | FunctionType))
-    return {name for name, value in code if value.__module__ == source.__name__}
+    """Return the names of the classes and functions that the module defines and does not import."""
+    names = set()
+    for name, value in list(vars(source).items()):
+        # `isinstance` would ask for `__class__`, which a lazy object may answer by loading.
+        if issubclass(type(value), type | FunctionType) and value.__module__ == source.__name__:
+            names.add(name)
+    return names
 
 
 def _is_within(cls: type, package: str) -> bool:
-    return f"{cls.__module__}.".startswith(f"{_root(package)}.")
+    return f"{cls.__module__}.".startswith(f"{_import_name(package)}.")
 
 
 def reach(steps: int | None, size: Any) -> float:
-    """How far the steps go together, for an attack that has several of a known size."""
+    """Return how far the steps go together, or infinity unless several have a known size."""
     if size is None or steps is None or steps < 2:
         return math.inf
-    return steps * float(size if isinstance(size, float) else as_tensor(size).max())
+    if not isinstance(size, float):
+        size = as_tensor(size).max()
+    return steps * float(size)
 
 
 def fixed_step(steps: int | None, size: Any) -> float:
-    """The size, for an attack that takes several steps of it; and otherwise 0."""
-    return far / (steps or 1) if math.isfinite(far := reach(steps, size)) else 0.0
+    """Return the step size as a number, or 0 unless several steps have a known size."""
+    distance = reach(steps, size)
+    if steps is None or not math.isfinite(distance):
+        return 0.0
+    return distance / steps
 
 
 def known_as(attack: object, package: str, table: Mapping[str, T]) -> T | None:
-    """The table's row for the attack's class, or for its nearest ancestor in the library."""
-    for cls in (attack if isinstance(attack, type) else type(attack)).__mro__:
+    """Return the table's row for the attack's class, or for its nearest ancestor in the library.
+
+    The table is by class name. `attack` may also be the class itself.
+    """
+    attack_class = attack if isinstance(attack, type) else type(attack)
+    for cls in attack_class.__mro__:
         if _is_within(cls, package) and cls.__name__ in table:
             return table[cls.__name__]
     return None
 
 
+def is_a(item: object, package: str, class_name: str) -> bool:
+    """Return whether the item is an instance of the library's class of this name."""
+    return bool(known_as(item, package, {class_name: True}))
+
+
 def is_stock(item: object, method: str, package: str) -> bool:
-    """Whether the library's own code, and not the user's, answers to this method."""
-    owner = next(cls for cls in type(item).__mro__ if method in vars(cls))
-    return method not in vars(item) and _is_within(owner, package)
+    """Return whether this method of the item is the library's own, and not a user's override."""
+    defining_class = next(cls for cls in type(item).__mro__ if method in vars(cls))
+    return method not in vars(item) and _is_within(defining_class, package)
+
+
+def is_plain_cross_entropy(criterion: Any) -> bool:
+    """Return whether this is PyTorch's cross-entropy, with no class weights and no smoothing."""
+    if type(criterion) is not nn.CrossEntropyLoss:
+        return False
+    return criterion.weight is None and not criterion.label_smoothing
 
 
 def order(norm: Any) -> float:
-    """The p of a norm, however a library spells it."""
-    p = float(norm.removeprefix("L") if isinstance(norm, str) else norm)
+    """Return the p of a norm that is spelled as 2, "2", "L2", "inf" or "Linf"."""
+    if isinstance(norm, str):
+        norm = norm.removeprefix("L")
+    p = float(norm)
     if p < 1 and p != 0:
         raise NotCovered(f"the norm L{p:g} is not covered")
     return p
 
 
 def bound(value: Any, clean: Tensor, absent: float = math.nan) -> Bound:
-    """A radius or an edge of the box, as a number or as a tensor that fits `clean`."""
+    """Return a radius or an edge of the box, as a number or as a tensor in the shape of `clean`."""
     if value is None:
         return absent
     if isinstance(value, numbers.Real):
@@ -115,11 +157,12 @@ def bound(value: Any, clean: Tensor, absent: float = math.nan) -> Bound:
 
 
 def box(low: Any, high: Any, clean: Tensor) -> tuple[Bound, Bound]:
-    return bound(low, clean, -math.inf), bound(high, clean, math.inf)
+    """Return the lowest and highest values of the inputs. An edge that is None is infinite."""
+    return bound(low, clean, absent=-math.inf), bound(high, clean, absent=math.inf)
 
 
 def inputs(values: Any, batch_size: int | None = None) -> Tensor:
-    """A private copy of the clean inputs.
+    """Return a private copy of the clean inputs.
 
     A whole test set, which the attack only reads in batches, is copied only to get it to the host.
     """
@@ -131,22 +174,28 @@ def inputs(values: Any, batch_size: int | None = None) -> Tensor:
 
 
 def labels(values: Any, tags: bool = False) -> Tensor:
-    """Class indices, from indices or from one row of weights per sample; shape (n,).
+    """Return class indices, shape (n,), from indices or from one row of weights per sample.
 
-    Rows of zeros and ones stay tags if some row has not one 1, or if they are known to be `tags`.
+    Rows of zeros and ones may instead be the tags of a multi-label task. They keep their shape
+    (n, tags) if some row does not have exactly one 1, or if `tags` says that they are tags.
     """
-    found = as_tensor(values)
-    if found.ndim != 2 or found.shape[1] == 1:
-        return found.flatten().long()
-    are_flags = ((found == 0) | (found == 1)).all()
-    if are_flags and (tags or (found.sum(1) != 1).any()):
-        return found.float()
-    return Goal.predicted(found.float())
+    table = as_tensor(values)
+    if table.ndim != 2 or table.shape[1] == 1:
+        return table.flatten().long()
+    are_flags = ((table == 0) | (table == 1)).all()
+    if are_flags and (tags or (table.sum(1) != 1).any()):
+        return table.float()
+    return Goal.predicted(table.float())
 
 
 def labels_for(model: Any, values: Any) -> Tensor:
-    """A small batch of a multi-label task may have one tag in each row, so its model is noted."""
-    found = labels(values, tags=isinstance(model, nn.Module) and model in _MULTI_LABEL)
-    if found.ndim == 2 and isinstance(model, nn.Module):
-        _MULTI_LABEL.add(model)
-    return found
+    """Return `labels(values)`, and remember a model whose labels are tags.
+
+    A later, small batch of that task may have one tag in each row, and so look one-hot.
+    """
+    if not isinstance(model, nn.Module):
+        return labels(values)
+    result = labels(values, tags=model in _MULTI_LABEL_MODELS)
+    if result.ndim == 2:
+        _MULTI_LABEL_MODELS.add(model)
+    return result

@@ -1,4 +1,8 @@
-"""Reads an ART attack and the arguments of its `generate`."""
+"""The adapter for ART: it lists the hooks, and reads a call of `generate` into a `Call`.
+
+`kinds.py` knows each of ART's attacks, `estimator.py` its models, and `taps.py` what happens while
+the attack runs. `run`, `targets` and `copy_of` let the checks run such an attack by themselves.
+"""
 
 import importlib
 import math
@@ -17,49 +21,55 @@ from ..integration import parent
 from ..norms import guesses
 from ..reconfigure import longer_run
 from . import taps
-from .estimator import as_art_labels, idle_defences, model_of, predicts_otherwise
-from .kinds import KINDS, Kind, kind_of, method_of, worker
+from .estimator import idle_defences, model_of, predicts_otherwise
+from .kinds import KINDS, Kind, generate, kind_of, method_of, worker
 from .taps import ArtInterceptor
+
+_DEFAULT_BATCH_SIZE = 128  # This is the default of an estimator's `predict`.
 
 
 def hooks(module: ModuleType) -> list[Hook]:
+    """Return what to hook, given ART's package `attacks`."""
     estimators = f"{parent(module)}.estimators.classification"
     pytorch = importlib.import_module(f"{estimators}.pytorch").PyTorchClassifier
     scikit = importlib.import_module(f"{estimators}.scikitlearn").ScikitlearnClassifier
-    gradients = ("loss_gradient", "class_gradient")
     return [
-        Entry(module.EvasionAttack, "generate", describe, (1, "x"), taps.member),
-        *(Tap(owner, "predict", taps.predict) for owner in (pytorch, scikit)),
-        *(Tap(pytorch, name, taps.gradient) for name in gradients),
-        *(Tap(scikit, name, taps.closed_form_gradient) for name in gradients),
+        Entry(module.EvasionAttack, "generate", describe, inputs=(1, "x"), nested=taps.member),
+        Tap(pytorch, "predict", taps.predict),
+        Tap(scikit, "predict", taps.predict),
+        Tap(pytorch, "loss_gradient", taps.gradient),
+        Tap(pytorch, "class_gradient", taps.gradient),
+        Tap(scikit, "loss_gradient", taps.closed_form_gradient),
+        Tap(scikit, "class_gradient", taps.closed_form_gradient),
         Tap(pytorch, "compute_loss", taps.compute_loss),
         Attribute(pytorch, "_model", taps.network),
     ]
 
 
 def run(attack: Any, _: Model, threat: Threat, goal: Goal) -> np.ndarray:
+    """Run the attack on the estimator that it holds, in targeted mode if the goal asks for it."""
     if goal.targeted and not _is_targeted(attack):
         if "targeted" not in attack.attack_params or _is_ensemble(attack):
             raise ValueError(f"{type(attack).__name__} takes no targets")
-        inner = {"_attack": reading.shallow_copy(worker(attack), _targeted=True)}
-        attack = reading.shallow_copy(
-            attack, _targeted=True, **inner if worker(attack) is not attack else {}
-        )
-    mask = {} if threat.mask is None else {"mask": threat.mask.float().cpu().numpy()}
-    labels = as_art_labels(attack.estimator, goal.labels)
-    return attack.generate(threat.clean.cpu().numpy(), labels, **mask)
+        attack = _copy_with_worker(attack, _targeted=True)
+    return generate(attack, threat, goal)
 
 
 def copy_of(invocation: Invocation) -> Any:
-    attack = invocation.args[0]
-    quiet: Any = {"_summary_writer": None, "verbose": False}
-    if worker(attack) is not attack:
-        quiet["_attack"] = reading.shallow_copy(worker(attack), **quiet)
-    return reading.shallow_copy(attack, **quiet)
+    """Return a copy of the called attack that writes no summaries and shows no progress."""
+    return _copy_with_worker(invocation.args[0], _summary_writer=None, verbose=False)
 
 
 def targets(attack: Any, _: Tensor, labels: Tensor) -> Tensor | None:
+    """Return the classes that the attack aims at, which in ART are the labels that it is given."""
     return labels if _is_targeted(attack) else None
+
+
+def _copy_with_worker(attack: Any, **changes: Any) -> Any:
+    """Return a copy with these changes, which are also made to a copy of its worker."""
+    if worker(attack) is not attack:
+        changes["_attack"] = reading.shallow_copy(worker(attack), **changes)
+    return reading.shallow_copy(attack, **changes)
 
 
 def _is_ensemble(attack: Any) -> bool:
@@ -67,41 +77,41 @@ def _is_ensemble(attack: Any) -> bool:
 
 
 def _is_targeted(attack: Any) -> bool:
-    """In AutoAttack, `targeted` adds runs towards each class, and leaves the goal as it is."""
     kind = reading.known_as(attack, "art", KINDS)
     is_aimed = (kind and kind.aims_at_labels) or getattr(worker(attack), "targeted", False)
+    # In AutoAttack, `targeted` adds runs towards each class, and leaves the goal as it is.
     return bool(is_aimed) and not _is_ensemble(attack)
 
 
 def describe(invocation: Invocation) -> ArtInterceptor:
-    front = invocation.args[0]
-    attack = worker(front)
+    """Read a call of `generate`."""
+    called = invocation.args[0]
+    attack = worker(called)
     kind = kind_of(attack)
-    model = model_of(attack.estimator, getattr(attack, "batch_size", 128))
+    estimator = attack.estimator
+    model = model_of(estimator, getattr(attack, "batch_size", _DEFAULT_BATCH_SIZE))
     dtype = reading.module("art", "config").ART_NUMPY_DTYPE
     clean = as_tensor(np.asarray(invocation.argument(1, "x"), dtype=dtype))
+    members = _members(attack)
+    settings = _settings(attack, members)
+    threat = _threat(attack, kind, clean, invocation.kwargs.get("mask"))
     labels = invocation.argument(2, "y")
-    is_ensemble, targeted, network = (
-        _is_ensemble(attack),
-        _is_targeted(attack),
-        attack.estimator.model,
-    )
-    if is_ensemble and (vars(attack).get("parallel_pool_size") or vars(attack).get("parallel")):
-        raise NotCovered("its members run in other processes")
-    members = [worker(each) for each in attack.attacks] if is_ensemble else []
+    goal = None
+    if labels is not None:
+        goal = Goal(reading.labels_for(estimator.model, labels), targeted=_is_targeted(attack))
     call = Call(
-        attack=type(front).__name__,
-        settings=(settings := _settings(attack, members)),
+        attack=type(called).__name__,
+        settings=settings,
         model=model,
-        threat=_threat(attack, kind, clean, invocation.kwargs.get("mask")),
-        goal=None if labels is None else Goal(reading.labels_for(network, labels), targeted),
+        threat=threat,
+        goal=goal,
         labels_predicted=labels is None,
         methods=tuple(map(method_of, [attack, *members])),
         independent=not members and getattr(attack, "nb_random_init", 1) <= 1,
-        rescore=predicts_otherwise(attack.estimator),
+        rescore=predicts_otherwise(estimator),
         keeps_successes=bool(getattr(attack, "confidence", 0)),
         takes_one_output=True,
-        idle_defences=idle_defences(attack.estimator),
+        idle_defences=idle_defences(estimator),
         more_steps=longer_run(settings),
     )
     if kind.p is None and not hasattr(attack, "norm"):
@@ -109,30 +119,47 @@ def describe(invocation: Invocation) -> ArtInterceptor:
     return ArtInterceptor(attack, call, ending=lambda points: points.numpy().copy())
 
 
+def _members(attack: Any) -> list[Any]:
+    """Return the attacks that an ensemble runs. Any other attack has none."""
+    if not _is_ensemble(attack):
+        return []
+    # Releases differ in which of these two settings they have.
+    if vars(attack).get("parallel_pool_size") or vars(attack).get("parallel"):
+        raise NotCovered("its members run in other processes")
+    return [worker(member) for member in attack.attacks]
+
+
 def _settings(attack: Any, members: list[Any]) -> dict[str, Scalar]:
     settings = reading.settings_of(attack)
     for number, member in enumerate(members):
-        own = reading.settings_of(member)
-        own.pop("targeted", None)  # the ensemble sets it as it goes
-        settings |= {f"{number}.{type(member).__name__}.{key}": own[key] for key in own}
+        for name, value in reading.settings_of(member).items():
+            if name != "targeted":  # The ensemble sets that as it goes.
+                settings[f"{number}.{type(member).__name__}.{name}"] = value
     return settings
 
 
 def _threat(attack: Any, kind: Kind, clean: Tensor, mask: Any) -> Threat:
-    clips = attack.estimator.clip_values
-    low, high = (None, None) if clips is None else clips
-    p = reading.order(getattr(attack, "norm", math.inf) if kind.p is None else kind.p)
-    mask = None if mask is None else (as_tensor(mask) != 0).expand_as(clean)
-    box = reading.box(low, high, clean)
-    return Threat(clean, p, _eps(attack, kind, clean), *box, mask, kind.minimal)
+    norm = getattr(attack, "norm", math.inf) if kind.p is None else kind.p
+    p = reading.order(norm)
+    if mask is not None:
+        mask = (as_tensor(mask) != 0).expand_as(clean)
+    clip_values = attack.estimator.clip_values
+    if clip_values is None:
+        clip_values = (None, None)
+    low, high = reading.box(clip_values[0], clip_values[1], clean)
+    return Threat(clean, p, _eps(attack, kind, clean), low, high, mask=mask, minimal=kind.minimal)
 
 
 def _eps(attack: Any, kind: Kind, clean: Tensor) -> Bound:
-    if kind.eps == "gamma":  # a share of the features, which it changes two at a time
+    """Return the attack's bound in the units of its norm."""
+    if kind.eps is None:
+        return math.inf
+    if kind.eps == "gamma":  # This is a share of the features, which JSMA changes two at a time.
         return float(math.ceil(attack.gamma * clean[0].numel()) + 2)
-    if kind.eps == "th" and kind.p == 0:  # pixels
-        return float(attack.th * clean.shape[1 if attack.estimator.channels_first else -1])
-    if kind.eps == "th":  # levels of an 8-bit image
+    if kind.eps == "th" and kind.p == 0:  # This counts pixels, each with all of its channels.
+        channel_axis = 1 if attack.estimator.channels_first else -1
+        return float(attack.th * clean.shape[channel_axis])
+    if kind.eps == "th":  # This counts the levels of an 8-bit image.
         low, high = attack.estimator.clip_values
         return float(attack.th * np.max(high - low) / 255)
-    return reading.bound(attack.eps, clean) if kind.eps else math.inf
+    return reading.bound(attack.eps, clean)

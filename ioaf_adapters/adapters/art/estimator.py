@@ -1,4 +1,9 @@
-"""An ART estimator as a model of ours, with its defences and its own loss."""
+"""Presents an ART estimator as a `Model` of ours, and reads its defences and its loss.
+
+An estimator is ART's wrapper around a PyTorch network or a scikit-learn classifier. It adds
+preprocessing and postprocessing defences, some of which run in NumPy, outside any graph. We measure
+the estimator as its `predict` scores it, and take gradients as its `loss_gradient` does.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,110 +21,141 @@ from .. import reading
 from ..hooks import NotCovered
 
 _NAMED_LOSSES = {"cross_entropy": losses.CROSS_ENTROPY, "difference_logits_ratio": losses.DLR}
-_FOR_TRAINING = ("LabelSmoothing", "Mixup", "CutMix", "Cutout")
-_BINARY = (nn.BCELoss, nn.BCEWithLogitsLoss)
+_BINARY_LOSSES = (nn.BCELoss, nn.BCEWithLogitsLoss)
+_TRAINING_DEFENCES = ("LabelSmoothing", "Mixup", "CutMix", "Cutout")  # These begin their names.
+
+
+def model_of(estimator: Any, batch_size: int) -> Model:
+    """Return the estimator as a `Model`, or raise `NotCovered`."""
+    if _is_scikit(estimator):
+        return ScikitModel(estimator)
+    if not isinstance(estimator, _pytorch_classifier()):
+        name = type(estimator).__name__
+        raise NotCovered(f"its estimator, {name}, is no PyTorch or scikit-learn classifier")
+    return EstimatorModel(estimator, batch_size)
 
 
 def first_draws(scores: Any, rows: int) -> Any:
-    """EOT preprocessors turn each input into several consecutive rows."""
-    is_tiled = len(scores) > rows and not len(scores) % rows
+    """Return one row of scores per input. EOT preprocessors make several consecutive rows of it."""
+    is_tiled = len(scores) > rows and len(scores) % rows == 0
     return scores[:: len(scores) // rows] if is_tiled else scores
 
 
 def as_art_labels(estimator: Any, labels: Tensor) -> np.ndarray:
+    """Return labels as ART takes them: as one-hot rows, unless they are already rows of tags."""
     table = labels if labels.ndim == 2 else nn.functional.one_hot(labels, estimator.nb_classes)
     return table.float().cpu().numpy()
 
 
-def _is_plain(estimator: Any) -> bool:
+def _runs_in_torch(estimator: Any) -> bool:
+    """Return whether `_torch_forward` gives the same scores as the estimator's `predict`."""
     return estimator.all_framework_preprocessing and not predicts_otherwise(estimator)
 
 
-def _through(estimator: Any, points: Tensor) -> Any:
+def _torch_forward(estimator: Any, points: Tensor) -> Any:
+    """Return the scores after the estimator's preprocessing and its network, on the graph."""
     inputs, _ = estimator._apply_preprocessing(points, None, fit=False, no_grad=False)
     return first_draws(estimator._model(inputs)[-1], len(points))
 
 
 class _ByLossGradient(torch.autograd.Function):
-    """The scores of `predict`, with the gradient that ART passes through its NumPy defences."""
+    """Gives the scores of `predict`, and the gradient that ART passes through NumPy defences."""
 
     @staticmethod
     def forward(context: Any, model: Model, points: Tensor) -> Tensor:
-        context.model, context.points = model, points.detach().cpu()
+        context.model = model
+        context.points = points.detach().cpu()
         return model.readout(model.forward(context.points), len(points))
 
     @staticmethod
-    def backward(context: Any, sent: Tensor) -> tuple[None, Tensor]:
-        return None, context.model.gradient(context.points, lambda it: it * sent.to(it))
+    def backward(context: Any, score_gradient: Tensor) -> tuple[None, Tensor]:
+        def weighted(scores: Tensor) -> Tensor:
+            return scores * score_gradient.to(scores)
+
+        return None, context.model.gradient(context.points, weighted)
 
 
 class EstimatorModel(Model):
+    """A `PyTorchClassifier` with its defences. It takes points on the host, as ART does."""
+
     def __init__(self, estimator: Any, batch_size: int) -> None:
         def predict(points: Tensor) -> Any:
-            if _is_plain(estimator):  # predict() builds a DataLoader, which draws a random number
+            # We avoid `predict` if we can: it builds a DataLoader, which draws a random number.
+            if _runs_in_torch(estimator):
                 estimator._model.eval()
-                return _through(estimator, points.to(estimator.device)).float()
+                return _torch_forward(estimator, points.to(estimator.device)).float()
             scores = estimator.predict(points.numpy(), batch_size=batch_size)
             return first_draws(scores, len(points))
 
         super().__init__(predict, estimator, torch.device("cpu"), batch_size)
-        if type(estimator.loss) in _BINARY:
+        if type(estimator.loss) in _BINARY_LOSSES:
             self.readout.is_probability = type(estimator.loss) is nn.BCELoss
 
     def differentiable(self) -> Model:
         estimator = self.source
-        if not _is_plain(estimator):
+        if not _runs_in_torch(estimator):
             forward = partial(_ByLossGradient.apply, self)
             return Model(forward, estimator, self.device, self.batch_size)
-        return self.through(partial(_through, estimator), estimator.device)
+        return self.through(partial(_torch_forward, estimator), estimator.device)
 
     def _gradient_of_batch(self, points: Tensor, loss: Callable[[Tensor], Tensor]) -> Tensor:
-        """Through `loss_gradient`, which knows how to pass the preprocessing defences."""
+        """Give our loss to `loss_gradient`, which knows how to pass the preprocessing defences."""
 
-        def total(scores: Tensor, _: Tensor) -> Tensor:
+        def total_loss(scores: Tensor, _: Tensor) -> Tensor:
             return loss(self._scores_in(first_draws(scores, len(points)), len(points))).sum()
 
-        estimator = reading.shallow_copy(self.source, _loss=total)
+        estimator = reading.shallow_copy(self.source, _loss=total_loss)
         self.count(len(points))
         with torch.enable_grad(), differentiating():
-            gradient = _loss_gradient(estimator, points, points.new_zeros(len(points)).long())
+            unused_labels = points.new_zeros(len(points)).long()
+            gradient = _loss_gradient(estimator, points, unused_labels)
         return gradient.clone()  # The next batch may reuse its memory.
 
 
 class ScikitModel(Model):
-    """Scores are decision values where it has them: an SVM's `predict` is only one-hot."""
+    """A scikit-learn classifier.
+
+    Its scores are its decision values where it has them, since an SVM's `predict` is only one-hot.
+    """
 
     def __init__(self, estimator: Any) -> None:
         super().__init__(self._scores, estimator, torch.device("cpu"))
         self.closed_form = not estimator.preprocessing_defences
 
     def _scores(self, points: Tensor) -> Any:
-        estimator, points = self.source, points.detach()
-        predicted = estimator.predict(points.numpy())
+        estimator = self.source
+        inputs = points.detach().numpy()
+        predicted = estimator.predict(inputs)
         if not hasattr(estimator.model, "decision_function"):
             return predicted
-        features, _ = estimator._apply_preprocessing(points.numpy(), y=None, fit=False)
+        features, _ = estimator._apply_preprocessing(inputs, y=None, fit=False)
         values = estimator.model.decision_function(features)
-        values = np.stack([-values, values], axis=1) / 2 if values.ndim == 1 else values
+        if values.ndim == 1:  # A binary classifier has one value, which favours class 1.
+            values = np.stack([-values, values], axis=1) / 2
         if values.shape != predicted.shape:
             return predicted
         agree = Goal.predicted(as_tensor(values)) == Goal.predicted(as_tensor(predicted))
         return np.where(agree.numpy()[:, None], values, predicted)
 
     def differentiable(self) -> Model:
-        """A linear model lends its coefficients to the backward pass."""
-        estimator, weights = self.source, getattr(self.source.model, "coef_", None)
+        """Give a linear classifier the gradient of its coefficients. Others have no gradient."""
+        estimator = self.source
+        weights = getattr(estimator.model, "coef_", None)
         if not isinstance(weights, np.ndarray):
             return self
-        slopes = as_tensor(
-            np.concatenate([-weights, weights]) / 2 if len(weights) == 1 else weights
-        )
+        if len(weights) == 1:
+            weights = np.concatenate([-weights, weights]) / 2
+        if len(weights) != estimator.nb_classes:
+            return self
+        slopes = as_tensor(weights)
+
+        def linear(points: Tensor) -> Tensor:
+            return points @ slopes.to(points).T
 
         def forward(points: Tensor) -> Tensor:
-            return bpda(self._scores, points, lambda it: it @ slopes.to(it).T)
+            return bpda(self._scores, points, substitute=linear)
 
-        is_one_per_class = len(slopes) == estimator.nb_classes
-        return Model(forward, estimator, self.device) if is_one_per_class else self
+        return Model(forward, estimator, self.device)
 
     def _gradient_of_batch(self, points: Tensor, loss: Callable[[Tensor], Tensor]) -> Tensor:
         raise NoGradient("a scikit-learn estimator gives the gradient of its own loss only")
@@ -134,68 +170,86 @@ def _pytorch_classifier() -> Any:
     return reading.module("art", "estimators.classification.pytorch").PyTorchClassifier
 
 
-def model_of(estimator: Any, batch_size: int) -> Model:
-    if _is_scikit(estimator):
-        return ScikitModel(estimator)
-    if not isinstance(estimator, _pytorch_classifier()):
-        name = type(estimator).__name__
-        raise NotCovered(f"its estimator, {name}, is no PyTorch or scikit-learn classifier")
-    return EstimatorModel(estimator, batch_size)
+def _defences(estimator: Any) -> list[Any]:
+    before = estimator.preprocessing_defences or ()
+    after = estimator.postprocessing_defences or ()
+    return [*before, *after]
 
 
 def is_alike(estimator: Any, other: Any) -> bool:
-    """Whether both give the same scores. APGD rebuilds its estimator to change the loss."""
+    """Return whether both give the same scores. APGD rebuilds its estimator to change the loss."""
+    if estimator is other:
+        return True
+    return hasattr(other, "model") and _stages(estimator) == _stages(other)
 
-    def stages(each: Any) -> list[Any]:
-        scaler = each.preprocessing
-        scaling = [vars(scaler).get(key) for key in ("mean", "std") if scaler]
-        defences = [*(each.preprocessing_defences or ()), *(each.postprocessing_defences or ())]
-        return [id(each.model), *map(id, defences), *(np.ravel(part).tolist() for part in scaling)]
 
-    return estimator is other or (hasattr(other, "model") and stages(estimator) == stages(other))
+def _stages(estimator: Any) -> list[Any]:
+    """Return the identities of the estimator's model and defences, and its standardisation."""
+    stages: list[Any] = [id(estimator.model), *map(id, _defences(estimator))]
+    if estimator.preprocessing:
+        for name in ("mean", "std"):
+            values: Any = vars(estimator.preprocessing).get(name)
+            stages.append(np.ravel(values).tolist())
+    return stages
 
 
 def _loss_gradient(estimator: Any, points: Tensor, labels: Tensor) -> Tensor:
-    return as_tensor(
-        estimator.loss_gradient(points.cpu().numpy(), as_art_labels(estimator, labels))
-    )
+    gradient = estimator.loss_gradient(points.cpu().numpy(), as_art_labels(estimator, labels))
+    return as_tensor(gradient)
 
 
 def idle_defences(estimator: Any) -> tuple[str, ...]:
-    """Those that are set not to run at prediction, and are not meant for training alone."""
-    defences = *(estimator.preprocessing_defences or ()), *(estimator.postprocessing_defences or ())
-    idle = (
-        it for it in defences if not it.apply_predict and not getattr(it, "augmentation", False)
-    )
-    names = (type(each).__name__ for each in idle)
-    return tuple(name for name in names if not name.startswith(_FOR_TRAINING))
+    """Name the defences that are set not to run at prediction, unless they are for training."""
+    names = []
+    for defence in _defences(estimator):
+        name = type(defence).__name__
+        is_training = getattr(defence, "augmentation", False) or name.startswith(_TRAINING_DEFENCES)
+        if not defence.apply_predict and not is_training:
+            names.append(name)
+    return tuple(names)
 
 
 def predicts_otherwise(estimator: Any) -> bool:
-    """Whether `predict` gives other scores than the forward pass inside `loss_gradient`."""
+    """Return whether `predict` gives other scores than the forward pass inside `loss_gradient`."""
     if _is_scikit(estimator):
         return False
-    postprocessed = any(each.apply_predict for each in estimator.postprocessing_defences or ())
-    return postprocessed or type(estimator).predict is not _pytorch_classifier().predict
+    postprocessors = estimator.postprocessing_defences or ()
+    is_postprocessed = any(defence.apply_predict for defence in postprocessors)
+    return is_postprocessed or type(estimator).predict is not _pytorch_classifier().predict
 
 
 def loss_of(attack: Any) -> losses.Loss:
+    """Return the loss that the attack names, or else that of its estimator.
+
+    If we cannot compute the estimator's loss ourselves, its gradient comes from `loss_gradient`.
+    """
     estimator = attack.estimator
-    if named := _NAMED_LOSSES.get(getattr(attack, "loss_type", None) or ""):
-        return named
-    own: Any = getattr(estimator, "loss", None)
-    if type(own) is nn.CrossEntropyLoss and own.weight is None and not own.label_smoothing:
+    loss_type = getattr(attack, "loss_type", None)
+    if loss_type in _NAMED_LOSSES:
+        return _NAMED_LOSSES[loss_type]
+    criterion: Any = getattr(estimator, "loss", None)
+    if reading.is_plain_cross_entropy(criterion):
         return losses.CROSS_ENTROPY
-    if type(own) in _BINARY and own.weight is None and getattr(own, "pos_weight", None) is None:
+    if type(criterion) in _BINARY_LOSSES and _is_unweighted(criterion):
         return losses.BINARY_CROSS_ENTROPY
-    if type(own) in (nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiMarginLoss):
-        unreduced = reading.shallow_copy(own, reduction="none")
-
-        def of(scores: Tensor, goal: Goal) -> Tensor:
-            scores = scores.to(estimator.device)
-            return losses.signed(unreduced.forward(scores, goal.labels.to(scores.device)), goal)
-
-        return losses.Loss(type(own).__name__, of, wants_logits=type(own) is not nn.NLLLoss)
+    if type(criterion) in (nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiMarginLoss):
+        return _loss_per_sample(criterion, estimator)
     is_logistic = type(estimator).__name__ == "ScikitlearnLogisticRegression"
     loss = losses.CROSS_ENTROPY if is_logistic else losses.UNKNOWN
     return replace(loss, gradient=lambda x, goal: _loss_gradient(estimator, x, goal.labels))
+
+
+def _is_unweighted(criterion: Any) -> bool:
+    return criterion.weight is None and getattr(criterion, "pos_weight", None) is None
+
+
+def _loss_per_sample(criterion: Any, estimator: Any) -> losses.Loss:
+    """Return one of PyTorch's loss modules as a loss of ours, with one value for each sample."""
+    unreduced = reading.shallow_copy(criterion, reduction="none")
+
+    def per_sample(scores: Tensor, goal: Goal) -> Tensor:
+        scores = scores.to(estimator.device)
+        return losses.signed(unreduced.forward(scores, goal.labels.to(scores.device)), goal)
+
+    wants_logits = type(criterion) is not nn.NLLLoss
+    return losses.Loss(type(criterion).__name__, per_sample, wants_logits=wants_logits)

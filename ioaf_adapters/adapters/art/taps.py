@@ -1,4 +1,9 @@
-"""The taps on an ART estimator. They see inputs before its preprocessing."""
+"""The taps that record an ART attack's queries, at the methods of its estimator.
+
+There the inputs have not yet been preprocessed, so they are in the space that eps refers to. Each
+tap is a generator that yields once, where the library's method runs, and is sent its result. A tap
+that returns without yielding leaves the method to run unrecorded.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,10 +29,12 @@ class ArtInterceptor(Interceptor):
         self.attack = attack
         samples = row_numbers(len(calls[0].threat.clean))
         self.schedule = kind_of(attack).schedule(attack, self, samples, calls[0].methods[0])
-        self.passes: list[Any] | None = None  # the network's outputs within a tapped method
+        # Inside a method that returns no scores, this collects the outputs of the network.
+        self.outputs: list[Any] | None = None
 
-    def owns(self, invocation: Invocation) -> bool:
-        return invocation.args[0] is self.attack.estimator and self.passes is None
+    def is_query(self, invocation: Invocation) -> bool:
+        """Return whether this is a call of the attacked estimator, and not one inside another."""
+        return invocation.args[0] is self.attack.estimator and self.outputs is None
 
     def close(self, returned: torch.Tensor) -> None:
         self.schedule.close()
@@ -35,44 +42,53 @@ class ArtInterceptor(Interceptor):
 
 
 def member(interceptor: ArtInterceptor, invocation: Invocation) -> Steps:
-    """An attack inside an ensemble, or inside a user's own `generate`."""
-    attack, goal = invocation.args[0], interceptor.recorder.goal
-    outer = interceptor.attack, interceptor.schedule
-    if worker(attack) is not attack or not is_alike(interceptor.attack.estimator, attack.estimator):
+    """Follow an attack that runs inside an ensemble, or inside a user's own `generate`."""
+    attack = invocation.args[0]
+    goal = interceptor.recorder.goal
+    outer_attack = interceptor.attack
+    outer_schedule = interceptor.schedule
+    if worker(attack) is not attack or not is_alike(outer_attack.estimator, attack.estimator):
         return
-    if attack is interceptor.attack or goal is None:
+    if attack is outer_attack or goal is None:
         return
     try:
-        kind, method = kind_of(attack), method_of(attack)
+        kind = kind_of(attack)
+        method = method_of(attack)
     except NotCovered:
         return
-    clean, labels = as_tensor(invocation.argument(1, "x")), invocation.argument(2, "y")
+
+    clean = as_tensor(invocation.argument(1, "x"))
+    labels = invocation.argument(2, "y")
     labels = clean.new_zeros(len(clean)) if labels is None else reading.labels(labels)
     samples = interceptor.recorder.locate(clean, labels)
-    followed = samples is not None and bool(getattr(attack, "targeted", False)) == goal.targeted
-    if not followed or method.family != "iterative":
-        method = replace(method, loss=None, aligned=followed and method.aligned)
-    schedule = kind.schedule if followed else Schedule
+    # Its loss and its loops tell us something only if we know its samples and it shares the goal.
+    is_followed = samples is not None and bool(getattr(attack, "targeted", False)) == goal.targeted
+    if not is_followed or method.family != "iterative":
+        method = replace(method, loss=None, aligned=is_followed and method.aligned)
+    schedule_class = kind.schedule if is_followed else Schedule
     with interceptor.run(samples, replace(method, aligned=False)):
+        if samples is None:
+            samples = row_numbers(0)
         interceptor.attack = attack
-        samples = row_numbers(0) if samples is None else samples
-        interceptor.schedule = schedule(attack, interceptor, samples, method)
+        interceptor.schedule = schedule_class(attack, interceptor, samples, method)
         try:
             yield
         finally:
             interceptor.schedule.close()
-            interceptor.attack, interceptor.schedule = outer
+            interceptor.attack = outer_attack
+            interceptor.schedule = outer_schedule
 
 
 def predict(interceptor: ArtInterceptor, invocation: Invocation) -> Steps:
-    if not interceptor.owns(invocation):
+    """Record a call of `predict`."""
+    if not interceptor.is_query(invocation):
         return
     points = invocation.argument(1, "x")
     interceptor.schedule.before_prediction(len(points))
     with interceptor.paused():
         scores = yield
         scores = as_tensor(first_draws(scores, len(points)))
-        if isinstance(interceptor.calls[0].model, ScikitModel):
+        if isinstance(interceptor.calls[0].model, ScikitModel):  # Its scores may be only one-hot.
             interceptor.visit(points)
         else:
             interceptor.observe(points, scores, step=False)
@@ -80,14 +96,15 @@ def predict(interceptor: ArtInterceptor, invocation: Invocation) -> Steps:
 
 
 def gradient(interceptor: ArtInterceptor, invocation: Invocation) -> Steps:
-    if interceptor.owns(invocation):
+    """Record a gradient of a PyTorch estimator as a step."""
+    if interceptor.is_query(invocation):
         interceptor.schedule.before_gradient()
-        yield from _inner_pass(interceptor, invocation, step=True)
+        yield from _record_forward_pass(interceptor, invocation, step=True)
 
 
 def closed_form_gradient(interceptor: ArtInterceptor, invocation: Invocation) -> Steps:
-    """Scikit-learn's gradients come with no forward pass, so we score the point ourselves."""
-    if interceptor.owns(invocation):
+    """Record a gradient of a scikit-learn estimator. It has no forward pass, so we make one."""
+    if interceptor.is_query(invocation):
         interceptor.schedule.before_gradient()
         interceptor.visit(invocation.argument(1, "x"), step=True)
         with interceptor.paused():
@@ -95,35 +112,42 @@ def closed_form_gradient(interceptor: ArtInterceptor, invocation: Invocation) ->
 
 
 def compute_loss(interceptor: ArtInterceptor, invocation: Invocation) -> Steps:
-    if interceptor.owns(invocation):
-        yield from _inner_pass(interceptor, invocation, step=False)
+    """Record a call of `compute_loss`."""
+    if interceptor.is_query(invocation):
+        yield from _record_forward_pass(interceptor, invocation, step=False)
 
 
-def _inner_pass(interceptor: ArtInterceptor, invocation: Invocation, step: bool) -> Steps:
-    """These methods return no scores, so take them from the forward pass that they make."""
-    passes: list[Any] = []
-    interceptor.passes = passes
+def _record_forward_pass(interceptor: ArtInterceptor, invocation: Invocation, step: bool) -> Steps:
+    """Record a method that returns no scores, with those of the first forward pass inside it."""
+    outputs: list[Any] = []
+    interceptor.outputs = outputs
     try:
         yield
     finally:
-        interceptor.passes = None
-    if passes:
+        interceptor.outputs = None
+    if outputs:
         points = invocation.argument(1, "x")
+        scores = outputs[0][-1]
         with interceptor.paused():
-            interceptor.observe(points, first_draws(passes[0][-1], len(points)), step)
+            interceptor.observe(points, first_draws(scores, len(points)), step)
 
 
 def network(interceptor: ArtInterceptor, estimator: Any, wrapper: Any) -> Any:
-    passes = interceptor.passes
-    if passes is None or estimator is not interceptor.attack.estimator:
+    """Return the estimator's `_model`, as a proxy while its outputs are to be collected.
+
+    That is ART's wrapper around the network. It returns a list of outputs, with the scores last.
+    """
+    outputs = interceptor.outputs
+    if outputs is None or estimator is not interceptor.attack.estimator:
         return wrapper
 
     def query(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with interceptor.paused():
             if interceptor.early_stops:
-                passes.append([interceptor.forward(lambda rows: model(rows)[-1], *args)])
+                scores = interceptor.forward(lambda rows: model(rows)[-1], *args)
+                outputs.append([scores])
             else:
-                passes.append(model(*args, **kwargs))
-        return passes[-1]
+                outputs.append(model(*args, **kwargs))
+        return outputs[-1]
 
     return ModelProxy(wrapper, query)

@@ -1,4 +1,9 @@
-"""Reads AutoAttack's ensemble and its members, each of which holds its own model and eps."""
+"""The adapter for AutoAttack: it lists the hooks, and reads a call into a `Call`.
+
+A call is either the ensemble's `run_standard_evaluation`, or the `perturb` of one member: APGD,
+FAB or Square. Each member holds its own model and eps. We see a member's queries by giving it a
+proxy when it reads its model, and each call of its `attack_single_run` is one run of the recorder.
+"""
 
 import math
 from dataclasses import replace
@@ -17,6 +22,7 @@ from ..interceptor import Interceptor, ModelProxy, visiting
 from ..reconfigure import SettingNames, longer_run
 from . import MODEL_ATTRIBUTES
 
+# For each name in `attacks_to_run`, the ensemble keeps the member in this attribute.
 _MEMBERS = {
     "apgd-ce": "apgd",
     "apgd-dlr": "apgd",
@@ -29,83 +35,98 @@ _LOSSES = {"ce": losses.CROSS_ENTROPY, "dlr": losses.DLR, "dlr-targeted": losses
 
 
 def hooks(module: ModuleType) -> list[Hook]:
-    found: list[Hook] = []
-    own = reading.defined_in(module)
-    if "AutoAttack" in own:
+    """Return the hooks for the classes that this module of the library defines."""
+    wanted: list[Hook] = []
+    defined = reading.defined_in(module)
+    if "AutoAttack" in defined:
         ensemble = module.AutoAttack
-        found.append(Entry(ensemble, "run_standard_evaluation", _describe_ensemble, (1,)))
-        state = getattr(module, "EvaluationState", None)  # early releases have none
+        wanted.append(Entry(ensemble, "run_standard_evaluation", _describe_ensemble, inputs=(1,)))
+        state = getattr(module, "EvaluationState", None)  # Early releases have none.
         if hasattr(state, "to_disk"):
-            found.append(Tap(module.EvaluationState, "to_disk", _note_robust_flags))
-    for name in own & MODEL_ATTRIBUTES.keys():
+            wanted.append(Tap(module.EvaluationState, "to_disk", _note_robust_flags))
+    for name in defined & MODEL_ATTRIBUTES.keys():
         member = getattr(module, name)
         # FAB's loops are in a base class that it shares with its TensorFlow form.
-        loops = next(cls for cls in member.__mro__ if "perturb" in vars(cls))
-        found += [
-            Entry(loops, "perturb", _describe_member, inputs=(1,)),
-            Tap(loops, "attack_single_run", _restart),
-            Attribute(member, MODEL_ATTRIBUTES[name], _tapped),
+        base = next(cls for cls in member.__mro__ if "perturb" in vars(cls))
+        wanted += [
+            Entry(base, "perturb", _describe_member, inputs=(1,)),
+            Tap(base, "attack_single_run", _restart),
+            Attribute(member, MODEL_ATTRIBUTES[name], _tapped_model),
         ]
-    return found
+    return wanted
 
 
 def run(attack: Any, _: Model, threat: Threat, goal: Goal) -> Any:
+    """Run the ensemble or a member on the model that it holds."""
     if goal.targeted:
         raise ValueError("AutoAttack's attacks take no targets")
-    method = getattr(attack, "run_standard_evaluation", None) or attack.perturb
-    return method(threat.clean, goal.labels)
+    if hasattr(attack, "run_standard_evaluation"):
+        return attack.run_standard_evaluation(threat.clean, goal.labels)
+    return attack.perturb(threat.clean, goal.labels)
 
 
 def copy_of(invocation: Invocation) -> Any:
-    """One that keeps out of the user's log file, as its members do."""
-
-    def silent(attack: Any) -> Any:
-        members = {it: silent(vars(attack)[it]) for it in _MEMBERS.values() if it in vars(attack)}
-        return reading.shallow_copy(attack, logger=_NoLog(), **members)
-
-    return silent(invocation.args[0])
+    """Return a copy of the called attack. Neither it nor its members write to the user's log."""
+    return _without_log(invocation.args[0])
 
 
 def targets(*_: Any) -> None:
-    """Its targeted members try each wrong class, and so leave the goal as it is."""
+    """Return None: the targeted members try each wrong class, and so leave the goal untargeted."""
 
 
 def setting_names(_: Any) -> SettingNames:
-    """APGD works out its schedule once, when it is built."""
+    """Return the library's own names. APGD works out its schedule only once, when it is built."""
     schedule = (("n_iter_orig", 1), ("n_iter_2", 0.22), ("n_iter_min", 0.06), ("size_decr", 0.03))
     return SettingNames(radii=("eps_orig",), members=tuple(_MEMBERS.values()), schedule=schedule)
 
 
-class _Interceptor(Interceptor):
-    robust_flags: Tensor | None = None  # the ensemble's own, from which it logs its accuracy
+class _NoLog:
+    """Stands in for AutoAttack's logger, which appends to the user's log file."""
+
+    def __getattr__(self, _: str) -> Any:
+        return lambda *args, **kwargs: None
+
+
+def _without_log(attack: Any) -> Any:
+    attributes = vars(attack)
+    names = [name for name in _MEMBERS.values() if name in attributes]
+    members = {name: _without_log(attributes[name]) for name in names}
+    return reading.shallow_copy(attack, logger=_NoLog(), **members)
+
+
+class _AutoAttackInterceptor(Interceptor):
+    robust_flags: Tensor | None = None  # The ensemble logs its accuracy from these flags.
 
     def observe(self, points: Any, output: Any, step: bool) -> None:
-        """Outside their runs, members query only clean inputs and results."""
+        # Outside their runs, members query only clean inputs and results. We need such a query
+        # only if the labels are to be the predictions.
         if self.recorder.in_run or self.recorder.goal is None:
             super().observe(points, output, step)
 
     def returned(self, result: Any) -> list[Tensor]:
-        return super().returned(result[0] if isinstance(result, tuple) else result)
+        points = result[0] if isinstance(result, tuple) else result  # It may add the predictions.
+        return super().returned(points)
 
     def successes(self, result: Any) -> Tensor | None:
         return None if self.robust_flags is None else ~self.robust_flags[None]
 
 
-def _note_robust_flags(interceptor: _Interceptor, invocation: Invocation) -> Steps:
+def _note_robust_flags(interceptor: _AutoAttackInterceptor, invocation: Invocation) -> Steps:
     """The ensemble calls `to_disk` on its state at the end, even if that state has no file."""
     interceptor.robust_flags = invocation.args[0].robust_flags
     yield
 
 
-def _tapped(interceptor: _Interceptor, _: Any, model: Any) -> Any:
+def _tapped_model(interceptor: _AutoAttackInterceptor, _: Any, model: Any) -> Any:
     is_attacked = model is interceptor.recorder.call.model.source
     return ModelProxy(model, interceptor.query) if is_attacked else model
 
 
-def _restart(interceptor: _Interceptor, invocation: Invocation) -> Steps:
-    member, clean, labels = (invocation.argument(position) for position in range(3))
+def _restart(interceptor: _AutoAttackInterceptor, invocation: Invocation) -> Steps:
+    """Record a call of `attack_single_run` as one run. Only APGD's runs have a loss to follow."""
+    member, clean, labels = map(invocation.argument, range(3))
     method = None
-    # L1 APGD first runs in larger balls. Only its last stretch has to converge.
+    # Under L1, APGD first runs in larger balls. Only its last stretch has to converge.
     if _is_apgd(member) and member.eps <= interceptor.recorder.call.threat.largest_eps:
         method = _method(member, member.loss)
         if member.loss == "dlr-targeted":
@@ -119,26 +140,40 @@ def _is_apgd(member: Any) -> bool:
     return hasattr(member, "eot_iter")
 
 
+def _model_attribute(member: Any) -> str:
+    return "model" if _is_apgd(member) else "predict"
+
+
 def _model(member: Any) -> Any:
-    return member.model if _is_apgd(member) else member.predict
+    return getattr(member, _model_attribute(member))
+
+
+def _starts_in_larger_balls(member: Any) -> bool:
+    """Such an APGD overwrites its `eps` and `n_iter` as it goes, and keeps the originals."""
+    return getattr(member, "use_largereps", False)
 
 
 def _eps(member: Any) -> float:
-    return float(member.eps_orig if getattr(member, "use_largereps", False) else member.eps)
+    eps = member.eps_orig if _starts_in_larger_balls(member) else member.eps
+    return float(eps)
 
 
 def _steps(member: Any) -> int:
-    return member.n_iter_orig if getattr(member, "use_largereps", False) else member.n_iter
+    return member.n_iter_orig if _starts_in_larger_balls(member) else member.n_iter
 
 
 def _settings(member: Any) -> dict[str, Scalar]:
-    changed_by_runs = {"n_iter": _steps(member), "eps": _eps(member)} if _is_apgd(member) else {}
-    return reading.settings_of(member) | changed_by_runs
+    settings = reading.settings_of(member)
+    if _is_apgd(member):
+        settings |= {"n_iter": _steps(member), "eps": _eps(member)}
+    return settings
 
 
 def _describe_ensemble(invocation: Invocation) -> Interceptor:
-    ensemble, given = invocation.args[0], invocation.by_name()
-    if given.get("state_path") is not None and given["state_path"].exists():
+    """Read a call of `run_standard_evaluation`."""
+    ensemble = invocation.args[0]
+    arguments = invocation.by_name()
+    if arguments.get("state_path") is not None and arguments["state_path"].exists():
         raise NotCovered("it resumes from state_path, so it returns only part of its results")
     names = list(ensemble.attacks_to_run or ())
     if not names or not set(names) <= set(_MEMBERS):
@@ -148,25 +183,27 @@ def _describe_ensemble(invocation: Invocation) -> Interceptor:
         raise NotCovered("TensorFlow models are not covered")
     if any(_model(member) is not ensemble.model for member in members):
         raise NotCovered("its members attack another model than the ensemble's")
+
     settings: dict[str, Scalar] = {"version": ensemble.version, "attacks": ", ".join(names)}
     methods = []
     for name, member in zip(names, members, strict=True):
-        loss = "dlr-targeted" if name == "apgd-t" else name.removeprefix("apgd-")
-        methods.append(_method(member, loss))
-        own = _settings(member)
-        kept = [key for key in own if key not in ("loss", "targeted")]  # the ensemble sets those
-        settings |= {f"{_MEMBERS[name]}.{key}": own[key] for key in kept}
-    batch_size = given.get("bs", given.get("batch_size"))
+        variant = "dlr-targeted" if name == "apgd-t" else name.removeprefix("apgd-")
+        methods.append(_method(member, variant))
+        for setting, value in _settings(member).items():
+            if setting not in ("loss", "targeted"):  # The ensemble sets those as it goes.
+                settings[f"{_MEMBERS[name]}.{setting}"] = value
+    batch_size = arguments.get("bs", arguments.get("batch_size"))  # The two packages differ.
     model = Model(ensemble.model, ensemble.model, torch.device(ensemble.device), batch_size)
     return _interceptor(invocation, members, model, settings, methods)
 
 
 def _describe_member(invocation: Invocation) -> Interceptor:
+    """Read a call of `perturb` that the program makes itself."""
     member = invocation.args[0]
-    has_model = hasattr(member, "model" if _is_apgd(member) else "predict")
-    if getattr(member, "is_tf_model", False) or not has_model:
+    if getattr(member, "is_tf_model", False) or not hasattr(member, _model_attribute(member)):
         raise NotCovered("TensorFlow models are not covered")
-    device = member.device and torch.device(member.device)
+    device = torch.device(member.device) if member.device else member.device
+    # Each member casts its inputs to single precision.
     model = Model(lambda points: _model(member)(points.float()), _model(member), device)
     method = _method(member, getattr(member, "loss", ""))
     return _interceptor(invocation, [member], model, _settings(member), [method])
@@ -175,48 +212,60 @@ def _describe_member(invocation: Invocation) -> Interceptor:
 def _interceptor(
     invocation: Invocation, members: list[Any], model: Model, settings: Any, methods: list[Method]
 ) -> Interceptor:
-    attack, labels = invocation.args[0], invocation.argument(2)
+    attack = invocation.args[0]
     clean = reading.inputs(invocation.argument(1), model.batch_size)
-    alone = attack is members[0]
+    labels = invocation.argument(2)
+    is_alone = attack is members[0]
     # FAB's `targeted` only says how it searches. Square's changes the goal.
-    targeted = alone and methods[0].family == "black_box" and attack.targeted
+    targeted = is_alone and methods[0].family == "black_box" and attack.targeted
     if targeted and labels is None:
         raise NotCovered("it draws its own target classes")
-    p, eps = reading.order(members[0].norm), max(map(_eps, members))
-    averages = any(method.averaged > 1 for method in methods)
-    return _Interceptor(
-        Call(
-            attack=type(attack).__name__,
-            settings=settings,
-            model=model,
-            threat=Threat(clean, p, eps, 0.0, 1.0, minimal=alone and methods[0].unbounded),
-            goal=None if labels is None else Goal(reading.labels(labels), targeted),
-            labels_predicted=labels is None,
-            methods=tuple(methods),
-            keeps_last=len(clean) <= (model.batch_size or math.inf) or averages,
-            more_steps=longer_run(settings) if alone else None,
-        )
+    p = reading.order(members[0].norm)
+    eps = max(map(_eps, members))
+    threat = Threat(clean, p, eps, low=0.0, high=1.0, minimal=is_alone and methods[0].unbounded)
+    goal = None if labels is None else Goal(reading.labels(labels), targeted=targeted)
+    # A copy of the last iterates is costly for a whole test set, and serves only a random model.
+    is_one_batch = len(clean) <= (model.batch_size or math.inf)
+    expects_random_model = any(method.averaged > 1 for method in methods)
+    more_steps = longer_run(settings) if is_alone else None
+    call = Call(
+        attack=type(attack).__name__,
+        settings=settings,
+        model=model,
+        threat=threat,
+        goal=goal,
+        labels_predicted=labels is None,
+        methods=tuple(methods),
+        keeps_last=is_one_batch or expects_random_model,
+        more_steps=more_steps,
     )
+    return _AutoAttackInterceptor(call)
 
 
-def _method(member: Any, loss: str) -> Method:
-    sweeps = loss in ("dlr-targeted", "fab-t") or (not loss and member.targeted)
-    classes = getattr(member, "n_target_classes", 1) + 1 if sweeps else 2
-    if not _is_apgd(member):
-        fab = Method("minimum_norm", losses.MARGIN, unbounded=True, classes=classes)
-        return Method("black_box") if hasattr(member, "n_queries") else fab
-    own, rerun = _LOSSES.get(loss, losses.UNKNOWN), _rerun(member, loss)
-    return Method(stepping(_steps(member)), own, rerun, averaged=member.eot_iter, classes=classes)
+def _method(member: Any, variant: str) -> Method:
+    """Return how a member searches.
 
-
-class _NoLog:
-    """AutoAttack's own logger appends to the user's log file."""
-
-    def __getattr__(self, _: str) -> Any:
-        return lambda *args, **kwargs: None
+    `variant` is the member's loss or, for FAB and Square in the ensemble, its name there. It is
+    empty for a FAB that runs alone.
+    """
+    tries_each_class = variant in ("dlr-targeted", "fab-t") or (not variant and member.targeted)
+    classes = getattr(member, "n_target_classes", 1) + 1 if tries_each_class else 2
+    if _is_apgd(member):
+        return Method(
+            stepping(_steps(member)),
+            _LOSSES.get(variant, losses.UNKNOWN),
+            _rerun(member, variant),
+            averaged=member.eot_iter,
+            classes=classes,
+        )
+    if hasattr(member, "n_queries"):  # This is Square, and what remains is FAB.
+        return Method("black_box")
+    return Method("minimum_norm", losses.MARGIN, unbounded=True, classes=classes)
 
 
 def _rerun(member: Any, loss: str) -> Rerun:
+    """Return a function that runs a copy of APGD in a larger ball, from a start in the old one."""
+
     def rerun(threat: Threat, goal: Goal, visit: Visit) -> Tensor:
         def attack_single_run(clean: Tensor, labels: Tensor) -> Any:
             noise = 2 * torch.rand_like(clean) - 1

@@ -1,4 +1,12 @@
-"""Foolbox: the attack gets a proxy for its `Model`, so we see inputs before preprocessing."""
+"""The adapter for Foolbox: it lists the hooks, and reads a call into one `Call` per epsilon.
+
+A program calls an attack with one or several `epsilons`, and gets the raw points, the clipped
+points and the success flags. It may also call the attack's `run`, which returns only raw points.
+We hand the attack a proxy for its Foolbox model, so we see the inputs before their preprocessing.
+Foolbox passes tensors around in EagerPy's wrappers, which `raw` removes.
+
+The adapter for SecML-Torch also uses this module, since that library hands work to Foolbox.
+"""
 
 import math
 from collections.abc import Callable, Iterable
@@ -9,14 +17,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...core import Goal, Model, Threat, losses
-from ...recording import Call, Method, Visit, stepping
+from ...recording import Call, Method, Rerun, Visit, stepping
 from .. import reading
 from ..hooks import Entry, Hook, Invocation, NotCovered, Steps
-from ..interceptor import Interceptor, ModelProxy, visiting
+from ..interceptor import Interceptor, ModelProxy, raw, visiting
 from ..reconfigure import longer_run
 
 
 def hooks(foolbox: ModuleType) -> list[Hook]:
+    """Return the two ways into any attack of Foolbox."""
     base = foolbox.attacks.base.Attack
     return [
         Entry(base, "__call__", _describe_call, inputs=(2,)),
@@ -25,85 +34,96 @@ def hooks(foolbox: ModuleType) -> list[Hook]:
 
 
 def run(attack: Any, model: Model, threat: Threat, goal: Goal) -> Tensor:
+    """Run the attack on our model, and return its clipped points."""
     wrapped = foolbox_model(model, threat.edges, threat.clean.device)
-    return attack(wrapped, threat.clean, _criterion(goal), epsilons=threat.largest_eps)[1]
+    result = attack(wrapped, threat.clean, _criterion(goal), epsilons=threat.largest_eps)
+    return result[1]
 
 
 def _criterion(goal: Goal) -> Any:
     if goal.has_tags:
         raise ValueError("Foolbox has no criterion for tags")
     criteria = reading.module("foolbox", "criteria")
-    kind = criteria.TargetedMisclassification if goal.targeted else criteria.Misclassification
-    return kind(goal.labels)
+    if goal.targeted:
+        return criteria.TargetedMisclassification(goal.labels)
+    return criteria.Misclassification(goal.labels)
 
 
 def foolbox_model(forward: Callable[..., Any], bounds: tuple[float, float], device: Any) -> Any:
+    """Wrap a function as a `PyTorchModel`, which takes nothing but a module in evaluation mode."""
     module = nn.Module().eval()
     vars(module)["forward"] = forward
     return reading.module("foolbox").PyTorchModel(module, bounds, device=device)
 
 
-def _raw(tensor: Any) -> Any:
-    return getattr(tensor, "raw", tensor)
-
-
 class FoolboxInterceptor(Interceptor):
-    """`__call__` runs the attack once for each epsilon, and `Repeated` goes round them again.
+    """Gives the queries of each of the attack's runs to the call for that run's epsilon.
 
-    A minimum-norm attack runs once for all epsilons.
+    `__call__` runs the attack once for each epsilon, and `Repeated` goes round them again.
+    A minimum-norm attack runs only once, and that run serves all epsilons.
     """
 
-    runs = 0
+    runs_begun = 0
 
     def observe(self, points: Any, output: Any, step: bool) -> None:
+        # Outside a run, Foolbox checks whether a result is adversarial. We score results anyway, so
+        # such a query is only counted. `Repeated` is the exception, as it returns only some.
         call = self.calls[0]
         if self.recorder.in_run:
-            super().observe(_raw(points), _raw(output), step)
+            super().observe(raw(points), raw(output), step)
         elif call.threat.minimal:
             for recorder in self.recorders:
                 recorder.observe_final_check()
-        elif self.runs and "times" not in call.settings:  # its result, which we score anyway
+        elif self.runs_begun and "times" not in call.settings:
             self.recorder.observe_final_check(len(points))
         else:
-            super().observe(_raw(points), _raw(output), step)
+            super().observe(raw(points), raw(output), step)
 
     def forward(self, model: Callable[[Any], Any], points: Any) -> Any:
         if not self.early_stops or not hasattr(points, "raw"):
             return super().forward(model, points)
-        wrap = type(points)
+        wrap = type(points)  # The early stop selects the rows of a plain tensor.
         return wrap(super().forward(lambda rows: model(wrap(rows)).raw, points.raw))
 
     def returned(self, result: Any) -> list[Tensor]:
         clipped = result[1] if isinstance(result, tuple) else result
-        return [_raw(it).detach() for it in (clipped if isinstance(clipped, list) else [clipped])]
+        per_epsilon = clipped if isinstance(clipped, list) else [clipped]
+        return [raw(points).detach() for points in per_epsilon]
 
     def successes(self, result: Any) -> Tensor | None:
-        if not isinstance(result, tuple):  # `run` returns only the points
+        if not isinstance(result, tuple):  # `run` returns only the points.
             return None
-        flags: Tensor = _raw(result[2])
+        flags: Tensor = raw(result[2])
         return flags.reshape(len(self.calls), -1)
 
 
 def _restart(interceptor: FoolboxInterceptor, _: Invocation) -> Steps:
+    """Record a call of `run` inside `__call__` as one run, unless it is part of another."""
     if interceptor.recorder.in_run:
         yield
         return
     if not interceptor.calls[0].threat.minimal:
-        interceptor.part = interceptor.runs % len(interceptor.calls)
-        interceptor.runs += 1
+        interceptor.part = interceptor.runs_begun % len(interceptor.calls)
+        interceptor.runs_begun += 1
     with interceptor.run(None, interceptor.recorder.call.methods[0]):
         yield
 
 
 def _describe_call(invocation: Invocation) -> Interceptor:
     epsilons = invocation.kwargs.get("epsilons")
-    if isinstance(epsilons, Iterable) and not hasattr(epsilons, "__len__"):
-        raise NotCovered("epsilons= is an iterator, which can be read only once")
-    radii = list(epsilons) if isinstance(epsilons, Iterable) else [epsilons]
-    interceptor = _describe(invocation, radii)
-    if not isinstance(epsilons, Iterable) and isinstance(invocation.argument(2), Tensor):
-        interceptor.ending = lambda it: (it, it.clone(), it.new_ones(len(it)).bool())
+    if isinstance(epsilons, Iterable):
+        if not hasattr(epsilons, "__len__"):
+            raise NotCovered("epsilons= is an iterator, which can be read only once")
+        return _describe(invocation, list(epsilons))
+    interceptor = _describe(invocation, [epsilons])
+    if isinstance(invocation.argument(2), Tensor):
+        interceptor.ending = _result_of_successes
     return interceptor
+
+
+def _result_of_successes(points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return what `__call__` does for one epsilon, if all of these points are adversarial."""
+    return points, points.clone(), points.new_ones(len(points)).bool()
 
 
 def _describe_run(invocation: Invocation) -> Interceptor:
@@ -111,6 +131,7 @@ def _describe_run(invocation: Invocation) -> Interceptor:
 
 
 def _describe(invocation: Invocation, epsilons: list[Any]) -> Interceptor:
+    """Read a call, and replace its model with a proxy."""
     attack, model, inputs, criterion = map(invocation.argument, range(4))
     interceptor = FoolboxInterceptor(*calls_of(attack, model, inputs, criterion, epsilons))
     invocation.replace(1, ModelProxy(model, interceptor.query))
@@ -120,34 +141,46 @@ def _describe(invocation: Invocation, epsilons: list[Any]) -> Interceptor:
 def calls_of(
     attack: Any, model: Any, inputs: Any, criterion: Any, epsilons: list[Any]
 ) -> list[Call]:
-    foolbox, settings = reading.module("foolbox"), {}
-    if isinstance(attack, foolbox.attacks.base.Repeated):
-        attack, settings = attack.attack, {"times": attack.times}
-    minimal = isinstance(attack, foolbox.attacks.base.MinimizationAttack)
-    if not minimal and not isinstance(attack, foolbox.attacks.base.FixedEpsilonAttack):
+    """Return one `Call` for each epsilon. An epsilon of None means that there is no bound."""
+    base = reading.module("foolbox").attacks.base
+    repetition = {}
+    if isinstance(attack, base.Repeated):
+        repetition["times"] = attack.times
+        attack = attack.attack
+    minimal = isinstance(attack, base.MinimizationAttack)
+    if not minimal and not isinstance(attack, base.FixedEpsilonAttack):
         raise NotCovered("it states no Lp distance")
-    clean, goal, p = reading.inputs(_raw(inputs)), _goal(criterion), _order(attack)
-    (low, high), settings = map(float, model.bounds), reading.settings_of(attack) | settings
-    return [
-        Call(
+    clean = reading.inputs(raw(inputs))
+    goal = _goal(criterion)
+    stated_p = _order(attack)
+    p = 2 if stated_p is None else stated_p
+    low, high = map(float, model.bounds)
+    settings = reading.settings_of(attack) | repetition
+
+    calls = []
+    for epsilon in epsilons:
+        eps = math.inf if epsilon is None else float(epsilon)
+        call = Call(
             attack=type(attack).__name__,
             settings=settings | reading.plain({"epsilon": eps}),
             model=Model(model, model),
-            threat=Threat(clean, 2 if p is None else p, eps, low, high, minimal=minimal),
+            threat=Threat(clean, p, eps, low, high, minimal=minimal),
             goal=goal,
-            methods=(_method(attack, model, eps, minimal),),
-            keeps_successes=p is None or bool(getattr(attack, "confidence", 0)),
+            methods=(_method(attack, model, eps, minimal=minimal),),
+            # Without a stated norm, we cannot tell which of two successes the user would prefer.
+            keeps_successes=stated_p is None or bool(getattr(attack, "confidence", 0)),
             more_steps=longer_run(settings),
         )
-        for eps in (math.inf if each is None else float(each) for each in epsilons)
-    ]
+        calls.append(call)
+    return calls
 
 
 def _order(attack: Any) -> float | None:
+    """Return the p of the attack's distance, or None if it has none."""
     try:
         distance = attack.distance
-    except (ValueError, AttributeError):  # some need none unless they are given an epsilon
-        return reading.known_as(attack, "foolbox", {"PointwiseAttack": 0})
+    except (ValueError, AttributeError):  # Some need none unless they are given an epsilon.
+        return 0 if reading.is_a(attack, "foolbox", "PointwiseAttack") else None
     if not hasattr(distance, "p"):
         raise NotCovered(f"its distance, {type(distance).__name__}, is no Lp norm")
     return reading.order(distance.p)
@@ -155,42 +188,55 @@ def _order(attack: Any) -> float | None:
 
 def _goal(criterion: Any) -> Goal:
     criteria = reading.module("foolbox", "criteria")
-    if not isinstance(criterion, criteria.Criterion):
-        return Goal(reading.labels(_raw(criterion)))
+    if not isinstance(criterion, criteria.Criterion):  # Foolbox also takes the bare labels.
+        return Goal(reading.labels(raw(criterion)))
     if reading.is_stock(criterion, "__call__", "foolbox"):
         if isinstance(criterion, criteria.Misclassification):
-            return Goal(reading.labels(_raw(criterion.labels)))
+            return Goal(reading.labels(raw(criterion.labels)))
         if isinstance(criterion, criteria.TargetedMisclassification):
-            return Goal(reading.labels(_raw(criterion.target_classes)), targeted=True)
+            return Goal(reading.labels(raw(criterion.target_classes)), targeted=True)
     raise NotCovered(f"the criterion {type(criterion).__name__} has its own idea of success")
 
 
-def _method(attack: Any, model: Any, eps: float, minimal: bool) -> Method:
-    import eagerpy
-
+def _method(attack: Any, model: Any, eps: float, *, minimal: bool) -> Method:
+    """Return how the attack searches. We know Foolbox's gradient descent, and observe the rest."""
     attacks = reading.module("foolbox", "attacks")
-    if isinstance(attack, attacks.VirtualAdversarialAttack):  # its steps only refine one direction
+    if isinstance(attack, attacks.VirtualAdversarialAttack):  # Its steps only refine one direction.
         return Method("single_step", losses.UNKNOWN)
     descends = isinstance(attack, attacks.gradient_descent_base.BaseGradientDescent)
     if not descends or not reading.is_stock(attack, "run", "foolbox"):
         return Method("observed", unbounded=minimal)
-    step = attack.rel_stepsize * eps if attack.abs_stepsize is None else attack.abs_stepsize
-    momentum = getattr(attack, "momentum", 0)  # it adds up steps, and does not normalise the sum
-    reach = math.inf if momentum else reading.reach(attack.steps, step)
-    rerun = _rerun(attack, model, eps)
-    method = Method(stepping(attack.steps), losses.CROSS_ENTROPY, rerun, reach=reach)
-    method = replace(method, step=reading.fixed_step(attack.steps, step))
+    step_size = attack.rel_stepsize * eps if attack.abs_stepsize is None else attack.abs_stepsize
+    # Momentum adds up the steps and does not normalise the sum, so they may go any distance.
+    has_momentum = getattr(attack, "momentum", 0)
+    reach = math.inf if has_momentum else reading.reach(attack.steps, step_size)
+    return Method(
+        stepping(attack.steps),
+        _loss(attack, model),
+        _rerun(attack, model, eps),
+        reach=reach,
+        step=reading.fixed_step(attack.steps, step_size),
+    )
+
+
+def _loss(attack: Any, model: Any) -> losses.Loss:
+    """Return the loss of a gradient descent. Of a user's own loss, we have only the gradient."""
+    import eagerpy
+
     if all(reading.is_stock(attack, name, "foolbox") for name in ("get_loss_fn", "value_and_grad")):
-        return method
+        return losses.CROSS_ENTROPY
 
     def gradient(points: Tensor, goal: Goal) -> Tensor:
         loss = attack.get_loss_fn(model, eagerpy.astensor(goal.labels))
-        return attack.value_and_grad(loss, eagerpy.astensor(points))[1].raw
+        _, wrapped_gradient = attack.value_and_grad(loss, eagerpy.astensor(points))
+        return wrapped_gradient.raw
 
-    return replace(method, loss=replace(losses.UNKNOWN, gradient=gradient))
+    return replace(losses.UNKNOWN, gradient=gradient)
 
 
-def _rerun(attack: Any, model: Any, eps: float) -> Any:
+def _rerun(attack: Any, model: Any, eps: float) -> Rerun:
+    """Return a function that runs the attack in a larger ball, from a start in the old one."""
+
     def rerun(threat: Threat, goal: Goal, visit: Visit) -> Tensor:
         copy = reading.shallow_copy(attack)
         copy.get_random_start = lambda x, _: attack.get_random_start(x, eps)
