@@ -1,4 +1,8 @@
-"""Corrected copies of a library's code. The library itself is never changed."""
+"""Makes a corrected copy of a library's code, for a defect that lies in the middle of a function.
+
+The copy is compiled from the installed source, so the library itself is never changed. A release
+that does not have the faulty statement gets no copy.
+"""
 
 import ast
 import functools
@@ -9,16 +13,21 @@ import types
 
 @functools.cache
 def reassigned(code: types.CodeType, statement: str, target: str) -> types.CodeType | None:
-    """The code with `statement` assigning to `target` instead, or None if it has no such line."""
+    """Return the code with the assignment `statement` changed so that it assigns to `target`.
+
+    The result is None unless the source is at hand, and has that statement exactly once.
+    """
     try:
-        lines, first = inspect.getsourcelines(code)
+        lines, first_line = inspect.getsourcelines(code)
     except OSError:
         return None
-    tree = ast.increment_lineno(ast.parse(textwrap.dedent("".join(lines))), first - 1)
+    tree = ast.parse(textwrap.dedent("".join(lines)))
+    ast.increment_lineno(tree, first_line - 1)  # Tracebacks then point into the library's file.
     assignments = (node for node in ast.walk(tree) if isinstance(node, ast.Assign))
-    found = [node for node in assignments if ast.unparse(node) == statement]
-    if len(found) != 1:
+    matches = [node for node in assignments if ast.unparse(node) == statement]
+    if len(matches) != 1:
         return None
-    found[0].targets = [ast.copy_location(ast.Name(target, ast.Store()), found[0])]
-    module = compile(tree, code.co_filename, "exec")
-    return next(each for each in module.co_consts if getattr(each, "co_name", "") == code.co_name)
+    (assignment,) = matches
+    assignment.targets = [ast.copy_location(ast.Name(target, ast.Store()), assignment)]
+    constants = compile(tree, code.co_filename, "exec").co_consts
+    return next(value for value in constants if getattr(value, "co_name", "") == code.co_name)

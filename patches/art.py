@@ -1,6 +1,11 @@
-"""ART returns one array: PGD's last iterate, or APGD's random start where it failed."""
+"""The patch for ART: it writes the best points back, and fixes two defects of its attacks.
+
+ART returns one array. It holds PGD's last iterate, or APGD's random start where APGD failed.
+Both defects lie inside a `generate`, so we fix them by running a corrected copy of that method.
+"""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +17,7 @@ from ioaf_adapters.recording import Fix
 
 from ._functions import reassigned
 
-_RANDOM_STARTS = {
+_AFFECTED_METHODS = {
     "AutoProjectedGradientDescent.generate",
     "AutoConjugateGradient.generate",
     "RescalingAutoConjugateGradient.generate",
@@ -30,38 +35,50 @@ _IGNORED_MASK = Defect(
 
 
 def examine(invocation: Invocation, defects: DefectLog) -> None:
-    attack, stock = invocation.args[0], _behind_filter(invocation.function)
-    if stock.__qualname__ not in _RANDOM_STARTS:
+    """Note the known defects of this call of `generate`, and fix those that the log asks for."""
+    stock = _behind_input_filter(invocation.function)
+    if stock.__qualname__ not in _AFFECTED_METHODS:
         return
-    generate, mask = stock, invocation.kwargs.get("mask")
+    attack = invocation.args[0]
+    generate = stock
     if attack.norm in (np.inf, "inf"):
-        signed = reassigned(stock.__code__, "grad = np.sign(cgradk)", "cgradk")
+        signed = reassigned(stock.__code__, "grad = np.sign(cgradk)", target="cgradk")
         if signed and defects.note(_UNSIGNED_STEP):
             generate = copy_function(generate, signed)
+    mask = invocation.kwargs.get("mask")
     if mask is not None and not np.all(mask) and defects.note(_IGNORED_MASK):
-        shape = np.shape(invocation.argument(1, "x"))[1:]
+        sample_shape = np.shape(invocation.argument(1, "x"))[1:]
 
         def random_sphere(rows: int, *args: Any) -> Any:
-            noise = stock.__globals__["random_sphere"](rows, *args).reshape(rows, *shape)
+            noise = stock.__globals__["random_sphere"](rows, *args).reshape(rows, *sample_shape)
             return (noise * (np.asarray(mask) != 0)).reshape(rows, -1)
 
         generate = copy_function(generate, random_sphere=random_sphere)
     if generate is not stock:
-        invocation.function = lambda self, x, y=None, **options: generate(
-            self, np.asarray(x), None if y is None else np.asarray(y), **options
-        )
+        invocation.function = _with_input_filter(generate)
 
 
-def _behind_filter(function: Any) -> Any:
-    """ART's metaclass puts each `generate` behind a function that turns lists into arrays."""
+def _behind_input_filter(function: Any) -> Any:
+    """Return the real `generate`. ART's metaclass wraps each, to turn lists into arrays."""
     if function.__name__ != "new_generate":
         return function
     return inspect.getclosurevars(function).nonlocals["fdict"]["generate"]
 
 
+def _with_input_filter(generate: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap our copy of a `generate` as ART's metaclass would."""
+
+    def filtered(self: Any, x: Any, y: Any = None, **options: Any) -> Any:
+        labels = None if y is None else np.asarray(y)
+        return generate(self, np.asarray(x), labels, **options)
+
+    return filtered
+
+
 def write_back(result: np.ndarray, fixes: list[Fix]) -> np.ndarray:
+    """Return the array with the fixed rows replaced."""
     (fix,) = fixes
     changed = fix.changed.cpu().numpy()
-    result = result.copy(order="K")  # it may be the user's own input array
+    result = result.copy(order="K")  # It may be the user's own input array.
     result[changed] = fix.points.cpu().numpy()[changed]
     return result

@@ -1,4 +1,8 @@
-"""CleverHans returns its last iterate, as one tensor."""
+"""The patch for CleverHans: it writes the best points back, and fixes known defects.
+
+CleverHans returns its last iterate, as one tensor. Its defects lie in helper functions, so we fix
+them by running a copy of the attack that finds corrected helpers among its globals.
+"""
 
 from typing import Any
 
@@ -15,7 +19,7 @@ from ._tensors import write_back
 __all__ = ["examine", "write_back"]
 
 _RELEASES = ("3.1.0", "4.0.0")
-_FLOOR = 1e-6
+_FLOOR = 1e-6  # CleverHans takes this for the length of any shorter L2 gradient.
 
 _SHORT_STEPS = Defect(
     f"CleverHans divides an L2 gradient by at least {_FLOOR:g}, so on some confident samples its "
@@ -35,41 +39,48 @@ _IGNORED_NORM = Defect(
 
 
 def examine(invocation: Invocation, defects: DefectLog) -> None:
+    """Note the known defects of this call, and fix those that the log asks for."""
     name = invocation.function.__name__
     if name == "fast_gradient_method" and invocation.argument(3, "norm") == 2:
-        _watch_floor(invocation, defects)
+        _lengthen_short_steps(invocation, defects)  # PGD takes each step through this function.
     elif name == "spsa" and defects.note(_WRONG_POINT):
         _estimate_at_the_iterate(invocation)
     elif name == "hop_skip_jump_attack":
-        given = invocation.by_name()
-        if given["norm"] != given["constraint"]:
+        arguments = invocation.by_name()
+        if arguments["norm"] != arguments["constraint"]:
             defects.note(_IGNORED_NORM)
 
 
-def _watch_floor(invocation: Invocation, defects: DefectLog) -> None:
+def _lengthen_short_steps(invocation: Invocation, defects: DefectLog) -> None:
+    """Watch for gradients below the floor, and scale them to length one if the log asks for it."""
     stock = invocation.function.__globals__["optimize_linear"]
 
     def optimize_linear(gradient: Tensor, *args: Any) -> Any:
         length = euclidean(gradient)
-        floored = (length > 0) & (length < _FLOOR)
-        if floored.any() and defects.note(_SHORT_STEPS):
-            gradient = normalised(gradient).to(gradient).where(per_row(floored, gradient), gradient)
+        is_short = (length > 0) & (length < _FLOOR)
+        if is_short.any() and defects.note(_SHORT_STEPS):
+            unit = normalised(gradient).to(gradient)
+            gradient = unit.where(per_row(is_short, gradient), gradient)
         return stock(gradient, *args)
 
     invocation.function = copy_function(invocation.function, optimize_linear=optimize_linear)
 
 
 def _estimate_at_the_iterate(invocation: Invocation) -> None:
-    """The estimate is handed the input where it needs the perturbation, which we see projected."""
+    """Fix SPSA, which hands its gradient estimate the input where that needs the perturbation.
+
+    We get hold of the perturbation when SPSA projects it, which it does before its first step.
+    """
     stock = invocation.function.__globals__
-    latest: list[Tensor] = []
+    latest: Tensor
 
     def project(perturbation: Tensor, *args: Any) -> Any:
-        latest[:] = [perturbation]
+        nonlocal latest
+        latest = perturbation
         return stock["_project_perturbation"](perturbation, *args)
 
     def estimate(loss: Any, _: Tensor, **options: Any) -> Any:
-        return stock["_compute_spsa_gradient"](loss, latest[0].detach(), **options)
+        return stock["_compute_spsa_gradient"](loss, latest.detach(), **options)
 
     invocation.function = copy_function(
         invocation.function, _project_perturbation=project, _compute_spsa_gradient=estimate

@@ -1,4 +1,8 @@
-"""SecML-Torch's `_run` returns the points and their perturbation."""
+"""The patch for SecML-Torch: it writes the best points back, and notes known defects.
+
+An attack's `_run` returns the points and their perturbation. If it hands its work to Foolbox, it
+has Foolbox's defects too.
+"""
 
 from torch import Tensor
 
@@ -18,17 +22,23 @@ _BARE_NETWORK = Defect(
 
 
 def examine(invocation: Invocation, defects: DefectLog) -> None:
-    if attack := getattr(invocation.args[0], "foolbox_attack", None):
-        from . import foolbox  # which needs Foolbox's own dependencies
+    """Note the known defects of this call of `_run`. Only its Foolbox back end has any."""
+    attack = getattr(invocation.args[0], "foolbox_attack", None)
+    if not attack:
+        return
+    from . import foolbox  # This needs Foolbox's own dependencies.
 
-        attack = attack.attack if hasattr(attack, "times") else attack
-        foolbox.examine(Invocation(type(attack).run, (attack,), {}), defects)
-        if bypasses_processing(invocation.argument(1)):
-            defects.note(_BARE_NETWORK)
+    if hasattr(attack, "times"):  # This is `Repeated`, which holds the real attack.
+        attack = attack.attack
+    foolbox.examine(Invocation(type(attack).run, (attack,), {}), defects)
+    if bypasses_processing(invocation.argument(1)):
+        defects.note(_BARE_NETWORK)
 
 
 def write_back(result: tuple[Tensor, Tensor], fixes: list[Fix]) -> tuple[Tensor, Tensor]:
-    (points, delta), (fix,) = result, fixes
+    """Return the points with the fixed rows replaced, and the perturbation moved along."""
+    points, perturbation = result
+    (fix,) = fixes
     fixed = _tensors.write_back(points, fixes)
-    moved = (delta + (fixed - points).to(delta)).detach()
-    return fixed, _tensors.replace_rows(delta, moved, fix.changed)
+    moved = (perturbation + (fixed - points).to(perturbation)).detach()
+    return fixed, _tensors.replace_rows(perturbation, moved, fix.changed)

@@ -1,4 +1,8 @@
-"""Torchattacks returns one tensor. We change it in `forward`, before it is normalised again."""
+"""The patch for Torchattacks: it writes the best points back, and fixes a known defect.
+
+An attack returns one tensor. We change the one that its `forward` returns, which is still in
+[0, 1]. The library then normalises it again if the user's inputs were normalised.
+"""
 
 from typing import Any
 
@@ -30,16 +34,23 @@ _IGNORED_TARGETS = Defect(
 
 
 def examine(invocation: Invocation, defects: DefectLog) -> None:
-    attack, owner = invocation.args[0], invocation.function.__qualname__
-    if owner == "CW.forward":
+    """Note the known defects of this call of `forward`, and fix those that the log asks for."""
+    attack = invocation.args[0]
+    method = invocation.function.__qualname__
+    if method == "CW.forward":
         images = invocation.argument(1)
         if ((images == 0) | (images == 1)).any():
             defects.note(_FROZEN_PIXELS)
         if reading.is_stock(attack, "f", "torchattacks") and defects.note(_LOGIT_OFFSET):
-
-            def shifted(scores: Tensor, labels: Tensor) -> Any:
-                return attack.f(scores - scores.detach().amin(1, keepdim=True), labels)
-
-            invocation.replace(0, reading.shallow_copy(attack, f=shifted))
-    elif owner == "SPSA.forward" and attack.targeted and attack.attack_mode != "targeted(label)":
+            invocation.replace(0, _with_shifted_logits(attack))
+    elif method == "SPSA.forward" and attack.targeted and attack.attack_mode != "targeted(label)":
         defects.note(_IGNORED_TARGETS)
+
+
+def _with_shifted_logits(attack: Any) -> Any:
+    """Return a copy of CW whose loss, the method `f`, never sees a negative logit."""
+
+    def shifted(scores: Tensor, labels: Tensor) -> Any:
+        return attack.f(scores - scores.detach().amin(1, keepdim=True), labels)
+
+    return reading.shallow_copy(attack, f=shifted)

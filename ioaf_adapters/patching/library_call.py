@@ -1,4 +1,9 @@
-"""The outermost call of a library's attack that a thread is in."""
+"""One call of a library's attack, from reading its arguments to returning its result.
+
+`wrapper.py` makes a `LibraryCall` for the outermost attack of a thread. Attacks that run inside it
+belong to that call. It joins three parts: the library's adapter, which reads the call; the
+`WatchedCall`, which measures it; and the library's patch, which may change its result.
+"""
 
 import importlib
 import threading
@@ -24,43 +29,55 @@ from ..handwritten.observing.operations import suspended
 
 
 @dataclass(frozen=True)
-class Patched:
+class PatchedLibrary:
+    """A library, and the form of it that the program has imported."""
+
     integration: Integration
     package: Package
 
 
-class _Thread(threading.local):
+class _CurrentCall(threading.local):
+    """Holds the call of a library's attack that this thread is in, if any."""
+
     call: "LibraryCall | None" = None
 
-    def listening_to(self, library: Patched) -> Interceptor | None:
+    def listening_to(self, library: PatchedLibrary) -> Interceptor | None:
+        """Return the call's interceptor, if the call is this library's and is being recorded."""
         call = self.call
-        mine = call and call.library.integration is library.integration
-        return call.interceptor if call and mine and call.interceptor.listening else None
+        if call is None or call.library.integration is not library.integration:
+            return None
+        return call.interceptor if call.interceptor.listening else None
 
 
-current = _Thread()
+current = _CurrentCall()
 
 
 class LibraryCall:
-    """Joins the adapter, which reads the call, and the patch, which changes its result."""
+    """The wrapper calls `open`, runs the attack and calls `close`, all inside `entered()`."""
 
     def __init__(
-        self, library: Patched, entry: Entry, invocation: Invocation, by: Watching
+        self, library: PatchedLibrary, entry: Entry, invocation: Invocation, watching: Watching
     ) -> None:
-        self.library, self._entry, self._invocation = library, entry, invocation
-        self.interceptor = Interceptor()  # it listens to nothing until `open` succeeds
-        self._closing, self._is_empty = False, False
-        package, is_method = library.package, isinstance(entry.owner, type) and invocation.args
+        self.library = library
+        self.interceptor = Interceptor()  # This one listens to nothing, until `open` replaces it.
+        self._entry = entry
+        self._invocation = invocation
+        self._is_closing = False
+        self._is_empty = False
+
+        is_method = isinstance(entry.owner, type) and invocation.args
         attack = type(invocation.args[0]).__name__ if is_method else entry.name
-        name, site = library.integration.name, call_site(package.name)
-        source = Source(name, package.version(), site, model_wrappers(), attack)
-        with ignoring(Exception):  # `describe` will say what is wrong with the inputs
+        package = library.package
+        site = call_site(package.name)
+        source = Source(library.integration.name, package.version(), site, model_wrappers(), attack)
+        with ignoring(Exception):  # The adapter will say what is wrong with the inputs.
             source = replace(source, samples=len(invocation.argument(*entry.inputs)))
             self._is_empty = not source.samples
-        self.watched = WatchedCall(source, *by)
+        self.watched = WatchedCall(source, *watching)
 
     @contextmanager
     def entered(self) -> Iterator[None]:
+        """Make this the thread's current call, and stop looking for other attacks meanwhile."""
         token = RUNNING.set((self.library.integration.name, self.library.package.name))
         try:
             with assigned(current, "call", self), unwatched(), suspended():
@@ -73,16 +90,16 @@ class LibraryCall:
         return importlib.import_module(self.library.integration.patch)
 
     def open(self) -> None:
-        """Describe the call and start recording, unless it is to run untouched."""
+        """Read the call and start recording, unless it is to run untouched."""
         if self._is_empty:
             return
-        given = replace(self._invocation)  # before the adapter replaces any argument
+        as_given = replace(self._invocation)  # The adapter may replace arguments of the original.
         try:
             interceptor = self._entry.describe(self._invocation)
         except NotCovered as reason:
             self.watched.skip("not-covered", str(reason))
             return
-        self.watched.attack = partial(_copy_of_attack, self.library.integration, given)
+        self.watched.attack = partial(_copy_of_attack, self.library.integration, as_given)
         if interceptor.calls:
             interceptor.start(self.watched)
         if interceptor.recorders:
@@ -91,25 +108,28 @@ class LibraryCall:
 
     def examine(self, nested: Invocation) -> None:
         """Look for known defects in a nested attack, or in our rerun, and maybe fix them."""
-        if self.interceptor.listening or self._closing:
+        if self.interceptor.listening or self._is_closing:
             with self.interceptor.guarded():
                 self._patch.examine(nested, self.watched.defects)
 
     def close(self, result: Any) -> Any:
         """Measure the call, and return what the program is to get."""
-        self._closing, interceptor = True, self.interceptor
+        self._is_closing = True
+        interceptor = self.interceptor
         with self.watched.guarded():
             return interceptor.finish(self.watched, result, self._patch.write_back, self.entered)
-        if interceptor.early_stops:  # even after an error, the stopped rows need their points
+        # The guard has caught an error of ours. Rows that were stopped early still need points.
+        if interceptor.early_stops:
             with self.watched.guarded():
-                return self._patch.write_back(result, [it.fix() for it in interceptor.early_stops])
+                fixes = [early_stop.fix() for early_stop in interceptor.early_stops]
+                return self._patch.write_back(result, fixes)
         return result
 
 
 def _copy_of_attack(integration: Integration, invocation: Invocation) -> Any:
-    """None for one that we cannot run by ourselves."""
+    """Return a copy of the called attack for the checks, or None if they could not run it."""
     if not integration.function("run"):
         return None
-    own = integration.function("copy_of")
-    attack = own(invocation) if own else shallow_copy(invocation.args[0])
+    copy_of = integration.function("copy_of")
+    attack = copy_of(invocation) if copy_of else shallow_copy(invocation.args[0])
     return attack if owner_of(attack) is integration else None

@@ -1,4 +1,10 @@
-"""Hooks `nn.Module` and the optimisers, so that hand-written attacks can be seen."""
+"""Hooks PyTorch itself, so that attacks from no library can be seen.
+
+The hooks pass each call of an `nn.Module` on to `handwritten/`, and tell it before weights change
+through an optimiser or `load_state_dict`. `ioaf.watch` keeps them installed for a block, with
+`hooked`. `ioaf run` keeps them for the whole program, and also follows its backward passes and the
+batches of its data loaders.
+"""
 
 import threading
 from functools import partial
@@ -18,28 +24,33 @@ from .replacements import Replacements
 _lock = threading.Lock()
 _replacements = Replacements()
 _users: set[object] = set()  # The hooks stay installed while there is one.
-_INPUTS = 3  # their position among the arguments of a backward pass, after the outputs
-_TRACED = ("FakeTensor", "FunctionalTensor")  # a compiler's, which have no values
+_INPUTS_POSITION = 3  # This counts the arguments of a backward pass that follow its outputs.
+_COMPILER_TENSORS = ("FakeTensor", "FunctionalTensor")  # These have no values.
 
 
 class _Engine(torch._C._ImperativeEngine):
-    """All backward passes come here. TorchScript must find `autograd.grad` itself unchanged."""
+    """An autograd engine that shows us each backward pass.
+
+    We cannot wrap `autograd.grad` instead, since TorchScript must find that function unchanged.
+    """
 
     def run_backward(self, outputs: Any, *args: Any, **kwargs: Any) -> Any:
         run = partial(super().run_backward, outputs, *args, **kwargs)
-        inputs = args[_INPUTS] if len(args) > _INPUTS else kwargs.get("inputs")
-        is_traced = is_compiling() or any(type(each).__name__ in _TRACED for each in outputs)
-        return run() if is_traced else queries.tap_backward(run, outputs, inputs)
+        if is_compiling() or any(type(output).__name__ in _COMPILER_TENSORS for output in outputs):
+            return run()
+        inputs = args[_INPUTS_POSITION] if len(args) > _INPUTS_POSITION else kwargs.get("inputs")
+        return queries.tap_backward(run, outputs, inputs)
 
 
 def follow_program() -> None:
-    """For good, and with the gradients that it takes and the batches that its loaders yield."""
+    """Install the hooks for good, with those on backward passes and on data loaders."""
     _hook_for("the whole program")
-    load = _BaseDataLoaderIter.__next__
+    next_batch = _BaseDataLoaderIter.__next__
 
     def __next__(loader: Any) -> Any:
         threads.thread.loaded = None
-        batch = threads.thread.loaded = load(loader)
+        batch = next_batch(loader)
+        threads.thread.loaded = batch
         return batch
 
     _replacements.set(torch.autograd.Variable, "_execution_engine", _Engine())
@@ -68,20 +79,24 @@ def _hook_for(user: object) -> None:
 
 
 def _install() -> None:
-    call, load = nn.Module.__call__, nn.Module.load_state_dict
+    original_call = nn.Module.__call__
+    original_load = nn.Module.load_state_dict
 
     def __call__(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or threads.thread.depth:
-            return call(module, *args, **kwargs)
-        return queries.tap(module, partial(call, module), args, kwargs)
+        if is_compiling() or threads.thread.depth:  # Only the outermost module's call is a query.
+            return original_call(module, *args, **kwargs)
+        return queries.tap(module, partial(original_call, module), args, kwargs)
 
     def load_state_dict(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if listener := queries.active_listener():
+        listener = queries.active_listener()
+        if listener:
             listener.before_weights_change(module.parameters())
-        return load(module, *args, **kwargs)
+        return original_load(module, *args, **kwargs)
 
     def before_step(optimiser: Any, *_: Any) -> None:
-        listener = queries.active_listener() if holds_weights(optimiser) else None
+        if not holds_weights(optimiser):  # An attack may use an optimiser on its perturbation.
+            return
+        listener = queries.active_listener()
         if listener:
             weights = [weight for group in optimiser.param_groups for weight in group["params"]]
             listener.before_weights_change(weights, stepped=True)

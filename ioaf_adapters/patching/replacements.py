@@ -1,4 +1,9 @@
-"""Replaces names in other people's code, and can put each one back."""
+"""Replaces names in other people's code, and can put each one back.
+
+A method is replaced on its class, and so reaches instances that exist already. A function has its
+code swapped, since a program may have imported it by name before we came. The patching layer makes
+all of its changes through a `Replacements`, so that `unpatch_all()` can undo them.
+"""
 
 import functools
 import inspect
@@ -8,21 +13,27 @@ from contextlib import ExitStack
 from typing import Any
 
 Intercept = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+"""A function that is called instead of another, as `intercept(original, args, kwargs)`."""
 
 _ABSENT = object()
 
 
 class Replacements:
+    """A set of changes that are undone together, the latest first."""
+
     def __init__(self) -> None:
         self._undo = ExitStack()
 
     def restore(self) -> None:
+        """Undo all changes so far."""
         self._undo.close()
 
     def on_restore(self, undo: Callable[[], object]) -> None:
+        """Have `restore` also undo a change that was made elsewhere."""
         self._undo.callback(undo)
 
     def set(self, owner: Any, name: str, value: Any) -> None:
+        """Set an attribute. If the owner only inherited it, `restore` deletes it again."""
         before = vars(owner).get(name, _ABSENT)
         setattr(owner, name, value)
         self._undo.callback(_put_back, owner, name, before)
@@ -36,7 +47,7 @@ class Replacements:
                 self.set(cls, name, _wrapper(original, intercept))
 
         family = [base]
-        for cls in family:
+        for cls in family:  # The list grows as we go.
             wrap(cls)
             children: list[type] = type.__subclasses__(cls)
             family += [child for child in children if child not in family]
@@ -45,26 +56,28 @@ class Replacements:
     def wrap_function(self, function: types.FunctionType, intercept: Intercept) -> None:
         """Swap the function's code, which also reaches names imported earlier and partials."""
         original: Any = functools.update_wrapper(copy_function(function), function)
-        del vars(original)["__wrapped__"]
-        code = _trampoline.__code__
+        del vars(original)["__wrapped__"]  # It would lead back to the changed function.
         wrapper = _wrapper(original, intercept)
-        constants = tuple(wrapper if each == "wrapper" else each for each in code.co_consts)
-        swapped = code.replace(co_consts=constants, co_name=function.__name__)
-        function.__code__ = swapped
+        template = _trampoline.__code__
+        constants = tuple(wrapper if value == "wrapper" else value for value in template.co_consts)
+        function.__code__ = template.replace(co_consts=constants, co_name=function.__name__)
         self._undo.callback(setattr, function, "__code__", original.__code__)
         self.set(function, "__wrapped__", original)
         self.set(function, "__signature__", inspect.signature(original))
 
     def _on_subclass(self, base: type, react: Callable[[type], None]) -> None:
-        meta = type(base)
-        if inspect.isfunction(vars(meta).get("__init__")):
+        """Call `react` with each subclass of `base` that is defined from now on."""
+        metaclass = type(base)
+        metaclass_init = vars(metaclass).get("__init__")
+        if inspect.isfunction(metaclass_init):
             # Such a metaclass may reassign methods after __init_subclass__ has run. ART's does.
             def after_init(original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
                 original(*args, **kwargs)
-                if base in args[0].__mro__:
-                    react(args[0])
+                new_class = args[0]
+                if base in new_class.__mro__:
+                    react(new_class)
 
-            self.set(meta, "__init__", _wrapper(vars(meta)["__init__"], after_init))
+            self.set(metaclass, "__init__", _wrapper(metaclass_init, after_init))
             return
         earlier = vars(base).get("__init_subclass__")
 
@@ -79,10 +92,18 @@ class Replacements:
 
 
 def copy_function(function: Any, code: types.CodeType | None = None, **names: Any) -> Any:
-    """A copy of the function, maybe with other code, that finds these values among its globals."""
-    scope = function.__globals__ | names if names else function.__globals__
-    parts = function.__name__, function.__defaults__, function.__closure__
-    copy = types.FunctionType(code or function.__code__, scope, *parts)
+    """Return a copy of the function, with other `code` if that is given.
+
+    The copy finds the values of `names` among its globals. The function's module stays as it is.
+    """
+    namespace = function.__globals__ | names if names else function.__globals__
+    copy = types.FunctionType(
+        code or function.__code__,
+        namespace,
+        function.__name__,
+        function.__defaults__,
+        function.__closure__,
+    )
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
 
@@ -105,6 +126,7 @@ def _wrapper(original: Callable[..., Any], intercept: Intercept) -> Callable[...
 
 
 def _trampoline(*args: Any, **kwargs: Any) -> Any:
-    # The constant is replaced with the wrapper, so the library's module gains no name of ours.
+    # `wrap_function` gives a library's function this code, with our wrapper in the place of the
+    # constant. So the library's module gains no name of ours.
     wrapper: Any = "wrapper"
     return wrapper(*args, **kwargs)

@@ -1,22 +1,27 @@
-"""Whether each library is patched."""
+"""Says whether a library is patched, and if not then why, for `ioaf.status()` and `ioaf doctor`."""
 
 from ..adapters.integration import Integration
 from .registry import Installation
 
 
 class Status(str):
-    """ "absent", "pending", "patched", "untested version" or "failed", with the particulars."""
+    """One of the strings "absent", "pending", "patched", "untested version" and "failed".
+
+    It also has the library's `version`, if that is known, and a `detail` that explains it.
+    """
 
     version: str | None
     detail: str
 
     def __new__(cls, state: str, version: str | None = None, detail: str = "") -> "Status":
         status = super().__new__(cls, state)
-        status.version, status.detail = version, detail
+        status.version = version
+        status.detail = detail
         return status
 
 
 def status_of(library: Integration, installation: Installation | None) -> Status:
+    """Return the library's status. It has an `installation` only while someone watches it."""
     hooked = list(installation.modules.values()) if installation else []
     packages = hooked or [package for package in library.packages if package.installed()]
     if not packages:
@@ -27,9 +32,13 @@ def status_of(library: Integration, installation: Installation | None) -> Status
     if installation.failure:
         return Status("failed", version, installation.failure)
     if not hooked:
-        detail, why = "it will be patched when its attacks are imported", packages[0].why_untested()
-        return Status("pending", version, f"{detail}, but {why}" if why else detail)
+        detail = "it will be patched when its attacks are imported"
+        doubt = packages[0].why_untested()
+        if doubt:
+            detail += f", but {doubt}"
+        return Status("pending", version, detail)
     for package in hooked:
-        if why := package.why_untested():
-            return Status("untested version", package.version(), f"it is patched, but {why}")
+        doubt = package.why_untested()
+        if doubt:
+            return Status("untested version", package.version(), f"it is patched, but {doubt}")
     return Status("patched", version)

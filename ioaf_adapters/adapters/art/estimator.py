@@ -65,7 +65,7 @@ class _ByLossGradient(torch.autograd.Function):
     def forward(context: Any, model: Model, points: Tensor) -> Tensor:
         context.model = model
         context.points = points.detach().cpu()
-        return model.readout(model.forward(context.points), len(points))
+        return model.as_part(context.points)
 
     @staticmethod
     def backward(context: Any, score_gradient: Tensor) -> tuple[None, Tensor]:

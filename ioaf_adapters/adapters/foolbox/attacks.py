@@ -66,8 +66,8 @@ class FoolboxInterceptor(Interceptor):
     runs_begun = 0
 
     def observe(self, points: Any, output: Any, step: bool) -> None:
-        # Outside a run, Foolbox checks whether a result is adversarial. We score results anyway, so
-        # such a query is only counted. `Repeated` is the exception, as it returns only some.
+        # After a run, Foolbox checks whether the result is adversarial. We score results anyway, so
+        # that query is no candidate. Under `Repeated` it is one, as only some results are returned.
         call = self.calls[0]
         if self.recorder.in_run:
             super().observe(raw(points), raw(output), step)
