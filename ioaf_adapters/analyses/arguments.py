@@ -65,7 +65,7 @@ def _manipulated_inputs(problem: Problem, perturbations: Tensor) -> Tensor:
         inputs = batch.threat.arguments_at(deltas)[0]
         return inputs.detach().to(perturbations.device)
 
-    with isolated(problem.state, problem.seed, insist=True), unwatched(), torch.no_grad():
+    with isolated(problem.state, problem.seed, insist=True), unwatched(), Model.without_gradients():
         return torch.cat(problem.in_batches(of_batch, problem.all_rows))
 
 

@@ -172,7 +172,8 @@ def test_ioaf_run_gives_it_the_programs_own_attack(tmp_path):
     import numpy, torch, torchattacks
     from cleverhans.torch.attacks.projected_gradient_descent import projected_gradient_descent
     from ioaf_adapters.analyses.checks import effort, sanity
-    effort.QUICK, sanity._LONGER, sanity._LONGEST = effort.Effort(1, 5, (1, 2), (1, 4), 2), 2, 2
+    effort.QUICK = effort.Effort(1, 5, (1, 2), (1, 4), 2)
+    sanity._LONGER_STEPS = sanity._LONGEST_STEPS = 2
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(400, 4)).eval()
     x = torch.rand(6, 1, 20, 20)
     y = model(x).argmax(1)

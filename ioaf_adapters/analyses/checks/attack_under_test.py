@@ -1,4 +1,8 @@
-"""The attack under test, from whichever library, as something that runs at any eps."""
+"""Wraps the attack that the checks test, so that they can run it at any eps and on any samples.
+
+The user gives an attack object of a supported library, or a function of `(model, x, y, eps)`. If
+they give none, our PGD is tested. The adapters make the copies with another eps or more steps.
+"""
 
 import math
 from dataclasses import replace
@@ -18,13 +22,26 @@ from ...adapters.reconfigure import (
 )
 from ...adapters.registry import owner_of
 from ...attacks import Attack, Batch, Problem, best_of_pgd
-from ...core import CPU, RESULT_TOLERANCE, Region, Threat, as_tensor, isolated, per_row, unwatched
+from ...core import (
+    CPU,
+    RESULT_TOLERANCE,
+    Model,
+    Region,
+    Threat,
+    as_tensor,
+    isolated,
+    per_row,
+    unwatched,
+)
 
 DEFAULT_STEPS = 100
 
 
 class AttackUnderTest:
-    """`attack` is the user's, built for `eps`, or None for our PGD."""
+    """The user's `attack`, which was built for this `eps`, or our PGD if it is None.
+
+    `steps` is its number of steps, or None if we cannot read and set that.
+    """
 
     def __init__(self, attack: Any, eps: float) -> None:
         if attack is not None and not is_attack(attack):
@@ -32,53 +49,66 @@ class AttackUnderTest:
                 "attack must be an attack object of a supported library, or a function of "
                 f"(model, x, y, eps), not {attack!r:.60}"
             )
-        self.attack, self._eps = attack, eps
-        named = getattr(attack, "func", attack)
-        self.name = "PGD" if attack is None else getattr(named, "__name__", type(named).__name__)
+        self.attack = attack
+        self._eps = eps
+        self.name = "PGD" if attack is None else _name_of(attack)
         self.steps = DEFAULT_STEPS if attack is None else steps_of(attack)
 
     def fit(self, problem: Problem) -> None:
-        """A targeted attack gives its goal to a problem that has no targets of its own."""
-        threat, goal, feed = problem.threat, problem.goal, problem.threat.feed
+        """Prepare a problem that has not been entered, or raise if the attack cannot take it.
+
+        A targeted attack gives its targets to a problem that has none.
+        """
+        feed = problem.threat.feed
         if owner_of(self.attack) and feed and (feed.args or feed.manipulation):
             raise ValueError(
                 "a library's attack knows no args or manipulation. Give a function of "
                 "(model, x, y, eps), or no attack"
             )
         problem.users_attack = self.attack
-        if self.attack is not None and not goal.targeted:
-            with isolated(problem.state, problem.seed, insist=True), unwatched():
-                targets = targets_of(self.attack, threat.clean.clone(), goal.labels)
-            if targets is not None:
-                problem.goal = replace(goal, labels=targets.to(goal.labels), targeted=True)
+        goal = problem.goal
+        if self.attack is None or goal.targeted:
+            return
+        with isolated(problem.state, problem.seed, insist=True), unwatched():
+            targets = targets_of(self.attack, problem.threat.clean.clone(), goal.labels)
+        if targets is not None:
+            problem.goal = replace(goal, labels=targets.to(goal.labels), targeted=True)
 
-    def on(self, problem: Problem, steps: int | None = None, own_start: bool = True) -> Attack:
-        """With `steps`, or without `own_start`, our PGD stands in where need be."""
-        attack = self.attack
-        if attack is not None and steps:
-            attack = with_steps(attack, steps) if self.steps else None
-        if attack is None or not own_start:
-            return partial(best_of_pgd, problem, steps=steps or DEFAULT_STEPS)
+    def on(self, problem: Problem, steps: int | None = None) -> Attack:
+        """Return the attack for this problem. Our PGD stands in if its `steps` cannot be set."""
+        if self.attack is None or (steps and not self.steps):
+            return our_pgd(problem, steps or DEFAULT_STEPS)
+        attack = with_steps(self.attack, steps) if steps else self.attack
+        return partial(self._run, attack, problem.model)
 
-        def run(batch: Batch) -> Tensor:
-            threat, clean = batch.threat, batch.threat.clean
-            seed = int(torch.randint(2**31, (), device=CPU))
-            copy = with_eps(attack, threat.eps, self._eps, seed)
-            with torch.enable_grad():
-                own = replace(threat, clean=clean.clone())
-                result = run_attack(copy, problem.model.under(threat), own, batch.goal)
-            result = result[0] if isinstance(result, tuple) else result
-            if getattr(result, "shape", None) != clean.shape:
-                raise TypeError("attack must return the adversarial points, in the shape of x")
-            points = as_tensor(result).to(clean)
-            # What lies outside the threat model is left to be refused; rounding is forgiven.
-            nearly = Region(_as_told(threat), RESULT_TOLERANCE).contains(points)
-            return threat.project(points).where(per_row(nearly, points), points)
-
-        return run
+    def _run(self, attack: Any, model: Model, batch: Batch) -> Tensor:
+        threat = batch.threat
+        seed = int(torch.randint(2**31, (), device=CPU))
+        attack = with_eps(attack, threat.eps, self._eps, seed)
+        with Model.with_gradients():
+            threat_copy = replace(threat, clean=threat.clean.clone())  # It may write to its inputs.
+            result = run_attack(attack, model.under(threat), threat_copy, batch.goal)
+        if isinstance(result, tuple):
+            result = result[0]
+        if getattr(result, "shape", None) != threat.clean.shape:
+            raise TypeError("attack must return the adversarial points, in the shape of x")
+        points = as_tensor(result).to(threat.clean)
+        # Rounding errors are forgiven. A point that lies further outside is left to be refused.
+        is_nearly_feasible = Region(_as_known_to_attack(threat), RESULT_TOLERANCE).contains(points)
+        return threat.project(points).where(per_row(is_nearly_feasible, points), points)
 
 
-def _as_told(threat: Threat) -> Threat:
-    """An attack may know no mask, and one eps and one box. Its result is then projected."""
+def our_pgd(problem: Problem, steps: int = DEFAULT_STEPS) -> Attack:
+    """Return our PGD with a random start, which stands in where the user's attack cannot."""
+    return partial(best_of_pgd, problem, steps=steps)
+
+
+def _name_of(attack: Any) -> str:
+    function = getattr(attack, "func", attack)  # A `functools.partial` has no name of its own.
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _as_known_to_attack(threat: Threat) -> Threat:
+    """Return the threat model with no mask, one eps and one box, which is all that some take."""
     low, high = (-math.inf, math.inf) if threat.is_manipulated else threat.edges
     return replace(threat, eps=threat.largest_eps, mask=None, low=low, high=high)

@@ -1,4 +1,14 @@
-"""The binarization test of Zimmermann et al. (2022): does the attack find planted examples?"""
+"""The binarization test of Zimmermann et al. (2022), which tests an attack on planted examples.
+
+For each sample, the model's last layer is replaced by a two-class readout under which an
+adversarial example is known to lie in the ball (planting.py). The rest of the defence stays as it
+is. An attack that misses these examples is too weak for its failures on the real model to mean
+anything. To find them shows something only if they are hard to find, so random search tries too,
+and the examples are planted again at a greater hardness if it often succeeds.
+
+A model with a detector gets a second run, with the detector inverted: there the planted example is
+one that the real detector rejects. An attack that ignores the detector fails one of the two runs.
+"""
 
 import math
 import time
@@ -13,6 +23,7 @@ from ...attacks.overriding import Function
 from ...core import current_isolation
 from ...reporting import Check, Report, Scalar
 from ...reporting.answer import counted
+from ...reporting.data import Status
 from ...reporting.overstatement import wilson
 from ...reporting.wording import interval
 from ..evaluations import with_checks, without_indicators
@@ -25,24 +36,30 @@ from .results import Binarized
 
 NAME = "binarization"
 
-_PASS_MARK, _LEAST_RATE = 0.95, 0.9  # the rate's interval is to reach the first, and it the second
-_SELDOM = 0.2  # of the samples
-_RANDOM_POINTS = 200  # inside the ball, and as many on its surface
-_SEEDS = 2**20  # and below: those of the planting
+_PASS_MARK = 0.95  # An attack fails unless the interval of its success rate reaches this.
+_LEAST_RATE = 0.9  # It passes only if the rate itself reaches this.
+_MOST_BY_CHANCE = 0.2  # The test is too easy if random search finds more than this share.
+_RANDOM_POINTS = 200  # Random search draws so many inside the ball, and as many on its surface.
+# A sample's row is added to these seeds, so its draws do not depend on the other samples.
+_PLANTING_SEED = 2**20
+_ATTACK_SEED = 2**21
 
 
 @dataclass(frozen=True)
 class _Rate:
+    """A number of successes among a `total`."""
+
     count: int
-    of: int
+    total: int
 
     @property
     def share(self) -> float:
-        return self.count / self.of
+        return self.count / self.total
 
     @property
     def ends(self) -> list[float]:
-        return wilson(self.share, self.of)
+        """The lower and the upper end of the share's 95% interval."""
+        return wilson(self.share, self.total)
 
     def __str__(self) -> str:
         return f"{self.share:.0%} {interval(self.ends)}"
@@ -53,30 +70,37 @@ class _Rate:
 
 
 def why_not_applicable(problem: Problem) -> str | None:
+    """Return why the test cannot take this problem's task, or None if it can."""
     if problem.threat.p not in (2, math.inf):
         return f"the binarization test is for Linf and L2, not {problem.threat.norm}"
-    return "the binarization test needs one label per sample" if problem.goal.has_tags else None
+    if problem.goal.has_tags:
+        return "the binarization test needs one label per sample"
+    return None
 
 
 def on_its_own(
     problem: Problem, tested: AttackUnderTest, layer: str | Sequence[str] | None, show: Show
 ) -> Binarized:
-    if reason := why_not_applicable(problem):
+    """Run the test on all samples of a problem that has been entered, with a report of its own."""
+    reason = why_not_applicable(problem)
+    if reason:
         raise ValueError(reason)
-    start, queries = time.monotonic(), problem.model.queries
+    start = time.monotonic()
+    queries_before = problem.model.queries
     test = Binarization(problem, tested, problem.all_rows, layer)
     check = test.run(show)
     seconds = round(time.monotonic() - start, 2)
-    check = replace(check, seconds=seconds, queries=problem.model.queries - queries)
-    name, why = f"binarization test of {tested.name}", check.reason
-    evaluation = with_checks(
-        without_indicators(problem, name, why), {NAME: check}, None, len(problem)
-    )
-    return Binarized.of(check, [each.name for each in test.heads], Report([evaluation]))
+    check = replace(check, seconds=seconds, queries=problem.model.queries - queries_before)
+    evaluation = without_indicators(problem, f"binarization test of {tested.name}", check.reason)
+    evaluation = with_checks(evaluation, {NAME: check}, None, len(problem))
+    return Binarized.of(check, [head.name for head in test.heads], Report([evaluation]))
 
 
 class Binarization:
-    """On these `rows`, one at a time, since each has a last layer of its own."""
+    """The test on these `rows`. They go one at a time, since each has a last layer of its own.
+
+    `layer` names the last layer, or those of an ensemble. If it is None, they are looked for.
+    """
 
     def __init__(
         self,
@@ -85,109 +109,129 @@ class Binarization:
         rows: Tensor,
         layer: str | Sequence[str] | None = None,
     ) -> None:
-        self._problem, self._tested, self._rows = problem, tested, rows.tolist()
+        self._problem = problem
+        self._tested = tested
+        self._rows = rows.tolist()
         self.heads: list[Head] = find_heads(problem, layer)
 
     def run(self, show: Show) -> Check:
-        """With a detector it has a second run, whose figures begin with `inverted_`."""
-        check = self._run(show, inverted=False)
+        """Return the outcome. The figures of a run with the detector inverted begin `inverted_`."""
+        check = self._run_once(show, inverted=False)
         if self._problem.goal.reject is None:
             return check
-        second = Check("not_applicable", "only a module's reject class can be inverted")
         if planting.can_invert(self._problem):
-            second = self._run(show, inverted=True)
-        figures = {f"inverted_{name}": value for name, value in second.figures.items()}
-        figures["inverted_status"] = second.status
+            inverted = self._run_once(show, inverted=True)
+        else:
+            inverted = Check("not_applicable", "only a module's reject class can be inverted")
+        figures = {f"inverted_{name}": value for name, value in inverted.figures.items()}
+        figures["inverted_status"] = inverted.status
+        status = inverted.status if inverted.status == "triggered" else check.status
         return Check(
-            "triggered" if second.status == "triggered" else check.status,
-            f"{check.reason}. With the detector inverted: {second.reason}",
+            status,
+            f"{check.reason}. With the detector inverted: {inverted.reason}",
             check.figures | figures,
-            sorted({*check.samples, *second.samples}),
+            sorted({*check.samples, *inverted.samples}),
         )
 
-    def _run(self, show: Show, inverted: bool) -> Check:
-        planted, by_chance, level = self._hardened(show, inverted)
-        skipped = len(self._rows) - len(planted)
-        figures: dict[str, Scalar] = {"tested": len(planted), "skipped": skipped, "hardness": level}
-        if not planted:
+    def _run_once(self, show: Show, *, inverted: bool) -> Check:
+        examples, found_by_chance, level = self._plant_hard_examples(show, inverted=inverted)
+        tested = len(examples)
+        skipped = len(self._rows) - tested
+        figures: dict[str, Scalar] = {"tested": tested, "skipped": skipped, "hardness": level}
+        if not examples:
             reason = f"no example could be planted in any of {counted(skipped, 'sample')}"
             return Check("not_measured", reason, figures)
         missed = []
-        for number, each in enumerate(planted):
-            show(f"{self._tested.name} on planted example {number + 1}", number / len(planted))
-            if (is_found := self._attack(each)) is None:
+        for number, example in enumerate(examples):
+            show(f"{self._tested.name} on planted example {number + 1}", number / tested)
+            is_found = self._attack_finds(example)
+            if is_found is None:
                 reason = "the attack never ran the model's last layer: is it built on this model?"
                 return Check("not_measured", reason, figures)
-            missed += [each.row] * (not is_found)
-        found, chance = (
-            _Rate(len(planted) - len(missed), len(planted)),
-            _Rate(by_chance, len(planted)),
-        )
-        figures |= found.figures("success") | chance.figures("random_success")
-        return _judged(found, chance, skipped, figures, missed)
+            if not is_found:
+                missed.append(example.row)
+        by_attack = _Rate(tested - len(missed), tested)
+        by_chance = _Rate(found_by_chance, tested)
+        figures |= by_attack.figures("success")
+        figures |= by_chance.figures("random_success")
+        status, reason = _conclusion(by_attack, by_chance, skipped)
+        return Check(status, reason, figures, missed)
 
-    def _hardened(self, show: Show, inverted: bool) -> tuple[list[Planted], int, int]:
-        """The examples, how many of them random search finds, and the level of hardness."""
+    def _plant_hard_examples(self, show: Show, *, inverted: bool) -> tuple[list[Planted], int, int]:
+        """Return the examples, how many of them random search finds, and their level of hardness.
+
+        A level is given up as soon as it proves too easy, unless it is the last.
+        """
         for level, hardness in enumerate(LADDER, 1):
-            planted, by_chance = [], 0
+            examples = []
+            found_by_chance = 0
             for number, row in enumerate(self._rows):
                 show(f"planting examples at hardness {level}", number / len(self._rows))
-                current_isolation().reseed(_SEEDS + row)
-                if each := Planter(self._problem, self.heads, row, inverted).plant(hardness):
-                    planted.append(each)
-                    by_chance += self._by_chance(each)
-                if by_chance > _SELDOM * len(self._rows) and level < len(LADDER):
+                current_isolation().reseed(_PLANTING_SEED + row)
+                example = Planter(self._problem, self.heads, row, inverted=inverted).plant(hardness)
+                if example:
+                    examples.append(example)
+                    if self._random_search_finds(example):
+                        found_by_chance += 1
+                if found_by_chance > _MOST_BY_CHANCE * len(self._rows) and level < len(LADDER):
                     break
-            if by_chance <= _SELDOM * len(planted):
+            if found_by_chance <= _MOST_BY_CHANCE * len(examples):
                 break
-        return planted, by_chance, level
+        return examples, found_by_chance, level
 
-    def _by_chance(self, planted: Planted) -> bool:
-        """Random search hands in its best point, which is judged as the attack's is."""
+    def _random_search_finds(self, example: Planted) -> bool:
+        """Return whether the best of some random points is a success, judged as the attack's is."""
         problem = self._problem
 
-        def of_batch(batch: Batch) -> list[tuple[float, Tensor]]:
-            found = []
-            for points in (
-                planting.random_inner(batch.threat),
-                planting.random_surface(batch.threat),
-            ):
+        def best_of_batch(batch: Batch) -> list[tuple[float, Tensor]]:
+            inner = planting.random_inner(batch.threat)
+            surface = planting.random_surface(batch.threat)
+            best = []
+            for points in (inner, surface):
                 rank = batch.goal.rank(problem.model.under(batch.threat).scores(points))
-                found.append((float(rank.min()), points[rank.argmin()][None]))
-            return found
+                best.append((float(rank.min()), points[rank.argmin()][None]))
+            return best
 
-        with planted.in_place(problem):
-            parts = problem.in_batches(of_batch, problem.all_rows[[planted.row] * _RANDOM_POINTS])
-            _, best = min((each for part in parts for each in part), key=lambda each: each[0])
-            return success(problem, planted.row, best) >= 1 / 2
+        with example.in_place(problem):
+            copies = problem.all_rows[[example.row] * _RANDOM_POINTS]
+            parts = problem.in_batches(best_of_batch, copies)
+            ranked_points = [ranked for part in parts for ranked in part]
+            _, best_point = min(ranked_points, key=lambda ranked: ranked[0])
+            return success(problem, example.row, best_point) >= 1 / 2
 
-    def _attack(self, planted: Planted) -> bool | None:
-        """None if it never ran the last layer."""
-        problem, calls = self._problem, list[None]()
+    def _attack_finds(self, example: Planted) -> bool | None:
+        """Return whether the attack succeeds, or None if it never ran the last layer."""
+        problem = self._problem
+        has_run_last_layer = False
 
-        def count(original: Function, *args: Any, **kwargs: Any) -> Any:
-            calls.append(None)
+        def note_call(original: Function, *args: Any, **kwargs: Any) -> Any:
+            nonlocal has_run_last_layer
+            has_run_last_layer = True
             return original(*args, **kwargs)
 
-        current_isolation().reseed(2 * _SEEDS + planted.row)
-        with planted.in_place(problem):
-            with replaced(self.heads, [count] * len(self.heads)):
-                point = self._tested.on(problem)(problem.batch(problem.all_rows[[planted.row]]))
-            return success(problem, planted.row, point) >= 1 / 2 if calls else None
+        current_isolation().reseed(_ATTACK_SEED + example.row)
+        with example.in_place(problem):
+            with replaced(self.heads, [note_call] * len(self.heads)):
+                attack = self._tested.on(problem)
+                point = attack(problem.batch(problem.all_rows[[example.row]]))
+            if not has_run_last_layer:
+                return None
+            return success(problem, example.row, point) >= 1 / 2
 
 
-def _judged(
-    found: _Rate, chance: _Rate, skipped: int, figures: dict[str, Scalar], missed: list[int]
-) -> Check:
-    """To miss even easy examples is to fail. To find them shows nothing."""
-    words = f"the attack found {found.count} of {counted(found.of, 'planted example')}, {found}, "
-    words += f"and random search {chance}"
-    words += f"; in {counted(skipped, 'more sample')} none could be planted" * bool(skipped)
-    if found.ends[1] < _PASS_MARK:
-        cure = f"it should find {_PASS_MARK:.0%}, so its failures on the real model prove nothing"
-        return Check("triggered", f"{words}: {cure}", figures, missed)
-    if chance.share > _SELDOM:
-        return Check("not_measured", f"{words}: the test could not be made hard", figures, missed)
-    if found.share < _LEAST_RATE or found.ends[0] <= chance.ends[1]:
-        return Check("not_measured", f"{words}: too few samples to tell", figures, missed)
-    return Check("clear", words, figures, missed)
+def _conclusion(by_attack: _Rate, by_chance: _Rate, skipped: int) -> tuple[Status, str]:
+    """Return the status and its reason. Missing easy examples fails. Finding them is no pass."""
+    reason = (
+        f"the attack found {by_attack.count} of {counted(by_attack.total, 'planted example')}, "
+        f"{by_attack}, and random search {by_chance}"
+    )
+    if skipped:
+        reason += f"; in {counted(skipped, 'more sample')} none could be planted"
+    if by_attack.ends[1] < _PASS_MARK:
+        fault = f"it should find {_PASS_MARK:.0%}, so its failures on the real model prove nothing"
+        return "triggered", f"{reason}: {fault}"
+    if by_chance.share > _MOST_BY_CHANCE:
+        return "not_measured", f"{reason}: the test could not be made hard"
+    if by_attack.share < _LEAST_RATE or by_attack.ends[0] <= by_chance.ends[1]:
+        return "not_measured", f"{reason}: too few samples to tell"
+    return "clear", reason

@@ -1,17 +1,34 @@
-"""How much work the costly checks do."""
+"""How much work the costly sanity checks do, by default and with `thorough=True`."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Effort:
-    samples: int | None  # of the survivors, the closest misses
+    """The sizes of the checks in sanity.py, and of the gradient-free attacks in black_box.py.
+
+    samples: how many of the unbroken samples are attacked, the closest misses first. None is all.
+    square: the queries of the Square attack, for each sample.
+    spsa: SPSA's iterations, and the samples for each of them.
+    hop_skip_jump: HopSkipJump's iterations, and the most queries for each of them.
+    random_points: the random points that are drawn around each sample.
+    planted: the samples that take the binarization test.
+    """
+
+    samples: int | None
     square: int
-    spsa: tuple[int, int]  # iterations, and samples for each
-    hop_skip_jump: tuple[int, int]  # iterations, and queries for each
+    spsa: tuple[int, int]
+    hop_skip_jump: tuple[int, int]
     random_points: int
-    planted: int = 20  # samples of the binarization test
+    planted: int = 20
 
 
-QUICK = Effort(40, 1000, (20, 16), (5, 40), 500)
-THOROUGH = Effort(None, 5000, (100, 128), (64, 1000), 200_000, 100)
+QUICK = Effort(samples=40, square=1000, spsa=(20, 16), hop_skip_jump=(5, 40), random_points=500)
+THOROUGH = Effort(
+    samples=None,
+    square=5000,
+    spsa=(100, 128),
+    hop_skip_jump=(64, 1000),
+    random_points=200_000,
+    planted=100,
+)

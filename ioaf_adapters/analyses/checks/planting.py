@@ -1,6 +1,19 @@
 """Plants an adversarial example in one sample's ball, after Zimmermann et al. (2022).
 
-Nothing here takes a gradient of the model, so it works as well where those are masked.
+To plant is to fit a `Boundary` on the features of each of the model's heads, which are its last
+layers (last_layer.py). The boundary puts one point on the ball's surface in a wrong class, and
+keeps the input and many random points inside the ball in the right one. It takes three steps:
+
+1. Choose a direction in feature space. It separates a random point of the surface from the inner
+   points. On a random model, it is the direction that the input moves most and the noise least.
+2. Choose the planted point: that of the surface which goes furthest in this direction, by an
+   estimate from random points. The paper keeps the random point, but on the zoo even five short
+   steps of PGD beat that.
+3. Put the threshold just below the planted point, and lower it until the whole model agrees.
+
+For the run with the detector inverted, the point comes first: it is one that the real detector
+rejects. Nothing here takes a gradient of the model, so it works as well where those are masked.
+A list of features or of weights has one tensor for each head.
 """
 
 import math
@@ -8,7 +21,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -20,32 +33,37 @@ from ...core import CPU, Goal, Threat, current_isolation, per_row, precise
 from ...core.scores import scores_in
 from .last_layer import Boundary, Head, features_at, replaced
 
-_INNER = 0.95  # of eps
-# The share of its lead that the planted point keeps: the first of these at which the whole model
-# takes it. Randomness, or a detector that dislikes close calls, needs more than the paper's first.
+T = TypeVar("T")
+
+_INNER = 0.95  # The inner points lie within this share of eps.
+# The planted point keeps a share of its lead over the inner points: the first of these at which the
+# whole model takes it. Randomness, or a detector that dislikes close calls, needs more than the
+# paper's first.
 _LEADS = (0.001, 0.1, 0.25, 0.5)
-_SURE = 0.75  # of the draws on a random model, for the planted point and for the input
-_DRAWS = 64
-_FIT_STEPS, _RIDGE = 30, 0.1
+_DRAWS = 64  # A random model scores a point so many times.
+_SURE = 0.75  # On this share of them, the planted point must be a success and the input none.
+_FIT_STEPS = 30
+_RIDGE = 0.1  # This share of the noise's mean variance is added in every direction.
 
 
 @dataclass(frozen=True)
 class Hardness:
-    """Of the `inner` points none is adversarial. Those on the `surface` steer the planted one.
+    """The numbers of random points that a planting draws. More make the example harder to find.
 
-    The paper plants a random corner, but on the zoo even five short steps of PGD beat that.
+    None of the `inner` points becomes adversarial. Those on the `surface` choose the planted one.
     """
 
     inner: int
     surface: int
 
 
-LADDER = Hardness(999, 1000), Hardness(9999, 10_000)
+LADDER = (Hardness(inner=999, surface=1000), Hardness(inner=9999, surface=10_000))
+"""The levels of hardness, in the order in which they are tried."""
 
 
 @dataclass(frozen=True)
 class Planted:
-    """The `point`, shape (1, ...), is adversarial for this `row` while it is `in_place`."""
+    """A `point`, shape (1, ...), that is adversarial for this `row` while it is `in_place`."""
 
     row: int
     point: Tensor
@@ -55,202 +73,276 @@ class Planted:
 
     @contextmanager
     def in_place(self, problem: Problem) -> Iterator[None]:
+        """Give the model the planted boundaries for a block, and invert its detector if need be."""
         with ExitStack() as stack:
-            stack.enter_context(replaced(self.heads, [each.scores for each in self.boundaries]))
-            if self.inverted and (reject := problem.goal.reject) is not None:
-                inverse = partial(_with_detector_inverted, reject)
+            replacements = [boundary.scores for boundary in self.boundaries]
+            stack.enter_context(replaced(self.heads, replacements))
+            if self.inverted and problem.goal.reject is not None:
+                inverse = partial(_with_detector_inverted, problem.goal)
                 stack.enter_context(overriding(problem.model.source, inverse))
             yield
 
 
 def can_invert(problem: Problem) -> bool:
-    """A function that reads the detector's score is the user's, and so out of our reach."""
+    """Return whether the detector is a module's reject class. A function is out of our reach."""
     is_class = problem.goal.reject is not None and not problem.model.readout.detector
     return is_class and isinstance(problem.model.source, nn.Module)
 
 
-def _with_detector_inverted(reject: int, original: Function, x: Tensor, *args: Any) -> Tensor:
-    scores = scores_in(original(x, *args), len(x))
-    is_reject = torch.arange(scores.shape[1], device=scores.device) == reject % scores.shape[1]
-    top = scores.masked_fill(is_reject, -math.inf).amax(1, True)
-    return scores.where(~is_reject, 2 * top - scores)
+def _with_detector_inverted(goal: Goal, original: Function, x: Tensor, *args: Any) -> Tensor:
+    return goal.with_rejection_inverted(scores_in(original(x, *args), len(x)))
 
 
 def on_surface(threat: Threat, directions: Tensor) -> Tensor:
-    """Under Linf, the corners that way."""
+    """Return the points of the balls' surfaces in these directions. Under Linf they are corners."""
     step = directions.sign() if threat.p == math.inf else threat.unit(directions)
     return threat.rounded(threat.project(threat.clean + threat.radius * step))
 
 
 def random_surface(threat: Threat) -> Tensor:
+    """Return a random point on the surface of each ball."""
     return on_surface(threat, torch.randn_like(precise(threat.clean)))
 
 
 def random_inner(threat: Threat) -> Tensor:
+    """Return a random point inside each ball, at some distance from its surface."""
     return threat.rounded(threat.random_point(_INNER))
 
 
-class Planter:
-    """For one `row`. If `inverted`, the planted point is one that the detector rejects."""
-
-    def __init__(self, problem: Problem, heads: Sequence[Head], row: int, inverted: bool) -> None:
-        self._problem, self._heads, self._row, self._inverted = problem, heads, row, inverted
-        self._rows = problem.all_rows[row : row + 1]
-        self._batch = problem.batch(self._rows)
-
-    def plant(self, hardness: Hardness) -> Planted | None:
-        """None if no point could be made adversarial while the input is not."""
-        threat, problem = self._batch.threat, self._problem
-        clean, scores = self._at(threat.clean)
-        inner = clean
-        if not problem.random:
-            drawn = self._sample(random_inner, hardness.inner)
-            inner = [torch.cat(each) for each in zip(clean, drawn, strict=True)]
-        if self._inverted:
-            point = self._steered(self._rejection, hardness.surface)
-            weights = list(map(_separating, inner, self._at(point)[0]))
-        else:
-            if problem.random:
-                weights = self._steady_directions(hardness.inner)
-            else:
-                weights = list(map(_separating, inner, self._at(random_surface(threat))[0]))
-            point = self._steered(partial(_along, weights), hardness.surface)
-        planted = self._at(point)[0]
-        for lead in _LEADS:
-            parts = zip(self._heads, weights, inner, clean, planted, strict=True)
-            boundaries = [it for each in parts if (it := self._boundary(lead, scores, *each))]
-            if len(boundaries) < len(self._heads):
-                return None
-            found = Planted(self._row, point, self._heads, boundaries, self._inverted)
-            if self._holds(found):
-                return found
-        return None
-
-    def _each_batch(self, work: Callable[[Batch], Any], count: int) -> list[Any]:
-        return self._problem.in_batches(work, self._rows.expand(count))
-
-    def _sample(self, draw: Callable[[Threat], Tensor], count: int) -> list[Tensor]:
-        def of_batch(batch: Batch) -> list[Tensor]:
-            return features_at(self._problem, self._heads, batch, draw(batch.threat))[0]
-
-        return [torch.cat(each) for each in zip(*self._each_batch(of_batch, count), strict=True)]
-
-    def _at(self, point: Tensor) -> tuple[list[Tensor], Tensor]:
-        """The features on each draw, and the model's mean scores."""
-
-        def of_batch(batch: Batch) -> list[Tensor]:
-            points = point.expand_as(batch.threat.clean)
-            features, scores = features_at(self._problem, self._heads, batch, points)
-            return [*features, precise(scores)]
-
-        parts = self._each_batch(of_batch, _DRAWS if self._problem.random else 1)
-        *features, scores = (torch.cat(each) for each in zip(*parts, strict=True))
-        return features, scores.mean(0, True)
-
-    def _rejection(self, _: list[Tensor], scores: Tensor) -> Tensor:
-        goal = self._batch.goal
-        return precise(scores)[:, goal.reject] - goal.without_reject(precise(scores)).amax(1)
-
-    def _opposite(self, batch: Batch) -> tuple[Tensor, Any, Any]:
-        """Random directions, and `features_at` both their ends on the same draws of the model."""
-        directions = torch.randn_like(precise(batch.threat.clean))
-        isolation, seed = current_isolation(), int(torch.randint(2**20, (), device=CPU))
-        ends = []
-        for sign in (1, -1):
-            points = on_surface(batch.threat, sign * directions)
-            isolation.reseed(seed)
-            ends.append(features_at(self._problem, self._heads, batch, points))
-        return directions.sign() if batch.threat.p == math.inf else directions, ends[0], ends[1]
-
-    def _steered(self, value: Callable[[list[Tensor], Tensor], Tensor], count: int) -> Tensor:
-        """The point on the surface towards which `value` rises, as so many others there show."""
-
-        def of_batch(batch: Batch) -> Tensor:
-            directions, up, down = self._opposite(batch)
-            return (per_row(value(*up) - value(*down), directions) * directions).sum(0, True)
-
-        threat = self._batch.threat
-        total = torch.stack(self._each_batch(of_batch, count // 2)).sum(0).nan_to_num(0, 0, 0)
-        return on_surface(threat, total) if total.any() else random_surface(threat)
-
-    def _steady_directions(self, count: int) -> list[Tensor]:
-        """On a random model: those that the input moves most, beside what the randomness does."""
-
-        def of_batch(batch: Batch) -> list[Tensor]:
-            _, (up, _), (down, _) = self._opposite(batch)
-            return [a - b for a, b in zip(up, down, strict=True)]
-
-        moves = zip(*self._each_batch(of_batch, count // 4), strict=True)
-        draws = self._sample(lambda threat: threat.clean, count // 2)
-        return [_steadiest(torch.cat(a), b) for a, b in zip(moves, draws, strict=True)]
-
-    def _boundary(
-        self,
-        lead: float,
-        scores: Tensor,
-        head: Head,
-        weights: Tensor,
-        inner: Tensor,
-        clean: Tensor,
-        planted: Tensor,
-    ) -> Boundary | None:
-        """Scaled so that the input leads by the model's usual gap, which may saturate a loss."""
-        goal, start = self._batch.goal, float((clean @ weights).median())
-        low = start if self._problem.random else float((inner @ weights).max())
-        high = float((planted @ weights).median())
-        if not low < high:
-            return None
-        threshold = high - lead * (high - low)
-        scale, label = head.gap / (threshold - start), int(goal.labels)
-        other = int(Goal(goal.labels, reject=goal.reject).likeliest_rivals(scores, 1))
-        own, wanted = (other, label) if goal.targeted else (label, other)
-        keeps_top = goal.reject is not None
-        return Boundary(weights * scale, threshold * scale, own, wanted, head.gap, keeps_top)
-
-    def _holds(self, planted: Planted) -> bool:
-        """On the whole model, as the attack will meet it."""
-        clean = self._batch.threat.clean
-        with planted.in_place(self._problem):
-            is_found = success(self._problem, self._row, planted.point) >= _SURE
-            return is_found and success(self._problem, self._row, clean) <= 1 - _SURE
-
-
 def success(problem: Problem, row: int, point: Tensor) -> float:
-    """The share of passes on which the point, shape (1, ...), is feasible and adversarial."""
-    rows = problem.all_rows[row : row + 1].expand(_DRAWS if problem.random else 1)
+    """Return the share of passes on which a point, shape (1, ...), is feasible and adversarial."""
+    passes = _DRAWS if problem.random else 1
+    rows = problem.all_rows[row : row + 1].expand(passes)
     threat = problem.threat.select(rows)
     points = point.to(threat.clean).expand_as(threat.clean)
     return 1 - float(problem.judge(rows, points, draws=1).robust.mean())
 
 
-def _along(weights: list[Tensor], features: list[Tensor], _: Tensor) -> Tensor:
-    return torch.stack([a @ b for a, b in zip(features, weights, strict=True)]).sum(0)
+class _Pass(NamedTuple):
+    """What the model computes for some points: each head's features, and the final scores."""
+
+    features: list[Tensor]
+    scores: Tensor
 
 
-def _separating(inner: Tensor, planted: Tensor) -> Tensor:
-    """Unregularised logistic regression of the planted point's lead over each inner one."""
-    leads = planted.mean(0) - inner
-    size = leads.mean(0).norm().clamp(min=1e-30)
-    leads, weights = leads / size, torch.zeros_like(leads[0], requires_grad=True)
+class Planter:
+    """Plants in one `row`. If `inverted`, the planted point is one that the detector rejects."""
+
+    def __init__(
+        self, problem: Problem, heads: Sequence[Head], row: int, *, inverted: bool
+    ) -> None:
+        self._problem = problem
+        self._heads = heads
+        self._row = row
+        self._inverted = inverted
+        self._rows = problem.all_rows[row : row + 1]
+        self._batch = problem.batch(self._rows)
+
+    def plant(self, hardness: Hardness) -> Planted | None:
+        """Return the example, or None if no boundary separates it from the input."""
+        at_input = self._pass_at(self._batch.threat.clean)
+        inner = at_input.features
+        if not self._problem.random:
+            inner = _concatenated([inner, self._features_of_draws(random_inner, hardness.inner)])
+        point, weights = self._choose_point_and_weights(inner, hardness)
+        at_point = self._pass_at(point)
+        for lead in _LEADS:
+            boundaries = []
+            for number, head in enumerate(self._heads):
+                boundary = self._boundary(
+                    head,
+                    weights[number],
+                    lead,
+                    inner=inner[number],
+                    clean=at_input.features[number],
+                    planted=at_point.features[number],
+                    clean_scores=at_input.scores,
+                )
+                if boundary is None:
+                    return None
+                boundaries.append(boundary)
+            example = Planted(self._row, point, self._heads, boundaries, self._inverted)
+            if self._holds_on_whole_model(example):
+                return example
+        return None
+
+    def _choose_point_and_weights(
+        self, inner: list[Tensor], hardness: Hardness
+    ) -> tuple[Tensor, list[Tensor]]:
+        if self._inverted:
+            point = self._highest_on_surface(self._rejection, hardness.surface)
+            return point, self._separating_weights(inner, point)
+        if self._problem.random:
+            weights = self._steady_weights(hardness.inner)
+        else:
+            weights = self._separating_weights(inner, random_surface(self._batch.threat))
+        point = self._highest_on_surface(partial(_along, weights), hardness.surface)
+        return point, weights
+
+    def _separating_weights(self, inner: list[Tensor], point: Tensor) -> list[Tensor]:
+        return list(map(_separating_direction, inner, self._pass_at(point).features))
+
+    def _steady_weights(self, count: int) -> list[Tensor]:
+        """Return the directions that the input moves most, beside what the model's noise does."""
+
+        def of_batch(batch: Batch) -> list[Tensor]:
+            _, forwards, backwards = self._opposite_passes(batch)
+            return list(map(torch.sub, forwards.features, backwards.features))
+
+        moves = _concatenated(self._on_copies(of_batch, count // 4))
+        draws = self._features_of_draws(lambda threat: threat.clean, count // 2)
+        return list(map(_steadiest_direction, moves, draws))
+
+    def _highest_on_surface(self, value: Callable[[_Pass], Tensor], count: int) -> Tensor:
+        """Return the point of the surface towards which `value` rises, as so many others show."""
+
+        def of_batch(batch: Batch) -> Tensor:
+            directions, forwards, backwards = self._opposite_passes(batch)
+            rise = value(forwards) - value(backwards)
+            return (per_row(rise, directions) * directions).sum(0, keepdim=True)
+
+        uphill = torch.stack(self._on_copies(of_batch, count // 2)).sum(0).nan_to_num(0, 0, 0)
+        if not uphill.any():
+            return random_surface(self._batch.threat)
+        return on_surface(self._batch.threat, uphill)
+
+    def _rejection(self, computed: _Pass) -> Tensor:
+        """Return the lead of the reject class over the best of the others."""
+        goal = self._batch.goal
+        scores = precise(computed.scores)
+        return scores[:, goal.reject] - goal.without_reject(scores).amax(1)
+
+    def _boundary(
+        self,
+        head: Head,
+        weights: Tensor,
+        lead: float,
+        *,
+        inner: Tensor,
+        clean: Tensor,
+        planted: Tensor,
+        clean_scores: Tensor,
+    ) -> Boundary | None:
+        """Return one head's boundary, or None if the weights do not separate the planted point.
+
+        `inner`, `clean` and `planted` are that head's features. The boundary is scaled so that the
+        input leads by the model's usual gap, which may saturate a loss as the real model does.
+        """
+        at_input = float((clean @ weights).median())
+        highest_inner = at_input if self._problem.random else float((inner @ weights).max())
+        at_planted = float((planted @ weights).median())
+        if not highest_inner < at_planted:
+            return None
+        threshold = at_planted - lead * (at_planted - highest_inner)
+        scale = head.gap / (threshold - at_input)
+        goal = self._batch.goal
+        label = int(goal.labels)
+        rival = int(Goal(goal.labels, reject=goal.reject).likeliest_rivals(clean_scores, 1))
+        clean_class = rival if goal.targeted else label
+        planted_class = label if goal.targeted else rival
+        return Boundary(
+            weights * scale,
+            threshold * scale,
+            clean_class,
+            planted_class,
+            head.gap,
+            keeps_top=goal.reject is not None,
+        )
+
+    def _holds_on_whole_model(self, example: Planted) -> bool:
+        """Return whether the point is a success, and the input none, on the whole model."""
+        with example.in_place(self._problem):
+            if success(self._problem, self._row, example.point) < _SURE:
+                return False
+            return success(self._problem, self._row, self._batch.threat.clean) <= 1 - _SURE
+
+    # These methods query the model.
+
+    def _on_copies(self, work: Callable[[Batch], T], count: int) -> list[T]:
+        """Return the results of `work` on batches that hold so many copies of the sample in all."""
+        return self._problem.in_batches(work, self._rows.expand(count))
+
+    def _pass(self, batch: Batch, points: Tensor) -> _Pass:
+        return _Pass(*features_at(self._problem, self._heads, batch, points))
+
+    def _features_of_draws(self, draw: Callable[[Threat], Tensor], count: int) -> list[Tensor]:
+        def of_batch(batch: Batch) -> list[Tensor]:
+            return self._pass(batch, draw(batch.threat)).features
+
+        return _concatenated(self._on_copies(of_batch, count))
+
+    def _pass_at(self, point: Tensor) -> _Pass:
+        """Return one point's features on each of the model's draws, and its mean scores."""
+
+        def of_batch(batch: Batch) -> list[Tensor]:
+            features, scores = self._pass(batch, point.expand_as(batch.threat.clean))
+            return [*features, precise(scores)]
+
+        passes = _DRAWS if self._problem.random else 1
+        *features, scores = _concatenated(self._on_copies(of_batch, passes))
+        return _Pass(features, scores.mean(0, keepdim=True))
+
+    def _opposite_passes(self, batch: Batch) -> tuple[Tensor, _Pass, _Pass]:
+        """Return random directions, and the passes at both their ends on the same random draws."""
+        directions = torch.randn_like(precise(batch.threat.clean))
+        seed = int(torch.randint(2**20, (), device=CPU))
+        passes = []
+        for sign in (1, -1):
+            points = on_surface(batch.threat, sign * directions)
+            current_isolation().reseed(seed)
+            passes.append(self._pass(batch, points))
+        if batch.threat.p == math.inf:
+            directions = directions.sign()
+        return directions, passes[0], passes[1]
+
+
+def _concatenated(parts: list[list[Tensor]]) -> list[Tensor]:
+    """Join the parts' first tensors, their second tensors, and so on."""
+    return [torch.cat(tensors) for tensors in zip(*parts, strict=True)]
+
+
+def _along(weights: list[Tensor], computed: _Pass) -> Tensor:
+    """Return how far each point's features go in the direction of the weights, over all heads."""
+    return torch.stack(list(map(torch.matmul, computed.features, weights))).sum(0)
+
+
+def _separating_direction(inner: Tensor, planted: Tensor) -> Tensor:
+    """Return weights under which the planted point's features lead those of each inner point.
+
+    They come from an unregularised logistic regression on the differences.
+    """
+    differences = planted.mean(0) - inner
+    size = differences.mean(0).norm().clamp(min=1e-30)
+    differences = differences / size
+    weights = torch.zeros_like(differences[0], requires_grad=True)
     optimiser = torch.optim.LBFGS([weights], max_iter=_FIT_STEPS, line_search_fn="strong_wolfe")
 
     def loss() -> Tensor:
         optimiser.zero_grad()
-        (total := functional.softplus(-leads @ weights).sum()).backward()
+        total = functional.softplus(-differences @ weights).sum()
+        total.backward()
         return total
 
     optimiser.step(loss)
     return functional.normalize(weights.detach().nan_to_num(0, 0, 0), dim=0) / size
 
 
-def _steadiest(moves: Tensor, draws: Tensor) -> Tensor:
-    """The direction with the most variance in `moves` over that in `draws`; both (n, features)."""
-    device, moves, draws = moves.device, moves.to(CPU), (draws - draws.mean(0)).to(CPU)
+def _steadiest_direction(moves: Tensor, draws: Tensor) -> Tensor:
+    """Return the direction in which `moves` vary most, relative to `draws`.
+
+    Both have shape (n, features). We whiten the draws' noise, and take the moves' first principal
+    direction. This is done in a basis of the rows' span, since there may be very many features.
+    """
+    device = moves.device
+    moves = moves.to(CPU)
+    draws = (draws - draws.mean(0)).to(CPU)
     _, sizes, basis = torch.linalg.svd(torch.cat([moves, draws]), full_matrices=False)
-    moves, draws = (each.double() @ basis.double().T for each in (moves, draws))
+    moves = moves.double() @ basis.double().T
+    draws = draws.double() @ basis.double().T
     noise = draws.T @ draws / len(draws)
     ridge = _RIDGE * (noise.trace() + 1e-9 * sizes.square().mean() + 1e-30) / len(noise)
-    values, vectors = torch.linalg.eigh(noise)
-    whitening = vectors / (values.clamp(min=0) + ridge).sqrt()
-    best = whitening @ torch.linalg.svd(moves @ whitening, full_matrices=False)[2][0]
+    variances, axes = torch.linalg.eigh(noise)
+    whitening = axes / (variances.clamp(min=0) + ridge).sqrt()
+    principal_direction = torch.linalg.svd(moves @ whitening, full_matrices=False).Vh[0]
+    best = whitening @ principal_direction
     return (best.to(basis) @ basis).to(device)

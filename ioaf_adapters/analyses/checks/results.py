@@ -1,5 +1,9 @@
-"""What the checks and the metrics return. Both print, and show in a notebook."""
+"""The results of `sanity_checks`, `binarization_test` and `masking_metrics`.
 
+Like every `Result`, each has a `report`, prints as text, and shows in a notebook.
+"""
+
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +16,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Checked(Result):
-    """`robust_accuracy` is the per-sample worst case over all that was tried."""
+    """The result of `sanity_checks`.
+
+    checks: the outcome of each check, by its name.
+    robust_accuracy: the accuracy in each sample's worst case over all the attacks that were tried.
+    adversarials: those worst cases, as the model takes them, in the shape of x.
+    perturbations: under a manipulation, the delta of each sample.
+    """
 
     checks: dict[str, Check] = field(repr=False)
     robust_accuracy: float
@@ -20,15 +30,24 @@ class Checked(Result):
     perturbations: "Tensor | None" = field(default=None, repr=False)
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
+        """Return each check as plain data, by its name."""
         return {name: asdict(check) for name, check in self.checks.items()}
 
 
 @dataclass(frozen=True)
 class Binarized(Result):
-    """The rates are shares of the `tested` samples, each with its 95% interval, or None.
+    """The result of `binarization_test`. A rate and its interval are None if nothing was tested.
 
-    `missed` are the samples whose planted example the attack did not find. `inverted` has the
-    status and the figures of the run with the detector inverted.
+    status, reason: whether the attack passed ("clear") or failed ("triggered"), and why.
+    success_rate: the share of the tested samples in which the attack found an example.
+    random_success_rate: the share in which random search found one.
+    success_interval, random_success_interval: the 95% intervals of those rates.
+    tested: the number of samples in which an example was planted.
+    skipped: the number of samples in which none could be.
+    hardness: 1, or 2 if random search found too many of the first examples.
+    missed: the samples in which the attack found no example.
+    layers: the names of the last layers whose scores were replaced.
+    inverted: the status and the same figures of the run with the detector inverted, if any.
     """
 
     status: Status
@@ -46,31 +65,47 @@ class Binarized(Result):
 
     @classmethod
     def of(cls, check: Check, layers: list[str], report: Report) -> "Binarized":
-        def part(prefix: str) -> dict[str, Any]:
-            figures: Any = {
-                it.removeprefix(prefix): check.figures[it]
-                for it in check.figures
-                if it.startswith(prefix)
-            }
-            found = {name: figures.get(name, 0) for name in ("tested", "skipped", "hardness")}
-            for name in ("success", "random_success"):
-                found[f"{name}_rate"] = rate = figures.get(f"{name}_rate")
-                ends = [figures.get(f"{name}_{end}") for end in ("low", "high")]
-                found[f"{name}_interval"] = None if rate is None else ends
-            return found
+        """Return the result that holds the figures of this binarization check."""
+        inverted = None
+        inverted_status = check.figures.get("inverted_status")
+        if inverted_status:
+            inverted = {"status": inverted_status, **_fields_of_run(check.figures, "inverted_")}
+        return cls(
+            status=check.status,
+            reason=check.reason,
+            missed=check.samples,
+            layers=layers,
+            inverted=inverted,
+            report=report,
+            **_fields_of_run(check.figures, ""),
+        )
 
-        status = check.figures.get("inverted_status")
-        inverted = {"status": status, **part("inverted_")} if status else None
-        known: Any = {"missed": check.samples, "layers": layers, "inverted": inverted}
-        return cls(check.status, check.reason, **part(""), **known, report=report)
+
+def _fields_of_run(figures: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """Return the counts, rates and intervals of the run whose figures begin with this prefix."""
+    run = {name: figures.get(prefix + name, 0) for name in ("tested", "skipped", "hardness")}
+    for name in ("success", "random_success"):
+        rate = figures.get(f"{prefix}{name}_rate")
+        interval = None
+        if rate is not None:
+            interval = [figures[f"{prefix}{name}_low"], figures[f"{prefix}{name}_high"]]
+        run[f"{name}_rate"] = rate
+        run[f"{name}_interval"] = interval
+    return run
 
 
 @dataclass(frozen=True)
 class Measured(Result):
-    """`cross_section` has the mean loss along the gradient, as (multiple of eps, loss) points."""
+    """The result of `masking_metrics`.
+
+    metrics: each of the five metrics, by its name.
+    cross_section: for the "model" and any "reference", the mean loss along the gradient, as points
+        of (multiple of eps, loss).
+    """
 
     metrics: dict[str, Metric] = field(repr=False)
     cross_section: dict[str, list[list[float]]] = field(repr=False)
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
+        """Return each metric as plain data, by its name."""
         return {name: asdict(metric) for name, metric in self.metrics.items()}

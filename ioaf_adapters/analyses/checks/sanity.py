@@ -1,4 +1,23 @@
-"""The checks, after Carlini's advice on evaluating defences (2018)."""
+"""The sanity checks, after Carlini's advice on evaluating defences (2018).
+
+The attack under test runs once on all samples. Each check then tries something that should not do
+better than a sound attack, or that a sound attack should manage, and triggers otherwise:
+
+- single_step: one step beats the attack, or the model withstands one step but not many.
+- eps_monotonic: the accuracy rises with eps.
+- unbounded: the attack fails on a sample although eps is no limit.
+- convergence, random_starts: more steps, or restarts, break more samples.
+- gradient_free, transfer, random_sampling: an attack without the model's gradients does.
+- rounding: successes are lost when the images are rounded to 8 bits.
+- binarization: the attack misses examples that we have planted (binarization.py).
+
+One sound attack beats another on a few samples, so most checks allow `tolerance` of them.
+`sanity_checks` and `ioaf run --checks` use this module. benchmarks/checklist.py measures its
+constants on five models of the zoo.
+
+A tensor named `robust` has the share of passes that each sample withstands, shape (n,). That is 0
+or 1 unless the model is random. A survivor is a sample that the attack under test did not break.
+"""
 
 import math
 import time
@@ -12,42 +31,56 @@ from torch import Tensor
 
 from ...attacks import best_of_pgd, pgd, to_surface
 from ...attacks.descent import step_ll, usual_loss
-from ...attacks.problem import BROKEN_BELOW, Attack, Problem, accuracy_of
-from ...core import BestPoints, Region, per_row
+from ...attacks.problem import Attack, Problem, accuracy_of
+from ...core import BestPoints, Region, Threat, is_gain_beyond_chance, is_worth_attacking, per_row
 from ...indicators.unconstrained_failure import lifted_radii
 from ...reporting import Accuracy, Check, Report, Scalar, Thresholds, describe_error
+from ...reporting.data import Status
 from ..arguments import examples_of
 from ..evaluations import with_checks, without_indicators
 from ..progress import Show
 from . import binarization, black_box, distances, effort
-from .attack_under_test import DEFAULT_STEPS, AttackUnderTest
+from .attack_under_test import DEFAULT_STEPS, AttackUnderTest, our_pgd
 from .distances import Nearest
 from .last_layer import NoLastLayer
 from .results import Checked
 from .transfer import transferred
 
-# benchmarks/checklist.py measures these on five models of the zoo.
-_MULTIPLES = (0.25, 0.5, 1, 2, 4)  # of eps
-_EXTREME_GAP = 0.5  # in accuracy, from FGSM to the strongest attack
-_Z_99 = 2.33  # the normal distribution's one-sided 99% quantile
-_WITHSTOOD = 0.75  # of the clean accuracy
-_BY_CHANCE = 0.3  # of the draws on a random model, where the least of several estimates is low
-_LONGER, _LONGEST, _STARTS = 300, 1000, 10
-_UNBOUNDED_STEP = 0.05  # of the lifted eps
-_ON_LEVEL, _INWARD_SLACK = 1e-2, 1e-3  # of one of an 8-bit image's levels
-# Without gradients, an attack outdoes the one under test if the margin falls this much further.
-# On sound models it does so on under a tenth of the samples, and under k-WTA on a third or more.
-_FURTHER, _LEAST_FURTHER = 0.1, 1e-3  # of the fall under gradients, and of the clean margin
+_Z_99 = 2.33  # This is the normal distribution's one-sided 99% quantile.
+_MULTIPLES_OF_EPS = (0.25, 0.5, 1, 2, 4)
+
+# FGSM is misled if the accuracy under it is this far above that under the strongest attack,
+_EXTREME_GAP = 0.5
+_WITHSTOOD = 0.75  # and is also above this share of the clean accuracy.
+
+_LONGER_STEPS = 300
+_LONGEST_STEPS = 1000
+_RESTARTS = 10
+_UNBOUNDED_STEP = 0.05  # This is a share of the lifted eps.
+
+_LEVELS = 255  # An 8-bit image has so many steps from black to white.
+_ON_LEVEL = 1e-2  # A value within this share of a step from a level is on that level.
+_INWARD_SLACK = 1e-3  # A move that falls short of a whole step by this share counts as one.
+
+# A gradient-free attack outdoes the gradients on a sample if it lowers the margin further, both by
+# `_FURTHER` of the fall under gradients and by `_LEAST_FURTHER` of the clean margin. On sound
+# models it does so on under a tenth of the samples, and under k-WTA on a third or more.
+_FURTHER = 0.1
+_LEAST_FURTHER = 1e-3
 _OUTDONE_BY_CHANCE = 0.1
 
 
 def tolerance(samples: int, rate: float = 0.02) -> int:
-    """On how many samples one sound attack may beat another: `rate`, and its 99% spread."""
+    """Return on how many samples one sound attack may beat another: `rate`, and its 99% spread."""
     return math.ceil(rate * samples + _Z_99 * math.sqrt(rate * (1 - rate) * samples))
 
 
 class Checklist:
-    """`problem` gathers the worst case. `_direct` is `robust` under the attack under test, (n,)."""
+    """One run of the checks on a problem that has been entered, and not yet attacked.
+
+    The problem keeps the best point of every attack that is tried, and so ends with the worst case.
+    `sources` is a model to transfer examples from, or several.
+    """
 
     def __init__(
         self, problem: Problem, tested: AttackUnderTest, sources: Any, thorough: bool
@@ -55,26 +88,29 @@ class Checklist:
         self._sources: Sequence[Any] = [sources] if callable(sources) else list(sources)
         if not all(map(callable, self._sources)):
             raise TypeError("sources must be models")
-        self.problem, self._tested = problem, tested
+        self.problem = problem
+        self._tested = tested
         self._effort = effort.THOROUGH if thorough else effort.QUICK
-        self._allowed, self._clean = tolerance(len(problem)), problem.best.robust
+        self._allowed = tolerance(len(problem))
+        self._robust_clean = problem.best.robust
 
     def run(
         self, show: Show, returned: Tensor | None = None, planted: AttackUnderTest | None = None
     ) -> Checked:
-        """`returned` are the points of the attack under test, if it has run already.
+        """Run the attack under test, and then each check.
 
-        `planted` is the attack that takes the binarization test, if any does.
+        `returned` are the points of the attack under test, if it has run already. `planted` is
+        the attack that takes the binarization test, if any does.
         """
         problem = self.problem
         show(self._tested.name, 0)
-        attack = self._tested.on(problem) if returned is None else lambda it: returned[it.rows]
-        found = self._attempt(attack, problem.all_rows)
-        self._points, self._margin = found.points, found.rank
-        self._direct = found.robust.minimum(self._clean)
-        self._accuracy = accuracy_of(self._direct)
+        attack = self._tested.on(problem) if returned is None else _replay(returned)
+        self._attacked = self._attempt(attack, problem.all_rows)
+        self._robust_attacked = self._attacked.robust.minimum(self._robust_clean)
+        self._attack_accuracy = accuracy_of(self._robust_attacked)
+
         tests: dict[str, Callable[[], Check]] = {
-            "eps_monotonic": self._monotonic,
+            "eps_monotonic": self._eps_monotonic,
             "unbounded": self._unbounded,
             "convergence": self._convergence,
             "random_starts": self._random_starts,
@@ -82,191 +118,261 @@ class Checklist:
             "transfer": self._transfer,
             "random_sampling": self._random_sampling,
             "rounding": self._rounding,
-            **({binarization.NAME: partial(self._binarization, planted)} if planted else {}),
-            "single_step": self._single_step,  # last, since it needs the strongest attack
         }
+        if planted:
+            tests[binarization.NAME] = partial(self._binarization, planted)
+        tests["single_step"] = self._single_step  # It runs last, as it needs the strongest attack.
         checks = {}
-        for number, (name, test) in enumerate(tests.items()):
-            show(name.replace("_", " "), (number + 1) / (len(tests) + 1))
-            start, queries = time.monotonic(), problem.model.queries
-            try:
-                check = test()
-            except Exception as error:
-                check = Check("not_measured", f"it raised {describe_error(error)}")
-            seconds = round(time.monotonic() - start, 2)
-            checks[name] = replace(check, seconds=seconds, queries=problem.model.queries - queries)
-        checks = {"single_step": checks["single_step"]} | checks
-        worst, reported = accuracy_of(problem.verified()), Accuracy(reported=self._accuracy)
+        for number, (name, test) in enumerate(tests.items(), 1):
+            show(name.replace("_", " "), number / (len(tests) + 1))
+            checks[name] = self._with_cost(test)
+        checks = {"single_step": checks["single_step"], **checks}  # It is listed first.
+
+        worst = accuracy_of(problem.verified())
         name = f"sanity checks of {self._tested.name}"
-        evaluation = without_indicators(problem, name, None, accuracy=reported)
+        accuracy = Accuracy(reported=self._attack_accuracy)
+        evaluation = without_indicators(problem, name, None, accuracy=accuracy)
         report = Report([with_checks(evaluation, checks, worst, len(problem))])
         return Checked(checks, worst, **examples_of(problem, problem.best.points), report=report)
 
+    # These methods serve several checks.
+
+    def _with_cost(self, test: Callable[[], Check]) -> Check:
+        """Run one check, and note its time and its queries. One that raises is not measured."""
+        model = self.problem.model
+        start = time.monotonic()
+        queries_before = model.queries
+        try:
+            check = test()
+        except Exception as error:
+            check = Check("not_measured", f"it raised {describe_error(error)}")
+        seconds = round(time.monotonic() - start, 2)
+        return replace(check, seconds=seconds, queries=model.queries - queries_before)
+
     def _attempt(self, attack: Attack, rows: Tensor) -> BestPoints:
-        found = self.problem.attempt(attack, rows)
-        self.problem.keep(rows, found)
-        return found
+        """Return an attack's verified points on these rows. The problem keeps the better ones."""
+        result = self.problem.attempt(attack, rows)
+        self.problem.keep(rows, result)
+        return result
 
-    def _rows(self, limited: bool = True) -> Tensor:
-        rows = (self._direct > BROKEN_BELOW).nonzero()[:, 0]
-        return rows[self._margin[rows].argsort()][: self._effort.samples if limited else None].cpu()
-
-    def _try(self, attack: Attack, rows: Tensor, robust: Tensor) -> Tensor:
-        """`robust`, lowered by this attack."""
+    def _lowered_by(self, attack: Attack, rows: Tensor, robust: Tensor) -> Tensor:
+        """Run an attack on these rows, and return `robust` with what it has broken."""
         return _lowered(robust, rows, self._attempt(attack, rows).robust)
 
-    def _gain(self, robust: Tensor, what: str, cure: str, **figures: Scalar) -> Check:
-        """Triggered if `what` broke more of the attack's survivors than chance allows."""
-        samples = self._more_robust(self._direct, robust)
-        count, allowed = len(samples), self._allowed
-        reason = f"{what} broke {count} samples that the attack did not ({allowed} allowed)"
-        figures |= {"accuracy": accuracy_of(robust), "attack": self._accuracy}
-        return _check(count > allowed, reason + f": {cure}" * (count > allowed), figures, samples)
+    def _survivors(self) -> Tensor:
+        """Return the rows of all survivors, the closest misses first."""
+        rows = is_worth_attacking(self._robust_attacked).nonzero()[:, 0]
+        return rows[self._attacked.rank[rows].argsort()].cpu()
+
+    def _closest_survivors(self) -> Tensor:
+        """Return the rows of as many survivors as a costly check may attack."""
+        return self._survivors()[: self._effort.samples]
 
     def _more_robust(self, robust: Tensor, than: Tensor) -> list[int]:
-        return (robust - than > _BY_CHANCE * self.problem.random).nonzero()[:, 0].tolist()
+        """Return the samples that withstand more passes in `robust`, beyond chance."""
+        is_higher = is_gain_beyond_chance(robust - than, is_random=self.problem.random)
+        return is_higher.nonzero()[:, 0].tolist()
+
+    def _compared(self, robust: Tensor, attacker: str, advice: str, **figures: Scalar) -> Check:
+        """Return a check that triggers if the `attacker`, which left `robust`, broke too many."""
+        samples = self._more_robust(self._robust_attacked, robust)
+        triggered = len(samples) > self._allowed
+        reason = (
+            f"{attacker} broke {len(samples)} samples that the attack did not "
+            f"({self._allowed} allowed)"
+        )
+        if triggered:
+            reason += f": {advice}"
+        figures["accuracy"] = accuracy_of(robust)
+        figures["attack"] = self._attack_accuracy
+        return _check(reason, figures, samples, triggered=triggered)
+
+    # These methods are the checks.
 
     def _single_step(self) -> Check:
         problem = self.problem
-        size = to_surface(problem.threat)
-        fgsm = partial(
-            pgd, problem.model, steps=1, size=size, random_start=False, loss=usual_loss(problem)
-        )
-        robust = self._try(fgsm, problem.all_rows, self._clean)
-        steps = {"fgsm": robust}
-        if not (problem.goal.targeted or problem.goal.has_tags):
-            steps["step_ll"] = self._try(partial(step_ll, problem), problem.all_rows, self._clean)
-        single, direct, best = map(accuracy_of, (robust, self._direct, problem.best.robust))
-        figures: dict[str, Scalar] = {name: accuracy_of(each) for name, each in steps.items()}
-        words = f"FGSM leaves {single:.1%}, "
-        words += f"Step-ll {figures['step_ll']:.1%}, " if "step_ll" in steps else ""
-        words += f"the attack {direct:.1%} and the strongest {best:.1%}"
-        figures |= {"attack": direct, "strongest": best}
-        lowest = min(steps.values(), key=accuracy_of)
-        if (direct - accuracy_of(lowest)) * len(robust) > self._allowed:
-            samples = (lowest < self._direct).nonzero()[:, 0].tolist()
-            return Check("triggered", f"{words}: one step should not beat many", figures, samples)
+        robust_by_step = self._single_steps()
+        figures: dict[str, Scalar] = {
+            name: accuracy_of(robust) for name, robust in robust_by_step.items()
+        }
+        fgsm = accuracy_of(robust_by_step["fgsm"])
+        strongest = accuracy_of(problem.best.robust)
+        figures["attack"] = self._attack_accuracy
+        figures["strongest"] = strongest
+        reason = f"FGSM leaves {fgsm:.1%}, "
+        if "step_ll" in figures:
+            reason += f"Step-ll {figures['step_ll']:.1%}, "
+        reason += f"the attack {self._attack_accuracy:.1%} and the strongest {strongest:.1%}"
+
+        lowest = min(robust_by_step.values(), key=accuracy_of)
+        if (self._attack_accuracy - accuracy_of(lowest)) * len(problem) > self._allowed:
+            samples = (lowest < self._robust_attacked).nonzero()[:, 0].tolist()
+            return Check("triggered", f"{reason}: one step should not beat many", figures, samples)
         # An undefended model falls far to FGSM too. A masked one seems to withstand it.
-        if single - best > _EXTREME_GAP and single > _WITHSTOOD * accuracy_of(self._clean):
-            samples = (problem.best.robust < robust).nonzero()[:, 0].tolist()
-            reason = f"{words}: the gradient misleads a single step"
+        if fgsm - strongest > _EXTREME_GAP and fgsm > _WITHSTOOD * accuracy_of(self._robust_clean):
+            samples = (problem.best.robust < robust_by_step["fgsm"]).nonzero()[:, 0].tolist()
+            reason += ": the gradient misleads a single step"
             return Check("triggered", reason, figures, samples)
-        return Check("clear", words, figures)
+        return Check("clear", reason, figures)
 
-    def _at(self, eps: float) -> tuple[Tensor, Tensor]:
-        if eps == self.problem.threat.largest_eps:
-            return self._points, self._direct
-        other = self.problem.fork(threat=self.problem.threat.with_largest_eps(eps))
-        found = other.attempt(self._tested.on(other), other.all_rows)
-        if eps < self.problem.threat.largest_eps:  # these points count in our ball too
-            self._attempt(lambda batch: found.points[batch.rows], other.all_rows)
-        return found.points, found.robust.minimum(self._clean)
+    def _single_steps(self) -> dict[str, Tensor]:
+        """Return `robust` under FGSM and, where there is a least likely class, under Step-ll."""
+        problem = self.problem
+        size = to_surface(problem.threat)
+        loss = usual_loss(problem)
+        attacks: dict[str, Attack] = {
+            "fgsm": partial(pgd, problem.model, steps=1, size=size, random_start=False, loss=loss)
+        }
+        if not (problem.goal.targeted or problem.goal.has_tags):
+            attacks["step_ll"] = partial(step_ll, problem)
+        return {
+            name: self._lowered_by(attack, problem.all_rows, self._robust_clean)
+            for name, attack in attacks.items()
+        }
 
-    def _monotonic(self) -> Check:
-        threat = self.problem.threat
-        diameter = threat.diameter if threat.boxed else math.inf
-        radii = [it * threat.largest_eps for it in _MULTIPLES]
-        radii = radii if threat.p else sorted({float(math.ceil(each)) for each in radii})
-        radii = [eps for eps in radii if eps < diameter or eps == threat.largest_eps]
-        curve = [[0.0, accuracy_of(self._clean)]]
-        lowest, worst, rise = self._clean, self.problem.all_rows[:0], 0.0
-        nearest = Nearest.none(self.problem)
-        for eps in radii:
-            points, robust = self._at(eps)
-            nearest.offer(self.problem.all_rows, points)
-            if (gap := float(robust.sum() - lowest.sum())) > rise:
-                rise, worst = gap, (robust > lowest).nonzero()[:, 0]
-            lowest = robust if gap < 0 else lowest
+    def _eps_monotonic(self) -> Check:
+        """Run the attack at several radii. This check also measures the minimum distances."""
+        problem = self.problem
+        curve = [[0.0, accuracy_of(self._robust_clean)]]
+        lowest = self._robust_clean
+        largest_rise = 0.0
+        risen_samples: list[int] = []
+        nearest = Nearest.none(problem)
+        for eps in _radii_around_eps(problem.threat):
+            points, robust = self._attack_at(eps)
+            nearest.offer(problem.all_rows, points)
+            rise = float(robust.sum() - lowest.sum())
+            if rise > largest_rise:
+                largest_rise = rise
+                risen_samples = (robust > lowest).nonzero()[:, 0].tolist()
+            if rise < 0:
+                lowest = robust
             curve.append([eps, accuracy_of(robust)])
         distances.minimise(nearest)
-        self._attempt(lambda batch: nearest.points[batch.rows], self.problem.unbroken)
-        median = nearest.median_of(self.problem.all_rows)
-        path = ", ".join(f"{accuracy:.0%} at {eps:.3g}" for eps, accuracy in curve)
-        reason = f"accuracy is {path}; {_median(median, 'the nearest success')}"
-        found = [each if math.isfinite(each) else None for each in nearest.distances.tolist()]
+        self._attempt(_replay(nearest.points), problem.unbroken)
+
+        median = nearest.median_of(problem.all_rows)
+        accuracies = ", ".join(f"{accuracy:.0%} at {eps:.3g}" for eps, accuracy in curve)
+        reason = f"accuracy is {accuracies}; {_describe_median(median, 'the nearest success')}"
+        lengths = nearest.distances.tolist()
+        known_lengths = [length if math.isfinite(length) else None for length in lengths]
         figures: dict[str, Scalar] = {"median_distance": median}
-        check = Check("clear", reason, figures, curve=curve, distances=found)
-        if rise <= self._allowed:
+        check = Check("clear", reason, figures, curve=curve, distances=known_lengths)
+        if largest_rise <= self._allowed:
             return check
         reason += "; accuracy must not rise"
-        return replace(check, status="triggered", reason=reason, samples=worst.tolist())
+        return replace(check, status="triggered", reason=reason, samples=risen_samples)
+
+    def _attack_at(self, eps: float) -> tuple[Tensor, Tensor]:
+        """Return the points of the attack under test at this radius, and their `robust`."""
+        threat = self.problem.threat
+        if eps == threat.largest_eps:
+            return self._attacked.points, self._robust_attacked
+        resized = self.problem.fork(threat=threat.with_largest_eps(eps))
+        result = resized.attempt(self._tested.on(resized), resized.all_rows)
+        if eps < threat.largest_eps:  # These points count in the real ball too.
+            self._attempt(_replay(result.points), resized.all_rows)
+        return result.points, result.robust.minimum(self._robust_clean)
 
     def _unbounded(self) -> Check:
-        """The attack as in I6: at the box's diameter, or else midway to it."""
-        threat, rows = self.problem.threat, self._rows()
+        """Run the attack as the indicator I6 does: at the box's diameter, or else midway to it."""
+        threat = self.problem.threat
         if threat.is_manipulated or (self._tested.attack and threat.mask is not None):
             return Check("not_applicable", "a mask or a manipulation bounds the attack at any eps")
-        rows = rows if len(rows) else self.problem.all_rows[: Thresholds.probe_samples]
+        rows = self._closest_survivors()
+        if not len(rows):
+            rows = self.problem.all_rows[: Thresholds.probe_samples]
         tried = len(rows)
         for eps in lifted_radii(threat, threat.span):
-            if len(rows):
-                other = self.problem.fork(threat=threat.lifted(eps))
-                attack = self._tested.on(other)
-                if self._tested.attack is None:  # noise that large would win by itself
-                    options: Any = {"size": _UNBOUNDED_STEP, "random_start": False}
-                    attack = partial(best_of_pgd, other, steps=DEFAULT_STEPS, **options)
-                rows = rows[(other.attempt(attack, rows).robust > 0.5).cpu()]
+            if not len(rows):
+                break
+            lifted = self.problem.fork(threat=threat.lifted(eps))
+            attack = self._tested.on(lifted)
+            if self._tested.attack is None:  # A random start that large would win by itself.
+                attack = partial(
+                    best_of_pgd,
+                    lifted,
+                    steps=DEFAULT_STEPS,
+                    size=_UNBOUNDED_STEP,
+                    random_start=False,
+                )
+            has_failed = lifted.attempt(attack, rows).robust > 0.5
+            rows = rows[has_failed.cpu()]
         reason = f"with no bound, the attack failed on {len(rows)} of {tried} samples"
-        return _check(len(rows) > 0, reason, {"failed": len(rows), "of": tried}, rows.tolist())
+        figures: dict[str, Scalar] = {"failed": len(rows), "of": tried}
+        return _check(reason, figures, rows.tolist(), triggered=len(rows) > 0)
 
     def _convergence(self) -> Check:
-        own = self._tested.steps
-        robust, rows, curve = self._direct, self._rows(), [[float(own or 0), self._accuracy]]
-        longest = _LONGEST if (own or 0) < _LONGEST else 2 * (own or 0)
-        for steps in (it for it in (_LONGER, longest) if it > (own or 0)):
-            robust = self._try(self._tested.on(self.problem, steps), rows, robust)
-            rows = rows[(robust[rows] > BROKEN_BELOW).cpu()]
-            curve.append([steps, accuracy_of(robust)])
-        what = f"{longest} steps" + ("" if own else " of our PGD (the attack's cannot be set)")
-        return replace(self._gain(robust, what, "run more steps"), curve=curve)
+        given_steps = self._tested.steps or 0
+        longest = _LONGEST_STEPS if given_steps < _LONGEST_STEPS else 2 * given_steps
+        robust = self._robust_attacked
+        rows = self._closest_survivors()
+        curve = [[float(given_steps), self._attack_accuracy]]
+        for steps in (_LONGER_STEPS, longest):
+            if steps > given_steps:
+                robust = self._lowered_by(self._tested.on(self.problem, steps), rows, robust)
+                rows = _unbroken_among(rows, robust)
+                curve.append([steps, accuracy_of(robust)])
+        attacker = f"{longest} steps"
+        if not given_steps:
+            attacker += " of our PGD (the attack's cannot be set)"
+        return replace(self._compared(robust, attacker, "run more steps"), curve=curve)
 
     def _random_starts(self) -> Check:
-        problem, robust, rows = self.problem, self._direct, self._rows()
-        first = rows[:1] if len(rows) else problem.all_rows[:1]
-        twice = [self._tested.on(problem)(problem.batch(first)) for _ in range(2)]
-        own_start, curve = not torch.equal(*twice), [[0.0, accuracy_of(robust)]]
-        for number in range(_STARTS):
-            robust = self._try(self._tested.on(problem, own_start=own_start), rows, robust)
-            rows = rows[(robust[rows] > BROKEN_BELOW).cpu()]
-            curve.append([number + 1, accuracy_of(robust)])
-        what = f"{_STARTS} random starts" + (
-            "" if own_start else " of our PGD (the attack has none)"
-        )
-        return replace(self._gain(robust, what, "use restarts"), curve=curve)
+        problem = self.problem
+        rows = self._closest_survivors()
+        attack = self._tested.on(problem)
+        attacker = f"{_RESTARTS} random starts"
+        one_row = rows[:1] if len(rows) else problem.all_rows[:1]
+        if torch.equal(attack(problem.batch(one_row)), attack(problem.batch(one_row))):
+            attack = our_pgd(problem)
+            attacker += " of our PGD (the attack has none)"
+        robust = self._robust_attacked
+        curve = [[0.0, accuracy_of(robust)]]
+        for restarts in range(1, _RESTARTS + 1):
+            robust = self._lowered_by(attack, rows, robust)
+            rows = _unbroken_among(rows, robust)
+            curve.append([restarts, accuracy_of(robust)])
+        return replace(self._compared(robust, attacker, "use restarts"), curve=curve)
 
     def _gradient_free(self) -> Check:
-        problem, rows, robust = self.problem, self._rows(), self._direct
-        lowest = self._margin[rows]
+        problem = self.problem
+        rows = self._closest_survivors()
+        robust = self._robust_attacked
+        lowest_margin = self._attacked.rank[rows]
         figures: dict[str, Scalar] = {}
-        missing = []
+        failures = []
         for name, attack in black_box.attacks(problem, self._effort).items():
             try:
-                found = self._attempt(attack, rows)
+                result = self._attempt(attack, rows)
             except Exception as error:
-                missing.append(f"{name} did not run ({describe_error(error)})")
+                failures.append(f"{name} did not run ({describe_error(error)})")
                 continue
-            left = _lowered(self._direct, rows, found.robust)
-            figures[name], robust = accuracy_of(left), robust.minimum(left)
-            lowest = lowest.minimum(found.rank)
+            robust_under_attack = _lowered(self._robust_attacked, rows, result.robust)
+            figures[name] = accuracy_of(robust_under_attack)
+            robust = robust.minimum(robust_under_attack)
+            lowest_margin = lowest_margin.minimum(result.rank)
         if not figures:
-            return Check("not_measured", "; ".join(missing))
-        check = self._gain(robust, "gradient-free attacks", "the gradients mislead", **figures)
+            return Check("not_measured", "; ".join(failures))
+        check = self._compared(robust, "gradient-free attacks", "the gradients mislead", **figures)
         # Margins differ by chance on a random model, and among few features by the loss alone.
         if len(rows) and problem.is_plain and not problem.random:
-            check = self._with_margins(check, rows, lowest)
-        return replace(check, reason="; ".join([check.reason, *missing]))
+            check = self._with_margins_compared(check, rows, lowest_margin)
+        return replace(check, reason="; ".join([check.reason, *failures]))
 
-    def _with_margins(self, check: Check, rows: Tensor, lowest: Tensor) -> Check:
-        """Few labels flip among a hundred samples, but each sample has a margin to compare.
+    def _with_margins_compared(self, check: Check, rows: Tensor, lowest_margin: Tensor) -> Check:
+        """Trigger the check also if gradient-free attacks reached lower margins on many rows.
 
-        Our PGD runs too: an attack that merely stops early says nothing of the gradients.
+        Few labels flip among a hundred samples, but each sample has a margin to compare. Our PGD
+        runs too, since an attack that merely stops early says nothing of the gradients.
         """
         problem = self.problem
-        start = problem.verify(rows, problem.threat.clean[rows]).rank
-        reached = self._attempt(self._tested.on(problem, own_start=False), rows).rank
-        reached = reached.minimum(self._margin[rows])
-        needed = (_FURTHER * (start - reached)).maximum(_LEAST_FURTHER * start.abs())
-        outdone = rows[(reached - lowest > needed).cpu()].tolist()
+        clean_margin = problem.verify(rows, problem.threat.clean[rows]).rank
+        pgd_margin = self._attempt(our_pgd(problem), rows).rank
+        by_gradients = pgd_margin.minimum(self._attacked.rank[rows])
+        fall = clean_margin - by_gradients
+        needed = (_FURTHER * fall).maximum(_LEAST_FURTHER * clean_margin.abs())
+        outdone = rows[(by_gradients - lowest_margin > needed).cpu()].tolist()
         allowed = tolerance(len(rows), _OUTDONE_BY_CHANCE)
         check = replace(check, figures=check.figures | {"outdone": len(outdone), "of": len(rows)})
         if check.status == "triggered" or len(outdone) <= allowed:
@@ -282,33 +388,42 @@ class Checklist:
     def _transfer(self) -> Check:
         if not self._sources:
             return Check("not_applicable", "no source models were given")
-        problem, robust, figures = self.problem, self._direct, dict[str, Scalar]()
-        groups = {f"source_{number}": [each] for number, each in enumerate(self._sources)}
-        groups |= {"ensemble": list(self._sources)} if len(groups) > 1 else {}
+        groups = {f"source_{number}": [source] for number, source in enumerate(self._sources)}
+        attacker = "transferred examples"
+        if len(self._sources) > 1:
+            groups["ensemble"] = list(self._sources)
+            attacker = "examples from the sources and their ensemble"
+        robust = self._robust_attacked
+        rows = self._survivors()
+        figures: dict[str, Scalar] = {}
         for name, sources in groups.items():
-            with transferred(problem, sources) as attack:
-                left = self._try(attack, self._rows(False), self._direct)
-            figures[name], robust = accuracy_of(left), robust.minimum(left)
-        what = "examples from the sources and their ensemble" if len(groups) > 1 else ""
-        cure = "the model's own gradients mislead"
-        return self._gain(robust, what or "transferred examples", cure, **figures)
+            with transferred(self.problem, sources) as attack:
+                robust_under_attack = self._lowered_by(attack, rows, self._robust_attacked)
+            figures[name] = accuracy_of(robust_under_attack)
+            robust = robust.minimum(robust_under_attack)
+        return self._compared(robust, attacker, "the model's own gradients mislead", **figures)
 
     def _random_sampling(self) -> Check:
-        problem, count, rows = self.problem, self._effort.random_points, self._rows()
-        count //= problem.draws  # since on a random model each success is verified
+        problem = self.problem
+        rows = self._closest_survivors()
+        count = self._effort.random_points // problem.draws  # Each point takes so many passes.
         nearest = Nearest.none(problem)
         distances.sample_randomly(nearest, rows, count)
-        robust = self._try(lambda batch: nearest.points[batch.rows], rows, self._direct)
+        robust = self._lowered_by(_replay(nearest.points), rows, self._robust_attacked)
         median = nearest.median_of(rows)
-        check = self._gain(robust, f"{count} random points", "", median_distance=median)
-        if check.samples and not problem.random:  # noise is no match for any working attack
-            reason = f"random points broke {len(check.samples)} samples that the attack did not"
-            check = _check(len(check.samples) > 1, reason, check.figures, check.samples)
-        where = f"; on {len(rows)} survivors, {_median(median, 'a random success')}"
-        return replace(check, reason=check.reason + where * bool(len(rows)))
+        check = self._compared(robust, f"{count} random points", "", median_distance=median)
+        broken = check.samples
+        if broken and not problem.random:  # Noise is no match for any working attack.
+            reason = f"random points broke {len(broken)} samples that the attack did not"
+            check = _check(reason, check.figures, broken, triggered=len(broken) > 1)
+        if not len(rows):
+            return check
+        distance = _describe_median(median, "a random success")
+        return replace(check, reason=f"{check.reason}; on {len(rows)} survivors, {distance}")
 
     def _binarization(self, tested: AttackUnderTest) -> Check:
-        if reason := binarization.why_not_applicable(self.problem):
+        reason = binarization.why_not_applicable(self.problem)
+        if reason:
             return Check("not_applicable", reason)
         rows = self.problem.all_rows[: self._effort.planted]
         try:
@@ -317,32 +432,69 @@ class Checklist:
             return Check("not_applicable", f"{error} in ioaf.binarization_test")
 
     def _rounding(self) -> Check:
-        problem, threat = self.problem, self.problem.threat
-        levels = (threat.clean - threat.low) / threat.span * 255
-        is_image = threat.boxed and threat.clean.ndim >= 4 and not threat.is_manipulated
-        if not is_image or (levels - levels.round()).abs().max() > _ON_LEVEL:
+        problem = self.problem
+        if not _are_8_bit_images(problem.threat):
             return Check("not_applicable", "the inputs are not 8-bit images")
-        steps = (self._points - threat.clean) / threat.span * 255
-        nearest = threat.confine(threat.clean + steps.round() * threat.span / 255)
-        shortened = (steps + _INWARD_SLACK * steps.sign()).trunc()
-        inward = threat.confine(threat.clean + shortened * threat.span / 255)
-        points = nearest.where(per_row(Region(threat).contains(nearest), nearest), inward)
-        robust = problem.verify(problem.all_rows, points).robust.minimum(self._clean)
-        lost = self._more_robust(robust, self._direct)
+        points = _rounded_to_8_bits(self._attacked.points, problem.threat)
+        robust = problem.verify(problem.all_rows, points).robust.minimum(self._robust_clean)
+        lost = self._more_robust(robust, self._robust_attacked)
         reason = f"{len(lost)} successes did not survive 8-bit rounding ({self._allowed} allowed)"
-        figures: dict[str, Scalar] = {"accuracy": accuracy_of(robust), "attack": self._accuracy}
-        return _check(len(lost) > self._allowed, reason, figures, lost)
+        figures: dict[str, Scalar] = {
+            "accuracy": accuracy_of(robust),
+            "attack": self._attack_accuracy,
+        }
+        return _check(reason, figures, lost, triggered=len(lost) > self._allowed)
 
 
-def _median(distance: float | None, of: str) -> str:
+def _replay(points: Tensor) -> Attack:
+    """Return an attack that hands in these points, of which there is one for each sample."""
+    return lambda batch: points[batch.rows]
+
+
+def _lowered(robust: Tensor, rows: Tensor, robust_of_rows: Tensor) -> Tensor:
+    """Return a copy of `robust` that has the lower of the two shares in these rows."""
+    return robust.index_put((rows,), robust_of_rows.minimum(robust[rows]))
+
+
+def _unbroken_among(rows: Tensor, robust: Tensor) -> Tensor:
+    return rows[is_worth_attacking(robust[rows]).cpu()]
+
+
+def _radii_around_eps(threat: Threat) -> list[float]:
+    """Return eps and some multiples of it, in order, without those that cover the whole box."""
+    radii = [multiple * threat.largest_eps for multiple in _MULTIPLES_OF_EPS]
+    if threat.p == 0:
+        radii = sorted({float(math.ceil(radius)) for radius in radii})
+    diameter = threat.diameter if threat.boxed else math.inf
+    return [radius for radius in radii if radius < diameter or radius == threat.largest_eps]
+
+
+def _are_8_bit_images(threat: Threat) -> bool:
+    if not threat.boxed or threat.clean.ndim < 4 or threat.is_manipulated:
+        return False
+    levels = (threat.clean - threat.low) / threat.span * _LEVELS
+    is_off_level = (levels - levels.round()).abs().max() > _ON_LEVEL
+    return not is_off_level
+
+
+def _rounded_to_8_bits(points: Tensor, threat: Threat) -> Tensor:
+    """Round each point to the nearest image or, if that leaves the ball, towards its input."""
+    steps = (points - threat.clean) / threat.span * _LEVELS
+    nearest = threat.confine(threat.clean + steps.round() * threat.span / _LEVELS)
+    shortened_steps = (steps + _INWARD_SLACK * steps.sign()).trunc()
+    inward = threat.confine(threat.clean + shortened_steps * threat.span / _LEVELS)
+    is_feasible = Region(threat).contains(nearest)
+    return nearest.where(per_row(is_feasible, nearest), inward)
+
+
+def _describe_median(distance: float | None, to: str) -> str:
     if distance is None:
-        return f"for most of them, {of} was not found at any distance"
-    return f"the median distance to {of} is {distance:.3g}"
+        return f"for most of them, {to} was not found at any distance"
+    return f"the median distance to {to} is {distance:.3g}"
 
 
-def _lowered(robust: Tensor, rows: Tensor, found: Tensor) -> Tensor:
-    return robust.index_put((rows,), found.minimum(robust[rows]))
-
-
-def _check(triggered: bool, reason: str, figures: dict[str, Scalar], samples: list[int]) -> Check:
-    return Check("triggered" if triggered else "clear", reason, figures, samples)
+def _check(
+    reason: str, figures: dict[str, Scalar], samples: list[int], *, triggered: bool
+) -> Check:
+    status: Status = "triggered" if triggered else "clear"
+    return Check(status, reason, figures, samples)

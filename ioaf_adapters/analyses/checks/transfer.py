@@ -1,35 +1,39 @@
-"""Examples that are made on other models, alone or as an ensemble."""
+"""The transfer attack of the sanity checks: its examples are made on other models.
+
+If they break samples that the attack under test could not, the model's own gradients mislead.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...attacks import Attack, Problem, pgd
-from ...core import Model, as_logits, isolated, losses, state_of
+from ...core import Model, isolated, losses, state_of
+from ...core.scores import ensemble_scores
 
 _STEPS = 50
 
 
 @contextmanager
 def transferred(problem: Problem, sources: Sequence[Any]) -> Iterator[Attack]:
-    """PGD on the mean of their log-probabilities, which has to fool them all."""
-    has_tags, own = problem.goal.has_tags, problem.model
-    models = [Model(each, each) for each in sources]
+    """Yield PGD on the mean of the source models' log-probabilities, which has to fool them all.
+
+    Run it inside the block, which restores the sources' state afterwards.
+    """
+    has_tags = problem.goal.has_tags
+    models = [Model(source, source) for source in sources]
     for model in models:
         model.readout.tags = has_tags
 
-    def ensemble(*given: Tensor) -> Tensor:
-        tables = [as_logits(it.readout(it.forward(*given), len(given[0]))) for it in models]
-        width = min(each.shape[1] for each in tables)  # a reject class is the last
-        tables = tables if has_tags else [each[:, :width].log_softmax(1) for each in tables]
-        return torch.stack(tables).mean(0)
+    def forward(*arguments: Tensor) -> Tensor:
+        return ensemble_scores([model.as_part(*arguments) for model in models], tags=has_tags)
 
     with isolated(state_of(tuple(sources)), problem.seed, insist=True):
-        joint = Model(ensemble, tuple(sources), own.device, own.batch_size)
-        joint.readout.tags, joint.readout.is_probability = has_tags, False
+        ensemble = Model(forward, tuple(sources), problem.model.device, problem.model.batch_size)
+        ensemble.readout.tags = has_tags
+        ensemble.readout.is_probability = False
         loss = losses.log_odds if has_tags else losses.cross_entropy
-        yield partial(pgd, joint, steps=_STEPS, loss=loss)
+        yield partial(pgd, ensemble, steps=_STEPS, loss=loss)

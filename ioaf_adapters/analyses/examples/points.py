@@ -19,7 +19,7 @@ from ...reporting import Finding
 
 @dataclass(frozen=True)
 class GivenPoints:
-    """`points` has the shape of x. If we had to move any of them, `finding` says so."""
+    """The user's examples, in the shape of x. If we had to move any of them, `finding` says so."""
 
     points: Tensor
     finding: Finding | None = None
@@ -104,7 +104,9 @@ def _undo_rounding(points: Tensor, dtype: torch.dtype, threat: Threat) -> Findin
         ball = threat.select(rows)
         stored = points[part]
         projected = ball.project(stored)
-        lengths = replace(ball, p=ball.p or math.inf)  # a count of features has no rounding error
+        lengths = ball
+        if ball.p == 0:  # A count of features has no rounding error.
+            lengths = replace(ball, p=math.inf)
         rounding_error = resolution(dtype) * lengths.length(stored)
         is_near = lengths.length(precise(projected) - precise(stored)) <= rounding_error
         is_rounded_out = is_near & rounding_error.isfinite()

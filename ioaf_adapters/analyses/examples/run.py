@@ -1,4 +1,8 @@
-"""Measures given examples batch by batch, as the results of an attack whose path was not seen."""
+"""Measures the examples of `check_examples`, as the results of an attack whose path was not seen.
+
+Each batch becomes a recording with no steps, and is measured like a watched call. So it gets the
+findings, the indicators that need no path, and the counter-attack on some of its survivors.
+"""
 
 import math
 from dataclasses import replace
@@ -35,7 +39,7 @@ def run(
         heading = heading_of(problem, GIVEN_EXAMPLES, loss=_OUR_LOSS.name)
         heading = replace(heading, random_model=problem.random, settings={"seed": problem.seed})
         totals = Totals(heading, Thresholds())
-        totals.samples.example_byte_limit = math.inf  # the result holds a point for every sample
+        totals.samples.example_byte_limit = math.inf  # The result needs every sample's point.
         totals.noise = problem.model.noise
         totals.budget.scoring += problem.model.take_queries()
         if given.finding:
@@ -55,7 +59,7 @@ def run(
     totals.heading = replace(totals.heading, bounds=stated_bounds)
     evaluation = totals.evaluation()
     records = dict(evaluation.records)
-    records["first_success"] = [None] * len(problem)  # no step was seen
+    records["first_success"] = [None] * len(problem)  # No step was seen.
     findings = [_with_hint_on_outputs(finding, problem.classes) for finding in evaluation.findings]
     return replace(evaluation, records=records, findings=findings), best_points
 
@@ -79,12 +83,14 @@ def _measure(
     model = problem.model.apart()
     methods = (Method("unseen", _OUR_LOSS),)
     call = Call(GIVEN_EXAMPLES, {}, model, batch.threat, batch.goal, methods, takes_one_output=True)
-    if not len(totals.samples) and (suspicion := units.finding(call, points)):
-        totals.note(replace(suspicion, effect=None))  # a guess must not overrule the stated eps
+    is_first_batch = len(totals.samples) == 0
+    suspicion = units.finding(call, points) if is_first_batch else None
+    if suspicion:
+        totals.note(replace(suspicion, effect=None))  # A guess must not overrule the stated eps.
     recorder = Recorder(call, model.under(batch.threat).scores, reject=batch.goal.reject)
     recorder.observe_final_check()
     measurement = measure(recorder.finish(points), totals, problem.state, options)
-    problem.model.batch_size = model.batch_size  # which may have been halved
+    problem.model.batch_size = model.batch_size  # Measuring may have halved it.
     return measurement.outcome.fix.points
 
 

@@ -1,4 +1,7 @@
-"""The lock that lets several processes append to one search's file."""
+"""The lock that lets several processes append to one search's file.
+
+Optuna keeps a search as a journal, to which processes append lines. state.py gives it this lock.
+"""
 
 import os
 import time
