@@ -236,16 +236,16 @@ def _art_classifier(model: LibraryModel, class_count: int) -> Any:
     )
 
 
-def fab(model: LibraryModel, place: int | None, again: bool, **options: Any) -> Tensor:
+def fab(model: LibraryModel, rival: int | None, again: bool, **options: Any) -> Tensor:
     """Run AutoAttack's FAB once, from a random start if it is being run `again`.
 
-    It aims at the likeliest wrong class if `place` is 1, at the next if 2, and at any if None.
+    It aims at the likeliest wrong class if `rival` is 1, at the next if 2, and at any if None.
     """
     attack_class = library("pyautoattack.fab_pt").FABAttack_PT
     attack = attack_class(model, model.norm, eps=model.eps, device=model.x.device, **options)
-    attack.target_class = None if place is None else place + 1  # FAB counts the label as the first.
+    attack.target_class = None if rival is None else rival + 1  # FAB counts the label as the first.
     with Model.without_gradients():
-        return attack.attack_single_run(model.x, model.y, again, is_targeted=place is not None)
+        return attack.attack_single_run(model.x, model.y, again, is_targeted=rival is not None)
 
 
 def square(model: LibraryModel, objective: LossFunction, n_queries: int, p_init: float) -> Tensor:

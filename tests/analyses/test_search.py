@@ -124,12 +124,17 @@ def test_the_stored_sample_of_attack_format_1_runs(models, digits):
 
 
 def test_steering_starts_from_repair_and_holds_samples_out(device):
-    model, x = nn.Linear(10, 3).to(device), torch.rand(200, 10, device=device)
+    model = nn.Linear(10, 3).to(device)
+    x = torch.rand(200, 10, device=device)
     y = model(x).argmax(1)
     result = ioaf.search(model, x, y, eps=0.03, budget=SMALL, progress=False)
-    exact = ioaf.repair(model, x, y, eps=0.03, progress=False).robust_accuracy
-    assert str(result.attack) == "repair" and result.robust_accuracy == exact
-    assert result.held_out_accuracy == pytest.approx(exact, abs=0.15) and len(result.trials) == 3
+    robust = oracle.linear_robust(model, x, y, 0.03)
+    assert torch.equal(broken(model, result.adversarials, y), ~robust)
+    assert oracle.valid(result.adversarials, x, 0.03).all()
+    assert result.robust_accuracy == share(robust)
+    assert result.held_out_accuracy == pytest.approx(share(robust), abs=0.15)
+    assert str(result.attack) == "repair"
+    assert len(result.trials) == 3
 
 
 def test_steering_spends_no_trial_on_gradients_that_are_not_there():

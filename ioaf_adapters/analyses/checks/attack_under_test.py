@@ -76,9 +76,11 @@ class AttackUnderTest:
 
     def on(self, problem: Problem, steps: int | None = None) -> Attack:
         """Return the attack for this problem. Our PGD stands in if its `steps` cannot be set."""
-        if self.attack is None or (steps and not self.steps):
+        attack = self.attack
+        if attack is not None and steps:
+            attack = with_steps(attack, steps) if self.steps else None
+        if attack is None:
             return our_pgd(problem, steps or DEFAULT_STEPS)
-        attack = with_steps(self.attack, steps) if steps else self.attack
         return partial(self._run, attack, problem.model)
 
     def _run(self, attack: Any, model: Model, batch: Batch) -> Tensor:
