@@ -1,4 +1,8 @@
-"""Reads and sets autocast, which PyTorch keeps for each type of device on its own."""
+"""Reads and sets autocast, which PyTorch keeps for each type of device on its own.
+
+We may query a model long after the program's own pass, outside its `torch.autocast` block. To get
+the scores that the program got, we note the setting at its pass and run ours under the same one.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,6 +19,7 @@ if _TAKES_DEVICE_TYPE:
 
 
 def current_autocast() -> Autocast:
+    """Return this thread's setting, in the form that `under_autocast` takes."""
     return {device: _dtype_on(device) for device in _DEVICE_TYPES if _is_enabled(device)}
 
 
@@ -50,7 +55,7 @@ def _dtype_on(device: str) -> torch.dtype:
     return torch.get_autocast_cpu_dtype()
 
 
-def _set(device: str, dtype: torch.dtype, is_enabled: bool) -> None:
+def _set(device: str, dtype: torch.dtype, *, is_enabled: bool) -> None:
     if _TAKES_DEVICE_TYPE:
         torch.set_autocast_dtype(device, dtype)
         torch.set_autocast_enabled(device, is_enabled)

@@ -1,4 +1,9 @@
-"""What CUDA graphs and forked processes forbid, and what a graph's reused memory requires."""
+"""Keeps our work on a GPU from disturbing the program that we watch.
+
+We must not touch a tensor while a CUDA graph is being recorded, nor in a process that was forked
+after CUDA started. A graph that is replayed reuses its memory, so a query of ours can overwrite the
+outputs of the program's latest pass.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

@@ -1,4 +1,9 @@
-"""Tells a missing gradient, which is a diagnosis, from running out of memory and other errors."""
+"""Tells a missing gradient, which is a diagnosis, from running out of memory and other errors.
+
+PyTorch raises a `RuntimeError` for all of these, so we read its message. A missing gradient is
+evidence about the model. After running out of memory we try a smaller batch. Any other error must
+never become a diagnosis.
+"""
 
 import re
 import traceback
@@ -9,7 +14,7 @@ import torch
 
 from ..reporting import describe_error
 
-# As CUDA's libraries, MPS and the CPU's allocator say it.
+# These are the words of CUDA's libraries, of MPS and of the CPU's allocator.
 _NO_MEMORY = re.compile(r"out of memory|ALLOC_FAILED|can't allocate memory|not enough memory", re.I)
 _NO_GRADIENT = re.compile(r"grad|derivative|differentia|backward", re.I)
 _OTHER_TROUBLE = re.compile(r"deterministic|(CUDA|cuDNN|HIP|MPS) error|device", re.I)
@@ -27,7 +32,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextmanager
 def differentiating() -> Iterator[None]:
-    """An error that is about the gradient leaves this block as `NoGradient`."""
+    """Turn an error in this block that is about the gradient into `NoGradient`."""
     try:
         yield
     except NoGradient:
@@ -40,9 +45,10 @@ def differentiating() -> Iterator[None]:
 
 def _is_about_gradient(error: Exception) -> bool:
     lines = str(error).strip().splitlines()
-    if not lines:  # a bare assertion
+    if not lines:  # A bare assertion has no message, so we read its line of code.
         lines = [traceback.extract_tb(error.__traceback__)[-1].line or ""]
-    words = lines[-1] if lines[0].startswith("Caught ") else lines[0]  # as DataParallel quotes it
+    # DataParallel quotes the traceback of a replica, whose last line is the real message.
+    words = lines[-1] if lines[0].startswith("Caught ") else lines[0]
     if _OTHER_TROUBLE.search(words):
         return False
     return isinstance(error, NotImplementedError) or bool(_NO_GRADIENT.search(words))

@@ -296,7 +296,7 @@ class Model:
         noise = _NOISE_FACTOR * largest_change
         self.noise = noise if noise <= MOST_NOISE else 0.0
 
-    def resolution(self, points: Tensor, scores: Tensor, by_gradient: bool) -> float:
+    def resolution(self, points: Tensor, scores: Tensor, *, by_gradient: bool) -> float:
         """Return the relative rounding error of its arithmetic, whatever the type of its `scores`.
 
         With `by_gradient` we look at its backward pass too, which needs a deterministic model.

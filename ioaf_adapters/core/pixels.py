@@ -1,18 +1,27 @@
-"""What the 256 levels of an 8-bit image tell about inputs that may have been normalised."""
+"""Uses the 256 levels of an 8-bit image to learn about inputs that may have been normalised.
+
+Normalising an image shifts and scales each channel, but its values still lie on an even grid. The
+spacing of that grid tells how far black is from white, and so what an eps means in pixels.
+"""
 
 import torch
 from torch import Tensor
 
+from .tensors import per_row
+
 LEVELS = 255
 
-_OFF_LEVEL, _WIDEST_GAP = 0.02, 3  # the gap is that of the two closest levels
-_FEW_LEVELS = 4  # which any grid may fit
-_ROUND_TRIP = 1e-3  # of a level: the error of a normalisation and its inverse
+_OFF_LEVEL = 0.02  # A value may miss its level by this share of the spacing.
+_WIDEST_GAP = 3  # The two closest values may be so many levels apart.
+_FEW_LEVELS = 4  # Any grid may fit so few values.
+_ROUND_TRIP = 1e-3  # A normalisation and its inverse err by this share of a level.
 
 
 def by_channel(values: Tensor) -> Tensor:
-    """Shape (channels, the rest). Only images have more than one."""
-    return values.transpose(0, 1).flatten(1) if values.ndim > 3 else values.reshape(1, -1)
+    """Return a batch in the shape (channels, the rest). Only images have several channels."""
+    if values.ndim > 3:
+        return values.transpose(0, 1).flatten(1)
+    return values.reshape(1, -1)
 
 
 def as_channels(values: Tensor, like: Tensor) -> Tensor:
@@ -21,28 +30,34 @@ def as_channels(values: Tensor, like: Tensor) -> Tensor:
 
 
 def range_by_levels(values: Tensor) -> float | None:
-    """From black to white, if these are one channel's values of 8-bit images."""
-    levels = values.unique()
-    if not _FEW_LEVELS < len(levels) <= LEVELS + 1:
+    """Return the distance from black to white, if these are one channel's values of 8-bit images.
+
+    The values need not include black or white.
+    """
+    distinct = values.unique()
+    if not _FEW_LEVELS < len(distinct) <= LEVELS + 1:
         return None
-    width = float(levels[-1] - levels[0])
-    for gap in range(1, _WIDEST_GAP + 1):
-        count = round(gap * width / float(levels.diff().min()))
-        places = (levels - levels[0]) * count / width
-        if count <= LEVELS and (places - places.round()).abs().max() < _OFF_LEVEL:
-            return LEVELS * width / count
+    width = float(distinct[-1] - distinct[0])
+    smallest_gap = float(distinct.diff().min())
+    for levels_in_gap in range(1, _WIDEST_GAP + 1):
+        levels_in_width = round(levels_in_gap * width / smallest_gap)
+        levels = (distinct - distinct[0]) * levels_in_width / width
+        if levels_in_width <= LEVELS and (levels - levels.round()).abs().max() < _OFF_LEVEL:
+            return LEVELS * width / levels_in_width
     return None
 
 
 def on_levels(inputs: Tensor) -> Tensor:
-    """Each row that is an 8-bit image in [0, 1] but for rounding, exactly as a loader gives it."""
+    """Return the inputs, with each 8-bit image in [0, 1] exactly as a data loader would give it.
+
+    That removes the rounding of a normalisation and its inverse. Other rows stay as they are.
+    """
     if inputs.dtype not in (torch.float32, torch.float64) or inputs.ndim < 3:
         return inputs
-    levels = (scaled := inputs.cpu() * LEVELS).round().abs()
+    scaled = inputs.cpu() * LEVELS
+    levels = scaled.round().abs()
     is_image = scaled.sub_(levels).abs_().flatten(1).amax(1) < _ROUND_TRIP
     exact = levels.div_(LEVELS)
-    return (
-        exact
-        if is_image.all()
-        else exact.where(is_image.reshape(-1, *[1] * (inputs.ndim - 1)), inputs.cpu())
-    )
+    if is_image.all():
+        return exact
+    return exact.where(per_row(is_image, exact), inputs.cpu())

@@ -1,4 +1,4 @@
-"""Blocks that change what a thread observes, and change it back wherever an exception arrives.
+"""Provides blocks that make a change, and undo it wherever an exception arrives.
 
 The exception of a signal handler, or Ctrl-C, can arrive inside `__enter__` or `__exit__`. An
 ordinary `with` block then keeps its change for good, and we would miss the program's later attacks.

@@ -1,4 +1,8 @@
-"""Small operations on batches, whose first dimension is the sample."""
+"""Provides small operations on batches, whose first dimension is the sample.
+
+Some of them replace a PyTorch function that is inexact on large images, needs much memory on a
+whole test set, or has no deterministic form on CUDA. "The host" is the CPU.
+"""
 
 import hashlib
 import math
@@ -13,55 +17,63 @@ from .precision import precise
 
 # Every tensor that we make names its device, since the program may have changed the default.
 CPU = torch.device("cpu")
-_SHORT_ROW = 1024  # features, on which `vector_norm` is within 1e-5
+_SHORT_ROW = 1024  # On so many features, `vector_norm` is within 1e-5.
 _ROUND_TRIP = 2e-6  # A normalisation and its inverse err by this share of the largest value.
-
-_CHUNKS, _CHUNKED_BEYOND = 16, 2**19  # elements
+_CHUNKED_BEYOND = 2**19  # A batch with more elements is worked on in parts.
+_CHUNKS = 16
 
 
 def row_numbers(count: int) -> Tensor:
+    """Return the numbers from 0 up to `count` on the host, whatever the default device is."""
     return torch.arange(count, device=CPU)
 
 
 def chunks(batch: Tensor) -> list[slice]:
-    """Its rows in a few parts if it is large, so that temporaries stay small."""
+    """Split a large batch's rows into a few parts, so that temporaries stay small."""
     size = math.ceil(len(batch) / _CHUNKS) if batch.numel() > _CHUNKED_BEYOND else len(batch)
-    return [slice(start, start + size) for start in range(0, len(batch), size or 1)]
+    return [slice(start, start + size) for start in range(0, len(batch), max(size, 1))]
 
 
 def rowwise(function: Callable[..., Tensor], *batches: Tensor) -> Tensor:
-    """`function(*batches)`, in `chunks` on the host, where whole test sets are."""
+    """Return `function(*batches)`. On the host, where whole test sets are, work in `chunks`."""
     if batches[0].numel() <= _CHUNKED_BEYOND or batches[0].device != CPU:
         return function(*batches)
-    return torch.cat([function(*(each[part] for each in batches)) for part in chunks(batches[0])])
+    results = []
+    for part in chunks(batches[0]):
+        results.append(function(*(batch[part] for batch in batches)))
+    return torch.cat(results)
 
 
 def as_tensor(values: Any) -> Tensor:
-    """A tensor that is off the graph. Arrays are copied: they may be read-only or reversed."""
+    """Return a tensor off the graph. An array is copied: it may be read-only or reversed."""
     return values.detach() if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
 
 
 def on_host(values: Tensor) -> np.ndarray:
-    """For a few numbers per sample: NumPy starts faster on them, and waits for no device."""
+    """Return the values as an array. On a few numbers per sample, NumPy starts faster than PyTorch.
+
+    It also waits for no device.
+    """
     return values.cpu().numpy()
 
 
 def beside(values: np.ndarray, other: Tensor) -> Tensor:
-    """The way back from `on_host`, to the device of the other tensor."""
+    """Return an array as a tensor on the device of the other tensor. This undoes `on_host`."""
     return torch.from_numpy(values).to(other.device)
 
 
 def flat(points: Tensor) -> Tensor:
-    """Shape (n, ...) to (n, features)."""
+    """Reshape (n, ...) to (n, features)."""
     return points.reshape(points.shape[0], -1)
 
 
 def per_row(values: Tensor, points: Tensor) -> Tensor:
-    """Shape (n,) to (n, 1, ...), which broadcasts against `points`."""
+    """Reshape (n,) to (n, 1, ...), which broadcasts against `points`."""
     return values.to(points.device).reshape(-1, *[1] * (points.ndim - 1))
 
 
 def finite_rows(points: Tensor) -> Tensor:
+    """Return whether each row is free of NaN and infinity, shape (n,)."""
     return rowwise(lambda part: flat(part).isfinite().all(1), points)
 
 
@@ -73,7 +85,7 @@ def is_same(first: Tensor, second: Tensor) -> bool:
 
 
 def changed_rows(points: Tensor, before: Tensor) -> Tensor:
-    """Whether each row differs, shape (n,). NaN equals NaN."""
+    """Return whether each row differs, shape (n,). NaN equals NaN."""
 
     def changed(new: Tensor, old: Tensor) -> Tensor:
         return flat((new != old) & ~(new.isnan() & old.isnan())).any(1)
@@ -82,7 +94,10 @@ def changed_rows(points: Tensor, before: Tensor) -> Tensor:
 
 
 def norms(rows: Tensor, p: float) -> Tensor:
-    """Along the last axis. `vector_norm` adds in order, and is 0.1% off on a large image."""
+    """Return the Lp norms along the last axis.
+
+    `vector_norm` adds in order, and is 0.1% off on a large image, so long rows do without it.
+    """
     if p in (1, 2) and rows.shape[-1] > _SHORT_ROW:
         return rows.abs().sum(-1) if p == 1 else rows.square().sum(-1).sqrt()
     lengths: Tensor = torch.linalg.vector_norm(rows, p, dim=-1)
@@ -90,39 +105,43 @@ def norms(rows: Tensor, p: float) -> Tensor:
 
 
 def euclidean(points: Tensor) -> Tensor:
-    """Each row's L2 norm, shape (n,), where the squares would underflow too."""
+    """Return each row's L2 norm, shape (n,), even where the squares would underflow."""
     rows = flat(precise(points))
-    largest = rows.abs().amax(1, keepdim=True)
-    return largest[:, 0] * norms(rows / largest.where(largest > 0, 1), 2)
+    scale = rows.abs().amax(1, keepdim=True)
+    return scale[:, 0] * norms(rows / scale.where(scale > 0, 1), 2)
 
 
 def normalised(points: Tensor) -> Tensor:
-    """Each row at length one in L2, or NaN where it is zero."""
+    """Return each row at length one in L2, or NaN where it is zero."""
     rows = precise(points) / per_row(flat(points).abs().amax(1), points)
     return rows / per_row(euclidean(rows), rows)
 
 
 def lower_median(values: Tensor, dim: int) -> Tensor:
-    """Without NaN. On CUDA, `median` along a dimension has no deterministic form."""
+    """Return the lower median along a dimension, ignoring NaN.
+
+    On CUDA, `torch.median` along a dimension has no deterministic form.
+    """
     middle = ((~values.isnan()).sum(dim, keepdim=True) - 1).clamp(min=0) // 2
     return values.sort(dim).values.gather(dim, middle).squeeze(dim)
 
 
 def running_sum(rows: Tensor) -> Tensor:
-    """Along each row. On CUDA, older releases have no deterministic form of it."""
-    is_refused = torch.are_deterministic_algorithms_enabled()
-    return rows.cpu().cumsum(1).to(rows.device) if is_refused else rows.cumsum(1)
+    """Return the cumulative sum along each row."""
+    if torch.are_deterministic_algorithms_enabled():  # Older releases then refuse it on CUDA.
+        return rows.cpu().cumsum(1).to(rows.device)
+    return rows.cumsum(1)
 
 
 def largest(rows: Tensor, counts: Tensor) -> Tensor:
-    """Flags the largest values of each row, at most `counts` of them, which has shape (n, 1)."""
+    """Flag the largest values of each row, at most `counts` of them, which has shape (n, 1)."""
     order = rows.topk(int(counts.max().clamp(max=rows.shape[1]))).indices
     wanted = torch.arange(1, order.shape[1] + 1, device=rows.device) <= counts
     return torch.zeros_like(rows, dtype=torch.bool).scatter(1, order, wanted)
 
 
 def nearest_rows(points: Tensor, among: Tensor) -> Tensor:
-    """For each point, the number of the nearest row of `among` in L2."""
+    """Return for each point the number of the nearest row of `among` in L2."""
     return torch.cdist(flat(precise(points)), flat(precise(among))).argmin(1)
 
 

@@ -1,4 +1,10 @@
-"""The threat model: the ball, the box, the mask, and how a point reaches the model."""
+"""Defines the threat model: how the attacker may change each input.
+
+A `Threat` holds the clean inputs and their limits. The "ball" is the set of points within eps of an
+input in some Lp norm, the "box" is the range of valid values, and a mask flags the features that
+may move at all. Our attacks use its methods to project and to draw points. To test whether a point
+is feasible, with slack for rounding, use a `Region`.
+"""
 
 import math
 from collections.abc import Callable
@@ -13,26 +19,35 @@ from .feed import Bound, Feed
 from .precision import is_coarse, precise, resolution, rounding
 from .tensors import flat, largest, norms, per_row, running_sum
 
-_ONE_LEVEL = 0.6  # of the resolution: a value less this share of itself rounds to its neighbour
-_SLACK = 1e-6  # of the budget, so that whole steps may use all of it
+# A value that shrinks by this share of its type's resolution rounds to the next level below.
+_ONE_LEVEL = 0.6
+_SLACK = 1e-6  # The budget grows by this share, so that whole steps may use all of it.
 
 
 def lowest(bound: Bound) -> float:
-    return float(bound.min() if isinstance(bound, Tensor) else bound)
+    """Return the least value of a bound, which may be a number or a tensor."""
+    if isinstance(bound, Tensor):
+        return float(bound.min())
+    return float(bound)
 
 
 def highest(bound: Bound) -> float:
-    return float(bound.max() if isinstance(bound, Tensor) else bound)
+    """Return the greatest value of a bound, which may be a number or a tensor."""
+    if isinstance(bound, Tensor):
+        return float(bound.max())
+    return float(bound)
 
 
 @dataclass(frozen=True)
 class Threat:
-    """An Lp ball around each input of `clean`, shape (n, ...). Other tensors broadcast against it.
+    """Is an Lp ball around each input of `clean`, shape (n, ...), within a box `low` to `high`.
 
-    With `minimal`, the attack looks for the closest adversarial point, and eps may be infinite.
+    Other tensors broadcast against `clean`. Features outside the `mask` may not move. With
+    `minimal`, the attack looks for the closest adversarial point, and eps may be infinite.
     `feasible(clean, points)` is a further bound, which flags the rows that keep to it, shape (n,).
     An eps that varies by feature makes an L2 or L1 ball an ellipsoid with those radii. The features
-    flagged as `integer` move in whole steps: the model gets the points `rounded`.
+    flagged as `integer` move in whole steps: the model gets the points `rounded`. A `feed` says
+    what else happens to a point on its way to the model.
     """
 
     clean: Tensor
@@ -46,20 +61,24 @@ class Threat:
     integer: Tensor | None = None
     feed: Feed | None = None
 
+    # These properties describe the threat model.
+
     @property
     def is_direct(self) -> bool:
-        """Whether the model takes the points as they are, and nothing else."""
+        """This says that the model takes the points as they are, and nothing else."""
         return self.feed is None and self.integer is None
 
     @property
     def is_manipulated(self) -> bool:
-        """Then points are perturbations, and `clean` is zero."""
+        """This says that points are perturbations for the user's manipulation. `clean` is zero."""
         return bool(self.feed and self.feed.manipulation)
 
     @property
     def inputs(self) -> Tensor:
-        """The user's x."""
-        return self.clean if self.feed is None or self.feed.inputs is None else self.feed.inputs
+        """These are the user's x, which differ from `clean` under a manipulation."""
+        if self.feed is None or self.feed.inputs is None:
+            return self.clean
+        return self.feed.inputs
 
     @property
     def norm(self) -> str:
@@ -71,148 +90,194 @@ class Threat:
 
     @property
     def radius(self) -> Tensor:
-        """How far each feature may move, in the shape of `clean`."""
-        reach = self.eps if self.p else self.high - self.low if self.boxed else self.span
-        return self._spread(reach)
+        """This is how far each feature may move, in the shape of `clean`."""
+        if self.p:
+            return self._in_shape_of_clean(self.eps)
+        if self.boxed:  # Under L0, a feature that moves at all may take any value.
+            return self._in_shape_of_clean(self.high - self.low)
+        return self._in_shape_of_clean(self.span)
 
-    def _spread(self, bound: Bound) -> Tensor:
+    def _in_shape_of_clean(self, bound: Bound) -> Tensor:
         if not isinstance(bound, Tensor):
             bound = precise(self.clean[:0]).new_full((), bound)
         return precise(bound.to(self.clean.device)).expand_as(self.clean)
 
     @cached_property
     def stretch(self) -> Tensor | None:
-        """An ellipsoid's radii over the largest of their row. None for a ball."""
+        """These are an ellipsoid's radii as shares of each sample's largest, or None for a ball."""
         if not isinstance(self.eps, Tensor) or self.p in (0, math.inf):
             return None
         shares = self.radius / per_row(flat(self.radius).amax(1), self.clean)
-        return shares.nan_to_num(1).clamp(min=1e-12) if (shares < 1).any() else None
+        if not (shares < 1).any():
+            return None
+        return shares.nan_to_num(1).clamp(min=1e-12)
 
     @property
     def edges(self) -> tuple[float, float]:
-        """The lowest and the highest value in the box."""
+        """These are the lowest and the highest value in the box."""
         return lowest(self.low), highest(self.high)
 
     @property
     def plain_bounds(self) -> list[float | None] | None:
-        """The box's edges, with None for no edge. None unless one box and one ball say it all."""
-        tensors = (it for it in (self.eps, self.low, self.high) if isinstance(it, Tensor))
-        if (
-            self.mask is not None
-            or not self.is_direct
-            or any(it.min() < it.max() for it in tensors)
-        ):
+        """These are the box's edges for a report, with None for an edge that is infinite.
+
+        The whole is None unless one box and one eps describe the threat model.
+        """
+        if self.mask is not None or not self.is_direct:
             return None
+        for bound in (self.eps, self.low, self.high):
+            if isinstance(bound, Tensor) and bound.min() < bound.max():
+                return None
         return [edge if math.isfinite(edge) else None for edge in self.edges]
 
     @property
     def span(self) -> float:
-        """The width of the box or, where there is none, of the data."""
-        if math.isfinite(width := highest(self.high - self.low)):
-            return width
-        return float(self.clean.max() - self.clean.min()) or float(self.clean.abs().max()) or 1.0
+        """This is the width of the box or, where there is none, of the data. It is never 0 then."""
+        box_width = highest(self.high - self.low)
+        if math.isfinite(box_width):
+            return box_width
+        data_width = float(self.clean.max() - self.clean.min())
+        if data_width:
+            return data_width
+        magnitude = float(self.clean.abs().max())
+        return magnitude if magnitude else 1.0
 
     @property
     def spans(self) -> Bound:
-        """The range of each feature. A table's columns have unlike ones, whatever its box says."""
-        if self.clean.ndim > 2 or self.is_manipulated:
-            width = self.high - self.low
-            return width.nan_to_num(posinf=self.span) if isinstance(width, Tensor) else self.span
-        clean = precise(self.clean)
-        return (clean.amax(0).clamp(min=0) - clean.amin(0).clamp(max=0)).clamp(
-            max=self.high - self.low
-        )
+        """This is each feature's range. A table's columns differ in it, whatever the box says."""
+        box_width = self.high - self.low
+        is_table = self.clean.ndim <= 2 and not self.is_manipulated
+        if is_table:
+            clean = precise(self.clean)
+            column_widths = clean.amax(0).clamp(min=0) - clean.amin(0).clamp(max=0)
+            return column_widths.clamp(max=box_width)
+        if isinstance(box_width, Tensor):
+            return box_width.nan_to_num(posinf=self.span)
+        return self.span
 
     @property
     def boxed(self) -> bool:
+        """This says that every feature has two finite edges."""
         return math.isfinite(highest(self.high - self.low))
 
     @property
     def corner(self) -> float:
-        """The norm of a perturbation that moves every feature by one."""
-        return float(self.clean.shape[1:].numel() ** (1 / (self.p or 1)))
+        """This is the norm of a perturbation that moves every feature by one."""
+        exponent = 1 / self.p if self.p else 1.0
+        return float(self.clean.shape[1:].numel() ** exponent)
 
     @property
     def diameter(self) -> float:
-        return self.corner * (self.span if self.p else 1)
+        """This is the norm of a perturbation that moves every feature across the whole `span`."""
+        return self.corner * self.span if self.p else self.corner
+
+    # These methods make one threat model from another.
 
     def select(self, samples: Tensor, device: torch.device | None = None) -> "Threat":
-        def part(values: Tensor) -> Tensor:
-            return values.expand_as(self.clean)[samples.to(values.device)].to(device)
-
-        own = ((each.name, getattr(self, each.name)) for each in fields(self))
-        parts: dict[str, Any] = {name: part(it) for name, it in own if isinstance(it, Tensor)}
-        return replace(self, **parts, feed=self.feed and self.feed.select(samples, device))
+        """Return the threat model of some samples, on another `device` if one is given."""
+        parts: dict[str, Any] = {}
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, Tensor):
+                parts[field.name] = value.expand_as(self.clean)[samples.to(value.device)].to(device)
+        if self.feed:
+            parts["feed"] = self.feed.select(samples, device)
+        return replace(self, **parts)
 
     def with_largest_eps(self, eps: float) -> "Threat":
-        """Radii that vary keep their proportions."""
-        varies = isinstance(self.eps, Tensor) and self.largest_eps > 0
-        return replace(self, eps=self.eps * (eps / self.largest_eps) if varies else eps)
+        """Return the threat model with another eps. Radii that vary keep their proportions."""
+        if isinstance(self.eps, Tensor) and self.largest_eps > 0:
+            return replace(self, eps=self.eps * (eps / self.largest_eps))
+        return replace(self, eps=eps)
 
     def lifted(self, eps: float) -> "Threat":
-        """With one eps, and free of a mask and of boxes that hold a sample or a feature back."""
-        low, high = self._spread(self.low), self._spread(self.high)
-        holds_back = (low != low[:1]).any() or (high != high[:1]).any() or (low == high).any()
-        box = self.edges if holds_back else (self.low, self.high)
-        return replace(self, eps=eps, mask=None, low=box[0], high=box[1])
+        """Return a threat model with this one eps, in which nothing else holds an attack back.
+
+        It has no mask. A box that differs between samples, or fixes a feature, is widened.
+        """
+        low = self._in_shape_of_clean(self.low)
+        high = self._in_shape_of_clean(self.high)
+        box_holds_back = (low != low[:1]).any() or (high != high[:1]).any() or (low == high).any()
+        if box_holds_back:
+            return replace(self, eps=eps, mask=None, low=lowest(self.low), high=highest(self.high))
+        return replace(self, eps=eps, mask=None)
 
     def unrounded(self) -> "Threat":
-        """For tests of the model's slope, unless it takes nothing but integers."""
-        return (
-            self
-            if self.feed and self.feed.dtype and self.feed.casts
-            else replace(self, integer=None)
-        )
+        """Return the threat model without whole steps, for tests of the model's slope.
+
+        They stay if the model takes nothing but integers.
+        """
+        if self.feed and self.feed.dtype and self.feed.casts:
+            return self
+        return replace(self, integer=None)
+
+    # These methods turn points into what the model gets.
 
     def arguments_at(self, points: Tensor) -> tuple[Tensor, ...]:
-        """What the model is called with. Gradients pass straight through the rounding."""
+        """Return the model's arguments for these points. Gradients pass through the rounding."""
         if len(points) != len(self.clean):
             raise ValueError(f"{len(points)} points came for {len(self.clean)} samples")
         if self.integer is not None:
-            with torch._C.DisableTorchFunction():  # a trace is to see no step of this but the sum
-                whole, value = self.rounded(points.detach()), points.detach().clone()
+            # Our tracer of the model's operations is to see no step of this but the sum.
+            with torch._C.DisableTorchFunction():
+                whole = self.rounded(points.detach())
+                value = points.detach().clone()
             points = whole + (points - value)
         if self.feed is None:
             return (points,)
-        made = self.feed.input_at(points)
-        if (
-            self.is_manipulated and made.requires_grad
-        ):  # where it clips, it has no slope at the edge
-            by = rounding(points.dtype, half=1) * max(self.span, float(self.inputs.abs().max()))
-            if (shift := (self.inset(points, by) - points).detach()).any():
-                near = self.feed.input_at(points + shift)
-                made = made.detach() + (near - near.detach())
-        return made, *self.feed.args
+        inputs = self.feed.input_at(points)
+        if self.is_manipulated and inputs.requires_grad:
+            # A manipulation that clips has no slope at the edge, so we take it from just inside.
+            scale = max(self.span, float(self.inputs.abs().max()))
+            shift = (self.inset(points, rounding(points.dtype, half=1) * scale) - points).detach()
+            if shift.any():
+                nearby = self.feed.input_at(points + shift)
+                inputs = inputs.detach() + (nearby - nearby.detach())
+        return inputs, *self.feed.args
 
     def rounded(self, points: Tensor) -> Tensor:
-        """With whole steps on the integer features. A point in the ball and the box stays there."""
+        """Return the points with whole steps on the integer features.
+
+        A point that is in the ball and the box stays there: each step is rounded towards zero, and
+        away from zero only where the budget allows it.
+        """
         if self.integer is None:
             return points
         clean = precise(self.clean)
         step = precise(points) - clean
-        short = torch.where(self.integer, step.trunc(), step)
-        far = short + (step - short).sign()
-        fits = (self.low <= clean + far) & (clean + far <= self.high)
-        remainder = (step - short).abs() * fits
+        shorter = torch.where(self.integer, step.trunc(), step)
+        longer = shorter + (step - shorter).sign()
+        longer_fits_box = (self.low <= clean + longer) & (clean + longer <= self.high)
+        remainder = (step - shorter).abs() * longer_fits_box
         if self.p in (0, math.inf):
-            goes_on = (remainder >= 0.5) & (far.abs() <= self.radius * (1 + _SLACK))
-        else:  # the largest remainders get what is left of the budget
-            spent, needed = (
-                flat(it / self.radius).nan_to_num(0).abs() ** self.p for it in (short, far)
-            )
-            left, cost = 1 + _SLACK - spent.sum(1, True), needed - spent
-            remainder = flat(remainder) * (cost <= left)
-            order = remainder.argsort(dim=1, descending=True, stable=True)
-            paid = running_sum(cost.gather(1, order)) <= left
-            goes_on = (paid.scatter(1, order, paid) & (remainder > 0)).view_as(step)
-        whole = (clean + far.where(goes_on, short)).to(points.dtype)
+            takes_longer = (remainder >= 0.5) & (longer.abs() <= self.radius * (1 + _SLACK))
+        else:
+            takes_longer = self._affordable(shorter, longer, remainder)
+        whole = (clean + longer.where(takes_longer, shorter)).to(points.dtype)
         return torch.where(self.integer, whole, points)
 
+    def _affordable(self, shorter: Tensor, longer: Tensor, remainder: Tensor) -> Tensor:
+        """Flag the features that may take the longer step: those with the largest remainders."""
+
+        def budget_shares(steps: Tensor) -> Tensor:
+            return flat(steps / self.radius).nan_to_num(0).abs() ** self.p
+
+        spent = budget_shares(shorter)
+        cost = budget_shares(longer) - spent
+        budget_left = 1 + _SLACK - spent.sum(1, keepdim=True)
+        remainder = flat(remainder) * (cost <= budget_left)
+        order = remainder.argsort(dim=1, descending=True, stable=True)
+        is_paid = running_sum(cost.gather(1, order)) <= budget_left
+        return (is_paid.scatter(1, order, is_paid) & (remainder > 0)).view_as(shorter)
+
+    # These methods measure, project and draw points.
+
     def length(self, steps: Tensor) -> Tensor:
-        """The norm of each row, shape (n,)."""
+        """Return the norm of each row, shape (n,)."""
         return norms(flat(precise(steps)), self.p)
 
     def unit(self, steps: Tensor) -> Tensor:
+        """Return each row scaled to a norm of one. A row of zeros stays so."""
         return steps / per_row(self.length(steps).clamp(min=1e-30), steps)
 
     def confine(self, points: Tensor) -> Tensor:
@@ -223,44 +288,48 @@ class Threat:
         return points.to(self.clean.dtype)
 
     def inset(self, points: Tensor, by: Bound | None = None) -> Tensor:
-        """Moved off the box's edge, by default no further than it takes to outlast rounding."""
-        by = rounding(self.clean.dtype, half=1) * self.span if by is None else by
+        """Move the points off the box's edge: by default, just far enough to outlast rounding."""
+        if by is None:
+            by = rounding(self.clean.dtype, half=1) * self.span
         return points.clamp(min=self.low + by).clamp(max=self.high - by).to(points.dtype)
 
     def project(self, points: Tensor) -> Tensor:
-        """A feasible point near each one. Under L2 and L1 it is shrunk towards its input."""
-        clean, eps = precise(self.clean), self.radius
+        """Return a feasible point near each one. Under L2 and L1 it is shrunk towards its input."""
+        clean = precise(self.clean)
+        radius = self.radius
         step = precise(self.confine(points.nan_to_num(0, 0, 0))) - clean
         if self.p == math.inf:
-            return self._inwards(self.confine(clean + step.clamp(-eps, eps)))
+            return self._rounded_inwards(self.confine(clean + step.clamp(-radius, radius)))
         if self.p == 0:
-            return self.confine(points.nan_to_num(0, 0, 0)).where(
-                self.fewest(step / eps), self.clean
-            )
-        weighed = step
-        if (stretch := self.stretch) is not None:
-            step = step.clamp(-eps, eps)  # or one narrow feature would shrink all the others
-            weighed, eps = step / stretch, per_row(flat(eps).amax(1), step)
-        length = per_row(self.length(weighed).clamp(min=1e-30), step)
-        return self.confine(clean + step * (eps / length).clamp(max=1))
+            confined = self.confine(points.nan_to_num(0, 0, 0))
+            return confined.where(self.fewest(step / radius), self.clean)
+        weighted_step = step
+        if self.stretch is not None:
+            step = step.clamp(-radius, radius)  # Or one narrow feature would shrink all the others.
+            weighted_step = step / self.stretch
+            radius = per_row(flat(radius).amax(1), step)
+        length = per_row(self.length(weighted_step).clamp(min=1e-30), step)
+        return self.confine(clean + step * (radius / length).clamp(max=1))
 
     def fewest(self, worth: Tensor) -> Tensor:
-        """Flags the features of the most absolute worth, as many in each row as L0 allows."""
-        counts = flat(self._spread(self.eps))[:, :1]
+        """Flag the features of the greatest absolute worth, as many in each row as L0 allows."""
+        counts = flat(self._in_shape_of_clean(self.eps))[:, :1]
         return largest(flat(worth).nan_to_num(0, 0, 0).abs(), counts).view_as(worth)
 
-    def _inwards(self, points: Tensor) -> Tensor:
+    def _rounded_inwards(self, points: Tensor) -> Tensor:
         """Half precision rounds so far past eps that such values go one level back."""
-        if not is_coarse(level := resolution(points.dtype)):
+        level = resolution(points.dtype)
+        if not is_coarse(level):
             return points
         step = precise(points) - precise(self.clean)
-        back = precise(points) - step.sign() * _ONE_LEVEL * level * precise(points).abs()
-        return back.to(points.dtype).where(step.abs() > self.radius, points)
+        one_level_back = precise(points) - step.sign() * _ONE_LEVEL * level * precise(points).abs()
+        return one_level_back.to(points.dtype).where(step.abs() > self.radius, points)
 
     def random_direction(self) -> Tensor:
-        """Uniform in the unit cube under Linf and L0, and otherwise of length one."""
+        """Return noise that is uniform in the unit cube under Linf and L0, or else of norm one."""
         noise = 2 * torch.rand_like(precise(self.clean)) - 1
         return noise if self.p in (0, math.inf) else self.unit(noise)
 
     def random_point(self, share: float = 1.0) -> Tensor:
+        """Return a random feasible point for each sample, within this `share` of the radius."""
         return self.project(self.clean + share * self.radius * self.random_direction())

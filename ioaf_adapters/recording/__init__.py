@@ -1,4 +1,9 @@
-"""From a `Call` and its model queries to a `Recording`, and from that to the best points."""
+"""Records the model queries of one attack call, and chooses each sample's best point from them.
+
+An adapter describes the call as a `Call`, and hands each query to a `Recorder`. When the attack has
+returned, the recorder gives a `Recording`. A `Choice` turns that into an `Outcome`, which says what
+the attack achieved on each sample.
+"""
 
 from .call import Call, Family, Method, Rerun, Visit, stepping
 from .choice import Choice, RowTest

@@ -1,4 +1,8 @@
-"""An adapter's description of one attack call."""
+"""Describes one call of an attack, in terms that do not depend on its library.
+
+An adapter reads a library's attack into a `Call`, and `handwritten/` does the same for a program's
+own loop. The recorder and the indicators know an attack only by this description.
+"""
 
 import math
 from collections.abc import Callable, Hashable, Mapping
@@ -19,13 +23,13 @@ Of an "unseen" attack we have only the results. It may have used gradients, and 
 
 
 class Visit(Protocol):
-    """Is shown the points of each model query before it is made."""
+    """A rerun shows such a function the points of each model query before it is made."""
 
     def __call__(self, points: Tensor, is_iterate: bool = True) -> None: ...
 
 
 Rerun = Callable[[Threat, Goal, Visit], Tensor]
-"""Runs a copy of the attack in a larger ball, and returns its result.
+"""Such a function runs a copy of the attack in a larger ball, and returns its result.
 
 The step grows with the ball and the random start does not.
 """
@@ -33,69 +37,65 @@ The step grows with the ball and the random start does not.
 
 @dataclass(frozen=True)
 class Method:
-    """How an attack, or one member of an ensemble, searches.
-
-    Each step makes `averaged` gradient queries whose mean loss is the step's, then `skipped`
-    others. With `on_path_only`, a query's loss counts only if the query is a candidate.
-    `aligned`: a query with one row per sample has them in order. `unbounded`: its iterates
-    ignore eps, so its own path shows I6. `reach` is its steps times its step size, `step` that
-    size if it never shrinks, and `classes` the number of outputs that its settings assume.
-    """
+    """Describes how an attack, or one member of an ensemble, searches."""
 
     family: Family
     loss: Loss | None = None
     rerun: Rerun | None = None
+    # Each step makes `averaged` gradient queries, whose mean loss is the step's, and then `skipped`
+    # others.
     averaged: int = 1
     skipped: int = 0
-    on_path_only: bool = False
-    aligned: bool = True
-    unbounded: bool = False
-    reach: float = math.inf
-    step: float = 0.0
-    classes: int = 2
+    on_path_only: bool = False  # A query's loss counts only if its point is feasible.
+    aligned: bool = True  # A query with one row per sample has them in order.
+    unbounded: bool = False  # Its iterates ignore eps, so its own path shows I6.
+    reach: float = math.inf  # This is its number of steps times its step size.
+    step: float = 0.0  # This is its step size, if that never shrinks.
+    classes: int = 2  # Its settings assume a model with so many outputs.
 
 
 def stepping(steps: int) -> Family:
+    """Return the family of a gradient attack that takes so many steps within a fixed ball."""
     return "iterative" if steps > 1 else "single_step"
 
 
 @dataclass(frozen=True)
 class Call:
-    """One attack on one batch under one threat model.
-
-    `goal` is None while the library has yet to choose the labels. With `labels_predicted` they
-    are the predictions on the clean inputs; otherwise the adapter supplies them.
-    `to_user` maps the attack's input space to the one that the user's own tensors are in.
-    `rescore` says that the scores seen at the tap are not those of `model`.
-    `keeps_successes`: the user wants more than a small norm, such as confidence, so a success of
-    a minimum-norm attack is not traded for a closer one. `inferred` names what we worked out,
-    and `ambiguity` what we could not. Unless `independent`, what the attack does to one sample
-    depends on its results for others, so `early_stop` would change it. Without `keeps_last`, we
-    hold no copy of the latest iterates, which only a random model makes worth having.
-    """
+    """Describes one attack on one batch under one threat model."""
 
     attack: str
     settings: Mapping[str, Scalar]
     model: Model
     threat: Threat
-    goal: Goal | None
+    goal: Goal | None  # It is None while the library has yet to choose the labels.
     methods: tuple[Method, ...]
+    # The missing labels are the predictions on the clean inputs. Otherwise the adapter gives them.
     labels_predicted: bool = False
+    # The scores that we see the attack get are not those of `model`, so we score each query again.
     rescore: bool = False
+    # The user wants more than a small norm, such as confidence. So a success of a minimum-norm
+    # attack is not traded for a closer one.
     keeps_successes: bool = False
+    # What the attack does to one sample does not depend on its results for the others. Otherwise
+    # `early_stop` would change it.
     independent: bool = True
+    # We hold a copy of the latest iterates, which only a random model makes worth having.
     keeps_last: bool = True
     stopped_early: bool = False
-    inferred: tuple[str, ...] = ()
-    ambiguity: str | None = None
-    takes_one_output: bool = False  # or else a model with a single one is of no use to it
-    idle_defences: tuple[str, ...] = ()  # that the model has, and is set not to run
-    has_ball: bool = True  # or else eps is merely as far as the attack went
-    stage: Hashable = None  # of a hand-written attack's sweep. It stands for threat and settings
+    inferred: tuple[str, ...] = ()  # This names the settings that we worked out ourselves.
+    ambiguity: str | None = None  # This says what we could not work out.
+    takes_one_output: bool = False  # The attack can work on a model with a single output.
+    idle_defences: tuple[str, ...] = ()  # The model has these defences, and is set not to run them.
+    has_ball: bool = True  # Without one, eps is merely as far as the attack went.
+    # This is the stage of a hand-written attack's sweep, which stands for its threat and settings.
+    stage: Hashable = None
+    # This maps the attack's input space to the one that the user's own tensors are in.
     to_user: Callable[[Tensor], Tensor] | None = None
-    more_steps: str | None = None  # the arguments for a longer run, in the library's own terms
+    # These are the arguments for a longer run, in the library's own terms.
+    more_steps: str | None = None
 
     def as_given(self, points: Tensor) -> Tensor:
+        """Return points of the attack's input space in the space of the user's own tensors."""
         return self.to_user(points) if self.to_user else points
 
     @cached_property
@@ -108,4 +108,5 @@ class Call:
 
     @property
     def losses(self) -> list[Loss]:
+        """These are the distinct losses of its methods."""
         return list(dict.fromkeys(method.loss for method in self.methods if method.loss))

@@ -1,4 +1,8 @@
-"""The attack's loss at each step of each sample, within one run."""
+"""Collects the attack's loss at each step of each sample, within one run of the attack.
+
+A `Run` adds the scores of each gradient query. The curves show whether the loss was still falling
+when the attack stopped (I4), and a report plots a few of them.
+"""
 
 import math
 
@@ -10,39 +14,46 @@ from .call import Method
 
 
 class Curves:
+    """Computes the method's loss from each gradient query, and keeps it on the query's device."""
+
     def __init__(self, method: Method, goal: Goal) -> None:
         self._method = method
         self._goal = goal
+        # These two have an entry for each query. None stands for all samples in order.
         self._losses: list[Tensor] = []
         self._samples: list[Tensor | None] = []
-        self._held: tuple[Tensor, Tensor | None, Tensor | None] | None = None
+        self._pending_query: tuple[Tensor, Tensor | None, Tensor | None] | None = None
 
     def add(self, scores: Tensor, inside: Tensor | None, samples: Tensor | None = None) -> None:
-        """Take one gradient query, of all samples in order unless `samples` names them."""
-        self._release()
-        if self._method.family == "observed":  # its loss is known only after the backward pass
-            self._held = scores.clone(), inside, samples
+        """Take one gradient query, of all samples in order unless `samples` names them.
+
+        `inside` flags the rows that are feasible, for a method whose loss counts only there.
+        """
+        self._append_pending()
+        if self._method.family == "observed":  # Its loss is known only after the backward pass.
+            self._pending_query = (scores.clone(), inside, samples)
         else:
             self._append(scores, inside, samples)
 
     def table(self) -> Tensor | None:
-        """The losses, shape (steps, n). NaN where the loss is not known."""
-        self._release()
+        """Return the losses, shape (steps, n), with NaN where unknown. Without steps it is None."""
+        self._append_pending()
         if any(samples is not None for samples in self._samples):
-            return self._ragged()
-        stride = self._method.averaged + self._method.skipped
-        steps = len(self._losses) // stride
+            return self._ragged_table()
+        queries_per_step = self._method.averaged + self._method.skipped
+        steps = len(self._losses) // queries_per_step
         if not steps:
             return None
-        queries = torch.stack(self._losses[: steps * stride])
-        if stride == 1:
-            return queries
-        return queries.unflatten(0, (steps, stride))[:, : self._method.averaged].mean(1)
+        by_query = torch.stack(self._losses[: steps * queries_per_step])
+        if queries_per_step == 1:
+            return by_query
+        by_step = by_query.unflatten(0, (steps, queries_per_step))
+        return by_step[:, : self._method.averaged].mean(1)
 
-    def _release(self) -> None:
-        if self._held:
-            self._append(*self._held)
-            self._held = None
+    def _append_pending(self) -> None:
+        if self._pending_query:
+            self._append(*self._pending_query)
+            self._pending_query = None
 
     def _append(self, scores: Tensor, inside: Tensor | None, samples: Tensor | None) -> None:
         assert self._method.loss
@@ -53,15 +64,17 @@ class Curves:
         self._losses.append(loss)
         self._samples.append(samples)
 
-    def _ragged(self) -> Tensor | None:
-        """Samples took different numbers of steps: each one's last step goes in the last row."""
-        everyone = torch.arange(len(self._goal.labels), device=self._losses[0].device)
-        samples = torch.cat([everyone if each is None else each for each in self._samples])
+    def _ragged_table(self) -> Tensor | None:
+        """Samples took different numbers of steps, so each one's last step goes in the last row."""
+        all_samples = torch.arange(len(self._goal.labels), device=self._losses[0].device)
+        by_query = [all_samples if samples is None else samples for samples in self._samples]
+        samples = torch.cat(by_query)
         if not len(samples):
             return None
         samples, order = samples.sort(stable=True)
         ends = torch.searchsorted(samples, samples, right=True)
-        from_end = torch.arange(len(samples), device=samples.device) - ends
-        table = self._losses[0].new_full((-int(from_end.min()), len(everyone)), math.nan)
-        table[from_end, samples] = torch.cat(self._losses)[order]
+        step_from_end = torch.arange(len(samples), device=samples.device) - ends  # The last is -1.
+        steps = -int(step_from_end.min())
+        table = self._losses[0].new_full((steps, len(all_samples)), math.nan)
+        table[step_from_end, samples] = torch.cat(self._losses)[order]
         return table

@@ -1,4 +1,10 @@
-"""`early_stop`: sends only the unbroken rows through the model."""
+"""Implements the option `early_stop`, which sends only the unbroken rows through the model.
+
+Most attacks go on with a sample after they have broken it. An adapter puts `EarlyStop` between the
+attack and its model, to save those queries. The attack still gets a full batch of scores, in which
+each broken row has its latest real ones. What the attack then returns for such a row means nothing,
+so the recorder's best point takes its place.
+"""
 
 import math
 from collections.abc import Callable
@@ -8,90 +14,132 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core import ModelState, per_row
+from ..core import Goal, Model, ModelState, per_row
 from .call import Call
 from .outcome import Fix
 from .recorder import Recorder
 from .recording import Recording
 
 _TESTED_ROWS = 4
-_SIZES = (1 / 32, 1 / 8, 1 / 4, 1 / 2, 5 / 8, 3 / 4, 1)  # of the attack's batch
+# The model gets only these shares of the attack's batch, since cuDNN's autotuner and
+# `torch.compile` pay for each new size.
+_BATCH_SHARES = (1 / 32, 1 / 8, 1 / 4, 1 / 2, 5 / 8, 3 / 4, 1)
 
 
 class NoneLeft(BaseException):
-    """Ends the library's call. No Exception, so that no handler of the library's takes it."""
+    """Ends the library's call. It is no `Exception`, so that no handler of the library takes it."""
 
 
 def obstacle_in_attack(call: Call) -> str | None:
-    """Why broken samples cannot be left out under this attack."""
+    """Return why broken samples cannot be left out under this attack, or None if they can."""
     if call.threat.minimal:
         return "the attack minimises the norm, so it goes on after a success"
     if "iterative" not in call.families:
         return "it skips only the steps of a known iterative gradient attack"
     if call.rescore:
         return "success is judged on other scores than those that the attack sees"
-    return None if call.independent else "the attack makes further use of its broken samples"
+    if not call.independent:
+        return "the attack makes further use of its broken samples"
+    return None
 
 
 def obstacle_in_model(call: Call, state: ModelState) -> str | None:
+    """Return why broken samples cannot be left out on this model. It makes a few queries."""
     clean = call.threat.clean[:_TESTED_ROWS]
     if call.model.is_random(clean):
         return "the model is random, so a success may be a lucky draw"
-    mixed = state.mixes_rows() or call.model.mixes_rows(clean)
-    return "the model's scores depend on the other rows of the batch" if mixed else None
+    if state.mixes_rows() or call.model.mixes_rows(clean):
+        return "the model's scores depend on the other rows of the batch"
+    return None
 
 
-def _padded(rows: int, batch: int) -> int:
-    """The next of a few sizes, since cuDNN's autotuner and `torch.compile` pay for each new one."""
-    sizes = (math.ceil(batch * share) for share in _SIZES)
-    return rows and next(size for size in sizes if size >= rows)
+def _padded_size(rows: int, batch_size: int) -> int:
+    """Return the smallest of our few batch sizes that has room for so many rows."""
+    if not rows:
+        return 0
+    sizes = (math.ceil(batch_size * share) for share in _BATCH_SHARES)
+    return next(size for size in sizes if size >= rows)
 
 
 class EarlyStop:
-    """A broken row gets its latest real scores, which cannot displace its best point."""
+    """Stands in for the model. A broken row's old scores cannot displace its best point.
+
+    With `may_end`, it raises `NoneLeft` once every sample of the call is broken.
+    """
 
     def __init__(self, recorder: Recorder, may_end: bool) -> None:
-        self._recorder, self._may_end = recorder, may_end
-        self._scores: Tensor | None = None
-        self._known = self._stopped = torch.zeros_like(recorder.best.rank, dtype=torch.bool)
+        self._recorder = recorder
+        self._may_end = may_end
+        # These three have a row for each sample of the call.
+        self._latest_scores: Tensor | None = None
+        self._has_scores = torch.zeros_like(recorder.best.rank, dtype=torch.bool)
+        self._is_stopped = torch.zeros_like(self._has_scores)
 
     def fix(self) -> Fix:
-        """The library's own rows for stopped samples mean nothing. These take their place."""
+        """Return the best points, to be written over the library's rows for stopped samples."""
         best = self._recorder.best
-        return Fix(best.points, self._stopped, best.predicted, self._stopped)
+        return Fix(best.points, self._is_stopped, best.predicted, success=self._is_stopped)
 
     def restore(self, recording: Recording) -> Recording:
-        best, call = recording.best.points, replace(recording.call, stopped_early=True)
-        returned = best.where(per_row(self._stopped, best), recording.returned.to(best))
-        recording = replace(recording, library_successes=None)  # it did not score these points
-        return replace(recording, call=call, returned=returned, stopped=self._stopped)
+        """Return the recording as if the attack had returned the stopped samples' best points."""
+        best_points = recording.best.points
+        is_stopped = per_row(self._is_stopped, best_points)
+        return replace(
+            recording,
+            call=replace(recording.call, stopped_early=True),
+            returned=best_points.where(is_stopped, recording.returned.to(best_points)),
+            stopped=self._is_stopped,
+            library_successes=None,  # The library did not score these points.
+        )
 
     def __call__(self, model: Callable[[Any], Any], inputs: Any) -> Any:
-        samples, broken = self._recorder.present()
-        is_step = isinstance(inputs, Tensor) and inputs.requires_grad
+        """Return what the attack gets in place of `model(inputs)`."""
+        samples, is_broken = self._recorder.present()
+        is_step = isinstance(inputs, Tensor) and Model.is_differentiated(inputs)
         if not is_step or len(inputs) != len(samples):
             return model(inputs)
-        stopped = broken & self._known[samples]
-        going = (~stopped).nonzero()[:, 0].to(inputs.device)
-        if self._scores is None or (size := _padded(len(going), len(inputs))) == len(inputs):
+        is_skipped = is_broken & self._has_scores[samples]
+        active_rows = (~is_skipped).nonzero()[:, 0].to(inputs.device)
+        size = _padded_size(len(active_rows), len(inputs))
+        if self._latest_scores is None or size == len(inputs):
             output = model(inputs)
         else:
-            self._stopped = self._stopped.index_fill(0, samples[stopped], True)
-            may_end = self._may_end and not len(going)
-            if may_end and (self._recorder.best.rank < 0).index_put((samples,), broken).all():
+            self._is_stopped = self._is_stopped.index_fill(0, samples[is_skipped], True)
+            if self._may_end and not len(active_rows) and self._all_broken(samples, is_broken):
                 raise NoneLeft
-            # Some gradient must reach each row, or attacks that normalise it would divide by zero.
-            zero = (inputs - inputs.detach()).flatten(1).sum(1, keepdim=True).to(self._scores)
-            slope = torch.linspace(0, 1, self._scores.shape[1], device=zero.device).to(zero)
-            output = self._scores[samples.to(zero.device)] + zero * slope
-            if len(going):
-                rows = inputs.index_select(0, going)
-                filling = rows.detach()[:1].expand(size - len(going), *rows.shape[1:])
-                real = model(torch.cat([rows, filling]))[: len(going)]
-                output = output.index_put((going.to(real.device),), real)
-        if isinstance(output, Tensor) and output.ndim == 2:
-            if self._scores is None:
-                self._scores = output.new_zeros(len(self._known), output.shape[1])
-            self._scores[samples.to(output.device)] = output.detach()
-            self._known = self._known.index_fill(0, samples, True)
+            output = _with_some_gradient(self._latest_scores, samples, inputs)
+            if len(active_rows):
+                real_scores = _query_padded(model, inputs.index_select(0, active_rows), size)
+                output = output.index_put((active_rows.to(real_scores.device),), real_scores)
+        self._remember(output, samples)
         return output
+
+    def _all_broken(self, samples: Tensor, is_broken: Tensor) -> bool:
+        """Return whether the call has no unbroken sample, in this run of the attack or outside."""
+        was_broken = self._recorder.best.rank < 0
+        return bool(was_broken.index_put((samples,), is_broken).all())
+
+    def _remember(self, output: Any, samples: Tensor) -> None:
+        if not isinstance(output, Tensor) or output.ndim != 2:
+            return
+        if self._latest_scores is None:
+            self._latest_scores = output.new_zeros(len(self._has_scores), Goal.class_count(output))
+        self._latest_scores[samples.to(output.device)] = output.detach()
+        self._has_scores = self._has_scores.index_fill(0, samples, True)
+
+
+def _with_some_gradient(scores: Tensor, samples: Tensor, inputs: Tensor) -> Tensor:
+    """Return these samples' scores, with an arbitrary gradient to their inputs.
+
+    Some gradient must reach each row, or attacks that normalise it would divide by zero.
+    """
+    zero = (inputs - inputs.detach()).flatten(1).sum(1, keepdim=True).to(scores)
+    slope = torch.linspace(0, 1, Goal.class_count(scores), device=zero.device).to(zero)
+    return scores[samples.to(zero.device)] + zero * slope
+
+
+def _query_padded(model: Callable[[Any], Any], rows: Tensor, size: int) -> Tensor:
+    """Return the scores of these rows, from a batch of that size that repeats the first one."""
+    filling = rows.detach()[:1].expand(size - len(rows), *rows.shape[1:])
+    scores: Tensor = model(torch.cat([rows, filling]))[: len(rows)]
+    return scores

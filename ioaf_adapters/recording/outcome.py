@@ -1,4 +1,8 @@
-"""What a call has achieved on each sample, once its best points are chosen."""
+"""Holds what one call of an attack has achieved on each sample, once its best points are chosen.
+
+`Choice` makes an `Outcome`. The indicators and an evaluation's totals read it, and with `fix=True`
+a patch writes its `Fix` into the library's result. A margin is below zero at a success.
+"""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -6,10 +10,15 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
+from ..core import is_broken
+
 
 @dataclass(frozen=True)
 class Fix:
-    """What a patch writes back: `points` where `changed`, and what the library derives, (n,)."""
+    """Holds what a patch writes back: the best `points`, in the rows that are `changed`.
+
+    `predicted` and `success` are what the library would derive from those points, shape (n,).
+    """
 
     points: Tensor
     changed: Tensor
@@ -24,23 +33,26 @@ class Outcome:
     correct: np.ndarray
     broken_as_returned: np.ndarray
     broken_at_best: np.ndarray
-    fools_attacked_model: np.ndarray
+    fools_attacked_model: np.ndarray  # This differs from `broken_as_returned` only with a target.
     fix: Fix
-    margin: np.ndarray  # at the best point; NaN for a minimum-norm attack
-    clean_margin: np.ndarray  # NaN on a random model
+    margin: np.ndarray  # This is the best point's, or NaN for a minimum-norm attack.
+    clean_margin: np.ndarray  # It is NaN on a random model.
     returned_margin: np.ndarray
-    borderline: np.ndarray  # never attacked, and misclassified at another batch size perhaps
-    returned_scores: Tensor  # the attacked model's, shape (n, classes)
-    distance: np.ndarray  # of the best point
-    is_feasible: bool  # whether all inputs and all returned points are
-    unscored: int  # finite inputs or returned points on which the scores are NaN or infinite
-    tags: dict[str, np.ndarray] = field(default_factory=dict)  # that are the labels', by accuracy
+    # These samples were never attacked, and may have been misclassified at another batch size.
+    borderline: np.ndarray
+    returned_scores: Tensor  # These are the attacked model's, shape (n, classes).
+    distance: np.ndarray  # This is the best point's.
+    is_feasible: bool  # All inputs and all returned points are feasible.
+    unscored: int  # So many finite inputs or returned points got NaN or infinity for scores.
+    # In a multi-label task, this flags the tags that are right, under the name of each accuracy.
+    tags: dict[str, np.ndarray] = field(default_factory=dict)
 
     @cached_property
     def unbroken(self) -> np.ndarray:
-        return self.broken_at_best <= 0.5
+        """This flags the samples whose best point is a success on at most half of the draws."""
+        return ~is_broken(1 - self.broken_at_best)
 
     @cached_property
     def robust(self) -> np.ndarray:
-        """The samples that make up the claimed accuracy."""
+        """This flags the samples that make up the claimed accuracy."""
         return self.unbroken & (self.correct > 0.5)

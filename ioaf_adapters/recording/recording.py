@@ -1,4 +1,8 @@
-"""What is left of a call when it has returned."""
+"""Holds what the recorder has kept of one attack call, once the attack has returned.
+
+A `Recording` does not change. `Choice` picks the best points from it, and the indicators read its
+loss curves and counts. The "path" is the sequence of points at which the attack queried the model.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -13,12 +17,16 @@ from .call import Call
 
 @dataclass(frozen=True)
 class RunLosses:
-    """One run's `losses`, shape (steps, k), on k `samples`, and the `best_step` of each."""
+    """Holds the `losses` of one run of the attack on k `samples`, shape (steps, k).
+
+    `best_step` is the step at which each sample had its best point, and `rounding` is the relative
+    rounding error of the losses.
+    """
 
     samples: np.ndarray
     losses: np.ndarray
     best_step: np.ndarray
-    rounding: float  # of the losses, as a share
+    rounding: float
 
 
 @dataclass(frozen=True)
@@ -27,19 +35,21 @@ class Recording:
 
     call: Call
     returned: Tensor
-    best: BestPoints  # on the attack's path
-    latest: Tensor  # iterate, feasible or not, if the call keeps it; or else the clean input
-    seen: np.ndarray  # whether any query was feasible
-    escaped: np.ndarray  # of a minimum-norm attack: whether any query was adversarial at all
-    first_success: np.ndarray  # the steps before it
-    curves: tuple[RunLosses, ...]  # of a sample's runs, the last one here came closest
-    queries: int
-    unmatched: int
+    best: BestPoints  # These are the best feasible points on the attack's path.
+    # This is the latest iterate, feasible or not, if the call keeps it, or else the clean input.
+    latest: Tensor
+    seen: np.ndarray  # This flags the samples that had a feasible query.
+    # Under a minimum-norm attack, this flags those with an adversarial query at any distance.
+    escaped: np.ndarray
+    first_success: np.ndarray  # So many steps came before the sample's first success.
+    curves: tuple[RunLosses, ...]  # Of a sample's runs, the last one here came closest.
+    queries: int  # The attack sent so many rows to the model.
+    unmatched: int  # So many of those rows belonged to no sample.
     gradient_steps: int
-    repeats: int  # gradients per step, of an observed attack
-    is_uneven: bool = False  # whether its batches had other sizes than ours will have
-    stopped: Tensor | None = None  # by `early_stop`
-    library_successes: np.ndarray | None = None  # the library's own flags, if we saw any
+    repeats: int  # An observed attack took so many gradients at each step.
+    is_uneven: bool = False  # The attack's batches had other sizes than ours will have.
+    stopped: Tensor | None = None  # This flags the samples that `early_stop` left out.
+    library_successes: np.ndarray | None = None  # These are the library's own flags, if we saw any.
 
     @property
     def goal(self) -> Goal:
@@ -49,29 +59,39 @@ class Recording:
 
     @cached_property
     def last(self) -> Tensor:
-        """The `latest` iterate where it is feasible, and otherwise the clean input."""
-        threat, points = self.call.threat, self.latest
-        if points is threat.clean:
-            return points
+        """This is the `latest` iterate where it is feasible, and otherwise the clean input."""
+        threat = self.call.threat
+        if self.latest is threat.clean:
+            return self.latest
         region = Region(threat, RESULT_TOLERANCE) if self.call.inferred else Region(threat)
-        return points.where(per_row(region.contains(points), points), threat.clean)
+        is_feasible = per_row(region.contains(self.latest), self.latest)
+        return self.latest.where(is_feasible, threat.clean)
 
     def curve_of(self, sample: int) -> tuple[np.ndarray, int] | None:
-        """The losses in the run that came closest, shape (steps,), and that run's best step."""
+        """Return the losses of the run that came closest, shape (steps,), and its best step."""
         for run in reversed(self.curves):
-            for column in np.flatnonzero(run.samples == sample):
-                return run.losses[:, column], int(run.best_step[column])
+            columns = np.flatnonzero(run.samples == sample)
+            if len(columns):
+                return run.losses[:, columns[0]], int(run.best_step[columns[0]])
         return None
 
     def within(self, call: Call, *candidates: BestPoints) -> "Recording":
-        """For an attack whose ball is known only afterwards: with the best of those inside it."""
-        region, best = Region(call.threat, RESULT_TOLERANCE), BestPoints.none(call.threat.clean)
-        for each in candidates:
-            best.offer(replace(each, rank=each.rank.where(region.contains(each.points), math.inf)))
+        """Return the recording for an attack whose ball became known only afterwards.
+
+        `call` has that ball, and the new best points are the best `candidates` inside it.
+        """
+        region = Region(call.threat, RESULT_TOLERANCE)
+        best = BestPoints.none(call.threat.clean)
+        for candidate in candidates:
+            rank = candidate.rank.where(region.contains(candidate.points), math.inf)
+            best.offer(replace(candidate, rank=rank))
         return replace(self, call=call, best=best)
 
     def transferred(self, target: Model, returned: Tensor) -> "Recording":
-        """As if `target` had decided success. The path is gone, but for its best points."""
+        """Return the recording as if `target` had decided success.
+
+        The path is gone, so only its best points are scored again.
+        """
         rank = self.goal.rank(target.scores(self.best.points))
         best = replace(self.best, rank=rank.where(self.best.rank.isfinite(), math.inf))
         call = replace(self.call, keeps_successes=True)
