@@ -1,4 +1,12 @@
-"""Runs the indicators on each call of an evaluation, and sums them up."""
+"""Runs the indicators on each call of an evaluation, and sums their counts into its results.
+
+Some indicators are read from the recorded path of every sample. Others need a "probe", which makes
+queries of its own, and so runs only until the evaluation has had a few samples probed. Probes go to
+robust samples, since those make up the accuracy that is claimed. Only while an evaluation has none
+do they go to other samples, whose counts are dropped as soon as a robust one comes.
+
+Throughout, `rows` are the numbers that a call's samples have in the whole evaluation.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -14,101 +22,144 @@ from ..reporting import Indicator, IndicatorResult, Thresholds, describe_error
 from ..reporting.data import Records
 
 Counts = Mapping[Indicator, Count]
-_Tests = Mapping[Indicator, Callable[[], Count]]
+_Tests = dict[Indicator, Callable[[], Count]]
 
-_WHEN_ALL_BROKEN = 1  # sample to probe: an accuracy of zero cannot be too high
+_PROBED_WHEN_ALL_BROKEN = 1  # One sample is enough, since an accuracy of zero cannot be too high.
 
 
 @dataclass
-class _Probes:
-    """The probes on one kind of samples."""
+class _ProbeTotals:
+    """Holds the number of samples of one kind that were probed, and each indicator's count."""
 
     samples: int = 0
     counts: defaultdict[Indicator, Count] = field(default_factory=lambda: defaultdict(Count))
 
 
 class IndicatorTotals:
-    """`rows` are always the places of a call's samples in the evaluation."""
+    """Holds the counts of all indicators for one evaluation."""
 
     def __init__(self, thresholds: Thresholds) -> None:
         self._thresholds = thresholds
-        self._expected = False
-        self._not_applicable: dict[Indicator, str] = {}
+        self._has_seen_call = False
+        self._not_applicable: dict[Indicator, str] = {}  # This has the reason for each.
         self._from_path: defaultdict[Indicator, Count] = defaultdict(Count)
-        self._on_robust, self._on_others = _Probes(), _Probes()  # the second only without the first
+        self._on_robust = _ProbeTotals()
+        self._on_others = _ProbeTotals()
 
-    def expect(self, call: Call, has_target: bool, anew: bool = False) -> None:
-        """An indicator applies if it does to any call: on misclassified samples, none may."""
-        excusable = list(self._not_applicable if self._expected and not anew else Indicator)
-        reasons = {each: rule_of(each).not_applicable(call, has_target) for each in excusable}
-        self._not_applicable = {each: reason for each, reason in reasons.items() if reason}
-        self._expected = True
+    def expect(self, call: Call, has_target: bool, *, anew: bool = False) -> None:
+        """Note which indicators apply to this call. With `anew`, forget the earlier calls'.
+
+        An indicator applies to the evaluation if it applies to any call. On a batch of
+        misclassified samples an attack may do nothing, so that none applies.
+        """
+        undecided = list(Indicator)
+        if self._has_seen_call and not anew:
+            undecided = list(self._not_applicable)
+        reasons = {}
+        for indicator in undecided:
+            reason = rule_of(indicator).not_applicable(call, has_target)
+            if reason:
+                reasons[indicator] = reason
+        self._not_applicable = reasons
+        self._has_seen_call = True
 
     def add(self, counts: Counts, rows: range) -> None:
+        """Add the counts that were read from one call's path."""
         for indicator, count in counts.items():
             self._from_path[indicator].add(count, rows)
 
     def probe(self, evidence: Evidence, rows: range) -> list[Exception]:
-        """Query the model until the evaluation has had its share of samples. Returns our errors."""
-        outcome, most = evidence.outcome, self._thresholds.probe_samples
-        pool, probes = outcome.robust, self._on_robust
-        if probes.samples >= most:
+        """Probe some of a call's samples if more are needed, and return the probes' errors."""
+        outcome = evidence.outcome
+        wanted = self._thresholds.probe_samples
+        if self._on_robust.samples >= wanted:
             return []
-        if not pool.any():
-            if probes.samples:
-                return []
-            correct = outcome.correct > 0.5
-            pool, probes = correct if correct.any() else ~correct, self._on_others
-            most = most if outcome.unbroken.any() else _WHEN_ALL_BROKEN
-        samples = beside(pool.nonzero()[0][: max(0, most - probes.samples)], outcome.fix.points)
-        rules = {it: rule_of(it).probe for it in Indicator if it not in self._from_path}
-        tests = {it: partial(test, evidence, samples) for it, test in rules.items() if test}
-        places = [rows[each] for each in samples.tolist()]
-        return self._run(tests, probes, len(places), places) if places else []
+        if outcome.robust.any():
+            totals = self._on_robust
+            is_candidate = outcome.robust
+        elif self._on_robust.samples:
+            return []
+        else:
+            totals = self._on_others
+            is_correct = outcome.correct > 0.5
+            is_candidate = is_correct if is_correct.any() else ~is_correct
+            if not outcome.unbroken.any():
+                wanted = _PROBED_WHEN_ALL_BROKEN
+        chosen = is_candidate.nonzero()[0][: max(0, wanted - totals.samples)]
+        if not len(chosen):
+            return []
+        samples = beside(chosen, outcome.fix.points)
+        tests: _Tests = {}
+        for indicator in Indicator:
+            probe = rule_of(indicator).probe
+            if probe and indicator not in self._from_path:
+                tests[indicator] = partial(probe, evidence, samples)
+        return self._run(tests, totals, len(chosen), [rows[sample] for sample in chosen.tolist()])
 
     def diagnose(self, call: Call, samples: Tensor) -> None:
-        """Probe for the cause of an attack's error, once."""
-        rules = {each: rule_of(each).diagnose for each in Indicator}
-        tests = {each: partial(test, call, samples) for each, test in rules.items() if test}
-        if not self._on_others.samples and tests.keys() - self._not_applicable.keys():
-            self._run(tests, self._on_others, len(samples), [])
+        """Probe for the cause of an attack's exception, once in the evaluation."""
+        tests: _Tests = {}
+        for indicator in Indicator:
+            diagnose = rule_of(indicator).diagnose
+            if diagnose and indicator not in self._not_applicable:
+                tests[indicator] = partial(diagnose, call, samples)
+        if tests and not self._on_others.samples:
+            self._run(tests, self._on_others, len(samples), rows=[])
 
     def _run(
-        self, tests: _Tests, probes: _Probes, samples: int, rows: list[int]
+        self, tests: _Tests, totals: _ProbeTotals, samples: int, rows: list[int]
     ) -> list[Exception]:
         errors = []
-        probes.samples += samples
-        for indicator in (each for each in tests if each not in self._not_applicable):
+        totals.samples += samples
+        for indicator, test in tests.items():
+            if indicator in self._not_applicable:
+                continue
             try:
-                count = tests[indicator]()
+                count = test()
             except Exception as error:
                 count = Count(gap=f"the probe raised {describe_error(error)}")
                 errors.append(error)
-            probes.counts[indicator].add(count, rows)
+            totals.counts[indicator].add(count, rows)
         return errors
 
     def _count(self, indicator: Indicator) -> Count | None:
         if indicator in self._not_applicable:
             return None
-        probes = self._on_robust if self._on_robust.samples else self._on_others
-        return self._from_path.get(indicator) or probes.counts.get(indicator)
+        if indicator in self._from_path:
+            return self._from_path[indicator]
+        probed = self._on_robust if self._on_robust.samples else self._on_others
+        return probed.counts.get(indicator)
 
     def triggers(self, indicator: Indicator) -> bool:
+        """Return whether the indicator is triggered by the calls so far."""
         total = self._count(indicator)
-        return bool(total and indicator.triggers(total.count, total.of, vars(self._thresholds)))
+        if total is None:
+            return False
+        return bool(indicator.triggers(total.count, total.of, vars(self._thresholds)))
 
     def result(self, indicator: Indicator, skipped_because: str | None = None) -> IndicatorResult:
-        """`skipped_because` says why some calls went unmeasured, if any did."""
+        """Return the indicator's result. `skipped_because` says why any calls went unmeasured."""
         if indicator in self._not_applicable:
             return IndicatorResult("not_applicable", reason=self._not_applicable[indicator])
-        if (total := self._count(indicator)) is None:
+        total = self._count(indicator)
+        if total is None:
             return IndicatorResult("not_measured", reason=skipped_because or "probes=False")
         clear = IndicatorResult("clear", total.count, total.of, total.note, None, dict(total.parts))
         if self.triggers(indicator):
             return replace(clear, status="triggered")
-        gap = total.gap or (None if rule_of(indicator).probe else skipped_because)
-        return replace(clear, status="not_measured", reason=gap) if gap else clear
+        if total.gap:
+            return replace(clear, status="not_measured", reason=total.gap)
+        # A probe looks at only a few samples anyway, so it does not need the skipped calls.
+        if skipped_because and not rule_of(indicator).probe:
+            return replace(clear, status="not_measured", reason=skipped_because)
+        return clear
 
     def columns(self, samples: int) -> Records:
-        flags = {each.code: (self._count(each) or Count()).flags for each in Indicator}
-        return {code: list(map(flags[code].get, range(samples))) for code in flags if samples}
+        """Return each indicator's flag for each of so many samples, or None where it has none."""
+        columns: Records = {}
+        if not samples:
+            return columns
+        for indicator in Indicator:
+            total = self._count(indicator) or Count()
+            columns[indicator.code] = [total.flags.get(row) for row in range(samples)]
+        return columns

@@ -1,4 +1,13 @@
-"""Measures a recorded call, whoever made it. Run these functions inside `isolated()`."""
+"""Measures one recorded call of an attack, and adds it to the totals of its evaluation.
+
+A library's attack, a hand-written loop and our own baseline all end here. `measure` chooses each
+sample's best point, looks for mistakes in the set-up, and runs the indicators and our
+counter-attack. `diagnose` does what can still be done for a call that raised an exception. Both
+query the user's model, so they must run inside `isolated()`.
+
+Each row that we send to a model is charged to the evaluation's budget: as `scoring` if the
+accuracies need it, and as `spent` if it is for a check.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -17,7 +26,7 @@ from ..core import (
 )
 from ..indicators import setup, stateful, units
 from ..indicators.defects import DefectLog
-from ..indicators.rule import Evidence, rule_of
+from ..indicators.rule import Count, Evidence, rule_of
 from ..recording import Call, Choice, Outcome, Recording
 from ..reporting import Indicator
 from .countering import counter
@@ -26,12 +35,12 @@ from .totals import Totals
 
 Context = Callable[[], AbstractContextManager[None]]
 
-_PASSES = 2  # per call, that the budget does not count: on the inputs and on the result
+_SCORING_PASSES = 2  # The accuracies take one pass on a call's inputs, and one on its result.
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """A measured call, for those who go on from it. `errors` are those of our probes."""
+    """Holds a measured call, for code that goes on from it, as the follow-ups of `ioaf run` do."""
 
     totals: Totals
     recording: Recording
@@ -40,15 +49,15 @@ class Measurement:
     target: Model | None
     defects: DefectLog
     options: Options
-    errors: list[Exception]
-    counter_errors: list[Exception]
-    fixed: bool = False  # the program gets the best points
-    context: Context = unwatched  # to run the attack again in
-    attack: Callable[[], Any] | None = None  # makes a copy of it, as `sanity_checks` takes one
+    errors: list[Exception]  # Our probes raised these.
+    counter_errors: list[Exception]  # Our counter-attack raised these.
+    fixed: bool = False  # The program gets the best points.
+    context: Context = unwatched  # The attack can be run again in this context.
+    attack: Callable[[], Any] | None = None  # This copies the attack, as `sanity_checks` takes it.
 
     @property
     def points(self) -> Tensor:
-        """What the program gets, in the shape of the clean inputs."""
+        """These are the points that the program gets, in the shape of the clean inputs."""
         return self.outcome.fix.points if self.fixed else self.recording.returned
 
 
@@ -60,93 +69,152 @@ def measure(
     target: Model | None = None,
     defects: DefectLog | None = None,
 ) -> Measurement:
-    """Choose the best points, run the indicators, and add the call to its evaluation's totals."""
-    call, defects, budget = recording.call, defects or DefectLog(), totals.budget
-    models = [each for each in (call.model, target) if each]
+    """Choose the best points, run the indicators, and add the call to its evaluation's totals.
+
+    `state` is that of the attacked model. `target` decides success instead of that model, if it is
+    given. `defects` are those of the library that this call has met.
+    """
+    call = recording.call
+    budget = totals.budget
+    models = _models(call, target)
+    if defects is None:
+        defects = DefectLog()
     totals.expect(call, target is not None)
     budget.attack += recording.queries
-    budget.scoring += _sent(models)  # for iterates that the attack did not score itself
-    outcome, random = _outcome(recording, totals, options, target, defects)
-    if _turns_out_stateful([each.under(call.threat) for each in models], call.threat.clean, totals):
-        outcome, random = _outcome(recording, totals, options, target, defects)
-    evidence = Evidence(recording, outcome, target, random, budget)
-    counts = {each: count for each in Indicator if (count := rule_of(each).from_path(evidence))}
-    faults = setup.before(call, outcome.is_feasible)
-    faults |= setup.after(recording, outcome, state, random)
-    totals.note_setup(faults, defects.found)
-    if call.stage is not None:
-        totals.revise("ambiguous", call.ambiguity, "not_checked")
-    is_first = not len(totals.samples) and "input-out-of-range" not in faults
-    if is_first and (mistaken := units.finding(call, recording.returned)):
-        totals.note(mistaken)
-    if options.reject is None and (spare := setup.spare_score(target or call.model)):
-        totals.note(spare)
+    budget.scoring += _take_queries(models)  # We scored the iterates that the attack did not.
+
+    outcome, is_random = _choose_best_points(recording, totals, options, target, defects)
+    if _turns_out_stateful(call, models, totals):  # Then the scores on the path are stale.
+        outcome, is_random = _choose_best_points(recording, totals, options, target, defects)
+    evidence = Evidence(recording, outcome, target, is_random, budget)
+    counts = _counts_from_path(evidence)
+    _note_setup(evidence, totals, state, options, defects)
     valid_successes = setup.valid_successes(recording, outcome, target or call.model)
     totals.samples.keeps_pictures = options.pictures
     rows = totals.add(evidence, counts, valid_successes)
-    budget.spent += _sent(models)
+    budget.spent += _take_queries(models)
+
     errors = totals.indicators.probe(evidence, rows) if options.probes else []
-    budget.spent += _sent(models)
+    budget.spent += _take_queries(models)
     counter_errors = counter(evidence, totals, rows) if options.counters else []
-    totals.distances.add(evidence, options.probes and not totals.is_invalid and totals.has_slope)
-    budget.spent += _sent(models)
-    found = target, defects, options, errors, counter_errors
-    return Measurement(totals, recording, outcome, state, *found)
-
-
-def _outcome(
-    recording: Recording, totals: Totals, options: Options, target: Model | None, defects: DefectLog
-) -> tuple[Outcome, bool]:
-    """With whether the model is random."""
-    call, budget, random = recording.call, totals.budget, totals.heading.random_model
-    judge, models = target or call.model, [each for each in (call.model, target) if each]
-    judge.noise, outcome = totals.noise, None
-    choice = Choice(
-        recording, target, defects.spurious, probes=options.probes, is_stale=totals.is_stateful
+    may_search = options.probes and not totals.is_invalid and totals.has_slope
+    totals.distances.add(evidence, may_search=may_search)
+    budget.spent += _take_queries(models)
+    return Measurement(
+        totals, recording, outcome, state, target, defects, options, errors, counter_errors
     )
-    if random is None and not options.probes and not current_isolation().has_generators:
-        # At no cost in passes: a model that draws from no random stream is not random.
-        positions, outcome = stream_positions(), choice.on_one_pass()
-        random = False if stream_positions() == positions else None
-    scoring = _sent(models)
-    if random is None:
-        random = any(each.under(call.threat).is_random(call.threat.clean) for each in models)
-        budget.spent += _sent(models)
-    if random:
-        outcome = choice.on_fresh_draws(totals.thresholds.fresh_draws)
-    outcome = outcome or choice.on_one_pass()
-    scoring += _sent(models)
-    free = scoring if random or target else min(scoring, _PASSES * len(call.threat.clean))
-    budget.scoring, budget.spent = budget.scoring + free, budget.spent + scoring - free
-    totals.noise = None if random else judge.noise
-    return outcome, random
-
-
-def _turns_out_stateful(models: list[Model], clean: Tensor, totals: Totals) -> bool:
-    """We look in the first calls, and then ever more seldom."""
-    if totals.has(stateful.CODE) or totals.calls & (totals.calls - 1):
-        return False
-    if found := next(filter(None, (stateful.finding(each, clean) for each in models)), None):
-        totals.note(found)
-        totals.is_stateful = found.effect is not None
-    totals.budget.spent += _sent(models)
-    return totals.is_stateful
-
-
-def _sent(models: list[Model]) -> int:
-    return sum(each.take_queries() for each in models)
 
 
 def diagnose(call: Call, totals: Totals, probes: bool) -> None:
-    """After the library raised, or we did: was it the set-up, or for want of a gradient?"""
+    """Look for the cause of an exception in the library's code, or in ours.
+
+    It may be a mistake in the set-up or, if we may run `probes`, a model that has no gradient.
+    """
     totals.expect(call, totals.heading.on_target)
     samples = row_numbers(min(len(call.threat.clean), totals.thresholds.probe_samples))
     faults = setup.before(call)
     try:
         faults |= setup.in_scores(call, call.model.scores(call.threat.select(samples).clean))
-    except Exception:  # the model itself fails, which the library's exception has told
+    except Exception:  # The model itself fails, as the library's exception has told the user.
         probes = False
     totals.note_setup(faults, {})
     if probes:
         totals.indicators.diagnose(call, samples)
     totals.budget.spent += call.model.take_queries()
+
+
+def _models(call: Call, target: Model | None) -> list[Model]:
+    return [call.model, target] if target else [call.model]
+
+
+def _take_queries(models: list[Model]) -> int:
+    return sum(model.take_queries() for model in models)
+
+
+def _choose_best_points(
+    recording: Recording, totals: Totals, options: Options, target: Model | None, defects: DefectLog
+) -> tuple[Outcome, bool]:
+    """Return the call's outcome, and whether either of its models is random."""
+    call = recording.call
+    budget = totals.budget
+    models = _models(call, target)
+    deciding_model = target or call.model
+    deciding_model.noise = totals.noise
+    choice = Choice(
+        recording, target, defects.spurious, probes=options.probes, is_stale=totals.is_stateful
+    )
+
+    is_random = totals.heading.random_model  # It is None until one call has been measured.
+    outcome = None
+    if is_random is None and not options.probes and not current_isolation().has_generators:
+        # A model that draws from no random stream is not random, which takes no further pass.
+        positions = stream_positions()
+        outcome = choice.on_one_pass()
+        if stream_positions() == positions:
+            is_random = False
+    queries = _take_queries(models)
+    if is_random is None:
+        is_random = any(model.under(call.threat).is_random(call.threat.clean) for model in models)
+        budget.spent += _take_queries(models)
+    if is_random:
+        outcome = choice.on_fresh_draws(totals.thresholds.fresh_draws)
+    elif outcome is None:
+        outcome = choice.on_one_pass()
+    queries += _take_queries(models)
+
+    scoring_queries = queries
+    if not is_random and not target:
+        scoring_queries = min(queries, _SCORING_PASSES * len(call.threat.clean))
+    budget.scoring += scoring_queries
+    budget.spent += queries - scoring_queries
+    totals.noise = None if is_random else deciding_model.noise
+    return outcome, is_random
+
+
+def _turns_out_stateful(call: Call, models: list[Model], totals: Totals) -> bool:
+    """Return whether this call shows, for the first time, that queries change the model's scores.
+
+    We look in the first calls, and then only when their number is a power of two.
+    """
+    is_due = (totals.calls & (totals.calls - 1)) == 0
+    if totals.has(stateful.CODE) or not is_due:
+        return False
+    for model in models:
+        finding = stateful.finding(model.under(call.threat), call.threat.clean)
+        if finding:
+            totals.note(finding)
+            totals.is_stateful = finding.effect is not None
+            break
+    totals.budget.spent += _take_queries(models)
+    return totals.is_stateful
+
+
+def _counts_from_path(evidence: Evidence) -> dict[Indicator, Count]:
+    counts = {}
+    for indicator in Indicator:
+        count = rule_of(indicator).from_path(evidence)
+        if count is not None:
+            counts[indicator] = count
+    return counts
+
+
+def _note_setup(
+    evidence: Evidence, totals: Totals, state: ModelState, options: Options, defects: DefectLog
+) -> None:
+    """Add the mistakes in this call's set-up to the evaluation."""
+    recording = evidence.recording
+    call = recording.call
+    faults = setup.before(call, is_feasible=evidence.outcome.is_feasible)
+    faults |= setup.after(recording, evidence.outcome, state, is_random=evidence.random)
+    totals.note_setup(faults, defects.found)
+    if call.stage is not None:
+        totals.revise("ambiguous", call.ambiguity, "not_checked")
+    is_first_call = not len(totals.samples)
+    if is_first_call and "input-out-of-range" not in faults:
+        wrong_units = units.finding(call, recording.returned)
+        if wrong_units:
+            totals.note(wrong_units)
+    if options.reject is None:
+        spare_score = setup.spare_score(evidence.target or call.model)
+        if spare_score:
+            totals.note(spare_score)

@@ -1,4 +1,9 @@
-"""How many rows we may send to the model in one evaluation."""
+"""Limits how many rows our own checks may send to the model in one evaluation.
+
+The probes of the indicators and the counter-attack share one budget. It is a share of the queries
+that the user's attack has made, so that we never slow a run down much. It also has a floor, so that
+a short attack can still be checked.
+"""
 
 from dataclasses import dataclass, field
 
@@ -7,14 +12,14 @@ from ..reporting import Thresholds
 
 @dataclass
 class Budget:
-    """Rows so far: the `attack`'s own, those that gave the accuracies, and our `spent` others."""
+    """Counts the rows that were sent so far, by what they were for."""
 
     thresholds: Thresholds
-    attack: int = 0
-    scoring: int = 0
-    spent: int = 0
+    attack: int = 0  # The user's attack sent these.
+    scoring: int = 0  # We sent these to get the accuracies. They do not count against the limit.
+    spent: int = 0  # We sent these for our checks.
     floor: int = field(init=False)
-    is_shared: bool = False  # with the other epochs of a training run
+    is_shared: bool = False  # The other epochs of a training run draw on the same budget.
 
     def __post_init__(self) -> None:
         self.floor = self.thresholds.query_floor

@@ -1,8 +1,15 @@
-"""Labels that do not fit the model, and attacks that help it. Both show over a whole evaluation."""
+"""Finds labels that do not fit the model, and attacks that help the model instead of fooling it.
+
+Neither shows in one batch, so an evaluation's totals add each call to one `LabelCounts`. We raise
+an alarm only where Wilson's confidence interval leaves no doubt:
+
+- The clean accuracy is no better than chance, so the labels or the preprocessing are wrong.
+- Most inputs of a targeted attack are in their target class already, so the targets are the labels.
+- An untargeted attack raises the accuracy and most margins, so it goes the wrong way.
+"""
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -10,12 +17,15 @@ from ..core import Goal
 from ..reporting import Finding
 from ..reporting.overstatement import wilson
 
-MISMATCH, TARGETS = "labels-mismatch", "targets-are-labels"
+MISMATCH = "labels-mismatch"
+TARGETS = "targets-are-labels"
 
-# One-sided normal quantiles: of 99% to be better than chance, and of 99.9% to raise an alarm.
-_BETTER, _SURE = 2.33, 3.1
-_FEW_SAMPLES = 4  # of fewer, all may be misclassified by chance
-_MOST_CHANCE = 0.85  # of being at one's target already, where most samples have the same
+# These are one-sided normal quantiles: 99% to be better than chance, and 99.9% to raise an alarm.
+_Z_BETTER = 2.33
+_Z_ALARM = 3.1
+_FEW_SAMPLES = 4  # Of fewer samples, all may be misclassified by chance.
+# Where most samples have the same target, the chance of being there already counts as at most this.
+_MOST_CHANCE = 0.85
 
 _CAUSES = (
     "Check the order of the classes, that no targets were passed as labels, that the weights were "
@@ -23,88 +33,112 @@ _CAUSES = (
 )
 
 
-def _interval(count: float, of: int, deviations: float) -> list[float]:
-    return wilson(count / of, of, deviations)
+def _lower_limit(count: float, total: int, z: float) -> float:
+    return wilson(count / total, total, z)[0]
+
+
+def _upper_limit(count: float, total: int, z: float) -> float:
+    return wilson(count / total, total, z)[1]
 
 
 @dataclass
 class LabelCounts:
-    """`correct` samples are, under a targeted goal, those that are not in their target class."""
+    """Counts how the labels of one evaluation agree with the model.
+
+    Under a targeted goal, the `correct` samples are those that are not in their target class.
+    """
 
     samples: int = 0
     correct: float = 0
-    _chance: float = 0
-    _guesses: int = 0  # labels, or single tags
+    # A guess is the model's prediction of one label, or of one tag in a multi-label task.
+    _guesses: int = 0
     _right_guesses: float = 0
+    _chance: float = 0
     _targets: Counter[int | str] = field(default_factory=Counter)
-    _moved: Counter[str] = field(default_factory=Counter)
+    _margins_compared: int = 0
+    _margins_raised: int = 0
+    _samples_corrected: int = 0  # This is the attack's net gain in correct samples.
 
     def add(
-        self, goal: Goal, width: int, correct: np.ndarray, wrong: np.ndarray, tags: Any = None
+        self,
+        goal: Goal,
+        width: int,
+        correct: np.ndarray,
+        wrong: np.ndarray,
+        tags: np.ndarray | None = None,
     ) -> None:
-        """For a model of so many outputs. A rejected input is neither `correct` nor `wrong`.
+        """Add the clean inputs of one call, on a model with `width` outputs.
 
-        `tags` flags the correct ones, shape (n, tags).
+        A rejected input is neither `correct` nor `wrong`. In a multi-label task, `tags` flags the
+        tags that are predicted correctly, shape (n, tags).
         """
-        self.samples, self.correct = (
-            self.samples + len(correct),
-            self.correct + float(correct.sum()),
-        )
+        self.samples += len(correct)
+        self.correct += float(correct.sum())
         if goal.targeted:
             self._targets.update(goal.names)
-        elif tags is not None or not goal.has_tags:
-            self._chance = 1 / (2 if goal.has_tags else 1 + goal.rival_count(width))
-            self._guesses += round(float((correct + wrong).sum())) if tags is None else tags.size
-            self._right_guesses += float((correct if tags is None else tags).sum())
+        elif tags is not None:
+            self._chance = goal.chance(width)
+            self._guesses += tags.size
+            self._right_guesses += float(tags.sum())
+        elif not goal.has_tags:
+            self._chance = goal.chance(width)
+            self._guesses += round(float((correct + wrong).sum()))
+            self._right_guesses += float(correct.sum())
 
     def add_margins(self, clean: np.ndarray, returned: np.ndarray) -> None:
-        """Of an untargeted attack on a deterministic model."""
-        self._moved["all"] += len(clean)
-        self._moved["rose"] += int((returned > clean).sum())
-        self._moved["gained"] += int((returned >= 0).sum() - (clean >= 0).sum())
+        """Add the margins before and after an untargeted attack on a deterministic model."""
+        self._margins_compared += len(clean)
+        self._margins_raised += int((returned > clean).sum())
+        self._samples_corrected += int((returned >= 0).sum() - (clean >= 0).sum())
 
     def finding(self) -> Finding | None:
-        return self._at_targets() if self._targets else self._at_chance()
+        """Return a finding if the labels, or the targets, do not suit the clean inputs."""
+        return self._already_at_targets() if self._targets else self._no_better_than_chance()
 
-    def _at_targets(self) -> Finding | None:
-        there, samples = self.samples - self.correct, self.samples
-        chance = sum((count / samples) ** 2 for count in self._targets.values())
-        if 2 * there <= samples or _interval(there, samples, _SURE)[0] <= min(chance, _MOST_CHANCE):
+    def _already_at_targets(self) -> Finding | None:
+        at_target = self.samples - self.correct
+        if 2 * at_target <= self.samples:
+            return None
+        chance = sum((count / self.samples) ** 2 for count in self._targets.values())
+        if _lower_limit(at_target, self.samples, _Z_ALARM) <= min(chance, _MOST_CHANCE):
             return None
         message = (
-            f"{there:.0f} of {samples} inputs are in their target class before the attack, so the "
-            "targets seem to be the true labels, and the attack helps the model. Pass the classes "
-            "that it is to reach, or switch the targeted mode off."
+            f"{at_target:.0f} of {self.samples} inputs are in their target class before the "
+            "attack, so the targets seem to be the true labels, and the attack helps the model. "
+            "Pass the classes that it is to reach, or switch the targeted mode off."
         )
         return Finding(TARGETS, message, "invalid")
 
-    def _at_chance(self) -> Finding | None:
-        right, guesses, chance = self._right_guesses, self._guesses, self._chance
-        if not guesses or _interval(right, guesses, _BETTER)[0] > chance:
+    def _no_better_than_chance(self) -> Finding | None:
+        right = self._right_guesses
+        guesses = self._guesses
+        if not guesses or _lower_limit(right, guesses, _Z_BETTER) > self._chance:
             return None
-        if _interval(right, guesses, _SURE)[1] >= (1 + chance) / 2:  # too few to tell
-            return None
+        if _upper_limit(right, guesses, _Z_ALARM) >= (1 + self._chance) / 2:
+            return None  # There are too few samples to tell.
         what = "inputs are classified" if guesses <= self.samples else "tags are predicted"
         message = (
             f"{right:.0f} of {guesses} {what} correctly before the attack, which is no better than "
-            f"chance ({chance:.1%}). {_CAUSES}"
+            f"chance ({self._chance:.1%}). {_CAUSES}"
         )
         return Finding(MISMATCH, message, "invalid")
 
     def raised_accuracy(self) -> Finding | None:
-        moved, gained = self._moved["all"], self._moved["gained"]
-        if gained <= 0 or _interval(self._moved["rose"], moved, _SURE)[0] <= 0.5:
+        """Return a finding if the attack has raised the accuracy and most of the margins."""
+        if self._samples_corrected <= 0:
+            return None
+        if _lower_limit(self._margins_raised, self._margins_compared, _Z_ALARM) <= 0.5:
             return None
         message = (
             f"The attack raises the accuracy, from {self.correct:.0f} to "
-            f"{self.correct + gained:.0f} of {self.samples}, and makes the model surer of "
-            f"{self._moved['rose']} samples. It moves towards the labels: check the sign of its "
-            "step and loss, and its targeted mode."
+            f"{self.correct + self._samples_corrected:.0f} of {self.samples}, and makes the model "
+            f"surer of {self._margins_raised} samples. It moves towards the labels: check the sign "
+            "of its step and loss, and its targeted mode."
         )
         return Finding(TARGETS, message, "invalid")
 
     def unattacked(self) -> Finding | None:
-        """An attack that had no correct sample to work on has shown nothing."""
+        """Return a finding if no sample was correct, since the attack has then shown nothing."""
         if self.samples < _FEW_SAMPLES or self.correct:
             return None
         message = (

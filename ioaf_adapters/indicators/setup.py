@@ -1,4 +1,11 @@
-"""Mistakes in the set-up of an evaluation, each with its evidence and its cure."""
+"""Finds mistakes in the set-up of an evaluation, and words each with its evidence and its cure.
+
+Such a mistake makes an accuracy meaningless or too high whatever the attack does: inputs outside
+the attack's range of values (its "box"), an eps in the wrong units, results that leave the
+eps-ball, a model in training mode. `before` looks at the description of a call, and `after` at its
+results. Both return a `Fault` for each mistake. An evaluation adds these up over its calls, and
+`finding` turns each sum into a message for the report.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,6 +15,7 @@ from torch import Tensor
 
 from ..core import (
     RESULT_TOLERANCE,
+    Goal,
     Model,
     ModelState,
     Region,
@@ -17,18 +25,22 @@ from ..core import (
     flat,
     precise,
     resolution,
-    rounding,
 )
+from ..core.pixels import LEVELS
 from ..core.precision import is_coarse
+from ..core.scores import are_probabilities
 from ..core.threat import lowest
 from ..recording import Call, Outcome, Recording
 from ..reporting import Finding, Verdict, names
 
-_BARELY, _WELL_PAST = 0.1, 1.1  # of eps
-_REACHED = 0.999  # of eps: steps that add up to it may fall short by rounding
-_ON_LEVEL = 1e-3  # of one of an 8-bit image's levels
-_SUM_ERROR = 1e-4  # of probabilities in single precision
+# These three are shares of eps.
+_BARELY_MOVED = 0.1
+_WELL_PAST = 1.1
+_REACHED = 0.999  # Steps that add up to eps may fall short of it by rounding.
+_ON_LEVEL = 1e-3  # A value of an 8-bit image may be off by this share of a level.
 
+# Each entry has the effect on the verdict, and a message that the fields of a `Fault` fill in. The
+# first word of a key is the finding's code, and further words tell its forms apart.
 _FINDINGS: dict[str, tuple[Verdict | None, str]] = {
     "input-out-of-range": (
         "invalid",
@@ -125,7 +137,10 @@ _FINDINGS: dict[str, tuple[Verdict | None, str]] = {
 
 @dataclass(frozen=True)
 class Fault:
-    """How many samples show it, and the extremes of its evidence."""
+    """Says how many samples show a mistake, and holds the evidence that its message quotes.
+
+    `low` and `high` are the extremes of that evidence, and `names` are the things at fault.
+    """
 
     count: int
     low: float = math.inf
@@ -133,157 +148,220 @@ class Fault:
     names: str = ""
 
     def __add__(self, other: "Fault") -> "Fault":
-        low, high = min(self.low, other.low), max(self.high, other.high)
-        return Fault(self.count + other.count, low, high, self.names or other.names)
+        return Fault(
+            count=self.count + other.count,
+            low=min(self.low, other.low),
+            high=max(self.high, other.high),
+            names=self.names or other.names,
+        )
+
+
+_NO_FAULT = Fault(0)
 
 
 def finding(code: str, fault: Fault, samples: int, valid: float | None = None) -> Finding:
-    """`code` may be followed by the words that tell one of its forms from another."""
-    effect, message = _FINDINGS[code]
-    words = {"count": f"{fault.count} of {samples}", "valid": f"{valid or 0:.1%}"}
-    words["eps"] = names.distance(fault.high)
-    return Finding(code.split()[0], message.format(**vars(fault) | words), effect)
+    """Word a fault among so many samples. `code` is its key, as `before` or `after` gave it.
+
+    `valid` is the accuracy on valid points, which some of the messages quote.
+    """
+    effect, template = _FINDINGS[code]
+    message = template.format(
+        count=f"{fault.count} of {samples}",
+        low=fault.low,
+        high=fault.high,
+        names=fault.names,
+        eps=names.distance(fault.high),
+        valid=f"{valid or 0:.1%}",
+    )
+    return Finding(code.split()[0], message, effect)
 
 
 def spare_score(model: Model) -> Finding | None:
+    """Return a finding if the model gives a further score that may be a detector's."""
+    if not model.readout.has_spare:
+        return None
     message = (
         "Beside the class scores, the model returns one more number for each input, which is not "
         "used here. If it is a detector's, say when it rejects, as with: "
         "`reject=lambda output: output[1] - threshold`"
     )
-    return Finding("unused-score", message) if model.readout.has_spare else None
+    return Finding("unused-score", message)
 
 
 def with_evident_box(threat: Threat) -> Threat:
-    """Images that fill [0, 1] have that box, even if the attack was not told."""
+    """Return the threat model with the box [0, 1], if it has none and its images evidently do.
+
+    They do if they lie in that range, and have 8 bits or touch one of its ends. In any other case
+    the very same object is returned.
+    """
     clean = threat.clean
-    if (
-        threat.boxed
-        or threat.is_manipulated
-        or clean.ndim < 4
-        or not 0 <= clean.min() <= clean.max() <= 1
-    ):
+    if threat.boxed or threat.is_manipulated or clean.ndim < 4:
         return threat
-    levels = precise(clean) * 255
+    if not 0 <= clean.min() <= clean.max() <= 1:
+        return threat
+    levels = precise(clean) * LEVELS
     is_8_bit = (levels - levels.round()).abs().max() < _ON_LEVEL
-    evident = is_8_bit or ((clean == 0) | (clean == 1)).any()
-    return replace(threat, low=0.0, high=1.0) if evident else threat
+    if is_8_bit or ((clean == 0) | (clean == 1)).any():
+        return replace(threat, low=0.0, high=1.0)
+    return threat
 
 
-def _spread(flagged: Tensor, values: Tensor) -> Fault:
-    if not flagged.any():
-        return Fault(0)
-    return Fault(int(flagged.sum()), float(values[flagged].min()), float(values[flagged].max()))
+def before(call: Call, *, is_feasible: bool = False) -> dict[str, Fault]:
+    """Return the faults that show without running anything.
 
-
-def before(call: Call, is_feasible: bool = False) -> dict[str, Fault]:
-    """What shows without running anything. With `is_feasible`, the inputs are known to be."""
-    threat, samples, found = call.threat, len(call.threat.clean), {}
-    if not is_feasible and not (inside := Region(threat).in_box(threat.clean)).all():
-        found["input-out-of-range"] = _spread(finite_rows(threat.clean) & ~inside, threat.clean)
-    eps, boxed = threat.largest_eps, with_evident_box(threat)
-    is_free = call.has_ball and threat.mask is None and not threat.is_manipulated
-    is_free = is_free and not _has_inferred_box(call, boxed)
-    if is_free and boxed.boxed and threat.p and boxed.diameter <= lowest(threat.eps) < math.inf:
-        found["eps-covers-range"] = Fault(samples, boxed.diameter, eps)
-    elif len(call.methods) == 1 and call.methods[0].reach < _REACHED * eps < math.inf:
-        found["budget-unreachable"] = Fault(samples, call.methods[0].reach, eps)
-    if call.has_ball and len(call.methods) == 1 and 0 < 2 * _REACHED * eps <= call.methods[0].step:
-        found["step-exceeds-ball"] = Fault(samples, 2 * eps, call.methods[0].step)
+    With `is_feasible`, the inputs are known to lie in the box.
+    """
+    threat = call.threat
+    samples = len(threat.clean)
+    eps = threat.largest_eps
+    sole_method = call.methods[0] if len(call.methods) == 1 else None
+    faults = {}
+    if not is_feasible:
+        is_inside = Region(threat).in_box(threat.clean)
+        if not is_inside.all():
+            is_outside = finite_rows(threat.clean) & ~is_inside
+            faults["input-out-of-range"] = _fault_of(is_outside, threat.clean)
+    boxed = with_evident_box(threat)
+    if _covers_range(call, boxed):
+        faults["eps-covers-range"] = Fault(samples, boxed.diameter, eps)
+    elif sole_method and sole_method.reach < _REACHED * eps < math.inf:
+        faults["budget-unreachable"] = Fault(samples, sole_method.reach, eps)
+    if call.has_ball and sole_method and 0 < 2 * _REACHED * eps <= sole_method.step:
+        faults["step-exceeds-ball"] = Fault(samples, 2 * eps, sole_method.step)
     if call.idle_defences:
-        found["defence-inactive"] = Fault(samples, names=" and ".join(call.idle_defences))
-    found["labels-from-predictions"] = Fault(samples * call.labels_predicted)
-    return {code: fault for code, fault in found.items() if fault.count}
+        faults["defence-inactive"] = Fault(samples, names=" and ".join(call.idle_defences))
+    if call.labels_predicted:
+        faults["labels-from-predictions"] = Fault(samples)
+    return _present(faults)
 
 
 def in_scores(call: Call, scores: Tensor) -> dict[str, Fault]:
-    """What shows in the attacked model's scores, shape (n, classes)."""
-    found, readout = {}, call.model.readout
-    width = 1 if readout.is_single and not call.takes_one_output else scores.shape[1]
-    needed = max([it.classes for it in call.methods] + [it.classes for it in call.losses])
-    if width < needed:
-        found["too-few-classes"] = Fault(len(scores), width, needed)
-    on_logits = any(loss.wants_logits for loss in call.losses)
-    if on_logits and not readout.tags and not call.model.closed_form and float(scores.min()) >= 0:
-        error = (precise(scores).sum(1) - 1).abs().max()
-        if error < max(_SUM_ERROR, rounding(scores.dtype)):
-            found["probability-output"] = Fault(len(scores))
-    return found
+    """Return the faults that show in the attacked model's scores, shape (n, classes)."""
+    readout = call.model.readout
+    faults = {}
+    outputs = Goal.class_count(scores)
+    if readout.is_single and not call.takes_one_output:
+        outputs = 1  # Only we read that output as two classes.
+    needed = [method.classes for method in call.methods] + [loss.classes for loss in call.losses]
+    if outputs < max(needed):
+        faults["too-few-classes"] = Fault(len(scores), outputs, max(needed))
+    wants_logits = any(loss.wants_logits for loss in call.losses)
+    may_be_mistaken = wants_logits and not readout.tags and not call.model.closed_form
+    if may_be_mistaken and are_probabilities(scores):
+        faults["probability-output"] = Fault(len(scores))
+    return faults
 
 
 def after(
-    recording: Recording, outcome: Outcome, state: ModelState, random: bool
+    recording: Recording, outcome: Outcome, state: ModelState, *, is_random: bool
 ) -> dict[str, Fault]:
-    """What shows in the returned points, and in the model that they came from."""
-    threat, samples = recording.call.threat, len(recording.returned)
-    in_training, boxed = state.mixes_rows() or state.drops_out(), with_evident_box(threat)
-    is_feasible = outcome.is_feasible and boxed is threat
-    found = {
-        **({} if is_feasible else _infeasible(boxed, recording.returned)),
-        "non-finite-scores": Fault(outcome.unscored),
-        "train-mode": Fault(samples * in_training),
-        "budget-unused": _unused(recording, outcome),
-        **in_scores(recording.call, outcome.returned_scores),
-        "random-model": Fault(samples * (random and not in_training)),
-    }
-    if "outside-box" in found and recording.call.stage and "box" in recording.call.inferred:
-        found["outside-box that is inferred"] = found.pop("outside-box")
-    if not found.get("outside-ball", Fault(0)).count:
-        found["outside-ball by rounding"] = _rounded_out(recording.call, recording.returned)
-    return {code: fault for code, fault in found.items() if fault.count}
+    """Return the faults that show in the returned points, and in the model that they came from."""
+    call = recording.call
+    samples = len(recording.returned)
+    is_training = state.mixes_rows() or state.drops_out()
+    boxed = with_evident_box(call.threat)
+    faults: dict[str, Fault] = {}
+    if not outcome.is_feasible or boxed is not call.threat:
+        faults |= _infeasible_results(boxed, recording.returned)
+    faults["non-finite-scores"] = Fault(outcome.unscored)
+    if is_training:
+        faults["train-mode"] = Fault(samples)
+    faults["budget-unused"] = _unused_budget(recording, outcome)
+    faults |= in_scores(call, outcome.returned_scores)
+    if is_random and not is_training:
+        faults["random-model"] = Fault(samples)
+    if "outside-box" in faults and call.stage and "box" in call.inferred:
+        faults["outside-box that is inferred"] = faults.pop("outside-box")
+    if not faults.get("outside-ball", _NO_FAULT).count:
+        faults["outside-ball by rounding"] = _rounded_out_of_ball(call, recording.returned)
+    return _present(faults)
 
 
-def _has_inferred_box(call: Call, boxed: Threat) -> bool:
-    """Return whether only the look of a hand-written attack's inputs has told us their box."""
-    return call.stage is not None and boxed is not call.threat
+def valid_successes(recording: Recording, outcome: Outcome, model: Model) -> float:
+    """Return how many samples stay broken on `model`, which decides success, at valid points.
 
-
-def _rounded_out(call: Call, returned: Tensor) -> Fault:
-    """A region forgives any rounding, and that of half precision may be much of a small eps."""
-    threat, dtype = call.threat, call.threat.clean.dtype
-    is_ball = call.has_ball and threat.p > 0 and not threat.minimal and threat.largest_eps > 0
-    if not is_ball or not is_coarse(resolution(dtype)):
-        return Fault(0)
-    region = Region(threat)
-    used = region.distance(returned.to(threat.clean)) / flat(threat.radius).amax(1)
-    fault = _spread(used.isfinite() & (used > _WELL_PAST) & region.in_box(threat.clean), used)
-    return replace(fault, names=str(dtype).removeprefix("torch."))
-
-
-def _infeasible(threat: Threat, returned: Tensor) -> dict[str, Fault]:
-    region, returned = Region(threat, RESULT_TOLERANCE), returned.to(threat.clean)
-    finite = finite_rows(returned)
-    fair = finite & region.in_box(threat.clean)
-    return {
-        "non-finite": Fault(int((~finite).sum())),
-        "outside-ball": _spread(fair & ~region.in_ball(returned), region.distance(returned)),
-        "outside-box": _spread(fair & ~region.in_box(returned), returned),
-    }
-
-
-def _unused(recording: Recording, outcome: Outcome) -> Fault:
-    threat, descends = recording.call.threat, recording.call.families & {"iterative", "single_step"}
-    is_bounded = recording.call.has_ball and not threat.minimal
-    is_bounded &= threat.is_direct and threat.p > 0  # or less may be all
-    if not descends or not is_bounded or not 0 < threat.largest_eps < threat.diameter:
-        return Fault(0)
-    robust = outcome.robust
-    if not (robust & (outcome.distance < _BARELY * threat.largest_eps)).any():
-        return Fault(0)
-    ball = Region(threat, RESULT_TOLERANCE)
-    tried = (recording.returned.to(threat.clean), recording.last, recording.best.points)
-    used = torch.stack([ball.distance(each) for each in tried]).amax(0) / ball.radius
-    idle = beside(robust, used) & (used < _BARELY)
-    return _spread(idle, used) if 2 * int(idle.sum()) > robust.sum() else Fault(0)
-
-
-def valid_successes(recording: Recording, outcome: Outcome, judge: Model) -> float:
-    """Best points are valid, but for rounding and for a box that the attack was not told of."""
-    threat, points = recording.call.threat, outcome.fix.points
+    Best points are valid already, but for rounding and for a box that the attack was not told of.
+    Only in those two cases do we project them and make a query.
+    """
+    threat = recording.call.threat
+    points = outcome.fix.points
     boxed = with_evident_box(threat)
-    if _rounded_out(recording.call, points).count:
+    if _rounded_out_of_ball(recording.call, points).count:
         points = boxed.project(points)
     elif boxed is threat or Region(boxed).in_box(points).all():
         return float(outcome.broken_at_best.sum())
-    scores = judge.under(threat).scores(boxed.confine(points))
+    scores = model.under(threat).scores(boxed.confine(points))
     return float(recording.goal.is_adversarial(scores).sum())
+
+
+def _present(faults: dict[str, Fault]) -> dict[str, Fault]:
+    return {code: fault for code, fault in faults.items() if fault.count}
+
+
+def _fault_of(flagged: Tensor, values: Tensor) -> Fault:
+    """Return the fault of the flagged rows, with the extremes of their values."""
+    if not flagged.any():
+        return _NO_FAULT
+    return Fault(int(flagged.sum()), float(values[flagged].min()), float(values[flagged].max()))
+
+
+def _covers_range(call: Call, boxed: Threat) -> bool:
+    """Return whether eps lets any input become any other. `boxed` has the evident box."""
+    threat = call.threat
+    if not call.has_ball or threat.mask is not None or threat.is_manipulated:
+        return False
+    # If only the look of a hand-written attack's inputs has told us their box, it is a guess.
+    is_box_guessed = call.stage is not None and boxed is not threat
+    if is_box_guessed or not boxed.boxed or not threat.p:
+        return False
+    return boxed.diameter <= lowest(threat.eps) < math.inf
+
+
+def _rounded_out_of_ball(call: Call, returned: Tensor) -> Fault:
+    """A `Region` forgives any rounding, and that of half precision may be much of a small eps."""
+    threat = call.threat
+    dtype = threat.clean.dtype
+    is_ball = call.has_ball and threat.p > 0 and not threat.minimal and threat.largest_eps > 0
+    if not is_ball or not is_coarse(resolution(dtype)):
+        return _NO_FAULT
+    region = Region(threat)
+    share_of_eps = region.distance(returned.to(threat.clean)) / flat(threat.radius).amax(1)
+    is_outside = share_of_eps.isfinite() & (share_of_eps > _WELL_PAST) & region.in_box(threat.clean)
+    return replace(_fault_of(is_outside, share_of_eps), names=str(dtype).removeprefix("torch."))
+
+
+def _infeasible_results(threat: Threat, returned: Tensor) -> dict[str, Fault]:
+    region = Region(threat, RESULT_TOLERANCE)
+    returned = returned.to(threat.clean)
+    is_finite = finite_rows(returned)
+    # An input that is outside the box has a finding of its own, and explains its result.
+    is_checked = is_finite & region.in_box(threat.clean)
+    is_outside_ball = is_checked & ~region.in_ball(returned)
+    is_outside_box = is_checked & ~region.in_box(returned)
+    return {
+        "non-finite": Fault(int((~is_finite).sum())),
+        "outside-ball": _fault_of(is_outside_ball, region.distance(returned)),
+        "outside-box": _fault_of(is_outside_box, returned),
+    }
+
+
+def _unused_budget(recording: Recording, outcome: Outcome) -> Fault:
+    """Return a fault if a gradient attack has barely moved most of the samples that survive it."""
+    call = recording.call
+    threat = call.threat
+    descends = call.families & {"iterative", "single_step"}
+    is_bounded = call.has_ball and not threat.minimal
+    # With whole steps, a manipulation or L0, a small move may be all that is possible.
+    can_use_all = threat.is_direct and threat.p > 0
+    if not (descends and is_bounded and can_use_all and 0 < threat.largest_eps < threat.diameter):
+        return _NO_FAULT
+    if not (outcome.robust & (outcome.distance < _BARELY_MOVED * threat.largest_eps)).any():
+        return _NO_FAULT
+    region = Region(threat, RESULT_TOLERANCE)
+    tried = (recording.returned.to(threat.clean), recording.last, recording.best.points)
+    farthest = torch.stack([region.distance(points) for points in tried]).amax(0)
+    share_of_eps = farthest / region.radius
+    is_stuck = beside(outcome.robust, share_of_eps) & (share_of_eps < _BARELY_MOVED)
+    if 2 * int(is_stuck.sum()) <= outcome.robust.sum():
+        return _NO_FAULT
+    return _fault_of(is_stuck, share_of_eps)

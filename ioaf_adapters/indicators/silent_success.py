@@ -1,23 +1,30 @@
-"""I3: the path held an adversarial example, and the library returned a point that is none."""
+"""Computes indicator I3: the attack met an adversarial example, and returned a point that is none.
 
+Many attacks return their last iterate, although an earlier one was a success. The indicator
+compares the attack's result with the recorded best point, and makes no query. On a random model the
+best point must be a success on clearly more draws.
+"""
+
+from ..core import is_clear_gain
 from ..recording import Call
-from ..reporting.overstatement import CLEAR_GAIN
 from .rule import Count, Evidence, Rule, unless_path
 
 _STOPPED = "early_stop keeps each sample's first success, so the library's own result is not known"
-_BLIND = "on some unbroken samples the attack queried no point inside the ball"
+_UNSEEN = "on some unbroken samples the attack queried no point inside the ball"
 
 
 def _count(evidence: Evidence) -> Count:
     outcome = evidence.outcome
     gain = outcome.broken_at_best - outcome.broken_as_returned
-    silent = ~outcome.unbroken & (outcome.broken_as_returned <= 0.5) & (gain >= CLEAR_GAIN)
-    blind = evidence.resisted & ~evidence.recording.seen
-    return Count.among(silent, ~blind, gap=_BLIND if blind.any() else None)
+    is_result_unbroken = outcome.broken_as_returned <= 0.5
+    is_silent = ~outcome.unbroken & is_result_unbroken & is_clear_gain(gain)
+    is_path_unseen = evidence.resisted & ~evidence.recording.seen
+    gap = _UNSEEN if is_path_unseen.any() else None
+    return Count.among(is_silent, ~is_path_unseen, gap=gap)
 
 
-def _not_applicable(call: Call, _: bool) -> str | None:
+def _not_applicable(call: Call, has_target: bool) -> str | None:
     return _STOPPED if call.stopped_early else unless_path(call)
 
 
-RULE = Rule(_not_applicable, _count)
+RULE = Rule(not_applicable=_not_applicable, from_path=_count)

@@ -1,4 +1,10 @@
-"""Names a model whose queries change it."""
+"""Finds out whether queries change the model, and whether that matters for its accuracy.
+
+`isolated()` undoes whatever our own queries change, and so knows what they changed. A change
+matters if it is to a weight or to a value that the model's code reads, or if two passes on the same
+inputs give other scores. The accuracy is then not checked. A mere record of queries, such as a
+counter, is only mentioned.
+"""
 
 from torch import Tensor
 
@@ -7,9 +13,9 @@ from ..reporting import Finding
 
 CODE = "stateful-model"
 
-_ROWS = 8
-_DRIFT = 100  # rounding errors in single precision
-_NAMED = 4
+_TESTED_ROWS = 8
+_DRIFT = 100  # Scores have drifted beyond so many rounding errors in single precision.
+_MOST_NAMES = 4
 # BatchNorm in training mode has a finding of its own, and computes with none of these.
 _STATISTICS = frozenset({"running_mean", "running_var", "num_batches_tracked"})
 
@@ -22,20 +28,29 @@ _RECORDS = "The model keeps a record of its queries ({names}). Ours were taken o
 
 
 def finding(model: Model, clean: Tensor) -> Finding | None:
-    """Call it after some queries in `isolated()`. It makes two more if those changed anything."""
-    block = current_isolation()
-    if not block.has_changed():
+    """Return a finding if the model is stateful.
+
+    Call this after some queries in `isolated()`. It makes two more if those changed anything.
+    """
+    isolation = current_isolation()
+    if not isolation.has_changed():
         return None
-    first, second, changes = block.twice(lambda: model.scores(clean[:_ROWS]))
+    first, second, changes = isolation.twice(lambda: model.scores(clean[:_TESTED_ROWS]))
     changes = {name: kind for name, kind in changes.items() if name not in _STATISTICS}
-    drifts = (precise(second) - first).abs().amax(1) > rounding_noise(first, single=_DRIFT)
-    used = [name for name, kind in changes.items() if kind == "weight" or block.consults(name)]
-    if used or (changes and drifts.any()):
-        return Finding(CODE, _MATTERS.format(names=_listed(used or list(changes))), "not_checked")
+    has_drifted = (precise(second) - first).abs().amax(1) > rounding_noise(first, single=_DRIFT)
+    used = [name for name, kind in changes.items() if kind == "weight" or isolation.consults(name)]
+    if used:
+        return Finding(CODE, _MATTERS.format(names=_listed(used)), "not_checked")
+    if changes and has_drifted.any():
+        return Finding(CODE, _MATTERS.format(names=_listed(list(changes))), "not_checked")
     records = [name for name, kind in changes.items() if kind == "record"]
-    return Finding(CODE, _RECORDS.format(names=_listed(records))) if records else None
+    if records:
+        return Finding(CODE, _RECORDS.format(names=_listed(records)))
+    return None
 
 
 def _listed(names: list[str]) -> str:
-    shown, more = [f"`{each}`" for each in sorted(names)[:_NAMED]], len(names) - _NAMED
-    return ", ".join(shown) + f" and {more} more" * (more > 0)
+    text = ", ".join(f"`{name}`" for name in sorted(names)[:_MOST_NAMES])
+    if len(names) > _MOST_NAMES:
+        text += f" and {len(names) - _MOST_NAMES} more"
+    return text

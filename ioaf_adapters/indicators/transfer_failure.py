@@ -1,4 +1,8 @@
-"""I5: the result fools the attacked model, and no candidate fools the target."""
+"""Computes indicator I5: the result fools the attacked model, and no point fools the target.
+
+It applies where the attack runs on a surrogate, and another model, the target, decides success. The
+attack has then done its work, and the surrogate is too unlike the target. It makes no query.
+"""
 
 from ..recording import Call
 from .rule import Count, Evidence, Rule, is_unseen
@@ -14,4 +18,4 @@ def _not_applicable(call: Call, has_target: bool) -> str | None:
     return None if has_target else "no target was given"
 
 
-RULE = Rule(_not_applicable, _count)
+RULE = Rule(not_applicable=_not_applicable, from_path=_count)

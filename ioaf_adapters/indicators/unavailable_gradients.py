@@ -1,4 +1,9 @@
-"""I1: none of the attack's losses has a usable input gradient."""
+"""Computes indicator I1: none of the attack's losses has a usable input gradient.
+
+The probe takes the gradient of each loss at a few clean inputs. A gradient is unusable if it is
+zero, is not finite, or cannot be computed at all. The same test explains an attack that raised an
+exception for want of a gradient.
+"""
 
 import torch
 from torch import Tensor
@@ -8,31 +13,35 @@ from ..recording import Call
 from .rule import Count, Evidence, Rule, unless_gradients
 
 
-def _count(call: Call, threat: Threat, goal: Goal | None, attack_had_gradients: bool) -> Count:
+def _count(call: Call, threat: Threat, goal: Goal | None, *, attack_had_gradients: bool) -> Count:
     model = call.model.under(threat)
-    scores = model.scores(threat.clean)  # a model that fails even here is not a case of I1
-    goal, note = goal or Goal(Goal.predicted(scores)), None
-    unavailable = torch.ones(len(scores), dtype=torch.bool, device=scores.device)
+    scores = model.scores(threat.clean)  # A model that raises even here is not a case of I1.
+    if goal is None:
+        goal = Goal.from_predictions(scores)
+    note = None
+    is_unavailable = torch.ones(len(scores), dtype=torch.bool, device=scores.device)
     for loss in call.losses:
-        loss.of(scores, goal)  # nor is a loss that does not suit the model
+        loss.of(scores, goal)  # Nor is a loss that raises here, since it does not suit the model.
         try:
             gradient = loss.input_gradient(model, goal, threat.clean)
         except NoGradient as error:
-            if attack_had_gradients:
+            if attack_had_gradients:  # Then the failure is ours, and no evidence.
                 raise
             note = f"computing the gradient failed: {error}"
             continue
-        unavailable &= ~is_usable(gradient)
-    return Count.among(unavailable, note=note)
+        is_unavailable &= ~is_usable(gradient)
+    return Count.among(is_unavailable, note=note)
 
 
 def _probe(evidence: Evidence, samples: Tensor) -> Count:
     recording = evidence.recording
-    return _count(recording.call, *evidence.select(samples), recording.gradient_steps > 0)
+    threat, goal = evidence.select(samples)
+    return _count(recording.call, threat, goal, attack_had_gradients=recording.gradient_steps > 0)
 
 
 def _diagnose(call: Call, samples: Tensor) -> Count:
-    return _count(call, call.threat.select(samples), call.goal and call.goal.select(samples), False)
+    goal = None if call.goal is None else call.goal.select(samples)
+    return _count(call, call.threat.select(samples), goal, attack_had_gradients=False)
 
 
-RULE = Rule(unless_gradients, probe=_probe, diagnose=_diagnose)
+RULE = Rule(not_applicable=unless_gradients, probe=_probe, diagnose=_diagnose)

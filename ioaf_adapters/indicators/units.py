@@ -1,4 +1,16 @@
-"""An eps that was meant for pixels, and is applied in other units."""
+"""Finds an eps that was meant for pixels in [0, 1], and is applied in other units.
+
+The values of 8-bit images lie on an even grid, whatever their normalisation. From its spacing we
+get each channel's range from black to white, and so the radius that eps has in pixels. We look for
+three mistakes:
+
+- The library was told that the inputs are normalised, and they are plain images.
+- The box and eps are for values up to 255, and the inputs lie in [0, 1].
+- The inputs are normalised, and eps was not converted. We believe that if eps is a round number,
+  such as 8/255, and the radius in pixels is not.
+
+Where the inputs show no grid, the finding is a suspicion, and the evaluation is not checked.
+"""
 
 import math
 
@@ -11,85 +23,120 @@ from ..reporting import Finding, Verdict
 
 CODE = "normalised-units"
 
-_VALUES = 200_000  # in which levels are looked for
-_EXACT, _NEARLY = 1e-3, 0.01  # relative errors: of a computed eps, and of one that was rounded
-_WIDE = 1.05  # times the range from black to white, for a box
-_DECIMAL = 51  # so many levels are 0.2, which is no sign of pixels
-_STANDARD = 0.5, 1.6  # the deviation of normalised images
-_INSIDE = "Attack images in [0, 1], and normalise inside the model."
+_EXAMINED_VALUES = 200_000
+_EXACT = 1e-3  # An eps that was computed has at most this relative error.
+_NEARLY = 0.01  # An eps that a person rounded has at most this one.
+_WIDE_BOX = 1.05  # A box is too wide beyond so many times the range from black to white.
+_DECIMAL_LEVELS = 51  # So many levels are 0.2, whose multiples are no sign of pixels.
+_USUAL_RADII = (1, 2, 4, 8, 16, 32)  # These are in levels.
+# The standard deviation of normalised images lies between these two.
+_LEAST_DEVIATION = 0.5
+_MOST_DEVIATION = 1.6
+_CURE = "Attack images in [0, 1], and normalise inside the model."
 
 
 def finding(call: Call, returned: Tensor) -> Finding | None:
-    threat, clean = call.threat, call.threat.clean
+    """Return a finding if the eps of a call that `returned` these points is in the wrong units."""
+    threat = call.threat
+    clean = threat.clean
     is_radius = call.has_ball and threat.p > 0 and not isinstance(threat.eps, Tensor)
     if not is_radius or not 0 < threat.largest_eps < math.inf or threat.is_manipulated:
         return None
-    if clean.ndim != 4 or not {clean.shape[1], clean.shape[3]} & {1, 3}:
+    are_images = clean.ndim == 4 and (clean.shape[1] in (1, 3) or clean.shape[3] in (1, 3))
+    if not are_images:
         return None
-    some = slice(math.ceil(_VALUES / clean[0].numel()))
+    examined = slice(math.ceil(_EXAMINED_VALUES / clean[0].numel()))
     if call.to_user and call.stage is None:
-        return _declared(call, precise(clean[some]))
-    values, moved = (_channels(each[some]) for each in (clean, returned.to(clean)))
+        return _wrongly_declared(call, precise(clean[examined]))
+    values = _channels(clean[examined])
     if 0 <= values.min() <= values.max() <= 1:
-        return _in_levels(call, values)
-    return _normalised(call, values, moved) if values.min() < 0 else None
+        return _eps_in_levels(call, values)
+    if values.min() < 0:
+        return _eps_not_converted(call, values, _channels(returned.to(clean)[examined]))
+    return None
 
 
 def _channels(images: Tensor) -> Tensor:
-    return by_channel(precise(images if images.shape[1] in (1, 3) else images.movedim(3, 1)))
+    """Return the values in the shape (channels, the rest), wherever their channel axis is."""
+    if images.shape[1] not in (1, 3):
+        images = images.movedim(3, 1)
+    return by_channel(precise(images))
 
 
-def _ranges(values: Tensor) -> list[float] | None:
-    """Each channel's, from black to white."""
-    found = [range_by_levels(each) for each in values]
-    return None if None in found else [each for each in found if each]
+def _ranges(channels: Tensor) -> list[float] | None:
+    """Return each channel's range from black to white, or None unless all show their levels."""
+    ranges = []
+    for values in channels:
+        channel_range = range_by_levels(values)
+        if channel_range is None:
+            return None
+        ranges.append(channel_range)
+    return ranges
 
 
-def _is(value: float, wanted: float, error: float = _EXACT) -> bool:
+def _is_close(value: float, wanted: float, error: float = _EXACT) -> bool:
     return math.isclose(value, wanted, rel_tol=error)
 
 
-def _in_255ths(eps: float) -> bool:
-    return _is(eps * LEVELS, levels := round(eps * LEVELS)) and levels % _DECIMAL > 0
+def _are_all_one(values: list[float]) -> bool:
+    return all(_is_close(value, 1, _NEARLY) for value in values)
+
+
+def _is_in_255ths(eps: float) -> bool:
+    levels = round(eps * LEVELS)
+    return _is_close(eps * LEVELS, levels) and levels % _DECIMAL_LEVELS > 0
 
 
 def _is_round(eps: float) -> bool:
-    """As people type it."""
-    return _in_255ths(eps) or _is(eps, float(f"{eps:.2g}"), _EXACT / 10)
+    """Return whether people would type this number: in 255ths, or with two digits."""
+    return _is_in_255ths(eps) or _is_close(eps, float(f"{eps:.2g}"), _EXACT / 10)
+
+
+def _is_usual(radius: float) -> bool:
+    return any(_is_close(radius * LEVELS, levels, _NEARLY) for levels in _USUAL_RADII)
 
 
 def _in_pixels(radii: list[float]) -> str:
-    low, high = (f"{each * LEVELS:.3g}" for each in (min(radii), max(radii)))
+    """Word the radii that the channels have on images in [0, 1]."""
+    low = f"{min(radii) * LEVELS:.3g}"
+    high = f"{max(radii) * LEVELS:.3g}"
     if low != high:
         return f"{low}/255 to {high}/255, by channel"
     return f"{radii[0]:.3g}, or {low}/255"
 
 
-def _declared(call: Call, clean: Tensor) -> Finding | None:
-    """The library has undone a normalisation, and these are its inputs after that."""
-    given, black, white = map(call.as_given, (clean, clean[:1] * 0, clean[:1] * 0 + 1))
-    scales, values = _channels(white - black)[:, 0].tolist(), _channels(given)
-    if all(_is(each, 1, _NEARLY) for each in scales):
+def _wrongly_declared(call: Call, clean: Tensor) -> Finding | None:
+    """The library has undone a normalisation, and `clean` are its inputs after that."""
+    values = _channels(call.as_given(clean))
+    black = call.as_given(clean[:1] * 0)
+    white = call.as_given(clean[:1] * 0 + 1)
+    scales = _channels(white - black)[:, 0].tolist()
+    if _are_all_one(scales):
         return None
     if not -_EXACT <= values.min() <= values.max() <= 1 + _EXACT:
         return None
-    ranges, eps = _ranges(values), call.threat.largest_eps
-    if ranges and not all(_is(each, 1, _NEARLY) for each in ranges):
+    ranges = _ranges(values)
+    if ranges and not _are_all_one(ranges):
         return None
+    eps = call.threat.largest_eps
+    radii = [eps * scale for scale in scales]
     message = (
         "The attack was told that its inputs are normalised, and they lie in [0, 1], as plain "
-        f"images do. On them eps={eps:.4g} is a radius of "
-        f"{_in_pixels([eps * it for it in scales])}. Pass normalised inputs, or declare no "
-        "normalisation."
+        f"images do. On them eps={eps:.4g} is a radius of {_in_pixels(radii)}. Pass normalised "
+        "inputs, or declare no normalisation."
     )
-    return Finding(CODE, message, "invalid" if ranges else "not_checked")
+    effect: Verdict = "invalid" if ranges else "not_checked"
+    return Finding(CODE, message, effect)
 
 
-def _in_levels(call: Call, values: Tensor) -> Finding | None:
-    threat, eps = call.threat, call.threat.largest_eps
-    if not _is(threat.edges[1], LEVELS) or eps < (1 if threat.p == math.inf else threat.corner):
+def _eps_in_levels(call: Call, values: Tensor) -> Finding | None:
+    threat = call.threat
+    eps = threat.largest_eps
+    _, box_top = threat.edges
+    if not _is_close(box_top, LEVELS) or eps < threat.corner:  # That is less than one level each.
         return None
-    if not (ranges := _ranges(values)) or not all(_is(each, 1, _NEARLY) for each in ranges):
+    ranges = _ranges(values)
+    if not ranges or not _are_all_one(ranges):
         return None
     message = (
         f"The box is for images from 0 to 255, and the inputs are images in [0, 1]. On them "
@@ -98,35 +145,52 @@ def _in_levels(call: Call, values: Tensor) -> Finding | None:
     return Finding(CODE, message, "invalid")
 
 
-def _normalised(call: Call, values: Tensor, moved: Tensor) -> Finding | None:
-    """A round eps that is no round radius in pixels was not converted."""
-    threat, eps = call.threat, call.threat.largest_eps
+def _eps_not_converted(call: Call, values: Tensor, returned_values: Tensor) -> Finding | None:
+    threat = call.threat
+    eps = threat.largest_eps
     if not _is_round(eps):
         return None
-    if (ranges := _ranges(values)) is None:
-        is_standard = _STANDARD[0] < values.std() < _STANDARD[1] and values.mean().abs() < 1
-        message = (
-            f"The inputs seem normalised, and eps={eps * LEVELS:.0f}/255 is applied to them as "
-            f"they are, so the radius in pixels is smaller by their deviation. {_INSIDE}"
-        )
-        return Finding(CODE, message, "not_checked") if is_standard and _in_255ths(eps) else None
-    radii = [eps / each for each in ranges]
-    is_converted = all(map(_is_round, radii)) or (
-        not _in_255ths(eps)
-        and any(_is(it * LEVELS, 2**k, _NEARLY) for it in radii for k in range(6))
-    )
-    is_wide = threat.span > _WIDE * max(ranges) or not threat.boxed
-    if all(_is(each, 1, _NEARLY) for each in ranges) or (is_converted and not is_wide):
+    ranges = _ranges(values)
+    if ranges is None:
+        return _seems_not_converted(eps, values)
+    radii = [eps / channel_range for channel_range in ranges]
+    is_converted = all(map(_is_round, radii))
+    if not _is_in_255ths(eps) and any(map(_is_usual, radii)):
+        is_converted = True
+    is_box_wide = threat.span > _WIDE_BOX * max(ranges) or not threat.boxed
+    if _are_all_one(ranges) or (is_converted and not is_box_wide):
         return None
-    spread = moved.nan_to_num(0, 0, 0).amax(1) - moved.nan_to_num(0, 0, 0).amin(1)
-    leaves = is_wide and any(
-        it > (1 + _EXACT) * far for it, far in zip(spread, ranges, strict=True)
-    )
-    effect: Verdict | None = "not_checked" if is_wide and not is_converted else None
-    if not is_converted and (_in_255ths(eps) or (leaves and threat.boxed)):
+
+    leaves_range = is_box_wide and _exceed_ranges(returned_values, ranges)
+    effect: Verdict | None = None
+    if not is_converted and (_is_in_255ths(eps) or (leaves_range and threat.boxed)):
         effect = "invalid"
+    elif not is_converted and is_box_wide:
+        effect = "not_checked"
     message = (
         f"The inputs are normalised images, so eps={eps:.4g} is a radius in pixels of "
-        f"{_in_pixels(radii)}{', and the results go beyond black and white' * leaves}. {_INSIDE}"
+        f"{_in_pixels(radii)}"
     )
-    return Finding(CODE, message, effect)
+    if leaves_range:
+        message += ", and the results go beyond black and white"
+    return Finding(CODE, f"{message}. {_CURE}", effect)
+
+
+def _exceed_ranges(channels: Tensor, ranges: list[float]) -> bool:
+    """Return whether any channel's values spread further than from black to white."""
+    channels = channels.nan_to_num(0, 0, 0)
+    spreads = channels.amax(1) - channels.amin(1)
+    pairs = zip(spreads, ranges, strict=True)
+    return any(spread > (1 + _EXACT) * channel_range for spread, channel_range in pairs)
+
+
+def _seems_not_converted(eps: float, values: Tensor) -> Finding | None:
+    """Without levels, only the inputs' mean and deviation suggest that they are normalised."""
+    is_standardised = _LEAST_DEVIATION < values.std() < _MOST_DEVIATION and values.mean().abs() < 1
+    if not is_standardised or not _is_in_255ths(eps):
+        return None
+    message = (
+        f"The inputs seem normalised, and eps={eps * LEVELS:.0f}/255 is applied to them as "
+        f"they are, so the radius in pixels is smaller by their deviation. {_CURE}"
+    )
+    return Finding(CODE, message, "not_checked")

@@ -1,17 +1,23 @@
-"""I2: the paper's variability V, and our gradient-fidelity test.
+"""Computes indicator I2: the loss is too unstable around an input for a gradient attack to follow.
+
+The probe runs two tests on a few samples, and a sample counts if it fails either.
+
+- Pintor et al.'s variability V is the mean relative change of the cross-entropy at random points in
+  a small cube around the input. It is large on a random or a very rough model.
+- Our fidelity test takes one small step against the gradient of the margin, and compares the fall
+  that the gradient predicts with the real one. It finds jumps that the gradient does not show.
+
+A random model does not count if the attack averages enough draws at each step. Both tests allow for
+the model's "resolution", which is its relative rounding error.
 
 benchmarks/calibration.py measures the constants on five models of the zoo and two ResNet-18s.
 """
 
 import math
-import threading
-from collections import Counter
-from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..attacks.surrogate import without_reweighting
 from ..core import (
@@ -32,18 +38,21 @@ from ..core.precision import is_coarse
 from ..reporting import Evaluation, IndicatorResult, Thresholds
 from .rule import Count, Evidence, Rule
 
-# In units of rounding error: a loss or a predicted fall below this is mostly noise.
-_NOISE_FLOOR = 100
-_COARSE_NOISE = 1  # in half precision or TF32, so much of any change in a margin is noise
+_NOISE_FLOOR = 100  # A loss or a predicted fall below so many rounding errors is mostly noise.
+# In half precision or TF32, so many rounding errors of any change in a margin are noise.
+_COARSE_NOISE = 1
 # The fidelity test is local. Beyond this share of the input range per feature, eps is no
 # longer a small distance, and smooth networks bend within one step.
 _LARGEST_REACH = 0.1
-# In half precision, a step grows until it should fall by so many floors, up to this share of eps.
-_MEASURABLE, _LONGEST_STEP = 2, 0.5
-_STOPS = 8  # at which the gradient is taken along a step
-_NOMINAL_EPS = 8 / 255  # of the input range, for a minimum-norm attack
-_FIRST_DRAWS, _DECIDED = 10, 5  # after these, a V so many times off the limit needs no more
-_ENOUGH_DRAWS = 4  # per step, for an attack on a random model to count as averaging
+# In half precision, its step grows until the margin should fall by so many noise floors.
+_MEASURABLE_FALL = 2
+_LONGEST_STEP = 0.5  # It grows to at most this share of eps.
+_INTEGRATION_POINTS = 8  # The gradient is taken at so many points along a step.
+_NOMINAL_EPS = 8 / 255  # A minimum-norm attack is tested at this share of the input range.
+# After each round of so many draws, a sample needs no more if its V is so many times off the limit.
+_DRAWS_PER_ROUND = 10
+_DECISIVE_FACTOR = 5
+_ENOUGH_DRAWS = 4  # An attack on a random model counts as averaging with so many draws per step.
 
 
 def _probe(evidence: Evidence, samples: Tensor) -> Count:
@@ -52,51 +61,58 @@ def _probe(evidence: Evidence, samples: Tensor) -> Count:
 
 
 def _count(evidence: Evidence, samples: Tensor) -> Count:
-    call, limits = evidence.recording.call, evidence.thresholds
-    (threat, goal), gap, note = evidence.select(samples), None, None
-    if evidence.random and (draws := _draws(evidence, threat)) >= _ENOUGH_DRAWS:
-        note = f"the model is random, and the attack averages {draws} draws at each step"
-        return Count.among(torch.zeros(len(samples), dtype=torch.bool, device=CPU), note=note)
-    threat = replace(threat, clean=threat.confine(threat.clean))  # or clipping would be a jump
-    threat = threat.unrounded()  # and so would whole steps
-    if threat.p == 0:  # counting features gives no size for a step
-        threat = replace(threat, p=math.inf, eps=math.inf)
-    model, has_gradients = (
-        call.model.under(threat),
-        call.uses_gradients and not call.model.closed_form,
-    )
-    scores, by_gradient = evidence.outcome.returned_scores, has_gradients and not evidence.random
-    step = model.resolution(threat.clean, scores[samples], by_gradient)
-    tests = {"variability": variability(model, threat, limits, step) > limits.variability_limit}
+    call = evidence.recording.call
+    thresholds = evidence.thresholds
+    threat, goal = evidence.select(samples)
+    if evidence.random:
+        draws = _draws_per_step(evidence, threat)
+        if draws >= _ENOUGH_DRAWS:
+            none_flagged = torch.zeros(len(samples), dtype=torch.bool, device=CPU)
+            averages = f"the model is random, and the attack averages {draws} draws at each step"
+            return Count.among(none_flagged, note=averages)
+
+    threat = _without_jumps(threat)
+    model = call.model.under(threat)
+    has_gradients = call.uses_gradients and not call.model.closed_form
+    scores = evidence.outcome.returned_scores[samples]
+    by_gradient = has_gradients and not evidence.random
+    model_resolution = model.resolution(threat.clean, scores, by_gradient=by_gradient)
+
+    changes = variability(model, threat, thresholds, model_resolution)
+    failures = {"variability": changes > thresholds.variability_limit}
+    gap = None
+    note = None
     if has_gradients:
         try:
-            errors = infidelity(model, threat, goal, limits, step)
-            tests["fidelity"] = errors > limits.fidelity_limit
-            if is_coarse(step) and errors.isnan().any():
+            errors = infidelity(model, threat, goal, thresholds, model_resolution)
+        except NoGradient as error:
+            gap = f"the fidelity test needs a gradient, and computing one failed: {error}"
+        else:
+            failures["fidelity"] = errors > thresholds.fidelity_limit
+            if is_coarse(model_resolution) and errors.isnan().any():
                 note = "the fidelity test passed over samples whose slope is lost in rounding"
-        except NoGradient as failure:
-            gap = f"the fidelity test needs a gradient, and computing one failed: {failure}"
-    parts = {name: int(flags.sum()) for name, flags in tests.items()}
-    return Count.among(torch.stack(list(tests.values())).any(0), gap=gap, note=note, parts=parts)
+    parts = {test: int(flags.sum()) for test, flags in failures.items()}
+    fails_any = torch.stack(list(failures.values())).any(0)
+    return Count.among(fails_any, gap=gap, note=note, parts=parts)
 
 
-def _draws(evidence: Evidence, threat: Threat) -> int:
-    """How many passes a step of the attack averages, in its own loop and inside the model."""
-    recording, classes = evidence.recording, evidence.outcome.returned_scores.shape[1]
-    call, rows, thread = recording.call, Counter[nn.Module](), threading.get_ident()
+def _without_jumps(threat: Threat) -> Threat:
+    """Return a threat model whose own clipping and whole steps cannot be taken for the model's."""
+    threat = replace(threat, clean=threat.confine(threat.clean)).unrounded()
+    if threat.p == 0:  # Counting features gives no size for a step.
+        return replace(threat, p=math.inf, eps=math.inf)
+    return threat
+
+
+def _draws_per_step(evidence: Evidence, threat: Threat) -> int:
+    """Return how many passes the attack averages, in its own loop and inside the model."""
+    call = evidence.recording.call
     if not call.uses_gradients:
         return 1
-
-    def count(module: nn.Module, _: object, output: Any) -> None:
-        on_graph = isinstance(output, Tensor) and output.requires_grad
-        if on_graph and output.shape[1:] == (classes,) and threading.get_ident() == thread:
-            rows[module] += len(output) * (next(module.parameters(), None) is not None)
-
-    with nn.modules.module.register_module_forward_hook(count), suppress(NoGradient):
-        call.model.under(threat).gradient(threat.clean, lambda scores: scores[:, 0])
+    output_shape = evidence.outcome.returned_scores.shape[1:]
+    in_model = call.model.under(threat).inner_draws(threat.clean, output_shape)
     in_loop = min(method.averaged for method in call.methods if method.family != "black_box")
-    inside = max(rows.values(), default=0) // len(threat.clean)
-    return max(in_loop, recording.repeats) * max(1, inside)
+    return max(in_loop, evidence.recording.repeats) * max(1, in_model)
 
 
 def _explain(result: IndicatorResult, evaluation: Evaluation) -> IndicatorResult:
@@ -107,50 +123,60 @@ def _explain(result: IndicatorResult, evaluation: Evaluation) -> IndicatorResult
     return replace(result, details=result.details | {"random": evaluation.random_model})
 
 
-def _coarse_noise(scores: Tensor, step: float | None) -> Tensor | float:
-    return rounding_noise(scores, step, half=_COARSE_NOISE) if step and is_coarse(step) else 0
+def _coarse_noise(scores: Tensor, model_resolution: float | None) -> Tensor | float:
+    """Return how much of a change in each margin is rounding, which in single precision is none."""
+    if model_resolution and is_coarse(model_resolution):
+        return rounding_noise(scores, model_resolution, half=_COARSE_NOISE)
+    return 0
 
 
 def variability(
-    model: Model, threat: Threat, thresholds: Thresholds, step: float | None = None
+    model: Model, threat: Threat, thresholds: Thresholds, model_resolution: float | None = None
 ) -> Tensor:
-    """V: the mean relative change of the cross-entropy in a small cube around each input, (n,).
-
-    `step` is the model's resolution, here and in `infidelity`.
-    """
+    """Return V for each clean input, between 0 and 1, shape (n,)."""
     clean = threat.clean
     scores = model.scores(clean)
-    goal = Goal((scores > 0).float() if model.readout.tags else Goal.predicted(scores))
-
-    side = thresholds.variability_side * threat.spans * torch.ones_like(precise(clean))
+    goal = Goal.from_predictions(scores, tags=model.readout.tags)
+    cube_side = thresholds.variability_side * threat.spans * torch.ones_like(precise(clean))
     if 0 < threat.largest_eps < math.inf:
-        side = side.minimum(2 * threat.radius / threat.corner)
-    centre, limit = -losses.cross_entropy(precise(scores), goal), thresholds.variability_limit
-    scale = centre.clamp(min=_NOISE_FLOOR * resolution(scores.dtype))
-    change, draws = torch.zeros_like(centre), torch.zeros_like(centre)
-    noise = _coarse_noise(scores, step) * -torch.expm1(-centre)  # by the loss's slope in the margin
-    rows = torch.arange(len(clean), device=clean.device)
-    for number in range(1, thresholds.variability_draws + 1):
-        nearby = threat.confine(clean + side * (torch.rand_like(clean) - 0.5))
-        near = model if threat.is_direct else model.under(threat.select(rows))
-        values = -losses.cross_entropy(precise(near.scores(nearby[rows])), goal.select(rows))
-        change[rows] += ((values - centre[rows]).abs() - noise[rows]).clamp(min=0) / scale[rows]
-        draws[rows] = number
-        if not number % _FIRST_DRAWS:
-            mean = change[rows] / number
-            if not len(rows := rows[(limit / _DECIDED < mean) & (mean < limit * _DECIDED)]):
+        cube_side = cube_side.minimum(2 * threat.radius / threat.corner)
+    clean_loss = -losses.cross_entropy(precise(scores), goal)
+    scale = clean_loss.clamp(min=_NOISE_FLOOR * resolution(scores.dtype))
+    slope_in_margin = -torch.expm1(-clean_loss)
+    noise = _coarse_noise(scores, model_resolution) * slope_in_margin
+
+    limit = thresholds.variability_limit
+    total_change = torch.zeros_like(clean_loss)
+    draws = torch.zeros_like(clean_loss)
+    rows = torch.arange(len(clean), device=clean.device)  # These samples are still undecided.
+    for draw in range(1, thresholds.variability_draws + 1):
+        nearby = threat.confine(clean + cube_side * (torch.rand_like(clean) - 0.5))
+        model_for_rows = model if threat.is_direct else model.under(threat.select(rows))
+        nearby_scores = precise(model_for_rows.scores(nearby[rows]))
+        loss = -losses.cross_entropy(nearby_scores, goal.select(rows))
+        change = ((loss - clean_loss[rows]).abs() - noise[rows]).clamp(min=0)
+        total_change[rows] += change / scale[rows]
+        draws[rows] = draw
+        if draw % _DRAWS_PER_ROUND == 0:
+            mean = total_change[rows] / draw
+            rows = rows[(limit / _DECISIVE_FACTOR < mean) & (mean < limit * _DECISIVE_FACTOR)]
+            if not len(rows):
                 break
-    return (change / draws).clamp(max=1)
+    return (total_change / draws).clamp(max=1)
 
 
 def infidelity(
-    model: Model, threat: Threat, goal: Goal, thresholds: Thresholds, step: float | None = None
+    model: Model,
+    threat: Threat,
+    goal: Goal,
+    thresholds: Thresholds,
+    model_resolution: float | None = None,
 ) -> Tensor:
-    """The relative error of the margin's predicted fall over one small step, shape (n,).
+    """Return the relative error of the margin's predicted fall over one small step, shape (n,).
 
     A deep network may simply bend within the step. So where the first prediction fails, the
     gradient is integrated along the step: that accounts for any bend, and for no jump.
-    NaN where the gradient predicts no measurable fall: zero gradients belong to I1.
+    The result is NaN where the gradient predicts no measurable fall: zero gradients belong to I1.
     """
     eps = _local_eps(threat)
     start = threat.confine(threat.clean + eps / 2 * threat.random_direction())
@@ -163,33 +189,39 @@ def infidelity(
     gradient = precise(model.gradient(start, margin))
     # The steepest L1 or L2 step puts its length on a few features, and meets real curvature there.
     direction = threat.unit(gradient.nan_to_num(0, 0, 0).sign())
-    floor, noise = rounding_noise(scores, step, single=_NOISE_FLOOR), _coarse_noise(scores, step)
+    noise_floor = rounding_noise(scores, model_resolution, single=_NOISE_FLOOR)
+    noise = _coarse_noise(scores, model_resolution)
 
-    def stepped(share: Tensor | float) -> tuple[Tensor, Tensor, Tensor]:
-        end = threat.confine(start - share * eps * direction)
-        stride = precise(end) - precise(start)
-        return end, stride, -flat(gradient * stride).sum(1)
+    def take_step(share_of_eps: Tensor | float) -> tuple[Tensor, Tensor, Tensor]:
+        """Return where the step ends, the step itself, and the fall that the gradient predicts."""
+        end = threat.confine(start - share_of_eps * eps * direction)
+        step = precise(end) - precise(start)
+        return end, step, -flat(gradient * step).sum(1)
 
-    end, stride, predicted = stepped(short := thresholds.fidelity_step)
-    if step and is_coarse(step):
-        needed = (short * _MEASURABLE * floor / predicted).nan_to_num(short)
-        end, stride, predicted = stepped(
-            per_row(needed, start).clamp(max=_LONGEST_STEP).clamp(short)
-        )
-    real = margin(scores) - margin(model.scores(end))
+    shortest = thresholds.fidelity_step
+    end, step, predicted_fall = take_step(shortest)
+    if model_resolution and is_coarse(model_resolution):
+        needed = (shortest * _MEASURABLE_FALL * noise_floor / predicted_fall).nan_to_num(shortest)
+        share = per_row(needed, start).clamp(max=_LONGEST_STEP).clamp(min=shortest)
+        end, step, predicted_fall = take_step(share)
+    real_fall = margin(scores) - margin(model.scores(end))
 
     def error_of(fall: Tensor | float) -> Tensor:
-        return ((real - fall).abs() - noise).clamp(min=0) / predicted
+        return ((real_fall - fall).abs() - noise).clamp(min=0) / predicted_fall
 
-    error = error_of(predicted).where(predicted > floor, math.nan)
+    error = error_of(predicted_fall).where(predicted_fall > noise_floor, math.nan)
     if not (error > thresholds.fidelity_limit).any():
         return error
-    stops = ((start + (i + 0.5) / _STOPS * stride).to(start.dtype) for i in range(_STOPS))
-    integral = -sum(flat(model.gradient(stop, margin) * stride).sum(1) for stop in stops) / _STOPS
-    return torch.minimum(error, error_of(integral))
+    slopes = []
+    for index in range(_INTEGRATION_POINTS):
+        point = (start + (index + 0.5) / _INTEGRATION_POINTS * step).to(start.dtype)
+        slopes.append(flat(model.gradient(point, margin) * step).sum(1))
+    integrated_fall = -sum(slopes) / _INTEGRATION_POINTS
+    return torch.minimum(error, error_of(integrated_fall))
 
 
 def _local_eps(threat: Threat) -> Tensor:
+    """Return the attack's eps, or a smaller one where that is no small distance."""
     eps = torch.as_tensor(threat.eps, dtype=torch.float32, device=threat.clean.device)
     diameter = threat.spans * threat.corner
     eps = eps.where(eps.isfinite(), _NOMINAL_EPS * diameter)
