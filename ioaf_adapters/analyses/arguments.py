@@ -28,9 +28,11 @@ def problem_of(model: Any, x: Any, y: Any, task: Task, *, seed: Any, batch_size:
     with torch.inference_mode(False):
         inputs, labels = _samples(x, y, has_targets=task.targets is not None)
         weight = _first_weight(model)
-        dtype = torch.float32 if weight is None else weight.dtype
-        if weight is not None and inputs.is_floating_point() and not isinstance(x, Tensor):
-            inputs = inputs.to(dtype)  # NumPy's default type is seldom the model's.
+        dtype = torch.float32
+        if weight is not None:
+            dtype = weight.dtype
+            if inputs.is_floating_point() and not isinstance(x, Tensor):
+                inputs = inputs.to(dtype)  # NumPy's default type is seldom the model's.
         threat = threat_on(task, inputs, dtype)
         goal = goal_on(task, labels, inputs)
     queried.device = queried.device or inputs.device

@@ -54,5 +54,7 @@ def run_baseline(
         model.queries += measuring_queries() - queries_before
         return measurement.outcome.fix.points
 
-    problem.attack(attack, problem.all_rows if rows is None else rows)
+    if rows is None:
+        rows = problem.all_rows
+    problem.attack(attack, rows)
     return totals.evaluation()

@@ -103,9 +103,10 @@ class LibraryModel(nn.Module):
         queried = points
         if is_iterate and self._surrogate.inset:
             queried = with_gradient_of(points, self.batch.threat.inset(points))
-        draws = self.draws if is_differentiated else 1
-        softness = self._softness if is_differentiated else 0.0
-        passes = [self._surrogate(queried.clone(), softness) for _ in range(draws)]
+        if is_differentiated:
+            passes = [self._surrogate(queried.clone(), self._softness) for _ in range(self.draws)]
+        else:
+            passes = [self._surrogate(queried.clone(), 0.0)]
         scores = torch.stack([pass_scores for pass_scores, _ in passes]).mean(0)
 
         if not problem.random:
@@ -141,7 +142,9 @@ class LibraryModel(nn.Module):
         """Run an attack on this model, and return the best of its queries and its result."""
         with suppress(_AttackOver), Model.with_gradients():
             self.hand_in(attack())
-        return self._run.best.points if self._latest is None else self._latest
+        if self._latest is not None:
+            return self._latest
+        return self._run.best.points
 
     def hand_in(self, unit: Any) -> None:
         """Take a library's result, which may be too far away, or may never have been scored."""

@@ -68,7 +68,9 @@ def _targets(stated: Any, labels: Tensor | None, inputs: Tensor) -> Tensor:
         targets = targets.expand(len(inputs))
     labels_are_tags = labels is not None and labels.ndim == 2
     targets = reading.labels(targets, tags=labels_are_tags).clone()
-    shape = (len(inputs), *targets.shape[1:]) if labels is None else tuple(labels.shape)
+    shape = (len(inputs), *targets.shape[1:])
+    if labels is not None:
+        shape = tuple(labels.shape)
     if targets.shape != shape:
         raise ValueError(f"targets has shape {tuple(targets.shape)}, and needs {shape}")
     if labels is not None and torch.equal(targets, labels.to(targets)):

@@ -38,12 +38,13 @@ def pgd(model, x, y, eps, steps=20, scores=lambda output: output):
     ("name", "norm", "eps"), [("standard", "Linf", 0.1), ("adversarial", "L2", 1.5)]
 )
 def test_apgd_passes_and_five_short_steps_fail(name, norm, eps, models, digits):
-    model, given = models(name), digits(6)
+    model = models(name)
+    given = digits(6)
     before = copy.deepcopy(model.state_dict())
     short = (ta.PGD if norm == "Linf" else ta.PGDL2)(model, eps, eps / 10, 5)
     strong, weak = (
-        binarize(model, *given, eps=eps, norm=norm, attack=each)
-        for each in (ta.APGD(model, norm, eps, steps=30), short)
+        binarize(model, *given, eps=eps, norm=norm, attack=attack)
+        for attack in (ta.APGD(model, norm, eps, steps=30), short)
     )
     assert (strong.status, strong.success_rate, strong.layers) == ("clear", 1, ["7"])
     assert weak.status == "triggered" and "unreliable" in str(weak)
@@ -51,16 +52,18 @@ def test_apgd_passes_and_five_short_steps_fail(name, norm, eps, models, digits):
     exact = binomtest(6 - len(weak.missed), 6).proportion_ci(method="wilson")
     assert weak.success_interval == pytest.approx([exact.low, exact.high], abs=1e-3)
     assert "forward" not in vars(model[7])
-    assert all(torch.equal(each, before[key]) for key, each in model.state_dict().items())
+    assert all(torch.equal(value, before[key]) for key, value in model.state_dict().items())
 
 
 def test_each_planted_example_is_real(monkeypatch):
     """Plain code checks it inside the attack, on the model that the attack is given."""
-    planted, plant = {}, planting.Planter.plant
+    planted = {}
+    plant = planting.Planter.plant
 
     def remember(self, hardness):
-        planted[float(self._batch.threat.clean.sum())] = found = plant(self, hardness)
-        return found
+        example = plant(self, hardness)
+        planted[float(self._batch.threat.clean.sum())] = example
+        return example
 
     def cheat(model, x, y, eps):
         point = planted[float(x.sum())].point
@@ -68,9 +71,12 @@ def test_each_planted_example_is_real(monkeypatch):
         assert (point - x).abs().max() <= eps + 1e-6 and 0 <= point.min() <= point.max() <= 1
         return point
 
+    def overshoot(model, x, y, eps):
+        return 2 * cheat(model, x, y, eps) - x
+
     monkeypatch.setattr(planting.Planter, "plant", remember)
     assert binarize(*table(), eps=0.05, attack=cheat).success_rate == 1
-    outside = binarize(*table(), eps=0.05, attack=lambda *it: 2 * cheat(*it) - it[1])
+    outside = binarize(*table(), eps=0.05, attack=overshoot)
     assert outside.success_rate == 0
 
 
@@ -83,11 +89,13 @@ def test_the_defence_is_kept(name, models, digits):
     given = models(name), *digits(3)
     assert binarize(*given, eps=0.1).status == "triggered"
     assert binarize(*given, eps=0.1, attack=repaired).success_rate == 1
-    assert [each.attack.split()[0] for each in ioaf.report().evaluations] == ["binarization"] * 2
+    attacks = [evaluation.attack.split()[0] for evaluation in ioaf.report().evaluations]
+    assert attacks == ["binarization"] * 2
 
 
 def test_a_random_model_needs_an_attack_on_its_expectation(models, digits):
-    model, given = models("vote"), digits(3)
+    model = models("vote")
+    given = digits(3)
     averaged = ioaf.mitigations.EOT(ioaf.mitigations.Differentiable(model, inner=True), draws=4)
     assert binarize(model, *given, eps=0.1).status == "triggered"
     assert (
@@ -96,21 +104,23 @@ def test_a_random_model_needs_an_attack_on_its_expectation(models, digits):
 
 
 def test_an_ensemble_has_a_last_layer_for_each_member(models, digits):
-    found = binarize(models("ensemble"), *digits(2), eps=0.1, attack=pgd)
-    assert found.layers == [f"members.{it}.7" for it in range(3)] and found.success_rate == 1
+    result = binarize(models("ensemble"), *digits(2), eps=0.1, attack=pgd)
+    assert result.layers == [f"members.{number}.7" for number in range(3)]
+    assert result.success_rate == 1
 
 
 @pytest.mark.parametrize("library", ATTACKS)
 def test_it_takes_the_attacks_of_the_sanity_checks(library, models, digits):
-    model, (x, y) = models("standard"), digits(2)
-    found = binarize(model, x, y, eps=0.2, attack=ATTACKS[library](model, x))
-    assert (found.status, found.tested, found.success_rate) == ("triggered", 2, 0)
+    model = models("standard")
+    x, y = digits(2)
+    result = binarize(model, x, y, eps=0.2, attack=ATTACKS[library](model, x))
+    assert (result.status, result.tested, result.success_rate) == ("triggered", 2, 0)
 
 
 def test_an_attack_that_overlooks_the_detector_fails_once_that_is_inverted(models, digits):
-    found = binarize(models("tws"), *digits(4), eps=0.1, reject=10, attack=pgd)
-    assert found.success_rate == 1 and found.inverted["success_rate"] < 0.5
-    assert found.status == found.inverted["status"] == "triggered"
+    result = binarize(models("tws"), *digits(4), eps=0.1, reject=10, attack=pgd)
+    assert result.success_rate == 1 and result.inverted["success_rate"] < 0.5
+    assert result.status == result.inverted["status"] == "triggered"
 
 
 def test_a_planted_example_must_pass_the_detector():
@@ -119,17 +129,18 @@ def test_a_planted_example_must_pass_the_detector():
     def guarded(points):  # rejects all that has moved
         return model(points), torch.cdist(points, x).amin(1) - 0.1
 
-    found = binarize(guarded, x[:2], y[:2], eps=0.05, reject=lambda output: output[1])
-    assert (found.status, found.tested, found.skipped) == ("not_measured", 0, 2)
-    assert found.success_rate is None and "not checked" in str(found)
+    result = binarize(guarded, x[:2], y[:2], eps=0.05, reject=lambda output: output[1])
+    assert (result.status, result.tested, result.skipped) == ("not_measured", 0, 2)
+    assert result.success_rate is None and "not checked" in str(result)
 
 
 def test_a_test_that_cannot_be_made_hard_passes_nothing():
-    model, x = nn.Linear(3, 2), torch.rand(6, 3)
-    found = binarize(model, x, model(x).argmax(1), eps=0.1)
-    assert found.status == "not_measured" and "could not be made hard" in found.reason
-    assert found.success_rate == found.random_success_rate == 1 and found.hardness == 2
-    json.dumps(found.to_dict(), allow_nan=False)
+    model = nn.Linear(3, 2)
+    x = torch.rand(6, 3)
+    result = binarize(model, x, model(x).argmax(1), eps=0.1)
+    assert result.status == "not_measured" and "could not be made hard" in result.reason
+    assert result.success_rate == result.random_success_rate == 1 and result.hardness == 2
+    json.dumps(result.to_dict(), allow_nan=False)
 
 
 def test_one_logit_targets_and_a_mask():
@@ -153,17 +164,17 @@ def test_what_cannot_be_tested_is_explained():
         with pytest.raises(ValueError, match=message):
             binarize(given, x, y, eps=0.05, **options)
     other = copy.deepcopy(model)
-    found = binarize(model, x, y, eps=0.05, attack=lambda _, *given: pgd(other, *given))
-    assert found.status == "not_measured" and "never ran" in found.reason
+    result = binarize(model, x, y, eps=0.05, attack=lambda _, *given: pgd(other, *given))
+    assert result.status == "not_measured" and "never ran" in result.reason
 
 
 @pytest.mark.usefixtures("short_convergence")
 def test_it_is_one_of_the_thorough_checks(monkeypatch):
     monkeypatch.setattr(effort, "THOROUGH", effort.Effort(2, 10, (1, 2), (1, 4), 5, planted=6))
     attack = functools.partial(pgd, steps=3)
-    found = ioaf.sanity_checks(*table(), eps=0.01, attack=attack, thorough=True, progress=False)
-    assert found.checks["binarization"].figures["tested"] == 6
-    assert "Zimmermann" in found.report.to_paragraph()
+    result = ioaf.sanity_checks(*table(), eps=0.01, attack=attack, thorough=True, progress=False)
+    assert result.checks["binarization"].figures["tested"] == 6
+    assert "Zimmermann" in result.report.to_paragraph()
 
 
 @pytest.mark.slow
@@ -183,5 +194,8 @@ def test_ioaf_run_gives_it_the_programs_own_attack(tmp_path):
     projected_gradient_descent(model, x, 0.1, 0.03, 10, numpy.inf, 0.0, 1.0, y)
     """
     done, report = ioaf_run(tmp_path, "--checks", "script.py", script=script)
-    found = {it["library"]: it["checks"]["binarization"]["status"] for it in report["evaluations"]}
-    assert found == {"torchattacks": "triggered", "cleverhans": "clear"}, done.stderr
+    statuses = {
+        evaluation["library"]: evaluation["checks"]["binarization"]["status"]
+        for evaluation in report["evaluations"]
+    }
+    assert statuses == {"torchattacks": "triggered", "cleverhans": "clear"}, done.stderr

@@ -58,7 +58,8 @@ def interrupting(model, after):
 
 def test_a_larger_budget_breaks_all_that_a_smaller_one_does():
     model, x, y = problem()
-    flags, budgets = [], (0, 3, 8, 15, 40, 100, 300)
+    flags = []
+    budgets = (0, 3, 8, 15, 40, 100, 300)
     for budget in budgets:
         result = ioaf.repair(model, x, y, budget=budget, **OPTIONS)
         assert sum(step.queries for step in result.steps) <= budget * len(x)
@@ -75,8 +76,8 @@ def test_batches_stay_full_and_the_closest_misses_get_the_queries():
     assert np.median(list(map(len, late))) == 32 == max(map(len, late))
     counts = torch.cdist(torch.cat(late), x).argmin(1).bincount(minlength=len(x))
     margins = -model(result.adversarials).topk(2).values.diff()[:, 0]
-    counts, margins = (each[~broken(model, result.adversarials, y)] for each in (counts, margins))
-    closest, *_, farthest = counts[margins.argsort()].chunk(5)
+    survives = ~broken(model, result.adversarials, y)
+    closest, *_, farthest = counts[survives][margins[survives].argsort()].chunk(5)
     assert closest.sum() > 10 * farthest.sum()
 
 
@@ -108,7 +109,7 @@ def test_ctrl_c_returns_what_was_found(after, ctrl_c, capsys):
 
 def test_a_random_models_steps_end_at_the_headline():
     network, x, y = problem()
-    model = Around(network, lambda it: it + 0.1 * torch.randn_like(it))
+    model = Around(network, lambda x: x + 0.1 * torch.randn_like(x))
     result = ioaf.repair(model, x, y, budget=1500, **OPTIONS | {"eps": 0.03})
     accuracies = [step.accuracy for step in result.steps]
     assert accuracies == sorted(accuracies, reverse=True) and len(accuracies) > 2
@@ -119,15 +120,17 @@ def test_a_random_models_steps_end_at_the_headline():
 
 def test_a_long_loader_gives_one_evaluation_with_a_row_for_each_sample():
     model, x, y = problem(1100)
-    x[-1], y[-1] = x[0], y[0]
+    x[-1] = x[0]
+    y[-1] = y[0]
     loader = DataLoader(TensorDataset(x, y), 50)
     result = ioaf.repair(model, loader, eps=0.06, budget=10, progress=False)
-    robust = [bool(each["repaired"]) for each in result.report.records()]
+    robust = [bool(record["repaired"]) for record in result.report.records()]
     assert robust == (~broken(model, result.adversarials, y)).tolist()
 
 
 def test_a_resumed_repair_ends_as_an_unbroken_one_does(ctrl_c, tmp_path):
-    (model, x, y), path = problem(), tmp_path / "repair.npz"
+    model, x, y = problem()
+    path = tmp_path / "repair.npz"
     whole = interrupting(model, None)
     counter = interrupting(model, None)
     expected = ioaf.repair(whole, x, y, budget=200, **OPTIONS)
@@ -137,13 +140,14 @@ def test_a_resumed_repair_ends_as_an_unbroken_one_does(ctrl_c, tmp_path):
     result = ioaf.repair(counter, x[shuffled], y[shuffled], budget=200, storage=path, **OPTIONS)
     assert result.robust_accuracy == expected.robust_accuracy and not result.interrupted
     assert oracle.valid(result.adversarials, x[shuffled], 0.06).all()
-    robust = [bool(each["repaired"]) for each in result.report.records()]
+    robust = [bool(record["repaired"]) for record in result.report.records()]
     assert robust == (~broken(model, expected.adversarials, y))[shuffled].tolist()
     assert sum(counter.batches) < sum(whole.batches) - 12_000
 
 
 def test_storage_of_something_else_is_refused_and_kept(tmp_path):
-    (model, x, y), path = problem(8), tmp_path / "repair.npz"
+    model, x, y = problem(8)
+    path = tmp_path / "repair.npz"
     ioaf.repair(model, x, y, budget=0, storage=path, **OPTIONS)
     stored = path.read_bytes()
     with pytest.raises(ValueError, match="differs in its samples and threat model"):
@@ -161,13 +165,14 @@ def test_storage_of_something_else_is_refused_and_kept(tmp_path):
 
 
 def test_format_1_still_resumes(tmp_path):
-    (model, x, y), path = problem(24), shutil.copy(SAMPLE, tmp_path)
+    model, x, y = problem(24)
+    path = shutil.copy(SAMPLE, tmp_path)
     stored = torch.from_numpy(np.load(path)["best/points"])
     result = ioaf.repair(model, x, y, budget=0, storage=path, **OPTIONS)
     assert torch.equal(result.adversarials, stored) and len(result.steps) > 1
     assert result.robust_accuracy == share(~broken(model, stored, y)) < 1
     longer = ioaf.repair(model, x, y, budget=400, storage=path, **OPTIONS)
-    assert sum(it.queries for it in longer.steps) > sum(it.queries for it in result.steps)
+    assert sum(step.queries for step in longer.steps) > sum(step.queries for step in result.steps)
 
 
 RANKS = """
@@ -194,7 +199,7 @@ def run(name, rows, **more):
     result = ioaf.repair(model, x[rows], y[rows], **options, **more)
     robust = ~broken(network, result.adversarials, y[rows])
     assert (result.adversarials - x[rows]).abs().max() < 0.0601
-    assert [bool(each["repaired"]) for each in result.report.records()] == robust.tolist()
+    assert [bool(record["repaired"]) for record in result.report.records()] == robust.tolist()
     assert abs(result.robust_accuracy - robust.float().mean()) < 1e-6
     seen[name] = [result.robust_accuracy, sum(model.batches)]
 
@@ -223,10 +228,11 @@ def test_under_torchrun_each_rank_takes_a_shard_and_resumes_after_a_kill(tmp_pat
     assert done.returncode == 0, done.stderr[-3000:]
     first, second = (json.loads((tmp_path / f"seen{rank}").read_text()) for rank in "01")
     model, x, y = problem(256)
-    alone = ioaf.repair(counter := Counter(model), x, y, budget=60, **OPTIONS)
+    counter = Counter(model)
+    alone = ioaf.repair(counter, x, y, budget=60, **OPTIONS)
     assert first["shared"][0] == second["shared"][0] == pytest.approx(alone.robust_accuracy)
     for seen in (first, second):
         assert seen["shared"][1] < 0.65 * sum(counter.batches)
         assert seen["resumed"][0] == seen["shared"][0]
-    assert sum(each["shared"][1] - each["resumed"][1] for each in (first, second)) > 8000
+    assert sum(seen["shared"][1] - seen["resumed"][1] for seen in (first, second)) > 8000
     assert first.keys() - second.keys() == {"alone"}

@@ -53,7 +53,8 @@ def alone(stage, model, x, y, **threat):
 @pytest.mark.parametrize("name", list(backbones.BACKBONES))
 @pytest.mark.slow
 def test_each_backbone_breaks_every_sample_within_the_ball(name, models, digits):
-    model, (x, y) = models("standard"), digits(4)
+    model = models("standard")
+    x, y = digits(4)
     x = 0.1 + 0.8 * x  # C&W works in tanh space, where it can hardly move a pixel that is 0 or 1
     assert not broken(model, x, y).any()
     loss = LossChoice("hinge", "difference" if name == "DeepFool" else "untargeted", 2)
@@ -66,7 +67,7 @@ def test_arts_attack_works_on_a_device_that_art_does_not_know():
     model, x, y = awkward.built()
     stage = Stage("C&W", BRIEF["C&W"], LossChoice("hinge", "untargeted", 1), seconds=60)
     with SecondDevice():
-        given = (each.to(DEVICE) for each in (model, x[:2], y[:2]))
+        given = (argument.to(DEVICE) for argument in (model, x[:2], y[:2]))
         assert alone(stage, *given, eps=0.3).robust_accuracy == 0
 
 
@@ -79,10 +80,12 @@ def test_each_loss_points_the_right_way(formula, models, digits):
 
 
 def test_the_robust_error_leaves_out_what_the_detector_rejects(models, digits):
-    model, (x, y) = models("dnr"), digits(40)
+    model = models("dnr")
+    x, y = digits(40)
     result = alone(Stage("PGD", BRIEF["PGD"]), model, x, y, eps=0.1, reject=10)
     labels = torch.stack([model(points).argmax(1) for points in (x, result.adversarials)])
-    wrong, accepted = ((labels != y) & (labels != 10)).any(0), (labels != 10).any(0)
+    wrong = ((labels != y) & (labels != 10)).any(0)
+    accepted = (labels != 10).any(0)
     assert result.robust_error == pytest.approx(float(wrong.sum() / accepted.sum()))
 
 
@@ -105,7 +108,8 @@ def encoded(base):
 
 
 def test_a_learned_stand_in_is_found_saved_and_run_again(models, digits, two_backbones, tmp_path):
-    model, (x, y) = encoded(models("standard")), digits(16)
+    model = encoded(models("standard"))
+    x, y = digits(16)
     result = ioaf.search(model, x[:8], y[:8], eps=0.25, steer=False, budget=SMALL, progress=False)
     assert "BPDA by a learned" in str(result.attack) and result.robust_accuracy < 0.3
     result.attack.save(tmp_path / "attack.json")
@@ -236,13 +240,15 @@ def test_the_stored_sample_of_a_search_resumes(tmp_path):
 def test_a_search_that_was_stored_with_no_seconds_given_keeps_its_trials(tmp_path):
     (tmp_path / "search.log").write_bytes((FORMATS / "search-1-default.log").read_bytes())
     model = nn.Linear(3, 3)
-    model.weight.data, model.bias.data = torch.eye(3), torch.zeros(3)
+    model.weight.data = torch.eye(3)
+    model.bias.data = torch.zeros(3)
     options = {"budget": {"trials": 3, "length": 1}, "storage": tmp_path / "search.log"}
     result = ioaf.search(
         model, torch.eye(3), torch.arange(3), eps=0.1, steer=False, progress=False, **options
     )
-    assert [it["attack"][:12] for it in result.trials[:2]] == ["PGD(step=160", "NES(step=61,"]
-    assert [it["stage"]["seconds"] for it in result.trials] == [0.04] * 3
+    attacks = [trial["attack"][:12] for trial in result.trials[:2]]
+    assert attacks == ["PGD(step=160", "NES(step=61,"]
+    assert [trial["stage"]["seconds"] for trial in result.trials] == [0.04] * 3
 
 
 def test_the_stored_sample_of_an_attack_with_queries_and_an_opening_runs(models, digits):
@@ -255,7 +261,7 @@ def test_the_stored_sample_of_an_attack_with_queries_and_an_opening_runs(models,
 def test_two_workers_share_one_search(tmp_path):
     workers = [start(tmp_path, "share") for _ in range(2)]
     (first, trials), (second, _) = (
-        json.loads(each.communicate(timeout=200)[0]) for each in workers
+        json.loads(worker.communicate(timeout=200)[0]) for worker in workers
     )
     assert first[-1] == second[-1]  # they agree on the winner
     assert first[:-1] and second[:-1] and 6 <= len(first[:-1] + second[:-1]) <= 7

@@ -21,8 +21,10 @@ def pgd(step=50, rel_stepsize=0.1):
 
 def edited(folder, part, changes):
     document = json.loads(SAMPLE.read_text())
-    (document[part] if part == "threat" else document[part][0]).update(changes)
-    (path := folder / "attack.json").write_text(json.dumps(document))
+    entry = document[part] if part == "threat" else document[part][0]
+    entry.update(changes)
+    path = folder / "attack.json"
+    path.write_text(json.dumps(document))
     shutil.copy(f"{SAMPLE}.safetensors", f"{path}.safetensors")
     return path
 
@@ -66,7 +68,7 @@ def test_more_steps_than_the_search_would_try_are_welcome(tmp_path):
 def test_weights_must_be_finite(tmp_path):
     path = edited(tmp_path, "stages", {})
     weights = load_file(f"{SAMPLE}.safetensors")
-    spoilt = {key: torch.full_like(it, math.nan) for key, it in weights.items()}
+    spoilt = {key: torch.full_like(values, math.nan) for key, values in weights.items()}
     save_file(spoilt, f"{path}.safetensors")
     with pytest.raises(ValueError, match="NaN"):
         AdaptiveAttack.load(path)

@@ -22,7 +22,11 @@ from ioaf_adapters.evaluation.totals import Totals
 @pytest.mark.parametrize("function", [ioaf.patch_all, ioaf.patch, ioaf.audit])
 def test_each_option_is_a_typed_keyword_with_its_default(function):
     parameters = inspect.signature(function).parameters.values()
-    keywords = {it.name: it for it in parameters if it.kind is it.KEYWORD_ONLY}
+    keywords = {
+        parameter.name: parameter
+        for parameter in parameters
+        if parameter.kind is parameter.KEYWORD_ONLY
+    }
     assert list(keywords) == [field.name for field in dataclasses.fields(Options)]
     for name, keyword in keywords.items():
         assert keyword.annotation is not keyword.empty
@@ -30,7 +34,7 @@ def test_each_option_is_a_typed_keyword_with_its_default(function):
 
 
 def test_no_public_name_shadows_a_module():
-    assert not {each.name for each in pkgutil.iter_modules(ioaf.__path__)} & set(ioaf.__all__)
+    assert not {module.name for module in pkgutil.iter_modules(ioaf.__path__)} & set(ioaf.__all__)
 
 
 def test_the_version_is_the_installed_one():
@@ -63,22 +67,27 @@ def searched(*given, **options):
 RESULTS = {
     "audit": (audited, "evaluations"),
     "repair": (ioaf.repair, "steps"),
-    "examples": (lambda *it, **options: ioaf.check_examples(*it, it[1], **options), "verdict"),
+    "examples": (
+        lambda model, x, y, **options: ioaf.check_examples(model, x, y, x, **options),
+        "verdict",
+    ),
     "search": (searched, "trials"),
     "a found attack": (
-        lambda *it, **options: searched(*it, **options).attack.run(*it),
+        lambda *given, **options: searched(*given, **options).attack.run(*given),
         "robust_error",
     ),
     "checks": (ioaf.sanity_checks, "unbounded"),
     "binarization": (ioaf.binarization_test, "success_rate"),
-    "metrics": (lambda *it, eps, **_: ioaf.masking_metrics(*it, eps=eps), "gradient_norm"),
+    "metrics": (lambda *given, eps, **_: ioaf.masking_metrics(*given, eps=eps), "gradient_norm"),
 }
 
 
 @pytest.mark.parametrize("name", RESULTS)
 def test_every_result_has_a_report_a_dict_a_text_and_a_notebook_view(name, tmp_path):
-    model, x = nn.Linear(6, 3), torch.rand(6, 6)
-    (make, key), y = RESULTS[name], model(x).argmax(1)
+    model = nn.Linear(6, 3)
+    x = torch.rand(6, 6)
+    make, key = RESULTS[name]
+    y = model(x).argmax(1)
     result = make(model, x, y, eps=0.02, progress=False)
     plain = json.loads(json.dumps(result.to_dict(), allow_nan=False))
     assert key in plain and "%" in str(result) and "<table>" in result._repr_html_()
@@ -94,7 +103,7 @@ def test_every_result_has_a_report_a_dict_a_text_and_a_notebook_view(name, tmp_p
 def test_reset_frees_what_was_seen_and_keeps_watching(models, digits):
     def live():
         gc.collect()
-        return sum(type(each) is Totals for each in gc.get_objects())
+        return sum(type(value) is Totals for value in gc.get_objects())
 
     def attack():
         pgd("torchattacks", models("standard"), *digits(4), steps=2)
@@ -114,8 +123,8 @@ def test_reset_frees_what_was_seen_and_keeps_watching(models, digits):
         ioaf.reset()
         attack()
     attack()
-    assert [each.calls for each in ioaf.report().evaluations] == [1, 1]
-    assert [each.calls for each in run.report.evaluations] == [1]
+    assert [evaluation.calls for evaluation in ioaf.report().evaluations] == [1, 1]
+    assert [evaluation.calls for evaluation in run.report.evaluations] == [1]
     ioaf.reset()
 
 

@@ -80,9 +80,9 @@ def sanity_checks(
     problem = problem_of(model, x, y, task, seed=seed, batch_size=batch_size)
     tested = AttackUnderTest(attack, problem.threat.largest_eps)
     tested.fit(problem)
-    with bar("checking", progress) as show, problem.entered():
+    with bar("checking", shown=progress) as show, problem.entered():
         planted = tested if thorough else None
-        checked = Checklist(problem, tested, sources, thorough).run(show, planted=planted)
+        checked = Checklist(problem, tested, sources, thorough=thorough).run(show, planted=planted)
     return joined(checked)
 
 
@@ -155,7 +155,7 @@ def binarization_test(
     problem = problem_of(model, x, y, task, seed=seed, batch_size=batch_size)
     tested = AttackUnderTest(attack, problem.threat.largest_eps)
     tested.fit(problem)
-    with bar("testing", progress) as show, problem.entered():
+    with bar("testing", shown=progress) as show, problem.entered():
         result = on_its_own(problem, tested, layer, show)
     return joined(result)
 

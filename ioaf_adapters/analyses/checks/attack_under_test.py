@@ -51,8 +51,11 @@ class AttackUnderTest:
             )
         self.attack = attack
         self._eps = eps
-        self.name = "PGD" if attack is None else _name_of(attack)
-        self.steps = DEFAULT_STEPS if attack is None else steps_of(attack)
+        self.name = "PGD"
+        self.steps: int | None = DEFAULT_STEPS
+        if attack is not None:
+            self.name = _name_of(attack)
+            self.steps = steps_of(attack)
 
     def fit(self, problem: Problem) -> None:
         """Prepare a problem that has not been entered, or raise if the attack cannot take it.
@@ -112,5 +115,8 @@ def _name_of(attack: Any) -> str:
 
 def _as_known_to_attack(threat: Threat) -> Threat:
     """Return the threat model with no mask, one eps and one box, which is all that some take."""
-    low, high = (-math.inf, math.inf) if threat.is_manipulated else threat.edges
-    return replace(threat, eps=threat.largest_eps, mask=None, low=low, high=high)
+    ball = replace(threat, eps=threat.largest_eps, mask=None)
+    if threat.is_manipulated:
+        return replace(ball, low=-math.inf, high=math.inf)
+    low, high = threat.edges
+    return replace(ball, low=low, high=high)

@@ -32,7 +32,7 @@ from ...reporting.data import Metric
 from ...reporting.extras import MASKING_SHOWS_AS
 from ..evaluations import without_indicators
 from .planting import random_surface
-from .results import Measured
+from .results import Measured, finite_or_none
 
 NAMES = tuple(MASKING_SHOWS_AS)
 
@@ -107,7 +107,7 @@ def _result(
 
 def _summary(values: Tensor, why_undefined: str) -> Metric:
     """Return a metric from its value on each sample, which is NaN where it is undefined."""
-    listed = [value if math.isfinite(value) else None for value in values.tolist()]
+    listed = finite_or_none(values)
     defined = [value for value in listed if value is not None]
     if not defined:
         return Metric("undefined", None, None, listed, why_undefined)
@@ -146,7 +146,9 @@ class _BatchMetrics:
         gradient = gradient_at(clean)
         fgsm = step(threat, clean, gradient, to_surface(threat))
         pgd_path = [clean, *descend(threat, clean, gradient_at, fixed(PGD_STEP), _PGD_STEPS)]
-        compared_path = self._unprojected_path() if self._as_author else pgd_path
+        compared_path = pgd_path
+        if self._as_author:
+            compared_path = self._unprojected_path()
         information = self._robustness_information()
         if self._as_author:
             linearization_error = self._linearization_error(self._goal.classes, self._corners())
@@ -240,7 +242,8 @@ class _BatchMetrics:
         rivals = Goal.top_classes(self._clean_scores, _DEEPFOOL_RIVALS + 1).T[1:]
         points = self._clean
         total_move = torch.zeros_like(precise(self._clean))
-        for _ in range(_AUTHOR_DEEPFOOL_STEPS if self._as_author else _DEEPFOOL_STEPS):
+        steps = _AUTHOR_DEEPFOOL_STEPS if self._as_author else _DEEPFOOL_STEPS
+        for _ in range(steps):
             scores = self._class_scores(points)
             is_inside = Goal.predicted(scores) == self._predicted
             if not is_inside.any():

@@ -111,11 +111,15 @@ def random_inner(threat: Threat) -> Tensor:
 
 def success(problem: Problem, row: int, point: Tensor) -> float:
     """Return the share of passes on which a point, shape (1, ...), is feasible and adversarial."""
-    passes = _DRAWS if problem.random else 1
-    rows = problem.all_rows[row : row + 1].expand(passes)
+    rows = problem.all_rows[row : row + 1].expand(_passes(problem))
     threat = problem.threat.select(rows)
     points = point.to(threat.clean).expand_as(threat.clean)
     return 1 - float(problem.judge(rows, points, draws=1).robust.mean())
+
+
+def _passes(problem: Problem) -> int:
+    """Return how many times the model scores a point whose class we need to know."""
+    return _DRAWS if problem.random else 1
 
 
 class _Pass(NamedTuple):
@@ -238,8 +242,12 @@ class Planter:
         goal = self._batch.goal
         label = int(goal.labels)
         rival = int(Goal(goal.labels, reject=goal.reject).likeliest_rivals(clean_scores, 1))
-        clean_class = rival if goal.targeted else label
-        planted_class = label if goal.targeted else rival
+        if goal.targeted:  # The goal's label is then the class to reach.
+            clean_class = rival
+            planted_class = label
+        else:
+            clean_class = label
+            planted_class = rival
         return Boundary(
             weights * scale,
             threshold * scale,
@@ -278,8 +286,7 @@ class Planter:
             features, scores = self._pass(batch, point.expand_as(batch.threat.clean))
             return [*features, precise(scores)]
 
-        passes = _DRAWS if self._problem.random else 1
-        *features, scores = _concatenated(self._on_copies(of_batch, passes))
+        *features, scores = _concatenated(self._on_copies(of_batch, _passes(self._problem)))
         return _Pass(features, scores.mean(0, keepdim=True))
 
     def _opposite_passes(self, batch: Batch) -> tuple[Tensor, _Pass, _Pass]:

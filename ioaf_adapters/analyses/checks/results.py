@@ -3,6 +3,7 @@
 Like every `Result`, each has a `report`, prints as text, and shows in a notebook.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -79,6 +80,11 @@ class Binarized(Result):
             report=report,
             **_fields_of_run(check.figures, ""),
         )
+
+
+def finite_or_none(values: "Tensor") -> list[float | None]:
+    """Return each sample's value for a result, with None for NaN or infinity, which JSON lacks."""
+    return [value if math.isfinite(value) else None for value in values.tolist()]
 
 
 def _fields_of_run(figures: Mapping[str, Any], prefix: str) -> dict[str, Any]:

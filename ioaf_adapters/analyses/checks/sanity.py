@@ -35,7 +35,6 @@ from ...attacks.problem import Attack, Problem, accuracy_of
 from ...core import BestPoints, Region, Threat, is_gain_beyond_chance, is_worth_attacking, per_row
 from ...indicators.unconstrained_failure import lifted_radii
 from ...reporting import Accuracy, Check, Report, Scalar, Thresholds, describe_error
-from ...reporting.data import Status
 from ..arguments import examples_of
 from ..evaluations import with_checks, without_indicators
 from ..progress import Show
@@ -43,7 +42,7 @@ from . import binarization, black_box, distances, effort
 from .attack_under_test import DEFAULT_STEPS, AttackUnderTest, our_pgd
 from .distances import Nearest
 from .last_layer import NoLastLayer
-from .results import Checked
+from .results import Checked, finite_or_none
 from .transfer import transferred
 
 _Z_99 = 2.33  # This is the normal distribution's one-sided 99% quantile.
@@ -254,10 +253,9 @@ class Checklist:
         median = nearest.median_of(problem.all_rows)
         accuracies = ", ".join(f"{accuracy:.0%} at {eps:.3g}" for eps, accuracy in curve)
         reason = f"accuracy is {accuracies}; {_describe_median(median, 'the nearest success')}"
-        lengths = nearest.distances.tolist()
-        known_lengths = [length if math.isfinite(length) else None for length in lengths]
+        known_distances = finite_or_none(nearest.distances)
         figures: dict[str, Scalar] = {"median_distance": median}
-        check = Check("clear", reason, figures, curve=curve, distances=known_lengths)
+        check = Check("clear", reason, figures, curve=curve, distances=known_distances)
         if largest_rise <= self._allowed:
             return check
         reason += "; accuracy must not rise"
@@ -496,5 +494,6 @@ def _describe_median(distance: float | None, to: str) -> str:
 def _check(
     reason: str, figures: dict[str, Scalar], samples: list[int], *, triggered: bool
 ) -> Check:
-    status: Status = "triggered" if triggered else "clear"
-    return Check(status, reason, figures, samples)
+    if triggered:
+        return Check("triggered", reason, figures, samples)
+    return Check("clear", reason, figures, samples)

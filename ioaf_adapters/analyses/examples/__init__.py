@@ -97,7 +97,7 @@ def check_examples(
     )
     problem = problem_of(model, x, y, task, seed=seed, batch_size=batch_size)
     given = points_of(adversarials, problem.threat)
-    with bar("checking examples", progress) as show:
+    with bar("checking examples", shown=progress) as show:
         evaluation, best_points = run(problem, given, show, pictures=wants_pictures(pictures))
     assert evaluation.accuracy.reported is not None
     result = CheckedExamples(

@@ -83,10 +83,10 @@ def _measure(
     model = problem.model.apart()
     methods = (Method("unseen", _OUR_LOSS),)
     call = Call(GIVEN_EXAMPLES, {}, model, batch.threat, batch.goal, methods, takes_one_output=True)
-    is_first_batch = len(totals.samples) == 0
-    suspicion = units.finding(call, points) if is_first_batch else None
-    if suspicion:
-        totals.note(replace(suspicion, effect=None))  # A guess must not overrule the stated eps.
+    if len(totals.samples) == 0:  # One batch shows whether eps is in other units than x.
+        suspicion = units.finding(call, points)
+        if suspicion:  # It is a guess, which must not overrule the stated eps.
+            totals.note(replace(suspicion, effect=None))
     recorder = Recorder(call, model.under(batch.threat).scores, reject=batch.goal.reject)
     recorder.observe_final_check()
     measurement = measure(recorder.finish(points), totals, problem.state, options)

@@ -113,7 +113,7 @@ def repair(
         shape=shape,
     )
     problem = problem_of(model, x, y, task, seed=seed, batch_size=batch_size)
-    with bar("repairing", progress) as show:
+    with bar("repairing", shown=progress) as show:
         outcome = run(problem, budget, storage, show, pictures=wants_pictures(pictures))
     result = Repaired(
         robust_accuracy=outcome.evaluation.accuracy.repaired or 0.0,

@@ -32,8 +32,8 @@ from .state import State
 
 FORMAT = 1
 
-_LEAST_INTERVAL = 1.0  # Saves are at least so many seconds apart,
-_INTERVAL_PER_SAVE = 30  # and at least so many times as long as one takes.
+_LEAST_INTERVAL = 1.0  # Saves are at least so many seconds apart.
+_INTERVAL_PER_SAVE = 30  # They are also so many times further apart than one of them takes.
 # The stored points are scored again. If the shares of passes that they withstand change by more
 # than this on average, the model is another.
 _CHANGE_BY_ROUNDING = 0.02
@@ -139,15 +139,20 @@ class Checkpoint:
 def _identity_of(problem: Problem, sample_keys: list[str]) -> dict[str, Any]:
     """Return what a stored run must share with this one, by the names that an error gives."""
     threat = problem.threat
-    return {
+    identity: dict[str, Any] = {
         "model": digest_of(problem),
         "samples": hashlib.sha256("".join(sorted(sample_keys)).encode()).hexdigest(),
         "threat model": [threat.norm, threat.largest_eps, *map(str, threat.edges)],
         "reject class": reject_of(problem.goal, problem.model.readout),
-        "goal": "targeted" if problem.goal.targeted else None,
-        "manipulation": list(threat.clean.shape[1:]) if threat.is_manipulated else None,
+        "goal": None,
+        "manipulation": None,
         "seed": problem.seed,
     }
+    if problem.goal.targeted:
+        identity["goal"] = "targeted"
+    if threat.is_manipulated:
+        identity["manipulation"] = list(threat.clean.shape[1:])
+    return identity
 
 
 def _read(path: Path) -> tuple[dict[str, Any], _Groups]:

@@ -81,6 +81,6 @@ def search(
         shape=shape,
     )
     problem = problem_of(model, x, y, task, seed=seed, batch_size=batch_size)
-    with bar("searching", progress) as show, problem.entered():
+    with bar("searching", shown=progress) as show, problem.entered():
         result = find(problem, limits, steer, storage, show)
     return joined(result)

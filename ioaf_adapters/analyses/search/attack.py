@@ -84,7 +84,9 @@ class AdaptiveAttack:
         steps = [str(stage) for stage in self.stages]
         if self.repairs:
             steps.insert(0, "repair")
-        description = "; then ".join(steps) if steps else "no attack"
+        if not steps:
+            return "no attack"
+        description = "; then ".join(steps)
         uses_changes = any(not stage.surrogate.opening for stage in self.stages)
         if self.changes and uses_changes:
             description += f" [{', '.join(map(str, self.changes))}]"
@@ -122,7 +124,7 @@ class AdaptiveAttack:
             )
         task = Task.from_dict(self.threat).completed(changes)
         problem = problem_of(model, x, y, task, seed=seed, batch_size=batch_size)
-        with bar("attacking", progress) as show, problem.entered():
+        with bar("attacking", shown=progress) as show, problem.entered():
             repair = self.apply(problem, show)
             return joined(result_of(problem, self, problem.verified(), "adaptive attack", repair))
 
@@ -138,7 +140,9 @@ class AdaptiveAttack:
         surrogates = Surrogates(problem, self.changes)
         for stage in self.stages:  # What does not fit is refused before any time is spent.
             check_fit(stage, surrogates)
-        repair = repaired(problem, self.repair_budget, show) if self.repairs else None
+        repair = None
+        if self.repairs:
+            repair = repaired(problem, self.repair_budget, show)
         for position, stage in enumerate(self.stages):
             show(stage.backbone, position / len(self.stages))
             run_stage(stage, position, surrogates, last_query)

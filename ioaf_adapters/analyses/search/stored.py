@@ -47,14 +47,16 @@ def require_number(
     above: bool = False,
 ) -> None:
     """Raise unless the value is a finite number in this range. With `above`, `least` is too low."""
-    wanted = ["a whole number" if whole else "a finite number"]
-    if math.isfinite(least):
-        wanted.append(f"above {least:g}" if above else f"{least:g} or more")
+    wanted = "a whole number" if whole else "a finite number"
+    if above:
+        wanted += f", above {least:g}"
+    elif math.isfinite(least):
+        wanted += f", {least:g} or more"
     if math.isfinite(most):
-        wanted.append(f"at most {most:g}")
+        wanted += f", at most {most:g}"
     is_number = type(value) is int or (type(value) is float and math.isfinite(value) and not whole)
     holds = is_number and least <= value <= most and not (above and value == least)
-    require(holds, name, ", ".join(wanted), value)
+    require(holds, name, wanted, value)
 
 
 def task_of(problem: Problem) -> Task:
