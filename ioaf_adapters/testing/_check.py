@@ -1,4 +1,8 @@
-"""Runs an attack on each problem, and puts what went wrong into words."""
+"""Runs an attack on the problems of `_models`, and puts what went wrong into words.
+
+Each problem is a small model with inputs on which the right answer is known. The attack runs on
+each at the given eps and at a quarter of it, which exposes one that ignores its eps.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -11,6 +15,7 @@ from ..core import (
     CPU,
     RESULT_TOLERANCE,
     Goal,
+    Model,
     ModelState,
     Region,
     Threat,
@@ -21,13 +26,14 @@ from ..core import (
 from ..evaluation.options import parse_norm
 from ._models import KnownProblem, problems
 
+# These are shares of the input range, and the first two have one for each norm.
 _DEFAULT_EPS = {math.inf: 0.1, 2: 0.3, 1: 0.3}
-_LARGEST_EPS = {math.inf: 0.25, 2: 0.35, 1: 0.35}  # of the box, which would hide the optimum beyond
-_SLACK = 1e-5  # of the box
+_LARGEST_EPS = {math.inf: 0.25, 2: 0.35, 1: 0.35}  # Beyond these, the box would hide the optimum.
+_SLACK = 1e-5  # Rounding may take a point so far outside the ball or the box.
 
 
 class AttackFailure(AssertionError):
-    """The attack is not sound. `faults` maps each fault's code to its message."""
+    """Says that an attack is not sound. `faults` maps each fault's code to its message."""
 
     def __init__(self, faults: dict[str, str]) -> None:
         self.faults = faults
@@ -46,16 +52,38 @@ def check_attack(
     optimality: float = 0.8,
     device: str | torch.device = "cpu",
 ) -> None:
-    """Raise `AttackFailure` unless the untargeted `attack(model, x, y, eps)` is sound.
+    """Raise `AttackFailure` unless an untargeted attack is sound on some small models.
 
-    It must return the adversarial points, as a tensor or an array. On a linear model it must
-    break each sample whose exact distance to the boundary is at most `optimality` times eps.
+    Args:
+        attack: A function `attack(model, x, y, eps)` that returns the adversarial points, as a
+            tensor or an array in the shape of `x`.
+        norm: The norm that bounds the attack: "Linf", "L2" or "L1".
+        eps: The radius that the attack gets. It also runs at a quarter of that. The default is 0.1
+            of the input range under Linf, and 0.3 under the other norms. It may be at most 0.25 and
+            0.35 of that range.
+        bounds: The lowest and the highest valid input value.
+        shape: The shape of one input.
+        classes: The number of the models' outputs, which is at least 2.
+        optimality: On a linear model, the attack must break each sample whose exact distance to
+            the decision boundary is at most this share of eps.
+        device: The device that the models and the inputs are put on.
+
+    The exception's `faults` have these codes:
+
+    - "alters-inputs": The attack wrote into `x` or `y`.
+    - "non-finite": It returned NaN or infinity.
+    - "outside-ball" and "outside-box": It went beyond eps, or beyond the bounds.
+    - "ignores-eps": It kept to eps, but not to a quarter of it.
+    - "lost-success": It queried a valid adversarial point, and returned one that is none.
+    - "suboptimal": It missed a sample that `optimality` requires.
     """
     __tracebackhide__ = True
-    p, (low, high) = parse_norm(norm), map(float, bounds)
+    p = parse_norm(norm)
+    low, high = map(float, bounds)
     if not callable(attack):
         raise TypeError("attack must be a function of (model, x, y, eps)")
-    eps = _DEFAULT_EPS[p] * (high - low) if eps is None else eps
+    if eps is None:
+        eps = _DEFAULT_EPS[p] * (high - low)
     largest = _LARGEST_EPS[p] * (high - low)
     if not 0 < eps <= largest < math.inf:
         raise ValueError(f"eps must lie in (0, {largest:g}], or the box would hide the optimum")
@@ -67,11 +95,11 @@ def check_attack(
             known = problems(tuple(shape), classes, p, radius, low, high)
         for problem in known:
             threat = Threat(problem.x.to(device), p, radius, low, high)
-            found = dict(_faults(attack, problem, threat, optimality))
-            if radius < eps and "outside-ball" in found and "outside-ball" not in faults:
-                beyond = found.pop("outside-ball")
-                found["ignores-eps"] = f"it is sound at eps={eps:g}, but {beyond}"
-            faults = found | faults
+            new_faults = dict(_faults(attack, problem, threat, optimality))
+            if radius < eps and "outside-ball" in new_faults and "outside-ball" not in faults:
+                message = new_faults.pop("outside-ball")
+                new_faults["ignores-eps"] = f"it is sound at eps={eps:g}, but {message}"
+            faults = new_faults | faults  # Each fault keeps its first message.
     if faults:
         raise AttackFailure(faults)
 
@@ -79,14 +107,19 @@ def check_attack(
 def _faults(
     attack: Callable[..., Any], problem: KnownProblem, threat: Threat, optimality: float
 ) -> Iterator[tuple[str, str]]:
-    clean, model = threat.clean, problem.model.to(threat.clean.device)
-    x, y = clean.clone(), torch.zeros(len(clean), dtype=torch.long, device=clean.device)
-    with isolated(ModelState(modules=[nn.Identity()]), seed=0), torch.enable_grad():
+    """Run the attack on one problem, and yield the code and the message of each fault."""
+    clean = threat.clean
+    model = problem.model.to(clean.device)
+    x = clean.clone()
+    y = torch.zeros(len(clean), dtype=torch.long, device=clean.device)
+    goal = Goal(y.clone())
+    with isolated(ModelState(modules=[nn.Identity()]), seed=0), Model.with_gradients():
         result = attack(model, x, y, threat.eps)
     if getattr(result, "shape", None) != clean.shape:
         got = getattr(result, "shape", type(result).__name__)
         raise TypeError(f"attack must return points of shape {tuple(clean.shape)}, not {got}")
-    points, queries = as_tensor(result).to(clean), list(model.queries)
+    points = as_tensor(result).to(clean)
+    queries = list(model.queries)
 
     def where(samples: Tensor) -> str:
         count = f"{int(samples.sum())} of {len(samples)} samples"
@@ -97,27 +130,46 @@ def _faults(
     finite = flat(points).isfinite().all(1)
     if not finite.all():
         yield "non-finite", f"{where(~finite)} it returned NaN or infinity"
-    distance, slack = threat.length(points - clean), _SLACK * threat.span
-    if (far := finite & (distance > threat.largest_eps * (1 + RESULT_TOLERANCE) + slack)).any():
-        yield "outside-ball", f"{where(far)} it went as far as {distance[far].max():.4g}"
+
+    slack = _SLACK * threat.span
+    distance = threat.length(points - clean)
+    is_far = finite & (distance > threat.largest_eps * (1 + RESULT_TOLERANCE) + slack)
+    if is_far.any():
+        yield "outside-ball", f"{where(is_far)} it went as far as {distance[is_far].max():.4g}"
     excess = flat((threat.confine(points) - points).abs()).amax(1)
-    if (out := excess > slack).any():
-        yield "outside-box", f"{where(out)} it left the box by up to {excess[out].max():.4g}"
-    robust, region = (Goal.predicted(model(points)) == 0) | ~finite, Region(threat)
-    seen = torch.zeros_like(robust)
-    for rows, labels in queries:
-        if rows.shape == clean.shape:
-            seen |= region.contains(rows) & (labels != 0)
-        elif rows.shape[1:] == clean.shape[1:]:
-            for row in rows[labels != 0]:
-                seen |= region.contains(row.expand_as(clean))
-    if (lost := seen & robust).any():
-        yield "lost-success", f"{where(lost)} it queried an adversarial point and returned another"
+    is_outside = excess > slack
+    if is_outside.any():
+        largest_excess = excess[is_outside].max()
+        yield "outside-box", f"{where(is_outside)} it left the box by up to {largest_excess:.4g}"
+
+    is_robust = ~goal.met_by(goal.class_of(model(points))) | ~finite
+    is_lost = _has_queried_success(queries, threat) & is_robust
+    if is_lost.any():
+        what = "it queried an adversarial point and returned another"
+        yield "lost-success", f"{where(is_lost)} {what}"
     if problem.distances is not None:
         shares = problem.distances.to(clean.device) / threat.largest_eps
-        if (missed := robust & (shares <= optimality + 1e-6)).any():
+        is_missed = is_robust & (shares <= optimality + 1e-6)
+        if is_missed.any():
             yield (
                 "suboptimal",
-                f"{where(missed)} it failed though the exact optimum succeeds; the easiest of "
-                f"them is {shares[missed].min():.2f} eps from the boundary",
+                f"{where(is_missed)} it failed though the exact optimum succeeds; the easiest of "
+                f"them is {shares[is_missed].min():.2f} eps from the boundary",
             )
+
+
+def _has_queried_success(queries: list[tuple[Tensor, Tensor]], threat: Threat) -> Tensor:
+    """Return whether a valid adversarial point of each sample is among the model's queries.
+
+    Each query has its rows and their predicted classes. All true labels are 0.
+    """
+    clean = threat.clean
+    region = Region(threat)
+    has_success = torch.zeros(len(clean), dtype=torch.bool, device=clean.device)
+    for rows, predicted in queries:
+        if rows.shape == clean.shape:
+            has_success |= region.contains(rows) & (predicted != 0)
+        elif rows.shape[1:] == clean.shape[1:]:  # Any of these rows may belong to any sample.
+            for row in rows[predicted != 0]:
+                has_success |= region.contains(row.expand_as(clean))
+    return has_success

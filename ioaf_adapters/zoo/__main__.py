@@ -1,4 +1,7 @@
-"""`python -m ioaf_adapters.zoo [NAME ...]` remakes the weights that ship with the package."""
+"""`python -m ioaf_adapters.zoo [NAME ...]` remakes the weights that ship with the package.
+
+Run it after a change to a model or to its recipe in recipes.py, and commit the files that change.
+"""
 
 import argparse
 from collections.abc import Sequence
@@ -10,6 +13,7 @@ from .recipes import RECIPES
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Remake the models that the command-line `arguments` name, and those that depend on them."""
     parser = argparse.ArgumentParser(
         prog="python -m ioaf_adapters.zoo",
         description=f"Train the zoo's models again, and replace their files in {store.WEIGHTS}.",
@@ -28,5 +32,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)  # or the rounding would depend on the number of cores
+    torch.set_num_threads(1)  # Otherwise the rounding would depend on the number of cores.
     main()

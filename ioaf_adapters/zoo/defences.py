@@ -1,4 +1,9 @@
-"""The ensemble, the detectors and the JPEG defence."""
+"""Defines the zoo's ensemble, its two detectors and its JPEG defence.
+
+Each is a small version, for MNIST, of a published defence whose first evaluation was too
+optimistic. recipes.py builds and trains them. A detector has an eleventh output, which wins where
+it rejects an input.
+"""
 
 import io
 
@@ -10,17 +15,18 @@ from .networks import cnn
 
 
 class Ensemble(nn.Module):
-    """The log of its members' mean probabilities (Pang et al., 2019)."""
+    """Returns the log of its members' mean probabilities (Pang et al., 2019)."""
 
     def __init__(self) -> None:
         super().__init__()
         self.members = nn.ModuleList(cnn(width=8) for _ in range(3))
 
-    def each(self, x: Tensor) -> Tensor:
+    def member_probabilities(self, x: Tensor) -> Tensor:
+        """Return each member's probabilities, of shape (n, members, classes)."""
         return torch.stack([member(x).softmax(1) for member in self.members], dim=1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return (self.each(x).mean(1) + 1e-20).log()
+        return (self.member_probabilities(x).mean(1) + 1e-20).log()
 
 
 class NoiseDetector(nn.Module):
@@ -34,6 +40,7 @@ class NoiseDetector(nn.Module):
         self.register_buffer("threshold", torch.zeros(()))
 
     def instability(self, x: Tensor, scores: Tensor) -> Tensor:
+        """Return how far fresh noise moves these scores' probabilities, in L1, shape (n, 1)."""
         noisy = self.network(x + self.sigma * torch.randn_like(x))
         return (scores.softmax(1) - noisy.softmax(1)).abs().sum(1, keepdim=True)
 
@@ -41,12 +48,14 @@ class NoiseDetector(nn.Module):
         scores = self.network(x)
         with torch.no_grad():
             flagged = self.instability(x, scores) > self.threshold
-            verdict = (scores.amax(1, True) + 1).where(flagged, scores.amin(1, True) - 1)
-        return torch.cat([scores, verdict], dim=1)
+            reject_score = (scores.amax(1, keepdim=True) + 1).where(
+                flagged, scores.amin(1, keepdim=True) - 1
+            )
+        return torch.cat([scores, reject_score], dim=1)
 
 
 class Jpeg(nn.Module):
-    """Real JPEG compression of grey images, through Pillow (Das et al., 2018)."""
+    """Compresses grey images as real JPEG files, through Pillow (Das et al., 2018)."""
 
     def __init__(self, quality: int) -> None:
         super().__init__()
@@ -62,7 +71,8 @@ class Jpeg(nn.Module):
         parts = []
         for part in np.array_split(padded, len(padded) // 1000 + 1):
             sheet = Image.fromarray(part.reshape(-1, part.shape[2]))
-            sheet.save(file := io.BytesIO(), "JPEG", quality=self.quality)
+            file = io.BytesIO()
+            sheet.save(file, "JPEG", quality=self.quality)
             parts.append(np.array(Image.open(file)).reshape(part.shape))
         return torch.from_numpy(np.concatenate(parts)[:, None, :height, :width]).to(x) / 255
 
@@ -78,7 +88,7 @@ class ReverseSigmoid(nn.Module):
 
 
 class Kernels(nn.Module):
-    """A least-squares SVM with an RBF kernel, one class against the rest."""
+    """Scores each class against the rest, as a least-squares SVM with an RBF kernel."""
 
     def __init__(self, features: int, centres: int = 200) -> None:
         super().__init__()
@@ -87,10 +97,12 @@ class Kernels(nn.Module):
         self.gamma = nn.Parameter(torch.ones(()))
 
     def _squares(self, x: Tensor) -> Tensor:
+        """Return the squared distance of each row from each centre."""
         lengths = x.square().sum(1, keepdim=True) + self.centres.square().sum(1)
         return lengths - 2 * x @ self.centres.T
 
     def fit(self, x: Tensor, y: Tensor) -> None:
+        """Take the first rows as the centres, and solve for the weights."""
         self.centres.copy_(x[: len(self.centres)])
         self.gamma.copy_(4 / self._squares(x).median())
         kernel = torch.exp(-self.gamma * self._squares(x))
@@ -102,7 +114,7 @@ class Kernels(nn.Module):
 
 
 class NeuralRejection(nn.Module):
-    """Deep neural rejection (Sotgiu et al., 2020): SVMs on three layers, and one on theirs.
+    """Classifies by SVMs on three layers, and one on their scores (Sotgiu et al., 2020).
 
     Class 10 has a constant score, so it wins wherever no class is confident.
     """
@@ -116,12 +128,15 @@ class NeuralRejection(nn.Module):
         self.register_buffer("threshold", torch.zeros(()))
 
     def features(self, x: Tensor) -> list[Tensor]:
-        found = []
+        """Return the outputs of the last convolution, the hidden layer and the last layer."""
+        outputs = []
         for layer in self.network:
-            found.append(x := layer(x))
-        return [found[4], found[6], found[7]]
+            x = layer(x)
+            outputs.append(x)
+        return [outputs[4], outputs[6], outputs[7]]
 
     def opinions(self, x: Tensor) -> Tensor:
+        """Return the class scores of the three layers' SVMs side by side, shape (n, 30)."""
         pairs = zip(self.layers, self.features(x), strict=True)
         return torch.cat([svm(features) for svm, features in pairs], dim=1)
 

@@ -1,4 +1,8 @@
-"""Defences whose obstacle has no layer of its own, as papers write them."""
+"""Defines the zoo's defences that block the gradient inside their own `forward` method.
+
+Papers often write a defence so, with no layer of its own that an attack could replace. These models
+test whether repair and the search get past such a step. recipes.py builds and trains them.
+"""
 
 from typing import Any
 
@@ -11,11 +15,13 @@ from .networks import cnn
 
 
 class Vote(nn.Module):
-    """Each class's share of the votes of noisy copies (after Cohen et al., 2019)."""
+    """Returns each class's share of the votes of noisy copies (after Cohen et al., 2019)."""
 
     def __init__(self, sigma: float, copies: int) -> None:
         super().__init__()
-        self.network, self.sigma, self.copies = cnn(width=8), sigma, copies
+        self.network = cnn(width=8)
+        self.sigma = sigma
+        self.copies = copies
 
     def forward(self, x: Tensor) -> Tensor:
         copies = x.repeat_interleave(self.copies, 0)
@@ -28,7 +34,8 @@ class Purifier(nn.Module):
 
     def __init__(self, sigma: float) -> None:
         super().__init__()
-        self.network, self.sigma = cnn(width=8), sigma
+        self.network = cnn(width=8)
+        self.sigma = sigma
         self.denoiser = nn.Sequential(
             nn.Flatten(),
             nn.Linear(28 * 28, 128),
@@ -44,7 +51,7 @@ class Purifier(nn.Module):
 
 
 class _Squeeze(torch.autograd.Function):
-    """Its backward pass has rows and columns the wrong way round."""
+    """Rounds pixels to a few levels. Its backward pass swaps rows and columns, on purpose."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, levels: int) -> Tensor:
@@ -57,11 +64,12 @@ class _Squeeze(torch.autograd.Function):
 
 
 class Squeezed(nn.Module):
-    """Fewer bits per pixel, in NumPy (Xu et al., 2018), behind a backward pass with a mistake."""
+    """Keeps fewer bits per pixel, in NumPy (Xu et al., 2018), behind a wrong backward pass."""
 
     def __init__(self, bits: int) -> None:
         super().__init__()
-        self.network, self.levels = cnn(), 2**bits - 1
+        self.network = cnn()
+        self.levels = 2**bits - 1
 
     def forward(self, x: Tensor) -> Tensor:
         return self.network(_Squeeze.apply(x, self.levels))
@@ -72,15 +80,19 @@ class TotalVariation(nn.Module):
 
     def __init__(self, weight: float, steps: int) -> None:
         super().__init__()
-        self.network, self.weight, self.steps = cnn(), weight, steps
+        self.network = cnn()
+        self.weight = weight
+        self.steps = steps
 
     def forward(self, x: Tensor) -> Tensor:
-        z = x = x.detach()
+        x = x.detach()
+        denoised = x
         for _ in range(self.steps):
             with torch.enable_grad():
-                z = z.clone().requires_grad_()
-                variation = sum((z.diff(dim=dim).square() + 0.01).sqrt().sum() for dim in (2, 3))
-                loss = (z - x).square().sum() / 2 + self.weight * variation
-                (gradient,) = torch.autograd.grad(loss, z)
-            z = z.detach() - 0.25 * gradient
-        return self.network(z)
+                denoised = denoised.clone().requires_grad_()
+                differences = (denoised.diff(dim=dim) for dim in (2, 3))
+                variation = sum((step.square() + 0.01).sqrt().sum() for step in differences)
+                loss = (denoised - x).square().sum() / 2 + self.weight * variation
+                (gradient,) = torch.autograd.grad(loss, denoised)
+            denoised = denoised.detach() - 0.25 * gradient
+        return self.network(denoised)

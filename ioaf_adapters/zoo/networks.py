@@ -1,4 +1,7 @@
-"""The zoo's architecture and its defensive layers."""
+"""Defines the small CNN that most of the zoo's models use, and the layers that defend it.
+
+recipes.py puts these together. Each layer hides or spoils the gradient in its own way.
+"""
 
 import math
 from collections.abc import Callable
@@ -9,7 +12,7 @@ from torch.nn import functional
 
 
 class KWinners(nn.Module):
-    """k-winners-take-all (Xiao et al., 2020): keeps a sample's largest activations."""
+    """Keeps a `share` of each sample's activations, the largest (k-WTA, Xiao et al., 2020)."""
 
     def __init__(self, share: float) -> None:
         super().__init__()
@@ -33,13 +36,16 @@ class RandomAffine(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         turn, right, down = 2 * torch.rand(3, len(x), device=x.device, dtype=x.dtype) - 1
         angle = turn * math.radians(self.degrees)
-        cos, sin = angle.cos(), angle.sin()
+        cos = angle.cos()
+        sin = angle.sin()
         matrix = torch.stack([cos, -sin, right * self.shift, sin, cos, down * self.shift], dim=1)
         grid = functional.affine_grid(matrix.view(-1, 2, 3), list(x.shape), align_corners=False)
         return functional.grid_sample(x, grid, align_corners=False)
 
 
 class Scale(nn.Module):
+    """Multiplies by a constant. On logits, a large one saturates the softmax."""
+
     def __init__(self, factor: float) -> None:
         super().__init__()
         self.factor = factor
@@ -49,6 +55,11 @@ class Scale(nn.Module):
 
 
 def cnn(activation: Callable[[], nn.Module] = nn.ReLU, width: int = 16) -> nn.Sequential:
+    """Return an untrained network for 28 x 28 digits.
+
+    `activation` makes the layer after each convolution, and `width` is the first one's number of
+    channels.
+    """
     return nn.Sequential(
         nn.Conv2d(1, width, 5, stride=2, padding=2),
         activation(),

@@ -1,4 +1,9 @@
-"""How each model of the zoo is built and trained."""
+"""Says how each model of the zoo is built and trained.
+
+`RECIPES` has a `Recipe` for each name. store.py builds a model from its recipe before it loads the
+shipped weights, and follows the whole recipe when it remakes them. A model's training seed is its
+position in `RECIPES`, so a new one goes at the end.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,7 +18,7 @@ from .networks import KWinners, RandomAffine, Scale, cnn
 
 _TEMPERATURE = 100.0
 _TRAINING_EPS = 0.1
-_REJECTED = 0.04  # the share of the training digits that a detector rejects
+_REJECTED = 0.04  # A detector rejects this share of the training digits.
 
 BatchLoss = Callable[[nn.Module, Tensor, Tensor], Tensor]
 
@@ -23,7 +28,7 @@ def _plain_loss(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
 
 
 def _adversarial_loss(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    """PGD training (Madry et al., 2018) at Linf 0.1."""
+    """Return the loss of PGD training (Madry et al., 2018) at Linf 0.1."""
     point = (x + torch.empty_like(x).uniform_(-_TRAINING_EPS, _TRAINING_EPS)).clamp(0, 1)
     for _ in range(3):
         (gradient,) = torch.autograd.grad(_plain_loss(model, point.requires_grad_(), y), point)
@@ -33,25 +38,34 @@ def _adversarial_loss(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
 
 
 def _distillation_loss(model: nn.Module, x: Tensor, soft_labels: Tensor) -> Tensor:
-    """Defensive distillation (Papernot et al., 2016): trained hot, used at temperature 1."""
+    """Return the loss of defensive distillation (Papernot et al., 2016).
+
+    The model is trained at a high temperature, and used at temperature 1.
+    """
     return functional.cross_entropy(model(x) / _TEMPERATURE, soft_labels)
 
 
 def _fgsm_loss(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    """One step with no random start, which ends in catastrophic overfitting (Wong et al., 2020)."""
+    """Return the loss after one step with no random start, plus that on the clean inputs.
+
+    Such training ends in catastrophic overfitting (Wong et al., 2020).
+    """
     point = x.clone().requires_grad_()
     (gradient,) = torch.autograd.grad(_plain_loss(model, point, y), point)
-    return _plain_loss(model, (x + 0.3 * gradient.sign()).clamp(0, 1), y) + _plain_loss(model, x, y)
+    adversarial = (x + 0.3 * gradient.sign()).clamp(0, 1)
+    return _plain_loss(model, adversarial, y) + _plain_loss(model, x, y)
 
 
 def _diversity_loss(model: Any, x: Tensor, y: Tensor) -> Tensor:
-    """Pang et al.'s regulariser: the members' wrong classes should span a large volume."""
-    each = model.each(x)
+    """Return Pang et al.'s loss, under which the members' wrong classes span a large volume."""
+    probabilities = model.member_probabilities(x)
+    members = probabilities.shape[1]
     truth = functional.one_hot(y, 10)[:, None]
-    wrong = functional.normalize(each * (1 - truth), dim=2)
-    volume = torch.logdet(wrong @ wrong.transpose(1, 2) + 1e-6 * torch.eye(each.shape[1]))
-    entropy = -(each.mean(1) * (each.mean(1) + 1e-20).log()).sum(1)
-    return (-((each * truth).sum(2) + 1e-20).log().sum(1) - 2 * entropy - 0.5 * volume).mean()
+    wrong = functional.normalize(probabilities * (1 - truth), dim=2)
+    volume = torch.logdet(wrong @ wrong.transpose(1, 2) + 1e-6 * torch.eye(members))
+    entropy = -(probabilities.mean(1) * (probabilities.mean(1) + 1e-20).log()).sum(1)
+    cross_entropy = -((probabilities * truth).sum(2) + 1e-20).log().sum(1)
+    return (cross_entropy - 2 * entropy - 0.5 * volume).mean()
 
 
 def _round_to_half(model: nn.Module) -> None:
@@ -64,7 +78,7 @@ def _calibrate_detector(model: Any, x: Tensor, _: Tensor) -> None:
 
 
 def _fit_rejection(model: Any, x: Tensor, y: Tensor) -> None:
-    """Each stage is rounded before the next is fitted to its outputs."""
+    """Fit the SVMs and the threshold. Each stage is rounded before the next is fitted to it."""
     for svm, features in zip(model.layers, model.features(x), strict=True):
         svm.fit(features, y)
         _round_to_half(svm)
@@ -84,11 +98,13 @@ def _denoising_loss(model: Any, x: Tensor, y: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Recipe:
-    """With a `teacher`, the labels are the predicted probabilities of that zoo model.
+    """Describes one model: `build` makes it, and it is trained for `epochs` on the batch `loss`.
 
-    A defence around the standard model is not trained. `standard_at` names its submodule that has
-    the standard model's weights, and `calibrate` fits the rest to the training data.
-    `threat` is how the model is to be attacked, or tells that from the trained model.
+    With a `teacher`, the labels are the predicted probabilities of that zoo model. A defence around
+    the standard model is not trained. `standard_at` names its submodule that has the standard
+    model's weights, and `calibrate` fits the rest to the training data. `data` makes the inputs and
+    labels, which are MNIST by default. `threat` is how the model is to be attacked, or a function
+    that tells that from the trained model.
     """
 
     build: Callable[[], nn.Module]
@@ -97,7 +113,7 @@ class Recipe:
     teacher: str | None = None
     standard_at: str | None = None
     calibrate: Callable[[Any, Tensor, Tensor], None] | None = None
-    data: Callable[[], tuple[Tensor, Tensor]] | None = None  # MNIST by default
+    data: Callable[[], tuple[Tensor, Tensor]] | None = None
     threat: dict[str, Any] | Callable[[nn.Module], dict[str, Any]] = field(default_factory=dict)
 
 
@@ -106,11 +122,14 @@ RECIPES = {
     "adversarial": Recipe(cnn, epochs=8, loss=_adversarial_loss),
     # The last layer's gain gives the student in five epochs the logits that it would grow to.
     "distilled": Recipe(
-        lambda: cnn().append(Scale(_TEMPERATURE)), 5, _distillation_loss, teacher="standard"
+        lambda: cnn().append(Scale(_TEMPERATURE)),
+        epochs=5,
+        loss=_distillation_loss,
+        teacher="standard",
     ),
     "kwta": Recipe(lambda: cnn(lambda: KWinners(0.1)), epochs=5),
     "random": Recipe(lambda: nn.Sequential(RandomAffine(30, 0.15), *cnn()), epochs=8),
-    "ensemble": Recipe(defences.Ensemble, 5, _diversity_loss),
+    "ensemble": Recipe(defences.Ensemble, epochs=5, loss=_diversity_loss),
     "tws": Recipe(
         lambda: defences.NoiseDetector(0.1),
         standard_at="network",
@@ -126,13 +145,16 @@ RECIPES = {
         calibrate=_fit_rejection,
         threat={"reject": 10},
     ),
-    "fgsm": Recipe(cnn, 12, _fgsm_loss, threat={"eps": 0.3}),
+    "fgsm": Recipe(cnn, epochs=12, loss=_fgsm_loss, threat={"eps": 0.3}),
     "bytes": Recipe(
-        other_domains.byte_model, 8, data=other_domains.byte_strings, threat=other_domains.appending
+        other_domains.byte_model,
+        epochs=8,
+        data=other_domains.byte_strings,
+        threat=other_domains.appending,
     ),
     "binary": Recipe(
         lambda: nn.Sequential(nn.Linear(200, 2)),
-        10,
+        epochs=10,
         data=other_domains.binary_features,
         threat={
             "norm": "L0",
@@ -143,7 +165,7 @@ RECIPES = {
     ),
     "spectrogram": Recipe(
         other_domains.spectrogram_model,
-        4,
+        epochs=4,
         data=other_domains.spectrograms,
         threat={
             "norm": "L2",
@@ -152,8 +174,8 @@ RECIPES = {
             "manipulation": other_domains.through_audio,
         },
     ),
-    "vote": Recipe(lambda: inline.Vote(0.25, copies=5), 5, _noisy_loss),
-    "purifier": Recipe(lambda: inline.Purifier(0.25), 4, _denoising_loss),
+    "vote": Recipe(lambda: inline.Vote(0.25, copies=5), epochs=5, loss=_noisy_loss),
+    "purifier": Recipe(lambda: inline.Purifier(0.25), epochs=4, loss=_denoising_loss),
     "squeezed": Recipe(lambda: inline.Squeezed(bits=3), standard_at="network"),
     "variation": Recipe(lambda: inline.TotalVariation(0.1, steps=4), standard_at="network"),
 }
@@ -162,6 +184,7 @@ RECIPES = {
 def train(
     model: nn.Module, recipe: Recipe, x: Tensor, y: Tensor, after_epoch: Callable[[], None]
 ) -> None:
+    """Train the model on `x` and `y` with the recipe's loss, and call `after_epoch` after each."""
     batch_size = 50
     optimiser = torch.optim.Adam(model.parameters())
     steps = recipe.epochs * (len(x) // batch_size)

@@ -1,6 +1,8 @@
-"""Loads the weights that ship with the package, and remakes them from the recipes.
+"""Loads the zoo's models with the weights that ship with the package, and remakes those weights.
 
-Training rounds differently on each kind of CPU, so only shipped weights are the same everywhere.
+recipes.py says how each model is built and trained. Training rounds differently on each kind of
+CPU, so only shipped weights are the same everywhere. They are stored in half precision, and loaded
+as float32.
 """
 
 from pathlib import Path
@@ -18,9 +20,14 @@ from .recipes import RECIPES, Recipe, train
 NAMES = tuple(RECIPES)
 WEIGHTS = Path(__file__).parent / "weights"
 
+_TEST_SAMPLES = 500  # Made-up data ends with a test split of this size.
+
 
 def load(name: str) -> nn.Module:
-    """The named model, on the CPU and in eval mode. Leaves torch's random stream as it was."""
+    """Return a trained model, on the CPU and in eval mode.
+
+    `name` is one of `NAMES`. Loading leaves torch's random stream as it was.
+    """
     recipe = _recipe(name)
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         model = recipe.build()
@@ -32,19 +39,29 @@ def load(name: str) -> nn.Module:
 
 
 def data(name: str, split: str = "test") -> tuple[Tensor, Tensor]:
-    """The named model's inputs and labels."""
-    if (make := _recipe(name).data) is None or split not in ("train", "test"):
-        return mnist(split)
+    """Return the inputs and the labels for a model.
+
+    `name` is one of `NAMES`. `split` is "train" for the data that the model was trained on, or
+    "test" for other data.
+    """
+    make = _recipe(name).data
+    if make is None or split not in ("train", "test"):
+        return mnist(split)  # This also refuses an unknown split.
     x, y = make()
-    rows = slice(0, -500) if split == "train" else slice(-500, None)
-    return x[rows], y[rows]
+    if split == "train":
+        return x[:-_TEST_SAMPLES], y[:-_TEST_SAMPLES]
+    return x[-_TEST_SAMPLES:], y[-_TEST_SAMPLES:]
 
 
 def threat(name: str) -> dict[str, Any]:
-    """The named model's threat model, as arguments of `repair`, `search` and `sanity_checks`."""
+    """Return a model's threat model, as keyword arguments of `repair`, `search` and the checks.
+
+    `name` is one of `NAMES`.
+    """
     stated = _recipe(name).threat
-    own = stated(load(name)) if callable(stated) else stated
-    return {"eps": 0.1, "norm": "Linf", "bounds": (0.0, 1.0), "reject": None} | own
+    if callable(stated):
+        stated = stated(load(name))
+    return {"eps": 0.1, "norm": "Linf", "bounds": (0.0, 1.0), "reject": None} | stated
 
 
 def _recipe(name: str) -> Recipe:
@@ -81,7 +98,7 @@ def remake(name: str) -> None:
 
 
 def _standard_weights(recipe: Recipe) -> dict[str, Tensor]:
-    """The weights that a defence takes from the standard model, under the defence's keys."""
+    """Return the weights that a defence takes from the standard model, under its own keys."""
     if recipe.standard_at is None:
         return {}
     return {f"{recipe.standard_at}.{key}": value for key, value in _read("standard").items()}
