@@ -1,6 +1,8 @@
 """Finds and records hand-written attacks, and sees how a program scores an attack's results.
 
-A *query* is one pass of the model. `observing` reports each, and the rest goes in five steps:
+A hand-written attack belongs to no library, so nothing tells us its inputs, its labels or its
+threat model. We work them out from what the program computes. A *query* is one forward pass of the
+model. The subpackage `observing` reports each query, and the rest goes in five steps:
 
 1. `origin` traces a query to its clean inputs, and `labels` to its labels.
 2. `discovery` keeps the first queries on those inputs, until `following` shows them to be an

@@ -1,14 +1,26 @@
-"""A hand-written attack, joined to the watched call that measures it."""
+"""Takes one call of a hand-written attack from its first recorded query to its evaluation.
+
+`discovery` and `named` create a `HandwrittenAttack` once they know that some function attacks some
+samples. Its `Loop` records the attack's queries, which are its forward passes. When the result is
+known, `close` has the call measured as a library's would be, through a `WatchedCall`.
+
+We have only inferred the labels and the threat model, so the accuracy should come from the program.
+Each evaluation has a *ledger* that collects how the program scored each sample. `close` adds the
+call to it, with any reason why our own scoring must not stand in for the program's. A model that
+does not seem to be a classifier is listed as not covered.
+"""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from types import FrameType
 
 import torch
 from torch import Tensor
 
-from ..core import in_modes, losses, state_of, unwatched
+from ..core import Goal, in_modes, losses, state_of, unwatched
 from ..core.autocast import under_autocast
+from ..core.sample_identity import quick_digests
 from ..evaluation.counting import Evidence, Way
 from ..evaluation.identity import Site
 from ..evaluation.ledger import Ledger, scored_otherwise
@@ -22,18 +34,19 @@ from . import scoring
 from .description import Describer, Description
 from .early_queries import EarlyQueries
 from .function import Function
-from .input_candidates import Reading, marks
+from .input_candidates import InputGuess
 from .loop import Loop
-from .matching import Sighting, are_alike, is_near, is_tidied
+from .matching import MatchedRows, are_alike, is_near, is_tidied
 from .observing import threads
 from .observing.query import Query
-from .results import Returned, arrays_in, find
+from .results import Returned, arrays_in, find_result
 from .series import Series
 from .skipped import CleanScores
 from .space import fitted
 from .unaccounted import source_at
 
-_COMPARED_ROWS = 8
+_COMPARED_ROWS = 8  # So many rows are scored again, to see whether the model has changed.
+
 _NO_CLASSIFIER = (
     "the model gives {} for each input, and we saw no loss or comparison treat that as class "
     "scores. So this is no classifier, as far as we can tell, and we check only classifiers"
@@ -57,35 +70,44 @@ _UNSURE_TASK = (
 
 
 class HandwrittenAttack:
-    """One call of a hand-written attack, from its first recorded query until it is measured.
+    """Holds one call of a hand-written attack, from its first recorded query until it is measured.
 
-    `value` is what its function has returned, and `returned` is the result that we found in that.
+    `value` is what its function has returned, or None while that is running. `returned` is the
+    result that we found in that value, if any.
     """
 
     def __init__(
         self,
         early: EarlyQueries,
-        step: tuple[Sighting, Sighting],
+        step: tuple[MatchedRows, MatchedRows],
         frame: FrameType,
         watching: Watching,
-        given: StatedThreat,
+        stated: StatedThreat,
         named_at: Site | None = None,
     ) -> None:
-        """The attack is the function in this `frame`. In `step`, one query follows the other."""
+        """Begin to record the function in this `frame`, and catch up on its `early` queries.
+
+        `step` has two queries, of which the second has moved on from the first. `stated` is what
+        the user has stated of the threat model. `named_at` is the line of the call, if the user has
+        named the function.
+        """
         TRANSCRIPT.note_attack()
         first = early.within(frame)[0][0].query
-        function = Function(frame, first if first.takes_gradient else step[0].query)
+        first_step = first if first.takes_gradient else step[0].query
+        function = Function(frame, first_step)
         site = named_at or function.site
-        series = watching[0].series.setdefault((site.path, site.line, function.name), Series())
-        self.loop = loop = Loop(early, step, function, series, given)
+        session, _ = watching
+        series = session.series.setdefault((site.path, site.line, function.name), Series())
+        loop = Loop(early, step, function, series, stated)
+        self.loop = loop
         self.watched = WatchedCall(source_at(site, function.name, len(loop.clean)), *watching)
         self.callers = first.frames
         self.returned: Returned | None = None
         self.value: object = None
         self.is_changed = False  # The program scores a changed copy of the result.
         self._is_named = named_at is not None
-        self._width = 1 if loop.network.readout.is_single else first.scores.shape[1]
-        self._describer = Describer(loop, series, given, self.watched)
+        self._outputs = 1 if loop.network.readout.is_single else Goal.class_count(first.scores)
+        self._describer = Describer(loop, series, stated, self.watched)
         state = state_of(loop.network.parts)
         self._modes = state.modes()  # The program may switch them before we measure.
         self._settings = state.settings
@@ -98,13 +120,14 @@ class HandwrittenAttack:
         early.end()
 
     def note_return(self, value: object) -> None:
+        """Take the value that the attack's function has returned, and look for the result in it."""
         self.loop.function.forget_running_values()
         self.loop.note_operations()
         self.value = value
-        self.returned = find(value, self.loop.origin, self.loop.trail.iterate)
+        self.returned = find_result(value, self.loop.origin, self.loop.trail.iterate)
 
     @property
-    def is_helper(self) -> bool:
+    def returns_gradient(self) -> bool:
         """This is true if its function has returned a gradient, on which its caller will step."""
         clean = self.loop.clean
         sizes = (values.shape[1:].numel() for _, values in arrays_in(self.value))
@@ -113,27 +136,35 @@ class HandwrittenAttack:
         return self.returned is None or not self.returned.is_step_from(clean)
 
     def takes_as_result(self, query: Query) -> bool:
-        """Return whether the query holds the returned result, at most clipped or rounded."""
+        """Return whether the query holds the returned result, at most clipped or rounded.
+
+        If it does, the query's points become the result, since they are what the program scores.
+        """
         loop = self.loop
         points = query.points
-        for returned in (find(self.value, loop.origin, points), self.returned):
+        for returned in (find_result(self.value, loop.origin, points), self.returned):
             if returned and is_tidied(points, returned.points, loop.clean):
                 self.returned = replace(returned, points=points)
-                if loop.is_on(query.network):
+                if loop.is_attacked_network(query.network):
                     loop.uses.setdefault(query.route, query.uses)
                 return True
-        # Its first query may have been rescaled or noisy. This one then shows the true space.
-        given = loop.origin.readings[0].given
-        space = loop.origin.readings[0].space
-        if self.returned is None or (space.is_exact and not loop.is_on(query.network)):
+        # The attack's first query may have been rescaled or noisy, and so have misled us about the
+        # normalisation. This query then shows the true one.
+        given = loop.origin.guesses[0].given
+        space = loop.origin.guesses[0].space
+        if self.returned is None or (
+            space.is_exact and not loop.is_attacked_network(query.network)
+        ):
             return False
         arrays = [
             array.to(given) for _, array in arrays_in(self.value) if array.shape == given.shape
         ]
         for result in (*arrays, *(given + perturbation for perturbation in arrays)):
-            true_space = fitted(result, points) if is_near(result, given) else None
+            if not is_near(result, given):
+                continue
+            true_space = fitted(result, points)
             if true_space:
-                loop.origin.readings.insert(0, Reading(given, true_space))
+                loop.origin.guesses.insert(0, InputGuess(given, true_space))
                 self.returned = replace(self.returned, points=points)
                 return True
         return False
@@ -145,7 +176,12 @@ class HandwrittenAttack:
         fixable: bool = False,
         clean_scores: CleanScores | None = None,
     ) -> Tensor | None:
-        """Measure it. Return new values for its `returned` result, if that is to be fixed."""
+        """Measure the call. Return new values for its `returned` result, if that is to be fixed.
+
+        `result` is given if the program scored it only later, and `error` if the attack has raised.
+        The call is `fixable` if the program has not yet seen its result. `clean_scores` may show
+        which samples the program left unattacked.
+        """
         loop = self.loop
         watched = self.watched
         values = None
@@ -165,8 +201,8 @@ class HandwrittenAttack:
         return values
 
     def _skip_as_no_classifier(self) -> None:
-        numbers = "one number" if self._width == 1 else f"{self._width} numbers"
-        is_read = self._width > 1 and any(uses.are_read for uses in self.loop.uses.values())
+        numbers = "one number" if self._outputs == 1 else f"{self._outputs} numbers"
+        is_read = self._outputs > 1 and any(uses.are_read for uses in self.loop.uses.values())
         reason = _UNKNOWN_OUTPUT if is_read else _NO_CLASSIFIER
         self.watched.skip("not-covered", reason.format(numbers))
 
@@ -181,17 +217,20 @@ class HandwrittenAttack:
         return loop.recorder.observed_loss is not losses.UNKNOWN
 
     def _may_be_a_classifier(self) -> bool:
-        """It may be if the program has labels, and reads the scores where we cannot follow."""
+        """Return whether the program has labels, and reads the scores where we cannot follow."""
         loop = self.loop
         is_read = not loop.gradients or any(uses.are_read for uses in loop.uses.values())
         return is_read and not loop.calls[0].labels_predicted
 
     def _result(self) -> Tensor | None:
+        """Return the attack's final points. A copy that a defence has changed does not count."""
         if self.returned is not None:
             return self.returned.points
         points = self.loop.last_points()
         self.is_changed = points is not None and self._describer.is_defended(points)
-        return self.loop.trail.iterate if self.is_changed else points
+        if self.is_changed:
+            return self.loop.trail.iterate
+        return points
 
     def _measure(
         self, result: Tensor | None, fixable: bool, clean_scores: CleanScores | None
@@ -201,11 +240,16 @@ class HandwrittenAttack:
         if not is_classifier and not self._may_be_a_classifier():
             self._skip_as_no_classifier()
             return None
-        result = self._result() if result is None else result
+        if result is None:
+            result = self._result()
         points = loop.trail.latest.points if result is None else result
         description = self._describer.describe(points, is_returned=self.returned is not None)
         fixes: list[Fix] = []
-        write_back = (lambda _, chosen: fixes.extend(chosen)) if fixable and is_classifier else None
+
+        def keep_fixes(_: object, chosen: Iterable[Fix]) -> None:
+            fixes.extend(chosen)
+
+        write_back = keep_fixes if fixable and is_classifier else None
         with LOCK:
             recording = self._rescored_if_changed(description.recording)
             try:
@@ -213,7 +257,9 @@ class HandwrittenAttack:
             finally:  # A timeout or Ctrl-C often arrives in the probes, after the call was added.
                 for totals in self.watched.totals:
                     if totals.is_ahead_of_ledger:
-                        doubt = self._why_not_ours(description, result is not None, is_classifier)
+                        doubt = self._why_not_ours(
+                            description, has_result=result is not None, is_sure=is_classifier
+                        )
                         self._add_to_ledger(totals, description, doubt, clean_scores)
         if not fixes or self.returned is None:
             return None
@@ -228,7 +274,7 @@ class HandwrittenAttack:
         clean_scores: CleanScores | None,
     ) -> None:
         loop = self.loop
-        ledger = totals.open_ledger(marks(loop.origin.readings[0].given))
+        ledger = totals.open_ledger(quick_digests(loop.origin.guesses[0].given))
         targeted = self._describer.series.targeted.setdefault(totals, loop.goal.targeted)
         if targeted != loop.goal.targeted:
             ledger.why_no_accuracy = _MIXED
@@ -243,7 +289,11 @@ class HandwrittenAttack:
             self._note_tallies(ledger, description)
 
     def _rescored_if_changed(self, recording: Recording) -> Recording:
-        """The program may have set or drawn the model anew, so that the path's scores are void."""
+        """Score the result again if the model no longer gives the scores that we recorded.
+
+        Since the attack ended, the program may have changed a setting of the model, or drawn a part
+        of it anew.
+        """
         loop = self.loop
         is_drawn = threads.is_always_listening() and threads.has_drawn()
         is_touched = is_drawn or state_of(loop.network.parts).settings != self._settings
@@ -251,7 +301,8 @@ class HandwrittenAttack:
             return recording
         step = loop.latest_steps[-1]
         call = recording.call
-        rows = slice(None if loop.further else _COMPARED_ROWS)
+        # Further inputs have a row for each sample, so then the model needs the whole batch.
+        rows = slice(None) if loop.further else slice(_COMPARED_ROWS)
         with self.watched.isolated():
             if are_alike(loop.network.model().scores(step.points[rows]), step.scores[rows]):
                 return recording
@@ -261,9 +312,9 @@ class HandwrittenAttack:
         return replace(recording, call=replace(recording.call, rescore=True))
 
     def _why_not_ours(
-        self, description: Description, has_result: bool, is_sure: bool
+        self, description: Description, *, has_result: bool, is_sure: bool
     ) -> str | None:
-        """Say why our own scoring of the result cannot stand in for the program's."""
+        """Say why our own scoring of the result cannot stand in for the program's, if it cannot."""
         loop = self.loop
         call = description.recording.call
         if not has_result:
@@ -276,12 +327,15 @@ class HandwrittenAttack:
             return _CHANGED_COPIES
         # A search for the boundary is scored by a threshold on its distances, which we do not see.
         is_boundary_search = call.threat.minimal and not loop.gradients
-        return _UNSURE_TASK if call.ambiguity or is_boundary_search else None
+        if call.ambiguity or is_boundary_search:
+            return _UNSURE_TASK
+        return None
 
     def _note_tallies(self, ledger: Ledger, description: Description) -> None:
-        """Note each sample's outcome as the attack may have tallied it while it ran.
+        """Note each sample's outcome as the attack may have counted it while it ran.
 
-        A tally counts as observed if the attack's function returns its sum or its mean.
+        Some attacks return an accuracy and no points. One such tally of outcomes counts as observed
+        if the attack's function returns its sum or its mean.
         """
         if self.returned is not None and not threads.is_always_listening():
             return
@@ -291,19 +345,17 @@ class HandwrittenAttack:
         rows = range(ledger.rows - len(self.loop.clean), ledger.rows)
         moment = self.loop.latest_moment
         returned = []
-        is_named = isinstance(self.value, dict) and threads.is_always_listening()
-        if is_bounded and self.returned is None and not is_named:  # Named numbers are statements.
+        # Under `ioaf run`, the numbers in a dictionary are read as if the program had printed them.
+        is_dictionary = isinstance(self.value, dict) and threads.is_always_listening()
+        if is_bounded and self.returned is None and not is_dictionary:
             returned = scoring.numbers_in(self.value)
         for name, flags in description.tallies.items():
             robust = flags.tolist()
             ways = [Way(Evidence.PATH, name)]
             for position, value in enumerate(returned):
-                forms = _forms(sum(robust), len(robust))
-                ways += [
-                    Way(Evidence.OBSERVED, (name, position, form))
-                    for form, figure in enumerate(forms)
-                    if math.isclose(value, figure, rel_tol=1e-6)
-                ]
+                for form, figure in enumerate(_forms(sum(robust), len(robust))):
+                    if math.isclose(value, figure, rel_tol=1e-6):
+                        ways.append(Way(Evidence.OBSERVED, (name, position, form)))
             for way in ways:
                 noted = scoring.note(ledger, way, rows, robust, moment)
                 if is_on_copies:

@@ -1,6 +1,9 @@
-"""Finds the ball of an attack whose projection we did not see, and the box of its inputs.
+"""Finds the ball of a hand-written attack whose projection we did not see, and its inputs' box.
 
-The ball counts only if the results lie exactly on it, and the program holds its radius as a number.
+The *ball* is the norm and the eps that bound a perturbation, and the *box* is the range of valid
+inputs. A ball counts only if the attack's results lie exactly on its surface, and the program holds
+its radius as a number. Either alone is often so by chance. `threat_model` tries this last, after
+what the user has stated and what the program's own projection shows.
 """
 
 import math
@@ -15,7 +18,7 @@ from ..core import Bound, flat, precise, rounding
 from ..core.pixels import as_channels, by_channel
 from ..core.tensors import norms
 
-_BOXES = ((0.0, 1.0), (-0.5, 0.5), (-1.0, 1.0), (0.0, 255.0))
+_BOXES = ((0.0, 1.0), (-0.5, 0.5), (-1.0, 1.0), (0.0, 255.0))  # These are the usual input ranges.
 _AT_EDGE = 1e-4  # A value is at the box's edge within this share of its width.
 _AT_EPS = 3e-4  # A length is eps within this share, if several samples have it.
 _AT_EPS_ALONE = 2e-5  # One sample comes near some number by chance, so it must come nearer.
@@ -24,22 +27,29 @@ _WHOLE_RANGE = 0.99  # Nothing but the box has stopped a change of this share of
 
 
 @dataclass(frozen=True)
-class Numbers:
-    """The program holds these `values`, of which some are `integers`, and these `tensors`."""
+class HeldNumbers:
+    """Holds the numbers in the program's variables and code, any of which may be its eps.
+
+    `integers` are those `values` that are plain ints. `tensors` may hold an eps for each channel or
+    sample.
+    """
 
     values: Sequence[float] = ()
     integers: frozenset[float] = frozenset()
     tensors: Sequence[Tensor] = ()
 
     def equal_to(self, length: float, error: float = _AT_EPS) -> float | None:
-        """Return the number that is this length, maybe in the levels of an 8-bit image."""
+        """Return the number that equals this length, maybe after dividing it by 255."""
         values = [*self.values, *(value / 255 for value in self.values)]
         return next((value for value in values if abs(length - value) <= error * length), None)
 
 
 @dataclass(frozen=True)
 class Ball:
-    """An infinite eps stands for an attack that seeks the smallest perturbation."""
+    """Bounds a perturbation by `eps` in norm `p`. `source` says how we know that.
+
+    An infinite eps stands for an attack that seeks the smallest perturbation.
+    """
 
     p: float
     eps: Bound
@@ -51,7 +61,10 @@ class Ball:
 
 
 def box(clean: Tensor, iterate: Tensor) -> tuple[Bound, Bound]:
-    """Return the edges at which an attack's points stop. `iterate` has taken a step."""
+    """Return the lowest and highest valid input, from where an `iterate` of the attack stops.
+
+    That is one of the usual ranges, or else an edge for each channel. An unknown edge is infinite.
+    """
     iterate = iterate.where(iterate.isfinite(), clean)
     least = float(iterate.min())
     most = float(iterate.max())
@@ -66,19 +79,27 @@ def box(clean: Tensor, iterate: Tensor) -> tuple[Bound, Bound]:
             break
     if clean.ndim < 3:
         return -math.inf, math.inf
-    # With normalised inputs, a channel has an edge where the data and the attack both stop.
-    edges = []
+    return _channel_edges(clean, iterate, sign=-1), _channel_edges(clean, iterate, sign=1)
+
+
+def _channel_edges(clean: Tensor, iterate: Tensor, sign: int) -> Tensor:
+    """Return each channel's lower edge if `sign` is -1, or its upper edge if that is 1.
+
+    With normalised inputs, a channel has an edge where the data and the attack both stop.
+    """
     slack = _AT_EDGE * float(clean.abs().max())
-    for sign in (-1, 1):
-        data = by_channel(sign * clean).amax(1)
-        reached = by_channel(sign * iterate).amax(1)
-        edge = data.where((reached - data).abs() <= slack, math.inf)
-        edges.append(sign * as_channels(edge, clean))
-    return edges[0], edges[1]
+    data_extreme = by_channel(sign * clean).amax(1)
+    attack_extreme = by_channel(sign * iterate).amax(1)
+    edge = data_extreme.where((attack_extreme - data_extreme).abs() <= slack, math.inf)
+    return sign * as_channels(edge, clean)
 
 
-def reached(
-    clean: Tensor, points: Tensor, unclipped: Sequence[Tensor], numbers: Numbers, p: float | None
+def ball_reached(
+    clean: Tensor,
+    points: Tensor,
+    unclipped: Sequence[Tensor],
+    numbers: HeldNumbers,
+    p: float | None,
 ) -> Ball | None:
     """Return the ball that the points lie on, in norm `p` if that is stated.
 
@@ -88,14 +109,22 @@ def reached(
     noise = 2 * rounding(clean.dtype) * float(clean.abs().max())
     if sizes.max() <= noise:
         return None
-    ball = _cube(clean, sizes, noise, numbers) if p in (None, math.inf) else None
+    if p in (None, math.inf):
+        ball = _cube(clean, sizes, noise, numbers)
+        if ball:
+            return ball
     for norm in (2.0, 1.0):
-        for change in (sizes, *unclipped) if p in (None, norm) else ():
-            ball = ball or _sphere(change.abs(), norm, noise, numbers)
-    return ball
+        if p not in (None, norm):
+            continue
+        for change in (sizes, *unclipped):
+            ball = _sphere(change.abs(), norm, noise, numbers)
+            if ball:
+                return ball
+    return None
 
 
-def _cube(clean: Tensor, sizes: Tensor, noise: float, numbers: Numbers) -> Ball | None:
+def _cube(clean: Tensor, sizes: Tensor, noise: float, numbers: HeldNumbers) -> Ball | None:
+    """Return the Linf ball that several of these absolute changes reach, if its eps is held."""
     for tensor in numbers.tensors:
         if clean.ndim > 2 and tensor.numel() >= clean[0].numel():
             continue  # It is an image, and no eps for each channel or sample.
@@ -116,11 +145,13 @@ def _cube(clean: Tensor, sizes: Tensor, noise: float, numbers: Numbers) -> Ball 
     return Ball(math.inf, eps, "number") if eps else None
 
 
-def _sphere(sizes: Tensor, p: float, noise: float, numbers: Numbers) -> Ball | None:
+def _sphere(sizes: Tensor, p: float, noise: float, numbers: HeldNumbers) -> Ball | None:
+    """Return the ball in norm `p` that the longest perturbation reaches, if its eps is held."""
     lengths = norms(flat(sizes), p)
     longest = float(lengths.max())
     is_shared = (lengths >= longest * (1 - _AT_EPS)).sum() > 1
-    eps = numbers.equal_to(longest, _AT_EPS if is_shared else _AT_EPS_ALONE)
+    tolerance = _AT_EPS if is_shared else _AT_EPS_ALONE
+    eps = numbers.equal_to(longest, tolerance)
     # The length of k whole steps, or of k flipped pixels, is a round number by itself.
     steps = flat(sizes)[lengths.argmax()]
     is_counted = len((steps[steps > noise] / longest).round(decimals=4).unique()) == 1

@@ -1,11 +1,22 @@
-"""Turns a finished loop and its result into a `Recording`, in the attack's own space and ball."""
+"""Turns the finished call of a hand-written attack into a `Recording` that can be measured.
+
+While the attack ran, its `Loop` recorded the model's inputs as they came, with no threat model. Now
+that its result is known, a `Describer` does three things:
+
+1. It decides the *ball*, which is the norm and the eps, and the *space*, which is the units that
+   the attack steps in. Those differ from the model's if the program normalises its inputs.
+2. It sorts the call into a *stage*, which holds the attack's calls with the same settings and so
+   the same ball.
+3. It converts the recorded points to that space, and keeps the best ones that lie in the ball.
+
+`attack.HandwrittenAttack` then has the recording measured, as a library's would be.
+"""
 
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..core import (
@@ -18,28 +29,29 @@ from ..core import (
     finite_rows,
     on_host,
 )
+from ..core.sample_identity import quick_digests
 from ..evaluation.options import StatedThreat
 from ..evaluation.watched_call import WatchedCall
 from ..recording import Call, Method, Recording
 from . import frame_variables, threat_model
 from .ball import Ball
-from .input_candidates import marks
 from .loop import Loop
-from .matching import Sighting, is_tidied
+from .matching import MatchedRows, is_tidied
 from .series import Series
 from .space import Space
-from .stages import Stage
+from .stages import AttackStage
 from .threat_model import ObservedThreat, ThreatEvidence
 
-_SAME_SIZE = 1e-3
+_SAME_SIZE = 1e-3  # Two step sizes are the same within this share.
 _ROUNDED_UP = 1.001  # A step size that is read off float32 points may be too small by this factor.
 
 
 @dataclass(frozen=True)
 class Description:
-    """It `is_on_path` if the attack queried its iterates, and no changed copies of them.
+    """Holds the recording of one call, and the space that its points are in.
 
-    `tallies` are the flags of robustness that the attack may have kept.
+    The call `is_on_path` if the attack queried its iterates, and no changed copies of them.
+    `tallies` are the ways in which the attack may itself have flagged each sample as robust.
     """
 
     recording: Recording
@@ -50,19 +62,22 @@ class Description:
 
 @dataclass(frozen=True)
 class Describer:
+    """Describes one `loop`. `series` knows the same attack's earlier calls."""
+
     loop: Loop
     series: Series
-    given: StatedThreat
+    stated: StatedThreat
     watched: WatchedCall
 
-    def _shown_by(self, points: Tensor) -> ObservedThreat:
+    def _observed_with(self, points: Tensor) -> ObservedThreat:
+        """Return the threat model that the call shows, if these points are its result."""
         loop = self.loop
         steps = [(step.points, step.samples) for step in loop.latest_steps]
         # With a penalty on the distance, or with other inputs, a number fits only by chance.
         may_hold_eps = loop.has_sure_inputs and "distance" not in loop.penalties
         numbers = loop.function.numbers
         evidence = ThreatEvidence(loop.origin, steps, loop.operations, numbers, may_hold_eps)
-        return evidence.read(points, self.given, self.series.space)
+        return evidence.read(points, self.stated, self.series.space)
 
     def is_defended(self, scored: Tensor) -> bool:
         """Return whether the program scores points outside the ball that the attack kept to."""
@@ -70,27 +85,28 @@ class Describer:
         trail = self.loop.trail
         if not loop.scorings or not loop.gradients or is_tidied(scored, trail.iterate, loop.clean):
             return False
-        if trail.is_step_away(Sighting(replace(loop.scorings[-1], points=scored))):
+        if trail.is_step_away(MatchedRows(replace(loop.scorings[-1], points=scored))):
             return False
-        shown = self._shown_by(trail.iterate)
-        if not shown.ball:
+        observed = self._observed_with(trail.iterate)
+        if not observed.ball:
             return False
-        points = shown.reading.space.from_model(scored)
-        inside = shown.threat(shown.ball, self.given).project(points)
-        return not is_tidied(points, inside, shown.reading.given)
+        points = observed.guess.space.from_model(scored)
+        inside = observed.threat(observed.ball, self.stated).project(points)
+        return not is_tidied(points, inside, observed.guess.given)
 
-    def describe(self, result: Tensor, is_returned: bool) -> Description:
+    def describe(self, result: Tensor, *, is_returned: bool) -> Description:
+        """Describe the call. Its `result` is in the model's space, and may have been returned."""
         loop = self.loop
         loop.recorder.observe_final_check()
         recording = loop.recorder.finish(result, loop.gradients)
         tallies = loop.endings.tallies(recording.best)
-        shown = self._shown_by(result)
-        stage = self._stage(shown.ball)
-        ball = self._ball(shown, stage, recording.call.model)
-        call = self._call(recording.call, shown, stage, ball)
-        space = shown.reading.space
+        observed = self._observed_with(result)
+        stage = self._stage(observed.ball)
+        ball = self._ball(observed, stage, recording.call.model)
+        call = self._call(recording.call, observed, stage, ball)
+        space = observed.guess.space
         region = Region(call.threat, RESULT_TOLERANCE)
-        points = shown.result
+        points = observed.result
         if ball and ball.source != "stated" and not ball.is_minimal:
             points = _before_rounding(points, call, region)
 
@@ -103,10 +119,12 @@ class Describer:
             is_on_path = False
         stays_inside = bool(region.contains(space.from_model(recording.best.points)).all())
         is_bounded = ball is not None and not ball.is_minimal
-        self.series.is_plain = is_returned and is_on_path and is_bounded and stays_inside
+        self.series.keeps_to_ball = is_returned and is_on_path and is_bounded and stays_inside
 
-        candidates = [] if call.ambiguity else self._candidates(call, recording.best, space, region)
-        if self.given.feasible and not ball:  # That test has kept the candidates to its bound.
+        candidates = []
+        if not call.ambiguity:  # With an unknown threat model, no other point is surely valid.
+            candidates = self._candidates(call, recording.best, space, region)
+        if self.stated.feasible and not ball:  # The user's test has bounded the candidates.
             far = max(float(region.distance(candidate.points).max()) for candidate in candidates)
             call = replace(call, threat=replace(call.threat, eps=max(call.threat.largest_eps, far)))
         recording = replace(
@@ -119,31 +137,40 @@ class Describer:
         return Description(recording.within(call, *candidates), space, is_on_path, tallies)
 
     def _scores_changed_copies(self, result: Tensor) -> bool:
-        """Return whether the function does so after its last step."""
+        """Return whether the attack's function ends by scoring changed copies of its result."""
         loop = self.loop
         for query in loop.scorings:
             if len(query.points) >= len(result) and not query.backward.happened:
-                seen = Sighting(replace(query, points=query.points[: len(result)]))
-                if not (
-                    is_tidied(seen.points, result, loop.clean) or loop.trail.is_step_away(seen)
-                ):
+                matched = MatchedRows(replace(query, points=query.points[: len(result)]))
+                is_result = is_tidied(matched.points, result, loop.clean)
+                if not is_result and not loop.trail.is_step_away(matched):
                     return True
         return False
 
     def _candidates(
         self, call: Call, best: BestPoints, space: Space, region: Region
     ) -> list[BestPoints]:
+        """Return the recorded points that may be better than the result, in the attack's space.
+
+        The point with the lowest margin may lie outside the ball, so the closest success is offered
+        too.
+        """
         trail = self.loop.trail
         points = space.from_model(trail.closest.points)
-        rank = closeness(region.distance(points)) if call.threat.minimal else trail.closest_margin
+        rank = trail.closest_margin
+        if call.threat.minimal:
+            rank = closeness(region.distance(points))
         rank = rank.where(trail.closest.rank < 0, math.inf)
         closest = replace(trail.closest, points=points, rank=rank)
         if call.threat.minimal:
             return [closest]
         best = replace(best, points=space.from_model(best.points))
-        return [best] if self.watched.has_target else [best, closest]
+        if self.watched.has_target:
+            return [best]
+        return [best, closest]
 
-    def _stage(self, ball: Ball | None) -> Stage:
+    def _stage(self, ball: Ball | None) -> AttackStage:
+        """Return the stage that the call's settings belong to."""
         loop = self.loop
         function = self.loop.function
         trail = self.loop.trail
@@ -160,43 +187,52 @@ class Describer:
                 name: value for name, value in pairs if type(value) is not int or value != label
             }
         eligible = {*function.stating(*measures), *function.fields}
-        inputs = hash(frozenset(marks(loop.clean)))
+        inputs = hash(frozenset(quick_digests(loop.clean)))
         return self.series.stage(arguments, function.values, eligible, inputs, len(loop.clean))
 
-    def _ball(self, shown: ObservedThreat, stage: Stage, model: Model) -> Ball | None:
+    def _ball(self, observed: ObservedThreat, stage: AttackStage, model: Model) -> Ball | None:
         """Return the ball that the user states, or the one that this call and the earlier show."""
-        given = self.given
+        stated = self.stated
         numbers = self.loop.function.numbers
-        if shown.ball:
-            self.series.space = shown.reading.space
-        if given.eps is not None:
-            return stage.settle(shown, threat_model.stated_ball(shown, given), numbers)
-        if given.feasible:
+        if observed.ball:
+            self.series.space = observed.guess.space
+        if stated.eps is not None:
+            return stage.settle(observed, threat_model.stated_ball(observed, stated), numbers)
+        if stated.feasible:
             return None
-        ball = shown.ball
-        p = given.p or shown.norm
-        if ball is None and p and self._seeks_the_boundary(shown, stage, model):
+        ball = observed.ball
+        p = stated.p or observed.norm
+        if ball is None and p and self._seeks_the_boundary(observed, stage, model):
             ball = Ball(p, math.inf, "projection")
-        return stage.settle(shown, ball, numbers)
+        return stage.settle(observed, ball, numbers)
 
-    def _seeks_the_boundary(self, shown: ObservedThreat, stage: Stage, model: Model) -> bool:
+    def _seeks_the_boundary(
+        self, observed: ObservedThreat, stage: AttackStage, model: Model
+    ) -> bool:
+        """Return whether the attack seeks the smallest perturbation that succeeds.
+
+        It does if its loss penalises the distance, or if most of its successes barely succeed.
+        """
         loop = self.loop
         if not loop.function.moves_features or "network" in loop.penalties:
             return False
         if "distance" in loop.penalties:
             return True
-        result = shown.reading.space.to_model(shown.result)
-        with self.watched.isolated(), torch.no_grad():
+        result = observed.guess.space.to_model(observed.result)
+        with self.watched.isolated(), Model.without_gradients():
             margin = loop.goal.rank(model.scores(result))
         broken, near_boundary = loop.trail.successes(result, margin)
         stage.broken += broken
         stage.near_boundary += near_boundary
         return 2 * stage.near_boundary > stage.broken
 
-    def _call(self, call: Call, shown: ObservedThreat, stage: Stage, ball: Ball | None) -> Call:
-        given = self.given
+    def _call(
+        self, call: Call, observed: ObservedThreat, stage: AttackStage, ball: Ball | None
+    ) -> Call:
+        """Return the call with its threat model and settings, and a model in the attack's space."""
+        stated = self.stated
         function = self.loop.function
-        space = shown.reading.space
+        space = observed.guess.space
         network = self.loop.network
         further = self.loop.further
 
@@ -204,31 +240,36 @@ class Describer:
             return network(space.to_model(points), dict(zip(further, args, strict=False)))
 
         inferred = ["labels"]
-        if ball and given.p is None:
+        if ball and stated.p is None:
             inferred.append("norm")
-        if ball and given.eps is None and not ball.is_minimal:
+        if ball and stated.eps is None and not ball.is_minimal:
             inferred.append("eps")
-        if given.bounds is None:
+        if stated.bounds is None:
             inferred.append("box")
-        threat = shown.threat(ball, given)
+        threat = observed.threat(ball, stated)
+        if further:
+            threat = replace(threat, feed=Feed(tuple(further.values())))
+        ambiguity = None
+        if ball is None and not stated.feasible:
+            ambiguity = stage.part.ambiguity
         swept = {
             name: value for name, value in function.values.items() if name in self.series.settings
         }
         return replace(
             call,
-            threat=replace(threat, feed=Feed(tuple(further.values()))) if further else threat,
-            methods=(self._method(call.methods[0], ball, shown),),
+            threat=threat,
+            methods=(self._method(call.methods[0], ball, observed),),
             model=replace(call.model, forward=forward),
             settings=frame_variables.shown(function.fields | function.arguments) | swept,
             stage=stage.key,
             has_ball=ball is not None,
-            ambiguity=None if ball or given.feasible else stage.part.ambiguity,
+            ambiguity=ambiguity,
             inferred=tuple(inferred),
             keeps_successes=True,
             to_user=space.to_model,
         )
 
-    def _method(self, method: Method, ball: Ball | None, shown: ObservedThreat) -> Method:
+    def _method(self, method: Method, ball: Ball | None, observed: ObservedThreat) -> Method:
         """Add how far the steps of an Linf attack can go, and whether they overshoot."""
         trail = self.loop.trail
         if ball is None:
@@ -237,8 +278,10 @@ class Describer:
             return replace(method, family="minimum_norm", unbounded=True)
         if ball.p != math.inf or not trail.step_size or trail.longest_run <= 2:
             return method
-        extent = _extent(shown.result - shown.reading.given)
-        models_extent = _extent(shown.reading.space.to_model(shown.result) - shown.reading.clean)
+        extent = _extent(observed.result - observed.guess.given)
+        models_extent = _extent(
+            observed.guess.space.to_model(observed.result) - observed.guess.clean
+        )
         if not models_extent:
             return method
         unit = extent / models_extent
@@ -248,7 +291,9 @@ class Describer:
         is_wide = method.family == "iterative" and math.isclose(
             step, 2 * extent, rel_tol=_SAME_SIZE
         )
-        return replace(method, reach=reach, step=step if is_wide else 0)
+        if not is_wide:
+            step = 0
+        return replace(method, reach=reach, step=step)
 
 
 def _extent(change: Tensor) -> float:
@@ -256,6 +301,8 @@ def _extent(change: Tensor) -> float:
 
 
 def _before_rounding(points: Tensor, call: Call, region: Region) -> Tensor:
-    """Rounding to 8 bits takes a result a little beyond the ball that it `fits`."""
+    """Project a result that rounding to 8 bits has taken a little beyond its ball."""
     is_outside = finite_rows(points) & ~region.in_ball(points)
-    return call.threat.project(points) if is_outside.any() else points
+    if is_outside.any():
+        return call.threat.project(points)
+    return points

@@ -1,13 +1,20 @@
-"""Follows one thread's model queries, and finds the hand-written attacks among them.
+"""Follows one thread's model queries under `ioaf run`, and finds hand-written attacks among them.
 
-Each query is offered to these in turn, until one takes it:
+A *query* is one forward pass of a model. Each query is offered to these in turn, until one takes
+it:
 
-1. The attack that is `InProgress`.
-2. The `EarlyQueries` on some samples. The query may show that those samples are under attack.
-3. The `Scorings`, if it holds the results of an earlier attack.
+1. The attack that is `InProgress`, if there is one.
+2. The `EarlyQueries`, which are the first queries on some samples that may be under attack. The
+   query shows that they are if it has moved along an earlier query's gradient, or goes on with a
+   search that needs no gradient.
+3. The `ScoringFollower`, if the query holds the results of an earlier attack.
 
 Any other query begins new early queries if it takes a gradient, or if it tries a changed copy of
-the query before it. Otherwise it is taken to score clean inputs.
+the query before it. Otherwise it is taken to score clean inputs. An input gradient that ends up in
+no attack and no training goes to `Unaccounted`, which lists it in the report as not checked.
+
+A query's *route* is the chain of source lines that led to it, and so is the same at each step of a
+loop. An error of ours never reaches the program, unless the user has asked for `strict`.
 """
 
 from collections.abc import Iterable, Iterator
@@ -21,6 +28,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core import is_same, state_of
 from ..core.restoring import restoring
+from ..core.sample_identity import quick_digests
 from ..evaluation.identity import call_site, weights_digest
 from ..evaluation.options import Options
 from ..evaluation.session import Session
@@ -30,27 +38,28 @@ from ..reporting import describe_error
 from . import following, scoring
 from .attack import HandwrittenAttack
 from .early_queries import EarlyQueries
-from .in_progress import InProgress, Scorings
-from .input_candidates import marks
-from .matching import Sighting, is_near, match
+from .in_progress import InProgress, ScoringFollower
+from .matching import MatchedRows, is_near, match
 from .observing import threads
 from .observing.query import Frames, Query, user_frames
 from .observing.returns import is_returning
-from .observing.tap import Tap
-from .origin import label_options, locate
+from .observing.tap import QueryTap
+from .origin import find_origin, label_options
 from .results import arrays_in
 from .skipped import CleanScores
 from .unaccounted import CAPTURED, NOT_FOLLOWED, Unaccounted, source_at
 
 
 class Discovery:
-    def __init__(self, session: Session, options: Options, scorings: Scorings) -> None:
+    """Listens to one thread. `observing.tap.Listener` says when each `on_` method is called."""
+
+    def __init__(self, session: Session, options: Options, scorings: ScoringFollower) -> None:
         self._session = session
         self._options = options
         self._scorings = scorings
-        self.tap = Tap(self)
+        self.tap = QueryTap(self)
         self.unaccounted = Unaccounted(self._session, self._options)
-        self._current = InProgress(self._scorings, self.unaccounted, self._options.fix)
+        self._current = InProgress(self._scorings, self.unaccounted, fix=self._options.fix)
         self._early: EarlyQueries | None = None
         self._modules: Any = WeakIdKeyDictionary()  # These have been queried.
         self._early_weights = 0  # The model had this digest at the first of the early queries.
@@ -78,13 +87,14 @@ class Discovery:
 
     def on_backward(self, rows: int, inside: object = None) -> None:
         attack = self._current.attack
-        frames = user_frames() if rows else ()
-        if attack and attack.value is None and _includes(frames, attack.loop.frame):
-            self.unaccounted.note_used(frames, inside)
-        elif rows and self._early and self._early.first.query.takes_gradient:
-            self._early.other_gradients.append((frames, rows, inside))
-        elif rows:
-            self.unaccounted.add_other(frames, rows, inside)
+        if rows:
+            frames = user_frames()
+            if attack and attack.value is None and _includes(frames, attack.loop.frame):
+                self.unaccounted.note_used(frames, inside)
+            elif self._early and self._early.first.query.takes_gradient:
+                self._early.other_gradients.append((frames, rows, inside))
+            else:
+                self.unaccounted.add_other(frames, rows, inside)
         self.unaccounted.count_pass()
 
     def on_captured_backward(self, rows: int) -> None:
@@ -103,7 +113,8 @@ class Discovery:
         elif self._early and value is not None and frame in self._early.frames:
             with threads.paused():
                 self._early.returns[frame] = [values for _, values in arrays_in(value)]
-        scoring.note_return(frame, value, may_have_scored or self._current.may_have_scored(frame))
+        may_have_scored = may_have_scored or self._current.may_have_scored(frame)
+        scoring.note_return(frame, value, may_have_scored=may_have_scored)
 
     def on_error(self, error: Exception) -> None:
         self._early = None
@@ -115,7 +126,10 @@ class Discovery:
         self._session.warn_once("discovery", message)
 
     def before_weights_change(self, weights: Iterable[Tensor], stepped: bool = False) -> None:
-        """End what is in progress, while the model is still the attacked one."""
+        """End what is in progress, while the model is still the attacked one.
+
+        If an optimiser has `stepped`, the latest gradients were those of training.
+        """
         self.tap.flush()
         if stepped:
             with restoring(), self._guarded(), threads.paused():
@@ -143,7 +157,7 @@ class Discovery:
         """End a program that was stopped. An attack that has not returned is left out."""
         self._early = None
         attack = self._current.attack
-        if attack and (attack.value is None or attack.is_helper):
+        if attack and (attack.value is None or attack.returns_gradient):
             self._current.drop()
         self.finish()
 
@@ -157,7 +171,7 @@ class Discovery:
         finally:
             attack = self._current.attack
             is_running = attack is not None and attack.value is None
-            may_be_step = self._early is not None and self._early.sightings[-1].query.takes_gradient
+            may_be_step = self._early is not None and self._early.matches[-1].query.takes_gradient
             self.tap.returns.await_them("attack", is_wanted=is_running or may_be_step)
 
     def _note_model(self, query: Query) -> None:
@@ -167,6 +181,7 @@ class Discovery:
             TRANSCRIPT.note_other_model()
 
     def _on_other_query(self, query: Query, outer_frame: FrameType | None) -> None:
+        """Take a query that belongs neither to the attack in progress nor to the early queries."""
         is_scoring = self._current.closes_waiting(query)
         if query.takes_gradient:
             is_scoring |= self._scorings.knows(query)
@@ -184,16 +199,21 @@ class Discovery:
             return
         elif not _is_training(query):
             self.clean_scores.add(query, query.points, query.scores, label_options(query))
-            is_further_model = previous is not None and is_same(query.points, previous.points)
-            self._unclaimed = previous if is_further_model else query
+            self._unclaimed = query
+            if previous is not None and is_same(query.points, previous.points):
+                self._unclaimed = previous  # A further model has scored the same inputs.
 
     def _begin_early_queries(
-        self, query: Query, outer_frame: FrameType | None, may_be_clean: bool
+        self, query: Query, outer_frame: FrameType | None, *, may_be_clean: bool
     ) -> None:
-        origin = locate(query, self._attacked)
+        """Trace the query to its clean inputs, and keep it as the first query on those.
+
+        `outer_frame` is a function that is known to be part of the attack, if there is one.
+        """
+        origin = find_origin(query, self._attacked)
         if origin:
             early = EarlyQueries(origin, outer_frame)
-            copies = early.sight(query) or early.as_given(query)
+            copies = early.match_rows(query) or early.as_given(query)
             if copies:
                 self._early = early
                 self._early_weights = weights_digest(state_of(query.network.parts))
@@ -218,10 +238,12 @@ class Discovery:
             self._early = None  # That query scored the clean inputs, and was no random start.
         return self._continues_early_queries(query)
 
-    def _add_clean_scores(self, early: EarlyQueries, seen: Sighting) -> None:
+    def _add_clean_scores(self, early: EarlyQueries, matched: MatchedRows) -> None:
         labels = early.origin.labels
-        options = [replace(option, values=seen.of_samples(option.values)) for option in labels]
-        self.clean_scores.add(seen.query, seen.of_samples(early.origin.clean), seen.scores, options)
+        options = [replace(option, values=matched.of_samples(option.values)) for option in labels]
+        self.clean_scores.add(
+            matched.query, matched.of_samples(early.origin.clean), matched.scores, options
+        )
 
     def _continues_early_queries(self, query: Query) -> bool:
         """Take the query if it is on the same samples. It may show that they are under attack."""
@@ -229,12 +251,13 @@ class Discovery:
         if early is None:
             return False
         first = early.first.query
-        copies = early.sight(query)
+        copies = early.match_rows(query)
         assumed_copies = copies or early.as_given(query)
-        step = following.followed(early, assumed_copies[0]) if assumed_copies else None
-        if step:
-            self._begin_attack(early, step, assumed_copies[0])
-            return self._current.take(query, assumed_copies)
+        if assumed_copies:
+            step = following.followed_query(early, assumed_copies[0])
+            if step:
+                self._begin_attack(early, step, assumed_copies[0])
+                return self._current.take(query, assumed_copies)
         if query.points.shape[1:] != first.points.shape[1:] and early.is_within(query):
             return True  # The loss uses a further network, on features or at another size.
         if not copies or early.is_over(copies[0]):
@@ -247,17 +270,21 @@ class Discovery:
             self._on_try(early, copies[0])
         return True
 
-    def _on_try(self, early: EarlyQueries, seen: Sighting) -> None:
-        """Take a further early query that has no gradient. It is a search's try, or a scoring."""
+    def _on_try(self, early: EarlyQueries, matched: MatchedRows) -> None:
+        """Take a further early query that has no gradient. It is part of a search, or a scoring."""
         frame = following.search_frame(early)
-        is_known_route = seen.query.route in self._attack_depths
+        is_known_route = matched.query.route in self._attack_depths
         if frame or (is_known_route and early.is_full and not early.differentiated):
-            self._begin_attack(early, seen, seen, frame)
-        elif not early.differentiated or early.is_aside(seen):
-            self._scorings.on_query(seen.query, exactly=not early.differentiated)
+            self._begin_attack(early, matched, matched, frame)
+        elif not early.differentiated or early.repeats_known_points(matched):
+            self._scorings.on_query(matched.query, exactly=not early.differentiated)
 
     def _begin_attack(
-        self, early: EarlyQueries, step: Sighting, then: Sighting, frame: FrameType | None = None
+        self,
+        early: EarlyQueries,
+        step: MatchedRows,
+        then: MatchedRows,
+        frame: FrameType | None = None,
     ) -> None:
         """Turn the early queries into an attack, since the query `then` has followed the `step`."""
         self._early = None
@@ -266,23 +293,23 @@ class Discovery:
             frame = query.frames[self._attack_depths[query.route]][0]
         frame = frame or early.attack_frame(step, then)
         self._attack_depths[query.route] = query.depth_of(frame) or 0
-        self._attacked.update(marks(early.origin.clean))
+        self._attacked.update(quick_digests(early.origin.clean))
         function = frame if early.origin.was_given_to(frame) else None
         self._scorings.note_clean(early.origin.clean, function)
         self._account_for_gradients(early, frame)
         watching = self._session, self._options
         attack = HandwrittenAttack(early, (step, then), frame, watching, self._session.stated)
-        self.unaccounted.strike_off(("idle", query.route))
+        self.unaccounted.withdraw(("idle", query.route))
         if frame in early.returns:
             attack.note_return(early.returns[frame])
         self._current.attack = attack
 
     def _account_for_gradients(self, early: EarlyQueries, attack: FrameType) -> None:
         """List the early gradients that were taken outside the attack's function."""
-        self.unaccounted.strike_off(id(early.outer_frame))
-        for seen in early.differentiated:
-            if not _includes(seen.query.frames, attack):
-                self.unaccounted.add(seen.query.frames, len(seen.points), NOT_FOLLOWED)
+        self.unaccounted.withdraw(id(early.outer_frame))
+        for matched in early.differentiated:
+            if not _includes(matched.query.frames, attack):
+                self.unaccounted.add(matched.query.frames, len(matched.points), NOT_FOLLOWED)
         for frames, rows, inside in early.other_gradients:
             if _includes(frames, attack):
                 self.unaccounted.note_used(frames, inside)
@@ -298,39 +325,44 @@ class Discovery:
         early.end()
         if self._begins_by_returned_step(early) or self._begins_by_known_route(early):
             return
-        scored = [seen for seen in early.sightings if not seen.query.backward.happened]
-        for seen in scored:
-            if seen.query.takes_gradient:  # A result may be scored with its graph.
-                self._scorings.on_query(seen.query)
+        scored = [matched for matched in early.matches if not matched.query.backward.happened]
+        for matched in scored:
+            if matched.query.takes_gradient:  # A result may be scored with its graph.
+                self._scorings.on_query(matched.query)
         weights = weights_digest(state_of(early.first.query.network.parts))
         if is_training or weights != self._early_weights:
             return
         for frames, rows, inside in early.other_gradients:
             self.unaccounted.add_other(frames, rows, inside)
-        is_idle = any(map(early.is_aside, scored))
-        for query in {seen.query.route: seen.query for seen in early.differentiated}.values():
-            self.unaccounted.add_unfollowed(query, len(early.origin.clean), is_idle)
+        is_idle = any(map(early.repeats_known_points, scored))
+        latest_by_route = {matched.query.route: matched.query for matched in early.differentiated}
+        for query in latest_by_route.values():
+            self.unaccounted.add_unfollowed(query, len(early.origin.clean), is_idle=is_idle)
 
     def _begins_by_returned_step(self, early: EarlyQueries) -> bool:
         """Begin an attack if a function has returned a step along the gradient."""
-        returned = following.returned_step(early) if early.differentiated else None
+        if not early.differentiated:
+            return False
+        returned = following.returned_step(early)
         if returned is None:
             return False
         self._begin_attack(early, early.first, *returned)
-        last_step = early.sightings.index(early.differentiated[-1])
-        for later in early.sightings[last_step + 1 :]:  # These may score a changed result.
+        last_step = early.matches.index(early.differentiated[-1])
+        for later in early.matches[last_step + 1 :]:  # These may score a changed result.
             if not self._current.continues(later.query):
                 self._scorings.on_query(later.query)
         return True
 
     def _begins_by_known_route(self, early: EarlyQueries) -> bool:
         """Begin an attack if the same lines were one on an earlier batch."""
-        if early.outer_frame is not None or not (early.differentiated or early.is_full):
+        if early.outer_frame is not None:
             return False
-        step = early.first if early.differentiated else early.sightings[-2]
+        if not early.differentiated and not early.is_full:
+            return False
+        step = early.first if early.differentiated else early.matches[-2]
         if step.query.route not in self._attack_depths:
             return False
-        self._begin_attack(early, step, early.sightings[-1])
+        self._begin_attack(early, step, early.matches[-1])
         return True
 
 

@@ -1,9 +1,12 @@
 """Decides whether the first queries on some samples, which `EarlyQueries` keeps, are an attack.
 
-They are if a later query, or a returned point, has moved along an earlier gradient or against it.
-Where queries are noisy, it is enough to drift with the summed gradients, or to end on lower
-margins. Queries without gradients are an attack if they take short steps, sometimes turn back,
-and lower most margins.
+A *query* is one forward pass of the model. Programs also take input gradients for training and for
+saliency maps, and query changed inputs to test corruptions. So `discovery` and `named` ask for one
+of these signs:
+
+- A later query, or a returned point, has moved along an earlier gradient or against it.
+- Where queries are noisy, they drift with the summed gradients, or end on lower margins.
+- Queries without gradients take short steps, sometimes turn back, and lower most margins.
 """
 
 from dataclasses import replace
@@ -14,8 +17,8 @@ from torch import Tensor
 
 from ..core import Goal, flat, precise
 from .early_queries import EarlyQueries
-from .matching import Sighting, cosine, is_near
-from .results import find
+from .matching import MatchedRows, cosine, is_near
+from .results import find_result
 
 _MAJORITY = 0.45  # The features that move with the gradient outnumber the rest by this share.
 _MAJORITY_FROM_AFAR = 0.9  # A query that is not near the inputs needs this share instead.
@@ -29,25 +32,25 @@ _TURN = 1.2  # It has turned back if two steps get no farther than this many tim
 _TURNING = 0.15  # It turns back in at least this share of its steps.
 
 
-def followed(early: EarlyQueries, seen: Sighting) -> Sighting | None:
+def followed_query(early: EarlyQueries, matched: MatchedRows) -> MatchedRows | None:
     """Return the earlier query along whose gradient this one has moved."""
-    query = seen.query
+    query = matched.query
     gradients = _gradients(early)
-    if not gradients or (not query.takes_gradient and early.is_aside(seen)):
+    if not gradients or (not query.takes_gradient and early.repeats_known_points(matched)):
         return None
-    points = seen.points
-    clean = seen.of_samples(early.origin.clean)
+    points = matched.points
+    clean = matched.of_samples(early.origin.clean)
     # The next batch may merely resemble a step on this one.
     is_same_line = query.route == early.first.query.route and not early.is_within(query)
     may_be_next_batch = is_same_line and early.origin.is_gone(query)
     *older, latest = gradients
     for earlier in (latest, *older[:1]):
-        start = seen.of_samples(early.by_sample(earlier, earlier.points))
+        start = matched.of_samples(early.by_sample(earlier, earlier.points))
         step = precise(points - start).nan_to_num(0, 0, 0)
         if any(abs(cosine(step, line)) > _STRAIGHT for line in (start, clean - start)):
             return None  # Integrated gradients go straight from a baseline to the inputs.
         is_close = not may_be_next_batch and (is_near(points, start) or is_near(points, clean))
-        gradient = seen.of_samples(gradients[earlier])
+        gradient = matched.of_samples(gradients[earlier])
         votes = step.sign() * gradient.sign()
         majority = _MAJORITY if is_close else _MAJORITY_FROM_AFAR
         if not gradient.any() or points.isnan().any():  # A stuck attack still asks again.
@@ -55,78 +58,92 @@ def followed(early: EarlyQueries, seen: Sighting) -> Sighting | None:
                 return earlier
         elif votes.sum().abs() > majority * votes.abs().sum():
             return earlier
-    if not may_be_next_batch and _drifts(early, seen, gradients):
+    if not may_be_next_batch and _drifts(early, matched, gradients):
         return next(iter(gradients))
     return None
 
 
-def _gradients(early: EarlyQueries) -> dict[Sighting, Tensor]:
+def _gradients(early: EarlyQueries) -> dict[MatchedRows, Tensor]:
     """Return the input gradient of each query that has one, with a row for every sample."""
     gradients = {}
-    for seen in early.differentiated:
-        gradient = seen.query.backward.gradient
-        if gradient is not None and gradient.numel() % seen.query.points.numel() == 0:
-            rows = precise(gradient).reshape(-1, *seen.query.points.shape)[0]  # Of a Jacobian too.
-            gradients[seen] = early.by_sample(seen, seen.of_query(rows)).nan_to_num(0, 0, 0)
+    for matched in early.differentiated:
+        gradient = matched.query.backward.input_gradient
+        if gradient is not None and gradient.numel() % matched.query.points.numel() == 0:
+            # A Jacobian has several gradients for each row, and the first one serves.
+            rows = precise(gradient).reshape(-1, *matched.query.points.shape)[0]
+            gradients[matched] = early.by_sample(matched, matched.of_query(rows)).nan_to_num(
+                0, 0, 0
+            )
     return gradients
 
 
-def _drifts(early: EarlyQueries, seen: Sighting, gradients: dict[Sighting, Tensor]) -> bool:
-    """Where each query is a noisy copy of its iterate, only the summed gradient shows the way."""
-    total = seen.of_samples(torch.stack(list(gradients.values())).sum(0))
+def _drifts(
+    early: EarlyQueries, matched: MatchedRows, gradients: dict[MatchedRows, Tensor]
+) -> bool:
+    """Return whether the query has moved with the summed gradient, or ends on lower margins.
+
+    Where each query is a noisy copy of its iterate, no single gradient shows the way.
+    """
+    total = matched.of_samples(torch.stack(list(gradients.values())).sum(0))
     queried = [precise(early.by_sample(earlier, earlier.points)) for earlier in gradients]
     starts = [torch.stack(queried).nanmean(0)]
-    is_scoring = not seen.query.takes_gradient
+    is_scoring = not matched.query.takes_gradient
     if is_scoring:
         starts.append(early.origin.clean)
-    least_cosine = max(_DRIFT, _BEYOND_CHANCE / seen.points.numel() ** 0.5)
+    least_cosine = max(_DRIFT, _BEYOND_CHANCE / matched.points.numel() ** 0.5)
     for start in starts:
-        move = seen.points - seen.of_samples(start)
+        move = matched.points - matched.of_samples(start)
         if any(abs(cosine(move, direction)) > least_cosine for direction in (total, total.sign())):
             return True
-    is_result = is_scoring and len(gradients) > 1 and not early.is_within(seen.query)
-    return is_result and _share_fallen(early, seen) >= _FALLING
+    is_result = is_scoring and len(gradients) > 1 and not early.is_within(matched.query)
+    return is_result and _share_fallen(early, matched) >= _FALLING
 
 
-def _share_fallen(early: EarlyQueries, seen: Sighting) -> float:
+def _share_fallen(early: EarlyQueries, matched: MatchedRows) -> float:
     """Return the share of the samples whose margins are lower than at the first query."""
-    first = seen.of_samples(early.by_sample(early.first, early.first.scores))
-    if first.shape != seen.scores.shape:
+    first = matched.of_samples(early.by_sample(early.first, early.first.scores))
+    if first.shape != matched.scores.shape:
         return 0
-    goal = Goal(Goal.predicted(first))
-    return float((goal.margin(seen.scores) < goal.margin(first)).float().mean())
+    goal = Goal.from_predictions(first)
+    return float((goal.margin(matched.scores) < goal.margin(first)).float().mean())
 
 
-def returned_step(early: EarlyQueries) -> tuple[Sighting, FrameType] | None:
+def returned_step(early: EarlyQueries) -> tuple[MatchedRows, FrameType] | None:
     """Find a single step that was returned but not scored, and the function that returned it."""
     clean = early.origin.clean
     first = early.first
     for frame, value in reversed(early.returns.items()):
-        result = find(value, early.origin, clean)
+        result = find_result(value, early.origin, clean)
         if result and result.is_step_from(clean):
             scores = early.by_sample(first, first.scores)
-            seen = Sighting(replace(first.query, points=result.points, scores=scores, leaves=[]))
-            if followed(early, seen):
-                return seen, frame
+            matched = MatchedRows(
+                replace(first.query, points=result.points, scores=scores, leaves=[])
+            )
+            if followed_query(early, matched):
+                return matched, frame
     return None
 
 
 def search_frame(early: EarlyQueries) -> FrameType | None:
     """Return the function that makes the latest queries, if they are a search without gradients."""
     parts = early.first.query.network.parts
-    tries = [seen for seen in early.sightings if seen.query.network.parts == parts][-_TRIES:]
-    if len(tries) < _TRIES or any(seen.query.takes_gradient for seen in tries):
+    tries = [matched for matched in early.matches if matched.query.network.parts == parts][-_TRIES:]
+    if len(tries) < _TRIES or any(matched.query.takes_gradient for matched in tries):
         return None
-    path = torch.stack([flat(precise(early.by_sample(seen, seen.points))) for seen in tries])
+    path = torch.stack(
+        [flat(precise(early.by_sample(matched, matched.points))) for matched in tries]
+    )
     steps = (path[1:] - path[:-1]).norm(dim=2)
     double_steps = (path[2:] - path[:-2]).norm(dim=2)
     moved = steps > 0
-    turns = (double_steps <= _TURN * steps[1:].maximum(steps[:-1]))[moved[1:] & moved[:-1]]
+    has_turned = double_steps <= _TURN * steps[1:].maximum(steps[:-1])
+    turns = has_turned[moved[1:] & moved[:-1]]
     if not len(turns) or turns.float().mean() < _TURNING:
         return None  # A sweep over a corruption never turns back.
     distances = (path[1:] - flat(early.origin.clean)).norm(dim=2)
-    is_local = (steps < _SHORT_STEP * distances)[moved].float().mean() > 0.5  # Fresh noise is not.
-    if not is_local or sum(_share_fallen(early, seen) for seen in tries) <= _TRIES / 2:
+    # Fresh noise on the inputs moves farther between two queries than it lies from the inputs.
+    is_local = (steps < _SHORT_STEP * distances)[moved].float().mean() > 0.5
+    if not is_local or sum(_share_fallen(early, matched) for matched in tries) <= _TRIES / 2:
         return None
     frames = [frame for frame, _ in tries[0].query.frames]
     shared = (frame for frame in frames if tries[-1].query.depth_of(frame) is not None)

@@ -1,6 +1,13 @@
-"""Keeps the attack that a thread is in, or has just returned from, until its result is known.
+"""Keeps the hand-written attack that a thread is in, or has just left, until its result is known.
 
-An attack that ends with no result waits, since the program may score all of its batches at the end.
+`discovery` offers each *query*, which is one forward pass of a model, to `InProgress` first. While
+the attack runs, the query is recorded as its own. After the attack's function has returned, the
+next query usually *scores* the result: it shows which points the program evaluates, and ends the
+attack, which is then measured. If the user wants results fixed, the attack is measured at its
+return instead, while the result can still be overwritten.
+
+An attack that ends with no known result waits, since the program may score all of its batches at
+the end.
 """
 
 from collections import deque
@@ -11,7 +18,7 @@ from torch import Tensor
 
 from ..core import is_same
 from .attack import HandwrittenAttack
-from .matching import Sighting
+from .matching import MatchedRows
 from .observing.query import Query
 from .results import arrays_in
 from .scoring import await_returns
@@ -22,24 +29,32 @@ _MOST_WAITING = 256  # So many attacks may wait for their results to be scored.
 _MOST_WAITING_VALUES = 2**21  # Together their inputs may have so many values.
 
 
-class Scorings(Protocol):
+class ScoringFollower(Protocol):
     """Follows the results of the attacks that have been measured."""
 
     @property
     def has_results(self) -> bool: ...
 
     def on_query(self, query: Query, exactly: bool = False) -> bool:
-        """Take a query that is no step of an attack. Return whether it scores a known result."""
+        """Take a query that is no step of an attack. Return whether it scores a known result.
+
+        With `exactly`, a changed copy of a result does not count.
+        """
 
     def knows(self, query: Query) -> bool:
         """Return whether the query holds a known result, without taking it as a scoring."""
 
     def note_clean(self, clean: Tensor, function: FrameType | None = None) -> None:
-        """These inputs are being attacked. No query of them, or by this function, was a scoring."""
+        """Note that these inputs are under attack, by this `function` if it was given them.
+
+        No earlier query of those inputs, or by that function, has scored a result.
+        """
 
 
 class InProgress:
-    def __init__(self, scorings: Scorings, unaccounted: Unaccounted, fix: bool) -> None:
+    """Holds one thread's current `attack`, and the earlier ones that wait for their results."""
+
+    def __init__(self, scorings: ScoringFollower, unaccounted: Unaccounted, *, fix: bool) -> None:
         self.attack: HandwrittenAttack | None = None
         self.clean_scores = CleanScores()
         self._scorings = scorings
@@ -54,6 +69,7 @@ class InProgress:
         return self.attack is None and not self._waiting
 
     def drop(self) -> None:
+        """Forget the current attack without measuring it."""
         self.attack = None
         self._result_query = None
 
@@ -71,10 +87,10 @@ class InProgress:
         """
         attack = self.attack
         result_query = self._result_query
-        if attack is None or not (result_query or attack.is_helper):
+        if attack is None or not (result_query or attack.returns_gradient):
             return None
         is_used = result_query is None or result_query.backward.happened
-        if is_used and query.takes_gradient and attack.loop.sight(query):
+        if is_used and query.takes_gradient and attack.loop.match_rows(query):
             outer = result_query or query
             shared = (frame for frame, _ in attack.callers if outer.depth_of(frame) is not None)
             outer_frame = next(shared, None)
@@ -90,7 +106,7 @@ class InProgress:
         attack = self.attack
         if attack is None:
             return False
-        copies = attack.loop.sight(query)
+        copies = attack.loop.match_rows(query)
         if attack.returned is not None or (copies and attack.loop.goes_on_with(copies[0])):
             return self.take(query, copies)
         if not copies and attack.loop.is_calling(query):
@@ -98,18 +114,23 @@ class InProgress:
         self.end()
         return False
 
-    def take(self, query: Query, copies: list[Sighting]) -> bool:
-        """Return False for a query that comes after the attack, and has ended it."""
+    def take(self, query: Query, copies: list[MatchedRows]) -> bool:
+        """Take a query, with its rows that are `copies` of the attack's samples.
+
+        Return False if it comes after the attack, and so has ended it.
+        """
         attack = self.attack
         assert attack is not None
-        if (attack.returned or not query.takes_gradient) and attack.loop.is_on(query.network):
-            attack.loop.origin.sharpen(query)
+        if (attack.returned or not query.takes_gradient) and attack.loop.is_attacked_network(
+            query.network
+        ):
+            attack.loop.origin.refit_normalisation(query)
         if attack.returned is None:
             attack.loop.take(copies)
             if attack.value is not None:
                 await_returns()
-            if attack.value is not None and not query.takes_gradient and attack.loop.scorings:
-                self.end()  # The program has made the result from what the function returned.
+                if not query.takes_gradient and attack.loop.scorings:
+                    self.end()  # The program has made the result from what the function returned.
             return True
         if query.points.shape == attack.loop.clean.shape and copies and copies[0].samples is None:
             is_result = is_same(query.points, attack.returned.points)
@@ -127,9 +148,11 @@ class InProgress:
         """Take the value that the attack's function returns, and fix it if we are asked to."""
         attack = self.attack
         assert attack is not None
-        attack.note_return(() if value is None else value)
+        if value is None:
+            value = ()  # The attack keeps None for a function that has not returned yet.
+        attack.note_return(value)
         returned = attack.returned
-        if attack.is_helper:
+        if attack.returns_gradient:
             attack.returned = None
         elif returned is None:
             # From a batch that we cannot read, the program may yet make the result.
@@ -191,4 +214,6 @@ class InProgress:
                 query.is_in_attack = True
                 query.monitors = attack.loop.endings.monitors(query.route)
                 is_last = query.route == attack.loop.scorings[-1].route and not query.monitors
-                self._scorings.on_query(query, exactly=not (is_last and attack.returned is None))
+                # If the function returned no points, its last scoring may hold a changed result.
+                may_be_changed = is_last and attack.returned is None
+                self._scorings.on_query(query, exactly=not may_be_changed)

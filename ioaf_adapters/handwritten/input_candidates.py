@@ -1,8 +1,10 @@
-"""Finds the variables that may hold a query's clean inputs.
+"""Finds the variables that may hold the clean inputs of a hand-written attack's query.
 
-A *candidate* is a batch in a variable, such that the query's rows are copies of some of its rows.
-The copies may be perturbed or normalised. A large random start hides the inputs, so an argument
-with as many rows as the query is assumed to be a candidate even if they look unalike.
+The *query* is a forward pass that we have observed. Nobody tells us which samples it attacks, so
+`origin` gives us the program's variables to search. A *candidate* is a batch in a variable, such
+that the query's rows are copies of some of its rows. The copies may be perturbed or normalised, and
+a `Space` describes the normalisation. A large random start hides the inputs, so an argument with as
+many rows as the query is assumed to be a candidate even if they look unalike.
 
 An argument that the query was plainly made from ranks first, the outermost function's before the
 others. The remaining candidates rank by how much they look like data, and not like an iterate.
@@ -19,8 +21,9 @@ from torch import Tensor
 
 from ..core import as_tensor, flat, is_same, precise
 from ..core.pixels import by_channel
+from ..core.sample_identity import quick_digests
 from .frame_variables import Variable
-from .matching import correlations, cosine, in_order, is_near, match, shortlist, sketch
+from .matching import correlations, cosine, in_order, is_near, match, shortlist
 from .observing.query import Query
 from .space import Space, fitted
 
@@ -37,22 +40,25 @@ _LARGEST_ARRAY = 2**22  # Larger NumPy arrays are ignored, since each look at on
 
 
 @dataclass(frozen=True, eq=False)
-class Reading:
-    """The clean inputs as the program was `given` them, and the `space` that they are in."""
+class InputGuess:
+    """Holds the clean inputs as the program may have been `given` them, and their `space`."""
 
     given: Tensor
     space: Space
 
     @classmethod
-    def of(cls, clean: Tensor, space: Space) -> "Reading":
+    def of(cls, clean: Tensor, space: Space) -> "InputGuess":
         """Convert model inputs. An 8-bit image gets its exact values back, and so its digest."""
         given = space.from_model(clean)
         levels = (given * 255).round() / 255
         is_8_bit = space.scale is not None and (levels - given).abs().max() < _LEVEL_ERROR
-        return cls(levels if is_8_bit else given, space)
+        if is_8_bit:
+            return cls(levels, space)
+        return cls(given, space)
 
     @property
     def clean(self) -> Tensor:
+        """These are the clean inputs as the model takes them."""
         return self.space.to_model(self.given)
 
 
@@ -63,37 +69,42 @@ class Candidate:
     variable: Variable
     batch: Tensor
     rows: Tensor
-    reading: Reading
+    guess: InputGuess
     distance: float  # The query lies this far from them, in L2.
     is_distant: bool  # The query differs from them by more than a perturbation.
     is_assumed: bool = False  # The query does not resemble them at all.
     is_lookalike: bool = False  # The query seems to hold other samples that look like them.
 
     @property
-    def is_handed_in(self) -> bool:
+    def is_passed_batch(self) -> bool:
+        """This is true if a function was called on exactly these samples."""
         return self.variable.argument and len(self.batch) == len(self.rows)
-
-
-def marks(points: Tensor) -> list[int]:
-    """Return a quick digest of each row, which is valid only within this process."""
-    return [hash(row.tobytes()) for row in sketch(points, 256).cpu().numpy()]
 
 
 def input_candidates(
     query: Query, variables: Sequence[Variable], known: Container[int], named: Variable | None
 ) -> list[Candidate]:
-    """Return the likeliest candidate, and then the others that have as many samples."""
+    """Return the likeliest candidate, and then the others that have as many samples.
+
+    `known` has the quick digests of inputs that were attacked before. If the user has named the
+    attack, `named` is its batch, and the only variable that is searched.
+    """
     points = query.points
     batches = list(batches_in(variables, points))
     space = normalisation(query, [batch for _, batch in batches])
-    batches = list(batches_in([named], points)) if named else _worth_searching(points, batches)
+    if named is None:
+        batches = _worth_searching(points, batches)
+    else:
+        # The other batches have served only to find the normalisation.
+        batches = list(batches_in([named], points))
     candidates = []
     searched: dict[tuple[int, bool], Candidate | None] = {}  # A batch often has several names.
     for variable, batch in batches:
         key = id(batch), variable.argument
         if key not in searched:
             searched[key] = _candidate(variable, batch, points, space, is_named=named is not None)
-        if candidate := searched[key]:
+        candidate = searched[key]
+        if candidate:
             candidates.append(replace(candidate, variable=variable))
     if any(_is_start(candidate, query) for candidate in candidates):
         # Inputs resemble the prototypes of their classes, but are no copies of them.
@@ -112,17 +123,17 @@ def input_candidates(
 def _is_start(candidate: Candidate, query: Query) -> bool:
     """Return whether the gradient is taken at an unchanged copy of this argument."""
     is_copied = candidate.distance == 0 and not candidate.batch.requires_grad
-    return query.takes_gradient and candidate.is_handed_in and is_copied
+    return query.takes_gradient and candidate.is_passed_batch and is_copied
 
 
 def _exact_first(candidates: list[Candidate]) -> list[Candidate]:
     """Prefer the same inputs in the model's own units to a normalisation that fits only roughly."""
-    if candidates and not candidates[0].reading.space.is_exact:
-        rough = candidates[0].reading
+    if candidates and not candidates[0].guess.space.is_exact:
+        rough = candidates[0].guess
         for candidate in candidates:
-            clean = candidate.reading.clean
+            clean = candidate.guess.clean
             is_same_inputs = is_near(clean, rough.clean) and fitted(rough.given, clean)
-            if candidate.reading.space.is_exact and is_same_inputs:
+            if candidate.guess.space.is_exact and is_same_inputs:
                 return [candidate, *(other for other in candidates if other is not candidate)]
     return candidates
 
@@ -145,27 +156,34 @@ def _worth_searching(
 def _rank(query: Query, known: Container[int], candidate: Candidate) -> tuple[Any, ...]:
     """Return a key that sorts the likeliest candidate first."""
     frame = candidate.variable.frame
-    given = candidate.reading.given
+    given = candidate.guess.given
     is_whole = _BEYOND_CHANCE <= len(given) == len(candidate.batch)
     is_far = candidate.is_distant and not candidate.is_assumed
     is_far = is_far and not (is_whole and bool((candidate.rows.diff() > 0).all()))
     is_computed = candidate.batch.grad_fn is not None
-    is_source = candidate.is_handed_in and not (is_far or candidate.is_assumed or is_computed)
+    is_source = candidate.is_passed_batch and not (is_far or candidate.is_assumed or is_computed)
     # An argument that equals the query may be a random start, passed to a wrapper of the model.
     is_source = is_source and (candidate.distance > 0 or frame is None)
-    depth = len(query.frames) if frame is None else query.depth_of(frame) or 0
+    depth = len(query.frames)  # A data loader's batch lies outside all functions.
+    if frame is not None:
+        depth = query.depth_of(frame) or 0
     values = by_channel(given[:_INSPECTED_ROWS])[0, :_COUNTED_VALUES]
     is_8_bit = len(values.unique()) <= min(256, len(values) // 2) and not candidate.is_lookalike
-    was_attacked = marks(candidate.reading.clean[:1])[0] in known
+    was_attacked = quick_digests(candidate.guess.clean[:1])[0] in known
+    source_rank = (0, -depth) if is_source else (1, 0)
+    if is_far:
+        likeness_rank = (not candidate.is_passed_batch, candidate.distance)
+    else:
+        likeness_rank = (not was_attacked, 0)
     return (
-        (0, -depth) if is_source else (1, 0),
+        source_rank,
         not is_8_bit,
         is_far,
-        (not candidate.is_handed_in, candidate.distance) if is_far else (not was_attacked, 0),
+        likeness_rank,
         is_computed or any(candidate.batch is leaf for leaf in query.leaves),
         candidate.is_assumed,
         len(candidate.rows),
-        candidate.reading.space.scale is not None,
+        candidate.guess.space.scale is not None,
         -len(candidate.batch),
         candidate.distance == 0,
     )
@@ -212,7 +230,10 @@ def normalisation(query: Query, batches: Sequence[Tensor]) -> Space | None:
 
 
 def rows_of(points: Tensor, batch: Tensor) -> tuple[Tensor, Tensor]:
-    """Return what `match` does, but quickly even if the batch is a whole data set."""
+    """Return each point's row in the batch, and the cost of that match, as `match` does.
+
+    This is quick even if the batch is a whole data set.
+    """
     rows = in_order(points, batch)
     if rows is not None:
         return rows, torch.zeros_like(rows)
@@ -226,15 +247,19 @@ def _candidate(
 ) -> Candidate | None:
     """Match the points to the batch. If the user named the batch, all of its rows are samples."""
     is_one_image = len(batch) == 1 and batch.ndim < points.ndim
-    plain = Space(points.shape[1:] if is_one_image else batch.shape[1:], points.shape[1:])
+    sample_shape = points.shape[1:] if is_one_image else batch.shape[1:]
+    plain = Space(sample_shape, points.shape[1:])
     all_rows = torch.arange(len(batch), device=points.device)
 
-    def read(rows: Tensor, space: Space) -> Reading:
+    def read(rows: Tensor, space: Space) -> InputGuess:
         given = batch.detach()[rows.to(batch.device)].to(points)
-        return Reading(given.reshape(-1, *space.shape), space)
+        return InputGuess(given.reshape(-1, *space.shape), space)
 
     matches = []
-    for space in (plain, normalised) if normalised else (plain,):
+    spaces = [plain]
+    if normalised:
+        spaces.append(normalised)
+    for space in spaces:
         rows, costs = rows_of(space.from_model(points), batch)
         if (costs <= 1).all():
             clean = read(rows, space).clean
@@ -246,8 +271,8 @@ def _candidate(
         is_passed = variable.argument and len(batch) == len(points) and bool(batch.any())
         if not is_passed or (batch.requires_grad and not is_named):
             return None
-        reading = read(all_rows, plain)
-        return Candidate(variable, batch, all_rows, reading, 1, is_distant=True, is_assumed=True)
+        guess = read(all_rows, plain)
+        return Candidate(variable, batch, all_rows, guess, 1, is_distant=True, is_assumed=True)
 
     _, space, rows, clean, nearest = min(matches, key=lambda entry: entry[0])
     is_lookalike = _are_lookalikes(points, clean, rows)
@@ -256,33 +281,42 @@ def _candidate(
     if space is plain and not is_same(points, clean[nearest]):
         space = fitted(read(rows, plain).given, points, exact=False) or plain
     clean = read(rows, space).clean
-    distance = 0 if is_same(points, clean) else float((points - clean).nan_to_num(0, 0, 0).norm())
+    distance = 0.0
+    if not is_same(points, clean):
+        distance = float((points - clean).nan_to_num(0, 0, 0).norm())
     is_distant = is_lookalike or _are_other_inputs(points, clean)
     if is_named:
         rows = all_rows
-    reading = read(rows, space)
-    return Candidate(
-        variable, batch, rows, reading, distance, is_distant, is_lookalike=is_lookalike
-    )
+    guess = read(rows, space)
+    return Candidate(variable, batch, rows, guess, distance, is_distant, is_lookalike=is_lookalike)
 
 
 def _nearest_copies(points: Tensor, clean: Tensor, samples: Tensor) -> Tensor:
     """Return the row that is nearest to each sample, in the order in which the samples come."""
     gaps = flat(points - clean).nan_to_num(0, 0, 0).norm(dim=1)
-    owners = samples.tolist()
-    nearest = {owners[row]: row for row in gaps.argsort(stable=True).flip(0).tolist()}
-    return torch.tensor([nearest[owner] for owner in dict.fromkeys(owners)], device=samples.device)
+    sample_of_row = samples.tolist()
+    nearest = {}
+    for row in gaps.argsort(stable=True).flip(0).tolist():  # The nearest row comes last, and stays.
+        nearest[sample_of_row[row]] = row
+    rows = [nearest[sample] for sample in dict.fromkeys(sample_of_row)]
+    return torch.tensor(rows, device=samples.device)
 
 
 def _gap_in_moments(points: Tensor, clean: Tensor) -> float:
-    """A normalisation changes the mean and the deviation, and a perturbation barely does."""
+    """Return how far apart the means and the deviations of the two batches are.
+
+    A normalisation changes those, and a perturbation barely does.
+    """
     std, mean = torch.std_mean(precise(points).nan_to_num(0, 0, 0))
     clean_std, clean_mean = torch.std_mean(precise(clean).nan_to_num(0, 0, 0))
     return float((std - clean_std).abs() + (mean - clean_mean).abs())
 
 
 def _are_lookalikes(points: Tensor, clean: Tensor, samples: Tensor) -> bool:
-    """Rows that share their nearest sample are its copies only if all samples have as many."""
+    """Return whether the rows merely resemble their samples.
+
+    Rows that share their nearest sample are its copies only if all samples have as many.
+    """
     copies = samples.unique(return_counts=True)[1]
     if copies.min() < copies.max():
         return True

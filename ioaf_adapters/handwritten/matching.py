@@ -1,19 +1,24 @@
-"""Tells by content which sample a row is a changed copy of.
+"""Tells by content which sample a row of a model's input is a changed copy of.
+
+A hand-written attack may perturb, tile, reorder or drop its samples before it queries the model. No
+digest of `core.sample_identity` survives a perturbation, and the threat model is not known yet, so
+we go by likeness.
 
 A row is a copy of a sample if it is clearly nearer to that sample than to a flat image. Failing
 that, it is one if the two correlate, as they do after rescaling, noise or purification. Rows with
-very few features simply go to the nearest sample. Wide rows are compared on some features only.
+very few features simply go to the nearest sample. Wide rows are compared on a *sketch*, which is a
+fixed choice of their features. A `MatchedRows` holds the outcome for one forward pass.
 """
 
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..core import CPU, flat, is_same, precise, resolution
+from ..core import flat, is_same, precise, resolution
+from ..core.sample_identity import sketch
 from .observing.query import Query
 
 _NEARER = 0.85  # A copy lies within this share of its distance to a flat image or another sample.
@@ -23,21 +28,22 @@ _IN_ORDER = 1.15  # Rows are in their samples' order unless that costs this many
 _TIDIED = 0.5  # A perturbation has at least this cosine with its clipped or rounded self.
 _SAME_SCORES = 1e-2  # Scores in half precision still meet this tolerance.
 _LEVEL = 1.01 / 255  # This is one level of an 8-bit image, with room for rounding.
-_MATCH_FEATURES = 4096  # Rows are matched on at most this many features.
+MATCH_FEATURES = 4096  # Rows are matched on at most this many features.
 _SEARCH_FEATURES = 128  # A data set is searched on at most this many features.
 _SHORTLIST = 4  # A search keeps this many rows of the data set for each point.
 _MANY_ROWS = 16  # The quick test of `in_order` needs this many rows.
 _PLAINLY_ALIKE = 0.7  # That test needs this correlation of each row with its sample.
 _MOST_COPIES = 8  # Further copies of a sample in one query are ignored.
-_GOLDEN_RATIO = 0.6180339887  # Its multiples spread evenly, in step with no image's width.
 
 _sketches = WeakIdKeyDictionary()  # Each searched data set maps to its version and its sketch.
 
 
-def are_alike(scores: Tensor, own: Tensor) -> bool:
-    if scores.shape != own.shape:
+def are_alike(scores: Tensor, other: Tensor) -> bool:
+    """Return whether two tables of scores are the same, up to the rounding of half precision."""
+    if scores.shape != other.shape:
         return False
-    return torch.allclose(scores, own.to(scores), _SAME_SCORES, _SAME_SCORES, equal_nan=True)
+    other = other.to(scores)
+    return torch.allclose(scores, other, rtol=_SAME_SCORES, atol=_SAME_SCORES, equal_nan=True)
 
 
 def is_near(points: Tensor, clean: Tensor) -> bool:
@@ -46,12 +52,17 @@ def is_near(points: Tensor, clean: Tensor) -> bool:
         return False
     clean = flat(precise(clean)).to(points.device)
     points = flat(precise(points)).where(flat(points).isfinite(), clean)
-    is_wide = points.shape[1] > _FEW_FEATURES
-    to_flat = (points - points.mean(1, keepdim=True)).norm() if is_wide else torch.inf
+    to_flat: Tensor | float = torch.inf
+    if points.shape[1] > _FEW_FEATURES:
+        to_flat = (points - points.mean(1, keepdim=True)).norm()
     # Normalised inputs that the attack clamps are still that attack's inputs.
     for centre in (clean, clean.clamp(0, 1)):
-        to_others = (points - centre.roll(1, 0)).norm() if len(points) > 1 else torch.inf
-        if (points - centre).norm() <= _NEARER * min(to_flat, to_others or torch.inf):
+        to_others: Tensor | float = torch.inf
+        if len(points) > 1:
+            to_others = (points - centre.roll(1, 0)).norm()
+        if not to_others:  # All rows are the same sample.
+            to_others = torch.inf
+        if (points - centre).norm() <= _NEARER * min(to_flat, to_others):
             return True
     return False
 
@@ -80,30 +91,17 @@ def is_rounded(points: Tensor, exact: Tensor) -> bool:
 
 
 def cosine(first: Tensor, second: Tensor) -> float:
+    """Return the cosine of two whole tensors. A value that is not finite counts as zero."""
     first = precise(first).flatten().nan_to_num(0, 0, 0)
     second = precise(second).flatten().nan_to_num(0, 0, 0)
     return float(functional.cosine_similarity(first, second, dim=0, eps=1e-30))
-
-
-@cache
-def _columns(features: int, most: int) -> Tensor:
-    shares = (torch.arange(most, device=CPU) * _GOLDEN_RATIO).frac()
-    return (shares * features).long().unique()
-
-
-def sketch(points: Tensor, most: int = _MATCH_FEATURES) -> Tensor:
-    """Return a fixed choice of each row's features, of shape (rows, at most `most`)."""
-    rows = flat(points)
-    if rows.shape[1] > most:
-        rows = rows[:, _columns(rows.shape[1], most).to(rows.device)]
-    return rows.float().nan_to_num(0, 0, 0)
 
 
 def _standardised(rows: Tensor) -> Tensor:
     return functional.normalize(rows - rows.mean(1, keepdim=True), eps=1e-12)
 
 
-def correlations(first: Tensor, second: Tensor, features: int = _MATCH_FEATURES) -> Tensor:
+def correlations(first: Tensor, second: Tensor, features: int = MATCH_FEATURES) -> Tensor:
     """Return the correlation of each row with its counterpart, of shape (rows,)."""
     return (_standardised(sketch(first, features)) * _standardised(sketch(second, features))).sum(1)
 
@@ -113,8 +111,8 @@ def match(points: Tensor, *references: Tensor) -> tuple[Tensor, Tensor]:
 
     Each reference has a point for each sample. A row whose cost exceeds 1 is a copy of no sample.
     """
-    rows = sketch(points)
-    sketches = [sketch(reference) for reference in references]
+    rows = sketch(points, MATCH_FEATURES)
+    sketches = [sketch(reference, MATCH_FEATURES) for reference in references]
     centre = sketches[0].mean(0)
     costs = torch.stack([torch.cdist(rows - centre, known - centre) for known in sketches]).amin(0)
     if rows.shape[1] > _FEW_FEATURES:
@@ -139,10 +137,11 @@ def match(points: Tensor, *references: Tensor) -> tuple[Tensor, Tensor]:
 
 def _likeness(points: Tensor, pool: Tensor) -> Tensor:
     """Correlate each point with each row of a data set, giving shape (points, rows)."""
-    version = 0 if pool.is_inference() else pool._version
+    version = 0 if pool.is_inference() else pool._version  # This counts the writes into it.
     if pool not in _sketches or _sketches[pool][0] != version:
         _sketches[pool] = version, _standardised(sketch(pool.detach(), _SEARCH_FEATURES)).cpu()
-    return _standardised(sketch(points, _SEARCH_FEATURES)).cpu() @ _sketches[pool][1].T
+    _, pool_sketch = _sketches[pool]
+    return _standardised(sketch(points, _SEARCH_FEATURES)).cpu() @ pool_sketch.T
 
 
 def shortlist(points: Tensor, pool: Tensor) -> Tensor:
@@ -156,7 +155,9 @@ def in_order(points: Tensor, pool: Tensor) -> Tensor | None:
     """Return the points' samples if a quick test shows them to be consecutive rows of the pool."""
     if not _MANY_ROWS <= len(points) <= len(pool):
         return None
-    first = int(_likeness(points[:1], pool).argmax()) if len(points) < len(pool) else 0
+    first = 0
+    if len(points) < len(pool):
+        first = int(_likeness(points[:1], pool).argmax())
     rows = pool.detach()[first : first + len(points)]
     if not is_near(sketch(points, _SEARCH_FEATURES), sketch(rows, _SEARCH_FEATURES)):
         return None
@@ -166,8 +167,11 @@ def in_order(points: Tensor, pool: Tensor) -> Tensor | None:
 
 
 @dataclass(frozen=True, eq=False)
-class Sighting:
-    """These `rows` of a query are copies of these `samples`, one each. None means all, in order."""
+class MatchedRows:
+    """Says that these `rows` of a query are copies of these `samples`, one row for each sample.
+
+    None stands for all rows or all samples, in order.
+    """
 
     query: Query
     rows: Tensor | None = None
@@ -175,9 +179,11 @@ class Sighting:
     is_copy: bool = False  # Another row of the query is nearer to each of the samples.
 
     def of_query(self, values: Tensor) -> Tensor:
+        """Select the matched rows from values that have a row for each of the query's."""
         return values if self.rows is None else values[self.rows]
 
     def of_samples(self, values: Tensor) -> Tensor:
+        """Select the matched samples from values that have a row for every sample."""
         return values if self.samples is None else values[self.samples.to(values.device)]
 
     @property
@@ -189,26 +195,33 @@ class Sighting:
         return self.of_query(self.query.scores)
 
     def onto(self, whole: Tensor, values: Tensor) -> Tensor:
-        """Return `whole`, which has a row for every sample, with `values` for the sighted ones."""
+        """Return `whole`, which has a row for every sample, with `values` for the matched ones."""
         if self.samples is None:
             return values
         return whole.index_put((self.samples,), values.to(whole))
 
 
-def sightings(query: Query, samples: Tensor, costs: Tensor, clean: Tensor) -> list[Sighting]:
+def group_by_sample(
+    query: Query, samples: Tensor, costs: Tensor, clean: Tensor
+) -> list[MatchedRows]:
     """Group the result of `match`: first each sample's nearest row, then any tiled copies."""
     (rows,) = (costs <= 1).nonzero(as_tuple=True)
     all_match = len(rows) == len(samples)
     if all_match and torch.equal(samples, torch.arange(len(clean), device=samples.device)):
-        return [Sighting(query)]
+        return [MatchedRows(query)]
     if not len(rows):
         return []
-    distances = (sketch(query.points)[rows] - sketch(clean)[samples[rows]]).norm(dim=1)
+    points = sketch(query.points, MATCH_FEATURES)[rows]
+    distances = (points - sketch(clean, MATCH_FEATURES)[samples[rows]]).norm(dim=1)
+    # Sort the rows by their sample, and the rows of one sample by their distance from it.
     rows = rows[distances.argsort(stable=True)]
     rows = rows[samples[rows].argsort(stable=True)]
-    owners, counts = samples[rows].unique_consecutive(return_counts=True)
+    present, counts = samples[rows].unique_consecutive(return_counts=True)
     starts = counts.cumsum(0) - counts
-    subset = None if len(owners) == len(clean) else owners
-    is_tiled = all_match and bool(counts.min() == counts.max())
-    copies = range(min(int(counts[0]), _MOST_COPIES) if is_tiled else 1)
-    return [Sighting(query, rows[starts + copy], subset, is_copy=copy > 0) for copy in copies]
+    subset = None if len(present) == len(clean) else present
+    copies = 1
+    if all_match and counts.min() == counts.max():
+        copies = min(int(counts[0]), _MOST_COPIES)
+    return [
+        MatchedRows(query, rows[starts + copy], subset, is_copy=copy > 0) for copy in range(copies)
+    ]

@@ -1,6 +1,12 @@
 """Runs a hand-written attack that the user has named, with `@watch` or `--watch`.
 
-We know its function and its clean inputs, so every query near those inputs is the attack's.
+`run_watched` calls the function, and listens to its *queries*, which are its forward passes of a
+model. This is simpler than what `discovery` does for a whole program. We know the function, and
+take its first batch as the clean inputs, so every query near those inputs is the attack's.
+
+The first queries are still kept as `EarlyQueries`, since only a step shows the labels and whether
+the attack is targeted. From then on a `HandwrittenAttack` records the call, and measures it when
+the function returns.
 """
 
 from collections.abc import Iterable
@@ -22,13 +28,13 @@ from . import following
 from .attack import HandwrittenAttack
 from .early_queries import EarlyQueries
 from .frame_variables import Variable
-from .matching import Sighting
+from .matching import MatchedRows
 from .observing import queries, threads
 from .observing.module_kinds import tensors_among
 from .observing.query import Backward, Query, user_frames
-from .observing.tap import Tap
-from .origin import locate
-from .results import find
+from .observing.tap import QueryTap
+from .origin import find_origin
+from .results import find_result
 from .space import Space
 from .unaccounted import list_unchecked, source_at
 
@@ -48,22 +54,30 @@ class _Defended:
 
 
 class _NamedListener:
-    """Listens to one call of the named function."""
+    """Listens to one call of the named function, as an `observing.tap.Listener`.
+
+    It needs only the queries. `defended` is the user's model that decides success, or None.
+    """
 
     is_idle = False
 
     def __init__(
-        self, inputs: Tensor, source: Source, watching: Watching, given: StatedThreat, defended: Any
+        self,
+        inputs: Tensor,
+        source: Source,
+        watching: Watching,
+        stated: StatedThreat,
+        defended: Any,
     ) -> None:
         self.attack: HandwrittenAttack | None = None
         self.watched = WatchedCall(source, *watching)  # It takes errors until there is an attack.
-        self.tap = Tap(self)
+        self.tap = QueryTap(self)
         self._early: EarlyQueries | None = None
         self._caller = next((frame for frame, _ in user_frames()), None)
         self._inputs = inputs.detach().clone()
         self._site = source.site
         self._watching = watching
-        self._given = given
+        self._stated = stated
         self._defended = defended
 
     def on_query(self, query: Query) -> None:
@@ -73,7 +87,7 @@ class _NamedListener:
             if not self.attack:
                 self._on_early_query(query)
             if self.attack:
-                copies = self.attack.loop.sight(query)
+                copies = self.attack.loop.match_rows(query)
                 if copies:
                     self.attack.loop.take(copies)
 
@@ -108,10 +122,11 @@ class _NamedListener:
             return
         with self.watched.guarded():
             first = early.first.query
-            then = early.sightings[-1]
-            returned = find(value, early.origin, early.origin.clean)
+            then = early.matches[-1]
+            returned = find_result(value, early.origin, early.origin.clean)
             if not early.differentiated:
-                if not is_same((returned or then).points, early.origin.clean):
+                result = returned.points if returned else then.points
+                if not is_same(result, early.origin.clean):
                     self._begin_attack(early, then, then)
                 return
             if returned:
@@ -119,27 +134,29 @@ class _NamedListener:
                 with protected, isolated(state_of(first.network.parts), 0):
                     scores = first.network.model().scores(returned.points)
                 scoring = replace(first, points=returned.points, scores=scores, backward=Backward())
-                then = Sighting(scoring)
+                then = MatchedRows(scoring)
             self._begin_attack(early, early.first, then)
 
     def _on_early_query(self, query: Query) -> None:
         if not self._early:
             inputs = Variable("", self._inputs, self._function_frame(query), argument=True)
-            origin = locate(query, known=(), named=inputs)
+            origin = find_origin(query, known=(), named=inputs)
             if origin is None:
                 return
             self._early = EarlyQueries(origin)
         early = self._early
-        copies = early.sight(query)
+        copies = early.match_rows(query)
         if not copies and (query.takes_gradient or not early.queries):
             copies = early.as_given(query)
         if not copies:
             return
-        step = following.followed(early, copies[0]) if early.queries else None
+        step = None
+        if early.queries:
+            step = following.followed_query(early, copies[0])
+        if step is None and early.is_full:
+            step = early.first if early.differentiated else copies[0]
         if step:
             self._begin_attack(early, step, copies[0])
-        elif early.is_full:
-            self._begin_attack(early, early.first if early.differentiated else copies[0], copies[0])
         else:
             early.add(copies)
 
@@ -150,25 +167,30 @@ class _NamedListener:
             depth = len(query.frames)
         return query.frames[max(0, depth - 1)][0]
 
-    def _begin_attack(self, early: EarlyQueries, step: Sighting, then: Sighting) -> None:
+    def _begin_attack(self, early: EarlyQueries, step: MatchedRows, then: MatchedRows) -> None:
         session, options = self._watching
         if self._defended is not None:
-            space = early.origin.readings[0].space
-            is_plain = space.scale is None and space.shape == space.model_shape
-            target = self._defended if is_plain else _Defended(self._defended, space)
+            space = early.origin.guesses[0].space
+            target = self._defended
+            if space.scale is not None or space.shape != space.model_shape:
+                target = _Defended(self._defended, space)
             options = replace(options, target=target)
         frame = self._function_frame(early.first.query)
         self.attack = HandwrittenAttack(
-            early, (step, then), frame, (session, options), self._given, self._site
+            early, (step, then), frame, (session, options), self._stated, self._site
         )
         self.watched = self.attack.watched
 
 
 def run_watched(
-    function: Any, args: Any, kwargs: Any, watching: Watching, given: StatedThreat, defended: Any
+    function: Any, args: Any, kwargs: Any, watching: Watching, stated: StatedThreat, defended: Any
 ) -> Any:
-    """Return `function(*args, **kwargs)`, with the best points in it if they are to be fixed."""
-    session = watching[0]
+    """Return `function(*args, **kwargs)`, with the best points in it if they are to be fixed.
+
+    `stated` is what the user has stated of the threat model. `defended` is the model that decides
+    success, if that is not the one which the function queries.
+    """
+    session, _ = watching
     if is_unwatched() or is_capturing() or isinstance(queries.current_listener(), _NamedListener):
         return function(*args, **kwargs)
     session.observer.before_attack()
@@ -180,7 +202,7 @@ def run_watched(
     if not batches or not len(batches[0]):
         return function(*args, **kwargs)
     source = replace(source, samples=len(batches[0]))
-    listener = _NamedListener(batches[0], source, watching, given.over(session.stated), defended)
+    listener = _NamedListener(batches[0], source, watching, stated.over(session.stated), defended)
     args, kwargs = _with_model_tapped(args, kwargs)
     calls_before = session.calls
     try:
@@ -212,11 +234,22 @@ def _measured(attack: HandwrittenAttack, value: Any) -> Any:
     if returned is None or fixed is None:
         return value
     old = returned.value
-    new = fixed.requires_grad_(old.requires_grad) if isinstance(old, Tensor) else fixed.numpy()
+    new: Any
+    if isinstance(old, Tensor):
+        fixed.requires_grad_(old.requires_grad)
+        new = fixed
+    else:
+        new = fixed.numpy()
     if value is old:
         return new
-    parts = [new if part is old else part for part in value]
-    return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+    parts = _with_replaced(value, old, new)
+    if hasattr(value, "_fields"):  # It is a named tuple.
+        return type(value)(*parts)
+    return type(value)(parts)
+
+
+def _with_replaced(values: Iterable[Any], old: Any, new: Any) -> list[Any]:
+    return [new if value is old else value for value in values]
 
 
 def _with_model_tapped(args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -230,5 +263,5 @@ def _with_model_tapped(args: Any, kwargs: Any) -> tuple[Any, Any]:
         return queries.tap(function, function, args, kwargs)
 
     proxy = ModelProxy(model, call)
-    args = tuple(proxy if value is model else value for value in args)
-    return args, {key: proxy if value is model else value for key, value in kwargs.items()}
+    keyword_values = _with_replaced(kwargs.values(), model, proxy)
+    return tuple(_with_replaced(args, model, proxy)), dict(zip(kwargs, keyword_values, strict=True))

@@ -1,5 +1,10 @@
 """Traces a query to its clean inputs and possible labels, and notices when the program moves on.
 
+A *query* is one forward pass of a model by the program's own code. `find_origin` searches the
+variables of the running functions, and a data loader's latest batch, for the samples that the
+query's rows are copies of. The resulting `Origin` remembers those variables, so that we can tell a
+later step on the same samples from the first step on the next batch.
+
 The program has moved on when the variables that held the clean inputs hold other samples, or when
 their functions have returned. A variable that keeps some of the same samples has not changed.
 """
@@ -15,7 +20,7 @@ from . import labels
 from .frame_variables import Variable, is_readable, loaded, variables
 from .input_candidates import (
     Candidate,
-    Reading,
+    InputGuess,
     batches_in,
     input_candidates,
     normalisation,
@@ -26,29 +31,33 @@ from .observing import threads
 from .observing.query import Frames, Query
 from .space import fitted
 
-_MOST_READINGS = 4  # At most this many guesses at the clean inputs are kept.
+_MOST_GUESSES = 4  # At most this many guesses at the clean inputs are kept.
 
 
 class Origin:
-    """`readings` are guesses at the clean inputs, likeliest first. The attack's result decides."""
+    """Holds the `clean` inputs of some samples in the model's units, and their possible `labels`.
+
+    `guesses` are guesses at the inputs as the program has them, likeliest first. The attack's
+    result decides among those.
+    """
 
     def __init__(self, candidates: Sequence[Candidate], options: list[labels.Labels]) -> None:
-        self.clean = candidates[0].reading.clean
+        self.clean = candidates[0].guess.clean
         self.labels = options
-        self.readings: list[Reading] = []
+        self.guesses: list[InputGuess] = []
         for candidate in candidates:
-            is_new = not any(is_same(candidate.reading.given, kept.given) for kept in self.readings)
-            if is_new and len(self.readings) < _MOST_READINGS:
-                self.readings.append(candidate.reading)
+            is_new = not any(is_same(candidate.guess.given, kept.given) for kept in self.guesses)
+            if is_new and len(self.guesses) < _MOST_GUESSES:
+                self.guesses.append(candidate.guess)
         self._frames: list[FrameType | None] = []  # Their variables hold the clean inputs.
-        self._receivers: list[FrameType | None] = []
+        self._receivers: list[FrameType | None] = []  # These were called on exactly the samples.
         self._variables: list[Variable] = []
-        self._data_sets: list[Candidate] = []
+        self._data_sets: list[Candidate] = []  # These hold further samples too.
         for candidate in candidates:
-            if not is_same(candidate.reading.clean, self.clean):
+            if not is_same(candidate.guess.clean, self.clean):
                 continue
             self._frames.append(candidate.variable.frame)
-            if candidate.is_handed_in:
+            if candidate.is_passed_batch:
                 self._receivers.append(candidate.variable.frame)
             if not candidate.variable.part:
                 self._variables.append(candidate.variable)
@@ -63,21 +72,24 @@ class Origin:
         """Return whether that function was called on exactly these samples."""
         return frame in self._receivers
 
-    def sharpen(self, query: Query) -> None:
-        """A noisy query shows a normalisation only roughly, and a later one may show it exactly."""
-        reading = self.readings[0]
-        if not reading.space.is_exact and query.points.shape == self.clean.shape:
+    def refit_normalisation(self, query: Query) -> None:
+        """Fit the normalisation again on this query, if a noisy one has shown it only roughly."""
+        guess = self.guesses[0]
+        if not guess.space.is_exact and query.points.shape == self.clean.shape:
             batches = [batch for _, batch in batches_in(_variables_around(query), query.points)]
-            space = normalisation(query, batches) or reading.space
-            self.readings[0] = Reading(reading.given, space)
-            self.clean.copy_(self.readings[0].clean)
+            space = normalisation(query, batches) or guess.space
+            self.guesses[0] = InputGuess(guess.given, space)
+            self.clean.copy_(self.guesses[0].clean)
 
     def forget_iterates(self) -> None:
-        """A variable that has changed by the attack's second query holds its iterate."""
+        """Drop the variables that have changed by now, since they hold the attack's iterate."""
         self._variables = [kept for kept in self._variables if not self._has_changed(kept)]
 
-    def is_replaced(self, query: Query, by_all: bool = False) -> bool:
-        """Return whether any of the variables, or all but the data sets, now hold other samples."""
+    def is_replaced(self, query: Query, *, by_all: bool = False) -> bool:
+        """Return whether any of the variables now holds other samples.
+
+        With `by_all`, every one of them must, apart from those that hold a whole data set.
+        """
         live = [kept for kept in self._variables if query.depth_of(kept.frame) is not None]
         if not by_all:
             return any(map(self._has_changed, live))
@@ -100,7 +112,7 @@ class Origin:
         if not self._data_sets:
             return False
         data_set = self._data_sets[0]
-        rows, costs = rows_of(data_set.reading.space.from_model(points), data_set.batch)
+        rows, costs = rows_of(data_set.guess.space.from_model(points), data_set.batch)
         return bool((costs <= 1).all() and not (rows[:, None] == data_set.rows).any())
 
     def _has_changed(self, variable: Variable) -> bool:
@@ -110,7 +122,7 @@ class Origin:
         if not is_readable(value):
             return True
         for _, batch in batches_in([replace(variable, value=value)], self.clean):
-            for known in (self.readings[0].given, self.clean):
+            for known in (self.guesses[0].given, self.clean):
                 rows = batch.detach().to(known).reshape(-1, *known.shape[1:])
                 if len(rows) <= len(known) and is_same(rows, known[match(rows, known)[0]]):
                     return False
@@ -121,8 +133,14 @@ def _variables_around(query: Query) -> list[Variable]:
     return [*variables(query.frames), *loaded(threads.thread.loaded)]
 
 
-def locate(query: Query, known: Container[int], named: Variable | None = None) -> Origin | None:
-    """`known` has the `marks` of earlier clean inputs. A `named` batch is all of the samples."""
+def find_origin(
+    query: Query, known: Container[int], named: Variable | None = None
+) -> Origin | None:
+    """Return the origin of a query, or None if no variable seems to hold its clean inputs.
+
+    `known` has the quick digests of inputs that were attacked before. If the user has named the
+    attack, `named` is its batch, and all of its rows are samples.
+    """
     around = _variables_around(query)
     candidates = input_candidates(query, around, known, named)
     if not candidates:
@@ -144,7 +162,8 @@ def label_options(query: Query) -> list[labels.Labels]:
     points = query.points
     lengths = labels.lengths(around) - {len(points)}
     rows_by_length: dict[int, Tensor] = {}
-    for _, batch in batches_in(around, points) if lengths else ():
+    batches = batches_in(around, points) if lengths else ()
+    for _, batch in batches:
         if len(batch) in lengths and len(batch) not in rows_by_length:
             rows, costs = rows_of(points.reshape(-1, *batch.shape[1:]), batch)
             if (costs <= 1).all():

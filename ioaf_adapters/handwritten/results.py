@@ -1,7 +1,9 @@
-"""Finds a hand-written attack's result in what its function returns.
+"""Finds a hand-written attack's result in what its function returns, and writes a fix into it.
 
-Each returned array is read as points and as a perturbation, in each space that the attack may work
-in. The result is the reading that comes nearest to the attack's latest points.
+The function may return points or a perturbation, alone or beside other values, and normalised or
+not. So each returned array is read both ways, in each *space* that the attack may work in. A space
+relates the attack's units to the model's. The result is the reading that comes nearest to the
+attack's latest points.
 """
 
 import itertools
@@ -22,7 +24,10 @@ _SIGN_STEP = 0.2  # Most features of a sign step exceed this share of its larges
 
 @dataclass(frozen=True)
 class Returned:
-    """The array `value` holds these `points`, or their perturbation, in this `space`."""
+    """Says that the returned array `value` holds these `points`, or their perturbation.
+
+    The array is in this `space`.
+    """
 
     value: Any
     points: Tensor  # These are in the model's space.
@@ -51,6 +56,7 @@ class Returned:
         return bool(2 * (sizes > _SIGN_STEP * sizes.max()).sum() > (sizes > 0).sum())
 
     def overwrite(self, values: Tensor) -> None:
+        """Put these values into the program's own array."""
         if isinstance(self.value, Tensor):
             self.value.data = values
         else:
@@ -58,9 +64,12 @@ class Returned:
 
 
 def parts_of(value: Any) -> list[Any]:
+    """Return the items of a returned tuple, list or dictionary, or else the value alone."""
     if isinstance(value, dict):
         return list(value.values())
-    return list(value) if isinstance(value, tuple | list) else [value]
+    if isinstance(value, tuple | list):
+        return list(value)
+    return [value]
 
 
 def arrays_in(value: Any) -> list[tuple[Any, Tensor]]:
@@ -71,12 +80,12 @@ def arrays_in(value: Any) -> list[tuple[Any, Tensor]]:
     return [(array, as_tensor(array)) for array in arrays]
 
 
-def find(value: Any, origin: Origin, near: Tensor) -> Returned | None:
-    """Return the result in a return value. `near` has the attack's latest points."""
+def find_result(value: Any, origin: Origin, near: Tensor) -> Returned | None:
+    """Return the result in a return value, if it has one. `near` has the attack's latest points."""
     clean = origin.clean
     arrays = arrays_in(value)
     has_left_inputs = not is_near(near, clean)  # Steps as long as the box leave nothing near them.
-    likeliest, *others = (reading.space for reading in origin.readings)
+    likeliest, *others = (guess.space for guess in origin.guesses)
     spaces = [likeliest, *(space for space in others if space.is_exact)]
     spaces = [*(space for space in spaces if space.scale is not None), Space.of(clean)]
     options = []
@@ -91,7 +100,9 @@ def find(value: Any, origin: Origin, near: Tensor) -> Returned | None:
                 continue
             rows = match(near, space.to_model(values))[0]
             values = values[rows]
-        points = space.to_model(values + space.from_model(clean) if is_perturbation else values)
+        if is_perturbation:
+            values = values + space.from_model(clean)
+        points = space.to_model(values)
         if has_left_inputs or is_near(points, clean) or is_near(points, near):
             options.append(Returned(array, points, space, is_perturbation, rows))
 

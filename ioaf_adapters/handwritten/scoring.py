@@ -1,4 +1,16 @@
-"""Tells an evaluation's ledger how the program scores the results that are among a query's rows."""
+"""Tells an evaluation how the program scores an attack's results.
+
+The accuracy in a report should be the one that the program computes. When a forward pass, or
+*query*, holds known results, `runner.scorings` calls `follow`. That writes flags of robustness into
+the evaluation's *ledger*, in two kinds:
+
+- *Reconstructed* flags are what the query's scores, or the predictions made from them, imply.
+- *Observed* flags come from the program's own comparison of its predictions with labels.
+
+Each set of flags is filed under a `Way`, which says where in the program it arose. The ledger later
+chooses among the ways by the numbers that the program prints or returns, and `note_return` collects
+the returned ones.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -33,7 +45,7 @@ _OTHER_LABELS = "the program compares its predictions with other labels than the
 
 @dataclass(frozen=True)
 class Scored:
-    """These `query_rows` hold the results of the ledger's `rows`, which have this `goal`.
+    """Says that these `query_rows` hold the results of the ledger's `rows`, which have this `goal`.
 
     `finding` says why they are not the results as the attack made them, if they are not.
     """
@@ -46,14 +58,17 @@ class Scored:
 
 
 def follow(scored: Scored, query: Query, readout: Readout, on_change: Callable[[], None]) -> None:
-    """Note the flags that the scores imply, and from then on each decision on those scores."""
+    """Note the flags that the query's scores imply, and then each prediction made from them.
+
+    `on_change` is called whenever such a prediction has changed the ledger.
+    """
     goal = scored.goal
     scores = query.scores
-    if query.monitors or int(goal.classes.max()) >= scores.shape[1] or goal.reject == -1:
+    has_detector = goal.reject == -1  # These scores lack the detector's column.
+    if query.monitors or has_detector or not goal.fits(scores):
         return
     if goal.has_tags:
-        if scores.shape[1] != goal.labels.shape[1]:
-            return
+        scores = readout(scores, len(scores))
         scores = readout(scores, len(scores))
     scores = precise(scores[list(scored.query_rows)])
     implied = Way(Evidence.RECONSTRUCTED, query.route, is_in_attack=query.is_in_attack)
@@ -62,15 +77,15 @@ def follow(scored: Scored, query: Query, readout: Readout, on_change: Callable[[
         scoring = note(scored.ledger, implied, scored.rows, robust, query.moment)
         scoring.finding = scored.finding
     if not goal.has_tags:
-        top = scores.topk(2)
-        is_tied = top.values[:, 0] == top.values[:, 1]
-        predicted = on_host(top.indices[:, 0].where(~is_tied & top.values[:, 0].isfinite(), -1))
+        predicted = on_host(Goal.predicted_unless_tied(scores))
         follower = _Follower(scored, implied, predicted, len(query.points), on_change)
         query.uses.follow(follower.on_decision)
 
 
 @dataclass(frozen=True)
 class _Follower:
+    """Notes each decision that the program makes from the scores of one query."""
+
     scored: Scored
     implied: Way
     predicted: np.ndarray  # Each row has its top class, or -1 if there is a tie.
@@ -84,13 +99,15 @@ class _Follower:
         if positions is None:
             return
         predictions = decision.predictions[positions]
-        own_labels = on_host(goal.labels)
-        labels = own_labels if decision.labels is None else decision.labels[positions]
-        differing = int((labels != own_labels).sum())
+        attack_labels = on_host(goal.labels)
+        labels = attack_labels if decision.labels is None else decision.labels[positions]
+        differing = int((labels != attack_labels).sum())
         if not goal.targeted and len(labels) >= _FEW_SAMPLES and 2 * differing > len(labels):
             return  # It compares them with something else, such as a class that means "rejected".
         is_hit = (predictions == labels[:, None]).any(1)
-        robust = ~is_hit if goal.targeted and not differing else is_hit
+        robust = is_hit
+        if goal.targeted and not differing:  # The program compares them with the targets.
+            robust = ~is_hit
         top = predictions.shape[1]
         is_top_class = ((predictions[:, 0] == self.predicted) | (self.predicted < 0)).all()
         reason = None
@@ -108,12 +125,17 @@ class _Follower:
             scoring = note(scored.ledger, way, scored.rows, robust.tolist(), decision.moment)
             scoring.labels.update(labels.tolist())
             scoring.is_doubted |= bool(differing) or goal.reject is not None
-            if scored.finding or reason:
-                scoring.finding = scored.finding or scored_otherwise(reason or "")
+            if scored.finding:
+                scoring.finding = scored.finding
+            elif reason:
+                scoring.finding = scored_otherwise(reason)
         self.on_change()
 
     def _positions_in(self, decision: Decision) -> list[int] | None:
-        """A query of several copies of each sample may lead to one prediction for each."""
+        """Return the position of each result among the predictions, or None if that is unknown.
+
+        A query with several copies of each sample may lead to one prediction for each sample.
+        """
         rows = self.scored.rows
         if len(decision.predictions) == self.query_size:
             return list(self.scored.query_rows)
@@ -130,25 +152,33 @@ def note(ledger: Ledger, way: Way, rows: Sequence[int], robust: list[bool], at: 
 
 
 def await_returns() -> None:
+    """Watch the next returns of the program's functions, one of which may give the accuracy."""
     listener = threads.thread.listener
     if listener and threads.is_always_listening():
         listener.tap.returns.glance(_RETURNS_AWAITED)
 
 
-def note_return(frame: FrameType, value: Any, may_have_scored: bool) -> None:
+def note_return(frame: FrameType, value: Any, *, may_have_scored: bool) -> None:
     """Note a function's value if it has scored results, or if we cannot tell that yet."""
     if frame.f_code.co_name in _COMPREHENSIONS:
         return
     if value is not None and (may_have_scored or TRANSCRIPT.awaits_return(frame_key(frame))):
         with threads.paused():
             if isinstance(value, dict):
-                named = ((name, number(part)) for name, part in value.items() if type(name) is str)
-                text = "".join(
-                    f"\n{name}: {figure:.6f}\n" for name, figure in named if figure is not None
-                )
-                TRANSCRIPT.note_returned(frame_key(frame), [], text)
+                TRANSCRIPT.note_returned(frame_key(frame), [], _as_printed(value))
             else:
                 TRANSCRIPT.note_returned(frame_key(frame), numbers_in(value), "")
+
+
+def _as_printed(values: dict[Any, Any]) -> str:
+    """Return the named numbers of a dictionary, as if the program had printed each on a line."""
+    lines = []
+    for name, value in values.items():
+        if type(name) is str:
+            figure = number(value)
+            if figure is not None:
+                lines.append(f"\n{name}: {figure:.6f}\n")
+    return "".join(lines)
 
 
 def numbers_in(value: Any) -> list[float]:
@@ -159,6 +189,8 @@ def numbers_in(value: Any) -> list[float]:
         if single is not None:
             is_integer = isinstance(part, int | np.integer)
             is_integer |= isinstance(part, torch.Tensor) and not part.is_floating_point()
-            numbers.append(int(single) if is_integer else single)
+            if is_integer:
+                single = int(single)
+            numbers.append(single)
     masks = (values for _, values in arrays_in(value) if values.dtype == torch.bool)
     return numbers + [int(mask.sum()) for mask in masks if mask.numel() > 1]

@@ -1,4 +1,14 @@
-"""What the calls of one hand-written attack have in common, and where a sweep parts them."""
+"""Keeps what the calls of one hand-written attack have in common, and finds its settings.
+
+A program calls its attack once for each batch, and may sweep over eps or the number of steps. Calls
+with the same settings form a `AttackStage`, and so belong to one evaluation. But we see only the
+values of variables, and one that changes between calls may be a mere counter of batches. So a
+variable is a setting only if one of these holds:
+
+- It is an argument, and no integer.
+- It is an argument that has kept its value for two calls before it changes.
+- The same inputs are attacked again, and it has another value.
+"""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -6,7 +16,7 @@ from collections.abc import Mapping
 from ..reporting import Scalar
 from .labels import Agreement
 from .space import Space
-from .stages import Stage
+from .stages import AttackStage
 
 _ENOUGH = 4  # On so many samples, a value that lasts two calls is no label or index.
 _REMEMBERED = 64  # We remember the settings of so many of the first batches.
@@ -15,19 +25,15 @@ Values = Mapping[str, Scalar]
 
 
 class Series:
-    """Sorts the calls of one attack into stages, by the values of its settings.
-
-    A value that changes between calls may be a mere counter. It is a setting if it is an argument
-    and no integer, if it has lasted two calls, or if the same inputs return with another value.
-    """
+    """Sorts the calls of the attack at one line of the program into stages."""
 
     def __init__(self) -> None:
         self.agreement = Agreement()
         self.settings: set[str] = set()
         self.targeted: dict[object, bool] = {}  # Each evaluation's first call was targeted or not.
         self.space: Space | None = None  # An earlier call showed its ball in this space.
-        self.is_plain = False  # The latest call returned a result, and kept to its ball.
-        self._stages: list[Stage] = []
+        self.keeps_to_ball = False  # The latest call returned a result, and kept to its ball.
+        self._stages: list[AttackStage] = []
         self._eligible: set[str] = set()
         self._counters: set[str] = set()
         self._values_by_inputs: dict[int, Values] = {}
@@ -37,7 +43,7 @@ class Series:
 
     def stage(
         self, arguments: Values, others: Values, eligible: set[str], inputs: int, samples: int
-    ) -> Stage:
+    ) -> AttackStage:
         """Return the stage of a call. `inputs` is a digest of its samples, in whatever order.
 
         Of the `others`, only those that are `eligible` may be settings.
@@ -66,7 +72,7 @@ class Series:
         for stage in self._stages:
             if all(stage.values.get(name) == values.get(name) for name in self.settings):
                 return stage
-        self._stages.append(Stage(len(self._stages), values))
+        self._stages.append(AttackStage(len(self._stages), values))
         return self._stages[-1]
 
 

@@ -1,7 +1,12 @@
-"""Finds the samples that the program scores, finds misclassified, and so does not attack.
+"""Finds the samples that a program scores, finds misclassified, and so does not attack.
 
-Some line has done that if the samples that it found correct are exactly the attacked ones. This is
-only a candidate for the denominator, which the program's own figure has to confirm.
+Such samples count in the program's robust accuracy, although no attack ever sees them. `discovery`
+gives `CleanScores` each forward pass on clean inputs, with the variables that may hold their
+labels. For each source line and each such variable, we note which samples the model got right.
+
+A line has filtered the samples if those that it found correct are exactly the attacked ones. Its
+misclassified samples are then only a candidate for the denominator, which the program's own figure
+has to confirm. That is decided by the evaluation's ledger, when the report is made.
 """
 
 import math
@@ -13,19 +18,18 @@ import torch
 from torch import Tensor
 
 from ..core import Goal
-from ..core.tensors import digests
+from ..core.sample_identity import exact_digests, quick_digests, sketch
 from ..evaluation.counting import Comparison, Skipped
 from ..evaluation.ledger import Ledger, Unattacked
-from .input_candidates import marks
 from .labels import Labels
-from .matching import sketch
+from .matching import MATCH_FEATURES
 from .observing.query import Query
 
 _TRIAL = 50  # After so many misses, a variable that is seldom the prediction holds no labels.
-_LEAST_ACCURACY = 0.1
-_SAME = 1e-5
+_LEAST_ACCURACY = 0.1  # Here, "seldom" means fewer hits than this share of the misses.
+_SAME = 1e-5  # The checksums of the same inputs agree within this share.
 _ENOUGH = 4  # So many samples with the same labels are the same ones, in whatever units.
-_RECENT_LINES = 2
+_RECENT_LINES = 2  # So many lines before an attack may have scored its whole data set.
 
 
 @dataclass(frozen=True)
@@ -37,19 +41,21 @@ class _Checksum:
     values: float = 0
 
     def plus(self, points: Tensor, labels: Tensor) -> "_Checksum":
-        rows = sketch(points).square().mean(1).tolist() if len(points) else []
+        rows = []
+        if len(points):
+            rows = sketch(points, MATCH_FEATURES).square().mean(1).tolist()
         total = sum(hash((label,)) for label in labels.tolist())
         return _Checksum(self.count + len(rows), self.labels + total, self.values + math.fsum(rows))
 
-    def is_of(self, other: "_Checksum") -> bool:
+    def matches(self, other: "_Checksum") -> bool:
         is_close = math.isclose(self.values, other.values, rel_tol=_SAME)
         is_sure = is_close or self.count >= _ENOUGH
         return (self.count, self.labels) == (other.count, other.labels) and is_sure
 
 
 @dataclass
-class _Sorted:
-    """A line has found these samples right and wrong, if one variable holds the labels."""
+class _Outcomes:
+    """Holds the samples that a line found right and wrong, if one variable has the labels."""
 
     right: _Checksum = field(default_factory=_Checksum)
     wrong: Skipped = field(default_factory=list)
@@ -58,37 +64,40 @@ class _Sorted:
 
 
 @dataclass(eq=False)
-class _Line:
+class _ScoringLine:
+    """Holds what one line of the program has scored. `rows` has a digest of each input."""
+
     rows: set[int] = field(default_factory=set)
     earlier_rows: int = 0  # It had scored so many before its latest query.
     comparisons: set[Comparison] = field(default_factory=set)  # These have judged its scores.
-    by_variable: dict[Hashable, _Sorted] = field(default_factory=dict)
+    by_variable: dict[Hashable, _Outcomes] = field(default_factory=dict)
 
 
 class CleanScores:
     """Keeps what each line of the program has scored, apart from attacks' results."""
 
     def __init__(self) -> None:
-        self._lines: dict[Hashable, _Line] = {}
-        self._recent: deque[_Line] = deque(maxlen=_RECENT_LINES)
+        self._lines: dict[Hashable, _ScoringLine] = {}
+        self._recent: deque[_ScoringLine] = deque(maxlen=_RECENT_LINES)
 
     def add(self, query: Query, clean: Tensor, scores: Tensor, options: Sequence[Labels]) -> None:
-        line = self._lines.setdefault((query.route, *map(id, query.network.parts)), _Line())
+        """Note a query's `scores` on these `clean` inputs, and the `options` for their labels."""
+        line = self._lines.setdefault((query.route, *map(id, query.network.parts)), _ScoringLine())
         if line not in self._recent:
             self._recent.append(line)
         query.uses.follow(lambda decision: line.comparisons.add(decision.comparison))
-        row_marks = marks(clean)
-        new = [row for row, mark in enumerate(row_marks) if mark not in line.rows]
+        digests = quick_digests(clean)
+        new = [row for row, digest in enumerate(digests) if digest not in line.rows]
         if not new:
             return
         line.earlier_rows = len(line.rows)
-        line.rows.update(row_marks)
+        line.rows.update(digests)
         rows = torch.tensor(new, device=clean.device)
         clean = clean[rows]
         predicted = Goal.predicted(scores)[rows]
         classes = {option.slot: option.values for option in options if option.values.ndim == 1}
         for slot, values in classes.items():
-            known = line.by_variable.setdefault(slot, _Sorted())
+            known = line.by_variable.setdefault(slot, _Outcomes())
             if len(known.wrong) > _TRIAL and known.right.count < _LEAST_ACCURACY * len(known.wrong):
                 continue
             labels = values[rows]
@@ -96,35 +105,44 @@ class CleanScores:
             known.earlier_right = known.right
             known.earlier_wrong = len(known.wrong)
             known.right = known.right.plus(clean[is_right], labels[is_right])
-            known.wrong += zip(digests(clean[~is_right]), labels[~is_right].tolist(), strict=True)
+            known.wrong += zip(
+                exact_digests(clean[~is_right]), labels[~is_right].tolist(), strict=True
+            )
 
     def note_attacked(self, ledger: Ledger, clean: Tensor, labels: Tensor) -> None:
-        """These samples are the ledger's latest rows."""
-        if not isinstance(ledger.unattacked, _Candidates):
-            ledger.unattacked = _Candidates(self._lines)
+        """Note that these samples, which are the ledger's latest rows, have been attacked."""
+        if not isinstance(ledger.unattacked, _SkippedSamples):
+            ledger.unattacked = _SkippedSamples(self._lines)
         candidates = ledger.unattacked
         candidates.lines_before.update(self._recent)
         if ledger.is_new(ledger.rows - len(clean)):
             candidates.attacked = candidates.attacked.plus(clean, labels)
 
 
-class _Candidates(Unattacked):
-    def __init__(self, lines: dict[Hashable, _Line]) -> None:
+class _SkippedSamples(Unattacked):
+    """Tells one evaluation's ledger which samples the program may have skipped."""
+
+    def __init__(self, lines: dict[Hashable, _ScoringLine]) -> None:
         self.attacked = _Checksum()
-        self.lines_before: set[_Line] = set()
+        self.lines_before: set[_ScoringLine] = set()
         self._lines = lines
 
     def skipped(self) -> Skipped:
         lines = list(self._lines.values())
-        options = [known for line in lines for known in line.by_variable.values()]
-        fitting = [known.wrong for known in options if known.right.is_of(self.attacked)]
+        options: list[_Outcomes] = []
+        for line in lines:
+            options += line.by_variable.values()
+        fitting = [known.wrong for known in options if known.right.matches(self.attacked)]
         if not fitting:  # The attack may have yet to start on the latest batch.
-            options = [known for known in options if known.earlier_right.is_of(self.attacked)]
+            options = [known for known in options if known.earlier_right.matches(self.attacked)]
             fitting = [known.wrong[: known.earlier_wrong] for known in options]
         return max(fitting, key=len, default=[])
 
     def sizes(self) -> set[int]:
         # A line has left nothing out if the attack has only its latest batch still to do.
         lines = [line for line in self.lines_before if line.earlier_rows != self.attacked.count]
-        sizes = {len(line.rows) for line in lines}
-        return sizes | {judged.rows for line in lines for judged in line.comparisons}
+        sizes = set()
+        for line in lines:
+            sizes.add(len(line.rows))
+            sizes.update(comparison.rows for comparison in line.comparisons)
+        return sizes

@@ -1,5 +1,9 @@
 """Relates the units that an attack works in to the normalised inputs that its model takes.
 
+Many programs step in pixels, and call `model(normalise(x + delta))`. We observe only the model's
+inputs, but eps is meant in pixels. A `Space` converts between the two. `fitted` finds one from the
+same points in both units, and `of_pixels` guesses one from the model's inputs alone.
+
 A normalisation is a rising line for each channel, fitted by least squares. If the inputs are noisy,
 only a scale far from 1 counts, since noise or a blur explains the others as well.
 """
@@ -23,7 +27,11 @@ _FEW_VALUES = 4  # A line may fit a channel with so few values by chance.
 
 @dataclass(frozen=True)
 class Space:
-    """The model's input is `scale * point + shift`, reshaped. Both have one value per channel."""
+    """Says that the model's input is `scale * point + shift`, reshaped to `model_shape`.
+
+    `scale` and `shift` have one value for each channel, or are None if nothing is normalised. The
+    shapes are those of one sample. A space that was fitted to noisy inputs is not exact.
+    """
 
     shape: torch.Size
     model_shape: torch.Size
@@ -37,11 +45,13 @@ class Space:
         return cls(inputs.shape[1:], inputs.shape[1:])
 
     def to_model(self, points: Tensor) -> Tensor:
+        """Return the model's inputs for these points of the attack."""
         if self.scale is not None and self.shift is not None:
             points = (points.reshape(-1, *self.shape) * self.scale + self.shift).to(points.dtype)
         return points.reshape(-1, *self.model_shape)
 
     def from_model(self, inputs: Tensor) -> Tensor:
+        """Return the attack's points for these inputs of the model."""
         points = inputs.reshape(-1, *self.shape)
         if self.scale is None or self.shift is None:
             return points
@@ -57,7 +67,10 @@ class Space:
 
 
 def fitted(points: Tensor, inputs: Tensor, exact: bool = True) -> Space | None:
-    """Return the normalisation that turns the points into these model inputs, if there is one."""
+    """Return the normalisation that turns the points into these model inputs, if there is one.
+
+    Unless it must be `exact`, the inputs may also be perturbed or noisy.
+    """
     if points.numel() != inputs.numel():
         return None
     rows = math.ceil(_FITTED_VALUES / points[0].numel())
@@ -94,7 +107,9 @@ def of_pixels(clean: Tensor, points: Tensor) -> Space | None:
             return None
         is_clipped_at_top_only = high == float(data.max()) and low != float(data.min())
         scales.append(scale)
-        shifts.append(high - scale if is_clipped_at_top_only else black)
+        if is_clipped_at_top_only:
+            black = high - scale
+        shifts.append(black)
     lines = torch.tensor([scales, shifts], device=clean.device)
     shape = clean.shape[1:]
     return Space(shape, shape, as_channels(lines[0], clean), as_channels(lines[1], clean))

@@ -1,7 +1,14 @@
 """Decides the threat model of one call of a hand-written attack.
 
-A norm and an eps are stated by the user, or seen in the program's projection, or held by the
-program as a number that the results lie on. Otherwise they are unknown.
+Its *ball*, which is a norm and an eps, comes from the first of these that applies:
+
+1. The user has stated it.
+2. We saw the program project onto it, and the result fits (see `observing.projections`).
+3. The program holds its radius as a number, and the results lie exactly on it (see `ball`).
+
+Otherwise it is unknown. The program may step in pixels or in normalised units, and we may have
+several guesses at its clean inputs. So each `InputGuess`, which is such a guess with its units, is
+tried until one shows a ball. `description` then compares that ball with those of earlier calls.
 """
 
 import math
@@ -15,47 +22,51 @@ from ..core.tensors import euclidean
 from ..core.threat import highest
 from ..evaluation.options import StatedThreat
 from . import ball
-from .ball import Ball, Numbers
-from .input_candidates import Reading
+from .ball import Ball, HeldNumbers
+from .input_candidates import InputGuess
 from .matching import is_rounded
 from .observing import projections
-from .observing.projections import Iterate, Kept, Seen
+from .observing.projections import Iterate, KeptOperation, ObservedBounds
 from .origin import Origin
 from .space import Space, of_pixels
 
 
 @dataclass(frozen=True)
 class ObservedThreat:
-    """A `result` in the space of this `reading` of the inputs, and what the call shows there."""
+    """Holds what a call shows of its threat model, under one guess at its clean inputs.
 
-    reading: Reading
+    The `result` is in the units of that guess. `bounds` is what the program's clamps and norms
+    show.
+    """
+
+    guess: InputGuess
     result: Tensor
-    seen: Seen
+    bounds: ObservedBounds
     ball: Ball | None = None
 
     @property
     def norm(self) -> float | None:
         """This is the norm that the program projects in or measures, if there is just one."""
-        norms = {p for p, _ in self.seen.radii} or self.seen.measured_norms
+        norms = {p for p, _ in self.bounds.radii} or self.bounds.measured_norms
         return next(iter(norms)) if len(norms) == 1 else None
 
-    def threat(self, chosen: Ball | None, given: StatedThreat) -> Threat:
-        """Without a ball, eps is as far as the result went."""
-        clean = self.reading.given
-        low, high = given.bounds or self.seen.box or ball.box(clean, self.result)
-        threat = Threat(clean, 2, math.inf, low, high, feasible=given.feasible)
+    def threat(self, chosen: Ball | None, stated: StatedThreat) -> Threat:
+        """Return the threat model with the `chosen` ball, or else one that reaches the result."""
+        clean = self.guess.given
+        low, high = stated.bounds or self.bounds.box or ball.box(clean, self.result)
+        threat = Threat(clean, 2, math.inf, low, high, feasible=stated.feasible)
         if chosen:
             return self._within(threat, chosen)
         return replace(threat, eps=float(euclidean(self.result - clean).nan_to_num(0).max()))
 
     def fits(self, candidate: Ball) -> bool:
         """Return whether the result lies in the ball, or did before it was rounded to 8 bits."""
-        clean = self.reading.space.confined(self.reading.given, self.result)
+        clean = self.guess.space.confined(self.guess.given, self.result)
         threat = self._within(Threat(clean, 2, math.inf), candidate)
         points = self.result.where(self.result.isfinite(), clean)
         if candidate.is_minimal or Region(threat, RESULT_TOLERANCE).in_ball(points).all():
             return True
-        space = self.reading.space
+        space = self.guess.space
         return is_rounded(space.to_model(points), space.to_model(threat.project(points)))
 
     def _within(self, threat: Threat, chosen: Ball) -> Threat:
@@ -68,95 +79,119 @@ class ObservedThreat:
 
 @dataclass(frozen=True)
 class ThreatEvidence:
-    """What one call has left. Its `steps` are the latest, each with its samples or None for all."""
+    """Holds all that one call has left us to infer its threat model from.
+
+    `steps` are its latest iterates, each with its samples or None for all. `operations` are its
+    latest clamps and norms, and `numbers` those in its variables.
+    """
 
     origin: Origin
     steps: Sequence[tuple[Tensor, Tensor | None]]
-    operations: Sequence[Kept]
-    numbers: Numbers
+    operations: Sequence[KeptOperation]
+    numbers: HeldNumbers
     may_hold_eps: bool  # One of the numbers may be its eps, even if we saw no projection.
 
-    def read(self, result: Tensor, given: StatedThreat, usual: Space | None) -> ObservedThreat:
-        """Read the result in the first space that shows a ball, trying earlier calls' first."""
+    def read(self, result: Tensor, stated: StatedThreat, usual: Space | None) -> ObservedThreat:
+        """Return the result under the first guess at the inputs that shows a ball, if any does.
+
+        `usual` is the space in which an earlier call showed its ball. It is tried first.
+        """
         options = []
-        for reading in self._readings(result, usual):
-            shown = self._shown(reading, result)
-            projected = _projected(shown, self.numbers)
-            if projected and given.p in (None, projected.p) and shown.fits(projected):
-                return replace(shown, ball=projected)
-            options.append(shown)
+        for guess in self._guesses(result, usual):
+            observed = self._observe(guess, result)
+            projected = _projected(observed, self.numbers)
+            if projected and stated.p in (None, projected.p) and observed.fits(projected):
+                return replace(observed, ball=projected)
+            options.append(observed)
         # Beside a projection that does not explain the result, a number fits only by chance.
-        if any(shown.seen.radii for shown in options) or not self.may_hold_eps:
-            return next((shown for shown in options if shown.norm), options[0])
+        if any(observed.bounds.radii for observed in options) or not self.may_hold_eps:
+            return next((observed for observed in options if observed.norm), options[0])
         numbers = self.numbers
-        if given.eps is not None and not isinstance(given.eps, Tensor):
-            numbers = Numbers([given.eps])
-        for shown in options:
-            if not is_same(shown.reading.clean, self.origin.clean):
+        if stated.eps is not None and not isinstance(stated.eps, Tensor):
+            numbers = HeldNumbers([stated.eps])
+        for observed in options:
+            if not is_same(observed.guess.clean, self.origin.clean):
                 continue  # Only a projection shows that other inputs are the clean ones.
-            for points in self._result_and_last_step(shown):
-                clean = shown.reading.given
-                held = ball.reached(clean, points, shown.seen.unclipped, numbers, given.p)
-                if held and shown.fits(held):
-                    return replace(shown, ball=held)
+            for points in self._result_and_last_step(observed):
+                clean = observed.guess.given
+                held = ball.ball_reached(
+                    clean, points, observed.bounds.unclipped, numbers, stated.p
+                )
+                if held and observed.fits(held):
+                    return replace(observed, ball=held)
         return options[0]
 
-    def _readings(self, result: Tensor, usual: Space | None) -> Iterator[Reading]:
-        """An attack may step in pixels or in the model's units, whichever its inputs came in."""
+    def _guesses(self, result: Tensor, usual: Space | None) -> Iterator[InputGuess]:
+        """Yield each guess at the inputs, in pixels and in the model's units.
+
+        An attack may step in either, whichever its inputs came in.
+        """
         if usual and usual.model_shape == result.shape[1:]:
-            converted = Reading.of(self.origin.clean, usual)
+            converted = InputGuess.of(self.origin.clean, usual)
             held = (
-                known for known in self.origin.readings if is_rounded(known.given, converted.given)
+                known for known in self.origin.guesses if is_rounded(known.given, converted.given)
             )
             yield next(held, converted)  # The program's own values keep the samples' digests.
-        for reading in self.origin.readings:
-            yield reading
-            clean = reading.clean
-            if reading.space.scale is not None:
-                yield Reading(clean, Space.of(clean))
-            elif pixels := of_pixels(clean, result):
-                yield Reading.of(clean, pixels)
+        for guess in self.origin.guesses:
+            yield guess
+            clean = guess.clean
+            if guess.space.scale is not None:
+                yield InputGuess(clean, Space.of(clean))
+            else:
+                pixels = of_pixels(clean, result)
+                if pixels:
+                    yield InputGuess.of(clean, pixels)
 
-    def _shown(self, reading: Reading, result: Tensor) -> ObservedThreat:
-        clean = reading.given
-        points = reading.space.from_model(result)
+    def _observe(self, guess: InputGuess, result: Tensor) -> ObservedThreat:
+        clean = guess.given
+        points = guess.space.from_model(result)
         iterates = [Iterate.of(clean, points)]
         for step, samples in self.steps:
             inputs = clean if samples is None else clean[samples.to(clean.device)]
-            iterates.append(Iterate.of(inputs, reading.space.from_model(step)))
+            iterates.append(Iterate.of(inputs, guess.space.from_model(step)))
         return ObservedThreat(
-            reading, points, projections.read(self.operations, iterates, clean.dtype)
+            guess, points, projections.read(self.operations, iterates, clean.dtype)
         )
 
-    def _result_and_last_step(self, shown: ObservedThreat) -> Iterator[Tensor]:
-        """The program may have rounded its result, and not its last step."""
-        yield shown.result
+    def _result_and_last_step(self, observed: ObservedThreat) -> Iterator[Tensor]:
+        """Yield both, since the program may have rounded its result and not its last step."""
+        yield observed.result
         for step, samples in self.steps[-1:]:
             if samples is None:
-                yield shown.reading.space.from_model(step)
+                yield observed.guess.space.from_model(step)
 
 
-def _projected(shown: ObservedThreat, numbers: Numbers) -> Ball | None:
+def _projected(observed: ObservedThreat, numbers: HeldNumbers) -> Ball | None:
     """Return the ball that the program projects onto, if it is the same for all samples."""
-    if not shown.seen.radii or shown.seen.varies:
+    if not observed.bounds.radii or observed.bounds.varies:
         return None
-    p, radius = shown.seen.radii[0]
+    p, radius = observed.bounds.radii[0]
     eps = float(radius.max())
     if math.isclose(float(radius.min()), eps, rel_tol=RESULT_TOLERANCE + 1e-3):
-        exact = numbers.equal_to(eps) or (eps if not radius.ndim else None)
-        if not exact and p != math.inf and len(shown.result) == 1:
+        exact = numbers.equal_to(eps)
+        if not exact and not radius.ndim:  # The program has projected with a plain number.
+            exact = eps
+        if not exact and p != math.inf and len(observed.result) == 1:
             return None  # One computed number may equal one length by chance.
-        return Ball(p, exact or float(f"{eps:.5g}"), "projection") if eps < math.inf else None
+        if eps == math.inf:
+            return None
+        return Ball(p, exact or float(f"{eps:.5g}"), "projection")
     is_by_feature = radius.ndim > 1 and bool((flat(radius) == flat(radius)[:1]).all())
     if is_by_feature and p == math.inf:
-        return Ball(p, radius[:1].to(shown.result).expand_as(shown.result), "projection")
+        return Ball(p, radius[:1].to(observed.result).expand_as(observed.result), "projection")
     return None
 
 
-def stated_ball(shown: ObservedThreat, given: StatedThreat) -> Ball | None:
-    """Return None if the user states no eps, or states one whose norm does not show."""
-    p = given.p or (shown.ball.p if shown.ball else None)
-    if isinstance(given.eps, Tensor):  # It is Linf unless the user or a projection says otherwise.
-        return Ball(p or math.inf, given.eps.to(shown.result).expand_as(shown.result), "stated")
-    p = p or shown.norm
-    return Ball(p, given.eps, "stated") if p and given.eps is not None else None
+def stated_ball(observed: ObservedThreat, stated: StatedThreat) -> Ball | None:
+    """Return the ball with the user's eps, or None if there is none or its norm is unknown."""
+    p = stated.p
+    if not p and observed.ball:
+        p = observed.ball.p
+    if isinstance(stated.eps, Tensor):  # It is Linf unless the user or a projection says otherwise.
+        return Ball(
+            p or math.inf, stated.eps.to(observed.result).expand_as(observed.result), "stated"
+        )
+    p = p or observed.norm
+    if not p or stated.eps is None:
+        return None
+    return Ball(p, stated.eps, "stated")

@@ -1,7 +1,11 @@
 """Lists as unchecked the input gradients that belong to no evaluation and to no training.
 
-A gradient waits for a few backward passes, since an optimiser's step may show it to be training.
-It is struck off, even after it was listed, if an attack turns out to use the same *part* of the
+We promise to account for every input gradient that a watched program takes, so that an attack which
+we fail to recognise does not vanish from the report. `discovery` adds each gradient that it cannot
+explain, with a reason that tells the user what to do.
+
+A gradient waits for a few backward passes, since an optimiser's step may show it to be training. It
+is withdrawn, even after it was listed, if an attack turns out to use the same *part* of the
 program, such as its line or its module.
 """
 
@@ -34,10 +38,12 @@ IN_A_MODULE = f"a module that no evaluation attacks takes gradients inside its c
 
 
 def source_at(site: Site, attack: str = "unknown", samples: int = 0) -> Source:
+    """Return how the report names a hand-written attack at this line of the program."""
     return Source("handwritten", None, site, model_wrappers(), attack, samples)
 
 
 def list_unchecked(source: Source, session: Session, options: Options, why: str) -> Totals:
+    """Add an entry to the report that says `why` this attack was not checked, and return it."""
     watched = WatchedCall(source, session, options)
     totals = watched.skip("not-covered", why)
     watched.conclude()
@@ -53,6 +59,8 @@ class _Gradient:
 
 
 class Unaccounted:
+    """Holds one thread's unexplained gradients, until they are explained or listed."""
+
     def __init__(self, session: Session, options: Options) -> None:
         self._session = session
         self._options = options
@@ -63,6 +71,7 @@ class Unaccounted:
         self._untraced: deque[Query] = deque()
 
     def add(self, frames: Frames, rows: int, why: str, part: Hashable = None) -> None:
+        """Add a gradient of so many rows, which these running functions have taken."""
         if part not in self._claimed:
             name = frames[0][0].f_code.co_name if frames else "unknown"
             source = source_at(site_of(frames), name.replace("<module>", "input gradient"), rows)
@@ -75,14 +84,15 @@ class Unaccounted:
         else:
             self.add(frames, rows, IN_A_MODULE, _module(inside))
 
-    def strike_off(self, part: Hashable) -> None:
+    def withdraw(self, part: Hashable) -> None:
         """Drop the gradients that this part has taken so far, but not its later ones."""
         self._claim(part)
         self._claimed.discard(part)
 
-    def add_unfollowed(self, query: Query, rows: int, is_idle: bool) -> None:
+    def add_unfollowed(self, query: Query, rows: int, *, is_idle: bool) -> None:
         """Add a gradient that nothing followed. It `is_idle` if no sample moved, as at eps 0."""
-        self.add(query.frames, rows, NOT_FOLLOWED, ("idle", query.route) if is_idle else None)
+        part = ("idle", query.route) if is_idle else None
+        self.add(query.frames, rows, NOT_FOLLOWED, part)
 
     def await_gradient(self, query: Query) -> None:
         """Keep a query whose clean inputs are unknown, to be listed if its gradient is taken."""
@@ -91,6 +101,7 @@ class Unaccounted:
             self._untraced.popleft()
 
     def count_pass(self) -> None:
+        """Count a backward pass, and list the gradients that have now waited long enough."""
         self._passes += 1
         while self._untraced:
             query = self._untraced.popleft()
@@ -101,20 +112,27 @@ class Unaccounted:
 
     def note_used(self, frames: Frames, inside: object) -> None:
         """Note that an attack takes the gradient at this line, or `inside` this module."""
-        self._claim(_line(frames) if inside is None else _module(inside))
+        if inside is None:
+            self._claim(_line(frames))
+        else:
+            self._claim(_module(inside))
 
     def note_attacked(self, modules: Iterable[object]) -> None:
+        """Note that an evaluation attacks these modules, which explains gradients inside them."""
         for module in modules:
             self._claim(_module(module))
 
     def note_trained(self) -> None:
+        """Note an optimiser's step, which shows the waiting gradients to be training."""
         self._waiting.clear()
 
     def flush(self) -> None:
+        """List all waiting gradients now."""
         while self._waiting:
             self._list(self._waiting.popleft())
 
     def _claim(self, part: Hashable) -> None:
+        """Withdraw the gradients of this part of the program, and accept no further ones."""
         if part not in self._claimed:
             self._claimed.add(part)
             self._waiting = deque(gradient for gradient in self._waiting if gradient.part != part)

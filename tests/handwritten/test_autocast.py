@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ioaf_adapters.core.autocast import current_autocast, under_autocast
-from ioaf_adapters.handwritten.observing.network import INPUTS, Network, Step
+from ioaf_adapters.handwritten.observing.network import INPUTS, Network, ReplayStep
 
 SETTINGS = [{}, {"cpu": torch.bfloat16}, {"cuda": torch.bfloat16}, {"cuda": torch.float16}]
 
@@ -18,7 +18,7 @@ def seen_by_torch():
 @pytest.mark.parametrize("of_query", SETTINGS)
 def test_the_programs_autocast_does_not_reach_a_replay(of_query, of_program):
     with under_autocast(of_query):
-        step = Step(lambda points: seen_by_torch(), (INPUTS,))
+        step = ReplayStep(lambda points: seen_by_torch(), (INPUTS,))
         network = Network([step], current_autocast())
     with under_autocast(of_program):
         assert network(torch.ones(2, 3)) == of_query

@@ -5,11 +5,11 @@ import math
 import pytest
 import torch
 
-from ioaf_adapters.handwritten.ball import Numbers, reached
+from ioaf_adapters.handwritten.ball import HeldNumbers, ball_reached
 
 
 def ball(clean, points, *numbers):
-    held = reached(clean, points, unclipped=[], numbers=Numbers(numbers), p=None)
+    held = ball_reached(clean, points, unclipped=[], numbers=HeldNumbers(numbers), p=None)
     return held and (held.p, held.eps)
 
 

@@ -1,4 +1,10 @@
-"""Recognises the operations that treat a tensor as class scores."""
+"""Recognises the PyTorch operations that treat a tensor as class scores.
+
+A matrix that a module returns may be logits, embeddings or a regression's outputs, and only its use
+tells which. A classification loss, a ranking along the last axis, and picking one entry of each row
+by a label all treat it as class scores. `heads` asks here to find where a model ends, and
+`comparisons` to learn whether the model is a classifier and what its labels are.
+"""
 
 from typing import Any, Literal
 
@@ -6,7 +12,7 @@ import torch
 from torch import Tensor
 
 from . import graphs
-from .operations import Operation
+from .operations import TorchOperation
 
 Use = Literal["classes", "read"]
 """The values are surely treated as class scores, or they are read in a way that may be so."""
@@ -15,13 +21,19 @@ RANKINGS = {"argmax", "argsort", "max", "sort", "topk"}
 ESCAPES = {"array", "index", "int", "item", "numpy", "tolist"}  # They leave PyTorch.
 THRESHOLDS = {"ge", "gt", "le", "lt", "round"}
 _LOSSES = {
-    *("cross_entropy", "nll_loss", "kl_div", "multi_margin_loss", "multilabel_soft_margin_loss"),
-    *("binary_cross_entropy", "binary_cross_entropy_with_logits", "soft_margin_loss"),
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+    "cross_entropy",
+    "kl_div",
+    "multi_margin_loss",
+    "multilabel_soft_margin_loss",
+    "nll_loss",
+    "soft_margin_loss",
 }
 _BY_LABEL = {"gather", "scatter", "take_along_dim"}
 
 
-def use_of(operation: Operation, scores: Tensor) -> Use | None:
+def use_of(operation: TorchOperation, scores: Tensor) -> Use | None:
     """Say how the operation uses these values, which are among its operands."""
     name = operation.name
     if name in _LOSSES:
@@ -30,7 +42,9 @@ def use_of(operation: Operation, scores: Tensor) -> Use | None:
         return "read"
     if name in RANKINGS or name in ("amax", "softmax", "log_softmax"):
         is_pooling = scores.ndim > 2 and name != "argmax"
-        return "classes" if operation.is_along_last_axis and not is_pooling else None
+        if operation.is_along_last_axis and not is_pooling:
+            return "classes"
+        return None
     if scores.ndim > 2:
         return None
     if name == "index_select" and operation.argument(1, "dim") in (1, -1):
@@ -46,8 +60,8 @@ def use_of(operation: Operation, scores: Tensor) -> Use | None:
     return "classes" if is_by_label else None
 
 
-def labels_of(operation: Operation, scores: Tensor, shape: tuple[int, ...]) -> Tensor | None:
-    """Return the labels of a loss on scores of this shape."""
+def labels_of(operation: TorchOperation, scores: Tensor, shape: tuple[int, ...]) -> Tensor | None:
+    """Return a copy of the labels, if the operation is a loss on scores of this shape."""
     labels = operation.argument(1, "target")
     if operation.name not in _LOSSES or scores.shape != shape or not isinstance(labels, Tensor):
         return None
@@ -55,10 +69,11 @@ def labels_of(operation: Operation, scores: Tensor, shape: tuple[int, ...]) -> T
     if not is_class_numbers or graphs.is_batched(scores):
         return None
     with graphs.outside_transforms():
-        return graphs.plain(labels).clone()
+        return graphs.plain_values(labels).clone()
 
 
 def _use_by_index(index: Any, scores: Tensor) -> Use | None:
+    """Say how `scores[index]` uses the scores."""
     if isinstance(index, Tensor) and index.shape == scores.shape and _is_one_hot(index):
         return "classes"
     if scores.ndim == 1:
@@ -74,7 +89,10 @@ def _use_by_index(index: Any, scores: Tensor) -> Use | None:
 
 
 def _use_of_columns(columns: Any, scores: Tensor) -> Use | None:
-    """A subset of the classes is part of the model, unlike one class or a label for each row."""
+    """Say how taking these columns uses the scores.
+
+    A subset of the classes is part of the model, unlike one class or a label for each row.
+    """
     if type(columns) is int or getattr(columns, "shape", None) in ((), (1,)):
         return "read"
     if not isinstance(columns, Tensor) or columns.dtype == torch.bool:
@@ -96,22 +114,26 @@ def _is_everything(index: Any) -> bool:
     return index is Ellipsis or (type(index) is slice and index == slice(None))
 
 
-def picks_the_lowest(operation: Operation) -> bool:
+def picks_the_lowest(operation: TorchOperation) -> bool:
+    """Return whether the operation finds each row's lowest entries, as among distances."""
     is_lowest = operation.name in ("argmin", "min") or operation.kwargs.get("largest") is False
     return is_lowest and operation.is_along_last_axis
 
 
-def selects_rows(operation: Operation) -> bool:
+def selects_rows(operation: TorchOperation) -> bool:
+    """Return whether the operation picks or writes some rows of a batch, and not all."""
     if operation.name == "index_select":
         return operation.argument(1, "dim") == 0
     if operation.name not in ("getitem", "setitem"):
         return False
     index = operation.args[1]
-    rows = index[0] if type(index) is tuple and index else index
+    rows = index
+    if type(index) is tuple and index:
+        rows = index[0]
     return rows is not None and not _is_everything(rows)
 
 
-def takes_one_row(operation: Operation) -> bool:
+def takes_one_row(operation: TorchOperation) -> bool:
     return operation.name == "getitem" and type(operation.args[1]) is int
 
 
@@ -122,5 +144,6 @@ def is_by_row(tensor: Tensor, values: Tensor) -> bool:
     return len(values) > 1 or (values.ndim > 2 and tensor.shape == values.shape)
 
 
-def takes_only_the_shape(operation: Operation) -> bool:
+def takes_only_the_shape(operation: TorchOperation) -> bool:
+    """Return whether the operation ignores its operand's values, as `zeros_like` does."""
     return operation.name.endswith("_like") or operation.name.startswith("new")

@@ -1,7 +1,12 @@
-"""Follows scores to the program's predictions, and those to its comparison with the labels.
+"""Follows a model's scores to the program's predictions, and those to its comparison with labels.
 
-Each tensor on the way has a note of the queries that it comes from. A comparison, or predictions
-that leave PyTorch, become a `Decision` on each of those queries.
+This is how we observe the accuracy that a program computes. In `(model(x).argmax(1) == y).sum()`,
+the scores become predictions, those become flags, and the flags are added up. `tap` passes on each
+operation on such a tensor, and its result gets a note of the *queries*, or forward passes, that it
+comes from. Here each query is represented by its `Uses`.
+
+A comparison, or predictions that *escape* from PyTorch into NumPy or plain numbers, become a
+`Decision` on each of those queries. `handwritten.scoring` turns decisions into flags of robustness.
 """
 
 from collections import Counter, defaultdict
@@ -16,7 +21,7 @@ from torch import Tensor
 from ...evaluation.counting import Comparison
 from . import class_uses, graphs
 from .notes import Notes
-from .operations import Operation
+from .operations import TorchOperation
 from .query import Decision, Uses, moment_of, route_of, user_frames
 
 _MOST_QUERIES = 20_000  # The predictions of so many batches may be concatenated.
@@ -27,9 +32,10 @@ _COMPARISONS: defaultdict[int, Comparison] = defaultdict(Comparison)  # They are
 
 @dataclass(frozen=True)
 class _Values:
-    """A tensor comes from these queries.
+    """Notes that a tensor holds scores or predictions that come from these queries.
 
-    It is a residual once it has met other values of its own shape, as a regression's targets are.
+    Scores are a residual once they have met other values of their own shape, as a regression's
+    outputs meet its targets.
     """
 
     queries: tuple[Uses, ...]
@@ -43,7 +49,7 @@ class _Values:
 
 @dataclass(frozen=True)
 class _Flags:
-    """A tensor holds the outcome of a comparison.
+    """Notes that a tensor holds the outcome of a comparison.
 
     With the top k predictions, how many of them count shows only when the flags are added up.
     """
@@ -55,10 +61,13 @@ class _Flags:
 
 
 class Comparisons:
+    """Keeps the notes on one thread's tensors, and carries them through each operation."""
+
     def __init__(self) -> None:
         self.notes: Notes[_Values | _Flags] = Notes()
 
     def add_scores(self, tensors: Iterable[Tensor], uses: Uses) -> None:
+        """Begin to follow these tensors, which are a query's scores or were computed with them."""
         note = _Values((uses,), "scores")
         for tensor in tensors:
             self.notes.set(tensor, note)
@@ -76,11 +85,17 @@ class Comparisons:
         note = self.notes.get(tensor)
         return isinstance(note, _Values) and note.are_predictions
 
-    def after(self, operation: Operation, result: Any) -> None:
-        noted = [(tensor, note) for tensor in operation.tensors if (note := self.notes.get(tensor))]
+    def after(self, operation: TorchOperation, result: Any) -> None:
+        """Take an operation that has run, and give its result the note that follows."""
+        noted = []
+        for tensor in operation.tensors:
+            note = self.notes.get(tensor)
+            if note:
+                noted.append((tensor, note))
         if not noted or class_uses.takes_only_the_shape(operation):
             return
-        result = operation.args[0] if operation.is_in_place else result
+        if operation.is_in_place:
+            result = operation.args[0]
         for tensor, note in noted:
             if isinstance(note, _Flags):
                 self._after_flags(operation, tensor, note, result)
@@ -92,7 +107,7 @@ class Comparisons:
             self._after_predictions(operation, values, result)
 
     def _after_scores(
-        self, operation: Operation, operands: Sequence[tuple[Tensor, _Values]], result: Any
+        self, operation: TorchOperation, operands: Sequence[tuple[Tensor, _Values]], result: Any
     ) -> None:
         tensor, note = operands[0]
         queries = _joined(operands)
@@ -100,26 +115,30 @@ class Comparisons:
         is_single = width in ((), (1,))
         if not all(uses.as_classes and uses.are_read for uses in queries):
             use = class_uses.use_of(operation, tensor)
-            if note.kind == "residual" or not (is_single or tensor.shape[-1:] == width):
-                use = use and "read"  # These are no longer class scores.
+            has_all_classes = is_single or tensor.shape[-1:] == width
+            if use and (note.kind == "residual" or not has_all_classes):
+                use = "read"  # These are no longer class scores.
             for uses in queries:
                 uses.as_classes |= use == "classes"
                 uses.are_read |= use == "read"
         if len(queries) == 1 and queries[0].labels is None:
             are_predicted = any(map(self._is_prediction, operation.tensors))
             labels = class_uses.labels_of(operation, tensor, queries[0].shape)
-            queries[0].labels = None if are_predicted else labels
+            if not are_predicted:
+                queries[0].labels = labels
         is_row_by_row = operation.name == "unbind" or class_uses.takes_one_row(operation)
         if (operation.name in class_uses.ESCAPES or is_row_by_row) and not is_single:
             self._decide_on_escaped_scores(tensor, note)
         is_ranking = operation.name in class_uses.RANKINGS or class_uses.picks_the_lowest(operation)
         if is_ranking and len(operation.tensors) == 1:
-            indices = getattr(result, "indices", None) if isinstance(result, tuple) else result
+            indices = result
+            if isinstance(result, tuple):
+                indices = getattr(result, "indices", None)
             if isinstance(indices, Tensor) and not indices.is_floating_point():
-                is_top = operation.name in ("topk", "sort", "argsort")
-                self._note(
-                    indices, _Values(queries, "top predictions" if is_top else "predictions")
-                )
+                if operation.name in ("topk", "sort", "argsort"):
+                    self._note(indices, _Values(queries, "top predictions"))
+                else:
+                    self._note(indices, _Values(queries, "predictions"))
         elif is_single and operation.name in class_uses.THRESHOLDS:
             self._note(result, _Values(queries, "predictions"))
         else:
@@ -129,13 +148,14 @@ class Comparisons:
                 and not self.notes.get(other)
                 for other in operation.tensors
             )
-            note = _Values(queries, "residual" if has_reference else note.kind)
-            for part in result if isinstance(result, tuple) else [result]:
+            kind = "residual" if has_reference else note.kind
+            note = _Values(queries, kind)
+            for part in _parts(result):
                 if isinstance(part, Tensor) and (is_single or width[0] in part.shape):
                     self._note(part, note)
 
     def _decide_on_escaped_scores(self, scores: Tensor, note: _Values) -> None:
-        """We cannot follow these scores further, so their usual predictions stand in."""
+        """Record the usual predictions for scores that we cannot follow any further."""
         if (
             note.has_escaped
             or note.kind == "residual"
@@ -144,17 +164,15 @@ class Comparisons:
         ):
             return
         self.notes.set(scores, replace(note, has_escaped=True))
-        ranking = scores.detach().argsort(dim=1, descending=True, stable=True)[
-            :, : max(_USUAL_TOPS)
-        ]
-        predictions = ranking.cpu().numpy()
+        ranking = scores.detach().argsort(dim=1, descending=True, stable=True)
+        predictions = ranking[:, : max(_USUAL_TOPS)].cpu().numpy()
         comparison = _comparison_of(len(predictions))
         for top in _USUAL_TOPS:
             if top < scores.shape[1]:
                 _decide(comparison, note.queries, predictions[:, :top], None)
 
     def _after_predictions(
-        self, operation: Operation, operands: Sequence[tuple[Tensor, _Values]], result: Any
+        self, operation: TorchOperation, operands: Sequence[tuple[Tensor, _Values]], result: Any
     ) -> None:
         if operation.name in ("eq", "ne") and operation.is_in_place:
             self.notes.remove(operation.args[0])  # The predictions are overwritten by now.
@@ -168,13 +186,16 @@ class Comparisons:
             self._note(result, replace(operands[0][1], kind="scores"))
         else:
             note = replace(operands[0][1], queries=_joined(operands))
-            for part in result if isinstance(result, tuple) else [result]:
+            for part in _parts(result):
                 self._note(part, note)
 
     def _compare(
-        self, operation: Operation, operands: Sequence[tuple[Tensor, _Values]], flags: Any
+        self, operation: TorchOperation, operands: Sequence[tuple[Tensor, _Values]], flags: Any
     ) -> None:
-        """Where both sides are predictions, each may be the other's labels."""
+        """Record a test of predictions for equality with labels, which has given these flags.
+
+        Where both sides are predictions, each may be the other's labels.
+        """
         left = operation.argument(0, "input")
         right = operation.argument(1, "other")
         for tensor, note in operands:
@@ -182,12 +203,8 @@ class Comparisons:
             other = right if tensor is left else left
             if not is_aligned and (flags is NotImplemented or flags.numel() != tensor.numel()):
                 continue
-            labels = _table(
-                torch.as_tensor(other, device=getattr(other, "device", tensor.device)).expand(
-                    flags.shape
-                ),
-                note,
-            )
+            device = getattr(other, "device", tensor.device)
+            labels = _table(torch.as_tensor(other, device=device).expand(flags.shape), note)
             predictions = _table(tensor, note)
             if predictions is None or labels is None:
                 continue
@@ -203,7 +220,10 @@ class Comparisons:
             else:
                 self.notes.set(flags, _Flags(comparison, note.queries, predictions, labels[:, 0]))
 
-    def _after_flags(self, operation: Operation, flags: Tensor, note: _Flags, result: Any) -> None:
+    def _after_flags(
+        self, operation: TorchOperation, flags: Tensor, note: _Flags, result: Any
+    ) -> None:
+        """Follow flags until they are added up, which shows how many top classes count."""
         if len(operation.tensors) > 1:
             note.comparison.is_combined |= operation.name not in ("cat", "concat", "stack")
         elif operation.name not in _REDUCTIONS:
@@ -220,22 +240,30 @@ class Comparisons:
             self.notes.set(result, note)
 
 
+def _parts(result: Any) -> tuple[Any, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
 def _comparison_of(rows: int) -> Comparison:
-    """Return the program's current line, which has judged so many further rows."""
+    """Return the comparison at the program's current line, and count so many rows for it."""
     comparison = _COMPARISONS[route_of(user_frames())]
     comparison.rows += rows
     return comparison
 
 
 def _decide_on_escaped_predictions(tensor: Tensor, note: _Values) -> None:
-    """These leave PyTorch. If they are several passes' on the same samples, a vote may follow."""
+    """Record predictions that leave PyTorch.
+
+    If they are those of several passes on the same samples, we assume that a majority vote follows.
+    """
     table = _table(tensor, note)
     if table is None:
         return
     passes = len(note.queries)
     if passes > 1 and tensor.ndim == 2 and passes in tensor.shape and table.shape[1] == 1:
         votes = table.reshape(tensor.shape)
-        votes = votes.T if len(votes) == passes else votes
+        if len(votes) == passes:
+            votes = votes.T
         comparison = _comparison_of(len(votes))
         majority = [[Counter(row).most_common(1)[0][0]] for row in votes.tolist()]
         _decide(comparison, note.queries, np.array(majority), None)
@@ -246,19 +274,22 @@ def _decide_on_escaped_predictions(tensor: Tensor, note: _Values) -> None:
 
 
 def _joined(operands: Sequence[tuple[Tensor, _Values]]) -> tuple[Uses, ...]:
+    """Return the queries that the operands come from, each of them once."""
     if len(operands) == 1:
         return operands[0][1].queries
     return tuple(dict.fromkeys(uses for _, note in operands for uses in note.queries))
 
 
 def _table(tensor: Tensor, note: _Values) -> np.ndarray | None:
-    """Return shape (rows, top k), or None if the rows cannot be those of the queries."""
+    """Return the classes in shape (rows, top k), or None if the rows cannot be the queries'."""
     if graphs.is_transformed(tensor) or not tensor.numel():
         return None
     total = sum(uses.shape[0] for uses in note.queries)
     if note.kind == "predictions" or tensor.numel() == total:
         is_aligned = tensor.numel() == total or note.queries[0].shape[0] % tensor.numel() == 0
-        return tensor.detach().long().cpu().numpy().reshape(-1, 1).copy() if is_aligned else None
+        if not is_aligned:
+            return None
+        return tensor.detach().long().cpu().numpy().reshape(-1, 1).copy()
     values = tensor.detach().long().cpu().numpy().copy()
     for rows in (total, note.queries[0].shape[0]):
         if values.shape[:1] == (rows,) or rows == 1:
@@ -274,7 +305,10 @@ def _decide(
     predictions: np.ndarray,
     labels: np.ndarray | None,
 ) -> None:
-    """The rows are those of the queries in turn, or else each one combines several."""
+    """Give each query its part of these predictions, and of the labels if we saw any.
+
+    The rows are those of the queries in turn, or else each row combines several queries.
+    """
     moment = moment_of(user_frames())
     if len(predictions) != sum(uses.shape[0] for uses in queries):
         for uses in queries:
@@ -283,8 +317,8 @@ def _decide(
     start = 0
     for uses in queries:
         rows = slice(start, start + uses.shape[0])
-        own_labels = None if labels is None else labels[rows]
+        query_labels = None if labels is None else labels[rows]
         uses.add(
-            Decision(comparison, predictions[rows], own_labels, is_combined=False, moment=moment)
+            Decision(comparison, predictions[rows], query_labels, is_combined=False, moment=moment)
         )
         start = rows.stop

@@ -1,4 +1,9 @@
-"""Tells whether `torch.compile` is at work, so that our hooks stand aside."""
+"""Tells whether `torch.compile` is at work, so that our hooks stand aside.
+
+The compiler would otherwise trace our observation of the program into the program's graph. From
+torch 2.4 on, PyTorch answers that question itself. Older releases need private interfaces, and must
+also be told to skip our packages.
+"""
 
 from typing import Any
 
@@ -20,7 +25,7 @@ def _is_compiling_on_old_torch() -> bool:
 
 
 def _exempt_our_hooks(skipped_files: Any) -> None:
-    """The compiler would otherwise compile our hook on `nn.Module.__call__`, again and again."""
+    """Keep the compiler from compiling our hook on `nn.Module.__call__`, again and again."""
     for package in _HOOKED_PACKAGES:
         skipped_files.add(package)
 

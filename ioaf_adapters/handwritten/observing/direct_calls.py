@@ -1,4 +1,9 @@
-"""Notices a call of `model.forward(x)`, which gets past the hook on `nn.Module.__call__`."""
+"""Notices a call of `model.forward(x)`, which gets past our hook on `nn.Module.__call__`.
+
+We still see the PyTorch operations inside such a call. So at an operation, `tap` has the nearest
+stack frames searched for a `forward` method that PyTorch did not call itself. It then treats that
+method's run as one call of the module.
+"""
 
 import inspect
 from dataclasses import dataclass
@@ -12,13 +17,15 @@ _SEARCHED_FRAMES = 6  # The method's first operation is no deeper than this.
 
 @dataclass(frozen=True)
 class DirectCall:
+    """Describes a module's `forward` method that is running in this `frame`."""
+
     frame: FrameType
     module: nn.Module
     args: tuple[Any, ...]
 
 
-def around(frame: FrameType | None) -> DirectCall | None:
-    """Return the outermost such call that is running, if it was given one batch and no labels."""
+def enclosing_call(frame: FrameType | None) -> DirectCall | None:
+    """Return the outermost direct call around the frame, if it has one batch and no labels."""
     call = None
     for _ in range(_SEARCHED_FRAMES):
         if frame is None:
@@ -40,6 +47,8 @@ def _call_in(frame: FrameType) -> DirectCall | None:
         return None
     if not isinstance(module, nn.Module) or not isinstance(inputs, Tensor):
         return None
-    is_its_own = getattr(inspect.unwrap(type(module).forward), "__code__", None) is code
+    is_modules_method = getattr(inspect.unwrap(type(module).forward), "__code__", None) is code
     has_weights = next(module.parameters(), None) is not None
-    return DirectCall(frame, module, (inputs, *options)) if is_its_own and has_weights else None
+    if not is_modules_method or not has_weights:
+        return None
+    return DirectCall(frame, module, (inputs, *options))

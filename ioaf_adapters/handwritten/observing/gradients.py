@@ -1,4 +1,9 @@
-"""Hooks a query's scores and inputs, to see which gradients the program sends through them."""
+"""Hooks the scores and inputs of a forward pass, to see which gradients go through them.
+
+`tap` calls this for each pass, or *query*, whose inputs require a gradient. The gradient at the
+scores shows which labels the program's loss uses. The gradient at the inputs shows whether the
+program's next query is a step of an attack. Both are kept in the query's `Backward`.
+"""
 
 from functools import partial
 from typing import Any
@@ -15,13 +20,16 @@ from .query import Backward
 def await_gradient(
     backward: Backward, inputs: Tensor, scores: Tensor, outputs: Any, reached: set[Backward]
 ) -> None:
-    """Fill in `backward`, and add it to `reached`, when a backward pass gets to the query."""
-    for name, tensor in (("sent", scores), ("gradient", inputs)):
+    """Fill in `backward`, and add it to `reached`, when a backward pass gets to the query.
+
+    `outputs` are those of the model's modules, from which the scores were computed.
+    """
+    for name, tensor in (("score_gradient", scores), ("input_gradient", inputs)):
         on_graph = next((layer for layer in graphs.layers(tensor) if layer.requires_grad), None)
         if on_graph is not None:
             hook = on_graph.register_hook(partial(_note, backward, name, reached))
             if tensor is inputs:
-                backward.of_input = hook
+                backward.input_hook = hook
     layers = (layer for tensor in (scores, *outputs) for layer in graphs.layers(tensor))
     backward.has_graph = graphs.mark_scores(layers)
 
@@ -34,9 +42,11 @@ def _note(backward: Backward, name: str, reached: set[Backward], gradient: Tenso
     reached.add(backward)
     if gradient is None or graphs.is_vectorised(gradient):
         return
-    if backward.keeps and getattr(backward, name) is None:
+    if backward.keeps_gradients and getattr(backward, name) is None:
         with graphs.outside_transforms():
-            values = graphs.plain(gradient).clone()
-            if name == "sent" and is_single(values):  # A single logit stands for two classes.
+            values = graphs.plain_values(gradient).clone()
+            if name == "score_gradient" and is_single(
+                values
+            ):  # A single logit stands for two classes.
                 values = torch.stack([-values.flatten(), values.flatten()], 1)
             setattr(backward, name, values)

@@ -1,4 +1,13 @@
-"""Reads autograd's graph, and the tensors that `torch.func` wraps."""
+"""Reads autograd's graph, and the tensors that `torch.func` wraps.
+
+The graph of a model's inputs shows which *leaves*, such as a perturbation, the program may be
+optimising. The graph of its loss shows whether that has a term beside the scores, such as a penalty
+on the distance.
+
+Inside a *transform* of `torch.func`, such as `grad` or `vmap`, each tensor is wrapped in one layer
+for each transform, and dies when the transform returns. The later functions unwrap such a tensor,
+so that we can keep its values. They rely on private interfaces of PyTorch.
+"""
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -47,7 +56,7 @@ def is_like(leaf: Tensor, inputs: Tensor) -> bool:
 
 
 class _Mark:
-    """A plain `object` cannot be referenced weakly."""
+    """Marks scores in their graph. A plain `object` cannot be referenced weakly."""
 
 
 def mark_scores(tensors: Iterable[Tensor]) -> Callable[[], object]:
@@ -74,7 +83,10 @@ def penalty_in(losses: Iterable[Tensor]) -> Penalty | None:
 
 
 def is_in_backward() -> bool:
-    """Checkpoints and adjoint methods run layers in the backward pass. Those are no queries."""
+    """Return whether a backward pass is running.
+
+    Checkpoints and adjoint methods run layers during one, and those are no queries of the model.
+    """
     return bool(torch._C._current_graph_task_id() != -1)
 
 
@@ -103,14 +115,18 @@ def layers(tensor: Tensor) -> Iterator[Tensor]:
 
 @contextmanager
 def outside_transforms() -> Iterator[None]:
+    """Run a block as if no transform of `torch.func` were active."""
     with ExitStack() as stack:
         while _functorch.peek_interpreter_stack() is not None:
             stack.enter_context(temporarily_pop_interpreter_stack())
         yield
 
 
-def plain(tensor: Tensor) -> Tensor:
-    """Return the detached values, with `vmap`'s batches as rows. Call it `outside_transforms`."""
+def plain_values(tensor: Tensor) -> Tensor:
+    """Return the detached values, with the batches of `vmap` as further rows.
+
+    The caller must be in a block of `outside_transforms`.
+    """
     *wrappers, values = layers(tensor)
     values = values.detach()
     batch_dims = 0

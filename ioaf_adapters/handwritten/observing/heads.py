@@ -1,7 +1,13 @@
 """Follows a module's output until the program uses it as class scores, to find the whole model.
 
-A module call is *pending* while its output only goes through operations that we can replay on
-other inputs. It becomes a query at the first of these events:
+A model may go on outside its modules, as in `image_encoder(x) @ text_embeddings.T`. We call those
+further operations its *head*, and need them to query the same model as the program does. `tap`
+gives `Heads` each module call and each operation, and gets back a *query*: one whole pass from
+inputs to scores.
+
+A module call is *pending* while its output only goes through operations that we can replay on other
+inputs. Each value that comes from it has a `Node`, with the `ReplayStep` that replays it. The call
+becomes a query at the first of these events:
 
 - A loss or a prediction treats the values as class scores.
 - They leave PyTorch, or meet something that belongs to this batch alone, such as its labels.
@@ -22,12 +28,12 @@ from torch import Tensor
 
 from ...core.scores import scores_in
 from . import class_uses, graphs
-from .network import INPUTS, ROWS, Step, substituted
-from .operations import Operation
+from .network import INPUTS, ROWS, ReplayStep, substituted
+from .operations import TorchOperation
 from .query import Backward, Query, Uses
 
 _MOST_OPERATIONS = 48  # A longer computation is no head, but a loop of the program's.
-_MOST_SET_ASIDE = 2
+_MOST_SET_ASIDE = 2  # Each call that is set aside keeps its tensors alive.
 _MOST_PENDING = 12  # The members of an ensemble are all pending until their scores are added.
 
 _COPIES = {"data", "detach"}  # They are not replayed, since we need the gradient.
@@ -38,8 +44,8 @@ _PRODUCTS = {"matmul", "rmatmul", "mm", "linear", "einsum", "cdist"}  # Their co
 
 
 @dataclass(eq=False)
-class Call:
-    """A pending call. Its `query` still lacks the scores and the steps that lead to them."""
+class PendingCall:
+    """Holds a pending call. Its `query` still lacks the scores and the steps that lead to them."""
 
     module: Any
     inputs: Tensor
@@ -53,13 +59,13 @@ class Call:
 
 @dataclass(eq=False)
 class Node:
-    """A `value` that this `step` has computed from the outputs of these `calls`."""
+    """Holds a `value` that this `step` has computed from the outputs of these `calls`."""
 
-    step: Step
+    step: ReplayStep
     value: Tensor
-    calls: list[Call]
+    calls: list[PendingCall]
     depth: int = 0  # It takes so many operations after the first module.
-    name: str = ""
+    name: str = ""  # This is the name of the step's operation.
     source: "Node | None" = None  # The value is a function of this one's alone, entry by entry.
     copy: Tensor | None = None  # The value was this before a later pass.
 
@@ -74,7 +80,7 @@ class Node:
         outputs = self.calls[0].outputs
         return self.value.numel() == rows and any(out.numel() == rows for out in outputs)
 
-    def unsquashed(self, keeps_softmax: bool) -> "Node":
+    def unsquashed(self, *, keeps_softmax: bool) -> "Node":
         """Return the logits, if these are their probabilities or a converted copy.
 
         Cross-entropy on probabilities is a fault of the attack, so there the model `keeps_softmax`.
@@ -93,13 +99,15 @@ class Node:
 
 
 Announce = Callable[[Node, Sequence[Tensor]], None]
-"""It is given the scores, and all tensors that were computed from the same calls."""
+"""This callback is given a query's scores, and all tensors that come from the same calls."""
 
 
 class Heads:
+    """Follows one thread's pending calls, and announces each one that becomes a query."""
+
     def __init__(self, announce: Announce) -> None:
         self.nodes: dict[int, Node] = {}  # They are keyed by the ids of their values.
-        self._pending: list[Call] = []
+        self._pending: list[PendingCall] = []
         self._set_aside: deque[dict[int, Node]] = deque()
         self._announce = announce
 
@@ -121,10 +129,12 @@ class Heads:
         return False
 
     def flush(self) -> None:
+        """End all pending calls, since the program has gone on to something else."""
         while self._pending:
             self._settle(self._pending[0])
 
     def forget(self) -> None:
+        """Drop all calls without announcing them."""
         self._pending.clear()
         self._set_aside.clear()
         self.nodes.clear()
@@ -135,24 +145,36 @@ class Heads:
         for node in nodes:
             if node.copy is None and node.has_score_shape:
                 with graphs.outside_transforms():
-                    node.copy = graphs.plain(node.value).clone()
+                    node.copy = graphs.plain_values(node.value).clone()
                 if node.source:
                     nodes.append(node.source)
 
     def begin(
-        self, call: Call, args: Any, kwargs: dict[str, Any], output: Any, is_idle: bool = False
+        self,
+        call: PendingCall,
+        args: Any,
+        kwargs: dict[str, Any],
+        output: Any,
+        *,
+        is_idle: bool = False,
     ) -> None:
         """Take the call of a module, or a resizing, on new inputs.
 
         While the listener `is_idle`, the inputs of unused calls are not read.
         """
-        step = _step(
-            call.module, args, kwargs, lambda value: INPUTS if value is call.inputs else value
-        )
+
+        def with_placeholder(value: Any) -> Any:
+            return INPUTS if value is call.inputs else value
+
+        step = _step(call.module, args, kwargs, with_placeholder)
         step = replace(step, is_module=call.has_module)
         call.query.network = replace(call.query.network, steps=[step])
         for earlier in list(self._pending):
-            if earlier in self._pending and call.has_module and _is_over(earlier, call, is_idle):
+            if (
+                earlier in self._pending
+                and call.has_module
+                and _is_over(earlier, call, is_idle=is_idle)
+            ):
                 self._settle(earlier)
         if len(self._pending) >= _MOST_PENDING:
             self._settle(self._pending[0])
@@ -168,12 +190,13 @@ class Heads:
         return call.has_module or call.inputs.shape != inputs.shape
 
     def add_module(self, module: Any, inputs: Tensor, args: Any, kwargs: Any, output: Any) -> None:
+        """Follow the output of a module that has gone on from a pending call's value."""
         node = self.nodes[id(inputs)]
         node.calls[0].has_module = True
         step = _step(module, args, kwargs, self._replayed)
         self._add_output(replace(step, is_module=True), output, node.calls, node.depth + 1)
 
-    def before(self, operation: Operation, is_scores: Callable[[Tensor], bool]) -> list[Node]:
+    def before(self, operation: TorchOperation, is_scores: Callable[[Tensor], bool]) -> list[Node]:
         """Announce the queries that the operation ends. Otherwise return its pending operands.
 
         `is_scores` tells the tensors that come from earlier queries.
@@ -191,7 +214,9 @@ class Heads:
             del self.nodes[id(first.value)]
             return []
         if class_uses.picks_the_lowest(operation) and first.has_score_shape and first.depth:
-            negation = Step(operator.neg, (first.step,))  # These are distances to the classes.
+            negation = ReplayStep(
+                operator.neg, (first.step,)
+            )  # These are distances to the classes.
             first.calls[0].query.uses.as_classes = True
             self._end(Node(negation, -first.value, first.calls))
             return []
@@ -207,7 +232,7 @@ class Heads:
                 self._end_at(node, operation, use)
         return []
 
-    def after(self, operation: Operation, nodes: list[Node], result: Any) -> None:
+    def after(self, operation: TorchOperation, nodes: list[Node], result: Any) -> None:
         """Follow the result of an operation that can be replayed."""
         first = nodes[0]
         calls = list(dict.fromkeys(call for node in nodes for call in node.calls))
@@ -218,7 +243,8 @@ class Heads:
             kwargs = operation.kwargs if function is operation.function else {}
             step = _step(function, args, kwargs, self._replayed)
             step = replace(step, is_in_place=operation.is_in_place)
-        result = operation.args[0] if operation.is_in_place else result
+        if operation.is_in_place:
+            result = operation.args[0]
         depth = max(node.depth for node in nodes) + 1
         for part_step, part in _parts(step, result):
             if part is first.value and not operation.is_in_place:
@@ -229,7 +255,9 @@ class Heads:
                 node.source = first
             self._add(node)
 
-    def _add_output(self, step: Step, output: Any, calls: list[Call], depth: int) -> None:
+    def _add_output(
+        self, step: ReplayStep, output: Any, calls: list[PendingCall], depth: int
+    ) -> None:
         parts = list(_parts(step, output))
         calls[0].outputs = [part for _, part in parts]
         for part_step, part in parts:
@@ -241,11 +269,11 @@ class Heads:
         except (TypeError, ValueError, IndexError):
             return
         # The whole output is replayed, since a detector may read its other parts.
-        calls[0].latest = self.nodes[id(scores)] = node = Node(step, scores, calls, depth)
+        node = Node(step, scores, calls, depth)
+        calls[0].latest = node
         if scores is not output:
-            self.nodes[id(scores)] = replace(
-                node, step=Step(scores_in, (step, ROWS)), source=node, name="data"
-            )
+            node = replace(node, step=ReplayStep(scores_in, (step, ROWS)), source=node, name="data")
+        self.nodes[id(scores)] = node
 
     def _add(self, node: Node) -> None:
         self.nodes[id(node.value)] = node
@@ -254,12 +282,16 @@ class Heads:
                 call.latest = node
 
     def _replayed(self, value: Any) -> Any:
+        """Return what stands for this argument in a replay: its step, or else the constant."""
         if id(value) in self.nodes:
             return self.nodes[id(value)].step
         return value.detach() if isinstance(value, Tensor) else value
 
     def _without_weights(self, nodes: list[Node]) -> list[Node]:
-        """In a product of two encoders' outputs, those of the texts or the gallery are weights."""
+        """Return the operands of a product that come from the attacked inputs, and drop the rest.
+
+        In a product of two encoders' outputs, those of the texts or the gallery act as weights.
+        """
 
         def is_attacked(node: Node) -> tuple[bool, int]:
             return node.calls[0].query.takes_gradient, node.calls[0].inputs.ndim
@@ -271,8 +303,9 @@ class Heads:
         return [node for node in nodes if id(node.value) in self.nodes]
 
     def _can_replay(
-        self, operation: Operation, nodes: list[Node], is_scores: Callable[[Tensor], bool]
+        self, operation: TorchOperation, nodes: list[Node], is_scores: Callable[[Tensor], bool]
     ) -> bool:
+        """Return whether the operation would be the same on another batch of inputs."""
         first = nodes[0]
         if first.depth >= _MOST_OPERATIONS or class_uses.selects_rows(operation):
             return False
@@ -285,7 +318,8 @@ class Heads:
                     return False
         return True
 
-    def _end_at(self, node: Node, operation: Operation, use: class_uses.Use | None) -> None:
+    def _end_at(self, node: Node, operation: TorchOperation, use: class_uses.Use | None) -> None:
+        """End the calls behind a node, whose value goes into an operation that is not replayed."""
         for call in node.calls:
             call.query.uses.as_classes |= use == "classes"
             call.query.uses.are_read |= use == "read"
@@ -300,15 +334,18 @@ class Heads:
             if call in self._pending:
                 self._settle(call)
 
-    def _settle(self, call: Call) -> None:
+    def _settle(self, call: PendingCall) -> None:
         """End a call at its latest value that may be scores, or forget it if it has none."""
-        node = call.latest and call.latest.unsquashed(keeps_softmax=False)
+        node = None
+        if call.latest:
+            node = call.latest.unsquashed(keeps_softmax=False)
         if node and all(member in self._pending for member in node.calls):
             self._end(node)
         else:
             self._remove([call])
 
     def _end(self, scores: Node) -> None:
+        """Announce a query with these scores, after ending the calls that began before it."""
         position = min(map(self._pending.index, scores.calls))
         earlier = self._pending[:position]
         nodes = self._remove(scores.calls)
@@ -334,7 +371,7 @@ class Heads:
         else:
             _let_go(nodes)
 
-    def _remove(self, calls: list[Call]) -> dict[int, Node]:
+    def _remove(self, calls: list[PendingCall]) -> dict[int, Node]:
         """Stop following these calls, and return the nodes that came from them."""
         self._pending = [call for call in self._pending if call not in calls]
         keys = [key for key, node in self.nodes.items() if not set(calls).isdisjoint(node.calls)]
@@ -342,50 +379,59 @@ class Heads:
 
 
 def _let_go(nodes: dict[int, Node]) -> None:
-    """A call and its latest node hold each other, and so the program's tensors, until this."""
+    """Break the cycle between each call and its latest node, which keeps tensors alive."""
     for node in nodes.values():
         for call in node.calls:
             if call.announced_shape is not None:
                 call.latest = None
 
 
-def _step(function: Any, args: Any, kwargs: Any, substitute: Callable[[Any], Any]) -> Step:
+def _step(function: Any, args: Any, kwargs: Any, substitute: Callable[[Any], Any]) -> ReplayStep:
     keywords = {name: substituted(value, substitute) for name, value in kwargs.items()}
-    return Step(function, tuple(substituted(value, substitute) for value in args), keywords)
+    return ReplayStep(function, tuple(substituted(value, substitute) for value in args), keywords)
 
 
 def outputs_in(result: Any) -> list[Tensor]:
     """Return each batch of floating-point values in a module's result."""
-    return [part for _, part in _parts(Step(bool, ()), result)]
+    return [part for _, part in _parts(ReplayStep(bool, ()), result)]
 
 
-def _parts(step: Step, result: Any) -> Iterator[tuple[Step, Tensor]]:
+def _parts(step: ReplayStep, result: Any) -> Iterator[tuple[ReplayStep, Tensor]]:
     """Yield each batch of floating-point values in a result, with the step that gives it."""
     if isinstance(result, Tensor):
         if result.ndim and result.is_floating_point():
             yield step, result
     elif isinstance(result, Mapping | tuple | list):
-        for key in result if isinstance(result, Mapping) else range(len(result)):
-            yield from _parts(Step(operator.getitem, (step, key)), result[key])
+        keys = result if isinstance(result, Mapping) else range(len(result))
+        for key in keys:
+            yield from _parts(ReplayStep(operator.getitem, (step, key)), result[key])
 
 
-def _for_any_batch(operation: Operation, result: Any, rows: int) -> tuple[Any, tuple[Any, ...]]:
-    """Return its function and arguments. The size in `view(len(x), -1)` must follow the batch."""
+def _for_any_batch(
+    operation: TorchOperation, result: Any, rows: int
+) -> tuple[Any, tuple[Any, ...]]:
+    """Return the function and the arguments that replay an operation on a batch of any size.
+
+    The size in `view(len(x), -1)` must follow the batch.
+    """
     is_reshaping = operation.name in ("view", "view_as", "reshape", "reshape_as")
     if is_reshaping and result.shape[:1] == (rows,) and operation.args:
         return torch.reshape, (operation.args[0], (ROWS, *result.shape[1:]))
     return operation.function, operation.args
 
 
-def _have_same_inputs(first: Call, second: Call) -> bool:
+def _have_same_inputs(first: PendingCall, second: PendingCall) -> bool:
     if first.inputs is second.inputs:
         return True
     points = first.query.points
     return points.device == second.query.points.device and torch.equal(points, second.query.points)
 
 
-def _is_over(earlier: Call, later: Call, is_idle: bool) -> bool:
-    """Another module on the same inputs may join an ensemble, and one on texts may be a head's."""
+def _is_over(earlier: PendingCall, later: PendingCall, *, is_idle: bool) -> bool:
+    """Return whether a later module call shows that an earlier one has no further head.
+
+    Another module on the same inputs may join an ensemble, and one on texts may feed the head.
+    """
     if earlier.module is later.module:
         return True
     takes_gradient = earlier.query.takes_gradient or later.query.takes_gradient

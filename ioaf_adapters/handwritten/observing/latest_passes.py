@@ -2,6 +2,10 @@
 
 We measure an attack in the middle of the program's own code: often between a forward pass and the
 first use of its scores, or between that pass and its backward pass.
+
+A model in a CUDA graph writes each pass into the same buffers, so one of our own passes would
+change what the program then reads. Inside `protected`, the latest outputs are saved and put back,
+and a pass that still awaits its gradient is made again.
 """
 
 import weakref
@@ -21,12 +25,13 @@ _MOST_MODULES = 4
 
 
 class LatestPasses:
-    """This keeps the latest pass of each of a few modules, by the module's id."""
+    """Keeps the latest pass of each of a few modules, by the module's id."""
 
     def __init__(self) -> None:
         self._passes: dict[int, tuple[list[Tensor], weakref.ref[Query]]] = {}
 
     def add(self, module: object, outputs: Sequence[Tensor], query: Query) -> None:
+        """Keep a module's outputs, and the query that they belong to."""
         tables = [output.detach() for output in outputs if _is_table(output)]
         self._passes.pop(id(module), None)
         self._passes[id(module)] = (tables, weakref.ref(query))
@@ -35,7 +40,7 @@ class LatestPasses:
 
     @contextmanager
     def protected(self) -> Iterator[None]:
-        """Our queries in this block leave these passes as the program made them."""
+        """Leave these passes as the program made them, whatever we query in the block."""
         with ExitStack() as stack:
             for outputs, reference in reversed(self._passes.values()):
                 stack.enter_context(outputs_kept(outputs, partial(_repeat, reference)))
@@ -43,7 +48,7 @@ class LatestPasses:
 
 
 def _is_table(output: Tensor) -> bool:
-    """Larger outputs are no scores, and would cost memory to keep."""
+    """Return whether the output may be scores. Larger ones would cost memory to keep."""
     is_dense = output.layout == torch.strided and not output.is_nested
     return is_dense and output.ndim <= 2 and not graphs.is_transformed(output)
 

@@ -1,4 +1,9 @@
-"""Tells from a module call's arguments and output whether it may be a query of a classifier."""
+"""Tells from a module call's arguments and output whether it may be a pass of a classifier.
+
+Our hook sees every call of an `nn.Module`, and those include losses, normalisations, text encoders
+and attacks that are written as modules. `tap` uses these quick tests to decide which calls to treat
+as the model, which to look inside, and which to ignore.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +24,9 @@ def inputs_among(tensors: list[Tensor], args: Any) -> Tensor | None:
     images = [tensor for tensor in tensors if tensor.is_floating_point() and tensor.ndim > 2]
     if not tensors or (args and args[0] is not tensors[0]):
         return None
-    inputs = tensors[0] if tensors[0].is_floating_point() or not images else images[0]
+    inputs = tensors[0]
+    if images and not inputs.is_floating_point():
+        inputs = images[0]
     is_dense = inputs.layout == torch.strided and not inputs.is_nested and not inputs.is_meta
     is_batch = is_dense and inputs.is_floating_point() and inputs.ndim > 1 and len(inputs) > 0
     return inputs if is_batch else None
@@ -32,6 +39,7 @@ def is_encoder(model: Any, tensors: list[Tensor]) -> bool:
 
 
 def is_weightless(model: Any) -> bool:
+    """Return whether the model is a module that surely has no parameters."""
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         return False
     return next(model.parameters(), None) is None

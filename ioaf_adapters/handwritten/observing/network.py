@@ -1,7 +1,9 @@
-"""The whole model of a program: the calls that led from its inputs to its scores, made replayable.
+"""Holds a program's whole model, as the calls from its inputs to its scores, and replays them.
 
 Most networks are one module. Others go on outside it, as with a product with text embeddings, a
 slice of the classes, or the sum of an ensemble. Those further calls are the network's *head*.
+`heads` records each call as a `ReplayStep` while the program runs. A `Network` repeats the steps on
+other inputs, which lets our probes and attacks query the same model as the program did.
 """
 
 import hashlib
@@ -22,8 +24,8 @@ _LONGEST_INDEX = 8  # A longer list holds either nothing but tensors, or none.
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
-    """One call. An argument that is a `Step` stands for that step's result."""
+class ReplayStep:
+    """Holds one call of a module or a function. An argument may stand for another step's result."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
@@ -34,13 +36,13 @@ class Step:
     def arguments(self) -> Iterator[Any]:
         return flattened([*self.args, *self.kwargs.values()])
 
-    def history(self) -> list["Step"]:
+    def history(self) -> list["ReplayStep"]:
         """Return the steps that this one needs, in the order of their calls, and then itself."""
-        steps: dict[Step, None] = {}
+        steps: dict[ReplayStep, None] = {}
 
-        def visit(step: Step) -> None:
+        def visit(step: ReplayStep) -> None:
             for argument in step.arguments():
-                if isinstance(argument, Step) and argument not in steps:
+                if isinstance(argument, ReplayStep) and argument not in steps:
                     visit(argument)
             steps[step] = None
 
@@ -58,6 +60,7 @@ def flattened(values: Any) -> Iterator[Any]:
 
 
 def substituted(value: Any, substitute: Callable[[Any], Any]) -> Any:
+    """Apply `substitute` to an argument, or to each item if it is a list or tuple."""
     if _may_hold_tensors(value):
         return type(value)(substitute(item) for item in value)
     return substitute(value)
@@ -66,11 +69,11 @@ def substituted(value: Any, substitute: Callable[[Any], Any]) -> Any:
 def _may_hold_tensors(value: Any) -> bool:
     if type(value) not in (list, tuple):
         return False
-    return len(value) <= _LONGEST_INDEX or isinstance(value[0], Tensor | Step)
+    return len(value) <= _LONGEST_INDEX or isinstance(value[0], Tensor | ReplayStep)
 
 
 class _HeadName:
-    """A model's identity is read off the names of its callables. This one names a head."""
+    """Gives a head a name, since a model's identity is read off the names of its callables."""
 
     __slots__ = ("__name__",)
 
@@ -83,24 +86,30 @@ class _HeadName:
 
 @dataclass(frozen=True, eq=False)
 class Network:
-    steps: list[Step]
+    """Replays its `steps` in order, under the `autocast` settings that the program had.
+
+    `readout` turns the last step's output into class scores.
+    """
+
+    steps: list[ReplayStep]
     autocast: Autocast
     readout: Readout = field(default_factory=Readout)
 
     @cached_property
     def parts(self) -> tuple[Callable[..., Any], ...]:
-        """The modules, which have the weights."""
+        """These are the modules, which have the weights."""
         return tuple(step.function for step in self.steps if step.is_module)
 
     @cached_property
     def head(self) -> str:
-        """A digest of the tensors and the slices in the head, or "" if it has none.
+        """This is a digest of the tensors and the slices in the head, or "" if it has none.
 
         Its plain numbers are left out, since a temperature changes no prediction.
         """
-        arguments = [
-            argument for step in self.steps if not step.is_module for argument in step.arguments()
-        ]
+        arguments: list[Any] = []
+        for step in self.steps:
+            if not step.is_module:
+                arguments += step.arguments()
         tensors = [item.float() for item in arguments if isinstance(item, Tensor) and item.ndim]
         slices = [item for item in arguments if type(item) is slice and item != slice(None)]
         if not tensors and not slices:
@@ -110,10 +119,13 @@ class Network:
 
     @property
     def source(self) -> tuple[Any, ...]:
-        """What tells this model from another."""
-        return (*self.parts, _HeadName(self.head)) if self.head else self.parts
+        """These callables tell this model from another."""
+        if not self.head:
+            return self.parts
+        return (*self.parts, _HeadName(self.head))
 
     def model(self) -> Model:
+        """Return the network as a `Model`, which our own code can query."""
         return Model(self, self.source, readout=replace(self.readout))
 
     def further_inputs(self, rows: int) -> dict[int | str, Tensor]:
@@ -128,14 +140,14 @@ class Network:
 
     def __call__(self, points: Tensor, further: Mapping[int | str, Tensor] | None = None) -> Any:
         """Replay the steps on these points, and on other values for the `further_inputs`."""
-        results: dict[Step, Any] = {}
+        results: dict[ReplayStep, Any] = {}
 
         def value_of(argument: Any) -> Any:
             if argument is INPUTS:
                 return points
             if argument is ROWS:
                 return len(points)
-            return results[argument] if isinstance(argument, Step) else argument
+            return results[argument] if isinstance(argument, ReplayStep) else argument
 
         with under_autocast(self.autocast):
             for step in self.steps:
@@ -146,6 +158,8 @@ class Network:
                 args = [kwargs.pop(position) for position in range(len(step.args))]
                 if step.is_in_place:
                     args[0] = args[0].clone()
-                result = step.function(*args, **kwargs)
-                results[step] = args[0] if step.is_in_place else result
+                    step.function(*args, **kwargs)
+                    results[step] = args[0]
+                else:
+                    results[step] = step.function(*args, **kwargs)
         return results[self.steps[-1]]

@@ -1,4 +1,8 @@
-"""Attaches notes to the program's tensors, without touching them or keeping them alive."""
+"""Attaches notes to the program's tensors, without touching them or keeping them alive.
+
+`comparisons` uses this to remember which tensors hold scores or predictions. A note is stored under
+its tensor's id, and goes when the tensor is freed, before that id can be used again.
+"""
 
 import weakref
 from functools import partial
@@ -10,7 +14,7 @@ T = TypeVar("T")
 
 
 class Notes(Generic[T]):
-    """This is several times quicker than PyTorch's `WeakIdKeyDictionary`."""
+    """Maps tensors to notes, several times quicker than PyTorch's `WeakIdKeyDictionary`."""
 
     def __init__(self) -> None:
         self.by_id: dict[int, T] = {}

@@ -1,7 +1,12 @@
 """Shows a thread's PyTorch operations to its observer, between the program's module calls.
 
-This takes a `TorchFunctionMode`. Any such mode slows each operation down and switches some of
-PyTorch's fast paths off, so ours is `suspended` inside a module.
+The observer is in `queries`, which follows what a program does with its model's scores. To see the
+operations takes a `TorchFunctionMode`, which PyTorch calls in the place of each one. Any such mode
+slows each operation down and switches some of PyTorch's fast paths off, so ours is `suspended`
+inside a module.
+
+The blocks here derive from `restoring`, so that they are undone even if a signal handler's
+exception arrives between two of our statements.
 """
 
 import threading
@@ -18,11 +23,14 @@ from .compiling import is_compiling as is_compiling
 from .network import flattened
 
 Observer = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
-"""It is given an operation and its arguments, runs it, and returns its result."""
+"""An observer is given an operation and its arguments, runs it, and returns its result."""
 
 
-class Operation:
-    """One call of a PyTorch function. Its `name` has no underscores at either end."""
+class TorchOperation:
+    """Describes one call of a PyTorch function, before it runs.
+
+    Its `name` has no underscores at either end. `tensors` are the operands whose values it reads.
+    """
 
     def __init__(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> None:
         self.function = function
@@ -31,18 +39,21 @@ class Operation:
         self.name = name.strip("_")
         self.is_in_place = name == "__setitem__" or (name[-1:] == "_" and name[0] != "_")
         # The other tensor of `a.view_as(b)` gives only its shape or its type.
-        operands = args[:1] if name.endswith("_as") or name == "to" else (*args, *kwargs.values())
+        reads_only_first = name.endswith("_as") or name == "to"
+        operands = args[:1] if reads_only_first else (*args, *kwargs.values())
         self.tensors = [value for value in flattened(operands) if isinstance(value, Tensor)]
 
     def argument(self, position: int, *names: str) -> Any:
+        """Return the argument at this position or under one of these names, or else None."""
         if position < len(self.args):
             return self.args[position]
         return next((self.kwargs[name] for name in names if name in self.kwargs), None)
 
     @property
     def is_along_last_axis(self) -> bool:
-        """Return whether it works on each row of classes, as `argmax(1)` and `topk(5)` do."""
-        axis = self.argument(2 if self.name == "topk" else 1, "dim", "axis")
+        """This is true if it works on each row of classes, as `argmax(1)` and `topk(5)` do."""
+        position = 2 if self.name == "topk" else 1
+        axis = self.argument(position, "dim", "axis")
         if axis is None:
             return self.name not in ("max", "min", "amax", "amin")
         return type(axis) is int and axis in (-1, self.tensors[0].ndim - 1)
@@ -63,7 +74,10 @@ class _Mode(PermanentMode):
 
 
 class _Installed:
-    """A mode that outlives its thread is freed without Python's lock, which crashes."""
+    """Keeps a mode on its thread's stack, and takes it off when the thread ends.
+
+    A mode that outlives its thread is freed without Python's lock, which crashes.
+    """
 
     def __init__(self, mode: _Mode) -> None:
         self._thread = threading.get_ident()
@@ -120,5 +134,7 @@ class suspended(restoring):
 def _innermost() -> Any:
     """Return the innermost mode if it is ours, and otherwise None."""
     modes = torch._C._len_torch_function_stack()
-    mode = torch._C._get_function_stack_at(modes - 1) if modes else None
+    if not modes:
+        return None
+    mode = torch._C._get_function_stack_at(modes - 1)
     return mode if type(mode) is _Mode else None

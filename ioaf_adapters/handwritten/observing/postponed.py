@@ -1,7 +1,8 @@
-"""Holds back the queries whose scores the program has not used yet.
+"""Holds back the queries, or forward passes, whose scores the program has not used yet.
 
 Looking at a query reads its tensors, which makes the program wait for its GPU. A warm-up or a
-timing loop should not pay for that, so we look only once the program computes with some scores.
+timing loop should not pay for that. So `tap` keeps such queries here, and releases them only once
+the program computes with some scores.
 """
 
 from collections import deque
@@ -14,6 +15,11 @@ _MOST_QUERIES = 6  # Each holds a copy of its inputs.
 
 
 class PostponedQueries:
+    """Keeps a few queries in order, and gives each to `pass_on` when it is released.
+
+    `comparisons` knows whether a query's scores are still alive.
+    """
+
     def __init__(self, comparisons: Comparisons, pass_on: Callable[[Query], None]) -> None:
         self._comparisons = comparisons
         self._pass_on = pass_on

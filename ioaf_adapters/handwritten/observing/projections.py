@@ -1,7 +1,14 @@
-"""Sees an attack project its perturbation, or measure it, and so learns its norm and its eps.
+"""Sees a hand-written attack project its perturbation, and so learns its norm and its eps.
 
-We keep the first rows of the latest clamps, norms and divisions. Such an operation counts only if
-its values are those of the attack's own points. That leaves out the clipping of a gradient, say.
+While the program runs, `Projections` keeps the first rows of its latest clamps, norms and
+divisions. When the attack has ended, `read` compares them with its last iterates. An operation
+counts only if its values are those of the attack's own points, which leaves out the clipping of a
+gradient, say. These forms are recognised:
+
+- `delta.clamp(-eps, eps)`, or a clamp of the points to `x - eps` and `x + eps`, shows an Linf ball.
+- `delta.renorm(p, 0, eps)`, or scaling by `eps / length`, shows a ball in that length's norm.
+- Merely measuring the perturbation's length shows its norm, but no eps.
+- A clamp of the points between two plain numbers shows the box of valid inputs.
 """
 
 import math
@@ -19,10 +26,10 @@ from ...core import CPU, flat, precise, rounding
 from ...core.pixels import as_channels, by_channel
 from ...core.tensors import norms
 from . import graphs
-from .operations import Operation
+from .operations import TorchOperation
 
 _KEPT = 10  # So many of the latest operations of each kind are kept.
-_KEPT_ROWS = 8
+_KEPT_ROWS = 8  # So many rows of each batch are copied.
 _ERROR = 1e-3  # Two lengths or radii are the same within this share.
 _MEASURED = 1e-4  # A program measures a length within this share of ours.
 _UNITS = (1, 255)  # A program may step in the levels of an 8-bit image.
@@ -33,9 +40,12 @@ _LENGTHS = {"amax", "dist", "linalg_norm", "linalg_vector_norm", "max", "mse_los
 
 @dataclass(frozen=True, eq=False)
 class _Clamp:
-    """These `values` were kept within the `bounds`, or to a length of `bounds[0]` in norm `p`."""
+    """Says that the `values` were kept within the `bounds`, which gave the `result`.
 
-    number: int
+    For a finite `p`, they were cut to a length of `bounds[0]` in that norm.
+    """
+
+    number: int  # This is its position among the thread's operations.
     values: Tensor
     result: Tensor
     bounds: list[Tensor]
@@ -44,32 +54,40 @@ class _Clamp:
 
 @dataclass(frozen=True, eq=False)
 class _Lengths:
-    """There is one of these `values` for each row. They may be divided into a `radius`."""
+    """Holds one value for each row, which may be its length. A `radius` was compared with them."""
 
-    number: int
+    number: int  # This is its position among the thread's operations.
     values: Tensor
     radius: Tensor | None = None
 
 
-Kept = _Clamp | _Lengths
+KeptOperation = _Clamp | _Lengths
 
 
 class Projections:
+    """Keeps one thread's latest operations that may be part of a projection.
+
+    Each gets a `number` from the running `count`, which tells the ones that came after some query.
+    """
+
     NAMES = frozenset({*_BOUNDS, *_LENGTHS, "div", "rdiv", "renorm", "true_divide"})
 
     def __init__(self) -> None:
         self.features = 0  # The latest query had so many in each row.
         self.count = 0
-        self._clamps: deque[Kept] = deque(maxlen=_KEPT)
-        self._lengths: deque[Kept] = deque(maxlen=_KEPT)
-        self._ratios: deque[Kept] = deque(maxlen=_KEPT)
+        self._clamps: deque[KeptOperation] = deque(maxlen=_KEPT)
+        self._lengths: deque[KeptOperation] = deque(maxlen=_KEPT)
+        self._ratios: deque[KeptOperation] = deque(maxlen=_KEPT)
 
-    def since(self, count: int) -> list[Kept]:
+    def since(self, count: int) -> list[KeptOperation]:
+        """Return the kept operations that came after the first `count`."""
         kept = (*self._clamps, *self._lengths, *self._ratios)
         return [operation for operation in kept if operation.number > count]
 
-    def note(self, operation: Operation, result: Any) -> None:
-        result = result[0] if isinstance(result, tuple) else result
+    def note(self, operation: TorchOperation, result: Any) -> None:
+        """Keep an operation that has run, if it works on a batch like the latest query's."""
+        if isinstance(result, tuple):
+            result = result[0]
         if not self.features or not operation.args or not isinstance(result, Tensor):
             return
         if not result.is_floating_point() or graphs.is_transformed(result):
@@ -93,8 +111,12 @@ class Projections:
         elif name in _LENGTHS and self._is_batch(values):
             self._lengths.append(_Lengths(self.count, result.detach().flatten()))
         elif bounds and result.shape[1:].numel() == 1 and (is_bound or "div" in name):
-            is_quotient = name in ("div", "true_divide")
-            lengths, limit = (bounds[0], values) if is_quotient else (values, bounds[-1])
+            if name in ("div", "true_divide"):  # This may be `eps / length`.
+                limit = values
+                lengths = bounds[0]
+            else:
+                lengths = values
+                limit = bounds[-1]
             if isinstance(lengths, Tensor) and isinstance(limit, Tensor | Real):
                 pair = (self._rows(part).flatten() for part in (lengths, limit))
                 self._ratios.append(_Lengths(self.count, *pair))
@@ -103,16 +125,19 @@ class Projections:
         return tensor.numel() >= self.features and tensor.numel() % self.features == 0
 
     def _rows(self, value: Any) -> Tensor:
+        """Return an operand as a tensor, with only the first rows of a long batch."""
         if not isinstance(value, Tensor):
             return torch.tensor(float(value), dtype=torch.float64, device=CPU)
         is_by_row = value.ndim > 0 and value.shape[1:].numel() in (1, self.features)
         is_long = is_by_row and len(value) > _KEPT_ROWS and value.shape != (self.features,)
-        return value.detach()[:_KEPT_ROWS].clone() if is_long else value.detach()
+        if is_long:
+            return value.detach()[:_KEPT_ROWS].clone()
+        return value.detach()
 
 
 @dataclass(frozen=True)
 class Iterate:
-    """The first rows of some points of the attack, and their clean inputs."""
+    """Holds the first rows of some points of the attack, and their clean inputs."""
 
     clean: Tensor
     points: Tensor
@@ -141,10 +166,12 @@ class Iterate:
 
 
 @dataclass(frozen=True)
-class Seen:
-    """What the operations show. `radii` has the norm and the radius of each iterate's projection.
+class ObservedBounds:
+    """Holds what the operations show of the threat model.
 
-    `unclipped` are the perturbations before they were clipped to the `box`.
+    `radii` has the norm and the radius of each iterate's projection. `measured_norms` are the norms
+    in which the program has measured its perturbation. `unclipped` are the perturbations before
+    they were clipped to the `box`.
     """
 
     radii: list[tuple[float, Tensor]]
@@ -158,11 +185,14 @@ class Seen:
         return not all(_is_same_ball(self.radii[0], other) for other in self.radii[1:])
 
 
-def read(kept: Sequence[Kept], iterates: Sequence[Iterate], dtype: torch.dtype) -> Seen:
+def read(
+    kept: Sequence[KeptOperation], iterates: Sequence[Iterate], dtype: torch.dtype
+) -> ObservedBounds:
     """Return what the kept operations did to these iterates, whose inputs have this type."""
     clamps = [operation for operation in kept if isinstance(operation, _Clamp)]
     lengths = [operation for operation in kept if isinstance(operation, _Lengths)]
     noise = 4 * rounding(dtype) * float(iterates[0].clean.abs().max())
+    norms_to_try = (math.inf, 2.0, 1.0) if lengths else ()
     radii = []
     measurements: Counter[float] = Counter()
     unclipped = []
@@ -182,15 +212,17 @@ def read(kept: Sequence[Kept], iterates: Sequence[Iterate], dtype: torch.dtype) 
             elif _are_same(result, iterate.change, noise):
                 changes.append(values)
             balls += _balls(clamp, result, iterate, noise)
-        for p in (math.inf, 2.0, 1.0) if lengths else ():
+        for p in norms_to_try:
             whole = norms(flat(iterate.whole_change), p)
             if any(_measures(operation, whole, p) for operation in lengths):
                 measurements[p] += len(whole)
+            if p == math.inf:
+                continue  # Only a clamp shows an Linf ball.
             if len(whole) == 1 and any(norm == math.inf for norm, _ in balls):
                 continue  # The length of a single row may equal some quotient by chance.
-            sizes = [norms(flat(change), p) for change in changes if p < math.inf]
+            sizes = [norms(flat(change), p) for change in changes]
             for operation in lengths:
-                if sizes and operation.radius is not None and _scales(operation, sizes):
+                if operation.radius is not None and _scales(operation, sizes):
                     balls.append((p, operation.radius))
         if balls:
             # A clamp to the box is wider than the ball, and a step is scaled to less than eps.
@@ -198,7 +230,7 @@ def read(kept: Sequence[Kept], iterates: Sequence[Iterate], dtype: torch.dtype) 
             radii.append(choose(balls, key=lambda ball: float(ball[1].max())))
         unclipped += changes[1:]
     measured_norms = {p for p, count in measurements.items() if count > 1}  # One may be chance.
-    return Seen(radii, measured_norms, unclipped, box)
+    return ObservedBounds(radii, measured_norms, unclipped, box)
 
 
 def _balls(
@@ -212,7 +244,9 @@ def _balls(
     is_one_number = len(bounds) == 1 and bool(bounds[0].all())
     is_radius = is_symmetric or (is_one_number and clamp.bounds[0].numel() < result[0].numel())
     if is_radius:
-        radius = (bounds[0] if clamp.bounds[0].ndim else clamp.bounds[0]).abs()
+        # A plain number stays one, which tells it from a radius for each feature.
+        limit = bounds[0] if clamp.bounds[0].ndim else clamp.bounds[0]
+        radius = limit.abs()
         for unit in _UNITS:
             if _becomes_the_change(result / unit, iterate, noise):
                 yield clamp.p, radius / unit
@@ -259,11 +293,13 @@ def _is_extreme(values: Tensor, noise: float) -> Tensor:
 
 
 def _measures(operation: _Lengths, lengths: Tensor, p: float) -> bool:
-    """Return whether it gave these lengths, or in L2 their squares, by row or in sum."""
+    """Return whether the operation gave these lengths, or in L2 their squares, by row or in sum."""
     if operation.radius is not None or not lengths.any():
         return False
     values = operation.values.to(lengths)
-    powers = [lengths, lengths.square()] if p == 2 else [lengths]
+    powers = [lengths]
+    if p == 2:
+        powers.append(lengths.square())
     totals = [lengths.norm(p)[None], *(power.sum()[None] for power in powers)]
     return any(_are_close(values, expected, _MEASURED) for expected in (*powers, *totals))
 

@@ -1,7 +1,13 @@
-"""Receives the program's module calls, operations and backward passes outside any library's attack.
+"""Receives a program's module calls, operations and backward passes outside any library's attack.
 
-The hooks in `patching` call `tap` and `tap_backward`, and `operations` reports what lies between.
-Each goes to the `Tap` of the thread's listener.
+The hooks in `patching` call `tap` for each module call and `tap_backward` for each backward pass,
+and `operations` reports what lies between. Each event goes to the `QueryTap` of the thread's
+*listener*, which assembles them into whole passes of a model. The listener is a `Discovery` under
+`ioaf run`, or that of one function under `ioaf.watch`.
+
+Nothing is passed on from inside a model, from our own work, from a backward pass, or while a CUDA
+graph is captured. `QueryTap.is_inside_a_direct_call` counts the stack frames above it, so `tap` and
+`_observe` must call it directly.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,10 +21,8 @@ from ...core import is_unwatched
 from ...core.cuda import is_capturing
 from ...core.restoring import assigned, restoring
 from . import graphs, operations
-from .module_kinds import (
-    tensors_among,
-)
-from .operations import Operation
+from .module_kinds import tensors_among
+from .operations import TorchOperation
 from .tap import Listener
 from .threads import listener_factories, note_streams, paused, thread
 
@@ -42,12 +46,14 @@ def listening(listener: Listener) -> Iterator[None]:
 
 
 def current_listener() -> Listener | None:
+    """Return this thread's listener. Under `ioaf run`, a thread gets one when it first needs it."""
     if thread.listener is None and listener_factories:
         thread.listener = listener_factories[0]()
     return thread.listener
 
 
 def active_listener() -> Listener | None:
+    """Return this thread's listener, or None where the program is not to be observed."""
     is_hidden = thread.depth or is_unwatched() or graphs.is_in_backward() or is_capturing()
     return None if is_hidden else current_listener()
 
@@ -85,6 +91,7 @@ def tap_backward(run: Callable[[], Any], outputs: Any, inputs: Any) -> Any:
 
 
 def _after_backward(listener: Listener, outputs: Any, inputs: Any) -> None:
+    """Tell the listener of a backward pass, and each query that it reached of its loss's terms."""
     rows = 0
     if thread.reached:
         penalty = graphs.penalty_in(tensors_among(outputs))
@@ -106,6 +113,7 @@ def _input_rows(outputs: Any, inputs: Any) -> int:
 
 
 def _observe(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run one PyTorch operation of the program, through the listener's tap if it is observed."""
     name = getattr(function, "__name__", "")
     if name == "__get__":
         name = getattr(function.__self__, "__name__", "")
@@ -120,4 +128,4 @@ def _observe(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if name in ("backward", "grad"):
             listener.tap.flush()
             return function(*args, **kwargs)
-        return listener.tap.run(Operation(function, name, args, kwargs))
+        return listener.tap.run(TorchOperation(function, name, args, kwargs))

@@ -1,4 +1,12 @@
-"""One call of a model by the program's own code, and what the program does with its scores."""
+"""Describes one call of a model by the program's own code, and what becomes of its scores.
+
+We call such a forward pass a *query*. `tap` makes a `Query` of each, and the rest of `handwritten`
+finds attacks among them. Two of its parts are filled in as the program goes on: `Backward` with its
+gradients, and `Uses` with the predictions that are made from its scores.
+
+The functions at the end say where in the program something happens. They look only at the program's
+own stack frames, and skip those of PyTorch, of this package and of the test runner.
+"""
 
 import sys
 from collections.abc import Callable
@@ -18,27 +26,29 @@ _PLUMBING = ("ioaf_adapters", "torch", "runpy", "threading", "contextlib", "_pyt
 _MOST_FRAMES = 12
 
 Frames = tuple[tuple[FrameType, int], ...]
-"""The program's running functions, innermost first, each with its current line."""
+"""These are the program's running functions, innermost first, each with its current line."""
 
 Penalty = Literal["distance", "network"]
-"""A term of the loss that reaches the perturbation past the model: directly, or through weights."""
+"""A penalty is a loss term that bypasses the model: directly, or through another network."""
 
 
 @dataclass(eq=False)
 class Backward:
-    """What became of a query's gradient: the first that was `sent` into its scores, and came out.
+    """Holds the first gradients that a backward pass has sent through a query.
 
-    `of_input` is the hook on its input. The program may use that tensor again, so we `end` it.
+    `score_gradient` is the one at its scores, and `input_gradient` the one at its inputs.
+    `input_hook` is our hook on those inputs. The program may use that tensor again, so `end` takes
+    the hook off.
     """
 
     route: int | None = None
     happened: bool = False
-    keeps: bool = True  # The gradients tell nothing more once the attack is known.
-    sent: Tensor | None = None
-    gradient: Tensor | None = None
+    keeps_gradients: bool = True  # The gradients tell nothing more once the attack is known.
+    score_gradient: Tensor | None = None
+    input_gradient: Tensor | None = None
     penalty: Penalty | None = None
-    of_input: Any = None
-    has_graph: Callable[[], object] = bool
+    input_hook: Any = None
+    has_graph: Callable[[], object] = bool  # This gives a true value while the graph is alive.
 
     @property
     def is_pending(self) -> bool:
@@ -46,16 +56,16 @@ class Backward:
         return not self.happened and bool(self.has_graph())
 
     def end(self) -> None:
-        if self.of_input:
-            self.of_input.remove()
+        if self.input_hook:
+            self.input_hook.remove()
 
 
 @dataclass(frozen=True)
 class Decision:
-    """The program has made `predictions` from a query's scores, of shape (rows, top k).
+    """Says that the program has made `predictions` from a query's scores, of shape (rows, top k).
 
-    It has compared them with `labels`, or else they have left PyTorch and we have lost them.
-    They are `combined` if they also depend on other queries, or on other rows, as a vote does.
+    It has compared them with `labels`, or else they have left PyTorch and we have lost them. They
+    are combined if they also depend on other queries, or on other rows, as a vote does.
     """
 
     comparison: Comparison
@@ -67,7 +77,7 @@ class Decision:
 
 @dataclass(eq=False)
 class Uses:
-    """What the program does with a query's scores. It lives as long as a tensor made from them."""
+    """Holds what the program does with a query's scores, while a tensor made from them lives."""
 
     shape: tuple[int, ...] = ()
     as_classes: bool = False  # A loss or a prediction has treated them as class scores.
@@ -86,7 +96,7 @@ class Uses:
             follower(decision)
 
     def follow(self, follower: Callable[[Decision], None]) -> None:
-        """Pass it each decision, past and future."""
+        """Give the follower each decision on these scores, past and future."""
         self.followers.append(follower)
         for decision in self.decisions:
             follower(decision)
@@ -94,9 +104,10 @@ class Uses:
 
 @dataclass(eq=False)
 class Query:
-    """`points` and `scores` are copies. `leaves` are the tensors that their gradient flows to.
+    """Holds one pass of the `network`, with copies of its input `points` and its `scores`.
 
-    Its `route` is a digest of the lines that led to it, and so the same at each step of a loop.
+    `leaves` are the tensors that the gradient of the points flows to. The query's `route` is a
+    digest of the lines that led to it, and so the same at each step of a loop.
     """
 
     network: Network
@@ -107,17 +118,18 @@ class Query:
     is_grad_enabled: bool
     drawn: bool  # The program has drawn random numbers since its latest gradient or library attack.
     moment: Moment
-    operations: int  # So many projections had been seen.
+    operations: int  # The thread had kept so many clamps and norms before this query.
     uses: Uses
     backward: Backward
-    is_in_attack: bool = False  # The attack's own loop or function makes it.
-    monitors: bool = False  # It does so at each step.
+    is_in_attack: bool = False  # The attack's own loop or function makes this query.
+    monitors: bool = False  # The attack makes it at each step, to follow its own progress.
 
     def __post_init__(self) -> None:
         self.takes_gradient = bool(self.leaves)
         self.route = route_of(self.frames)
 
     def depth_of(self, frame: FrameType | None) -> int | None:
+        """Return how many calls outward from the query this frame is, or None if it is absent."""
         depths = (depth for depth, (running, _) in enumerate(self.frames) if running is frame)
         return next(depths, None)
 
@@ -128,6 +140,7 @@ def route_of(frames: Frames) -> int:
 
 
 def moment_of(frames: Frames) -> Moment:
+    """Return how far the program's output has got, and which of its functions are running."""
     return Moment(TRANSCRIPT.position, frozenset(frame_key(frame) for frame, _ in frames))
 
 
@@ -145,10 +158,12 @@ def site_of(frames: Frames, depth: int = 0) -> Site:
 
 
 def is_plumbing(frame: FrameType) -> bool:
+    """Return whether the frame belongs to PyTorch, to us or to a launcher, and not the program."""
     return str(frame.f_globals.get("__name__")).partition(".")[0] in _PLUMBING
 
 
 def user_frames(innermost: FrameType | None = None) -> Frames:
+    """Return the program's running functions, from this frame or else the caller's outwards."""
     frames: list[tuple[FrameType, int]] = []
     frame = innermost or sys._getframe().f_back
     while frame and len(frames) < _MOST_FRAMES:

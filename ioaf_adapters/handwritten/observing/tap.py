@@ -1,4 +1,17 @@
-"""Makes whole queries of one thread's module calls and operations, for its listener."""
+"""Makes whole queries of one thread's module calls and operations, and gives them to a listener.
+
+A *query* is one pass from a model's inputs to its class scores. It may take several modules and
+some operations after them, so a module's return does not end it. `queries` sends a `QueryTap` each
+module call and each PyTorch operation. The tap runs it unchanged, and shows it to three helpers:
+
+- `Heads` follows a module's output until it is used as class scores, and then announces the query.
+- `Comparisons` follows those scores to the program's predictions.
+- `Projections` keeps the clamps and norms that may show a threat model.
+
+Our own work runs in `_own_work`, where nothing is observed and an error goes to the listener
+instead of the program. `QueryTap.run` is called at every operation, so it does such work only after
+a cheap test.
+"""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,7 +32,7 @@ from ...core.scores import is_single
 from . import direct_calls, graphs
 from .comparisons import Comparisons
 from .gradients import await_gradient
-from .heads import Call, Heads, Node, outputs_in
+from .heads import Heads, Node, PendingCall, outputs_in
 from .module_kinds import (
     are_scores,
     inputs_among,
@@ -29,27 +42,28 @@ from .module_kinds import (
     tensors_among,
 )
 from .network import Network
-from .operations import Operation
+from .operations import TorchOperation
 from .postponed import PostponedQueries
 from .projections import Projections
 from .query import Backward, Query, Uses, moment_of, route_of, user_frames
 from .returns import Returns
 from .threads import has_drawn, is_always_listening, paused, thread
 
-_single_readouts: Any = WeakIdKeyDictionary()  # These are of models with one output.
+_single_readouts: Any = WeakIdKeyDictionary()  # Each model with one output has its readout.
 _take_integers: Any = WeakIdKeyDictionary()  # These classifiers also take integers.
 
 
 class Listener(Protocol):
     """Receives a thread's queries. It looks for attacks, or follows one that the user has named."""
 
-    tap: "Tap"
+    tap: "QueryTap"
 
     @property
     def is_idle(self) -> bool:
         """This is true while no query can be a step of an attack in progress, or score a result."""
 
-    def on_query(self, query: Query) -> None: ...
+    def on_query(self, query: Query) -> None:
+        """Take a whole query."""
 
     def on_backward(self, rows: int, inside: object = None) -> None:
         """Note a backward pass. `rows` counts its inputs if it has reached no query, or else is 0.
@@ -57,17 +71,20 @@ class Listener(Protocol):
         `inside` is the module that has run it within its own call, if one has.
         """
 
-    def on_return(self, frame: FrameType, value: Any) -> None: ...
+    def on_return(self, frame: FrameType, value: Any) -> None:
+        """Take the value that one of the program's functions returns, if returns are awaited."""
 
     def on_captured_backward(self, rows: int) -> None:
         """Note a backward pass to so many inputs within a CUDA graph's capture. Read no tensor."""
 
-    def on_error(self, error: Exception) -> None: ...
+    def on_error(self, error: Exception) -> None:
+        """Take an error of ours, which must not reach the program."""
 
-    def before_weights_change(self, weights: Iterable[Tensor], stepped: bool = False) -> None: ...
+    def before_weights_change(self, weights: Iterable[Tensor], stepped: bool = False) -> None:
+        """Note that these weights are about to change, by an optimiser if `stepped`."""
 
 
-class Tap:
+class QueryTap:
     """Takes one thread's module calls and operations, and gives its listener whole queries."""
 
     def __init__(self, listener: Listener) -> None:
@@ -77,7 +94,7 @@ class Tap:
         self._heads = Heads(self._announce)
         self._comparisons = Comparisons()
         self._postponed = PostponedQueries(self._comparisons, self._pass_on)
-        self._direct_start: Call | None = None
+        self._direct_start: PendingCall | None = None
         self._withheld: list[Query] | None = None  # See `_with_integers`.
         self._classified: Tensor | None = None  # These inputs got class scores most recently.
 
@@ -98,7 +115,8 @@ class Tap:
                 self._postponed.release()
                 self._release()
 
-    def run(self, operation: Operation) -> Any:
+    def run(self, operation: TorchOperation) -> Any:
+        """Run one PyTorch operation of the program, and return its result."""
         heads = self._heads
         pending = []
         if self._postponed and any(map(self._comparisons.is_scores, operation.tensors)):
@@ -122,8 +140,8 @@ class Tap:
                 thread.projections.note(operation, result)
         return result
 
-    def _begin_resizing(self, operation: Operation, result: Any) -> None:
-        """A model may begin outside its modules, by bringing the images to their size."""
+    def _begin_resizing(self, operation: TorchOperation, result: Any) -> None:
+        """Follow resized images, since a model may begin with that outside its modules."""
         with self._own_work():
             inputs = inputs_among(operation.tensors, operation.args)
             if inputs is not None:
@@ -131,6 +149,7 @@ class Tap:
                 self._heads.begin(call, operation.args, operation.kwargs, result)
 
     def call(self, model: Any, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        """Return `run()`, which calls a module with these arguments. Note it if it is a model."""
         with paused():
             tensors = tensors_among([*args, *kwargs.values()])
             inputs = inputs_among(tensors, args)
@@ -157,8 +176,10 @@ class Tap:
     def _is_traced(self, tensor: Tensor) -> bool:
         return id(tensor) in self._heads.nodes or self._comparisons.is_scores(tensor)
 
-    def _start(self, model: Any, inputs: Tensor, caller: FrameType | None = None) -> Call | None:
-        """Return None for a module that goes on from another's output."""
+    def _start(
+        self, model: Any, inputs: Tensor, caller: FrameType | None = None
+    ) -> PendingCall | None:
+        """Copy a module's inputs before it runs. Return None if they are another's output."""
         with self._own_work():
             is_further_part = self._heads.continues(inputs)
             self._heads.copy_scores()
@@ -167,8 +188,15 @@ class Tap:
         return None
 
     def _finish(
-        self, model: Any, inputs: Tensor, start: Call | None, args: Any, kwargs: Any, output: Any
+        self,
+        model: Any,
+        inputs: Tensor,
+        start: PendingCall | None,
+        args: Any,
+        kwargs: Any,
+        output: Any,
     ) -> None:
+        """Begin to follow the output of a module that has run. `start` is what `_start` gave."""
         with self._own_work():
             if start is None:
                 if self._heads.continues(inputs):
@@ -184,17 +212,18 @@ class Tap:
                     with graphs.outside_transforms():
                         query.drawn = has_drawn()
                 thread.latest_passes.add(model, outputs_in(output), query)
-                self._heads.begin(start, args, kwargs, output, self._listener.is_idle)
+                self._heads.begin(start, args, kwargs, output, is_idle=self._listener.is_idle)
                 if graphs.is_transformed(inputs) and not inputs.requires_grad:
                     self._heads.flush()  # Its tensors die when `vmap` returns.
 
     def _with_integers(
         self, model: Any, inputs: Tensor, run: Callable[[], Any], args: Any, kwargs: Any
     ) -> Any:
-        """Integers may be a classifier's further input, such as lengths or the tokens of texts.
+        """Run a module that is given integers beside its inputs.
 
-        Or they are labels, and this is an attack or a loss with the model inside it. So the
-        queries within are withheld until the module returns, or takes a gradient.
+        Those may be a classifier's further input, such as lengths or the tokens of texts. Or they
+        are labels, and this is an attack or a loss with the model inside it. So the queries within
+        are withheld until the module returns, or takes a gradient.
         """
         with paused():
             is_attacked = inputs.requires_grad or graphs.is_transformed(inputs)
@@ -220,6 +249,7 @@ class Tap:
                 self._release()
 
     def _release(self) -> None:
+        """Give the listener the queries that `_with_integers` has withheld."""
         withheld = self._withheld
         self._withheld = None
         for query in withheld or ():
@@ -227,8 +257,9 @@ class Tap:
                 self._listener.on_query(query)
 
     def is_inside_a_direct_call(self) -> bool:
+        """Return whether the program is inside `model.forward(x)`, which no module hook sees."""
         if self.direct_call is None:
-            call = direct_calls.around(sys._getframe(3))  # This skips our own three frames.
+            call = direct_calls.enclosing_call(sys._getframe(3))  # This skips our own three frames.
             if call and self.returns.is_available:
                 with paused():
                     if inputs_among(tensors_among(call.args), call.args) is not None:
@@ -252,6 +283,7 @@ class Tap:
             self._finish(call.module, call.args[0], start, call.args, {}, value)
 
     def _announce(self, node: Node, values: Sequence[Tensor]) -> None:
+        """Complete the query whose scores `Heads` has found, and pass it on now or later."""
         call = node.calls[0]
         scores = node.value
         query = call.query
@@ -263,15 +295,20 @@ class Tap:
         self._comparisons.add_scores(values, query.uses)
         with graphs.outside_transforms():
             query.network = Network(node.step.history(), query.network.autocast)
-            query.scores = graphs.plain(scores).clone() if node.copy is None else node.copy
+            if node.copy is None:
+                query.scores = graphs.plain_values(scores).clone()
+            else:
+                query.scores = node.copy
         if self._may_postpone(node):
             self._postponed.add(query)
             return
         self._postponed.release()
         is_intact = node.copy is None and not graphs.is_transformed(scores)
-        self._pass_on(query, scores if is_intact else None)
+        on_graph = scores if is_intact else None
+        self._pass_on(query, on_graph)
 
     def _may_postpone(self, node: Node) -> bool:
+        """Return whether nothing needs this query yet, so that its tensors can stay unread."""
         query = node.calls[0].query
         if query.takes_gradient or any(call.is_used for call in node.calls):
             return False
@@ -284,10 +321,14 @@ class Tap:
         return all(frame in running for frame, _ in query.frames)
 
     def _pass_on(self, query: Query, on_graph: Tensor | None = None) -> None:
-        """`on_graph` has the same scores. Its graph shows whether one output is a probability."""
+        """Give the listener a query. A model with one output gets scores for two classes.
+
+        `on_graph` has the same scores. Its graph shows whether such an output is a probability.
+        """
         with graphs.outside_transforms():
             if not is_single(query.scores):
-                self._classified = query.points if query.uses.as_classes else self._classified
+                if query.uses.as_classes:
+                    self._classified = query.points
             elif self._classified is not None and is_same(query.points, self._classified):
                 return  # This is a detector beside the classifier.
             else:
@@ -303,11 +344,14 @@ class Tap:
                 self._withheld.append(query)
 
 
-def _call_of(model: Any, inputs: Tensor, caller: FrameType | None = None) -> Call:
+def _call_of(model: Any, inputs: Tensor, caller: FrameType | None = None) -> PendingCall:
+    """Return a pending call of the model, with a query that has its inputs and no scores yet."""
     frames = user_frames(caller)
-    leaves = graphs.optimised_leaves(inputs) if torch.is_grad_enabled() else []
+    leaves = []
+    if torch.is_grad_enabled():
+        leaves = graphs.optimised_leaves(inputs)
     with graphs.outside_transforms():
-        points = graphs.plain(inputs).clone()  # The program may overwrite its own.
+        points = graphs.plain_values(inputs).clone()  # The program may overwrite its own.
     if leaves and graphs.is_transformed(inputs):
         leaves = [points]
     thread.projections.features = points.shape[1:].numel()
@@ -324,4 +368,4 @@ def _call_of(model: Any, inputs: Tensor, caller: FrameType | None = None) -> Cal
         uses=Uses(),
         backward=Backward(route_of(frames)),
     )
-    return Call(model, inputs, query)
+    return PendingCall(model, inputs, query)

@@ -1,4 +1,9 @@
-"""Keeps what we know of each thread of the program, and pauses its observation."""
+"""Keeps what we know of each thread of the program, and pauses its observation.
+
+Attacks in different threads must not mix. So all that the observation of a program remembers is in
+`thread`, which has other values in each thread. That includes the thread's *listener*, which
+receives its model's forward passes. A forked child starts with none of it.
+"""
 
 import os
 import threading
@@ -12,7 +17,7 @@ from .projections import Projections
 from .query import Backward
 
 
-class _Thread(threading.local):
+class _ObservedThread(threading.local):
     depth = 0  # It is above 0 inside a model, and in our own work.
     listener: Any = None  # This is a `tap.Listener`, which is defined on top of this module.
     loaded: Any = None  # This is a data loader's latest batch.
@@ -25,7 +30,7 @@ class _Thread(threading.local):
         self.latest_passes = LatestPasses()
 
 
-thread = _Thread()
+thread = _ObservedThread()
 listener_factories: list[Callable[[], Any]] = []  # It has one while we follow the whole program.
 _inherited: list[dict[str, Any]] = []
 
@@ -36,7 +41,7 @@ def is_always_listening() -> bool:
 
 
 class paused(operations.suspended):
-    """Nothing is observed in this block."""
+    """Observes nothing in a block, such as a model's own forward pass or our own work."""
 
     def __enter__(self) -> None:
         self._depth = thread.depth
@@ -53,6 +58,7 @@ class paused(operations.suspended):
 
 
 def note_streams() -> None:
+    """Remember where the random streams stand, for `has_drawn`."""
     thread.streams = stream_positions()
 
 

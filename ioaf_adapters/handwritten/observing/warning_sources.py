@@ -1,6 +1,8 @@
 """Makes PyTorch's warnings name the program's line.
 
-A warning names the line that called the operation, and while we observe, that line is ours.
+A warning names the line that called the operation. While we observe a program's operations, that
+line is one of ours, which would tell the user nothing. `ioaf run` therefore calls
+`name_the_program` once, at its start.
 """
 
 import os
