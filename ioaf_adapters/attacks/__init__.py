@@ -1,8 +1,13 @@
-"""Our own attacks, and the surrogates that they differentiate. Needs no attack library."""
+"""Our own attacks, and the surrogates that they differentiate. They need no attack library.
+
+A `Problem` holds a model, its samples and the best point of each. `Descent` and `RandomSearch`
+attack it, and `moves.py` is the table of their strong settings. A `Surrogate` is the model with a
+more useful gradient, and the package `surrogates` chooses one.
+"""
 
 from .active_set import ActiveSet
 from .descent import PGD_STEP, SMALL_START, Descent, best_of_pgd, descend, nes_gradient, pgd
-from .problem import BROKEN_BELOW, Attack, Batch, Problem, accuracy_of
+from .problem import Attack, Batch, Problem, accuracy_of
 from .random_search import RandomSearch
 from .steps import fixed, step, to_surface
 from .surrogate import Change, ChangeKind, Surrogate

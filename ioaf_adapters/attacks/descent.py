@@ -1,7 +1,10 @@
-"""Gradient descent in a threat model: the one loop, and the attacks made of it."""
+"""Gradient descent within a threat model: the one loop, and the attacks that are made of it.
+
+`pgd` is the plain attack that papers run, which serves as a baseline. `Descent` is our strong one.
+Each lowers a loss, so the attacker succeeds where a margin falls below zero.
+"""
 
 import math
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -32,10 +35,10 @@ from .surrogate import Surrogate
 OfPoints = Callable[[Tensor], Tensor]
 
 PGD_STEP = 0.25  # of eps, as in most published evaluations
-# Of eps, for the start under L2 and L1, where a random point on the surface wastes the budget.
+# Under L2 and L1 a start on the ball's surface wastes the budget, so it takes this share of eps.
 SMALL_START = 0.1
 _L1_NOISE = 0.25  # of eps, in L2
-_AIDED = 0.7  # of a descent's steps
+_AIDED_SHARE = 0.7  # of a descent's steps
 
 
 def descend(
@@ -44,17 +47,24 @@ def descend(
     gradient_at: OfPoints,
     rule: StepRule,
     steps: int,
-    going_on: Callable[[Tensor], Tensor | None] | None = None,
+    rows_to_keep: Callable[[Tensor], Tensor | None] | None = None,
 ) -> Iterator[Tensor]:
-    """Yield each iterate after `points`. After a gradient, `going_on(points)` may drop rows."""
+    """Yield each iterate after `points`.
+
+    After each gradient, `rows_to_keep(points)` may return the positions of the rows that go on.
+    """
     memory = None
     for number in range(steps):
         gradient = gradient_at(points)
-        if going_on and (kept := going_on(points)) is not None:
+        kept = rows_to_keep(points) if rows_to_keep else None
+        if kept is not None:
             if not len(kept):
                 return
-            threat, points, gradient = threat.select(kept), points[kept], gradient[kept]
-            memory = None if memory is None else memory[kept]
+            threat = threat.select(kept)
+            points = points[kept]
+            gradient = gradient[kept]
+            if memory is not None:
+                memory = memory[kept]
         points, memory = rule(threat, points, gradient, memory, number / steps)
         yield points
 
@@ -62,12 +72,13 @@ def descend(
 def nes_gradient(
     loss: OfPoints, threat: Threat, points: Tensor, spread: Bound, pairs: int
 ) -> Tensor:
-    """The gradient's direction, from pairs of opposite random queries (Ilyas et al., 2018)."""
+    """Estimate the gradient's direction from pairs of opposite queries (Ilyas et al., 2018)."""
     gradient = torch.zeros_like(precise(points))
     for _ in range(pairs):
         direction = torch.randn_like(gradient)
-        up, down = (loss(threat.confine(points + sign * spread * direction)) for sign in (1, -1))
-        gradient += per_row((up - down).nan_to_num(0, 0, 0), points) * direction
+        ahead = loss(threat.confine(points + spread * direction))
+        behind = loss(threat.confine(points - spread * direction))
+        gradient += per_row((ahead - behind).nan_to_num(0, 0, 0), points) * direction
     return gradient
 
 
@@ -80,39 +91,48 @@ def pgd(
     observe: Callable[[Tensor, Tensor], None] = lambda *_: None,
     loss: LossFunction = losses.cross_entropy,
 ) -> Tensor:
-    """Plain PGD. It returns its last point, and stops at `NoGradient`."""
+    """Run plain PGD with steps of `size` times eps, and return its last point.
+
+    It calls `observe(points, scores)` at each step, and stops early if the model has no gradient.
+    """
+    threat = batch.threat
 
     def gradient_at(points: Tensor) -> Tensor:
-        scores, gradient = model.under(batch.threat).scored_gradient(
+        scores, gradient = model.under(threat).scored_gradient(
             points, lambda scores: loss(scores, batch.goal)
         )
         observe(points, scores)
         return gradient
 
-    threat = batch.threat
-    last = deque([threat.random_point() if random_start else threat.clean], maxlen=1)
+    last = threat.random_point() if random_start else threat.clean
     with suppress(NoGradient):
-        last.extend(descend(threat, last[0], gradient_at, step_rules.fixed(size), steps))
-    return last[0]
+        for points in descend(threat, last, gradient_at, step_rules.fixed(size), steps):
+            last = points
+    return last
 
 
 def usual_loss(problem: Problem) -> LossFunction:
-    """Cross-entropy, unless it would overlook a detector or spend itself on all tags at once."""
+    """Return cross-entropy, unless it would overlook a detector or attack all tags at once."""
     if problem.model.readout.detector:
         return losses.logit_margin
-    return losses.log_odds if problem.goal.has_tags else losses.cross_entropy
+    if problem.goal.has_tags:
+        return losses.log_odds
+    return losses.cross_entropy
 
 
 def step_ll(problem: Problem, batch: Batch) -> Tensor:
-    """Step-ll: one step towards the least likely class."""
+    """Run Step-ll, which takes one step towards the least likely class."""
     scores = problem.model.under(batch.threat).scores(batch.threat.clean)
-    least = batch.goal.likeliest_rivals(-precise(scores), 1)[0]
-    aimed = replace(batch, goal=Goal(least.to(batch.goal.labels), targeted=True))
+    least_likely = batch.goal.likeliest_rivals(-precise(scores), 1)[0]
+    aimed = replace(batch, goal=Goal(least_likely.to(batch.goal.labels), targeted=True))
     return pgd(problem.model, aimed, 1, step_rules.to_surface(batch.threat), random_start=False)
 
 
 def best_of_pgd(problem: Problem, batch: Batch, steps: int, **options: Any) -> Tensor:
-    """PGD with the `usual_loss`, which returns the best point on its path."""
+    """Run `pgd` with the `usual_loss`, and return the best point on its path.
+
+    On a random model it returns the last point, since the best would only be a lucky draw.
+    """
     run = Run(batch.threat, batch.goal, None)
 
     def observe(points: Tensor, scores: Tensor) -> None:
@@ -125,14 +145,22 @@ def best_of_pgd(problem: Problem, batch: Batch, steps: int, **options: Any) -> T
 
 @dataclass
 class Descent:
-    """An `Attack` with annealed steps, the first of `first` times eps.
+    """An `Attack` that follows a surrogate's gradient with steps that shrink to nothing.
 
-    Each step averages `draws` gradients, at the point plus `noise` times eps of noise; or it takes
-    `estimates` pairs of queries instead. Two aids fade before the end: the `softness` of the ReLUs'
-    backward pass, and a ball that is wider by `reach` times eps.
+    Two aids help it early on, and fade before the end: `softness` and `reach`.
 
-    `rivals` and a tensor for `start` have a row for each of the problem's. Where the loss is exact,
-    `curves` gets that of the rows left unbroken, shape (steps, rows).
+    Attributes:
+        draws: How many gradients each step averages.
+        noise: Each of those is taken at the point plus noise of this share of eps.
+        estimates: If above 0, so many pairs of queries stand in for the gradient (NES).
+        first: The first step's length, in units of eps.
+        softness: The width of the ReLUs' backward pass, as `soft_relus` takes it.
+        reach: The ball starts out wider, by this share of eps.
+        by_sign: Whether steps under Linf follow the gradient's sign, or the gradient itself.
+        start: A point for each row of the problem, a function of the batch, or None for random.
+        rivals: The class to aim at, for each row of the problem.
+        curves: Where the loss is exact, each batch adds the rows that it left unbroken, and their
+            loss with shape (steps, rows).
     """
 
     surrogate: Surrogate
@@ -151,11 +179,15 @@ class Descent:
 
     @property
     def queries(self) -> int:
-        """Per sample, at most."""
-        return self.steps * (self.draws + bool(self.noise) + 2 * self.estimates)
+        """The most queries that it makes for one sample."""
+        per_step = self.draws + 2 * self.estimates
+        if self.noise:
+            per_step += 1
+        return self.steps * per_step
 
     def __call__(self, batch: Batch) -> Tensor:
-        batch = batch if self.rivals is None else batch.aimed_at(self.rivals)
+        if self.rivals is not None:
+            batch = batch.aimed_at(self.rivals)
         with ActiveSet(batch, self.surrogate) as active:
             self._descend(active, self._start(batch))
         return active.best.points
@@ -163,26 +195,32 @@ class Descent:
     def _start(self, batch: Batch) -> Tensor:
         threat = batch.threat
         if self.start is None:
-            return threat.random_point(1.0 if threat.p == math.inf else SMALL_START)
+            share_of_eps = 1.0 if threat.p == math.inf else SMALL_START
+            return threat.random_point(share_of_eps)
         start = self.start[batch.rows] if isinstance(self.start, Tensor) else self.start(batch)
         return self._widened(threat, 0).project(start.to(threat.clean))
 
-    def _aid(self, number: int) -> float:
-        """The share of each aid that is left at this step."""
-        return max(0.0, 1 - number / (_AIDED * self.steps))
+    def _aid_left(self, step_number: int) -> float:
+        """Return the share of each aid that is left at this step."""
+        return max(0.0, 1 - step_number / (_AIDED_SHARE * self.steps))
 
-    def _widened(self, threat: Threat, number: int) -> Threat:
-        wider = self.reach * self._aid(number)
-        return replace(threat, eps=threat.eps * (1 + wider)) if wider else threat
+    def _widened(self, threat: Threat, step_number: int) -> Threat:
+        extra = self.reach * self._aid_left(step_number)
+        if not extra:
+            return threat
+        return replace(threat, eps=threat.eps * (1 + extra))
 
     def _descend(self, active: ActiveSet, start: Tensor) -> None:
-        noisy = bool(self.surrogate.problem.random or self.noise or self.estimates)
+        is_noisy = bool(self.surrogate.problem.random or self.noise or self.estimates)
+        annealed = step_rules.annealed(self.first, noisy=is_noisy, by_sign=self.by_sign)
         curve = torch.full((self.steps, len(start)), math.nan, device=start.device)
-        number, passes = 0, list[tuple[Tensor, Tensor]]()
-        annealed = step_rules.annealed(self.first, noisy, self.by_sign)
+        step_number = 0
+        passes: list[tuple[Tensor, Tensor]] = []  # this step's losses and the model's outputs
 
         def loss(points: Tensor) -> Tensor:
-            softness = self.softness * self._aid(number) * points.requires_grad
+            softness = 0.0
+            if Model.is_differentiated(points):
+                softness = self.softness * self._aid_left(step_number)
             scores, output = active.surrogate(points, softness)
             values = self.loss(scores, active.batch.goal)
             passes.append((values.detach(), output))
@@ -190,44 +228,58 @@ class Descent:
 
         def gradient_at(points: Tensor) -> Tensor:
             passes.clear()
-            left = active.batch.threat
-            return self._gradient(
-                loss, left, left.inset(points) if self.surrogate.inset else points
-            )
+            threat = active.batch.threat
+            if self.surrogate.inset:
+                points = threat.inset(points)
+            return self._gradient(loss, threat, points)
 
-        def going_on(points: Tensor) -> Tensor | None:
-            nonlocal number
+        def rows_to_keep(points: Tensor) -> Tensor | None:
+            nonlocal step_number
             values, output = passes[0]
-            curve[number, active.rows] = values.float()
-            kept = None if self.reach and self._aid(number) else active.observe(points, output)
-            number += 1
+            curve[step_number, active.rows] = values.float()
+            kept = None
+            may_be_outside_ball = self.reach and self._aid_left(step_number)
+            if not may_be_outside_ball:
+                kept = active.observe(points, output)
+            step_number += 1
             return active.rows[:0] if active.is_spent else kept
 
         def rule(threat: Threat, *state: Any) -> tuple[Tensor, Tensor]:
-            return annealed(self._widened(threat, number), *state)
+            return annealed(self._widened(threat, step_number), *state)
 
-        path = descend(active.batch.threat, start, gradient_at, rule, self.steps, going_on)
-        last = deque(path, maxlen=1)
+        last = start
+        for points in descend(
+            active.batch.threat, start, gradient_at, rule, self.steps, rows_to_keep
+        ):
+            last = points
         if active.is_spent:
             return
         if len(active.rows):
-            active.observe(last[0], active.surrogate(last[0].clone())[1])
-        if not noisy:
+            _, output = active.surrogate(last.clone())
+            active.observe(last, output)
+        if not is_noisy:
             self.curves.append((active.batch.rows, curve[:, active.rows]))
 
     def _gradient(self, loss: OfPoints, threat: Threat, points: Tensor) -> Tensor:
-        """Its first call of `loss` is at the points themselves."""
-        spread = threat.radius / threat.corner ** (threat.p != math.inf)  # eps for one feature
-        if threat.p in (0, 1):  # whose steps move few features, and far
-            spread = _L1_NOISE * threat.radius / math.sqrt(threat.corner)
+        """Return one step's gradient. The first call of `loss` is at the points themselves."""
+        spread = _eps_per_feature(threat)
         if self.estimates or self.noise:
             loss(points.clone())
         if self.estimates:
             return nes_gradient(loss, threat, points, spread / 2, self.estimates)
         gradient = torch.zeros_like(precise(points))
         for _ in range(self.draws):
-            near = points
-            if self.noise:  # a defence may index a table by its input, so this stays in the box
-                near = threat.confine(points + self.noise * spread * torch.randn_like(points))
-            gradient += input_gradient(loss, near)
+            nearby = points
+            if self.noise:  # A defence may index a table by its input, so this stays in the box.
+                nearby = threat.confine(points + self.noise * spread * torch.randn_like(points))
+            gradient += input_gradient(loss, nearby)
         return gradient
+
+
+def _eps_per_feature(threat: Threat) -> Tensor:
+    """Return the size of noise for one feature that is comparable to eps."""
+    if threat.p == math.inf:
+        return threat.radius
+    if threat.p in (0, 1):  # Steps under these norms move few features, and far.
+        return _L1_NOISE * threat.radius / math.sqrt(threat.corner)
+    return threat.radius / threat.corner

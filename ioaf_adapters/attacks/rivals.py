@@ -1,4 +1,9 @@
-"""Which wrong classes are within reach of a sample, after Melamed et al.'s MALT (2024)."""
+"""Ranks the wrong classes by how near they are to a sample, after Melamed et al.'s MALT (2024).
+
+A "rival" is a wrong class that an attack can aim at, and its "lag" is how far its logit is below
+the label's. The nearest rival is the one whose lag is smallest beside what a step of eps would
+gain on it. Repair and the minimum distances aim at the nearest rivals first.
+"""
 
 import math
 from dataclasses import replace
@@ -6,53 +11,71 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..core import as_logits, flat, input_gradient, losses, precise
+from ..core import Threat, flat, input_gradient, losses, precise
 from .problem import Batch
 from .surrogate import Surrogate
 
 _MOST_RIVALS = 12  # that get a gradient each
 # Among more classes, so many random steps estimate every gradient's length at once, to about 12%.
-_PROBES, _PROBE_STEP = 32, 0.5  # the step is a share of eps
+_PROBES = 32
+_PROBE_STEP = 0.5  # of eps
 
 
 def rival_count(surrogate: Surrogate) -> int:
-    return min(surrogate.problem.goal.rival_count(surrogate.problem.classes), _MOST_RIVALS)
+    """Return how many rivals `nearest_rivals` ranks for each sample."""
+    problem = surrogate.problem
+    return min(problem.goal.rival_count(problem.classes), _MOST_RIVALS)
 
 
 def ranking_queries(surrogate: Surrogate) -> int:
-    """Per sample, at most."""
+    """Return the most queries that `nearest_rivals` makes for one sample."""
     count = rival_count(surrogate)
-    return 1 + count + _PROBES * (count == _MOST_RIVALS)
+    if count == _MOST_RIVALS:
+        return 1 + count + _PROBES
+    return 1 + count
 
 
 def nearest_rivals(surrogate: Surrogate, batch: Batch, softness: float = 0.0) -> Tensor:
-    """Shape (n, `rival_count`), by their lag in logits over what a step of eps would gain."""
-    threat, goal, count = batch.threat, batch.goal, rival_count(surrogate)
+    """Return each sample's rivals, the nearest first, with shape (n, `rival_count`)."""
+    threat = batch.threat
+    goal = batch.goal
+    count = rival_count(surrogate)
     surrogate = surrogate.under(threat)
 
-    def lags(points: Tensor) -> Tensor:
-        scores = as_logits(goal.as_classes(surrogate(points.clone())[0])[0])
-        return losses.score_of(scores, goal.classes)[:, None] - scores
+    def lags_at(points: Tensor) -> Tensor:
+        return goal.lags(surrogate(points.clone())[0])
 
-    def gain(rivals: Tensor) -> Tensor:
+    def gain_of_step(rivals: Tensor) -> Tensor:
         aimed = replace(goal, rivals=rivals)
         gradient = input_gradient(
             lambda points: losses.logit_lead(surrogate(points, softness)[0], aimed),
             threat.inset(threat.clean),
         )
-        gains = precise(gradient) * threat.radius * (1 if threat.mask is None else threat.mask)
-        dual = {math.inf: 1, 1: math.inf}.get(threat.p, 2)
-        return torch.linalg.vector_norm(flat(gains), dual, dim=1)
+        gains = precise(gradient) * threat.radius
+        if threat.mask is not None:
+            gains = gains * threat.mask
+        return dual_norm(gains, threat)
 
-    lag = reach = lags(threat.clean)
+    lags = lags_at(threat.clean)
+    rough_distances = lags
     if count == _MOST_RIVALS:
-        changes = (lags(threat.random_point(_PROBE_STEP)) - lag for _ in range(_PROBES))
-        reach = _over(lag, sum(map(torch.square, changes), torch.zeros_like(lag)).sqrt())
-    rivals = replace(goal, labels=goal.classes).likeliest_rivals(-reach, count).T
-    reach = _over(lag.gather(1, rivals), torch.stack(list(map(gain, rivals.T)), 1))
-    return rivals.gather(1, reach.argsort(dim=1, stable=True))
+        squares = torch.zeros_like(lags)
+        for _ in range(_PROBES):
+            squares = squares + (lags_at(threat.random_point(_PROBE_STEP)) - lags).square()
+        rough_distances = _steps_to_close(lags, squares.sqrt())
+    single_label = replace(goal, labels=goal.classes)
+    shortlist = single_label.likeliest_rivals(-rough_distances, count).T
+    gains = torch.stack([gain_of_step(rivals) for rivals in shortlist.T], 1)
+    distances = _steps_to_close(lags.gather(1, shortlist), gains)
+    return shortlist.gather(1, distances.argsort(dim=1, stable=True))
 
 
-def _over(lag: Tensor, gain: Tensor) -> Tensor:
-    """Where nothing is gained, the lags alone decide."""
-    return lag / gain.nan_to_num(0, 0, 0).clamp(min=1e-12)
+def dual_norm(gradient: Tensor, threat: Threat) -> Tensor:
+    """Return the most that a linear function with this gradient changes over a step of length 1."""
+    order = {math.inf: 1, 1: math.inf}.get(threat.p, 2)
+    return torch.linalg.vector_norm(flat(precise(gradient)), order, dim=1)
+
+
+def _steps_to_close(lags: Tensor, gains: Tensor) -> Tensor:
+    """Divide the lags by the gains. Where nothing is gained, the lags alone decide the order."""
+    return lags / gains.nan_to_num(0, 0, 0).clamp(min=1e-12)

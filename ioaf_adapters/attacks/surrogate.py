@@ -1,4 +1,9 @@
-"""The model as the attack sees it: with another backward pass, or with parts of it left out."""
+"""The model as an attack sees it: with another backward pass, or with parts of it left out.
+
+A `Surrogate` either has `Change`s to whole layers, or an `InlineMethod` for a defence that has no
+layer of its own. The user's model is altered only during each pass, and only for our thread. The
+package `surrogates` decides which surrogate to use.
+"""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -14,7 +19,7 @@ from ..core import Model, ModelState, Threat, flat
 from ..core.scores import is_single, two_classes
 from .bpda import bpda, with_gradient_of
 from .overriding import Function, overriding, taking_output
-from .problem import Problem
+from .problem import Batch, Problem
 from .soft_relu import soft_relus
 from .tracing import trace
 from .tracing.inner_scores import with_reject
@@ -22,7 +27,7 @@ from .tracing.inner_scores import with_reject
 ChangeKind = Literal["identity", "secant", "conv1", "conv2", "remove", "logits"]
 OpeningKind = Literal["operations", "unrolled", "scores", "network"]
 
-_WORDS = {
+_CHANGE_WORDS = {
     "identity": "BPDA by identity around",
     "secant": "BPDA by finite differences around",
     "conv1": "BPDA by a learned 1x1 convolution around",
@@ -30,7 +35,7 @@ _WORDS = {
     "remove": "without",
     "logits": "on the logits of",
 }
-_OPENING_WORDS = {
+_INLINE_WORDS = {
     "operations": "with a smooth gradient for each operation",
     "unrolled": "with a smooth gradient for each operation, and the inner optimisation unrolled",
     "scores": "the mean scores of the networks inside",
@@ -40,7 +45,12 @@ _OPENING_WORDS = {
 
 @dataclass(frozen=True)
 class Change:
-    """`width` is the half-step of a secant, and `network` a learned substitute."""
+    """A change to the named layer.
+
+    The first four kinds are BPDA: the layer keeps its values, and takes the gradient of the
+    identity, of finite differences with a half-step of `width`, or of a learned `network`. With
+    "remove" the layer is skipped. With "logits" the loss is taken on the layer's output.
+    """
 
     layer: str
     kind: ChangeKind
@@ -48,149 +58,199 @@ class Change:
     network: nn.Module | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
-        return f"{_WORDS[self.kind]} layer {self.layer!r}"
+        return f"{_CHANGE_WORDS[self.kind]} layer {self.layer!r}"
 
 
 @dataclass(frozen=True)
-class Opening:
-    """A way into a defence that is written inline.
+class InlineMethod:
+    """A way to get a gradient through a defence that is written inline.
 
-    We trace its `operations`, perhaps with its own gradients `unrolled`; or we take the `scores` of
-    the networks inside it; or we attack one `network`, the named layer, with nothing around it.
+    With "operations" we trace the model, and give each operation a smooth gradient. "unrolled" also
+    differentiates the gradients that the model takes itself. "scores" takes the mean scores of the
+    networks inside. "network" attacks one of them, the named `layer`, with nothing around it.
     """
 
     kind: OpeningKind
     layer: str = ""
 
     def __str__(self) -> str:
-        return _OPENING_WORDS[self.kind].format(layer=self.layer and f" {self.layer!r}")
+        name = f" {self.layer!r}" if self.layer else ""
+        return _INLINE_WORDS[self.kind].format(layer=name)
 
 
 def layers(state: ModelState) -> dict[str, nn.Module]:
-    """By their names in the model. Those of further modules that a function holds get a number."""
-    found: dict[nn.Module, str] = {}
+    """Return the model's layers by name, apart from scripted ones, which cannot be changed.
+
+    A model that is a function may hold several modules. The names in all but the first then begin
+    with a number, as in "#12.conv".
+    """
+    names: dict[nn.Module, str] = {}
     for root in state.modules:
-        if root not in found:
-            prefix = f"#{len(found)}" if found else ""
+        if root not in names:
+            prefix = f"#{len(names)}" if names else ""
             for name, module in root.named_modules(prefix=prefix):
-                found.setdefault(module, name)
-    return {name: it for it, name in found.items() if not isinstance(it, torch.jit.ScriptModule)}
+                names.setdefault(module, name)
+    return {
+        name: module
+        for module, name in names.items()
+        if not isinstance(module, torch.jit.ScriptModule)
+    }
 
 
 class Reweighting(nn.Module):
-    """Wraps a `model`, and gives its gradient another length on purpose."""
+    """The base of the mitigations that wrap a `model` and change its gradient's length."""
 
     model: Function
 
 
 @contextmanager
 def without_reweighting(state: ModelState) -> Iterator[None]:
-    """Meanwhile each `Reweighting` is its bare model, whose gradient is to match its slope."""
+    """Make each `Reweighting` act as its bare model, whose gradient should match its slope."""
     with ExitStack() as stack:
-        for each in (each for each in state.modules if isinstance(each, Reweighting)):
-            stack.enter_context(overriding(each, partial(_bare, each)))
+        for module in state.modules:
+            if isinstance(module, Reweighting):
+                stack.enter_context(overriding(module, partial(_call_bare_model, module)))
         yield
 
 
-def _bare(layer: Reweighting, forward: Function, x: Tensor) -> Any:
-    return getattr(forward, "__self__", layer).model(x)  # a replica has a model of its own
+def _call_bare_model(layer: Reweighting, forward: Function, x: Tensor) -> Any:
+    return getattr(forward, "__self__", layer).model(x)  # A replica has a model of its own.
 
 
 class Surrogate:
-    """With `inset`, descents query it just inside the box, where a clamp passes gradients.
+    """The problem's model with `changes` to layers, or with an `inline` method, or as it is.
 
-    It has `changes` to layers or an `opening`, and not both.
+    With `inset`, descents query it just inside the box, where a clamp still passes gradients.
     """
 
     def __init__(
         self,
         problem: Problem,
         changes: Sequence[Change] = (),
+        inline: InlineMethod | None = None,
+        *,
         inset: bool = False,
-        opening: Opening | None = None,
     ) -> None:
-        self.problem, self.changes, self.inset = problem, tuple(changes), inset
-        self.opening, self.model = opening, problem.model
-        self._layers = layers(problem.state) if changes or opening else {}
-        inner = {opening.layer} if opening and opening.kind == "network" else set()
-        for name in (inner | {change.layer for change in changes}) - self._layers.keys():
-            raise ValueError(f"the attack changes the layer {name!r}; this model has none")
+        self.problem = problem
+        self.model = problem.model
+        self.changes = tuple(changes)
+        self.inline = inline
+        self.inset = inset
+        self._layers = layers(problem.state) if changes or inline else {}
+        self._kinds: set[str] = {change.kind for change in changes}
+        needed_layers = [change.layer for change in changes]
+        if inline:
+            self._kinds.add(inline.kind)
+            if inline.kind == "network":
+                needed_layers.append(inline.layer)
+        for name in needed_layers:
+            if name not in self._layers:
+                raise ValueError(f"the attack changes the layer {name!r}; this model has none")
 
     def under(self, threat: Threat) -> "Surrogate":
-        """The same, for points whose row i is this threat's sample i."""
+        """Return this surrogate for points whose row i belongs to the threat's sample i."""
         bound = copy.copy(self)
         bound.model = self.problem.model.under(threat)
         return bound
 
+    def with_changes(self, changes: Sequence[Change]) -> "Surrogate":
+        """Return this surrogate with further changes, which replace those to the same layers."""
+        by_layer = {change.layer: change for change in (*self.changes, *changes)}
+        return Surrogate(self.problem, list(by_layer.values()), inset=self.inset)
+
+    def without_removals(self) -> "Surrogate":
+        """Return this surrogate with every layer that it skips put back."""
+        changes = [change for change in self.changes if change.kind != "remove"]
+        return Surrogate(self.problem, changes, self.inline, inset=self.inset)
+
     @property
     def faithful(self) -> bool:
-        """Whether its forward pass gives the real model's scores too."""
+        """Whether its forward pass also gives the real model's output."""
         return not self._kinds & {"remove", "network"}
 
     @property
     def rescores(self) -> bool:
-        """Whether its loss is on other scores than the model's output."""
+        """Whether its loss is taken on other scores than the model's output."""
         return bool(self._kinds & {"logits", "scores", "network"})
 
-    @property
-    def _kinds(self) -> set[str]:
-        return {each.kind for each in (*self.changes, self.opening) if each}
+    def clean_scores(self, batch: Batch) -> Tensor:
+        """Return the scores that a loss would be taken on, at the batch's clean inputs."""
+        return self.under(batch.threat)(batch.threat.clean.clone())[0]
 
     def __call__(self, points: Tensor, softness: float = 0.0) -> tuple[Tensor, Tensor]:
-        """The scores to take a loss on, and the model's output; both of shape (n, classes).
+        """Return the scores to take a loss on, and the model's output, both of shape (n, classes).
 
-        `softness` is the width of its ReLUs' backward pass, as `soft_relus` takes it.
+        `softness` is the width of the ReLUs' backward pass, as `soft_relus` takes it.
         """
 
-        def of_batch(part: slice) -> tuple[Tensor, Tensor]:
-            with soft_relus(softness) if softness else ExitStack():
-                given = self.model.of_rows(part), points[part]
-                return self._opened(self.opening, *given) if self.opening else self._on(*given)
+        def on_batch(part: slice) -> tuple[Tensor, Tensor]:
+            with ExitStack() as stack:
+                if softness:
+                    stack.enter_context(soft_relus(softness))
+                model = self.model.of_rows(part)
+                if self.inline:
+                    return self._inline_pass(self.inline, model, points[part])
+                return self._pass_with_changes(model, points[part])
 
-        parts = self.problem.model.in_batches(of_batch, len(points))
+        parts = self.problem.model.in_batches(on_batch, len(points))
+        if len(parts) == 1:
+            return parts[0]
         scores, outputs = zip(*parts, strict=True)
-        return parts[0] if len(parts) == 1 else (torch.cat(scores), torch.cat(outputs))
+        return torch.cat(scores), torch.cat(outputs)
 
-    def _opened(self, opening: Opening, model: Model, points: Tensor) -> tuple[Tensor, Tensor]:
+    def _inline_pass(
+        self, method: InlineMethod, model: Model, points: Tensor
+    ) -> tuple[Tensor, Tensor]:
         reject = self.problem.goal.reject
-        if opening.kind == "network":
+        if method.kind == "network":
             model.queries += len(points)
-            scores = Model(self._layers[opening.layer], model.source)(points)
-            scores = with_reject(scores, self.problem.classes, reject)
-            return scores, scores.detach()
-        if opening.kind != "scores" and not points.requires_grad:
-            return self._on(model, points)
-        traced = trace(model, points, reject, unroll=opening.kind == "unrolled")
-        found = traced.inner if opening.kind == "scores" else traced.through
-        if found is None or not found.requires_grad:  # it may lose its way at some points alone
-            found = with_gradient_of(0 * flat(points)[:, :1], traced.output)
-        return (found if points.requires_grad else found.detach()), traced.output
+            inner_scores = Model(self._layers[method.layer], model.source)(points)
+            inner_scores = with_reject(inner_scores, self.problem.classes, reject)
+            return inner_scores, inner_scores.detach()
+        if method.kind != "scores" and not model.is_differentiated(points):
+            return self._pass_with_changes(model, points)  # Tracing would only add a gradient.
+        traced = trace(model, points, reject, unroll=method.kind == "unrolled")
+        scores = traced.inner if method.kind == "scores" else traced.through
+        if scores is None or not model.is_differentiated(scores):
+            # The trace may lose its way at some points only. Those get a gradient of zero.
+            scores = with_gradient_of(0 * flat(points)[:, :1], traced.output)
+        if not model.is_differentiated(points):
+            scores = scores.detach()
+        return scores, traced.output
 
-    def _on(self, model: Model, points: Tensor) -> tuple[Tensor, Tensor]:
-        taken = None
+    def _pass_with_changes(self, model: Model, points: Tensor) -> tuple[Tensor, Tensor]:
+        logits_for = None
         with ExitStack() as stack:
-            if not self.faithful:  # without its sigmoid, it must not teach us that it has none
+            if not self.faithful:
+                # A pass without the model's sigmoid must not teach the readout that it has none.
                 stack.callback(setattr, model, "readout", model.readout)
                 model.readout = replace(model.readout)
             for change in self.changes:
                 layer = self._layers[change.layer]
                 if change.kind == "logits":
-                    taken = stack.enter_context(taking_output(layer))
+                    logits_for = stack.enter_context(taking_output(layer))
                 else:
-                    stack.enter_context(overriding(layer, partial(_changed, change)))
+                    stack.enter_context(overriding(layer, partial(_changed_forward, change)))
             output = model(points)
-        return (as_table(taken(output)) if taken else output), output.detach()
+        scores = as_table(logits_for(output)) if logits_for else output
+        return scores, output.detach()
 
 
 def as_table(logits: Tensor) -> Tensor:
-    """A last layer's output, in the shape that we read the model's in."""
+    """Return a last layer's output as we read the model's: a single logit becomes two classes."""
     return two_classes(logits) if is_single(logits) else logits
 
 
-def _changed(change: Change, original: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _changed_forward(
+    change: Change, original: Function, x: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
     if change.kind == "remove":
         return x
     network = change.network
-    if network and any((it.device, it.dtype) != (x.device, x.dtype) for it in network.parameters()):
-        network = copy.deepcopy(network).to(x)  # replicas on other GPUs use it at the same time
+    if network:
+        weight = next(network.parameters())
+        if (weight.device, weight.dtype) != (x.device, x.dtype):
+            network = copy.deepcopy(network).to(
+                x
+            )  # Replicas on other GPUs use it at the same time.
     return bpda(lambda values: original(values, *args, **kwargs), x, network, change.width)

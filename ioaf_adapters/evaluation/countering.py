@@ -1,4 +1,8 @@
-"""Runs the counter-attack on a measured call, with the tests that name a cause."""
+"""Runs the counter-attack on a measured call, together with the tests that name a cause.
+
+The tests come first, since what they and the indicators show tells the counter-attack whether to
+trust the model's gradients. All results go into the evaluation's totals.
+"""
 
 import numpy as np
 import torch
@@ -13,60 +17,81 @@ from .totals import Totals
 
 
 def counter(evidence: Evidence, totals: Totals, rows: range) -> list[Exception]:
-    """`rows` are the places of the call's samples in the evaluation. Returns our errors."""
-    if (threat := threat_of(evidence.recording)) is None or totals.is_invalid:
+    """Attack the call's survivors, and return any error of ours, which is also noted as a finding.
+
+    `rows` are the positions of the call's samples in the evaluation.
+    """
+    threat = threat_of(evidence.recording)
+    if threat is None or totals.is_invalid:
         return []
-    attack = totals.counter_attack
     try:
         totals.samples.expect_counter_attack()
-        (survivors,) = evidence.outcome.unbroken.nonzero()
-        _test_backward(evidence, threat, totals, survivors[: causes.SAMPLES])
-        is_stuck = totals.triggers(Indicator.UNCONSTRAINED_FAILURE)
-        if is_stuck or totals.triggers(Indicator.UNAVAILABLE_GRADIENTS):
-            _test_logits(evidence, totals, survivors)
-        is_wrong = totals.has("wrong-backward", "dead-gradients")
-        misleading = (
-            totals.triggers(Indicator.UNSTABLE_PREDICTIONS)
-            or is_wrong
-            or (is_stuck and not totals.has("large-logits"))
-        )
-        is_blocked = is_wrong or totals.triggers(Indicator.UNAVAILABLE_GRADIENTS)
-        for countered in attack.run(evidence, threat, misleading):
-            totals.samples.add_countered(countered, evidence.recording, rows.start)
-            _test_logits(evidence, totals, on_host(countered.rows[countered.broken]))
-            is_blocked |= any(each.replaces_gradient for each in attack.obstacles)
-            if is_blocked and attack.obstacles and countered.broken.any():
-                totals.note(causes.past(listed(attack.obstacles)))
+        _test_for_causes(evidence, threat, totals)
+        _attack(evidence, threat, totals, rows)
     except Exception as error:
         message = f"The counter-attack raised {describe_error(error)}."
         totals.note(Finding("not-measured", message, "not_checked"), topic="counter-attack")
         return [error]
-    finally:  # ART counts the gradients that it passes through its defences there
+    finally:  # ART counts the gradients that it passes through its defences on the call's model.
         totals.budget.spent += evidence.recording.call.model.take_queries()
-    if attack.inset:
+    if totals.counter_attack.inset:
         totals.note(causes.CLAMPED)
-    if not attack.has_gradients:
+    if not totals.counter_attack.has_gradients:
         totals.note(causes.NO_GRADIENT)
     return []
 
 
+def _test_for_causes(evidence: Evidence, threat: Threat, totals: Totals) -> None:
+    (survivors,) = evidence.outcome.unbroken.nonzero()
+    _test_backward(evidence, threat, totals, survivors[: causes.SAMPLES])
+    fails_unbounded = totals.triggers(Indicator.UNCONSTRAINED_FAILURE)
+    if fails_unbounded or totals.triggers(Indicator.UNAVAILABLE_GRADIENTS):
+        _test_logits(evidence, totals, survivors)
+
+
+def _attack(evidence: Evidence, threat: Threat, totals: Totals, rows: range) -> None:
+    attack = totals.counter_attack
+    has_wrong_gradients = totals.has("wrong-backward", "dead-gradients")
+    # Large logits explain why an unbounded attack fails, and leave the gradient's direction right.
+    fails_unexplained = totals.triggers(Indicator.UNCONSTRAINED_FAILURE) and not totals.has(
+        "large-logits"
+    )
+    is_unstable = totals.triggers(Indicator.UNSTABLE_PREDICTIONS)
+    misleading = is_unstable or has_wrong_gradients or fails_unexplained
+    lacks_gradients = totals.triggers(Indicator.UNAVAILABLE_GRADIENTS)
+    for countered in attack.run(evidence, threat, misleading=misleading):
+        totals.samples.add_countered(countered, evidence.recording, rows.start)
+        _test_logits(evidence, totals, on_host(countered.rows[countered.broken]))
+        # An obstacle is named only if it hindered the user's attack, and getting past it paid.
+        is_replaced = any(obstacle.replaces_gradient for obstacle in attack.obstacles)
+        was_hindered = has_wrong_gradients or lacks_gradients or is_replaced
+        if was_hindered and attack.obstacles and countered.broken.any():
+            totals.note(causes.obstacle_finding(listed(attack.obstacles)))
+
+
 def _test_logits(evidence: Evidence, totals: Totals, samples: np.ndarray) -> None:
-    is_unstable = totals.triggers(Indicator.UNSTABLE_PREDICTIONS)  # which explains enough
-    if not is_unstable and (finding := causes.logit_scale(evidence, samples)):
+    if totals.triggers(Indicator.UNSTABLE_PREDICTIONS):  # That explains the failure well enough.
+        return
+    finding = causes.logit_scale(evidence, samples)
+    if finding:
         totals.note(finding, topic="logits")
 
 
 def _test_backward(evidence: Evidence, threat: Threat, totals: Totals, rows: np.ndarray) -> None:
-    recording, model = evidence.recording, evidence.recording.call.model
-    has_gradients = recording.gradient_steps > 0
+    """Hold the backward pass against the forward pass, once in each evaluation."""
+    recording = evidence.recording
+    model = recording.call.model
     if is_unseen(recording.call):
         has_gradients = not totals.triggers(Indicator.UNAVAILABLE_GRADIENTS)
+    else:
+        has_gradients = recording.gradient_steps > 0
     is_testable = has_gradients and not evidence.random and not model.closed_form
-    if is_testable and len(rows) and not totals.tested_backward:
-        samples = torch.from_numpy(rows)
-        totals.tested_backward, goal = True, recording.goal.select(samples)
-        for each in causes.backward_faults(
-            model.under(own := threat.select(samples).unrounded()), own, goal
-        ):
-            totals.note(each)
-        totals.budget.spent += model.take_queries()
+    if not is_testable or not len(rows) or totals.tested_backward:
+        return
+    totals.tested_backward = True
+    samples = torch.from_numpy(rows)
+    goal = recording.goal.select(samples)
+    threat = threat.select(samples).unrounded()
+    for finding in causes.backward_faults(model.under(threat), threat, goal):
+        totals.note(finding)
+    totals.budget.spent += model.take_queries()

@@ -1,4 +1,8 @@
-"""An eps that is tiny beside the distance to the nearest adversarial example."""
+"""Finds an eps that is tiny beside the distance to the nearest adversarial example.
+
+That usually means a wrong norm or wrong units, such as 8/255 under L2. Measuring distances costs
+queries, so we do it only if the attack has hardly moved most margins, and only on a few samples.
+"""
 
 import math
 import statistics
@@ -15,48 +19,60 @@ from ..reporting import Finding, names
 from .rule import Evidence
 from .setup import with_evident_box
 
-_NEGLIGIBLE = 20  # the distance, over eps
-_MOSTLY, _KEPT = 0.75, 0.9  # so many of the correct samples keep that share of their margin
-_LEAST, _MEASURED = 4, 8  # samples
+_NEGLIGIBLE_RATIO = 20  # of the distance to eps
+# An evaluation is suspect if this share of the correct samples keeps that share of its margin.
+_UNMOVED_SHARE = 0.75
+_KEPT_MARGIN = 0.9
+_LEAST_SAMPLES = 4
+_MEASURED_SAMPLES = 8
 
 
 @dataclass
 class Distances:
-    """One evaluation's. It searches only where the attack has hardly moved the margins."""
+    """Collects the evidence for one evaluation, call by call."""
 
     _correct: int = 0
     _unmoved: int = 0
-    _found: list[float] = field(default_factory=list)
+    _distances: list[float] = field(default_factory=list)
 
     @property
     def _is_suspect(self) -> bool:
-        return self._correct >= _LEAST and self._unmoved >= _MOSTLY * self._correct
+        return self._correct >= _LEAST_SAMPLES and self._unmoved >= _UNMOVED_SHARE * self._correct
 
     def add(self, evidence: Evidence, may_search: bool) -> None:
-        call, outcome = evidence.recording.call, evidence.outcome
-        threat, (correct,) = call.threat, (outcome.clean_margin > 0).nonzero()
-        is_radius = call.has_ball and threat.p > 0 and not isinstance(threat.eps, Tensor)
-        if not is_radius or not 0 < threat.largest_eps < math.inf or evidence.target:
+        """Count the call's unmoved margins. If it `may_search`, measure distances when suspect."""
+        call = evidence.recording.call
+        outcome = evidence.outcome
+        threat = call.threat
+        has_one_radius = call.has_ball and threat.p > 0 and not isinstance(threat.eps, Tensor)
+        if not has_one_radius or not 0 < threat.largest_eps < math.inf or evidence.target:
             return
-        kept = outcome.margin[correct] / outcome.clean_margin[correct]
+        (correct,) = (outcome.clean_margin > 0).nonzero()
+        margin_kept = outcome.margin[correct] / outcome.clean_margin[correct]
         self._correct += len(correct)
-        self._unmoved += int(np.count_nonzero(kept > _KEPT))
-        rows = torch.from_numpy(correct[: _MEASURED - len(self._found)])
-        is_due = may_search and self._is_suspect and not threat.is_manipulated
-        if is_due and 0 < len(rows) * STEPS <= evidence.budget.left:
-            (threat, goal), model = evidence.select(rows), call.model
-            with suppress(NoGradient):
-                self._found += nearest_distances(model, with_evident_box(threat), goal).tolist()
+        self._unmoved += int(np.count_nonzero(margin_kept > _KEPT_MARGIN))
+        if may_search and self._is_suspect and not threat.is_manipulated:
+            self._measure(evidence, correct[: _MEASURED_SAMPLES - len(self._distances)])
+
+    def _measure(self, evidence: Evidence, rows: np.ndarray) -> None:
+        if not 0 < len(rows) * STEPS <= evidence.budget.left:
+            return
+        threat, goal = evidence.select(torch.from_numpy(rows))
+        model = evidence.recording.call.model
+        with suppress(NoGradient):
+            self._distances += nearest_distances(model, with_evident_box(threat), goal).tolist()
 
     def finding(self, norm: str | None, eps: float | None) -> Finding | None:
-        if not eps or not self._is_suspect or len(self._found) < _LEAST:
+        """Return the finding for the evaluation's `norm` and `eps`, if that eps is negligible."""
+        if not eps or not self._is_suspect or len(self._distances) < _LEAST_SAMPLES:
             return None
-        if not _NEGLIGIBLE * eps <= (distance := statistics.median(self._found)) < math.inf:
+        distance = statistics.median(self._distances)
+        if not _NEGLIGIBLE_RATIO * eps <= distance < math.inf:
             return None
         hint = "" if norm == "Linf" else ": a radius such as 8/255 is for Linf"
         message = (
             f"eps={names.distance(eps)} is tiny: the nearest adversarial examples that we found "
-            f"lie at an {norm} distance of {distance:.3g} (the median of {len(self._found)} "
+            f"lie at an {norm} distance of {distance:.3g} (the median of {len(self._distances)} "
             f"samples), which is {distance / eps:.0f} times as far. The accuracy says little about "
             "robustness. "
             f"Check the norm and the units of eps{hint}."

@@ -1,8 +1,13 @@
-"""I6: the attack fails even with its bound lifted."""
+"""Indicator I6: the attack fails even when its bound is lifted.
+
+An attack that may move anywhere in the input space should always succeed. If it does not, its
+gradients lead nowhere. We rerun the user's attack on a few survivors with a ball that covers the
+whole space, and stop it as soon as it has broken them all. An attack that cannot be rerun is
+replaced by our own descent on its loss. A minimum-norm attack has no bound, so its own path tells.
+"""
 
 import itertools
 import math
-from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -17,146 +22,178 @@ from ..core.tensors import beside, on_host
 from ..recording import Call, Rerun, Visit
 from .rule import Count, Evidence, Rule, is_unseen, unless_iterative
 
-_RANGES = 4  # without a box, the lifted bound is this many times the range of the data
+_RANGES = 4  # Without a box, the lifted bound is this many times the range of the data.
 _STEPS = 50  # of our own descent
+_STILL_STEPS = 4  # An attack that has not moved for so long will not move again.
+_SHARE_FOR_ALL = 0.28  # of the evaluation's budget, for the rerun on all samples together
+_RESERVED_SHARE = 0.35  # of the evaluation's budget, which must be left afterwards
+
 _STOOD_IN = "the attack cannot be rerun, so our own gradient descent on its loss stood in"
 _UNSEEN = "the attack was not seen, so our own gradient descent on the margin stood in"
 _UNFINISHED = "the unbounded attack outran our budget: raise the threshold query_floor"
-_STILL_STEPS = 4  # an attack that has not moved for so long will not
-# Shares of the evaluation's budget: for all samples together, and what must be left afterwards.
-_TOGETHER, _RESERVED = 0.28, 0.35
 
 
-class _Over(BaseException):
-    """Ends a rerun early. No Exception, so that no handler of the library's takes it."""
+class _EndOfRerun(BaseException):
+    """Ends a rerun early. It is no Exception, so that no handler of the library's catches it."""
 
 
 @dataclass
-class Meter:
-    """Counts a rerun's rows and ours. A step of the attack makes `stride` queries."""
+class _Meter:
+    """Counts the queries of reruns and of our scoring, and ends a rerun when none are `left`."""
 
     left: float = math.inf
-    stride: int = 1
-    rerun_rows: int = 0
-    exhausted: bool = False
+    queries_per_step: int = 1  # of the attack
+    rerun_queries: int = 0
+    is_exhausted: bool = False
 
-    def take(self, rows: int) -> None:
-        self.exhausted |= rows > self.left
-        if self.exhausted:
-            raise _Over
-        self.left -= rows
+    def take(self, queries: int) -> None:
+        if queries > self.left:
+            self.is_exhausted = True
+        if self.is_exhausted:
+            raise _EndOfRerun
+        self.left -= queries
 
 
 def lifted_radii(threat: Threat, span: float) -> list[float]:
-    """First a ball that covers the whole input space.
+    """Return the radii that stand for no bound, if the inputs have a range of `span`.
 
-    Steps as long as the box can leap over every success, so a sample that fails gets a second
-    run with a ball, and steps, midway (geometrically) to the original ones.
+    The first covers the whole input space. Steps as long as the box can leap over every success,
+    so a sample that fails gets a second run at the geometric mean of that radius and eps.
     """
-    diameter = span * threat.corner * (1 if threat.boxed else _RANGES)
+    diameter = span * threat.corner
+    if not threat.boxed:
+        diameter *= _RANGES
     eps = threat.largest_eps
-    return [diameter, math.sqrt(diameter * eps)] if 0 < eps < diameter else [max(diameter, eps)]
+    if 0 < eps < diameter:
+        return [diameter, math.sqrt(diameter * eps)]
+    return [max(diameter, eps)]
 
 
 def unbounded_survivors(
-    judge: Model,
+    model: Model,
     threat: Threat,
     goal: Goal,
     reruns: Sequence[Rerun],
     span: float,
-    meter: Meter | None = None,
+    meter: _Meter | None = None,
 ) -> Tensor:
-    """The numbers of the rows that no member of the attack breaks when its bound is lifted."""
-    rows, meter = torch.arange(len(threat.clean), device=threat.clean.device), meter or Meter()
+    """Return the rows that none of the `reruns` breaks on this model, with the bound lifted."""
+    meter = meter or _Meter()
 
-    def survivors(radius: float, rerun: Rerun, rows: Tensor, part: slice) -> Tensor:
-        lifted = threat.select(rows := rows[part]).lifted(radius)
-        return rows[~_broken_by(rerun, judge, lifted, goal.select(rows), meter)]
+    def survivors_of(radius: float, rerun: Rerun, candidates: Tensor, part: slice) -> Tensor:
+        rows = candidates[part]
+        lifted = threat.select(rows).lifted(radius)
+        return rows[~_broken_by(rerun, model, lifted, goal.select(rows), meter)]
 
+    survivors = torch.arange(len(threat.clean), device=threat.clean.device)
     for radius, rerun in itertools.product(lifted_radii(threat, span), reruns):
-        if len(rows) and not meter.exhausted:
-            rows = torch.cat(judge.in_batches(partial(survivors, radius, rerun, rows), len(rows)))
-    return rows
+        if len(survivors) and not meter.is_exhausted:
+            work = partial(survivors_of, radius, rerun, survivors)
+            survivors = torch.cat(model.in_batches(work, len(survivors)))
+    return survivors
 
 
-def _broken_by(rerun: Rerun, judge: Model, threat: Threat, goal: Goal, meter: Meter) -> Tensor:
-    broken = torch.zeros(len(threat.clean), dtype=torch.bool, device=threat.clean.device)
-    latest, still = torch.full_like(threat.clean, math.nan), 0
+def _broken_by(rerun: Rerun, model: Model, threat: Threat, goal: Goal, meter: _Meter) -> Tensor:
+    """Rerun the attack, and flag the samples that any of its iterates breaks."""
+    is_broken = torch.zeros(len(threat.clean), dtype=torch.bool, device=threat.clean.device)
+    previous = torch.full_like(threat.clean, math.nan)
+    still_queries = 0
 
-    def judge_moved(points: Tensor) -> None:
-        nonlocal latest, still
+    def score_moved_rows(points: Tensor) -> None:
+        nonlocal previous, still_queries
         points = threat.confine(points.detach().to(threat.clean))
-        rows = (flat(points != latest).any(1) & finite_rows(points) & ~broken).nonzero()[:, 0]
-        latest, still = points, 0 if len(rows) else still + 1
+        has_moved = flat(points != previous).any(1)
+        rows = (has_moved & finite_rows(points) & ~is_broken).nonzero()[:, 0]
+        previous = points
         if len(rows):
+            still_queries = 0
             meter.take(len(rows))
-            model = judge if threat.is_direct else judge.under(threat.select(rows))
-            broken[rows] = goal.select(rows).is_adversarial(model.scores(points[rows]))
-        if broken.all() or still >= _STILL_STEPS * meter.stride:
-            raise _Over
+            model_of_rows = model if threat.is_direct else model.under(threat.select(rows))
+            is_broken[rows] = goal.select(rows).is_adversarial(model_of_rows.scores(points[rows]))
+        else:
+            still_queries += 1
+        if is_broken.all() or still_queries >= _STILL_STEPS * meter.queries_per_step:
+            raise _EndOfRerun
 
     def visit(points: Tensor, is_iterate: bool = True) -> None:
+        """The rerun calls this before each of its queries."""
         if is_iterate and points.shape == threat.clean.shape:
-            judge_moved(points)
+            score_moved_rows(points)
         meter.take(len(points))
-        meter.rerun_rows += len(points)
+        meter.rerun_queries += len(points)
         before_query()
 
-    with suppress(_Over), torch.enable_grad():
-        judge_moved(rerun(replace(threat, clean=threat.clean.clone()), goal, visit))
-    return broken
+    with suppress(_EndOfRerun), Model.with_gradients():
+        result = rerun(replace(threat, clean=threat.clean.clone()), goal, visit)
+        score_moved_rows(result)
+    return is_broken
 
 
-def _own_descent(model: Model, loss: Loss, threat: Threat, goal: Goal, visit: Visit) -> Tensor:
-    """Its steps together cross the lifted ball. That leaves no bound, so L1 and L0 step as L2."""
-    if threat.p < 2:
-        eps = threat.largest_eps / math.sqrt(threat.corner)
-        threat = replace(threat, p=2, eps=eps)
+def _our_descent(model: Model, loss: Loss, threat: Threat, goal: Goal, visit: Visit) -> Tensor:
+    """Descend the attack's loss, with steps that together cross the lifted ball."""
+    if threat.p < 2:  # With no bound left, L1 and L0 may as well step as L2 does.
+        threat = replace(threat, p=2, eps=threat.largest_eps / math.sqrt(threat.corner))
 
     def gradient_at(points: Tensor) -> Tensor:
         visit(points)
-        model.queries -= len(points)  # `visit` has counted them
+        model.queries -= len(points)  # `visit` has counted them.
         return loss.input_gradient(model.under(threat), goal, points)
 
-    return deque(descend(threat, threat.clean, gradient_at, fixed(1 / _STEPS), _STEPS), 1)[0]
+    last = threat.clean
+    for points in descend(threat, threat.clean, gradient_at, fixed(1 / _STEPS), _STEPS):
+        last = points
+    return last
 
 
 def _probe(evidence: Evidence, samples: Tensor) -> Count:
+    """Count the `samples` of the call that survive the attack without its bound."""
     call = evidence.recording.call
-    unbroken = beside(evidence.outcome.unbroken[on_host(samples)], samples)
-    failed = torch.zeros_like(unbroken)
-    if not unbroken.any():
+    budget = evidence.budget
+    is_unbroken = beside(evidence.outcome.unbroken[on_host(samples)], samples)
+    failed = torch.zeros_like(is_unbroken)
+    if not is_unbroken.any():
         return Count.among(failed, note="the attack broke these samples even within its bound")
     methods = [method for method in call.methods if method.family == "iterative"]
-    methods = methods or list(call.methods)  # a hand-written attack may stop at once on a batch
-    pairs = ((method.rerun, method.loss or losses.UNKNOWN) for method in methods)
-    reruns = [rerun or partial(_own_descent, call.model, loss) for rerun, loss in pairs]
-    judge, budget = evidence.target or call.model, evidence.budget
-    stride = max(method.averaged + method.skipped for method in methods)
-    allowance = budget.left - call.model.queries - _RESERVED * budget.limit  # less I1's and I2's
+    if not methods:  # A hand-written attack may stop at once on some batch.
+        methods = list(call.methods)
+    reruns = [
+        method.rerun or partial(_our_descent, call.model, method.loss or losses.UNKNOWN)
+        for method in methods
+    ]
+    deciding_model = evidence.target or call.model
+    queries_per_step = max(method.averaged + method.skipped for method in methods)
+    # The model's count holds the queries of I1 and I2, which the budget has not been charged yet.
+    queries_left = budget.left - call.model.queries - _RESERVED_SHARE * budget.limit
 
-    def survivors(rows: Tensor, most: float) -> tuple[Tensor, bool]:
-        """Those of these places among the samples, and whether the run was cut short."""
-        nonlocal allowance
-        meter = Meter(most, stride)
-        lifted = *evidence.select(samples[rows]), reruns, call.threat.span, meter
-        left = rows[unbounded_survivors(judge, *lifted).to(rows.device)]
-        allowance -= most - meter.left
-        call.model.queries += meter.rerun_rows
-        return left, meter.exhausted
+    def survivors_among(positions: Tensor, queries: float) -> tuple[Tensor, bool]:
+        """Return the surviving positions among the samples, and whether the rerun finished."""
+        nonlocal queries_left
+        meter = _Meter(queries, queries_per_step)
+        threat, goal = evidence.select(samples[positions])
+        rows = unbounded_survivors(deciding_model, threat, goal, reruns, call.threat.span, meter)
+        queries_left -= queries - meter.left
+        call.model.queries += meter.rerun_queries
+        return positions[rows.to(positions.device)], not meter.is_exhausted
 
-    rows, cut = survivors(unbroken.nonzero()[:, 0], min(allowance, _TOGETHER * budget.limit))
+    queries_for_all = min(queries_left, _SHARE_FOR_ALL * budget.limit)
+    survivors, has_finished = survivors_among(is_unbroken.nonzero()[:, 0], queries_for_all)
     decided = torch.ones_like(failed)
-    failed[rows], decided[rows] = not cut, not cut
-    for row in rows.split(1) if cut else ():  # a long attack can be seen out on one at a time
-        left, cut = survivors(row, allowance)
-        failed[left], decided[row] = not cut, not cut
-        if len(left):
-            break
-    note = None if all(it.rerun for it in methods) else _STOOD_IN
+    failed[survivors] = has_finished
+    decided[survivors] = has_finished
+    if not has_finished:  # A long attack may still be affordable on one sample at a time.
+        for position in survivors.split(1):
+            survivor, has_finished = survivors_among(position, queries_left)
+            failed[survivor] = has_finished
+            decided[position] = has_finished
+            if len(survivor):
+                break
+    note = None
     if is_unseen(call):
         note = _UNSEEN
-    return Count.among(failed, decided, gap=None if decided.all() else _UNFINISHED, note=note)
+    elif not all(method.rerun for method in methods):
+        note = _STOOD_IN
+    gap = None if decided.all() else _UNFINISHED
+    return Count.among(failed, decided, gap=gap, note=note)
 
 
 def _has_no_bound(call: Call) -> bool:
@@ -164,17 +201,20 @@ def _has_no_bound(call: Call) -> bool:
 
 
 def _from_path(evidence: Evidence) -> Count | None:
+    """Count the failures of an attack that had no bound to begin with."""
     if not _has_no_bound(evidence.recording.call):
         return None
     return Count.among(evidence.outcome.robust & ~evidence.recording.escaped)
 
 
-def _not_applicable(call: Call, _: bool) -> str | None:
+def _why_not_applicable(call: Call, _: bool) -> str | None:
     if call.threat.is_manipulated:
         return "the manipulation bounds the attack at any eps"
     if is_unseen(call):
         return "eps is 0" if call.threat.largest_eps == 0 else None
-    return None if _has_no_bound(call) else unless_iterative(call)
+    if _has_no_bound(call):
+        return None
+    return unless_iterative(call)
 
 
-RULE = Rule(_not_applicable, _from_path, _probe)
+RULE = Rule(_why_not_applicable, _from_path, _probe)

@@ -310,7 +310,7 @@ def test_an_error_of_ours_leaves_the_fix_and_passes_nothing(models, digits, monk
         return ta.PGD(models("adversarial"), 0.2, 0.2, 10)(*digits(30))
 
     expected, _ = audited(attack)
-    monkeypatch.setattr("ioaf_adapters.indicators.counter_attack.race", None)
+    monkeypatch.setattr("ioaf_adapters.indicators.counter_attack.play_rounds", None)
     points, evaluation = audited(attack, strict=False)
     assert torch.equal(points, expected) and not torch.equal(points, bare(attack))
     assert evaluation["verdict"] != "no_known_failure" and "not-measured" in findings(evaluation)

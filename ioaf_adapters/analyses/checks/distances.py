@@ -1,4 +1,9 @@
-"""How far each sample is from its nearest adversarial example, by gradients and by chance."""
+"""Finds how far each sample is from its nearest adversarial example, for the sanity checks.
+
+`minimise` bisects on each sample's radius with short attacks on the surrogates that repair would
+use. `sample_randomly` does without gradients. Each distance is that of a point which the untouched
+model misclassifies, so the true distance can only be smaller.
+"""
 
 import math
 import statistics
@@ -8,26 +13,27 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...attacks import Attack, Batch, Descent, Problem, RandomSearch
-from ...attacks.landscape import survey
+from ...attacks import Attack, Batch, Problem, moves
 from ...attacks.rivals import nearest_rivals, rival_count
-from ...attacks.soft_relu import FIRM
-from ...core import Region, Threat, flat, losses, per_row
+from ...attacks.surrogates import Effort, Landscape, choose_surrogates
+from ...core import Region, Threat, flat, is_broken, per_row
 
-_ROUNDS, _STEPS, _QUERIES, _RIVALS = 14, 15, 100, 4
+_SURVEYED_SAMPLES = 16  # on which the surrogates are chosen
+_ROUNDS = 14  # of a bisection
+_STEPS = 15  # of each descent
+_SEARCH_QUERIES = 100  # of each random search, on a model without gradients
 _DRAWS = 2  # of each gradient, on a random model
-_HALVINGS = 7  # of the line from the input to a success
+_RIVALS = 4  # wrong classes that are aimed at
 _CLOSE_ENOUGH = 0.01  # of the distance
-_SURVEYED = 16
-_PASSES = 200  # of random points, in which the radius can shrink, before they share a batch
-_WINDOW = 0.1
+_HALVINGS = 7  # of the line from the input to a success
 _RANGES = 10  # of the data: as far as we go where there is no box
+_SHRINKING_PASSES = 200  # Random points share a batch only once there are so many passes.
 _TO_A_CORNER = 1000  # times eps, which the projection takes back
 
 
 @dataclass
 class Nearest:
-    """The nearest successes so far, and their `distances`, shape (n,): infinite for none."""
+    """The nearest successes so far, and their `distances`, which are infinite if there is none."""
 
     problem: Problem
     points: Tensor
@@ -35,120 +41,172 @@ class Nearest:
 
     @classmethod
     def none(cls, problem: Problem) -> "Nearest":
-        distances = torch.full_like(problem.wrong, math.inf).where(problem.wrong < 0.5, 0)
+        """Return the state before any attack, in which a misclassified sample has distance 0."""
+        is_wrong = is_broken(1 - problem.wrong)
+        distances = torch.full_like(problem.wrong, math.inf).masked_fill(is_wrong, 0)
         return cls(problem, problem.threat.clean.clone(), distances)
 
     def offer(self, rows: Tensor, points: Tensor, is_success: Tensor | None = None) -> Tensor:
-        """Returns which are successes. Unless that is given, it verifies them."""
+        """Keep the successes that are nearer than the known ones, and flag all successes.
+
+        The points are verified on the model, unless `is_success` is already known.
+        """
         threat = self.problem.threat.select(rows)
         points = threat.rounded(points.detach().to(threat.clean))
         if is_success is None:
-            is_success = self.problem.verify(rows, points).robust < 0.5
+            is_success = is_broken(self.problem.verify(rows, points).robust)
         distances = Region(threat).distance(points).to(self.distances)
-        is_nearer = (is_success.to(distances.device) & (distances < self.distances[rows])).cpu()
+        is_success = is_success.to(distances.device)
+        is_nearer = (is_success & (distances < self.distances[rows])).cpu()
         self.points[rows[is_nearer]] = points[is_nearer]
         self.distances[rows[is_nearer]] = distances[is_nearer]
-        return is_success.to(distances.device)
+        return is_success
 
     def median_of(self, rows: Tensor) -> float | None:
+        """Return the median distance of these rows, or None if it is not finite."""
         median = statistics.median(self.distances[rows].tolist() or [math.inf])
         return median if math.isfinite(median) else None
 
 
+def minimise(nearest: Nearest) -> None:
+    """Bring each sample's nearest success as close to it as our attacks can.
+
+    The surrogates are ranked by a short trial at eps, and another may be better at the radius that
+    matters. So each gets a turn. That is cheap, since an attack that finds nothing just below the
+    known distance is not run again.
+    """
+    problem = nearest.problem
+    choice = choose_surrogates(problem, problem.all_rows[:_SURVEYED_SAMPLES], Effort.MEDIUM)
+    for landscape in choice.landscapes:
+        onwards, aimed = _attacks(nearest, landscape)
+        is_first = landscape is choice.best
+        _bisect(nearest, [onwards, *aimed[:1]], starts_halfway=is_first, may_grow=True)
+        for attack in [*aimed[1:], onwards]:
+            _bisect(nearest, [attack], starts_halfway=False, may_grow=False)
+    if problem.threat.p:
+        _pull_towards_inputs(nearest)
+
+
+def _attacks(nearest: Nearest, landscape: Landscape) -> tuple[Attack, list[Attack]]:
+    """Return an attack that goes on from the nearest successes, and one for each near rival."""
+    problem = nearest.problem
+    if not landscape.has_gradients:
+        search = moves.MEDIUM_SEARCH.attack(landscape, _SEARCH_QUERIES, best_points=nearest.points)
+        return search, []
+    draws = _DRAWS if problem.random else 1
+    onwards = moves.CONTINUE.attack(landscape, _STEPS, draws=draws, best_points=nearest.points)
+    aimed: list[Attack] = []
+    if rival_count(landscape.surrogate):
+        ranked = problem.in_batches(partial(nearest_rivals, landscape.surrogate), problem.all_rows)
+        for rivals in torch.cat(ranked).T[:_RIVALS]:
+            aimed.append(moves.FIRM_RIVAL.attack(landscape, _STEPS, draws=draws, rivals=rivals))
+    return onwards, aimed
+
+
+def _bisect(
+    nearest: Nearest, attacks: list[Attack], *, starts_halfway: bool, may_grow: bool
+) -> None:
+    """Bisect between each sample's nearest success and the largest radius at which attacks failed.
+
+    Unless it `starts_halfway`, the first radius is just below the nearest success. If it
+    `may_grow`, a sample with no success gets a radius of eps, which doubles until there is one.
+    """
+    problem = nearest.problem
+    threat = problem.threat
+    farthest = _farthest(threat)
+    first_radius = threat.largest_eps or 1e-3 * farthest
+    failed = torch.zeros_like(nearest.distances)
+    for number in range(_ROUNDS):
+        known = nearest.distances
+        just_below = (1 - _CLOSE_ENOUGH) * known
+        radii = (failed + known) / 2 if number or starts_halfway else just_below
+        if may_grow:
+            doubled = (2 * failed).clamp(min=first_radius, max=farthest)
+            radii = radii.where(known.isfinite(), doubled)
+        else:
+            radii = radii.where(known.isfinite(), 0)
+        if not threat.p:  # An L0 radius is a count.
+            radii = radii.floor()
+        is_undecided = (failed < just_below) & (radii > failed)
+        rows = is_undecided.nonzero()[:, 0].cpu()
+        for attack in attacks:
+            if len(rows):
+                parts = problem.in_batches(partial(_attack_within, attack, radii), rows)
+                is_success = nearest.offer(rows, torch.cat(parts))
+                rows = rows[~is_success.cpu()]
+        failed[rows] = radii[rows]
+
+
+def _attack_within(attack: Attack, radii: Tensor, batch: Batch) -> Tensor:
+    return attack(_with_radii(batch, radii[batch.rows]))
+
+
 def _farthest(threat: Threat) -> float:
-    return threat.diameter * (1 if threat.boxed else _RANGES)
+    return threat.diameter if threat.boxed else threat.diameter * _RANGES
 
 
-def _within(batch: Batch, radii: Tensor) -> Batch:
-    """With a radius for each row. Those that vary keep their proportions."""
+def _with_radii(batch: Batch, radii: Tensor) -> Batch:
+    """Return the batch with a radius for each row. An eps that varies keeps its proportions."""
     threat = batch.threat
     radii = per_row(radii.to(threat.clean.device), threat.clean).expand_as(threat.clean)
     if isinstance(threat.eps, Tensor):
         largest = flat(threat.eps.expand_as(threat.clean)).amax(1)
         radii = radii * (threat.eps / per_row(largest, threat.clean)).nan_to_num(1)
-    return replace(batch, threat=replace(threat, eps=radii if threat.p else radii.floor()))
+    if not threat.p:
+        radii = radii.floor()
+    return replace(batch, threat=replace(threat, eps=radii))
 
 
-def minimise(nearest: Nearest) -> None:
-    """Bisect on each sample's radius with short descents, and then try further rivals below it."""
-    problem, threat = nearest.problem, nearest.problem.threat
-    landscape = survey(problem, False, problem.all_rows[:_SURVEYED], trials=False)
-    surrogate, draws = landscape.surrogate, _DRAWS if problem.random else 1
-    descent = partial(Descent, surrogate, steps=_STEPS, draws=draws)
-    onwards: Attack = descent(losses.logit_margin, start=nearest.points, first=1)
-    aimed: list[Attack] = []
-    if not landscape.has_gradients:
-        onwards = RandomSearch(surrogate, losses.logit_margin, _QUERIES, nearest.points, _WINDOW)
-    elif rival_count(surrogate):
-        parts = problem.in_batches(partial(nearest_rivals, surrogate), problem.all_rows)
-        rivals = torch.cat(parts).T[:_RIVALS]
-        aimed = [descent(losses.logit_lead, rivals=each, softness=FIRM) for each in rivals]
-    _bisect(nearest, [onwards, *aimed[:1]], is_first=True)
-    for each in [*aimed[1:], onwards]:
-        _bisect(nearest, [each], is_first=False)
-    if threat.p:
-        _towards_inputs(nearest)
-
-
-def _bisect(nearest: Nearest, attacks: list[Attack], is_first: bool) -> None:
-    """The radius grows until there is a success. Later runs begin just below the nearest one."""
-    problem, threat = nearest.problem, nearest.problem.threat
-    failed, farthest = torch.zeros_like(nearest.distances), _farthest(threat)
-    for number in range(_ROUNDS):
-        known = nearest.distances
-        radii = (failed + known) / 2 if number or is_first else (1 - _CLOSE_ENOUGH) * known
-        wider = (2 * failed).clamp(min=threat.largest_eps or 1e-3 * farthest, max=farthest)
-        radii = radii.where(known.isfinite(), wider * is_first)
-        radii = radii if threat.p else radii.floor()
-        is_open = (failed < (1 - _CLOSE_ENOUGH) * known) & (radii > failed)
-        rows = is_open.nonzero()[:, 0].cpu()
-        for attack in attacks:
-            if len(rows):
-                parts = problem.in_batches(partial(_attempt, attack, radii), rows)
-                rows = rows[~nearest.offer(rows, torch.cat(parts)).cpu()]
-        failed[rows] = radii[rows]
-
-
-def _attempt(attack: Attack, radii: Tensor, batch: Batch) -> Tensor:
-    return attack(_within(batch, radii[batch.rows]))
-
-
-def _towards_inputs(nearest: Nearest) -> None:
+def _pull_towards_inputs(nearest: Nearest) -> None:
+    """Bisect on the line from each input to its nearest success."""
     rows = ((nearest.distances > 0) & nearest.distances.isfinite()).nonzero()[:, 0].cpu()
-    clean, far = nearest.problem.threat.clean[rows], nearest.points[rows]
-    low, high = torch.zeros_like(nearest.distances[rows]), torch.ones_like(nearest.distances[rows])
-    for _ in range(_HALVINGS if len(rows) else 0):
+    if not len(rows):
+        return
+    clean = nearest.problem.threat.clean[rows]
+    successes = nearest.points[rows]
+    low = torch.zeros_like(nearest.distances[rows])
+    high = torch.ones_like(low)
+    for _ in range(_HALVINGS):
         middle = (low + high) / 2
-        is_success = nearest.offer(rows, clean.lerp(far, per_row(middle, clean).to(clean)))
-        low, high = low.where(is_success, middle), middle.where(is_success, high)
+        is_success = nearest.offer(rows, clean.lerp(successes, per_row(middle, clean).to(clean)))
+        low = low.where(is_success, middle)
+        high = middle.where(is_success, high)
 
 
 def sample_randomly(nearest: Nearest, rows: Tensor, count: int) -> None:
-    """Carlini's brute force: from far away, and after each success only at smaller distances.
+    """Try `count` random points for each row, as in Carlini et al.'s checklist (2019).
 
-    Every other point lies within eps, so that a success there is not left to the shrinking.
+    The points start far away, and after each success they lie only at smaller distances. Every
+    other point lies within eps, so that a success there does not have to wait for that shrinking.
     """
+    nearest.problem.in_batches(partial(_sample_batch, nearest, count), rows)
+
+
+def _sample_batch(nearest: Nearest, count: int, batch: Batch) -> None:
     problem = nearest.problem
-    farthest, eps = _farthest(problem.threat), problem.threat.largest_eps
-
-    def on_batch(batch: Batch) -> None:
-        samples = len(batch.rows)
-        copies = max(1, min((problem.model.batch_size or samples) // samples, count // _PASSES))
-        rows, places = batch.rows, torch.arange(samples, device=batch.threat.clean.device)
-        batch = batch.select(places.repeat(copies))
-        model, region = problem.model.under(batch.threat), Region(batch.threat)
-        own = flat(batch.threat.radius).amax(1) if batch.threat.p else None
-        for number in range(count // copies):
-            radii = nearest.distances[batch.rows].clamp(max=farthest)
-            shrunk = radii * (1 - torch.rand_like(radii) / 2)
-            within = torch.full_like(radii, eps) if own is None else own.to(radii)
-            radii = shrunk if number % 2 else within.where(within < radii, shrunk)
-            points = _within(batch, radii).threat.random_point(
-                1 if number % 4 > 1 else _TO_A_CORNER
-            )
-            if (is_success := batch.goal.is_adversarial(model.scores(points))).any():
-                distances = region.distance(points).where(is_success, math.inf)
-                best = distances.view(copies, samples).argmin(0) * samples + places
-                nearest.offer(rows, points[best], None if problem.random else is_success[best])
-
-    problem.in_batches(on_batch, rows)
+    rows = batch.rows
+    samples = len(rows)
+    room = (problem.model.batch_size or samples) // samples
+    copies = max(1, min(room, count // _SHRINKING_PASSES))
+    positions = torch.arange(samples, device=batch.threat.clean.device)
+    batch = batch.select(positions.repeat(copies))
+    model = problem.model.under(batch.threat)
+    region = Region(batch.threat)
+    farthest = _farthest(problem.threat)
+    if batch.threat.p:
+        eps = flat(batch.threat.radius).amax(1).to(nearest.distances)
+    else:
+        eps = nearest.distances.new_full((len(batch.rows),), problem.threat.largest_eps)
+    for number in range(count // copies):
+        known = nearest.distances[batch.rows].clamp(max=farthest)
+        radii = known * (1 - torch.rand_like(known) / 2)
+        if number % 2 == 0:
+            radii = eps.where(eps < known, radii)
+        scale = _TO_A_CORNER if number % 4 < 2 else 1
+        points = _with_radii(batch, radii).threat.random_point(scale)
+        is_success = batch.goal.is_adversarial(model.scores(points))
+        if is_success.any():
+            distances = region.distance(points).where(is_success, math.inf)
+            best = distances.view(copies, samples).argmin(0) * samples + positions
+            # On a random model, one pass does not show a success.
+            nearest.offer(rows, points[best], None if problem.random else is_success[best])

@@ -4,19 +4,23 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ...attacks import Problem, openings
-from ...attacks.landscape import TRIAL_STEPS, Landscape, survey
+from ...attacks import Problem
+from ...attacks.surrogates import Effort, Landscape, choose_surrogates, draws_needed, obstacles_in
 from ...attacks.tracing import Obstacle
 from ...reporting import BY_CODE, Evaluation, Indicator
-
-_KEPT_LANDSCAPES = 3
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """`landscapes` has the strongest first. That `by_layers` changes whole layers and no more.
+    """The findings from which a repair plans its attacks.
 
-    `draws` has, for each landscape, how many gradients a step averages.
+    Attributes:
+        triggered: The indicators that the evaluation under repair triggered.
+        on_target: Whether that evaluation attacked one model and was scored on another.
+        by_layers: The best surrogate that changes whole layers and nothing else.
+        landscapes: The surrogates to follow, the strongest first.
+        obstacles: The lines of the model at which its gradient stops or bends.
+        draws: How many gradients a step should average, for each landscape that has gradients.
     """
 
     problem: Problem
@@ -28,27 +32,31 @@ class Diagnosis:
     draws: dict[Landscape, int]
 
     @property
+    def strongest(self) -> Landscape:
+        return self.landscapes[0]
+
+    @property
     def is_discontinuous(self) -> bool:
+        """Whether the model's scores seem to jump, although it is not random."""
         is_rough = Indicator.UNSTABLE_PREDICTIONS in self.triggered or bool(self.obstacles)
         return is_rough and not self.problem.random
 
 
 def diagnose(problem: Problem, before: Evaluation, rows: Tensor) -> Diagnosis:
-    """From the evaluation to repair, and short trials on these rows."""
+    """Diagnose the model from the evaluation to repair, and from short trials on these rows.
+
+    The repair's budget plays no part, so that a larger one makes the same choices as a smaller one.
+    """
     triggered = frozenset(BY_CODE[code] for code in before.triggered)
     is_rough = Indicator.UNSTABLE_PREDICTIONS in triggered and not problem.random
-    by_layers = survey(problem, is_rough or Indicator.UNCONSTRAINED_FAILURE in triggered, rows)
-    others = openings.candidates(by_layers, rows)
-    kept = openings.strongest(by_layers, others, rows, TRIAL_STEPS, _KEPT_LANDSCAPES)
-    found = list(map(openings.softened, kept))
-    is_hindered = others or by_layers.surrogate.changes or not by_layers.has_gradients
-    usable = [each for each in found if each.has_gradients]
+    misleading = is_rough or Indicator.UNCONSTRAINED_FAILURE in triggered
+    choice = choose_surrogates(problem, rows, Effort.MEDIUM, misleading=misleading)
+    obstacles = obstacles_in(problem) if choice.is_hindered else []
+    draws = {
+        landscape: draws_needed(landscape.surrogate, rows)
+        for landscape in choice.landscapes
+        if landscape.has_gradients
+    }
     return Diagnosis(
-        problem,
-        triggered,
-        before.on_target,
-        by_layers,
-        found,
-        openings.obstacles_in(problem) if is_hindered else [],
-        {each: openings.draws_needed(each.surrogate, rows) for each in usable},
+        problem, triggered, before.on_target, choice.by_layers, choice.landscapes, obstacles, draws
     )

@@ -1,39 +1,45 @@
-"""Pintor et al.'s protocol: fix the loss landscape, fix the optimisation, and check again."""
+"""Follows Pintor et al.'s protocol: fix the loss landscape, fix the optimisation, and check again.
+
+`diagnosis.py` does the first part and `scheduler.py` the second. This module runs them, and then
+works out which indicators still trigger. `repair`, `ioaf run --repair` and the search all use it.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
-from torch import Tensor, from_numpy
+import torch
+from torch import Tensor
 
-from ...attacks import Batch, Descent, Problem, Surrogate
-from ...attacks.soft_relu import SOFT
-from ...core import Goal, Threat, current_isolation, losses, on_host, row_numbers
+from ...attacks import Batch, Problem, Surrogate, moves
+from ...core import Goal, Threat, current_isolation, on_host, row_numbers
 from ...evaluation.identity import named
 from ...indicators.unconstrained_failure import unbounded_survivors
 from ...reporting import Evaluation, Indicator, Step, Thresholds
 from ..progress import Show
 from .diagnosis import Diagnosis, diagnose
-from .moves import INCOMPLETE, NO_GRADIENTS, UNBOUNDED, UNSTABLE
+from .plan import POLISH
 from .scheduler import Scheduler
 from .state import State
 
-_SURVEYED = 16  # samples
-_UNBOUNDED_STEPS, _SHORT_STEP = 30, 0.1  # the first, as a share of the lifted bound
+_SURVEYED_SAMPLES = 16
+_UNBOUNDED_STEPS = 30
 
 
 class Protocol:
-    """Repairs the evaluation whose best points the problem holds, going on from a `state`.
+    """Repairs the evaluation whose best points the problem holds, going on from a stored `state`.
 
-    `surrogate` and `has_gradients` are what changing whole layers achieves.
+    After `run`, `surrogate` is the best one that changes whole layers, `obstacles` names what stops
+    or bends the model's gradient, and `remaining` has the indicators that still trigger.
     """
 
     def __init__(self, problem: Problem, state: State | None = None) -> None:
-        self.problem, self.state = problem, state or State()
-        self.surrogate, self.has_gradients = Surrogate(problem), False
-        self.remaining, self.obstacles = list[Indicator](), list[str]()
+        self.problem = problem
+        self.state = state or State()
+        self.surrogate = Surrogate(problem)
+        self.obstacles: list[str] = []
+        self.remaining: list[Indicator] = []
         self._is_finished = True
 
     def run(
@@ -43,66 +49,84 @@ class Protocol:
         show: Show,
         after_batch: Callable[[], None] = lambda: None,
     ) -> "Protocol":
-        problem, arrays = self.problem, self.state.arrays
-        if not problem.threat.largest_eps or not (arrays or len(problem.unbroken)):
+        """Repair the evaluation `before` with at most `budget` queries per sample, and return self.
+
+        `show` reports progress, and `after_batch` is called whenever the state can be stored.
+        """
+        problem = self.problem
+        arrays = self.state.arrays
+        is_resumed = bool(arrays)
+        if not problem.threat.largest_eps or not (is_resumed or len(problem.unbroken)):
             return self
-        if not arrays:  # the draws that chose a point flatter it
+        if not is_resumed:
+            # The draws that chose a point flatter it, so a random model is scored afresh.
             robust = problem.verified() if problem.random else problem.best.robust.clone()
-            arrays |= {"before": on_host(robust), "surveyed": on_host(problem.unbroken[:_SURVEYED])}
+            arrays.update(
+                before=on_host(robust), surveyed=on_host(problem.unbroken[:_SURVEYED_SAMPLES])
+            )
         show("looking for obstacles", 0)
         current_isolation().reseed(-1)
-        diagnosis = diagnose(problem, before, from_numpy(arrays["surveyed"]))
-        lead, by_layers = diagnosis.landscapes[0], diagnosis.by_layers
-        self.surrogate, self.has_gradients = by_layers.surrogate, by_layers.has_gradients
-        self.obstacles = list(map(named, diagnosis.obstacles))
+        diagnosis = diagnose(problem, before, torch.from_numpy(arrays["surveyed"]))
+        self.surrogate = diagnosis.by_layers.surrogate
+        self.obstacles = [named(obstacle) for obstacle in diagnosis.obstacles]
         self._is_finished = False
         if budget:
             self._is_finished = Scheduler(diagnosis, self.state, budget, show, after_batch).run()
         if len(problem.unbroken):
-            is_unstable = problem.random or not (lead.surrogate.changes or lead.surrogate.rescores)
-            flags = {
-                NO_GRADIENTS: not lead.has_gradients,
-                UNSTABLE: UNSTABLE in diagnosis.triggered and is_unstable,
-                INCOMPLETE: self._is_incomplete(INCOMPLETE in diagnosis.triggered),
-                UNBOUNDED: lead.has_gradients and bool(budget) and self._fails_unbounded(diagnosis),
-            }
-            self.remaining = [each for each in flags if flags[each]]
+            self.remaining = self._remaining(diagnosis, may_query=budget > 0)
         return self
 
     @property
     def doubts(self) -> dict[str, Any]:
         """The fields of an `Evaluation` that decide the repaired accuracy's verdict."""
-        remaining = [each.code for each in self.remaining]
-        return {"remaining": remaining, "repair_unfinished": not self._is_finished}
+        codes = [indicator.code for indicator in self.remaining]
+        return {"remaining": codes, "repair_unfinished": not self._is_finished}
 
     def results(self) -> tuple[list[Step], Tensor]:
-        """The steps, and each sample's share of passes that it survives; both on fresh passes."""
+        """Return the report's steps and each sample's robustness, both from fresh passes."""
         robust = self.problem.verified()
         return self.state.results(on_host(robust)), robust
 
-    def _is_incomplete(self, was: bool) -> bool:
-        """Among the survivors that got a long run from their best points."""
-        survivors, tries = on_host(self.problem.unbroken), self.state.tries.get("polish")
+    def _remaining(self, diagnosis: Diagnosis, *, may_query: bool) -> list[Indicator]:
+        landscape = diagnosis.strongest
+        surrogate = landscape.surrogate
+        remaining = []
+        if not landscape.has_gradients:
+            remaining.append(Indicator.UNAVAILABLE_GRADIENTS)
+        may_be_smoothed = bool(surrogate.changes) or surrogate.rescores
+        is_still_unstable = self.problem.random or not may_be_smoothed
+        if Indicator.UNSTABLE_PREDICTIONS in diagnosis.triggered and is_still_unstable:
+            remaining.append(Indicator.UNSTABLE_PREDICTIONS)
+        if self._is_incomplete(diagnosis):
+            remaining.append(Indicator.INCOMPLETE_OPTIMISATION)
+        if landscape.has_gradients and may_query and self._fails_unbounded(diagnosis):
+            remaining.append(Indicator.UNCONSTRAINED_FAILURE)
+        return remaining
+
+    def _is_incomplete(self, diagnosis: Diagnosis) -> bool:
+        """Decide I4 on the survivors that got a long run from their best points, if any did."""
+        indicator = Indicator.INCOMPLETE_OPTIMISATION
+        tries = self.state.tries.get(POLISH)
         if tries is None or not tries.any():
-            return was
+            return indicator in diagnosis.triggered
+        survivors = on_host(self.problem.unbroken)
         polished = survivors[tries[survivors] > 0]
         improving = int(np.count_nonzero(self.state.arrays["improving"][polished]))
-        return INCOMPLETE.triggers(improving, len(polished), vars(Thresholds()))
+        return indicator.triggers(improving, len(polished), vars(Thresholds()))
 
     def _fails_unbounded(self, diagnosis: Diagnosis) -> bool:
-        problem, landscape = self.problem, diagnosis.landscapes[0]
-        if problem.threat.is_manipulated:
+        """Decide I6: whether a descent on the surrogate fails even with the bound lifted."""
+        problem = self.problem
+        if problem.threat.is_manipulated:  # The manipulation bounds the attack at any eps.
             return False
-        softens = landscape.softens
+        if problem.model.readout.detector:  # It may well reject all that is far from its input.
+            return False
+
+        def rerun(lifted: Threat, goal: Goal, _visit: object) -> Tensor:
+            attack = moves.UNBOUNDED.attack(diagnosis.strongest, _UNBOUNDED_STEPS)
+            batch = Batch(row_numbers(len(lifted.clean)), lifted, goal)
+            return replace(attack, start=lifted.clean)(batch)
+
         batch = problem.batch(problem.unbroken[: Thresholds.probe_samples])
-        threat, loss = batch.threat, partial(losses.log_odds, temperature=landscape.temperature)
-
-        if problem.model.readout.detector:  # which may well reject all that is far from its input
-            return False
-
-        def rerun(threat: Threat, goal: Goal, _: object) -> Tensor:
-            attack = Descent(landscape.surrogate, loss, _UNBOUNDED_STEPS, start=threat.clean)
-            lifted = Batch(row_numbers(len(threat.clean)), threat, goal)
-            return replace(attack, first=_SHORT_STEP, softness=SOFT * softens)(lifted)
-
+        threat = batch.threat
         return len(unbounded_survivors(problem.model, threat, batch.goal, [rerun], threat.span)) > 0

@@ -1,7 +1,11 @@
-"""Spends a repair's queries where they pay: on everyone once, and then on the closest misses.
+"""Spends a repair's queries where they pay: on every survivor once, and then on the closest misses.
+
+After that first pass, the remedies of `plan.py` take turns. Each gets one full batch, and goes
+again while it breaks enough of it. A batch holds several tries of the samples that are closest to
+breaking. The repair ends when many queries have gone by without a success.
 
 No choice depends on the budget, which only says when to stop. So a larger one does all that a
-smaller one does, and then more.
+smaller one does, and then more. The constants were set on the networks of benchmarks/repair.py.
 """
 
 import math
@@ -16,36 +20,48 @@ from torch import Tensor
 from ...attacks import Batch, Descent, RandomSearch
 from ...attacks.soft_relu import SOFT
 from ...core import current_isolation, losses, on_host, precise, rounding
+from ...core.judge import DECIDING_DRAWS
 from ...indicators.incomplete_optimisation import is_improving
 from ...reporting import Step, Thresholds
 from ..progress import Show
 from .diagnosis import Diagnosis
-from .moves import Move, plan
+from .plan import Remedy, plan
 from .rival_order import RivalOrder
 from .state import State
 
-# The numbers in this file were set on the networks of benchmarks/repair.py.
-# The sample in place p among the closest misses gets tries in proportion to (p + head) ** -focus.
-_FOCUS, _HEAD, _HEAD_SHARE = 1.5, 4, 0.03
-_SWEPT, _LEAST_SWEPT = 0.4, 48  # the survivors that get a try at each rival: a share, and a count
+# The p-th closest sample gets tries in proportion to (p + offset) ** -focus. The offset is a
+# constant plus a share of the survivors.
+_FOCUS = 1.5
+_OFFSET = 4
+_OFFSET_SHARE = 0.03
+
+# This share of the survivors, and at least so many, get a try at each rival in the first pass.
+_SWEPT_SHARE = 0.4
+_LEAST_SWEPT = 48
+
 _MOST_COPIES = 16  # of one sample in a batch
-_LEAST_WIDTH = 32  # rows of a batch; a pass over fewer takes no less time
-# A move goes again if it broke this share of its batch. On a random model, less may be chance.
-_PAYS, _BY_CHANCE = 0.02, 0.05
+_LEAST_BATCH = 32  # rows; a pass over fewer takes no less time
+_PAYING_SHARE = 0.02  # of its batch, which a remedy has to break to go again
+_SHARE_BY_CHANCE = 0.05  # of a batch, which a random model may seem to lose for no reason
+
 # We stop after so many queries per survivor without a success, or that share of the budget.
-_PATIENCE, _PATIENCE_SHARE = 250, 1 / 40
-_LEAST_PATIENCE = 50  # for a verdict: about what the counter-attack spends on a sample
-_MANY = 400  # survivors, beyond which sweep and patience grow with their square root
-# So many times as long on a discontinuous model, and on a random one or with no gradient.
-_WHEN_ROUGH, _WHEN_BLIND = 4, 8
+_PATIENCE = 250
+_PATIENCE_SHARE = 1 / 40
+_PATIENCE_IF_DISCONTINUOUS = 4  # times as long
+_PATIENCE_IF_BLIND = 8  # times as long, on a random model or with no gradient
+_LEAST_PATIENCE = 50  # for a verdict; it is about what the counter-attack spends on a sample
+_MANY_SURVIVORS = 400  # Beyond these, the sweep and the patience grow with their square root.
+
 _SCORINGS = 3  # of a batch's results, apart from fresh draws
-_CLOSE, _DECIDING_DRAWS = 0.3, 64  # shares of 16 draws differ by the first by chance
-_LAST_PART = 4  # the pace of a run is that of its last quarter
+_LAST_PART = 4  # The pace of a run is that of its last quarter.
 _MOST_EXTENSIONS = 8  # of one run, so that a sample that gains for ever leaves queries for others
 
 
 class Scheduler:
-    """`budget` is in queries per sample. `after_batch` is called whenever `state` is whole."""
+    """Runs the remedies for a diagnosis, and records their progress in `state`.
+
+    `budget` is in queries per sample. `after_batch` is called whenever the state can be stored.
+    """
 
     def __init__(
         self,
@@ -55,106 +71,148 @@ class Scheduler:
         show: Show,
         after_batch: Callable[[], None],
     ) -> None:
-        self._diagnosis, self._problem, self._state = diagnosis, diagnosis.problem, state
-        self._show, self._after_batch = show, after_batch
-        self._lead, self._limit = diagnosis.landscapes[0], budget * len(self._problem)
-        self._opening, self._turns = plan(diagnosis)
-        is_blind = self._problem.random or not self._lead.has_gradients
-        factor = _WHEN_BLIND if is_blind else _WHEN_ROUGH if diagnosis.is_discontinuous else 1
-        self._patience = factor * max(_PATIENCE, _PATIENCE_SHARE * budget)
-        samples, arrays = len(self._problem), state.arrays
-        arrays.setdefault("miss", np.full(samples, math.inf, np.float32))
-        arrays.setdefault("credit", np.full(samples, -1))
-        arrays.setdefault("gain", np.zeros(samples, np.float32))
-        arrays.setdefault("improving", np.zeros(samples, bool))
-        self._rivals = RivalOrder(self._lead.surrogate, SOFT * self._lead.softens, state)
+        self._diagnosis = diagnosis
+        self._problem = diagnosis.problem
+        self._surrogate = diagnosis.strongest.surrogate
+        self._state = state
+        self._show = show
+        self._after_batch = after_batch
+        self._first_pass, self._turns = plan(diagnosis)
+        self._patience = _patience(diagnosis, budget)
+        samples = len(self._problem)
+        self._limit = budget * samples
+        state.arrays.setdefault("miss", np.full(samples, math.inf, np.float32))
+        state.arrays.setdefault("credit", np.full(samples, -1))
+        state.arrays.setdefault("gain", np.zeros(samples, np.float32))
+        state.arrays.setdefault("improving", np.zeros(samples, bool))
+        softness = SOFT if diagnosis.strongest.softens else 0.0
+        self._rivals = RivalOrder(self._surrogate, softness, state)
 
     def run(self) -> bool:
-        """Whether it has finished, and was not cut short by the budget while it was gaining."""
-        problem, state = self._problem, self._state
-        while len(survivors := on_host(problem.unbroken)):
-            patience = self._patience * max(_weight(len(survivors)), _LEAST_WIDTH)
-            waited = (state.spent - state.spent_at_success) / patience
-            move, rows, tries = self._next(survivors)
-            if waited >= 1 and not move.everyone:
+        """Attack until nothing more breaks. Return False if the budget ran out while it gained."""
+        state = self._state
+        while True:
+            survivors = on_host(self._problem.unbroken)
+            if not len(survivors):
+                return True
+            patience = self._patience * max(_damped(len(survivors)), _LEAST_BATCH)
+            share_waited = (state.spent - state.spent_at_success) / patience
+            remedy, rows, tries = self._next_batch(survivors)
+            if share_waited >= 1 and not remedy.is_first_pass:
                 return True
             current_isolation().reseed(state.batches)
-            done = max(waited, state.spent / self._limit)
-            self._show(f"{len(survivors)} left. {move.action}", done)
-            if (gain := self._play(move, rows, tries)) is None:
+            share_done = max(share_waited, state.spent / self._limit)
+            self._show(f"{len(survivors)} left. {remedy.action}", share_done)
+            gain = self._play(remedy, rows, tries)
+            if gain is None:
                 return state.spent - state.spent_at_success >= _LEAST_PATIENCE * len(survivors)
-            gain += self._extend(move, rows)
-            noise = _BY_CHANCE * len(rows) * problem.random
-            if gain > noise or (move.everyone and not state.turn):  # a sweep may be taken up again
-                state.spent_at_success = state.spent
-            state.turn += not move.everyone and gain <= max(noise, _PAYS * len(rows))
-            state.batches += 1
-            np.add.at(self._tries(move), rows, 1)
-            self._after_batch()
-        return True
+            gain += self._extend(remedy, rows)
+            self._end_batch(remedy, rows, gain)
 
-    def _tries(self, move: Move) -> np.ndarray:
-        return self._state.tries.setdefault(move.name, np.zeros(len(self._problem), np.int32))
+    def _end_batch(self, remedy: Remedy, rows: np.ndarray, gain: float) -> None:
+        state = self._state
+        gain_by_chance = _SHARE_BY_CHANCE * len(rows) if self._problem.random else 0.0
+        # The wait starts after the first pass. A sweep that is taken up again later is part of it.
+        if gain > gain_by_chance or (remedy.is_first_pass and not state.turn):
+            state.spent_at_success = state.spent
+        has_paid = gain > max(gain_by_chance, _PAYING_SHARE * len(rows))
+        if not remedy.is_first_pass and not has_paid:
+            state.turn += 1
+        state.batches += 1
+        np.add.at(self._tries(remedy), rows, 1)
+        self._after_batch()
 
-    def _next(self, survivors: np.ndarray) -> tuple[Move, np.ndarray, np.ndarray]:
-        """A move, a full batch of rows for it, and the number of each row's try."""
+    def _tries(self, remedy: Remedy) -> np.ndarray:
+        """Return how often the remedy has attacked each sample."""
+        return self._state.tries.setdefault(remedy.name, np.zeros(len(self._problem), np.int32))
+
+    def _next_batch(self, survivors: np.ndarray) -> tuple[Remedy, np.ndarray, np.ndarray]:
+        """Return a remedy, a full batch of rows for it, and the number of each row's try."""
         size = self._problem.model.batch_size or len(survivors)
-        closest = survivors[self._misses()[survivors].argsort(kind="stable")]
-        for move in self._opening:
-            swept = max(_LEAST_SWEPT, int(_SWEPT * _weight(len(closest))))
-            rows, wanted = (closest[:swept], self._rivals.count) if move.sweeps else (closest, 1)
-            owed, tries = (self._tries(move)[rows, None] <= np.arange(wanted)).nonzero()
-            if len(owed):
-                return move, rows[owed[:size]], tries[:size]
-        move = self._turns[self._state.turn % len(self._turns)]
-        copies = 1 if _starts_at_best(move.attack()) or self._problem.random else _MOST_COPIES
-        tries = self._tries(move)[closest, None] + np.arange(copies)
-        places = np.arange(len(closest)) + _HEAD + _HEAD_SHARE * len(closest)
-        cost = places[:, None] ** _FOCUS * (tries + 1)
-        chosen = cost.argsort(None, kind="stable")[: min(size, max(len(closest), _LEAST_WIDTH))]
-        return move, closest[chosen // copies], tries.ravel()[chosen]
+        closest = survivors[self._margins()[survivors].argsort(kind="stable")]
+        for remedy in self._first_pass:
+            rows, tries = self._owed_tries(remedy, closest)
+            if len(rows):
+                return remedy, rows[:size], tries[:size]
+        remedy = self._turns[self._state.turn % len(self._turns)]
+        copies = _MOST_COPIES
+        if _starts_at_best(remedy.make_attack()) or self._problem.random:
+            copies = 1
+        tries = self._tries(remedy)[closest, None] + np.arange(copies)
+        positions = np.arange(len(closest)) + _OFFSET + _OFFSET_SHARE * len(closest)
+        due_times = positions[:, None] ** _FOCUS * (tries + 1)
+        size = min(size, max(len(closest), _LEAST_BATCH))
+        chosen = due_times.argsort(None, kind="stable")[:size]
+        return remedy, closest[chosen // copies], tries.ravel()[chosen]
 
-    def _misses(self) -> np.ndarray:
-        """How far each sample is from breaking. A squashed or hard output cannot tell."""
-        is_hidden = self._lead.surrogate.rescores
-        return self._state.arrays["miss"] if is_hidden else on_host(self._problem.best.rank)
+    def _owed_tries(self, remedy: Remedy, closest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the rows that a remedy of the first pass still owes a try, and those tries."""
+        rows = closest
+        wanted_tries = 1
+        if remedy.sweeps_rivals:
+            rows = closest[: max(_LEAST_SWEPT, int(_SWEPT_SHARE * _damped(len(closest))))]
+            wanted_tries = self._rivals.count
+        owed, tries = (self._tries(remedy)[rows, None] <= np.arange(wanted_tries)).nonzero()
+        return rows[owed], tries
 
-    def _play(self, move: Move, rows: np.ndarray, tries: np.ndarray) -> float | None:
-        """How many samples it broke, or None if the budget ran out."""
-        problem, state, model = self._problem, self._state, self._problem.model
-        attack, is_aimed = move.attack(), move.aimed and self._rivals.count > 0
-        per_step = attack.queries // attack.steps if isinstance(attack, Descent) else 1
-        draws = 2 * (problem.draws + _DECIDING_DRAWS * (not move.everyone)) * problem.random
-        reserve = len(rows) * (per_step + _SCORINGS + draws)
-        left = self._limit - state.spent - reserve
-        if left <= (self._rivals.queries(rows) if is_aimed else 0):
+    def _margins(self) -> np.ndarray:
+        """Return how far each sample is from breaking."""
+        if self._surrogate.rescores:  # The model's squashed or hard output cannot tell.
+            return self._state.arrays["miss"]
+        return on_host(self._problem.best.rank)
+
+    def _play(self, remedy: Remedy, rows: np.ndarray, tries: np.ndarray) -> float | None:
+        """Run the remedy on these rows. Return how many broke, or None if the budget ran out."""
+        problem = self._problem
+        model = problem.model
+        attack = remedy.make_attack()
+        is_aimed = remedy.is_aimed and self._rivals.count > 0
+        reserve = len(rows) * self._closing_queries(remedy, attack)
+        queries_left = self._limit - self._state.spent - reserve
+        ranking_queries = self._rivals.queries(rows) if is_aimed else 0
+        if queries_left <= ranking_queries:
             return None
-        began, queries, robust = time.monotonic(), model.queries, problem.best.robust.clone()
-        problem.last_query = queries + left
+        began = time.monotonic()
+        queries_before = model.queries
+        robust_before = problem.best.robust.clone()
+        problem.last_query = queries_before + queries_left
         try:
-            rivals = self._rivals.choose(rows, tries, move.everyone) if is_aimed else None
+            rivals = None
+            if is_aimed:
+                rivals = self._rivals.choose(rows, tries, in_turn=remedy.is_first_pass)
 
-            def on_batch(part: slice) -> None:
+            def attack_part(part: slice) -> None:
                 batch = problem.batch(torch.from_numpy(rows[part]))
-                batch = batch.towards(None if rivals is None else torch.from_numpy(rivals[part]))
-                self._keep(batch, attack(batch), careful=problem.random and not move.everyone)
+                part_rivals = None if rivals is None else torch.from_numpy(rivals[part])
+                batch = batch.towards(part_rivals)
+                self._keep(batch, attack(batch), careful=not remedy.is_first_pass)
 
-            model.in_batches(on_batch, len(rows))
-            is_cut = model.queries >= problem.last_query
-        finally:  # Ctrl-C too leaves points that are this move's
+            model.in_batches(attack_part, len(rows))
+            is_cut_short = model.queries >= problem.last_query
+        finally:  # After Ctrl-C too, the points that were found are credited to this remedy.
             problem.last_query = math.inf
-            gains = on_host(robust - problem.best.robust)
-            self._account(move, gains, time.monotonic() - began, model.queries - queries)
+            gains = on_host(robust_before - problem.best.robust)
+            self._account(remedy, gains, time.monotonic() - began, model.queries - queries_before)
         if isinstance(attack, Descent) and _starts_at_best(attack):
             self._note_progress(attack)
-        return None if is_cut else float(gains.sum())
+        return None if is_cut_short else float(gains.sum())
 
-    def _extend(self, move: Move, rows: np.ndarray) -> float:
-        """Run the move again on the rows that it was about to break, and return how many broke.
+    def _closing_queries(self, remedy: Remedy, attack: Descent | RandomSearch) -> int:
+        """Return what it takes for one row to finish a step that has begun, and to judge it."""
+        last_step = attack.queries // attack.steps if isinstance(attack, Descent) else 1
+        if not self._problem.random:
+            return last_step + _SCORINGS
+        draws = self._problem.draws
+        if not remedy.is_first_pass:
+            draws += DECIDING_DRAWS
+        return last_step + _SCORINGS + 2 * draws
+
+    def _extend(self, remedy: Remedy, rows: np.ndarray) -> float:
+        """Run the remedy again on the rows that it was about to break, and return how many broke.
 
         Its next turn may never come. I4 would then remain, although there were queries to spare.
         """
-        if not _starts_at_best(move.attack()):
+        if not _starts_at_best(remedy.make_attack()):
             return 0.0
         total_gain = 0.0
         for _ in range(_MOST_EXTENSIONS):
@@ -162,59 +220,76 @@ class Scheduler:
             rows = rows[self._state.arrays["improving"][rows]]
             if not len(rows):
                 break
-            gain = self._play(move, rows, self._tries(move)[rows])
+            gain = self._play(remedy, rows, self._tries(remedy)[rows])
             if gain is None:
                 break
             total_gain += gain
         return total_gain
 
-    def _keep(self, batch: Batch, points: Tensor, careful: bool) -> None:
-        """If `careful`, more draws decide between a new point and an old one that are close."""
-        problem, surrogate, rows = self._problem, self._lead.surrogate, batch.rows
-        found = problem.judge(rows, points)
-        new, old = found.robust, problem.best.robust[rows]
-        is_close = (((new - old).abs() < _CLOSE) & (new.minimum(old) < 1) & careful).cpu()
-        problem.keep(rows[~is_close], found.select(~is_close))
-        if len(rows := rows[is_close]):
-            rivals = problem.best.points[rows], found.select(is_close).points
-            known, other = (problem.verify(rows, each, _DECIDING_DRAWS) for each in rivals)
-            problem.best.put(rows, known)
-            problem.best.offer(other, rows)
-        if surrogate.rescores or batch.goal.rivals is not None:
-            scores = surrogate.under(batch.threat)(points.clone())[0]
+    def _keep(self, batch: Batch, points: Tensor, *, careful: bool) -> None:
+        """Keep the better points, and note how close each sample came on the surrogate."""
+        problem = self._problem
+        judge = problem.make_judge()
+        verified = judge.verify_feasible(points, batch.rows)
+        judge.keep_better(problem.best, verified, batch.rows, careful=careful)
+        is_aimed = batch.goal.rivals is not None
+        if self._surrogate.rescores or is_aimed:
+            scores = self._surrogate.under(batch.threat)(points.clone())[0]
             margins = on_host(losses.logit_margin(scores, batch.goal))
             np.fmin.at(self._state.arrays["miss"], on_host(batch.rows), margins)
-            if batch.goal.rivals is not None:
+            if is_aimed:
                 self._rivals.note(batch, scores)
 
-    def _account(self, move: Move, gains: np.ndarray, seconds: float, queries: int) -> None:
-        state, steps = self._state, self._state.steps
-        if move.action not in (actions := [each.action for each in steps]):
-            answered = next(
-                (it.code for it in move.answers if it in self._diagnosis.triggered), None
-            )
-            steps.append(Step(answered, move.mitigation, move.action, move.how, 0, 0, 0, 0))
-            actions.append(move.action)
-        step = steps[number := actions.index(move.action)]
-        seconds, state.spent = round(step.seconds + seconds, 2), state.spent + queries
-        steps[number] = replace(step, seconds=seconds, queries=step.queries + queries)
+    def _account(self, remedy: Remedy, gains: np.ndarray, seconds: float, queries: int) -> None:
+        """Add the cost to the remedy's step, and credit it with its largest gains."""
+        state = self._state
+        number = self._step_number(remedy)
+        step = state.steps[number]
+        state.spent += queries
+        state.steps[number] = replace(
+            step, seconds=round(step.seconds + seconds, 2), queries=step.queries + queries
+        )
         is_largest = gains > state.arrays["gain"]
         state.arrays["credit"][is_largest] = number
         state.arrays["gain"][is_largest] = gains[is_largest]
 
+    def _step_number(self, remedy: Remedy) -> int:
+        """Return the number of the report's step for this remedy, which is added if it is new."""
+        steps = self._state.steps
+        for number, step in enumerate(steps):
+            if step.action == remedy.action:
+                return number
+        triggered = self._diagnosis.triggered
+        answered = [indicator.code for indicator in remedy.answers if indicator in triggered]
+        code = answered[0] if answered else None
+        steps.append(Step(code, remedy.mitigation, remedy.action, remedy.how, 0, 0, 0, 0))
+        return len(steps) - 1
+
     def _note_progress(self, descent: Descent) -> None:
+        """Flag the survivors that would break in as many steps again, at their latest pace."""
         for rows, curve in descent.curves:
-            falling = is_improving(on_host(precise(curve)), rounding(curve.dtype), Thresholds())
-            lowest = np.fmin.accumulate(on_host(precise(curve)))
-            pace = lowest[-len(lowest) // _LAST_PART] - lowest[-1]
-            would_break = _LAST_PART * pace >= lowest[-1]  # in as many steps again
-            self._state.arrays["improving"][on_host(rows)] = falling & would_break
+            loss_by_step = on_host(precise(curve))
+            is_falling = is_improving(loss_by_step, rounding(curve.dtype), Thresholds())
+            lowest = np.fmin.accumulate(loss_by_step)
+            recent_fall = lowest[-len(lowest) // _LAST_PART] - lowest[-1]
+            would_break = _LAST_PART * recent_fall >= lowest[-1]
+            self._state.arrays["improving"][on_host(rows)] = is_falling & would_break
+
+
+def _patience(diagnosis: Diagnosis, budget: int) -> float:
+    """Return how many queries per survivor may go by without a success."""
+    patience = max(_PATIENCE, _PATIENCE_SHARE * budget)
+    if diagnosis.problem.random or not diagnosis.strongest.has_gradients:
+        return _PATIENCE_IF_BLIND * patience
+    if diagnosis.is_discontinuous:
+        return _PATIENCE_IF_DISCONTINUOUS * patience
+    return patience
 
 
 def _starts_at_best(attack: Descent | RandomSearch) -> bool:
-    """Whether the attack is a descent that goes on from the best points so far."""
+    """Return whether the attack is a descent that goes on from the best points so far."""
     return isinstance(attack, Descent) and isinstance(attack.start, Tensor)
 
 
-def _weight(survivors: int) -> float:
-    return min(survivors, math.sqrt(_MANY * survivors))
+def _damped(survivors: int) -> float:
+    return min(survivors, math.sqrt(_MANY_SURVIVORS * survivors))

@@ -1,16 +1,22 @@
-"""A surrogate in words: what was attacked, and how to do the same in one's own script."""
+"""Puts a surrogate into words for a repair's report: what was attacked, and how to do the same."""
 
-from ...attacks.landscape import Landscape
+from ...attacks.surrogates import Landscape
 from ...evaluation.identity import listed
 from ...reporting import Indicator
 from .diagnosis import Diagnosis
 
-_CHANGES = {
+_LEARNED_ADVICE = (
+    "Train a small network to imitate the layer {layer!r}, and replace the layer with "
+    "mitigations.BPDA(layer, substitute=network)."
+)
+_ADVICE_FOR_CHANGE = {
     "identity": "Replace the layer {layer!r} with mitigations.BPDA(layer).",
     "secant": "Replace the layer {layer!r} with mitigations.BPDA(layer, width={width:.3g}).",
+    "conv1": _LEARNED_ADVICE,
+    "conv2": _LEARNED_ADVICE,
     "logits": "Attack mitigations.Logits(model, {layer!r}).",
 }
-_OPENINGS = {
+_MODEL_FOR_INLINE_METHOD = {
     "operations": "mitigations.Differentiable(model)",
     "unrolled": "mitigations.Differentiable(model, unroll=True)",
     "scores": "mitigations.Differentiable(model, inner=True), and judge the results on the model",
@@ -18,21 +24,29 @@ _OPENINGS = {
 }
 
 
-def of_landscape(diagnosis: Diagnosis, landscape: Landscape) -> tuple[str, str] | None:
-    """A step's action and its advice, unless it is the model as it is."""
+def describe_surrogate(diagnosis: Diagnosis, landscape: Landscape) -> tuple[str, str] | None:
+    """Return a step's action and its advice, or None if the surrogate is the model as it is."""
     surrogate = landscape.surrogate
-    actions = [str(each) for each in surrogate.changes]
-    advice = [_CHANGES[each.kind].format(**vars(each)) for each in surrogate.changes]
-    if opening := surrogate.opening:
-        actions.append(str(opening))
-        advice.append(f"Attack {_OPENINGS[opening.kind]}.")
+    actions = []
+    advice = []
+    for change in surrogate.changes:
+        actions.append(str(change))
+        advice.append(
+            _ADVICE_FOR_CHANGE[change.kind].format(layer=change.layer, width=change.width)
+        )
+    if surrogate.inline:
+        actions.append(str(surrogate.inline))
+        advice.append(f"Attack {_MODEL_FOR_INLINE_METHOD[surrogate.inline.kind]}.")
     if actions and diagnosis.obstacles:
         actions[-1] += f", past {listed(diagnosis.obstacles)}"
-    has_none = Indicator.UNAVAILABLE_GRADIENTS in diagnosis.triggered
-    if landscape.temperature > 1 or (has_none and not actions):
+    # If gradients were missing and we changed nothing, cross-entropy must have saturated.
+    lacked_gradients = Indicator.UNAVAILABLE_GRADIENTS in diagnosis.triggered
+    if landscape.temperature > 1 or (lacked_gradients and not actions):
         actions.append("on logits rescaled so that cross-entropy cannot saturate")
         advice.append("Attack mitigations.Rescaled(model).")
     if surrogate.inset:
         actions.append("just inside the box, where a clamp passes gradients")
         advice.append("Remove the clamp at the start of the model.")
-    return ("Attack " + ", ".join(actions), " ".join(advice)) if actions else None
+    if not actions:
+        return None
+    return "Attack " + ", ".join(actions), " ".join(advice)

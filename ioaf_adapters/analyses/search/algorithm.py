@@ -1,8 +1,15 @@
-"""Algorithm 1 of Yao et al.: the surrogate, then a greedy sequence of attacks."""
+"""Searches for an adaptive attack, by Algorithm 1 of Yao et al. (2021).
+
+The search first chooses the surrogates, and then builds a sequence of attacks greedily. In each
+round it tries candidate attacks, or "stages", on a few of the samples that still survive. A TPE
+sampler proposes them, and successive halving picks the winner, which then attacks all survivors.
+
+A steered search begins with a repair, and skips the attacks that the indicators rule out. Every
+decision goes through the `SearchState`, so that a search can resume, and be shared by processes.
+"""
 
 import math
 import time
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,39 +18,46 @@ import torch
 from torch import Tensor
 
 from ...attacks import Change, Problem, accuracy_of
+from ...attacks.surrogates import Effort, choose_surrogates
 from ...core import CPU, current_isolation
+from ...reporting import Indicator
 from ...reporting.extras import under
 from ..progress import Show
 from ..repair import BUDGET as REPAIR_BUDGET
-from ..repair.moves import UNSTABLE
 from ..repair.protocol import Protocol
 from . import attack as saved
-from . import task, transformations
 from .attack import AdaptiveAttack, Attacked
 from .backbones import BACKBONES, backbones_for
 from .budget import KEPT_IN_HALVING, Budget
-from .space import Space, fitted
+from .space import Space
 from .stage import Stage
-from .state import SearchState, holds, name_of, quiet, storage_of
-from .stored import decode_stage, decode_surrogate
+from .state import SearchState, open_search, quiet
+from .stored import decode_changes, decode_stage, decode_surrogate, encode_changes, encode_weights
 from .surrogates import SurrogateChoice, Surrogates
 from .trials import Trial, Trials
 
-_GAIN_BY_CHANCE = 0.25  # samples, on a random model
-_LEAST_TO_HOLD_OUT = 200  # samples; with that many, up to half are kept from the search
-_MOST_SEARCHED = 1000
-_REPAIR_SHARE, _SURROGATE_SHARE = 1 / 2, 1 / 5  # of the queries that are left, at most
+_GAIN_BY_CHANCE = 0.25  # samples, which a useless stage may seem to break on a random model
+_LEAST_TO_HOLD_OUT = 200  # samples; with that many, half or more are kept from the search
+_MOST_SEARCHED = 1000  # samples
+_REPAIR_SHARE = 1 / 2  # of the queries that are left, at most
+_SURROGATE_SHARE = 1 / 5  # likewise
 _LEAST_QUERIES = 15  # per sample and draw, for an attack that is worth running
 _ENOUGH_QUERIES = 150  # per sample, for one that tries several targets
-_FIRST_ATTACK = 100  # queries per sample that a repair takes beside its budget
-_SEEDS = 100_000  # of a round's trials
+_FIRST_ATTACK_QUERIES = 100  # per sample, which a repair takes beside its budget
+_SEEDS_PER_ROUND = 100_000
 
 
 @dataclass(frozen=True, repr=False)
 class Searched(Attacked):
-    """`held_out_accuracy` is on the samples that the search did not see, if there were enough.
+    """The result of a search.
 
-    `by_trials` counts the samples that a trial broke and the `attack` did not.
+    Attributes:
+        attack: The attack that was found, which can be saved and run on other samples.
+        held_out_accuracy: Its robust accuracy on the samples that the search did not see, or None
+            if there were too few to hold any out.
+        trials: The result of each candidate that was tried.
+        by_trials: How many samples a trial broke and the `attack` did not.
+        queries: The model queries that were made in all.
     """
 
     attack: AdaptiveAttack
@@ -53,68 +67,73 @@ class Searched(Attacked):
     queries: int = 0
 
     def __str__(self) -> str:
-        held_out = self.held_out_accuracy
-        unseen = "" if held_out is None else f" ({held_out:.1%} held out)"
-        found = self.report.evaluations[0].search if self.report.evaluations else None
-        attack = found.attack if found else str(self.attack)
-        return f"{self.robust_accuracy:.1%} robust accuracy{unseen} {under(attack)}"
+        held_out = ""
+        if self.held_out_accuracy is not None:
+            held_out = f" ({self.held_out_accuracy:.1%} held out)"
+        description = str(self.attack)
+        if self.report.evaluations and self.report.evaluations[0].search:
+            description = self.report.evaluations[0].search.attack
+        return f"{self.robust_accuracy:.1%} robust accuracy{held_out} {under(description)}"
 
 
-def find(
-    problem: Problem,
-    budget: Budget,
-    steer: bool,
-    storage: Any,
-    show: Show,
-    former: Budget | None = None,
-) -> Searched:
-    """The budget counts from the model's first query. `former` is it `as_once_stored`."""
-    rows, unseen = problem.all_rows, problem.all_rows[:0]
-    if len(rows) >= _LEAST_TO_HOLD_OUT:
-        generator = torch.Generator(CPU).manual_seed(problem.seed)
-        order = torch.randperm(len(rows), generator=generator, device=CPU)
-        seen = min(len(rows) // 2, _MOST_SEARCHED)
-        rows, unseen = order[:seen], order[seen:]
-    part = problem.fork(rows) if len(unseen) else problem
+def find(problem: Problem, budget: Budget, steer: bool, storage: Any, show: Show) -> Searched:
+    """Search on an entered problem, and attack all its samples with what is found.
+
+    The budget counts from the model's first query. `storage` is as `ioaf.search` takes it.
+    """
+    searched_rows, held_out_rows = _split(problem)
+    searched = problem.fork(searched_rows) if len(held_out_rows) else problem
     with quiet():
-        state, budget = _opened(storage, part, steer, budget, former)
-        last = budget.queries * len(problem) - saved.result_queries(problem)
-        unseen_share = (last - problem.model.queries) * len(unseen) / len(problem)
-        last_here = last - unseen_share if math.isfinite(last) else last
-        search = Search(part, budget, steer, state, last_here, show)
+        state, budget = open_search(storage, searched, steer, budget)
+        last_query = budget.queries * len(problem) - saved.result_queries(problem)
+        last_search_query = last_query
+        if math.isfinite(last_query):  # The held-out samples keep their share of the queries.
+            queries_left = last_query - problem.model.queries
+            last_search_query -= queries_left * len(held_out_rows) / len(problem)
+        search = Search(searched, budget, steer, state, last_search_query, show)
         attack = search.run()
     if search.is_starved and not steer:
         least = (3 * _LEAST_QUERIES + 5) * problem.draws + problem.model.queries // len(problem)
         raise ValueError(f"the budget's queries pay for no trial: give it {least} or more")
-    if len(unseen):
-        rest = problem.fork(unseen)
-        attack.apply(rest, show, last)
-        for where, each in ((rows, part), (unseen, rest)):
-            problem.keep(where, each.best)
+    if len(held_out_rows):
+        held_out = problem.fork(held_out_rows)
+        attack.apply(held_out, show, last_query)
+        problem.keep(searched_rows, searched.best)
+        problem.keep(held_out_rows, held_out.best)
     robust = problem.verified()
-    held_out = accuracy_of(robust[unseen]) if len(unseen) else None
-    words = str(attack) + f"; and trials, which broke {search.by_trials} more" * bool(
-        search.by_trials
+    held_out_accuracy = accuracy_of(robust[held_out_rows]) if len(held_out_rows) else None
+    attacked = saved.result_of(problem, _describe(attack, search), robust, "search", search.repair)
+    return Searched(
+        **vars(attacked),
+        attack=attack,
+        held_out_accuracy=held_out_accuracy,
+        trials=search.trials,
+        by_trials=search.by_trials,
+        queries=problem.model.queries,
     )
-    words += ", which left no queries for a search" * search.is_starved
-    found = vars(saved.result_of(problem, words, robust, "search", search.repair))
-    found |= {"by_trials": search.by_trials, "queries": problem.model.queries}
-    return Searched(**found, attack=attack, held_out_accuracy=held_out, trials=search.trials)
 
 
-def _opened(
-    storage: Any, problem: Problem, steer: bool, budget: Budget, former: Budget | None
-) -> tuple[SearchState, Budget]:
-    """A search that was stored under the `former` budget, and its backbones, goes on under it."""
-    storage, names = storage_of(storage), backbones_for(problem)
-    once = [each for each in names if BACKBONES[each].is_ours != problem.is_plain]
-    if former and holds(storage, name := name_of(problem, steer, former, once)):
-        return SearchState(storage, name), former
-    return SearchState(storage, name_of(problem, steer, budget, names)), budget
+def _split(problem: Problem) -> tuple[Tensor, Tensor]:
+    """Return the rows to search on, and those to hold out."""
+    if len(problem) < _LEAST_TO_HOLD_OUT:
+        return problem.all_rows, problem.all_rows[:0]
+    generator = torch.Generator(CPU).manual_seed(problem.seed)
+    order = torch.randperm(len(problem), generator=generator, device=CPU)
+    count = min(len(problem) // 2, _MOST_SEARCHED)
+    return order[:count], order[count:]
+
+
+def _describe(attack: AdaptiveAttack, search: "Search") -> str:
+    description = str(attack)
+    if search.by_trials:
+        description += f"; and trials, which broke {search.by_trials} more"
+    if search.is_starved:
+        description += ", which left no queries for a search"
+    return description
 
 
 class Search:
-    """It ends before the model's count of queries passes `last_query`."""
+    """One run of the search. It ends before the model's count of queries passes `last_query`."""
 
     def __init__(
         self,
@@ -125,165 +144,219 @@ class Search:
         last_query: float,
         show: Show,
     ) -> None:
-        self.problem, self.trials, self.by_trials = problem, list[Trial](), 0
+        self.problem = problem
         self.repair: Protocol | None = None
-        self.is_starved = False  # there were no queries for a single trial
-        self._budget, self._steer, self._state, self._show = budget, steer, state, show
-        self._last_query, self._end = last_query, time.monotonic() + budget.total_seconds
-        self._scorer, self._scored = Trials(problem, last_query), list[Trial]()
-        self._seconds = budget.seconds if math.isfinite(budget.seconds) else None
+        self.trials: list[Trial] = []  # those that the sampler proposed, for the user
+        self.by_trials = 0  # samples that only a trial broke
+        self.is_starved = False  # whether there were no queries for a single trial
+        self._budget = budget
+        self._steer = steer
+        self._state = state
+        self._show = show
+        self._last_query = last_query
+        self._deadline = time.monotonic() + budget.total_seconds
+        self._scorer = Trials(problem, last_query)
+        self._all_trials: list[Trial] = []  # with those of the halving
 
     @property
-    def _left(self) -> float:
+    def _queries_left(self) -> float:
         """The queries that are left, less those that other processes spent on this search."""
-        others = (it for it in self._scored if not self._scorer.has_run(it) and "broke" in it)
-        return self._last_query - self.problem.model.queries - sum(it["queries"] for it in others)
+        spent_elsewhere = sum(
+            trial["queries"]
+            for trial in self._all_trials
+            if "broke" in trial and not self._scorer.has_run(trial)
+        )
+        return self._last_query - self.problem.model.queries - spent_elsewhere
 
     def run(self) -> AdaptiveAttack:
-        problem, names, repair_budget = self.problem, backbones_for(self.problem), REPAIR_BUDGET
+        """Return the best attack. The problem's best points are then all that were found."""
+        problem = self.problem
+        backbones = backbones_for(problem)
+        repair_budget = REPAIR_BUDGET
         if self._steer:
-            left = self._left / len(problem)
-            most = min(REPAIR_BUDGET, _REPAIR_SHARE * left, left - _FIRST_ATTACK)
-            repair_budget = max(0, int(most))
-            self.repair = saved.repaired(problem, repair_budget, lambda it, _: self._show(it, 0))
+            repair_budget = self._repair_budget()
+            self.repair = saved.repaired(
+                problem, repair_budget, lambda message, _: self._show(message, 0)
+            )
         changes, choices, has_gradients = self._surrogates()
-        surrogates, stages = Surrogates(problem, changes), list[Stage]()
-        names = self._ruled_in(names, has_gradients)
-        for number in range(self._budget.length):
-            order = self._state.decide(f"rows {number}", partial(self._order, number))
-            budget = self._affordable(len(order))
-            share = partial(self._share, budget, budget.length - number, len(order))
-            queries = self._state.decide(f"queries {number}", share)
-            if not order or queries == 0:
-                self.is_starved = bool(order) and not number
-                break
-            space = Space(problem, names, choices, queries, self._seconds)
-            if not (
-                stage := self._round(number, budget, problem.all_rows[order], space, surrogates)
-            ):
-                break
-            self._show(f"running {stage.backbone}", (number + 1) / self._budget.length)
-            gain = saved.run_stage(stage, len(stages), surrogates, self._last_query)
-            if gain > _GAIN_BY_CHANCE * problem.random:
-                stages.append(stage)
-            elif (stages or self.repair) and not self._breakable():
-                break  # a further round would meet the same samples
-        self.by_trials = self._scorer.merge(self._scored, surrogates)
-        threat = task.arguments_of(problem)
+        surrogates = Surrogates(problem, changes)
+        stages = self._sequence(self._ruled_in(backbones, has_gradients), choices, surrogates)
+        self.by_trials = self._scorer.merge(self._all_trials, surrogates)
+        threat = saved.threat_of(problem)
         return AdaptiveAttack(threat, self._steer, changes, tuple(stages), repair_budget)
 
-    def _ruled_in(self, names: list[str], has_gradients: bool) -> list[str]:
-        """With no gradients (I1) only queries are left. On a noisy loss (I2), exact steps fail."""
-        if not has_gradients:
-            return [name for name in names if not BACKBONES[name].gradients] or names
-        if self.repair and UNSTABLE in self.repair.remaining:
-            names = [name for name in names if not BACKBONES[name].aims]
-            return [it for it in names if BACKBONES[it].draws[1] > 1 or not self.problem.random]
-        return names
+    def _repair_budget(self) -> int:
+        per_sample = self._queries_left / len(self.problem)
+        most = min(REPAIR_BUDGET, _REPAIR_SHARE * per_sample, per_sample - _FIRST_ATTACK_QUERIES)
+        return max(0, int(most))
+
+    def _surrogates(self) -> tuple[tuple[Change, ...], list[SurrogateChoice], bool]:
+        """Return the changes to layers, the surrogates to try, and whether those have gradients."""
+        if not len(self.problem.unbroken):
+            return (), [], False
+        chosen = self._state.decide("surrogate", self._choose_surrogates)
+        changes = decode_changes(chosen["changes"], chosen["weights"])
+        choices = [decode_surrogate(choice) for choice in chosen["choices"]]
+        return changes, choices, chosen["gradients"]
+
+    def _choose_surrogates(self) -> dict[str, Any]:
+        """Ask the chooser, and return its answer as the search's state stores it."""
+        self._show("choosing the surrogate", 0)
+        rows = self.problem.all_rows[self._survivors_in_order(0)[: self._budget.samples]]
+        choice = choose_surrogates(
+            self.problem,
+            rows,
+            Effort.HIGH,
+            queries=_SURROGATE_SHARE * self._queries_left,
+            known_changes=self.repair.surrogate.changes if self.repair else (),
+        )
+        changes = choice.by_layers.surrogate.changes
+        weights = encode_weights(changes)
+        return {
+            "changes": encode_changes(changes),
+            "weights": {key: values.tolist() for key, values in weights.items()},
+            "choices": [
+                asdict(SurrogateChoice.of(landscape.surrogate, changes))
+                for landscape in choice.landscapes
+            ],
+            "gradients": choice.best.has_gradients,
+        }
+
+    def _ruled_in(self, backbones: list[str], has_gradients: bool) -> list[str]:
+        """Return the names of the backbones that the indicators leave a chance."""
+        if not has_gradients:  # I1
+            return [name for name in backbones if not BACKBONES[name].gradients] or backbones
+        if self.repair and Indicator.UNSTABLE_PREDICTIONS in self.repair.remaining:
+            # The backbones that keep their library's loss take exact steps, which noise defeats.
+            backbones = [name for name in backbones if not BACKBONES[name].aims]
+            if self.problem.random:
+                backbones = [name for name in backbones if BACKBONES[name].draws[1] > 1]
+        return backbones
+
+    def _sequence(
+        self, backbones: list[str], choices: list[SurrogateChoice], surrogates: Surrogates
+    ) -> list[Stage]:
+        """Play the rounds, and return the winners that broke something."""
+        problem = self.problem
+        rounds = self._budget.length
+        seconds = self._budget.seconds if math.isfinite(self._budget.seconds) else None
+        least_gain = _GAIN_BY_CHANCE if problem.random else 0
+        stages: list[Stage] = []
+        for number in range(rounds):
+            order = self._state.decide(f"rows {number}", partial(self._survivors_in_order, number))
+            budget = self._affordable(len(order))
+            share = partial(self._queries_per_attack, budget, rounds - number, len(order))
+            queries = self._state.decide(f"queries {number}", share)
+            if not order or queries == 0:
+                self.is_starved = bool(order) and number == 0
+                break
+            space = Space(problem, backbones, choices, queries, seconds)
+            stage = self._round(number, budget, problem.all_rows[order], space, surrogates)
+            if stage is None:
+                break
+            self._show(f"running {stage.backbone}", (number + 1) / rounds)
+            gain = saved.run_stage(stage, len(stages), surrogates, self._last_query)
+            if gain > least_gain:
+                stages.append(stage)
+            elif (stages or self.repair) and not self._breakable():
+                break  # A further round would meet the same samples.
+        return stages
 
     def _breakable(self) -> list[int]:
-        """The survivors of the sequence that some trial broke."""
-        broken = {row for each in self._scored for row in each.get("broke", ())}
+        """Return the survivors of the sequence so far that some trial broke."""
+        broken = {row for trial in self._all_trials for row in trial.get("broke", ())}
         return [row for row in self.problem.unbroken.tolist() if row in broken]
 
-    def _order(self, number: int) -> list[int]:
-        """Among survivors, few can be broken. A trial learns nothing unless it meets those."""
-        current_isolation().reseed(-_SEEDS - number)
+    def _survivors_in_order(self, round_number: int) -> list[int]:
+        """Return the survivors in the order in which trials meet them.
+
+        Once anything has run, few of them can be broken, and a trial learns nothing unless it meets
+        those. So the ones that are known to be breakable come first, and then the closest misses.
+        """
+        current_isolation().reseed(-_SEEDS_PER_ROUND - round_number)
         rows = self.problem.unbroken
-        if not (number or self.repair):
+        if round_number == 0 and not self.repair:
             return rows[torch.randperm(len(rows), device=CPU)].tolist()
-        first = self._breakable()[: self._budget.samples // 2]
-        return list(dict.fromkeys(first + self.problem.closest(len(rows)).tolist()))
+        breakable = self._breakable()[: self._budget.samples // 2]
+        closest = self.problem.closest(len(rows)).tolist()
+        return list(dict.fromkeys(breakable + closest))
 
     def _affordable(self, survivors: int) -> Budget:
-        """With as many trials as the queries allow, which may be none."""
-        budget, least = self._budget, _LEAST_QUERIES * self.problem.draws
-        while budget.trials and least * budget.runs(survivors) > self._left:
+        """Return the budget with as many trials as the queries allow, which may be none."""
+        budget = self._budget
+        least_per_run = _LEAST_QUERIES * self.problem.draws
+        while budget.trials and least_per_run * budget.runs(survivors) > self._queries_left:
             budget = replace(budget, trials=budget.trials - 1)
         return budget
 
-    def _share(self, budget: Budget, rounds: int, survivors: int) -> int | None:
-        """The queries per sample of each attack in this round: None for any, and 0 for too few.
+    def _queries_per_attack(self, budget: Budget, rounds_left: int, survivors: int) -> int | None:
+        """Return each attack's queries per sample in this round: None for any, and 0 for too few.
 
-        One round of attacks that can converge is better than several that cannot.
+        One round of attacks that can converge is better than several rounds that cannot.
         """
-        if math.isinf(self._left):
+        if math.isinf(self._queries_left):
             return None
-        in_one = int(self._left / budget.runs(survivors)) if budget.trials and survivors else 0
+        if not budget.trials or not survivors:
+            return 0
+        if_only_round = int(self._queries_left / budget.runs(survivors))
         enough = max(_ENOUGH_QUERIES, _LEAST_QUERIES * self.problem.draws)
-        return in_one // max(1, min(rounds, in_one // enough))
-
-    def _surrogates(self) -> tuple[tuple[Change, ...], list[SurrogateChoice], bool]:
-        problem = self.problem
-        if not len(problem.unbroken):
-            return (), [], False
-
-        def work() -> dict[str, Any]:
-            self._show("choosing the surrogate", 0)
-            rows = problem.all_rows[self._order(0)[: self._budget.samples]]
-            last = problem.model.queries + _SURROGATE_SHARE * self._left
-
-            def score(changes: Sequence[Change], choice: SurrogateChoice) -> float | None:
-                stage = transformations.test_of(problem, choice, self._seconds)
-                if problem.model.queries + (stage.queries or 0) * len(rows) > last:
-                    return None
-                given = fitted(stage, problem), Surrogates(problem, changes), rows
-                return Trials(problem, last).score(*given, -_SEEDS)["score"]
-
-            start = self.repair.surrogate.changes if self.repair else ()
-            changes, choices, has_gradients = transformations.choose(problem, score, start, rows)
-            weights = {key: it.tolist() for key, it in saved.encode_weights(changes).items()}
-            found = {"changes": saved.encode_changes(changes), "weights": weights}
-            return found | {"choices": list(map(asdict, choices)), "gradients": has_gradients}
-
-        chosen = self._state.decide("surrogate", work)
-        choices = list(map(decode_surrogate, chosen.get("choices", [{}])))
-        changes = saved.decode_changes(chosen["changes"], chosen["weights"])
-        return changes, choices, chosen.get("gradients", True)
+        rounds = max(1, min(rounds_left, if_only_round // enough))
+        return if_only_round // rounds
 
     def _round(
         self, number: int, budget: Budget, rows: Tensor, space: Space, surrogates: Surrogates
     ) -> Stage | None:
-        """TPE on a few samples, then successive halving on more and more of them."""
-        seeds = _SEEDS * (number + 1)
+        """Return the round's winner, or None if every trial crashed or none ran."""
+        results = self._sample(number, budget, rows, space, surrogates)
+        self._all_trials += results
+        for result in results:
+            self.trials.append(result | {"attack": str(decode_stage(result["stage"]))})
+        candidates = [result for result in results if result["state"] != "crashed"]
+        if not candidates:
+            return None
+        winner = self._halve(number, candidates, rows, surrogates)
+        key = f"winner {number} of {self._budget.trials}"
+        return decode_stage(self._state.decide(key, lambda: winner))
+
+    def _sample(
+        self, number: int, budget: Budget, rows: Tensor, space: Space, surrogates: Surrogates
+    ) -> list[Trial]:
+        """Score what the sampler proposes on a few samples, and return all the round's trials."""
+        first_seed = _SEEDS_PER_ROUND * (number + 1)
         study = self._state.study(f"round-{number}")
-        first = space.first_trials(budget.trials)
-
-        def finished() -> list[Trial]:
-            trials = study.get_trials(deepcopy=False)
-            return [it.user_attrs["result"] for it in trials if it.state.name == "COMPLETE"]
-
-        while len(finished()) < budget.trials and time.monotonic() < self._end:
-            trial = self._state.ask(study, self.problem.seed + seeds, first)
+        first_trials = space.first_trials(budget.trials)
+        while True:
+            finished = self._state.finished_trials(study)  # Other processes may add to them.
+            if len(finished) >= budget.trials or time.monotonic() >= self._deadline:
+                return finished
+            trial = self._state.ask(study, self.problem.seed + first_seed, first_trials)
             stage = space.draw(trial)
-            done = (number + len(finished()) / budget.trials) / budget.length
-            self._show(f"attack {number + 1}, trial {trial.number + 1}: {stage.backbone}", done)
-            given = stage, surrogates, rows[: budget.samples], seeds + trial.number
-            result = self._scorer.score(*given)
+            share_done = (number + len(finished) / budget.trials) / budget.length
+            message = f"attack {number + 1}, trial {trial.number + 1}: {stage.backbone}"
+            self._show(message, share_done)
+            seed = first_seed + trial.number
+            result = self._scorer.score(stage, surrogates, rows[: budget.samples], seed)
             trial.set_user_attr("result", result | {"round": number})
             study.tell(trial, result["score"])
-        self._scored += (results := finished())
-        self.trials += [it | {"attack": str(decode_stage(it["stage"]))} for it in results]
-        if not (results := [each for each in results if each["state"] != "crashed"]):
-            return None
-        winner = self._halve(number, results, rows, surrogates)
-        return decode_stage(
-            self._state.decide(f"winner {number} of {self._budget.trials}", lambda: winner)
-        )
 
     def _halve(
         self, number: int, results: list[Trial], rows: Tensor, surrogates: Surrogates
-    ) -> Any:
-        size, seed = self._budget.samples, _SEEDS * (number + 1) + _SEEDS // 2
+    ) -> dict[str, Any]:
+        """Score ever fewer candidates on ever more samples, and return the best one's stage."""
+        sample_count = self._budget.samples
+        seed = _SEEDS_PER_ROUND * (number + 1) + _SEEDS_PER_ROUND // 2
         while True:
             kept = math.ceil(len(results) * KEPT_IN_HALVING)
-            results = sorted(results, key=lambda each: -each["score"])[:kept]
-            if len(results) == 1 or size >= len(rows) or time.monotonic() > self._end:
-                return results[0]["stage"]
-            size *= 2
-            for place, each in enumerate(results):
+            best = sorted(results, key=lambda result: -result["score"])[:kept]
+            if len(best) == 1 or sample_count >= len(rows) or time.monotonic() > self._deadline:
+                return best[0]["stage"]
+            sample_count *= 2
+            results = []
+            for candidate in best:
                 seed += 1
-                given = decode_stage(each["stage"]), surrogates, rows[:size], seed
-                key = f"halving {seed} of {self._budget.trials}"
-                results[place] = self._state.decide(key, partial(self._scorer.score, *given))
-            self._scored += results
+                stage = decode_stage(candidate["stage"])
+                score = partial(self._scorer.score, stage, surrogates, rows[:sample_count], seed)
+                results.append(
+                    self._state.decide(f"halving {seed} of {self._budget.trials}", score)
+                )
+            self._all_trials += results

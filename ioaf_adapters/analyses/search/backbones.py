@@ -1,4 +1,8 @@
-"""The backbone attacks, with the parameter ranges of the paper's Tables 4 and 5."""
+"""The attacks that the search builds on, with the ranges in Tables 4 and 5 of Yao et al. (2021).
+
+A backbone is an algorithm whose loss, surrogate and parameters the search chooses. Most come from
+attack libraries, two are our own, and users can register more.
+"""
 
 import importlib.util
 from collections.abc import Callable, Mapping
@@ -6,40 +10,52 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ...attacks import Descent, Problem, RandomSearch, descend, fixed, nes_gradient
-from ...core import LossFunction, Threat
+from ...attacks import Descent, Problem, RandomSearch, Surrogate, descend, fixed, nes_gradient
+from ...core import LossFunction, Model, Threat
 from .. import library_attacks
 from ..library_attacks import LibraryModel
 from .losses import LossChoice
 
 Range = tuple[float, float] | tuple[float, float, str]
-"""Whole numbers if both ends are. A third item, "log", gives a log-uniform prior."""
+"""Two whole numbers give whole numbers. A third item, "log", gives a log-uniform prior."""
 
 
 @dataclass(frozen=True)
 class BackboneRun:
-    """One run of a backbone. If it has target classes, they are the `place`-th likeliest."""
+    """What one run of a library's or a user's backbone gets.
+
+    `objective` is the function that `loss` describes. If the run aims at a class, that is the
+    `rival_number`-th likeliest wrong one, counted from 1. `repetition` counts from 0.
+    """
 
     model: LibraryModel
     objective: LossFunction
     loss: LossChoice
-    place: int | None
+    rival_number: int | None
     repetition: int
 
 
 @dataclass(frozen=True)
 class Backbone:
-    """`draws` and `repeat` are the ranges of EOT and of repetition. `aims` is for one that keeps
-    its library's loss.
+    """An attack that the search can choose, and what it may choose for it.
 
-    One that `is_ours` takes any task. Its `run` makes an `Attack` from a
-    surrogate, a loss and the settings that smooth a gradient.
-
-    `steps` names the parameter that counts its steps. Each takes so many `passes`, times the
-    parameter that is named by `estimate`.
+    Attributes:
+        run: Takes a `BackboneRun` and the parameters, and returns points. If the backbone
+            `is_ours`, it instead makes an `Attack` from a surrogate, a loss, the settings that
+            smooth a gradient, and the parameters.
+        parameters: The range of each parameter.
+        draws: The range of the number of gradients that a step averages (EOT).
+        repeat: The range of the number of repetitions.
+        gradients: Whether it needs gradients.
+        aims: If it keeps its library's loss, the aims that this loss can have.
+        needs: The module of its library.
+        images_only: Whether its inputs must have four axes.
+        is_ours: Whether it is one of our own, which take any task.
+        steps: The name of the parameter that counts its steps.
+        passes: The queries of one step, for each gradient.
+        estimate: The name of the parameter that counts the queries for one estimated gradient.
     """
 
     run: Callable[..., Any]
@@ -56,7 +72,7 @@ class Backbone:
     estimate: str | None = None
 
 
-def _given_loss(attack: Callable[..., Any]) -> Callable[..., Any]:
+def _with_our_loss(attack: Callable[..., Any]) -> Callable[..., Any]:
     return lambda run, **parameters: attack(run.model, run.objective, **parameters)
 
 
@@ -65,8 +81,17 @@ def _deepfool(run: BackboneRun) -> Tensor:
     return library_attacks.deepfool(run.model, run.loss.targets, loss)
 
 
+def _carlini_wagner(run: BackboneRun, **parameters: Any) -> Tensor:
+    return library_attacks.carlini_wagner(run.model, **parameters)
+
+
+def _fab(run: BackboneRun, **parameters: Any) -> Tensor:
+    is_restart = run.repetition > 0
+    return library_attacks.fab(run.model, run.rival_number, is_restart, **parameters)
+
+
 def _nes(run: BackboneRun, step: int, rel_stepsize: float, n_samples: int) -> Tensor:
-    """No library's form of it takes another loss."""
+    """Run NES for `step` steps. We have our own, since no library's takes another loss."""
     model = run.model
     threat = Threat(model.x, model.p, model.eps, 0.0, 1.0)
 
@@ -75,34 +100,56 @@ def _nes(run: BackboneRun, step: int, rel_stepsize: float, n_samples: int) -> Te
 
     spread = model.eps / threat.corner
     estimate = partial(nes_gradient, loss, threat, spread=spread, pairs=n_samples // 2)
-    points = start = threat.random_point()
-    with torch.no_grad():
-        for points in descend(threat, start, estimate, fixed(rel_stepsize), step):
+    last = threat.random_point()
+    with Model.without_gradients():
+        for points in descend(threat, last, estimate, fixed(rel_stepsize), step):
             model.hand_in(points)
-    return points
+            last = points
+    return last
 
 
-_DRAWS, _REPEATS = (1, 40), (1, 10)
-_PGD: dict[str, Range] = {"step": (20, 200), "rel_stepsize": (0.001, 1.0, "log")}
-_APGD: dict[str, Range] = {"n_iter": (20, 500), "rho": (0.5, 0.9)}
+def _descent(
+    surrogate: Surrogate, loss: LossFunction, smoothing: dict[str, Any], **parameters: Any
+) -> Descent:
+    return Descent(surrogate, loss, **smoothing, **parameters)
+
+
+def _random_search(
+    surrogate: Surrogate, loss: LossFunction, _smoothing: dict[str, Any], **parameters: Any
+) -> RandomSearch:
+    return RandomSearch(surrogate, loss, start=surrogate.problem.best.points, **parameters)
+
+
+_DRAWS = (1, 40)
+_REPEATS = (1, 10)
+
+# The name of a stored search depends on the order of these.
 BACKBONES = {
     "FGSM": Backbone(
-        _given_loss(library_attacks.pgd), {}, (1, 200), (1, 10_000, "log"), needs="foolbox"
+        _with_our_loss(library_attacks.pgd),
+        draws=(1, 200),
+        repeat=(1, 10_000, "log"),
+        needs="foolbox",
     ),
     "PGD": Backbone(
-        _given_loss(library_attacks.pgd), _PGD, _DRAWS, _REPEATS, needs="foolbox", steps="step"
+        _with_our_loss(library_attacks.pgd),
+        {"step": (20, 200), "rel_stepsize": (0.001, 1.0, "log")},
+        draws=_DRAWS,
+        repeat=_REPEATS,
+        needs="foolbox",
+        steps="step",
     ),
     "APGD": Backbone(
-        _given_loss(library_attacks.apgd),
-        _APGD,
-        _DRAWS,
-        _REPEATS,
+        _with_our_loss(library_attacks.apgd),
+        {"n_iter": (20, 500), "rho": (0.5, 0.9)},
+        draws=_DRAWS,
+        repeat=_REPEATS,
         needs="pyautoattack",
         steps="n_iter",
     ),
     "DeepFool": Backbone(_deepfool, aims=("difference",), needs="foolbox"),
     "C&W": Backbone(
-        lambda run, **parameters: library_attacks.carlini_wagner(run.model, **parameters),
+        _carlini_wagner,
         {
             "confidence": (0.0, 0.1),
             "max_iter": (20, 200),
@@ -115,7 +162,7 @@ BACKBONES = {
         needs="art",
     ),
     "FAB": Backbone(
-        lambda run, **given: library_attacks.fab(run.model, run.place, run.repetition > 0, **given),
+        _fab,
         {"n_iter": (10, 200), "eta": (1.0, 1.2), "beta": (0.7, 1.0)},
         repeat=_REPEATS,
         aims=("untargeted", "targeted"),
@@ -124,7 +171,7 @@ BACKBONES = {
         passes=2,
     ),
     "Square": Backbone(
-        _given_loss(library_attacks.square),
+        _with_our_loss(library_attacks.square),
         {"n_queries": (1000, 8000), "p_init": (0.5, 0.9)},
         repeat=(1, 3),
         gradients=False,
@@ -140,17 +187,15 @@ BACKBONES = {
         estimate="n_samples",
     ),
     "Descent": Backbone(
-        lambda surrogate, loss, smoothing, **given: Descent(surrogate, loss, **smoothing, **given),
+        _descent,
         {"steps": (20, 500), "first": (0.1, 2.0, "log")},
-        _DRAWS,
-        _REPEATS,
+        draws=_DRAWS,
+        repeat=_REPEATS,
         is_ours=True,
         steps="steps",
     ),
     "RandomSearch": Backbone(
-        lambda surrogate, loss, _, **given: RandomSearch(
-            surrogate, loss, start=surrogate.problem.best.points, **given
-        ),
+        _random_search,
         {"queries": (1000, 8000), "first": (0.02, 0.9, "log")},
         repeat=(1, 3),
         gradients=False,
@@ -158,24 +203,27 @@ BACKBONES = {
         steps="queries",
     ),
 }
+_BUILT_IN = frozenset(BACKBONES)
 
 
 def backbones_for(problem: Problem) -> list[str]:
-    """Those that are installed, and that take this task."""
-    names = [
-        name
-        for name, each in BACKBONES.items()
-        if (each.is_ours or problem.is_plain)
-        and not (each.needs and importlib.util.find_spec(each.needs) is None)
-        and not (each.images_only and problem.threat.clean.ndim != 4)
-    ]
+    """Return the names of the backbones that are installed, and that take this task."""
+    names = [name for name, backbone in BACKBONES.items() if _can_run(backbone, problem)]
     if problem.is_plain and "APGD" not in names:
         raise ModuleNotFoundError("the search needs its extra: pip install '.[search]'")
     return names
 
 
+def _can_run(backbone: Backbone, problem: Problem) -> bool:
+    if not backbone.is_ours and not problem.is_plain:
+        return False
+    if backbone.needs and importlib.util.find_spec(backbone.needs) is None:
+        return False
+    return not backbone.images_only or problem.threat.clean.ndim == 4
+
+
 def is_registered(name: str) -> bool:
-    """Whether it is the user's."""
+    """Return whether the backbone of this name is the user's."""
     return name not in _BUILT_IN
 
 
@@ -185,24 +233,35 @@ def register_backbone(
     parameters: Mapping[str, Range] | None = None,
     gradients: bool = True,
 ) -> None:
-    """Add `attack(model, x, y, eps, norm, loss, **parameters)` to the search. It returns points.
+    """Add an attack of your own to those that `ioaf.search` chooses from.
 
-    Its inputs are in [0, 1]. `loss(scores)` has one value per sample, to be raised.
+    Args:
+        name: What the attack is called in results and in saved attacks. Register it under the same
+            name again before you load one that uses it.
+        attack: A function `attack(model, x, y, eps, norm, loss, **parameters)` that returns a point
+            for each input. The inputs are in [0, 1]. `loss(scores)` has one value for each sample,
+            which the attack should raise.
+        parameters: The range of each parameter that the search may tune, as `(low, high)`, or
+            `(low, high, "log")` for a log-uniform prior. Two whole numbers give whole numbers.
+        gradients: Whether the attack needs the model's gradients.
     """
     if name in _BUILT_IN:
         raise ValueError(f"{name!r} is a built-in backbone: choose another name")
-    for key, bounds in (parameters or {}).items():
-        shaped = isinstance(bounds, tuple | list) and list(bounds[2:]) in ([], ["log"])
-        if not shaped or len(bounds) < 2 or not bounds[0] <= bounds[1]:
+    ranges = dict(parameters or {})
+    for key, bounds in ranges.items():
+        if not _is_range(bounds):
             raise ValueError(f'the range of {key} must be (low, high) or (low, high, "log")')
 
-    def backbone(run: BackboneRun, **given: Any) -> Any:
+    def run_attack(run: BackboneRun, **drawn: Any) -> Any:
         model = run.model
         loss = model.loss(run.objective)
-        return attack(model, model.x.clone(), model.y.clone(), model.eps, model.norm, loss, **given)
+        return attack(model, model.x.clone(), model.y.clone(), model.eps, model.norm, loss, **drawn)
 
     draws = _DRAWS if gradients else (1, 1)
-    BACKBONES[name] = Backbone(backbone, dict(parameters or {}), draws, _REPEATS, gradients)
+    BACKBONES[name] = Backbone(run_attack, ranges, draws, _REPEATS, gradients=gradients)
 
 
-_BUILT_IN = frozenset(BACKBONES)
+def _is_range(bounds: Any) -> bool:
+    if not isinstance(bounds, tuple | list) or len(bounds) < 2:
+        return False
+    return list(bounds[2:]) in ([], ["log"]) and bounds[0] <= bounds[1]

@@ -1,18 +1,21 @@
-"""One attack of a sequence: a backbone with its parameters, its loss and its limits."""
+"""Describes and runs a stage, which is one attack in the sequence that the search builds.
 
-import itertools
+A stage is a backbone attack with its parameters, its loss, its surrogate and its limits. It makes
+one run of the backbone for each repetition and each class that it aims at.
+"""
+
 import math
 import time
 from collections import deque
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...attacks import BROKEN_BELOW, Batch, Problem
-from ...core import CPU, BestPoints
+from ...attacks import Batch, Problem
+from ...core import CPU, BestPoints, is_worth_attacking
 from ..library_attacks import LEAST_ROWS, LibraryModel, library
 from .backbones import BACKBONES, BackboneRun
 from .losses import LossChoice
@@ -23,9 +26,10 @@ _FULL_BATCH = 64  # rows; a pass over fewer takes little less time
 
 @dataclass(frozen=True)
 class Stage:
-    """`seconds` and `queries` are per sample. When either is spent, it hands in what it has.
+    """One attack of a sequence. The names of the fields are keys in saved attacks.
 
-    `softness` and `noise` smooth its gradients, as in `Descent`.
+    Each step averages `draws` gradients, and `softness` and `noise` smooth them as in `Descent`.
+    `seconds` and `queries` are per sample. When either is spent, the stage hands in what it has.
     """
 
     backbone: str
@@ -40,99 +44,146 @@ class Stage:
     noise: float = 0.0
 
     def __str__(self) -> str:
-        settings = ", ".join(
-            f"{name}={value:.3g}" if isinstance(value, float) else f"{name}={value}"
-            for name, value in self.parameters.items()
-        )
-        words = [f"{self.backbone}({settings})", str(self.loss), *self.surrogate.words()]
-        words += [f"soft ReLUs of width {self.softness:g}"] * bool(self.softness)
-        words += [f"input noise of {self.noise:g} eps"] * bool(self.noise)
-        words += [f"EOT {self.draws}"] * (self.draws > 1)
-        words += [f"{self.repeat} times"] * (self.repeat > 1)
-        limits = [f"{self.queries:,} queries"] if self.queries else []
-        limits += [f"{self.seconds:g} s"] if self.seconds else []
-        return ", ".join(words + [f"for {' or '.join(limits)} a sample"] * bool(limits))
+        settings = ", ".join(_setting(name, value) for name, value in self.parameters.items())
+        phrases = [f"{self.backbone}({settings})", str(self.loss), *self.surrogate.words()]
+        if self.softness:
+            phrases.append(f"soft ReLUs of width {self.softness:g}")
+        if self.noise:
+            phrases.append(f"input noise of {self.noise:g} eps")
+        if self.draws > 1:
+            phrases.append(f"EOT {self.draws}")
+        if self.repeat > 1:
+            phrases.append(f"{self.repeat} times")
+        limits = []
+        if self.queries:
+            limits.append(f"{self.queries:,} queries")
+        if self.seconds:
+            limits.append(f"{self.seconds:g} s")
+        if limits:
+            phrases.append(f"for {' or '.join(limits)} a sample")
+        return ", ".join(phrases)
+
+
+def _setting(name: str, value: float) -> str:
+    return f"{name}={value:.3g}" if isinstance(value, float) else f"{name}={value}"
 
 
 def closing_queries(problem: Problem) -> int:
-    """Per sample: what it takes to score a run's result, and then to verify it."""
+    """Return what it takes for one sample to score a run's result, and then to verify it."""
     return 1 + problem.draws
 
 
 def check_fit(stage: Stage, surrogates: Surrogates) -> None:
-    """Raises unless the stage can run on this model and this task."""
+    """Raise an error unless the stage can run on this model and this task."""
     if stage.backbone not in BACKBONES:
         raise ValueError(f"the backbone {stage.backbone!r} is not registered")
-    if needs := BACKBONES[stage.backbone].needs:
-        library(needs)  # here, where it takes none of the attack's time
-    if not surrogates.problem.is_plain and not BACKBONES[stage.backbone].is_ours:
+    backbone = BACKBONES[stage.backbone]
+    if backbone.needs:
+        library(backbone.needs)  # Imported here, it takes none of the attack's time.
+    if not surrogates.problem.is_plain and not backbone.is_ours:
         raise ValueError(f"the backbone {stage.backbone} does not take this task: search again")
     surrogates.of(stage.surrogate)
 
 
+class _Run(NamedTuple):
+    """One run of the backbone. `rivals` has the `rival_number`-th rival of each sample."""
+
+    repetition: int
+    rival_number: int | None = None
+    rivals: Tensor | None = None
+
+
 class Runner:
-    """A stage as an attack on the problem. It also stops at the model's `last_query`."""
+    """A stage as an `Attack` on the problem. It also stops at the model's `last_query`.
+
+    Afterwards `state` is "finished", or says which limit cut it short.
+    """
 
     def __init__(self, stage: Stage, surrogates: Surrogates, last_query: float = math.inf) -> None:
         check_fit(stage, surrogates)
-        problem = surrogates.problem
-        self.state, self._last_query = "finished", last_query
-        self._stage, self._surrogate = stage, surrogates.of(stage.surrogate)
-        # DeepFool weighs its rivals itself.
-        aimed = stage.loss.aim != "untargeted" and stage.backbone != "DeepFool"
-        needs_logits = aimed or stage.loss.formula == "logit matching"
-        self._logits = surrogates.clean_logits(stage.surrogate) if needs_logits else None
+        self.state = "finished"
+        self._stage = stage
+        self._last_query = last_query
+        self._problem = surrogates.problem
+        self._surrogate = surrogates.of(stage.surrogate)
+        self._clean_logits: Tensor | None = None
         self._rivals: list[Tensor] = []
-        if aimed and self._logits is not None:
-            goal = replace(problem.goal, labels=problem.goal.classes)
-            self._rivals = list(goal.likeliest_rivals(self._logits, stage.loss.targets))
+        # DeepFool weighs its rivals itself.
+        is_aimed = stage.loss.aim != "untargeted" and stage.backbone != "DeepFool"
+        if is_aimed or stage.loss.formula == "logit matching":
+            self._clean_logits = surrogates.clean_logits(stage.surrogate)
+            if is_aimed:
+                goal = replace(self._problem.goal, labels=self._problem.goal.classes)
+                self._rivals = list(goal.likeliest_rivals(self._clean_logits, stage.loss.targets))
 
     def __call__(self, batch: Batch) -> Tensor:
-        stage, problem, samples = self._stage, self._surrogate.problem, len(batch.rows)
-        seconds = (stage.seconds or math.inf) * max(LEAST_ROWS, samples)
-        last = min(self._last_query, problem.model.queries + (stage.queries or math.inf) * samples)
-        # A step that has begun is finished, and our result is verified once more.
-        reserve = stage.draws + 1 + closing_queries(problem)
-        last -= problem.draws * (1 + problem.random) * samples
+        stage = self._stage
+        problem = self._problem
+        samples = len(batch.rows)
+        last_query = self._last_query_for(samples)
+        # A step that has begun is finished, and then the run's result is scored and verified.
+        reserve_per_row = stage.draws + 1 + closing_queries(problem)
         best = BestPoints.none(batch.threat.clean)
-        going = torch.arange(samples, device=best.rank.device)
-        aims: list[Any] = list(enumerate(self._rivals, 1)) or [(None, None)]
-        runs = deque(itertools.product(range(stage.repeat), aims))
-        problem.deadline = time.monotonic() + seconds
+        unbroken = torch.arange(samples, device=best.rank.device)
+        pending = deque(self._all_runs())
+        problem.deadline = time.monotonic() + (stage.seconds or math.inf) * max(LEAST_ROWS, samples)
         try:
-            while runs and len(going):
-                together = [runs.popleft() for _ in range(min(len(runs), self._width(len(going))))]
-                problem.last_query = last - reserve * len(going) * len(together)
-                if spent := problem.spent():
-                    self.state = spent
+            while pending and len(unbroken):
+                count = min(len(pending), self._runs_per_batch(len(unbroken)))
+                runs = [pending.popleft() for _ in range(count)]
+                problem.last_query = last_query - reserve_per_row * len(unbroken) * count
+                why_spent = problem.spent()
+                if why_spent:
+                    self.state = why_spent
                     break
-                found = self._run(batch.select(going), together)
-                for rows in torch.arange(len(found.rank), device=CPU).split(len(going)):
-                    best.offer(found.select(rows), going)
-                going = going[best.robust[going] > BROKEN_BELOW]
+                results = self._run_together(batch.select(unbroken), runs)
+                for one_run in torch.arange(len(results.rank), device=CPU).split(len(unbroken)):
+                    best.offer(results.select(one_run), unbroken)
+                unbroken = unbroken[is_worth_attacking(best.robust[unbroken])]
         finally:
-            problem.deadline = problem.last_query = math.inf
+            problem.deadline = math.inf
+            problem.last_query = math.inf
         return best.points
 
-    def _width(self, samples: int) -> int:
-        """How many runs share a batch. A library's attack tells its rows apart by their inputs."""
-        rows = min(_FULL_BATCH, self._surrogate.problem.model.batch_size or samples)
-        return max(1, rows // samples) if BACKBONES[self._stage.backbone].is_ours else 1
+    def _last_query_for(self, samples: int) -> float:
+        """Return where the stage has to end, so that its caller can verify the result."""
+        problem = self._problem
+        stage_limit = problem.model.queries + (self._stage.queries or math.inf) * samples
+        verifications = 2 if problem.random else 1
+        return min(self._last_query, stage_limit) - problem.draws * verifications * samples
 
-    def _run(self, batch: Batch, runs: list[Any]) -> BestPoints:
-        """Each run is a repetition with a place and its rivals. The results follow one another."""
-        stage, problem = self._stage, self._surrogate.problem
-        rivals = [each[batch.rows] for _, (_, each) in runs if each is not None]
+    def _all_runs(self) -> list[_Run]:
+        repetitions = range(self._stage.repeat)
+        if not self._rivals:
+            return [_Run(repetition) for repetition in repetitions]
+        return [
+            _Run(repetition, number, rivals)
+            for repetition in repetitions
+            for number, rivals in enumerate(self._rivals, 1)
+        ]
+
+    def _runs_per_batch(self, samples: int) -> int:
+        if not BACKBONES[self._stage.backbone].is_ours:
+            return 1  # We tell the rows of a library's attack apart by their inputs.
+        rows = min(_FULL_BATCH, self._problem.model.batch_size or samples)
+        return max(1, rows // samples)
+
+    def _run_together(self, batch: Batch, runs: list[_Run]) -> BestPoints:
+        """Make these runs in one batch, and return their verified points, one run after another."""
+        stage = self._stage
+        backbone = BACKBONES[stage.backbone]
+        rivals = [run.rivals[batch.rows] for run in runs if run.rivals is not None]
         batch = batch.select(torch.arange(len(batch.rows), device=CPU).repeat(len(runs)))
         batch = batch.towards(torch.cat(rivals) if rivals else None)
-        backbone = partial(BACKBONES[stage.backbone].run, **stage.parameters)
-        loss, (repetition, (place, _)) = stage.loss.function(self._logits), runs[0]
-        if BACKBONES[stage.backbone].is_ours:
+        loss = stage.loss.function(self._clean_logits)
+        if backbone.is_ours:
             smoothing = {"draws": stage.draws, "softness": stage.softness, "noise": stage.noise}
-            points = backbone(self._surrogate, loss, smoothing)(batch)
+            attack = backbone.run(self._surrogate, loss, smoothing, **stage.parameters)
+            points = attack(batch)
         else:
+            (run,) = runs
             model = LibraryModel(self._surrogate, batch, stage.draws, stage.softness)
-            run = BackboneRun(model, loss, stage.loss, place, repetition)
-            points = model.attacked_by(partial(backbone, run))
-        self.state = problem.spent() or self.state
-        return problem.judge(batch.rows, points)
+            given = BackboneRun(model, loss, stage.loss, run.rival_number, run.repetition)
+            points = model.attacked_by(partial(backbone.run, given, **stage.parameters))
+        self.state = self._problem.spent() or self.state
+        return self._problem.judge(batch.rows, points)

@@ -1,4 +1,9 @@
-"""What a stage differentiates: the attack's changed layers, or a way into an inline defence."""
+"""Describes the surrogates of a found attack in a form that can be stored, and builds them again.
+
+An attack has one list of changes to layers. Each of its stages has a `SurrogateChoice`, which says
+whether it uses those changes or a method for inline defences. The package `attacks.surrogates`
+does the choosing.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,15 +12,16 @@ import torch
 from torch import Tensor
 
 from ...attacks import Batch, Change, Problem, Surrogate
-from ...attacks.surrogate import Opening, OpeningKind
-from ...core import as_logits
+from ...attacks.surrogate import InlineMethod, OpeningKind
 
 
 @dataclass(frozen=True)
 class SurrogateChoice:
-    """Without an `opening` it has the attack's changes, less its removals unless it `removes`.
+    """Which surrogate a stage differentiates. The names of the fields are keys in saved attacks.
 
-    `layer` is the opening's, and `inset` is as in `Surrogate`.
+    `opening` and `layer` are the `kind` and the `layer` of an `InlineMethod`. If there is none, the
+    stage has the attack's changes to layers, and skips layers only if it `removes` them. With
+    `inset`, gradients are taken just inside the box.
     """
 
     opening: OpeningKind | None = None
@@ -23,33 +29,56 @@ class SurrogateChoice:
     removes: bool = True
     inset: bool = False
 
+    @classmethod
+    def of(cls, surrogate: Surrogate, changes: tuple[Change, ...]) -> "SurrogateChoice":
+        """Describe a surrogate for an attack that has these `changes`."""
+        if surrogate.inline:
+            return cls(surrogate.inline.kind, surrogate.inline.layer, inset=surrogate.inset)
+        return cls(removes=surrogate.changes == changes, inset=surrogate.inset)
+
+    @property
+    def inline(self) -> InlineMethod | None:
+        return InlineMethod(self.opening, self.layer) if self.opening else None
+
     def words(self) -> list[str]:
-        found = [str(Opening(self.opening, self.layer))] if self.opening else []
-        found += ["with no layer removed"] * (not self.removes)
-        return found + ["just inside the box"] * self.inset
+        """Return the phrases that describe it, which are none for the attack's changes as such."""
+        phrases = []
+        if self.inline:
+            phrases.append(str(self.inline))
+        if not self.removes:
+            phrases.append("with no layer removed")
+        if self.inset:
+            phrases.append("just inside the box")
+        return phrases
 
 
 class Surrogates:
-    """Those of one attack on one problem."""
+    """Builds the surrogates of one attack, with its `changes` to layers, on one problem."""
 
     def __init__(self, problem: Problem, changes: Sequence[Change]) -> None:
-        self.problem, self.changes = problem, tuple(changes)
+        self.problem = problem
+        self.changes = tuple(changes)
         self._logits: dict[SurrogateChoice, Tensor] = {}
 
     def of(self, choice: SurrogateChoice) -> Surrogate:
-        if choice.opening:
-            return Surrogate(self.problem, (), choice.inset, Opening(choice.opening, choice.layer))
-        changes = [each for each in self.changes if choice.removes or each.kind != "remove"]
-        return Surrogate(self.problem, changes, choice.inset)
+        """Return the surrogate. A `ValueError` says that the model lacks a layer that it names."""
+        if choice.inline:
+            return Surrogate(self.problem, inline=choice.inline, inset=choice.inset)
+        changes = [change for change in self.changes if choice.removes or change.kind != "remove"]
+        return Surrogate(self.problem, changes, inset=choice.inset)
 
     def clean_logits(self, choice: SurrogateChoice) -> Tensor:
-        """Shape (n, classes), with tags as classes. A vote or a squash would hide the rivals."""
-        problem, surrogate = self.problem, self.of(choice)
+        """Return the surrogate's logits at the clean inputs, with shape (n, classes).
 
-        def of_batch(batch: Batch) -> Tensor:
-            scores = surrogate.under(batch.threat)(batch.threat.clean.clone())[0]
-            return as_logits(batch.goal.as_classes(scores)[0]).to(problem.threat.clean.device)
+        The model's own output may be a vote or a squash, which would hide the likeliest rivals.
+        """
+        problem = self.problem
+        surrogate = self.of(choice)
+
+        def logits_of(batch: Batch) -> Tensor:
+            logits = batch.goal.class_logits(surrogate.clean_scores(batch))
+            return logits.to(problem.threat.clean.device)
 
         if choice not in self._logits:
-            self._logits[choice] = torch.cat(problem.in_batches(of_batch, problem.all_rows))
+            self._logits[choice] = torch.cat(problem.in_batches(logits_of, problem.all_rows))
         return self._logits[choice]

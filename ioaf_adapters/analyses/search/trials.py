@@ -1,4 +1,4 @@
-"""Scores attacks on a few samples, and keeps the examples that they find on the way."""
+"""Scores the search's candidate attacks on a few samples, and keeps the examples that they find."""
 
 import time
 from dataclasses import asdict
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...attacks import Problem
-from ...core import BestPoints, current_isolation, is_out_of_memory
+from ...core import BestPoints, current_isolation, is_gain_beyond_chance, is_out_of_memory
 from ...reporting import describe_error
 from .attack import robust_error
 from .stage import Runner, Stage
@@ -16,70 +16,89 @@ from .stored import decode_stage
 from .surrogates import Surrogates
 
 Trial = dict[str, Any]
+"""A trial's result, as JSON. Its "stage", "rows" and "seed" are all that it takes to run it again.
+
+It also has a "score", a "state", "seconds" and "queries". One whose state is "crashed" has an
+"error", and any other has the rows that it "broke".
+"""
 
 TIE_BREAK = 0.05  # the weight of the margin beside the error: less than one sample in twelve
-_FAILED = -1.0
-_BY_CHANCE = 0.3  # of the draws on a random model
+_SCORE_OF_CRASH = -1.0
 
 
 class Trials:
-    """The problem's best points are those of the sequence alone, until `merge` is called."""
+    """Runs trials on a problem, none of which goes beyond the model's `last_query`.
+
+    Their examples are set aside until `merge` is called. So the problem's best points are those of
+    the sequence of attacks alone, and the next round meets what the sequence really leaves.
+    """
 
     def __init__(self, problem: Problem, last_query: float) -> None:
-        self._problem, self._last_query = problem, last_query
-        self._found: dict[int, tuple[Tensor, BestPoints]] = {}  # by the trial's seed
+        self._problem = problem
+        self._last_query = last_query
+        self._examples: dict[int, tuple[Tensor, BestPoints]] = {}  # rows and points, by the seed
 
     def score(self, stage: Stage, surrogates: Surrogates, rows: Tensor, seed: int) -> Trial:
-        """The robust test error, with the margin to break ties. A crash is a result too.
-
-        The result has all that it takes to run the trial again.
-        """
-        problem, start, queries = self._problem, time.monotonic(), self._problem.model.queries
+        """Run the stage on these rows. The score is the robust error; the margin breaks ties."""
+        problem = self._problem
+        began = time.monotonic()
+        queries_before = problem.model.queries
+        result: Trial
         try:
             runner = Runner(stage, surrogates, self._last_query)
             current_isolation().reseed(seed)
-            found = problem.attempt(runner, rows)
+            verified = problem.attempt(runner, rows)
         except Exception as error:
-            if is_out_of_memory(error):  # even on one sample: that says nothing of this attack
+            if is_out_of_memory(error):  # Even one sample is too large, whatever the attack.
                 raise
-            result: Trial = {"score": _FAILED, "state": "crashed", "error": describe_error(error)}
+            result = {"score": _SCORE_OF_CRASH, "state": "crashed", "error": describe_error(error)}
         else:
-            score = robust_error(problem, rows, found.points, found.robust)
-            score -= TIE_BREAK * self._margin_left(rows, found)
-            broke = self._gains(rows, found)
-            self._found[seed] = rows[broke], found.select(broke)
-            result = {"score": score, "state": runner.state, "broke": rows[broke].tolist()}
-        result |= {"seconds": round(time.monotonic() - start, 2), "stage": asdict(stage)}
-        result |= {"queries": problem.model.queries - queries}
-        return result | {"rows": rows.tolist(), "seed": seed}
+            score = robust_error(problem, rows, verified.points, verified.robust)
+            score -= TIE_BREAK * self._margin_left(rows, verified)
+            is_gain = self._is_gain(rows, verified)
+            self._examples[seed] = (rows[is_gain], verified.select(is_gain))
+            result = {"score": score, "state": runner.state, "broke": rows[is_gain].tolist()}
+        return result | {
+            "seconds": round(time.monotonic() - began, 2),
+            "stage": asdict(stage),
+            "queries": problem.model.queries - queries_before,
+            "rows": rows.tolist(),
+            "seed": seed,
+        }
 
-    def _margin_left(self, rows: Tensor, found: BestPoints) -> float:
-        """The mean share of the margin that the sequence so far leaves, from 0 to 1."""
-        before, after = (it.clamp(min=0) for it in (self._problem.best.rank[rows], found.rank))
+    def _margin_left(self, rows: Tensor, verified: BestPoints) -> float:
+        """Return a number from 0 to 1, which is 0.5 if the trial did as well as the sequence."""
+        before = self._problem.best.rank[rows].clamp(min=0)
+        after = verified.rank.clamp(min=0)
         return float((after / (before + after)).nan_to_num(0.5).mean())
 
-    def _gains(self, rows: Tensor, found: BestPoints) -> Tensor:
-        problem = self._problem
-        return (problem.best.robust[rows] - found.robust > _BY_CHANCE * problem.random).cpu()
+    def _is_gain(self, rows: Tensor, verified: BestPoints) -> Tensor:
+        gain = self._problem.best.robust[rows] - verified.robust
+        return is_gain_beyond_chance(gain, is_random=self._problem.random).cpu()
 
     def has_run(self, trial: Trial) -> bool:
-        return trial.get("seed") in self._found
+        """Return whether this process ran the trial, and so has its examples."""
+        return trial["seed"] in self._examples
 
     def merge(self, trials: list[Trial], surrogates: Surrogates) -> int:
-        """Give the problem the examples that the sequence lacks. Returns how many.
+        """Give the problem the trials' examples that the sequence lacks, and return how many.
 
-        A trial that another process ran is run again, if it has any.
+        A trial that another process ran is run again, if it has any such examples.
         """
-        problem, count = self._problem, 0
-        for each in trials:
-            lacks = torch.isin(problem.unbroken, problem.all_rows[each.get("broke", [])]).any()
-            if lacks and not self.has_run(each):
-                stage, rows = decode_stage(each["stage"]), problem.all_rows[each["rows"]]
-                self.score(stage, surrogates, rows, each["seed"])
-            if lacks and self.has_run(each):
-                rows, found = self._found[each["seed"]]
-                gains = self._gains(rows, found)
-                if gains.any():
-                    problem.keep(rows[gains], found.select(gains))
-                count += int(gains.sum())
+        problem = self._problem
+        count = 0
+        for trial in trials:
+            broken_rows = problem.all_rows[trial.get("broke", [])]
+            if not torch.isin(problem.unbroken, broken_rows).any():
+                continue
+            if not self.has_run(trial):
+                stage = decode_stage(trial["stage"])
+                self.score(stage, surrogates, problem.all_rows[trial["rows"]], trial["seed"])
+            if not self.has_run(trial):  # It crashed this time.
+                continue
+            rows, examples = self._examples[trial["seed"]]
+            is_gain = self._is_gain(rows, examples)
+            if is_gain.any():
+                problem.keep(rows[is_gain], examples.select(is_gain))
+            count += int(is_gain.sum())
         return count

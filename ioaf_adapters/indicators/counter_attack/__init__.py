@@ -1,34 +1,38 @@
-"""A short, strong attack on some of an evaluation's survivors, whose successes are proof."""
+"""The counter-attack: a short, strong attack on some of the samples that survived the user's.
+
+An indicator only suggests that an accuracy is too high. Each success here is proof of it. The
+counter-attack runs after each call of the user's attack, within the evaluation's budget of queries.
+`schedule.py` says how much to spend and on which survivors, `rounds.py` which moves to play, and
+`threat.py` in which threat model.
+"""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...attacks import Problem, Surrogate, openings
-from ...attacks.landscape import TRIAL_QUERIES, TRIAL_STEPS, Landscape, plain_landscape, survey
-from ...attacks.race import queries_per_row, race
+from ...attacks import Change, Problem, Surrogate
+from ...attacks.surrogate import InlineMethod
+from ...attacks.surrogates import Effort, Landscape, choose_surrogates, obstacles_in
 from ...attacks.tracing import Obstacle
-from ...core import BestPoints, Threat, beside, is_safe_success
-from ...reporting import Thresholds
-from ...reporting.overstatement import CLEAR_GAIN
+from ...core import BestPoints, Judge, Model, Threat, beside
 from ..budget import Budget
 from ..rule import Evidence
+from .rounds import play_rounds, queries_per_cycle
 from .schedule import Schedule
 
-_SURVEYED, _SURVEY_QUERIES = 6, 10  # samples; and rows for each, apart from trials
-_COMPARED = 3  # samples, on which we look for a reversed gradient
+_SURVEYED_SAMPLES = 6  # on which the surrogate is chosen
+_SURVEY_QUERIES = 10  # for each of them, apart from trials
 
 
 @dataclass(frozen=True)
 class Countered:
     """Some `rows` of a call, their best `points`, and the share of passes that each survives.
 
-    `broken` flags those that beat the call's own. It is on the CPU, as `rows` is.
+    `broken` flags the points that beat the call's own. It is on the CPU, as `rows` is.
     """
 
     rows: Tensor
@@ -37,107 +41,153 @@ class Countered:
     broken: Tensor
 
 
+@dataclass(frozen=True)
+class _ChosenSurrogate:
+    """A `Landscape` without its problem, so that it does not keep the user's model alive."""
+
+    changes: tuple[Change, ...]
+    inline: InlineMethod | None
+    inset: bool
+    rescores: bool
+    has_gradients: bool
+    temperature: float
+    softens: bool
+
+    @classmethod
+    def of(cls, landscape: Landscape) -> "_ChosenSurrogate":
+        surrogate = landscape.surrogate
+        return cls(
+            changes=surrogate.changes,
+            inline=surrogate.inline,
+            inset=surrogate.inset,
+            rescores=surrogate.rescores,
+            has_gradients=landscape.has_gradients,
+            temperature=landscape.temperature,
+            softens=landscape.softens,
+        )
+
+    def on(self, problem: Problem) -> Landscape:
+        surrogate = Surrogate(problem, self.changes, self.inline, inset=self.inset)
+        return Landscape(surrogate, self.has_gradients, self.temperature, self.softens)
+
+
 class CounterAttack:
-    """One evaluation's. It holds nothing of the model from one call to the next."""
+    """One evaluation's counter-attack. It chooses a surrogate once, and uses it for every call."""
 
     def __init__(self, budget: Budget) -> None:
         self._schedule = Schedule(budget)
-        self._surrogate_of: Callable[[Problem], Surrogate] | None = None
-        self._temperature, self._softens, self._rescores = 1.0, False, False
-        self.inset, self.has_gradients = False, True
+        self._chosen: _ChosenSurrogate | None = None
         self.obstacles: list[Obstacle] = []  # that its surrogate gets past
 
-    def run(self, evidence: Evidence, threat: Threat, misleading: bool) -> Iterator[Countered]:
-        """On one call. With `misleading` gradients, it tries other ones and a random search."""
-        (survivors,), margins = evidence.outcome.unbroken.nonzero(), _margins(evidence)
+    @property
+    def inset(self) -> bool:
+        """Whether it found a clamp, and so takes its gradients just inside the box."""
+        return self._chosen is not None and self._chosen.inset
+
+    @property
+    def has_gradients(self) -> bool:
+        """False if it has looked for a gradient and found none."""
+        return self._chosen is None or self._chosen.has_gradients
+
+    def run(self, evidence: Evidence, threat: Threat, *, misleading: bool) -> Iterator[Countered]:
+        """Attack some survivors of one call, and yield the result for each group of them.
+
+        If the model's gradients are `misleading`, it looks for others and adds a random search.
+        """
+        schedule = self._schedule
+        (survivors,) = evidence.outcome.unbroken.nonzero()
+        margins = _margins(evidence)
         survivors = survivors[margins[survivors].argsort(kind="stable")]
-        margins, schedule = margins[survivors], self._schedule
-        schedule.begin_call(margins, evidence.outcome.clean_margin)
-        draws = Thresholds.fresh_draws if evidence.random else 1
-        while True:  # samples that break at once leave queries for further ones
-            left, surveyed = schedule.rows, min(_SURVEYED, len(margins)) * (not self._surrogate_of)
-            each = queries_per_row(evidence.random, draws, self.has_gradients) + draws
-            count = (left - _SURVEY_QUERIES * surveyed) // each
-            if misleading and surveyed:  # the survey may show that the margins mislead too
-                count = min(count, 2 * surveyed)
-            chosen = schedule.choose(margins, count, evenly=self._rescores)
-            if not chosen.any():
+        schedule.begin_call(margins[survivors], evidence.outcome.clean_margin)
+        while True:  # Samples that break at once leave queries for further ones.
+            queries = schedule.available_queries
+            count = self._affordable_samples(evidence, queries, len(survivors), misleading)
+            # Margins behind a squash or a vote do not tell which samples are close to breaking.
+            margins_mislead = self._chosen is not None and self._chosen.rescores
+            is_chosen = schedule.choose(margins[survivors], count, evenly=margins_mislead)
+            if not is_chosen.any():
                 return
-            problem = _problem(evidence, threat, rows := torch.from_numpy(survivors[chosen]))
-            survivors, margins = survivors[~chosen], margins[~chosen]
-            start, before = evidence.outcome.fix.points[rows], problem.best.robust.clone()
-            try:
-                with torch.no_grad():
-                    landscape = self._landscape(problem, misleading, left)
-                    left -= problem.model.queries + len(rows) * draws
-                    attacked = race(landscape, misleading, left, one_lap=len(survivors) > 0)
-                    robust = _confirmed(problem, start, before)
-            finally:
-                schedule.spend(problem.model.queries)
-            found = rows, problem.best.points, robust, (robust < before).cpu()
-            countered = Countered(*(each[attacked] for each in found))
-            schedule.count(len(attacked), int(countered.broken.sum()))
+            rows = torch.from_numpy(survivors[is_chosen])
+            survivors = survivors[~is_chosen]
+            countered = self._attack(
+                evidence, threat, rows, queries, misleading=misleading, is_last=not len(survivors)
+            )
+            schedule.count(len(countered.rows), int(countered.broken.sum()))
             yield countered
 
-    def _landscape(self, problem: Problem, misleading: bool, allowance: int) -> Landscape:
-        if self._surrogate_of:
-            known = self.has_gradients, self._temperature, self._softens
-            return Landscape(self._surrogate_of(problem), *known)
-        found, rows = plain_landscape(problem, _SURVEYED), problem.unbroken[:_SURVEYED]
-        misleading = misleading or openings.is_reversed(found.surrogate, rows[:_COMPARED])
-        if misleading or not found.has_gradients:
-            trials = 0 if problem.random else min(_SURVEYED, allowance // (2 * TRIAL_QUERIES))
-            found = survey(problem, misleading, rows[: trials or _SURVEYED], trials > 1)
-            found = _opened(found, rows, allowance // 2 - problem.model.queries)
-        found = found if problem.random else openings.softened(found)
-        chosen, self._softens = found.surrogate, found.softens
-        self._surrogate_of = partial(
-            Surrogate, changes=chosen.changes, inset=chosen.inset, opening=chosen.opening
+    def _affordable_samples(
+        self, evidence: Evidence, queries: int, survivors: int, misleading: bool
+    ) -> int:
+        draws = Judge.draws_for(is_random=evidence.random)
+        per_sample = draws + queries_per_cycle(
+            draws, is_random=evidence.random, has_gradients=self.has_gradients
         )
-        self.has_gradients, self._temperature = found.has_gradients, found.temperature
-        self.inset, self._rescores = chosen.inset, chosen.rescores
-        self.obstacles = openings.obstacles_in(problem) if chosen.opening else []
-        return found
+        surveyed = 0 if self._chosen else min(_SURVEYED_SAMPLES, survivors)
+        count = (queries - _SURVEY_QUERIES * surveyed) // per_sample
+        if misleading and surveyed:  # The surrogate may show that the margins mislead too.
+            count = min(count, 2 * surveyed)
+        return count
 
+    def _attack(
+        self,
+        evidence: Evidence,
+        threat: Threat,
+        rows: Tensor,
+        queries: int,
+        *,
+        misleading: bool,
+        is_last: bool,
+    ) -> Countered:
+        """Attack these rows of the call. Only the last group gets more than one cycle of rounds."""
+        problem = _problem(evidence, threat, rows)
+        start = evidence.outcome.fix.points[rows]
+        robust_before = problem.best.robust.clone()
+        try:
+            with Model.without_gradients():
+                landscape = self._landscape(problem, queries, misleading)
+                confirming_queries = len(rows) * problem.draws
+                queries -= problem.model.queries + confirming_queries
+                attacked = play_rounds(
+                    landscape, queries, misleading=misleading, one_cycle=not is_last
+                )
+                robust = problem.make_judge().confirm_gains(problem.best, start, robust_before)
+        finally:
+            self._schedule.spend(problem.model.queries)
+        broken = (robust < robust_before).cpu()
+        points = problem.best.points
+        return Countered(rows[attacked], points[attacked], robust[attacked], broken[attacked])
 
-def _opened(landscape: Landscape, rows: Tensor, allowance: int) -> Landscape:
-    """The strongest way into the model, by as long a trial as so many queries allow."""
-    others, draws = openings.candidates(landscape, rows), landscape.surrogate.problem.draws
-    steps = allowance // ((len(others) + 1) * len(rows)) - draws - _SURVEY_QUERIES // 2
-    if steps < 1 and landscape.surrogate.changes and landscape.has_gradients:
-        return landscape
-    return openings.strongest(landscape, others, rows, min(max(steps, 0), TRIAL_STEPS), 1)[0]
+    def _landscape(self, problem: Problem, queries: int, misleading: bool) -> Landscape:
+        """Return the surrogate to attack. Choosing it may take half of the queries, once."""
+        if self._chosen:
+            return self._chosen.on(problem)
+        rows = problem.unbroken[:_SURVEYED_SAMPLES]
+        choice = choose_surrogates(
+            problem, rows, Effort.LOW, queries=queries // 2, misleading=misleading
+        )
+        self._chosen = _ChosenSurrogate.of(choice.best)
+        if choice.best.surrogate.inline:
+            self.obstacles = obstacles_in(problem)
+        return choice.best
 
 
 def _margins(evidence: Evidence) -> np.ndarray:
-    """How far each sample is from breaking. A minimum-norm attack's failures say nothing of it."""
-    outcome = evidence.outcome
-    return outcome.clean_margin if evidence.recording.call.threat.minimal else outcome.margin
+    """Return how far each sample is from breaking."""
+    if evidence.recording.call.threat.minimal:  # A minimum-norm attack's failures do not show it.
+        return evidence.outcome.clean_margin
+    return evidence.outcome.margin
 
 
 def _problem(evidence: Evidence, threat: Threat, rows: Tensor) -> Problem:
-    """These rows of the call, on the model that decides success, from the call's best points."""
-    outcome, judge = evidence.outcome, evidence.target or evidence.recording.call.model
-    model = judge.differentiable().apart()
-    model.noise = judge.noise
-    problem = Problem(model, threat.select(rows), evidence.recording.goal.select(rows), 0)
+    """Return these rows of the call, on the model that decides success, at their best points."""
+    outcome = evidence.outcome
+    deciding_model = evidence.target or evidence.recording.call.model
+    model = deciding_model.differentiable().apart()
+    model.noise = deciding_model.noise
+    problem = Problem(model, threat.select(rows), evidence.recording.goal.select(rows), seed=0)
     points = problem.threat.rounded(problem.threat.project(outcome.fix.points[rows]))
-    rank, predicted = beside(_margins(evidence), points)[rows], outcome.fix.predicted[rows]
+    rank = beside(_margins(evidence), points)[rows].nan_to_num(math.inf)
     robust = beside(1 - outcome.broken_at_best, points)[rows]
-    problem.best = BestPoints(points, rank.nan_to_num(math.inf), predicted, robust)
+    problem.best = BestPoints(points, rank, outcome.fix.predicted[rows], robust)
     problem.random = evidence.random
     return problem
-
-
-def _confirmed(problem: Problem, start: Tensor, before: Tensor) -> Tensor:
-    """`before`, less each gain that holds on passes that played no part in finding it; (rows,)."""
-    robust, after = before.clone(), problem.best.robust
-    if len(rows := (before - after >= CLEAR_GAIN).nonzero()[:, 0]):
-        if problem.random:  # the user's point was chosen for its low margin, so it is drawn again
-            gain = problem.verify(rows, start[rows]).robust - after[rows]
-        else:
-            scores = problem.model_of(rows).scores(problem.best.points[rows])
-            rank = problem.goal.select(rows).rank(scores)
-            gain = is_safe_success(rank, scores, problem.model.noise).to(robust)
-        robust[rows] = (before[rows] - gain * (gain >= CLEAR_GAIN)).clamp(min=0)
-    return robust

@@ -1,78 +1,122 @@
-"""When the counter-attack spends an evaluation's budget, and on which survivors."""
+"""Decides when the counter-attack spends an evaluation's budget, and on which survivors.
+
+An evaluation arrives batch by batch, and nothing tells which batch is the last. So the budget is
+released in instalments as survivors come, and never all of it. Most of it goes to the survivors
+with the lowest margins, which are the likeliest to break. A few farther ones are attacked too, so
+that the report can estimate how many of the rest would break. A query is one row through the model.
+"""
 
 import numpy as np
 
 from ..budget import Budget
 
-# Nothing tells which batch is the last, so the budget is released as survivors come: half of it
-# by this many, and never all. The first call gets enough rows for a sample on any model.
-_HALF_SPENT_AT, _FIRST_ROWS, _ROWS_PER_SURVIVOR = 25, 300, 150
-# Only this share of it goes to calls with no success of ours and no near miss, whose margin is
-# below that share of a typical input's.
-_UNPROMISING, _NEAR_MISS = 0.6, 0.15
-_MISSES, _LEAST_MISSES = 1 / 3, 10  # we stop once this share of the survivors has resisted us
-# In small batches a row takes three times as long as the attack's. So we use only this share of a
-# budget beyond its floor, and wait for an instalment of that share of what has been spent.
-_ABOVE_FLOOR, _LARGE_INSTALMENT = 0.25, 0.5
-_SMALL_INSTALMENT = 0.05  # within the floor
-_SPREAD = 4  # one in so many attacked samples represents the farther ones
-# An epoch must show how far its accuracy fell. While none of so many has resisted, we sample all
-# survivors, by steps of the golden ratio so that small batches are covered evenly too.
-_ALL_BROKEN, _GOLDEN = 3, 0.618
+_HALF_RELEASED_AT = 25  # survivors
+_FIRST_QUERIES = 300  # The first call gets these, which are enough for a sample on any model.
+_QUERIES_PER_SURVIVOR = 150  # at most, in one call
+
+# A call is promising if we break a sample in it, or if it has a near miss: a margin below this
+# share of a typical input's. Other calls can draw on only a share of the budget.
+_NEAR_MISS = 0.15
+_UNPROMISING_SHARE = 0.6
+
+# We stop once this share of the survivors has resisted us, and at least so many.
+_RESISTING_SHARE = 1 / 3
+_LEAST_RESISTING = 10
+
+# In small batches a query takes three times as long as the attack's. So we use only this share of
+# a budget beyond its floor, and wait for an instalment that is a share of what has been spent.
+_USED_ABOVE_FLOOR = 0.25
+_LARGE_INSTALMENT = 0.5
+_SMALL_INSTALMENT = 0.05  # if the budget is no more than its floor
+
+_ONE_FAR_SAMPLE_IN = 4
+
+# An epoch of a training run must show how far its accuracy fell. Once we have attacked so many and
+# none has resisted, we sample all survivors. Steps of the golden ratio cover small batches evenly.
+_ALL_BROKEN = 3
+_GOLDEN_RATIO = 0.618
 
 
 class Schedule:
+    """What one evaluation's counter-attack has spent and seen so far."""
+
     def __init__(self, budget: Budget) -> None:
-        self._budget, self._spent, self._attacked, self._missed = budget, 0, 0, 0
-        self._margins: list[float] = []  # of all survivors so far
-        self._call_ends_at, self._is_promising = 0, False
+        self._budget = budget
+        self._spent = 0
+        self._attacked = 0
+        self._resisted = 0
+        self._seen_margins: list[float] = []  # of all survivors so far
+        self._call_ends_at = 0
+        self._is_promising = False
 
     def begin_call(self, margins: np.ndarray, clean_margins: np.ndarray) -> None:
-        """From the margins of its survivors, and those of all its clean inputs."""
-        self._margins += margins.tolist()
-        self._call_ends_at = self._spent + max(_FIRST_ROWS, _ROWS_PER_SURVIVOR * len(margins))
-        typical = np.sort(np.abs(clean_margins))[(len(clean_margins) - 1) // 2]
-        self._is_promising = not (margins > _NEAR_MISS * typical).all()
+        """Take the margins of a new call's survivors, and those of all its clean inputs."""
+        self._seen_margins += margins.tolist()
+        self._call_ends_at = self._spent + max(_FIRST_QUERIES, _QUERIES_PER_SURVIVOR * len(margins))
+        typical_margin = np.sort(np.abs(clean_margins))[(len(clean_margins) - 1) // 2]
+        self._is_promising = not (margins > _NEAR_MISS * typical_margin).all()
 
     @property
-    def rows(self) -> int:
-        """How many may be sent now."""
-        budget, seen, floor = self._budget, len(self._margins), self._budget.floor
-        unused = (1 - _ABOVE_FLOOR) * (budget.limit - floor)
-        whole = (budget.left + self._spent - unused) * (1 if self._is_promising else _UNPROMISING)
-        released = int(whole * seen / (seen + _HALF_SPENT_AT)) - self._spent
+    def available_queries(self) -> int:
+        """How many queries may be made now."""
+        budget = self._budget
+        unused = (1 - _USED_ABOVE_FLOOR) * (budget.limit - budget.floor)
+        total = budget.left + self._spent - unused
+        if not self._is_promising:
+            total *= _UNPROMISING_SHARE
+        survivors = len(self._seen_margins)
+        released = int(total * survivors / (survivors + _HALF_RELEASED_AT)) - self._spent
         if not self._spent:
-            released = max(released, min(_FIRST_ROWS, budget.left))
-        share = _LARGE_INSTALMENT if budget.limit > floor else _SMALL_INSTALMENT
-        if released < min(floor, share * self._spent):
+            released = max(released, min(_FIRST_QUERIES, budget.left))
+        instalment = _LARGE_INSTALMENT if budget.limit > budget.floor else _SMALL_INSTALMENT
+        if released < min(budget.floor, instalment * self._spent):
             return 0
         return min(released, self._call_ends_at - self._spent)
 
-    def choose(self, margins: np.ndarray, affordable: int, evenly: bool) -> np.ndarray:
-        """Flags among a call's sorted margins: the closest, and others at ever wider gaps."""
-        chosen, done, seen = np.zeros(len(margins), bool), self._attacked, self._margins
-        count = min(affordable, max(_LEAST_MISSES, int(_MISSES * len(seen))) - self._missed)
-        if count < 1 or not len(margins):
-            return chosen
-        if evenly:
-            chosen[((np.arange(count) + 0.5) * len(margins) / count).astype(int)] = True
-            return chosen
-        if self._budget.is_shared and done >= _ALL_BROKEN and not self._missed:
-            chosen[(np.arange(done, done + count) * _GOLDEN % 1 * len(margins)).astype(int)] = True
-            return chosen
-        spread = (done + count) // _SPREAD - done // _SPREAD
-        seen.sort()  # a batch with no close miss leaves its rows to a later one
-        close = min(count - spread, int((margins <= seen[min(done + count, len(seen)) - 1]).sum()))
-        steps = np.arange(spread := min(spread, len(margins) - close))
-        places = (close + 1) * (len(margins) / (close + 1)) ** ((steps + 1) / (spread + 0.5))
-        chosen[:close] = chosen[np.maximum(places.astype(int) - 1, close + steps)] = True
-        return chosen
+    def choose(self, margins: np.ndarray, affordable: int, *, evenly: bool) -> np.ndarray:
+        """Flag the survivors to attack next, given their margins in ascending order.
 
-    def spend(self, rows: int) -> None:
-        self._spent += rows
-        self._budget.spent += rows
+        With `evenly`, the closest ones get no preference.
+        """
+        is_chosen = np.zeros(len(margins), bool)
+        may_resist = max(_LEAST_RESISTING, int(_RESISTING_SHARE * len(self._seen_margins)))
+        count = min(affordable, may_resist - self._resisted)
+        if count < 1 or not len(margins):
+            return is_chosen
+        if evenly:
+            positions = (np.arange(count) + 0.5) * len(margins) / count
+        elif self._budget.is_shared and self._attacked >= _ALL_BROKEN and not self._resisted:
+            numbers = np.arange(self._attacked, self._attacked + count)
+            positions = numbers * _GOLDEN_RATIO % 1 * len(margins)
+        else:
+            positions = self._closest_and_some_farther(margins, count)
+        is_chosen[positions.astype(int)] = True
+        return is_chosen
+
+    def _closest_and_some_farther(self, margins: np.ndarray, count: int) -> np.ndarray:
+        """Return the positions of the lowest margins, and of others at ever wider gaps."""
+        attacked_after = self._attacked + count
+        far_count = attacked_after // _ONE_FAR_SAMPLE_IN - self._attacked // _ONE_FAR_SAMPLE_IN
+        # A margin is close only beside those of all batches so far. So a batch with no near miss
+        # leaves its queries to a later one.
+        self._seen_margins.sort()
+        highest_close = self._seen_margins[min(attacked_after, len(self._seen_margins)) - 1]
+        close_count = min(count - far_count, int((margins <= highest_close).sum()))
+        far_count = min(far_count, len(margins) - close_count)
+        numbers = np.arange(far_count)
+        exponents = (numbers + 1) / (far_count + 0.5)
+        geometric = (close_count + 1) * (len(margins) / (close_count + 1)) ** exponents
+        far_positions = np.maximum(geometric.astype(int) - 1, close_count + numbers)
+        return np.concatenate([np.arange(close_count), far_positions])
+
+    def spend(self, queries: int) -> None:
+        """Charge queries to the counter-attack and to the evaluation's budget."""
+        self._spent += queries
+        self._budget.spent += queries
 
     def count(self, attacked: int, broken: int) -> None:
+        """Note how many samples were attacked, and how many of those broke."""
         self._attacked += attacked
-        self._missed += attacked - broken
-        self._is_promising |= broken > 0
+        self._resisted += attacked - broken
+        if broken:
+            self._is_promising = True

@@ -1,0 +1,204 @@
+"""Chooses the surrogates that our attacks follow. It alone knows every way to a useful gradient.
+
+The ways are tried in this order, cheapest first:
+
+1. The model's own gradient.
+2. BPDA around each layer that gives no gradient, by the identity or by finite differences, and the
+   logits from before any squash (`by_layers.py`).
+3. The identity's gradient for each class of layer in turn, if the gradient is missing or misleads.
+4. BPDA by a small network that has learned to imitate the layer (`learned.py`).
+5. Leaving layers out, such as dropout at test time.
+6. For a defence that is written inline, tracing its operations, or attacking the networks inside it
+   (`inline.py`). Each step then costs a further pass through the model.
+
+Ways 2 to 5 build on one another, and give one surrogate with changed layers. Way 6 gives several
+more. Short descents on a few samples rank them all (`trials.py`). A wrong choice only weakens an
+attack, since each adversarial example is verified on the untouched model.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import partial
+
+from torch import Tensor
+
+from ..layer_analysis import LayerCall, layer_calls
+from ..problem import Batch, Problem
+from ..surrogate import Change, Surrogate
+from . import by_layers, inline, learned, trials
+from .landscape import Landscape, has_gradients, landscape_on, measure_landscape, with_softening
+
+_KEPT_LANDSCAPES = 3
+_REVERSAL_SAMPLES = 3  # on which we look for a reversed gradient
+_MEASURING_QUERIES = 5  # for each sample and surrogate, beside its trial
+_REFINING_SHARE = 2 / 3  # of the queries that are left; the rest is kept for the final ranking
+
+
+class Effort(Enum):
+    """How much work the chooser may put in, apart from its limit on model queries."""
+
+    LOW = auto()
+    """Keep the model's own gradient unless it is suspect, train nothing, and return one surrogate.
+
+    This suits the counter-attack, which runs inside the user's program.
+    """
+
+    MEDIUM = auto()
+    """Look beyond a gradient that seems sound, and learn BPDA where the identity is poor."""
+
+    HIGH = auto()
+    """Also train a substitute for every layer without a gradient, and try leaving layers out."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The chosen surrogates, each with what we measured of it.
+
+    `landscapes` has the strongest first. A short trial can rank them wrongly, so the runners-up
+    deserve some queries too. Either all have gradients, or there is only one.
+
+    `by_layers` is the best surrogate that only changes whole layers, whether or not it was chosen.
+    `is_hindered` says whether anything seems to stop or bend the model's own gradient.
+    """
+
+    landscapes: list[Landscape]
+    by_layers: Landscape
+    is_hindered: bool
+
+    @property
+    def best(self) -> Landscape:
+        return self.landscapes[0]
+
+
+def choose_surrogates(
+    problem: Problem,
+    rows: Tensor,
+    effort: Effort,
+    *,
+    queries: float = math.inf,
+    misleading: bool = False,
+    known_changes: Sequence[Change] = (),
+) -> Choice:
+    """Return the best surrogates for the problem's model, as judged on these `rows`.
+
+    Trials are shortened or left out to keep within `queries` in all. A few queries for each row go
+    into measurements in any case. `misleading` says that an attack has already failed on the
+    model's own gradient. `known_changes` are those of an earlier choice, which this one builds on.
+    """
+    return _Chooser(problem, rows, effort, queries, misleading, known_changes).choose()
+
+
+class _Chooser:
+    def __init__(
+        self,
+        problem: Problem,
+        rows: Tensor,
+        effort: Effort,
+        queries: float,
+        misleading: bool,
+        known_changes: Sequence[Change],
+    ) -> None:
+        self._problem = problem
+        self._rows = rows
+        self._effort = effort
+        self._misleading = misleading
+        self._known_changes = known_changes
+        self._queries = queries
+        self._last_query = problem.model.queries + queries
+        # On a random model, each result is judged on many draws, which a low effort cannot afford.
+        self._skips_extras = effort is Effort.LOW and problem.random
+
+    @property
+    def _queries_left(self) -> float:
+        return self._last_query - self._problem.model.queries
+
+    def choose(self) -> Choice:
+        if self._effort is Effort.LOW:
+            plain = landscape_on(Surrogate(self._problem), self._rows)
+            if not self._misleading:
+                compared = self._rows[:_REVERSAL_SAMPLES]
+                self._misleading = inline.is_reversed(plain.surrogate, compared)
+            if plain.has_gradients and not self._misleading:
+                return Choice(self._with_softening([plain]), plain, is_hindered=False)
+        layered = self._with_changed_layers()
+        alternatives = self._alternatives_to(layered)
+        ranked = self._ranked(layered, alternatives)
+        is_hindered = bool(alternatives or layered.surrogate.changes or not layered.has_gradients)
+        return Choice(self._with_softening(ranked), layered, is_hindered)
+
+    def _with_changed_layers(self) -> Landscape:
+        """Return what ways 2 to 5 achieve."""
+        rows = self._rows
+        affordable_rows = self._queries / by_layers.IDENTITY_TRIAL_QUERIES
+        if self._skips_extras:
+            affordable_rows = 0
+        if self._effort is Effort.LOW and 1 <= affordable_rows < len(rows):
+            rows = rows[: int(affordable_rows)]
+        tries_identities = affordable_rows >= 2  # A class of layer has to break two more samples.
+        if self._effort is not Effort.LOW:
+            tries_identities = affordable_rows >= len(rows)
+        return self._problem.on_one_batch(partial(self._change_layers, tries_identities), rows)
+
+    def _change_layers(self, tries_identities: bool, batch: Batch) -> Landscape:
+        problem = self._problem
+        calls = layer_calls(problem)
+        surrogate = Surrogate(problem, by_layers.needed_changes(problem, calls, whole_blocks=False))
+        if not has_gradients(surrogate, batch):
+            changes = by_layers.needed_changes(problem, calls, whole_blocks=True)
+            surrogate = Surrogate(problem, changes)
+        if self._known_changes:
+            surrogate = surrogate.with_changes(self._known_changes)
+        is_usable = has_gradients(surrogate, batch)
+        if tries_identities and (self._misleading or not is_usable):
+            surrogate = by_layers.with_best_identities(surrogate, calls, batch, is_usable=is_usable)
+        has_bpda = any(change.kind != "logits" for change in surrogate.changes)
+        is_blocked = has_bpda or not is_usable
+        if self._effort is Effort.HIGH or (self._effort is Effort.MEDIUM and is_blocked):
+            surrogate = self._refined(surrogate, calls, batch)
+        return measure_landscape(surrogate, batch)
+
+    def _refined(self, surrogate: Surrogate, calls: list[LayerCall], batch: Batch) -> Surrogate:
+        """Return the surrogate with the learned substitutes and the removals that improve it."""
+        is_exhaustive = self._effort is Effort.HIGH
+        substitutes = learned.substitutes(surrogate, calls, even_near_identity=is_exhaustive)
+        present = {change.layer: change for change in surrogate.changes}
+        options = []
+        for layer, forms in substitutes.items():
+            options += [[form] for form in forms]
+            if layer not in present:
+                # Until every such layer has some substitute, there is no gradient to judge one by.
+                surrogate = surrogate.with_changes(forms[:1])
+            elif is_exhaustive and present[layer].kind == "secant" and not self._known_changes:
+                # Finite differences call the layer twice for each channel at every step. In a long
+                # search they have to earn that in a trial.
+                surrogate = surrogate.with_changes(forms[:1])
+                options.append([present[layer]])
+        if is_exhaustive:
+            options += by_layers.bypasses(calls)
+        queries = _REFINING_SHARE * self._queries_left
+        return trials.improve_greedily(surrogate, options, batch, queries)
+
+    def _alternatives_to(self, layered: Landscape) -> list[Surrogate]:
+        """Return the same surrogate with no layer left out, if any is, and those of way 6."""
+        if layered.surrogate.faithful:
+            return inline.candidates(layered, self._rows)
+        whole = landscape_on(layered.surrogate.without_removals(), self._rows)
+        alternatives = inline.candidates(whole, self._rows)
+        if whole.has_gradients:
+            alternatives.insert(0, whole.surrogate)
+        return alternatives
+
+    def _ranked(self, layered: Landscape, alternatives: list[Surrogate]) -> list[Landscape]:
+        """Return the strongest landscapes, by as long a trial as the queries allow."""
+        queries_per_descent = self._queries_left / ((len(alternatives) + 1) * len(self._rows))
+        affordable_steps = queries_per_descent - self._problem.draws - _MEASURING_QUERIES
+        steps = int(max(0, min(affordable_steps, trials.STEPS)))
+        count = 1 if self._effort is Effort.LOW else _KEPT_LANDSCAPES
+        return trials.strongest(layered, alternatives, self._rows, steps, count)
+
+    def _with_softening(self, landscapes: list[Landscape]) -> list[Landscape]:
+        if self._skips_extras:
+            return landscapes
+        return [with_softening(landscape) for landscape in landscapes]
