@@ -1,13 +1,13 @@
-"""The command line of the matrix."""
+"""`python -m compat_matrix` runs the chosen pins, records their results and renders the pages."""
 
 import argparse
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from . import environments, render, runner
-from .environments import Unavailable
+from .environments import Pin, Unavailable
+from .runner import Row
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -34,54 +34,73 @@ def _parser() -> argparse.ArgumentParser:
 
 def main() -> int:
     parser = _parser()
-    options, pins = parser.parse_args(), environments.pins()
-    if any("=" not in each for each in options.source):
-        parser.error("--source takes PIN=PATH")
-    sources = dict(each.split("=", 1) for each in options.source)
-    for wanted in [*options.pins, *sources]:
-        if not any(name.startswith(wanted) for name in pins):
-            parser.error(f"there is no pin {wanted!r}: choose from {', '.join(pins)}")
-    chosen = [pins[name] for name in pins if name.startswith(tuple(options.pins) or "")]
-    sources = {name: sources[key] for key in sources for name in pins if name.startswith(key)}
+    options = parser.parse_args()
+    pins = environments.pins()
+
+    def names_beginning(start: str) -> list[str]:
+        names = [name for name in pins if name.startswith(start)]
+        if not names:
+            parser.error(f"there is no pin {start!r}: choose from {', '.join(pins)}")
+        return names
+
+    sources = {}
+    for source in options.source:
+        start, separator, path = source.partition("=")
+        if not separator:
+            parser.error("--source takes PIN=PATH")
+        sources |= dict.fromkeys(names_beginning(start), path)
+    chosen_names = {name for start in options.pins or [""] for name in names_beginning(start)}
+    chosen = [pin for pin in pins.values() if pin.name in chosen_names]
+
+    is_sound = True
     if not options.render:
         import torch
 
-        from . import subject
-
         if options.device == "cuda" and not options.prepare and not torch.cuda.is_available():
             parser.error("--device cuda needs a GPU, and torch sees none")
-        subject.prepare(options.cache)
-
-    def work(pin: environments.Pin) -> Any:
-        try:
-            environments.prepare(pin, options.cache, sources)
-            if not options.prepare:
-                return runner.run(pin, options.cache, options.device, options.only or "all")
-        except (Unavailable, RuntimeError) as error:
-            return error
-        return {}
-
-    sound = True
-    with ThreadPoolExecutor(options.jobs) as pool:
-        chosen = [] if options.render else chosen
-        for pin, result in zip(chosen, pool.map(work, chosen), strict=True):
-            sound &= _tell(pin.name, result)
-            if isinstance(result, dict) and result and not options.only:
-                runner.record(options.device, pin.name, result)
+        is_sound = _run_pins(chosen, sources, options)
     render.write()
-    return 0 if sound else 1
+    return 0 if is_sound else 1
 
 
-def _tell(name: str, result: Any) -> bool:
-    if isinstance(result, Exception):
-        print(f"{name}: not run: {result}", flush=True)
-        return False
-    cells = [item for row in result.values() for item in row["cells"].items()]
+def _run_pins(pins: list[Pin], sources: dict[str, str], options: argparse.Namespace) -> bool:
+    """Run and record the pins, and return whether all were installed and no cell failed."""
+    from . import subject  # imports torch
+
+    subject.prepare(options.cache)
+
+    def run(pin: Pin) -> dict[str, Row]:
+        environments.prepare(pin, options.cache, sources)
+        if options.prepare:
+            return {}
+        return runner.run(pin, options.cache, options.device, options.only or "all")
+
+    is_sound = True
+    with ThreadPoolExecutor(options.jobs) as pool:
+        futures = {pin.name: pool.submit(run, pin) for pin in pins}
+        for name, future in futures.items():
+            try:
+                rows = future.result()
+            except (Unavailable, RuntimeError) as error:
+                print(f"{name}: not run: {error}", flush=True)
+                is_sound = False
+                continue
+            if options.prepare:
+                print(f"{name}: ready", flush=True)
+                continue
+            is_sound &= _show_cells(name, rows)
+            if not options.only:
+                runner.record(options.device, name, rows)
+    return is_sound
+
+
+def _show_cells(name: str, rows: dict[str, Row]) -> bool:
+    """Print the number of a pin's cells and each failed one, and return whether none failed."""
+    cells = [item for row in rows.values() for item in row["cells"].items()]
     failed = [(attack, cell) for attack, cell in cells if cell["status"] == "failed"]
-    print(f"{name}: " + (f"{len(cells)} cells, {len(failed)} failed" if result else "ready"))
+    print(f"{name}: {len(cells)} cells, {len(failed)} failed", flush=True)
     for attack, cell in failed:
-        print(f"  {attack}: {cell}")
-    sys.stdout.flush()
+        print(f"  {attack}: {cell}", flush=True)
     return not failed
 
 

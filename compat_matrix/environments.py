@@ -1,4 +1,7 @@
-"""The pins, and the cached folder that each is installed into."""
+"""Reads the pins from pins.toml, and installs each into a cached folder of its own.
+
+A pin is one set of releases on which the matrix runs every attack.
+"""
 
 import contextlib
 import hashlib
@@ -27,11 +30,19 @@ class Unavailable(Exception):
 @dataclass(frozen=True)
 class Pin:
     name: str
-    libraries: list[str]
-    install: list[str]
-    python: str | None = None
-    digest: str | None = None
-    stand_ins: list[str] = field(default_factory=list)
+    libraries: list[str]  # the packages whose attacks are run
+    install: list[str]  # pip's requirements
+    python: str | None = None  # With a version, the pin gets a whole environment, torch included.
+    digest: str | None = None  # of the first library's files, where no release number names them
+    stand_ins: list[str] = field(default_factory=list)  # modules that are mocked
+
+    @property
+    def repository(self) -> str | None:
+        """The address of the git repository that it is installed from, if it is on no index."""
+        requirement = self.install[0]
+        if not requirement.startswith("git+"):
+            return None
+        return requirement.removeprefix("git+").rpartition("@")[0]
 
 
 def pins() -> dict[str, Pin]:
@@ -44,7 +55,10 @@ def default_cache() -> Path:
 
 
 def prepare(pin: Pin, cache: Path, sources: Mapping[str, str] | None = None) -> Path:
-    """Install the pin unless it is cached. `sources` has its local folder or its interpreter."""
+    """Install the pin unless it is cached, and return its folder.
+
+    `sources` maps a pin's name to a local folder to install it from, or to its interpreter.
+    """
     python = pin.python or "{}.{}".format(*sys.version_info)
     key = hashlib.sha256(repr((pin.install, python)).encode()).hexdigest()[:8]
     folder = cache.resolve() / f"{pin.name}-{key}"
@@ -67,12 +81,14 @@ def prepare(pin: Pin, cache: Path, sources: Mapping[str, str] | None = None) -> 
 
 
 def interpreter(pin: Pin, folder: Path) -> Path:
-    return folder / "bin" / "python" if pin.python else Path(sys.executable)
+    if pin.python:
+        return folder / "bin" / "python"
+    return Path(sys.executable)
 
 
 @contextlib.contextmanager
 def checkout(before: Sequence[Path] = (), after: Sequence[Path] = ()) -> Iterator[dict[str, str]]:
-    """Variables for a process on one thread that imports this checkout, installed or not.
+    """Yield the variables for a process on one thread that imports this checkout, installed or not.
 
     Other packages are sought in the folders `before` and `after` it.
     """

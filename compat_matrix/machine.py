@@ -1,4 +1,7 @@
-"""What a run is made on. `python -m compat_matrix.machine DEVICE FILE` writes it as JSON."""
+"""Describes the hardware and the versions that a run is made on.
+
+`python -m compat_matrix.machine DEVICE FILE` writes the description as JSON.
+"""
 
 import json
 import platform
@@ -7,15 +10,29 @@ from pathlib import Path
 from typing import Any
 
 
+def installed_version(package_name: str) -> str | None:
+    """Return an attack library's version without importing it, or None if it is not installed."""
+    from ioaf_adapters.adapters.registry import integrations  # needs rich and wrapt
+
+    for integration in integrations().values():
+        for package in integration.packages:
+            if package.name == package_name and package.installed():
+                return package.version() or "unknown"
+    return None
+
+
 def hardware(device: str) -> str:
+    """Return the name of the GPU or of the processor."""
     import torch
 
     if device != "cpu":
         return torch.cuda.get_device_name(device)
     description = Path("/proc/cpuinfo")
-    lines = description.read_text().splitlines() if description.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return names[0] if names else platform.machine()
+    if description.exists():
+        for line in description.read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()
 
 
 def describe(device: str) -> dict[str, Any]:

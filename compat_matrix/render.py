@@ -1,4 +1,8 @@
-"""All that is derived from the recorded results: the tables, and the list of tested releases."""
+"""Writes the files that are derived from the matrix's recorded results.
+
+They are the matrix's page, the list of tested releases that `ioaf doctor` quotes, and the section
+of docs/hardware.md on the last GPU run. A test fails if one of them is out of date.
+"""
 
 import json
 from collections import Counter
@@ -8,10 +12,11 @@ from typing import Any
 
 from .environments import HERE, ROOT, pins
 from .gpu import manual, record
-from .runner import Results, recorded
+from .runner import Results, Row, recorded
 from .tables import table
 
 _STATUSES = ("passed", "failed", "broken upstream", "not applicable")
+_SETTING = "{version} on Python {python}, torch {torch}, NumPy {numpy}, {hardware}."
 
 _INTRODUCTION = """\
 # Compatibility matrix
@@ -22,7 +27,9 @@ Rendered from `results/` by `python -m compat_matrix`; do not edit it.
 
 
 def documents() -> dict[Path, str]:
-    cpu, cuda = recorded("cpu"), recorded("cuda")
+    """Return the text that each derived file should have."""
+    cpu = recorded("cpu")
+    cuda = recorded("cuda")
     tested = ROOT / "ioaf_adapters" / "adapters" / "tested.json"
     return {
         HERE / "README.md": "\n".join([_INTRODUCTION, *_summary(cpu, cuda), *_details(cpu, cuda)]),
@@ -32,78 +39,98 @@ def documents() -> dict[Path, str]:
 
 
 def write() -> None:
+    """Bring every derived file up to date."""
     for path, text in documents().items():
         path.write_text(text)
 
 
-def _rows() -> list[tuple[str, str]]:
+def _pinned_packages() -> list[tuple[str, str]]:
+    """Return the name of the pin and of the package, for each row of the matrix."""
     return [(name, package) for name, pin in pins().items() for package in pin.libraries]
 
 
-def _counts(row: dict[str, Any]) -> dict[str, int]:
-    """Its cells by status. A slice also says how many it left out."""
-    counts = Counter(cell["status"] for cell in row["cells"].values())
+def _counts(row: Row) -> dict[str, int]:
+    """Count a row's cells by status. The attacks that a slice left out count as "not run"."""
+    statuses = Counter(cell["status"] for cell in row["cells"].values())
+    counts = {status: statuses[status] for status in _STATUSES}
     left_out = len(row["inventory"]) - len(row["cells"])
-    return {each: counts[each] for each in _STATUSES} | ({"not run": left_out} if left_out else {})
+    if left_out:
+        counts["not run"] = left_out
+    return counts
 
 
-def _releases(devices: dict[str, Results]) -> dict[str, Any]:
+def _releases(results_by_device: dict[str, Results]) -> dict[str, Any]:
+    """Return the counts by package, version and device. A release's first pin gives them."""
     releases: dict[str, Any] = {}
-    for device, results in devices.items():
-        for name, package in _rows():
-            if row := results.get(name, {}).get(package):
+    for device, results in results_by_device.items():
+        for name, package in _pinned_packages():
+            row = results.get(name, {}).get(package)
+            if row:
                 release = releases.setdefault(package, {}).setdefault(row["version"], {})
                 release.setdefault(device, _counts(row))
     return releases
 
 
+def _pin_counts(results: Results, name: str) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for row in results.get(name, {}).values():
+        counts += Counter(_counts(row))
+    return counts
+
+
 def _summary(cpu: Results, cuda: Results) -> Iterator[str]:
+    """Yield the lines of the table that has one row for each pin."""
     lines = []
     for name, pin in pins().items():
-        on_cpu, on_cuda = (
-            sum((Counter(_counts(row)) for row in results.get(name, {}).values()), Counter[str]())
-            for results in (cpu, cuda)
-        )
-        cells = [cell for row in cpu.get(name, {}).values() for cell in row["cells"].values()]
         anchor = f"{name}-{pin.libraries[0]}".replace(".", "")
-        lines.append(
-            [
-                f"[{name}](#{anchor})",
-                *(on_cpu[status] if on_cpu else "not run" for status in _STATUSES),
-                sum(cell.get("lost", [0])[0] > 0 for cell in cells) if on_cpu else "not run",
-                ", ".join(f"{count} {status}" for status, count in on_cuda.items()) or "not run",
-            ]
-        )
+        on_cuda = [f"{count} {status}" for status, count in _pin_counts(cuda, name).items()]
+        link = f"[{name}](#{anchor})"
+        lines.append([link, *_cpu_columns(cpu, name), ", ".join(on_cuda) or "not run"])
     heading = ["pin", "CPU: passed", *_STATUSES[1:], "lose successes unpatched (F3)", "CUDA"]
     yield from table(heading, *lines)
 
 
+def _cpu_columns(cpu: Results, name: str) -> list[object]:
+    counts = _pin_counts(cpu, name)
+    if not counts:
+        return ["not run"] * (len(_STATUSES) + 1)
+    cells = [cell for row in cpu[name].values() for cell in row["cells"].values()]
+    losing_attacks = sum(cell.get("lost", [0])[0] > 0 for cell in cells)
+    return [*(counts[status] for status in _STATUSES), losing_attacks]
+
+
 def _details(cpu: Results, cuda: Results) -> Iterator[str]:
-    for name, package in _rows():
+    """Yield a section for each pinned package, with one line for each of its attacks."""
+    for name, package in _pinned_packages():
         yield f"## {name}: {package}\n"
         rows = {"CPU": cpu.get(name, {}).get(package), "CUDA": cuda.get(name, {}).get(package)}
+        attacks: list[str] = []
         for device, row in rows.items():
-            setting = "{version} on Python {python}, torch {torch}, NumPy {numpy}, {hardware}."
-            yield f"{device}: {setting.format(**row) if row else 'not run.'}"
+            if row:
+                yield f"{device}: {_SETTING.format(**row)}"
+                attacks += row["inventory"]
+            else:
+                yield f"{device}: not run."
         yield ""
-        attacks = dict.fromkeys(each for row in rows.values() if row for each in row["inventory"])
-        lines = []
-        for attack in attacks:
-            cells = [row["cells"].get(attack) if row else None for row in rows.values()]
-            statuses = [cell["status"] if cell else "not run" for cell in cells]
-            lines.append([attack, *statuses, *_particulars(cells[0] or cells[1] or {})])
+        lines = [_attack_line(attack, list(rows.values())) for attack in dict.fromkeys(attacks)]
         heading = ["intercepted", "identical", "indicators", "best point", "F3", "notes"]
         if lines:
             yield from table(["attack", *rows, *heading], *lines)
 
 
-def _particulars(cell: dict[str, Any]) -> list[str]:
+def _attack_line(attack: str, rows: list[Row | None]) -> list[str]:
+    """Return the attack's status on each device, and the checks of the first that ran it."""
+    cells = [row["cells"].get(attack, {}) if row else {} for row in rows]
+    statuses = [cell.get("status", "not run") for cell in cells]
+    cell: dict[str, Any] = next(filter(None, cells), {})
     words = {True: "yes", False: "**no**", None: ""}
     return [
+        attack,
+        *statuses,
         words[cell.get("intercepted")],
         words[cell.get("identical")],
         " ".join(cell.get("available", ())),
         words[cell.get("best_point")],
-        "{}/{}".format(*cell["lost"]) if "lost" in cell else "",
+        "/".join(map(str, cell.get("lost", ()))),
         "; ".join(filter(None, [*cell.get("findings", ()), cell.get("note")])),
     ]

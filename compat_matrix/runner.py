@@ -1,4 +1,8 @@
-"""Runs pins in their own processes, and keeps the recorded results."""
+"""Runs the cells of a pin in processes of their own, and keeps the recorded results.
+
+A pin is one set of installed releases. Each of its libraries gives one row, which holds the
+versions, the names of all attacks (`inventory`) and a cell for each attack that was run.
+"""
 
 import json
 import subprocess
@@ -10,7 +14,8 @@ from typing import Any
 from . import environments
 from .environments import HERE, Pin
 
-Results = dict[str, dict[str, dict[str, Any]]]  # pin, then library
+Row = dict[str, Any]
+Results = dict[str, dict[str, Row]]  # by pin, and then by library
 
 RESULTS = HERE / "results"
 
@@ -18,20 +23,24 @@ RESULTS = HERE / "results"
 def worker(
     package: str, cache: Path, device: str, only: str, output: Path, stand_ins: Sequence[str] = ()
 ) -> list[str]:
-    """An interpreter's arguments for running one library's cells."""
+    """Return an interpreter's arguments for running one library's cells."""
     arguments = [package, cache.resolve(), device, only, output, *stand_ins]
     return ["-m", "compat_matrix.worker", *map(str, arguments)]
 
 
 def run(
     pin: Pin, cache: Path, device: str, only: str, sources: Mapping[str, str] | None = None
-) -> dict[str, dict[str, Any]]:
-    """`only` is "all", "quick" or one attack's name."""
+) -> dict[str, Row]:
+    """Install the pin if need be, and return the row of each of its libraries.
+
+    `only` is "all", "quick" or one attack's name. `sources` is as in `environments.prepare`.
+    """
     from . import subject  # imports torch
 
     folder = environments.prepare(pin, cache, sources)
     subject.prepare(cache)
-    python, packages = str(environments.interpreter(pin, folder)), [] if pin.python else [folder]
+    python = str(environments.interpreter(pin, folder))
+    packages = [] if pin.python else [folder]
     results = {}
     for package in pin.libraries:
         with tempfile.TemporaryDirectory() as scratch, environments.checkout(packages) as env:
@@ -45,18 +54,22 @@ def run(
 
 
 def recorded(device: str) -> Results:
+    """Return the committed results for "cpu" or "cuda"."""
     path = RESULTS / f"{device}.json"
-    return json.loads(path.read_text()) if path.exists() else {}
+    if not path.exists():
+        return {}
+    return json.loads(path.read_text())
 
 
-def record(device: str, name: str, libraries: dict[str, dict[str, Any]]) -> None:
+def record(device: str, name: str, libraries: dict[str, Row]) -> None:
+    """Replace the recorded rows of the pin with this name."""
     results = recorded(device) | {name: libraries}
     ordered = {pin: results[pin] for pin in environments.pins() if pin in results}
     (RESULTS / f"{device}.json").write_text(as_json(ordered, depth=4))
 
 
 def as_json(document: Any, depth: int) -> str:
-    """One line for each value at that depth, so that a diff shows which cells or tests changed."""
+    """Return JSON with a line for each value at that depth, so that a diff shows what changed."""
 
     def text(value: Any, level: int) -> str:
         if not isinstance(value, dict) or level == depth:

@@ -1,5 +1,6 @@
-"""What the cells attack: a small k-WTA network on MNIST, where attacks do lose successes.
+"""The model that every cell attacks: a small k-winners-take-all network on MNIST.
 
+Its loss is rough, so attacks do pass through successes that they then fail to return.
 The digits are shrunk and given three channels, which some attacks insist on.
 """
 
@@ -35,7 +36,7 @@ def _digits(split: str) -> tuple[Tensor, Tensor]:
 
 
 def prepare(cache: Path) -> Path:
-    """Train it once, so that no pin's environment needs the data set."""
+    """Train the model once and return its file, so that no pin's environment needs the data."""
     path = cache.resolve() / "subject.npz"
     if not path.exists():
         with torch.random.fork_rng(devices=[]):
@@ -54,7 +55,8 @@ def prepare(cache: Path) -> Path:
 def load(path: Path, device: str) -> tuple[nn.Module, Tensor, Tensor]:
     with np.load(path) as file:
         arrays = {key: torch.from_numpy(file[key]) for key in file}
-    x, y = arrays.pop("x"), arrays.pop("y")
+    x = arrays.pop("x")
+    y = arrays.pop("y")
     network = _network()
     network.load_state_dict(arrays)
     return network.eval().to(device), x.to(device), y.to(device)

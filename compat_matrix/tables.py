@@ -1,10 +1,16 @@
-"""Markdown tables."""
+"""Sets the Markdown tables of the matrix's pages."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 
-def table(*rows: Iterable[object]) -> Iterator[str]:
-    heading, *body = (["" if each is None else str(each) for each in row] for row in rows)
-    for cells in (heading, ["---"] * len(heading), *body):
-        yield "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+def table(heading: Sequence[object], *rows: Iterable[object]) -> Iterator[str]:
+    """Yield the table's lines, and an empty line after them."""
+    for row in (heading, ["---"] * len(heading), *rows):
+        yield "| " + " | ".join(map(_cell_text, row)) + " |"
     yield ""
+
+
+def _cell_text(value: object) -> str:
+    if value is None:
+        return ""
+    return str(value).replace("|", "\\|")

@@ -10,15 +10,13 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from .machine import hardware
+from .machine import hardware, installed_version
 
 
 def run(package: str, cache: Path, device: str, only: str) -> Iterator[dict[str, Any]]:
-    """The library's row: before the first cell, and after each."""
+    """Yield the library's row before the first cell and after each, so that a kill loses none."""
     import numpy
     import torch
-
-    from ioaf_adapters.adapters.registry import integrations
 
     from . import catalogue, cell, subject
 
@@ -30,10 +28,9 @@ def run(package: str, cache: Path, device: str, only: str) -> Iterator[dict[str,
         for name, entry in entries.items()
         if only in ("all", name) or (only == "quick" and name in catalogue.QUICK)
     }
-    packages = {each.name: each for library in integrations().values() for each in library.packages}
     cells: dict[str, cell.Cell] = {}
     row = {
-        "version": packages[package].version(),
+        "version": installed_version(package),
         "python": platform.python_version(),
         "torch": torch.__version__,
         "numpy": numpy.__version__,

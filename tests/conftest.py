@@ -18,8 +18,7 @@ pytest_plugins = ["pytester"]
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the models run: cpu or cuda")
-    parser.addoption("--every-attack", action="store_true", help="of the large libraries too")
-    parser.addoption("--exhaustive", action="store_true", help="run the tests with that mark too")
+    parser.addoption("--costly", action="store_true", help="also run the tests with that mark")
 
 
 def pytest_configure(config):
@@ -42,9 +41,10 @@ def pytest_unconfigure():
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--exhaustive"):
-        config.hook.pytest_deselected(items=[it for it in items if "exhaustive" in it.keywords])
-        items[:] = [item for item in items if "exhaustive" not in item.keywords]
+    if not config.getoption("--costly"):
+        costly = [item for item in items if item.get_closest_marker("costly")]
+        config.hook.pytest_deselected(items=costly)
+        items[:] = [item for item in items if not item.get_closest_marker("costly")]
     for item in items:
         if "device" in item.fixturenames:
             item.add_marker("device")

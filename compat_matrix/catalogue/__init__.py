@@ -1,4 +1,8 @@
-"""How to run each attack of each library briefly. The attacks are read off the library itself."""
+"""Says how to run each attack of each library briefly, with one module for each library.
+
+A module's `inventory` lists the attacks from the installed library, so a new one gets a cell by
+itself.
+"""
 
 import importlib
 import inspect
@@ -23,25 +27,25 @@ QUICK = {
 
 @dataclass(frozen=True)
 class Entry:
-    """`unmeasurable` indicators are expected to say so. `in_order`: it keeps its batch whole.
+    """One attack, and what the cell that tests it must know."""
 
-    A `targeted` attack is given targets for labels, and a `binary` one a model that thresholds.
-    """
-
-    run: Callable[[nn.Module, Tensor, Tensor], Any]
+    run: Callable[[nn.Module, Tensor, Tensor], Any]  # from a model, inputs and labels to points
     samples: int = 48
-    unmeasurable: frozenset[str] = frozenset()
-    in_order: bool = False
-    targeted: bool = False
-    binary: bool = False
+    unmeasurable: frozenset[str] = frozenset()  # the indicators that may go unmeasured
+    in_order: bool = False  # Its queries keep the batch whole, so row i belongs to sample i.
+    targeted: bool = False  # It is given targets in the place of labels.
+    binary: bool = False  # It is given a model that thresholds its inputs.
 
 
 def accepted(function: Any, values: Mapping[str, Any]) -> dict[str, Any]:
-    """The values that the function has parameters for."""
-    parameters = inspect.signature(function if inspect.isfunction(function) else function.__init__)
-    return {name: value for name, value in values.items() if name in parameters.parameters}
+    """Return the values that a function, or a class's constructor, has parameters for."""
+    if not inspect.isfunction(function):
+        function = function.__init__
+    parameters = inspect.signature(function).parameters
+    return {name: value for name, value in values.items() if name in parameters}
 
 
 def inventory(package: str) -> dict[str, Entry]:
+    """Return every attack of the installed package, by name."""
     module = importlib.import_module(f"{__name__}.{package.removeprefix('py')}")
     return dict(sorted(module.inventory(importlib.import_module(package)).items()))

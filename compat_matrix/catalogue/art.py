@@ -48,11 +48,9 @@ _ON_PROBABILITIES = ("SimBA", "VirtualAdversarialMethod", "ZooAttack", "NewtonFo
 def _run(evasion: ModuleType, kind: type, model: nn.Module, x: Tensor, y: Tensor) -> Any:
     from art.estimators.classification import PyTorchClassifier
 
-    name, inputs, labels = (
-        kind.__name__,
-        x.cpu().numpy(),
-        nn.functional.one_hot(y, 10).float().cpu().numpy(),
-    )
+    name = kind.__name__
+    inputs = x.cpu().numpy()
+    labels = nn.functional.one_hot(y, 10).float().cpu().numpy()
     if why_passed(kind):  # most need estimators that we cannot build; it is enough to be let by
         return object.__new__(kind).generate(inputs, labels)
     if name in _ON_PROBABILITIES:
@@ -85,7 +83,7 @@ def inventory(art: ModuleType) -> dict[str, Entry]:
     return {
         name: Entry(
             partial(_run, evasion, kind),
-            3 if name in _SLOW else 48,
+            samples=3 if name in _SLOW else 48,
             targeted=name == "SaliencyMapMethod",
         )
         for name, kind in vars(evasion).items()

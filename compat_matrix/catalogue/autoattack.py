@@ -30,10 +30,10 @@ def _member(kind: type, model: nn.Module, x: Tensor, y: Tensor) -> Any:
 
 def inventory(package: ModuleType) -> dict[str, Entry]:
     entries = {"AutoAttack.run_standard_evaluation": Entry(partial(_ensemble, package))}
-    for found in pkgutil.iter_modules(package.__path__):
-        if "tf" in found.name or found.name.endswith("fab_base") or found.ispkg:
+    for submodule in pkgutil.iter_modules(package.__path__):
+        if "tf" in submodule.name or submodule.name.endswith("fab_base") or submodule.ispkg:
             continue  # TensorFlow's, abstract, or the examples
-        module = importlib.import_module(f"{package.__name__}.{found.name}")
+        module = importlib.import_module(f"{package.__name__}.{submodule.name}")
         for name, kind in vars(module).items():
             if hasattr(kind, "perturb") and kind.__module__ == module.__name__:
                 entries[f"{name}.perturb"] = Entry(partial(_member, kind))

@@ -40,9 +40,9 @@ def inventory(cleverhans: ModuleType) -> dict[str, Entry]:
     entries = {}
     for prefix in ("", "future."):
         folder = Path(cleverhans.__path__[0], prefix.rstrip("."), "torch", "attacks")
-        for found in pkgutil.iter_modules([str(folder)]):
-            module = importlib.import_module(f"cleverhans.{prefix}torch.attacks.{found.name}")
-            slow = found.name in ("hop_skip_jump_attack", "spsa")
-            run = partial(_run, getattr(module, found.name))
-            entries[prefix + found.name] = Entry(run, 6 if slow else 48)
+        for submodule in pkgutil.iter_modules([str(folder)]):
+            module = importlib.import_module(f"cleverhans.{prefix}torch.attacks.{submodule.name}")
+            is_slow = submodule.name in ("hop_skip_jump_attack", "spsa")
+            run = partial(_run, getattr(module, submodule.name))
+            entries[prefix + submodule.name] = Entry(run, samples=6 if is_slow else 48)
     return entries

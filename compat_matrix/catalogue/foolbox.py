@@ -25,13 +25,20 @@ _BRIEF = {
 _SLOW = ("BrendelBethge", "HopSkipJump", "Pointwise", "Boundary")
 
 
+def _is_slow(kind: type) -> bool:
+    return any(family in kind.__name__ for family in _SLOW)
+
+
 def _run(foolbox: ModuleType, kind: type, model: nn.Module, x: Tensor, y: Tensor) -> Any:
-    name, slow = kind.__name__, any(each in kind.__name__ for each in _SLOW)
-    options = _BRIEF | {"distance": foolbox.distances.l2} | ({"steps": 3} if slow else {})
+    name = kind.__name__
+    options = _BRIEF | {"distance": foolbox.distances.l2}
+    if _is_slow(kind):
+        options["steps"] = 3
     attack = kind(**accepted(kind, options))
     wrapped = foolbox.PyTorchModel(model, bounds=(0, 1), device=x.device)
-    criterion, extra = foolbox.criteria.Misclassification(y), {}
-    if slow or name == "BinarizationRefinementAttack":
+    criterion = foolbox.criteria.Misclassification(y)
+    extra = {}
+    if _is_slow(kind) or name == "BinarizationRefinementAttack":
         predicted = getattr(model, "model", model)(x).argmax(1)  # past the observer
         extra["starting_points"] = x[(predicted[None] != y[:, None]).int().argmax(1)]
     if name == "DatasetAttack":
@@ -53,15 +60,19 @@ def inventory(foolbox: ModuleType) -> dict[str, Entry]:
         and issubclass(kind, foolbox.attacks.base.Attack)
         and not inspect.isabstract(kind)
     }
-    unclipped = foolbox.__version__ == "3.0.4"  # where GenAttack queries no point in the box
-    return {
-        kind.__name__: Entry(
-            partial(_run, foolbox, kind),
-            samples=3 if any(each in kind.__name__ for each in _SLOW) else 48,
-            targeted=kind.__name__ == "GenAttack",
-            binary=kind.__name__ == "BinarizationRefinementAttack",
-            in_order=True,
-            unmeasurable=frozenset({"I3"} if kind.__name__ == "GenAttack" and unclipped else ()),
-        )
-        for kind in kinds
-    }
+    return {kind.__name__: _entry(foolbox, kind) for kind in kinds}
+
+
+def _entry(foolbox: ModuleType, kind: type) -> Entry:
+    name = kind.__name__
+    unmeasurable: frozenset[str] = frozenset()
+    if name == "GenAttack" and foolbox.__version__ == "3.0.4":  # It queries no point in the box.
+        unmeasurable = frozenset({"I3"})
+    return Entry(
+        partial(_run, foolbox, kind),
+        samples=3 if _is_slow(kind) else 48,
+        targeted=name == "GenAttack",
+        binary=name == "BinarizationRefinementAttack",
+        in_order=True,
+        unmeasurable=unmeasurable,
+    )

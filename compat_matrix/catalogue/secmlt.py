@@ -30,12 +30,16 @@ _SLOW = ("Boundary", "HopSkipJump")
 _NORMS = {"linf": float("inf"), "l2": 2, "l1": 1}
 
 
+def _is_slow(kind: type) -> bool:
+    return any(family in kind.__name__ for family in _SLOW)
+
+
 def _run(kind: Any, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
     offered = kind.get_perturbation_models()
-    norm = next((each for each in _NORMS if each in offered), "l2")
+    norm = next((name for name in _NORMS if name in offered), "l2")
     eps = EPS[_NORMS[norm]]
     options = _BRIEF | {"perturbation_model": norm, "epsilon": eps, "step_size": eps / 4}
-    if any(each in kind.__name__ for each in _SLOW):
+    if _is_slow(kind):
         options |= {"steps": 3, "num_steps": 3}
     attack = kind(**accepted(kind, options))
     return next(iter(attack(model, DataLoader(TensorDataset(x, y), len(x)))))[0]
@@ -44,16 +48,18 @@ def _run(kind: Any, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
 def inventory(secmlt: ModuleType) -> dict[str, Entry]:
     evasion = importlib.import_module("secmlt.adv.evasion")
     base = importlib.import_module(f"{evasion.__name__}.base_evasion_attack").BaseEvasionAttack
-    for found in pkgutil.walk_packages(evasion.__path__, f"{evasion.__name__}.", lambda _: None):
-        if "advlib" not in found.name or importlib.util.find_spec("adv_lib"):
-            importlib.import_module(found.name)
+    for submodule in pkgutil.walk_packages(
+        evasion.__path__, f"{evasion.__name__}.", lambda _: None
+    ):
+        if "advlib" not in submodule.name or importlib.util.find_spec("adv_lib"):
+            importlib.import_module(submodule.name)
     kinds = [base]
     for kind in kinds:
         kinds += kind.__subclasses__()
     return {
         kind.__name__: Entry(
             partial(_run, kind),
-            samples=3 if any(each in kind.__name__ for each in _SLOW) else 48,
+            samples=3 if _is_slow(kind) else 48,
             in_order="AdvLib" not in kind.__name__,
         )
         for kind in kinds

@@ -51,14 +51,20 @@ def _run(torchattacks: ModuleType, kind: type, model: nn.Module, x: Tensor, y: T
     return attack(x, y)
 
 
+def _entry(torchattacks: ModuleType, name: str, kind: type) -> Entry:
+    run = partial(_run, torchattacks, kind)
+    if name == "Pixle":  # In older releases it takes one image only.
+        return Entry(run, samples=1)
+    if name in _SLOW:
+        return Entry(run, samples=3)
+    if name.startswith("PGDRS"):  # They query only noisy copies of their iterates.
+        return Entry(run, unmeasurable=frozenset({"I3", "I4"}))
+    return Entry(run)
+
+
 def inventory(torchattacks: ModuleType) -> dict[str, Entry]:
     return {
-        name: Entry(
-            partial(_run, torchattacks, kind),
-            1 if name == "Pixle" else 3 if name in _SLOW else 48,  # it once took one image only
-            # They query only noisy copies of their iterates.
-            frozenset({"I3", "I4"} if name.startswith("PGDRS") else ()),
-        )
+        name: _entry(torchattacks, name, kind)
         for name, kind in vars(torchattacks).items()
         if isinstance(kind, type)
         and issubclass(kind, torchattacks.attack.Attack)

@@ -1,4 +1,8 @@
-"""The command line of the GPU run, and its time budget."""
+"""`python -m compat_matrix.gpu` runs the matrix, the benchmarks and the tests on a GPU.
+
+It is made for a machine that is lent for ten minutes and has no network. So each part has a
+deadline, and what is finished is saved after each part. docs/hardware.md has the options.
+"""
 
 import argparse
 import datetime
@@ -17,6 +21,7 @@ from pathlib import Path
 
 from .. import environments, render
 from ..environments import ROOT, Unavailable
+from ..machine import installed_version
 from . import parts, record, wheels
 from .processes import Launcher
 
@@ -108,14 +113,17 @@ def _installed(wheels_folder: Path | None) -> Iterator[list[Path]]:
 def _run(options: argparse.Namespace, packages: list[Path], start: float) -> record.Run:
     scale = options.seconds / DEADLINES["tests"]
     deadlines = {part: start + scale * seconds for part, seconds in DEADLINES.items()}
-    if missing := [_NEEDED[name] for name in _NEEDED if not importlib.util.find_spec(name)]:
+    missing = [_NEEDED[name] for name in _NEEDED if not importlib.util.find_spec(name)]
+    if missing:
         raise Refusal(f"nothing can run without {', '.join(missing)}")
-    versions = {name: _version(name) for name in options.libraries or parts.PACKAGES}
+    libraries = options.libraries or parts.PACKAGES
+    versions = {name: installed_version(parts.PACKAGES[name]) for name in libraries}
     output = options.output.resolve()
     output.mkdir(parents=True, exist_ok=True)
     for earlier in ("run.json", "log.txt"):
         (output / earlier).unlink(missing_ok=True)
-    inherited = [Path(it).resolve() for it in os.getenv("PYTHONPATH", "").split(os.pathsep) if it]
+    search_path = os.getenv("PYTHONPATH", "").split(os.pathsep)
+    inherited = [Path(folder).resolve() for folder in search_path if folder]
     checkout = environments.checkout(after=[*packages, *inherited])
     with tempfile.TemporaryDirectory() as folder, checkout as env:
         launcher = Launcher(env | _OFFLINE, Path(folder), output / "log.txt")
@@ -129,7 +137,8 @@ def _run(options: argparse.Namespace, packages: list[Path], start: float) -> rec
             "seconds": {},
         } | {part: {part: {"status": "cut short"}} for part in record.PARTS}
         print(f"On {run['machine']['hardware']}, with torch {run['machine']['torch']}.")
-        if absent := [parts.PACKAGES[name] for name, version in versions.items() if not version]:
+        absent = [parts.PACKAGES[name] for name, version in versions.items() if not version]
+        if absent:
             print(f"Not installed, so what needs them is not run: {', '.join(absent)}.")
         plan = parts.Plan(
             launcher,
@@ -151,16 +160,6 @@ def _run(options: argparse.Namespace, packages: list[Path], start: float) -> rec
     return run
 
 
-def _version(library: str) -> str | None:
-    """None if it is not installed. This imports no library."""
-    from ioaf_adapters.adapters.registry import integrations  # needs rich and wrapt
-
-    (package,) = (
-        it for it in integrations()[library].packages if it.name == parts.PACKAGES[library]
-    )
-    return (package.version() or "unknown") if package.installed() else None
-
-
 def _commit() -> str | None:
     if not shutil.which("git") or not (ROOT / ".git").exists():
         return None
@@ -174,21 +173,22 @@ def _narrowed(options: argparse.Namespace) -> str:
 
 
 def _machine(launcher: Launcher, device: str, deadline: float) -> dict[str, object]:
-    """Asked in another process: a broken driver can hang the first call to it."""
+    """Describe the machine from another process, since a broken driver can hang its first call."""
     file = launcher.folder / "machine.json"
     (ended,) = launcher.run([["-m", "compat_matrix.machine", device, str(file)]], deadline)
     if ended.code != 0:
-        why = ended.entry().get("note", "torch did not start in time")
+        why = ended.outcome().get("note", "torch did not start in time")
         raise Refusal(f"--device {device} cannot be used: {why}")
     return dict(json.loads(file.read_text()))
 
 
 def _tell(run: record.Run, part: str) -> None:
     print(f"{record.counts(run[part].values())}, in {run['seconds'][part]} s")
-    for name, entry in run[part].items():
-        if entry["status"] == "failed":
-            print(f"  {name}: {entry['note']}")
-    for note in sorted({it["note"] for it in run[part].values() if it["status"] == "not run"}):
+    for name, outcome in run[part].items():
+        if outcome["status"] == "failed":
+            print(f"  {name}: {outcome['note']}")
+    not_run = [outcome for outcome in run[part].values() if outcome["status"] == "not run"]
+    for note in sorted({outcome["note"] for outcome in not_run}):
         print(f"  not run: {note}")
 
 

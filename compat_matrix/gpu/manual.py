@@ -1,9 +1,10 @@
-"""The last section of docs/hardware.md, which says what has run on a GPU."""
+"""Writes the last section of docs/hardware.md, which says what has run on a GPU."""
 
 from collections.abc import Iterator
 
 from ..environments import ROOT
 from ..tables import table
+from .processes import Outcome
 from .record import PARTS, Run, counts
 
 PAGE = ROOT / "docs" / "hardware.md"
@@ -35,22 +36,33 @@ def page(run: Run | None) -> str:
 
 def _section(run: Run | None) -> Iterator[str]:
     yield "<!-- From here on, `python -m compat_matrix --render` writes this page. -->\n"
-    yield from _setting(run) if run else ["**Nothing has run on a real GPU.**\n"]
-    tests = run["tests"] if run else {}
-    rows = [
-        (feature, emulation, counts(tests[it] for it in tests if start and it.startswith(start)))
-        for feature, emulation, start in FEATURES
-    ]
-    yield from table(["feature", "emulated on a CPU by", "tests on real hardware"], *rows)
-    if run and (
-        measured := [row for case in run["speed"].values() for row in case.get("rows", ())]
-    ):
-        columns = list(dict.fromkeys(library for row in measured for library in row["values"]))
-        lines = [
-            [row["name"], row["target"], *(_number(row["values"].get(it)) for it in columns)]
-            for row in measured
-        ]
-        yield from table(["speed on that GPU", "target", *columns], *lines)
+    if run is None:
+        yield "**Nothing has run on a real GPU.**\n"
+        yield from _feature_table({})
+        return
+    yield from _setting(run)
+    yield from _feature_table(run["tests"])
+    yield from _speed_table(run)
+
+
+def _feature_table(tests: dict[str, Outcome]) -> Iterator[str]:
+    lines = []
+    for feature, emulation, prefix in FEATURES:
+        outcomes = [tests[name] for name in tests if prefix and name.startswith(prefix)]
+        lines.append([feature, emulation, counts(outcomes)])
+    yield from table(["feature", "emulated on a CPU by", "tests on real hardware"], *lines)
+
+
+def _speed_table(run: Run) -> Iterator[str]:
+    measured = [row for case in run["speed"].values() for row in case.get("rows", ())]
+    if not measured:
+        return
+    libraries = list(dict.fromkeys(library for row in measured for library in row["values"]))
+    lines = []
+    for row in measured:
+        values = [_number(row["values"].get(library)) for library in libraries]
+        lines.append([row["name"], row["target"], *values])
+    yield from table(["speed on that GPU", "target", *libraries], *lines)
 
 
 def _setting(run: Run) -> Iterator[str]:

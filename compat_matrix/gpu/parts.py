@@ -1,4 +1,7 @@
-"""The three parts of a run. Each gives an entry for each library, benchmark or test."""
+"""The three parts of the GPU run: a slice of the matrix, the speed benchmarks and the tests.
+
+Each part stops at a deadline, and returns an outcome for each library, benchmark or test.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -8,7 +11,7 @@ from typing import Any
 
 from .. import environments, runner
 from ..environments import ROOT
-from .processes import Ended, Entry, Launcher
+from .processes import Ended, Launcher, Outcome
 
 # Each library by its name in the benchmarks, and the package that the tests import for it.
 PACKAGES = {
@@ -32,7 +35,7 @@ BENCHMARKS = {
 
 @dataclass(frozen=True)
 class Plan:
-    """`libraries` says of each chosen one whether it is installed."""
+    """What is to run. `libraries` says of each chosen library whether it is installed."""
 
     launcher: Launcher
     device: str
@@ -46,44 +49,50 @@ class Plan:
         return [library for library, present in self.libraries.items() if present]
 
 
-def matrix(plan: Plan, deadline: float) -> dict[str, Entry]:
-    """The quick slice of each library. An entry's `row` is as in the matrix's results."""
+def matrix(plan: Plan, deadline: float) -> dict[str, Outcome]:
+    """Run the quick slice of each library. An outcome's `row` is as in the matrix's results."""
     absent = {"status": "not run", "note": "it is not installed"}
-    entries = {PACKAGES[library]: absent for library in plan.libraries}
-    files = {PACKAGES[it]: plan.launcher.folder / f"{it}.json" for it in plan.installed}
+    results = {PACKAGES[library]: absent for library in plan.libraries}
+    files = {PACKAGES[name]: plan.launcher.folder / f"{name}.json" for name in plan.installed}
     cache = environments.default_cache()
-    commands = [runner.worker(it, cache, plan.device, "quick", file) for it, file in files.items()]
-    groups = (commands[first : first + plan.jobs] for first in range(0, len(commands), plan.jobs))
-    endings = [ended for group in groups for ended in plan.launcher.run(group, deadline)]
+    commands = [
+        runner.worker(package, cache, plan.device, "quick", file) for package, file in files.items()
+    ]
+    endings = []
+    for first in range(0, len(commands), plan.jobs):
+        endings += plan.launcher.run(commands[first : first + plan.jobs], deadline)
     for package, ended in zip(files, endings, strict=True):
-        entry = entries[package] = ended.entry()
+        outcome = results[package] = ended.outcome()
         for row in _lines(files[package]):
-            entry["row"] = row
-            if failed := [name for name, it in row["cells"].items() if it["status"] == "failed"]:
-                entry.update(status="failed", note=", ".join(failed))
-    return entries
+            outcome["row"] = row
+            failed = [name for name, cell in row["cells"].items() if cell["status"] == "failed"]
+            if failed:
+                outcome.update(status="failed", note=", ".join(failed))
+    return results
 
 
-def speed(plan: Plan, deadline: float) -> dict[str, Entry]:
-    """One benchmark at a time. A missed target is in its `rows`, and is no failure."""
+def speed(plan: Plan, deadline: float) -> dict[str, Outcome]:
+    """Run one benchmark at a time. A missed target is in its `rows`, and is no failure."""
     if not plan.installed:
-        return {it: {"status": "not run", "note": "there is no library"} for it in plan.benchmarks}
-    entries = {}
+        note = "there is no library"
+        return {case: {"status": "not run", "note": note} for case in plan.benchmarks}
+    results = {}
     for case in plan.benchmarks:
-        (script, *own), file = BENCHMARKS[case], plan.launcher.folder / f"{case}.jsonl"
-        options = [f"--device={plan.device}", f"--json={file}", "--rounds=3", *own]
+        script, *case_options = BENCHMARKS[case]
+        file = plan.launcher.folder / f"{case}.jsonl"
+        options = [f"--device={plan.device}", f"--json={file}", "--rounds=3", *case_options]
         command = [str(ROOT / "benchmarks" / script), case, *options, "--libraries"]
         (ended,) = plan.launcher.run([[*command, *plan.installed]], deadline)
-        entries[case] = ended.entry() | {"rows": _lines(file)}
-    return entries
+        results[case] = ended.outcome() | {"rows": _lines(file)}
+    return results
 
 
-def tests(plan: Plan, deadline: float) -> dict[str, Entry]:
-    """Those that take the `device` fixture, and need no network."""
+def tests(plan: Plan, deadline: float) -> dict[str, Outcome]:
+    """Run the tests that take the `device` fixture, and need no network."""
     file = plan.launcher.folder / "outcomes.jsonl"
     command = [
-        *("-m", "pytest", *(str(ROOT / each) for each in plan.tests), f"--device={plan.device}"),
-        *("-m", "device and not download", "--continue-on-collection-errors"),
+        *("-m", "pytest", *(str(ROOT / test) for test in plan.tests), f"--device={plan.device}"),
+        *("-m", "device and not download", "--costly", "--continue-on-collection-errors"),
         *("--quiet", "--tb=short", "--no-summary"),
         *(f"--numprocesses={plan.jobs}", "--dist=load", "--maxschedchunk=2"),
         *("-p", f"{__package__}.plugin", f"--outcomes={file}", "-p", "no:cacheprovider"),
@@ -92,14 +101,16 @@ def tests(plan: Plan, deadline: float) -> dict[str, Entry]:
     return outcomes(_lines(file), ended)
 
 
-def outcomes(lines: Sequence[Any], ended: Ended) -> dict[str, Entry]:
-    """Each test's last entry, and one for pytest itself unless those explain how it ended."""
-    entries: dict[str, Entry] = dict(lines)
-    is_explained = ended.code == 0 or (ended.code == 1 and entries)
-    return entries if is_explained else entries | {"pytest": ended.entry()}
+def outcomes(lines: Sequence[Any], ended: Ended) -> dict[str, Outcome]:
+    """Return each test's last outcome, and one for pytest unless those explain how it ended."""
+    results: dict[str, Outcome] = dict(lines)
+    is_explained = ended.code == 0 or (ended.code == 1 and results)
+    if not is_explained:
+        results["pytest"] = ended.outcome()
+    return results
 
 
 def _lines(path: Path) -> list[Any]:
-    """The JSON values in a file, which a killed process may have left half written or unmade."""
+    """Return the JSON values in a file, which a killed process may have cut short or never made."""
     text = path.read_text() if path.exists() else ""
-    return [json.loads(line) for line in text.splitlines(True) if line.endswith("\n")]
+    return [json.loads(line) for line in text.splitlines(keepends=True) if line.endswith("\n")]

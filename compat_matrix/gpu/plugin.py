@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from .processes import Entry, failure
+from .processes import Outcome, failure
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--outcomes", type=Path, help="a file for lines of JSON: [test, entry]")
+    parser.addoption("--outcomes", type=Path, help="a file for lines of JSON: [test, outcome]")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -21,7 +21,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     """Should the time run out, let it take the slow tests, and not those of the hardware."""
-    items.sort(key=lambda it: (it.path.name != "test_accelerator.py", "slow" in it.keywords))
+    items.sort(key=lambda item: (item.path.name != "test_accelerator.py", "slow" in item.keywords))
 
 
 class _Writer:
@@ -50,6 +50,6 @@ class _Writer:
         if report.passed and report.when == "call":
             self._write(report.nodeid, {"status": "passed"})
 
-    def _write(self, test: str, entry: Entry) -> None:
+    def _write(self, test: str, outcome: Outcome) -> None:
         with self._path.open("a") as file:
-            file.write(json.dumps([test, entry]) + "\n")
+            file.write(json.dumps([test, outcome]) + "\n")

@@ -1,4 +1,4 @@
-"""Runs interpreters until a deadline, and says how each one ended."""
+"""Runs the GPU run's Python processes until a deadline, and says how each one ended."""
 
 import contextlib
 import os
@@ -13,15 +13,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-Entry = dict[str, Any]  # a `status`, perhaps a `note`, and what was found
+# How a library, a benchmark or a test went: a `status`, perhaps a `note`, and what was measured.
+Outcome = dict[str, Any]
 
 # A module of ours, or a part of a package that is there, should never be missing.
 _ABSENT = re.compile(r"ModuleNotFoundError: (?!No module named '(ioaf|compat_matrix|\w+\.))")
 
 
-def failure(error: str) -> Entry:
-    """`error` is the line that names an exception. For want of a package, it is "not run"."""
-    return {"status": "not run" if _ABSENT.match(error) else "failed", "note": error[:300]}
+def failure(error: str) -> Outcome:
+    """Return the outcome for the line that names an exception. A missing package is no failure."""
+    status = "not run" if _ABSENT.match(error) else "failed"
+    return {"status": status, "note": error[:300]}
 
 
 @dataclass(frozen=True)
@@ -29,25 +31,27 @@ class Ended:
     code: int | None  # None if it was stopped at the deadline
     output: str
 
-    def entry(self) -> Entry:
+    def outcome(self) -> Outcome:
         if self.code is None:
             return {"status": "cut short"}
         if self.code == 0:
             return {"status": "passed"}
+        if self.code < 0:
+            return failure(signal.Signals(-self.code).name)
         last_line = self.output.strip().rpartition("\n")[2]
-        return failure(last_line if self.code > 0 else signal.Signals(-self.code).name)
+        return failure(last_line)
 
 
 @dataclass(frozen=True)
 class Launcher:
-    """Its processes work in `folder`, and what they print is added to `log`."""
+    """Starts processes that work in `folder`, and adds what they print to `log`."""
 
     environment: Mapping[str, str]
     folder: Path
     log: Path
 
     def run(self, commands: Sequence[Sequence[str]], deadline: float) -> list[Ended]:
-        """Runs Python with each list of arguments, all at once, until that `time.monotonic()`."""
+        """Run Python with each list of arguments, all at once, until that `time.monotonic()`."""
         if time.monotonic() >= deadline:
             return [Ended(None, "") for _ in commands]
         with contextlib.ExitStack() as files:

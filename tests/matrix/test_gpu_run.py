@@ -147,7 +147,7 @@ def test_a_process_is_stopped_at_the_deadline_with_its_children(tmp_path):
     os.set_blocking(pipe, True)
     with open(pipe) as held:
         assert held.read() == ""  # it ends only once neither process holds the pipe
-    assert ended.entry() == {"status": "cut short"}
+    assert ended.outcome() == {"status": "cut short"}
 
 
 @pytest.mark.parametrize(

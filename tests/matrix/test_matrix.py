@@ -1,9 +1,8 @@
 """The committed matrix is what the results say, and the results are what the pins do."""
 
 import json
+import os
 import subprocess
-import sys
-from dataclasses import replace
 
 import pytest
 
@@ -30,21 +29,21 @@ def test_the_cpu_matrix_is_whole_and_no_cell_failed():
             assert not [attack for attack, it in row["cells"].items() if it["status"] == "failed"]
 
 
-# These lie between a library's oldest and newest pins, or are installed and run in full below.
-COVERED = {"art-1.17.1", "foolbox-3.3.3", "torchattacks-3.3.0"}
-COVERED |= {"cleverhans-4.0.0", "pyautoattack-0.2.0", "secmlt-1.5"}
+def answers(repository):
+    command = ["git", "ls-remote", repository, "HEAD"]
+    variables = os.environ | {"GIT_TERMINAL_PROMPT": "0"}
+    return subprocess.run(command, env=variables, capture_output=True).returncode == 0
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(it, marks=[pytest.mark.exhaustive] * (it in COVERED)) for it in PINS]
-)
-@pytest.mark.slow
+@pytest.mark.parametrize("name", PINS)
+@pytest.mark.costly
 @pytest.mark.download
 def test_a_quick_slice_of_each_pin_gives_what_is_recorded(name, device):
-    try:
-        rows = runner.run(PINS[name], environments.default_cache(), device.type, "quick")
-    except environments.Unavailable as reason:
-        pytest.skip(f"it cannot be installed here: {reason}")
+    """A pin that fails to install fails the test."""
+    pin = PINS[name]
+    if pin.repository and not answers(pin.repository):
+        pytest.skip(f"it is on no package index, and this machine does not reach {pin.repository}")
+    rows = runner.run(pin, environments.default_cache(), device.type, "quick")
     for package, row in rows.items():
         recorded = runner.recorded("cpu")[name][package]
         assert (row["version"], row["inventory"]) == (recorded["version"], recorded["inventory"])
@@ -53,25 +52,17 @@ def test_a_quick_slice_of_each_pin_gives_what_is_recorded(name, device):
             assert found["status"] == recorded["cells"][attack]["status"], (attack, found)
 
 
-OLDEST = PINS["python-3.10-torch-2.1"]
-
-
 @pytest.fixture(scope="module")
 def oldest_python():
-    """Return an interpreter with the oldest torch. Without Python 3.10, it is this Python's."""
-    cache = environments.default_cache()
-    try:
-        folder = environments.prepare(OLDEST, cache)
-    except environments.Unavailable:
-        pin = replace(OLDEST, python="{}.{}".format(*sys.version_info))
-        folder = environments.prepare(pin, cache, {pin.name: sys.executable})
-    return environments.interpreter(OLDEST, folder)
+    """Return the interpreter of the oldest Python and torch that we support."""
+    pin = PINS["python-3.10-torch-2.1"]
+    return environments.interpreter(pin, environments.prepare(pin, environments.default_cache()))
 
 
 @pytest.mark.parametrize(
     "use", ["unnamed", "unnamed and compiled", "watch", "autocast", "library", "repair"]
 )
-@pytest.mark.slow
+@pytest.mark.costly
 @pytest.mark.download
 def test_the_oldest_torch_gives_the_true_accuracy(use, oldest_python, tmp_path):
     command = [environments.ROOT / "tests" / "scripts" / "oldest_torch.py", use]
@@ -97,11 +88,8 @@ def test_the_oldest_torch_gives_the_true_accuracy(use, oldest_python, tmp_path):
 
 
 @pytest.mark.parametrize("package", INSTALLED)
-@pytest.mark.slow
-def test_every_attack_of_the_installed_release(package, device, request):
-    is_large = package in ("foolbox", "art", "torchattacks")
-    if is_large and not request.config.getoption("--every-attack"):
-        pytest.skip("its quick slice runs by default, and the rest with --every-attack")
+@pytest.mark.costly
+def test_every_attack_of_the_installed_release(package, device):
     problem = subject.load(subject.prepare(environments.default_cache()), device)
     cells = {
         name: cell.test(entry, *problem)
