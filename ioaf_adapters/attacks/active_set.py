@@ -1,4 +1,10 @@
-"""The rows that one of our attacks is still working on."""
+"""Keeps track of the samples that one of our attacks is still working on, and of their best points.
+
+Our gradient descent and our random search show each iterate to an `ActiveSet`. On a deterministic
+model it keeps each sample's best point, and drops a sample once that is safely adversarial, which
+saves queries. On a random model a low margin may be a lucky draw. There it drops nothing, and keeps
+the latest points.
+"""
 
 import torch
 from torch import Tensor
@@ -9,46 +15,58 @@ from .surrogate import Surrogate
 
 
 class ActiveSet:
-    """Keeps each row's best point. On a deterministic model, rows leave once they are broken.
+    """A context manager around one attack on one batch.
 
-    `batch` has the rows that are left, and `rows` their places in the first batch. If its block
-    ends with Ctrl-C, the problem still gets the points.
+    `batch` has the samples that are left, and `rows` their positions in the first batch. `best` has
+    a point for each row of the first batch. If the block ends with Ctrl-C, those points are still
+    handed to the problem that the surrogate belongs to.
     """
 
     def __init__(self, batch: Batch, surrogate: Surrogate) -> None:
-        self.batch, self.best = batch, BestPoints.none(batch.threat.clean)
+        self.batch = batch
+        self.best = BestPoints.none(batch.threat.clean)
         self.rows = torch.arange(len(batch.rows), device=self.best.rank.device)
-        self._surrogate, self._first_rows = surrogate, batch.rows
+        self._surrogate = surrogate
+        self._problem_rows = batch.rows
 
     def __enter__(self) -> "ActiveSet":
         return self
 
-    def __exit__(self, kind: object, *_: object) -> None:
-        if kind is KeyboardInterrupt:
-            problem, rows = self._surrogate.problem, self._first_rows
-            problem.keep(rows, problem.judge(rows, self.best.points))
+    def __exit__(self, exception_type: object, *_: object) -> None:
+        if exception_type is KeyboardInterrupt:
+            problem = self._surrogate.problem
+            problem.keep(self._problem_rows, problem.judge(self._problem_rows, self.best.points))
 
     @property
     def is_spent(self) -> bool:
+        """Whether the problem's budget is used up, so that the attack has to stop."""
         return bool(self._surrogate.problem.spent())
 
     @property
     def surrogate(self) -> Surrogate:
-        """For the rows that are left."""
+        """The surrogate for the samples that are left."""
         return self._surrogate.under(self.batch.threat)
 
     def observe(self, points: Tensor, output: Tensor) -> Tensor | None:
-        """Take points (rows, ...) with the surrogate's output. Returns which go on, unless all."""
-        problem, goal = self._surrogate.problem, self.batch.goal
-        if problem.random:  # a low margin would be a lucky draw
+        """Take a point for each sample that is left, with the surrogate's output for it.
+
+        Return the positions among these points of the samples that stay, or None if all do.
+        """
+        problem = self._surrogate.problem
+        goal = self.batch.goal
+        if problem.random:
             self.best.points[self.rows] = points
             return None
-        rank = goal.rank(output)
+        rank = goal.rank(output)  # This is negative where a point is adversarial.
         if not self._surrogate.faithful and (rank < 0).any():
-            rank = goal.rank(output := self.surrogate.model.scores(points))
+            # This surrogate's output is not the model's, so only the model can confirm a success.
+            output = self.surrogate.model.scores(points)
+            rank = goal.rank(output)
         self.best.offer(BestPoints(points, rank, goal.class_of(output)), self.rows, ties=True)
-        if not (broken := is_safe_success(rank, output, problem.model.noise)).any():
+        broken = is_safe_success(rank, output, problem.model.noise)
+        if not broken.any():
             return None
         kept = (~broken).nonzero()[:, 0]
-        self.batch, self.rows = self.batch.select(kept), self.rows[kept]
+        self.batch = self.batch.select(kept)
+        self.rows = self.rows[kept]
         return kept

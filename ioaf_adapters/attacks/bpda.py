@@ -1,4 +1,8 @@
-"""Backward pass differentiable approximation: one function's values, and another's gradient."""
+"""Backward pass differentiable approximation (BPDA): one function's values, and another's gradient.
+
+This is how Athalye et al. (2018) attack a layer that has no useful gradient, such as a rounding.
+Our surrogates, the tracer and `mitigations.BPDA` are built on it.
+"""
 
 from collections.abc import Callable
 
@@ -9,18 +13,27 @@ Function = Callable[[Tensor], Tensor]
 
 
 def with_gradient_of(stand_in: Tensor, value: Tensor) -> Tensor:
-    """Exactly `value`, as long as `stand_in` is finite."""
+    """Return exactly `value`, with the gradient of `stand_in`, which has to be finite."""
     return value.detach() + (stand_in - stand_in.detach()).to(value.dtype)
 
 
 def bpda(
     layer: Function, x: Tensor, substitute: Function | None = None, width: float | None = None
 ) -> Tensor:
-    """`layer(x)`, with the gradient of secants over `width`, of `substitute` or of the identity."""
+    """Return `layer(x)` with another gradient.
+
+    With a `width`, that is the slope of the layer's secants. Otherwise it is the gradient of
+    `substitute`, or without one that of the identity.
+    """
     value = torch.as_tensor(layer(x.detach().clone()), device=x.device)
     if not x.requires_grad:
         return value
-    stand_in = secant(layer, x, value, width) if width else substitute(x) if substitute else x
+    if width:
+        stand_in = secant(layer, x, value, width)
+    elif substitute:
+        stand_in = substitute(x)
+    else:
+        stand_in = x
     if stand_in.shape != value.shape:
         shapes = f"shape {tuple(value.shape)} and its substitute {tuple(stand_in.shape)}"
         raise ValueError(f"the layer gives {shapes}: pass substitute= or width=")
@@ -28,15 +41,22 @@ def bpda(
 
 
 def secant(function: Function, x: Tensor, value: Tensor, width: float) -> Tensor:
-    """A linear substitute for a function that maps each feature, or each pixel, to several."""
-    still = x.detach()
+    """Return a linear function of `x` with the slopes of `function` from x - width to x + width.
+
+    `value` is `function(x)`. The function has to map each feature by itself to one or several
+    values in trailing dimensions, or else each pixel's channels to any number of channels.
+    """
+    centre = x.detach()
+
+    def slope(nudge: Tensor | float) -> Tensor:
+        return (function(centre + nudge) - function(centre - nudge)).detach() / (2 * width)
+
     if value.shape[: x.ndim] == x.shape:
-        slope = (function(still + width) - function(still - width)).detach() / (2 * width)
-        return slope * x.reshape(*x.shape, *[1] * (value.ndim - x.ndim))
-    parts = []
+        trailing = (1,) * (value.ndim - x.ndim)
+        return slope(width) * x.reshape(*x.shape, *trailing)
+    terms = []
     for channel in range(x.shape[1]):
-        nudge = torch.zeros_like(still)
+        nudge = torch.zeros_like(centre)
         nudge[:, channel] = width
-        slope = (function(still + nudge) - function(still - nudge)).detach() / (2 * width)
-        parts.append(slope * x[:, channel, None])
-    return torch.stack(parts).sum(0)
+        terms.append(slope(nudge) * x[:, channel, None])
+    return torch.stack(terms).sum(0)

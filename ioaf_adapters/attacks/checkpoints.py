@@ -5,7 +5,8 @@ change has ended, and on a GPU the pass runs in another thread. So each checkpoi
 within such a block makes the same changes again around its recomputation.
 
 Programs import `checkpoint` by name, so we replace two names that it looks up at each call. They
-are replaced only while a block is open, and act as before in all other threads.
+are replaced only while a block is open, and act as before in all other threads. The layer
+overrides, the soft ReLUs and the tracer all use this module.
 """
 
 import threading
@@ -33,7 +34,7 @@ _checkpoint_hook = torch_checkpoint._checkpoint_hook
 
 @contextmanager
 def recomputed_under(block: Block) -> Iterator[None]:
-    """Each checkpoint that this thread makes meanwhile is recomputed inside a new `block()`."""
+    """Have each checkpoint that this thread makes meanwhile recomputed inside a new `block()`."""
     outer_blocks = _thread.blocks
     _thread.blocks = (*outer_blocks, block)
     try:
@@ -45,7 +46,7 @@ def recomputed_under(block: Block) -> Iterator[None]:
 
 @contextmanager
 def without_checkpoints() -> Iterator[None]:
-    """Meanwhile a checkpoint in this thread only calls its function, which keeps its graph."""
+    """Have each checkpoint in this thread only call its function, which then keeps its graph."""
     was_checkpointing = _thread.is_checkpointing
     _thread.is_checkpointing = False
     try:
@@ -57,6 +58,7 @@ def without_checkpoints() -> Iterator[None]:
 
 @contextmanager
 def _intercepted() -> Iterator[None]:
+    """Replace PyTorch's two names for as long as any thread has such a block open."""
     global _open_blocks
     with _lock:
         _open_blocks += 1

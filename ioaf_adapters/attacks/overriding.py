@@ -1,4 +1,10 @@
-"""Changes a layer's forward pass for a while, on each GPU that `DataParallel` copies it to."""
+"""Changes the forward pass of one layer of a user's model, for the length of a block.
+
+Our surrogates and checks use this to give a layer another gradient or output. The change holds
+only in the calling thread, since the program may be using the model in another. It also holds in
+the replicas that `DataParallel` makes of the layer, one for each GPU, and when gradient
+checkpointing recomputes the layer after the block has ended.
+"""
 
 import itertools
 import threading
@@ -36,29 +42,37 @@ class _Override:
 def overriding(
     layer: nn.Module, around: Function, for_replica: Callable[[int], Function | None] | None = None
 ) -> Iterator[None]:
-    """Meanwhile, in this thread, the layer's forward pass is `around(original, *args)`.
+    """Make the layer's forward pass `around(original_forward, *args)` for the length of the block.
 
-    So is that of its replicas, unless `for_replica(number)` gives each its own, or None.
+    Its replicas use `around` too, unless `for_replica` is given. That is called with the number of
+    each new replica, and returns a function for it, or None to leave it unchanged.
     """
-    saved = {name: vars(layer)[name] for name in ("forward", _REPLICATE) if name in vars(layer)}
-    original, make_replica = layer.forward, getattr(layer, _REPLICATE)
-    thread, numbers = threading.get_ident(), itertools.count()
+    attributes = vars(layer)
+    saved = {name: attributes[name] for name in ("forward", _REPLICATE) if name in attributes}
+    original = layer.forward
+    make_replica = getattr(layer, _REPLICATE)
+    thread = threading.get_ident()
+    replica_numbers = itertools.count()
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        is_ours = threading.get_ident() == thread  # the program may be using the model in another
-        return around(original, *args, **kwargs) if is_ours else original(*args, **kwargs)
+        if threading.get_ident() == thread:
+            return around(original, *args, **kwargs)
+        return original(*args, **kwargs)
 
     def replicate() -> nn.Module:
+        # A replica copies the layer's attributes, and so overrides that are bound to the layer.
         replica: nn.Module = make_replica()
-        if _REPLICATE not in saved:  # or else an enclosing block has done this
+        if _REPLICATE not in saved:  # Otherwise an enclosing block has removed them.
             restore(replica)
-        is_ours = threading.get_ident() == thread
-        if is_ours and (own := for_replica(next(numbers)) if for_replica else around):
-            vars(replica)["forward"] = partial(own, replica.forward)
+        if threading.get_ident() == thread:
+            around_replica = for_replica(next(replica_numbers)) if for_replica else around
+            if around_replica:
+                vars(replica)["forward"] = partial(around_replica, replica.forward)
         return replica
 
     def restore(module: nn.Module) -> None:
-        del vars(module)["forward"], vars(module)[_REPLICATE]
+        del vars(module)["forward"]
+        del vars(module)[_REPLICATE]
         vars(module).update(saved)
 
     def in_recomputation() -> AbstractContextManager[None]:
@@ -79,27 +93,32 @@ def overriding(
 
 @contextmanager
 def taking_output(layer: nn.Module) -> Iterator[Callable[[Tensor], Tensor]]:
-    """What follows the layer gets its output off the graph.
+    """Keep the layer's output with its gradient, and give the layers after it a detached copy.
 
-    Yields a function from a batch of the model's to the layer's latest output for it.
+    This yields a function that takes the model's latest batch, and returns the layer's output for
+    it. Under `DataParallel`, that is gathered from the replicas.
     """
-    outputs: list[list[Tensor]] = []  # of the layer itself, and then of each replica
+    # The layer itself has the first slot, and each replica a later one. A slot holds the latest
+    # output, or nothing if there has been none.
+    slots: list[list[Tensor]] = []
 
-    def taker(_: int = 0) -> Function:
-        outputs.append(own := list[Tensor]())
+    def new_taker(_replica_number: int = 0) -> Function:
+        slot: list[Tensor] = []
+        slots.append(slot)
 
         def take(original: Function, *args: Any, **kwargs: Any) -> Tensor:
-            own[:] = [original(*args, **kwargs).clone()]  # A later pass may reuse its memory.
-            return own[0].detach().clone()
+            output = original(*args, **kwargs).clone()  # A later pass may reuse its memory.
+            slot[:] = [output]
+            return output.detach().clone()
 
         return take
 
     def latest(batch: Tensor) -> Tensor:
         pieces: list[Tensor] = []
-        for own in reversed(outputs):
-            if sum(map(len, pieces)) < len(batch):
-                pieces = [*(each.to(batch.device) for each in own), *pieces]
+        for slot in reversed(slots):
+            if slot and sum(map(len, pieces)) < len(batch):
+                pieces.insert(0, slot[0].to(batch.device))
         return torch.cat(pieces)
 
-    with overriding(layer, taker(), taker):
+    with overriding(layer, new_taker(), for_replica=new_taker):
         yield latest

@@ -1,4 +1,12 @@
-"""ReLUs whose backward pass is smooth, so that a gradient also shows the units that are off."""
+"""Gives a model's ReLUs a smooth backward pass, so that a gradient also shows units that are off.
+
+The exact gradient of a ReLU network cannot see a unit that a small move would switch on. Inside
+`soft_relus`, each ReLU keeps its values, and its derivative is a sigmoid instead of a step. Our
+surrogates and `mitigations.SoftBackward` use this.
+
+The sigmoid's width is a share of the typical output of a sample's active units in that layer,
+which is the sum of their squares over their sum.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,15 +24,15 @@ from .checkpoints import recomputed_under
 _PURE = {torch.relu, Tensor.relu, functional.relu}
 _IN_PLACE = {torch.relu_, Tensor.relu_}
 
-
-# Widths, as shares of the typical output of a sample's active units. On Wong et al.'s MNIST
-# network, one near the first broke three times as many close misses as the exact gradient did.
-SOFT, FIRM = 0.7, 0.15
+# Our attacks use these two widths. On Wong et al.'s MNIST network, one near `SOFT` broke three
+# times as many close misses as the exact gradient did.
+SOFT = 0.7
+FIRM = 0.15
 
 
 @contextmanager
 def soft_relus(width: float) -> Iterator[None]:
-    """Meanwhile each ReLU keeps its values, and gets a sigmoid of this width for its derivative.
+    """Give each ReLU that runs in the block a sigmoid of this width for its derivative.
 
     Gradients that the model takes itself, within the block, stay exact.
     """
@@ -43,9 +51,12 @@ def _applied(mode: "_SoftRelus") -> Iterator[None]:
 
 
 class _SoftRelus(TorchFunctionMode):
+    """Sees each call of a PyTorch function, and replaces those of a ReLU on a batch."""
+
     def __init__(self, width: float) -> None:
         super().__init__()
-        self.width, self.is_open = width, True
+        self.width = width
+        self.is_open = True  # A backward pass that runs while the block is open is the model's own.
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -54,14 +65,17 @@ class _SoftRelus(TorchFunctionMode):
         is_relu = args and (func in _PURE or func in _IN_PLACE)
         if not (is_relu and args[0].requires_grad and torch.is_grad_enabled() and args[0].ndim > 1):
             return func(*args, **kwargs)
-        output = _SoftRelu.apply(args[0], self)
-        return args[0].copy_(output) if func in _IN_PLACE or kwargs.get("inplace") else output
+        output = _SoftReluFunction.apply(args[0], self)
+        if func in _IN_PLACE or kwargs.get("inplace"):
+            return args[0].copy_(output)
+        return output
 
 
-class _SoftRelu(torch.autograd.Function):
+class _SoftReluFunction(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, mode: _SoftRelus) -> Tensor:
-        output, features = x.relu(), tuple(range(1, x.ndim))
+        output = x.relu()
+        features = tuple(range(1, x.ndim))
         active = precise(output)
         squares = torch.linalg.vector_norm(active, dim=features, keepdim=True).square()
         steepness = active.sum(features, keepdim=True) / (mode.width * squares).clamp(min=1e-30)
@@ -72,4 +86,6 @@ class _SoftRelu(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         (slope,) = context.saved_tensors
-        return gradient * (slope > 0.5 if context.mode.is_open else slope), None
+        if context.mode.is_open:
+            slope = slope > 0.5  # This is the exact derivative.
+        return gradient * slope, None

@@ -1,4 +1,13 @@
-"""Step rules: from points and their gradient, both of shape (n, ...), to the next points."""
+"""The steps of our gradient attacks, for each norm.
+
+`step` makes one move down a gradient and stays inside the threat model. A `StepRule` decides the
+size and momentum of each move of a whole descent. Points and gradients have shape (n, ...), and
+sizes are shares of eps.
+
+Under Linf a step follows the gradient's sign, and under L2 its direction. Under L1 it goes part of
+the way to the best corner of the ball, which keeps it sparse, as in the Frank-Wolfe method. Under
+L0 there are no short steps, so it goes all the way.
+"""
 
 import math
 from collections.abc import Callable
@@ -10,19 +19,28 @@ from ..core import Threat, flat, per_row, precise
 from ..core.tensors import running_sum
 
 StepRule = Callable[[Threat, Tensor, Tensor, Tensor | None, float], tuple[Tensor, Tensor]]
-"""Also takes its memory (None at first) and the share of steps done, and returns a new memory."""
+"""`rule(threat, points, gradient, memory, done)` returns the next points and the next memory.
 
-_MOMENTUM = 0.75  # APGD's (Croce and Hein, 2020)
+The memory has a row for each point, and is None at first. `done` is the share of steps taken.
+"""
+
+_MOMENTUM = 0.75  # This is APGD's (Croce and Hein, 2020).
 
 
 def fixed(size: float) -> StepRule:
-    return lambda threat, points, gradient, *_: (step(threat, points, gradient, size), points)
+    """Return the rule of plain PGD, whose steps all have this size."""
+
+    def rule(threat: Threat, points: Tensor, gradient: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+        return step(threat, points, gradient, size), points
+
+    return rule
 
 
 def annealed(first: float, noisy: bool, by_sign: bool = True) -> StepRule:
-    """Steps shrink from `first` times eps to nothing, which needs no tuning.
+    """Return a rule whose steps shrink from the size `first` to nothing, which needs no tuning.
 
-    Under Linf, steps `by_sign` can stall on a ridge, where two terms of a loss take turns.
+    `noisy` says that the gradients are random. Under Linf, steps `by_sign` can stall on a ridge,
+    where two terms of a loss take turns. Without it, they follow the gradient's own values.
     """
 
     def rule(
@@ -32,74 +50,113 @@ def annealed(first: float, noisy: bool, by_sign: bool = True) -> StepRule:
         if threat.p == 0:
             return _by_mean_gradient(threat, points, gradient, memory, min(1.0, size / 2))
         if threat.p == math.inf and not by_sign:
-            pull = precise(gradient).nan_to_num(0, 0, 0) * threat.radius
-            pull = pull / per_row(flat(pull).abs().mean(1).clamp(min=1e-38), pull)
-            return threat.project(points - size * threat.radius * pull), points
-        if noisy:  # momentum on the gradient averages the noise over the steps too
-            gradient = precise(gradient).nan_to_num(0, 0, 0)
-            velocity = gradient / per_row(flat(gradient).abs().mean(1).clamp(min=1e-38), gradient)
-            velocity = velocity if memory is None else _MOMENTUM * memory + velocity
-            return step(threat, points, velocity, size * (1 - _MOMENTUM)), velocity
-        moved, before = step(threat, points, gradient, size), points if memory is None else memory
-        if threat.p != 1:
-            inertia = (1 - _MOMENTUM) * (points - before)
-            moved = threat.project(points + _MOMENTUM * (moved - points) + inertia)
-        return moved, points
+            direction = _with_unit_mean(_finite(gradient) * threat.radius)
+            return threat.project(points - size * threat.radius * direction), points
+        if noisy:
+            return _with_gradient_momentum(threat, points, gradient, memory, size)
+        return _with_step_momentum(threat, points, gradient, memory, size)
 
     return rule
+
+
+def _with_gradient_momentum(
+    threat: Threat, points: Tensor, gradient: Tensor, velocity: Tensor | None, size: float
+) -> tuple[Tensor, Tensor]:
+    """Step along a running sum of the gradients, which averages their noise over the steps."""
+    direction = _with_unit_mean(_finite(gradient))
+    velocity = direction if velocity is None else _MOMENTUM * velocity + direction
+    return step(threat, points, velocity, size * (1 - _MOMENTUM)), velocity
+
+
+def _with_step_momentum(
+    threat: Threat, points: Tensor, gradient: Tensor, previous: Tensor | None, size: float
+) -> tuple[Tensor, Tensor]:
+    """Mix the step with the last one, as APGD does except under L1. The memory is the points."""
+    moved = step(threat, points, gradient, size)
+    if threat.p == 1:
+        return moved, points
+    if previous is None:
+        previous = points
+    inertia = (1 - _MOMENTUM) * (points - previous)
+    return threat.project(points + _MOMENTUM * (moved - points) + inertia), points
 
 
 def _by_mean_gradient(
     threat: Threat, points: Tensor, gradient: Tensor, mean: Tensor | None, weight: float
 ) -> tuple[Tensor, Tensor]:
-    """Under L0, the best corner by one gradient alone would swap its features at every step."""
-    gradient = precise(gradient).nan_to_num(0, 0, 0)
-    gradient = gradient if threat.mask is None else gradient * threat.mask
-    gradient = gradient / per_row(flat(gradient).abs().amax(1).clamp(min=1e-38), gradient)
-    mean = (precise(threat.clean - points) / threat.radius).nan_to_num(0) if mean is None else mean
+    """Take an L0 step by a running mean of the gradients, in which the new one has this weight.
+
+    The best corner by one gradient alone would swap its features at every step.
+    """
+    gradient = _with_unit_maximum(_masked(threat, gradient))
+    if mean is None:  # We begin with a gradient that would lead to the present points.
+        mean = (precise(threat.clean - points) / threat.radius).nan_to_num(0)
     mean = mean.lerp(gradient, weight)
     return step(threat, points, mean, 1), mean
 
 
 def to_surface(threat: Threat) -> float:
-    """The size of one step from the input to the ball's surface."""
+    """Return the size of a step that leads from the clean input to the ball's surface."""
     return 2 if threat.p == 1 else 1
 
 
 def step(threat: Threat, points: Tensor, gradient: Tensor, size: float) -> Tensor:
-    """Down the gradient by `size` times eps, whatever the gradient's length."""
-    gradient = precise(gradient).nan_to_num(0, 0, 0)
-    if threat.mask is not None:
-        gradient = gradient * threat.mask
+    """Move the points down the gradient by `size` times eps, whatever the gradient's length."""
+    gradient = _masked(threat, gradient)
     if threat.p == math.inf:
         return threat.project(points - size * threat.radius * gradient.sign())
-    if threat.p == 0:  # which has no short steps
+    if threat.p == 0:
         move = gradient.sign() * _room(threat, gradient)
         return threat.confine(threat.clean - move * threat.fewest(gradient * move))
-    if threat.p == 1:  # Frank-Wolfe: towards the best corner, which keeps the step sparse
-        return threat.project(precise(points).lerp(_corner(threat, gradient), min(1.0, size / 2)))
+    if threat.p == 1:
+        share = min(1.0, size / 2)  # The ball is two radii wide.
+        return threat.project(precise(points).lerp(_best_corner(threat, gradient), share))
+    # A feature that would leave the box gets no part of the step's length.
     blocked = ((points <= threat.low) & (gradient > 0)) | ((points >= threat.high) & (gradient < 0))
     gradient = gradient.masked_fill(blocked, 0)
-    gradient = gradient if threat.stretch is None else gradient * threat.stretch
-    gradient = gradient / per_row(flat(gradient).abs().amax(1).clamp(min=1e-38), gradient)
+    if threat.stretch is not None:
+        gradient = gradient * threat.stretch
+    gradient = _with_unit_maximum(gradient)  # Otherwise its squares could underflow.
     length = per_row(threat.length(gradient).clamp(min=1e-30), gradient)
     return threat.project(points - size * threat.radius * gradient / length)
 
 
+def _finite(gradient: Tensor) -> Tensor:
+    return precise(gradient).nan_to_num(0, 0, 0)
+
+
+def _masked(threat: Threat, gradient: Tensor) -> Tensor:
+    """Return the gradient with zeros where it is not finite, and where a feature may not change."""
+    gradient = _finite(gradient)
+    return gradient if threat.mask is None else gradient * threat.mask
+
+
+def _with_unit_mean(rows: Tensor) -> Tensor:
+    return rows / per_row(flat(rows).abs().mean(1).clamp(min=1e-38), rows)
+
+
+def _with_unit_maximum(rows: Tensor) -> Tensor:
+    return rows / per_row(flat(rows).abs().amax(1).clamp(min=1e-38), rows)
+
+
 def _room(threat: Threat, gradient: Tensor) -> Tensor:
-    """How far each feature can go down the gradient."""
+    """Return how far each feature can go down the gradient from its clean value."""
     clean = precise(threat.clean)
     room = torch.where(gradient > 0, clean - threat.low, threat.high - clean)
     room = room.clamp(min=0).minimum(threat.radius)
     return room if threat.integer is None else room.floor().where(threat.integer, room)
 
 
-def _corner(threat: Threat, gradient: Tensor) -> Tensor:
-    """The lowest point of a linear function on the L1 ball and the box."""
+def _best_corner(threat: Threat, gradient: Tensor) -> Tensor:
+    """Return the lowest point of the linearised loss within the L1 ball and the box.
+
+    The steepest features move first, each as far as it can, until eps is spent.
+    """
     stretch = 1 if threat.stretch is None else threat.stretch
     order = flat(gradient * stretch).abs().argsort(1, descending=True)
     room = flat(_room(threat, gradient) / stretch).gather(1, order)
     budget = flat(threat.radius).amax(1, keepdim=True)
-    spent = (budget - (running_sum(room) - room)).clamp(min=0).minimum(room)
+    spent_before = running_sum(room) - room
+    spent = (budget - spent_before).clamp(min=0).minimum(room)
     moves = spent.scatter(1, order, spent).view_as(gradient) * stretch
     return precise(threat.clean) - gradient.sign() * moves

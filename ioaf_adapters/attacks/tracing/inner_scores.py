@@ -1,84 +1,133 @@
-"""The class scores of the networks inside a defence, before it votes on them or bends them."""
+"""Finds the class scores of the networks inside a defence, before it votes on them or bends them.
+
+A vote or a one-hot output has no useful gradient, but the scores that it was made from have one.
+The tracer shows each operation to `InnerScores`, which looks for *tables*: tensors of shape
+(rows, width) that depend on the input. It keeps the tracer's differentiable copies of them.
+
+A table that comes from an earlier one of the same width by operations without weights, such as a
+softmax, is not kept, since the earlier one is closer to the logits. If an operation with weights
+keeps the width, such as a bias or a further layer, the earlier table was no output and is dropped.
+At the end, the tables with one column for each class are taken for the inner networks' scores.
+"""
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ...core import as_logits
+from ...core import Goal, as_logits
 from .shadows import Shadows, storage_of
 
-_BELOW_ALL = 50  # a reject class that the inner networks lack gets a logit so far under theirs
+_BELOW_ALL = 50  # A reject class that the inner networks lack gets a logit so far under theirs.
+
+
+class _Origin(NamedTuple):
+    """The width of a tensor, and the tables of that width that it was computed from."""
+
+    width: int
+    tables: set[StorageWeakRef]
 
 
 class InnerScores:
-    """Keeps each table (rows, width) that no earlier one led to by weightless steps alone."""
+    """Collects the tables of one pass through the model. Tensors are known by their storage."""
 
     def __init__(self, shadows: Shadows) -> None:
         self._shadows = shadows
         self._tables: dict[StorageWeakRef, Tensor] = {}
-        self._origins: dict[StorageWeakRef, tuple[int, set[StorageWeakRef]]] = {}
+        self._origins: dict[StorageWeakRef, _Origin] = {}
 
     def follow(self, given: Sequence[Tensor], made: Sequence[Tensor]) -> None:
-        """One operation, by the tensors that it took and returned."""
-        for each in given:
-            is_real = each.dtype != torch.bool and not each.is_complex()
-            is_table = each.ndim == 2 and is_real and each in self._shadows
-            if is_table and (key := storage_of(each)) not in self._origins:
-                self._tables[key], self._origins[key] = self._shadows[each], (each.shape[1], {key})
-        known = [self._origins.get(storage_of(each)) for each in given if each in self._shadows]
-        has_weights = any(isinstance(each, nn.Parameter) for each in given)
-        for each in made:
-            alike = [keys for width, keys in filter(None, known) if each.shape[-1:] == (width,)]
-            if alike and has_weights:  # such as a bias, or a further layer of the same width
-                for key in set().union(*alike):
-                    self._tables.pop(key, None)
-                self._origins.pop(storage_of(each), None)
-            elif alike:
-                self._origins[storage_of(each)] = each.shape[-1], set().union(*alike)
+        """Note one operation, by the tensors that it took and those that it returned."""
+        followed = [tensor for tensor in given if tensor in self._shadows]
+        for tensor in followed:
+            self._keep_if_new_table(tensor)
+        origins = [self._origins[key] for key in map(storage_of, followed) if key in self._origins]
+        has_weights = any(isinstance(tensor, nn.Parameter) for tensor in given)
+        for tensor in made:
+            sources = [origin.tables for origin in origins if tensor.shape[-1:] == (origin.width,)]
+            if not sources:
+                continue
+            tables = set[StorageWeakRef]().union(*sources)
+            if has_weights:
+                for table in tables:
+                    self._tables.pop(table, None)
+                self._origins.pop(storage_of(tensor), None)
+            else:
+                self._origins[storage_of(tensor)] = _Origin(tensor.shape[-1], tables)
+
+    def _keep_if_new_table(self, tensor: Tensor) -> None:
+        is_table = tensor.ndim == 2 and tensor.dtype != torch.bool and not tensor.is_complex()
+        if is_table and storage_of(tensor) not in self._origins:
+            key = storage_of(tensor)
+            self._tables[key] = self._shadows[tensor]
+            self._origins[key] = _Origin(tensor.shape[1], {key})
 
     def exclude(self, tensor: Tensor) -> None:
-        self._origins[storage_of(tensor)] = tensor.shape[-1], set()
+        """Note that this tensor holds no scores, though it may have their shape."""
+        self._origins[storage_of(tensor)] = _Origin(tensor.shape[-1], set())
 
     def of(self, output: Tensor, reject: int | None) -> Tensor | None:
-        """The log of their mean probabilities, in the shape of the model's `output`."""
+        """Return the log of the inner networks' mean probabilities, or None if there are none.
+
+        The result has the shape of the model's `output`, whose reject class is `reject`.
+        """
         self.follow([output], [])
         rows, classes = output.shape
-        widths = {each.shape[1] for each in self._tables.values()}
-        width = classes - 1 if classes > 2 and classes - 1 in widths else classes
-        tables = [as_logits(it) for it in self._tables.values() if it.shape[1] == width]
+        widths = {table.shape[1] for table in self._tables.values()}
+        has_detector = classes > 2 and classes - 1 in widths  # A detector adds one column.
+        width = classes - 1 if has_detector else classes
+        tables = [as_logits(table) for table in self._tables.values() if table.shape[1] == width]
         if not tables or sum(map(len, tables)) % rows:
             return None
-        draws = _by_sample([each.to(output.device) for each in tables], rows)
-        # They may be distances, of which the model picks the lowest.
-        means = (it.log_softmax(2).logsumexp(0) - math.log(len(draws)) for it in (draws, -draws))
-        picked = output.float().argmax(1)
-        return max(
-            (with_reject(each, classes, reject) for each in means),
-            key=lambda scores: int((scores.argmax(1) == picked).sum()),
-        )
+        draws = _by_sample([table.to(output.device) for table in tables], rows)
+        decisions = Goal.predicted(output.float())
+
+        def agreement(scores: Tensor) -> int:
+            return int((Goal.predicted(scores) == decisions).sum())
+
+        # The tables may be distances, of which the model picks the lowest. So we try both signs.
+        as_they_are = with_reject(_log_mean_probabilities(draws), classes, reject)
+        negated = with_reject(_log_mean_probabilities(-draws), classes, reject)
+        return max(as_they_are, negated, key=agreement)
 
 
 def with_reject(scores: Tensor, classes: int, reject: int | None) -> Tensor:
-    """An inner network's scores, with the column that a detector around it adds, if one does."""
+    """Return an inner network's scores, with the column that a detector around it adds, if any.
+
+    `classes` is the number of the whole model's outputs. The new column is `reject`, or the last.
+    """
     if scores.shape[1] == classes:
         return scores
     if scores.shape[1] != classes - 1:
         raise ValueError(f"{scores.shape[1]} outputs are no scores for {classes} classes")
-    scores, column = as_logits(scores), classes - 1 if reject is None else reject % classes
+    scores = as_logits(scores)
+    column = classes - 1 if reject is None else reject % classes
     rejected = scores.detach().amin(1, keepdim=True) - _BELOW_ALL
     return torch.cat([scores[:, :column], rejected, scores[:, column:]], 1)
 
 
-def _by_sample(tables: list[Tensor], rows: int) -> Tensor:
-    """Shape (draws, rows, classes), in the layout that makes each sample's draws most alike."""
+def _log_mean_probabilities(draws: Tensor) -> Tensor:
+    return draws.log_softmax(2).logsumexp(0) - math.log(len(draws))
 
-    def neighbours(table: Tensor) -> Tensor:
+
+def _by_sample(tables: list[Tensor], rows: int) -> Tensor:
+    """Arrange the tables in the shape (draws, rows, classes).
+
+    A defence may repeat the whole batch, or repeat each sample in neighbouring rows. We take the
+    layout in which each sample's draws are most alike.
+    """
+
+    def from_neighbours(table: Tensor) -> Tensor:
         return table.unflatten(0, (rows, -1)).transpose(0, 1)
 
-    layouts = [(joined := torch.cat(tables)).unflatten(0, (-1, rows)), neighbours(joined)]
-    if not any(len(each) % rows for each in tables):
-        layouts.append(torch.cat(list(map(neighbours, tables))))
-    return min(layouts, key=lambda it: float((it - it.mean(0)).detach().square().sum()))
+    def spread(draws: Tensor) -> float:
+        return float((draws - draws.mean(0)).detach().square().sum())
+
+    joined = torch.cat(tables)
+    layouts = [joined.unflatten(0, (-1, rows)), from_neighbours(joined)]
+    if all(len(table) % rows == 0 for table in tables):
+        layouts.append(torch.cat([from_neighbours(table) for table in tables]))
+    return min(layouts, key=spread)

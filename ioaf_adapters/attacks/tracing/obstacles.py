@@ -1,4 +1,13 @@
-"""Finds the lines of a model at which its gradient stops, or is replaced."""
+"""Finds the lines of a model at which its gradient stops, or is replaced.
+
+A report names these lines as the cause of a failed attack. We run the model once under the tracer,
+which keeps a differentiable *shadow* of each tensor that depends on the input. Wherever the model's
+own gradient is lost, or the shadow needs a smooth stand-in, we note the line as a suspect.
+
+A suspect counts only if the scores depend on it: if a backward pass through the shadows reaches it,
+if it is the first hard decision on class scores, or if the shadows end there for good. Gradient
+hooks and custom backward functions always count.
+"""
 
 import sys
 from contextlib import suppress
@@ -14,19 +23,20 @@ from ...core.isolation.origins import is_installed, is_plumbing
 from ...core.precision import graph_nodes
 from .calls import Function, TorchCall
 from .rules import CASTS
-from .tracer import Tracer, on_our_graph
+from .tracer import Trace, Tracer, on_our_graph
 
 _CASTS = CASTS.split()
-_WORDS = {
-    "gt ge lt le greater greater_equal less less_equal eq ne": "comparison",
-    " ".join(_CASTS): "cast to integers",
-    "numpy array tolist item dlpack": "detour outside PyTorch",
-    "backward grad": "inner optimisation",
-    "sigmoid tanh": "saturation",
-    "floordiv floor_divide div divide remainder mod fmod frac rshift": "rounding",
-    "data": ".data",
+# A report calls these operations by a common name, and any other by its own.
+_OPERATIONS_BY_KIND = {
+    "comparison": "gt ge lt le greater greater_equal less less_equal eq ne",
+    "cast to integers": CASTS,
+    "detour outside PyTorch": "numpy array tolist item dlpack",
+    "inner optimisation": "backward grad",
+    "saturation": "sigmoid tanh",
+    "rounding": "floordiv floor_divide div divide remainder mod fmod frac rshift",
+    ".data": "data",
 }
-_KINDS = {name: kind for names, kind in _WORDS.items() for name in names.split()}
+_KINDS = {name: kind for kind, names in _OPERATIONS_BY_KIND.items() for name in names.split()}
 
 
 @dataclass(frozen=True)
@@ -39,77 +49,95 @@ class Obstacle:
 
     @property
     def replaces_gradient(self) -> bool:
+        """Whether the model gives a gradient of its own making here, instead of none."""
         return self.kind in ("custom backward", "gradient hook")
 
 
 def obstacles(model: Function, points: Tensor) -> list[Obstacle]:
-    """Those between the points (n, ...) and the model's scores, in the order of its pass."""
+    """Return the obstacles between the points (n, ...) and the model's scores.
+
+    Custom backward functions come first, and the rest are in the order of the model's pass.
+    """
     with torch.enable_grad():
         return _Locator(points.detach().clone().requires_grad_()).locate(model)
 
 
 def _here(kind: str) -> Obstacle:
-    """The innermost line of the user's own code or, failing that, of an installed model's."""
+    """Return an obstacle at the line that the model is running now.
+
+    That is the innermost line of the user's own code or, failing that, of an installed model's.
+    If only PyTorch's code is running, the obstacle has no file.
+    """
     frames: list[FrameType] = []
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code is not Tracer.run.__code__:
-        frames += [frame] * (not is_plumbing(frame.f_globals.get("__name__", "")))
+        if not is_plumbing(frame.f_globals.get("__name__", "")):
+            frames.append(frame)
         frame = frame.f_back
-    own = [each for each in frames if not is_installed(each.f_code.co_filename)]
-    found = next(iter(own or frames), None)
-    return Obstacle(kind, *((found.f_code.co_filename, found.f_lineno) if found else ("", 0)))
+    if not frames:
+        return Obstacle(kind, "", 0)
+    users_frames = [caller for caller in frames if not is_installed(caller.f_code.co_filename)]
+    innermost = users_frames[0] if users_frames else frames[0]
+    return Obstacle(kind, innermost.f_code.co_filename, innermost.f_lineno)
 
 
 class _Locator(Tracer):
-    """Its pass asks the model for a gradient, as an attack does, and notes where that is lost."""
+    """Asks the model for a gradient, as an attack does, and notes where that is lost."""
 
     def __init__(self, points: Tensor) -> None:
         super().__init__(points)
-        self._found: dict[Obstacle, bool] = {}  # with whether the scores depend on it
-        self._decisions: dict[int, list[Obstacle]] = {}  # by the width of what was decided on
-        self._no_grad: Obstacle | None = None
-        self._latest_loss: Obstacle | None = None
+        self._suspects: dict[Obstacle, bool] = {}  # The flag says that the scores depend on it.
+        self._first_decisions: dict[int, Obstacle] = {}  # The key is the width of what was decided.
+        self._no_grad: Obstacle | None = None  # This is the line that switched gradients off.
+        self._latest_loss: Obstacle | None = None  # A later bridge is blamed on this line.
 
     def locate(self, model: Function) -> list[Obstacle]:
         try:
             traced = self.run(model, self.points.clone(), None)
-        except Exception as error:  # it refuses an input that needs a gradient
+        except Exception as error:  # The model refuses an input that needs a gradient.
             if is_out_of_memory(error):
                 raise
-            return [each for each in self._found if each.file]
+            return [suspect for suspect in self._suspects if suspect.file]
+        self._confirm_suspects(traced)
+        first_on_line: dict[tuple[str, int], Obstacle] = {}
+        for suspect, matters in self._suspects.items():
+            if matters and suspect.file:
+                first_on_line.setdefault((suspect.file, suspect.line), suspect)
+        return [*_custom_backwards(traced.output), *first_on_line.values()]
+
+    def _confirm_suspects(self, traced: Trace) -> None:
+        """Flag the suspects that the scores depend on."""
         for scores in (traced.through, traced.inner):
-            with suppress(RuntimeError):
-                if scores is not None:
+            if scores is not None:
+                with suppress(RuntimeError):  # This pass runs the hooks that `_watch` has set.
                     weights = torch.randn_like(scores)
                     torch.autograd.grad(scores, self.points, weights, retain_graph=True)
-        self._found |= dict.fromkeys(self._decisions.get(traced.output.shape[1], [])[:1], True)
+        decision = self._first_decisions.get(traced.output.shape[1])
+        if decision:
+            self._suspects[decision] = True
         if traced.through is None and self._latest_loss:
-            self._found[self._latest_loss] = True
-        found = [each for each, matters in self._found.items() if matters and each.file]
-        first_on_line = {(each.file, each.line): each for each in reversed(found)}
-        return [
-            *_custom_backwards(traced.output),
-            *(it for it in found if it in first_on_line.values()),
-        ]
+            self._suspects[self._latest_loss] = True
 
     def __torch_function__(
         self, func: Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name = (call := TorchCall(func, args, kwargs or {})).name
-        if name == "set_grad_enabled" and args[0] != torch.is_grad_enabled():
+        call = TorchCall(func, args, kwargs or {})
+        if call.name == "set_grad_enabled" and args[0] != torch.is_grad_enabled():
             self._no_grad = None if args[0] else _here("no_grad")
-        if name in ("numpy", "array"):
+        if call.name in ("numpy", "array"):  # These refuse a tensor that needs a gradient.
             args = (args[0].detach(), *args[1:])
-        had_gradient = any(each.requires_grad and each in self.shadows for each in call.given)
-        if had_gradient and name == "register_hook":
-            self._found[_here("gradient hook")] = True
+        had_gradient = any(given.requires_grad and given in self.shadows for given in call.given)
+        if had_gradient and call.name == "register_hook":
+            self._suspects[_here("gradient hook")] = True
         result = super().__torch_function__(func, types, args, kwargs)
         if not (had_gradient and isinstance(result, Tensor) and result in self.shadows):
             return result
-        if name in ("detach", "data"):  # a copy has a shadow of its own, which shows if it is used
+        if call.name in ("detach", "data"):
+            # The result shares its source's shadow. A copy gets its own, which shows if it is used.
             with torch.enable_grad():
-                shadow, result = self.shadows[result], result.clone()
-                self.stand_in(name, result, shadow)
+                shadow = self.shadows[result]
+                result = result.clone()
+                self.stand_in(call.name, result, shadow)
         elif not result.requires_grad and torch.is_inference_mode_enabled():
             self._watch(_here("inference_mode"), result)
         elif not result.requires_grad and self._no_grad:
@@ -119,34 +147,39 @@ class _Locator(Tracer):
     def lose(self, call: TorchCall, followed: list[Tensor]) -> None:
         super().lose(call, followed)
         obstacle = _here(_KINDS.get(call.name, call.name))
-        self._found.setdefault(obstacle, False)
+        self._suspects.setdefault(obstacle, False)
         if call.escapes or not self._latest_loss:
             self._latest_loss = obstacle
-        for each in followed:
-            if each.ndim > 1:
-                self._decisions.setdefault(each.shape[-1], []).append(obstacle)
+        for tensor in followed:
+            if tensor.ndim > 1:
+                self._first_decisions.setdefault(tensor.shape[-1], obstacle)
 
     def stand_in(self, name: str | None, tensor: Tensor, shadow: Tensor) -> None:
         super().stand_in(name, tensor, shadow)
-        if name in _CASTS and tensor.is_floating_point():  # back from integers, which loses nothing
+        if name in _CASTS and tensor.is_floating_point():  # A cast back to floats loses nothing.
             return
-        if obstacle := _here(_KINDS.get(name, name)) if name else self._latest_loss:
+        obstacle = _here(_KINDS.get(name, name)) if name else self._latest_loss
+        if obstacle:
             self._watch(obstacle, tensor)
 
     def _watch(self, obstacle: Obstacle, tensor: Tensor) -> None:
-        def note(gradient: Tensor | None) -> None:
-            self._found[obstacle] |= gradient is not None and bool(gradient.any())
+        """Note a suspect, which is confirmed if a gradient reaches this tensor's shadow."""
 
-        self._found.setdefault(obstacle, False)
+        def confirm(gradient: Tensor | None) -> None:
+            if gradient is not None and gradient.any():
+                self._suspects[obstacle] = True
+
+        self._suspects.setdefault(obstacle, False)
         with on_our_graph():
-            self.shadows.whole(tensor).register_hook(note)
+            self.shadows.whole(tensor).register_hook(confirm)
 
 
 def _custom_backwards(scores: Tensor) -> list[Obstacle]:
-    found = {}
+    """Return the `backward` methods of the model's own autograd functions behind these scores."""
+    backwards = []
     for node in graph_nodes(scores):
         function = getattr(node, "_forward_cls", None)
         if function and not is_plumbing(function.__module__):
             code = getattr(function.backward, "__wrapped__", function.backward).__code__
-            found[Obstacle("custom backward", code.co_filename, code.co_firstlineno)] = True
-    return list(found)
+            backwards.append(Obstacle("custom backward", code.co_filename, code.co_firstlineno))
+    return list(dict.fromkeys(backwards))

@@ -1,7 +1,12 @@
 """Smooth stand-ins for the operations whose gradient is zero or missing.
 
-A rule takes the operation, with shadows for its arguments. It returns a tensor whose gradient is to
-be used, or None if this call needs none.
+The tracer repeats each operation of a model on *shadows*, which are differentiable copies of the
+model's tensors. Shadows are always floats, even those of masks and indices. For an operation that
+is named in `RULES`, it asks the rule first. A rule returns a tensor whose gradient is to be used,
+or None if this call needs no stand-in. The values always stay those that the model computed.
+
+Rounding becomes the identity, a comparison a sigmoid, logic becomes arithmetic on the bits, and a
+lookup in a table gets the slope between neighbouring entries.
 """
 
 import math
@@ -15,35 +20,41 @@ from torch import Tensor
 
 from ..bpda import secant
 
-_WIDTH = 0.25  # of a smooth step, as a share of its inputs' mean distance from it
-_SATURATED = 6  # a sigmoid whose inputs are this large on average is a step
+_STEP_WIDTH = 0.25  # A smooth step is as wide as this share of its inputs' mean distance from it.
+_SATURATED = 6  # A sigmoid whose inputs are this large on average is in effect a step.
 
 
 @dataclass(frozen=True)
 class Operation:
-    """The model's own arguments are `real`, and `output` is what it got."""
+    """One call as a rule sees it.
+
+    `args` and `kwargs` hold the shadows. `real` holds the model's own positional arguments, and
+    `output` is what the model got.
+    """
 
     args: list[Any]
     kwargs: dict[str, Any]
     real: tuple[Any, ...]
     output: Tensor
 
-    def argument(self, place: int, name: str) -> Any:
-        return self.args[place] if place < len(self.args) else self.kwargs[name]
+    def argument(self, position: int, name: str) -> Any:
+        """Return an argument, whether it was given by position or by keyword."""
+        return self.args[position] if position < len(self.args) else self.kwargs[name]
 
 
 Rule = Callable[[Operation], Tensor | None]
 
 
-def _size(values: Tensor) -> Tensor:
+def _mean_size(values: Tensor) -> Tensor:
     return values.detach().float().nan_to_num(0, 0, 0).abs().mean().clamp(min=1e-30)
 
 
-def _step(lead: Tensor) -> Tensor:
-    return torch.sigmoid(lead / (_WIDTH * _size(lead)))
+def _smooth_step(values: Tensor) -> Tensor:
+    """Return a smooth form of `values > 0`."""
+    return torch.sigmoid(values / (_STEP_WIDTH * _mean_size(values)))
 
 
-def _varies(values: Any) -> bool:
+def _depends_on_input(values: Any) -> bool:
     return isinstance(values, Tensor) and values.requires_grad
 
 
@@ -51,7 +62,7 @@ def _is_mask(values: Any) -> bool:
     return isinstance(values, Tensor) and values.dtype == torch.bool
 
 
-def _number(values: Any) -> Any:
+def _as_number(values: Any) -> Any:
     return values.float() if _is_mask(values) else values
 
 
@@ -60,79 +71,121 @@ def _identity(call: Operation) -> Tensor:
 
 
 def _cast(call: Operation) -> Tensor | None:
-    is_plain = call.output.is_floating_point() and call.real[0].is_floating_point()
-    return None if is_plain or call.output.is_complex() else call.args[0].to(call.output.device)
+    """Treat a cast to or from integers as the identity. One between floats has its own gradient."""
+    is_between_floats = call.output.is_floating_point() and call.real[0].is_floating_point()
+    if is_between_floats or call.output.is_complex():
+        return None
+    return call.args[0].to(call.output.device)
 
 
 def _compare(sign: int, call: Operation) -> Tensor:
-    return _step(sign * (call.args[0] - call.argument(1, "other")))
+    """Smooth `a > b` if the sign is 1, and `a < b` if it is -1."""
+    return _smooth_step(sign * (call.args[0] - call.argument(1, "other")))
 
 
 def _match(sign: int, call: Operation) -> Tensor | None:
-    """Finite differences between neighbouring levels: of bits, of signs or of whole numbers."""
-    pair = call.args[0], call.argument(1, "other")
-    first, second = (torch.as_tensor(it, device=call.output.device).float() for it in pair)
+    """Give `a == b` (sign 1) or `a != b` (sign -1) finite differences between neighbouring levels.
+
+    That needs operands that have levels: two values such as bits or signs, or whole numbers.
+    """
+    first = torch.as_tensor(call.args[0], device=call.output.device).float()
+    second = torch.as_tensor(call.argument(1, "other"), device=call.output.device).float()
     values = torch.cat([first.flatten(), second.flatten()]).detach()
     low, high = values.aminmax()
     is_binary = bool(((values == low) | (values == high)).all())
     if low == high or (not is_binary and values.frac().any()):
         return None
-    width = math.inf if is_binary else 1
+    to_next_level = math.inf if is_binary else 1
 
-    def linear(own: Tensor, other: Tensor) -> Tensor:
-        above, below = ((own.detach() + each).clamp(low, high) for each in (width, -width))
-        return own * ((above == other).float() - (below == other).float()) / (above - below)
+    def linear(moving: Tensor, fixed: Tensor) -> Tensor:
+        above = (moving.detach() + to_next_level).clamp(low, high)
+        below = (moving.detach() - to_next_level).clamp(low, high)
+        return moving * ((above == fixed).float() - (below == fixed).float()) / (above - below)
 
     return sign * (linear(first, second) + linear(second, first))
 
 
 def _count(call: Operation) -> Tensor | None:
+    """Treat `count_nonzero` of a mask as its sum."""
     return call.args[0].sum(*call.args[1:], **call.kwargs) if _is_mask(call.real[0]) else None
 
 
 def _squash(height: int, call: Operation) -> Tensor | None:
-    return height * _step(call.args[0]) if _size(call.args[0]) > _SATURATED else None
+    """Widen a saturated sigmoid (height 1) or tanh (height 2)."""
+    if _mean_size(call.args[0]) > _SATURATED:
+        return height * _smooth_step(call.args[0])
+    return None
 
 
 def _quotient(call: Operation) -> Tensor:
     return call.args[0] / call.argument(1, "other")
 
 
+def _division(call: Operation) -> Tensor | None:
+    return _quotient(call) if call.kwargs.get("rounding_mode") else None
+
+
 def _logic(combine: Callable[..., Tensor], call: Operation) -> Tensor:
-    """On integers other than 0 and 1, these clear or set low bits."""
-    tensors = [each for each in call.args if isinstance(each, Tensor)]
-    are_bits = len(tensors) == 2 and all(((it == 0) | (it == 1)).all() for it in tensors)
-    return combine(*map(_number, call.args)) if are_bits or _is_mask(call.output) else call.args[0]
+    """Treat and, or and xor on bits as arithmetic.
+
+    On other integers they usually clear or set the low bits, so there they are the identity.
+    """
+    tensors = [argument for argument in call.args if isinstance(argument, Tensor)]
+    are_bits = len(tensors) == 2 and all(((bits == 0) | (bits == 1)).all() for bits in tensors)
+    if are_bits or _is_mask(call.output):
+        return combine(*map(_as_number, call.args))
+    return call.args[0]
 
 
 def _choice(mask: Any, chosen: Any, other: Any) -> Tensor | None:
-    """Filling with an infinity leaves nothing to weigh."""
-    if not _varies(mask):
+    """Return `where(mask, chosen, other)` with a gradient for the mask: the jump between the two.
+
+    An infinite jump, as from filling with an infinity, gives the mask no gradient.
+    """
+    if not _depends_on_input(mask):
         return None
-    jump = torch.as_tensor(_number(chosen) - _number(other), device=mask.device).detach()
+    jump = torch.as_tensor(_as_number(chosen) - _as_number(other), device=mask.device).detach()
     return torch.where(mask > 0.5, chosen, other) + mask * jump.nan_to_num(0, 0, 0)
 
 
 def _where(call: Operation) -> Tensor | None:
-    mask, chosen, other = call.args
-    is_method = not _is_mask(call.real[0])
-    return _choice(chosen, mask, other) if is_method else _choice(mask, chosen, other)
+    if _is_mask(call.real[0]):
+        mask, chosen, other = call.args
+    else:  # This is the method, `chosen.where(mask, other)`.
+        chosen, mask, other = call.args
+    return _choice(mask, chosen, other)
+
+
+def _masked_fill(call: Operation) -> Tensor | None:
+    return _choice(call.argument(1, "mask"), call.argument(2, "value"), call.args[0])
 
 
 def _assignment(call: Operation) -> Tensor | None:
+    """Treat `values[mask] = number` as a choice."""
     values, mask, filler = call.args
     is_fill = _is_mask(call.real[1]) and mask.shape == values.shape
-    return _choice(mask, filler, values) if is_fill and not getattr(filler, "ndim", 0) else None
+    if is_fill and not getattr(filler, "ndim", 0):
+        return _choice(mask, filler, values)
+    return None
 
 
-def _lookup(table: Tensor, places: Any, real: Any, output: Tensor) -> Tensor | None:
-    if not _varies(places) or _varies(table) or _is_mask(real):
+def _lookup(table: Tensor, indices: Any, real_indices: Any, output: Tensor) -> Tensor | None:
+    """Give the indices into a constant table the slope between the neighbouring entries."""
+    if not _depends_on_input(indices) or _depends_on_input(table) or _is_mask(real_indices):
         return None
 
-    def entries(at: Tensor) -> Tensor:
-        return table[at.round().clamp(0, len(table) - 1).long()].float()
+    def entries(positions: Tensor) -> Tensor:
+        return table[positions.round().clamp(0, len(table) - 1).long()].float()
 
-    return secant(entries, places, output, 1)
+    return secant(entries, indices, output, width=1)
+
+
+def _indexing(call: Operation) -> Tensor | None:
+    return _lookup(call.args[0], call.args[1], call.real[1], call.output)
+
+
+def _embedding(call: Operation) -> Tensor | None:
+    return _lookup(call.args[1], call.args[0], call.real[0], call.output)
 
 
 def _one_hot(call: Operation) -> Tensor | None:
@@ -141,11 +194,12 @@ def _one_hot(call: Operation) -> Tensor | None:
 
 
 CASTS = "to type type_as float double half long int short byte char bool"
+# Each key lists the names of the operations that share a rule.
 _GROUPS: dict[str, Rule] = {
     "round floor ceil trunc fix bernoulli": _identity,
     CASTS: _cast,
-    "sign sgn": lambda call: 2 * _step(call.args[0]),
-    "heaviside": lambda call: _step(call.args[0]),
+    "sign sgn": lambda call: 2 * _smooth_step(call.args[0]),
+    "heaviside": lambda call: _smooth_step(call.args[0]),
     "gt ge greater greater_equal": partial(_compare, 1),
     "lt le less less_equal": partial(_compare, -1),
     "eq": partial(_match, 1),
@@ -154,8 +208,9 @@ _GROUPS: dict[str, Rule] = {
     "sigmoid": partial(_squash, 1),
     "tanh": partial(_squash, 2),
     "floordiv floor_divide": _quotient,
-    "div divide": lambda call: _quotient(call) if call.kwargs.get("rounding_mode") else None,
-    "remainder mod fmod frac": lambda call: 0 * call.args[0],  # as in x - x % step
+    "div divide": _division,
+    # With no gradient here, the rounding `x - x % step` has that of the identity.
+    "remainder mod fmod frac": lambda call: 0 * call.args[0],
     "rshift bitwise_right_shift": lambda call: call.args[0] / 2 ** call.args[1],
     "lshift bitwise_left_shift": lambda call: call.args[0] * 2 ** call.args[1],
     "and logical_and bitwise_and": partial(_logic, lambda a, b: a * b),
@@ -163,10 +218,10 @@ _GROUPS: dict[str, Rule] = {
     "xor logical_xor bitwise_xor": partial(_logic, lambda a, b: a + b - 2 * a * b),
     "invert logical_not bitwise_not": lambda call: -call.args[0],
     "where": _where,
-    "masked_fill": lambda it: _choice(it.argument(1, "mask"), it.argument(2, "value"), it.args[0]),
+    "masked_fill": _masked_fill,
     "setitem": _assignment,
-    "getitem": lambda it: _lookup(it.args[0], it.args[1], it.real[1], it.output),
-    "embedding": lambda it: _lookup(it.args[1], it.args[0], it.real[0], it.output),
+    "getitem": _indexing,
+    "embedding": _embedding,
     "one_hot": _one_hot,
 }
 RULES = {name: rule for names, rule in _GROUPS.items() for name in names.split()}

@@ -1,4 +1,16 @@
-"""Runs a model as it is, and repeats each of its operations on the shadows."""
+"""Runs a model as it is, and computes a gradient that nothing in the model can cut.
+
+Each tensor that depends on the input has a *shadow*: the same values, on a graph of our own. We say
+that such a tensor is *followed*. The `Tracer` sees every PyTorch operation of the model, lets it
+run unchanged, and then gives its results their shadows in one of three ways.
+
+1. If `rules.py` has a smooth stand-in for the operation, the shadow takes that one's gradient.
+2. Otherwise the operation is repeated on the shadows of its arguments.
+3. If that gives no gradient, or the values leave PyTorch, the gradient is lost there. A later
+   tensor that resembles the lost one takes its gradient, by a *bridge* (`bridges.py`).
+
+Our surrogates and `mitigations.Differentiable` call `trace`. `obstacles.py` subclasses the tracer.
+"""
 
 import threading
 from collections.abc import Iterator
@@ -23,10 +35,13 @@ from .shadows import Shadows, as_float, storage_of
 
 @dataclass(frozen=True)
 class Trace:
-    """The model's `output`, and scores that have a gradient; all of shape (n, classes).
+    """The result of one pass. Its tensors all have shape (n, classes).
 
-    `through` has the output's values, and `inner` those of the networks inside. Either is None if
-    it does not depend on the input. With `decides`, class scores were turned into a hard decision.
+    Attributes:
+        output: What the model returned.
+        through: The same values with a gradient, or None if none reaches the input.
+        inner: The scores of the networks inside the model with a gradient, or None if it has none.
+        decides: Whether the model turned class scores into a hard decision, such as a vote.
     """
 
     output: Tensor
@@ -38,14 +53,21 @@ class Trace:
 def trace(
     model: Function, points: Tensor, reject: int | None = None, unroll: bool = False
 ) -> Trace:
-    """`model` maps points (n, ...) to scores. With `unroll`, its own gradients have one too."""
+    """Run a model that maps points (n, ...) to scores, and return those with a gradient.
+
+    `reject` is the model's reject class, if it has one. With `unroll`, the gradients that the model
+    takes itself are differentiated too.
+    """
     with torch.no_grad():
-        return Tracer(points, unroll).run(model, points.detach().clone(), reject)
+        return Tracer(points, unroll=unroll).run(model, points.detach().clone(), reject)
 
 
 @contextmanager
 def on_our_graph() -> Iterator[None]:
-    """A shadow that cannot be had is left out: the model's own pass must not suffer for it."""
+    """Switch gradients on for work on the shadows, and ignore its errors unless memory ran out.
+
+    A shadow that cannot be had is left out, since the model's own pass must not suffer for it.
+    """
     try:
         with torch.inference_mode(False), torch.enable_grad():
             yield
@@ -55,69 +77,89 @@ def on_our_graph() -> Iterator[None]:
 
 
 class Tracer(TorchFunctionMode):
+    """Follows one pass of a model. The gradients of all shadows lead back to `points`."""
+
     def __init__(self, points: Tensor, unroll: bool = False) -> None:
         super().__init__()
         self.points = points if points.requires_grad else points.detach().requires_grad_()
-        self.shadows, self._bridges, self._unroll = Shadows(), Bridges(self.points), unroll
+        self.shadows = Shadows()
+        self._unroll = unroll
+        self._bridges = Bridges(self.points)
         self._inner = InnerScores(self.shadows)
-        self._compared: set[Any] = set()  # tensors that the bridges have been asked about
-        self._lost_widths: set[int] = set()
+        self._tried_to_bridge: set[Any] = set()
+        self._lost_widths: set[int] = set()  # These are the last sizes of tensors that were lost.
 
     def run(self, model: Function, inputs: Tensor, reject: int | None) -> Trace:
+        """Call the model on `inputs`, which are a copy of the points that it may write to."""
         self.shadows[inputs] = self.points
         self._inner.exclude(inputs)
-        scripted = partial(self._after_layer, threading.get_ident())
-        hook = nn.modules.module.register_module_forward_hook(scripted)
+        after_layer = partial(self._follow_scripted_layer, threading.get_ident())
+        hook = nn.modules.module.register_module_forward_hook(after_layer)
         with hook, without_checkpoints(), self:
             output = model(inputs)
-        through = inner = None
+        through = None
+        inner = None
         with on_our_graph():
-            self._bridge(output)
+            self._try_to_bridge(output)
             if output in self.shadows:
                 through = self.shadows[output]
             inner = self._inner.of(output, reject)
-        return Trace(output, through, inner, output.shape[1] in self._lost_widths)
+        return Trace(output, through, inner, decides=output.shape[1] in self._lost_widths)
 
     def __torch_function__(
         self, func: Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         call = TorchCall(func, args, kwargs or {})
-        followed, before, drawn = list[Tensor](), None, None
+        followed: list[Tensor] = []
+        before = None  # If the call writes to a tensor, this is the shadow that it had before.
+        repeated = None
         with on_our_graph():
-            for each in call.given if self._bridges and call.computes else ():
-                self._bridge(each)
-            followed = [each for each in call.given if call.computes and each in self.shadows]
+            if call.computes:
+                followed = self._followed_arguments(call)
             if followed and call.written is not None:
-                before = self._argument(call.written)
-                before = before if before.requires_grad else as_float(before)
-            if followed and call.draws:  # the shadow goes first, so that both get the same draws
-                with torch.random.fork_rng([it.device for it in followed[:1] if it.is_cuda]):
-                    drawn = self._repeat(call, before)
+                before = self._shadow_or_copy(call.written)
+                if not before.requires_grad:
+                    before = as_float(before)
+            if followed and call.draws:
+                # The shadow goes first and the generator is put back, so both get the same draws.
+                gpus = [followed[0].device] if followed[0].is_cuda else []
+                with torch.random.fork_rng(gpus):
+                    repeated = self._repeat(call, before)
         result = func(*args, **call.kwargs)
         if followed:
             with on_our_graph():
-                self._follow(call, result, followed, before, drawn)
+                self._follow(call, result, followed, before, repeated)
         return result
 
-    def _after_layer(self, thread: int, layer: nn.Module, args: Any, result: Any) -> None:
-        """TorchScript hides its operations, so a scripted module counts as one."""
+    def _follow_scripted_layer(self, thread: int, layer: nn.Module, args: Any, result: Any) -> None:
+        """Follow a scripted module as one operation, since TorchScript hides those inside it."""
         if isinstance(layer, torch.jit.ScriptModule) and threading.get_ident() == thread:
             with torch._C.DisableTorchFunction(), on_our_graph():
                 call = TorchCall(layer.forward, args, {})
-                for each in call.given:
-                    self._bridge(each)
-                if followed := [each for each in call.given if each in self.shadows]:
-                    self._follow(call, result, followed, None, None)
+                followed = self._followed_arguments(call)
+                if followed:
+                    self._follow(call, result, followed, before=None, repeated=None)
+
+    def _followed_arguments(self, call: TorchCall) -> list[Tensor]:
+        """Return the call's tensors that have a shadow, or can get one by a bridge."""
+        if self._bridges:
+            for tensor in call.given:
+                self._try_to_bridge(tensor)
+        return [tensor for tensor in call.given if tensor in self.shadows]
 
     def lose(self, call: TorchCall, followed: list[Tensor]) -> None:
-        """The call passes no gradient to these tensors."""
-        for each in followed:
-            self._bridges.add(self.shadows.whole(each))
-            self._bridges.add(self.shadows[each])
-            self._lost_widths.update(each.shape[-1:] if each.ndim > 1 else ())
+        """Note that the call passes no gradient back to these tensors."""
+        for tensor in followed:
+            self._bridges.add(self.shadows.whole(tensor))
+            self._bridges.add(self.shadows[tensor])
+            if tensor.ndim > 1:
+                self._lost_widths.add(tensor.shape[-1])
 
     def stand_in(self, name: str | None, tensor: Tensor, shadow: Tensor) -> None:
-        """The tensor's gradient comes from the rule of this name, or else from a bridge."""
+        """Give the tensor a shadow with its own values and the gradient of `shadow`.
+
+        `name` is that of the rule that the gradient comes from, or None for a bridge.
+        """
         self.shadows[tensor] = with_gradient_of(shadow.expand(tensor.shape), as_float(tensor))
 
     def _follow(
@@ -126,83 +168,106 @@ class Tracer(TorchFunctionMode):
         result: Any,
         followed: list[Tensor],
         before: Tensor | None,
-        drawn: list[Tensor] | None,
+        repeated: list[Tensor] | None,
     ) -> None:
-        """`before` is the shadow that a tensor had before it was written to."""
+        """Give the results of a call their shadows.
+
+        `before` is the earlier shadow of the tensor that the call wrote to. `repeated` holds the
+        results on the shadows, if the call has been repeated already.
+        """
         made = list(tensors_in(result)) if call.written is None else [call.written]
-        is_view = call.written is None and all(each in self.shadows for each in made)
+        is_view = call.written is None and all(tensor in self.shadows for tensor in made)
         self._inner.follow(call.given, [])
         if call.escapes and not (call.name == "grad" and self._unroll):
             self.lose(call, followed)
         elif not is_view:
-            if not self._stands_in(call, made[0], followed, before):
-                self._adopt(call, made, drawn or self._repeat(call, before), followed)
+            if not self._try_stand_in(call, made[0], followed, before):
+                self._adopt(call, made, repeated or self._repeat(call, before), followed)
             self._inner.follow(call.given, made)
 
-    def _stands_in(
+    def _try_stand_in(
         self, call: TorchCall, output: Tensor, followed: list[Tensor], before: Tensor | None
     ) -> bool:
+        """Give the output a stand-in's gradient if the call needs one. Return whether it did."""
         if call.name in RULES:
             with on_our_graph():
-                ours = partial(self._argument, written=call.written, before=before)
-                args, kwargs = mapped(ours, list(call.args)), mapped(ours, call.kwargs)
+                to_shadow = partial(self._shadow_or_copy, written=call.written, before=before)
+                args = mapped(to_shadow, list(call.args))
+                kwargs = mapped(to_shadow, call.kwargs)
                 smooth = RULES[call.name](Operation(args, kwargs, call.args, output))
                 if smooth is not None and smooth.requires_grad:
                     self.stand_in(call.name, output, smooth)
                     return True
-        # A copy of the input may be overwritten with what has come back from a detour.
-        is_overwritten = call.name in ("copy", "setitem") and len(call.given) > 1 == len(followed)
-        if is_overwritten and followed[0] is output and self._bridges and before is not None:
+        # A copy of the input may be overwritten with values that have come back from outside
+        # PyTorch. It then keeps the gradient that it had.
+        is_assignment = call.name in ("copy", "setitem") and len(call.given) > 1
+        only_target_is_followed = len(followed) == 1 and followed[0] is output
+        if is_assignment and only_target_is_followed and self._bridges and before is not None:
             self.stand_in(None, output, before)
             return True
         return False
 
     def _adopt(
-        self, call: TorchCall, made: list[Tensor], shadows: list[Tensor], followed: list[Tensor]
+        self, call: TorchCall, made: list[Tensor], repeated: list[Tensor], followed: list[Tensor]
     ) -> None:
-        for place, tensor in enumerate(made):
-            shadow = shadows[place] if len(shadows) == len(made) else None
+        """Make the results of the repeated call the shadows of the model's own results."""
+        for position, tensor in enumerate(made):
+            shadow = repeated[position] if len(repeated) == len(made) else None
             if shadow is None or not shadow.requires_grad or shadow.shape != tensor.shape:
                 self.lose(call, followed)
-            elif call.name == "grad":  # whose values differ where the model has detached something
+            elif call.name == "grad":  # Its values differ where the model has detached something.
                 self.shadows[tensor] = with_gradient_of(shadow, tensor)
             else:
                 self.shadows[tensor] = shadow
 
     def _repeat(self, call: TorchCall, before: Tensor | None) -> list[Tensor]:
-        """The call on shadows. If it refuses them for its indices, those stay as they are."""
-        kwargs = {key: it for key, it in call.kwargs.items() if key not in ("out", "generator")}
-        kwargs |= {"create_graph": True, "retain_graph": True} if call.name == "grad" else {}
+        """Repeat the call on the shadows, and return its results, or nothing if it fails.
 
-        def ours(integers: bool, target: Tensor | None, tensor: Tensor) -> Tensor:
-            is_index = not (integers or tensor.is_floating_point() or tensor is call.written)
-            return tensor.clone() if is_index else self._argument(tensor, call.written, target)
+        The shadows of integers are floats, which a call refuses as indices. So if it fails, we try
+        once more with the model's own integers.
+        """
+        kwargs = {key: call.kwargs[key] for key in call.kwargs if key not in ("out", "generator")}
+        if call.name == "grad":
+            kwargs |= {"create_graph": True, "retain_graph": True}
 
-        for integers in (True, False):
+        def to_shadow(tensor: Tensor, *, keep_integers: bool, target: Tensor | None) -> Tensor:
+            if keep_integers and not tensor.is_floating_point() and tensor is not call.written:
+                return tensor.clone()
+            return self._shadow_or_copy(tensor, call.written, target)
+
+        for keep_integers in (False, True):
             with on_our_graph():
-                each = partial(ours, integers, target := None if before is None else before.clone())
-                result = call.function(*mapped(each, call.args), **mapped(each, kwargs))
-                return list(tensors_in(target if result is None else result))
+                target = None if before is None else before.clone()  # The call writes to this.
+                convert = partial(to_shadow, keep_integers=keep_integers, target=target)
+                result = call.function(*mapped(convert, call.args), **mapped(convert, kwargs))
+                if result is None:
+                    result = target
+                return list(tensors_in(result))
         return []
 
-    def _argument(
+    def _shadow_or_copy(
         self, tensor: Tensor, written: Tensor | None = None, before: Tensor | None = None
     ) -> Tensor:
+        """Return what takes a tensor's place on our graph. For `written`, that is `before`."""
         if tensor is written and before is not None:
             return before
         if tensor in self.shadows:
             return self.shadows[tensor]
-        # The model may write to it before our backward pass.
-        return tensor.detach() if isinstance(tensor, nn.Parameter) else tensor.detach().clone()
+        if isinstance(tensor, nn.Parameter):
+            return tensor.detach()
+        return tensor.detach().clone()  # The model may write to it before our backward pass.
 
-    def _bridge(self, tensor: Tensor) -> None:
+    def _try_to_bridge(self, tensor: Tensor) -> None:
+        """Give a tensor that has no shadow the gradient of a lost one that it resembles."""
         is_dense = tensor.layout == torch.strided and not tensor.is_complex() and tensor.ndim > 1
         if not is_dense or isinstance(tensor, nn.Parameter) or tensor in self.shadows:
             return
-        version = 0 if tensor.is_inference() else tensor._version
+        version = 0 if tensor.is_inference() else tensor._version  # This counts writes to it.
         key = storage_of(tensor), tensor.shape, tensor.stride(), tensor.storage_offset(), version
-        if self._bridges and key not in self._compared:
-            self._compared.add(key)
-            if (anchor := self._bridges.to(as_float(tensor))) is not None:
-                self.stand_in(None, tensor, anchor)
-                self._inner.exclude(tensor)
+        if not self._bridges or key in self._tried_to_bridge:
+            return
+        self._tried_to_bridge.add(key)
+        anchor = self._bridges.to(as_float(tensor))
+        if anchor is not None:
+            self.stand_in(None, tensor, anchor)
+            self._inner.exclude(tensor)
