@@ -1,8 +1,14 @@
-"""The mitigations M1 to M6 as small parts. Each wrapper is a model that any library can attack.
+"""The mitigations M1 to M6 of Pintor et al. (2022), as small parts for a user's own script.
 
-All but `BPDA`, which wraps one layer, map inputs (n, ...) to scores (n, classes). A single output
-keeps its shape and its kind, except under `Margin`, which makes two classes of it.
+Each class wraps a model and is a model itself, so an attack of any library can be run on it. The
+attack's results are then to be scored on the original model. `more_steps` changes an attack.
+
+All wrappers but `BPDA`, which wraps one layer, map inputs (n, ...) to scores (n, classes). A single
+output keeps its shape and its kind, except under `Margin`, which makes two classes of it.
 """
+
+# Stored reports identify a model by digests, which hash this module's path and the names of its
+# classes, attributes and constants. Renaming any of them would change those digests.
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -36,11 +42,14 @@ __all__ = [
 Attack = TypeVar("Attack")
 _Function = Callable[..., Any]
 
-_LARGEST_GAP = 4  # between the top two logits: cross-entropy's gradient is then 2% of its largest
-_FLOOR = -20  # the logit of a class that no loss should notice
+# At this gap between the top two logits, cross-entropy's gradient is 2% of its largest.
+_LARGEST_GAP = 4
+_FLOOR = -20  # No loss notices a class with this logit.
 
 
 class _Wrapper(nn.Module):
+    """Holds a module or a function as `model`, and starts in the same mode, training or not."""
+
     def __init__(self, model: Callable[..., Any]) -> None:
         super().__init__()
         if not callable(model):
@@ -49,40 +58,60 @@ class _Wrapper(nn.Module):
         self.training = getattr(model, "training", False)
 
     def _scores(self, x: Tensor) -> Tensor:
-        """Return a copy, since a CUDA graph writes the scores of each pass into the same memory."""
+        """Return the model's scores in their own shape.
+
+        They are a copy, since a CUDA graph writes the scores of each pass into the same memory.
+        """
         return scores_in(self.model(x), len(x)).clone()
 
     def _classes(self, x: Tensor) -> Tensor:
+        """Return the model's scores in the shape (n, classes). A single output becomes two."""
         return Readout()(self.model(x), len(x))
 
 
 class BPDA(_Wrapper):
-    """M1: the layer or function as it is, with another gradient (Athalye et al., 2018).
+    """M1: Keeps the values of one layer, and gives it another gradient (Athalye et al., 2018).
 
-    That is `substitute`'s; or finite differences over `width`, for a layer that maps each feature
-    to several; or else the identity.
+    With neither `substitute` nor `width`, the gradient is that of the identity.
+
+    Args:
+        layer: The module or function that has no useful gradient, such as a rounding.
+        substitute: A differentiable function that is close to the layer, and has the same output
+            shape. Its gradient is used.
+        width: If given, the gradient is the layer's own slope from x - width to x + width, and
+            `substitute` is not used. This suits a layer that maps each feature to several, such
+            as a thermometer code.
     """
 
     def __init__(
         self, layer: _Function, substitute: _Function | None = None, width: float | None = None
     ) -> None:
         super().__init__(layer)
-        self.substitute, self.width = substitute, width
+        self.substitute = substitute
+        self.width = width
 
     def forward(self, x: Tensor) -> Tensor:
         return bpda(self.model, x, self.substitute, self.width)
 
 
 class Differentiable(_Wrapper):
-    """M1: the model or function as it is, with a gradient through whatever it does inline.
+    """M1: Keeps a model's scores, and gives them a gradient through whatever the model does inline.
 
-    Behind a vote, that is the gradient of the networks that voted. With `inner`, their mean
-    log-probabilities are returned in any case. `unroll` differentiates an inner `autograd.grad`.
+    That includes rounding, comparisons, `no_grad` and detours through NumPy. Behind a vote, the
+    gradient is that of the networks that voted.
+
+    Args:
+        model: The module or function that maps inputs to scores.
+        inner: Whether to return the log of the inner networks' mean probabilities, instead of the
+            model's own scores.
+        unroll: Whether to differentiate through the gradients that the model takes itself, as in
+            a purification by gradient descent.
     """
 
     def __init__(self, model: _Function, inner: bool = False, unroll: bool = False) -> None:
         super().__init__(model)
-        self.inner, self.unroll = inner, unroll
+        self.inner = inner
+        self.unroll = unroll
 
     def forward(self, x: Tensor) -> Tensor:
         needs_gradient = x.requires_grad and torch.is_grad_enabled()
@@ -91,27 +120,37 @@ class Differentiable(_Wrapper):
                 return self._scores(x.detach())
         shapes = []
 
-        def table(x: Tensor) -> Tensor:
-            shapes.append((scores := self._scores(x)).shape)
+        def as_table(x: Tensor) -> Tensor:
+            scores = self._scores(x)
+            shapes.append(scores.shape)
             return scores.reshape(len(x), -1)
 
-        traced = trace(table, x, unroll=self.unroll)
-        if is_single(traced.output):  # which has no class scores inside
-            traced = replace(traced, inner=None)
-        found = [traced.inner] if self.inner or traced.decides else []
-        found += [] if self.inner else [traced.through, traced.inner]
-        if (scores := next((each for each in found if each is not None), None)) is None:
-            lost = "no class scores inside the model" if self.inner else "no way to its output"
-            raise NoGradient(f"Differentiable found {lost}, so there is no gradient")
+        traced = trace(as_table, x, unroll=self.unroll)
+        inner_scores = None if is_single(traced.output) else traced.inner
         if self.inner:
-            return scores if needs_gradient else scores.detach()
+            if inner_scores is None:
+                raise NoGradient(
+                    "Differentiable found no class scores inside the model, so there is no gradient"
+                )
+            return inner_scores if needs_gradient else inner_scores.detach()
+
+        scores = traced.through
+        if inner_scores is not None and (traced.decides or scores is None):
+            scores = inner_scores
+        if scores is None:
+            raise NoGradient("Differentiable found no way to its output, so there is no gradient")
         return with_gradient_of(scores.nan_to_num(0, 0, 0), traced.output).view(shapes[0])
 
 
 class SoftBackward(_Wrapper, Reweighting):
-    """M1: the model, with a sigmoid for each ReLU's derivative, so units that are off count too.
+    """M1: Keeps a model's scores, and takes a sigmoid for the derivative of each of its ReLUs.
 
-    Its `width` is a share of the typical output of a sample's active units.
+    The gradient then also shows the units that are off, and that a small move would switch on.
+
+    Args:
+        model: The module or function that maps inputs to scores.
+        width: The width of the sigmoid, as a share of the typical output of a sample's active
+            units. It must be above 0, and a smaller one is closer to the exact gradient.
     """
 
     def __init__(self, model: _Function, width: float = 0.3) -> None:
@@ -126,27 +165,35 @@ class SoftBackward(_Wrapper, Reweighting):
 
 
 class Logits(_Wrapper):
-    """M1: the output of the named layer, without the softmax or other squash that follows it."""
+    """M1: Returns the output of an inner layer, without the softmax or other squash after it.
+
+    Args:
+        model: The module that contains the layer.
+        layer: The name of the layer that gives the logits, as `model.named_modules()` has it.
+    """
 
     def __init__(self, model: nn.Module, layer: str) -> None:
         super().__init__(model)
-        model.get_submodule(layer)
+        model.get_submodule(layer)  # This raises at once if there is no such layer.
         self.layer = layer
 
     def forward(self, x: Tensor) -> Tensor:
         assert isinstance(self.model, nn.Module)
-        with taking_output(self.model.get_submodule(self.layer)) as taken:
+        with taking_output(self.model.get_submodule(self.layer)) as output_for:
             self.model(x)
-        return taken(x)
+        return output_for(x)
 
 
 class Rescaled(_Wrapper, Reweighting):
-    """M1: each sample's logits, shrunk until cross-entropy cannot saturate. Labels are kept.
+    """M1: Shrinks each sample's logits until cross-entropy cannot saturate. Predictions stay.
 
-    They are first divided by `temperature`, which enlarges those that are too small.
+    Args:
+        model: The module or function that maps inputs to logits or to probabilities.
+        temperature: If given, the logits are first divided by this. It must be above 0, and one
+            below 1 enlarges logits that are too small.
     """
 
-    temperature: float | None = None  # for one that was pickled without it
+    temperature: float | None = None  # A stored pickle of this class may lack the attribute.
 
     def __init__(self, model: Callable[..., Any], temperature: float | None = None) -> None:
         super().__init__(model)
@@ -155,43 +202,66 @@ class Rescaled(_Wrapper, Reweighting):
         self.temperature = temperature
 
     def forward(self, x: Tensor) -> Tensor:
-        given, readout = self._scores(x), Readout()
-        scores = as_logits(readout(given, len(x))) / (self.temperature or 1)
-        scores = scores / (-scores.detach().topk(2).values.diff() / _LARGEST_GAP).clamp(min=1)
+        output = self._scores(x)
+        readout = Readout()
+        logits = as_logits(readout(output, len(x))) / (self.temperature or 1)
+        gap = Goal.top_gap(logits.detach())[:, None]
+        logits = logits / (gap / _LARGEST_GAP).clamp(min=1)
         if not readout.is_single:
-            return scores
-        logit = scores.diff().view_as(given)
+            return logits
+        # The readout has made two classes of a single output, which we turn back into one.
+        logit = logits.diff().view_as(output)
         return logit if readout.is_probability is False else logit.sigmoid()
 
 
 class EOT(_Wrapper):
-    """M2: the mean over `draws` passes, each with Gaussian input `noise` of that size."""
+    """M2: Returns the mean scores of several passes, to average out a random model's noise.
+
+    This is the expectation over transformation of Athalye et al. (2018).
+
+    Args:
+        model: The module or function that maps inputs to scores.
+        draws: The number of passes, which is at least 1.
+        noise: The standard deviation of Gaussian noise that is added to the inputs of each pass.
+            This also smooths a model that is deterministic but jagged.
+    """
 
     def __init__(self, model: Callable[..., Any], draws: int = 16, noise: float = 0.0) -> None:
         super().__init__(model)
         if draws < 1 or noise < 0:
             raise ValueError(f"draws must be 1 or more and noise 0 or more: {draws} and {noise}")
-        self.draws, self.noise = draws, noise
+        self.draws = draws
+        self.noise = noise
 
     def forward(self, x: Tensor) -> Tensor:
-        noisy = (x + self.noise * torch.randn_like(x) for _ in range(self.draws))
-        points = noisy if self.noise else [x] * self.draws
-        return torch.stack([self._scores(each) for each in points]).mean(0)
+        scores = []
+        for _ in range(self.draws):
+            points = x + self.noise * torch.randn_like(x) if self.noise else x
+            scores.append(self._scores(points))
+        return torch.stack(scores).mean(0)
 
 
 class Margin(_Wrapper, Reweighting):
-    """M5 and M6: scores on which any library's loss descends the margin.
+    """M5 and M6: Returns scores on which the loss of any library descends the model's margin.
 
-    They name the true label until a wrong class beats both it and `reject`. With `place`, that
-    is the first, second or later wrong class on the clean input. A query is known by the nearest
-    of the inputs `x`, whose labels are `y`.
+    These scores predict the true label until a wrong class, the *rival*, beats both it and the
+    reject class. The margin needs each query's label, which we take from the nearest of `x`.
+
+    Args:
+        model: The module or function that maps inputs to scores.
+        x: The clean inputs that will be attacked, shape (n, ...).
+        y: Their labels, shape (n,).
+        reject: The class by which the model rejects an input, if it has one.
+        place: If given, the rival is fixed: 1 means the likeliest wrong class on the clean input,
+            2 the next, and so on. Otherwise it is the likeliest wrong class at each query.
     """
 
     def __init__(
         self, model: Any, x: Tensor, y: Tensor, reject: int | None = None, place: int | None = None
     ) -> None:
         super().__init__(model)
-        self.clean, self.goal = precise(flat(x.detach())), Goal(y.long(), reject=reject)
+        self.clean = precise(flat(x.detach()))
+        self.goal = Goal(y.long(), reject=reject)
         if place is not None:
             with torch.no_grad():
                 rivals = self.goal.likeliest_rivals(self._classes(x), max(place, 1))
@@ -201,17 +271,23 @@ class Margin(_Wrapper, Reweighting):
 
     def forward(self, x: Tensor) -> Tensor:
         goal = self.goal.select(nearest_rows(x.detach(), self.clean.to(x.device)), x.device)
-        scores = as_logits(self._classes(x))
-        likeliest = goal.likeliest_rivals(scores.detach(), 1)[0]
+        logits = as_logits(self._classes(x))
+        likeliest = goal.likeliest_rivals(logits.detach(), 1)[0]
         rivals = likeliest if goal.rivals is None else goal.rivals
-        lead = losses.logit_lead(scores, replace(goal, rivals=rivals), past_reject=True)[:, None]
-        labels, rivals = goal.labels[:, None], rivals[:, None]
-        floor = _FLOOR - torch.arange(scores.shape[1], device=x.device).to(scores).expand_as(scores)
-        return floor.scatter(1, rivals, 0).scatter(1, labels, lead / (1 + lead.detach().abs()))
+        lead = losses.logit_lead(logits, replace(goal, rivals=rivals), past_reject=True)[:, None]
+        # The rival scores 0, and the label its lead, scaled into (-1, 1) so that no loss saturates.
+        # The other classes lie far below, each with its own value, since some losses need no ties.
+        floor = _FLOOR - torch.arange(logits.shape[1], device=x.device).to(logits).expand_as(logits)
+        scores = floor.scatter(1, rivals[:, None], 0)
+        return scores.scatter(1, goal.labels[:, None], lead / (1 + lead.detach().abs()))
 
 
 class NormalisedGradient(_Wrapper, Reweighting):
-    """M6: the model, with each sample's input gradient scaled to length one."""
+    """M6: Keeps a model's scores, and scales each sample's input gradient to an L2 length of one.
+
+    Args:
+        model: The module or function that maps inputs to scores.
+    """
 
     def forward(self, x: Tensor) -> Any:
         if x.requires_grad:
@@ -221,12 +297,22 @@ class NormalisedGradient(_Wrapper, Reweighting):
 
 
 def _unit(gradient: Tensor) -> Tensor:
-    is_moving = per_row(flat(gradient).any(1), gradient)
-    return normalised(gradient).to(gradient.dtype).where(is_moving, gradient)
+    """Scale each row to length one, except a row of zeros."""
+    is_nonzero = per_row(flat(gradient).any(1), gradient)
+    return normalised(gradient).to(gradient.dtype).where(is_nonzero, gradient)
 
 
 def more_steps(attack: Attack, steps: int = 200) -> Attack:
-    """M4: a copy of a library's attack, or of a `partial`, with that many steps to fit its ball."""
+    """M4: Return a copy of an attack with more steps, and with a step size that fits them.
+
+    Args:
+        attack: An attack object of a library, or a `functools.partial` of an attack function. It
+            is left as it is.
+        steps: The copy's number of steps.
+
+    Raises:
+        TypeError: If the attack has no number of steps under a name that we know.
+    """
     longer: Attack | None = with_steps(attack, steps, fit_size=True)
     if longer is None:
         raise TypeError(f"{type(attack).__name__} has no number of steps that we know how to set")

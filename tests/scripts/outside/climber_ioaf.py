@@ -1,4 +1,7 @@
-"""Another package's adapter and patch for `climber`, in one module."""
+"""An example of how another package adds a library: the adapter and the patch for `climber`.
+
+The package publishes `INTEGRATION` under the entry-point group `ioaf_adapters.libraries`.
+"""
 
 import math
 
@@ -14,10 +17,12 @@ INTEGRATION = Integration("climber", (PACKAGE,), adapter=__name__, patch=__name_
 
 
 def hooks(module):
+    """Return the one way into an attack. Its clean inputs are its second argument."""
     return [Entry(module, "climb", describe, inputs=(1,))]
 
 
 def describe(invocation):
+    """Read a call, and replace its model with a proxy that records the queries."""
     given = invocation.by_name()
     call = Call(
         attack="climb",
@@ -33,8 +38,9 @@ def describe(invocation):
 
 
 def examine(invocation, defects):
-    pass
+    """Do nothing, since the library has no known defects."""
 
 
 def write_back(result, fixes):
+    """Return the best points instead of the last iterate."""
     return fixes[0].points
