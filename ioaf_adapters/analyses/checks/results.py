@@ -82,7 +82,7 @@ class Binarized(Result):
         )
 
 
-def finite_or_none(values: "Tensor") -> list[float | None]:
+def finite_or_none(values: "Tensor") -> list[Any]:
     """Return each sample's value for a result, with None for NaN or infinity, which JSON lacks."""
     return [value if math.isfinite(value) else None for value in values.tolist()]
 

@@ -33,9 +33,6 @@ from ..repair import BUDGET
 from ..repair.protocol import Protocol
 from . import stored
 from .stage import Runner, Stage, check_fit
-from .stored import decode_changes as decode_changes
-from .stored import encode_changes as encode_changes
-from .stored import encode_weights as encode_weights
 from .surrogates import Surrogates
 
 FORMAT = 1

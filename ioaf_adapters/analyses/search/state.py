@@ -114,10 +114,6 @@ def open_search(
     return SearchState(storage, name_of(problem, steer, budget, backbones)), budget
 
 
-def holds(storage: Any, name: str) -> bool:
-    return _study_name(name, "decisions") in library("optuna").get_all_study_names(storage)
-
-
 def name_of(problem: Problem, steer: bool, budget: Budget, backbones: list[str]) -> str:
     """Return the hash that names a search. Stored searches hold it, so it must not change."""
     samples: Any

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ...attacks import Change, ChangeKind, Problem
 from ...attacks.surrogate import OpeningKind
+from ...attacks.surrogates import substitute_network
 from ...core import CPU, Bound
 from ...core.sample_identity import varies_by_sample
 from ...evaluation.task import Task
@@ -23,7 +24,6 @@ from .backbones import BACKBONES, Range
 from .losses import AIMS, FORMULAS, LossChoice
 from .stage import Stage
 from .surrogates import SurrogateChoice
-from .transformations import substitute_network
 
 # These parameters of the built-in backbones are shares, so they are at most 1.
 _SHARES = (("APGD", "rho"), ("FAB", "beta"), ("Square", "p_init"), ("RandomSearch", "first"))
