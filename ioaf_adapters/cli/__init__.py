@@ -1,91 +1,52 @@
-"""The `ioaf` command."""
+"""The `ioaf` command: parses the command line, and runs one of the subcommands beside this file.
+
+Each subcommand's module has an `add_command` that declares its arguments, and names the function
+that runs it. A bad file or a missing package costs one line of explanation and exit status 2.
+"""
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NoReturn
 
 from .._version import __version__
-from ..reporting import Report, ReportError, files, tell
-from ..reporting.notices import drop_unwritten, encodable, explain, printable
-from ..reporting.storage import refusing_if_out_of_memory
-from . import compare, doctor, run
+from ..reporting import ReportError, tell
+from ..reporting.notices import drop_unwritten, explain, printable
+from . import compare, demo, doctor, report, run
+
+_COULD_NOT_RUN = 2
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        super().error(printable(message))  # It quotes the arguments.
+        # The message quotes the arguments, which may hold a terminal's control codes.
+        super().error(printable(message))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command with these arguments, or with `sys.argv`, and return its exit status."""
     options = _parser().parse_args(arguments)
-    if options.command is run.run:  # the program's errors are its own
+    if options.command is run.run:  # The errors of the watched program are not ours to explain.
         return run.run(options)
     try:
-        status = options.command(options) or 0
-        print(end="", flush=True)
+        status = options.command(options)
+        print(end="", flush=True)  # A failure to write has to show here, and not at exit.
     except (ReportError, OSError, ModuleNotFoundError) as error:
         drop_unwritten(sys.stdout)
-        if isinstance(error, BrokenPipeError):  # as under `| head`
+        if isinstance(error, BrokenPipeError):  # The reader has seen enough, as `head` does.
             return 0
         tell(explain(error))
-        return 2
+        return _COULD_NOT_RUN
     return status
 
 
 def _parser() -> argparse.ArgumentParser:
-    purpose = "Tells whether a robust accuracy can be believed."
-    parser = _Parser(prog="ioaf", description=purpose)
+    parser = _Parser(prog="ioaf", description="Find out whether a robust accuracy can be believed.")
     parser.add_argument("--version", action="version", version=f"ioaf-adapters {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    demo = commands.add_parser("demo", help="check five evaluations of small MNIST models")
-    demo.add_argument("-o", "--output", metavar="FILE", help="also save the report as JSON")
-    demo.set_defaults(command=_demo)
-
-    report = commands.add_parser("report", help="show saved reports, combined")
-    report.add_argument("files", nargs="+", metavar="FILE")
-    report.add_argument("--html", metavar="FILE", help="write one self-contained page")
-    printed = report.add_mutually_exclusive_group()
-    for flag, words in {
-        "--markdown": "print Markdown tables",
-        "--latex": "print the paper's table for booktabs, and the paragraph as a comment",
-        "--csv": "print the paper's table as CSV",
-        "--paragraph": "print a paragraph for the paper's evaluation section",
-        "--details": "show the details of every evaluation",
-    }.items():
-        printed.add_argument(flag, action="store_true", help=words)
-    report.set_defaults(command=_report)
+    demo.add_command(commands)
+    report.add_command(commands)
     compare.add_command(commands)
     run.add_command(commands)
-
-    check = commands.add_parser("doctor", help="check the installed attack libraries")
-    check.set_defaults(command=lambda _: doctor.run())
+    doctor.add_command(commands)
     return parser
-
-
-def _demo(options: argparse.Namespace) -> None:
-    if options.output and (fault := files.why_unwritable(Path(options.output))):
-        raise OSError(f"{options.output} cannot be written: {fault}")
-    from . import demo  # imports torch
-
-    report = demo.run()
-    if options.output:
-        report.save(options.output)
-
-
-@refusing_if_out_of_memory("the report")
-def _report(options: argparse.Namespace) -> None:
-    report = Report.combine(map(Report.load, options.files))
-    if options.html:
-        if os.path.realpath(options.html) in map(os.path.realpath, options.files):
-            raise ReportError(f"--html would overwrite the report {options.html}")
-        files.write(report.to_html(), Path(options.html))
-    for view in ("markdown", "latex", "csv", "paragraph"):
-        if getattr(options, view):
-            print(encodable(getattr(report, f"to_{view}")().removesuffix("\n"), sys.stdout))
-            return
-    if options.details or not options.html:
-        report.show(details=options.details)

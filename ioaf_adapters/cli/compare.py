@@ -1,106 +1,189 @@
-"""`ioaf compare OLD NEW`."""
+"""`ioaf compare OLD NEW` shows what has changed between two saved reports.
+
+`reporting/changes.py` pairs the evaluations, and tests each change of accuracy. This module words
+the outcome: a table with a row for each pair, a line on what else differs, and the regressions.
+"""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..reporting import Evaluation, Report, names, wording
 from ..reporting.answer import counted
-from ..reporting.changes import LEVEL, Change, between
+from ..reporting.changes import LEVEL, Change, Shift, between
 from ..reporting.grids import Entry, Grid, percent
 from ..reporting.storage import refusing_if_out_of_memory
 from ..reporting.table import Overview
 
-_LISTED_SAMPLES = 10
+_MOST_LISTED_SAMPLES = 10
+_SMALLEST_SHOWN_P = 0.001
+_HEADINGS = ["evaluation", "old", "new", "points", "p", "change", "verdict"]
+_NUMERIC_COLUMNS = range(1, 5)
+_LEGEND = (
+    "Accuracies are on the samples that both share, if any. A change is beyond noise at the "
+    f"{LEVEL:.0%} level, for all rows together."
+)
 
 
 def add_command(commands: Any) -> None:
-    parser = commands.add_parser("compare", help="show what changed between two saved reports")
-    parser.add_argument("old", metavar="OLD")
-    parser.add_argument("new", metavar="NEW")
-    parser.add_argument("--check", action="store_true", help="exit 1 on a regression")
+    """Declare the subcommand and its arguments."""
+    parser = commands.add_parser(
+        "compare",
+        help="show what has changed between two saved reports",
+        description="Show what has changed between two saved reports, and whether it is noise.",
+    )
+    parser.add_argument("old", metavar="OLD", help="the earlier report")
+    parser.add_argument("new", metavar="NEW", help="the later report")
+    parser.add_argument(
+        "--check", action="store_true", help="exit with status 1 if there is a regression"
+    )
     parser.set_defaults(command=run)
 
 
 @refusing_if_out_of_memory("the comparison")
 def run(options: argparse.Namespace) -> int:
-    from ..reporting import terminal  # rich is slow to import
+    """Run the subcommand, and return its exit status."""
+    from ..reporting import terminal  # This imports rich, which is slow.
 
-    old, new = Report.load(options.old), Report.load(options.new)
+    old = Report.load(options.old)
+    new = Report.load(options.new)
     changes = between(old.evaluations, new.evaluations)
-    sides = [it.old for it in changes if it.old], [it.new for it in changes if it.new]
-    earlier, later = map(Overview, sides)
-    rows, lines, regressions = [], list[str](), list[str]()
-    for each in changes:
-        name = (
-            later.name_of(each.new) if each.new else earlier.name_of(each.old) if each.old else ""
-        )
-        rows.append([Entry(name), *_entries(each)])
-        lines += [f"{name}: {it}." for it in ["; ".join(_differences(each))] if it]
-        regressions += [f"{name}: {it}" for it in [", and ".join(each.regressions)] if it]
+
+    rows = []
+    details = []
+    regressions = []
+    for name, change in zip(_names(changes), changes, strict=True):
+        rows.append([Entry(name), *map(Entry, _accuracy_cells(change)), _verdict_cell(change)])
+        differences = "; ".join(_differences(change))
+        if differences:
+            details.append(f"{name}: {differences}.")
+        if change.regressions:
+            regressions.append(f"{name}: {', and '.join(change.regressions)}")
+    for difference in _changed_values(old.run.versions, new.run.versions):
+        details.append(f"{difference}.")
     if new.run.partial:
-        regressions.append(f"the new report is partial: {new.run.ended_by or 'its run goes on'}")
-    if not any(each.old and each.new for each in changes):
+        cause = new.run.ended_by or "its run goes on"
+        regressions.append(f"the new report is partial: {cause}")
+    if not any(change.old and change.new for change in changes):
         regressions.append("the reports have no evaluation in common, so nothing was compared")
-    lines += (f"{each}." for each in _replaced(old.run.versions, new.run.versions))
-    heading = ["evaluation", "old", "new", "points", "p", "change", "verdict"]
+
+    conclusion = ["no regression."]
+    if regressions:
+        conclusion = [f"regression: {regression}." for regression in regressions]
     title = f"Accuracy in {options.old} and in {options.new}"
-    legend = (
-        "Accuracies are on the samples that both share, if any. A change is beyond noise at the "
-        f"{LEVEL:.0%} level, for all rows together."
-    )
-    ending = [f"regression: {each}." for each in regressions] or ["no regression."]
-    terminal.show_grid(Grid(title, heading, rows, range(1, 5)), legend, [lines, ending])
-    return int(options.check and bool(regressions))
+    grid = Grid(title, _HEADINGS, rows, _NUMERIC_COLUMNS)
+    terminal.show_grid(grid, _LEGEND, [details, conclusion])
+    return 1 if options.check and regressions else 0
 
 
-def _entries(change: Change) -> list[Entry]:
-    old, new, shift = change.old, change.new, change.shift
-    verdicts = dict.fromkeys(wording.spaced(each.verdict) for each in (old, new) if each)
-    verdict = Entry(" -> ".join(verdicts), new.verdict if new else "")
+def _names(changes: Sequence[Change]) -> Iterator[str]:
+    """Yield the name that each evaluation has in the new report, or else in the old one."""
+    old_overview = Overview([change.old for change in changes if change.old])
+    new_overview = Overview([change.new for change in changes if change.new])
+    for change in changes:
+        if change.new:
+            yield new_overview.name_of(change.new)
+        else:
+            assert change.old is not None
+            yield old_overview.name_of(change.old)
+
+
+def _accuracy_cells(change: Change) -> list[str]:
+    """Return the old and the new accuracy, their difference, its p-value and a word for it."""
+    shift = change.shift
     if shift is None:
-        shares = (percent(it.received_accuracy if it else None) for it in (old, new))
-        kind = "added" if old is None else "missing" if new is None else "unmeasured"
-        return [*map(Entry, (*shares, "", "", kind)), verdict]
-    is_same = shift.old == shift.new and not shift.fell and not shift.rose
-    kind = "beyond noise" if change.is_beyond_noise else "none" if is_same else "within noise"
-    size, p = f"{100 * (shift.new - shift.old):+.1f}", f"{shift.p:.2g}"
-    cells = percent(shift.old), percent(shift.new), size, "<0.001" if shift.p < 0.001 else p, kind
-    return [*map(Entry, cells), verdict]
+        return [_accuracy(change.old), _accuracy(change.new), "", "", _kind_of_change(change)]
+    points = f"{100 * (shift.new - shift.old):+.1f}"
+    p_value = f"<{_SMALLEST_SHOWN_P}" if shift.p < _SMALLEST_SHOWN_P else f"{shift.p:.2g}"
+    return [percent(shift.old), percent(shift.new), points, p_value, _kind_of_change(change)]
+
+
+def _accuracy(evaluation: Evaluation | None) -> str:
+    accuracy = evaluation.received_accuracy if evaluation else None
+    return percent(accuracy)
+
+
+def _kind_of_change(change: Change) -> str:
+    shift = change.shift
+    if change.old is None:
+        return "added"
+    if change.new is None:
+        return "missing"
+    if shift is None:
+        return "unmeasured"
+    if change.is_beyond_noise:
+        return "beyond noise"
+    if shift.old == shift.new and not shift.fell and not shift.rose:
+        return "none"
+    return "within noise"
+
+
+def _verdict_cell(change: Change) -> Entry:
+    """Return "old verdict -> new verdict", or just one if they are the same."""
+    verdicts = [wording.spaced(side.verdict) for side in (change.old, change.new) if side]
+    style = change.new.verdict if change.new else ""
+    return Entry(" -> ".join(dict.fromkeys(verdicts)), style)
 
 
 def _differences(change: Change) -> Iterator[str]:
-    old, new, shift = change.old, change.new, change.shift
+    """Yield a phrase for each thing that differs, besides the accuracy and the verdict."""
+    old = change.old
+    new = change.new
     if old is None or new is None:
         return
-    if shift and not shift.shared:
-        yield f"no sample is known to be shared ({old.samples:,} and {new.samples:,})"
-    elif shift:
-        if shift.shared != max(old.samples, new.samples):
-            yield f"{shift.shared:,} samples are shared, of {old.samples:,} and {new.samples:,}"
-        for rows, what in ((shift.fell, "newly broken"), (shift.rose, "newly robust")):
-            listed = ", ".join(map(str, rows[:_LISTED_SAMPLES])) + ", ..." * (
-                len(rows) > _LISTED_SAMPLES
-            )
-            yield from [f"{counted(len(rows), 'sample')} {what} ({listed})"] * bool(rows)
-    if shift and not change.is_same_model:
-        yield f"another model, clean {percent(old.accuracy.clean)} -> {percent(new.accuracy.clean)}"
-    before, after = ({"": wording.source(it), "fix": it.fixed} for it in (old, new))
+    if change.shift:
+        yield from _differences_in_samples(change.shift, old, new)
+        if not change.is_same_model:
+            clean_accuracies = f"{percent(old.accuracy.clean)} -> {percent(new.accuracy.clean)}"
+            yield f"another model, clean {clean_accuracies}"
+
+    if wording.source(old) != wording.source(new):
+        yield f"{wording.source(old)} -> {wording.source(new)}"
+    if old.fixed != new.fixed:
+        yield f"fix {old.fixed} -> {new.fixed}"
     if old.attack == new.attack:
-        before, after = before | old.settings, after | new.settings
-    yield from _replaced(before, after)
-    causes, known = _causes(new), _causes(old)
-    for codes, what in ((causes - known, "now"), (known - causes, "no longer")):
-        yield from [f"{what} {', '.join(sorted(codes))}"] * bool(codes)
+        yield from _changed_values(old.settings, new.settings)
+
+    new_causes = _causes(new) - _causes(old)
+    if new_causes:
+        yield f"now {', '.join(sorted(new_causes))}"
+    former_causes = _causes(old) - _causes(new)
+    if former_causes:
+        yield f"no longer {', '.join(sorted(former_causes))}"
+
+
+def _differences_in_samples(shift: Shift, old: Evaluation, new: Evaluation) -> Iterator[str]:
+    sizes = f"{old.samples:,} and {new.samples:,}"
+    if not shift.shared:
+        yield f"no sample is known to be shared ({sizes})"
+        return
+    if shift.shared != max(old.samples, new.samples):
+        yield f"{shift.shared:,} samples are shared, of {sizes}"
+    if shift.fell:
+        yield f"{counted(len(shift.fell), 'sample')} newly broken ({_listed(shift.fell)})"
+    if shift.rose:
+        yield f"{counted(len(shift.rose), 'sample')} newly robust ({_listed(shift.rose)})"
+
+
+def _listed(rows: Sequence[int]) -> str:
+    words = [str(row) for row in rows[:_MOST_LISTED_SAMPLES]]
+    if len(rows) > _MOST_LISTED_SAMPLES:
+        words.append("...")
+    return ", ".join(words)
 
 
 def _causes(evaluation: Evaluation) -> set[str]:
-    return {it for it in wording.causes(evaluation) if not wording.is_harmless(it, evaluation)}
+    """Return the codes of the indicators and findings that speak against the evaluation."""
+    codes = wording.causes(evaluation)
+    return {code for code in codes if not wording.is_harmless(code, evaluation)}
 
 
-def _replaced(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
-    for name in (each for each in old if each in new and old[each] != new[each]):
-        values = (
-            names.distance(it) if isinstance(it, float) else it for it in (old[name], new[name])
-        )
-        yield "{} {} -> {}".format(name, *values).lstrip()
+def _changed_values(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
+    """Yield "name old -> new" for each name that both have, with different values."""
+    for name, old_value in old.items():
+        if name in new and old_value != new[name]:
+            yield f"{name} {_shown(old_value)} -> {_shown(new[name])}"
+
+
+def _shown(value: Any) -> str:
+    return names.distance(value) if isinstance(value, float) else str(value)

@@ -1,6 +1,8 @@
-"""The same kind of Linf attack in each library, written as a user would write it.
+"""Runs the same kind of Linf attack in each library, as a user would write it, for `ioaf demo`.
 
-Each takes `(model, x, y, eps, steps)`. One step is FGSM and more are PGD, but AutoAttack has APGD.
+Each function takes `(model, x, y, eps, steps)`. One step is FGSM and more are PGD, except in
+AutoAttack, which has only APGD. The results are dropped, since the demo shows what `audit` saw.
+Each library is imported where it is used, since it may not be installed.
 """
 
 import importlib.util
@@ -16,7 +18,10 @@ from ..attacks import PGD_STEP
 def _foolbox(model: nn.Module, x: Tensor, y: Tensor, eps: float, steps: int) -> None:
     from foolbox import PyTorchModel, attacks
 
-    attack = attacks.FGSM() if steps == 1 else attacks.LinfPGD(rel_stepsize=PGD_STEP, steps=steps)
+    if steps == 1:
+        attack = attacks.FGSM()
+    else:
+        attack = attacks.LinfPGD(rel_stepsize=PGD_STEP, steps=steps)
     attack(PyTorchModel(model, bounds=(0, 1), device="cpu"), x, y, epsilons=eps)
 
 
@@ -25,11 +30,17 @@ def _art(model: nn.Module, x: Tensor, y: Tensor, eps: float, steps: int) -> None
     from art.estimators.classification import PyTorchClassifier
 
     classifier = PyTorchClassifier(
-        model, nn.CrossEntropyLoss(), x.shape[1:], 10, clip_values=(0, 1), device_type="cpu"
+        model,
+        loss=nn.CrossEntropyLoss(),
+        input_shape=x.shape[1:],
+        nb_classes=10,
+        clip_values=(0, 1),
+        device_type="cpu",
     )
     options = {"eps": eps, "eps_step": PGD_STEP * eps, "batch_size": len(x)}
-    attack = FastGradientMethod(classifier, **options)
-    if steps > 1:
+    if steps == 1:
+        attack = FastGradientMethod(classifier, **options)
+    else:
         attack = ProjectedGradientDescent(classifier, max_iter=steps, verbose=False, **options)
     attack.generate(x.numpy(), y.numpy())
 
@@ -37,7 +48,10 @@ def _art(model: nn.Module, x: Tensor, y: Tensor, eps: float, steps: int) -> None
 def _torchattacks(model: nn.Module, x: Tensor, y: Tensor, eps: float, steps: int) -> None:
     from torchattacks import FGSM, PGD
 
-    attack = FGSM(model, eps) if steps == 1 else PGD(model, eps, PGD_STEP * eps, steps)
+    if steps == 1:
+        attack = FGSM(model, eps=eps)
+    else:
+        attack = PGD(model, eps=eps, alpha=PGD_STEP * eps, steps=steps)
     attack(x, y)
 
 
@@ -46,9 +60,11 @@ def _cleverhans(model: nn.Module, x: Tensor, y: Tensor, eps: float, steps: int) 
     from cleverhans.torch.attacks.projected_gradient_descent import projected_gradient_descent
 
     if steps == 1:
-        fast_gradient_method(model, x, eps, np.inf, 0, 1, y)
+        fast_gradient_method(model, x, eps, np.inf, clip_min=0, clip_max=1, y=y)
     else:
-        projected_gradient_descent(model, x, eps, PGD_STEP * eps, steps, np.inf, 0, 1, y)
+        projected_gradient_descent(
+            model, x, eps, PGD_STEP * eps, steps, np.inf, clip_min=0, clip_max=1, y=y
+        )
 
 
 def _autoattack(model: nn.Module, x: Tensor, y: Tensor, eps: float, steps: int) -> None:

@@ -1,11 +1,15 @@
-"""`ioaf doctor`: can each installed library be patched, and was its release tested?"""
+"""`ioaf doctor` says whether each installed library can be patched, and whether we tested it.
 
+It imports each library inside an `audit`, and prints a line for each of its installed packages. For
+a release that we have tested, the line quotes the results of the compatibility matrix.
+"""
+
+import argparse
 import importlib
-import importlib.util
 import platform
 import sys
 import warnings
-from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from .._version import __version__
 from ..adapters.integration import Integration, Package
@@ -14,54 +18,91 @@ from ..patching.api import audit, status
 from ..reporting.notices import encodable, printable
 
 
-def run() -> int:
+class _PackageState(NamedTuple):
+    name: str
+    state: str
+    detail: str = ""
+
+
+def add_command(commands: Any) -> None:
+    """Declare the subcommand."""
+    parser = commands.add_parser(
+        "doctor",
+        help="check that the installed attack libraries can be watched",
+        description="Check that each installed attack library can be watched, and say whether its "
+        "release was tested. The exit status is 1 if one cannot be watched.",
+    )
+    parser.set_defaults(command=run)
+
+
+def run(_: argparse.Namespace) -> int:
+    """Run the subcommand, and return its exit status."""
     import torch
 
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
     python = platform.python_version()
     print(f"ioaf-adapters {__version__}, Python {python}, torch {torch.__version__}, {gpu}")
+
+    rows = []
     with warnings.catch_warnings(), audit():
         warnings.simplefilter("ignore")
-        rows = [row for library in integrations().values() for row in _rows(library)]
-    for name, state, detail in rows:
-        print(encodable(printable(f"{name:<20} {state:<17} {detail}").rstrip(), sys.stdout))
-    return int(any(state == "failed" for _, state, _ in rows))
+        for library in integrations().values():
+            rows += _states_of(library)
+    for row in rows:
+        line = printable(f"{row.name:<20} {row.state:<17} {row.detail}").rstrip()
+        print(encodable(line, sys.stdout))
+    has_failure = any(row.state == "failed" for row in rows)
+    return 1 if has_failure else 0
 
 
-def _rows(library: Integration) -> Iterator[tuple[str, str, str]]:
+def _states_of(library: Integration) -> list[_PackageState]:
     packages = [package for package in library.packages if package.installed()]
     if not packages:
-        yield library.name, "absent", ""
-    for package in packages:
-        error = _import(package)
-        name, state = f"{package.name} {package.version() or ''}", status()[library.name]
-        if error:
-            yield name, "failed", package.why_failed(error)
-        elif state == "failed":
-            yield name, "failed", state.detail
-        elif why := package.why_untested():
-            yield name, "untested version", why
-        else:
-            yield name, "patched", _matrix(package)
+        return [_PackageState(library.name, "absent")]
+    return [_state_of(package, library) for package in packages]
 
 
-def _import(package: Package) -> str | None:
+def _state_of(package: Package, library: Integration) -> _PackageState:
+    error = _try_to_import(package)
+    name = f"{package.name} {package.version() or ''}"
+    if error:
+        return _PackageState(name, "failed", package.why_failed(error))
+    patch_status = status()[library.name]
+    if patch_status == "failed":
+        return _PackageState(name, "failed", patch_status.detail)
+    why_untested = package.why_untested()
+    if why_untested:
+        return _PackageState(name, "untested version", why_untested)
+    return _PackageState(name, "patched", _test_results(package))
+
+
+def _try_to_import(package: Package) -> str | None:
+    """Import the modules that we patch, and return what went wrong, if anything did."""
     for module in package.modules:
         try:
             importlib.import_module(module)
         except Exception as error:
-            # Releases differ in which of these modules they have.
-            missing = getattr(error, "name", None) if isinstance(error, ModuleNotFoundError) else ""
-            if not (missing and "." in missing and module.startswith(missing)):
+            if not _says_release_lacks(module, error):
                 return f"importing it raised {type(error).__name__}: {error}"
-    is_hooked = any(module in sys.modules for module in package.modules)
-    return None if is_hooked else "it has none of the modules that we patch"
+    if not any(module in sys.modules for module in package.modules):
+        return "it has none of the modules that we patch"
+    return None
 
 
-def _matrix(package: Package) -> str:
-    devices = package.tested.get(package.version() or "", {})
-    return "; ".join(
-        f"{device.upper()}: "
-        + (", ".join(f"{n} {s}" for s, n in devices.get(device, {}).items() if n) or "not run")
-        for device in ("cpu", "cuda")
-    )
+def _says_release_lacks(module: str, error: Exception) -> bool:
+    """Return whether only a submodule is missing. Releases differ in which of those they have."""
+    if not isinstance(error, ModuleNotFoundError) or not error.name:
+        return False
+    return "." in error.name and module.startswith(error.name)
+
+
+def _test_results(package: Package) -> str:
+    """Return the matrix's results for this release, as in "CPU: 40 passed; CUDA: not run"."""
+    counts_by_device = package.tested.get(package.version() or "", {})
+    parts = []
+    for device in ("cpu", "cuda"):
+        counts = counts_by_device.get(device, {})
+        results = [f"{count} {outcome}" for outcome, count in counts.items() if count]
+        summary = ", ".join(results) or "not run"
+        parts.append(f"{device.upper()}: {summary}")
+    return "; ".join(parts)

@@ -1,4 +1,8 @@
-"""The arguments of `ioaf run`."""
+"""`ioaf run` watches a program without editing it. This module has its command line.
+
+All arguments are checked before the program starts, so that no long run ends with a report that
+cannot be saved. They then become a `Plan`, and the package `runner` does the rest.
+"""
 
 import argparse
 import ast
@@ -14,38 +18,204 @@ from ..reporting import files, tell
 from ..reporting.privacy import public_command
 from ..runner import imports
 from ..runner.launch import launch
-from ..runner.output import own_path
+from ..runner.output import path_for_this_rank
 from ..runner.plan import Plan
 
 _USAGE = "ioaf run [options] SCRIPT [ARGS...]\n       ioaf run [options] -m MODULE [ARGS...]"
+_DESCRIPTION = (
+    "Run a program as Python would, watch its attacks, and report whether its robust accuracies "
+    "can be believed."
+)
+_EXIT_STATUSES = (
+    "A program that fails keeps its exit status. Otherwise the status is 1 if --check fails, 2 if "
+    "a file could not be saved, and 3 if no attack was seen."
+)
+
+
+def add_command(commands: Any) -> None:
+    """Declare the subcommand and its arguments."""
+    parser = commands.add_parser(
+        "run",
+        usage=_USAGE,
+        allow_abbrev=False,
+        help="watch the attacks of a program without editing it",
+        description=_DESCRIPTION,
+        epilog=_EXIT_STATUSES,
+    )
+    _add_program_options(parser.add_argument_group("how the program runs"))
+    _add_measuring_options(parser.add_argument_group("what is measured"))
+    _add_handwritten_options(parser.add_argument_group("hand-written attacks"))
+    _add_report_options(parser.add_argument_group("the report"))
+    parser.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    parser.set_defaults(command=run, usage_error=parser.error)
+
+
+def _add_flag(group: Any, flag: str, help_text: str) -> None:
+    group.add_argument(flag, action="store_true", help=help_text)
+
+
+def _add_program_options(group: Any) -> None:
+    group.add_argument(
+        "-m",
+        dest="module",
+        nargs=argparse.REMAINDER,
+        help="run a module with its arguments, as python -m does",
+    )
+    _add_flag(group, "--fix", "give the program the best points, and fix known defects")
+    _add_flag(group, "--cpu", "run code and checkpoints that need CUDA on the CPU")
+    _add_flag(group, "--legacy", "restore removed names that old code needs, such as np.int")
+    group.add_argument(
+        "--max-samples",
+        type=int,
+        metavar="N",
+        help="end the program when an evaluation that has N samples asks for more",
+    )
+
+
+def _add_measuring_options(group: Any) -> None:
+    _add_flag(group, "--repair", "also attack each evaluation harder, from its best points")
+    _add_flag(group, "--checks", "also run the sanity checks and the masking metrics")
+    _add_flag(group, "--search", "also search for an adaptive attack on each evaluation")
+    _add_flag(group, "--no-probes", "skip the counter-attack, and the indicators I1, I2 and I6")
+    group.add_argument(
+        "--threshold",
+        type=_threshold,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="set a threshold, such as tolerance=0.02; this may be repeated",
+    )
+    group.add_argument(
+        "--reject",
+        type=int,
+        metavar="CLASS",
+        help="give the number of the class by which the model rejects an input",
+    )
+
+
+def _add_handwritten_options(group: Any) -> None:
+    group.add_argument(
+        "--watch",
+        type=_function,
+        action="append",
+        default=[],
+        metavar="FILE:FUNC",
+        help="name a function that is an attack; this may be repeated",
+    )
+    group.add_argument("--norm", choices=["Linf", "L2", "L1"], help="state the attack's norm")
+    group.add_argument("--eps", type=_positive, help="state the attack's eps, such as 8/255")
+    group.add_argument(
+        "--bounds",
+        type=_bounds,
+        metavar="LOW,HIGH",
+        help="state the range of valid inputs, as in --bounds=-1,1",
+    )
+
+
+def _add_report_options(group: Any) -> None:
+    group.add_argument(
+        "-o",
+        "--output",
+        metavar="FILE",
+        default="ioaf-report.json",
+        help="save the report to FILE (default: %(default)s)",
+    )
+    group.add_argument("--name", type=_name, help="give the model this name in the report")
+    _add_flag(group, "--pictures", "keep pictures of a few inputs in the report")
+    group.add_argument(
+        "--examples",
+        metavar="FILE",
+        help="save the adversarial examples that the attack missed to FILE, as npz",
+    )
+    _add_flag(group, "--check", "exit with status 1 unless every verdict is no_known_failure")
+
+
+def run(options: argparse.Namespace) -> int:
+    """Run the subcommand, and return its exit status."""
+    command = _program_command(options)
+    if options.max_samples is not None and options.max_samples < 1:
+        options.usage_error("--max-samples must be 1 or more")
+    output = _output_path(options.output)
+    examples = _output_path(options.examples) if options.examples else None
+    _check_outputs(command[0], output, examples)
+
+    values: dict[str, Any] = vars(options) | {
+        "output": output,
+        "examples": examples,
+        "command": public_command(command),
+        "threshold": dict(options.threshold),
+    }
+    plan = Plan(**{field.name: values[field.name] for field in fields(Plan)})
+    return launch(plan, command, is_module=bool(options.module))
+
+
+def _program_command(options: argparse.Namespace) -> list[str]:
+    """Return the script or the module to run, followed by its arguments."""
+    command = [*(options.module or ()), *options.program]
+    if command[:1] == ["--"]:
+        del command[0]
+    if not command:
+        options.usage_error("give a script, or -m and a module")
+    if not options.module and not os.path.exists(command[0]):
+        options.usage_error(f"there is no file {command[0]}")
+    return command
+
+
+def _output_path(name: str) -> str:
+    """Return an absolute path, since the program may change its working directory."""
+    return str(path_for_this_rank(Path(name).absolute()))
+
+
+def _check_outputs(script: str, output: str, examples: str | None) -> None:
+    """Exit if an output cannot be written, or would overwrite the script or the other output."""
+    purposes = {os.path.realpath(script): "the script"}
+    for path in filter(None, (output, examples)):
+        reason = files.why_unwritable(Path(path))
+        if reason:
+            _refuse(f"{path} cannot be written: {reason}")
+        real_path = os.path.realpath(path)
+        if real_path in purposes:
+            _refuse(f"{path} is {purposes[real_path]}, and would be overwritten")
+        purposes[real_path] = "the report"
+
+
+def _refuse(message: str) -> NoReturn:
+    tell(message)
+    raise SystemExit(2)
+
+
+# Each of these functions parses the value of one kind of option.
 
 
 def _number(text: str) -> float:
     try:
         return float(Fraction(text))
     except (ValueError, ZeroDivisionError, OverflowError):
-        raise argparse.ArgumentTypeError(f"{text!r} is no number, such as 0.3 or 8/255") from None
+        message = f"{text!r} is not a number, such as 0.3 or 8/255"
+        raise argparse.ArgumentTypeError(message) from None
 
 
 def _positive(text: str) -> float:
-    if not 0 < (value := _number(text)) < math.inf:
+    value = _number(text)
+    if not 0 < value < math.inf:
         raise argparse.ArgumentTypeError(f"{text} is not above 0")
     return value
 
 
 def _bounds(text: str) -> list[float]:
-    bounds = [_number(each) for each in text.split(",")]
+    bounds = [_number(edge) for edge in text.split(",")]
     if len(bounds) != 2 or bounds[0] >= bounds[1]:
         raise argparse.ArgumentTypeError(f"{text!r} is not LOW,HIGH, such as 0,1")
     return bounds
 
 
 def _threshold(text: str) -> tuple[str, float]:
-    name, equals, number = text.partition("=")
-    if not equals:
+    name, equals_sign, number = text.partition("=")
+    if not equals_sign:
         raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE, such as tolerance=0.02")
     value = _number(number)
-    value = int(value) if value.is_integer() else value
+    if value.is_integer():  # Some thresholds are counts.
+        value = int(value)
     try:
         parse_thresholds({name: value})
     except (TypeError, ValueError) as error:
@@ -60,74 +230,13 @@ def _name(text: str) -> str:
 
 
 def _function(text: str) -> str:
+    """Check that FILE:FUNC exists, and return it with the file's real path."""
     file, _, name = text.rpartition(":")
     try:
-        names = dict(imports.definitions(ast.parse(Path(file).read_bytes())))
+        functions = dict(imports.definitions(ast.parse(Path(file).read_bytes())))
     except (OSError, SyntaxError, ValueError):
         raise argparse.ArgumentTypeError(f"{text!r} is not FILE:FUNC with a Python file") from None
-    if name not in names:
-        raise argparse.ArgumentTypeError(f"{file} has no {name!r}: it defines {', '.join(names)}")
+    if name not in functions:
+        defined = ", ".join(functions)
+        raise argparse.ArgumentTypeError(f"{file} has no {name!r}: it defines {defined}")
     return f"{os.path.realpath(file)}:{name}"
-
-
-def add_command(commands: Any) -> None:
-    purpose = "watch a program without editing it"
-    parser = commands.add_parser("run", usage=_USAGE, allow_abbrev=False, help=purpose)
-    add = parser.add_argument
-    add("-o", "--output", metavar="FILE", default="ioaf-report.json", help="default: %(default)s")
-    add("--name", type=_name, help="of the model, as the report's table is to show it")
-    for flag, words in {
-        "--fix": "return the best points to the program, and fix known defects",
-        "--check": "exit 1 unless every verdict is no_known_failure",
-        "--repair": "repair each evaluation, starting from its best points",
-        "--checks": "run the sanity checks and the masking metrics on each evaluation",
-        "--search": "search for an adaptive attack on each evaluation",
-        "--no-probes": "only watch: no counter-attack, and no I1, I2 or I6",
-        "--pictures": "keep pictures of a few inputs in the report",
-        "--cpu": "run CUDA-only code and checkpoints on the CPU",
-        "--legacy": "restore removed names that old code needs",
-    }.items():
-        add(flag, action="store_true", help=words)
-    add("--max-samples", type=int, metavar="N", help="end after the batch that reaches N samples")
-    setting = {"action": "append", "default": [], "metavar": "NAME=VALUE"}
-    add("--threshold", type=_threshold, help="such as tolerance=0.02", **setting)
-    add("--examples", metavar="FILE", help="save the examples that the attack missed, as npz")
-    add("--reject", type=int, metavar="CLASS", help="the class that means rejected")
-    repeated = {"action": "append", "default": [], "metavar": "FILE:FUNC"}
-    add("--watch", type=_function, help="name a hand-written attack", **repeated)
-    add("--norm", choices=["Linf", "L2", "L1"], help="of hand-written attacks")
-    add("--eps", type=_positive, help="of hand-written attacks, such as 8/255")
-    add("--bounds", type=_bounds, metavar="LOW,HIGH", help="as in --bounds=-1,1")
-    add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
-    add("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    parser.set_defaults(command=run, refuse=parser.error)
-
-
-def _refuse(message: str) -> NoReturn:
-    tell(message)
-    raise SystemExit(2)
-
-
-def run(options: argparse.Namespace) -> int:
-    command = [*(options.module or ()), *options.program]
-    command = command[1:] if command[:1] == ["--"] else command
-    if not command:
-        options.refuse("give a script, or -m and a module")
-    if not options.module and not os.path.exists(command[0]):
-        options.refuse(f"there is no file {command[0]}")
-    if options.max_samples is not None and options.max_samples < 1:
-        options.refuse("--max-samples must be 1 or more")
-    output = own_path(Path(options.output).absolute())
-    examples = options.examples and str(own_path(Path(options.examples).absolute()))
-    taken = {os.path.realpath(command[0]): "the script"}
-    for path in map(Path, filter(None, [output, examples])):
-        if fault := files.why_unwritable(path):
-            _refuse(f"{path} cannot be written: {fault}")
-        if other := taken.get(real := os.path.realpath(path)):
-            _refuse(f"{path} is {other}, and would be overwritten")
-        taken[real] = "the report"
-    given: Any = vars(options) | {"output": str(output), "examples": examples}
-    given["command"] = public_command(command)
-    given["threshold"] = dict(options.threshold)
-    plan = Plan(**{field.name: given[field.name] for field in fields(Plan)})
-    return launch(plan, command, is_module=bool(options.module))

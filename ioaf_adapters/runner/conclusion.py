@@ -1,7 +1,12 @@
-"""The end of a run: its parts are joined, saved and shown, and decide the exit status."""
+"""Ends a run: joins the reports of its processes, saves and shows them, and gives the exit status.
+
+Only the run's first process has a `Conclusion`. Each child process leaves a part of the report in a
+file (see `parts.py`). A program that fails keeps its exit status. If it succeeds, the status says
+whether an attack was seen, whether --check has passed, and whether all was saved.
+"""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,41 +17,53 @@ from ..reporting.notices import Stderr, explain, printable
 from ..reporting.storage import refusing_if_out_of_memory
 from ..reporting.wording import is_only_metrics
 from . import parts
-from .ending import ENOUGH
-from .output import Output
+from .ending import ENDED_BY_MAX_SAMPLES
+from .output import OutputFile
 from .plan import Plan
 
-NOT_SAVED, NOTHING_SEEN = 2, 3
+# These are the exit statuses of a run whose program has succeeded.
+CHECK_FAILED = 1
+NOT_SAVED = 2
+NOTHING_SEEN = 3
 
-_HINT = (
+_HINT_IF_NOTHING_SEEN = (
     "if the program does attack a PyTorch classifier, name the attack with --watch FILE:FUNC, "
     "or give its results to ioaf.check_examples. A search that does not adapt to the model's "
     "answers is not found by itself"
 )
 _UNSEEN_END = "a child process was killed, or is still running"
-_SIGNALLED_CHILDREN_SECONDS = 1.0  # a scheduler signals them with us, and they write their parts
+
+# A scheduler signals the children together with us, and they need this long to write their parts.
+_WAIT_FOR_CHILDREN_SECONDS = 1.0
+_POLL_SECONDS = 0.1
 
 
 @dataclass
 class Conclusion:
+    """The files that a run writes. All fields are plain data, to be handed over at an exec."""
+
     plan: Plan
-    run: str
-    output: Output
-    examples: Output | None
+    run_id: str
+    report_file: OutputFile
+    examples_file: OutputFile | None
 
     @classmethod
-    def of(cls, plan: Plan, run: str) -> "Conclusion":
-        examples = Output.at(plan.examples, run) if plan.examples else None
-        return cls(plan, run, Output.at(plan.output, run), examples)
+    def of(cls, plan: Plan, run_id: str) -> "Conclusion":
+        """Return the conclusion of a run that is starting now."""
+        examples_file = OutputFile.at(plan.examples, run_id) if plan.examples else None
+        return cls(plan, run_id, OutputFile.at(plan.output, run_id), examples_file)
 
     def save_so_far(self, report: Report) -> None:
-        """An earlier report stays until there is something to put in its place."""
-        is_worth_it = report.evaluations or not self.output.holds_another
-        if is_worth_it and not files.is_special(self.output.path):
-            _write(self.output, report.save)
+        """Save the report of a run that goes on. An earlier report stays while ours is empty."""
+        is_worth_saving = report.evaluations or not self.report_file.holds_another
+        if is_worth_saving and not files.is_special(self.report_file.path):
+            _write(self.report_file, report.save)
 
     def reach(self, report: Report, status: int) -> int:
-        """Returns the command's exit status. `status` is the program's."""
+        """End the run, and return the command's exit status.
+
+        `report` is that of this process alone, and `status` is the program's exit status.
+        """
         try:
             with refusing_if_out_of_memory("the report"):
                 return self._save_and_show(report, status)
@@ -54,107 +71,157 @@ class Conclusion:
             Stderr().write(f"ioaf: {error}.\n")
             return status or NOT_SAVED
 
-    def _save_and_show(self, own: Report, status: int) -> int:
-        children, needless = self._children(patient=status < 0)
-        report = Report.combine(_with_gaps_noted(each, self.plan) for each in (own, *children))
+    def _save_and_show(self, our_part: Report, program_status: int) -> int:
+        child_parts, part_files = self._gather_children(were_signalled=program_status < 0)
+        all_parts = [our_part, *child_parts]
+        report = Report.combine(_with_missing_follow_ups(part, self.plan) for part in all_parts)
         if report.run.partial and not report.run.ended_by:
             report.run = replace(report.run, ended_by=_UNSEEN_END)
-        is_whole = not any(map(_was_cut_short, (own, *children)))
-        notes, errors = list[str](), list[str]()
-        wanted = (self.output, report.save), (self.examples, report.save_examples)
-        for output, save in wanted:
-            try:
-                notes += _saved(output, save, report, is_whole) if output else ()
-            except (OSError, ReportError) as error:
-                what = "report was" if output is self.output else "examples were"
-                errors.append(f"the {what} not saved: {explain(error)}")
-            notes += _settled(output, is_whole and not errors, report) if output else ()
-        for path in () if errors else needless:
-            with suppress(OSError):
-                path.unlink()
-        if not status and not report.evaluations:
-            notes.append(_HINT)
-        elif not status and self.plan.check and not is_whole:
-            notes.append("--check fails, since the report is partial")
-        # The command's own stderr: the program's may be gone, or lead to its stdout.
-        report.show(stderr := Stderr())
-        for line in (*notes, *errors):
-            stderr.write(f"ioaf: {printable(line).removesuffix('.')}.\n")
-        if status or not report.evaluations:
-            return status or NOTHING_SEEN
-        judged = [it for it in report.evaluations if not is_only_metrics(it)] or report.evaluations
-        passed = is_whole and all(each.verdict == "no_known_failure" for each in judged)
-        return 1 if self.plan.check and not passed else NOT_SAVED * bool(errors)
+        is_whole = not any(map(_was_cut_short, all_parts))
 
-    def _children(self, patient: bool) -> tuple[list[Report], list[Path]]:
-        deadline = time.monotonic() + _SIGNALLED_CHILDREN_SECONDS * patient
+        notes, errors = self._save(report, is_whole=is_whole)
+        if not errors:
+            for path in part_files:
+                with suppress(OSError):
+                    path.unlink()
+        if not program_status and not report.evaluations:
+            notes.append(_HINT_IF_NOTHING_SEEN)
+        elif not program_status and self.plan.check and not is_whole:
+            notes.append("--check fails, since the report is partial")
+        _show(report, notes + errors)
+
+        if program_status:
+            return program_status
+        if not report.evaluations:
+            return NOTHING_SEEN
+        if self.plan.check and not (is_whole and _has_no_known_failure(report)):
+            return CHECK_FAILED
+        return NOT_SAVED if errors else 0
+
+    def _gather_children(self, *, were_signalled: bool) -> tuple[list[Report], list[Path]]:
+        """Return the children's parts, and the files that those came from."""
+        deadline = time.monotonic()
+        if were_signalled:
+            deadline += _WAIT_FOR_CHILDREN_SECONDS
         while True:
-            children, needless = parts.gather(self.plan, self.run)
-            is_final = all(each.run.ended_by or not each.run.partial for each in children)
-            if is_final or time.monotonic() >= deadline:
-                return children, needless
-            time.sleep(_SIGNALLED_CHILDREN_SECONDS / 10)
+            child_parts, part_files = parts.gather(self.plan, self.run_id)
+            if not any(map(_may_be_running, child_parts)) or time.monotonic() >= deadline:
+                return child_parts, part_files
+            time.sleep(_POLL_SECONDS)
+
+    def _save(self, report: Report, *, is_whole: bool) -> tuple[list[str], list[str]]:
+        """Save the report and the examples. Return the notes and the errors to tell the user."""
+        saves: list[tuple[OutputFile, Callable[..., None], str]] = [
+            (self.report_file, report.save, "the report was not saved")
+        ]
+        if self.examples_file:
+            saves.append((self.examples_file, report.save_examples, "the examples were not saved"))
+
+        has_nothing_to_save = not is_whole and not report.evaluations
+        notes: list[str] = []
+        errors: list[str] = []
+        for file, save, failure in saves:
+            try:
+                if has_nothing_to_save and file.holds_another:
+                    notes.append(f"{file.path} is another run's, and was left as it is")
+                else:
+                    notes += _save_to(file, save)
+            except (OSError, ReportError) as error:
+                errors.append(f"{failure}: {explain(error)}")
+            is_superseded = is_whole and not errors and bool(report.evaluations)
+            notes += _keep_or_delete_earlier(file, is_superseded=is_superseded)
+        return notes, errors
+
+
+def _show(report: Report, messages: list[str]) -> None:
+    # This is the command's own stderr. The program's may be gone, or lead to its stdout.
+    stderr = Stderr()
+    report.show(stderr)
+    for message in messages:
+        stderr.write(f"ioaf: {printable(message).removesuffix('.')}.\n")
+
+
+def _has_no_known_failure(report: Report) -> bool:
+    """Return whether all verdicts pass. Masking metrics have none, so they count only alone."""
+    judged = [evaluation for evaluation in report.evaluations if not is_only_metrics(evaluation)]
+    if not judged:
+        judged = list(report.evaluations)
+    return all(evaluation.verdict == "no_known_failure" for evaluation in judged)
 
 
 def _was_cut_short(part: Report) -> bool:
-    return part.run.partial and part.run.ended_by != ENOUGH
+    return part.run.partial and part.run.ended_by != ENDED_BY_MAX_SAMPLES
 
 
-def _with_gaps_noted(part: Report, plan: Plan) -> Report:
-    """A process that was cut short may not have come to --repair, --checks or --search."""
+def _may_be_running(part: Report) -> bool:
+    """Return whether the process that wrote this has not said how it ended."""
+    return part.run.partial and not part.run.ended_by
 
-    def noted(each: Evaluation) -> Evaluation:
-        results = {"repair": each.accuracy.repaired, "checks": each.checked_accuracy}
-        gaps, is_due = [], each.records and not each.is_ours
-        for name, result in (results | {"search": each.search}).items():
-            lead = f"--{name} was not done"
-            is_noted = any(finding.message.startswith(lead) for finding in each.findings)
-            if getattr(plan, name) and result is None and is_due and not is_noted:
-                why = part.run.ended_by or _UNSEEN_END
-                gaps.append(Finding("not-measured", f"{lead}: {why}.", "not_checked"))
-        reason = each.reason or "see the finding not-measured"
-        return with_findings(each, [*each.findings, *gaps], reason=reason) if gaps else each
 
+def _with_missing_follow_ups(part: Report, plan: Plan) -> Report:
+    """Note in a part that was cut short which of --repair, --checks and --search it lacks."""
     if _was_cut_short(part):
-        part.evaluations = tuple(map(noted, part.evaluations))
+        why = part.run.ended_by or _UNSEEN_END
+        part.evaluations = tuple(
+            _noting_missing_follow_ups(evaluation, plan, why) for evaluation in part.evaluations
+        )
     return part
 
 
-def _write(output: Output, save: Callable[..., None]) -> None:
-    """An output is first saved under another name, where it must have its permissions already."""
-    output.write(partial(save, permissions_from=output.path))
+def _noting_missing_follow_ups(evaluation: Evaluation, plan: Plan, why: str) -> Evaluation:
+    if not evaluation.records or evaluation.is_ours:
+        return evaluation
+    results = {
+        "repair": evaluation.accuracy.repaired,
+        "checks": evaluation.checked_accuracy,
+        "search": evaluation.search,
+    }
+    missing = []
+    for option, result in results.items():
+        not_done = f"--{option} was not done"
+        is_noted = any(finding.message.startswith(not_done) for finding in evaluation.findings)
+        if getattr(plan, option) and result is None and not is_noted:
+            missing.append(Finding("not-measured", f"{not_done}: {why}.", "not_checked"))
+    if not missing:
+        return evaluation
+    reason = evaluation.reason or "see the finding not-measured"
+    return with_findings(evaluation, [*evaluation.findings, *missing], reason=reason)
 
 
-def _saved(
-    output: Output, save: Callable[..., None], report: Report, is_whole: bool
-) -> Iterator[str]:
-    if not is_whole and not report.evaluations and output.holds_another:
-        yield f"{output.path} is another run's, and was left as it is"
-        return
-    _write(output, save)
-    if output.is_taken:
-        yield f"another run has written {output.path} meanwhile, so ours is in {output.spare}"
+def _write(file: OutputFile, save: Callable[..., None]) -> None:
+    # The file is first saved under another name, where it must have its permissions already.
+    file.write(partial(save, permissions_from=file.path))
 
 
-def _settled(output: Output, ended_well: bool, report: Report) -> Iterator[str]:
-    """The file that this run set aside goes if it is superseded, and else stays."""
-    if not output.earlier.exists():
-        return
-    is_scrap = is_live = False
-    with suppress(OSError, ReportError):  # it may be no report
-        earlier = Report.load(output.earlier)
-        is_scrap = _was_cut_short(earlier) or not earlier.evaluations
-        is_live = earlier.run.partial and not earlier.run.ended_by
-    is_superseded = ended_well and bool(report.evaluations)
-    if not is_superseded and not is_scrap:
-        yield f"the earlier {output.path.name} is kept as {output.earlier}"
-        return
+def _save_to(file: OutputFile, save: Callable[..., None]) -> list[str]:
+    """Write the file, and return the notes to tell the user."""
+    _write(file, save)
+    if file.is_taken:
+        return [f"another run has written {file.path} meanwhile, so ours is in {file.spare}"]
+    return []
+
+
+def _keep_or_delete_earlier(file: OutputFile, *, is_superseded: bool) -> list[str]:
+    """Delete the file that this run set aside, if it is superseded or of no use. Return notes."""
+    if not file.earlier.exists():
+        return []
+    is_useless = False
+    may_be_running = False
+    with suppress(OSError, ReportError):  # The file may be no report.
+        earlier = Report.load(file.earlier)
+        is_useless = _was_cut_short(earlier) or not earlier.evaluations
+        may_be_running = _may_be_running(earlier)
+
+    name = file.path.name
+    if not is_superseded and not is_useless:
+        return [f"the earlier {name} is kept as {file.earlier}"]
     with suppress(OSError):
-        output.earlier.unlink()
-    if is_live:
-        yield (
-            f"this replaced the partial {output.path.name} of a run that was killed or is still "
+        file.earlier.unlink()
+    if may_be_running:
+        return [
+            f"this replaced the partial {name} of a run that was killed or is still "
             "going. If it is, it will save under another name"
-        )
-    elif not is_superseded:
-        yield f"this replaced an earlier {output.path.name}, which was partial or empty"
+        ]
+    if not is_superseded:
+        return [f"this replaced an earlier {name}, which was partial or empty"]
+    return []

@@ -1,4 +1,8 @@
-"""The ways out of a process that skip Python's own ending: `os._exit` and `os.exec*`."""
+"""Intercepts the ways out of a process that skip Python's own ending: `os._exit` and `os.exec*`.
+
+Neither runs `atexit` functions, so the report would be lost. `process.py` therefore has this module
+replace them by functions that let it save the report first.
+"""
 
 import functools
 import operator
@@ -6,33 +10,51 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
-Command = tuple[str, list[str], Mapping[Any, Any]]  # a program, its arguments, its environment
+Command = tuple[str, list[str], Mapping[Any, Any]]
+"""This has the path of a program, its arguments and its environment."""
 
-leave, _execv, _execve = os._exit, os.execv, os.execve
+exit_at_once = os._exit
+_original_execv = os.execv
+_original_execve = os.execve
 
 
-def intercept(end: Callable[[int], int], before_exec: Callable[[Command], Command]) -> None:
-    """`end` turns the program's status into the process's. The other exec functions call these."""
+def intercept(before_exit: Callable[[int], int], before_exec: Callable[[Command], Command]) -> None:
+    """Replace `os._exit`, `os.execv` and `os.execve`, which all other exec functions call.
+
+    `before_exit` is given the program's exit status, and returns the one to exit with.
+    `before_exec` is given the command that the program asks for, and returns the one to execute.
+    """
 
     def _exit(status: int) -> NoReturn:
         status = operator.index(status)
         try:
-            status = end(status)
+            status = before_exit(status)
         finally:
-            leave(status)
+            exit_at_once(status)
 
     def execve(path: Any, argv: Any, env: Any) -> NoReturn:
-        # Else it raises, as it does for each folder that execvp tries in vain.
-        if not isinstance(path, int) and os.path.isfile(path) and os.access(path, os.X_OK) and argv:
-            path, argv, env = before_exec((os.fsdecode(path), [*map(os.fsdecode, argv)], env))
-        if env is os.environ:  # which lacks what putenv has set
-            _execv(path, argv)
-        _execve(path, argv, env)
+        # Any other call raises, as it does for each folder that `execvp` tries in vain.
+        if _is_executable(path) and argv:
+            command = os.fsdecode(path), list(map(os.fsdecode, argv)), env
+            path, argv, env = before_exec(command)
+        if env is os.environ:  # That mapping lacks what `putenv` has set, which `execv` passes on.
+            _original_execv(path, argv)
+        _original_execve(path, argv, env)
 
     def execv(path: Any, argv: Any, /) -> NoReturn:
         execve(path, argv, os.environ)
 
-    ours: dict[Any, Any] = {leave: _exit, _execv: execv, _execve: execve}
-    for original, function in ours.items():
-        functools.update_wrapper(function, original).__module__ = "os"  # where pickle finds it
-        setattr(os, original.__name__, function)
+    _replace(exit_at_once, _exit)
+    _replace(_original_execv, execv)
+    _replace(_original_execve, execve)
+
+
+def _is_executable(path: Any) -> bool:
+    is_descriptor = isinstance(path, int)
+    return not is_descriptor and os.path.isfile(path) and os.access(path, os.X_OK)
+
+
+def _replace(original: Callable[..., Any], replacement: Callable[..., Any]) -> None:
+    functools.update_wrapper(replacement, original)
+    replacement.__module__ = "os"  # Pickle looks for the function there.
+    setattr(os, original.__name__, replacement)

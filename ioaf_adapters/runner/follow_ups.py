@@ -1,11 +1,14 @@
-"""--repair, --checks and --search: what is done to each evaluation beyond watching it.
+"""Carries out --repair, --checks and --search, which follow up on each evaluation of `ioaf run`.
 
-Each batch waits with its points until the program ends, or until its model's weights are about
-to change.
+These analyses need all of an evaluation's samples at once. So each attacked batch waits on the CPU,
+with its best points, until the program ends or until its model's weights are about to change. The
+batches are then joined into one `Problem`, and each result is added to the program's evaluation.
+
+A follow-up that fails leaves a finding that says why, and never ends the program.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -28,152 +31,240 @@ from ..core import CPU, Goal, Model, Threat, in_modes, row_numbers, state_of
 from ..evaluation.identity import weights_digest
 from ..evaluation.measure import Measurement
 from ..evaluation.session import Session
-from ..evaluation.totals import Totals
+from ..evaluation.totals import Amendment, Totals
 from ..handwritten.observing import threads
 from ..indicators.counter_attack.threat import attackable
 from ..reporting import Check, Evaluation, Finding, describe_error
 from .plan import Plan
 
-_CHECKED_SAMPLES = 200
+_MOST_CHECKED_SAMPLES = 200
+_SEED = 0
 _NOT_RERUN = Check(
     "not_applicable", "the attack cannot be rerun: give it to ioaf.binarization_test"
 )
-_Change = Callable[[Evaluation], Evaluation]
 
 
 @dataclass
-class _Waiting:
-    """An evaluation's model, and the parts of each of its batches, on the CPU."""
+class _WaitingEvaluation:
+    """An evaluation's model, and its batches so far. Each list has an item for each batch."""
 
     totals: Totals
     model: Model
-    weights: int
-    modes: dict[nn.Module, bool]
-    attack: Any = None  # a copy of the program's, if it can be run again
+    weights_digest: int
+    training_modes: dict[nn.Module, bool]  # Each module was in this mode under attack.
+    attack: Any = None  # This is a copy of the program's attack, if that can be run again.
     threats: list[Threat] = field(default_factory=list)
     goals: list[Goal] = field(default_factory=list)
-    best: list[Tensor] = field(default_factory=list)
-    returned: list[Tensor] = field(default_factory=list)
+    best_points: list[Tensor] = field(default_factory=list)
+    returned_points: list[Tensor] = field(default_factory=list)
+
+    def add_batch(self, call: Measurement) -> None:
+        recording = call.recording
+        rows = row_numbers(len(recording.returned))
+        # A batch as large as the attack's own is known to fit into memory.
+        batch_size = min(len(rows), recording.call.model.batch_size or len(rows))
+        self.model.batch_size = max(self.model.batch_size or 0, batch_size)
+        threat = recording.call.threat.select(rows, CPU)
+        self.threats.append(threat)
+        self.goals.append(recording.goal.select(rows, CPU))
+        self.best_points.append(call.outcome.fix.points.to(threat.clean, copy=True))
+        self.returned_points.append(recording.returned.to(threat.clean, copy=True))
+
+    def has_any_of(self, weight_ids: set[int]) -> bool:
+        for module in self.training_modes:
+            if not weight_ids.isdisjoint(map(id, module._parameters.values())):
+                return True
+        return False
+
+
+_FollowUp = Callable[[Problem, _WaitingEvaluation, Show], Amendment]
 
 
 class FollowUps:
+    """Keeps the evaluations that wait, and runs on them the follow-ups that the plan asks for."""
+
     def __init__(self, plan: Plan, session: Session) -> None:
         self._session = session
-        wanted = {"repair": _repair, "checks": _check, "search": _search}
-        self._jobs = {name: job for name, job in wanted.items() if getattr(plan, name)}
-        self._waiting: dict[Totals, _Waiting] = {}
+        self._waiting: dict[Totals, _WaitingEvaluation] = {}
+        self._by_option: dict[str, _FollowUp] = {}
+        if plan.repair:
+            self._by_option["repair"] = _repair
+        if plan.checks:
+            self._by_option["checks"] = _check
+        if plan.search:
+            self._by_option["search"] = _search
 
     def add(self, call: Measurement) -> None:
-        if not self._jobs:
+        """Keep the batch of a call that has just been measured."""
+        if not self._by_option:
             return
-        recording, returned = call.recording, call.recording.returned
         if call.totals not in self._waiting:
-            model = (call.target or recording.call.model).differentiable()
-            device, state = model.device or returned.device, state_of(model.source)
-            model = Model(model.forward, model.source, device, readout=model.readout)
-            known = weights_digest(state), state.modes()
-            is_direct = call.options.target is None and not recording.call.to_user
-            attack = call.attack() if call.attack and is_direct and "checks" in self._jobs else None
-            self._waiting[call.totals] = _Waiting(call.totals, model, *known, attack)
-        waiting, rows = self._waiting[call.totals], row_numbers(len(returned))
-        sent = min(len(rows), recording.call.model.batch_size or len(rows))
-        waiting.model.batch_size = max(waiting.model.batch_size or 0, sent)
-        waiting.threats.append(threat := recording.call.threat.select(rows, CPU))
-        waiting.goals.append(recording.goal.select(rows, CPU))
-        waiting.best.append(call.outcome.fix.points.to(threat.clean, copy=True))
-        waiting.returned.append(returned.to(threat.clean, copy=True))
+            self._waiting[call.totals] = self._start_waiting(call)
+        self._waiting[call.totals].add_batch(call)
 
     def clear(self) -> None:
+        """Drop all that waits."""
         self._waiting.clear()
 
-    def run(self, changing: set[int] | None = None) -> None:
-        """All that waits, or that whose weights include these tensors."""
-        for totals, waiting in list(self._waiting.items()):
-            weights = (id(it) for module in waiting.modes for it in module._parameters.values())
-            if changing is None or not changing.isdisjoint(weights):
-                del self._waiting[totals]
-                if any(each is totals for _, each in self._session.shown()):
-                    for name in self._jobs:
-                        self._attempt(name, waiting, has_program_ended=changing is None)
-                    self._session.observer.after_call()
+    def run_before_change(self, weights: Iterable[object]) -> None:
+        """Follow up on the evaluations whose models have any of these weights."""
+        weight_ids = set(map(id, weights))
+        for waiting in list(self._waiting.values()):
+            if waiting.has_any_of(weight_ids):
+                self._follow_up(waiting, has_program_ended=False)
 
-    def _attempt(self, name: str, waiting: _Waiting, *, has_program_ended: bool) -> None:
+    def run_at_end(self) -> None:
+        """Follow up on all the evaluations that still wait."""
+        for waiting in list(self._waiting.values()):
+            self._follow_up(waiting, has_program_ended=True)
+
+    def _start_waiting(self, call: Measurement) -> _WaitingEvaluation:
+        attack_call = call.recording.call
+        judged = (call.target or attack_call.model).differentiable()
+        device = judged.device or call.recording.returned.device
+        state = state_of(judged.source)
+        model = Model(judged.forward, judged.source, device, readout=judged.readout)
+        waiting = _WaitingEvaluation(call.totals, model, weights_digest(state), state.modes())
+
+        attacks_this_model = call.options.target is None and not attack_call.to_user
+        if call.attack and attacks_this_model and "checks" in self._by_option:
+            waiting.attack = call.attack()
+        return waiting
+
+    def _follow_up(self, waiting: _WaitingEvaluation, *, has_program_ended: bool) -> None:
+        del self._waiting[waiting.totals]
+        is_shown = any(totals is waiting.totals for _, totals in self._session.shown())
+        if is_shown:
+            for option in self._by_option:
+                self._attempt(option, waiting, has_program_ended=has_program_ended)
+            self._session.observer.after_call()
+
+    def _attempt(
+        self, option: str, waiting: _WaitingEvaluation, *, has_program_ended: bool
+    ) -> None:
         try:
-            problem = _problem(waiting)
-            if weights_digest(problem.state) != waiting.weights:
+            problem = _joined_problem(waiting)
+            if weights_digest(problem.state) != waiting.weights_digest:
                 raise ValueError("the program has changed the model's weights since")
-            protected = threads.thread.latest_passes.protected()
-            with protected, bar(name, True) as show, in_modes(waiting.modes), problem.entered():
-                waiting.totals.amend(self._jobs[name](problem, waiting, show))
+            with (
+                threads.thread.latest_passes.protected(),
+                bar(option, True) as show,
+                in_modes(waiting.training_modes),
+                problem.entered(),
+            ):
+                amendment = self._by_option[option](problem, waiting, show)
+                waiting.totals.amend(amendment)
         except Exception as error:
-            message = f"--{name} was not done: {describe_error(error)}."
-            waiting.totals.note(Finding("not-measured", message, "not_checked"), topic=name)
+            message = f"--{option} was not done: {describe_error(error)}."
+            waiting.totals.note(Finding("not-measured", message, "not_checked"), topic=option)
             if not has_program_ended:
                 raise_if_interruption(error)
 
 
-def _problem(waiting: _Waiting) -> Problem:
-    threats, first = waiting.threats, waiting.threats[0]
+def _joined_problem(waiting: _WaitingEvaluation) -> Problem:
+    """Join the batches into one problem. Raise a ValueError if our attacks cannot take it."""
+    first = waiting.threats[0]
     if not math.isfinite(first.largest_eps) or waiting.totals.heading.norm is None:
         raise ValueError("it needs an Lp ball, and the attack has none")
     if first.feasible:
         raise ValueError("our attacks cannot keep to a bound that is given as feasible=")
-
-    def joined(name: str) -> Any:
-        values = [getattr(each, name) for each in threats]
-        if not any(isinstance(each, Tensor) for each in values):
-            return values[0] if name == "mask" else (min if name == "low" else max)(values)
-        pairs = zip(values, threats, strict=True)
-        parts = (torch.as_tensor(it, device=CPU).expand_as(each.clean) for it, each in pairs)
-        return torch.cat(list(parts))
-
-    parts = {name: joined(name) for name in ("clean", "eps", "low", "high", "mask")}
-    goal = replace(waiting.goals[0], labels=torch.cat([each.labels for each in waiting.goals]))
-    if first.feed:
-        args = zip(*(each.feed.args for each in threats if each.feed), strict=True)
-        parts["feed"] = replace(first.feed, args=tuple(map(torch.cat, args)))
-    if (threat := attackable(replace(first, **parts, minimal=False))) is None:
+    threat = attackable(_joined_threat(waiting.threats))
+    if threat is None:
         raise ValueError("an L0 ball needs a box, and room for a whole pixel")
-    return Problem(waiting.model, threat, goal, 0)
+    labels = torch.cat([goal.labels for goal in waiting.goals])
+    return Problem(waiting.model, threat, replace(waiting.goals[0], labels=labels), _SEED)
 
 
-def _start_from_best(problem: Problem, waiting: _Waiting) -> None:
-    best = torch.cat(waiting.best)
-    problem.attack(lambda batch: best[batch.rows], problem.all_rows)
+def _joined_threat(threats: list[Threat]) -> Threat:
+    first = threats[0]
+    feed = first.feed
+    if feed:
+        args_by_batch = [threat.feed.args for threat in threats if threat.feed]
+        args = tuple(torch.cat(batches) for batches in zip(*args_by_batch, strict=True))
+        feed = replace(feed, args=args)
+    return replace(
+        first,
+        clean=torch.cat([threat.clean for threat in threats]),
+        eps=_joined_field(threats, "eps", of_plain_values=max),
+        low=_joined_field(threats, "low", of_plain_values=min),
+        high=_joined_field(threats, "high", of_plain_values=max),
+        mask=_joined_field(threats, "mask", of_plain_values=lambda _: None),
+        feed=feed,
+        minimal=False,
+    )
 
 
-def _repair(problem: Problem, waiting: _Waiting, show: Show) -> _Change:
-    _start_from_best(problem, waiting)
+def _joined_field(
+    threats: list[Threat], name: str, of_plain_values: Callable[[list[Any]], Any]
+) -> Any:
+    """Join a field that may be a tensor. If it is one in no batch, `of_plain_values` does that."""
+    values = [getattr(threat, name) for threat in threats]
+    if not any(isinstance(value, Tensor) for value in values):
+        return of_plain_values(values)
+    batches = [
+        torch.as_tensor(value, device=CPU).expand_as(threat.clean)
+        for value, threat in zip(values, threats, strict=True)
+    ]
+    return torch.cat(batches)
+
+
+def _start_from_best_points(problem: Problem, waiting: _WaitingEvaluation) -> None:
+    best_points = torch.cat(waiting.best_points)
+    problem.attack(lambda batch: best_points[batch.rows], problem.all_rows)
+
+
+def _repair(problem: Problem, waiting: _WaitingEvaluation, show: Show) -> Amendment:
+    _start_from_best_points(problem, waiting)
     protocol = Protocol(problem).run(waiting.totals.evaluation(), BUDGET, show)
     steps, robust = protocol.results()
     return partial(with_repair, steps=steps, robust=robust, **protocol.doubts)
 
 
-def _check(problem: Problem, waiting: _Waiting, show: Show) -> _Change:
-    """The program's points are the attack under test. Where it must run again, our PGD does.
+def _check(problem: Problem, waiting: _WaitingEvaluation, show: Show) -> Amendment:
+    """Run the sanity checks and the masking metrics.
 
-    In the binarization test, nothing but its own attack would do.
+    The program's points stand for the attack under test, and where that must run again, our PGD
+    does. The binarization test alone needs the program's own attack.
     """
-    problem, eps = problem.fork(problem.all_rows[:_CHECKED_SAMPLES]), problem.threat.largest_eps
+    eps = problem.threat.largest_eps
+    problem = problem.fork(problem.all_rows[:_MOST_CHECKED_SAMPLES])
     checklist = Checklist(problem, AttackUnderTest(None, eps), (), False)
-    own = None if waiting.attack is None else AttackUnderTest(waiting.attack, eps)
-    checked = checklist.run(show, torch.cat(waiting.returned), own)
-    checks = checked.checks | ({} if own else {binarization.NAME: _NOT_RERUN})
-    found, measured = (checks, checked.robust_accuracy, len(problem)), metrics.measure(problem)
-    added: Any = {"metrics": measured.metrics, "cross_section": measured.cross_section}
-    return lambda each: replace(with_checks(each, *found), **added)
+    programs_attack = None
+    if waiting.attack is not None:
+        programs_attack = AttackUnderTest(waiting.attack, eps)
+    checked = checklist.run(show, torch.cat(waiting.returned_points), programs_attack)
+
+    checks = dict(checked.checks)
+    if programs_attack is None:
+        checks[binarization.NAME] = _NOT_RERUN
+    accuracy = checked.robust_accuracy
+    samples = len(problem)
+    masking = metrics.measure(problem)
+
+    def amendment(evaluation: Evaluation) -> Evaluation:
+        evaluation = with_checks(evaluation, checks, accuracy, samples)
+        return replace(evaluation, metrics=masking.metrics, cross_section=masking.cross_section)
+
+    return amendment
 
 
-def _search(problem: Problem, waiting: _Waiting, show: Show) -> _Change:
-    problem.model.take_queries()  # those of --repair and --checks are not the search's
-    _start_from_best(problem, waiting)
+def _search(problem: Problem, waiting: _WaitingEvaluation, show: Show) -> Amendment:
+    problem.model.take_queries()  # Those of --repair and --checks are not the search's.
+    _start_from_best_points(problem, waiting)
     result = find(problem, Budget(), True, None, show)
-    robust, (own,) = problem.verified(), result.report.evaluations
-    doubts = {"remaining": own.remaining, "repair_unfinished": own.repair_unfinished}
+    robust = problem.verified()
+    (searched,) = result.report.evaluations
 
-    def amend(each: Evaluation) -> Evaluation:
-        is_lower = each.accuracy.repaired is None or result.robust_accuracy < each.accuracy.repaired
-        each = with_repair(each, each.repair, robust, **doubts) if is_lower else each
-        return replace(each, search=own.search)
+    def amendment(evaluation: Evaluation) -> Evaluation:
+        repaired = evaluation.accuracy.repaired
+        if repaired is None or result.robust_accuracy < repaired:
+            evaluation = with_repair(
+                evaluation,
+                evaluation.repair,
+                robust,
+                remaining=searched.remaining,
+                repair_unfinished=searched.repair_unfinished,
+            )
+        return replace(evaluation, search=searched.search)
 
-    return amend
+    return amendment

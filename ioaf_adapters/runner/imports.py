@@ -1,8 +1,14 @@
-"""Looks at each module as it is imported: for copies of the libraries, and for --watch."""
+"""Hooks into each import of a Python file under `ioaf run`, for two purposes.
+
+- A program may bring its own copy of an attack library, under another name. Such a copy is known by
+  what it defines, and is patched as the library would be.
+- `--watch FILE:FUNC` names a hand-written attack. Its file is compiled as if that function had the
+  decorator `@ioaf_adapters.watch`.
+"""
 
 import ast
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from importlib.machinery import SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any
@@ -11,54 +17,67 @@ from ..adapters.integration import Package
 from ..adapters.registry import integrations
 from ..patching.registry import REGISTRY
 
-_watched: dict[str, list[str]] = {}
+_WATCH_DECORATOR = "__import__('ioaf_adapters').watch"
+
+_watched_names_by_file: dict[str, list[str]] = {}
 
 
 def install(watch: Iterable[str]) -> None:
-    for each in watch:
-        path, _, name = each.rpartition(":")
-        _watched.setdefault(path, []).append(name)
-    execute, get_code = SourceFileLoader.exec_module, SourceFileLoader.get_code
+    """Install the hooks for good. Each of `watch` is a real path, a colon and a function's name."""
+    for function in watch:
+        path, _, name = function.rpartition(":")
+        _watched_names_by_file.setdefault(path, []).append(name)
+    original_exec_module = SourceFileLoader.exec_module
+    original_get_code = SourceFileLoader.get_code
 
     def exec_module(loader: SourceFileLoader, module: ModuleType) -> None:
-        execute(loader, module)
-        _recognise(module)
+        original_exec_module(loader, module)
+        _patch_if_copy_of_library(module)
 
-    def code_of(loader: SourceFileLoader, name: str) -> Any:
-        if _watched and os.path.realpath(loader.path) in _watched:  # never from, or to, a .pyc
-            return compiled(loader.path)
-        return get_code(loader, name)
+    def get_code(loader: SourceFileLoader, name: str) -> Any:
+        if _watched_names_by_file and os.path.realpath(loader.path) in _watched_names_by_file:
+            return compiled(loader.path)  # This code must neither come from a .pyc nor go into one.
+        return original_get_code(loader, name)
 
-    vars_of: Any = SourceFileLoader
-    vars_of.exec_module, vars_of.get_code = exec_module, code_of
+    loader_class: Any = SourceFileLoader
+    loader_class.exec_module = exec_module
+    loader_class.get_code = get_code
 
 
-def definitions(tree: ast.AST, prefix: str = "") -> Iterable[tuple[str, ast.FunctionDef]]:
-    """Each function, under its own name and under `Class.method`."""
+def definitions(tree: ast.AST, prefix: str = "") -> Iterator[tuple[str, ast.FunctionDef]]:
+    """Yield each function with its name. A method is yielded again as `Class.method`."""
     for node in ast.iter_child_nodes(tree):
         if isinstance(node, ast.FunctionDef):
-            yield from dict.fromkeys((node.name, prefix + node.name), node).items()
-        yield from definitions(node, f"{node.name}." if isinstance(node, ast.ClassDef) else "")
+            yield node.name, node
+            if prefix:
+                yield prefix + node.name, node
+        inner_prefix = f"{node.name}." if isinstance(node, ast.ClassDef) else ""
+        yield from definitions(node, inner_prefix)
 
 
 def compiled(path: str) -> CodeType:
-    """The file's code, with `@watch` on the functions that were named."""
-    with open(path, "rb") as file:  # ast.parse would show in a syntax error's traceback
+    """Return the file's code, with `@watch` on the functions that --watch has named."""
+    with open(path, "rb") as file:
+        # `ast.parse` would show as a further frame in the traceback of a syntax error.
         tree: Any = compile(file.read(), path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+    watched_names = _watched_names_by_file.get(os.path.realpath(path), ())
     for name, node in list(definitions(tree)):
-        if name in _watched.get(os.path.realpath(path), ()):
-            decorator = ast.parse("__import__('ioaf_adapters').watch", mode="eval").body
+        if name in watched_names:
+            decorator = ast.parse(_WATCH_DECORATOR, mode="eval").body
             node.decorator_list.append(ast.increment_lineno(decorator, node.lineno - 1))
     return compile(tree, path, "exec", dont_inherit=True)
 
 
-def _recognise(module: ModuleType) -> None:
-    """Patch a copy of a library that goes by another name. It is known by what it defines."""
-    name, known = getattr(module, "__name__", None), integrations().values()
-    packages = [package for each in known for package in each.packages]
+def _patch_if_copy_of_library(module: ModuleType) -> None:
+    name = getattr(module, "__name__", None)
+    libraries = integrations().values()
+    packages = [package for library in libraries for package in library.packages]
     if not isinstance(name, str) or any(name in package.modules for package in packages):
         return
-    for integration in known:
-        root = integration.root_of_copy(module)
-        if root and not any(package.name == root.partition(".")[0] for package in packages):
-            REGISTRY.patch(integration, Package(root, "", (name,)), module)
+    for library in libraries:
+        root = library.root_of_copy(module)
+        if not root:
+            continue
+        top_package = root.partition(".")[0]
+        if not any(package.name == top_package for package in packages):
+            REGISTRY.patch(library, Package(root, "", (name,)), module)

@@ -1,10 +1,17 @@
-"""The evaluation of a program that scores something other than what was watched."""
+"""Makes the evaluation of a program that scores something other than the attack's result.
+
+The program may first pass the result through a defence that we cannot call, draw its random model
+anew, load other weights, or score points that were never projected. Our own figures then do not
+describe its accuracy. So `scorings.py` makes a `ScoredOtherwise`, which has the attack's
+indicators, one of the findings below, and no accuracy but the program's own.
+"""
 
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from ..evaluation.counting import Count
 from ..evaluation.ledger import Ledger, Unattacked, scored_otherwise, with_programs_accuracy
 from ..evaluation.totals import Totals
 from ..reporting import Evaluation, Finding, names
@@ -24,10 +31,11 @@ OTHER_WEIGHTS = scored_otherwise(
     "the program scores the attack's result with other weights in the same module. Load them into "
     "a module of their own, which is then checked as the target"
 )
-_RANDOM = Finding("random-model", "The same input gets different scores after each draw.")
+_RANDOM_MODEL = Finding("random-model", "The same input gets different scores after each draw.")
 
 
 def beyond_eps(distance: float, eps: float) -> Finding:
+    """Return the finding that the program scores points at up to this distance."""
     return Finding(
         "outside-ball",
         f"The program scores points beyond eps={names.distance(eps)}, at distances up to "
@@ -37,53 +45,62 @@ def beyond_eps(distance: float, eps: float) -> Finding:
     )
 
 
-class Otherwise(Totals):
-    """It has the indicators of its `sources`, and no accuracy but the program's own."""
+class ScoredOtherwise(Totals):
+    """The evaluation of what one line of the program scores in place of its `sources`' results."""
 
     def __init__(self, source: Totals, finding: Finding) -> None:
         super().__init__(source.heading, source.thresholds)
         self.finding = finding
-        self.is_certain = False  # What the program scores is surely made of the results.
-        self.scored = Ledger()
+        self.is_certain = False  # What the program scores is surely made from the results.
+        self.scored = Ledger()  # This has a row for each sample that the line has scored.
         self._first_rows: dict[tuple[Totals, int], int] = {}
         self._likenesses: list[float] = []
 
     @property
     def calls(self) -> int:
-        return 0  # They are its sources'.
+        """Return zero, since the calls count in the sources."""
+        return 0
 
     @property
     def likeness(self) -> float:
-        """This cosine says how far what it scores resembles the attack's perturbations."""
+        """Return the mean cosine between the scored perturbations and the attack's."""
         return sum(self._likenesses) / max(1, len(self._likenesses))
 
     def add_result(self, source: Totals, rows: range, likeness: float) -> int:
-        """Take these rows of the source, and return where they begin in our ledger."""
+        """Add these rows of the source unless we have them, and return their first in `scored`."""
         self.sources[source] = None
         self._likenesses.append(likeness)
-        if (source, rows.start) not in self._first_rows:
-            keys = ((source, sample) for sample in source.open_ledger().samples_of(rows))
-            self._first_rows[source, rows.start] = self.scored.add(keys).start
-        return self._first_rows[source, rows.start]
+        result = source, rows.start
+        if result not in self._first_rows:
+            samples = source.open_ledger().samples_of(rows)
+            new_rows = self.scored.add((source, sample) for sample in samples)
+            self._first_rows[result] = new_rows.start
+        return self._first_rows[result]
 
     def evaluation(self) -> Evaluation:
+        """Return the sources' evaluation, with our finding and only the program's accuracy."""
         parts = [source.evaluation_of_rows() for source in self.sources]
-        whole = concatenated([part for part in parts if part.records] or parts[:1])
-        ledgers = [source.ledger for source in self.sources if source.ledger]
-        is_whole = self.scored.rows == whole.samples or self.finding is REDRAWN
-        # Only a scoring of all results can also count the samples that the attack skipped.
-        self.scored.unattacked = ledgers[0].unattacked if is_whole else Unattacked()
-        count = None
-        if not any(ledger.why_no_accuracy for ledger in ledgers):
-            count = self.scored.count(must_be_stated=not (is_whole and self.is_certain))
-        changes: dict[str, Any] = {"fixed": False}
+        measured_parts = [part for part in parts if part.records]
+        joined = concatenated(measured_parts or parts[:1])
+        count = self._programs_count(attacked_rows=joined.samples)
+
         if self.finding is REDRAWN:
-            whole = replace(
-                whole, findings=[*whole.findings, _RANDOM], random_model=True, model=None
-            )
+            findings = [*joined.findings, _RANDOM_MODEL]
+            joined = replace(joined, findings=findings, random_model=True, model=None)
+        changes: dict[str, Any] = {"fixed": False}
         if self.finding.effect == "invalid":
             changes["reason"] = None
-        return with_programs_accuracy(whole, self.finding, count, **changes)
+        return with_programs_accuracy(joined, self.finding, count, **changes)
 
     def examples(self) -> dict[int, np.ndarray]:
+        """Return none, since our examples were not tested on what the program scores."""
         return {}
+
+    def _programs_count(self, attacked_rows: int) -> Count | None:
+        ledgers = [source.ledger for source in self.sources if source.ledger]
+        has_all_results = self.scored.rows == attacked_rows or self.finding is REDRAWN
+        # Only a scoring of all results can also count the samples that the attack skipped.
+        self.scored.unattacked = ledgers[0].unattacked if has_all_results else Unattacked()
+        if any(ledger.why_no_accuracy for ledger in ledgers):
+            return None
+        return self.scored.count(must_be_stated=not (has_all_results and self.is_certain))

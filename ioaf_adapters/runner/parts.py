@@ -1,4 +1,8 @@
-"""The parts of the report that child processes leave beside it."""
+"""Saves and gathers the parts of the report that child processes leave beside it.
+
+Each child process that runs an attack saves a report of its own, whose name has the run's id. At
+the end of the run, `conclusion.py` gathers these parts, joins them and deletes their files.
+"""
 
 import glob
 import os
@@ -12,32 +16,44 @@ from .output import tagged
 from .plan import Plan
 
 
-def new_path(plan: Plan, run: str) -> Path:
+def new_path(plan: Plan, run_id: str) -> Path:
+    """Return a path for this process's part, which no process on any host shares."""
     process = f"{socket.gethostname()}-{os.getpid()}-{uuid.uuid4().hex[:4]}"
-    return tagged(Path(plan.output), f"{run}-{process}")
+    return tagged(Path(plan.output), f"{run_id}-{process}")
 
 
 def save(part: Report, path: Path, plan: Plan) -> None:
+    """Save a part, and its examples if the run asks for them."""
     part.save(path, permissions_from=plan.output)
     if plan.examples and part.evaluations:
         part.save_examples(_examples_path(path, plan), permissions_from=plan.examples)
 
 
-def gather(plan: Plan, run: str) -> tuple[list[Report], list[Path]]:
-    """The run's parts, and the files that they make needless. One that is unreadable is empty."""
-    output, parts, read = Path(plan.output), [], list[Path]()
-    for path in sorted(output.parent.glob(f"{glob.escape(output.stem)}.{run}-*")):
+def gather(plan: Plan, run_id: str) -> tuple[list[Report], list[Path]]:
+    """Return the run's parts, and the files that may be deleted once those have been saved.
+
+    A part that cannot be read becomes an empty one that says so, and its file is not listed.
+    """
+    output = Path(plan.output)
+    pattern = f"{glob.escape(output.stem)}.{run_id}-*"
+    parts = []
+    read_files = []
+    for path in sorted(output.parent.glob(pattern)):
         try:
             parts.append(_load(path, plan))
-            read += path, _examples_path(path, plan)
+            read_files += [path, _examples_path(path, plan)]
         except Exception as error:
             cause = f"a child process's part is left out ({describe_error(error)})"
             parts.append(Report((), Run(partial=True, ended_by=cause), []))
-    return parts, read
+    return parts, read_files
 
 
 def _examples_path(part: Path, plan: Plan) -> Path:
-    """A killed run leaves this file, so it is visible, and lies where the examples were to go."""
+    """Return the path of a part's examples.
+
+    A killed run leaves this file behind. So it is not hidden, and lies where the user wanted the
+    examples to go.
+    """
     name = f"examples-of-{part.name}.npz"
     if plan.examples and not files.is_special(Path(plan.examples)):
         return Path(plan.examples).with_name(name)
@@ -46,7 +62,9 @@ def _examples_path(part: Path, plan: Plan) -> Path:
 
 def _load(path: Path, plan: Plan) -> Report:
     part = Report.load(path)
-    kept = _examples_path(path, plan)
-    count = len(part.evaluations)
-    found = examples.read(kept, count) if kept.exists() else [{}] * count
-    return Report(part.evaluations, part.run, found)
+    examples_path = _examples_path(path, plan)
+    if examples_path.exists():
+        part_examples = examples.read(examples_path, len(part.evaluations))
+    else:
+        part_examples = [{} for _ in part.evaluations]
+    return Report(part.evaluations, part.run, part_examples)

@@ -1,15 +1,25 @@
-"""What `ioaf run` was asked to do. Child processes get it through their environment."""
+"""Holds what `ioaf run` was asked to do.
+
+`cli/run.py` makes the `Plan` from the command line, whose options have the names of its fields.
+Child processes get it as JSON through their environment, so every field is plain data.
+"""
 
 import os
 from dataclasses import asdict, dataclass, field
 
 from ..reporting import Scalar
 
+# A report leaves these fields out of its options, since they do not change what is measured.
+_NOT_AMONG_OPTIONS = ("output", "command", "examples", "check")
+
 
 @dataclass(frozen=True)
 class Plan:
+    """The options of one run. `ioaf run --help` explains them."""
+
     output: str
-    command: list[str]  # as the report shows it, since programs log their environment
+    # This is the command as the report shows it, with no secret: programs log their environment.
+    command: list[str]
     examples: str | None = None
     name: str | None = None
     check: bool = False
@@ -27,13 +37,16 @@ class Plan:
     norm: str | None = None
     eps: float | None = None
     bounds: list[float] | None = None
-    watch: list[str] = field(default_factory=list)  # each an absolute path, a colon and a name
+    watch: list[str] = field(default_factory=list)  # Each is an absolute path, a colon and a name.
 
     def options(self) -> dict[str, Scalar]:
-        """As the report records them."""
-        found = asdict(self)
-        del found["output"], found["command"], found["examples"], found["check"]
-        found["bounds"] = self.bounds and ",".join(f"{each:g}" for each in self.bounds)
-        found["watch"] = " ".join(map(os.path.basename, self.watch)) or None
-        found["threshold"] = " ".join(f"{name}={it}" for name, it in self.threshold.items()) or None
-        return found
+        """Return the options as the report records them, with each list as one text."""
+        options = asdict(self)
+        for name in _NOT_AMONG_OPTIONS:
+            del options[name]
+        if self.bounds:
+            options["bounds"] = ",".join(f"{edge:g}" for edge in self.bounds)
+        options["watch"] = " ".join(map(os.path.basename, self.watch)) or None
+        thresholds = [f"{name}={value}" for name, value in self.threshold.items()]
+        options["threshold"] = " ".join(thresholds) or None
+        return options

@@ -1,4 +1,12 @@
-"""Lets a process save its report before a signal ends it. To the program nothing is installed."""
+"""Lets a process of `ioaf run` save its report before SIGTERM or SIGHUP ends it.
+
+Our handler stands in for the default action, and the program must not be able to tell: programs
+test for the default, chain to it and restore it. So `signal.signal` and `signal.getsignal` are
+wrapped to show our handler as `SIG_DFL`. A handler of the program's own takes the place of ours.
+
+The report is saved inside the handler, and the process then dies of the signal. If we raised an
+exception instead, the program's `except:` could swallow it.
+"""
 
 import functools
 import os
@@ -8,101 +16,121 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from ..evaluation.session import LOCK
 from . import workers
 from .ending import Ending
 
-PATIENCE_SECONDS = 2.0  # for a call that is being measured, whose totals are half updated
+# A signal waits this long for a call that is being measured, whose totals are half updated.
+PATIENCE_SECONDS = 2.0
 
 _CAUGHT = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-_set_handler, _get_handler = signal.signal, signal.getsignal
+_original_signal = signal.signal
+_original_getsignal = signal.getsignal
 
 
 def die_of(number: int) -> None:
+    """End this process by the default action of the signal, so that its parent sees the cause."""
     if number != getattr(signal, "SIGKILL", None):
-        _set_handler(number, signal.SIG_DFL)
+        _original_signal(number, signal.SIG_DFL)
     os.kill(os.getpid(), number)
 
 
-def _in_main_thread() -> bool:
+def _is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-class Signals:
-    """`end` runs inside the handler. An exception could be swallowed by the program's `except:`."""
+class _PendingSignal(NamedTuple):
+    number: int
+    deadline: float  # At this time we stop waiting for a measurement.
 
-    def __init__(self, end: Callable[[Ending], object]) -> None:
-        self._end = end
+
+class EndingSignals:
+    """Calls `finish` when a signal is about to end the process."""
+
+    def __init__(self, finish: Callable[[Ending], object]) -> None:
+        self._finish = finish
         self._is_catching = False
-        self._pending: tuple[int, float] | None = None  # a signal, and when our patience ends
-        self._holds = 0
+        self._pending: _PendingSignal | None = None
+        self._deferrals = 0  # This many `deferred` blocks are open.
 
     def disguise(self) -> None:
-        """Ours stands in for the default: programs test for that, chain to it and restore it."""
+        """Wrap the functions of `signal`, so that to the program our handler is `SIG_DFL`."""
 
-        def shown(handler: Any) -> Any:
+        def as_shown(handler: Any) -> Any:
             return signal.SIG_DFL if handler == self._handle else handler
 
-        @functools.wraps(_set_handler)
+        @functools.wraps(_original_signal)
         def set_handler(signalnum: Any, handler: Any) -> Any:
-            is_ours = self._is_catching and signalnum in _CAUGHT and handler == signal.SIG_DFL
-            return shown(_set_handler(signalnum, self._handle if is_ours else handler))
+            if self._is_catching and signalnum in _CAUGHT and handler == signal.SIG_DFL:
+                handler = self._handle
+            return as_shown(_original_signal(signalnum, handler))
 
-        @functools.wraps(_get_handler)
+        @functools.wraps(_original_getsignal)
         def get_handler(signalnum: Any) -> Any:
-            return shown(_get_handler(signalnum))
+            return as_shown(_original_getsignal(signalnum))
 
         vars(signal).update(signal=set_handler, getsignal=get_handler)
 
     def catch(self) -> None:
-        if not self._is_catching and _in_main_thread():
-            self._is_catching = True
-            for number in _CAUGHT:
-                if _get_handler(number) == signal.SIG_DFL:
-                    _set_handler(number, self._handle)
-            workers.insist_on_sigterm(self._is_unanswered)
-
-    def forked(self) -> None:
-        """A child that runs no attack has nothing to save, and dies at once."""
-        self._is_catching, self._pending, self._holds = False, None, 0
+        """Install our handler where the program has none. Only the main thread can do that."""
+        if self._is_catching or not _is_main_thread():
+            return
+        self._is_catching = True
         for number in _CAUGHT:
-            if _get_handler(number) == self._handle:
-                _set_handler(number, signal.SIG_DFL)
+            if _original_getsignal(number) == signal.SIG_DFL:
+                _original_signal(number, self._handle)
+        workers.insist_on_sigterm(self._has_handler_yet_to_run)
+
+    def after_fork(self) -> None:
+        """Uninstall our handler. A child that runs no attack has nothing to save."""
+        self._is_catching = False
+        self._pending = None
+        self._deferrals = 0
+        for number in _CAUGHT:
+            if _original_getsignal(number) == self._handle:
+                _original_signal(number, signal.SIG_DFL)
 
     @contextmanager
-    def held(self) -> Iterator[None]:
-        """A signal that came before or comes meanwhile ends the process after this block."""
-        self._holds += 1
+    def deferred(self) -> Iterator[None]:
+        """Let a signal that came before this block, or comes within it, take effect after it."""
+        self._deferrals += 1
         try:
             yield
         finally:
-            self._holds -= 1
-            if self._pending and not self._holds:
-                if _in_main_thread():
-                    self._handle(self._pending[0], None)
+            self._deferrals -= 1
+            if self._pending and not self._deferrals:
+                if _is_main_thread():
+                    self._handle(self._pending.number, None)
                 else:
-                    os.kill(os.getpid(), self._pending[0])
+                    os.kill(os.getpid(), self._pending.number)
 
-    def _is_unanswered(self) -> bool:
-        return self._pending is None and _get_handler(signal.SIGTERM) == self._handle
+    def _has_handler_yet_to_run(self) -> bool:
+        return self._pending is None and _original_getsignal(signal.SIGTERM) == self._handle
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        is_first, lock = self._pending is None, cast(Any, LOCK)
-        self._pending = self._pending or (number, time.monotonic() + PATIENCE_SECONDS)
+        is_first = self._pending is None
+        if self._pending is None:
+            self._pending = _PendingSignal(number, time.monotonic() + PATIENCE_SECONDS)
         number, deadline = self._pending
-        if self._holds:
+        if self._deferrals:
             return
-        if lock._is_owned() and time.monotonic() < deadline:
+
+        interrupts_measurement = cast(Any, LOCK)._is_owned()
+        if interrupts_measurement and time.monotonic() < deadline:
+            # The journal's next write takes the signal up. The timer is for a write that is late.
             if is_first:
-                again = threading.Timer(PATIENCE_SECONDS, os.kill, (os.getpid(), number))
-                again.daemon = True
-                again.start()
+                reminder = threading.Timer(PATIENCE_SECONDS, os.kill, (os.getpid(), number))
+                reminder.daemon = True
+                reminder.start()
             return
-        self._holds += 1  # `timeout` sends it twice
+
+        self._deferrals += 1  # The command `timeout` sends its signal twice.
         try:
-            is_routine = number == signal.SIGTERM and workers.awaits_work(frame)
-            self._end(Ending() if is_routine else Ending.by_signal(number))
+            if number == signal.SIGTERM and workers.is_idle_worker(frame):
+                self._finish(Ending())  # This is how a pool dismisses its workers.
+            else:
+                self._finish(Ending.by_signal(number))
         finally:
             die_of(number)

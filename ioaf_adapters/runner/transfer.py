@@ -1,15 +1,18 @@
-"""When an attack's result is scored on another model, that model is its target (I5)."""
+"""Measures an attack's result on another model, once the program has scored it there.
+
+That model is the attack's target, as if the user had passed `target=`. It gets an evaluation of its
+own, in which the indicator I5 says whether the attack transfers. `scorings.py` uses this module.
+"""
 
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torch.nn import functional
 
 from ..adapters.registry import model_wrappers
 from ..core import Model, ModelState, isolated, state_of
-from ..core.scores import as_logits
+from ..core.scores import standardised_logits
 from ..evaluation.identity import model_class
 from ..evaluation.measure import Measurement, measure
 from ..evaluation.session import LOCK, Session
@@ -21,54 +24,76 @@ from ..recording import Call
 from ..reporting import EvaluationKey
 
 _COMPARED_ROWS = 8
-_PARTIAL = (
+_SEED = 0
+_SAMPLES_LEFT_OUT = (
     "The accuracies leave out {} samples of the attack, which this model did not score soon after "
     "they were made. Score each batch as it comes, or pass target= to ioaf.audit()."
 )
 
 
-def target_of(call: Call, query: Query, space: Space | None = None) -> Model:
-    """The model of a query, which may normalise its inputs in a `space` of its own."""
-    shape, network, dtype = query.points.shape[1:], query.network, query.points.dtype
+def model_of_query(call: Call, query: Query, space: Space | None) -> Model:
+    """Return the model that a query went to, as a function of the attack's points.
+
+    `space` is the normalisation that the program applies before this model, if it applies one.
+    """
+    row_shape = query.points.shape[1:]
+    dtype = query.points.dtype
+    network = query.network
 
     def forward(points: Tensor) -> Any:
-        points = space.to_model(call.as_given(points)) if space else call.as_given(points)
-        return network(points.reshape(-1, *shape).to(dtype))
+        points = call.as_given(points)
+        if space:
+            points = space.to_model(points)
+        return network(points.reshape(-1, *row_shape).to(dtype))
 
     readout = replace(network.readout, tags=bool(call.goal and call.goal.has_tags))
     return Model(forward, network.source, query.points.device, len(query.points), readout=readout)
 
 
-def differs(call: Measurement, target: Model, state: ModelState) -> bool:
-    """The same weights may sit behind a defence, or behind a mere wrapper."""
+def scores_differently(call: Measurement, model: Model, state: ModelState) -> bool:
+    """Return whether a model with the attacked weights is another model all the same.
+
+    The same weights may sit behind a defence, or behind a mere wrapper. A softmax or a temperature
+    does not make another model. For a random model we cannot tell, and the answer is no.
+    """
     if call.totals.heading.random_model:
         return False
-    with isolated(state, 0):
-        scores = target.scores(call.recording.returned[:_COMPARED_ROWS])
-    attacked = call.outcome.returned_scores[:_COMPARED_ROWS]
-    return not are_alike(scores, attacked) and not are_alike(_shape_of(scores), _shape_of(attacked))
+    with isolated(state, _SEED):
+        scores = model.scores(call.recording.returned[:_COMPARED_ROWS])
+    attacked_scores = call.outcome.returned_scores[:_COMPARED_ROWS]
+    if are_alike(scores, attacked_scores):
+        return False
+    return not are_alike(standardised_logits(scores), standardised_logits(attacked_scores))
 
 
-def _shape_of(scores: Tensor) -> Tensor:
-    """Return what is left of the scores when a softmax and a temperature are taken out."""
-    logits = as_logits(scores)
-    return functional.normalize(logits - logits.mean(1, keepdim=True))
-
-
-def transfer(
-    session: Session, call: Measurement, target: Model, digest: str, is_incomplete: bool
+def measure_on_target(
+    session: Session, call: Measurement, target: Model, digest: str, *, has_lost_results: bool
 ) -> Measurement:
-    """Add the call to the evaluation on this target, which may have lost earlier ones."""
+    """Add the call to the evaluation on the target, whose stored digest is given.
+
+    `has_lost_results` says that we no longer keep all earlier results of the attack, so that the
+    program may have scored some on the target without our knowing.
+    """
     source = call.totals
-    heading = replace(source.heading, on_target=True, model=digest, random_model=None)
-    kind = model_class(state_of(target.source), model_wrappers())
-    heading = replace(heading, inferred=[*heading.inferred, "target"], model_class=kind)
+    heading = replace(
+        source.heading,
+        on_target=True,
+        model=digest,
+        model_class=model_class(state_of(target.source), model_wrappers()),
+        random_model=None,
+        inferred=[*source.heading.inferred, "target"],
+    )
     key = EvaluationKey.of(heading, site=source, norm=None, eps=None)
-    with LOCK, isolated(state_of((target.source, call.recording.call.model.source)), 0):
+    both_models = target.source, call.recording.call.model.source
+    with LOCK, isolated(state_of(both_models), _SEED):
         totals = session.totals(key, partial(Totals, heading, source.thresholds))
         totals.sources[source] = None
         recording = call.recording.transferred(target, call.points)
         measured = measure(recording, totals, call.state, call.options, target, call.defects)
+
     left_out = len(source.samples) - len(totals.samples)
-    totals.revise("partial", _PARTIAL.format(left_out) if left_out > 0 and is_incomplete else None)
+    message = None
+    if left_out > 0 and has_lost_results:
+        message = _SAMPLES_LEFT_OUT.format(left_out)
+    totals.revise("partial", message)
     return measured

@@ -1,1 +1,1 @@
-"""This folder goes on the PYTHONPATH of child processes, which then start watching themselves."""
+"""`ioaf run` puts this folder on PYTHONPATH, so that each child process starts watching itself."""

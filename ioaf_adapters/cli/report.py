@@ -1,0 +1,56 @@
+"""`ioaf report FILE...` combines saved reports, and shows them or prints them in another format."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from ..reporting import Report, ReportError, files
+from ..reporting.notices import encodable
+from ..reporting.storage import refusing_if_out_of_memory
+
+# Each of these formats has an option `--NAME`, and a method `Report.to_NAME`.
+_HELP_BY_FORMAT = {
+    "markdown": "print the tables in Markdown",
+    "latex": "print a table for a paper in LaTeX (booktabs), with the paragraph as a comment",
+    "csv": "print the table for a paper as CSV",
+    "paragraph": "print a paragraph for the evaluation section of a paper",
+}
+
+
+def add_command(commands: Any) -> None:
+    """Declare the subcommand and its arguments."""
+    parser = commands.add_parser(
+        "report",
+        help="combine saved reports, and show the result",
+        description="Combine saved reports, and show the result. Nothing is measured again.",
+    )
+    parser.add_argument("files", nargs="+", metavar="FILE", help="a report that was saved as JSON")
+    parser.add_argument("--html", metavar="FILE", help="write one self-contained web page to FILE")
+    printed = parser.add_mutually_exclusive_group()
+    for name, help_text in _HELP_BY_FORMAT.items():
+        printed.add_argument(f"--{name}", action="store_true", help=help_text)
+    printed.add_argument(
+        "--details", action="store_true", help="show the details of every evaluation"
+    )
+    parser.set_defaults(command=run)
+
+
+@refusing_if_out_of_memory("the report")
+def run(options: argparse.Namespace) -> int:
+    """Run the subcommand, and return its exit status."""
+    report = Report.combine(map(Report.load, options.files))
+    if options.html:
+        if os.path.realpath(options.html) in map(os.path.realpath, options.files):
+            raise ReportError(f"--html would overwrite the report {options.html}")
+        files.write(report.to_html(), Path(options.html))
+
+    for name in _HELP_BY_FORMAT:
+        if getattr(options, name):
+            text = getattr(report, f"to_{name}")()
+            print(encodable(text.removesuffix("\n"), sys.stdout))
+            return 0
+    if options.details or not options.html:
+        report.show(details=options.details)
+    return 0
