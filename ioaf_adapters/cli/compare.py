@@ -57,8 +57,9 @@ def run(options: argparse.Namespace) -> int:
         differences = "; ".join(_differences(change))
         if differences:
             details.append(f"{name}: {differences}.")
-        if change.regressions:
-            regressions.append(f"{name}: {', and '.join(change.regressions)}")
+        reasons = ", and ".join(change.regressions)
+        if reasons:
+            regressions.append(f"{name}: {reasons}")
     for difference in _changed_values(old.run.versions, new.run.versions):
         details.append(f"{difference}.")
     if new.run.partial:

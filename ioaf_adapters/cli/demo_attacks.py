@@ -18,10 +18,7 @@ from ..attacks import PGD_STEP
 def _foolbox(model: nn.Module, x: Tensor, y: Tensor, eps: float, steps: int) -> None:
     from foolbox import PyTorchModel, attacks
 
-    if steps == 1:
-        attack = attacks.FGSM()
-    else:
-        attack = attacks.LinfPGD(rel_stepsize=PGD_STEP, steps=steps)
+    attack = attacks.FGSM() if steps == 1 else attacks.LinfPGD(rel_stepsize=PGD_STEP, steps=steps)
     attack(PyTorchModel(model, bounds=(0, 1), device="cpu"), x, y, epsilons=eps)
 
 
@@ -70,8 +67,9 @@ def _cleverhans(model: nn.Module, x: Tensor, y: Tensor, eps: float, steps: int) 
 def _autoattack(model: nn.Module, x: Tensor, y: Tensor, eps: float, steps: int) -> None:
     package = "pyautoattack" if importlib.util.find_spec("pyautoattack") else "autoattack"
     logging.getLogger("auto-attack").setLevel(logging.ERROR)
-    apgd = importlib.import_module(f"{package}.autopgd_base").APGDAttack
-    apgd(model, n_iter=steps, eps=eps, seed=0, device="cpu").perturb(x, y)
+    autopgd = importlib.import_module(f"{package}.autopgd_base")
+    attack = autopgd.APGDAttack(model, n_iter=steps, eps=eps, seed=0, device="cpu")
+    attack.perturb(x, y)
 
 
 ATTACKS: dict[str, Callable[[nn.Module, Tensor, Tensor, float, int], None]] = {

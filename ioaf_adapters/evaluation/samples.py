@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core import Threat, on_host, precise, sample_identity
+from ..core import on_host, precise
+from ..core.sample_identity import sample_ids
 from ..indicators.counter_attack import Countered
 from ..recording import Outcome, Recording
 from ..reporting.data import Curve, Picture, Records
@@ -36,10 +37,6 @@ def rounded(values: Tensor | np.ndarray) -> list[Any]:
 
 def _to_five_digits(value: float) -> float | None:
     return float(f"{value:.5g}") if math.isfinite(value) else None
-
-
-def sample_ids(threat: Threat) -> list[str]:
-    return sample_identity.sample_ids(threat.inputs)
 
 
 class _LowestRanked(Generic[T]):
@@ -146,7 +143,7 @@ class Samples:
 def _records_of(recording: Recording, outcome: Outcome) -> dict[str, list[Any]]:
     """Return the columns that a report stores for the samples of one call."""
     records = {
-        "id": sample_identity.sample_ids(recording.call.threat.inputs),
+        "id": sample_ids(recording.call.threat.inputs),
         "label": recording.goal.names,
         "clean": outcome.correct.tolist(),
         "reported": (1 - outcome.broken_as_returned).tolist(),

@@ -31,7 +31,7 @@ from .fixes import FixLog
 from .indicator_totals import Counts, IndicatorTotals
 from .ledger import Ledger
 from .samples import Samples
-from .task import task_fields
+from .task_traits import task_fields
 
 # These findings alone can bring the clean accuracy down to chance, so the labels are not to blame.
 _SPOIL_PREDICTIONS = frozenset({"non-finite-scores", "train-mode", units.CODE})

@@ -30,8 +30,9 @@ import wrapt
 
 from .._interruptions import raise_if_interruption
 from ..adapters.registry import integrations
-from ..evaluation.options import Options, StatedThreat, parse_norm, parse_thresholds
+from ..evaluation.options import Options, StatedThreat, parse_thresholds
 from ..evaluation.session import LOCK, Observer, report_of
+from ..evaluation.task import parse_norm
 from ..patching.registry import REGISTRY
 from ..patching.summary import at_worker_exit, is_worker
 from ..reporting import Report, ReportError, tell, warn

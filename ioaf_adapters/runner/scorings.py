@@ -331,7 +331,7 @@ def _is_surely_redrawn(seen: _ResultInQuery, *, scores_differ: bool) -> bool:
     call = seen.result.call
     attack_call = call.recording.call
     if attack_call.rescore and attack_call.stage is not None:
-        return True  # The model already changed between the steps of this hand-written attack.
+        return True  # The model's scores have changed since this hand-written attack's last step.
     # A wrapper around the attacked module would explain other scores as well.
     attacked_modules = set(map(id, call.state.modules))
     return scores_differ and attacked_modules.issuperset(map(id, seen.query.network.parts))
