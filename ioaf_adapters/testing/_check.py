@@ -23,7 +23,7 @@ from ..core import (
     flat,
     isolated,
 )
-from ..evaluation.options import parse_norm
+from ..evaluation.task import parse_norm
 from ._models import KnownProblem, problems
 
 # These are shares of the input range, and the first two have one for each norm.
