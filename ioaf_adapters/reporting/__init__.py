@@ -2,7 +2,7 @@
 
 - `data` defines an `Evaluation`, and `document` the public `Report`, which is a list of them.
 - `overstatement` and `verdicts` judge one evaluation. `proofs`, `comparisons` and `epochs` add what
-  several evaluations show together, and `combine` joins those of several processes.
+  several evaluations show together. `shards` and `combine` join those of several processes.
 - `storage` writes and reads the JSON file. `migration` alone knows of earlier releases' files.
 - `table` arranges the paper's table, and `sections` lists what a report says. `terminal` and `html`
   only set those sections in type.

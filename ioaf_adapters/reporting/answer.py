@@ -1,4 +1,8 @@
-"""The sentence that a report leads with: by how much the accuracy is too high, and the proof."""
+"""This module words the answer that a report leads with: is the accuracy too high, and by how much?
+
+Every view prints `answer` after an evaluation's verdict, as in "unreliable: the accuracy is at
+least 6.2 points too high (2 examples found)". A *point* is a percentage point of accuracy.
+"""
 
 from collections.abc import Iterator
 
@@ -6,6 +10,7 @@ from .data import Evaluation, Overstatement, Verdict
 from .overstatement import gains
 from .verdicts import is_too_high, of_repair, unanswered
 
+# This says what each verdict means. The worst comes first.
 VERDICTS: dict[Verdict, str] = {
     "invalid": "the accuracy does not describe the stated threat model",
     "unreliable": "the reported accuracy is probably too high",
@@ -15,48 +20,72 @@ VERDICTS: dict[Verdict, str] = {
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + "s" * (count != 1)
+    """Return a count with its noun, as in "1 sample" and "1,000 samples"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def points(share: float) -> str:
-    return f"{100 * share:.{1 if share >= 0.001 or not share else 3}f}".removesuffix(".0")
+    """Return a share in percentage points, with further decimals if it would round to zero."""
+    decimals = 1 if share >= 0.001 or not share else 3
+    return f"{100 * share:.{decimals}f}".removesuffix(".0")
 
 
 def answer(evaluation: Evaluation) -> str:
-    """What follows the verdict."""
+    """Return the clause that follows the evaluation's verdict, without a full stop."""
     if evaluation.received == "repaired" and evaluation.repaired_verdict:
-        return of_repair(evaluation)[1]
-    size, doubts = evaluation.overstatement, unanswered(evaluation)
-    parts = [evaluation.reason] if evaluation.reason else []
-    if evaluation.verdict == "unreliable" and size and not is_too_high(evaluation):
-        parts.append(f"{', '.join(doubts)} may hide an error of any size")
-    if size and evaluation.records:
-        parts.append(_size(evaluation, size))
-    return "; ".join(parts) or VERDICTS[evaluation.verdict]
+        _, why = of_repair(evaluation)
+        return why
+    overstatement = evaluation.overstatement
+    clauses = []
+    if evaluation.reason:
+        clauses.append(evaluation.reason)
+    if evaluation.verdict == "unreliable" and overstatement and not is_too_high(evaluation):
+        clauses.append(f"{', '.join(unanswered(evaluation))} may hide an error of any size")
+    if overstatement and evaluation.records:
+        clauses.append(_how_much_too_high(evaluation, overstatement))
+    if not clauses:
+        return VERDICTS[evaluation.verdict]
+    return "; ".join(clauses)
 
 
-def _size(evaluation: Evaluation, size: Overstatement) -> str:
-    examples = counted(sum(map(bool, gains(evaluation))), "example")
-    least, estimate = points(size.interval[0]), points(size.estimate)
-    amount = f"{least} point{'s' * (least != '1')}"
-    likely = f", probably about {estimate}" * (estimate != least)
+def _how_much_too_high(evaluation: Evaluation, overstatement: Overstatement) -> str:
+    if not overstatement.interval[0]:
+        return _why_nothing_was_found(evaluation, overstatement.samples)
+    least = points(overstatement.interval[0])
+    amount = "1 point" if least == "1" else f"{least} points"
+    example_count = sum(gain > 0 for gain in gains(evaluation))
+    proof = f"{counted(example_count, 'example')} found"
     if is_too_high(evaluation):
-        beyond_proof = f", which prove {points(size.proved)}" * (least != points(size.proved))
-        return f"at least {amount} too high ({examples} found{beyond_proof}){likely}"
-    if size.interval[0]:
-        return f"only {amount} too high for certain ({examples} found){likely}"
-    if size.samples:
-        closest = "closest sample" if size.samples == 1 else f"{size.samples:,} closest samples"
-        return f"a stronger attack on the {closest} found nothing"
-    if (evaluation.accuracy.best_point or 0) == 0:
+        proved = points(overstatement.proved)
+        if proved != least:
+            proof += f", which prove {proved}"
+        clause = f"at least {amount} too high ({proof})"
+    else:
+        clause = f"only {amount} too high for certain ({proof})"
+    estimate = points(overstatement.estimate)
+    if estimate != least:
+        clause += f", probably about {estimate}"
+    return clause
+
+
+def _why_nothing_was_found(evaluation: Evaluation, attacked: int) -> str:
+    if attacked == 1:
+        return "a stronger attack on the closest sample found nothing"
+    if attacked:
+        return f"a stronger attack on the {attacked:,} closest samples found nothing"
+    if not evaluation.accuracy.best_point:
         return "no sample survives, so the accuracy cannot be too high"
     return "no stronger attack was tried"
 
 
-def cost(evaluation: Evaluation) -> Iterator[str]:
-    """The overstatement's interval, and the queries that it took."""
-    size, own, theirs = evaluation.overstatement, evaluation.own_queries, evaluation.queries
-    if size and size.interval[0] < size.interval[1] and not evaluation.is_our_attack:
-        yield "The overstatement lies between {} and {} points.".format(*map(points, size.interval))
-    if own and theirs and not evaluation.is_ours:
-        yield f"The attack made {theirs:,} model queries, and checking it {own:,}."
+def interval_and_cost(evaluation: Evaluation) -> Iterator[str]:
+    """Yield a sentence on the overstatement's interval, and one on the queries that it took."""
+    if evaluation.overstatement and not evaluation.is_our_attack:
+        low, high = evaluation.overstatement.interval
+        if low < high:
+            yield f"The overstatement lies between {points(low)} and {points(high)} points."
+    if evaluation.own_queries and evaluation.queries and not evaluation.is_ours:
+        yield (
+            f"The attack made {evaluation.queries:,} model queries, "
+            f"and checking it {evaluation.own_queries:,}."
+        )

@@ -1,7 +1,12 @@
-"""What changed between two reports, and whether that is beyond noise."""
+"""This module finds what changed between two reports, and tests whether that is beyond noise.
+
+It pairs each evaluation of the new report with its counterpart in the old one. Where the two share
+samples, a paired test compares their accuracies on those, and otherwise a test of two proportions.
+`ioaf compare` prints the result, and docs/comparing.md describes it for users.
+"""
 
 import math
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,18 +14,40 @@ from typing import Any
 from . import names, wording
 from .data import Evaluation
 from .proofs import split_by_model
-from .same_samples import with_shared_ids
+from .same_samples import paired_rows, sample_keys, with_shared_ids
 from .table import BEST_FIRST
 
-LEVEL = 0.05  # for all of a comparison's tests together (Holm, 1979)
+LEVEL = 0.05  # This is the significance level of all a comparison's tests together (Holm, 1979).
+
 _Key = Callable[[Evaluation], Hashable]
+
+# These are the ways to recognise a model in the other report, the strictest first. An evaluation
+# with neither a name nor a digest gets its `id`, which matches nothing.
+_MODEL_KEYS: list[_Key] = [
+    lambda evaluation: (evaluation.given_name, evaluation.model),
+    lambda evaluation: evaluation.given_name or evaluation.model or id(evaluation),
+    lambda evaluation: evaluation.model or id(evaluation),
+    lambda evaluation: evaluation.given_name or evaluation.model_class,
+]
+# These are the ways to recognise an attack. Its line and its library's version may have changed.
+_ATTACK_KEYS: list[_Key] = [
+    lambda attack: (attack.library, attack.attack, frozenset(attack.settings.items())),
+    names.attack,
+    lambda attack: (attack.library, attack.attack),
+]
 
 
 @dataclass(frozen=True)
 class Shift:
-    """One accuracy in both reports, over the `shared` samples if there are any.
+    """This is one accuracy in both reports.
 
-    `fell` and `rose` are the places in the new evaluation of those that changed sides.
+    Attributes:
+        old: The accuracy in the old report, on the shared samples if there are any.
+        new: The same in the new report.
+        p: The p-value of their difference.
+        shared: The number of samples that both evaluations have.
+        fell: The rows, in the new evaluation, of the samples that are newly broken.
+        rose: The rows of the samples that are newly robust.
     """
 
     old: float
@@ -33,7 +60,15 @@ class Shift:
 
 @dataclass(frozen=True)
 class Change:
-    """One of `old` and `new` is None where an evaluation has no counterpart."""
+    """This is one evaluation in both reports.
+
+    Attributes:
+        old: The evaluation in the old report, or None if it was added.
+        new: The evaluation in the new report, or None if it is missing there.
+        shift: How its accuracy moved, if both have one.
+        is_same_model: Whether the two have the same weights, settings and clean scores.
+        is_beyond_noise: Whether the shift is significant.
+    """
 
     old: Evaluation | None
     new: Evaluation | None
@@ -43,138 +78,178 @@ class Change:
 
     @property
     def regressions(self) -> Iterator[str]:
-        """A weaker attack on the same model, a less robust model, or less that is known."""
-        old, new, shift = self.old, self.new, self.shift
-        if old is None or wording.is_aside(old):
+        """The ways in which the evaluation got worse, in words."""
+        if self.old is None or wording.is_aside(self.old):
             return
-        if new is None:
+        if self.new is None:
             yield "it is missing from the new report"
             return
-        if BEST_FIRST.index(new.verdict) > BEST_FIRST.index(old.verdict):
+        if BEST_FIRST.index(self.new.verdict) > BEST_FIRST.index(self.old.verdict):
             yield "its verdict got worse"
-        if shift is None and old.received_accuracy is not None:
+        if self.shift is None and self.old.received_accuracy is not None:
             yield "its accuracy is no longer measured"
-        if shift and self.is_beyond_noise and self.is_same_model == (shift.new > shift.old):
-            yield "the attack got weaker" if self.is_same_model else "the model got less robust"
+        if self.shift and self.is_beyond_noise:
+            has_risen = self.shift.new > self.shift.old
+            if self.is_same_model and has_risen:
+                yield "the attack got weaker"
+            if not self.is_same_model and not has_risen:
+                yield "the model got less robust"
 
 
 def between(old: Sequence[Evaluation], new: Sequence[Evaluation]) -> list[Change]:
-    """In the order of the new report, and then what is missing from it."""
-    every = with_shared_ids([*old, *new])
-    old, new = every[: len(old)], every[len(old) :]
-    partners = _paired(old, new)
-    shifts = {it: _shift(old[its], new[it]) for it, its in partners.items()}
-    significant = _holm({number: shift.p for number, shift in shifts.items() if shift})
-    found = []
-    for number, each in enumerate(new):
-        if number not in partners:
-            found.append(Change(None, each))
+    """Return a change for each new evaluation in order, and then for each missing one."""
+    both = with_shared_ids([*old, *new])
+    new = both[len(old) :]
+    old = both[: len(old)]
+    partners = _partners(old, new)
+    shifts = {index: _shift(old[partner], new[index]) for index, partner in partners.items()}
+    significant = _significant({index: shift.p for index, shift in shifts.items() if shift})
+
+    changes = []
+    for index, evaluation in enumerate(new):
+        if index not in partners:
+            changes.append(Change(old=None, new=evaluation))
             continue
-        before = old[partners[number]]
-        is_same = bool(each.model) and each.model == before.model
-        is_same = is_same and len(split_by_model([before, each])) == 1
-        found.append(Change(before, each, shifts[number], is_same, number in significant))
+        counterpart = old[partners[index]]
+        change = Change(
+            old=counterpart,
+            new=evaluation,
+            shift=shifts[index],
+            is_same_model=_is_same_model(counterpart, evaluation),
+            is_beyond_noise=index in significant,
+        )
+        changes.append(change)
     missing = sorted(set(range(len(old))) - set(partners.values()))
-    return found + [Change(old[number], None) for number in missing]
+    return changes + [Change(old=old[index], new=None) for index in missing]
 
 
-def _paired(old: Sequence[Evaluation], new: Sequence[Evaluation]) -> dict[int, int]:
-    """From places in the new report to those in the old. Lines and versions may have changed."""
-    models: list[_Key] = [
-        lambda it: (it.given_name, it.model),
-        lambda it: it.given_name or it.model or id(it),
-        lambda it: it.model or id(it),
-        lambda it: it.given_name or it.model_class,
-    ]
-    attacks: list[_Key] = [
-        lambda it: (it.library, it.attack, frozenset(it.settings.items())),
-        names.attack,
-        lambda it: (it.library, it.attack),
-    ]
+def _is_same_model(old: Evaluation, new: Evaluation) -> bool:
+    if not new.model or new.model != old.model:
+        return False
+    return len(split_by_model([old, new])) == 1
+
+
+def _partners(old: Sequence[Evaluation], new: Sequence[Evaluation]) -> dict[int, int]:
+    """Return the index in `old` of each new evaluation's counterpart, by its index in `new`."""
     partners: dict[int, int] = {}
 
-    def pair(model: _Key, attack: _Key, only_unique: bool = False) -> None:
-        sides: defaultdict[Hashable, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
-        for side, (report, taken) in enumerate(
-            ((new, set(partners)), (old, set(partners.values())))
-        ):
-            for number, each in enumerate(report):
-                if number not in taken:
-                    key = names.threat(each), each.epoch, model(each), attack(each)
-                    sides[key][side].append(number)
-        for later, earlier in sides.values():
-            if not only_unique or len(later) == len(earlier) == 1:
-                partners.update(zip(later, earlier, strict=False))
+    def pair(model_key: _Key, attack_key: _Key, *, only_if_unique: bool) -> None:
+        unpaired_old = _indices_by_key(old, set(partners.values()), model_key, attack_key)
+        unpaired_new = _indices_by_key(new, set(partners), model_key, attack_key)
+        for key, new_indices in unpaired_new.items():
+            old_indices = unpaired_old.get(key, [])
+            if not only_if_unique or len(new_indices) == len(old_indices) == 1:
+                partners.update(zip(new_indices, old_indices, strict=False))
 
-    for model in models:
-        for attack in attacks:
-            pair(model, attack)
-    pair(models[2], lambda it: it.is_ours, only_unique=True)  # another attack took its place
-    for attack in attacks:  # or another model did
-        pair(lambda it: None, attack, only_unique=True)
+    for model_key in _MODEL_KEYS:
+        for attack_key in _ATTACK_KEYS:
+            pair(model_key, attack_key, only_if_unique=False)
+    # If one evaluation is left on each side, another attack may have replaced the old one,
+    pair(
+        lambda evaluation: evaluation.model or id(evaluation),
+        lambda evaluation: evaluation.is_ours,
+        only_if_unique=True,
+    )
+    # or another model may have.
+    for attack_key in _ATTACK_KEYS:
+        pair(lambda _: None, attack_key, only_if_unique=True)
     return partners
 
 
+def _indices_by_key(
+    evaluations: Sequence[Evaluation], taken: set[int], model_key: _Key, attack_key: _Key
+) -> dict[Hashable, list[int]]:
+    """Group the indices that are not `taken`. Partners always share the threat model and epoch."""
+    indices: dict[Hashable, list[int]] = {}
+    for index, evaluation in enumerate(evaluations):
+        if index not in taken:
+            setting = (names.threat(evaluation), evaluation.epoch)
+            key = (setting, model_key(evaluation), attack_key(evaluation))
+            indices.setdefault(key, []).append(index)
+    return indices
+
+
 def _shift(old: Evaluation, new: Evaluation) -> Shift | None:
-    before, after = old.received_accuracy, new.received_accuracy
-    if before is None or after is None:
+    old_accuracy = old.received_accuracy
+    new_accuracy = new.received_accuracy
+    if old_accuracy is None or new_accuracy is None:
         return None
-    if not (pairs := list(_shared(old, new))):
-        return Shift(before, after, _unpaired(before, old.samples, after, new.samples))
-    rows, earlier, later = zip(*pairs, strict=True)
-    changes = [now - then for then, now in zip(earlier, later, strict=True)]
-    fell = [row for row, then, now in pairs if then > 0.5 >= now]
-    rose = [row for row, then, now in pairs if now > 0.5 >= then]
-    by_sample: defaultdict[Hashable, list[float]] = defaultdict(list)
-    keys = new.sample_keys
-    for row, change in zip(rows, changes, strict=True):  # repeats are no further evidence
-        by_sample[keys[row]].append(change)
-    p = _paired_test([sum(each) / len(each) for each in by_sample.values()])
-    return Shift(sum(earlier) / len(rows), sum(later) / len(rows), p, len(rows), fell, rose)
-
-
-def _shared(old: Evaluation, new: Evaluation) -> Iterator[tuple[int, float, float]]:
-    """Each common sample's place in the new one, and whether it was robust before and is now."""
     if old.sample_records and new.sample_records:
-        before: Any = old.sample_records[old.received]
-        after: Any = new.sample_records[new.received]
-        waiting: defaultdict[Hashable, deque[float]] = defaultdict(deque)
-        for sample, share in zip(old.sample_keys, before, strict=True):
-            waiting[sample].append(share)
-        for row, sample in enumerate(new.sample_keys):
-            if waiting[sample]:
-                yield row, waiting[sample].popleft(), after[row]
+        shared_rows = paired_rows(old, new)
+        if shared_rows:
+            return _shift_on_shared_samples(old, new, shared_rows)
+    p = _p_of_two_proportions(old_accuracy, max(1, old.samples), new_accuracy, max(1, new.samples))
+    return Shift(old_accuracy, new_accuracy, p)
 
 
-def _two_sided(deviations: float) -> float:
+def _shift_on_shared_samples(
+    old: Evaluation, new: Evaluation, shared_rows: list[tuple[int, int]]
+) -> Shift:
+    old_results: Any = old.sample_records[old.received]
+    new_results: Any = new.sample_records[new.received]
+    keys = sample_keys(new)
+    fell = []
+    rose = []
+    differences_by_sample: defaultdict[Hashable, list[float]] = defaultdict(list)
+    for old_row, new_row in shared_rows:
+        before = old_results[old_row]
+        after = new_results[new_row]
+        differences_by_sample[keys[new_row]].append(after - before)
+        if before > 0.5 >= after:
+            fell.append(new_row)
+        elif after > 0.5 >= before:
+            rose.append(new_row)
+    # The repeats of a sample are no further evidence, so each sample has one mean difference.
+    differences = [sum(repeats) / len(repeats) for repeats in differences_by_sample.values()]
+    count = len(shared_rows)
+    return Shift(
+        old=sum(old_results[row] for row, _ in shared_rows) / count,
+        new=sum(new_results[row] for _, row in shared_rows) / count,
+        p=_p_of_paired_differences(differences),
+        shared=count,
+        fell=fell,
+        rose=rose,
+    )
+
+
+def _two_sided_p(deviations: float) -> float:
     return math.erfc(abs(deviations) / math.sqrt(2))
 
 
-def _paired_test(changes: list[float]) -> float:
-    """McNemar's exact test. For shares of draws, the normal form of the test by sign flips."""
-    moved = [each for each in changes if each]
-    if not moved:
+def _p_of_paired_differences(differences: list[float]) -> float:
+    """Use McNemar's exact test, or for shares of draws the normal form of the sign-flip test."""
+    moves = [difference for difference in differences if difference]
+    if not moves:
         return 1.0
-    if any(abs(each) != 1 for each in moved):
-        return _two_sided(sum(moved) / math.sqrt(sum(each**2 for each in moved)))
-    count, fewer = len(moved), min(moved.count(1), moved.count(-1))
-    whole = math.lgamma(count + 1) - count * math.log(2)
-    terms = (whole - math.lgamma(it + 1) - math.lgamma(count - it + 1) for it in range(fewer + 1))
-    return min(1.0, 2 * sum(map(math.exp, terms)))
+    if any(abs(move) != 1 for move in moves):
+        return _two_sided_p(sum(moves) / math.sqrt(sum(move**2 for move in moves)))
+    # This is the tail of a fair coin's binomial distribution, in logarithms so that none overflows.
+    count = len(moves)
+    minority = min(moves.count(1), moves.count(-1))
+    log_scale = math.lgamma(count + 1) - count * math.log(2)
+    log_terms = [
+        log_scale - math.lgamma(heads + 1) - math.lgamma(count - heads + 1)
+        for heads in range(minority + 1)
+    ]
+    return min(1.0, 2 * sum(map(math.exp, log_terms)))
 
 
-def _unpaired(before: float, earlier: int, after: float, later: int) -> float:
-    """The test of two proportions, with Yates's correction."""
-    earlier, later = max(1, earlier), max(1, later)
-    pooled, weight = (before * earlier + after * later) / (earlier + later), 1 / earlier + 1 / later
-    error, gap = math.sqrt(pooled * (1 - pooled) * weight), abs(after - before) - weight / 2
-    return _two_sided(gap / error) if error and gap > 0 else 1.0
+def _p_of_two_proportions(old: float, old_samples: int, new: float, new_samples: int) -> float:
+    """Test two proportions of independent samples, with Yates's correction."""
+    pooled = (old * old_samples + new * new_samples) / (old_samples + new_samples)
+    weight = 1 / old_samples + 1 / new_samples
+    standard_error = math.sqrt(pooled * (1 - pooled) * weight)
+    corrected_gap = abs(new - old) - weight / 2
+    if not standard_error or corrected_gap <= 0:
+        return 1.0
+    return _two_sided_p(corrected_gap / standard_error)
 
 
-def _holm(tests: dict[int, float]) -> set[int]:
-    found: set[int] = set()
-    for number in sorted(tests, key=tests.__getitem__):
-        if tests[number] > LEVEL / (len(tests) - len(found)):
+def _significant(p_values: dict[int, float]) -> set[int]:
+    """Return the keys of the p-values that Holm's method accepts at `LEVEL`."""
+    accepted: set[int] = set()
+    for key in sorted(p_values, key=lambda key: p_values[key]):
+        if p_values[key] > LEVEL / (len(p_values) - len(accepted)):
             break
-        found.add(number)
-    return found
+        accepted.add(key)
+    return accepted

@@ -7,11 +7,11 @@ which cannot be right, since a larger ball holds the smaller one. `Report` uses 
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from .data import AttackFields, Evaluation, Finding, SampleFields, ThreatFields
 from .names import distance
 from .proofs import split_by_model
+from .same_samples import lowest_by_sample, sample_keys
 from .verdicts import with_findings
 
 RISES = "accuracy-rises-with-eps"
@@ -32,14 +32,6 @@ class WorstCase:
     samples: int
     attacks: list[str]
     accuracy: float
-
-
-def per_sample(evaluation: SampleFields, column: Sequence[Any]) -> dict[Hashable, float]:
-    """Return each distinct sample's lowest value in a column that has a value for each row."""
-    lowest: dict[Hashable, float] = {}
-    for sample, value in zip(evaluation.sample_keys, column, strict=True):
-        lowest[sample] = min(lowest.get(sample, value), value)
-    return lowest
 
 
 def worst_cases(evaluations: Iterable[Evaluation]) -> list[WorstCase]:
@@ -63,7 +55,7 @@ def worst_cases(evaluations: Iterable[Evaluation]) -> list[WorstCase]:
 
 def _lower_to_results_of(evaluation: Evaluation, robust: dict[Hashable, float]) -> None:
     column = "repaired" if evaluation.received == "repaired" else "best_point"
-    for sample, share in per_sample(evaluation, evaluation.records[column]).items():
+    for sample, share in lowest_by_sample(evaluation, evaluation.records[column]).items():
         robust[sample] = min(robust.get(sample, 1), share)
 
 
@@ -101,7 +93,7 @@ def _comparable_groups(evaluations: Iterable[Evaluation]) -> list[list[Evaluatio
     """Return the groups of two or more that share their model, their norm and their samples."""
     by_key: dict[Hashable, list[Evaluation]] = {}
     for evaluation in filter(_is_comparable, evaluations):
-        key = (evaluation.model, evaluation.norm, frozenset(evaluation.sample_keys))
+        key = (evaluation.model, evaluation.norm, frozenset(sample_keys(evaluation)))
         by_key.setdefault(key, []).append(evaluation)
     groups = []
     for group in by_key.values():

@@ -394,12 +394,6 @@ class SampleFields:
         """The `records`, or else the `search_records`."""
         return self.records or self.search_records
 
-    @property
-    def sample_keys(self) -> list[tuple[Scalar, Scalar]]:
-        """Each sample's digest and label, by which another evaluation recognises it."""
-        records = self.sample_records
-        return list(zip(records["id"], records["label"], strict=True))
-
 
 @dataclass(frozen=True, kw_only=True)
 class CostFields:

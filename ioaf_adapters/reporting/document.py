@@ -1,6 +1,11 @@
-"""The public `Report`."""
+"""This module defines `Report`, the object through which users read, save and combine results.
 
-from collections.abc import Iterable
+The work is done elsewhere: a report has its evaluations compared with one another when it is made,
+and each of its methods calls one view or `storage`. The views are imported only when they are used,
+since rich is slow to import and most runs need it only at exit.
+"""
+
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import IO, Any
@@ -9,31 +14,49 @@ from . import comparisons, examples, files, storage
 from .combine import combine
 from .data import Evaluation, Run
 from .epochs import flag_overfitting
+from .examples import Examples
 from .files import FilePath
 from .notices import Stderr, encodable
 from .proofs import with_proofs
+from .same_samples import first_rows, sample_keys
 from .table import Overview, named
 
 
 class Report:
-    """What was seen of some evaluations. `print(report)` gives it as plain text."""
+    """A report holds what we saw of some evaluations. `print(report)` gives it as plain text.
+
+    Args:
+        evaluations: The evaluations. Each is named, and judged again if another holds examples
+            that prove its accuracy too high. The results are in `report.evaluations`.
+        run: The process that they come from.
+        examples: For each evaluation, the adversarial examples that `save_examples` writes.
+    """
 
     def __init__(
-        self, evaluations: Iterable[Evaluation] = (), run: Run | None = None, examples: Any = None
+        self,
+        evaluations: Iterable[Evaluation] = (),
+        run: Run | None = None,
+        examples: Sequence[Examples] | None = None,
     ) -> None:
-        compared = comparisons.flag_rises(with_proofs(list(evaluations)))
-        self.evaluations = tuple(named(flag_overfitting(compared)))
+        judged = with_proofs(list(evaluations))
+        judged = comparisons.flag_rises(judged)
+        judged = flag_overfitting(judged)
+        self.evaluations = tuple(named(judged))
         self.run = run or Run()
         self._examples = examples
 
     def to_dict(self) -> dict[str, Any]:
-        """The report in its stored format."""
+        """Return the report in its stored format, as plain dicts and lists."""
         return storage.encode(self.evaluations, self.run) | {"worst_case": self.worst_case()}
 
     def save(self, path: FilePath, *, permissions_from: FilePath | None = None) -> None:
-        """Write it as JSON. The file is replaced whole or not at all, and `load` opens it.
+        """Write the report as JSON, which `load` opens.
 
-        A replaced file keeps its permissions. A new one gets those of the file `permissions_from`.
+        Args:
+            path: The file to write. One that exists is replaced whole or not at all, and keeps its
+                permissions.
+            permissions_from: A file whose permissions a new file gets. By default it follows the
+                umask.
         """
         with storage.refusing_if_out_of_memory("the report"):
             content = storage.dump(self.to_dict(), path)
@@ -41,41 +64,50 @@ class Report:
 
     @classmethod
     def load(cls, path: FilePath) -> "Report":
-        """Read a saved report. Raises `ReportError` if the file is not one, or is too large."""
+        """Read the report that this or an earlier release saved at `path`.
+
+        Raises:
+            ReportError: The file is not a report, is damaged, or is too large.
+        """
         with storage.refusing_if_out_of_memory(path):
             return cls(*storage.read(Path(path)))
 
     @classmethod
     def combine(cls, reports: Iterable["Report"]) -> "Report":
-        """One report from the parts that several processes wrote. No sample counts twice."""
-        parts = list(reports)
-        runs = [part.run for part in parts]
-        run = next((each for each in runs if each.partial), runs[0] if runs else None)
-        joined, found = combine(part.evaluations for part in parts), None
-        if all(part._examples is not None for part in parts):
-            pairs = (zip(it.evaluations, it._examples, strict=True) for it in parts)
-            held = {id(each): (each, own) for part in pairs for each, own in part}
-            found = [examples.joined(it, [held[id(each)] for each in of]) for it, of in joined]
-        return cls((_with_pictures(whole, sources) for whole, sources in joined), run, found)
+        """Return one report with the evaluations of all the `reports`.
+
+        Shards of one evaluation, as several processes write them, are joined, and no sample counts
+        twice. The result is partial if any of the reports is.
+        """
+        reports = list(reports)
+        joined = combine(report.evaluations for report in reports)
+        evaluations = [_with_pictures(whole, shards) for whole, shards in joined]
+        return cls(evaluations, _run_of(reports), _examples_of(reports, joined))
 
     def worst_case(self) -> list[dict[str, Any]]:
-        """Where several attacks or eps met one model and one set of samples: what survived all."""
-        return [asdict(each) for each in comparisons.worst_cases(self.evaluations)]
+        """Return what survived every attack, wherever several met the same model and samples."""
+        return [asdict(case) for case in comparisons.worst_cases(self.evaluations)]
 
     def records(self) -> list[dict[str, Any]]:
-        """One dict for each sample of each evaluation, as `pandas.DataFrame` takes them."""
-        return [
-            {"evaluation": number, "attack": each.attack, "eps": each.eps, "sample": sample}
-            | dict(zip(each.records, row, strict=True))
-            for number, each in enumerate(self.evaluations)
-            for sample, row in enumerate(zip(*each.records.values(), strict=True))
-        ]
+        """Return one dict for each sample of each evaluation, as `pandas.DataFrame` takes them."""
+        rows = []
+        for index, evaluation in enumerate(self.evaluations):
+            shared = {"evaluation": index, "attack": evaluation.attack, "eps": evaluation.eps}
+            for sample, values in enumerate(zip(*evaluation.records.values(), strict=True)):
+                results = dict(zip(evaluation.records, values, strict=True))
+                rows.append({**shared, "sample": sample, **results})
+        return rows
 
     def save_examples(self, path: FilePath, *, permissions_from: FilePath | None = None) -> None:
-        """Write the examples that the libraries lost or the counter-attack found, as an npz file.
+        """Write the adversarial examples that the attacks lost or our counter-attack found.
 
-        For evaluation 0 it has `0/points`, and `0/samples` with their rows in `records()`.
-        The file's permissions are as for `save`.
+        Args:
+            path: The npz file to write. For evaluation 0 it has `0/points`, and `0/samples` with
+                the number that each point's sample has in `records()`.
+            permissions_from: A file whose permissions a new file gets, as for `save`.
+
+        Raises:
+            ValueError: The report was loaded from a file, and so holds no examples.
         """
         if self._examples is None:
             raise ValueError("this report holds no examples: save them from the watched run itself")
@@ -83,49 +115,59 @@ class Report:
             examples.write(self._examples, Path(path), permissions_from)
 
     def to_html(self) -> str:
-        """One self-contained page."""
-        from .html import page
+        """Return the report as one HTML page, with no script and nothing to fetch."""
+        from . import html
 
-        return page(Overview(self.evaluations), self.run)
+        return html.page(Overview(self.evaluations), self.run)
 
     def to_markdown(self) -> str:
-        """The table, for a pull request or an appendix."""
-        from .markdown import table
+        """Return the report's tables as Markdown, for a pull request or an appendix."""
+        from . import markdown
 
-        return table(Overview(self.evaluations), self.run)
+        return markdown.table(Overview(self.evaluations), self.run)
 
     def to_latex(self) -> str:
-        """The paper's table, for booktabs. The paragraph follows it as a comment."""
-        from .latex import tables
+        """Return the paper's table as LaTeX for booktabs, with the paragraph as a comment."""
+        from . import latex
 
-        return tables(Overview(self.evaluations), self.run)
+        return latex.tables(Overview(self.evaluations), self.run)
 
     def to_csv(self) -> str:
-        """The paper's table, with accuracies in percent."""
-        from .spreadsheet import table
+        """Return the paper's table as CSV, with the accuracies in percent."""
+        from . import spreadsheet
 
-        return table(Overview(self.evaluations))
+        return spreadsheet.table(Overview(self.evaluations))
 
     def to_paragraph(self, *, latex: bool = False) -> str:
-        """What was run and found, with versions, for a paper's evaluation section."""
+        """Return what was run and found, with versions, for a paper's evaluation section.
+
+        Args:
+            latex: Whether to escape it for LaTeX, and set its threat models as mathematics.
+        """
         from .latex import evaluation_section
         from .paragraph import paragraph
 
-        return (evaluation_section if latex else paragraph)(Overview(self.evaluations), self.run)
+        overview = Overview(self.evaluations)
+        if latex:
+            return evaluation_section(overview, self.run)
+        return paragraph(overview, self.run)
 
     def show(self, file: IO[str] | Stderr | None = None, *, details: bool = False) -> None:
-        """Print the report, in colour if `file` (stdout by default) is a terminal.
+        """Print the report.
 
-        With `details`, every evaluation gets its own, and not only those that need attention.
+        Args:
+            file: The stream to print to, which is stdout by default. A terminal gets colour.
+            details: Whether every evaluation gets its details, and not only those that need
+                attention.
         """
-        from . import terminal  # rich is slow to import, and most runs need it only at exit
+        from . import terminal
 
-        terminal.show(Overview(self.evaluations), self.run, file, details)
+        terminal.show(Overview(self.evaluations), self.run, file, details=details)
 
     def _repr_html_(self) -> str:
-        from .html import fragment
+        from . import html
 
-        return fragment(Overview(self.evaluations), self.run)
+        return html.fragment(Overview(self.evaluations), self.run)
 
     def __str__(self) -> str:
         from . import terminal
@@ -139,13 +181,37 @@ class Report:
         return isinstance(other, Report) and self.evaluations == other.evaluations
 
 
-def _with_pictures(whole: Evaluation, parts: list[Evaluation]) -> Evaluation:
-    """A joined evaluation has its first part's pictures. If there are none, take another's."""
-    illustrated = next((part for part in parts if part.pictures and part.records), None)
+def _run_of(reports: list[Report]) -> Run | None:
+    """Return the run of the first partial report, or else of the first one."""
+    for report in reports:
+        if report.run.partial:
+            return report.run
+    return reports[0].run if reports else None
+
+
+def _examples_of(
+    reports: list[Report], joined: list[tuple[Evaluation, list[Evaluation]]]
+) -> list[Examples] | None:
+    """Return the examples of each joined evaluation, or None if any report holds none."""
+    examples_by_id: dict[int, Examples] = {}
+    for report in reports:
+        if report._examples is None:
+            return None
+        examples_by_id.update(zip(map(id, report.evaluations), report._examples, strict=True))
+    joined_examples = []
+    for whole, shards in joined:
+        parts = [(shard, examples_by_id[id(shard)]) for shard in shards]
+        joined_examples.append(examples.joined(whole, parts))
+    return joined_examples
+
+
+def _with_pictures(whole: Evaluation, shards: list[Evaluation]) -> Evaluation:
+    """A joined evaluation has its first shard's pictures. If there are none, take another's."""
+    illustrated = next((shard for shard in shards if shard.pictures and shard.records), None)
     if whole.pictures or illustrated is None:
         return whole
-    keys = illustrated.sample_keys
-    rows = {key: row for row, key in enumerate(whole.sample_keys)}
+    keys = sample_keys(illustrated)
+    rows = first_rows(whole)
     pictures = [
         replace(picture, sample=rows[keys[picture.sample]])
         for picture in illustrated.pictures

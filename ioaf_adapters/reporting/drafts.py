@@ -1,4 +1,7 @@
-"""Replaces a file with a complete draft, and leaves no draft behind.
+"""This module replaces a file with a complete draft, and leaves no draft behind.
+
+A *draft* is a temporary file in the same folder, which is renamed over the file once it is written.
+`files.write` saves every regular file in this way.
 
 On Linux a draft has no name until it is complete, so a killed process leaves nothing. Elsewhere,
 and on file systems such as NFS, it has a visible name, and a later save in its folder removes it.
@@ -20,7 +23,8 @@ from .permissions import copy_permissions
 if sys.platform != "win32":
     import fcntl
 
-Writer = Callable[[BinaryIO], object]  # for what is too large to copy into bytes first
+# A writer fills an open file. It serves for content that is too large to copy into bytes first.
+Writer = Callable[[BinaryIO], object]
 
 _PREFIX = "ioaf-draft-"
 _ABANDONED_SECONDS = 60  # Some file systems do not show one host's locks to another.

@@ -1,162 +1,247 @@
-"""The epochs of a training run: their curves, and where catastrophic overfitting begins."""
+"""This module follows the validations of a training run, plots them, and spots where it overfits.
+
+In *catastrophic overfitting* (Wong et al., 2020), a model that is trained on a single-step attack
+suddenly loses its robustness: within an epoch or so the accuracy under a multi-step attack falls to
+about nothing, while the clean accuracy and that under a single step stay or rise. Either of two
+signs shows it:
+
+- a *gap*: a single-step attack leaves most of the clean accuracy, and a stronger attack at most a
+  third of what the single step leaves;
+- a *collapse*: the robust accuracy is at most a third of its peak in the last three epochs, while
+  most of the clean accuracy has stayed.
+
+Both must be beyond sampling noise. `Course` looks for them epoch by epoch, so that a running
+training can be warned at once, and `Report` looks again at all the epochs that it has.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
 
 from . import names
-from .charts import MOST_LINES, Line, Plot
 from .data import Evaluation, Finding
 from .overstatement import wilson
+from .plots import MOST_LINES, Line, Plot, Point
 from .table import Cell, Overview, Row, Table
 
 OVERFITTING = "catastrophic-overfitting"
 
-# As Wong et al. (2020) describe it: within an epoch or so the accuracy under a multi-step attack
-# falls to about nothing, while the clean accuracy and that under a single step stay, or rise.
-_SUDDEN = 3  # epochs
-_COLLAPSED = 1 / 3  # of the accuracy before, or of that under a single step
-_KEPT = 0.7  # of the clean accuracy
-_LEAST_FALL = 0.1
-
-
-def _estimate(cell: Cell) -> float:
-    """What a stronger attack would leave. Ours has met only a few samples."""
-    size = cell.evaluation.overstatement
-    return max(0.0, cell.accuracy - (size.estimate if size else 0))
-
-
-def _at_most(cell: Cell) -> float:
-    """The upper end of that estimate, as if those few were drawn from the survivors at random."""
-    size = cell.evaluation.overstatement
-    if not (size and size.samples and cell.accuracy):
-        return cell.accuracy
-    resisting = wilson(_estimate(cell) / cell.accuracy, size.samples)[1]
-    return min(cell.accuracy - size.proved, cell.accuracy * resisting)
-
-
-def _valid(row: Row) -> dict[str, Cell]:
-    return {name: cell for name, cell in row.cells.items() if cell.verdict != "invalid"}
-
-
-def _robust(row: Row) -> float:
-    return min(map(_estimate, _valid(row).values()), default=1.0)
-
-
-@dataclass(frozen=True)
-class _Epoch:
-    """`single` is the highest accuracy under a single-step attack, with that attack's name."""
-
-    number: int
-    clean: float
-    robust: float
-    at_most: float
-    single: tuple[float, str]
-    samples: int
-
-    def has_fallen_from(self, before: float) -> bool:
-        is_certain = wilson(self.robust, self.samples)[1] < wilson(before, self.samples)[0]
-        return is_certain and self.robust <= min(_COLLAPSED * before, before - _LEAST_FALL)
-
-    def has_surely_fallen_from(self, before: float) -> bool:
-        return replace(self, robust=self.at_most).has_fallen_from(before)
+_RECENT_EPOCHS = 3
+_COLLAPSED_SHARE = 1 / 3  # At most this share of an accuracy is left after it has fallen,
+_LEAST_FALL = 0.1  # and it has fallen by at least this much.
+_KEPT_SHARE = 0.7  # At least this share of the clean accuracy stays.
+_SUMMARY_LINES = 3  # Beside the attacks, a plot has the clean, lowest and estimated accuracies.
 
 
 @dataclass(frozen=True)
 class Onset:
+    """This says at which `epoch` overfitting began, under which `threat` model, and in `words`."""
+
     epoch: int
     threat: str
     words: str
 
 
+@dataclass(frozen=True)
+class _EpochAccuracies:
+    """These are the results of one epoch's validation under one threat model.
+
+    Attributes:
+        robust: Our estimate of what a strong attack leaves.
+        robust_at_most: The upper end of that estimate.
+        single_step: The highest accuracy under a single-step attack, or 0 if none ran.
+        single_step_attack: The name of that attack.
+    """
+
+    epoch: int
+    threat: str
+    samples: int
+    clean: float
+    robust: float
+    robust_at_most: float
+    single_step: float
+    single_step_attack: str
+
+
 class Course:
-    """Takes the rows of a training run in order."""
+    """This takes the rows of a training run in order, and says when they show overfitting."""
 
     def __init__(self) -> None:
-        self._epochs: dict[str, list[_Epoch]] = {}  # under each threat model
+        self._history_by_threat: dict[str, list[_EpochAccuracies]] = {}
 
     def add(self, row: Row) -> Onset | None:
-        """Returns when it began, if this row shows catastrophic overfitting."""
-        valid = _valid(row)
-        is_plain = not any(each.targeted or each.eps is None for each in row.evaluations)
-        if not (valid and is_plain and row.epoch and row.clean):
+        """Take the next row. If it shows catastrophic overfitting, return when that began."""
+        cells = _valid_cells(row)
+        if not cells or not row.epoch or not row.clean:
             return None
-        singles = (
-            (it.accuracy, name) for name, it in valid.items() if names.is_single_step(it.evaluation)
+        if any(evaluation.targeted or evaluation.eps is None for evaluation in row.evaluations):
+            return None
+        single_steps = [
+            (cell.accuracy, attack)
+            for attack, cell in cells.items()
+            if names.is_single_step(cell.evaluation)
+        ]
+        single_step, single_step_attack = max(single_steps, default=(0, ""))
+        accuracies = _EpochAccuracies(
+            epoch=row.epoch,
+            threat=row.threat,
+            samples=row.samples,
+            clean=row.clean,
+            robust=_robust_accuracy(row),
+            robust_at_most=min(map(_upper_estimate, cells.values())),
+            single_step=single_step,
+            single_step_attack=single_step_attack,
         )
-        robust, single = _robust(row), max(singles, default=(0, ""))
-        epochs = self._epochs.setdefault(row.threat, [])
-        at_most = min(map(_at_most, valid.values()))
-        epochs.append(_Epoch(row.epoch, row.clean, robust, at_most, single, row.samples))
-        found = _gap(epochs) or _collapse(epochs)
-        return Onset(found[0], row.threat, found[1]) if found else None
+        history = self._history_by_threat.setdefault(row.threat, [])
+        history.append(accuracies)
+        return _gap(history) or _collapse(history)
 
 
-def _gap(epochs: list[_Epoch]) -> tuple[int, str] | None:
-    """It began where the gap to the single-step attack opened, which may widen slowly."""
-    now = epochs[-1]
-    accuracy, attack = now.single
-    if accuracy < _KEPT * now.clean or not now.has_surely_fallen_from(accuracy):
+def _valid_cells(row: Row) -> dict[str, Cell]:
+    return {attack: cell for attack, cell in row.cells.items() if cell.verdict != "invalid"}
+
+
+def _robust_accuracy(row: Row) -> float:
+    return min(map(_estimate, _valid_cells(row).values()), default=1.0)
+
+
+def _estimate(cell: Cell) -> float:
+    """Return what a stronger attack would leave. Ours has tried only a few samples."""
+    overstatement = cell.evaluation.overstatement
+    if overstatement is None:
+        return cell.accuracy
+    return max(0.0, cell.accuracy - overstatement.estimate)
+
+
+def _upper_estimate(cell: Cell) -> float:
+    """Return the upper end of `_estimate`, as if the tried samples were drawn at random."""
+    overstatement = cell.evaluation.overstatement
+    if overstatement is None or not overstatement.samples or not cell.accuracy:
+        return cell.accuracy
+    _, resisting_share = wilson(_estimate(cell) / cell.accuracy, overstatement.samples)
+    return min(cell.accuracy - overstatement.proved, cell.accuracy * resisting_share)
+
+
+def _is_far_below(accuracy: float, reference: float, samples: int) -> bool:
+    is_beyond_noise = wilson(accuracy, samples)[1] < wilson(reference, samples)[0]
+    limit = min(_COLLAPSED_SHARE * reference, reference - _LEAST_FALL)
+    return is_beyond_noise and accuracy <= limit
+
+
+def _gap(history: list[_EpochAccuracies]) -> Onset | None:
+    """The gap may widen slowly, so its onset is the first epoch from which it has been open."""
+    latest = history[-1]
+    if latest.single_step < _KEPT_SHARE * latest.clean:
         return None
-    earlier = takewhile(lambda each: each.has_fallen_from(each.single[0]), reversed(epochs[:-1]))
-    *_, first = now, *earlier
-    later = f"by epoch {now.number}, " * (first is not now)
-    return first.number, (
-        f"Catastrophic overfitting begins at epoch {first.number}: {later}{attack} leaves "
-        f"{accuracy:.1%}, and a multi-step attack about {now.robust:.0%}."
-    )
-
-
-def _collapse(epochs: list[_Epoch]) -> tuple[int, str] | None:
-    now, before = epochs[-1], max(epochs[-1 - _SUDDEN :], key=lambda each: each.robust)
-    if now.clean < _KEPT * before.clean or not now.has_surely_fallen_from(before.robust):
+    if not _is_far_below(latest.robust_at_most, latest.single_step, latest.samples):
         return None
-    return now.number, (
-        f"The robust accuracy collapses at epoch {now.number}, from about {before.robust:.0%} at "
-        f"epoch {before.number} to {now.robust:.0%}, while the clean accuracy is {now.clean:.1%}. "
-        "In training on a single-step attack, that is catastrophic overfitting."
+    first = latest
+    for earlier in reversed(history[:-1]):
+        if not _is_far_below(earlier.robust, earlier.single_step, earlier.samples):
+            break
+        first = earlier
+    when = "" if first is latest else f"by epoch {latest.epoch}, "
+    words = (
+        f"Catastrophic overfitting begins at epoch {first.epoch}: {when}"
+        f"{latest.single_step_attack} leaves {latest.single_step:.1%}, and a multi-step attack "
+        f"about {latest.robust:.0%}."
     )
+    return Onset(first.epoch, latest.threat, words)
 
 
-def onset(table: Table) -> Onset | None:
-    return next(filter(None, map(Course().add, table.rows)), None)
+def _collapse(history: list[_EpochAccuracies]) -> Onset | None:
+    latest = history[-1]
+    peak = max(history[-1 - _RECENT_EPOCHS :], key=lambda accuracies: accuracies.robust)
+    if latest.clean < _KEPT_SHARE * peak.clean:
+        return None
+    if not _is_far_below(latest.robust_at_most, peak.robust, latest.samples):
+        return None
+    words = (
+        f"The robust accuracy collapses at epoch {latest.epoch}, from about {peak.robust:.0%} at "
+        f"epoch {peak.epoch} to {latest.robust:.0%}, while the clean accuracy is "
+        f"{latest.clean:.1%}. In training on a single-step attack, "
+        "that is catastrophic overfitting."
+    )
+    return Onset(latest.epoch, latest.threat, words)
+
+
+def _onset(table: Table) -> Onset | None:
+    course = Course()
+    for row in table.rows:
+        onset = course.add(row)
+        if onset:
+            return onset
+    return None
 
 
 def overfitting(table: Table) -> Iterator[str]:
-    if found := onset(table):
-        yield found.words
+    """Yield the sentence on the table's catastrophic overfitting, if it shows any."""
+    onset = _onset(table)
+    if onset:
+        yield onset.words
 
 
 def flag_overfitting(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
-    """Give a finding to the first evaluation of the epoch where it begins. No verdict changes."""
-    flagged = {}
-    for table in Overview([each for each in evaluations if each.epoch]).tables:
-        if began := onset(table):
-            rows = (it for it in table.rows if (it.epoch, it.threat) == (began.epoch, began.threat))
-            flagged[id(next(rows).evaluations[0])] = began.words
-    found = []
-    for each in evaluations:
-        findings = [it for it in each.findings if it.code != OVERFITTING]
-        findings += [Finding(OVERFITTING, flagged[id(each)])] if id(each) in flagged else []
-        found.append(each if findings == each.findings else replace(each, findings=findings))
-    return found
+    """Give a finding to the first evaluation of the epoch of each onset. No verdict changes."""
+    validations = [evaluation for evaluation in evaluations if evaluation.epoch]
+    finding_by_id = {}
+    for table in Overview(validations).tables:
+        onset = _onset(table)
+        if onset is None:
+            continue
+        rows = [
+            row for row in table.rows if row.epoch == onset.epoch and row.threat == onset.threat
+        ]
+        finding_by_id[id(rows[0].evaluations[0])] = Finding(OVERFITTING, onset.words)
+
+    flagged = []
+    for evaluation in evaluations:
+        findings = [finding for finding in evaluation.findings if finding.code != OVERFITTING]
+        if id(evaluation) in finding_by_id:
+            findings.append(finding_by_id[id(evaluation)])
+        if findings != evaluation.findings:
+            evaluation = replace(evaluation, findings=findings)
+        flagged.append(evaluation)
+    return flagged
 
 
 def plots(table: Table) -> Iterator[Plot]:
-    """One for each threat model of a training run."""
-    found = onset(table)
-    for threat in dict.fromkeys(row.threat for row in table.rows if table.is_training):
-        rows = [(row.epoch or 0, row) for row in table.rows if row.threat == threat]
-        lines = [Line("clean", [(at, row.clean) for at, row in rows if row.clean is not None])]
-        for attack in table.attacks[: MOST_LINES - 3]:
-            cells = ((at, row.cells.get(attack)) for at, row in rows)
-            lines.append(Line(attack, [(at, cell.accuracy) for at, cell in cells if cell]))
-        lowest = [(at, row.lowest) for at, row in rows if row.lowest is not None]
-        lines.append(Line("lowest proved", lowest))
-        estimated = [(at, _robust(row)) for at, row in rows if row.lowest is not None]
-        if any(a[1] - b[1] >= _LEAST_FALL for a, b in zip(lowest, estimated, strict=True)):
-            lines.append(Line("estimated", estimated))
-        lines = [each for each in lines if each.points]
-        marked = found.epoch if found and found.threat == threat else None
-        caption = f"Accuracy under {threat}." + f" The rule marks epoch {marked}." * bool(marked)
-        yield Plot(lines, caption, "epoch", "accuracy", shares=True, rule=marked)
+    """Yield the accuracies by epoch under each threat model, if the table is of a training run."""
+    if not table.is_training:
+        return
+    onset = _onset(table)
+    for threat in dict.fromkeys(row.threat for row in table.rows):
+        rows = [row for row in table.rows if row.threat == threat]
+        lines = _lines(rows, table.attacks[: MOST_LINES - _SUMMARY_LINES])
+        caption = f"Accuracy under {threat}."
+        rule = None
+        if onset and onset.threat == threat:
+            rule = onset.epoch
+            caption += f" The vertical line marks epoch {rule}."
+        yield Plot(lines, caption, "epoch", "accuracy", shows_shares=True, rule=rule)
+
+
+def _lines(rows: list[Row], attacks: list[str]) -> list[Line]:
+    clean: list[Point] = []
+    by_attack: dict[str, list[Point]] = {attack: [] for attack in attacks}
+    lowest: list[Point] = []
+    estimated: list[Point] = []
+    estimate_differs = False
+    for row in rows:
+        epoch = row.epoch or 0
+        if row.clean is not None:
+            clean.append((epoch, row.clean))
+        for attack in attacks:
+            if attack in row.cells:
+                by_attack[attack].append((epoch, row.cells[attack].accuracy))
+        if row.lowest is not None:
+            estimate = _robust_accuracy(row)
+            lowest.append((epoch, row.lowest))
+            estimated.append((epoch, estimate))
+            estimate_differs |= row.lowest - estimate >= _LEAST_FALL
+
+    lines = [Line("clean", clean)]
+    lines += [Line(attack, points) for attack, points in by_attack.items()]
+    lines.append(Line("lowest proved", lowest))
+    if estimate_differs:
+        lines.append(Line("estimated", estimated))
+    return [line for line in lines if line.points]

@@ -1,11 +1,14 @@
-"""The tables of an evaluation's repair, search, checks, metrics and tags."""
+"""This module makes the small tables in the details of one evaluation.
 
-from collections.abc import Iterator
+They show the accuracy of each tag, the steps of a repair, the result of a search, the sanity
+checks and the masking metrics, wherever the evaluation has them.
+"""
 
-from .data import Evaluation, Metric
+from .data import CheckFields, Evaluation, RepairFields
 from .grids import Entry, Grid, percent
 from .wording import spaced
 
+# This says what each metric is like on a model that masks its gradients.
 MASKING_SHOWS_AS = {
     "gradient_norm": "near zero or very large",
     "fgsm_pgd_cosine": "low",
@@ -17,43 +20,61 @@ _LISTED_TAGS = 20
 
 
 def under(attack: str) -> str:
-    """The words that follow a search's accuracy."""
+    """Return the words that follow the accuracy under the attack that a search found."""
     if attack == "repair":
         return "under repair: the search found nothing stronger"
     return f"under: {attack}"
 
 
-def grids(evaluation: Evaluation) -> Iterator[Grid]:
-    """Those that it has."""
-    found = (make(evaluation) for make in (_tags, _repair, _search, _checks, _metrics))
-    return (each for each in found if each.rows)
+def grids(evaluation: Evaluation) -> list[Grid]:
+    """Return those of the tables for which the evaluation has any results."""
+    candidates = [
+        _tags(evaluation),
+        _repair(evaluation),
+        _search(evaluation),
+        _checks(evaluation),
+        _metrics(evaluation),
+    ]
+    return [grid for grid in candidates if grid.rows]
 
 
 def _tags(evaluation: Evaluation) -> Grid:
-    tags = {spaced(name): shares for name, shares in evaluation.tags.items() if shares}
-    count = min(map(len, tags.values()), default=0)
-    rows = [[str(tag), *(percent(it[tag]) for it in tags.values())] for tag in range(count)]
-    means = [["mean", *(percent(sum(it) / len(it)) for it in tags.values())]] * bool(tags)
+    columns = {spaced(name): shares for name, shares in evaluation.tags.items() if shares}
+    tag_count = min(map(len, columns.values()), default=0)
+    rows = []
+    for tag in range(min(tag_count, _LISTED_TAGS)):
+        cells = [Entry(percent(shares[tag])) for shares in columns.values()]
+        rows.append([Entry(str(tag)), *cells])
+    if columns:
+        means = [Entry(percent(sum(shares) / len(shares))) for shares in columns.values()]
+        rows.append([Entry("mean"), *means])
     title = "Tags at their targets" if evaluation.targeted else "Accuracy of each tag"
-    title += f" (the first {_LISTED_TAGS} of {count})" * (count > _LISTED_TAGS)
-    entries = [list(map(Entry, row)) for row in (*rows[:_LISTED_TAGS], *means)]
-    return Grid(title, ["tag", *tags], entries, range(1, len(tags) + 1))
+    if tag_count > _LISTED_TAGS:
+        title += f" (the first {_LISTED_TAGS} of {tag_count})"
+    return Grid(title, ["tag", *columns], rows, numeric=range(1, len(columns) + 1))
 
 
-def _repair(evaluation: Evaluation) -> Grid:
+def _repair(evaluation: RepairFields) -> Grid:
     rows = []
     for step in evaluation.repair:
-        cause = f"{step.indicator} -> " if step.indicator else ""
-        action = f"{step.action}. {step.how}" if step.gain > 0 else f"{step.action}."
-        cells = cause + step.mitigation, f"{step.gain:g}", percent(step.accuracy), action
-        rows.append([Entry(each, "" if step.gain > 0 else "clear") for each in cells])
-    return Grid("Repair", ["step", "broke", "accuracy", "what it did"], rows, range(1, 3))
+        name = f"{step.indicator} -> {step.mitigation}" if step.indicator else step.mitigation
+        if step.gain > 0:
+            action = f"{step.action}. {step.how}"
+            status = ""
+        else:
+            action = f"{step.action}."
+            status = "clear"  # The views dim such a row.
+        cells = [name, f"{step.gain:g}", percent(step.accuracy), action]
+        rows.append([Entry(text, status) for text in cells])
+    return Grid("Repair", ["step", "broke", "accuracy", "what it did"], rows, numeric=range(1, 3))
 
 
-def _search(evaluation: Evaluation) -> Grid:
-    found = [evaluation.search] if evaluation.search else []
-    rows = [[Entry(percent(it.accuracy)), Entry(under(it.attack))] for it in found]
-    return Grid("Search", ["accuracy", "attack"], rows, range(1))
+def _search(evaluation: RepairFields) -> Grid:
+    rows = []
+    if evaluation.search:
+        accuracy = percent(evaluation.search.accuracy)
+        rows.append([Entry(accuracy), Entry(under(evaluation.search.attack))])
+    return Grid("Search", ["accuracy", "attack"], rows, numeric=range(1))
 
 
 def _checks(evaluation: Evaluation) -> Grid:
@@ -62,30 +83,35 @@ def _checks(evaluation: Evaluation) -> Grid:
         title += f": the worst case over their attacks is {evaluation.checked_accuracy:.1%}"
         if evaluation.checked_samples not in (None, evaluation.samples):
             title += f", on {evaluation.checked_samples} of the {evaluation.samples} samples"
-    rows = [
-        [
-            Entry(spaced(name)),
-            Entry(spaced(check.status), check.status),
-            Entry(f"{check.seconds:.1f}"),
-            Entry(check.reason),
-        ]
-        for name, check in evaluation.checks.items()
-    ]
-    return Grid(title, ["check", "result", "seconds", "evidence"], rows, range(2, 3))
+    rows = []
+    for name, check in evaluation.checks.items():
+        result = Entry(spaced(check.status), check.status)
+        seconds = Entry(f"{check.seconds:.1f}")
+        rows.append([Entry(spaced(name)), result, seconds, Entry(check.reason)])
+    return Grid(title, ["check", "result", "seconds", "evidence"], rows, numeric=range(2, 3))
 
 
-def _metrics(evaluation: Evaluation) -> Grid:
-    def spread(mean: float | None, deviation: float | None) -> list[str]:
-        return ["undefined", ""] if mean is None else [f"{mean:.3g}", f"{deviation or 0:.2g}"]
+def _metrics(evaluation: CheckFields) -> Grid:
+    has_reference = any(metric.reference is not None for metric in evaluation.metrics.values())
+    heading = ["metric", "mean", "spread"]
+    if has_reference:
+        heading += ["reference", "spread"]
+    heading.append("if masked")
 
-    def row(name: str, metric: Metric) -> list[Entry]:
-        reference = spread(metric.reference, metric.reference_std) * has_reference
-        remarks = MASKING_SHOWS_AS.get(name, ""), metric.reason and f"({metric.reason})"
-        own = spread(metric.mean, metric.std)
-        return list(map(Entry, [spaced(name), *own, *reference, " ".join(filter(None, remarks))]))
-
-    has_reference = any(each.reference is not None for each in evaluation.metrics.values())
-    heading = ["metric", "mean", "spread", *["reference", "spread"] * has_reference, "if masked"]
-    rows = [row(*each) for each in evaluation.metrics.items()]
+    rows = []
+    for name, metric in evaluation.metrics.items():
+        cells = [spaced(name), *_mean_and_spread(metric.mean, metric.std)]
+        if has_reference:
+            cells += _mean_and_spread(metric.reference, metric.reference_std)
+        remark = MASKING_SHOWS_AS.get(name, "")
+        if metric.reason:
+            remark = f"{remark} ({metric.reason})".lstrip()
+        rows.append([Entry(text) for text in [*cells, remark]])
     title = "Masking metrics: they give no verdict, so compare them with a sound model's"
-    return Grid(title, heading, rows, range(1, len(heading) - 1))
+    return Grid(title, heading, rows, numeric=range(1, len(heading) - 1))
+
+
+def _mean_and_spread(mean: float | None, deviation: float | None) -> list[str]:
+    if mean is None:
+        return ["undefined", ""]
+    return [f"{mean:.3g}", f"{deviation or 0:.2g}"]

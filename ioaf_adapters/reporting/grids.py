@@ -1,4 +1,8 @@
-"""Tables as cells of text, which each view sets in its own way."""
+"""This module turns the paper's table into a `Grid`: rows of text that any view can set in type.
+
+The terminal, the page, LaTeX and Markdown all show the same grids, and differ only in how many
+letters fit on a line. Attacks for which a line has no room go on in a further grid.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -9,14 +13,22 @@ from .answer import counted
 from .table import Cell, Row, Table
 from .wording import interval, spaced
 
-LOWEST = "lowest proved"
-MARKS = {"unreliable": "*", "invalid": "!", "not_checked": "?"}
-GAP = 2  # letters before a column
-_LONGEST_NAME = 40  # letters; a longer one is wrapped
+GAP = 2  # This many letters stand before each column.
+
+_LOWEST = "lowest proved"
+_MARKS = {"unreliable": "*", "invalid": "!", "not_checked": "?"}
+_LONGEST_NAME = 40  # A cell of more letters is wrapped.
+_BREAKING_SPACE = re.compile(r"(?<![\d],) ")  # The space within an interval does not break.
 
 
 class Entry(NamedTuple):
-    """`status` is a verdict or an indicator's status, and `mark` stands for it after a number."""
+    """This is one cell of a grid.
+
+    Attributes:
+        text: What the cell says.
+        status: A verdict or an indicator's status, which a view may show as a colour.
+        mark: A sign after a number, which stands for that status.
+    """
 
     text: str
     status: str = ""
@@ -25,7 +37,7 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Grid:
-    """The columns in `numeric` are aligned to the right."""
+    """This is a table of text. The columns whose indices are in `numeric` align to the right."""
 
     title: str
     heading: list[str]
@@ -37,57 +49,82 @@ def percent(share: float | None, unit: str = "%") -> str:
     return "-" if share is None else f"{100 * share:.1f}{unit}"
 
 
-def paper_grids(table: Table, letters: int, unit: str = "%", wraps: bool = True) -> Iterator[Grid]:
-    """One, if lines of so many `letters` hold it. Or else further attacks go on in further ones."""
-    attacks, is_first = table.attacks, True
-    if width(whole := _grid(table, attacks, unit, True), wraps) <= letters:
+def paper_grids(
+    table: Table, letters: int, *, unit: str = "%", can_wrap: bool = True
+) -> Iterator[Grid]:
+    """Yield the table as one grid, or as several if one is wider than so many `letters`.
+
+    `unit` follows each percentage, and `can_wrap` says whether the view can wrap a cell's text.
+    """
+    attacks = table.attacks
+    whole = _grid(table, attacks, unit, is_first=True)
+    if width(whole, wrapped=can_wrap) <= letters:
         yield whole
         return
+    is_first = True
     while attacks:
         count = 1
         while count < len(attacks):
-            if width(_grid(table, attacks[: count + 1], unit, is_first)) > letters:
+            wider = _grid(table, attacks[: count + 1], unit, is_first=is_first)
+            if width(wider) > letters:
                 break
             count += 1
-        yield _grid(table, attacks[:count], unit, is_first)
-        attacks, is_first = attacks[count:], False
+        yield _grid(table, attacks[:count], unit, is_first=is_first)
+        attacks = attacks[count:]
+        is_first = False
 
 
-def _keys(table: Table, unit: str) -> tuple[str, dict[str, list[str]]]:
-    """The title, with what all rows share, and the columns that tell them apart."""
-    rows, first = table.rows, table.rows[0]
-    title = "Accuracy" + " (%)" * (not unit) + f" of {first.model} by epoch" * table.is_training
-    keys = {"epoch" if table.is_training else "model": [str(it.epoch or it.model) for it in rows]}
+def _grid(table: Table, attacks: list[str], unit: str, *, is_first: bool) -> Grid:
+    """Only the first grid of a table has the clean accuracy, the lowest one and the verdict."""
+    title, labels = _title_and_labels(table, unit)
+    lines = []
+    for index, row in enumerate(table.rows):
+        lead = [Entry(column[index]) for column in labels.values()]
+        accuracies = [_accuracy(row.cells.get(attack), unit) for attack in attacks]
+        if is_first:
+            clean = Entry(percent(row.clean, unit))
+            verdict = Entry(spaced(row.verdict), row.verdict)
+            lines.append([*lead, clean, *accuracies, _lowest(row, unit), verdict])
+        elif any(attack in row.cells for attack in attacks):
+            lines.append([*lead, *accuracies])
+
+    first_number = len(labels) - 1 if "samples" in labels else len(labels)
+    if is_first:
+        heading = [*labels, "clean", *attacks, _LOWEST, "verdict"]
+        return Grid(title, heading, lines, range(first_number, len(heading) - 1))
+    heading = [*labels, *attacks]
+    return Grid(f"{title}, continued", heading, lines, range(first_number, len(heading)))
+
+
+def _title_and_labels(table: Table, unit: str) -> tuple[str, dict[str, list[str]]]:
+    """Return a title with what all the rows share, and the columns that tell the rows apart."""
+    rows = table.rows
+    first = rows[0]
+    title = "Accuracy" if unit else "Accuracy (%)"
+    row_names = [str(row.epoch or row.model) for row in rows]
+    if table.is_training:
+        title += f" of {first.model} by epoch"
+        labels = {"epoch": row_names}
+    else:
+        labels = {"model": row_names}
     if any(row.threat != first.threat for row in rows):
-        keys["threat model"] = [row.threat or "unknown" for row in rows]
+        labels["threat model"] = [row.threat or "unknown" for row in rows]
     elif first.threat:
         title += f" under {first.threat}"
     if any(row.samples != first.samples for row in rows):
-        keys["samples"] = [f"{row.samples:,}" for row in rows]
+        labels["samples"] = [f"{row.samples:,}" for row in rows]
     else:
         title += f", on {counted(first.samples, 'sample')}"
-    return title, keys
-
-
-def _grid(table: Table, attacks: list[str], unit: str, is_first: bool) -> Grid:
-    (title, keys), lines = _keys(table, unit), []
-    for row, *lead in zip(table.rows, *keys.values(), strict=True):
-        cells = [_accuracy(row.cells.get(each), unit) for each in attacks]
-        if is_first:
-            verdict = Entry(spaced(row.verdict), row.verdict)
-            cells = [Entry(percent(row.clean, unit)), *cells, _lowest(row, unit), verdict]
-        if is_first or not row.cells.keys().isdisjoint(attacks):
-            lines.append([*map(Entry, lead), *cells])
-    heading = [*keys, *(["clean", *attacks, LOWEST, "verdict"] if is_first else attacks)]
-    numeric = range(len(keys) - ("samples" in keys), len(heading) - is_first)
-    return Grid(title + ", continued" * (not is_first), heading, lines, numeric)
+    return title, labels
 
 
 def _accuracy(cell: Cell | None, unit: str) -> Entry:
     if cell is None:
         return Entry("-")
-    mark = MARKS.get(cell.verdict, "")
-    return Entry(percent(cell.accuracy, unit), cell.verdict if mark else "", mark)
+    text = percent(cell.accuracy, unit)
+    if cell.verdict in _MARKS:
+        return Entry(text, cell.verdict, _MARKS[cell.verdict])
+    return Entry(text)
 
 
 def _lowest(row: Row, unit: str) -> Entry:
@@ -96,24 +133,32 @@ def _lowest(row: Row, unit: str) -> Entry:
     return Entry(f"{percent(row.lowest, unit)} {interval(row.interval)}")
 
 
-def width(grid: Grid, wrapped: bool = False) -> int:
-    """In letters. Headings break at commas, and `wrapped` cells between words and intervals."""
+def width(grid: Grid, *, wrapped: bool = False) -> int:
+    """Return the grid's width in letters.
+
+    Headings always break at their commas. If `wrapped`, the cells break between words as well.
+    """
     total = 0
     for heading, *entries in zip(grid.heading, *grid.rows, strict=True):
-        texts = [each.text for each in entries]
-        texts = (
-            [it for each in texts for it in re.split(r"(?<![\d],) ", each)] if wrapped else texts
-        )
-        longest = min(_LONGEST_NAME, max(map(len, texts), default=0))
-        total += GAP + max(longest + any(it.mark for it in entries), *map(len, heading.split(", ")))
+        lines = [entry.text for entry in entries]
+        if wrapped:
+            lines = [word for line in lines for word in _BREAKING_SPACE.split(line)]
+        cells_width = min(_LONGEST_NAME, max(map(len, lines), default=0))
+        if any(entry.mark for entry in entries):
+            cells_width += 1
+        heading_width = max(map(len, heading.split(", ")))
+        total += GAP + max(cells_width, heading_width)
     return total
 
 
 def legend(grids: Iterable[Grid]) -> str:
-    """It explains only the marks that are used."""
-    used = {entry.mark for grid in grids for row in grid.rows for entry in row}
-    marks = ", ".join(f"{mark} {spaced(name)}" for name, mark in MARKS.items() if mark in used)
-    return f"Marks: {marks}. " * bool(marks) + (
-        f"{LOWEST.capitalize()} counts every adversarial example found, and has its 95% interval. "
+    """Return the note below these grids, which explains only the marks that they use."""
+    columns = (
+        f"{_LOWEST.capitalize()} counts every adversarial example found, and has its 95% interval. "
         "The verdict is on the row's strongest attack."
     )
+    used = {entry.mark for grid in grids for row in grid.rows for entry in row}
+    marks = [f"{mark} {spaced(verdict)}" for verdict, mark in _MARKS.items() if mark in used]
+    if marks:
+        return f"Marks: {', '.join(marks)}. {columns}"
+    return columns

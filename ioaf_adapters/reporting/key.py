@@ -22,7 +22,7 @@ class EvaluationKey:
         measured: Whether the evaluation has records of its samples.
         name: The name that the user gave.
         options: Our options for the call.
-        sweep_stage: Which pass of a sweep over the same samples the call belongs to.
+        sweep_stage: Which threat model and settings of a hand-written sweep the call had.
         skipped_as: The code of the finding that says why the call was not measured.
     """
 

@@ -1,4 +1,9 @@
-"""The paper's table in LaTeX. It needs booktabs, and no other package."""
+"""This module writes the paper's table and paragraph as LaTeX.
+
+The output needs booktabs and no other package, and must compile under pdflatex whatever the user's
+models and attacks are called. So every character of a name is escaped, and one that pdflatex has no
+glyph for is written as its code point.
+"""
 
 import re
 import textwrap
@@ -11,7 +16,7 @@ from .notices import printable
 from .paragraph import paragraph
 from .table import Overview
 
-_LETTERS = 104  # in a line of small type, 16 cm long
+_LETTERS = 104  # This many fit in a line of small type that is 16 cm long.
 _COMMENT_WIDTH = 98
 _ESCAPES = {char: f"\\{char}" for char in "#$%&_{}"} | {
     "\\": r"\textbackslash{}",
@@ -29,69 +34,101 @@ _ESCAPES = {char: f"\\{char}" for char in "#$%&_{}"} | {
 _AS_THEY_ARE = "ßøØłŁæÆœŒ±°\N{MULTIPLICATION SIGN}\N{EN DASH}\N{EM DASH}"
 _ACCENTED = re.compile("[A-Za-z][\u0300-\u0304\u0306-\u0308\u030a-\u030c\u0327]")
 _LATIN_END = "\u017f"
-_GREEK_CAPITALS = "ΓΔΘΛΞΠΣΦΨΩ"
-_NORM = re.compile(r"\bL(inf|[012]) eps(=| up to )([\d./e+-]+)")
-
-
-def escaped(words: str) -> str:
-    text = "".join(map(_character, unicodedata.normalize("NFC", printable(words))))
-    return re.sub(r"-(?=-)|'(?=')", r"\g<0>{}", text)  # which would join into one sign
-
-
-def _character(char: str) -> str:
-    is_accented = char < _LATIN_END and _ACCENTED.fullmatch(unicodedata.normalize("NFD", char))
-    if char in _ESCAPES or char.isascii() or char in _AS_THEY_ARE or is_accented:
-        return _ESCAPES.get(char, char)
-    if char in _GREEK_CAPITALS or ("\u03b1" <= char <= "\u03c9" and char not in "\u03bf\u03c2"):
-        letter = unicodedata.name(char).split()[-1].lower().replace("lamda", "lambda")
-        return f"$\\{letter.capitalize() if char.isupper() else letter}$"
-    return f"(U+{ord(char):04X})"  # it has no glyph, and would stop the compiler
-
-
-def _with_norms(words: str) -> str:
-    def formula(found: re.Match[str]) -> str:
-        order, relation = found[1].replace("inf", r"\infty"), "=" if found[2] == "=" else r"\le"
-        return rf"$\ell_{order}$, $\varepsilon {relation} {found[3]}$"
-
-    return _NORM.sub(formula, escaped(words))
-
-
-def _entry(entry: Entry, is_threat: bool) -> str:
-    text = (_with_norms if is_threat else escaped)(entry.text)
-    text = f"{{{text}}}" if text.lstrip().startswith(("[", "*")) else text  # or \\ would take it
-    return text + rf"\rlap{{$^{{{entry.mark}}}$}}" * bool(entry.mark)
-
-
-def _heading(words: str) -> str:
-    lines = [_entry(Entry(each), False) for each in words.split(", ")]
-    return lines[0] if len(lines) == 1 else r"\shortstack{" + r" \\ ".join(lines) + "}"
-
-
-def _table(grid: Grid) -> str:
-    columns = "".join("r" if it in grid.numeric else "l" for it in range(len(grid.heading)))
-    threats = [each == "threat model" for each in grid.heading]
-    rows = [" & ".join(map(_entry, row, threats)) + r" \\" for row in grid.rows]
-    lines = [r"\toprule", " & ".join(map(_heading, grid.heading)) + r" \\", r"\midrule"]
-    body = textwrap.indent("\n".join([*lines, *rows, r"\bottomrule"]), "    ")
-    caption = _with_norms(f"{grid.title}. {grids.legend([grid])}")
-    return (
-        "\\begin{table}\n  \\centering\\small\\setlength{\\tabcolsep}{3pt}\n"
-        f"  \\caption{{{caption}}}\n"
-        f"  \\begin{{tabular}}{{{columns}}}\n{body}\n  \\end{{tabular}}\n\\end{{table}}\n"
-    )
-
-
-def evaluation_section(overview: Overview, run: Run) -> str:
-    return _with_norms(paragraph(overview, run))
+# These Greek letters have a command. The others look like Latin ones, or are the final sigma.
+_GREEK = re.compile("[ΓΔΘΛΞΠΣΦΨΩ\u03b1-\u03be\u03c0\u03c1\u03c3-\u03c9]")
+_LIGATURE_START = re.compile(r"-(?=-)|'(?=')")  # TeX would join two of these into one sign.
+_THREAT_MODEL = re.compile(r"\bL(inf|[012]) eps(=| up to )([\d./e+-]+)")
 
 
 def tables(overview: Overview, run: Run) -> str:
-    """The paragraph follows as a comment."""
-    found = (
-        _table(it)
-        for each in overview.tables
-        for it in grids.paper_grids(each, _LETTERS, "", False)
-    )
+    """Return the report's tables, followed by its paragraph as a comment."""
+    blocks = [r"% Needs \usepackage{booktabs}"]
+    for table in overview.tables:
+        for grid in grids.paper_grids(table, _LETTERS, unit="", can_wrap=False):
+            blocks.append(_table(grid))
     words = evaluation_section(overview, run)
     lines = textwrap.wrap(words, _COMMENT_WIDTH, break_long_words=False, break_on_hyphens=False)
-    return "\n".join(["% Needs \\usepackage{booktabs}", *found, *(f"% {it}" for it in lines), ""])
+    blocks += [f"% {line}" for line in lines]
+    return "\n".join(blocks) + "\n"
+
+
+def evaluation_section(overview: Overview, run: Run) -> str:
+    """Return the paragraph for a paper's evaluation section."""
+    return _with_formulas(paragraph(overview, run))
+
+
+def _table(grid: Grid) -> str:
+    alignments = ["r" if column in grid.numeric else "l" for column in range(len(grid.heading))]
+    headings = [_heading(heading) for heading in grid.heading]
+    rows = [r"\toprule", " & ".join(headings) + r" \\", r"\midrule"]
+    for row in grid.rows:
+        cells = [_cell(entry, heading) for entry, heading in zip(row, grid.heading, strict=True)]
+        rows.append(" & ".join(cells) + r" \\")
+    rows.append(r"\bottomrule")
+    caption = _with_formulas(f"{grid.title}. {grids.legend([grid])}")
+    lines = [
+        r"\begin{table}",
+        r"  \centering\small\setlength{\tabcolsep}{3pt}",
+        r"  \caption{" + caption + "}",
+        r"  \begin{tabular}{" + "".join(alignments) + "}",
+        textwrap.indent("\n".join(rows), "    "),
+        r"  \end{tabular}",
+        r"\end{table}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _heading(heading: str) -> str:
+    """A heading is stacked, with a line for each part between its commas."""
+    lines = [_guarded(_escaped(words)) for words in heading.split(", ")]
+    if len(lines) == 1:
+        return lines[0]
+    return r"\shortstack{" + r" \\ ".join(lines) + "}"
+
+
+def _cell(entry: Entry, heading: str) -> str:
+    if heading == "threat model":
+        text = _guarded(_with_formulas(entry.text))
+    else:
+        text = _guarded(_escaped(entry.text))
+    if entry.mark:
+        text += r"\rlap{$^{" + entry.mark + "}$}"
+    return text
+
+
+def _guarded(text: str) -> str:
+    """Put braces around text that the line break before it would take for its argument."""
+    if text.lstrip().startswith(("[", "*")):
+        return "{" + text + "}"
+    return text
+
+
+def _with_formulas(words: str) -> str:
+    """Escape the words, and set each threat model such as "Linf eps=8/255" as mathematics."""
+    return _THREAT_MODEL.sub(_formula, _escaped(words))
+
+
+def _formula(match: re.Match[str]) -> str:
+    order = match[1].replace("inf", r"\infty")
+    relation = "=" if match[2] == "=" else r"\le"
+    return rf"$\ell_{order}$, $\varepsilon {relation} {match[3]}$"
+
+
+def _escaped(words: str) -> str:
+    composed = unicodedata.normalize("NFC", printable(words))
+    text = "".join(map(_escaped_character, composed))
+    return _LIGATURE_START.sub(r"\g<0>{}", text)
+
+
+def _escaped_character(char: str) -> str:
+    if char in _ESCAPES:
+        return _ESCAPES[char]
+    is_accented = char < _LATIN_END and _ACCENTED.fullmatch(unicodedata.normalize("NFD", char))
+    if char.isascii() or char in _AS_THEY_ARE or is_accented:
+        return char
+    if _GREEK.fullmatch(char):
+        command = unicodedata.name(char).split()[-1].lower().replace("lamda", "lambda")
+        if char.isupper():
+            command = command.capitalize()
+        return f"$\\{command}$"
+    return f"(U+{ord(char):04X})"  # It has no glyph, and would stop the compiler.

@@ -1,48 +1,85 @@
-"""The report as a Markdown table."""
+"""This module writes a report as Markdown, for a pull request or an appendix.
+
+The first table has a row for each evaluation with its indicators, after Table 1 of Pintor et al.
+(2022). If there are several evaluations, the paper's table follows. A list of notes comes last.
+"""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-from . import attention, grids, wording
+from . import attention, grids, names, wording
 from .answer import answer
 from .data import Run
 from .indicators import INDICATORS
 from .notices import printable
 from .table import Overview
 
-_LETTERS = 140  # in a line of a table
-_ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
-
-
-def _text(words: str) -> str:
-    """Escape all that could be markup, a link, a mention or the end of a cell."""
-    plain = printable(words)
-    escaped = re.sub(r"[\\`*_\[\]|#~!$@]|:(?=//)|(?<=www)\.", r"\\\g<0>", plain)
-    return re.sub("[<>&]", lambda found: _ENTITIES[found[0]], escaped)
-
-
-def _lines(heading: list[str], rows: Iterable[Iterable[str]]) -> str:
-    cells = [map(_text, heading), ["---"] * len(heading), *(map(_text, row) for row in rows)]
-    return "\n".join(f"| {' | '.join(row)} |" for row in cells)
+_LETTERS = 140  # A line of a table has room for this many.
+_MARKUP = re.compile(r"[\\`*_\[\]|#~!$@]|:(?=//)|(?<=www)\.")
+_ENTITIES = str.maketrans({"<": "&lt;", ">": "&gt;", "&": "&amp;"})
 
 
 def table(overview: Overview, run: Run) -> str:
-    """One line for each evaluation. Where there are several, the paper's table follows."""
-    evaluations, name_of = overview.evaluations, overview.name_of
-    heading, *rows = wording.by_evaluation(evaluations)
-    named = ([name_of(each), *row] for each, row in zip(evaluations, rows, strict=True))
-    legend = ", ".join(f"{code} {name}" for code, name in INDICATORS.items())
-    blocks = [_lines(["name", *heading], named), f"{wording.LEGEND} {legend}."]
-    for grid in (
-        it for each in overview.tables if len(rows) > 1 for it in grids.paper_grids(each, _LETTERS)
-    ):
-        cells = ((each.text + each.mark for each in row) for row in grid.rows)
-        blocks += [_lines(grid.heading, cells), _text(f"{grid.title}. {grids.legend([grid])}")]
-    notes = [f"{name_of(each)}: {answer(each)}." for each in evaluations if each.overstatement]
-    notes += [
-        f"{name_of(it)}, {one.code}: {one.message}" for it in evaluations for one in it.findings
-    ]
-    if run.command:  # otherwise the column says all that there is to say
-        notes += attention.scoring_notes(overview, run, detailed=())
-    listed = "\n".join(f"- {_text(each)}" for each in (*notes, *wording.circumstances(run)))
-    return "\n\n".join(filter(None, [*(blocks if rows else [wording.NOTHING_SEEN]), listed])) + "\n"
+    """Return the whole report as Markdown."""
+    if overview.evaluations:
+        blocks = [_indicator_table(overview), wording.INDICATOR_LEGEND]
+    else:
+        blocks = [wording.NOTHING_SEEN]
+    if len(overview.evaluations) > 1:
+        blocks += _paper_tables(overview)
+    notes = [f"- {_escaped(note)}" for note in _notes(overview, run)]
+    if notes:
+        blocks.append("\n".join(notes))
+    return "\n\n".join(blocks) + "\n"
+
+
+def _escaped(words: str) -> str:
+    """Escape all that could be markup, a link, a mention or the end of a cell."""
+    return _MARKUP.sub(r"\\\g<0>", printable(words)).translate(_ENTITIES)
+
+
+def _table_of(heading: list[str], rows: Iterable[list[str]]) -> str:
+    lines = [heading, ["---"] * len(heading), *rows]
+    return "\n".join(f"| {' | '.join(map(_escaped, cells))} |" for cells in lines)
+
+
+def _indicator_table(overview: Overview) -> str:
+    all_accuracies = [wording.accuracies(evaluation) for evaluation in overview.evaluations]
+    labels = ["clean", "reported", "best point"]
+    for label in (wording.FIRST_ATTACK, "repaired"):
+        if any(label in accuracies for accuracies in all_accuracies):
+            labels.append(label)
+    heading = ["name", "attack", "site", "threat model", "samples", *INDICATORS, *labels]
+    heading += ["scored by", "points too high", "verdict"]
+
+    rows = []
+    for evaluation, accuracies in zip(overview.evaluations, all_accuracies, strict=True):
+        row = [overview.name_of(evaluation), wording.source(evaluation), evaluation.site]
+        row += [names.threat(evaluation), str(evaluation.samples)]
+        row += [wording.indicator_cell(evaluation.indicators.get(code)) for code in INDICATORS]
+        row += [accuracies.get(label, "") for label in labels]
+        row.append(evaluation.scored_by or "")
+        row += [wording.too_high_by(evaluation), wording.spaced(evaluation.verdict)]
+        rows.append(row)
+    return _table_of(heading, rows)
+
+
+def _paper_tables(overview: Overview) -> Iterator[str]:
+    """Yield each grid of the paper's tables, and then its caption."""
+    for paper_table in overview.tables:
+        for grid in grids.paper_grids(paper_table, _LETTERS):
+            rows = [[entry.text + entry.mark for entry in row] for row in grid.rows]
+            yield _table_of(grid.heading, rows)
+            yield _escaped(f"{grid.title}. {grids.legend([grid])}")
+
+
+def _notes(overview: Overview, run: Run) -> Iterator[str]:
+    for evaluation in overview.evaluations:
+        if evaluation.overstatement:
+            yield f"{overview.name_of(evaluation)}: {answer(evaluation)}."
+    for evaluation in overview.evaluations:
+        for finding in evaluation.findings:
+            yield f"{overview.name_of(evaluation)}, {finding.code}: {finding.message}"
+    if run.command:  # Otherwise the column "scored by" says all that there is to say.
+        yield from attention.scoring_notes(overview, run, detailed=())
+    yield from wording.circumstances(run)

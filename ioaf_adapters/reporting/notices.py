@@ -1,4 +1,4 @@
-"""What we say while the program runs, and errors as we quote them.
+"""This module prints our messages while the user's program runs, and words the errors we quote.
 
 A message of ours never raises into the program and never changes its exit status, whatever the
 program has put in the place of `sys.stderr`.
@@ -22,13 +22,13 @@ def printable(words: object) -> str:
 
 
 def encodable(text: str, stream: object = None) -> str:
-    """With escapes for what the stream cannot take. Without one, any stream can take it."""
+    """Return the text with escapes for what the stream cannot encode, or by default as ASCII."""
     encoding = getattr(stream, "encoding", None) or "ascii"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 class Stderr:
-    """Writes to `stream`, or to the process's own stderr if that is None or fails."""
+    """This writes to `stream`, or to the process's own stderr if that is None or fails."""
 
     def __init__(self, stream: Any = None) -> None:
         self._stream: Any = sys.__stderr__ if stream is None else stream
@@ -49,51 +49,56 @@ class Stderr:
         except Exception as error:
             raise_if_interruption(error)
             drop_unwritten(self._stream)
-            drop_unwritten(sys.__stderr__)  # which may be behind a logger
-            if sys.__stderr__ is not None:  # else descriptor 2 may be a file of the program's
+            drop_unwritten(sys.__stderr__)  # The failed stream may be a logger that writes to it.
+            if sys.__stderr__ is not None:  # Otherwise descriptor 2 may be a file of the program's.
                 with ignoring(OSError):
                     os.write(2, encodable(text).encode())
         return len(text)
 
     def flush(self) -> None:
-        """Each write is flushed."""
+        """Do nothing, since each write has been flushed."""
 
 
 def tell(message: str) -> None:
-    """One line on the program's stderr."""
+    """Print one line on the program's stderr."""
     Stderr(sys.stderr).write(f"ioaf: {printable(message)}\n")
 
 
 def warn(message: str) -> None:
-    """Like `tell`, but as a warning that the program can filter."""
+    """Give the message as a RuntimeWarning, which the program can filter."""
     try:
         line = encodable(f"ioaf: {printable(message)}", sys.stderr)
         warnings.warn(line, RuntimeWarning, stacklevel=2)
         sys.stderr.flush()
-    except Exception as error:  # the program turns warnings into errors, or its stderr is broken
+    except Exception as error:  # The program turns warnings into errors, or its stderr is broken.
         raise_if_interruption(error)
         tell(message)
 
 
 def ipython() -> Any:
-    """The running IPython shell, or None."""
-    return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    """Return the running IPython shell, or None. This never imports IPython."""
+    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    return get_ipython() if get_ipython else None
 
 
 def drop_unwritten(stream: Any) -> None:
-    """Python exits with status 120 if a standard stream still holds text that it cannot write."""
+    """Discard any text that the stream holds and cannot write, by flushing it to the null device.
+
+    Python would exit with status 120 if a standard stream still held such text.
+    """
     with ignoring(Exception):
         try:
             stream.flush()
         except OSError as error:
             raise_if_interruption(error)
             descriptor = stream.fileno()
-            inherited, kept = os.get_inheritable(descriptor), os.dup(descriptor)
+            is_inheritable = os.get_inheritable(descriptor)
+            original = os.dup(descriptor)
             with open(os.devnull, "wb") as nowhere:
                 os.dup2(nowhere.fileno(), descriptor)
             stream.flush()
-            os.dup2(kept, descriptor, inherited)
-            os.close(kept)
+            os.dup2(original, descriptor, inheritable=is_inheritable)
+            os.close(original)
 
 
 def describe_error(error: BaseException) -> str:
@@ -105,7 +110,7 @@ def describe_error(error: BaseException) -> str:
 
 
 def explain(error: Exception) -> str:
-    """One line for the user, on a file that could not be read or written."""
+    """Return one line for the user on a file that could not be read or written."""
     if isinstance(error, OSError) and error.filename:
         return printable(f"{error.filename}: {error.strerror}")
     return printable(error)

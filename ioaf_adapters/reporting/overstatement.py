@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from .data import Evaluation, Overstatement, SampleFields
 from .indicators import Indicator
+from .same_samples import count_distinct_inputs, count_distinct_samples
 from .thresholds import Thresholds
 
 # On a random model, a smaller fall in the share of survived draws is noise.
@@ -60,21 +61,18 @@ def wilson(share: float, samples: int, deviations: float = _Z) -> list[float]:
     return [min(1.0, max(0.0, end)) for end in (low, high)]
 
 
-def distinct_samples(evaluation: SampleFields) -> int:
+def distinct_samples(evaluation: Evaluation) -> int:
     """Return the number of samples, without the repeats if the program attacked them again."""
-    if not evaluation.sample_records:
-        return evaluation.samples
-    distinct = len(set(evaluation.sample_keys))
+    distinct = count_distinct_samples(evaluation)
     if distinct < _MOSTLY_DISTINCT * evaluation.samples:
         return distinct
     return evaluation.samples
 
 
-def sampling_interval(evaluation: SampleFields, accuracy: str) -> list[float] | None:
+def sampling_interval(evaluation: Evaluation, accuracy: str) -> list[float] | None:
     """Return the interval of the accuracy of this name. A repeated sample counts once."""
     share = getattr(evaluation.accuracy, accuracy)
-    records = evaluation.sample_records
-    samples = len(set(records["id"])) if records else evaluation.samples
+    samples = count_distinct_inputs(evaluation)
     if share is None or not samples:
         return None
     return wilson(share, samples)

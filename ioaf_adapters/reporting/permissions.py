@@ -1,4 +1,8 @@
-"""Gives a new file the owner, the group and the permissions of the file that it replaces."""
+"""This module gives a new file the owner, the group and the permissions of another file.
+
+We replace a file by renaming a new one over it, which by itself would lose them, and so could show
+a private report to other users. `drafts` calls this before it writes anything to the new file.
+"""
 
 import os
 import stat
@@ -8,11 +12,14 @@ from pathlib import Path
 from .._interruptions import ignoring, raise_if_interruption
 
 _ACCESS_LIST = "system.posix_acl_access"
-_UNCHANGED = -1
+_UNCHANGED = -1  # For `os.fchown`, this leaves the owner or the group as it is.
 
 
 def copy_permissions(template: Path, descriptor: int) -> None:
-    """Copy as much as we are allowed to. What cannot be copied leaves the file more private."""
+    """Give the open file `descriptor` as much of what `template` has as we are allowed to.
+
+    Whatever cannot be copied leaves the file more private, and never less.
+    """
     if sys.platform == "win32":  # There a new file has the access list of its folder.
         return
     wanted = template.stat()

@@ -1,88 +1,192 @@
-"""What is plotted of one evaluation."""
+"""This module says what is plotted of one evaluation, as lines of points with their captions.
+
+A `Plot` knows nothing of pixels. `charts` lays one out for the page, and `terminal` draws it in
+letters. `epochs` makes the plots of a training run.
+"""
 
 import bisect
 import statistics
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from .charts import MOST_LINES, MOST_POINTS, Line, Plot
-from .data import Curve, Evaluation
+from .data import Check, Curve, Evaluation, SampleFields
 
-_AXES = {"eps_monotonic": "eps", "convergence": "steps", "random_starts": "starts"}
-_LEAST_STEPS = 2
-_STOPS = 100  # of a survival curve
+Point = tuple[float, float]
+
+MOST_LINES = 6  # A plot with more lines could not be read.
+
+_MOST_POINTS = 200  # A line has at most this many.
+_FEWEST_STEPS = 2
+_INTERVALS = 100  # An accuracy is plotted over this many intervals of steps or of distance.
+_X_NAMES_OF_CHECKS = {"eps_monotonic": "eps", "convergence": "steps", "random_starts": "starts"}
+
+
+@dataclass(frozen=True)
+class Line:
+    """This is one line of a plot. On a loss, `dot` marks the best point and `cross` the result."""
+
+    name: str
+    points: Sequence[Point]
+    dot: Point | None = None
+    cross: Point | None = None
+
+
+@dataclass(frozen=True)
+class Plot:
+    """This is some lines on common axes.
+
+    Attributes:
+        lines: The lines.
+        caption: What the plot shows.
+        x_name: The label of the x axis.
+        y_name: The label of the y axis.
+        shows_shares: Whether the y axis runs from 0 to 100%.
+        rule: An x at which a vertical line is drawn.
+    """
+
+    lines: Sequence[Line]
+    caption: str
+    x_name: str
+    y_name: str
+    shows_shares: bool = False
+    rule: float | None = None
+
+    @property
+    def points(self) -> list[Point]:
+        """All the points that the axes must hold."""
+        points: list[Point] = []
+        for line in self.lines:
+            points += line.points
+            points += filter(None, [line.dot, line.cross])
+        return points
+
+    @property
+    def y_range(self) -> tuple[float, float]:
+        """The lowest and the highest value on the y axis. A flat line is drawn against zero."""
+        if self.shows_shares:
+            return 0, 1
+        values = [y for _, y in self.points]
+        low = min(values)
+        high = max(values)
+        if low != high:
+            return low, high
+        if high == 0:
+            return 0, 1
+        return min(low, 0), max(high, 0)
+
+    def label(self, y: float) -> str:
+        """Return a value of the y axis as text."""
+        if self.shows_shares:
+            return f"{y:.0%}"
+        return f"{y + 0:.3g}"  # Adding zero turns -0.0 into 0.0.
 
 
 def of_attack(evaluation: Evaluation) -> Iterator[Plot]:
-    """Its losses, and its accuracy against steps or distance. A single step has neither."""
-    curves = [it for it in evaluation.curves[:MOST_LINES] if len(it.steps) >= _LEAST_STEPS]
+    """Yield the attack's losses, and its accuracy by step or distance. One step has neither."""
+    curves = [
+        curve for curve in evaluation.curves[:MOST_LINES] if len(curve.steps) >= _FEWEST_STEPS
+    ]
     loss = (evaluation.loss or "loss").partition(" (")[0]
-    if curves and "," not in loss:  # an ensemble's curves are of several losses
+    has_several_losses = "," in loss  # An ensemble's curves cannot share an axis.
+    if curves and not has_several_losses:
         caption = (
             f"Loss of {len(curves)} samples: {evaluation.loss}. ● best point, ✕ returned point."
         )
-        yield Plot([_line(each, loss) for each in curves], caption, "step", loss)
-    yield from _survival(evaluation)
+        yield Plot([_loss_line(curve, loss) for curve in curves], caption, "step", loss)
+    if evaluation.random_model:
+        return
+    if evaluation.minimum_norm:
+        yield from _accuracy_by_distance(evaluation)
+    else:
+        yield from _accuracy_by_step(evaluation)
 
 
-def _line(curve: Curve, loss: str) -> Line:
+def _loss_line(curve: Curve, loss: str) -> Line:
     def shown(value: float) -> float:
-        """Stored losses are those that the attack lowers, such as minus the cross-entropy."""
+        """A stored loss is one that the attack lowers, such as minus the cross-entropy."""
         return abs(value) if loss.endswith("cross-entropy") else value
 
-    points = list(zip(curve.steps, map(shown, curve.losses), strict=True))[:MOST_POINTS]
-    last = points[-1]
-    returned = last if curve.returned is None else (last[0] + 1, shown(curve.returned))
+    points = list(zip(curve.steps, map(shown, curve.losses), strict=True))[:_MOST_POINTS]
+    returned = points[-1]
+    if curve.returned is not None:
+        returned = (points[-1][0] + 1, shown(curve.returned))
     best = next((point for point in points if point[0] == curve.best), returned)
-    return Line(f"sample {curve.sample}", points, best, returned)
+    return Line(f"sample {curve.sample}", points, dot=best, cross=returned)
 
 
-def _surviving(values: list[float], of: int, stops: Iterator[float]) -> list[tuple[float, float]]:
-    """The accuracy at each stop, from the sorted steps or distances of the successes."""
-    return [(stop, 1 - bisect.bisect(values, stop) / of) for stop in stops]
+def _values_of_broken(evaluation: SampleFields, column: str) -> list[float]:
+    """Return the sorted values that the broken samples have in a column of the records."""
+    records: Any = evaluation.records
+    if column not in records:
+        return []
+    rows = zip(records[column], records["best_point"], strict=True)
+    return sorted(value for value, survives in rows if value is not None and not survives)
 
 
-def _survival(evaluation: Evaluation) -> Iterator[Plot]:
-    column: Any = evaluation.records.get("distance" if evaluation.minimum_norm else "first_success")
-    if not column or evaluation.random_model:
+def _accuracy_curve(successes: list[float], samples: int, xs: Iterable[float]) -> list[Point]:
+    """Return the accuracy at each x, from the sorted steps or distances of the successes."""
+    return [(x, 1 - bisect.bisect(successes, x) / samples) for x in xs]
+
+
+def _evenly_up_to(end: float) -> list[float]:
+    return [end * index / _INTERVALS for index in range(_INTERVALS + 1)]
+
+
+def _accuracy_by_distance(evaluation: Evaluation) -> Iterator[Plot]:
+    distances = _values_of_broken(evaluation, "distance")
+    if not distances:
         return
-    robust = zip(column, evaluation.records["best_point"], strict=True)
-    values = sorted(value for value, survives in robust if value is not None and not survives)
-    if not values:
-        return
+    points = _accuracy_curve(distances, evaluation.samples, _evenly_up_to(distances[-1] or 1))
+    median = statistics.median(distances)
+    caption = f"Accuracy against distance. The median success is at {median:.4g}."
+    x_name = f"{evaluation.norm} distance"
+    yield Plot([Line("accuracy", points)], caption, x_name, "accuracy", shows_shares=True)
 
-    accuracies = partial(_surviving, values, len(column))
-    if evaluation.minimum_norm:
-        points = accuracies((values[-1] or 1) * i / _STOPS for i in range(_STOPS + 1))
-        median = statistics.median(values)
-        caption = f"Accuracy against distance. The median success is at {median:.4g}."
-        yield Plot(
-            [Line("accuracy", points)], caption, f"{evaluation.norm} distance", "accuracy", True
-        )
+
+def _accuracy_by_step(evaluation: Evaluation) -> Iterator[Plot]:
+    first_successes = _values_of_broken(evaluation, "first_success")
+    if not first_successes:
         return
-    end = max([values[-1], *(curve.steps[-1] + 1 for curve in evaluation.curves)])
-    if end >= _LEAST_STEPS:
-        points = accuracies(iter(sorted({round(end * i / _STOPS) for i in range(_STOPS + 1)})))
-        reported = [(each, evaluation.accuracy.reported or 0) for each in (0, end)]
-        lines = [Line("best point so far", points), Line("returned points", reported)]
-        yield Plot(lines, "Accuracy against steps.", "step", "accuracy", True)
+    curve_ends = [curve.steps[-1] + 1 for curve in evaluation.curves]
+    last_step = max([first_successes[-1], *curve_ends])
+    if last_step < _FEWEST_STEPS:
+        return
+    steps = sorted({round(step) for step in _evenly_up_to(last_step)})
+    reported = evaluation.accuracy.reported or 0
+    lines = [
+        Line("best point so far", _accuracy_curve(first_successes, evaluation.samples, steps)),
+        Line("returned points", [(0, reported), (last_step, reported)]),
+    ]
+    yield Plot(lines, "Accuracy against steps.", "step", "accuracy", shows_shares=True)
 
 
 def of_checks(evaluation: Evaluation) -> Iterator[Plot]:
-    def line(name: str, points: list[list[float]]) -> Line:
-        return Line(name, [(it[0], it[1]) for it in points[:MOST_POINTS] if len(it) == 2])
+    """Yield the curves of the sanity checks, and the loss along the gradient."""
+    for name, x_name in _X_NAMES_OF_CHECKS.items():
+        if name in evaluation.checks:
+            lines = _lines_of_check(evaluation.checks[name])
+            yield Plot(lines, f"Accuracy against {x_name}.", x_name, "accuracy", shows_shares=True)
 
-    for name, axis in _AXES.items():
-        if check := evaluation.checks.get(name):
-            lines = [line("accuracy", check.curve)]
-            if found := sorted(each for each in check.distances if each is not None):
-                end = max([found[-1], *(each[0] for each in check.curve if each)])
-                stops = (end * i / _STOPS for i in range(_STOPS + 1))
-                nearest = Line("nearest successes", _surviving(found, len(check.distances), stops))
-                lines = [nearest, line("the attack", check.curve)]
-            yield Plot(lines, f"Accuracy against {axis}.", axis, "accuracy", True)
-    sections = [line(*each) for each in list(evaluation.cross_section.items())[:MOST_LINES]]
-    if evaluation.targeted:  # its cross-entropy is stored as the attack raises it: negative
-        sections = [Line(it.name, [(x, abs(y)) for x, y in it.points]) for it in sections]
-    yield Plot(sections, "The mean loss along the gradient.", "multiples of eps", "cross-entropy")
+    lines = []
+    for model, pairs in list(evaluation.cross_section.items())[:MOST_LINES]:
+        points = _as_points(pairs)
+        if evaluation.targeted:  # Its cross-entropy is stored as the attack raises it: negative.
+            points = [(x, abs(y)) for x, y in points]
+        lines.append(Line(model, points))
+    if lines:
+        yield Plot(lines, "The mean loss along the gradient.", "multiples of eps", "cross-entropy")
+
+
+def _lines_of_check(check: Check) -> list[Line]:
+    points = _as_points(check.curve)
+    distances = sorted(distance for distance in check.distances if distance is not None)
+    if not distances:
+        return [Line("accuracy", points)]
+    end = max([distances[-1], *(x for x, _ in points)])
+    nearest = _accuracy_curve(distances, len(check.distances), _evenly_up_to(end))
+    return [Line("nearest successes", nearest), Line("the attack", points)]
+
+
+def _as_points(pairs: list[list[float]]) -> list[Point]:
+    return [(pair[0], pair[1]) for pair in pairs[:_MOST_POINTS] if len(pair) == 2]

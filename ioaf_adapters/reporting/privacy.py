@@ -1,4 +1,4 @@
-"""Keeps secrets and input data out of what a report quotes from the user's program.
+"""This module keeps secrets and input data out of what a report quotes from the user's program.
 
 A report quotes three things: the command line, an attack's settings, and error messages. Of the
 first two we keep only what is known to be harmless. A message is free text, so there we keep
@@ -45,6 +45,7 @@ _ATTACK_SETTING = re.compile(
 _FUNCTION = re.compile(r"<?(\w+)>?:\d{1,5}")  # A function is recorded as its name and its line.
 _ALREADY_HIDDEN = re.compile(r"\*\*\*[0-9a-f]*")
 
+# These match the private parts of a message.
 _URL = re.compile(r"\b([a-z][a-z0-9+]{1,20}://)[^\s'\"]+", re.I)
 _ADDRESS = re.compile(r"(?<![^\s'\"(])[^\s'\"(]+@[^\s'\")]+")
 _FOLDERS = re.compile(r"(?<![\w*/:.)])(~\w*|[A-Za-z]:)?([/\\]+[^/\\\s'\":,]+)+[/\\]+")
@@ -62,7 +63,7 @@ _MEASURE = re.compile(r"\d+(x\d+)+|\d{1,4}[A-Za-z]{1,3}")  # Examples are 3x32x3
 
 @dataclass(frozen=True)
 class _Argument:
-    """One word of a command line. `flag` is the part that names an option, and may be empty."""
+    """This is one word of a command line. `flag` is the part that names an option, if any does."""
 
     flag: str
     value: str
@@ -83,6 +84,7 @@ def public_command(command: Sequence[str]) -> list[str]:
 
 
 def _arguments(words: Iterable[str]) -> Iterator[_Argument]:
+    """Split each word into a flag and a value, and say whether that value may be a secret."""
     previous = ""
     has_flags = True
     follows_secret = False  # A flag may take several values.
@@ -112,7 +114,8 @@ def _flag_of(word: str, following: str, has_flags: bool) -> str:
     name, equals, value = word.partition("=")
     is_assignment = bool(value) and not value.startswith("=")  # Base64 ends in equals signs.
     if not word.startswith("-"):
-        return name + equals if is_assignment and _is_name(name.lstrip("+~")) else ""
+        is_setting = is_assignment and _is_name(name.lstrip("+~"))  # Hydra takes "+db.user=x".
+        return name + equals if is_setting else ""
     if not has_flags or _NUMBER.fullmatch(word):
         return ""
     if word.startswith("--"):
@@ -217,6 +220,7 @@ def public_text(text: str) -> str:
 
 
 def _without(text: str, values: set[str]) -> str:
+    """Hide each value wherever it stands as a whole word, the longest first."""
     for value in sorted(values, key=len, reverse=True):
         text = re.sub(rf"(?<![^\W_]){re.escape(value)}(?![^\W_])", HIDDEN, text)
     return text
@@ -224,14 +228,14 @@ def _without(text: str, values: set[str]) -> str:
 
 def _public_list(match: re.Match[str]) -> str:
     """Keep a shape or a pair of bounds, and hide any other list of numbers."""
-    opening, content, closing = match.groups()
+    left_bracket, content, right_bracket = match.groups()
     if not _LIST_OF_NUMBERS.fullmatch(content):
         return match[0]
     count = len(content.replace(",", " ").split())
     is_shape = "." not in content and count <= _MOST_DIMENSIONS
     if is_shape or count <= 2:
         return match[0]
-    return opening + HIDDEN + closing
+    return left_bracket + HIDDEN + right_bracket
 
 
 def _public_quotation(match: re.Match[str]) -> str:
@@ -251,6 +255,7 @@ def _announced_secrets(text: str) -> Iterator[str]:
 
 
 def _public_word(match: re.Match[str]) -> str:
+    """Keep a number or an ordinary word. Anything else may be a token."""
     word = match[0]
     is_number = _NUMBER.fullmatch(word) or _MEASURE.fullmatch(word)
     return word if is_number or _is_ordinary(word) else HIDDEN

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from .data import Evaluation, SampleFields, Scalar
 from .key import have_other_settings
-from .same_samples import with_shared_ids
+from .same_samples import sample_keys, with_shared_ids
 from .verdicts import with_findings
 
 _SAME_EPS = 1.0001  # Distances are stored to five digits.
@@ -66,11 +66,11 @@ def has_clean_margins(evaluation: SampleFields) -> bool:
     return "clean_margin" in evaluation.sample_records
 
 
-def _clean_margins(evaluation: SampleFields) -> dict[Hashable, float]:
+def _clean_margins(evaluation: Evaluation) -> dict[Hashable, float]:
     margins: Any = evaluation.sample_records.get("clean_margin")
     if not margins:
         return {}
-    pairs = zip(evaluation.sample_keys, margins, strict=True)
+    pairs = zip(sample_keys(evaluation), margins, strict=True)
     return {sample: margin for sample, margin in pairs if margin is not None}
 
 
@@ -116,7 +116,7 @@ def _can_share_examples(evaluation: Evaluation) -> bool:
 def _examples_of(evaluation: Evaluation) -> Iterator[tuple[Hashable, _KnownExample]]:
     """Yield each adversarial example that the evaluation knows of, with its sample."""
     records: Any = evaluation.sample_records
-    samples = evaluation.sample_keys
+    samples = sample_keys(evaluation)
     eps = math.inf if evaluation.eps is None else evaluation.eps
     distances = records.get("distance")  # These are the distances of the best points.
     for column in ("best_point", "counter_attack", "repaired"):
@@ -140,7 +140,7 @@ def _with_examples(
     results = records["best_point"] if "best_point" in records else records["repaired"]
     before = records.get("other_attacks", [None] * evaluation.samples)
     after: list[Scalar] = list(before)
-    for row, sample in enumerate(evaluation.sample_keys):
+    for row, sample in enumerate(sample_keys(evaluation)):
         lowest = results[row] if before[row] is None else before[row]
         for example in examples.get(sample, ()):
             counts = example.source is not evaluation and example.distance <= radius

@@ -1,4 +1,7 @@
-"""What all our results have in common."""
+"""This module defines the base class of what `repair`, `search` and the checks return.
+
+It gives every such result a `report`, a `to_dict()`, a text form and a notebook view.
+"""
 
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
@@ -8,14 +11,17 @@ from .document import Report
 
 @dataclass(frozen=True, repr=False)
 class Result:
-    """It prints, and shows in a notebook, as its `report` does."""
+    """A result prints, and shows in a notebook, as its `report` does."""
 
     report: Report = field(default_factory=Report, kw_only=True, repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
-        """Its fields as JSON can hold them, but for the report and the adversarial examples."""
-        names = [each.name for each in fields(self) if each.name not in ("report", "adversarials")]
-        return {name: _plain(getattr(self, name)) for name in names}
+        """Return the fields as JSON can hold them, without the report and the examples."""
+        return {
+            attribute.name: _as_json_value(getattr(self, attribute.name))
+            for attribute in fields(self)
+            if attribute.name not in ("report", "adversarials")
+        }
 
     def __str__(self) -> str:
         return str(self.report)
@@ -24,7 +30,9 @@ class Result:
         return self.report._repr_html_()
 
 
-def _plain(value: Any) -> Any:
+def _as_json_value(value: Any) -> Any:
     if isinstance(value, list):
-        return [asdict(each) if hasattr(each, "__dataclass_fields__") else each for each in value]
-    return value if isinstance(value, float | int | dict | None) else str(value)
+        return [asdict(item) if hasattr(item, "__dataclass_fields__") else item for item in value]
+    if isinstance(value, float | int | dict | None):
+        return value
+    return str(value)

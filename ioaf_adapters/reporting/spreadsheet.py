@@ -1,4 +1,8 @@
-"""The paper's table as CSV."""
+"""This module writes the paper's table as CSV, for a spreadsheet or pandas.
+
+All of a report's tables become one, with a line for each row and the accuracies in percent. What
+the other views show as marks and notes is in further columns: each attack's verdict and scorer.
+"""
 
 import csv
 import io
@@ -8,13 +12,53 @@ from .notices import printable
 from .table import REPAIRED, Overview, Row
 from .wording import spaced
 
-_FORMULA = ("=", "+", "-", "@")
+_FORMULA_SIGNS = ("=", "+", "-", "@")
 
 
-def _text(words: str) -> str:
-    """A spreadsheet would run what begins as a formula does. An apostrophe keeps it text."""
-    text = printable(words)
-    return "'" * text.lstrip().startswith(_FORMULA) + text
+def table(overview: Overview) -> str:
+    """Return the text of the CSV file."""
+    attacks = list(dict.fromkeys(name for part in overview.tables for name in part.attacks))
+    has_epochs = any(part.is_training for part in overview.tables)
+    heading = ["model", "epoch"] if has_epochs else ["model"]
+    heading += ["threat model", "samples", "clean", *attacks]
+    heading += ["lowest proved", "interval low", "interval high", "verdict"]
+    heading += [f"{attack} verdict" for attack in attacks]
+    heading += [f"{attack} scored by" for attack in attacks]
+
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    writer.writerow(map(_harmless, heading))
+    for part in overview.tables:
+        for row in part.rows:
+            writer.writerow(map(_harmless, _line(row, attacks, has_epochs=has_epochs)))
+    return text.getvalue()
+
+
+def _line(row: Row, attacks: list[str], *, has_epochs: bool) -> list[Scalar]:
+    cells = [row.cells.get(attack) for attack in attacks]
+    line: list[Scalar] = [row.model]
+    if has_epochs:
+        line.append(row.epoch)
+    line += [row.threat, row.samples, _percent(row.clean)]
+    line += [_percent(cell.accuracy) if cell else None for cell in cells]
+    if row.lowest is None:
+        line += [None, None, None]
+    else:
+        line += map(_percent, [row.lowest, *row.interval])
+    line.append(spaced(row.verdict))
+    line += [spaced(cell.verdict) if cell else None for cell in cells]
+    line += [_scored_by(row, attack) for attack in attacks]
+    return line
+
+
+def _harmless(value: Scalar) -> Scalar:
+    """A spreadsheet would run text that begins as a formula does. An apostrophe keeps it text."""
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    if text.lstrip().startswith(_FORMULA_SIGNS):
+        return "'" + text
+    return text
 
 
 def _percent(share: float | None) -> float | None:
@@ -29,24 +73,3 @@ def _scored_by(row: Row, attack: str) -> str | None:
     if attack == REPAIRED or cell.evaluation.received != "reported":
         return "ioaf"
     return cell.evaluation.scored_by
-
-
-def table(overview: Overview) -> str:
-    attacks = list(dict.fromkeys(it for each in overview.tables for it in each.attacks))
-    has_epochs = any(each.is_training for each in overview.tables)
-    heading = ["model", *["epoch"] * has_epochs, "threat model", "samples", "clean", *attacks]
-    heading += ["lowest proved", "interval low", "interval high", "verdict"]
-    heading += [f"{attack} verdict" for attack in attacks]
-    heading += [f"{attack} scored by" for attack in attacks]
-    lines: list[list[Scalar]] = [[*heading]]
-    for row in (row for each in overview.tables for row in each.rows):
-        cells = list(map(row.cells.get, attacks))
-        shares = [row.clean, *(it.accuracy if it else None for it in cells)]
-        shares += [None] * 3 if row.lowest is None else [row.lowest, *row.interval]
-        lead = [row.model, *[row.epoch] * has_epochs, row.threat, row.samples]
-        verdicts = [spaced(it.verdict) if it else None for it in (row, *cells)]
-        scorers = [_scored_by(row, attack) for attack in attacks]
-        lines.append([*lead, *map(_percent, shares), *verdicts, *scorers])
-    writer = csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    writer.writerows([_text(it) if isinstance(it, str) else it for it in line] for line in lines)
-    return text.getvalue()

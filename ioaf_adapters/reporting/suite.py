@@ -1,73 +1,107 @@
-"""What a library's test suite has shown: the faults that its maintainer must act on."""
+"""This module words the summary that our pytest plugin prints after an attack library's tests.
+
+Tests use tiny models and few steps, so most of their verdicts say nothing about the library. Its
+maintainer needs only the *faults*: a known defect, an output that is no valid point, and an
+adversarial example that the attack found and then lost.
+"""
 
 import textwrap
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from .answer import counted
-from .data import Evaluation
+from .data import Evaluation, VerdictFields
 from .indicators import Indicator
 from .notices import printable
 from .wording import NOTHING_SEEN, spaced
 
-Tests = Mapping[str, Sequence[Evaluation]]
+EvaluationsByTest = Mapping[str, Sequence[Evaluation]]
 
-# Any other finding is about the test's set-up, or the attack's strength on the test's model.
-_INVALID_OUTPUTS = ("outside-ball", "outside-box", "non-finite")
-_LOST, _DEFECT = "lost-success", "known-defect"
+# A fault is known by its code, and a known defect also by its message.
+_Fault = tuple[str, str]
+# This has, for each fault of one attack, the message that it got in each test that shows it.
+_Sightings = dict[_Fault, dict[str, str]]
+
+_KNOWN_DEFECT = "known-defect"
 _WIDTH = 100
 
 
-def _faults(evaluation: Evaluation) -> Iterator[tuple[str, str]]:
-    """Each one's code and message."""
-    codes = {each.code for each in evaluation.findings}
-    for each in evaluation.findings:
-        is_inherited = each.code != "non-finite" and "input-out-of-range" in codes
-        if each.code == _DEFECT or (each.code in _INVALID_OUTPUTS and not is_inherited):
-            yield each.code, each.message
-    silent = Indicator.SILENT_SUCCESS
-    if silent.code in evaluation.triggered:
-        result = evaluation.indicators[silent.code]
-        count = f"{silent.code}, on {result.count} of {result.of} samples."
-        yield _LOST, f"{count} {silent.meaning} {silent.mitigation}"
-
-
-def faults(tests: Tests) -> Iterator[str]:
-    """Lines, grouped by attack. Each fault has its message, and the first test that shows it."""
-    found: defaultdict[str, dict[tuple[str, str], dict[str, str]]] = defaultdict(dict)
-    for test, each in ((test, it) for test, its in tests.items() for it in its if not it.is_ours):
-        for code, message in _faults(each):
-            kind = code, message * (code == _DEFECT)  # the others' messages differ in their counts
-            found[f"{each.library} {each.attack}"].setdefault(kind, {}).setdefault(test, message)
-    for attack in sorted(found):
+def faults(tests: EvaluationsByTest) -> Iterator[str]:
+    """Yield the lines on each attack's faults, each with the first test that shows it."""
+    sightings_by_attack = _sightings_by_attack(tests)
+    for attack in sorted(sightings_by_attack):
         yield printable(attack)
-        for (code, _), showing in found[attack].items():
-            (test, message), *others = showing.items()
-            words = printable(f"{code}: {message}")
+        for (code, _), message_by_test in sightings_by_attack[attack].items():
+            first_test, *other_tests = message_by_test
+            words = printable(f"{code}: {message_by_test[first_test]}")
             yield from textwrap.wrap(words, _WIDTH, initial_indent="  ", subsequent_indent="    ")
-            yield f"    {printable(test)}" + f" (and {len(others)} more)" * bool(others)
-    yield _total(tests, sum(map(len, found.values())), len(found))
+            line = f"    {printable(first_test)}"
+            if other_tests:
+                line += f" (and {len(other_tests)} more)"
+            yield line
+    yield _total(tests, sightings_by_attack)
 
 
-def _total(tests: Tests, faults: int, attacks: int) -> str:
-    evaluations = [each for its in tests.values() for each in its]
+def _sightings_by_attack(tests: EvaluationsByTest) -> dict[str, _Sightings]:
+    sightings_by_attack: dict[str, _Sightings] = {}
+    for test, evaluations in tests.items():
+        for evaluation in evaluations:
+            if evaluation.is_ours:
+                continue
+            attack = f"{evaluation.library} {evaluation.attack}"
+            for code, message in _faults_of(evaluation):
+                # The messages of the other faults differ only in their counts.
+                detail = message if code == _KNOWN_DEFECT else ""
+                sightings = sightings_by_attack.setdefault(attack, {})
+                sightings.setdefault((code, detail), {}).setdefault(test, message)
+    return sightings_by_attack
+
+
+def _faults_of(evaluation: VerdictFields) -> Iterator[tuple[str, str]]:
+    """Yield the code and the message of each of the evaluation's faults."""
+    fault_codes = [_KNOWN_DEFECT, "non-finite"]
+    # If a test's inputs lie outside the box, the attack is not to blame for where its results lie.
+    if "input-out-of-range" not in evaluation.finding_codes:
+        fault_codes += ["outside-ball", "outside-box"]
+    for finding in evaluation.findings:
+        if finding.code in fault_codes:
+            yield finding.code, finding.message
+    silent_success = Indicator.SILENT_SUCCESS
+    if silent_success.code in evaluation.triggered:
+        result = evaluation.indicators[silent_success.code]
+        count = f"{silent_success.code}, on {result.count} of {result.of} samples."
+        yield "lost-success", f"{count} {silent_success.meaning} {silent_success.mitigation}"
+
+
+def _all_evaluations(tests: EvaluationsByTest) -> list[Evaluation]:
+    return [evaluation for evaluations in tests.values() for evaluation in evaluations]
+
+
+def _total(tests: EvaluationsByTest, sightings_by_attack: dict[str, _Sightings]) -> str:
+    evaluations = _all_evaluations(tests)
     if not evaluations:
         return NOTHING_SEEN
-    found = f"{counted(faults, 'fault')} in {counted(attacks, 'attack')}"
-    found = found if faults else "no lost success, invalid output or known defect"
-    unmeasured = sum(each.received_accuracy is None for each in evaluations)
-    seen = f"{counted(len(evaluations), 'evaluation')} of {counted(len(tests), 'test')}"
-    gap = f", of which {unmeasured} went unmeasured" * bool(unmeasured)
-    return f"{found}, in {seen}{gap}. --ioaf-all lists every verdict."
+    if sightings_by_attack:
+        fault_count = sum(map(len, sightings_by_attack.values()))
+        line = f"{counted(fault_count, 'fault')} in {counted(len(sightings_by_attack), 'attack')}"
+    else:
+        line = "no lost success, invalid output or known defect"
+    line += f", in {counted(len(evaluations), 'evaluation')} of {counted(len(tests), 'test')}"
+    unmeasured = sum(evaluation.received_accuracy is None for evaluation in evaluations)
+    if unmeasured:
+        line += f", of which {unmeasured} went unmeasured"
+    return f"{line}. --ioaf-all lists every verdict."
 
 
-def verdicts(tests: Tests) -> Iterator[str]:
-    """Lines, grouped by test."""
+def verdicts(tests: EvaluationsByTest) -> Iterator[str]:
+    """Yield the lines on every evaluation's verdict, grouped by test, and then their counts."""
     for test, evaluations in tests.items():
         yield printable(test)
-        for each in evaluations:
-            causes = " ".join([*each.triggered, *(finding.code for finding in each.findings)])
-            line = f"  {each.library} {each.attack}: {spaced(each.verdict)}"
-            yield printable(f"{line} ({causes})" if causes else line)
-    counts = Counter(spaced(each.verdict) for its in tests.values() for each in its)
-    yield ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
+        for evaluation in evaluations:
+            line = f"  {evaluation.library} {evaluation.attack}: {spaced(evaluation.verdict)}"
+            causes = [*evaluation.triggered, *evaluation.finding_codes]
+            if causes:
+                line += f" ({' '.join(causes)})"
+            yield printable(line)
+    counts = Counter(evaluation.verdict for evaluation in _all_evaluations(tests))
+    yield ", ".join(f"{count} {spaced(verdict)}" for verdict, count in counts.most_common())

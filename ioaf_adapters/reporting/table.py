@@ -1,4 +1,12 @@
-"""The table that a paper has: a row for each model, and a column for each attack."""
+"""This module arranges evaluations as a paper's table: a row per model, and a column per attack.
+
+A row is one model under one threat model, on one number of samples. A further run of the same
+attack gets a further row, and each training run gets a table of its own, with a row per epoch. The
+arrangement also gives each evaluation its name, which says what tells it from the others.
+
+`Overview` holds the result, and every view starts from one. `grids` turns its tables into text.
+Evaluations cannot be hashed, so the dicts here find them, and the rows, by their `id`.
+"""
 
 import copy
 from collections import Counter, defaultdict
@@ -9,18 +17,19 @@ from typing import Any
 
 from . import names
 from .answer import counted
-from .comparisons import per_sample, worst_cases
+from .comparisons import worst_cases
 from .data import Evaluation, Verdict
 from .overstatement import distinct_samples, gains, wilson
 from .proofs import has_clean_margins, split_by_model
+from .same_samples import lowest_by_sample, sample_keys
 
-REPAIRED = "repaired"
+REPAIRED = "repaired"  # This heads the column of the repairs that followed the program's attacks.
 BEST_FIRST = ("no_known_failure", "not_checked", "unreliable", "invalid")
 
 
 @dataclass(frozen=True)
 class Cell:
-    """An accuracy that the program got, or that a repair of its evaluation did."""
+    """This is the accuracy that the program got in an evaluation, or that its repair got."""
 
     accuracy: float
     verdict: Verdict
@@ -29,7 +38,7 @@ class Cell:
 
 @dataclass
 class Row:
-    """One model under one threat model, on so many samples. `cells` are by the attack's name."""
+    """This is one model under one threat model. Its `cells` go by the attack's name."""
 
     model: str
     threat: str
@@ -39,61 +48,82 @@ class Row:
 
     @property
     def evaluations(self) -> list[Evaluation]:
-        return list({id(it.evaluation): it.evaluation for it in self.cells.values()}.values())
+        """The row's evaluations. One that was repaired has two cells, and is listed once."""
+        by_id = {id(cell.evaluation): cell.evaluation for cell in self.cells.values()}
+        return list(by_id.values())
 
     @property
     def clean(self) -> float | None:
-        shares = (each.accuracy.clean for each in self.evaluations)
-        return next((each for each in shares if each is not None), None)
+        """The clean accuracy, if any of the evaluations measured it."""
+        for evaluation in self.evaluations:
+            if evaluation.accuracy.clean is not None:
+                return evaluation.accuracy.clean
+        return None
 
     @property
     def verdict(self) -> Verdict:
-        """That of its strongest valid attack, whose accuracy is the one that a paper reports."""
+        """The verdict on the strongest valid attack, whose accuracy a paper would report."""
 
-        def strength(cell: Cell) -> tuple[bool, float, int]:
+        def strongest_first(cell: Cell) -> tuple[bool, float, int]:
             return cell.verdict == "invalid", cell.accuracy, BEST_FIRST.index(cell.verdict)
 
-        return min(self.cells.values(), key=strength).verdict
+        return min(self.cells.values(), key=strongest_first).verdict
 
     @cached_property
     def lowest(self) -> float | None:
         """The share of samples with no known adversarial example, if we measured a valid one."""
-        valid = [each for each in self.evaluations if each.verdict != "invalid"]
-        older = worst_cases(each for each in valid if not has_clean_margins(each))
-        found = [it for each in valid for it in _proved(each)] + [it.accuracy for it in older]
-        return min(found, default=None)
+        valid = [evaluation for evaluation in self.evaluations if evaluation.verdict != "invalid"]
+        accuracies = [accuracy for evaluation in valid for accuracy in _upper_bounds(evaluation)]
+        # Evaluations without clean margins have not been given each other's examples.
+        unshared = [evaluation for evaluation in valid if not has_clean_margins(evaluation)]
+        accuracies += [case.accuracy for case in worst_cases(unshared)]
+        return min(accuracies, default=None)
 
     @property
     def interval(self) -> list[float]:
-        """That of the `lowest` accuracy."""
+        """The 95% interval of the `lowest` accuracy."""
         return wilson(self.lowest or 0, max(1, self.samples))
 
+    def enter(self, attack: str, cell: Cell) -> None:
+        """Add an attack's cell, and that of its repair if that is the lowest in the row."""
+        self.cells[attack] = cell
+        evaluation = cell.evaluation
+        repaired = evaluation.accuracy.repaired
+        if repaired is None or evaluation.received == REPAIRED:
+            return
+        if REPAIRED not in self.cells or repaired < self.cells[REPAIRED].accuracy:
+            verdict = evaluation.repaired_verdict or "not_checked"
+            self.cells[REPAIRED] = Cell(repaired, verdict, evaluation)
 
-def _proved(evaluation: Evaluation) -> Iterator[float]:
-    if records := evaluation.sample_records:
-        received: Any = records[evaluation.received]
-        robust = [share - gain for share, gain in zip(received, gains(evaluation), strict=True)]
-        if not evaluation.random_model:  # a sample that was attacked again fell if it ever did
-            lowest = per_sample(evaluation, robust)
-            robust = [lowest[sample] for sample in evaluation.sample_keys]
+
+def _upper_bounds(evaluation: Evaluation) -> Iterator[float]:
+    """Yield each accuracy that the evaluation proves with adversarial examples."""
+    records: Any = evaluation.sample_records
+    if records:
+        pairs = zip(records[evaluation.received], gains(evaluation), strict=True)
+        robust = [share - gain for share, gain in pairs]
+        if not evaluation.random_model:  # A repeated sample is broken if it ever was.
+            lowest = lowest_by_sample(evaluation, robust)
+            robust = [lowest[sample] for sample in sample_keys(evaluation)]
         yield sum(robust) / len(robust)
     if evaluation.accuracy.repaired is not None:
         yield evaluation.accuracy.repaired
-    is_whole = evaluation.checked_samples in (None, evaluation.samples)
-    if evaluation.checked_accuracy is not None and is_whole:
+    checks_saw_all = evaluation.checked_samples in (None, evaluation.samples)
+    if evaluation.checked_accuracy is not None and checks_saw_all:
         yield evaluation.checked_accuracy
 
 
 @dataclass(frozen=True)
 class Table:
-    """Of all models, or of the epochs of one training run."""
+    """A table has the rows of all the models, or of the epochs of one training run."""
 
     rows: list[Row]
 
     @property
     def attacks(self) -> list[str]:
-        found = dict.fromkeys(name for row in self.rows for name in row.cells)
-        return sorted(found, key=REPAIRED.__eq__)
+        """The names of the attacks' columns, with that of the repairs last."""
+        columns = dict.fromkeys(attack for row in self.rows for attack in row.cells)
+        return sorted(columns, key=lambda attack: attack == REPAIRED)
 
     @property
     def is_training(self) -> bool:
@@ -101,119 +131,166 @@ class Table:
 
 
 class Overview:
-    """A report's `tables`, and the evaluations that are `unlisted` since they have no accuracy."""
+    """This is a report's evaluations, arranged in tables and named.
+
+    Attributes:
+        evaluations: All of them, in the report's order.
+        tables: The table of the models, and then one for each training run.
+        unlisted: The evaluations that are in no table, since they have no accuracy.
+    """
 
     def __init__(self, evaluations: Sequence[Evaluation]) -> None:
         self.evaluations = evaluations
-        self.unlisted = [each for each in evaluations if each.received_accuracy is None]
-        models, attacks = _models(evaluations), names.attacks(evaluations)
-        rows: defaultdict[Hashable, list[Row]] = defaultdict(list)
-        tables: defaultdict[str | None, list[Row]] = defaultdict(list)
-        places: dict[int, Row] = {}
-        for each, attack in zip(evaluations, attacks, strict=True):
-            if (accuracy := each.received_accuracy) is not None:
-                model, setting = (
-                    models[id(each)],
-                    (names.threat(each), distinct_samples(each), each.epoch),
-                )
-                alike = rows[model, setting]
-                if (row := next((it for it in alike if attack not in it.cells), None)) is None:
-                    alike.append(row := Row(model + _repeat(each, attack, alike), *setting))
-                    tables[each.training_run].append(row)
-                _enter(row, attack, Cell(accuracy, each.verdict, each))
-                places[id(each)] = row
-        full = _row_names([row for each in tables.values() for row in each])
+        self.unlisted = [
+            evaluation for evaluation in evaluations if evaluation.received_accuracy is None
+        ]
+        models = _model_names(evaluations)
+        attacks = names.attacks(evaluations)
+        self.tables, row_of = _arrange(evaluations, models, attacks)
+
+        rows = [row for table in self.tables for row in table.rows]
+        settings = _settings_that_differ(rows)
         self._names = {}
-        for each, attack in zip(evaluations, attacks, strict=True):
-            model = models.get(id(each), each.given_name or "")
-            before, after = full[id(places[id(each)])] if id(each) in places else (model, "")
-            self._names[id(each)] = ", ".join(filter(None, [before, attack, after]))
-        runs = sorted(tables, key=lambda run: run is not None)
-        self.tables = [Table(_by_model(tables[run])) for run in runs]
+        for evaluation, attack in zip(evaluations, attacks, strict=True):
+            row = row_of.get(id(evaluation))
+            if row is None:
+                words = [models.get(id(evaluation), evaluation.given_name), attack]
+            elif row.epoch:
+                words = [row.model, f"epoch {row.epoch}", attack, *settings[id(row)]]
+            else:
+                words = [row.model, attack, *settings[id(row)]]
+            self._names[id(evaluation)] = ", ".join(filter(None, words))
 
     def name_of(self, evaluation: Evaluation) -> str:
-        """What tells it from the others."""
+        """Return the evaluation's model and attack, with whatever tells it from the others."""
         return self._names[id(evaluation)]
 
     def part(self, evaluations: Sequence[Evaluation]) -> "Overview":
-        """These alone, under the names that they have in the whole. Their rows stay whole."""
-        part, kept = copy.copy(self), set(map(id, evaluations))
-        rows = (
-            [it for it in each.rows if kept & set(map(id, it.evaluations))] for each in self.tables
-        )
-        part.evaluations, part.tables = evaluations, [Table(each) for each in rows if each]
-        part.unlisted = [each for each in self.unlisted if id(each) in kept]
+        """Return an overview of these evaluations alone. They keep their names and whole rows."""
+        kept = set(map(id, evaluations))
+        part = copy.copy(self)
+        part.evaluations = evaluations
+        part.unlisted = [evaluation for evaluation in self.unlisted if id(evaluation) in kept]
+        part.tables = []
+        for table in self.tables:
+            rows = [row for row in table.rows if not kept.isdisjoint(map(id, row.evaluations))]
+            if rows:
+                part.tables.append(Table(rows))
         return part
 
 
 def named(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
-    """With the names that follow from one another. Those of an older file stay without."""
-    overview, found = Overview(evaluations), []
-    for each in evaluations:
-        full = None if each.full_name is None else overview.name_of(each)
-        changes: Any = {"name": each.given_name or full, "full_name": full}
-        found.append(each if changes.items() <= vars(each).items() else replace(each, **changes))
-    return found
+    """Return the evaluations with the `name` and `full_name` that they have in this company."""
+    overview = Overview(evaluations)
+    renamed = []
+    for evaluation in evaluations:
+        if evaluation.full_name is not None:
+            full_name = overview.name_of(evaluation)
+            name = evaluation.given_name or full_name
+            if (name, full_name) != (evaluation.name, evaluation.full_name):
+                evaluation = replace(evaluation, name=name, full_name=full_name)
+        renamed.append(evaluation)
+    return renamed
 
 
-def _row_names(rows: list[Row]) -> dict[int, tuple[str, str]]:
-    """By each row's id: the words for it before an attack's name, and those after."""
-    is_sweep, found = len({row.threat for row in rows}) > 1, {}
-    counts = Counter((row.model, row.threat, row.epoch) for row in rows)
-    for row in rows:
-        samples = counted(row.samples, "sample") * (counts[row.model, row.threat, row.epoch] > 1)
-        after = ", ".join(filter(None, [row.threat * is_sweep, samples]))
-        found[id(row)] = row.model + f", epoch {row.epoch}" * bool(row.epoch), after
-    return found
+def _arrange(
+    evaluations: Sequence[Evaluation], models: dict[int, str], attacks: list[str]
+) -> tuple[list[Table], dict[int, Row]]:
+    """Return the tables, and the row of each evaluation that has an accuracy."""
+    rows_by_setting: defaultdict[Hashable, list[Row]] = defaultdict(list)
+    rows_by_run: defaultdict[str | None, list[Row]] = defaultdict(list)
+    row_of = {}
+    for evaluation, attack in zip(evaluations, attacks, strict=True):
+        accuracy = evaluation.received_accuracy
+        if accuracy is None:
+            continue
+        model = models[id(evaluation)]
+        threat = names.threat(evaluation)
+        samples = distinct_samples(evaluation)
+        candidates = rows_by_setting[model, threat, samples, evaluation.epoch]
+        row = next((row for row in candidates if attack not in row.cells), None)
+        if row is None:
+            if candidates:
+                model += f" ({_name_of_repeat(evaluation, attack, candidates)})"
+            row = Row(model, threat, samples, evaluation.epoch)
+            candidates.append(row)
+            rows_by_run[evaluation.training_run].append(row)
+        row.enter(attack, Cell(accuracy, evaluation.verdict, evaluation))
+        row_of[id(evaluation)] = row
+    runs = sorted(rows_by_run, key=lambda run: run is not None)
+    return [Table(_sorted_rows(rows_by_run[run])) for run in runs], row_of
 
 
-def _enter(row: Row, attack: str, cell: Cell) -> None:
-    evaluation, known = cell.evaluation, row.cells.get(REPAIRED)
-    row.cells[attack], repaired = cell, evaluation.accuracy.repaired
-    if repaired is None or evaluation.received == REPAIRED:
-        return
-    if known is None or repaired < known.accuracy:
-        row.cells[REPAIRED] = Cell(
-            repaired, evaluation.repaired_verdict or "not_checked", evaluation
-        )
+def _name_of_repeat(evaluation: Evaluation, attack: str, earlier_rows: list[Row]) -> str:
+    """Return what tells a further run of an attack on a model from the earlier ones."""
+    earlier_sites = {row.cells[attack].evaluation.site for row in earlier_rows}
+    if evaluation.site in earlier_sites:
+        return f"run {len(earlier_rows) + 1}"
+    return evaluation.site
 
 
-def _repeat(evaluation: Evaluation, attack: str, earlier: list[Row]) -> str:
-    """What tells a further run of an attack on a model from those in the `earlier` rows."""
-    if not earlier:
-        return ""
-    sites = {row.cells[attack].evaluation.site for row in earlier}
-    return f" ({f'run {len(earlier) + 1}' if evaluation.site in sites else evaluation.site})"
-
-
-def _by_model(rows: list[Row]) -> list[Row]:
-    order = {model: number for number, model in enumerate(dict.fromkeys(it.model for it in rows))}
+def _sorted_rows(rows: list[Row]) -> list[Row]:
+    """Sort the rows by epoch, and bring those of each model together."""
+    models = dict.fromkeys(row.model for row in rows)
+    order = {model: index for index, model in enumerate(models)}
     return sorted(rows, key=lambda row: (row.epoch or 0, order[row.model]))
 
 
-def _models(evaluations: Sequence[Evaluation]) -> dict[int, str]:
-    """By each evaluation's id: the given name or the model's class, numbered where it is shared."""
-    groups: defaultdict[Hashable, list[Evaluation]] = defaultdict(list)
-    for each in evaluations:
-        if each.model or each.received_accuracy is not None:
-            groups[each.given_name, each.training_run or each.model or each.site].append(each)
-    models = [
-        model
-        for group in groups.values()
-        for model in ([group] if group[0].training_run else split_by_model(group))
-    ]
-    order = {id(each): number for number, each in enumerate(evaluations)}
-    models.sort(key=lambda model: order[id(model[0])])
-    classes: defaultdict[str | None, set[str | None]] = defaultdict(set)
-    for first, *_ in models:
-        classes[first.given_name].add(first.model_class)
-    labels = []
-    for first, *_ in models:
-        given, kind = first.given_name, first.model_class or "model"
-        label = (f"{given}, {kind}" if len(classes[given]) > 1 else given) if given else kind
-        labels.append((label, bool(first.training_run)))
-    counts, met, found = Counter(labels), Counter[Hashable](), dict[int, str]()
-    for model, key in zip(models, labels, strict=True):
-        met[key] += 1
-        found |= dict.fromkeys(map(id, model), key[0] + f" #{met[key]}" * (counts[key] > 1))
-    return found
+def _settings_that_differ(rows: list[Row]) -> dict[int, list[str]]:
+    """Return each row's threat model and number of samples, as far as its name needs them."""
+    threats_differ = len({row.threat for row in rows}) > 1
+    counts = Counter((row.model, row.threat, row.epoch) for row in rows)
+    settings = {}
+    for row in rows:
+        words = []
+        if threats_differ:
+            words.append(row.threat)
+        if counts[row.model, row.threat, row.epoch] > 1:
+            words.append(counted(row.samples, "sample"))
+        settings[id(row)] = words
+    return settings
+
+
+def _model_names(evaluations: Sequence[Evaluation]) -> dict[int, str]:
+    """Return each evaluation's given name or model class, numbered where models share one."""
+    groups = _by_model(evaluations)
+    classes_by_name: defaultdict[str | None, set[str | None]] = defaultdict(set)
+    for group in groups:
+        classes_by_name[group[0].given_name].add(group[0].model_class)
+
+    # A training run has a table of its own, so it is numbered apart from the other models.
+    groups_by_label: defaultdict[tuple[str, bool], list[list[Evaluation]]] = defaultdict(list)
+    for group in groups:
+        given_name = group[0].given_name
+        model_class = group[0].model_class or "model"
+        if not given_name:
+            label = model_class
+        elif len(classes_by_name[given_name]) > 1:
+            label = f"{given_name}, {model_class}"
+        else:
+            label = given_name
+        groups_by_label[label, bool(group[0].training_run)].append(group)
+
+    model_names: dict[int, str] = {}
+    for (label, _), namesakes in groups_by_label.items():
+        for number, group in enumerate(namesakes, start=1):
+            name = f"{label} #{number}" if len(namesakes) > 1 else label
+            model_names |= dict.fromkeys(map(id, group), name)
+    return model_names
+
+
+def _by_model(evaluations: Sequence[Evaluation]) -> list[list[Evaluation]]:
+    """Return the evaluations of each model or training run, in the order in which those came."""
+    by_identity: defaultdict[Hashable, list[Evaluation]] = defaultdict(list)
+    for evaluation in evaluations:
+        if evaluation.model or evaluation.received_accuracy is not None:
+            identity = evaluation.training_run or evaluation.model or evaluation.site
+            by_identity[evaluation.given_name, identity].append(evaluation)
+    groups = []
+    for group in by_identity.values():
+        if group[0].training_run:
+            groups.append(group)
+        else:
+            groups += split_by_model(group)
+    order = {id(evaluation): index for index, evaluation in enumerate(evaluations)}
+    return sorted(groups, key=lambda group: order[id(group[0])])

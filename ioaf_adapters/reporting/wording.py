@@ -1,19 +1,39 @@
-"""The words that every view of a report shares."""
+"""This module words the facts of one evaluation, so that every view says them in the same way.
+
+It covers what ran, the accuracies, who computed them, how to read them, and which indicators and
+findings count against them. `answer` words the verdict, and `attention` what is said of a whole
+report.
+"""
 
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from . import advice, answer, names
-from .comparisons import per_sample
-from .data import Evaluation, Finding, IndicatorResult, Run
+from . import advice, names
+from .answer import counted, points
+from .data import (
+    AttackFields,
+    Evaluation,
+    Finding,
+    IndicatorResult,
+    Run,
+    SampleFields,
+    VerdictFields,
+)
 from .indicators import BY_CODE, INDICATORS
 from .overstatement import distinct_samples, sampling_interval
+from .same_samples import lowest_by_sample
 from .verdicts import unanswered
 
 NOTHING_SEEN = "no attack was seen, so nothing was checked"
-TRAINING = "training-loop"
-FIRST_ATTACK = "plain PGD"  # of a repair
+TRAINING = "training-loop"  # This is the code of the finding for an attack that is trained on.
+FIRST_ATTACK = "plain PGD"  # A repair begins with this attack.
+HARMLESS = "measured as harmless"
+INDICATOR_LEGEND = (
+    "Brackets hold 95% intervals. A triggered indicator shows its count of samples, and ? one that "
+    "went unmeasured. " + ", ".join(f"{code} {name}" for code, name in INDICATORS.items()) + "."
+)
+
 _SCORERS = {
     "program": "The reported accuracy is the one that the program computed.",
     "library": "The reported accuracy is that of the library's own success flags.",
@@ -22,34 +42,61 @@ _SCORERS = {
 
 
 def spaced(name: str) -> str:
+    """Return a name such as "not_checked" as words."""
     return name.replace("_", " ")
 
 
-def source(evaluation: Evaluation) -> str:
-    if evaluation.is_of_examples:
-        return "examples given to check_examples"
-    parts = [evaluation.library, evaluation.library_version, evaluation.attack]
-    return " ".join(filter(None, parts))
-
-
-def title(evaluation: Evaluation) -> str:
-    samples = answer.counted(evaluation.samples, "sample")
-    facts = ", ".join(filter(None, [names.threat(evaluation), samples]))
-    return f"{source(evaluation)} at {evaluation.site} ({facts})"
-
-
 def interval(ends: Sequence[float]) -> str:
+    """Return the interval of a share in percent, as in "[54.6, 84.4]"."""
     return f"[{100 * ends[0]:.1f}, {100 * ends[1]:.1f}]"
 
 
+def source(evaluation: AttackFields) -> str:
+    """Return the library, its version and the attack."""
+    if evaluation.is_of_examples:
+        return "examples given to check_examples"
+    words = [evaluation.library, evaluation.library_version, evaluation.attack]
+    return " ".join(filter(None, words))
+
+
+def title(evaluation: Evaluation) -> str:
+    """Return what ran, from which line, under which threat model and on how many samples."""
+    facts = filter(None, [names.threat(evaluation), counted(evaluation.samples, "sample")])
+    return f"{source(evaluation)} at {evaluation.site} ({', '.join(facts)})"
+
+
+def accuracies(evaluation: Evaluation) -> dict[str, str]:
+    """Return each measured accuracy with its sampling interval, under the label that it gets."""
+    is_our_repair = evaluation.is_ours and evaluation.accuracy.repaired is not None
+    values = {}
+    for name, share in vars(evaluation.accuracy).items():
+        if share is None or (is_our_repair and name == "reported"):  # Nobody reported that one.
+            continue
+        label = FIRST_ATTACK if is_our_repair and name == "best_point" else spaced(name)
+        values[label] = f"{share:.1%}"
+        ends = sampling_interval(evaluation, name)
+        if ends:
+            values[label] += f" {interval(ends)}"
+    return values
+
+
+def shown_accuracies(evaluation: Evaluation, run: Run) -> Iterator[str]:
+    """Yield each accuracy after its label. None is "reported" that the program did not report."""
+    for label, value in accuracies(evaluation).items():
+        if label == "reported" and is_unscored_by_program(evaluation, run):
+            yield f"scored by us {value}"
+        else:
+            yield f"{label} {value}"
+
+
 def is_unscored_by_program(evaluation: Evaluation, run: Run) -> bool:
-    """Whether `ioaf run` watched this attack, and saw nobody but us score its results."""
+    """Return whether `ioaf run` watched this attack, and saw nobody but us score its results."""
     return bool(run.command) and evaluation.scored_by == "ioaf" and not evaluation.is_ours
 
 
 def scoring(evaluation: Evaluation, run: Run) -> str | None:
     """Return a sentence on who computed the reported accuracy, if one is shown."""
-    if evaluation.scored_by is None or "reported" not in dict(accuracies(evaluation)):
+    if evaluation.scored_by is None or "reported" not in accuracies(evaluation):
         return None
     if evaluation.is_of_examples:
         return "We scored the given examples ourselves, and I1, I2 and I6 use a loss of ours."
@@ -58,182 +105,163 @@ def scoring(evaluation: Evaluation, run: Run) -> str | None:
     return _SCORERS[evaluation.scored_by]
 
 
-def shown_accuracies(evaluation: Evaluation, run: Run) -> Iterator[tuple[str, str]]:
-    """Yield the `accuracies`, and call none "reported" that the program did not report."""
-    for label, value in accuracies(evaluation):
-        if label == "reported" and is_unscored_by_program(evaluation, run):
-            yield "scored by us", value
-        else:
-            yield label, value
-
-
-def accuracies(evaluation: Evaluation) -> Iterator[tuple[str, str]]:
-    """The name of each that was measured, and its value with its sampling interval."""
-    labels = {column: spaced(column) for column in vars(evaluation.accuracy)}
-    if evaluation.is_ours and evaluation.accuracy.repaired is not None:  # nobody reported these
-        labels |= {"reported": "", "best_point": FIRST_ATTACK}
-    for column, share in vars(evaluation.accuracy).items():
-        if share is not None and labels[column]:
-            ends = sampling_interval(evaluation, column)
-            yield labels[column], f"{share:.1%}" + (f" {interval(ends)}" if ends else "")
-
-
-def is_trained_on(evaluation: Evaluation) -> bool:
-    return any(each.code == TRAINING for each in evaluation.findings)
+def is_trained_on(evaluation: VerdictFields) -> bool:
+    """Return whether the attack is part of adversarial training, which we leave alone."""
+    return TRAINING in evaluation.finding_codes
 
 
 def is_only_metrics(evaluation: Evaluation) -> bool:
+    """Return whether this is the result of `masking_metrics`, which gives no verdict."""
     return evaluation.is_ours and bool(evaluation.metrics) and evaluation.verdict != "invalid"
 
 
 def is_aside(evaluation: Evaluation) -> bool:
-    """Whether it claims no accuracy that could be wrong, so that its verdict says nothing."""
+    """Return whether the evaluation claims no accuracy, so that its verdict says nothing."""
     return is_trained_on(evaluation) or is_only_metrics(evaluation)
 
 
 def trained_on(evaluation: Evaluation) -> str:
-    calls = f"{answer.counted(evaluation.calls, 'call')}, {evaluation.samples:,} samples"
-    more = (each.message for each in evaluation.findings[1:])
-    what = f"{source(evaluation)} at {evaluation.site}"
-    return " ".join([f"{what} is part of training, and was left alone ({calls}).", *more])
+    """Return the note on an attack that is part of training. Its first finding says just that."""
+    calls = counted(evaluation.calls, "call")
+    note = (
+        f"{source(evaluation)} at {evaluation.site} is part of training, and was left alone "
+        f"({calls}, {evaluation.samples:,} samples)."
+    )
+    further_messages = [finding.message for finding in evaluation.findings[1:]]
+    return " ".join([note, *further_messages])
 
 
 def findings(evaluation: Evaluation) -> list[Finding]:
-    """Those that the verdict has not said, and that concern the accuracy which the program got."""
-    is_repair = evaluation.received == "repaired"
-    kept = (it for it in evaluation.findings if not (is_repair and it.effect == "unreliable"))
-    return [each for each in kept if each.message != evaluation.reason]
+    """Return the findings to show, without any that the verdict's reason already says."""
+    shown = [finding for finding in evaluation.findings if finding.message != evaluation.reason]
+    if evaluation.received == "repaired":  # The weakness of its first attack no longer matters.
+        return [finding for finding in shown if finding.effect != "unreliable"]
+    return shown
 
 
 def causes(evaluation: Evaluation) -> list[str]:
-    """The codes of the indicators and findings that count against it."""
+    """Return the codes of the findings and the indicators that count against the accuracy."""
+    codes = [finding.code for finding in findings(evaluation) if finding.effect]
     if evaluation.received == "repaired":
-        codes = evaluation.remaining or []
+        codes += evaluation.remaining or []
     else:
-        codes = evaluation.triggered
-    return list(dict.fromkeys([*(it.code for it in findings(evaluation) if it.effect), *codes]))
+        codes += evaluation.triggered
+    return list(dict.fromkeys(codes))
 
 
-def of_first_attack(evaluation: Evaluation) -> Iterator[str]:
-    """What a repair began with, and what it left."""
-    if evaluation.triggered:
-        triggered = ", ".join(f"{it} ({INDICATORS.get(it, it)})" for it in evaluation.triggered)
-        left = ", ".join(evaluation.remaining or ()) or "none"
-        yield f"Triggered by {FIRST_ATTACK}: {triggered}. After the repair: {left}."
+def is_harmless(code: str, evaluation: Evaluation) -> bool:
+    """Return whether this indicator or finding suggests a weak attack, which we then ruled out."""
+    if evaluation.verdict in ("invalid", "unreliable") or code in unanswered(evaluation):
+        return False
+    return code in evaluation.triggered or code in evaluation.weak_attack_codes
+
+
+def of_first_attack(evaluation: Evaluation) -> str | None:
+    """Return which indicators a repair began with and which it left, if any triggered."""
+    if not evaluation.triggered:
+        return None
+    before = ", ".join(f"{code} ({INDICATORS.get(code, code)})" for code in evaluation.triggered)
+    after = ", ".join(evaluation.remaining) if evaluation.remaining else "none"
+    return f"Triggered by {FIRST_ATTACK}: {before}. After the repair: {after}."
 
 
 def remarks(evaluation: Evaluation) -> Iterator[str]:
-    """What changes how its accuracies are to be read."""
+    """Yield a sentence for each circumstance that changes how the accuracies are to be read."""
     if evaluation.on_target:
         yield "Measured on the target, not on the model that was attacked."
     if evaluation.targeted:
         yield "Targeted attack: each accuracy is the share that is not in its target class."
     if evaluation.tags and not evaluation.targeted:
         yield "Multi-label: a sample counts as correct only if all its tags are."
-    if distinct_samples(evaluation) < evaluation.samples:
-        robust = per_sample(evaluation, evaluation.sample_records[evaluation.received])
-        yield (
-            f"These are {len(robust)} distinct samples, counted once for each attack on them. "
-            f"{sum(robust.values()) / len(robust):.1%} survived every time."
-        )
-    attacks: Any = evaluation.records.get("attacks") or [1]
-    if skipped := attacks.count(0):
-        count = answer.counted(skipped, "misclassified sample")
-        yield f"The accuracies include {count} that the program skipped."
-    if (most := max(each or 0 for each in attacks)) > 1:
-        yield f"A sample was attacked up to {most} times, and counts once, with its worst result."
+    yield from _remarks_on_counting(evaluation)
     if "scored" in evaluation.records:
         yield "The reported accuracy is that of the program's own passes."
-    if evaluation.minimum_norm and (distances := _distances(evaluation)):
-        found = answer.counted(len(distances), "broken sample")
-        yield f"The median distance is {statistics.median(distances):.4g}, over {found}."
+    distances = _distances_of_broken(evaluation) if evaluation.minimum_norm else []
+    if distances:
+        broken = counted(len(distances), "broken sample")
+        yield f"The median distance is {statistics.median(distances):.4g}, over {broken}."
     if evaluation.inferred:
         yield f"Inferred from what the attack did: {', '.join(evaluation.inferred)}."
 
 
-def _distances(evaluation: Evaluation) -> list[float]:
-    """Of the best points of the samples that were classified correctly and then broken."""
+def _remarks_on_counting(evaluation: Evaluation) -> Iterator[str]:
+    if distinct_samples(evaluation) < evaluation.samples:
+        robust = lowest_by_sample(evaluation, evaluation.sample_records[evaluation.received])
+        yield (
+            f"These are {len(robust)} distinct samples, counted once for each attack on them. "
+            f"{sum(robust.values()) / len(robust):.1%} survived every time."
+        )
+    attack_counts: Any = evaluation.records.get("attacks", [])
+    if 0 in attack_counts:
+        skipped = counted(attack_counts.count(0), "misclassified sample")
+        yield f"The accuracies include {skipped} that the program skipped."
+    most = max(filter(None, attack_counts), default=1)
+    if most > 1:
+        yield f"A sample was attacked up to {most} times, and counts once, with its worst result."
+
+
+def _distances_of_broken(evaluation: SampleFields) -> list[float]:
+    """Return the best point's distance for each sample that was correct and then broken."""
     records: Any = evaluation.records
-    columns = (records.get(name, ()) for name in ("distance", "clean", "best_point"))
-    rows = zip(*columns, strict=False)
-    return [far for far, clean, best in rows if far is not None and clean > 0.5 >= best]
+    distances = []
+    for row, distance in enumerate(records.get("distance", ())):
+        if distance is not None and records["clean"][row] > 0.5 >= records["best_point"][row]:
+            distances.append(distance)
+    return distances
 
 
-def meaning(code: str, indicator: IndicatorResult) -> str:
-    remark = indicator.reason and f"{indicator.reason[0].upper()}{indicator.reason[1:]}."
-    return " ".join(filter(None, [getattr(BY_CODE.get(code), "meaning", None), remark]))
+def meaning(code: str, result: IndicatorResult) -> str:
+    """Return what a triggered indicator means, followed by its reason in this evaluation."""
+    sentences = []
+    if code in BY_CODE:  # A later release may have further indicators.
+        sentences.append(BY_CODE[code].meaning)
+    if result.reason:
+        sentences.append(f"{result.reason[0].upper()}{result.reason[1:]}.")
+    return " ".join(sentences)
 
 
-def cure(code: str, indicator: IndicatorResult) -> str:
-    return indicator.advice or getattr(BY_CODE.get(code), "mitigation", "")
+def cure(code: str, result: IndicatorResult) -> str:
+    """Return the advice for a triggered indicator, or else its general mitigation."""
+    if result.advice:
+        return result.advice
+    return BY_CODE[code].mitigation if code in BY_CODE else ""
 
 
-def is_harmless(code: str, evaluation: Evaluation) -> bool:
-    """Whether this indicator or finding would have decided the verdict, but for the measurement."""
-    weak = (each.code for each in evaluation.findings if each.effect == "unreliable")
-    decides = evaluation.verdict in ("invalid", "unreliable")
-    is_open = code in unanswered(evaluation)
-    return not decides and not is_open and code in (*evaluation.triggered, *weak)
+def next_step(evaluation: VerdictFields) -> str | None:
+    """Return the evaluation's advice, unless an indicator or a finding gives the same code."""
+    _, code = advice.split(evaluation.advice or "")
+    said = [result.advice or "" for result in evaluation.indicators.values()]
+    said += [finding.message for finding in evaluation.findings]
+    if any(code in message for message in said):
+        return None
+    return evaluation.advice
 
 
-def next_step(evaluation: Evaluation) -> str | None:
-    """The advice for an overstatement, unless that for its cause has the same code."""
-    given = [each.advice or "" for each in evaluation.indicators.values()]
-    given += [each.message for each in evaluation.findings]
-    code = advice.split(evaluation.advice or "")[1]
-    return None if any(code in each for each in given) else evaluation.advice
-
-
-def too_high_by(evaluation: Evaluation) -> str:
-    """A cell of the table, in points."""
-    if (size := evaluation.overstatement) is None:
+def too_high_by(evaluation: VerdictFields) -> str:
+    """Return the overstatement as a cell of a table: its estimate and interval, in points."""
+    if evaluation.overstatement is None:
         return ""
-    return "{} [{}, {}]".format(*map(answer.points, (size.estimate, *size.interval)))
+    low, high = evaluation.overstatement.interval
+    return f"{points(evaluation.overstatement.estimate)} [{points(low)}, {points(high)}]"
 
 
-def mark(indicator: IndicatorResult | None) -> str:
-    """An indicator's cell in a table."""
-    if indicator is None or indicator.status == "not_measured":
+def indicator_cell(result: IndicatorResult | None) -> str:
+    """Return an indicator's result as a cell of a table, which `INDICATOR_LEGEND` explains."""
+    if result is None or result.status == "not_measured":
         return "?"
-    words = {"clear": "clear", "not_applicable": "n/a"}
-    return words.get(indicator.status, f"{indicator.count}/{indicator.of}")
+    if result.status == "triggered":
+        return f"{result.count}/{result.of}"
+    return "clear" if result.status == "clear" else "n/a"
 
 
 def circumstances(run: Run) -> Iterator[str]:
+    """Yield a sentence if the run was cut short, and one if `ioaf run` was given options."""
     if run.partial:
         yield f"This report is partial: {run.ended_by or 'the run did not finish'}."
-    if flags := [
-        f"--{key.replace('_', '-')}" + ("" if value is True else f" {value}")
-        for key, value in run.options.items()
-        if value and key != "name"
-    ]:
+    flags = []
+    for option, value in run.options.items():
+        if value and option != "name":
+            flag = "--" + option.replace("_", "-")
+            flags.append(flag if value is True else f"{flag} {value}")
+    if flags:
         yield f"Run with {' '.join(flags)}."
-
-
-HARMLESS = "measured as harmless"
-LEGEND = (
-    "Brackets hold 95% intervals. A triggered indicator shows its count of samples, and ? one that "
-    "went unmeasured."
-)
-
-
-def by_evaluation(evaluations: Sequence[Evaluation]) -> list[list[str]]:
-    """A heading and one row per evaluation, after Table 1 of Pintor et al."""
-    shares = [dict(accuracies(each)) for each in evaluations]
-    further = [it for it in (FIRST_ATTACK, "repaired") if any(it in each for each in shares)]
-    columns = ["clean", "reported", "best point", *further]
-    heading = ["attack", "site", "threat model", "samples", *INDICATORS, *columns]
-    return [
-        [*heading, "scored by", "points too high", "verdict"],
-        *(
-            [
-                *(source(each), each.site, names.threat(each), str(each.samples)),
-                *(mark(each.indicators.get(code)) for code in INDICATORS),
-                *(own.get(column, "") for column in columns),
-                each.scored_by or "",
-                too_high_by(each),
-                spaced(each.verdict),
-            ]
-            for each, own in zip(evaluations, shares, strict=True)
-        ),
-    ]

@@ -17,7 +17,9 @@ from torch.nn.functional import cross_entropy
 
 import ioaf_adapters as ioaf
 from ioaf_adapters.reporting import plots
-from ioaf_adapters.reporting.charts import Line, Plot, chart, ticks
+from ioaf_adapters.reporting.charts import ticks
+from ioaf_adapters.reporting.html import templates
+from ioaf_adapters.reporting.plots import Line, Plot
 
 # Opens every fold of each framed page, and lists what sticks out of the page or of its chart.
 MEASURE = """<script>onload = () => document.title = JSON.stringify([...document.querySelectorAll(
@@ -31,6 +33,10 @@ MEASURE = """<script>onload = () => document.title = JSON.stringify([...document
     return [page.querySelectorAll("svg").length, scrollWidth - clientWidth,
       clipped.map(each => each.textContent)];
 }))</script>"""
+
+
+def chart(plot):
+    return str(templates().get_template("chart.html").module.charts([plot]))
 
 
 @pytest.fixture(scope="module")
