@@ -1,4 +1,12 @@
-"""Counts the steps that the program's optimisers take on any model."""
+"""Counts the steps that the program's optimisers take on any model.
+
+If an optimiser steps between two calls of an attack, the program may be training on the attack's
+results, and we must then not change them. The grouping of calls reads `STEPS.count` to tell. Two
+kinds of step are no training, and are not counted: that of an attack which optimises its
+perturbation, and that of a model which adapts to its inputs within `forward`.
+
+This module is loaded before the program has imported PyTorch, so it must not import that itself.
+"""
 
 from __future__ import annotations
 
@@ -13,18 +21,19 @@ _WRITES_BEFORE_TRAINING = 3  # A weight is initialised, initialised anew and loa
 
 
 def _weights(optimiser: Any) -> list[Any]:
-    parameter = sys.modules["torch"].nn.Parameter
+    parameter_class = sys.modules["torch"].nn.Parameter
     groups = vars(optimiser).get("param_groups", ())
-    return [held for group in groups for held in group["params"] if isinstance(held, parameter)]
+    tensors = (tensor for group in groups for tensor in group["params"])
+    return [tensor for tensor in tensors if isinstance(tensor, parameter_class)]
 
 
 def holds_weights(optimiser: Any) -> bool:
-    """An attack's optimiser has the one perturbation, or plain tensors."""
+    """Return whether it trains a model. An attack's has one perturbation, or plain tensors."""
     return len(_weights(optimiser)) > 1
 
 
 class Steps:
-    """Listens from the first watched call on, until nothing is watched any more."""
+    """Counts the steps from the first watched call on, until nothing is watched any more."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -34,6 +43,7 @@ class Steps:
         self._lock = threading.RLock()
 
     def listen(self) -> None:
+        """Start counting, unless we do so already."""
         from torch.optim.optimizer import register_optimizer_step_post_hook
 
         with self._lock:
@@ -41,6 +51,7 @@ class Steps:
                 self._hook = register_optimizer_step_post_hook(self._after_step)
 
     def stop(self) -> None:
+        """Stop counting, and forget what waits for the next step."""
         with self._lock:
             if self._hook is not None:
                 self._hook.remove()
@@ -48,12 +59,15 @@ class Steps:
             self._waiting.clear()
 
     def at_next_step(self, function: Callable[[Any], None], argument: Any) -> None:
-        """Call the function once, if its argument is still alive then."""
+        """Call `function(argument)` after the next step, if the argument is still alive then."""
         with self._lock:
             self._waiting[argument] = function
 
     def has_stepped(self, optimiser: Any) -> bool:
-        """One that stepped before we listened has left a state, gradients or many writes."""
+        """Return whether this optimiser has ever stepped.
+
+        One that stepped before we listened has left a state, gradients or many writes.
+        """
         if optimiser in self._stepped or vars(optimiser).get("state"):
             return True
         return any(
@@ -77,7 +91,7 @@ class Steps:
 
 
 def _is_within_query() -> bool:
-    """A model that adapts to its inputs steps an optimiser in its `forward`, and is not trained."""
+    """Return whether some model's `forward` is running in this thread."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code.co_name != "forward":
         frame = frame.f_back

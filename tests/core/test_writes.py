@@ -1,4 +1,4 @@
-"""What the bytecode says a function writes, against what it writes when it runs."""
+"""Compares what the bytecode says a function writes with what it writes when it runs."""
 
 import copy
 import heapq
@@ -8,7 +8,7 @@ import types
 import numpy as np
 import pytest
 
-from ioaf_adapters.core.isolation.writes import writes_of
+from ioaf_adapters.core.bytecode.writes import writes_of
 
 
 def state():
@@ -21,8 +21,8 @@ def push(items):
     items.append(1)
 
 
-def table_of(holder):
-    return holder.table
+def table_of(owner):
+    return owner.table
 
 
 def appends(s):
@@ -118,7 +118,8 @@ FUNCTIONS = [
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_the_names_that_count_as_written_are_those_that_change(function):
     before = vars(state())
-    function(after := state())
+    after = state()
+    function(after)
     changed = {name for name in before if repr(before[name]) != repr(vars(after)[name])}
     writes = writes_of(code.__code__ for code in (function, push, table_of))
     named = {reference.name for reference in writes.written} | writes.assigned

@@ -1,4 +1,6 @@
-"""What tells evaluations apart, and the model digests that stored files hold."""
+"""Tests what tells evaluations apart, and the model digests that stored files hold."""
+
+from functools import partial
 
 import numpy as np
 import pytest
@@ -20,12 +22,12 @@ Y = torch.tensor([0, 1, 2, 0])
 
 def network():
     model = nn.Sequential(nn.Linear(4, 4), KWinners(0.5), Scale(2.0), nn.Linear(4, 3)).eval()
-    for each in model.parameters():
-        each.data = (torch.arange(each.numel()) % 5 - 2).view_as(each) / 4
+    for weight in model.parameters():
+        weight.data = (torch.arange(weight.numel()) % 5 - 2).view_as(weight) / 4
     return model
 
 
-# As release 9902b61 wrote them.
+# Release 9902b61 wrote these digests.
 DIGESTS = {
     "263a264f": lambda model: model,
     "61b34111": lambda model: mitigations.Logits(model, "3"),
@@ -39,8 +41,8 @@ DIGESTS = {
 def test_a_stored_model_digest_is_still_the_models(digest):
     model = DIGESTS[digest](network())
     for library in ("foolbox", "art", "cleverhans"):
-        _, found = audited(lambda it=library: pgd(it, model, X, Y, classes=3), probes=False)
-        assert found["model"] == digest
+        _, evaluation = audited(partial(pgd, library, model, X, Y, classes=3), probes=False)
+        assert evaluation["model"] == digest
 
 
 def test_our_own_analyses_give_the_users_line():
@@ -53,7 +55,7 @@ def test_a_targeted_and_an_untargeted_call_on_one_line_stay_apart():
     with ioaf.audit(strict=True) as run:
         for kind in (criteria.Misclassification, criteria.TargetedMisclassification):
             LinfPGD(steps=2)(model, X, kind(Y), epsilons=0.1)
-    assert [each.targeted for each in run.report.evaluations] == [False, True]
+    assert [row.targeted for row in run.report.evaluations] == [False, True]
 
 
 def test_batches_with_an_eps_for_each_sample_stay_together():
@@ -63,7 +65,7 @@ def test_batches_with_an_eps_for_each_sample_stay_together():
             eps = np.linspace(0.01, largest, 4, dtype="float32")[:, None].repeat(4, 1)
             classifier = art_classifier(model, X, classes=3)
             generate(FastGradientMethod(classifier, eps=eps, eps_step=eps), X, Y)
-    assert [(each.samples, each.eps) for each in run.report.evaluations] == [(8, 0.25)]
+    assert [(row.samples, row.eps) for row in run.report.evaluations] == [(8, 0.25)]
 
 
 def test_a_site_does_not_show_the_home_folder(tmp_path, monkeypatch):

@@ -1,4 +1,13 @@
-"""The block in which all our queries are made."""
+"""Opens and closes the block in which all our queries of the user's model are made.
+
+`isolated` *shields* the model: it arranges for all that the model can reach to be as before when
+the block ends. Each arrangement is pushed on one `ExitStack`, which is called `undo` throughout
+this package. Blocks may be nested, and the code inside one finds it with `current_isolation`.
+
+Some models change as they are queried, for example by test-time adaptation. Our figures must not
+depend on the order of our queries, so such a model is *rewound* before each of them to the state in
+which the block found it. `Model` calls `before_query` for that.
+"""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -11,25 +20,25 @@ from torch import Tensor, nn
 from ...reporting import warn
 from ..model_state import ModelState, state_of
 from ..restoring import assigned
+from ..walker.reachable import Reachable
+from ..walker.slots import Slot
+from ..walker.writable import survey
 from . import stand_ins
 from .hooks import mute_or_follow_hooks
 from .modules import prepare, refuse_sharded, run_eagerly
 from .random_streams import RandomStreams
-from .reachable import Reachable
 from .selection import Selection, copy_from_now_on
 from .signals import DeferredSignals, HandlerRaised
 from .silence import silence
-from .slots import Slot
 from .snapshot import Changes, Snapshot
 from .stand_ins import StandIn, Unrestorable
 from .threads import Threads
-from .writable import survey
 
 T = TypeVar("T")
 
 # Random streams and shared models are process-wide: two of our blocks must not interleave.
 _LOCK = threading.RLock()
-_SEED_STRIDE = 1_000_003  # a prime, so that the runs of two seeds share no draws
+_SEED_STRIDE = 1_000_003  # It is a prime, so that the runs of two seeds share no draws.
 
 
 class _Thread(threading.local):
@@ -41,24 +50,28 @@ _thread = _Thread()
 
 
 def is_unwatched() -> bool:
+    """Return whether this thread is inside an `unwatched` block."""
     return _thread.is_unwatched
 
 
 def unwatched() -> assigned:
-    """Meanwhile this thread starts no evaluation: it is inside one, or runs an attack of ours."""
+    """Return a block in which this thread starts no evaluation.
+
+    It is for code that is inside an evaluation already, or that runs an attack of ours.
+    """
     return assigned(_thread, "is_unwatched", value=True)
 
 
 class Isolation:
-    """Once a query has changed the model, each further one meets it as the block found it."""
+    """One open block of `isolated`, which also tells what our queries have done to the model."""
 
     def __init__(self, undo: ExitStack, seed: int, insist: bool) -> None:
         self._undo = undo
         self._seed = seed
         self._insist = insist
         self._stand_ins: dict[str, list[StandIn]] = {}
-        self._snapshots: list[Snapshot] = []
-        self._leftovers: list[str] = []  # what `insist` has let through
+        self._snapshots: list[Snapshot] = []  # The first is of all that we could reach at once.
+        self._warnings: list[str] = []  # These are about what `insist` has let through.
         self._queries = 0
         self._has_changed = False
         self._rewinds = True
@@ -76,22 +89,26 @@ class Isolation:
         self._streams = RandomStreams(undo, self._threads, is_outermost)
 
     def _enter(self, state: ModelState, companions: Iterable[object]) -> None:
+        """Find the model's state and shield it, and seed the random streams."""
         self._reachable = self._survey([state.source])
-        of_others = set[nn.Module]()
+        unused_modules: set[nn.Module] = set()
         if not self._threads.is_alone:  # Another thread may be training one of these.
-            of_others.update(state_of(self._reachable.passed_over()).modules)
-        survey((module for module in state.modules if module not in of_others), self._reachable)
+            unused_modules.update(state_of(self._reachable.passed_over()).modules)
+        used_modules = (module for module in state.modules if module not in unused_modules)
+        survey(used_modules, self._reachable)
         hides_modules = not self._reachable.modules
-        self._shield(self._reachable, None if hides_modules else Reachable().walk(companions))
+        of_companions = None if hides_modules else Reachable().walk(companions)
+        self._shield(self._reachable, of_companions)
         self._reseed()
         if hides_modules:
-            self._shield_on_sight()
+            self._shield_modules_when_called()
 
     def _survey(self, roots: Iterable[object]) -> Reachable:
         return survey(roots, Reachable(only_named=not self._threads.is_alone))
 
     @property
     def has_generators(self) -> bool:
+        """Whether the model can reach a random generator of its own."""
         return bool(self._reachable.generators)
 
     @property
@@ -100,9 +117,10 @@ class Isolation:
         return self._snapshots[0].written
 
     def has_changed(self) -> bool:
-        """Whether any query so far has changed the model."""
-        is_advanced = any(map(stand_ins.is_advanced, self._all_stand_ins()))
-        self._has_changed = self._has_changed or is_advanced or self._snapshots[0].has_changed()
+        """Return whether any query so far has changed the model."""
+        if not self._has_changed:
+            is_advanced = any(map(stand_ins.is_advanced, self._all_stand_ins()))
+            self._has_changed = is_advanced or self._snapshots[0].has_changed()
         return self._has_changed
 
     def shields(self, module: nn.Module) -> bool:
@@ -110,11 +128,15 @@ class Isolation:
         return self._reachable.has(module)
 
     def consults(self, name: str) -> bool:
-        """Whether the model's code computes with what goes by this name."""
+        """Return whether the model computes with what goes by this name, unlike with a log."""
         return name in self._reachable.consulted
 
     def twice(self, query: Callable[[], T]) -> tuple[T, T, Changes]:
-        """Two results in a row on the same random draws, and what the second query changed."""
+        """Run a query twice on the same random draws, without rewinding the model in between.
+
+        Return both results, and what the second run changed. What only the first changes, such as
+        a cache that is filled once, is left out.
+        """
         self._rewind()
         self._rewinds = False
         try:
@@ -132,21 +154,23 @@ class Isolation:
         return first, second, changes
 
     def reseed(self, number: int) -> None:
-        """From here on, the draws depend on the block's seed and this number alone."""
+        """Make the further draws depend on the block's seed and this number alone."""
         self._streams.seed(self._seed + _SEED_STRIDE * number)
 
     @contextmanager
     def same_draws(self) -> Iterator[None]:
-        """Each such block draws the same numbers. Afterwards the streams go on where they were."""
+        """Draw the same numbers in each such block. The streams then go on where they were."""
         with self._streams.kept():
             self._reseed()
             yield
 
     def _before_query(self) -> None:
-        if not self._insist and (refusal := self._refusal()):  # the model has swallowed it
-            raise refusal
-        # A model that is unchanged so far is looked at ever more seldom.
-        is_due = self._queries and not self._queries & (self._queries - 1)
+        if not self._insist:
+            refusal = self._refusal()
+            if refusal:  # The model has swallowed this error in an earlier query.
+                raise refusal
+        # A model that is unchanged so far is looked at only after 1, 2, 4, 8, ... queries.
+        is_due = self._queries.bit_count() == 1
         self._queries += 1
         if self._rewinds and (self._has_changed or (is_due and self.has_changed())):
             self._rewind()
@@ -161,7 +185,7 @@ class Isolation:
 
     @contextmanager
     def _handed_back(self) -> Iterator[None]:
-        """Meanwhile the program finds its state as it left it, and what it changes will stay."""
+        """Let the program find its state as it left it, and keep what it changes meanwhile."""
         for snapshot in self._snapshots:
             snapshot.rewind(thoroughly=True)
         try:
@@ -177,20 +201,20 @@ class Isolation:
     def _refusal(self) -> Unrestorable | None:
         return next(filter(None, map(stand_ins.refusal, self._all_stand_ins())), None)
 
-    def _shield(self, reachable: Reachable, readers: Reachable | None) -> None:
+    def _shield(self, reachable: Reachable, companions: Reachable | None) -> None:
         """Arrange for all that `reachable` holds to be as it is now when the block ends."""
         undo = self._undo
         refuse_sharded(reachable.modules)
-        mute_or_follow_hooks(undo, reachable, self._threads, readers)
+        mute_or_follow_hooks(undo, reachable, self._threads, companions)
         for module in reachable.modules:
             prepare(undo, module)
-        for name, item, slot in reachable.outside:
+        for name, item, slot in reachable.unrestorable:
             if slot and slot.get() is item:
                 self._stand_in_for(name, slot)
             elif not slot and not self._insist:
                 raise Unrestorable.for_using(name, item)
         selection = Selection(reachable, self._threads)
-        for name in selection.shared:
+        for name in selection.shared_names:
             self._note_shared(name)
         self._streams.add(selection.generators)
         snapshot = Snapshot(selection)
@@ -215,28 +239,28 @@ class Isolation:
         message = f"a query of the model would change {name!r}, which another thread changes too"
         if not self._insist:
             raise Unrestorable(message)
-        self._leftovers.append(message)
+        self._warnings.append(message)
 
-    def _shield_on_sight(self) -> None:
-        """For a callable that hides its modules: shield those that its first query calls."""
+    def _shield_modules_when_called(self) -> None:
+        """Shield the modules that the first query calls, since the walker could reach none."""
         thread = threading.get_ident()
-        met: list[Reachable] = []
+        shielded: list[Reachable] = []
 
         def before_forward(module: nn.Module, _: Any) -> None:
             is_first = threading.get_ident() == thread and self._queries <= 1
-            if is_first and not any(reachable.has(module) for reachable in met):
-                met.append(self._survey([module]))
-                self._shield(met[-1], readers=None)
+            if is_first and not any(reachable.has(module) for reachable in shielded):
+                shielded.append(self._survey([module]))
+                self._shield(shielded[-1], companions=None)
 
         hook = nn.modules.module.register_module_forward_pre_hook(before_forward)
         self._undo.callback(hook.remove)
 
     def _conclude(self) -> None:
-        """Say what our queries have left behind."""
+        """Raise or warn about any trace that our queries have left."""
         refusal = self._refusal()
         if refusal and not self._insist:
             raise refusal
-        for message in filter(None, [refusal, *self._leftovers]):
+        for message in filter(None, [refusal, *self._warnings]):
             warn(f"{message}. It was queried all the same, as asked")
         for snapshot in self._snapshots:
             for name, item in snapshot.missed():
@@ -251,11 +275,15 @@ class Isolation:
 def isolated(
     state: ModelState, seed: int, insist: bool = False, companions: Iterable[object] = ()
 ) -> Iterator[Isolation]:
-    """Run on random streams seeded with `seed`, in silence, then put all state back.
+    """Run a block of our queries in silence, and then put the model's whole state back.
+
+    `state` is the model's, and `seed` decides the random numbers that are drawn in the block.
 
     A query that could not be undone raises `Unrestorable` before it leaves a trace. With `insist`,
-    for a user who has asked for the queries, it is made, with a warning. `companions` are the
-    user's other functions that run in the block, such as a detector. A hook that they need runs.
+    for a user who has asked for the queries, it is made all the same, with a warning.
+
+    `companions` are the user's other functions that run in the block, such as a detector. A hook
+    whose records they read is not muted.
     """
     try:
         with _LOCK, ExitStack() as undo:
@@ -273,6 +301,7 @@ def isolated(
 
 
 def _prepare_process(undo: ExitStack, threads: Threads) -> None:
+    """Change the settings of the whole process, which only the outermost block has to do."""
     silence(undo, threads)
     run_eagerly(undo)
     # Weights cast without a graph must not stay in the cache of the user's autocast block.
@@ -281,10 +310,12 @@ def _prepare_process(undo: ExitStack, threads: Threads) -> None:
 
 
 def current_isolation() -> Isolation:
+    """Return the innermost block that is open in this thread."""
     return _thread.blocks[-1]
 
 
 def before_query() -> None:
+    """Rewind a model that has changed, and run the signal handlers that have waited too long."""
     blocks = _thread.blocks
     if blocks and blocks[0]._signals.is_overdue and all(block._rewinds for block in blocks):
         _deliver_signals(blocks)

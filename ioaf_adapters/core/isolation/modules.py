@@ -1,4 +1,15 @@
-"""Makes PyTorch's wrappers, compiler and kernels fit for queries that the program did not plan."""
+"""Makes PyTorch's wrappers, compiler and kernels fit for queries that the program did not plan.
+
+Our queries come in other batch sizes than the program's, take gradients in eval mode, and are made
+by one rank alone. So while a block of `isolated` is open:
+
+- Compiled code runs eagerly, or our batch sizes would use up the program's limit of recompilations.
+- `DistributedDataParallel` starts no collective, which the other ranks would never join.
+- A recurrent layer runs without cuDNN, which refuses its backward pass in eval mode.
+- A buffer that was made in inference mode is replaced by a copy, since no graph may hold it.
+
+A model whose weights are sharded over processes cannot be queried at all.
+"""
 
 import sys
 from collections.abc import Iterable
@@ -11,7 +22,7 @@ from torch import nn
 from .threads import substitute
 
 _RECURRENT = ("RNN", "LSTM", "GRU")
-_SHARDING_MODULES = ("FullyShardedDataParallel", "FSDPModule")
+_SHARDING_CLASSES = ("FullyShardedDataParallel", "FSDPModule", "DTensor")
 
 
 class Sharded(ValueError):
@@ -23,9 +34,9 @@ def refuse_sharded(modules: Iterable[nn.Module]) -> None:
     if not torch.distributed.is_available() or not torch.distributed.is_initialized():
         return
     for module in modules:
-        kinds = {kind.__name__ for kind in type(module).__mro__}
-        kinds |= {type(weight).__name__ for weight in module._parameters.values()}
-        if not kinds.isdisjoint((*_SHARDING_MODULES, "DTensor")):
+        class_names = {cls.__name__ for cls in type(module).__mro__}
+        class_names |= {type(weight).__name__ for weight in module._parameters.values()}
+        if not class_names.isdisjoint(_SHARDING_CLASSES):
             raise Sharded(
                 "the model's weights are sharded over processes, as under FSDP, so a query of ours "
                 "would wait for the other ranks. Evaluate a copy that holds all its weights"
@@ -33,7 +44,7 @@ def refuse_sharded(modules: Iterable[nn.Module]) -> None:
 
 
 def run_eagerly(undo: ExitStack) -> None:
-    """Run compiled code as plain Python, or our batch sizes would use up the recompile limit."""
+    """Run all compiled code as plain Python, until `undo` closes."""
     if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
         undo.enter_context(torch.compiler.set_stance("force_eager"))
 
@@ -45,11 +56,10 @@ def prepare(undo: ExitStack, module: nn.Module) -> None:
     if not hasattr(torch.compiler, "set_stance"):  # It came with PyTorch 2.6.
         _bypass_compiler(undo, module)
     if _is_recurrent(module) and torch.backends.cudnn.enabled:
-        # cuDNN refuses the backward pass of a recurrent layer in eval mode.
         undo.callback(setattr, torch.backends.cudnn, "enabled", True)
         torch.backends.cudnn.enabled = False
     for name, buffer in list(module._buffers.items()):
-        if buffer is not None and buffer.is_inference():  # No graph may hold such a tensor.
+        if buffer is not None and buffer.is_inference():
             undo.callback(module._buffers.__setitem__, name, buffer)
             module._buffers[name] = buffer.clone()
 
@@ -61,7 +71,7 @@ def _is_recurrent(module: nn.Module) -> bool:
 
 
 def _bypass_collectives(undo: ExitStack, module: nn.parallel.DistributedDataParallel) -> None:
-    """The other ranks make no such pass, so ours must start no collective."""
+    """Call the wrapped module directly, and keep our backward passes from its weights' hooks."""
     undo.callback(_restore_attributes, vars(module), dict(vars(module)))
     vars(module)["forward"] = module.module.__call__
     for weight in module.parameters():
@@ -70,6 +80,7 @@ def _bypass_collectives(undo: ExitStack, module: nn.parallel.DistributedDataPara
 
 
 def _bypass_compiler(undo: ExitStack, module: nn.Module) -> None:
+    """Run one module eagerly, whether `torch.compile(module)` or `module.compile()` made it."""
     attributes = vars(module)
     if "_orig_mod" in module._modules and "forward" in attributes:
         substitute(undo, attributes, "forward", module._modules["_orig_mod"])

@@ -1,6 +1,10 @@
 """Gives our queries random numbers of their own, and leaves the program's streams as they were.
 
-While no other thread runs, we borrow the global streams: we seed them, and later put them back.
+A random defence draws noise in each pass. If our passes drew from the program's streams, the
+program's next random start would be another one than without us. A *stream* here is a global
+generator of Python, NumPy or PyTorch, or a generator that the model holds.
+
+While no other thread runs, we *borrow* the global streams: we seed them, and later put them back.
 Beside other threads we leave them alone, and send our thread's draws to generators of our own.
 Both ways give us the same numbers.
 """
@@ -14,10 +18,11 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..model_state import Generator
+from ..walker.kinds import Generator
 from .threads import ByThread, Threads, substitute
 
-_STREAM_STRIDE = 1009  # A prime, so that the streams of two seeds differ.
+_STREAM_STRIDE = 1009  # It is a prime, so that the streams of two seeds differ.
+_STREAMS_ON_CPU = 3  # Python, NumPy and PyTorch have one each.
 
 
 class _Mps:
@@ -34,7 +39,7 @@ class _Mps:
 
 
 def _cuda_streams() -> list[Any]:
-    """A child that was forked after CUDA had started has none, since it must not touch them."""
+    """Return the GPUs' streams. A child that was forked after CUDA started must touch none."""
     return list(torch.cuda.default_generators) if torch.cuda.is_initialized() else []
 
 
@@ -43,12 +48,12 @@ def _mps_streams() -> list[Any]:
 
 
 def _global_streams() -> list[Any]:
-    """Return the global streams as the calling thread finds them."""
+    """Return the global streams as the calling thread finds them, those on the CPU first."""
     on_cpu = vars(torch.random)["default_generator"]
     return [random, np.random, on_cpu, *_cuda_streams(), *_mps_streams()]
 
 
-def _state(stream: Any) -> Any:
+def _get_state(stream: Any) -> Any:
     if isinstance(stream, np.random.Generator):
         return stream.bit_generator.state
     if hasattr(stream, "getstate"):
@@ -82,7 +87,8 @@ def _seed(stream: Any, seed: int) -> None:
 def stream_positions() -> tuple[Any, ...]:
     """Return a value that stays equal over some code only if that drew from no global stream."""
     _, key, position, *_ = np.random.get_state()
-    of_torch = (stream.get_state().numpy().tobytes() for stream in _global_streams()[2:])
+    _, _, *torch_streams = _global_streams()
+    of_torch = (stream.get_state().numpy().tobytes() for stream in torch_streams)
     return random.getstate(), np.asarray(key).tobytes(), position, *of_torch
 
 
@@ -111,32 +117,33 @@ class RandomStreams:
     def seed(self, seed: int) -> None:
         """Seed every stream, or the program's next draws would repeat those that we chose on."""
         streams = _global_streams()
-        streams[3:3] = self._generators  # They get the same seeds with and without a GPU.
+        # The model's generators come before the GPUs', to get the same seeds on any machine.
+        streams[_STREAMS_ON_CPU:_STREAMS_ON_CPU] = self._generators
         for number, stream in enumerate(streams):
             _seed(stream, (seed * _STREAM_STRIDE + number) % 2**32)
 
     @contextmanager
     def kept(self) -> Iterator[None]:
-        """After this block, our streams go on from where they were before it."""
+        """Let our streams go on after this block from where they were before it."""
         with ExitStack() as undo:
             for stream in (*_global_streams(), *self._generators):
-                undo.callback(_set_state, stream, _state(stream))
+                undo.callback(_set_state, stream, _get_state(stream))
             yield
 
     @contextmanager
     def given_back(self) -> Iterator[None]:
-        """Meanwhile the program has the streams that we borrowed, and its draws last."""
-        ours = [(stream, _state(stream)) for stream, _ in self._program_states]
+        """Give the borrowed streams back to the program for a block, and keep its draws there."""
+        ours = [(stream, _get_state(stream)) for stream, _ in self._program_states]
         self._give_back()
         try:
             yield
         finally:
-            self._program_states = [(stream, _state(stream)) for stream, _ in ours]
+            self._program_states = [(stream, _get_state(stream)) for stream, _ in ours]
             for stream, state in ours:
                 _set_state(stream, state)
 
     def _borrow(self, streams: Sequence[Any]) -> None:
-        self._program_states += [(stream, _state(stream)) for stream in streams]
+        self._program_states += [(stream, _get_state(stream)) for stream in streams]
 
     def _give_back(self) -> None:
         for stream, state in reversed(self._program_states):
@@ -155,18 +162,22 @@ def _route_by_thread(undo: ExitStack, threads: Threads) -> None:
     substitute(undo, vars(torch.random), "default_generator", on_cpu)
     if on_gpus:
         substitute(undo, vars(torch.cuda), "default_generators", tuple(on_gpus))
-    undo.enter_context(_OwnDraws(threads, ours, theirs))
+    undo.enter_context(_DrawsFromOurGenerators(threads, ours, theirs))
 
 
 def _route_functions(undo: ExitStack, threads: Threads, module: Any, generator: Generator) -> None:
+    """Make functions such as `random.uniform` call this generator's methods in our thread."""
     for name in module.__all__:
         if hasattr(generator, name):
             routed = ByThread(threads, getattr(generator, name), getattr(module, name))
             substitute(undo, vars(module), name, routed)
 
 
-class _OwnDraws(TorchDispatchMode):
-    """Hands our generator to each random operation of this thread that has been given none."""
+class _DrawsFromOurGenerators(TorchDispatchMode):
+    """Hands our generator to each random operation of this thread that has been given none.
+
+    `ours` and `theirs` have our generator and PyTorch's global one for each device.
+    """
 
     supports_higher_order_operators = True
 
@@ -183,7 +194,7 @@ class _OwnDraws(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """PyTorch would otherwise import its compiler, which takes seconds."""
+        """Return False, or PyTorch would import its compiler, which takes seconds."""
         return False
 
     def __torch_dispatch__(
@@ -203,14 +214,15 @@ class _OwnDraws(TorchDispatchMode):
         return self._draw(operation, device, args, kwargs)
 
     def _draw(self, operation: Any, device: torch.device, args: Any, kwargs: Any) -> Any:
+        """Run the operation on our generator, through an overload that takes one if it can."""
         generator = self._ours[device]
         name, _, overload = operation.__name__.partition(".")
         if name == "rand_like":
             return torch.empty_like(*args, **kwargs).uniform_(generator=generator)
         if name == "randn_like":
             return torch.empty_like(*args, **kwargs).normal_(generator=generator)
-        twin = f"{overload}_generator".removeprefix("default_")
-        operation = getattr(operation.overloadpacket, twin, operation)
+        overload_with_generator = f"{overload}_generator".removeprefix("default_")
+        operation = getattr(operation.overloadpacket, overload_with_generator, operation)
         if any(argument.name == "generator" for argument in operation._schema.arguments):
             return operation(*args, **kwargs | {"generator": generator})
         if _has_no_dropout(operation, args, kwargs):
@@ -239,7 +251,7 @@ def _device_of(args: Sequence[Any], kwargs: dict[str, Any]) -> torch.device:
 
 
 def _has_no_dropout(operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Attention and recurrent kernels are marked as random, but draw only for their dropout."""
+    """Return whether it is an attention or recurrent kernel that is random only in name."""
     names = [argument.name for argument in operation._schema.arguments]
     given = dict(zip(names, args, strict=False)) | kwargs
     rates = [given.get(name, 0.0) for name in names if name in ("dropout_p", "dropout")]

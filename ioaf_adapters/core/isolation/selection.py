@@ -1,7 +1,10 @@
-"""Chooses what we copy before our queries, and put back after them.
+"""Chooses which of a model's state we copy before our queries, and put back after them.
 
-While no other thread runs, every change is ours, so we copy all that is small. What is large, and
-everything while other threads run, is copied only if the model's code may write it.
+While no other thread runs, every change is ours, so we copy all that is small. What is large, such
+as a bank of features, is copied only if the model's code may write to it.
+
+While other threads run, a change may be theirs, and must then stay. So we copy only what the
+model's code may write, and leave out even that if another thread writes it too.
 """
 
 from functools import cached_property
@@ -11,12 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..model_state import Generator
-from .reachable import Reachable
-from .sharing import Shared
-from .slots import Slot
+from ..walker.kinds import Generator
+from ..walker.reachable import Reachable
+from ..walker.slots import Slot
+from ..walker.writable import Writable
+from .sharing import SharedState
 from .threads import Threads
-from .writable import Writable
 
 _FREE_BYTES = 2**23  # So much is copied without asking whether it will be written, smallest first.
 # SciPy and scikit-learn draw from NumPy's global generator, and not through `np.random`.
@@ -31,66 +34,70 @@ def copy_from_now_on(name: str) -> None:
 
 
 class Selection:
-    """The part of `reachable` that a `Snapshot` copies. Each object comes with its name.
+    """The part of a `Reachable` that a `Snapshot` copies.
 
-    `too_large` is what we leave out for its size. `shared` names what we leave out because another
-    thread writes it too.
+    Most attributes mean what they mean in `Reachable`, and list each object after its name.
     """
 
     def __init__(self, reachable: Reachable, threads: Threads) -> None:
         self._reachable = reachable
-        self._shared = None if threads.is_alone else Shared(reachable, self._writable, threads)
-        self.shared = self._shared.names if self._shared else []
-        self.tables = reachable.tables
-        self.all_tensors = [
-            (name, tensor) for name, tensor in reachable.tensors if _has_values(tensor)
-        ]
-        buffers = [(name, buffer) for name, buffer in reachable.buffers if _can_be_written(buffer)]
+        self._shared: SharedState | None = None
+        self.shared_names: list[str] = []
+        """The names of what we leave out because another thread writes it too."""
         self.too_large: list[tuple[str, Any]] = []
-        self._large = _beyond_free_bytes([*self.all_tensors, *buffers]) | set(reachable.examples)
-        self.tensors = self._chosen(self.all_tensors)
-        self.buffers = self._chosen(buffers)
-        self.containers = self._chosen(reachable.containers)
-        self.slots = [
-            (name, slot) for name, slot in reachable.slots if self._holds_slot(name, slot)
-        ]
-        self.generators = reachable.generators if threads.is_alone else _drawn_from(reachable)
+        """What we leave out for its size."""
+        self.generators = reachable.generators
+        if not threads.is_alone:
+            self._shared = SharedState(reachable, self._writable, threads)
+            self.shared_names = self._shared.names
+            self.generators = _named_generators(reachable)
+        self.namespaces = reachable.namespaces
+        self.all_tensors = [(name, item) for name, item in reachable.tensors if _has_values(item)]
+        """The tensors whose gradients we keep, whether or not we copy their values."""
+        arrays = [(name, item) for name, item in reachable.arrays if _can_be_written(item)]
+        self._large = _beyond_free_bytes(self.all_tensors + arrays) | set(reachable.long_containers)
+        self.tensors = self._choose(self.all_tensors)
+        self.arrays = self._choose(arrays)
+        self.containers = self._choose(reachable.containers)
+        self.slots = [(name, slot) for name, slot in reachable.slots if self._restores(name, slot)]
 
     @cached_property
     def _writable(self) -> Writable:
         return Writable(self._reachable)
 
-    def holds_attribute(self, holder: object, name: str) -> bool:
+    def restores_attribute(self, owner: object, name: str) -> bool:
         """Return whether a change of this attribute is one that our queries made."""
         if self._shared is None:
             return True
-        is_shared = self._shared.holds_attribute(holder, name)
-        return not is_shared and self._writable.holds_attribute(holder, name)
+        if self._shared.has_attribute(owner, name):
+            return False
+        return self._writable.may_assign(owner, name)
 
-    def _holds_slot(self, name: str, slot: Slot) -> bool:
-        is_scripted = isinstance(slot.holder, torch.jit.ScriptModule)  # We cannot read its code.
-        return is_scripted or self.holds_attribute(slot.holder, name)
+    def _restores(self, name: str, slot: Slot) -> bool:
+        is_scripted = isinstance(slot.owner, torch.jit.ScriptModule)  # We cannot read its code.
+        return is_scripted or self.restores_attribute(slot.owner, name)
 
-    def _chosen(self, candidates: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    def _choose(self, candidates: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+        """Return the candidates that we copy, and note those that are `too_large`."""
         if self._shared is not None:
-            written = [(name, item) for name, item in candidates if self._writable.holds(item)]
-            return [(name, item) for name, item in written if not self._shared.holds(item)]
+            written = [(name, item) for name, item in candidates if self._writable.may_write(item)]
+            return [(name, item) for name, item in written if not self._shared.has(item)]
         chosen = []
         for name, item in candidates:
-            is_free = id(item) not in self._large
-            if is_free or name in _written_unexpectedly or self._writable.holds(item):
+            is_small = id(item) not in self._large
+            if is_small or name in _written_unexpectedly or self._writable.may_write(item):
                 chosen.append((name, item))
             else:
                 self.too_large.append((name, item))
         return chosen
 
 
-def _drawn_from(reachable: Reachable) -> list[Generator]:
+def _named_generators(reachable: Reachable) -> list[Generator]:
     """Return the generators that the model's code names. Others may belong to another thread."""
     generators = [
         generator
         for generator in reachable.generators
-        if any(map(reachable.names, reachable.names_of(generator)))
+        if any(map(reachable.may_read, reachable.names_of(generator)))
     ]
     if not reachable.used.isdisjoint(_DRAWING_FROM_NUMPY):
         generators.append(np.random.mtrand._rand)
@@ -102,8 +109,8 @@ def _has_values(tensor: Tensor) -> bool:
     return not (tensor.is_meta or nn.parameter.is_lazy(tensor) or is_of_the_compiler)
 
 
-def _can_be_written(buffer: Any) -> bool:
-    return not isinstance(buffer, np.ndarray) or buffer.flags.writeable
+def _can_be_written(array: Any) -> bool:
+    return not isinstance(array, np.ndarray) or array.flags.writeable
 
 
 def _beyond_free_bytes(named: list[tuple[str, Any]]) -> set[int]:

@@ -1,42 +1,31 @@
 """Finds state that both the model and another running thread write to.
 
-Putting it back would undo that thread's work, and leaving it would leave a trace of ours.
+Suppose that `forward` appends to a global list, and that a logging thread empties this list every
+second. Putting the list back after our queries would undo that thread's work, and leaving it would
+leave a trace of ours. So `Selection` leaves such state out, and the block makes no query unless
+the user has asked for one.
+
+We tell what a thread writes from the bytecode of the user's functions on its stack.
 """
 
-from typing import Any
-
-from .origins import is_of_the_user
-from .reachable import Reachable
+from ..origins import is_of_the_user
+from ..walker.reachable import Reachable
+from ..walker.writable import Writable
 from .threads import Threads
-from .writable import Writable
 
 
-class Shared:
-    """The objects and attributes that the model shares in this way."""
+class SharedState:
+    """The objects and attributes that the model and another thread both write, and their names."""
 
-    def __init__(self, reachable: Reachable, writable: Writable, threads: Threads) -> None:
+    def __init__(self, model: Reachable, written_by_model: Writable, threads: Threads) -> None:
         self.names: list[str] = []
         self._items: set[int] = set()
         self._attributes: set[tuple[int, str]] = set()
-        state = (*reachable.containers, *reachable.tensors, *reachable.buffers)
-        items = [(name, item) for name, item in state if writable.is_named(item)]
-        attributes = _assigned_attributes(reachable, writable)
-        if items or attributes:
-            self._compare(items, attributes, threads)
-
-    def holds(self, item: object) -> bool:
-        return id(item) in self._items
-
-    def holds_attribute(self, holder: object, name: str) -> bool:
-        return (id(holder), name) in self._attributes
-
-    def _compare(
-        self, items: list[tuple[str, Any]], attributes: set[tuple[int, str]], threads: Threads
-    ) -> None:
-        running = (frame for stack in threads.stacks for frame in stack)
-        frames = [frame for frame in running if is_of_the_user(frame.f_code, frame.f_globals)]
-        # A thread that merely holds the model does not run its `forward`.
-        of_threads = Reachable(entries=frozenset()).walk_frames(frames)
+        items = written_by_model.named_objects()
+        attributes = _assigned_attributes(model, written_by_model)
+        if not items and not attributes:
+            return
+        of_threads = _reachable_from(threads)
         written_by_threads = Writable(of_threads)
         for name, item in items:
             if written_by_threads.is_named(item):
@@ -45,13 +34,27 @@ class Shared:
         self._attributes = attributes & _assigned_attributes(of_threads, written_by_threads)
         self.names += sorted(name for _, name in self._attributes)
 
+    def has(self, item: object) -> bool:
+        return id(item) in self._items
+
+    def has_attribute(self, owner: object, name: str) -> bool:
+        return (id(owner), name) in self._attributes
+
+
+def _reachable_from(threads: Threads) -> Reachable:
+    """Return all that the user's code in the other threads can reach."""
+    running = (frame for stack in threads.stacks for frame in stack)
+    frames = [frame for frame in running if is_of_the_user(frame.f_code, frame.f_globals)]
+    # A thread that merely holds the model does not run its `forward`.
+    return Reachable(entries=frozenset()).walk_frames(frames)
+
 
 def _assigned_attributes(reachable: Reachable, writable: Writable) -> set[tuple[int, str]]:
-    """Return each attribute or variable that the code assigns to, with the id of its holder."""
+    """Return each attribute or variable that the code assigns to, after the id of its owner."""
     attributes = {
-        (id(slot.holder), name) for name, slot in reachable.slots if name in writable.assigned
+        (id(slot.owner), name) for name, slot in reachable.slots if name in writable.assigned
     }
-    for table in reachable.tables:
-        names = table if isinstance(table, dict) else vars(table)
-        attributes |= {(id(table), name) for name in writable.assigned if name in names}
+    for owner in reachable.namespaces:
+        names = owner if isinstance(owner, dict) else vars(owner)
+        attributes |= {(id(owner), name) for name in writable.assigned if name in names}
     return attributes

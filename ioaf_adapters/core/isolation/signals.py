@@ -1,4 +1,10 @@
-"""Holds back the program's signal handlers while we query, so that nothing they do is undone."""
+"""Holds back the program's signal handlers while we query, so that nothing they do is undone.
+
+A cluster sends SIGTERM, and the program's handler sets `model.stop = True` and saves a checkpoint.
+In the middle of our queries it would save the state that they have left, and we would afterwards
+put the flag back. So we only note the signal, and run its handler when the block ends. A block that
+goes on for long pauses between two queries, and hands the state back for the handler's sake.
+"""
 
 import _signal  # type: ignore[import-not-found]  # `ioaf run` wraps the functions of `signal`.
 import sys
@@ -10,9 +16,9 @@ from types import FrameType
 from typing import Any
 
 from ..._interruptions import SIGNAL_NUMBERS
-from .origins import is_ours
+from ..origins import is_ours
 
-_PATIENCE_SECONDS = 0.5
+_PATIENCE_SECONDS = 0.5  # After so long, a signal no longer waits for the block to end.
 
 
 class HandlerRaised(BaseException):
@@ -20,7 +26,7 @@ class HandlerRaised(BaseException):
 
 
 class DeferredSignals:
-    """The signals that arrive until `undo` closes. Their handlers run then, at the latest.
+    """Collects the signals that arrive until `undo` closes, and then runs their handlers.
 
     Python's own handler for Ctrl-C writes nothing, so it stays in place.
     """
@@ -49,6 +55,7 @@ class DeferredSignals:
                 self._run(number)
 
     def _run(self, number: int) -> None:
+        """Run the program's handler, which an earlier handler may just have replaced."""
         handler = _signal.getsignal(number)
         if handler == self._record or not callable(handler):
             handler = self._handlers[number]

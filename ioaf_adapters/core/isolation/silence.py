@@ -1,4 +1,8 @@
-"""Drops what the model prints or logs during our queries."""
+"""Drops what the model prints or logs during our queries.
+
+The program's output must be the same as without us, so a `print` in `forward` must not appear once
+more for each of our passes. What the program's other threads write meanwhile gets through.
+"""
 
 import logging
 import sys
@@ -8,7 +12,7 @@ from typing import Any
 from .threads import Threads, substitute
 
 
-class _Muted:
+class _MutedStream:
     """A stream that drops what our queries write."""
 
     def __init__(self, stream: Any, threads: Threads) -> None:
@@ -27,12 +31,12 @@ def silence(undo: ExitStack, threads: Threads) -> None:
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name)
         if stream is not None:
-            substitute(undo, vars(sys), name, _Muted(stream, threads))
-    emit = logging.Logger.callHandlers
+            substitute(undo, vars(sys), name, _MutedStream(stream, threads))
+    original = logging.Logger.callHandlers
 
     def call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
         if not threads.is_ours():
-            emit(logger, record)
+            original(logger, record)
 
-    undo.callback(setattr, logging.Logger, "callHandlers", emit)
+    undo.callback(setattr, logging.Logger, "callHandlers", original)
     setattr(logging.Logger, "callHandlers", call_handlers)  # noqa: B010

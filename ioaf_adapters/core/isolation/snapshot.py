@@ -1,4 +1,12 @@
-"""A copy of a model's reachable state, which can be put back in place."""
+"""Copies a model's state before our queries, and puts it back after them.
+
+The state is put back *in place*: each list, tensor and array is the same object as before, and has
+its old contents. So an optimiser that holds the model's parameters, or a graph that still awaits
+its backward pass, cannot tell that we were there. `Selection` says what to copy.
+
+A snapshot also tells whether and how the model has changed. That is how we learn that a model is
+stateful, as one with test-time adaptation is.
+"""
 
 import operator
 from collections import OrderedDict, deque
@@ -12,22 +20,24 @@ from torch import Tensor, nn
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 
 from ..errors import is_out_of_memory
+from ..walker.slots import ABSENT, Slot
 from .selection import Selection
-from .slots import ABSENT, Slot
 
-Kind = Literal["number", "record", "weight"]
-Changes = dict[str, Kind]
-"""By name: a number that moved, a tensor or container that took something in, or a parameter."""
+ChangeKind = Literal["number", "record", "weight"]
+"""A single value has moved, a tensor or a container has taken something in, or a parameter has."""
+Changes = dict[str, ChangeKind]
+"""How each object has changed, by the attribute or variable name that led to it."""
 
-# We set these ourselves between queries, as the libraries do.
-_SETTINGS = frozenset({"training", "forward", "_replicate_for_data_parallel"})
-_ON_DEVICE_BYTES = 2**28  # further copies go to the host
-_SMALL = 2**16  # elements: a quick look compares the values of no larger tensor
-_GLANCED = 256  # elements of an array that was too large to copy
-_ALIKE = 1e-3  # of the largest value: a kernel that is not deterministic stays within it
+# We set these attributes ourselves between queries, as the libraries do.
+_OUR_SETTINGS = frozenset({"training", "forward", "_replicate_for_data_parallel"})
+_ON_DEVICE_BYTES = 2**28  # Further copies go to the host.
+_SMALL = 2**16  # A quick look compares the values of no tensor with more elements.
+_SAMPLED_ELEMENTS = 256  # We compare so many of an array that was too large to copy.
+# A kernel that is not deterministic repeats its results to within this share of the largest value.
+_TOLERANCE = 1e-3
 
 
-class _SavedFlags:
+class _SavedGradient:
     """A tensor's gradient, and whether it takes one."""
 
     def __init__(self, tensor: Tensor) -> None:
@@ -36,7 +46,7 @@ class _SavedFlags:
         self._requires_grad = tensor.requires_grad
         self._grad = tensor.grad if tensor.is_leaf else None
 
-    def drop_gradient(self) -> None:
+    def drop(self) -> None:
         if self._tensor.is_leaf and self._tensor.grad is not None:
             self._tensor.grad = None
 
@@ -50,7 +60,7 @@ class _SavedFlags:
 
 
 class _SavedTensor:
-    """A tensor's values, and where they lie."""
+    """A tensor's values, the memory in which they lie, and its count of in-place writes."""
 
     def __init__(self, name: str, tensor: Tensor, on_host: bool) -> None:
         self.name = name
@@ -63,251 +73,318 @@ class _SavedTensor:
     def copy_values(self) -> None:
         tensor = self.tensor
         self._data = tensor.data
-        self._version = None
+        self._version = None  # A tensor that was made in inference mode counts no writes.
         if not tensor.is_inference():
-            self._version = tensor._version, _unsafe_preserve_version_counter(tensor)
+            self._version = tensor._version
+            self._version_keeper = _unsafe_preserve_version_counter(tensor)
+        device = "cpu" if self._on_host else tensor.device
         try:
-            self._values = self._data.to("cpu" if self._on_host else tensor.device, copy=True)
+            self._values = self._data.to(device, copy=True)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
             self._values = self._data.cpu()
 
-    def has_changed(self, quickly: bool = False) -> bool:
-        tensor, data = self.tensor, self._data
-        if self._version and tensor._version != self._version[0]:
+    def was_touched(self, quickly: bool = False) -> bool:
+        """Return whether the tensor was written to or given other memory, even with equal values.
+
+        A write through `.data` shows only in the values. With `quickly`, we compare those only if
+        the tensor is small.
+        """
+        tensor = self.tensor
+        data = self._data
+        if self._version is not None and tensor._version != self._version:
             return True
         if data.layout != torch.strided:
             return False
         if tensor.data_ptr() != data.data_ptr() or tensor.shape != data.shape:
             return True
-        return not (quickly and data.numel() > _SMALL) and self._differs(data)
+        if quickly and data.numel() > _SMALL:
+            return False
+        return self._differs_from(data)
 
-    def _differs(self, tensor: Tensor) -> bool:
-        old, new = self._values, tensor.to(self._values.device)
+    def has_other_values(self) -> bool:
+        """Return whether its values are others now, wherever they lie."""
+        if not self.was_touched():
+            return False
+        return self._data.is_sparse or self._differs_from(self.tensor.data)
+
+    def _differs_from(self, tensor: Tensor) -> bool:
+        old = self._values
+        new = tensor.to(old.device)
         if torch.equal(old, new):
             return False
         return old.shape != new.shape or not ((old == new) | (old.isnan() & new.isnan())).all()
 
-    def has_moved(self) -> bool:
-        """Whether its values are others now, wherever they lie."""
-        return self.has_changed() and (self._data.is_sparse or self._differs(self.tensor.data))
-
     def restore_values(self, quickly: bool) -> None:
-        if not self.has_changed(quickly and not self.was_written):
+        if not self.was_touched(quickly=quickly and not self.was_written):
             return
         self.was_written = True
         if self._was_leaf and not self.tensor.is_leaf:
             self.tensor.detach_()
         with torch.inference_mode(self._version is None):
             self.tensor.data = self._data.copy_(self._values)
-        if self._version:  # or a graph that the program holds would refuse its backward pass
-            self._version[1].__exit__()
+        if self._version is not None:
+            # With a higher count of writes, a graph of the program's would refuse a backward pass.
+            self._version_keeper.__exit__()
 
 
 class Snapshot:
-    """A copy of what `selection` has chosen."""
+    """A copy of what a `Selection` has chosen."""
 
     def __init__(self, selection: Selection) -> None:
         self._selection = selection
-        self._replaced: set[int] = set()  # the ids of what had to be put back in its place
+        self._replaced: set[int] = set()  # These are the ids of what a query took out of its slot.
         self._is_rewound = False
-        self._tables = [(holder, dict(_table(holder))) for holder in selection.tables]
+        self._namespaces = [(owner, _bindings(owner)) for owner in selection.namespaces]
         self._copy_plain_state()
         self._tensors: list[_SavedTensor] = []
         size = 0
         for name, tensor in selection.tensors:
-            size += tensor.nbytes if tensor.layout == torch.strided else 0
+            if tensor.layout == torch.strided:
+                size += tensor.nbytes
             self._tensors.append(_SavedTensor(name, tensor, on_host=size > _ON_DEVICE_BYTES))
-        self._flags = [_SavedFlags(tensor) for _, tensor in selection.all_tensors]
+        self._gradients = [_SavedGradient(tensor) for _, tensor in selection.all_tensors]
 
     def _copy_plain_state(self) -> None:
+        """Copy all but the tensors. Each entry has a name, the object, and what it held."""
         selection = self._selection
         self._containers = [(name, item, _items(item)) for name, item in selection.containers]
         self._slots = [(name, slot, slot.get()) for name, slot in selection.slots]
-        self._buffers = [(name, item, _copied(item)) for name, item in selection.buffers]
-        self._progress = [(name, item, _progress(item)) for name, item in selection.too_large]
+        self._arrays = [(name, item, _copied(item)) for name, item in selection.arrays]
+        self._too_large = [(name, item, _summary(item)) for name, item in selection.too_large]
 
     def retake(self) -> None:
-        """Copy the state anew, after the program has changed it. Our own settings stay undone."""
-        for holder, saved in self._tables:
-            settings = {key: saved[key] for key in _SETTINGS if key in saved}
-            current = dict(_table(holder))
+        """Copy the state anew, after the program has changed it, but without our own settings."""
+        for owner, saved in self._namespaces:
+            settings = {key: saved[key] for key in _OUR_SETTINGS if key in saved}
+            current = _bindings(owner)
             saved.clear()
             for key, value in current.items():
-                if key not in _SETTINGS or key in settings:
-                    saved[key] = settings.get(key, value)
+                if key in settings:
+                    saved[key] = settings[key]
+                elif key not in _OUR_SETTINGS:
+                    saved[key] = value
         self._copy_plain_state()
         for tensor in self._tensors:
             tensor.copy_values()
 
     def missed(self) -> list[tuple[str, Any]]:
         """Return what was too large to copy and has changed all the same, with its names."""
-        return [(name, item) for name, item, before in self._progress if _progress(item) != before]
+        return [(name, item) for name, item, before in self._too_large if _summary(item) != before]
 
     @property
     def written(self) -> list[Tensor]:
         """The tensors that were overwritten or replaced, and had to be put back."""
         return [
-            it.tensor for it in self._tensors if it.was_written or id(it.tensor) in self._replaced
+            saved.tensor
+            for saved in self._tensors
+            if saved.was_written or id(saved.tensor) in self._replaced
         ]
 
     def drop_gradients(self) -> None:
-        """A backward pass of ours would add to them in place."""
-        for flags in self._flags:
-            flags.drop_gradient()
+        """Take the gradients off the tensors, or a backward pass of ours would add to them."""
+        for gradient in self._gradients:
+            gradient.drop()
 
     def has_changed(self) -> bool:
         """Return whether anything that we have copied is different now."""
         return (
-            any(key not in _SETTINGS for _, key, _ in self._rebound())
-            or any(not _is_same(_items(each), saved) for _, each, saved in self._containers)
-            or any(not _has_bytes(buffer, saved) for _, buffer, saved in self._buffers)
-            or any(tensor.has_changed() for tensor in self._tensors)
+            any(name not in _OUR_SETTINGS for name, _, _ in self._rebound())
+            or any(not _has_items(container, saved) for _, container, saved in self._containers)
+            or any(not _has_bytes(array, saved) for _, array, saved in self._arrays)
+            or any(tensor.was_touched() for tensor in self._tensors)
         )
 
     def changes(self) -> Changes:
-        """What holds other values now. A scratch value that was computed again is no change."""
-        pairs = [(name, old, slot.get()) for slot, name, old in self._rebound()]
-        pairs += [(name, saved, _items(each)) for name, each, saved in self._containers]
-        pairs += [(name, saved, _copied(each)) for name, each, saved in self._buffers]
-        found: Changes = {}
+        """Return what holds other values now. A scratch value that was computed again does not."""
+        pairs = [(name, old, slot.get()) for name, slot, old in self._rebound()]
+        pairs += [(name, old, _items(container)) for name, container, old in self._containers]
+        pairs += [(name, old, _copied(array)) for name, array, old in self._arrays]
+        changes: Changes = {}
         for name, old, new in pairs:
-            if name not in _SETTINGS and (kind := _difference(old, new)):
-                found[name] = kind
-        for each in (each for each in self._tensors if each.has_moved()):
-            is_number = each.tensor.numel() == 1
-            found[each.name] = "number" if is_number else "record"
-            if isinstance(each.tensor, nn.Parameter):
-                found[each.name] = "weight"
-        return found
+            kind = None if name in _OUR_SETTINGS else _difference(old, new)
+            if kind:
+                changes[name] = kind
+        for saved in self._tensors:
+            if saved.has_other_values():
+                changes[saved.name] = _kind_of_change(saved.tensor)
+        return changes
 
     def rewind(self, thoroughly: bool = False) -> None:
-        """Put back what queries have changed, and leave our own settings."""
-        self._put_back(_SETTINGS, quickly=self._is_rewound and not thoroughly)
+        """Put back what queries have changed, and leave our own settings for the next query.
+
+        From the second time on we compare the values only of tensors that are small or were
+        written before, unless we are asked to do it `thoroughly`.
+        """
+        self._put_back(kept=_OUR_SETTINGS, quickly=self._is_rewound and not thoroughly)
         self._is_rewound = True
         self.drop_gradients()
 
     def restore(self) -> None:
-        self._put_back(frozenset(), quickly=False)
-        for flags in self._flags:
-            flags.restore()
+        """Put everything back for the program, with the gradients."""
+        self._put_back(kept=frozenset(), quickly=False)
+        for gradient in self._gradients:
+            gradient.restore()
 
-    def _rebound(self) -> Iterator[tuple[Slot, str, Any]]:
-        for holder, saved in self._tables:
-            table = dict(_table(holder))  # Another thread may change the table itself.
-            if len(table) != len(saved) or not all(
-                map(operator.is_, table.values(), saved.values())
+    def _rebound(self) -> Iterator[tuple[str, Slot, Any]]:
+        """Yield each name that we have bound to another object, with its slot and its old value."""
+        for owner, saved in self._namespaces:
+            current = _bindings(owner)
+            if len(current) == len(saved) and all(
+                map(operator.is_, current.values(), saved.values())
             ):
-                for key in [*saved, *(table.keys() - saved.keys())]:
-                    old = saved.get(key, ABSENT)
-                    is_ours = key in _SETTINGS or self._selection.holds_attribute(holder, key)
-                    if is_ours and table.get(key, ABSENT) is not old:
-                        yield Slot(holder, key), key, old
+                continue
+            for key in [*saved, *(current.keys() - saved.keys())]:
+                old = saved.get(key, ABSENT)
+                is_ours = key in _OUR_SETTINGS or self._selection.restores_attribute(owner, key)
+                if is_ours and current.get(key, ABSENT) is not old:
+                    yield key, Slot(owner, key), old
         for name, slot, old in self._slots:
             if slot.get() is not old:
-                yield slot, name, old
+                yield name, slot, old
 
     def _put_back(self, kept: frozenset[str], quickly: bool) -> None:
-        for slot, name, old in list(self._rebound()):
+        for name, slot, old in list(self._rebound()):
             if name not in kept:
                 self._replaced.add(id(old))
                 slot.set(old)
-        for _, each, saved in self._containers:
-            if not _is_same(_items(each), saved):
-                _refill(each, saved)
-        for _, buffer, values in self._buffers:
-            if not _has_bytes(buffer, values):
-                _overwrite(buffer, values)
+        for _, container, items in self._containers:
+            if not _has_items(container, items):
+                _refill(container, items)
+        for _, array, values in self._arrays:
+            if not _has_bytes(array, values):
+                _overwrite(array, values)
         for tensor in self._tensors:
             tensor.restore_values(quickly)
 
 
-def _table(holder: Any) -> Any:
-    return holder if isinstance(holder, dict) else vars(holder)
+def _bindings(owner: Any) -> dict[str, Any]:
+    """Return a copy of a dictionary or of a class's attributes, which other threads may change."""
+    namespace = owner if isinstance(owner, dict) else vars(owner)
+    return dict(namespace)
 
 
-def _base(container: Any) -> Any:
-    """The class whose methods keep it, which a subclass may have given side effects."""
-    return next(it for it in (OrderedDict, dict, list, deque, set) if isinstance(container, it))
+def _builtin_base(container: Any) -> Any:
+    """Return the class whose methods we use, since those of a subclass may have side effects."""
+    bases = (OrderedDict, dict, list, deque, set)
+    return next(base for base in bases if isinstance(container, base))
 
 
 def _items(container: Any) -> list[Any]:
-    base = _base(container)
-    return [*base.__iter__(container), *(base.values(container) if issubclass(base, dict) else ())]
+    """Return a container's items. Those of a dictionary are all its keys, then all its values."""
+    base = _builtin_base(container)
+    items = list(base.__iter__(container))
+    if issubclass(base, dict):
+        items += base.values(container)
+    return items
 
 
-def _is_same(items: list[Any], saved: list[Any]) -> bool:
+def _has_items(container: Any, saved: list[Any]) -> bool:
+    """Return whether the container holds the very objects that `_items` gave earlier."""
+    items = _items(container)
     return len(items) == len(saved) and all(map(operator.is_, items, saved))
 
 
 def _refill(container: Any, items: list[Any]) -> None:
-    base, half = _base(container), len(items) // 2
+    base = _builtin_base(container)
     base.clear(container)
     if issubclass(base, dict):
+        half = len(items) // 2
         for key, value in zip(items[:half], items[half:], strict=True):
             base.__setitem__(container, key, value)
+    elif base is set:
+        base.update(container, items)
     else:
-        (base.update if base is set else base.extend)(container, items)
+        base.extend(container, items)
 
 
-def _copied(buffer: Any) -> np.ndarray:
-    return np.array(buffer if isinstance(buffer, np.ndarray) else memoryview(buffer))
+def _view(array: Any) -> Any:
+    """Return NumPy's array itself, or a view of any other bare memory."""
+    return array if isinstance(array, np.ndarray) else memoryview(array)
 
 
-def _bytes(buffer: Any) -> bytes:
-    return buffer.tobytes() if isinstance(buffer, np.ndarray) else bytes(memoryview(buffer))
+def _copied(array: Any) -> np.ndarray:
+    return np.array(_view(array))
 
 
-def _has_bytes(buffer: Any, saved: np.ndarray) -> bool:
-    """Return whether the buffer equals its copy. A large one is compared piece by piece."""
-    if not isinstance(buffer, np.ndarray) or buffer.size <= _SMALL or buffer.shape != saved.shape:
-        return _bytes(buffer) == _bytes(saved)
-    rows = max(1, _SMALL * len(buffer) // buffer.size)
-    pieces = (slice(start, start + rows) for start in range(0, len(buffer), rows))
-    return all(_bytes(buffer[piece]) == _bytes(saved[piece]) for piece in pieces)
+def _bytes(array: Any) -> bytes:
+    return _view(array).tobytes()
 
 
-def _progress(item: Any) -> Any:
+def _has_bytes(array: Any, saved: np.ndarray) -> bool:
+    """Return whether the array equals its copy. A large one is compared piece by piece."""
+    if not isinstance(array, np.ndarray) or array.size <= _SMALL or array.shape != saved.shape:
+        return _bytes(array) == _bytes(saved)
+    rows = max(1, _SMALL * len(array) // array.size)
+    pieces = (slice(start, start + rows) for start in range(0, len(array), rows))
+    return all(_bytes(array[piece]) == _bytes(saved[piece]) for piece in pieces)
+
+
+def _overwrite(array: Any, saved: np.ndarray) -> None:
+    if hasattr(array, "extend"):  # A `bytearray` or an `array.array` may have grown.
+        del array[:]
+        array.extend(saved.tolist())
+    else:
+        np.asarray(_view(array))[...] = saved
+
+
+def _summary(item: Any) -> Any:
     """Return a value that shows most writes to a large object, at no cost."""
     if isinstance(item, Tensor):
-        return item.is_inference() or item._version
+        return None if item.is_inference() else item._version
     if isinstance(item, np.ndarray):
-        return item.flat[:: item.size // _GLANCED + 1].tobytes()
+        return item.flat[:: item.size // _SAMPLED_ELEMENTS + 1].tobytes()
     return len(item)
 
 
-def _overwrite(buffer: Any, saved: np.ndarray) -> None:
-    if hasattr(buffer, "extend"):  # it may have grown
-        del buffer[:]
-        buffer.extend(saved.tolist())
+def _kind_of_change(tensor: Tensor) -> ChangeKind:
+    if isinstance(tensor, nn.Parameter):
+        return "weight"
+    return "number" if tensor.numel() == 1 else "record"
+
+
+def _difference(old: Any, new: Any) -> ChangeKind | None:
+    """Return how a value has changed, or None if the new one is as good as the old."""
+    if old is new:
+        return None
+    if isinstance(old, dict) and isinstance(new, dict):
+        return _difference_of_items(_items(old), _items(new))
+    if isinstance(old, list | tuple | deque) and isinstance(new, list | tuple | deque):
+        return _difference_of_items(old, new)
+    if isinstance(old, Tensor | np.ndarray) and isinstance(new, Tensor | np.ndarray):
+        if old.shape != new.shape:
+            return "record"
+        return _difference_of_arrays(_as_array(old), _as_array(new))
+    if isinstance(old, Number | str | bytes) and isinstance(new, Number | str | bytes):
+        return None if old == new else "number"
+    return None if type(old) is type(new) else "record"
+
+
+def _difference_of_items(old: Any, new: Any) -> ChangeKind | None:
+    if len(old) != len(new):
+        return "record"
+    kinds = set(map(_difference, old, new))
+    if "record" in kinds:
+        return "record"
+    return "number" if "number" in kinds else None
+
+
+def _difference_of_arrays(old: np.ndarray, new: np.ndarray) -> ChangeKind | None:
+    if old.dtype.kind == "f" and old.size > 1:
+        scale = np.abs(np.nan_to_num(old)).max()
+        is_same = np.allclose(old, new, rtol=0, atol=_TOLERANCE * scale, equal_nan=True)
     else:
-        np.asarray(buffer if isinstance(buffer, np.ndarray) else memoryview(buffer))[...] = saved
+        is_same = _bytes(old) == _bytes(new)
+    if is_same:
+        return None
+    return "record" if old.size > 1 else "number"
 
 
 def _as_array(values: Tensor | np.ndarray) -> np.ndarray:
     if not isinstance(values, Tensor):
         return values
     values = values.detach().cpu().to_dense()
-    return (values.float() if values.is_floating_point() else values).numpy()
-
-
-def _difference(old: Any, new: Any) -> Kind | None:
-    if old is new:
-        return None
-    if isinstance(old, dict) and isinstance(new, dict):
-        old, new = _items(old), _items(new)
-    if isinstance(old, list | tuple | deque) and isinstance(new, list | tuple | deque):
-        kinds = set(map(_difference, old, new)) if len(old) == len(new) else {"record"}
-        return "record" if "record" in kinds else "number" if "number" in kinds else None
-    if isinstance(old, Tensor | np.ndarray) and isinstance(new, Tensor | np.ndarray):
-        if old.shape != new.shape:
-            return "record"
-        old, new = _as_array(old), _as_array(new)
-        if old.dtype.kind == "f" and old.size > 1:
-            scale = np.abs(np.nan_to_num(old)).max()
-            return None if np.allclose(old, new, 0, _ALIKE * scale, equal_nan=True) else "record"
-        return None if _bytes(old) == _bytes(new) else "record" if old.size > 1 else "number"
-    if isinstance(old, Number | str | bytes) and isinstance(new, Number | str | bytes):
-        return None if old == new else "number"
-    return None if type(old) is type(new) else "record"
+    if values.is_floating_point():
+        values = values.float()  # NumPy has no bfloat16.
+    return values.numpy()

@@ -1,26 +1,25 @@
-"""What takes the place of an iterator, a file or a connection while we query a model."""
+"""Stands in for a model's iterator, file or connection while we query the model.
+
+Such objects cannot be copied and put back. If `forward` calls `self.log_file.write(...)`, a query
+of ours would leave a line in the user's file. If it calls `next(self.seeds)`, the program would
+lose a seed. So `Isolation` puts a `StandIn` in the place of each, which does this for our queries:
+
+- What is written to it goes nowhere.
+- An iterator is replaced by a copy, if it can be copied.
+- A native store, such as a search index, may be read.
+- Any other use raises `Unrestorable`, before it has left a trace.
+
+For the program's other threads, a stand-in behaves as the real thing.
+"""
 
 import copy
-import inspect
 from collections.abc import Iterator
 from typing import Any
 
-import wrapt
-
+from ..walker.kinds import ADDING_METHODS, OpaqueProxy, is_native_store
 from .threads import Threads
 
-_WRITES = frozenset({"write", "writelines", "writerow", "writerows", "flush"})
-_ADDITIONS = frozenset({"add", "add_item", "add_items", "add_with_ids", "append", "insert"})
-_ADDITIONS |= {"update"}
-
-
-def is_native_store(kind: type) -> bool:
-    """Whether it takes things into memory outside Python, as a hash or a search index does."""
-    if kind.__module__.partition(".")[0] in ("torch", "numpy"):
-        return False
-    methods = [getattr(kind, name) for name in _ADDITIONS if hasattr(kind, name)]
-    is_swig = hasattr(kind, "thisown")
-    return any(is_swig or (inspect.isroutine(it) and not hasattr(it, "__code__")) for it in methods)
+_WRITING_METHODS = frozenset({"write", "writelines", "writerow", "writerows", "flush"})
 
 
 class Unrestorable(Exception):
@@ -28,22 +27,25 @@ class Unrestorable(Exception):
 
     @classmethod
     def for_using(cls, name: str, item: object) -> "Unrestorable":
+        """Return the error for a query that would use this object, which goes by this name."""
         return cls(
             f"a query of the model would use {name!r} ({type(item).__name__}), whose state can be "
             "neither copied nor put back"
         )
 
 
-class StandIn(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """For our queries, writes go nowhere and an iterator is a copy.
+class StandIn(OpaqueProxy):
+    """A proxy for one object. With `insist`, a use that would be refused reaches the real thing.
 
-    A native store may be read. Any other use raises `Unrestorable`, or with `insist` reaches the
-    real thing. Either way it is kept as `refusal`, since the model may swallow the error.
+    Either way the error is kept for `refusal`, since the model may swallow it. The functions below
+    are no methods, because a method would hide the wrapped object's attribute of the same name.
+    wrapt keeps only the attributes that start with `_self_` on the proxy itself.
     """
 
     def __init__(self, name: str, item: Any, insist: bool, threads: Threads) -> None:
         super().__init__(item)
-        self._self_name, self._self_insist = name, insist
+        self._self_name = name
+        self._self_insist = insist
         self._self_threads: Threads | None = threads
         self._self_copy: Any = None
         self._self_refusal: Unrestorable | None = None
@@ -52,13 +54,14 @@ class StandIn(wrapt.ObjectProxy):  # type: ignore[type-arg]
         return self._self_threads is not None and self._self_threads.is_ours()
 
     def _usable(self, to_add: bool = False) -> Any:
+        """Return the object that the caller may use: the real one or a copy. Or else refuse."""
         item = self.__wrapped__
         if not self._is_ours() or (not to_add and is_native_store(type(item))):
             return item
         if self._self_copy is None and isinstance(getattr(item, "__self__", item), Iterator):
             try:
                 self._self_copy = _copied(item)
-            except Exception:  # a generator, a file or a loader's iterator
+            except Exception:  # A generator, a file or a loader's iterator cannot be copied.
                 self._self_copy = None
         if self._self_copy is not None:
             return self._self_copy
@@ -71,11 +74,14 @@ class StandIn(wrapt.ObjectProxy):  # type: ignore[type-arg]
         value = getattr(self.__wrapped__, name)
         if not callable(value) or name.startswith("__") or not self._is_ours():
             return value
-        return _discard if name in _WRITES else getattr(self._usable(name in _ADDITIONS), name)
+        if name in _WRITING_METHODS:
+            return _discard
+        return getattr(self._usable(to_add=name in ADDING_METHODS), name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        is_write = getattr(self.__wrapped__, "__name__", None) in _WRITES and self._is_ours()
-        return None if is_write else self._usable()(*args, **kwargs)
+        if getattr(self.__wrapped__, "__name__", None) in _WRITING_METHODS and self._is_ours():
+            return None
+        return self._usable()(*args, **kwargs)
 
     def __iter__(self) -> Any:
         return iter(self._usable())
@@ -91,8 +97,11 @@ class StandIn(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
 
 def _copied(item: Any) -> Any:
-    owner = getattr(item, "__self__", None)
-    return copy.deepcopy(item) if owner is None else getattr(copy.deepcopy(owner), item.__name__)
+    """Return a copy of an iterator. For one of its methods, return that of a copy."""
+    iterator = getattr(item, "__self__", None)
+    if iterator is None:
+        return copy.deepcopy(item)
+    return getattr(copy.deepcopy(iterator), item.__name__)
 
 
 def _discard(*_: Any, **__: Any) -> None:
@@ -100,17 +109,20 @@ def _discard(*_: Any, **__: Any) -> None:
 
 
 def is_advanced(stand_in: StandIn) -> bool:
+    """Return whether our queries have used a copy of its iterator since the last `rewind`."""
     return stand_in._self_copy is not None
 
 
 def rewind(stand_in: StandIn) -> None:
+    """Let the next query start from where the real iterator is."""
     stand_in._self_copy = None
 
 
 def refusal(stand_in: StandIn) -> Unrestorable | None:
+    """Return the error for the last use that could not be undone, if there was one."""
     return stand_in._self_refusal
 
 
 def retire(stand_in: StandIn) -> None:
-    """Whoever has kept it now gets the real thing."""
+    """Let whoever has kept the stand-in reach the real thing through it from now on."""
     stand_in._self_threads = None

@@ -1,4 +1,12 @@
-"""Tells our queries from the rest of the program, which may go on running in other threads."""
+"""Tells our queries from the rest of the program, which may go on running in other threads.
+
+Isolation changes things that all threads share, such as `sys.stdout` and the global random streams.
+A thread that loads data or trains another model meanwhile must not notice. So each substitute of
+ours asks `Threads.is_ours` who is calling it, and `ByThread` is the general form of one.
+
+Isolation is simpler and quicker if we are *alone*, which means that no other thread may run the
+program's code. A *service* thread, such as that of a progress bar, does not count for this.
+"""
 
 import operator
 import sys
@@ -8,7 +16,8 @@ from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
 
-from .origins import is_of_the_user, is_ours
+from ..bytecode.frames import stack_from
+from ..origins import is_of_the_user, is_ours
 
 # Their threads only show progress, keep logs or move data. They touch no model and draw nothing.
 _SERVICES = (
@@ -30,7 +39,7 @@ class Threads:
         del innermost[self._querying]
         self._others = set(innermost)
         main = threading.main_thread().ident
-        stacks = {ident: _stack(frame) for ident, frame in innermost.items()}
+        stacks = {ident: stack_from(frame)[::-1] for ident, frame in innermost.items()}
         self.stacks = [
             stack for ident, stack in stacks.items() if ident == main or not _is_service(stack)
         ]
@@ -49,7 +58,7 @@ class Threads:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Meanwhile our thread runs code of the program's."""
+        """Count all threads as the program's for a block, in which ours runs a signal handler."""
         self._is_paused = True
         try:
             yield
@@ -57,20 +66,13 @@ class Threads:
             self._is_paused = False
 
     def end(self) -> None:
-        """From now on, whoever has kept a substitute of ours gets the real thing through it."""
+        """Let whoever has kept a substitute of ours reach the real thing through it from now on."""
         self._is_paused = True
         self.stacks = []
 
 
-def _stack(innermost: FrameType | None) -> list[FrameType]:
-    frames = []
-    while innermost is not None:
-        frames.append(innermost)
-        innermost = innermost.f_back
-    return frames[::-1]
-
-
 def _is_service(stack: list[FrameType]) -> bool:
+    """Return whether we or a service started this thread, and it runs no code of the user's."""
     if any(is_of_the_user(frame.f_code, frame.f_globals) for frame in stack):
         return False
     modules = (str(frame.f_globals.get("__name__")) for frame in stack)
@@ -79,7 +81,7 @@ def _is_service(stack: list[FrameType]) -> bool:
 
 
 class ByThread:
-    """Stands for one object in our queries, and for another in the rest of the program."""
+    """Stands for the object `ours` in our queries, and for `theirs` in the rest of the program."""
 
     def __init__(self, threads: Threads, ours: Any, theirs: Any) -> None:
         self.__threads = threads
@@ -96,7 +98,7 @@ class ByThread:
         return self.__chosen()(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A copy or a pickle holds the program's object, and nothing of ours."""
+        """Let a copy or a pickle hold the program's object, and nothing of ours."""
         return pickled_as(self.__theirs)
 
 

@@ -1,30 +1,37 @@
-"""Finds the plain values on a model that no query reads, such as a tally or a flag to stop."""
+"""Finds the settings of a model that no query reads, such as a tally or a flag to stop.
+
+A program may write `model.batches_done += 1` between two calls of an attack. That makes no other
+model of it, so both calls belong to one evaluation. After `model.bits = 1` they do not, if
+`forward` or a hook that is a part of the model reads `bits`. The grouping of calls asks this module
+which of the two it is, whenever a setting has changed between calls.
+"""
 
 import itertools
 import re
-from types import CodeType
-from typing import Any
 
-from ..model_state import ModelState
-from .code_names import names_in
-from .reachable import Reachable, Record
+from ..walker.hooks import follow_hooks
+from ..walker.kinds import Record
+from ..walker.outline import Outline
+from ..walker.reachable import Reachable
 
 
-def unread_settings(state: ModelState, settings: set[str]) -> set[str]:
-    """Return those of these settings that lie in an attribute which no query can read."""
-    changing_hooks = [hook for hook in state.forward_hooks() if not _observes(hook)]
-    reachable = Reachable().walk([state.source, *state.modules, *changing_hooks])
-    of_modules = {
+def unread_settings(outline: Outline, paths: set[str]) -> set[str]:
+    """Return those of these settings' paths that lie in an attribute which no query can read."""
+    reachable = Reachable().walk([outline.source, *outline.modules])
+    follow_hooks(outline.forward_hooks(), reachable, companions=Reachable())
+    unread_in_modules = {
         path
-        for path, (module, name) in state.attributes.items()
-        if not reachable.reads(module, name)
+        for path, (module, name) in outline.attributes.items()
+        if not reachable.may_read_from(module, name)
     }
-    of_records = _unread_in_records(reachable)
+    unread_in_records = _unread_in_records(reachable)
     unread = set()
-    for setting in settings:
-        steps = re.split(r"(?=[.\[])", setting)
-        if steps[-1][1:] in of_records or not of_modules.isdisjoint(itertools.accumulate(steps)):
-            unread.add(setting)
+    for path in paths:
+        steps = re.split(r"(?=[.\[])", path)  # Each step starts with "." or "[".
+        last_name = steps[-1][1:]
+        paths_on_the_way = itertools.accumulate(steps)
+        if last_name in unread_in_records or not unread_in_modules.isdisjoint(paths_on_the_way):
+            unread.add(path)
     return unread
 
 
@@ -37,10 +44,4 @@ def _unread_in_records(reachable: Reachable) -> set[str]:
             of_records.update(vars(instance))
         else:
             of_others.update(vars(instance))
-    return {name for name in of_records - of_others if not reachable.names(name)}
-
-
-def _observes(hook: Any) -> bool:
-    """A hook that returns nothing is taken to be there to see the passes."""
-    code = getattr(hook, "__code__", None)
-    return isinstance(code, CodeType) and not names_in(code).gives_a_result
+    return {name for name in of_records - of_others if not reachable.may_read(name)}

@@ -1,8 +1,17 @@
 """Tells, before an attack runs, whether the program may train on its results.
 
-Before the first step of a training, only the code that has yet to run shows it. So we follow the
-results from the attack's call through that code, in each function on the stack. A branch on a flag
-such as `train` or `phase == "train"` is taken as it would be now. The first rule that fits holds:
+We must not improve the points of an attack that is a part of adversarial training, or the program
+would train another model than without us. The grouping of calls therefore asks `outlook_for` about
+each call. Before the first step of a training, only the code that has yet to run shows it:
+
+    for x, y in loader:
+        adv = attack(x, y)            # We are here, and no weight has changed so far.
+        train_step(model, adv, y)
+
+So we follow the results from the attack's call through that code, in each function on the stack
+(`flow`). For that we cut its bytecode into `statements`, look its names up (`scopes`), and ask what
+each statement does (`effects`). A branch on a flag such as `train` or `phase == "train"` is taken
+as it would be now. The first of these rules that fits gives our `Doubt`:
 
 - `TRAINED_ON`: the points reach a function that updates weights, or Lightning's `training_step`
   returns what they gave. Or they reach a `backward`, and weights are updated further on.
@@ -25,18 +34,23 @@ from types import FrameType
 
 from torch.optim import Optimizer
 
-from ...core.isolation.origins import is_of_the_user
+from ...core.bytecode.frames import stack_from
+from ...core.origins import is_of_the_user
+from ...core.walker.parts import is_a
 from ...reporting.notices import ipython
 from ..identity import Site, is_go_between
 from ..steps import STEPS, holds_weights
 from .flow import Content, Flow, Follower, jumps
-from .scopes import Scope, fields_of, is_a, package_of
+from .scopes import Scope, fields_of, package_of
 
 _MOST_STACKS = 256  # We remember the outlooks of so many.
 
 
 class Doubt(Enum):
-    """Each value completes the sentence "The call was not fixed, because"."""
+    """A reason to leave a call's results alone.
+
+    Each value completes the sentence "The call was not fixed, because".
+    """
 
     TRAINED_ON = "the program goes on to train on the results"
     MAY_BE_TRAINED_ON = "the program passes the results on, and may train on them"
@@ -47,14 +61,14 @@ class Doubt(Enum):
 
 @dataclass(frozen=True)
 class Outlook:
-    """`updates` is true if code that updates weights can still run, whatever it is given.
-
-    The points are `kept` if code that we have not read may get them.
-    """
+    """What the program's code says will become of one call's results."""
 
     doubt: Doubt | None = None
+    """The reason to leave them alone, if there is one."""
     updates: bool = False
+    """Whether code that updates weights can still run, whatever it is given."""
     is_kept: bool = False
+    """Whether code that we have not read may get the points."""
 
     @property
     def is_trained_on(self) -> bool:
@@ -62,9 +76,10 @@ class Outlook:
 
 
 @dataclass
-class _Reading:
-    """The flow in each frame, innermost first, and the outlook for a further call from there.
+class _ReadStack:
+    """What we remember of a stack that we have read, for the further calls that have the same.
 
+    `flows` has the flow in each frame, innermost first, and `later` is the outlook for such a call.
     `package` is the one whose code calls the attack. It is the user's, even if it is installed.
     """
 
@@ -82,8 +97,14 @@ class _Reading:
         return True
 
 
-def outlook_for(site: Site, library: str, attack: str, known: dict[Hashable, _Reading]) -> Outlook:
-    """`known` keeps what we have read, so that each stack is read once."""
+def outlook_for(
+    site: Site, library: str, attack: str, known: dict[Hashable, _ReadStack]
+) -> Outlook:
+    """Return the outlook for the call that this thread is making at `site`.
+
+    `library` and `attack` are the names of what it calls. We keep what we have read in `known`,
+    which the caller passes again, so that each stack is read once.
+    """
     frames = _callers(site, library, attack)
     stack = tuple((frame.f_code, frame.f_lasti) for frame in frames)
     reading = known.get(stack)
@@ -104,17 +125,13 @@ def outlook_for(site: Site, library: str, attack: str, known: dict[Hashable, _Re
             later_doubt = doubt
     if len(known) >= _MOST_STACKS:
         known.clear()
-    known[stack] = _Reading(flows, package, Outlook(later_doubt, updates, is_kept))
+    known[stack] = _ReadStack(flows, package, Outlook(later_doubt, updates, is_kept))
     return Outlook(doubt, updates, is_kept)
 
 
-def _stack(frame: FrameType | None) -> list[FrameType]:
-    frames = []
-    while frame:
-        if not is_go_between(frame):
-            frames.append(frame)
-        frame = frame.f_back
-    return frames
+def _program_frames(innermost: FrameType | None) -> list[FrameType]:
+    """Return a thread's frames, innermost first, without those that only pass a call on."""
+    return [frame for frame in stack_from(innermost) if not is_go_between(frame)]
 
 
 def _callers(site: Site, library: str, attack: str) -> list[FrameType]:
@@ -122,7 +139,7 @@ def _callers(site: Site, library: str, attack: str) -> list[FrameType]:
 
     We may notice a hand-written attack from within it, or only after it has returned.
     """
-    frames = _stack(sys._getframe())
+    frames = _program_frames(sys._getframe(1))
     if library != "handwritten":
         return frames
     for depth, frame in enumerate(frames):
@@ -135,6 +152,7 @@ def _callers(site: Site, library: str, attack: str) -> list[FrameType]:
 def _flows(
     frames: list[FrameType], scopes: list[Scope], attack: str, content: Content
 ) -> Iterator[Flow]:
+    """Yield the flow in each frame, if the innermost one's running call returns this content."""
     running: frozenset[str] = frozenset()
     flow = Flow(returned=content)
     for frame, scope in zip(frames, scopes, strict=True):
@@ -146,13 +164,14 @@ def _flows(
 
 
 def _doubt(flows: list[Flow], frames: list[FrameType], attack: str) -> Doubt | None:
+    """Apply the first three rules of this module's docstring."""
     reaches_training = max((flow.reaches_training for flow in flows), default=Content.NOTHING)
     is_differentiated = any(flow.is_differentiated for flow in flows)
     updates = any(flow.updates for flow in flows)
     if reaches_training is Content.POINTS or (is_differentiated and updates):
         return Doubt.TRAINED_ON
-    is_offered = reaches_training is Content.DERIVED
-    if is_differentiated or is_offered or _is_hidden_before_update(flows, attack):
+    may_reach_training = reaches_training is Content.DERIVED
+    if is_differentiated or may_reach_training or _is_hidden_before_update(flows, attack):
         return Doubt.MAY_BE_TRAINED_ON
     steers = any(flow.is_tested and flow.updates and flow.continues_training for flow in flows)
     if reaches_training or steers or any(map(_is_packages_fit, frames)):
@@ -161,6 +180,7 @@ def _doubt(flows: list[Flow], frames: list[FrameType], attack: str) -> Doubt | N
 
 
 def _is_hidden_before_update(flows: list[Flow], attack: str) -> bool:
+    """Return whether weights may be updated after we have lost sight of the results."""
     has_escaped = False
     for flow in flows:
         if flow.updates_after_hiding or (has_escaped and flow.updates):
@@ -172,10 +192,10 @@ def _is_hidden_before_update(flows: list[Flow], attack: str) -> bool:
 
 
 def _other_thread_updates(attack: str) -> bool:
-    """We leave the variables of its frames alone, since it is running."""
+    """Return whether another thread may update weights. It runs, so we read no variable."""
     threads = sys._current_frames()
     del threads[threading.get_ident()]
-    for frames in map(_stack, threads.values()):
+    for frames in map(_program_frames, threads.values()):
         scopes = [Scope.of_frame(frame, None, with_variables=False) for frame in frames]
         if any(flow.updates for flow in _flows(frames, scopes, attack, Content.NOTHING)):
             return True
@@ -183,16 +203,20 @@ def _other_thread_updates(attack: str) -> bool:
 
 
 def _is_packages_fit(frame: FrameType) -> bool:
+    """Return whether the frame is an installed package's training loop, such as `Trainer.fit`."""
     is_fit = frame.f_code.co_name in ("fit", "train")
     return is_fit and not is_of_the_user(frame.f_code, frame.f_globals)
 
 
 def _has_idle_optimiser(scopes: list[Scope]) -> bool:
-    """Only one that a variable on the stack holds counts, and none that is merely still alive."""
+    """Return whether the program has an optimiser of weights that has never stepped.
+
+    Only one that a variable on the stack leads to counts, and none that is merely still alive.
+    """
     for scope in scopes:
         values = [*scope.variables.values(), *scope.globals.values()]
         values += [part for value in values for part in fields_of(value)]
-        optimisers = (value for value in values if is_a(value, Optimizer))
-        if any(holds_weights(held) and not STEPS.has_stepped(held) for held in optimisers):
-            return True
+        for value in values:
+            if is_a(value, Optimizer) and holds_weights(value) and not STEPS.has_stepped(value):
+                return True
     return False

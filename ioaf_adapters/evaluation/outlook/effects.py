@@ -1,4 +1,7 @@
-"""What a statement may do when it runs, together with the user's functions that it names.
+"""Tells whether a statement trains a model, itself or through the user's functions that it names.
+
+`flow` asks this about each statement that may run after an attack. For `update(model, adv, y)` we
+look up the function `update`, read its statements, and go on into the functions that those name.
 
 A statement updates weights if it
 
@@ -14,14 +17,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from types import CodeType, FunctionType
+from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
-from ...core.isolation.code_names import class_members
+from ...core.walker.parts import class_members, is_a
 from ..steps import holds_weights
-from .bytecode import Chain, Statement, statements_of
-from .scopes import UNKNOWN, Scope, fields_of, is_a
+from .scopes import UNKNOWN, Scope, fields_of
+from .statements import Chain, Statement, statements_of
 
 _FITS = re.compile(r"(.*\.)?(partial_)?fit(_generator)?|.*trainer\.train", re.IGNORECASE)
 _UNDEFINED_TRAINING = re.compile(r"(re)?train(_(model|step|epoch|one_epoch))?|fine_?tune")
@@ -33,27 +37,33 @@ _MOST_FUNCTIONS = 200  # We follow so many from one statement.
 
 @dataclass
 class Effects:
-    """A statement itself `steps`, whereas it `trains` through a function that it calls.
-
-    It `surely_trains` unless that function has an argument to switch its training off. It
-    `continues_training` if it names an optimiser that exists already. `reads` has the globals
-    and enclosing variables that its functions read, and `attributes` all that they take.
-    """
+    """What one statement may do when it runs, with all the user's functions that it calls."""
 
     steps: bool = False
+    """Whether the statement itself steps an optimiser or changes a parameter."""
     trains: bool = False
+    """Whether it calls a function that updates weights."""
     surely_trains: bool = False
+    """Whether it trains, and that function has no argument to switch its training off."""
     continues_training: bool = False
+    """Whether it names an optimiser that exists already."""
     reads: set[str] = field(default_factory=set)
+    """The globals and the variables of enclosing functions that its functions read."""
     attributes: set[str] = field(default_factory=set)
+    """All the attributes that its functions read."""
 
     @property
     def updates(self) -> bool:
+        """Whether it updates weights in either way."""
         return self.steps or self.trains
 
 
-class Reader:
-    """Reads the statements of one running function. It never enters one called `attack`."""
+class EffectReader:
+    """Finds the effects of the statements of one running function.
+
+    `attack` is the name of the attack's own function. We never enter that, since its
+    optimiser's steps are no training.
+    """
 
     def __init__(self, scope: Scope, attack: str) -> None:
         self.scope = scope
@@ -61,19 +71,21 @@ class Reader:
         self._known: dict[Statement, Effects] = {}
 
     def effects(self, statement: Statement) -> Effects:
+        """Return what the statement may do."""
         if statement not in self._known:
             self._known[statement] = self.effects_without(statement, frozenset())
         return self._known[statement]
 
     def effects_without(self, statement: Statement, skipped: frozenset[str]) -> Effects:
-        """Leave out the functions with the `skipped` names."""
+        """Return what the statement may do, apart from the functions with the `skipped` names."""
         chains = [chain for chain in statement.chains if chain[-1] not in skipped]
+        trains = _calls_fit(statement, chains, self.scope)
         effects = Effects(
             steps=_steps(statement, self.scope),
-            trains=_fits_directly(statement) or any(_fits(chain, self.scope) for chain in chains),
+            trains=trains,
+            surely_trains=trains,
             continues_training=_names_optimiser(statement, self.scope),
         )
-        effects.surely_trains = effects.trains
         skipped |= {self._attack}
         queue = list(self._callees(statement, self.scope))
         met: set[CodeType] = set()
@@ -82,8 +94,7 @@ class Reader:
                 continue
             met.add(scope.code)
             for inner in statements_of(scope.code):
-                fits = _fits_directly(inner) or any(_fits(chain, scope) for chain in inner.chains)
-                if fits or _steps(inner, scope):
+                if _calls_fit(inner, inner.chains, scope) or _steps(inner, scope):
                     effects.trains = True
                     effects.surely_trains |= not _is_optional(inner, scope)
                 effects.continues_training |= _names_optimiser(inner, scope)
@@ -93,6 +104,7 @@ class Reader:
         return effects
 
     def _callees(self, statement: Statement, scope: Scope) -> Iterator[Scope]:
+        """Yield the user's functions that a statement in this scope may call."""
         for code in statement.nested_code:
             yield Scope(code, scope.variables, scope.globals)
         unresolved = set(statement.attributes)
@@ -108,17 +120,19 @@ class Reader:
 
     @cached_property
     def _definitions(self) -> dict[str, CodeType]:
-        """These are the functions and classes that the code defines, perhaps only further on."""
+        """The functions and classes that the code defines, perhaps only further on."""
         constants = self.scope.code.co_consts
         return {code.co_name: code for code in constants if isinstance(code, CodeType)}
 
     @cached_property
     def _methods(self) -> dict[str, list[Scope]]:
-        """An object that we cannot look up may be of any class that the program has at hand."""
+        """The methods of all classes that the program has at hand, by name.
+
+        An object that we cannot look up may be of any of these classes.
+        """
         values = [*self.scope.variables.values(), *self.scope.globals.values()]
         values += [item for value in values if type(value) is list for item in fields_of(value)]
-        kinds = (value if is_a(value, type) else type(value) for value in values)
-        bases = {id(base): base for kind in kinds for base in kind.__mro__}
+        bases = {id(base): base for value in values for base in _class_of(value).__mro__}
         methods: dict[str, list[Scope]] = defaultdict(list)
         for base in bases.values():
             for name, member in class_members(base):
@@ -127,18 +141,26 @@ class Reader:
         return methods
 
 
+def _class_of(value: Any) -> type:
+    """Return the value's class, or the value itself if it is one."""
+    return value if is_a(value, type) else type(value)
+
+
 def _steps(statement: Statement, scope: Scope) -> bool:
+    """Return whether the statement itself steps an optimiser of weights, or changes a parameter."""
     if "step" not in statement.attributes:
         return _changes_parameter(statement, scope)
-    for chain in (chain for chain in statement.chains if chain[-1] == "step"):
-        owner = scope.value(chain[:-1] or chain)
+    for chain in statement.chains:
+        if chain[-1] != "step":
+            continue
+        owner_chain = chain[:-1] if len(chain) > 1 else chain
+        owner = scope.value(owner_chain)
         method = scope.value(chain)
         if is_a(owner, Optimizer) and holds_weights(owner):
             return True
-        is_setting = method is not UNKNOWN and not callable(method)
-        if is_setting or any(
-            scope.functions_behind(method)
-        ):  # The user's own `step` is read in turn.
+        if method is not UNKNOWN and not callable(method):  # It is a setting, such as a step size.
+            return False
+        if any(scope.functions_behind(method)):  # The user's own `step` is read in turn.
             return False
     names = scope.code.co_names
     return _OPTIMISERS.isdisjoint(names) or not _WEIGHTS.isdisjoint(names)
@@ -148,12 +170,15 @@ def _is_optional(statement: Statement, scope: Scope) -> bool:
     """Return whether a test of an argument can jump over the statement."""
     statements = statements_of(scope.code)
     number = statements.index(statement)
-    skipping = (earlier for earlier in statements[:number] if (earlier.target or 0) > number)
-    conditions = filter(None, (branch.condition for branch in skipping))
-    return any(condition.chain[0] in scope.arguments for condition in conditions)
+    for earlier in statements[:number]:
+        jumps_over = earlier.target is not None and earlier.target > number
+        if jumps_over and earlier.condition and earlier.condition.chain[0] in scope.arguments:
+            return True
+    return False
 
 
 def _changes_parameter(statement: Statement, scope: Scope) -> bool:
+    """Return whether the statement is like `p -= rate * p.grad`, or assigns `p.data`."""
     sets_data = "data" in statement.assigned_attributes
     if statement.is_augmented or not _IN_PLACE.isdisjoint(statement.attributes):
         changed = statement.chains[:1]
@@ -181,7 +206,13 @@ def _parameter_variables(code: CodeType) -> frozenset[str]:
     return frozenset(variables)
 
 
-def _fits(chain: Chain, scope: Scope) -> bool:
+def _calls_fit(statement: Statement, chains: list[Chain], scope: Scope) -> bool:
+    """Return whether the statement trains through code that we cannot read."""
+    return _fits_directly(statement) or any(_is_unread_fit(chain, scope) for chain in chains)
+
+
+def _is_unread_fit(chain: Chain, scope: Scope) -> bool:
+    """Return whether the chain has the name of a training function, and is none of the user's."""
     name = ".".join(chain)
     value = scope.value(chain)
     if _UNDEFINED_TRAINING.fullmatch(name):
@@ -199,6 +230,7 @@ def _fits_directly(statement: Statement) -> bool:
 
 
 def _names_optimiser(statement: Statement, scope: Scope) -> bool:
-    parts = (chain[:length] for chain in statement.chains for length in range(1, len(chain) + 1))
-    values = map(scope.value, parts)
+    """Return whether the statement uses an optimiser of weights that exists already."""
+    starts = (chain[:length] for chain in statement.chains for length in range(1, len(chain) + 1))
+    values = map(scope.value, starts)
     return any(is_a(value, Optimizer) and holds_weights(value) for value in values)

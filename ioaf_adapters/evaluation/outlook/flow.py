@@ -1,7 +1,21 @@
 """Follows an attack's results through the statements that one running function has yet to run.
 
-Each `_Fact` says that a variable holds something of the results when a statement begins. It passes
-to all that the statement assigns, and it ends where the variable is assigned something else.
+    adv = attack(x, y)                  # The function is here now.
+    loss = criterion(model(adv), y)
+    loss.backward()
+    optimiser.step()
+
+Here `adv` will hold the attack's points, and `loss` something that is derived from them. That
+reaches a `backward`, and weights are updated. `Follower` finds this out and notes it in a `Flow`,
+from which the package's `__init__` draws the conclusion.
+
+It is a data-flow analysis. Each `_Fact` says that a variable holds something of the results when a
+statement begins. A fact passes to all that the statement assigns, and it ends where the variable is
+assigned something else. We follow both ways of a branch, unless it tests a flag that we can look up
+and that nothing on the way assigns.
+
+The results are *hidden* once they are put in an object, a file or a call that we cannot follow.
+They *escape* if that outlives the function.
 """
 
 from dataclasses import dataclass, field
@@ -12,11 +26,12 @@ import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .bytecode import Chain, Condition, Statement, running_at, statements_of
-from .effects import Effects, Reader
-from .scopes import UNKNOWN, Scope, is_a
+from ...core.walker.parts import is_a
+from .effects import EffectReader, Effects
+from .scopes import UNKNOWN, Scope
+from .statements import Chain, Condition, Statement, running_at, statements_of
 
-# These stand in the place of a variable.
+# A fact may have one of these names in place of a variable's.
 _ANYTHING = "<anything>"  # The statement can be reached.
 _EXPRESSION = "<expression>"  # The value that is being computed holds the results.
 _HIDDEN = "<hidden>"  # They are in an object that other variables may share.
@@ -38,26 +53,29 @@ class Content(IntEnum):
 
 @dataclass
 class Flow:
-    """What one function will do with the results.
-
-    `reaches_training` is the most of them that a function which updates weights is given. They are
-    hidden if they are put in an object, a file or a call that we cannot follow, and they escape if
-    that outlives the function. `filled` has the ids of the arguments that they are put into.
-    `conditions` are the tests whose outcomes we have relied on, each with whether it jumps.
-    """
+    """What one function may do with the results, once its running call has returned."""
 
     returned: Content = Content.NOTHING
+    """What it returns or yields of them."""
     reaches_training: Content = Content.NOTHING
+    """The most of them that it gives to a function which updates weights."""
     is_differentiated: bool = False
+    """Whether they reach a `backward`."""
     is_tested: bool = False
+    """Whether they decide a branch, or are given to a `step` such as a scheduler's."""
     is_collected: bool = False
+    """Whether more than figures of them are put into some object, such as a list."""
     is_hidden: bool = False
     escapes: bool = False
     updates: bool = False
+    """Whether the function updates weights, with the results or without."""
     updates_after_hiding: bool = False
     continues_training: bool = False
+    """Whether it goes on to use an optimiser that exists already."""
     filled: dict[int, Content] = field(default_factory=dict)
+    """What it puts into its arguments, by their ids."""
     conditions: dict[Condition, bool | None] = field(default_factory=dict)
+    """The tests whose outcomes we have relied on, each with whether it jumps."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +85,10 @@ class _Fact:
 
 
 def jumps(condition: Condition, scope: Scope) -> bool | None:
-    """Return None unless the variable holds what selects a mode: a flag, a name or an optimiser."""
+    """Return whether the test would jump now, or None if we do not rely on its variable.
+
+    We rely only on what selects a mode: a flag, a string, an optimiser or None.
+    """
     value = scope.value(condition.chain)
     if is_a(value, Optimizer):
         value = True
@@ -79,11 +100,15 @@ def jumps(condition: Condition, scope: Scope) -> bool | None:
 
 
 class Follower:
-    """`running` names the functions that this one has called, and that have yet to return."""
+    """Follows the results through the running function that has this `scope`.
+
+    `attack` is the name of the attack's function. `running` has the names of the functions that
+    this one has called, and that have yet to return.
+    """
 
     def __init__(self, scope: Scope, attack: str, running: frozenset[str]) -> None:
         self._scope = scope
-        self._reader = Reader(scope, attack)
+        self._reader = EffectReader(scope, attack)
         self._running = running
         self._statements = statements_of(scope.code)
         conditions = filter(None, (statement.condition for statement in self._statements))
@@ -94,7 +119,10 @@ class Follower:
         self._queue: list[tuple[int, _Fact]] = []
 
     def follow(self, offset: int, callee: Flow) -> Flow:
-        """The call at this offset is running, and `callee` is what it will do with the results."""
+        """Return the flow from the running call at this offset on.
+
+        `callee` is what that call will do with the results.
+        """
         statement = self._statements[running_at(self._statements, offset)]
         effects = Effects()
         if statement.calls_after(offset):
@@ -102,19 +130,22 @@ class Follower:
         self._note_reached(effects)
         facts = [_Fact(_ANYTHING, Content.NOTHING), *self._filled_by_callee(callee.filled)]
         if callee.returned:
-            facts += self._used(statement, effects, _Fact(_EXPRESSION, callee.returned))
+            facts += self._note_use(statement, effects, _Fact(_EXPRESSION, callee.returned))
         self._pass_on(statement, facts, frozenset())
         while self._queue:
             number, fact = self._queue.pop()
             statement = self._statements[number]
-            self._pass_on(statement, self._after(statement, fact), self._reassigned[number, fact])
+            self._pass_on(
+                statement, self._facts_after(statement, fact), self._reassigned[number, fact]
+            )
         return self._flow
 
     def _note_reached(self, effects: Effects) -> None:
         self._flow.updates |= effects.updates
         self._flow.continues_training |= effects.continues_training
 
-    def _after(self, statement: Statement, fact: _Fact) -> list[_Fact]:
+    def _facts_after(self, statement: Statement, fact: _Fact) -> list[_Fact]:
+        """Return the facts that hold after the statement because this one held before it."""
         effects = self._reader.effects(statement)
         if fact.variable == _ANYTHING:
             self._note_reached(effects)
@@ -125,15 +156,15 @@ class Follower:
         if fact.variable == _EXPRESSION:
             if statement.beginning:
                 effects = self._reader.effects_without(statement.beginning, self._running)
-            return self._used(statement, effects, fact)
+            return self._note_use(statement, effects, fact)
         facts = []
         if fact.variable in statement.variables or fact.variable in effects.reads:
-            facts += self._used(statement, effects, fact)
+            facts += self._note_use(statement, effects, fact)
         if fact.variable not in statement.assigned:
             facts.append(fact)
         return facts
 
-    def _used(self, statement: Statement, effects: Effects, fact: _Fact) -> list[_Fact]:
+    def _note_use(self, statement: Statement, effects: Effects, fact: _Fact) -> list[_Fact]:
         """Note what the statement does with the fact's value, and return the facts that follow."""
         flow = self._flow
         if effects.surely_trains:
@@ -173,25 +204,27 @@ class Follower:
         """Return the facts that follow if this object, method or function is given the content."""
         scope = self._scope
         name = chain[0]
-        holder = scope.value((name,))
-        if is_a(holder, ModuleType | FunctionType):
+        receiver = scope.value((name,))
+        if is_a(receiver, ModuleType | FunctionType):
             return [self._hide(escapes=True)] if content > Content.FIGURES else []
         if content is Content.FIGURES:
             return [_Fact(name, content)]
         self._flow.is_collected = True
-        if name in scope.arguments and holder is not UNKNOWN:
-            self._flow.filled[id(holder)] = content
+        if name in scope.arguments and receiver is not UNKNOWN:
+            self._flow.filled[id(receiver)] = content
         elif not scope.creates(name):
             return [self._hide(escapes=True)]
-        is_list = is_a(holder, list | dict) and not scope.is_held_by_another(holder)
-        if is_list or holder is UNKNOWN:  # No other variable leads to it.
+        is_private_container = is_a(receiver, list | dict) and not scope.is_held_by_another(
+            receiver
+        )
+        if is_private_container or receiver is UNKNOWN:  # No other variable leads to it.
             return [_Fact(name, content)]
-        if not is_a(holder, Tensor | np.ndarray):  # Its other parts hold no results.
+        if not is_a(receiver, Tensor | np.ndarray):  # Its other parts hold no results.
             content = Content.DERIVED
         return [_Fact(name, content), self._hide(escapes=False)]
 
     def _filled_by_callee(self, filled: dict[int, Content]) -> list[_Fact]:
-        """The running call has put results into its arguments, whose ids these are."""
+        """Return the facts that follow if the running call fills the arguments with these ids."""
         facts = []
         for identity, content in filled.items():
             names = [name for name, value in self._scope.variables.items() if id(value) == identity]
@@ -209,22 +242,26 @@ class Follower:
     def _pass_on(
         self, statement: Statement, facts: list[_Fact], reassigned: frozenset[str]
     ) -> None:
+        """Queue these facts for each statement that may come next, unless they are no news."""
         reassigned |= self._tested & (statement.assigned | statement.assigned_attributes)
         for number in self._successors(statement, reassigned):
             for fact in facts:
-                known = self._reassigned.get((number, fact))
-                if known is None or not reassigned <= known:
-                    self._reassigned[number, fact] = reassigned.union(known or ())
-                    self._queue.append((number, fact))
+                key = number, fact
+                known = self._reassigned.get(key, frozenset())
+                if key not in self._reassigned or not reassigned <= known:
+                    self._reassigned[key] = reassigned | known
+                    self._queue.append(key)
 
     def _successors(self, statement: Statement, reassigned: frozenset[str]) -> list[int]:
+        """Return the numbers of the statements that may run after this one."""
         numbers = [statement.following, statement.target]
         condition = statement.condition
         if condition and reassigned.isdisjoint(condition.chain):
             outcome = jumps(condition, self._scope)
             if outcome is not None:
                 self._flow.conditions[condition] = outcome
-                numbers = [statement.target if outcome else statement.following]
+                taken = statement.target if outcome else statement.following
+                numbers = [taken]
         return [number for number in numbers if number is not None]
 
 
@@ -237,10 +274,11 @@ def _receivers(statement: Statement) -> list[Chain]:
 
 
 def _is_scoring(statement: Statement) -> bool:
-    """Predictions may also select points, as in `adv[predicted != y]`."""
+    """Return whether the statement computes a figure, such as a prediction or a count."""
     attributes = statement.attributes
     if attributes and attributes[-1] in _TOTALS:
         return True
     if statement.takes_items or "where" in attributes:
+        # Predictions may also select points, as in `adv[predicted != y]`.
         return False
     return statement.compares or not _PREDICTIONS.isdisjoint(attributes)

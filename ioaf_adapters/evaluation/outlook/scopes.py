@@ -1,8 +1,14 @@
-"""Looks up what a name in the program's code stands for now, without running any of that code."""
+"""Looks up what a name in the program's code stands for now, without running any of that code.
+
+The bytecode of `optimiser.step()` or `update(adv)` shows only names. To tell whether such a
+statement trains a model, `effects` and `flow` need the objects: whether `optimiser` holds weights,
+and which function `update` is. A `Scope` finds them in a running frame, or in the closure and
+globals of a function that has yet to be called. It calls no property and no `__getattr__`, so some
+values stay `UNKNOWN`.
+"""
 
 import functools
 import inspect
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,13 +17,15 @@ from typing import Any
 
 from torch import nn
 
-from ...core.isolation.origins import is_of_the_user
-from .bytecode import Chain
+from ...core.bytecode.frames import variables_of
+from ...core.bytecode.instructions import locals_of, parameters_of
+from ...core.origins import is_of_the_user
+from ...core.walker.parts import closure_variables, is_a
+from .statements import Chain
 
 UNKNOWN: Any = object()
 
-_MOST_CALLBACKS = 32  # A longer list is data.
-_OUR_REFERENCES = 3  # to a frame's dictionary: the frame's, our variable's, and getrefcount's
+_MOST_ITEMS = 32  # A longer list is data, and no list of callbacks.
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +40,11 @@ class Scope:
     def of_frame(
         cls, frame: FrameType, package: str | None, with_variables: bool = True
     ) -> "Scope":
-        """An installed package's code is judged by its names alone, unless it is this `package`."""
+        """Return the scope of a running function.
+
+        An installed package's code is judged by its names alone, so its scope is empty. The
+        exception is `package`, whose code we treat as the user's.
+        """
         namespace = frame.f_globals
         if package_of(namespace) != package and not is_of_the_user(frame.f_code, namespace):
             return cls(frame.f_code, {}, {})
@@ -41,22 +53,21 @@ class Scope:
 
     @classmethod
     def of_function(cls, function: FunctionType, instance: Any = UNKNOWN) -> "Scope":
+        """Return the scope of a function that is yet to run, with `instance` as its `self`."""
         code = function.__code__
-        variables = {}
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):  # The variable is not assigned yet.
-                variables[name] = cell.cell_contents
+        variables = closure_variables(function)
         if code.co_argcount:
             variables[code.co_varnames[0]] = instance
         return cls(code, variables, function.__globals__)
 
     @property
     def is_function(self) -> bool:
+        """Whether the code is a function's, and not the body of a module or a class."""
         return bool(self.code.co_flags & inspect.CO_OPTIMIZED)
 
     @property
     def arguments(self) -> tuple[str, ...]:
-        return self.code.co_varnames[: self.code.co_argcount + self.code.co_kwonlyargcount]
+        return parameters_of(self.code)
 
     def is_held_by_another(self, value: object) -> bool:
         """Return whether a variable's object holds the value, as a loader holds its data set."""
@@ -71,15 +82,13 @@ class Scope:
 
     def shares(self, name: str) -> bool:
         """Return whether this is a function, and the variable a global or an enclosing one's."""
-        code = self.code
-        return self.is_function and name not in (*code.co_varnames, *code.co_cellvars)
+        return self.is_function and name not in locals_of(self.code)
 
     def value(self, chain: Chain) -> Any:
-        """Return UNKNOWN for what is not assigned yet, and for what a property computes."""
+        """Return the chain's value, or UNKNOWN if it is not assigned yet or is a property's."""
         name, *attributes = chain
-        code = self.code
         value = self.variables.get(name, UNKNOWN)
-        if value is UNKNOWN and name not in (*code.co_varnames, *code.co_cellvars):
+        if value is UNKNOWN and name not in locals_of(self.code):
             value = self.globals.get(name, UNKNOWN)
         for attribute in attributes:
             value = _attribute(value, attribute)
@@ -94,62 +103,45 @@ class Scope:
         elif is_a(value, staticmethod | classmethod):
             yield from self.functions_behind(value.__func__)
         elif is_a(value, FunctionType):
-            is_neighbour = package_of(value.__globals__) == package_of(self.globals)
-            if is_neighbour or is_of_the_user(value.__code__, value.__globals__):
+            is_of_same_package = package_of(value.__globals__) == package_of(self.globals)
+            if is_of_same_package or is_of_the_user(value.__code__, value.__globals__):
                 yield Scope.of_function(value, instance)
             yield from self.functions_behind(vars(value).get("__wrapped__"), instance)
         elif _is_container(value):
             for item in filter(callable, fields_of(value)):
                 yield from self.functions_behind(item)
         elif callable(value):
-            method = _attribute(value, "__init__" if is_a(value, type) else "__call__")
+            method_name = "__init__" if is_a(value, type) else "__call__"
+            method = _attribute(value, method_name)
             if is_a(method, MethodType | FunctionType):
                 yield from self.functions_behind(method)
 
 
 def package_of(namespace: Mapping[str, Any]) -> str:
+    """Return the top-level package of the code that has these globals."""
     return str(namespace.get("__name__")).partition(".")[0]
 
 
-def is_a(value: object, kind: Any) -> bool:
-    """Unlike `isinstance`, this asks no proxy for its class."""
-    return issubclass(type(value), kind)
-
-
-def variables_of(frame: FrameType) -> dict[str, Any]:
-    """Return a copy of the frame's variables.
-
-    Before Python 3.13 the frame keeps a copy too, which would hold on to the tensors that the
-    program deletes. We empty that, unless the program or a tracer may be using it.
-    """
-    kept = frame.f_locals
-    variables = dict(kept)
-    code = frame.f_code
-    is_copy = type(kept) is dict and code.co_flags & inspect.CO_OPTIMIZED
-    is_traced = sys.gettrace() or sys.getprofile()
-    if is_copy and not is_traced and sys.getrefcount(kept) <= _OUR_REFERENCES:
-        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
-            kept.pop(name, None)
-    return variables
-
-
 def _is_container(value: object) -> bool:
-    return any(type(value) is kind for kind in (list, tuple, dict))
+    return any(type(value) is cls for cls in (list, tuple, dict))
 
 
 def fields_of(value: object) -> list[Any]:
     """Return the values of a short list or dictionary, or of an object's attributes."""
     if _is_container(value):
         container: Any = value
-        if len(container) > _MOST_CALLBACKS:
+        if len(container) > _MOST_ITEMS:
             return []
-        return list(container.values() if type(value) is dict else container)
+        if type(value) is dict:
+            return list(container.values())
+        return list(container)
     with suppress(AttributeError, TypeError):
         return list(object.__getattribute__(value, "__dict__").values())
     return []
 
 
 def _attribute(owner: Any, name: str) -> Any:
+    """Return an attribute as `getattr` would, or UNKNOWN if that would run any code."""
     if owner is UNKNOWN:
         return UNKNOWN
     value = inspect.getattr_static(owner, name, UNKNOWN)

@@ -1,44 +1,50 @@
-"""Shows what the program's functions return. That takes a profile function, which is slow."""
+"""Shows what the program's functions return.
 
-import dis
+The result of a hand-written attack is the value that its function returns, and a program's accuracy
+often is one too. Python shows return values only to a profile function (`sys.setprofile`), which
+slows every call. So each thread's `Tap` has one `Returns`, which sets that function only while some
+return is awaited, and not inside a model or during our own work.
+"""
+
 import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from ...core.bytecode.instructions import running_opname
 from ...core.restoring import restoring
 from .query import is_plumbing
 
 
 class Returns:
-    """It is set only while a return is awaited, and not inside a model or in our own work.
-
-    After each `glance` it also stays for a bounded number of events.
-    """
+    """Calls `on_return` with the frame and the value whenever a function of the program ends."""
 
     def __init__(self, on_return: Callable[[FrameType, Any], None]) -> None:
         self._on_return = on_return
         self._reasons: set[str] = set()
-        self._events_left = 0
+        self._returns_left = 0
         self._is_paused = False
 
     @property
     def is_available(self) -> bool:
-        """This is false while the program runs a profiler of its own."""
+        """Whether we can see returns, which we cannot while the program runs its own profiler."""
         return sys.getprofile() in (None, self._on_event)
 
     def await_them(self, reason: str, is_wanted: bool) -> None:
+        """Add or withdraw one reason to watch. We watch for as long as any reason is left."""
         if is_wanted:
             self._reasons.add(reason)
         else:
             self._reasons.discard(reason)
         self.pause(self._is_paused)
 
-    def glance(self, events: int) -> None:
-        self._events_left = events
+    def glance(self, returns: int) -> None:
+        """Watch the next so many returns, even if there is no other reason to."""
+        self._returns_left = returns
         self.await_them("glance", is_wanted=True)
 
     def pause(self, is_paused: bool) -> None:
+        """Stop or resume watching, and keep the reasons."""
         self._is_paused = is_paused
         is_wanted = bool(self._reasons) and not is_paused
         if is_wanted and sys.getprofile() is None:
@@ -50,11 +56,11 @@ class Returns:
         if event == "return" and (frame.f_code.co_name == "forward" or not is_plumbing(frame)):
             with restoring():
                 self._on_return(frame, value)
-            self._events_left -= 1
-            if self._events_left == 0:
+            self._returns_left -= 1
+            if self._returns_left == 0:
                 self.await_them("glance", is_wanted=False)
 
 
 def is_returning(frame: FrameType) -> bool:
-    """An exception also ends a frame, and a generator leaves its own at each `yield`."""
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
+    """Return whether a frame is left by a `return`, and not by an exception or a `yield`."""
+    return running_opname(frame).startswith("RETURN")
