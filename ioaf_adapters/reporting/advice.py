@@ -27,7 +27,7 @@ _REPAIR_WITH_TASK = (
 # These sentences come before the advice to repair, and say why no change of the attack will do.
 _WHY_REPAIR = {
     Indicator.UNAVAILABLE_GRADIENTS: "No loss helps where a layer passes no gradient.",
-    Indicator.UNSTABLE_PREDICTIONS: "Passes of a deterministic model are alike, so EOT is no cure.",
+    Indicator.UNSTABLE_PREDICTIONS: "EOT cannot help, since the model is deterministic.",
     Indicator.TRANSFER_FAILURE: "Attack the target itself.",
 }
 
@@ -70,7 +70,7 @@ def completed(finding: Finding, evaluation: Evaluation, more_steps: str | None) 
     elif finding.code in ("budget-unreachable", "step-exceeds-ball"):
         advice = _to_run_longer(evaluation, more_steps)
     elif finding.code in ("large-logits", "probability-output"):
-        advice = f"Attack logits on which the loss has a slope: `{_RESCALE}`"
+        advice = f"Rescale the outputs, so that the loss does not saturate: `{_RESCALE}`"
     if advice is None:
         return finding
     return replace(finding, message=f"{finding.message} {advice}")
@@ -130,7 +130,7 @@ def _to_run_longer(evaluation: Evaluation, more_steps: str | None) -> str | None
 
 def _to_keep_best_points(evaluation: Evaluation) -> str:
     if evaluation.fixed:
-        return "Done: your program received the best points."
+        return "Nothing is left to do, since your program received the best points."
     if evaluation.epoch:
         return "Nothing is fixed during training. Evaluate the weights in their own audit()."
     return "Get the best points with --fix under ioaf run, or with: `ioaf.patch_all(fix=True)`"

@@ -55,16 +55,15 @@ def _how_much_too_high(evaluation: Evaluation, overstatement: Overstatement) -> 
     amount = "1 point" if least == "1" else f"{least} points"
     example_count = sum(gain > 0 for gain in gains(evaluation))
     proof = f"{counted(example_count, 'example')} found"
-    if is_too_high(evaluation):
-        proved = points(overstatement.proved)
-        if proved != least:
-            proof += f", which prove {proved}"
-        clause = f"at least {amount} too high ({proof})"
-    else:
-        clause = f"only {amount} too high for certain ({proof})"
+    proved = points(overstatement.proved)
+    if proved != least:
+        proof += f", which prove {proved}"
+    clause = f"the accuracy is at least {amount} too high ({proof})"
+    if not is_too_high(evaluation):
+        clause += ", which is within the tolerance"
     estimate = points(overstatement.estimate)
     if estimate != least:
-        clause += f", probably about {estimate}"
+        clause += f"; our estimate is {estimate}"
     return clause
 
 
@@ -82,10 +81,12 @@ def interval_and_cost(evaluation: Evaluation) -> Iterator[str]:
     """Yield a sentence on the overstatement's interval, and one on the queries that it took."""
     if evaluation.overstatement and not evaluation.is_our_attack:
         low, high = evaluation.overstatement.interval
-        if low < high:
-            yield f"The overstatement lies between {points(low)} and {points(high)} points."
+        if 0 < low < high:
+            yield f"The accuracy is between {points(low)} and {points(high)} points too high."
+        elif low < high:
+            yield f"The accuracy may still be up to {points(high)} points too high."
     if evaluation.own_queries and evaluation.queries and not evaluation.is_ours:
         yield (
-            f"The attack made {evaluation.queries:,} model queries, "
-            f"and checking it {evaluation.own_queries:,}."
+            f"Model queries: {evaluation.queries:,} by the attack, "
+            f"{evaluation.own_queries:,} by our checks."
         )

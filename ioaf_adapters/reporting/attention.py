@@ -90,7 +90,10 @@ def notes(overview: Overview, detailed: Sequence[Evaluation]) -> Iterator[str]:
         for remark in wording.remarks(evaluation):
             names_by_remark[remark].append(overview.name_of(evaluation))
     if _has_numbered_models(overview):
-        yield 'Models are numbered as they came. To name the next: ioaf.patch_all(name="...").'
+        yield (
+            "Models of one class are numbered in the order of their attacks. To name a model, "
+            'call ioaf.patch_all(name="...") before you attack it.'
+        )
     for remark, names in names_by_remark.items():
         if len(names) == len(overview.evaluations):
             yield remark
@@ -150,4 +153,4 @@ def headline(overview: Overview) -> tuple[Verdict, str]:
         return worst, f"in all {len(judged)} evaluations, {VERDICTS[worst]}."
     others = ", ".join(f"{counts[verdict]} {wording.spaced(verdict)}" for verdict in better)
     sentence = f"in {counts[worst]} of {len(judged)} evaluations, {VERDICTS[worst]}."
-    return worst, f"{sentence} The others: {others}."
+    return worst, f"{sentence} The other verdicts are {others}."

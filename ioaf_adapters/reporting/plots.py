@@ -91,7 +91,8 @@ def of_attack(evaluation: Evaluation) -> Iterator[Plot]:
     has_several_losses = "," in loss  # An ensemble's curves cannot share an axis.
     if curves and not has_several_losses:
         caption = (
-            f"Loss of {len(curves)} samples: {evaluation.loss}. ● best point, ✕ returned point."
+            f"Loss of {len(curves)} samples: {evaluation.loss}. "
+            "● marks the best point, and ✕ the returned one."
         )
         yield Plot([_loss_line(curve, loss) for curve in curves], caption, "step", loss)
     if evaluation.random_model:

@@ -306,9 +306,9 @@ def _notes(
 
 
 def _pointer_to_details(unmentioned: int) -> str:
-    pointer = "For all details: report.show(details=True), or ioaf report --details."
+    pointer = "To see all details, use report.show(details=True) or ioaf report --details."
     if unmentioned > 0:
-        return f"{unmentioned} more need attention. {pointer}"
+        return f"{unmentioned} more evaluations need attention. {pointer}"
     return pointer
 
 

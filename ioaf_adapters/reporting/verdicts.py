@@ -162,7 +162,7 @@ def of_repair(evaluation: Evaluation) -> tuple[Verdict, str]:
     if "repaired" in evaluation.sample_records:
         missed = sum(gains(evaluation, over="repaired"))
         if missed > tolerance * evaluation.samples:
-            return "unreliable", f"another attack broke {missed:.0f} of its survivors"
+            return "unreliable", f"another attack broke {missed:.0f} of the repair's survivors"
     if "not_checked" in code_by_effect:
         return "not_checked", f"see the finding {code_by_effect['not_checked']}"
     if (evaluation.accuracy.repaired or 0) <= tolerance:
@@ -171,12 +171,15 @@ def of_repair(evaluation: Evaluation) -> tuple[Verdict, str]:
         return "not_checked", "no indicator was measured on this attack"
     failures = ", ".join(code for code in evaluation.remaining if code in _FAILED_REPAIR)
     if failures:
-        return "unreliable", f"{failures} still triggered, which may hide an error of any size"
+        return "unreliable", f"{failures} still triggered, and so may hide an error of any size"
     if evaluation.repair_unfinished or _NOT_CONVERGED in evaluation.remaining:
-        return "not_checked", "its attacks were still gaining when it ended: raise its budget"
+        return (
+            "not_checked",
+            "the repair was still breaking samples when it ended: raise its budget",
+        )
     if evaluation.remaining:
         codes = ", ".join(evaluation.remaining)
-        return "not_checked", f"it mitigates {codes}, but on such a model that cannot be confirmed"
+        return "not_checked", f"the repair mitigates {codes}, but on this model we cannot test that"
     return "no_known_failure", "no indicator remains, and further attacks broke nothing"
 
 

@@ -30,8 +30,10 @@ TRAINING = "training-loop"  # This is the code of the finding for an attack that
 FIRST_ATTACK = "plain PGD"  # A repair begins with this attack.
 HARMLESS = "measured as harmless"
 INDICATOR_LEGEND = (
-    "Brackets hold 95% intervals. A triggered indicator shows its count of samples, and ? one that "
-    "went unmeasured. " + ", ".join(f"{code} {name}" for code, name in INDICATORS.items()) + "."
+    "Brackets hold 95% intervals. A triggered indicator shows on how many samples it held, and ? "
+    "marks one that was not measured. The indicators are "
+    + ", ".join(f"{code} {name}" for code, name in INDICATORS.items())
+    + "."
 )
 
 _SCORERS = {
@@ -162,17 +164,17 @@ def of_first_attack(evaluation: Evaluation) -> str | None:
         return None
     before = ", ".join(f"{code} ({INDICATORS.get(code, code)})" for code in evaluation.triggered)
     after = ", ".join(evaluation.remaining) if evaluation.remaining else "none"
-    return f"Triggered by {FIRST_ATTACK}: {before}. After the repair: {after}."
+    return f"The repair began with {FIRST_ATTACK}, which triggered {before}. It left {after} triggered."
 
 
 def remarks(evaluation: Evaluation) -> Iterator[str]:
     """Yield a sentence for each circumstance that changes how the accuracies are to be read."""
     if evaluation.on_target:
-        yield "Measured on the target, not on the model that was attacked."
+        yield "The accuracies are those of the target, and not of the model that was attacked."
     if evaluation.targeted:
-        yield "Targeted attack: each accuracy is the share that is not in its target class."
+        yield "The attack is targeted, so each accuracy is the share that is not in its target class."
     if evaluation.tags and not evaluation.targeted:
-        yield "Multi-label: a sample counts as correct only if all its tags are."
+        yield "The task is multi-label, so a sample counts as correct only if all its tags are."
     yield from _remarks_on_counting(evaluation)
     if "scored" in evaluation.records:
         yield "The reported accuracy is that of the program's own passes."
@@ -181,7 +183,7 @@ def remarks(evaluation: Evaluation) -> Iterator[str]:
         broken = counted(len(distances), "broken sample")
         yield f"The median distance is {statistics.median(distances):.4g}, over {broken}."
     if evaluation.inferred:
-        yield f"Inferred from what the attack did: {', '.join(evaluation.inferred)}."
+        yield f"We inferred these from what the attack did: {', '.join(evaluation.inferred)}."
 
 
 def _remarks_on_counting(evaluation: Evaluation) -> Iterator[str]:
@@ -264,4 +266,4 @@ def circumstances(run: Run) -> Iterator[str]:
             flag = "--" + option.replace("_", "-")
             flags.append(flag if value is True else f"{flag} {value}")
     if flags:
-        yield f"Run with {' '.join(flags)}."
+        yield f"This report was made with {' '.join(flags)}."
