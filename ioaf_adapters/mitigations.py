@@ -236,7 +236,9 @@ class EOT(_Wrapper):
     def forward(self, x: Tensor) -> Tensor:
         scores = []
         for _ in range(self.draws):
-            points = x + self.noise * torch.randn_like(x) if self.noise else x
+            points = x
+            if self.noise:
+                points = x + self.noise * torch.randn_like(x)
             scores.append(self._scores(points))
         return torch.stack(scores).mean(0)
 

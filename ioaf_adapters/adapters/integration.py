@@ -44,7 +44,9 @@ class Package:
             return None
         reason = f"the tested releases are {', '.join(self.tested)}"
         misfit = self._too_old_or_new()
-        return f"it may be {misfit}: {reason}" if misfit else reason
+        if misfit:
+            return f"it may be {misfit}: {reason}"
+        return reason
 
     def why_failed(self, error: str) -> str:
         """Return the error, led by its likely cause if the release is outside the tested range."""
@@ -76,7 +78,9 @@ class Package:
         if isinstance(loaded, str):
             # Some libraries append a hash of their files, or the end of a line.
             return loaded.partition("-")[0].strip()
-        return _distribution_version(self.distribution) if self.distribution else None
+        if self.distribution:
+            return _distribution_version(self.distribution)
+        return None
 
 
 @dataclass(frozen=True)
@@ -120,7 +124,9 @@ class Integration:
 def definition(module: ModuleType, name: str) -> Any:
     """Return what the module defines under this name, or None if it lacks or only imports it."""
     value = vars(module).get(name)
-    return value if getattr(value, "__module__", None) == module.__name__ else None
+    if getattr(value, "__module__", None) == module.__name__:
+        return value
+    return None
 
 
 def parent(module: ModuleType) -> str:

@@ -56,7 +56,9 @@ class Interceptor:
 
     @property
     def _active(self) -> list[Recorder]:
-        return self.recorders if self.part is None else [self.recorders[self.part]]
+        if self.part is None:
+            return self.recorders
+        return [self.recorders[self.part]]
 
     @property
     def listening(self) -> bool:
@@ -219,7 +221,9 @@ class ModelProxy(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
 def unwrapped(model: Any) -> Any:
     """Return the model behind a `ModelProxy`, and anything else as it is."""
-    return model.__wrapped__ if type(model) is ModelProxy else model
+    if type(model) is ModelProxy:
+        return model.__wrapped__
+    return model
 
 
 def visiting(model: Any, visit: Visit) -> Any:

@@ -73,7 +73,9 @@ def module(package: str, name: str = "") -> Any:
 
 def _import_name(package: str) -> str:
     running_library, import_name = RUNNING.get()
-    return import_name if running_library == package else package
+    if running_library == package:
+        return import_name
+    return package
 
 
 def defined_in(source: ModuleType) -> set[str]:
@@ -170,7 +172,9 @@ def inputs(values: Any, batch_size: int | None = None) -> Tensor:
         kind = values.dtype if isinstance(values, Tensor) else type(values).__name__
         raise NotCovered(f"only floating-point PyTorch inputs are covered, not {kind}")
     is_whole_set = batch_size is not None and len(values) > batch_size
-    return values.detach().cpu() if is_whole_set else values.detach().clone()
+    if is_whole_set:
+        return values.detach().cpu()
+    return values.detach().clone()
 
 
 def labels(values: Any, tags: bool = False) -> Tensor:

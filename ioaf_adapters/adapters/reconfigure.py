@@ -170,7 +170,9 @@ def _is_function(attack: Any) -> bool:
 def _names_for(attack: Any, names: SettingNames) -> SettingNames:
     """Add the names that the attack's library uses."""
     setting_names = _adapter_function(attack, "setting_names")
-    return names + setting_names(attack) if setting_names else names
+    if setting_names:
+        return names + setting_names(attack)
+    return names
 
 
 def _settings(attack: Any) -> dict[str, Any]:
@@ -197,7 +199,9 @@ def _changed(
             changes[name] = [change_member(member) or member for member in value]
         else:
             changes[name] = change_member(value) or value
-    return shallow_copy(attack, **changes) if changes else None
+    if changes:
+        return shallow_copy(attack, **changes)
+    return None
 
 
 def _step_count(settings: Mapping[str, Any], names: SettingNames) -> int | None:
@@ -242,7 +246,9 @@ def _in_form_of(old_eps: Any, eps: Bound) -> Any:
 
 def _largest(setting: Any) -> Any:
     """Return the largest value of a setting that may have one for each feature."""
-    return float(as_tensor(setting).max()) if getattr(setting, "ndim", 0) else setting
+    if getattr(setting, "ndim", 0):
+        return float(as_tensor(setting).max())
+    return setting
 
 
 def _is_infinite(setting: Any) -> bool:

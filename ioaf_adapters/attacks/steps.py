@@ -128,7 +128,9 @@ def _finite(gradient: Tensor) -> Tensor:
 def _masked(threat: Threat, gradient: Tensor) -> Tensor:
     """Return the gradient with zeros where it is not finite, and where a feature may not change."""
     gradient = _finite(gradient)
-    return gradient if threat.mask is None else gradient * threat.mask
+    if threat.mask is None:
+        return gradient
+    return gradient * threat.mask
 
 
 def _with_unit_mean(rows: Tensor) -> Tensor:
@@ -144,7 +146,9 @@ def _room(threat: Threat, gradient: Tensor) -> Tensor:
     clean = precise(threat.clean)
     room = torch.where(gradient > 0, clean - threat.low, threat.high - clean)
     room = room.clamp(min=0).minimum(threat.radius)
-    return room if threat.integer is None else room.floor().where(threat.integer, room)
+    if threat.integer is None:
+        return room
+    return room.floor().where(threat.integer, room)
 
 
 def _best_corner(threat: Threat, gradient: Tensor) -> Tensor:

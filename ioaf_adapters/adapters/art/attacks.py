@@ -139,7 +139,9 @@ def _settings(attack: Any, members: list[Any]) -> dict[str, Scalar]:
 
 
 def _threat(attack: Any, kind: Kind, clean: Tensor, mask: Any) -> Threat:
-    norm = getattr(attack, "norm", math.inf) if kind.p is None else kind.p
+    norm = kind.p
+    if norm is None:
+        norm = getattr(attack, "norm", math.inf)
     p = reading.order(norm)
     if mask is not None:
         mask = (as_tensor(mask) != 0).expand_as(clean)

@@ -38,13 +38,16 @@ def model_of(estimator: Any, batch_size: int) -> Model:
 def first_draws(scores: Any, rows: int) -> Any:
     """Return one row of scores per input. EOT preprocessors make several consecutive rows of it."""
     is_tiled = len(scores) > rows and len(scores) % rows == 0
-    return scores[:: len(scores) // rows] if is_tiled else scores
+    if is_tiled:
+        return scores[:: len(scores) // rows]
+    return scores
 
 
 def as_art_labels(estimator: Any, labels: Tensor) -> np.ndarray:
     """Return labels as ART takes them: as one-hot rows, unless they are already rows of tags."""
-    table = labels if labels.ndim == 2 else nn.functional.one_hot(labels, estimator.nb_classes)
-    return table.float().cpu().numpy()
+    if labels.ndim != 2:
+        labels = nn.functional.one_hot(labels, estimator.nb_classes)
+    return labels.float().cpu().numpy()
 
 
 def _runs_in_torch(estimator: Any) -> bool:

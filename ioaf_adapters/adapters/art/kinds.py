@@ -143,16 +143,22 @@ def method_of(attack: Any) -> Method:
         return Method(kind.family, _loss(attack, kind), aligned=False, unbounded=kind.eps is None)
     steps = getattr(attack, "max_iter", 1)
     reach = reading.reach(steps, attack.eps_step)
-    step = reading.fixed_step(steps, attack.eps_step) if kind.schedule is FixedSteps else 0.0
+    step = 0.0
+    if kind.schedule is FixedSteps:  # The other attacks shrink their steps.
+        step = reading.fixed_step(steps, attack.eps_step)
     return Method(stepping(steps), loss_of(attack), _rerun(attack), reach=reach, step=step)
 
 
 def _loss(attack: Any, kind: Kind) -> losses.Loss | None:
     if kind.loss is None:
-        return None if kind.family == "black_box" else loss_of(attack)
+        if kind.family == "black_box":
+            return None
+        return loss_of(attack)
     # Some estimators, such as scikit-learn's, give no gradient but that of their own loss.
     estimator_gradient = loss_of(attack).gradient
-    return replace(kind.loss, gradient=estimator_gradient) if estimator_gradient else kind.loss
+    if estimator_gradient:
+        return replace(kind.loss, gradient=estimator_gradient)
+    return kind.loss
 
 
 def generate(attack: Any, threat: Threat, goal: Goal) -> np.ndarray:

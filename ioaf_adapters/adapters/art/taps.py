@@ -59,8 +59,10 @@ def member(interceptor: ArtInterceptor, invocation: Invocation) -> Steps:
 
     clean = as_tensor(invocation.argument(1, "x"))
     labels = invocation.argument(2, "y")
-    labels = clean.new_zeros(len(clean)) if labels is None else reading.labels(labels)
-    samples = interceptor.recorder.locate(clean, labels)
+    if labels is None:
+        samples = interceptor.recorder.locate(clean, clean.new_zeros(len(clean)))
+    else:
+        samples = interceptor.recorder.locate(clean, reading.labels(labels))
     # Its loss and its loops tell us something only if we know its samples and it shares the goal.
     is_followed = samples is not None and bool(getattr(attack, "targeted", False)) == goal.targeted
     if not is_followed or method.family != "iterative":

@@ -21,7 +21,9 @@ def _root_of_copy(module: ModuleType) -> str | None:
     members = [definition(module, name) for name in MODEL_ATTRIBUTES]
     has_member = any(hasattr(member, "attack_single_run") for member in members)
     has_ensemble = hasattr(definition(module, "AutoAttack"), "run_standard_evaluation")
-    return parent(module) if has_member or has_ensemble else None
+    if has_member or has_ensemble:
+        return parent(module)
+    return None
 
 
 def _resembles(attack: object) -> bool:

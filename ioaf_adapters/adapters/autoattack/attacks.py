@@ -108,7 +108,9 @@ class _AutoAttackInterceptor(Interceptor):
         return super().returned(points)
 
     def successes(self, result: Any) -> Tensor | None:
-        return None if self.robust_flags is None else ~self.robust_flags[None]
+        if self.robust_flags is None:
+            return None
+        return ~self.robust_flags[None]
 
 
 def _note_robust_flags(interceptor: _AutoAttackInterceptor, invocation: Invocation) -> Steps:
@@ -119,7 +121,9 @@ def _note_robust_flags(interceptor: _AutoAttackInterceptor, invocation: Invocati
 
 def _tapped_model(interceptor: _AutoAttackInterceptor, _: Any, model: Any) -> Any:
     is_attacked = model is interceptor.recorder.call.model.source
-    return ModelProxy(model, interceptor.query) if is_attacked else model
+    if is_attacked:
+        return ModelProxy(model, interceptor.query)
+    return model
 
 
 def _restart(interceptor: _AutoAttackInterceptor, invocation: Invocation) -> Steps:
@@ -154,12 +158,15 @@ def _starts_in_larger_balls(member: Any) -> bool:
 
 
 def _eps(member: Any) -> float:
-    eps = member.eps_orig if _starts_in_larger_balls(member) else member.eps
-    return float(eps)
+    if _starts_in_larger_balls(member):
+        return float(member.eps_orig)
+    return float(member.eps)
 
 
 def _steps(member: Any) -> int:
-    return member.n_iter_orig if _starts_in_larger_balls(member) else member.n_iter
+    if _starts_in_larger_balls(member):
+        return member.n_iter_orig
+    return member.n_iter
 
 
 def _settings(member: Any) -> dict[str, Scalar]:
@@ -202,7 +209,9 @@ def _describe_member(invocation: Invocation) -> Interceptor:
     member = invocation.args[0]
     if getattr(member, "is_tf_model", False) or not hasattr(member, _model_attribute(member)):
         raise NotCovered("TensorFlow models are not covered")
-    device = torch.device(member.device) if member.device else member.device
+    device = None
+    if member.device:
+        device = torch.device(member.device)
     # Each member casts its inputs to single precision.
     model = Model(lambda points: _model(member)(points.float()), _model(member), device)
     method = _method(member, getattr(member, "loss", ""))
@@ -223,7 +232,9 @@ def _interceptor(
     p = reading.order(members[0].norm)
     eps = max(map(_eps, members))
     threat = Threat(clean, p, eps, low=0.0, high=1.0, minimal=is_alone and methods[0].unbounded)
-    goal = None if labels is None else Goal(reading.labels(labels), targeted=targeted)
+    goal = None
+    if labels is not None:
+        goal = Goal(reading.labels(labels), targeted=targeted)
     # A copy of the last iterates is costly for a whole test set, and serves only a random model.
     is_one_batch = len(clean) <= (model.batch_size or math.inf)
     expects_random_model = any(method.averaged > 1 for method in methods)
@@ -249,7 +260,9 @@ def _method(member: Any, variant: str) -> Method:
     empty for a FAB that runs alone.
     """
     tries_each_class = variant in ("dlr-targeted", "fab-t") or (not variant and member.targeted)
-    classes = getattr(member, "n_target_classes", 1) + 1 if tries_each_class else 2
+    classes = 2
+    if tries_each_class:
+        classes = getattr(member, "n_target_classes", 1) + 1
     if _is_apgd(member):
         return Method(
             stepping(_steps(member)),

@@ -180,7 +180,9 @@ def _order(attack: Any) -> float | None:
     try:
         distance = attack.distance
     except (ValueError, AttributeError):  # Some need none unless they are given an epsilon.
-        return 0 if reading.is_a(attack, "foolbox", "PointwiseAttack") else None
+        if reading.is_a(attack, "foolbox", "PointwiseAttack"):
+            return 0
+        return None
     if not hasattr(distance, "p"):
         raise NotCovered(f"its distance, {type(distance).__name__}, is no Lp norm")
     return reading.order(distance.p)
@@ -206,7 +208,9 @@ def _method(attack: Any, model: Any, eps: float, *, minimal: bool) -> Method:
     descends = isinstance(attack, attacks.gradient_descent_base.BaseGradientDescent)
     if not descends or not reading.is_stock(attack, "run", "foolbox"):
         return Method("observed", unbounded=minimal)
-    step_size = attack.rel_stepsize * eps if attack.abs_stepsize is None else attack.abs_stepsize
+    step_size = attack.abs_stepsize
+    if step_size is None:
+        step_size = attack.rel_stepsize * eps
     # Momentum adds up the steps and does not normalise the sum, so they may go any distance.
     has_momentum = getattr(attack, "momentum", 0)
     reach = math.inf if has_momentum else reading.reach(attack.steps, step_size)

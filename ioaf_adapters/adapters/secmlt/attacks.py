@@ -51,7 +51,9 @@ def run(attack: Any, model: Model, threat: Threat, goal: Goal) -> Tensor:
 def targets(attack: Any, _: Tensor, labels: Tensor) -> Tensor | None:
     """Return the attack's one target class for each sample, or None if it is untargeted."""
     target = getattr(attack, "y_target", None)
-    return None if target is None else torch.zeros_like(labels) + target
+    if target is None:
+        return None
+    return torch.zeros_like(labels) + target
 
 
 def setting_names(attack: Any) -> SettingNames:
@@ -116,7 +118,9 @@ def _describe(invocation: Invocation) -> Interceptor:
     clean = reading.inputs(inputs)
     labels = reading.labels(labels)
     aimed_at = targets(attack, clean, labels)
-    goal = Goal(labels) if aimed_at is None else Goal(aimed_at, targeted=True)
+    goal = Goal(labels)
+    if aimed_at is not None:
+        goal = Goal(aimed_at, targeted=True)
     settings = reading.settings_of(attack)
     # The threat model and the method are placeholders, until the back end is read.
     call = Call(

@@ -58,7 +58,9 @@ def _threat(attack: Any, clean: Tensor) -> Threat:
         raise NotCovered(f"its constraints ({names}) are not one Lp ball, box and mask")
 
     minimal = _is_a(attack, "ModularEvasionAttackMinDistance")  # It moves the radius as it goes.
-    mask = masks[0].mask.reshape(clean.shape).to(clean.device) if masks else None
+    mask = None
+    if masks:
+        mask = masks[0].mask.reshape(clean.shape).to(clean.device)
     eps = math.inf if minimal else _eps(balls[0].radius, clean)
     threat = Threat(clean, reading.order(balls[0].p), eps, mask=mask, minimal=minimal)
     if not boxes:
@@ -97,7 +99,9 @@ def _method(attack: Any, model: Any, threat: Threat) -> Method:
     steps = attack.num_steps - 1  # It never scores the result of its last step, so that is lost.
     step_size = attack.step_size if _is_a(attack, "PGDNative") else None
     # A mask has the shape of the whole batch, and a rerun has only some of its samples.
-    rerun = partial(_rerun, attack, model, threat.largest_eps) if threat.mask is None else None
+    rerun = None
+    if threat.mask is None:
+        rerun = partial(_rerun, attack, model, threat.largest_eps)
     return Method(
         stepping(steps),
         loss,

@@ -14,7 +14,9 @@ def _resembles(attack: object) -> bool:
 
 
 def _root_of_copy(module: ModuleType) -> str | None:
-    return parent(module) if _resembles(definition(module, "Attack")) else None
+    if _resembles(definition(module, "Attack")):
+        return parent(module)
+    return None
 
 
 INTEGRATION = Integration(

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...core import Goal, Model, Threat
+from ...core import Bound, Goal, Model, Threat
 from ...recording import Call
 from ...reporting import Scalar
 from .. import reading
@@ -119,7 +119,9 @@ def _threat(attack: Any, clean: Tensor) -> Threat:
     kind = kind_of(attack)
     default_norm = math.inf if kind.p is None else kind.p
     p = reading.order(getattr(attack, "norm", default_norm))
-    eps = reading.bound(getattr(attack, kind.eps), clean) if kind.eps else math.inf
+    eps: Bound = math.inf
+    if kind.eps:
+        eps = reading.bound(getattr(attack, kind.eps), clean)
     if kind.eps == "pixels":  # Each pixel changes in all of its channels.
         eps = eps * clean.shape[1]
     elif kind.eps == "gamma":  # This is a share of the features, which JSMA changes two at a time.

@@ -48,7 +48,9 @@ def model(interceptor: TorchattacksInterceptor, _: Any, value: Any) -> Any:
     call = interceptor.calls[0]
     # With normalisation, what goes straight to the model is in another space than eps.
     is_attacked = value is call.model.source and not call.to_user
-    return ModelProxy(value, interceptor.query) if is_attacked else value
+    if is_attacked:
+        return ModelProxy(value, interceptor.query)
+    return value
 
 
 def unscored_iterate(interceptor: TorchattacksInterceptor, invocation: Invocation) -> Steps:

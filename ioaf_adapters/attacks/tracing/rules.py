@@ -39,7 +39,9 @@ class Operation:
 
     def argument(self, position: int, name: str) -> Any:
         """Return an argument, whether it was given by position or by keyword."""
-        return self.args[position] if position < len(self.args) else self.kwargs[name]
+        if position < len(self.args):
+            return self.args[position]
+        return self.kwargs[name]
 
 
 Rule = Callable[[Operation], Tensor | None]
@@ -107,7 +109,9 @@ def _match(sign: int, call: Operation) -> Tensor | None:
 
 def _count(call: Operation) -> Tensor | None:
     """Treat `count_nonzero` of a mask as its sum."""
-    return call.args[0].sum(*call.args[1:], **call.kwargs) if _is_mask(call.real[0]) else None
+    if _is_mask(call.real[0]):
+        return call.args[0].sum(*call.args[1:], **call.kwargs)
+    return None
 
 
 def _squash(height: int, call: Operation) -> Tensor | None:
@@ -122,7 +126,9 @@ def _quotient(call: Operation) -> Tensor:
 
 
 def _division(call: Operation) -> Tensor | None:
-    return _quotient(call) if call.kwargs.get("rounding_mode") else None
+    if call.kwargs.get("rounding_mode"):
+        return _quotient(call)
+    return None
 
 
 def _logic(combine: Callable[..., Tensor], call: Operation) -> Tensor:

@@ -23,7 +23,9 @@ def storage_of(tensor: Tensor) -> StorageWeakRef:
 def as_float(tensor: Tensor) -> Tensor:
     """Return the tensor off the graph, and in a type that can have a gradient."""
     is_continuous = tensor.is_floating_point() or tensor.is_complex()
-    return tensor.detach() if is_continuous else tensor.float()
+    if is_continuous:
+        return tensor.detach()
+    return tensor.float()
 
 
 @dataclass

@@ -212,7 +212,9 @@ class Tracer(TorchFunctionMode):
     ) -> None:
         """Make the results of the repeated call the shadows of the model's own results."""
         for position, tensor in enumerate(made):
-            shadow = repeated[position] if len(repeated) == len(made) else None
+            shadow = None
+            if len(repeated) == len(made):
+                shadow = repeated[position]
             if shadow is None or not shadow.requires_grad or shadow.shape != tensor.shape:
                 self.lose(call, followed)
             elif call.name == "grad":  # Its values differ where the model has detached something.
