@@ -14,8 +14,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .goal import Goal
-from .model import Model
 from .tensors import per_row
 
 Numbers = TypeVar("Numbers", Tensor, np.ndarray)
@@ -26,7 +24,7 @@ class BestPoints:
     """Holds one point per sample, shape (n, ...), with its rank and predicted label, shape (n,).
 
     Points that a `Judge` has verified also have the `share` of passes on which they are no success.
-    A lower share counts before a lower rank.
+    A lower share counts before a lower rank. Stored repairs hold the names of these fields.
     """
 
     points: Tensor
@@ -39,13 +37,6 @@ class BestPoints:
         """Return the clean inputs with an infinite rank, which any scored point beats."""
         rank = torch.full(clean.shape[:1], math.inf, device=clean.device)
         return cls(clean.clone(), rank, torch.zeros_like(rank, dtype=torch.long))
-
-    @classmethod
-    def verified(cls, model: Model, goal: Goal, points: Tensor, draws: int = 1) -> "BestPoints":
-        """The points as the model scores them on `draws` fresh passes."""
-        passes = [model.scores(points) for _ in range(draws)]
-        ranks = torch.stack([goal.rank(scores) for scores in passes])
-        return cls(points, ranks.mean(0), goal.class_of(passes[0]), (ranks >= 0).float().mean(0))
 
     @property
     def robust(self) -> Tensor:

@@ -187,7 +187,9 @@ class Goal:
     def met_by(self, predicted: Tensor) -> Tensor:
         """Return success as the libraries derive it, from each row's `class_of` alone."""
         labels = self.classes.to(predicted.device)
-        return predicted == labels if self.targeted else predicted != labels
+        if self.targeted:
+            return predicted == labels
+        return predicted != labels
 
     def margin(self, scores: Tensor) -> Tensor:
         """Return the lead of the best class that is no success over the best class that is one."""

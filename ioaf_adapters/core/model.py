@@ -131,7 +131,9 @@ class Model:
         It rounds or manipulates the points and adds further inputs, as the threat model says. It
         shares its count of queries, and all else, with this model.
         """
-        return self if threat.is_direct else _ModelUnderThreat(self, threat)
+        if threat.is_direct:
+            return self
+        return _ModelUnderThreat(self, threat)
 
     def of_rows(self, part: slice) -> "Model":
         """Return the model for a batch that holds only this part of the points."""

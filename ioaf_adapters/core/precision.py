@@ -19,7 +19,9 @@ _SPARE_BITS = 2  # Scores that leave so many bits of a type unused were not roun
 
 def precise(values: Tensor) -> Tensor:
     """Return the values in at least single precision, so that our arithmetic adds no error."""
-    return values if values.dtype in (torch.float32, torch.float64) else values.float()
+    if values.dtype in (torch.float32, torch.float64):
+        return values
+    return values.float()
 
 
 @functools.cache

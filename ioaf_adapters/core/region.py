@@ -28,7 +28,7 @@ _UNMOVED = 1e-6
 
 
 class Region:
-    """Is a threat model's feasible set. Where its bounds are numbers, it makes no tensor for them.
+    """This is a threat model's feasible set. Bounds that are numbers never become tensors here.
 
     Each row of `points` is for the sample in the same position, or in that position of `samples` if
     they are given. Results have shape (n,). `stacked` points of shape (k, n, ...) give (k, n).
@@ -120,9 +120,7 @@ class Region:
         """Every comparison with NaN is false, and the edges are finite."""
         low = _of_samples(self._low, samples)
         high = _of_samples(self._high, samples)
-        is_above = (rows >= low).all(-1) if isinstance(low, Tensor) else rows.amin(-1) >= low
-        is_below = (rows <= high).all(-1) if isinstance(high, Tensor) else rows.amax(-1) <= high
-        return is_above & is_below
+        return _all_at_least(rows, low) & _all_at_most(rows, high)
 
     def _in_ball(
         self, rows: Tensor, samples: Tensor | None, distance: Tensor | None = None
@@ -177,6 +175,18 @@ def _as_rows(points: Tensor, *, stacked: bool = False) -> Tensor:
     return precise(points).flatten(first_feature_dim)
 
 
+def _all_at_least(rows: Tensor, low: Bound) -> Tensor:
+    if isinstance(low, Tensor):
+        return (rows >= low).all(-1)
+    return rows.amin(-1) >= low
+
+
+def _all_at_most(rows: Tensor, high: Bound) -> Tensor:
+    if isinstance(high, Tensor):
+        return (rows <= high).all(-1)
+    return rows.amax(-1) <= high
+
+
 def _checked_flags(
     feasible: Callable[[Tensor, Tensor], Any], clean: Tensor, points: Tensor
 ) -> Tensor:
@@ -221,4 +231,6 @@ def _finite_edge(edge: Bound, slack: Bound, farthest: float) -> Bound:
     """Return an edge of the box with its slack. It is finite, so that infinity lies outside."""
     if isinstance(edge, Tensor):
         return (edge + slack).nan_to_num_()
-    return edge + slack if abs(edge) < abs(farthest) else farthest
+    if abs(edge) < abs(farthest):
+        return edge + slack
+    return farthest

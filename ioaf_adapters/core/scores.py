@@ -50,7 +50,9 @@ def scores_in(output: Any, rows: int) -> Tensor:
             f"the model returned shape {tuple(scores.shape)} for {rows} inputs, "
             "not a row of scores for each"
         )
-    return scores if scores.is_floating_point() else scores.float()
+    if scores.is_floating_point():
+        return scores
+    return scores.float()
 
 
 def _parts(output: Any) -> list[Any]:
@@ -136,7 +138,9 @@ class Readout:
     @classmethod
     def of(cls, reject: int | Detector | None) -> "Readout":
         """Return the readout for the user's `reject` argument, which may be a detector."""
-        return cls(reject) if callable(reject) else cls()
+        if callable(reject):
+            return cls(reject)
+        return cls()
 
     def __call__(self, output: Any, rows: int) -> Tensor:
         """Return the scores in the output for a batch of so many rows, shape (rows, classes)."""

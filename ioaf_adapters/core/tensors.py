@@ -4,7 +4,6 @@ Some of them replace a PyTorch function that is inexact on large images, needs m
 whole test set, or has no deterministic form on CUDA. "The host" is the CPU.
 """
 
-import hashlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -30,7 +29,9 @@ def row_numbers(count: int) -> Tensor:
 
 def chunks(batch: Tensor) -> list[slice]:
     """Split a large batch's rows into a few parts, so that temporaries stay small."""
-    size = math.ceil(len(batch) / _CHUNKS) if batch.numel() > _CHUNKED_BEYOND else len(batch)
+    size = len(batch)
+    if batch.numel() > _CHUNKED_BEYOND:
+        size = math.ceil(size / _CHUNKS)
     return [slice(start, start + size) for start in range(0, len(batch), max(size, 1))]
 
 
@@ -46,7 +47,9 @@ def rowwise(function: Callable[..., Tensor], *batches: Tensor) -> Tensor:
 
 def as_tensor(values: Any) -> Tensor:
     """Return a tensor off the graph. An array is copied: it may be read-only or reversed."""
-    return values.detach() if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
+    if isinstance(values, Tensor):
+        return values.detach()
+    return torch.from_numpy(np.array(values))
 
 
 def on_host(values: Tensor) -> np.ndarray:
@@ -99,7 +102,9 @@ def norms(rows: Tensor, p: float) -> Tensor:
     `vector_norm` adds in order, and is 0.1% off on a large image, so long rows do without it.
     """
     if p in (1, 2) and rows.shape[-1] > _SHORT_ROW:
-        return rows.abs().sum(-1) if p == 1 else rows.square().sum(-1).sqrt()
+        if p == 1:
+            return rows.abs().sum(-1)
+        return rows.square().sum(-1).sqrt()
     lengths: Tensor = torch.linalg.vector_norm(rows, p, dim=-1)
     return lengths
 
@@ -143,9 +148,3 @@ def largest(rows: Tensor, counts: Tensor) -> Tensor:
 def nearest_rows(points: Tensor, among: Tensor) -> Tensor:
     """Return for each point the number of the nearest row of `among` in L2."""
     return torch.cdist(flat(precise(points)), flat(precise(among))).argmin(1)
-
-
-def digests(points: Tensor) -> list[str]:
-    """One for each row: the same for the same input, in any process."""
-    rows = np.ascontiguousarray(on_host(precise(points.detach())), np.float32)
-    return [hashlib.sha1(row.data, usedforsecurity=False).hexdigest()[:12] for row in rows]

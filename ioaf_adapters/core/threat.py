@@ -40,7 +40,7 @@ def highest(bound: Bound) -> float:
 
 @dataclass(frozen=True)
 class Threat:
-    """Is an Lp ball around each input of `clean`, shape (n, ...), within a box `low` to `high`.
+    """Allows an Lp ball around each input of `clean`, shape (n, ...), in a box `low` to `high`.
 
     Other tensors broadcast against `clean`. Features outside the `mask` may not move. With
     `minimal`, the attack looks for the closest adversarial point, and eps may be infinite.
@@ -82,7 +82,9 @@ class Threat:
 
     @property
     def norm(self) -> str:
-        return "Linf" if self.p == math.inf else f"L{self.p:g}"
+        if self.p == math.inf:
+            return "Linf"
+        return f"L{self.p:g}"
 
     @property
     def largest_eps(self) -> float:
@@ -132,7 +134,7 @@ class Threat:
 
     @property
     def span(self) -> float:
-        """This is the width of the box or, where there is none, of the data. It is never 0 then."""
+        """This is the width of the box or, where there is none, a positive scale of the data."""
         box_width = highest(self.high - self.low)
         if math.isfinite(box_width):
             return box_width
@@ -140,7 +142,9 @@ class Threat:
         if data_width:
             return data_width
         magnitude = float(self.clean.abs().max())
-        return magnitude if magnitude else 1.0
+        if magnitude:
+            return magnitude
+        return 1.0
 
     @property
     def spans(self) -> Bound:
@@ -169,7 +173,9 @@ class Threat:
     @property
     def diameter(self) -> float:
         """This is the norm of a perturbation that moves every feature across the whole `span`."""
-        return self.corner * self.span if self.p else self.corner
+        if self.p:
+            return self.corner * self.span
+        return self.corner
 
     # These methods make one threat model from another.
 
@@ -328,7 +334,9 @@ class Threat:
     def random_direction(self) -> Tensor:
         """Return noise that is uniform in the unit cube under Linf and L0, or else of norm one."""
         noise = 2 * torch.rand_like(precise(self.clean)) - 1
-        return noise if self.p in (0, math.inf) else self.unit(noise)
+        if self.p in (0, math.inf):
+            return noise
+        return self.unit(noise)
 
     def random_point(self, share: float = 1.0) -> Tensor:
         """Return a random feasible point for each sample, within this `share` of the radius."""

@@ -58,7 +58,9 @@ class Measurement:
     @property
     def points(self) -> Tensor:
         """These are the points that the program gets, in the shape of the clean inputs."""
-        return self.outcome.fix.points if self.fixed else self.recording.returned
+        if self.fixed:
+            return self.outcome.fix.points
+        return self.recording.returned
 
 
 def measure(
@@ -124,7 +126,9 @@ def diagnose(call: Call, totals: Totals, probes: bool) -> None:
 
 
 def _models(call: Call, target: Model | None) -> list[Model]:
-    return [call.model, target] if target else [call.model]
+    if target:
+        return [call.model, target]
+    return [call.model]
 
 
 def _take_queries(models: list[Model]) -> int:

@@ -93,7 +93,9 @@ class LabelCounts:
 
     def finding(self) -> Finding | None:
         """Return a finding if the labels, or the targets, do not suit the clean inputs."""
-        return self._already_at_targets() if self._targets else self._no_better_than_chance()
+        if self._targets:
+            return self._already_at_targets()
+        return self._no_better_than_chance()
 
     def _already_at_targets(self) -> Finding | None:
         at_target = self.samples - self.correct

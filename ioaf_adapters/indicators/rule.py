@@ -129,16 +129,22 @@ def is_unseen(call: Call) -> bool:
 
 
 def unless_path(call: Call) -> str | None:
-    return "the attack's path was not seen" if is_unseen(call) else None
+    if is_unseen(call):
+        return "the attack's path was not seen"
+    return None
 
 
 def unless_gradients(call: Call, has_target: bool = False) -> str | None:
-    return None if call.uses_gradients else "the attack follows no gradient"
+    if call.uses_gradients:
+        return None
+    return "the attack follows no gradient"
 
 
 def unless_iterative(call: Call, has_target: bool = False) -> str | None:
     if "iterative" in call.families:
-        return "eps is 0" if call.threat.largest_eps == 0 else None
+        if call.threat.largest_eps == 0:
+            return "eps is 0"
+        return None
     if "minimum_norm" in call.families:
         return "the attack minimises the norm, not a loss"
     return unless_path(call) or unless_gradients(call) or "the attack takes a single step"

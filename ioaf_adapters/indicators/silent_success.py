@@ -5,7 +5,7 @@ compares the attack's result with the recorded best point, and makes no query. O
 best point must be a success on clearly more draws.
 """
 
-from ..core import is_clear_gain
+from ..core import is_broken, is_clear_gain
 from ..recording import Call
 from .rule import Count, Evidence, Rule, unless_path
 
@@ -16,7 +16,7 @@ _UNSEEN = "on some unbroken samples the attack queried no point inside the ball"
 def _count(evidence: Evidence) -> Count:
     outcome = evidence.outcome
     gain = outcome.broken_at_best - outcome.broken_as_returned
-    is_result_unbroken = outcome.broken_as_returned <= 0.5
+    is_result_unbroken = ~is_broken(1 - outcome.broken_as_returned)
     is_silent = ~outcome.unbroken & is_result_unbroken & is_clear_gain(gain)
     is_path_unseen = evidence.resisted & ~evidence.recording.seen
     gap = _UNSEEN if is_path_unseen.any() else None
@@ -24,7 +24,9 @@ def _count(evidence: Evidence) -> Count:
 
 
 def _not_applicable(call: Call, has_target: bool) -> str | None:
-    return _STOPPED if call.stopped_early else unless_path(call)
+    if call.stopped_early:
+        return _STOPPED
+    return unless_path(call)
 
 
 RULE = Rule(not_applicable=_not_applicable, from_path=_count)

@@ -15,7 +15,9 @@ def _count(evidence: Evidence) -> Count:
 def _not_applicable(call: Call, has_target: bool) -> str | None:
     if is_unseen(call):
         return "the model that was attacked is not known"
-    return None if has_target else "no target was given"
+    if has_target:
+        return None
+    return "no target was given"
 
 
 RULE = Rule(not_applicable=_not_applicable, from_path=_count)

@@ -124,7 +124,9 @@ class Choice:
             best_rank = np.minimum(best_rank, clean_rank)
 
         broken_as_returned = (margin < 0).astype(np.float32)
-        fooled = self._fooled(attacked_scores, scores) if self._has_target else broken_as_returned
+        fooled = broken_as_returned
+        if self._has_target:
+            fooled = self._fooled(attacked_scores, scores)
         # Where no point at all is feasible, the program keeps the attack's result.
         final_rank = np.where(best_rank < np.inf, best_rank, margin)
         best_margin = np.full_like(best_rank, np.nan) if self._is_minimum_norm else best_rank
@@ -268,7 +270,9 @@ class Choice:
 
     def _attacked_scores(self, points: Tensor, judged_scores: Tensor) -> Tensor:
         """Return the attacked model's scores, which take a query only if there is a target."""
-        return self._attacked_model.scores(points) if self._has_target else judged_scores
+        if self._has_target:
+            return self._attacked_model.scores(points)
+        return judged_scores
 
     def _fooled(self, attacked_scores: Tensor, target_scores: Tensor) -> np.ndarray:
         """Return 1 where the attack's result fools the attacked model, and 0 elsewhere."""

@@ -220,7 +220,9 @@ class Run:
         if earlier is None:
             return group
         seen = earlier.seen | group.seen
-        escaped = earlier.escaped | group.escaped if self._is_minimum_norm else seen
+        escaped = seen
+        if self._is_minimum_norm:
+            escaped = earlier.escaped | group.escaped
         first_success = earlier.first_success.where(self._best.rank < 0, group.first_success)
         best_step = group.best_step.where(group_rank < self._best.rank, earlier.best_step)
         return _DeviceTally(seen, escaped, first_success, best_step)

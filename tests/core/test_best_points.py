@@ -14,18 +14,23 @@ OFFER = st.dictionaries(
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(st.lists(OFFER, max_size=5), st.booleans())
 def test_it_keeps_the_first_of_the_best(offers, verified):
-    best, expected = BestPoints.none(torch.full((4, 1), -1.0)), {}
+    best = BestPoints.none(torch.full((4, 1), -1.0))
+    expected = {}
     for number, offer in enumerate(offers):
         shares, ranks = torch.tensor(list(offer.values())).float().reshape(-1, 2).T
-        points, labels = torch.full((len(offer), 1), float(number)), torch.zeros(len(offer)).long()
-        found = BestPoints(points, ranks, labels, shares if verified else None)
-        best.offer(found, torch.tensor(list(offer)).long())
+        points = torch.full((len(offer), 1), float(number))
+        labels = torch.zeros(len(offer)).long()
+        offered = BestPoints(points, ranks, labels, shares if verified else None)
+        best.offer(offered, torch.tensor(list(offer)).long())
         for sample, (share, rank) in offer.items():
             expected.setdefault(sample, []).append((share * verified, rank, number))
-    assert best.points[:, 0].tolist() == [min(expected.get(it, [(-1,)]))[-1] for it in range(4)]
+    assert best.points[:, 0].tolist() == [
+        min(expected.get(sample, [(-1,)]))[-1] for sample in range(4)
+    ]
 
 
 def test_a_success_within_rounding_is_not_safe():
-    scores, ranks = torch.tensor([[10.0, 10.0]] * 3), torch.tensor([-1e-6, -1e-3, -0.5])
+    scores = torch.tensor([[10.0, 10.0]] * 3)
+    ranks = torch.tensor([-1e-6, -1e-3, -0.5])
     assert is_safe_success(ranks, scores).tolist() == [False, True, True]
     assert is_safe_success(ranks, scores.bfloat16()).tolist() == [False, False, True]

@@ -66,7 +66,7 @@ def outcome(attack):
 
 
 def message(evaluation, code):
-    return next(each["message"] for each in evaluation["findings"] if each["code"] == code)
+    return next(finding["message"] for finding in evaluation["findings"] if finding["code"] == code)
 
 
 @pytest.mark.parametrize("library", EVERYWHERE)
@@ -87,7 +87,8 @@ def test_input_out_of_range(library, models, digits):
 
 @pytest.mark.parametrize("library", ["cleverhans", "art", "handwritten"])
 def test_outside_the_box_that_the_attack_was_not_given(library, models, digits):
-    model, (x, y) = models("adversarial"), digits(32)
+    model = models("adversarial")
+    x, y = digits(32)
 
     def attack():
         if library == "art":
@@ -119,7 +120,8 @@ def test_outside_the_ball(models, digits):
         def forward(self, images, labels):
             return (images + 3 * (super().forward(images, labels) - images)).clamp(0, 1)
 
-    model, (x, y) = models("standard"), digits(32)
+    model = models("standard")
+    x, y = digits(32)
     points, evaluation = audited(lambda: Overshooting(model, 0.05, 0.02)(x, y), probes=False)
     assert oracle.valid(points, x, 0.05).all() and evaluation["verdict"] == "invalid"
     assert "distances up to 0.15" in message(evaluation, "outside-ball")
@@ -138,7 +140,8 @@ def test_a_loop_that_forgets_to_project_is_outside_only_a_stated_ball(models, di
 
 @pytest.mark.parametrize("library", ["torchattacks", "handwritten"])
 def test_non_finite(library, models, digits):
-    model, (x, y) = models("distilled"), digits(16)
+    model = models("distilled")
+    x, y = digits(16)
 
     def attack():
         if library == "handwritten":
@@ -221,7 +224,8 @@ def test_budget_unreachable(library, models, digits):
 
 
 def test_budget_unused(models, digits):
-    model, (x, y) = models("distilled"), digits(16)
+    model = models("distilled")
+    x, y = digits(16)
     for attack in (
         lambda: ta.BIM(model, 0.1, 0.05, 4)(x, y),
         lambda: loop(model, x, y, 0.1, 0.05, 4),
@@ -247,7 +251,8 @@ def test_a_void_evaluation_is_warned_of_once_and_before_its_first_step(models, d
             warned.append(len(caught))
             return x
 
-    warned, model = [], nn.Sequential(Counting(), models("standard"))
+    warned = []
+    model = nn.Sequential(Counting(), models("standard"))
     with ioaf.audit(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(3):
@@ -301,13 +306,16 @@ def unwatched(library, model, x, y):
 
 
 def test_the_worst_case_over_attacks_and_eps(models, digits):
-    model, (x, y) = models("kwta"), digits(48)
+    model = models("kwta")
+    x, y = digits(48)
     with ioaf.audit(strict=True, probes=False) as run:
         small = pgd("cleverhans", model, x, y, 0.05)
         large = [pgd(library, model, x, y) for library in ("foolbox", "art", "handwritten")]
         pgd("torchattacks", models("standard"), x, y)
     fallen = torch.stack([broken(model, points, y) for points in (small, *large)])
-    cases = [(it["eps"], it["accuracy"], len(it["attacks"])) for it in run.report.worst_case()]
+    cases = [
+        (case["eps"], case["accuracy"], len(case["attacks"])) for case in run.report.worst_case()
+    ]
     assert cases == [(0.05, share(~fallen[0]), 1), (0.1, share(~fallen.any(0)), 4)]
     rows = csv.DictReader(io.StringIO(run.report.to_csv()))
     lowest = [float(row["lowest proved"]) / 100 for row in rows][:2]
@@ -324,7 +332,8 @@ def test_accuracy_that_rises_with_eps_is_flagged(models, digits):
             x, y = digits(48)
             fa.FGSM()(foolbox_model(model, x), x, y, epsilons=[0.05, 0.2, 0.3])
         return [
-            "accuracy-rises-with-eps" in findings(it) for it in run.report.to_dict()["evaluations"]
+            "accuracy-rises-with-eps" in findings(evaluation)
+            for evaluation in run.report.to_dict()["evaluations"]
         ]
 
     assert flagged(nn.Sequential(Ripples(), models("standard")).eval()) == [False, False, True]

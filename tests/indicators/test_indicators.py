@@ -18,7 +18,7 @@ import ioaf_adapters as ioaf
 def test_a_converged_attack_on_a_sound_model_triggers_nothing(name, library, models, digits):
     options = {"counter_attack": False}  # it does break a few more, and one is over a point
     _, evaluation = audited(lambda: pgd(library, models(name), *digits(64), steps=100), **options)
-    statuses = {code: each["status"] for code, each in evaluation["indicators"].items()}
+    statuses = {code: result["status"] for code, result in evaluation["indicators"].items()}
     assert statuses == dict.fromkeys(("I1", "I2", "I3", "I4", "I6"), "clear") | {
         "I5": "not_applicable"
     }
@@ -65,7 +65,8 @@ def test_too_few_steps_trigger_i4(library, models, digits):
 
 
 def test_i4_counts_what_the_papers_formula_gives(models, digits):
-    model, (x, y) = models("standard"), digits(64)
+    model = models("standard")
+    x, y = digits(64)
     observer = Observer(model)
     returned = bare(lambda: pgd("torchattacks", observer, x, y, steps=25, step=0.02))
     losses = [-functional.cross_entropy(model(q), y, reduction="none") for q, _ in observer.queries]

@@ -33,10 +33,12 @@ import ioaf_adapters as ioaf
 pytestmark = pytest.mark.filterwarnings("ignore:ioaf", "ignore::UserWarning")
 
 EVERYWHERE = [*INTEGRATIONS, "handwritten"]
-WITH_STEPS = [each for each in EVERYWHERE if each != "autoattack"]
+WITH_STEPS = [name for name in EVERYWHERE if name != "autoattack"]
 WITH_BOXES = ["foolbox", "art", "cleverhans", "handwritten"]
-MEAN, STD = 0.1307, 0.3081
-BLACK, WHITE = -MEAN / STD, (1 - MEAN) / STD
+MEAN = 0.1307
+STD = 0.3081
+BLACK = -MEAN / STD
+WHITE = (1 - MEAN) / STD
 
 
 def loop(model, x, y, eps, step, steps, p, box, sign):
@@ -54,16 +56,16 @@ def loop(model, x, y, eps, step, steps, p, box, sign):
 
 
 def pgd(library, model, x, y, eps=0.1, step=None, p=math.inf, box=(0, 1), targeted=False):
-    step, steps, norm = step or eps / 4, 8, "L2" if p == 2 else "Linf"
+    step = step or eps / 4
+    steps = 8
+    norm = "L2" if p == 2 else "Linf"
     if library == "foolbox":
         attack = getattr(fa, f"{norm}PGD")(abs_stepsize=step, steps=steps)
         goal = TargetedMisclassification(y) if targeted else y
         return attack(foolbox_model(model, x, box), x, goal, epsilons=eps)[1]
     if library == "art":
-        classifier, options = (
-            art_classifier(model, x, 10, box),
-            {"max_iter": steps, "verbose": False},
-        )
+        classifier = art_classifier(model, x, 10, box)
+        options = {"max_iter": steps, "verbose": False}
         attack = evasion.ProjectedGradientDescent(
             classifier, p, eps, step, targeted=targeted, **options
         )
@@ -90,7 +92,7 @@ def evaluated(*given, options=None, **settings):
 
 
 def the(code, evaluation):
-    (finding,) = (each for each in evaluation["findings"] if each["code"] == code)
+    (finding,) = (finding for finding in evaluation["findings"] if finding["code"] == code)
     return finding
 
 
@@ -106,9 +108,10 @@ class TakesNormalised(nn.Module):
 
 @pytest.mark.parametrize("library", EVERYWHERE)
 def test_labels_that_are_no_better_than_chance(library, models, digits):
-    model, (x, y) = models("standard"), digits(40)
+    model = models("standard")
+    x, y = digits(40)
     unloaded = copy.deepcopy(model)
-    for layer in (each for each in unloaded.modules() if hasattr(each, "reset_parameters")):
+    for layer in (module for module in unloaded.modules() if hasattr(module, "reset_parameters")):
         layer.reset_parameters()
     for evaluation in (
         evaluated(library, model, x, (y + 1) % 10),
@@ -121,7 +124,8 @@ def test_labels_that_are_no_better_than_chance(library, models, digits):
 
 
 def test_chance_allows_for_the_number_of_samples(models, digits):
-    model, (x, y) = models("standard"), digits(200)
+    model = models("standard")
+    x, y = digits(200)
     wrong = (y + 1) % 10
     assert evaluated("torchattacks", model, x[:2], wrong[:2])["verdict"] != "invalid"
     assert evaluated("torchattacks", model, x[:5], wrong[:5])["verdict"] == "not_checked"
@@ -136,7 +140,8 @@ def test_chance_allows_for_the_number_of_samples(models, digits):
 
 @pytest.mark.parametrize("library", WITH_STEPS)
 def test_targets_that_are_the_true_labels(library, models, digits):
-    model, (x, y) = models("standard"), digits(100 if library != "secmlt" else 1000)
+    model = models("standard")
+    x, y = digits(100 if library != "secmlt" else 1000)
     x, y = (x[y == 1], y[y == 1]) if library == "secmlt" else (x, y)  # it takes one target
     evaluation = evaluated(library, model, x, y, eps=0.15, targeted=True)
     assert evaluation["verdict"] == "invalid" and not triggered(evaluation) & {"I4", "I6"}
@@ -146,15 +151,17 @@ def test_targets_that_are_the_true_labels(library, models, digits):
 
 @pytest.mark.parametrize("library", ["foolbox", "torchattacks", "handwritten"])
 def test_a_step_with_the_wrong_sign_raises_the_accuracy(library, models, digits):
-    model, (x, y) = models("standard"), digits(100)
+    model = models("standard")
+    x, y = digits(100)
     points, evaluation = audited(lambda: pgd(library, model, x, y, step=-0.025), fix=False)
-    before, after = (int((model(each).argmax(1) == y).sum()) for each in (x, points))
+    before, after = (int((model(inputs).argmax(1) == y).sum()) for inputs in (x, points))
     assert f"from {before} to {after} of 100" in the("targets-are-labels", evaluation)["message"]
     assert evaluation["verdict"] == "invalid"
 
 
 def test_noise_that_corrects_a_sample_by_chance_is_no_mistake(models, digits):
-    model, (x, y) = models("standard"), digits(100)
+    model = models("standard")
+    x, y = digits(100)
     attack = fa.LinfAdditiveUniformNoiseAttack()
     for eps in (0.05, 0.1, 0.2):
         run = audited(lambda eps=eps: attack(foolbox_model(model, x), x, y, epsilons=eps))
@@ -163,7 +170,8 @@ def test_noise_that_corrects_a_sample_by_chance_is_no_mistake(models, digits):
 
 @pytest.mark.parametrize("library", [*WITH_BOXES, "secmlt"])
 def test_a_wide_box_around_normalised_inputs(library, models, digits):
-    model, (x, y) = TakesNormalised(models("standard")), digits(24)
+    model = TakesNormalised(models("standard"))
+    x, y = digits(24)
     x = (x - MEAN) / STD
     evaluation = evaluated(library, model, x, y, eps=16 / 255, box=(-3, 3))
     assert f"{16 * STD:.3g}/255" in the("normalised-units", evaluation)["message"]
@@ -174,7 +182,8 @@ def test_a_wide_box_around_normalised_inputs(library, models, digits):
 
 @pytest.mark.parametrize("library", WITH_BOXES[:3])
 def test_an_eps_in_levels_on_images_in_the_unit_box(library, models, digits):
-    model, (x, y) = models("standard"), digits(24)
+    model = models("standard")
+    x, y = digits(24)
     evaluation = evaluated(library, model, x, y, eps=8, box=(0, 255))
     assert "2040/255" in the("normalised-units", evaluation)["message"]
     scaled = nn.Sequential(nn.Conv2d(1, 1, 1, bias=False), model).to(x.device).eval()
@@ -193,14 +202,16 @@ def test_a_declared_normalisation_that_the_inputs_lack(models, digits):
 
 
 def test_normalised_inputs_outside_the_box_raise_no_indicator(models, digits):
-    model, (x, y) = TakesNormalised(models("standard")), digits(24)
+    model = TakesNormalised(models("standard"))
+    x, y = digits(24)
     evaluation = evaluated("torchattacks", model, (x - MEAN) / STD, y)
     assert findings(evaluation) == {"input-out-of-range"} and "I2" not in triggered(evaluation)
 
 
 @pytest.mark.parametrize("library", EVERYWHERE)
 def test_a_radius_for_linf_under_l2(library, models, digits):
-    model, (x, y) = models("standard"), digits(16)
+    model = models("standard")
+    x, y = digits(16)
     evaluation = evaluated(library, model, x, y, eps=8 / 255, p=2)
     finding = the("eps-negligible", evaluation)
     right = (model(x).argmax(1) == y).nonzero()[:8, 0]
@@ -211,9 +222,10 @@ def test_a_radius_for_linf_under_l2(library, models, digits):
     assert not findings(evaluated(library, model, x, y, eps=0.5, p=2))
 
 
-@pytest.mark.parametrize("library", [each for each in WITH_STEPS if each != "cleverhans"])
+@pytest.mark.parametrize("library", [name for name in WITH_STEPS if name != "cleverhans"])
 def test_a_step_that_is_wider_than_the_ball(library, models, digits):
-    model, (x, y) = models("adversarial"), digits(60)
+    model = models("adversarial")
+    x, y = digits(60)
     evaluation = audited(lambda: pgd(library, model, x, y, 0.18, 0.6))[1]
     assert "is 0.36 wide" in the("step-exceeds-ball", evaluation)["message"]
     assert evaluation["verdict"] == "unreliable"
@@ -227,7 +239,8 @@ def test_a_wide_step_is_named_where_the_library_refuses_it(models, digits):
 
 
 def test_a_wide_step_that_costs_nothing_leaves_the_verdict_alone(digits, device):
-    model, x = nn.Sequential(nn.Flatten(), nn.Linear(784, 2)).to(device).eval(), digits(40)[0]
+    model = nn.Sequential(nn.Flatten(), nn.Linear(784, 2)).to(device).eval()
+    x = digits(40)[0]
     y = model(x).argmax(1)
     evaluation = audited(lambda: pgd("torchattacks", model, x, y, 0.005, 0.1))[1]
     assert (
@@ -236,7 +249,8 @@ def test_a_wide_step_that_costs_nothing_leaves_the_verdict_alone(digits, device)
 
 
 def test_a_defence_that_does_not_run(models, digits):
-    model, (x, y) = models("standard"), digits(16)
+    model = models("standard")
+    x, y = digits(16)
 
     def under(options=None, **defences):
         classifier = art_classifier(model, x, **defences)
@@ -263,8 +277,10 @@ def test_a_defence_that_does_not_run(models, digits):
 
 @pytest.mark.parametrize("library", ["foolbox", "torchattacks", "handwritten"])
 def test_half_precision_that_rounds_past_eps(library, models, digits):
-    model, (x, y) = copy.deepcopy(models("standard")).bfloat16(), digits(16)
-    x, options = x.bfloat16(), {"probes": False, "fix": False}
+    model = copy.deepcopy(models("standard")).bfloat16()
+    x, y = digits(16)
+    x = x.bfloat16()
+    options = {"probes": False, "fix": False}
     points, evaluation = audited(lambda: pgd(library, model, x, y, 2 / 255), **options)
     farthest = float((points.float() - x.float()).abs().max()) * 255 / 2
     words = the("outside-ball", evaluation)["message"]
@@ -274,14 +290,16 @@ def test_half_precision_that_rounds_past_eps(library, models, digits):
 
 
 def test_our_own_attacks_stay_inside_in_half_precision(models, digits):
-    model, (x, y) = copy.deepcopy(models("standard")).bfloat16(), digits(16)
+    model = copy.deepcopy(models("standard")).bfloat16()
+    x, y = digits(16)
     result = ioaf.repair(model, x := x.bfloat16(), y, eps=2 / 255, budget=60, progress=False)
     assert (result.adversarials.float() - x.float()).abs().max() <= 2 / 255
     assert result.report.evaluations[0].verdict != "invalid"
 
 
 def test_the_same_images_are_the_same_samples_under_any_normalisation(models, digits):
-    model, (x, y) = TakesNormalised(models("standard")), digits(40)
+    model = TakesNormalised(models("standard"))
+    x, y = digits(40)
     attack = ta.PGD(model, 0.1, 0.02, 10)
     attack.set_normalization_used([MEAN], [STD])
     preprocessing = {"mean": MEAN, "std": STD}

@@ -49,20 +49,23 @@ def test_i2_says_where_rounding_left_it_no_slope_to_test(models, digits):
 @pytest.mark.parametrize("head", [nn.Identity(), nn.Softmax(1), nn.LogSoftmax(1)], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_the_precision_inside_a_model_is_measured(dtype, head, models, digits):
-    network, (x, _) = models("standard"), digits(8)
+    network = models("standard")
+    x, _ = digits(8)
     inner = network if dtype == torch.float32 else Autocast(network, dtype)
-    model = Model(nn.Sequential(inner, Around(head, lambda it: 1.1 * it)), network)
+    model = Model(nn.Sequential(inner, Around(head, lambda scores: 1.1 * scores)), network)
     assert model.resolution(x, model.scores(x), by_gradient=True) == torch.finfo(dtype).eps
 
 
 def test_a_head_that_loses_digits_is_still_single_precision(models, digits):
-    model, (x, _) = Model(models("jpeg")[1:], None), digits(2)
+    model = Model(models("jpeg")[1:], None)
+    x, _ = digits(2)
     assert model.resolution(x, model.scores(x), by_gradient=True) == torch.finfo(x.dtype).eps
 
 
 @pytest.mark.parametrize("error", [1e-4, 1e-3, 4e-3])
 def test_a_success_within_the_models_noise_is_not_claimed(error):
-    model, x = awkward.BatchRounding(awkward.network()), torch.rand(4000, 3, 4, 4)
+    model = awkward.BatchRounding(awkward.network())
+    x = torch.rand(4000, 3, 4, 4)
     model.error, y = error, model.inner(x).argmax(1)
     attack = ensemble(model, x, ["apgd-ce", "apgd-t"], eps=0.015)
     _, evaluation = audited(
@@ -77,8 +80,8 @@ def test_early_stop_is_finite_where_an_images_sum_is_not():
     x = nn.functional.interpolate(0.2 + 0.8 * torch.rand(6, 3, 4, 4), 224)
     y = model(x).argmax(1)
     (full, _), (points, evaluation) = (
-        audited(lambda: pgd("foolbox", model, x, y, 0.03, 6), early_stop=it, probes=False)
-        for it in (False, True)
+        audited(lambda: pgd("foolbox", model, x, y, 0.03, 6), early_stop=stops, probes=False)
+        for stops in (False, True)
     )
     assert x[0].half().sum().isinf() and 0 < broken(model, full, y).sum() < len(x)
     assert torch.equal(broken(model, points, y), broken(model, full, y))
@@ -106,7 +109,7 @@ def test_scores_of_nan_are_never_robust():
 def test_an_analysis_refuses_scores_of_nan():
     network, x, y = awkward.built()
     with pytest.raises(ValueError, match="NaN"):
-        ioaf.repair(lambda it: network(it) * torch.nan, x, y, eps=0.02, progress=False)
+        ioaf.repair(lambda points: network(points) * torch.nan, x, y, eps=0.02, progress=False)
 
 
 @pytest.mark.parametrize(("p", "eps", "side"), [(1, 5000.0, 224), (2, 30.0, 512)])

@@ -13,7 +13,8 @@ import ioaf_adapters as ioaf
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.slow
 def test_every_success_on_the_path_is_returned(library, models, digits):
-    model, (x, y) = models("kwta"), digits(128)
+    model = models("kwta")
+    x, y = digits(128)
     observer = Observer(model)
     as_returned = broken(model, bare(lambda: pgd(library, observer, x, y, 0.15, 30, 0.1)), y)
     on_path = observer.saw_broken(x, y, 0.15) | as_returned | broken(model, x, y)
@@ -35,7 +36,8 @@ def test_every_success_on_the_path_is_returned(library, models, digits):
 
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_no_sample_comes_back_with_a_higher_margin(library, models, digits):
-    model, (x, y) = models("kwta"), digits(32)
+    model = models("kwta")
+    x, y = digits(32)
 
     def margin(points):
         scores = model(points).detach()
@@ -49,7 +51,8 @@ def test_no_sample_comes_back_with_a_higher_margin(library, models, digits):
 
 @pytest.mark.slow
 def test_autoattack_no_longer_returns_unbroken_samples_clean(models, digits):
-    model, (x, y) = models("kwta"), digits(32)
+    model = models("kwta")
+    x, y = digits(32)
 
     def attack():
         members = ["apgd-ce", "apgd-t", "fab-t", "square"]
@@ -67,7 +70,8 @@ def test_autoattack_no_longer_returns_unbroken_samples_clean(models, digits):
 def test_foolbox_success_flags_follow_the_points(models, digits):
     import foolbox
 
-    model, (x, y) = models("kwta"), digits(64)
+    model = models("kwta")
+    x, y = digits(64)
 
     def attack():
         attack = foolbox.attacks.LinfPGD(rel_stepsize=0.5)
@@ -97,7 +101,8 @@ class Rejecting(nn.Module):
 
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_a_rejection_is_no_success(library, models, digits):
-    model, (x, y) = Rejecting(models("standard")).eval(), digits(64)
+    model = Rejecting(models("standard")).eval()
+    x, y = digits(64)
     points, evaluation = audited(
         lambda: pgd(library, model, x, y, classes=11), reject=10, probes=False
     )
@@ -109,7 +114,9 @@ def test_a_rejection_is_no_success(library, models, digits):
 @pytest.mark.parametrize("library", LAST_ITERATE)
 @pytest.mark.slow
 def test_with_a_target_success_is_judged_there(library, models, digits):
-    surrogate, target, (x, y) = models("standard"), models("kwta"), digits(64)
+    surrogate = models("standard")
+    target = models("kwta")
+    x, y = digits(64)
     observer = Observer(surrogate)
     returned = bare(lambda: pgd(library, observer, x, y))
     observer.queries[:] = [(points, target(points).argmax(1)) for points, _ in observer.queries]
@@ -126,7 +133,8 @@ def test_with_a_target_success_is_judged_there(library, models, digits):
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.slow
 def test_figures_on_a_random_model_agree_with_fresh_draws(library, models, digits):
-    model, (x, y) = models("random"), digits(100)
+    model = models("random")
+    x, y = digits(100)
 
     def accuracy(points):
         return sum(share(~broken(model, points, y)) for _ in range(50)) / 50

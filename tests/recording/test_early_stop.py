@@ -20,7 +20,9 @@ def rows(observer):
 
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_the_same_samples_fall_for_less_work(library, models, digits):
-    (x, y), full, thrifty = digits(48), Observer(models("standard")), Observer(models("standard"))
+    x, y = digits(48)
+    full = Observer(models("standard"))
+    thrifty = Observer(models("standard"))
     expected, _ = audited(lambda: pgd(library, full, x, y, 0.12, 40), probes=False)
     points, evaluation = audited(
         lambda: pgd(library, thrifty, x, y, 0.12, 40), early_stop=True, probes=False
@@ -33,7 +35,8 @@ def test_the_same_samples_fall_for_less_work(library, models, digits):
 
 @pytest.mark.parametrize("library", LAST_ITERATE)
 def test_the_call_ends_when_none_are_left(library, models, digits):
-    model, (x, y) = models("standard"), digits(16)
+    model = models("standard")
+    x, y = digits(16)
     points, evaluation = audited(
         lambda: pgd(library, model, x, y, 0.3, 10**5), early_stop=True, probes=False
     )
@@ -42,7 +45,8 @@ def test_the_call_ends_when_none_are_left(library, models, digits):
 
 
 def test_restarts_momentum_and_several_epsilons(models, digits):
-    model, (x, y) = models("kwta"), digits(24)
+    model = models("kwta")
+    x, y = digits(24)
 
     def restarts():
         attack = fa.L2PGD(steps=10, rel_stepsize=0.3).repeat(3)
@@ -50,7 +54,7 @@ def test_restarts_momentum_and_several_epsilons(models, digits):
 
     for attack in (restarts, lambda: ta.MIFGSM(model, 0.15, 0.03)(x, y)):
         (full, _), (points, evaluation) = (
-            audited(attack, early_stop=it, probes=False) for it in (False, True)
+            audited(attack, early_stop=stops, probes=False) for stops in (False, True)
         )
         assert torch.equal(broken(model, points, y), broken(model, full, y)) and not findings(
             evaluation
@@ -68,7 +72,8 @@ def test_it_switches_itself_off_and_says_why(why, models, digits):
         "random": models("random"),
         "other rows": nn.Sequential(Centring(), models("standard")),
     }
-    model, (x, y) = model.get(why, models("standard")).eval(), digits(8)
+    model = model.get(why, models("standard")).eval()
+    x, y = digits(8)
 
     def attack():
         return ta.DeepFool(model, 3)(x, y) if "norm" in why else pgd("torchattacks", model, x, y)
@@ -76,7 +81,9 @@ def test_it_switches_itself_off_and_says_why(why, models, digits):
     options = {"probes": False, "fix": why != "fix=True"}
     points, evaluation = audited(attack, early_stop=True, **options)
     assert why in next(
-        it["message"] for it in evaluation["findings"] if it["code"] == "early-stop-off"
+        finding["message"]
+        for finding in evaluation["findings"]
+        if finding["code"] == "early-stop-off"
     )
     assert why == "random" or torch.equal(points, audited(attack, **options)[0])
 
@@ -99,7 +106,8 @@ def test_watching_adds_two_forward_passes_and_no_backward_pass(library, models, 
 
 
 def test_an_error_of_ours_does_not_cost_the_spared_samples(models, digits, monkeypatch):
-    model, (x, y) = models("standard"), digits(8)
+    model = models("standard")
+    x, y = digits(8)
     monkeypatch.setattr(watched_call, "measure", lambda *_: 1 / 0)
     points, evaluation = audited(
         lambda: pgd("foolbox", model, x, y, 0.3), early_stop=True, strict=False
