@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from ...core import is_out_of_memory
-from ...core.isolation.origins import is_installed, is_plumbing
+from ...core.origins import is_installed, is_plumbing
 from ...core.precision import graph_nodes
 from .calls import Function, TorchCall
 from .rules import CASTS
