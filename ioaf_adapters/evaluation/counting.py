@@ -3,8 +3,8 @@
 A row is one sample in one call of an attack. A `Scoring` has flags that say which rows the program
 found robust. To get an accuracy from those flags, a program must also decide what to do with
 samples that it attacked twice, and with those that it skipped. Each such set of choices is a
-`Count`. We take a count for the program's if we saw its flags and no choice is open, or if the
-program states its value (see `statements.py`).
+`CandidateCount`. We take a count for the program's if we saw its flags and no choice is open, or if
+the program states its value (see `statements.py`).
 
 `ledger.py` collects the scorings, and calls `counts_of` and `programs_count` when a report is made.
 """
@@ -87,7 +87,7 @@ class Scoring:
 
 
 @dataclass(frozen=True)
-class Count:
+class CandidateCount:
     """One way to turn a scoring into an accuracy."""
 
     scoring: Scoring
@@ -148,7 +148,7 @@ def counts_of(
     groupings: Sequence[RowsBySample],
     skipped: Skipped,
     set_sizes: set[int] | None,
-) -> Iterator[Count]:
+) -> Iterator[CandidateCount]:
     """Yield each count that the scoring allows.
 
     `our_flags` has a flag for every row, and serves for the samples that the scoring lacks. Each of
@@ -160,7 +160,7 @@ def counts_of(
             robust, is_complete = _worst_by_sample(rows_by_sample, shares, our_flags)
             denominators = _denominators(len(robust), skipped, set_sizes or set())
             for samples, known_skipped in denominators.items():
-                count = Count(
+                count = CandidateCount(
                     scoring,
                     rows_by_sample,
                     robust,
@@ -208,7 +208,7 @@ def _denominators(attacked: int, skipped: Skipped, set_sizes: set[int]) -> dict[
     return denominators
 
 
-def programs_count(counts: list[Count]) -> Count | None:
+def programs_count(counts: list[CandidateCount]) -> CandidateCount | None:
     """Return the count that the program makes, or None if that cannot be confirmed."""
     complete = [count for count in counts if count.is_complete]
     observed = [count for count in complete if count.evidence is Evidence.OBSERVED]
@@ -235,20 +235,20 @@ def programs_count(counts: list[Count]) -> Count | None:
     return _stated_count(candidates) or _stated_count(counts)
 
 
-def agree(counts: Sequence[Count]) -> bool:
+def agree(counts: Sequence[CandidateCount]) -> bool:
     """Return whether there are counts, and all have the same numerator and denominator."""
     return len({(count.total, count.samples) for count in counts}) == 1
 
 
-def _has_comparison(counts: list[Count]) -> bool:
+def _has_comparison(counts: list[CandidateCount]) -> bool:
     return any(isinstance(count.scoring.way.line, Comparison) for count in counts)
 
 
-def _is_sure(count: Count) -> bool:
+def _is_sure(count: CandidateCount) -> bool:
     return count.scoring.needs_no_confirmation and not count.is_contradicted
 
 
-def _stated_count(counts: list[Count]) -> Count | None:
+def _stated_count(counts: list[CandidateCount]) -> CandidateCount | None:
     """Return the count whose value the program has stated, unless another fits as well."""
     stated = [count for count in counts if count.is_stated]
     if not stated:
@@ -261,7 +261,7 @@ def _stated_count(counts: list[Count]) -> Count | None:
     return best
 
 
-def _casts_doubt_on(best: Count, other: Count) -> bool:
+def _casts_doubt_on(best: CandidateCount, other: CandidateCount) -> bool:
     """Return whether the other count has another accuracy, and may as well be the stated one."""
     if other.accuracy == best.accuracy or other.scoring.way.top != best.scoring.way.top:
         return False

@@ -24,7 +24,7 @@ from ..reporting.data import Curve, Evaluation, Finding, IndicatorResult, Pictur
 from ..reporting.same_samples import with_occurrences
 from ..reporting.verdicts import SCORED_OTHERWISE, withheld
 from .counting import (
-    Count,
+    CandidateCount,
     Evidence,
     RowsBySample,
     Scoring,
@@ -145,7 +145,7 @@ class Ledger:
         """Note that the program has turned out not to score in this way."""
         self._withdrawn.add(way)
 
-    def count(self, must_be_stated: bool) -> Count | None:
+    def count(self, must_be_stated: bool) -> CandidateCount | None:
         """Return the program's count, for an evaluation in which we have no flags of our own."""
         counts = self._counts(self._valid_scorings(), [0] * self.rows, may_skip=True)
         count = programs_count([count for count in counts if count.is_complete])
@@ -219,7 +219,7 @@ class Ledger:
 
     def _counts(
         self, scorings: list[Scoring], our_flags: Sequence[float], *, may_skip: bool
-    ) -> list[Count]:
+    ) -> list[CandidateCount]:
         """Return every count that these scorings allow."""
         if not scorings:
             return []
@@ -231,7 +231,7 @@ class Ledger:
             groupings.append(as_repetitions)
 
         skipped = self.unattacked.skipped()
-        counts: list[Count] = []
+        counts: list[CandidateCount] = []
         for scoring in scorings:
             set_sizes = None
             if may_skip or scoring.finding:
@@ -239,7 +239,9 @@ class Ledger:
             counts += counts_of(scoring, our_flags, groupings, skipped, set_sizes)
         return counts
 
-    def _why_ours_cannot_stand_in(self, counts: list[Count], our_counts: list[Count]) -> str | None:
+    def _why_ours_cannot_stand_in(
+        self, counts: list[CandidateCount], our_counts: list[CandidateCount]
+    ) -> str | None:
         """Say why our own scoring cannot be shown, now that no count is confirmed.
 
         It can be shown only if the program seems to have no accuracy of its own.
@@ -255,7 +257,7 @@ class Ledger:
             return self.why_not_ours
         return _UNCONFIRMED
 
-    def _as_counted(self, evaluation: Evaluation, count: Count) -> Evaluation:
+    def _as_counted(self, evaluation: Evaluation, count: CandidateCount) -> Evaluation:
         """Give the evaluation the samples and the flags of the program's count."""
         if not count.is_checkable:
             finding = count.scoring.finding or scored_otherwise(_UNKNOWN_SAMPLES)
@@ -308,7 +310,7 @@ class Ledger:
 
 
 def with_programs_accuracy(
-    evaluation: Evaluation, finding: Finding, count: Count | None, **changes: Any
+    evaluation: Evaluation, finding: Finding, count: CandidateCount | None, **changes: Any
 ) -> Evaluation:
     """Keep the indicators, and of the accuracies only the program's `count`, if that is known.
 
@@ -343,7 +345,9 @@ def _doubting_the_inputs(findings: list[Finding]) -> list[Finding]:
     return weakened
 
 
-def _leaves_results_unscored(counts: list[Count], our_counts: list[Count]) -> bool:
+def _leaves_results_unscored(
+    counts: list[CandidateCount], our_counts: list[CandidateCount]
+) -> bool:
     """Return whether the latest results go unscored, and the program agrees with us on the rest.
 
     If earlier results seem unscored, we have more likely missed their scoring.

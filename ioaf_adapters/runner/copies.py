@@ -16,7 +16,7 @@ from ..evaluation.measure import Measurement
 from ..handwritten.matching import correlations, cosine, is_tidied, match
 from ..handwritten.observing.query import Query
 from ..handwritten.space import Space, fitted
-from .results import KeptResult, MatchedRows
+from .results import KeptResult, RowPairs
 
 # A projection errs by this share of the input range, or by this much in a cosine.
 _PROJECTION_ERROR = 1e-4
@@ -32,7 +32,7 @@ class ChangedCopy:
     """A query that is a changed copy of a result. Each tensor has one row for each sample."""
 
     call: Measurement
-    rows: MatchedRows
+    rows: RowPairs
     points: Tensor  # These are the query's rows. Of tiled copies, it has each sample's first.
     result: Tensor  # This is the attack's result, in the query's shape.
     clean: Tensor  # These are the clean inputs, in the query's shape.
@@ -71,7 +71,7 @@ class ChangedCopy:
         )
         if not has_new_row or fitted(clean, points):  # It may be the clean inputs, normalised.
             return None
-        rows = MatchedRows(samples.tolist(), list(range(len(samples))))
+        rows = RowPairs(samples.tolist(), list(range(len(samples))))
         return cls(call, rows, points, adversarial, clean)
 
     @property

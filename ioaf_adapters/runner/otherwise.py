@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..evaluation.counting import Count
+from ..evaluation.counting import CandidateCount
 from ..evaluation.ledger import Ledger, Unattacked, scored_otherwise, with_programs_accuracy
 from ..evaluation.totals import Totals
 from ..reporting import Evaluation, Finding, names
@@ -96,7 +96,7 @@ class ScoredOtherwise(Totals):
         """Return none, since our examples were not tested on what the program scores."""
         return {}
 
-    def _programs_count(self, attacked_rows: int) -> Count | None:
+    def _programs_count(self, attacked_rows: int) -> CandidateCount | None:
         ledgers = [source.ledger for source in self.sources if source.ledger]
         has_all_results = self.scored.rows == attacked_rows or self.finding is REDRAWN
         # Only a scoring of all results can also count the samples that the attack skipped.

@@ -36,7 +36,7 @@ _SAME_POINT = 1e-6  # Two rows are the same within this share of their largest v
 _RECENT_RESULTS = 3  # A changed copy is looked for among this many of the latest results.
 
 
-class MatchedRows(NamedTuple):
+class RowPairs(NamedTuple):
     """Row `of_result[i]` of a result is at row `of_query[i]` of a query."""
 
     of_result: list[int]
@@ -152,7 +152,7 @@ class KeptResults:
             number = self._unscored.pop(result)
             self._keep_in(self._scored, result, number)
 
-    def among(self, points: Tensor) -> dict[KeptResult, MatchedRows]:
+    def among(self, points: Tensor) -> dict[KeptResult, RowPairs]:
         """Return the results that hold any of these rows. Of several, the latest gets a row."""
         if not self._sums:
             return {}
@@ -167,12 +167,12 @@ class KeptResults:
             if difference <= tolerance:
                 return {latest: _all_rows(latest, first_query_row=0)}
 
-        matches: dict[KeptResult, MatchedRows] = {}
+        matches: dict[KeptResult, RowPairs] = {}
         for query_row, row_features in enumerate(features):
             result, equal_rows = self._look_up(row_features, row_width, tolerance)
             if result is None:
                 continue
-            rows = matches.setdefault(result, MatchedRows([], []))
+            rows = matches.setdefault(result, RowPairs([], []))
             # A result may hold the same point twice. We take a row that has no match yet.
             unmatched_rows = (row for row in equal_rows if row not in rows.of_result)
             rows.of_result.append(next(unmatched_rows, equal_rows[0]))
@@ -223,15 +223,15 @@ class KeptResults:
             self.incomplete.add(oldest.call.totals)
 
 
-def _all_rows(result: KeptResult, first_query_row: int) -> MatchedRows:
+def _all_rows(result: KeptResult, first_query_row: int) -> RowPairs:
     query_rows = range(first_query_row, first_query_row + result.size)
-    return MatchedRows(list(range(result.size)), list(query_rows))
+    return RowPairs(list(range(result.size)), list(query_rows))
 
 
-def _with_unchanged_rows(result: KeptResult, rows: MatchedRows, query_size: int) -> MatchedRows:
+def _with_unchanged_rows(result: KeptResult, rows: RowPairs, query_size: int) -> RowPairs:
     """If the query has all the changed rows in order, the unchanged ones lie between them."""
     offset = rows.of_query[0] - rows.of_result[0]
-    in_order = MatchedRows(result.changed_rows, [offset + row for row in result.changed_rows])
+    in_order = RowPairs(result.changed_rows, [offset + row for row in result.changed_rows])
     if rows == in_order and 0 <= offset <= query_size - result.size:
         return _all_rows(result, offset)
     return rows

@@ -39,7 +39,7 @@ from ..handwritten.space import Space
 from ..reporting import EvaluationKey, Finding
 from .copies import ChangedCopy
 from .otherwise import DEFENDED, OTHER_WEIGHTS, REDRAWN, ScoredOtherwise, beyond_eps
-from .results import KeptResult, KeptResults, MatchedRows
+from .results import KeptResult, KeptResults, RowPairs
 from .transfer import measure_on_target, model_of_query, scores_differently
 
 _NO_CLASS_SCORES = (
@@ -56,7 +56,7 @@ class _ResultInQuery:
 
     result: KeptResult
     query: Query
-    rows: MatchedRows
+    rows: RowPairs
 
     @property
     def source(self) -> Totals:
@@ -148,7 +148,7 @@ class ScoringWatcher:
         return is_scoring
 
     def _find_changed_copy(
-        self, query: Query, rows_by_result: dict[KeptResult, MatchedRows]
+        self, query: Query, rows_by_result: dict[KeptResult, RowPairs]
     ) -> tuple[KeptResult, ChangedCopy] | None:
         """Find the result that the query's unknown rows are changed copies of."""
         known_rows = {row for rows in rows_by_result.values() for row in rows.of_query}
