@@ -103,16 +103,18 @@ class Chart:
     def _y(self, value: float | Fraction) -> float:
         return round(self.top + (1 - _share_of_axis(value, self._y_values)) * _PLOT_HEIGHT, 1)
 
-    def _pixel(self, point: Point) -> Point:
+    def _mark(self, point: Point | None) -> Point | None:
+        if point is None:
+            return None
         return self._x(point[0]), self._y(point[1])
 
     def _drawn(self, line: Line, index: int) -> DrawnLine:
         return DrawnLine(
             colour=_COLOURS[index % len(_COLOURS)],
             dashes=_DASHES[index % len(_DASHES)],
-            points=[self._pixel(point) for point in line.points],
-            dot=self._pixel(line.dot) if line.dot else None,
-            cross=self._pixel(line.cross) if line.cross else None,
+            points=[(self._x(x), self._y(y)) for x, y in line.points],
+            dot=self._mark(line.dot),
+            cross=self._mark(line.cross),
         )
 
     def _add_legend(self) -> None:

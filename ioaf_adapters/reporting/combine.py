@@ -144,7 +144,9 @@ def _whole(parts: list[Evaluation], records: Records) -> Evaluation:
     eps = first.eps
     if eps:  # An inferred eps may differ from part to part.
         eps = max(part.eps or 0 for part in parts)
-    bounds = first.bounds if all(part.bounds == first.bounds for part in parts) else None
+    bounds = first.bounds
+    if any(part.bounds != bounds for part in parts):
+        bounds = None
     own_counts = [part.own_queries for part in parts if part.own_queries is not None]
     own_queries = sum(own_counts) if own_counts else None
     repair_unfinished = first.repair_unfinished

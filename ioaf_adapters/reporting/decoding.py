@@ -99,7 +99,9 @@ def _build_dataclass(cls: Any, value: Any, where: str) -> Any:
 def _build_union(members: tuple[Any, ...], value: Any, where: str) -> Any:
     """Each of our unions is either of plain types alone, or of one other type and None."""
     if members[0] not in _PLAIN_TYPES:
-        return None if value is None else build(members[0], value, where)
+        if value is None:
+            return None
+        return build(members[0], value, where)
     if not any(_fits(member, value) for member in members):
         raise _mismatch(where, " or ".join(_PLAIN_TYPES[member] for member in members), value)
     return value

@@ -86,8 +86,10 @@ class Narrator:
             yield Statement("", " ".join(remarks), "quiet")
         scoring = wording.scoring(evaluation, self._run)
         if scoring:
-            may_surprise = wording.is_unscored_by_program(evaluation, self._run)
-            yield Statement("", scoring, "plain" if may_surprise else "quiet")
+            if wording.is_unscored_by_program(evaluation, self._run):  # This may be a surprise.
+                yield Statement("", scoring)
+            else:
+                yield Statement("", scoring, "quiet")
 
     def _finding(self, finding: Finding, evaluation: Evaluation) -> Statement:
         if not wording.is_harmless(finding.code, evaluation):

@@ -88,7 +88,9 @@ def _grid(table: Table, attacks: list[str], unit: str, *, is_first: bool) -> Gri
         elif any(attack in row.cells for attack in attacks):
             lines.append([*lead, *accuracies])
 
-    first_number = len(labels) - 1 if "samples" in labels else len(labels)
+    first_number = len(labels)
+    if "samples" in labels:  # That is the last of the labels, and a number too.
+        first_number -= 1
     if is_first:
         heading = [*labels, "clean", *attacks, _LOWEST, "verdict"]
         return Grid(title, heading, lines, range(first_number, len(heading) - 1))

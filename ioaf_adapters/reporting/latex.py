@@ -58,7 +58,9 @@ def evaluation_section(overview: Overview, run: Run) -> str:
 
 
 def _table(grid: Grid) -> str:
-    alignments = ["r" if column in grid.numeric else "l" for column in range(len(grid.heading))]
+    alignments = ["l"] * len(grid.heading)
+    for column in grid.numeric:
+        alignments[column] = "r"
     headings = [_heading(heading) for heading in grid.heading]
     rows = [r"\toprule", " & ".join(headings) + r" \\", r"\midrule"]
     for row in grid.rows:

@@ -169,7 +169,11 @@ def _by_counter_attack(evaluation: Evaluation, on_path: float) -> _Breakable:
     margin_column = "clean_margin" if evaluation.minimum_norm else "margin"
     margins = records.get(margin_column, unknown)
     survivors = _survivors(evaluation)
-    survivors.sort(key=lambda row: math.inf if margins[row] is None else margins[row])
+
+    def margin_of(row: int) -> float:
+        return math.inf if margins[row] is None else margins[row]
+
+    survivors.sort(key=margin_of)
 
     hits = []  # Each tried survivor has 1 if it broke, and 0 if not.
     gaps = [0]  # Each gap counts the skipped survivors between two that were tried.

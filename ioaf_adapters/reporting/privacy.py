@@ -115,11 +115,15 @@ def _flag_of(word: str, following: str, has_flags: bool) -> str:
     is_assignment = bool(value) and not value.startswith("=")  # Base64 ends in equals signs.
     if not word.startswith("-"):
         is_setting = is_assignment and _is_name(name.lstrip("+~"))  # Hydra takes "+db.user=x".
-        return name + equals if is_setting else ""
+        if is_setting:
+            return name + equals
+        return ""
     if not has_flags or _NUMBER.fullmatch(word):
         return ""
     if word.startswith("--"):
-        return name + equals if _is_name(name) else ""
+        if _is_name(name):
+            return name + equals
+        return ""
     if len(name) <= len("-e"):
         return name + equals
     takes_number = _NUMBER.fullmatch(value or following)

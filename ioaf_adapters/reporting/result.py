@@ -32,7 +32,13 @@ class Result:
 
 def _as_json_value(value: Any) -> Any:
     if isinstance(value, list):
-        return [asdict(item) if hasattr(item, "__dataclass_fields__") else item for item in value]
+        return [_as_dict_if_dataclass(item) for item in value]
     if isinstance(value, float | int | dict | None):
         return value
     return str(value)
+
+
+def _as_dict_if_dataclass(item: Any) -> Any:
+    if hasattr(item, "__dataclass_fields__"):
+        return asdict(item)
+    return item

@@ -35,18 +35,19 @@ def table(overview: Overview) -> str:
 
 
 def _line(row: Row, attacks: list[str], *, has_epochs: bool) -> list[Scalar]:
-    cells = [row.cells.get(attack) for attack in attacks]
+    accuracies = {attack: _percent(cell.accuracy) for attack, cell in row.cells.items()}
+    verdicts = {attack: spaced(cell.verdict) for attack, cell in row.cells.items()}
     line: list[Scalar] = [row.model]
     if has_epochs:
         line.append(row.epoch)
     line += [row.threat, row.samples, _percent(row.clean)]
-    line += [_percent(cell.accuracy) if cell else None for cell in cells]
+    line += [accuracies.get(attack) for attack in attacks]
     if row.lowest is None:
         line += [None, None, None]
     else:
         line += map(_percent, [row.lowest, *row.interval])
     line.append(spaced(row.verdict))
-    line += [spaced(cell.verdict) if cell else None for cell in cells]
+    line += [verdicts.get(attack) for attack in attacks]
     line += [_scored_by(row, attack) for attack in attacks]
     return line
 

@@ -274,7 +274,9 @@ def _model_names(evaluations: Sequence[Evaluation]) -> dict[int, str]:
     model_names: dict[int, str] = {}
     for (label, _), namesakes in groups_by_label.items():
         for number, group in enumerate(namesakes, start=1):
-            name = f"{label} #{number}" if len(namesakes) > 1 else label
+            name = label
+            if len(namesakes) > 1:
+                name += f" #{number}"
             model_names |= dict.fromkeys(map(id, group), name)
     return model_names
 

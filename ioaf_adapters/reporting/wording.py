@@ -74,7 +74,9 @@ def accuracies(evaluation: Evaluation) -> dict[str, str]:
     for name, share in vars(evaluation.accuracy).items():
         if share is None or (is_our_repair and name == "reported"):  # Nobody reported that one.
             continue
-        label = FIRST_ATTACK if is_our_repair and name == "best_point" else spaced(name)
+        label = spaced(name)
+        if is_our_repair and name == "best_point":
+            label = FIRST_ATTACK
         values[label] = f"{share:.1%}"
         ends = sampling_interval(evaluation, name)
         if ends:
@@ -164,7 +166,10 @@ def of_first_attack(evaluation: Evaluation) -> str | None:
         return None
     before = ", ".join(f"{code} ({INDICATORS.get(code, code)})" for code in evaluation.triggered)
     after = ", ".join(evaluation.remaining) if evaluation.remaining else "none"
-    return f"The repair began with {FIRST_ATTACK}, which triggered {before}. It left {after} triggered."
+    return (
+        f"The repair began with {FIRST_ATTACK}, which triggered {before}. "
+        f"After the repair, {after} triggered."
+    )
 
 
 def remarks(evaluation: Evaluation) -> Iterator[str]:
@@ -172,16 +177,17 @@ def remarks(evaluation: Evaluation) -> Iterator[str]:
     if evaluation.on_target:
         yield "The accuracies are those of the target, and not of the model that was attacked."
     if evaluation.targeted:
-        yield "The attack is targeted, so each accuracy is the share that is not in its target class."
+        yield "The attack is targeted, so each accuracy is the share not in the target class."
     if evaluation.tags and not evaluation.targeted:
         yield "The task is multi-label, so a sample counts as correct only if all its tags are."
     yield from _remarks_on_counting(evaluation)
     if "scored" in evaluation.records:
         yield "The reported accuracy is that of the program's own passes."
-    distances = _distances_of_broken(evaluation) if evaluation.minimum_norm else []
-    if distances:
-        broken = counted(len(distances), "broken sample")
-        yield f"The median distance is {statistics.median(distances):.4g}, over {broken}."
+    if evaluation.minimum_norm:
+        distances = _distances_of_broken(evaluation)
+        if distances:
+            broken = counted(len(distances), "broken sample")
+            yield f"The median distance is {statistics.median(distances):.4g}, over {broken}."
     if evaluation.inferred:
         yield f"We inferred these from what the attack did: {', '.join(evaluation.inferred)}."
 
@@ -264,6 +270,8 @@ def circumstances(run: Run) -> Iterator[str]:
     for option, value in run.options.items():
         if value and option != "name":
             flag = "--" + option.replace("_", "-")
-            flags.append(flag if value is True else f"{flag} {value}")
+            flags.append(flag)
+            if value is not True:
+                flags.append(str(value))
     if flags:
         yield f"This report was made with {' '.join(flags)}."
