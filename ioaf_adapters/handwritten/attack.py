@@ -152,9 +152,9 @@ class HandwrittenAttack:
         # normalisation. This query then shows the true one.
         given = loop.origin.guesses[0].given
         space = loop.origin.guesses[0].space
-        if self.returned is None or (
-            space.is_exact and not loop.is_attacked_network(query.network)
-        ):
+        if self.returned is None:
+            return False
+        if space.is_exact and not loop.is_attacked_network(query.network):
             return False
         arrays = [
             array.to(given) for _, array in arrays_in(self.value) if array.shape == given.shape

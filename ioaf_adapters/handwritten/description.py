@@ -279,19 +279,16 @@ class Describer:
         if ball.p != math.inf or not trail.step_size or trail.longest_run <= 2:
             return method
         extent = _extent(observed.result - observed.guess.given)
-        models_extent = _extent(
-            observed.guess.space.to_model(observed.result) - observed.guess.clean
-        )
+        models_result = observed.guess.space.to_model(observed.result)
+        models_extent = _extent(models_result - observed.guess.clean)
         if not models_extent:
             return method
         unit = extent / models_extent
         reach = trail.longest_run * trail.step_size * unit * _ROUNDED_UP
         step = trail.last_size * unit
         # Clipped to the ball, a wider step shows as one from side to side.
-        is_wide = method.family == "iterative" and math.isclose(
-            step, 2 * extent, rel_tol=_SAME_SIZE
-        )
-        if not is_wide:
+        spans_ball = math.isclose(step, 2 * extent, rel_tol=_SAME_SIZE)
+        if method.family != "iterative" or not spans_ball:
             step = 0
         return replace(method, reach=reach, step=step)
 

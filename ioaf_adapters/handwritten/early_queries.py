@@ -109,9 +109,8 @@ class EarlyQueries:
 
     def by_sample(self, matched: MatchedRows, values: Tensor) -> Tensor:
         """Spread a query's values over all samples, with NaN for the samples that it lacks."""
-        return matched.onto(
-            values.new_full((len(self._latest), *values.shape[1:]), torch.nan), values
-        )
+        missing = values.new_full((len(self._latest), *values.shape[1:]), torch.nan)
+        return matched.onto(missing, values)
 
     def is_within(self, query: Query) -> bool:
         """Return whether a function that was called on the samples makes this query."""
@@ -127,9 +126,8 @@ class EarlyQueries:
         query = matched.query
         first = self.first
         if not self.differentiated and (query.takes_gradient or first.query.takes_gradient):
-            is_one_loss = first.query.backward.is_pending and len(matched.points) == len(
-                first.points
-            )
+            has_same_size = len(matched.points) == len(first.points)
+            is_one_loss = has_same_size and first.query.backward.is_pending
             if not is_one_loss:  # The queries so far merely scored the inputs.
                 return True
         if self.is_within(query):

@@ -71,9 +71,8 @@ def _gradients(early: EarlyQueries) -> dict[MatchedRows, Tensor]:
         if gradient is not None and gradient.numel() % matched.query.points.numel() == 0:
             # A Jacobian has several gradients for each row, and the first one serves.
             rows = precise(gradient).reshape(-1, *matched.query.points.shape)[0]
-            gradients[matched] = early.by_sample(matched, matched.of_query(rows)).nan_to_num(
-                0, 0, 0
-            )
+            by_sample = early.by_sample(matched, matched.of_query(rows))
+            gradients[matched] = by_sample.nan_to_num(0, 0, 0)
     return gradients
 
 

@@ -121,9 +121,8 @@ class InProgress:
         """
         attack = self.attack
         assert attack is not None
-        if (attack.returned or not query.takes_gradient) and attack.loop.is_attacked_network(
-            query.network
-        ):
+        may_be_scoring = attack.returned is not None or not query.takes_gradient
+        if may_be_scoring and attack.loop.is_attacked_network(query.network):
             attack.loop.origin.refit_normalisation(query)
         if attack.returned is None:
             attack.loop.take(copies)

@@ -62,11 +62,7 @@ class Loop(Interceptor):
         self.clean = early.origin.clean
         self.function = function
         self.frame: FrameType | None = function.frame
-        made = [copies[0] for copies in early.within(function.frame)]
-        differentiated = [matched for matched in made if matched.query.backward.happened] or made[
-            :1
-        ]
-        first = max(differentiated, key=lambda matched: matched.query.uses.as_classes)
+        first = _first_query(early, function.frame)
         self._first = first
         self.network = first.query.network
         self.trail = Trail(self.clean, is_ball_known=series.keeps_to_ball)
@@ -87,10 +83,12 @@ class Loop(Interceptor):
         self._waiting: deque[Query] = deque(maxlen=_MOST_KEPT)
         self._step_operations: list[KeptOperation] = []
 
-        helpers = [frame for frame, _ in first.query.frames[: first.query.depth_of(self.frame)]]
-        # What only a helper holds is one of the attack's queries, and not its inputs.
-        self.has_sure_inputs = self.origin.is_held_by(first.query.frames[len(helpers) :])
-        options = [option for option in self.origin.labels if option.frame not in helpers]
+        # What only an inner function holds is one of the attack's queries, and not its inputs.
+        depth = first.query.depth_of(function.frame)
+        inner_frames = [frame for frame, _ in first.query.frames[:depth]]
+        self.has_sure_inputs = self.origin.is_held_by(first.query.frames[len(inner_frames) :])
+
+        options = [option for option in self.origin.labels if option.frame not in inner_frames]
         first_step = early.first_step(first, step[1])
         goal = labels.choose_goal(
             options or self.origin.labels,
@@ -100,11 +98,14 @@ class Loop(Interceptor):
             history=series.agreement,
         )
         self.has_sure_labels = labels.are_sure(goal, self.origin.labels, first_step)
+        # A model with one output is a classifier only if a binary loss uses labels on it.
         is_binary = goal is not None and first_step.is_binary_loss_on(goal.labels)
         self.lacks_labels = self.network.readout.is_single and not is_binary
         has_tags = goal is not None and goal.has_tags
         self.has_binary_loss = is_binary and (self.network.readout.is_single or has_tags)
+
         is_whole = first.samples is None and len(first.query.points) == len(self.clean)
+        # These are the model's other arguments that have a row for each sample.
         self.further: dict[int | str, Tensor] = {}
         if is_whole:
             self.further = _further_inputs(first.query)
@@ -387,6 +388,15 @@ class Loop(Interceptor):
         if points is None and not (self._waiting and self._waiting[-1].backward.happened):
             return self.trail.latest.points
         return points
+
+
+def _first_query(early: EarlyQueries, frame: FrameType) -> MatchedRows:
+    """Return the function's first query with a gradient, preferring one that gives class scores."""
+    made = [copies[0] for copies in early.within(frame)]
+    differentiated = [matched for matched in made if matched.query.backward.happened]
+    if not differentiated:
+        return made[0]
+    return max(differentiated, key=lambda matched: matched.query.uses.as_classes)
 
 
 def _further_inputs(query: Query) -> dict[int | str, Tensor]:

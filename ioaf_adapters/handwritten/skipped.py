@@ -105,9 +105,8 @@ class CleanScores:
             known.earlier_right = known.right
             known.earlier_wrong = len(known.wrong)
             known.right = known.right.plus(clean[is_right], labels[is_right])
-            known.wrong += zip(
-                exact_digests(clean[~is_right]), labels[~is_right].tolist(), strict=True
-            )
+            wrong_digests = exact_digests(clean[~is_right])
+            known.wrong += zip(wrong_digests, labels[~is_right].tolist(), strict=True)
 
     def note_attacked(self, ledger: Ledger, clean: Tensor, labels: Tensor) -> None:
         """Note that these samples, which are the ledger's latest rows, have been attacked."""

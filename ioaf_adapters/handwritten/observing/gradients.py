@@ -45,8 +45,7 @@ def _note(backward: Backward, name: str, reached: set[Backward], gradient: Tenso
     if backward.keeps_gradients and getattr(backward, name) is None:
         with graphs.outside_transforms():
             values = graphs.plain_values(gradient).clone()
-            if name == "score_gradient" and is_single(
-                values
-            ):  # A single logit stands for two classes.
+            # A single logit stands for two classes.
+            if name == "score_gradient" and is_single(values):
                 values = torch.stack([-values.flatten(), values.flatten()], 1)
             setattr(backward, name, values)

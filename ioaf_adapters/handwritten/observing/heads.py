@@ -214,9 +214,8 @@ class Heads:
             del self.nodes[id(first.value)]
             return []
         if class_uses.picks_the_lowest(operation) and first.has_score_shape and first.depth:
-            negation = ReplayStep(
-                operator.neg, (first.step,)
-            )  # These are distances to the classes.
+            # These are distances to the classes, so their negatives are the scores.
+            negation = ReplayStep(operator.neg, (first.step,))
             first.calls[0].query.uses.as_classes = True
             self._end(Node(negation, -first.value, first.calls))
             return []
