@@ -43,7 +43,7 @@ def main() -> int:
             parser.error(f"there is no pin {start!r}: choose from {', '.join(pins)}")
         return names
 
-    sources = {}
+    sources: dict[str, str] = {}
     for source in options.source:
         start, separator, path = source.partition("=")
         if not separator:

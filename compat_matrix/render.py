@@ -120,9 +120,9 @@ def _details(cpu: Results, cuda: Results) -> Iterator[str]:
 
 def _attack_line(attack: str, rows: list[Row | None]) -> list[str]:
     """Return the attack's status on each device, and the checks of the first that ran it."""
-    cells = [row["cells"].get(attack, {}) if row else {} for row in rows]
+    cells: list[dict[str, Any]] = [row["cells"].get(attack, {}) if row else {} for row in rows]
     statuses = [cell.get("status", "not run") for cell in cells]
-    cell: dict[str, Any] = next(filter(None, cells), {})
+    cell = next(filter(None, cells), {})
     words = {True: "yes", False: "**no**", None: ""}
     return [
         attack,

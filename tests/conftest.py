@@ -57,9 +57,9 @@ def pytest_collection_finish():
 @pytest.fixture
 def short_convergence(monkeypatch):
     """For a test of the sanity checks that is about something else than long runs."""
-    monkeypatch.setattr(sanity, "_LONGER", 120)
-    monkeypatch.setattr(sanity, "_LONGEST", 150)
-    monkeypatch.setattr(sanity, "_STARTS", 3)
+    monkeypatch.setattr(sanity, "_LONGER_STEPS", 120)
+    monkeypatch.setattr(sanity, "_LONGEST_STEPS", 150)
+    monkeypatch.setattr(sanity, "_RESTARTS", 3)
 
 
 @pytest.fixture(scope="session")

@@ -35,7 +35,7 @@ def statuses(entries):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
+@pytest.mark.costly
 def test_a_rehearsal_says_how_each_part_went_and_records_nothing(tmp_path):
     checkout, site = tmp_path / "checkout", tmp_path / "site"
     junk = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
