@@ -11,8 +11,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from ..reporting import Thresholds
-from .task import Reject, check_bounds, check_eps, parse_reject
-from .task import parse_norm as parse_norm
+from .task import Reject, check_bounds, check_eps, parse_norm, parse_reject
 
 _FLAGS = ("fix", "probes", "counter_attack", "early_stop", "strict", "pictures")
 

@@ -227,10 +227,3 @@ def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     return value
-
-
-def task_fields(*given: Any) -> dict[str, Any]:
-    """Forward to `task_traits.task_fields`, until its last caller imports it from there."""
-    from . import task_traits
-
-    return task_traits.task_fields(*given)

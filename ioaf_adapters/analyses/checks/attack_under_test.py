@@ -83,7 +83,7 @@ class AttackUnderTest:
         if attack is not None and steps:
             attack = with_steps(attack, steps) if self.steps else None
         if attack is None:
-            return our_pgd(problem, steps or DEFAULT_STEPS)
+            return our_pgd(problem, steps)
         return partial(self._run, attack, problem.model)
 
     def _run(self, attack: Any, model: Model, batch: Batch) -> Tensor:
@@ -103,9 +103,9 @@ class AttackUnderTest:
         return threat.project(points).where(per_row(is_nearly_feasible, points), points)
 
 
-def our_pgd(problem: Problem, steps: int = DEFAULT_STEPS) -> Attack:
+def our_pgd(problem: Problem, steps: int | None = None) -> Attack:
     """Return our PGD with a random start, which stands in where the user's attack cannot."""
-    return partial(best_of_pgd, problem, steps=steps)
+    return partial(best_of_pgd, problem, steps=steps or DEFAULT_STEPS)
 
 
 def _name_of(attack: Any) -> str:
