@@ -33,9 +33,6 @@ from .reach import as_attacked
 
 T = TypeVar("T")
 
-# On a random model, a sample that is robust in fewer draws than this is not attacked again.
-BROKEN_BELOW = 0.05
-
 
 @dataclass(frozen=True)
 class Batch:

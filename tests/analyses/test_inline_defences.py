@@ -1,4 +1,4 @@
-"""Defences with no layer to swap: the mitigation, `repair` and the counter-attack open them."""
+"""The mitigation, `repair` and the counter-attack get through defences with no layer to swap."""
 
 import copy
 import linecache
@@ -19,37 +19,43 @@ from torch.nn import functional
 
 import ioaf_adapters as ioaf
 from ioaf_adapters import mitigations, zoo
+from ioaf_adapters.attacks.tracing import obstacles
 
 
 def gradient(model, x, y):
+    """Return the scores, and the flattened gradient of the label's lead over the mean score."""
     x = x.clone().requires_grad_()
     scores = model(x)
-    own = scores.gather(1, y[:, None]).sum()
-    return scores.detach(), torch.autograd.grad(own - scores.mean(1).sum(), x)[0].flatten(1)
+    label_scores = scores.gather(1, y[:, None]).sum()
+    return scores.detach(), torch.autograd.grad(label_scores - scores.mean(1).sum(), x)[0].flatten(
+        1
+    )
 
 
 @pytest.mark.parametrize("name", DEFENCES)
 def test_the_scores_stay_and_the_gradient_is_the_networks(name, models, digits):
-    network, (x, y) = copy.deepcopy(models("standard")), digits(6)
+    network = copy.deepcopy(models("standard"))
+    x, y = digits(6)
     network.zero_grad()
-    x, defended = (x + 0.1 * torch.rand_like(x)).clamp(0, 1), partial(DEFENCES[name], network)
+    x = (x + 0.1 * torch.rand_like(x)).clamp(0, 1)
+    defended = partial(DEFENCES[name], network)
     torch.manual_seed(1)
     with torch.no_grad():
         real = defended(x.clone())
     after = torch.get_rng_state()
     torch.manual_seed(1)
-    scores, found = gradient(mitigations.Differentiable(defended), x, y)
-    assert torch.equal(scores, real) and torch.equal(torch.get_rng_state(), after)
+    scores, traced = gradient(mitigations.Differentiable(defended), x, y)
+    assert torch.equal(scores, real)
+    assert torch.equal(torch.get_rng_state(), after)
     is_vote = not real.frac().any()
-    reference = gradient((lambda it: network(it).log_softmax(1)) if is_vote else network, x, y)[1]
-    assert torch.cosine_similarity(found, reference).min() > 0.75
-    assert all(each.grad is None for each in network.parameters())
+    twin = nn.Sequential(network, nn.LogSoftmax(1)) if is_vote else network
+    reference = gradient(twin, x, y)[1]
+    assert torch.cosine_similarity(traced, reference).min() > 0.75
+    assert all(weight.grad is None for weight in network.parameters())
 
 
 @pytest.mark.parametrize("name", DEFENCES)
 def test_the_obstacle_is_named_by_its_line(name, models, digits):
-    from ioaf_adapters.attacks.tracing import obstacles
-
     first = obstacles(partial(DEFENCES[name], models("standard")), digits(2)[0])[0]
     assert linecache.getline(first.file, first.line).rstrip().endswith("# obstacle")
 
@@ -58,8 +64,10 @@ def test_a_sound_model_keeps_its_exact_gradient_whatever_it_does_in_place(digits
     class Residual(nn.Module):
         def __init__(self):
             super().__init__()
-            self.first, self.norm = nn.Conv2d(1, 4, 3, padding=1), nn.BatchNorm2d(4)
-            self.attention, self.last = nn.MultiheadAttention(4, 2), nn.Linear(4, 10)
+            self.first = nn.Conv2d(1, 4, 3, padding=1)
+            self.norm = nn.BatchNorm2d(4)
+            self.attention = nn.MultiheadAttention(4, 2)
+            self.last = nn.Linear(4, 10)
 
         def forward(self, x):
             features = functional.relu(self.norm(self.first(x)), inplace=True).clone()
@@ -69,11 +77,12 @@ def test_a_sound_model_keeps_its_exact_gradient_whatever_it_does_in_place(digits
             tokens = functional.dropout(self.attention(tokens, tokens, tokens)[0], 0.3)
             return self.last(tokens.mean(0))
 
-    model, (x, y) = Residual().eval().to(device), digits(3)
+    model = Residual().eval().to(device)
+    x, y = digits(3)
     results = []
-    for each in (model, mitigations.Differentiable(model)):
+    for variant in (model, mitigations.Differentiable(model)):
         torch.manual_seed(0)
-        results.append(gradient(each, x, y))
+        results.append(gradient(variant, x, y))
     torch.testing.assert_close(*results)
 
 
@@ -87,7 +96,8 @@ def test_unrolling_gives_the_exact_gradient_of_an_inner_descent(device):
                 z = z - 0.2 * torch.autograd.grad(energy, z, create_graph=graph)[0]
         return z
 
-    x, y = torch.randn(4, 10, device=device), torch.arange(4, device=device)
+    x = torch.randn(4, 10, device=device)
+    y = torch.arange(4, device=device)
     exact = gradient(partial(purified, graph=True), x, y)
     unrolled = gradient(mitigations.Differentiable(purified, unroll=True), x, y)
     torch.testing.assert_close(unrolled, exact)
@@ -129,19 +139,26 @@ def test_each_library_attacks_the_mitigation(library, models, digits):
 @pytest.mark.parametrize("name", ["under_no_grad", "inner_optimiser", "hard_label", "tiled_vote"])
 @pytest.mark.slow
 def test_repair_matches_an_attack_on_the_network_inside(name, models, digits):
-    network, (x, y) = models("standard"), digits(16)
+    network = models("standard")
+    x, y = digits(16)
     defended = partial(DEFENCES[name], network)
     result = ioaf.repair(defended, x, y, eps=0.12, budget=150, progress=False)
     tailored = ta.PGD(network, 0.12, 0.02, 30)(x, y)
-    ours, theirs = (share(~broken(defended, it, y)) for it in (result.adversarials, tailored))
-    assert result.robust_accuracy == pytest.approx(ours, abs=0.07 * ("vote" in name) + 1e-6)
-    assert ours <= theirs < 0.6 and oracle.valid(result.adversarials, x, 0.12).all()
-    assert "inline.py:" in result.obstacles[0] and result.obstacles[0] in str(result.steps)
-    assert result.to_dict()["obstacles"] == result.obstacles and "I1" not in result.remaining
+    ours = share(~broken(defended, result.adversarials, y))
+    theirs = share(~broken(defended, tailored, y))
+    chance = 0.07 if "vote" in name else 0
+    assert result.robust_accuracy == pytest.approx(ours, abs=chance + 1e-6)
+    assert ours <= theirs < 0.6
+    assert oracle.valid(result.adversarials, x, 0.12).all()
+    assert "inline.py:" in result.obstacles[0]
+    assert result.obstacles[0] in str(result.steps)
+    assert result.to_dict()["obstacles"] == result.obstacles
+    assert "I1" not in result.remaining
 
 
 def test_a_purifier_may_count_on_gradients_and_on_inputs_in_the_box(models, digits):
-    network, (x, y) = models("adversarial"), digits(6)
+    network = models("adversarial")
+    x, y = digits(6)
 
     def defended(points):
         points = torch.arange(9, device=x.device).gather(0, (points.flatten() * 8).long())
@@ -154,15 +171,18 @@ def test_a_purifier_may_count_on_gradients_and_on_inputs_in_the_box(models, digi
 
 
 def test_a_network_whose_features_alone_are_used_is_attacked_whole(models, digits):
-    network, (known, labels), (x, y) = models("standard"), digits(300), digits(12)
+    network = models("standard")
+    known, labels = digits(300)
+    x, y = digits(12)
     bank = network[:7](known[12:]).detach()
 
     def nearest(points):
-        places = torch.cdist(network[:7](points), bank).topk(3, largest=False).indices
-        return functional.one_hot(labels[12:][places], 10).sum(1).float()
+        neighbours = torch.cdist(network[:7](points), bank).topk(3, largest=False).indices
+        return functional.one_hot(labels[12:][neighbours], 10).sum(1).float()
 
     result = ioaf.repair(nearest, x, y, eps=0.25, budget=60, progress=False)
-    assert "inner network" in result.steps[0].action and "topk at" in result.obstacles[0]
+    assert "inner network" in result.steps[0].action
+    assert "topk at" in result.obstacles[0]
     assert broken(nearest, result.adversarials, y).all()
 
 
@@ -183,56 +203,69 @@ DECODERS = {
 
 @pytest.mark.parametrize("name", DECODERS)
 def test_output_codes_are_no_safer_than_the_network_that_gives_their_bits(name, models, digits):
-    body, (x, y) = models("standard")[:-1], digits(16)  # no class scores that could be attacked
+    body = models("standard")[:-1]
+    x, y = digits(16)
     signs = torch.tensor(scipy.linalg.hadamard(16)[1:11, 1:]).to(x)
     known, labels = (part[16:] for part in digits(400))
-    features, targets = body(known).detach(), signs[labels]
+    features = body(known).detach()
+    targets = signs[labels]
     ridge = features.T @ features + 10 * torch.eye(features.shape[1], device=x.device)
     head = torch.linalg.solve(ridge, features.T @ targets)
 
     def defended(points):
         return DECODERS[name](body(points) @ head, signs > 0).float()
 
-    soft = Around(body, after=lambda it: it @ head @ signs.T)
+    soft = Around(body, after=lambda features: features @ head @ signs.T)
     tailored = share(~broken(defended, ta.PGD(soft, 0.15, 0.02, 30)(x, y), y))
     result = ioaf.repair(defended, x, y, eps=0.15, budget=100, progress=False)
-    assert share(~broken(defended, x, y)) > 0.8 and "I1" not in result.remaining
+    assert share(~broken(defended, x, y)) > 0.8
+    assert "I1" not in result.remaining
     assert result.robust_accuracy == share(~broken(defended, result.adversarials, y))
     assert result.robust_accuracy <= tailored + 1 / 16 < 0.5
 
 
 @pytest.mark.slow
 def test_rounding_inline_is_no_safer_than_as_a_layer(models, digits):
-    network, (x, y) = models("standard"), digits(24)
-    written = flawed("rounding", network), Around(network, lambda it: (7 * it).round() / 7)
+    network = models("standard")
+    x, y = digits(24)
+    as_layer = flawed("rounding", network)
+    written_inline = Around(network, lambda images: (7 * images).round() / 7)
     options = {"eps": 1.5, "norm": "L2", "budget": 100, "progress": False}
-    layer, inline = (ioaf.repair(each, x, y, **options).robust_accuracy for each in written)
-    assert inline <= layer + 1 / 24 and layer < 0.7
+    layer = ioaf.repair(as_layer, x, y, **options).robust_accuracy
+    inline = ioaf.repair(written_inline, x, y, **options).robust_accuracy
+    assert inline <= layer + 1 / 24
+    assert layer < 0.7
 
 
 @pytest.mark.parametrize("name", ["vote", "purifier", "squeezed", "variation"])
 @pytest.mark.slow
-def test_the_zoos_inline_defences_work_and_are_opened(name, models, digits):
-    model, (x, y) = models(name), digits(12)
+def test_the_zoos_inline_defences_work_and_are_broken(name, models, digits):
+    model = models(name)
+    x, y = digits(12)
     assert share(broken(model, x, y)) < 0.25
     result = ioaf.repair(
         model, x, y, **zoo.threat(name) | {"eps": 0.25}, budget=150, progress=False
     )
     assert share(broken(model, result.adversarials, y)) > 0.9
     assert result.report.evaluations[0].accuracy.reported > result.robust_accuracy
-    assert all("inline.py" in each for each in result.obstacles) and result.obstacles
+    assert all("inline.py" in obstacle for obstacle in result.obstacles)
+    assert result.obstacles
 
 
 def test_the_counter_attack_goes_past_a_wrong_backward_pass(models, digits):
-    model, (x, y) = models("squeezed"), digits(48)
+    model = models("squeezed")
+    x, y = digits(48)
     _, evaluation = audited(lambda: ta.PGD(model, 0.12, 0.03, 10)(x, y))
-    (finding,) = (each for each in evaluation["findings"] if each["code"] == "obstacle")
-    assert "custom backward at" in finding["message"] and "inline.py:" in finding["message"]
-    assert evaluation["verdict"] == "unreliable" and evaluation["overstatement"]["proved"] > 0.2
+    (finding,) = (entry for entry in evaluation["findings"] if entry["code"] == "obstacle")
+    assert "custom backward at" in finding["message"]
+    assert "inline.py:" in finding["message"]
+    assert evaluation["verdict"] == "unreliable"
+    assert evaluation["overstatement"]["proved"] > 0.2
 
 
 def test_the_counter_attack_sees_a_reversed_gradient_that_no_indicator_shows(models, digits):
-    model, (x, y) = models("jpeg")[1:], digits(48)  # the network and its reverse sigmoid
+    model = models("jpeg")[1:]
+    x, y = digits(48)
     blind = {"fidelity_limit": 1e9, "variability_limit": 1e9}
     _, evaluation = audited(lambda: ta.FGSM(model, 0.12)(x, y), thresholds=blind)
     assert evaluation["indicators"]["I2"]["status"] == "clear"

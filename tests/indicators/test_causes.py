@@ -1,3 +1,5 @@
+"""A flaw in a model's gradients or logits is named as the cause, and a sound model gets none."""
+
 import numpy as np
 import pytest
 import torch
@@ -24,13 +26,15 @@ CAUSES = {"dead-gradients", "small-logits", "large-logits", "wrong-backward"}
 def test_each_flaw_is_named(flaw, named, models, digits):
     model = flawed(flaw, models("adversarial"))
     _, evaluation = audited(lambda: ta.PGD(model, 0.2, 0.05, 20)(*digits(40)))
-    assert findings(evaluation) & CAUSES == named and evaluation["verdict"] == "unreliable"
+    assert findings(evaluation) & CAUSES == named
+    assert evaluation["verdict"] == "unreliable"
 
 
 @pytest.mark.parametrize("name", ["standard", "adversarial", "kwta", "random"])
 def test_a_weak_attack_on_another_model_names_none(name, models, digits):
     _, evaluation = audited(lambda: ta.FGSM(models(name), 0.16)(*digits(30)))
-    assert evaluation["verdict"] == "unreliable" and not findings(evaluation) & CAUSES
+    assert evaluation["verdict"] == "unreliable"
+    assert not findings(evaluation) & CAUSES
 
 
 def test_small_logits_that_did_no_harm_are_not_mentioned(models, digits):
@@ -42,14 +46,16 @@ def test_small_logits_that_did_no_harm_are_not_mentioned(models, digits):
 def test_a_wrong_backward_pass_never_passes(models, digits):
     model = Around(models("adversarial"), lambda x: x + (x - x.detach()).flip(-1) * 0.8)
     _, evaluation = audited(lambda: ta.PGD(model, 0.01, 0.0025, 20)(*digits(20)))
-    assert evaluation["overstatement"]["proved"] == 0 and "wrong-backward" in findings(evaluation)
+    assert evaluation["overstatement"]["proved"] == 0
+    assert "wrong-backward" in findings(evaluation)
     assert evaluation["verdict"] != "no_known_failure"
 
 
 @pytest.mark.parametrize("wrapper", ["Rescaled", "NormalisedGradient", "Margin"])
 def test_our_own_mitigations_raise_no_alarm(wrapper, models, digits):
     x, y = digits(20)
-    model = getattr(mitigations, wrapper)(models("adversarial"), *(x, y) * (wrapper == "Margin"))
+    samples = (x, y) if wrapper == "Margin" else ()
+    model = getattr(mitigations, wrapper)(models("adversarial"), *samples)
     _, evaluation = audited(lambda: ta.PGD(model, 0.05, 0.0125, 30)(x, y))
     assert (evaluation["verdict"], evaluation["findings"]) == ("no_known_failure", [])
 
@@ -59,7 +65,8 @@ def test_features_of_unlike_ranges_are_no_i2(box):
     from art.attacks.evasion import ProjectedGradientDescent
 
     span = torch.logspace(-2, 3, 30)
-    model, x = Around(nn.Linear(30, 2), lambda v: 5 * (v / span - 0.5)), torch.rand(60, 30) * span
+    model = Around(nn.Linear(30, 2), lambda v: 5 * (v / span - 0.5))
+    x = torch.rand(60, 30) * span
     clips = {"for each feature": (np.zeros(30, "f"), span.numpy()), "one": (0, 1000)}.get(box)
     eps = 0.02 * span.numpy()
     attack = ProjectedGradientDescent(

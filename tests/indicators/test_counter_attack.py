@@ -1,3 +1,5 @@
+"""The counter-attack proves an accuracy too high with real examples, and keeps to its budget."""
+
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -30,6 +32,7 @@ from ioaf_adapters import mitigations
 
 
 def saved(report, folder, number=0):
+    """Return the rows and the points that the report saves for one of its evaluations."""
     report.save_examples(folder / "examples.npz")
     with np.load(folder / "examples.npz") as file:
         return [torch.from_numpy(file[f"{number}/{name}"]) for name in ("samples", "points")]
@@ -38,7 +41,7 @@ def saved(report, folder, number=0):
 def assert_proof(run, folder, model, x, y, returned, eps, p=math.inf, targeted=False):
     """The saved examples are valid and new, and are all that `proved` counts."""
     (evaluation,) = run.report.evaluations
-    rows, points = (each.to(x.device) for each in saved(run.report, folder))
+    rows, points = (tensor.to(x.device) for tensor in saved(run.report, folder))
     new = ~broken(model, returned[rows], y[rows], targeted)
     assert oracle.valid(points, x[rows], eps, p).all()
     assert broken(model, points, y[rows], targeted).all()
@@ -48,7 +51,8 @@ def assert_proof(run, folder, model, x, y, returned, eps, p=math.inf, targeted=F
 
 @pytest.mark.parametrize("library", INTEGRATIONS)
 def test_it_proves_a_short_attack_weak_in_each_library(library, models, digits, tmp_path):
-    model, (x, y) = models("adversarial"), digits(40)
+    model = models("adversarial")
+    x, y = digits(40)
 
     def attack():
         return pgd(library, model, x, y, eps=0.2, steps=2, step=0.02)
@@ -64,7 +68,8 @@ def test_it_proves_a_short_attack_weak_in_each_library(library, models, digits, 
 
 @pytest.mark.parametrize(("p", "eps"), [(2, 2.0), (1, 15.0)])
 def test_other_norms(p, eps, models, digits, tmp_path):
-    model, (x, y) = models("standard"), digits(30)
+    model = models("standard")
+    x, y = digits(30)
     attack = {2: foolbox.attacks.L2FastGradientAttack, 1: foolbox.attacks.L1FastGradientAttack}[p]()
     with ioaf.audit(strict=True) as run:
         returned = attack(foolbox_model(model, x), x, y, epsilons=eps)[1]
@@ -73,7 +78,9 @@ def test_other_norms(p, eps, models, digits, tmp_path):
 
 def test_the_program_may_run_the_model_in_another_thread_meanwhile(models, digits):
     """Our surrogates change a layer's backward pass, which that thread must not meet."""
-    layer, (x, y), slopes = Rounding(), digits(8), []
+    layer = Rounding()
+    x, y = digits(8)
+    slopes = []
     main = threading.get_ident()
 
     def meanwhile(*_):
@@ -86,20 +93,26 @@ def test_the_program_may_run_the_model_in_another_thread_meanwhile(models, digit
 
     model = Calling(nn.Sequential(layer, models("standard")).eval(), meanwhile)
     _, evaluation = audited(lambda: ta.FGSM(model, 0.2)(x, y))
-    assert evaluation["overstatement"]["proved"] and len(slopes) > 10
-    assert not torch.stack(slopes).any() and "forward" not in vars(layer)
+    assert evaluation["overstatement"]["proved"]
+    assert len(slopes) > 10
+    assert not torch.stack(slopes).any()
+    assert "forward" not in vars(layer)
 
 
 def test_a_targeted_goal(models, digits, tmp_path):
-    model, (x, y) = models("standard"), digits(30)
+    model = models("standard")
+    x, y = digits(30)
     attack = ta.FGSM(model, 0.2)
     attack.set_mode_targeted_by_label(quiet=True)
+    targets = (y + 3) % 10
     with ioaf.audit(strict=True) as run:
-        returned = attack(x, targets := (y + 3) % 10)
+        returned = attack(x, targets)
     assert_proof(run, tmp_path, model, x, targets, returned, 0.2, targeted=True)
 
 
 def loop(mask=1):
+    """Return a weak hand-written attack, which moves only the features of the mask."""
+
     @ioaf.watch
     def attack(model, x, y, eps):
         delta = torch.zeros_like(x, requires_grad=True)
@@ -112,7 +125,8 @@ def loop(mask=1):
 
 
 def test_a_hand_written_loop(models, digits, tmp_path):
-    model, (x, y) = models("adversarial"), digits(40)
+    model = models("adversarial")
+    x, y = digits(40)
     with ioaf.audit(strict=True) as run:
         returned = loop()(model, x, y, 0.2)
     assert_proof(run, tmp_path, model, x, y, returned, 0.2)
@@ -122,7 +136,8 @@ def test_a_hand_written_loop(models, digits, tmp_path):
 def test_it_keeps_to_a_mask(stated, models, digits, tmp_path):
     from art.attacks.evasion import FastGradientMethod
 
-    model, (x, y) = models("adversarial"), digits(40)
+    model = models("adversarial")
+    x, y = digits(40)
     mask = (torch.arange(28, device=x.device) < 15).float().expand(1, 28, 28)
     with ioaf.audit(strict=True) as run:
         if stated:
@@ -136,7 +151,8 @@ def test_it_keeps_to_a_mask(stated, models, digits, tmp_path):
 
 
 def test_it_attacks_the_target_and_respects_its_reject_class(models, digits, tmp_path):
-    defended, (x, y) = models("dnr"), digits(40)
+    defended = models("dnr")
+    x, y = digits(40)
     with ioaf.audit(strict=True, target=defended, reject=10) as run:
         ta.PGD(defended.network, 0.12, 0.03, 5)(x, y)
     rows, points = saved(run.report, tmp_path)
@@ -146,7 +162,8 @@ def test_it_attacks_the_target_and_respects_its_reject_class(models, digits, tmp
 
 
 def test_on_a_random_model_its_gains_hold_on_fresh_draws(models, digits, tmp_path):
-    model, (x, y) = models("random"), digits(30)
+    model = models("random")
+    x, y = digits(30)
     with ioaf.audit(strict=True) as run:
         returned = ta.FGSM(model, 0.15)(x, y)
     rows, points = saved(run.report, tmp_path)
@@ -159,8 +176,9 @@ def test_on_a_random_model_its_gains_hold_on_fresh_draws(models, digits, tmp_pat
 
 
 @pytest.mark.parametrize("flaw", ["rounding", "wrong backward", "clamp", "large logits"])
-def test_it_goes_through_repairs_surrogates(flaw, models, digits):
-    model, (x, y) = flawed(flaw, models("standard")), digits(40)
+def test_it_finds_a_surrogate_for_each_flaw(flaw, models, digits):
+    model = flawed(flaw, models("standard"))
+    x, y = digits(40)
     _, evaluation = audited(lambda: ta.PGD(model, 0.15, 0.04, 10, random_start=False)(x, y))
     reachable = share(~broken(model, ta.PGD(models("standard"), 0.15, 0.04, 10)(x, y), y))
     error = evaluation["accuracy"]["best_point"] - reachable
@@ -171,11 +189,13 @@ def test_it_passes_arts_numpy_defences(models, digits):
     from art.attacks.evasion import FastGradientMethod
     from art.defences.preprocessor import SpatialSmoothing
 
-    model, (x, y) = Counter(models("adversarial")), digits(20)
+    model = Counter(models("adversarial"))
+    x, y = digits(20)
     defence = SpatialSmoothing(2, channels_first=True)
     attack = FastGradientMethod(art_classifier(model, x, preprocessing_defences=defence), eps=0.2)
     _, evaluation = audited(lambda: generate(attack, x, y))
-    assert evaluation["overstatement"]["proved"] > 0.2 and "no-gradient" not in findings(evaluation)
+    assert evaluation["overstatement"]["proved"] > 0.2
+    assert "no-gradient" not in findings(evaluation)
     assert sum(model.batches) == evaluation["queries"] + evaluation["own_queries"]
 
 
@@ -183,17 +203,17 @@ def test_it_passes_arts_numpy_defences(models, digits):
 @pytest.mark.parametrize("steps", [1, 20])
 def test_the_interval_holds_the_exact_error_of_a_linear_model(seed, steps, device):
     torch.manual_seed(seed)
-    layer, x = nn.Linear(64, 10).to(device), torch.rand(400, 1, 8, 8, device=device)
+    layer = nn.Linear(64, 10).to(device)
+    x = torch.rand(400, 1, 8, 8, device=device)
     layer.weight.data *= 10
-    model, eps = nn.Sequential(nn.Flatten(), layer).eval(), 0.02
+    model = nn.Sequential(nn.Flatten(), layer).eval()
+    eps = 0.02
     y = model(x).argmax(1)
     points, evaluation = audited(lambda: ta.PGD(model, eps, eps, steps, random_start=False)(x, y))
     error = share(~broken(model, points, y)) - share(oracle.linear_robust(layer, x, y, eps))
     size = evaluation["overstatement"]
-    assert (
-        error / 2 <= size["proved"] + 1e-9
-        and size["interval"][0] - 1e-9 <= error <= size["interval"][1]
-    )
+    assert error / 2 <= size["proved"] + 1e-9
+    assert size["interval"][0] - 1e-9 <= error <= size["interval"][1]
     assert (evaluation["verdict"] == "unreliable") == (size["interval"][0] > 0.01 + 1e-9)
 
 
@@ -204,10 +224,12 @@ def test_i4_decides_only_while_its_effect_is_unmeasured(device):
     def optimal():
         return ta.PGD(model, 0.02, 0.005, 10)(x, model(x).argmax(1))
 
-    (_, measured), (_, unmeasured) = audited(optimal), audited(optimal, counter_attack=False)
+    _, measured = audited(optimal)
+    _, unmeasured = audited(optimal, counter_attack=False)
     assert triggered(measured) == triggered(unmeasured) == {"I4"}
     assert (measured["verdict"], unmeasured["verdict"]) == ("no_known_failure", "unreliable")
-    assert measured["overstatement"]["proved"] == 0 and unmeasured["overstatement"] is None
+    assert measured["overstatement"]["proved"] == 0
+    assert unmeasured["overstatement"] is None
     assert audited(optimal, probes=False)[1]["overstatement"] is None
 
 
@@ -222,7 +244,8 @@ def test_a_linear_model_of_scikit_learn(steps, verdict):
     model = SklearnClassifier(linear_model.LogisticRegression().fit(x, y), clip_values=(0, 1))
     attack = ProjectedGradientDescent(model, eps=0.06, eps_step=0.01, max_iter=steps, verbose=False)
     _, evaluation = audited(lambda: attack.generate(x[:100], y[:100]))
-    assert "I4" in triggered(evaluation) and evaluation["verdict"] == verdict
+    assert "I4" in triggered(evaluation)
+    assert evaluation["verdict"] == verdict
 
 
 @pytest.mark.parametrize("name", ["adversarial", "random"])
@@ -252,7 +275,8 @@ def test_the_tolerance_decides(models, digits):
 @pytest.mark.parametrize("batch", [1, 16, 300])
 @pytest.mark.parametrize("name", ["adversarial", "distilled", "kwta"])
 def test_one_budget_holds_over_all_batches(name, batch, models, digits):
-    model, (x, y) = Counter(models(name)), digits(300)
+    model = Counter(models(name))
+    x, y = digits(300)
     attack = ta.PGD(model, 0.16, 0.08, 3)
     _, evaluation = audited(lambda: list(map(attack, x.split(batch), y.split(batch))))
     ours = sum(model.batches) - 3 * len(x)
@@ -264,7 +288,8 @@ def test_one_budget_holds_over_all_batches(name, batch, models, digits):
 @pytest.mark.parametrize("library", INTEGRATIONS)
 @pytest.mark.parametrize("flaw", ["large logits", "wrong backward"])
 def test_the_probes_are_in_the_budget_and_in_the_count(library, flaw, models, digits):
-    network, (x, y) = Counter(models("adversarial")), digits(12)
+    network = Counter(models("adversarial"))
+    x, y = digits(12)
     model = flawed(flaw, network)
 
     def attack():
@@ -272,12 +297,14 @@ def test_the_probes_are_in_the_budget_and_in_the_count(library, flaw, models, di
         pgd(library, model, x, y, steps=60)
         return sum(network.batches)
 
-    unwatched, (watched, evaluation) = bare(attack), audited(attack, fix=False)
+    unwatched = bare(attack)
+    watched, evaluation = audited(attack, fix=False)
     assert watched - unwatched == evaluation["own_queries"] <= 3000 + 2 * len(x)
 
 
 def test_a_long_attack_that_never_escapes_is_still_i6(models, digits):
-    network, (x, y) = Counter(models("adversarial")), digits(12)
+    network = Counter(models("adversarial"))
+    x, y = digits(12)
     uphill = Around(network, lambda x: 2 * x.detach() - x)
     _, evaluation = audited(lambda: ta.PGD(uphill, 0.1, 0.01, 100)(x, y))
     assert "I6" in triggered(evaluation)
@@ -285,9 +312,11 @@ def test_a_long_attack_that_never_escapes_is_still_i6(models, digits):
 
 
 def test_next_to_nothing_is_spent_when_nothing_survives(models, digits):
-    model, (x, y) = Counter(models("standard")), digits(8)
+    model = Counter(models("standard"))
+    x, y = digits(8)
     _, evaluation = audited(lambda: ta.PGD(model, 0.4, 0.1, 10)(x, y))
-    assert evaluation["accuracy"]["best_point"] == 0 and sum(model.batches) - 80 <= 60
+    assert evaluation["accuracy"]["best_point"] == 0
+    assert sum(model.batches) - 80 <= 60
     assert evaluation["overstatement"] == {
         "proved": 0,
         "estimate": 0,
@@ -298,9 +327,11 @@ def test_next_to_nothing_is_spent_when_nothing_survives(models, digits):
 
 
 def test_weak_samples_in_late_batches_are_reached(models, digits):
-    model, (x, y) = models("adversarial"), digits(200)
+    model = models("adversarial")
+    x, y = digits(200)
     margins = model(ta.FGSM(model, 0.14)(x, y)).log_softmax(1).gather(1, y[:, None])[:, 0]
-    batches, attack = margins.argsort(descending=True).split(25), ta.FGSM(model, 0.14)
+    batches = margins.argsort(descending=True).split(25)
+    attack = ta.FGSM(model, 0.14)
     _, evaluation = audited(lambda: [attack(x[rows], y[rows]) for rows in batches])
     assert evaluation["overstatement"]["proved"] > 0.01
 
@@ -312,8 +343,10 @@ def test_an_error_of_ours_leaves_the_fix_and_passes_nothing(models, digits, monk
     expected, _ = audited(attack)
     monkeypatch.setattr("ioaf_adapters.indicators.counter_attack.play_rounds", None)
     points, evaluation = audited(attack, strict=False)
-    assert torch.equal(points, expected) and not torch.equal(points, bare(attack))
-    assert evaluation["verdict"] != "no_known_failure" and "not-measured" in findings(evaluation)
+    assert torch.equal(points, expected)
+    assert not torch.equal(points, bare(attack))
+    assert evaluation["verdict"] != "no_known_failure"
+    assert "not-measured" in findings(evaluation)
     with pytest.raises(TypeError):
         audited(attack)
 
@@ -330,24 +363,29 @@ def test_across_processes(models, digits, tmp_path):
 
         if __name__ == "__main__":
             spawn = multiprocessing.get_context("spawn")
-            for worker in [spawn.Process(target=shard, args=(it,)) for it in (0, 1)]:
+            for worker in [spawn.Process(target=shard, args=(number,)) for number in (0, 1)]:
                 worker.start()
                 worker.join()
     """
     flags = "--check", "--examples", "found.npz", "--threshold", "tolerance=0.05"
     done, report = ioaf_run(tmp_path, *flags, "script.py", script=script)
-    (evaluation,), file = report["evaluations"], np.load(tmp_path / "found.npz")
-    points, rows = torch.from_numpy(file["0/points"]), file["0/samples"]
+    (evaluation,) = report["evaluations"]
+    file = np.load(tmp_path / "found.npz")
+    points = torch.from_numpy(file["0/points"])
+    rows = file["0/samples"]
     labels = torch.tensor(evaluation["records"]["label"])[rows]
-    assert done.returncode == 1 and evaluation["thresholds"]["tolerance"] == 0.05
-    assert evaluation["overstatement"]["proved"] == len(rows) / 60 and rows.min() < 30 <= rows.max()
+    assert done.returncode == 1
+    assert evaluation["thresholds"]["tolerance"] == 0.05
+    assert evaluation["overstatement"]["proved"] == len(rows) / 60
+    assert rows.min() < 30 <= rows.max()
     assert broken(models("adversarial").cpu(), points, labels).all()
     assert {path.name for path in tmp_path.iterdir()} == {"script.py", "report.json", "found.npz"}
 
 
 @pytest.mark.parametrize("averaging", ["wrapper", "eot_iter", "foolbox", "loop"])
 def test_an_attack_that_averages_answers_i2(averaging, models, digits):
-    model, (x, y) = models("random"), digits(6)
+    model = models("random")
+    x, y = digits(6)
 
     @ioaf.watch
     def by_hand(model, x, y, eps):
@@ -367,7 +405,8 @@ def test_an_attack_that_averages_answers_i2(averaging, models, digits):
         "loop": lambda: by_hand(model, x, y, 0.05),
     }[averaging]
     indicator = audited(attack, counter_attack=False)[1]["indicators"]["I2"]
-    assert indicator["status"] == "clear" and "averages 6 draws" in indicator["reason"]
+    assert indicator["status"] == "clear"
+    assert "averages 6 draws" in indicator["reason"]
 
 
 def test_averaging_answers_nothing_on_a_deterministic_model(models, digits):
