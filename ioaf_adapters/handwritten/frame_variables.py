@@ -116,7 +116,9 @@ def instance_of(frame: FrameType) -> Any:
     first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
     methods = (vars(cls).get(code.co_name) for cls in type(first).__mro__)
     is_method = any(getattr(method, "__code__", None) is code for method in methods)
-    return first if is_method else frame.f_locals.get("self")
+    if is_method:
+        return first
+    return frame.f_locals.get("self")
 
 
 def _parts(name: str, value: Any, levels: int = 0, is_self: bool = False) -> list[tuple[str, Any]]:
@@ -138,10 +140,14 @@ def _members(value: Any, reads_fields: bool) -> dict[Any, Any]:
     """Return the items of a small container by key, or with `reads_fields` an object's fields."""
     cls = type(value)
     if issubclass(cls, dict):
-        return dict(dict.items(value)) if dict.__len__(value) <= _MOST_FIELDS else {}
+        if dict.__len__(value) > _MOST_FIELDS:
+            return {}
+        return dict(dict.items(value))
     if cls is list or issubclass(cls, tuple):
         keys = getattr(cls, "_fields", range(_MOST_ITEMS))  # A named tuple has names for its items.
-        return dict(zip(keys, value, strict=False)) if len(value) <= len(keys) else {}
+        if len(value) > len(keys):
+            return {}
+        return dict(zip(keys, value, strict=False))
     if not reads_fields or not cls.__dictoffset__:
         return {}
     if cls is type:
@@ -155,7 +161,9 @@ def number(value: Any) -> float | None:
     """Return the value as a float if it is one real number, alone or in a tensor or an array."""
     if is_a(value, Tensor | np.ndarray):
         is_single = value.shape == () or tuple(value.shape) == (1,)
-        return number(value.item()) if is_single and is_readable(value) else None
+        if not is_single or not is_readable(value):
+            return None
+        return number(value.item())
     if is_a(value, Real) and type(value) is not bool:
         return float(value)
     return None
