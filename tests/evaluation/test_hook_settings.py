@@ -8,6 +8,7 @@ from drivers import pgd
 from torch import nn
 
 import ioaf_adapters as ioaf
+from ioaf_adapters.core import isolated, state_of
 
 X = torch.linspace(0, 1, 16).view(4, 4)
 Y = torch.tensor([0, 1, 2, 0])
@@ -28,6 +29,10 @@ def replaces_the_output(module, inputs, output):
     return output * module.level
 
 
+def may_replace_the_output(module, inputs, output):
+    return output * module.level if module.level < 0 else None
+
+
 def changes_the_output_in_place(module, inputs, output):
     output.mul_(module.level)
 
@@ -45,6 +50,7 @@ def observes_and_returns_the_output(module, inputs, output):
     ("hook", "evaluations"),
     [
         (replaces_the_output, 2),
+        (may_replace_the_output, 2),
         (changes_the_output_in_place, 2),
         (observes, 1),
         (partial(observes), 1),
@@ -62,3 +68,13 @@ def test_a_value_that_a_hook_reads_splits_evaluations_if_the_hook_changes_the_sc
             model.level = level
             pgd("foolbox", model, X[rows], Y[rows], steps=2, classes=3)
     assert len(run.report.evaluations) == evaluations
+
+
+def test_a_hook_that_only_sometimes_returns_a_result_runs_in_our_queries():
+    torch.manual_seed(0)
+    model = Network().eval()
+    model.level = -1
+    model.register_forward_hook(may_replace_the_output)
+    with isolated(state_of(model), seed=0):
+        ours = model(X)
+    assert torch.equal(ours, model(X))

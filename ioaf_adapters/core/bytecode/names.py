@@ -49,7 +49,7 @@ class Names:
     is_dynamic: bool
     """Whether it may reach attributes that it does not name, as `getattr` does."""
     gives_a_result: bool
-    """Whether it may return something other than None."""
+    """Whether it plainly returns something other than None. Stored digests depend on this."""
 
 
 @lru_cache(maxsize=4096)
@@ -99,9 +99,30 @@ def _operations_but_bare_returns(instructions: Sequence[Instruction]) -> list[st
 
 
 def _gives_a_result(code: CodeType, used: frozenset[str]) -> bool:
-    if code.co_name == "<lambda>" and not used.isdisjoint(_RECORDING_FUNCTIONS):
-        return False  # A lambda such as `lambda *args: log.append(args)` returns None too.
+    if _is_recording_lambda(code, used):
+        return False
     return "RETURN_VALUE" in _operations_but_bare_returns(instructions_of(code))
+
+
+def _is_recording_lambda(code: CodeType, used: frozenset[str]) -> bool:
+    """Return whether it is like `lambda *args: log.append(args)`, which returns None."""
+    return code.co_name == "<lambda>" and not used.isdisjoint(_RECORDING_FUNCTIONS)
+
+
+def may_give_a_result(code: CodeType) -> bool:
+    """Return whether the function may return something other than None.
+
+    Unlike `Names.gives_a_result`, this also sees a value that jumps to the `return`, as `y` does
+    in `return y if flag else None`.
+    """
+    names = names_in(code)
+    if names.gives_a_result:
+        return True
+    if _is_recording_lambda(code, names.used):
+        return False
+    instructions = instructions_of(code)
+    returns = (step.offset for step in instructions if step.name == "RETURN_VALUE")
+    return not jump_targets(instructions).isdisjoint(returns)
 
 
 def passes_on_last_argument(code: CodeType) -> bool:

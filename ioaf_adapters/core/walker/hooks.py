@@ -20,7 +20,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..bytecode.names import names_in, passes_on_last_argument
+from ..bytecode.names import may_give_a_result, passes_on_last_argument
 from ..bytecode.writes import ARGUMENT
 from ..origins import is_installed, is_ours
 from .parts import called_function
@@ -68,16 +68,11 @@ def is_our_hook(hook: Any) -> bool:
     return is_ours(str(getattr(called_function(hook), "__module__", "")))
 
 
-def gives_a_result(hook: Any) -> bool:
-    """Return whether a hook that is written in Python may return something other than None."""
-    return names_in(called_function(hook).__code__).gives_a_result
-
-
 def _only_observes(hook: Any, model: Reachable, companions: Reachable) -> bool:
     code = getattr(called_function(hook), "__code__", None)
     if code is None or is_our_hook(hook) or is_installed(code.co_filename):
         return False
-    if gives_a_result(hook):
+    if may_give_a_result(code):
         # A backward hook's last argument is not the one that its result replaces.
         is_backward = any(hook in module._backward_hooks.values() for module in model.modules)
         if is_backward or not passes_on_last_argument(code):

@@ -13,9 +13,8 @@ from types import FunctionType
 from typing import Any
 
 from ..bytecode.instructions import nested_code
-from ..bytecode.names import assigned_outside_names, outside_names
+from ..bytecode.names import assigned_outside_names, names_in, outside_names
 from ..origins import is_of_the_user
-from .hooks import gives_a_result
 from .outline import Outline
 from .parts import class_members, undecorated_function
 
@@ -75,6 +74,6 @@ def _hooks_with_results(outline: Outline) -> list[FunctionType]:
     functions = []
     for hook in outline.forward_hooks():
         function = undecorated_function(getattr(hook, "__func__", hook))
-        if function and gives_a_result(function):
+        if function and names_in(function.__code__).gives_a_result:
             functions.append(function)
     return functions
