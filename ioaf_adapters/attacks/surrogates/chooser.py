@@ -32,6 +32,7 @@ from .landscape import Landscape, has_gradients, landscape_on, measure_landscape
 
 _KEPT_LANDSCAPES = 3
 _REVERSAL_SAMPLES = 3  # on which we look for a reversed gradient
+_CLEAR_LEAD = 0.08  # of the samples in a trial
 _MEASURING_QUERIES = 5  # for each sample and surrogate, beside its trial
 _REFINING_SHARE = 2 / 3  # of the queries that are left; the rest is kept for the final ranking
 
@@ -134,11 +135,9 @@ class _Chooser:
         affordable_rows = self._queries / by_layers.IDENTITY_TRIAL_QUERIES
         if self._skips_extras:
             affordable_rows = 0
-        if self._effort is Effort.LOW and 1 <= affordable_rows < len(rows):
+        if 1 <= affordable_rows < len(rows):
             rows = rows[: int(affordable_rows)]
         tries_identities = affordable_rows >= 2  # A class of layer has to break two more samples.
-        if self._effort is not Effort.LOW:
-            tries_identities = affordable_rows >= len(rows)
         return self._problem.on_one_batch(partial(self._change_layers, tries_identities), rows)
 
     def _change_layers(self, tries_identities: bool, batch: Batch) -> Landscape:
@@ -196,7 +195,11 @@ class _Chooser:
         affordable_steps = queries_per_descent - self._problem.draws - _MEASURING_QUERIES
         steps = int(max(0, min(affordable_steps, trials.STEPS)))
         count = 1 if self._effort is Effort.LOW else _KEPT_LANDSCAPES
-        return trials.strongest(layered, alternatives, self._rows, steps, count)
+        # Changed layers are quicker to attack, which matters unless the effort is high.
+        least_lead = 0.0 if self._effort is Effort.HIGH else _CLEAR_LEAD
+        return trials.strongest(
+            layered, alternatives, self._rows, steps=steps, count=count, least_lead=least_lead
+        )
 
     def _with_softening(self, landscapes: list[Landscape]) -> list[Landscape]:
         if self._skips_extras:

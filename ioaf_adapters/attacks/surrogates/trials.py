@@ -19,7 +19,6 @@ from .landscape import Landscape, landscape_on, unless_refused
 
 STEPS = 15  # set on the zoo's nine defences (benchmarks/tables.py)
 
-_CLEAR_LEAD = 0.08  # of a trial's samples, by which an alternative must beat the changed layers
 _FEWER_SURVIVORS = 0.5  # one sample, or on a random model half of one sample's draws
 _LOWER_MARGIN = 0.9  # of the margin that was left before
 
@@ -81,14 +80,21 @@ def _is_improvement(result: TrialResult, before: TrialResult) -> bool:
 
 
 def strongest(
-    layered: Landscape, alternatives: list[Surrogate], rows: Tensor, steps: int, count: int
+    layered: Landscape,
+    alternatives: list[Surrogate],
+    rows: Tensor,
+    *,
+    steps: int,
+    count: int,
+    least_lead: float,
 ) -> list[Landscape]:
     """Return the best `count` of the `layered` landscape and its alternatives, the best first.
 
-    One without gradients is returned only if all lack them.
+    Each gets a trial of so many `steps`. To come before `layered`, an alternative has to break a
+    further share `least_lead` of the rows. One without gradients is returned only if all lack them.
     """
     if alternatives and steps:
-        order = _order_by_trials(layered, alternatives, rows, steps)
+        order = _order_by_trials(layered, alternatives, rows, steps, least_lead)
     else:
         order = _order_by_guess(layered, alternatives)
     landscapes = []
@@ -100,9 +106,8 @@ def strongest(
 
 
 def _order_by_trials(
-    layered: Landscape, alternatives: list[Surrogate], rows: Tensor, steps: int
+    layered: Landscape, alternatives: list[Surrogate], rows: Tensor, steps: int, least_lead: float
 ) -> list[Surrogate]:
-    """The changed layers are cheaper to attack, so they give way only to a clear lead."""
     problem = layered.surrogate.problem
     contenders = list(alternatives)
     if layered.has_gradients:
@@ -114,7 +119,7 @@ def _order_by_trials(
         if result is None:
             continue
         if surrogate is layered.surrogate:
-            result = TrialResult(result.survivors - _CLEAR_LEAD * len(rows), result.margin)
+            result = TrialResult(result.survivors - least_lead * len(rows), result.margin)
         results[surrogate] = result
     return sorted(results, key=results.__getitem__)
 
