@@ -76,7 +76,8 @@ def _run_pins(pins: list[Pin], sources: dict[str, str], options: argparse.Namesp
         return runner.run(pin, options.cache, options.device, options.only or "all")
 
     is_sound = True
-    with ThreadPoolExecutor(options.jobs) as pool:
+    pool = ThreadPoolExecutor(options.jobs)
+    try:
         futures = {pin.name: pool.submit(run, pin) for pin in pins}
         for name, future in futures.items():
             try:
@@ -91,6 +92,8 @@ def _run_pins(pins: list[Pin], sources: dict[str, str], options: argparse.Namesp
             is_sound &= _show_cells(name, rows)
             if not options.only:
                 runner.record(options.device, name, rows)
+    finally:
+        pool.shutdown(cancel_futures=True)  # After Ctrl-C, no further pin may start.
     return is_sound
 
 
