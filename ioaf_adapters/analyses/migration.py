@@ -51,7 +51,7 @@ def earlier_searches(
     """
     if isinstance(budget, str):
         timed = _TIMED_PAPER if budget == "paper" else _TIMED_DEFAULT
-    elif budget.get("queries", math.inf) == math.inf:
+    elif "queries" not in budget:
         timed = {**_TIMED_DEFAULT, **budget}
     else:
         return []

@@ -2,7 +2,7 @@
 
 The first three attack an adversarially trained model with more and more steps. The fourth attacks a
 distilled model, whose gradients vanish, and the fifth follows our advice for that. The installed
-attack libraries take turns. This module uses the package only as a user would.
+attack libraries take turns.
 """
 
 import itertools

@@ -53,9 +53,9 @@ def as_tensor(values: Any) -> Tensor:
 
 
 def on_host(values: Tensor) -> np.ndarray:
-    """Return the values as an array. On a few numbers per sample, NumPy starts faster than PyTorch.
+    """Return the values as an array, which waits for their device.
 
-    It also waits for no device.
+    On a few numbers per sample, NumPy then starts faster than PyTorch, and needs no further wait.
     """
     return values.cpu().numpy()
 

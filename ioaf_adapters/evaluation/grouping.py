@@ -81,12 +81,10 @@ class Grouping:
                 call.model.source, options.target, source.model_wrappers, session.models
             )
             self._advance_histories()
-            self.is_training = (
-                self._caller_history.is_training
-                or self._weight_history.is_training
-                or is_lightning_sanity_check(self.model.state)
-            )
-            if self.is_training:
+            has_trained = self._caller_history.is_training or self._weight_history.is_training
+            # Lightning's sanity check is left alone too, but says nothing about earlier calls.
+            self.is_training = has_trained or is_lightning_sanity_check(self.model.state)
+            if has_trained:
                 self._withdraw_earlier_evaluations()
             elif self._weight_history.is_validating:
                 self._give_epochs_to_earlier_evaluations()

@@ -69,7 +69,6 @@ def follow(scored: Scored, query: Query, readout: Readout, on_change: Callable[[
         return
     if goal.has_tags:
         scores = readout(scores, len(scores))
-        scores = readout(scores, len(scores))
     scores = precise(scores[list(scored.query_rows)])
     implied = Way(Evidence.RECONSTRUCTED, query.route, is_in_attack=query.is_in_attack)
     robust = (goal.rank(scores) >= 0).tolist()

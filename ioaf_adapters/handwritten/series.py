@@ -1,7 +1,7 @@
 """Keeps what the calls of one hand-written attack have in common, and finds its settings.
 
 A program calls its attack once for each batch, and may sweep over eps or the number of steps. Calls
-with the same settings form a `AttackStage`, and so belong to one evaluation. But we see only the
+with the same settings form an `AttackStage`, and so belong to one evaluation. But we see only the
 values of variables, and one that changes between calls may be a mere counter of batches. So a
 variable is a setting only if one of these holds:
 

@@ -1,8 +1,8 @@
 """Keeps one threat model for the calls of a hand-written attack that have the same settings.
 
 Each call shows its *ball*, which is its norm and eps, more or less clearly. One batch may show
-none, and another a wrong one by chance. A `AttackStage` holds the calls with the same settings, and
-reconciles what they show:
+none, and another a wrong one by chance. An `AttackStage` holds the calls with the same settings,
+and reconciles what they show:
 
 - A call that shows no ball gets that of the earlier calls, if its results fit.
 - If the program has surely changed its eps, the call begins a further `StagePart`, which is an

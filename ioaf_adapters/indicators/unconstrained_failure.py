@@ -3,7 +3,7 @@
 An attack that may move anywhere in the input space should always succeed. If it does not, its
 gradients lead nowhere. We rerun the user's attack on a few survivors with a ball that covers the
 whole space, and stop it as soon as it has broken them all. An attack that cannot be rerun is
-replaced by our own descent on its loss. A minimum-norm attack has no bound, so its own path tells.
+replaced by our own descent on its loss. If a minimum-norm attack has no bound, its own path tells.
 """
 
 import itertools

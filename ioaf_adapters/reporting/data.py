@@ -437,6 +437,11 @@ class VerdictFields:
     advice: str | None = None
 
     @property
+    def is_judged_by_size(self) -> bool:
+        """Whether it has a tolerance. Without one, any sign of failure counts, however small."""
+        return "tolerance" in self.thresholds
+
+    @property
     def tolerance(self) -> float:
         """The largest overstatement that passes. It is 0 unless the thresholds allow more."""
         value = self.thresholds.get("tolerance")

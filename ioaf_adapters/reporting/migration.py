@@ -7,8 +7,8 @@ saving the report writes the same values back. tests/formats has a sample of eac
 Format 1 has only ever gained keys. `decoding` gives a missing key its field's default, and each
 default means "not known", which is right for a file from before that key:
 
-- Without a `tolerance` among its thresholds, the file is from before the counter-attack. Any lost
-  success then made an evaluation unreliable, which is a tolerance of 0.
+- Without a `tolerance` among its thresholds, the file is from before the counter-attack. Nothing
+  measured the effect of a failure then, so every sign of one counts against the evaluation.
 - Without a `full_name`, an evaluation stays unnamed.
 - Without `model_settings`, or the column `clean_margin`, it is recognised by its digests alone.
 

@@ -6,7 +6,8 @@ combined or another attack's examples are added. The verdict is the first of the
 - "invalid": a finding shows that the accuracy does not describe the stated threat model.
 - "unreliable": the accuracy is too high by more than the tolerance, or there is a sign of failure
   whose effect on the accuracy we could not measure.
-- "not_checked": something went unmeasured.
+- "not_checked": something went unmeasured. The finding "scored-otherwise" gives this verdict even
+  where "unreliable" would apply.
 - "no_known_failure".
 """
 
@@ -41,7 +42,7 @@ def with_findings(
     """
     evaluation = replace(evaluation, findings=list(findings), **changes)
     evaluation = replace(evaluation, tags=_tag_accuracies(evaluation.records))
-    if evaluation.sample_records:
+    if evaluation.sample_records and evaluation.is_judged_by_size:
         evaluation = _with_overstatement(evaluation)
 
     is_our_repair = evaluation.received == "repaired"
@@ -91,7 +92,7 @@ def _verdict(evaluation: Evaluation) -> Verdict:
     if SCORED_OTHERWISE in evaluation.finding_codes:
         return "not_checked"  # What we measured is not what the program reports.
     doubts = set(unanswered(evaluation))
-    if "ambiguous" in evaluation.finding_codes:
+    if "ambiguous" in evaluation.finding_codes and evaluation.is_judged_by_size:
         # Most short attacks have not converged, and without a known ball we cannot test the effect.
         doubts.discard(_NOT_CONVERGED)
     if is_too_high(evaluation) or doubts:
@@ -129,7 +130,7 @@ def unanswered(evaluation: Evaluation) -> list[str]:
     """Return the codes of the indicators and findings whose effect on the accuracy is not known."""
     codes = list(dict.fromkeys([*evaluation.triggered, *evaluation.weak_attack_codes]))
     best_point = evaluation.accuracy.best_point
-    if best_point is None:
+    if best_point is None or not evaluation.is_judged_by_size:
         return codes
     answered = {_SILENT_SUCCESS}  # The lost successes are counted exactly.
     # An accuracy of about zero cannot be too high. Without eps, the distances still can.

@@ -43,3 +43,12 @@ def test_a_search_that_was_stored_by_the_clock_goes_on_by_the_clock(tmp_path):
     state, budget = opened(tmp_path / "search.log", {"seconds": 5, "queries": 100})
     assert budget == Budget(seconds=5, queries=100)
     assert state.decide("rows 0", list) == []
+
+
+def test_a_search_without_a_limit_on_queries_resumes_under_the_same_budget(tmp_path):
+    given = {"seconds": 5, "queries": math.inf}
+    state, first = opened(tmp_path / "search.log", given)
+    state.decide("rows 0", lambda: [2, 0, 1])
+    state, second = opened(tmp_path / "search.log", given)
+    assert first == second == Budget(seconds=5, queries=math.inf)
+    assert state.decide("rows 0", list) == [2, 0, 1]

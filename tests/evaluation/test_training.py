@@ -4,6 +4,7 @@ import copy
 import csv
 import io
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import pytorch_lightning as lightning
@@ -237,6 +238,21 @@ def test_lightning_gives_one_evaluation_for_a_test_and_one_for_each_epoch():
     assert (test.epoch, test.calls, test.samples, test.model_class) == (None, 6, 60, "Lit")
     assert test.accuracy.best_point == pytest.approx(accuracy)
     assert test.own_queries == pytest.approx(plain.report.evaluations[0].own_queries, rel=0.2)
+
+
+def test_lightnings_sanity_check_leaves_an_earlier_evaluation_in_the_report():
+    model = network().eval()
+    model._trainer = SimpleNamespace(sanity_checking=False)
+    x, y = HELD_OUT
+    results = []
+    with ioaf.audit(strict=True) as run:
+        for is_sanity_check in (False, True):
+            model._trainer.sanity_checking = is_sanity_check
+            results.append(torchattacks.PGD(model, EPS, EPS / 4, 3)(x, y))
+    (measured,) = (evaluation for evaluation in run.report.evaluations if evaluation.records)
+    assert measured.calls == 1
+    accuracy = 1 - broken(model, results[0], y).float().mean().item()
+    assert measured.accuracy.best_point == pytest.approx(accuracy)
 
 
 @pytest.mark.slow

@@ -141,7 +141,8 @@ class Copying(nn.Module):
         frame, owners = sys._getframe(), {}
         while frame:
             owner = frame.f_locals.get("self")
-            if hasattr(type(owner), "perturb") or "Attack" in str(type(owner).__mro__):
+            is_attack = hasattr(type(owner), "perturb") or "Attack" in str(type(owner).__mro__)
+            if is_attack and not type(owner).__module__.startswith("ioaf_adapters."):
                 owners[id(owner)] = owner
             frame = frame.f_back
         for each in (self, *owners.values()):

@@ -49,6 +49,24 @@ def test_a_stored_rise_with_eps_is_not_judged_again(tmp_path):
     assert evaluation.sampling_interval is None
 
 
+def test_joined_shards_without_a_tolerance_still_count_every_sign_of_failure(tmp_path):
+    document = json.loads(OLDEST.read_text())
+    first = document["evaluations"][0]
+    clear = {"status": "clear", "count": 0, "of": 3}
+    indicators = dict.fromkeys(first["indicators"], clear)
+    indicators["I3"] = {"status": "triggered", "count": 1, "of": 3}
+    first["records"] |= {"I1": [False] * 3, "I3": [True, False, False], "I6": [False] * 3}
+    first["records"]["best_point"][0] = 0.0  # The library lost this sample's success.
+    first |= {"indicators": indicators, "findings": [], "fixed": True, "verdict": "unreliable"}
+    other_ids = [sample_id[::-1] for sample_id in first["records"]["id"]]
+    second = first | {"records": first["records"] | {"id": other_ids}}
+    shards = [opened(document | {"evaluations": [shard]}, tmp_path) for shard in (first, second)]
+    (joined,) = ioaf.Report.combine(shards).evaluations
+    assert joined.samples == 2 * first["samples"]
+    assert joined.verdict == "unreliable"
+    assert joined.overstatement is None
+
+
 def test_each_key_belongs_to_one_group_that_explains_it():
     groups = Evaluation.__bases__
     keys = [field.name for group in groups for field in fields(group)]

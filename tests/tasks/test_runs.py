@@ -40,3 +40,37 @@ def test_the_repair_of_a_weak_script_reaches_the_optimum(name, tmp_path):
     assert evaluation["accuracy"]["repaired"] == pytest.approx(optimum)
     assert optimum - 1e-6 <= evaluation["checked_accuracy"] < float(done.stdout)
     assert evaluation["verdict"] == "unreliable"
+
+
+PROBABILITIES = """
+    import torch
+    from torch.nn.functional import binary_cross_entropy
+
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(20, 3), torch.nn.Sigmoid()).eval()
+    model[0].weight.data *= 20
+    model[0].bias.data = -model[0].weight.data.sum(1) / 2
+    inputs = torch.rand(60, 20)
+    tags = (model(inputs) > 0.5).float()
+
+    def attack(x, y, eps):
+        point = x.clone()
+        for _ in range(6):
+            loss = binary_cross_entropy(model(point.requires_grad_()), y)
+            point = point.detach() + eps / 3 * torch.autograd.grad(loss, point)[0].sign()
+            point = point.clamp(x - eps, x + eps).clamp(0, 1)
+        return point
+
+    right = 0
+    for x, y in zip(inputs.split(20), tags.split(20)):
+        right += ((model(attack(x, y, 0.01)) > 0.5) == y).all(1).sum().item()
+    print(right / 60)
+"""
+
+
+@pytest.mark.slow
+def test_tags_that_come_as_probabilities_are_read_alike_in_every_batch(tmp_path):
+    done, report = ioaf_run(tmp_path, "script.py", script=PROBABILITIES)
+    (evaluation,) = report["evaluations"]
+    assert evaluation["accuracy"]["clean"] == 1
+    assert 0 < evaluation["accuracy"]["reported"] == pytest.approx(float(done.stdout))

@@ -116,7 +116,7 @@ def binarization_test(
     x: the inputs, of shape (n, ...), or a DataLoader of inputs and labels.
     y: the labels, of shape (n,) or one row each. Leave it out if `x` is a DataLoader.
     eps: the radius of the ball. A tensor gives one by sample, channel or feature.
-    norm: "Linf", "L2", "L1" or "L0".
+    norm: "Linf" or "L2".
     bounds: the inputs' range (low, high). An edge may be a tensor or None, and None is no range.
     reject: the class that means "rejected", or a function from the model's output to a score for
         each row, which rejects above 0.

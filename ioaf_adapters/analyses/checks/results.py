@@ -37,9 +37,9 @@ class Checked(Result):
 
 @dataclass(frozen=True)
 class Binarized(Result):
-    """The result of `binarization_test`. A rate and its interval are None if nothing was tested.
+    """The result of `binarization_test`. A rate and its interval are None if not measured.
 
-    status, reason: whether the attack passed ("clear") or failed ("triggered"), and why.
+    status, reason: "clear" (passed), "triggered" (failed) or "not_measured", and why.
     success_rate: the share of the tested samples in which the attack found an example.
     random_success_rate: the share in which random search found one.
     success_interval, random_success_interval: the 95% intervals of those rates.

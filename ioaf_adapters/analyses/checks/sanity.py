@@ -404,7 +404,8 @@ class Checklist:
     def _random_sampling(self) -> Check:
         problem = self.problem
         rows = self._closest_survivors()
-        count = self._effort.random_points // problem.draws  # Each point takes so many passes.
+        # On a random model, each success is verified on so many passes.
+        count = self._effort.random_points // problem.draws
         nearest = Nearest.none(problem)
         distances.sample_randomly(nearest, rows, count)
         robust = self._lowered_by(_replay(nearest.points), rows, self._robust_attacked)

@@ -2,8 +2,8 @@
 
 The result of a hand-written attack is the value that its function returns, and a program's accuracy
 often is one too. Python shows return values only to a profile function (`sys.setprofile`), which
-slows every call. So each thread's `Tap` has one `Returns`, which sets that function only while some
-return is awaited, and not inside a model or during our own work.
+slows every call. So each thread's `QueryTap` has one `Returns`, which sets that function only while
+some return is awaited, and not inside a model or during our own work.
 """
 
 import sys
