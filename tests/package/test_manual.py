@@ -9,31 +9,53 @@ ROOT = Path(__file__).parents[2]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 RELEASED = sorted((ROOT / "tests" / "formats").glob("manual-*/*.md"))
 
+MARKS_BY_PAGE = {"evaluating.md": [pytest.mark.download, pytest.mark.costly]}
+MARKS_BY_RELEASE = {"manual-4f5ad1e": [pytest.mark.costly]}
+
 
 def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
 
 
-@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
-@pytest.mark.slow
-def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def run_examples(page):
+    """Run a page's examples in order, as one program."""
     exec(compile("\n".join(examples(page)), page.name, "exec"), {"__name__": "manual"})
 
 
+def anchors(page):
+    """Return the anchors that GitHub makes of a page's headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.M)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def current_case(page):
+    return pytest.param(page, id=page.name, marks=MARKS_BY_PAGE.get(page.name, []))
+
+
+def released_case(page):
+    release = page.parent.name
+    return pytest.param(page, id=f"{release}-{page.name}", marks=MARKS_BY_RELEASE.get(release, []))
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("page", RELEASED, ids=lambda page: f"{page.parent.name}-{page.name}")
+@pytest.mark.parametrize("page", [current_case(page) for page in PAGES if examples(page)])
+def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_examples(page)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [released_case(page) for page in RELEASED])
 def test_the_examples_of_earlier_releases_run_unchanged(page, tmp_path, monkeypatch):
-    test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch)
+    monkeypatch.chdir(tmp_path)
+    run_examples(page)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    text = page.read_text(encoding="utf-8")
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-            assert anchor in [
-                re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in headings
-            ]
+            assert anchor in anchors(target), f"{path}#{anchor}"
