@@ -151,6 +151,6 @@ def headline(overview: Overview) -> tuple[Verdict, str]:
         return worst, f"{answer(judged[0])}."
     if not better:
         return worst, f"in all {len(judged)} evaluations, {VERDICTS[worst]}."
-    others = ", ".join(f"{counts[verdict]} {wording.spaced(verdict)}" for verdict in better)
+    others = " and ".join(f'"{wording.spaced(verdict)}" in {counts[verdict]}' for verdict in better)
     sentence = f"in {counts[worst]} of {len(judged)} evaluations, {VERDICTS[worst]}."
-    return worst, f"{sentence} The other verdicts are {others}."
+    return worst, f"{sentence} The verdict is {others}."

@@ -18,7 +18,7 @@ ScoredBy = Literal["program", "library", "ioaf"]
 Scalar = bool | int | float | str | None
 
 # This is a table with a list for each column, and a value in each list for each sample.
-# docs/reports.md lists the columns. Those that are named like an accuracy hold 1 for a sample that
+# docs/formats.md lists the columns. Those that are named like an accuracy hold 1 for a sample that
 # survived and 0 for one that was broken, or on a random model the share of draws that it survived.
 Records = dict[str, list[Scalar]]
 

@@ -35,6 +35,7 @@ from ...attacks.problem import Attack, Problem, accuracy_of
 from ...core import BestPoints, Region, Threat, is_gain_beyond_chance, is_worth_attacking, per_row
 from ...indicators.unconstrained_failure import lifted_radii
 from ...reporting import Accuracy, Check, Report, Scalar, Thresholds, describe_error
+from ...reporting.answer import counted
 from ..arguments import examples_of
 from ..evaluations import with_checks, without_indicators
 from ..progress import Show
@@ -177,7 +178,7 @@ class Checklist:
         samples = self._more_robust(self._robust_attacked, robust)
         triggered = len(samples) > self._allowed
         reason = (
-            f"{attacker} broke {len(samples)} samples that the attack did not "
+            f"{attacker} broke {counted(len(samples), 'sample')} that the attack did not "
             f"({self._allowed} allowed)"
         )
         if triggered:
@@ -413,7 +414,7 @@ class Checklist:
         check = self._compared(robust, f"{count} random points", "", median_distance=median)
         broken = check.samples
         if broken and not problem.random:  # Noise is no match for any working attack.
-            reason = f"random points broke {len(broken)} samples that the attack did not"
+            reason = f"random points broke {counted(len(broken), 'sample')} that the attack did not"
             check = _check(reason, check.figures, broken, triggered=len(broken) > 1)
         if not len(rows):
             return check
