@@ -22,6 +22,7 @@ from torch import Tensor
 
 from ..core import ModelState, state_of
 from ..core.bytecode.writes import writes_of
+from ..core.walker.hooks import forward_hooks_in_model
 from ..core.walker.query_code import QueryCode
 
 _LONGEST_ARRAY = 16  # A tensor or an array with more values is no setting.
@@ -63,7 +64,7 @@ def logs_among(
             collections.append((path, old, new))
     if not collections:
         return set()
-    code = QueryCode(state, wrappers)
+    code = QueryCode(state, wrappers, forward_hooks_in_model(state))
     return {path for path, old, new in collections if _is_log(path, old, new, code)}
 
 

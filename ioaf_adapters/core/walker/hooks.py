@@ -4,15 +4,17 @@
     layer.register_forward_hook(lambda layer, inputs, output: output.clamp(max=LIMIT))
 
 The first hook only observes. It must not see our queries, or the program would find our features
-among its own. The second is a part of the model: it must run, and `LIMIT` is one of the model's
-settings. A hook only observes if all of this holds:
+among its own. The second is a part of the model: it must run, and the attributes that it reads of a
+module are settings. A change of its own globals, such as `LIMIT`, starts no new evaluation. A hook
+only observes if all of this holds:
 
 - It is the user's code, and not an installed package's.
 - It returns nothing, or the output as it got it.
 - It changes none of its arguments in place.
 - It writes nothing that the model, or another hook that is a part of the model, reads.
 
-In doubt a hook is a part of the model, since without it the scores might be wrong.
+In doubt a hook is a part of the model, since without it the scores might be wrong. So a hook
+that keeps its records on a module may count as a part, and what it reads then tells models apart.
 """
 
 from collections.abc import Iterator
@@ -20,9 +22,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..bytecode.instructions import nested_code
 from ..bytecode.names import may_give_a_result, passes_on_last_argument
 from ..bytecode.writes import ARGUMENT
 from ..origins import is_installed, is_ours
+from .outline import Outline
 from .parts import called_function
 from .reachable import Reachable
 from .writable import Writable, survey
@@ -30,6 +34,7 @@ from .writable import Writable, survey
 _MODULE_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _TENSOR_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _ASSIGNING_ANY_NAME = ("setattr", "vars", "__dict__", "register_buffer")
+_IN_PLACE_FUNCTIONS = [name for name in vars(nn.functional) if name[0] != "_" and name[-1] == "_"]
 
 HookTable = dict[int, Any]
 """One of the dictionaries in which PyTorch keeps hooks."""
@@ -64,6 +69,16 @@ def follow_hooks(hooks: list[Any], model: Reachable, companions: Reachable | Non
         survey(joining, model)
 
 
+def forward_hooks_in_model(outline: Outline) -> list[Any]:
+    """Return those of the model's forward hooks that are a part of it."""
+    hooks = outline.forward_hooks()
+    if not hooks:
+        return []
+    model = Reachable().walk([outline.source, *outline.modules])
+    observers = follow_hooks(hooks, model, companions=Reachable())
+    return [hook for hook in hooks if id(hook) not in observers]
+
+
 def is_our_hook(hook: Any) -> bool:
     return is_ours(str(getattr(called_function(hook), "__module__", "")))
 
@@ -81,7 +96,17 @@ def _only_observes(hook: Any, model: Reachable, companions: Reachable) -> bool:
     writable = Writable(of_hook)
     if ARGUMENT in writable.names or not of_hook.used.isdisjoint(_ASSIGNING_ANY_NAME):
         return False
+    if _may_work_in_place(of_hook):
+        return False
     return not any(_reads_from_hook(reader, of_hook, writable) for reader in (model, companions))
+
+
+def _may_work_in_place(of_hook: Reachable) -> bool:
+    """Return whether the hook has a call like `F.relu_(x)` or `F.relu(x, inplace=True)`."""
+    parts = (part for code in of_hook.codes for part in nested_code(code))
+    keyword_lists = (value for part in parts for value in part.co_consts if type(value) is tuple)
+    has_keyword = any("inplace" in keywords for keywords in keyword_lists)
+    return has_keyword or not of_hook.used.isdisjoint(_IN_PLACE_FUNCTIONS)
 
 
 def _reads_from_hook(reader: Reachable, of_hook: Reachable, writable: Writable) -> bool:

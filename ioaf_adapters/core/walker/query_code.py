@@ -9,6 +9,7 @@ The stored digest of a model's settings depends on these functions and on their 
 must not change.
 """
 
+from collections.abc import Iterable
 from types import FunctionType
 from typing import Any
 
@@ -16,7 +17,7 @@ from ..bytecode.instructions import nested_code
 from ..bytecode.names import assigned_outside_names, names_in, outside_names
 from ..origins import is_of_the_user
 from .outline import Outline
-from .parts import class_members, undecorated_function
+from .parts import called_function, class_members, undecorated_function
 
 _ENTRY_METHODS = frozenset({"forward", "__call__", "predict"})
 # An outline has a function's default arguments, a partial's, and an enum's value under these names.
@@ -27,13 +28,20 @@ _WRAPPERS_OF_PYTORCH = ("torch.nn.modules.module.", "torch.nn.parallel.")
 class QueryCode:
     """The `functions` that a query may run, and the names that they `read` and have `assigned`."""
 
-    def __init__(self, outline: Outline, wrappers: tuple[str, ...]) -> None:
-        """`wrappers` are the prefixes of the Python modules whose code only holds a model."""
+    def __init__(
+        self, outline: Outline, wrappers: tuple[str, ...], hooks: Iterable[Any] = ()
+    ) -> None:
+        """`wrappers` are the prefixes of the Python modules whose code only holds a model.
+
+        The query also runs these further `hooks`. The stored digest is made without any.
+        """
         self.functions: list[FunctionType] = []
         self.read = set(_READ_WITHOUT_A_NAME)
         self.assigned: set[str] = set()
         skipped = (*wrappers, *_WRAPPERS_OF_PYTORCH)
         waiting = _candidates(outline)
+        for function in map(called_function, hooks):
+            waiting.append(("__call__", getattr(function, "__func__", function)))
         while waiting:
             names = (self.read | _ENTRY_METHODS) - {"__init__"}
             named = [member for name, member in waiting if name in names]
