@@ -95,6 +95,7 @@ def test_an_inline_defence_moves_the_minimum_distances_by_a_level_at_most(name, 
 
 
 @pytest.mark.slow
+@pytest.mark.costly
 def test_the_sanity_checks_report_those_distances():
     twin = linear_classifier(192)
     model = Around(twin, **INLINE_DEFENCES["round"])
