@@ -307,10 +307,10 @@ def matching_seconds(samples, queried_share):
     """Time 50 queries of the first samples, whose rows the recorder must match to the samples."""
     from ioaf_adapters.core.goal import Goal
     from ioaf_adapters.core.threat import Threat
-    from ioaf_adapters.recording.run import Run
+    from ioaf_adapters.recording.run import AttackRun
 
     x, y = digits(samples)
-    run = Run(Threat(x, torch.inf, 0.1, 0.0, 1.0), Goal(y), None)
+    run = AttackRun(Threat(x, torch.inf, 0.1, 0.0, 1.0), Goal(y), None)
     scores = torch.rand(samples, 10).to(x)
     rows = slice(int(queried_share * samples))
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ioaf_adapters.adapters.art.kinds import why_passed
+from ioaf_adapters.adapters.art.kinds import why_not_covered
 
 from . import EPS, Entry, accepted
 
@@ -51,7 +51,9 @@ def _run(evasion: ModuleType, kind: type, model: nn.Module, x: Tensor, y: Tensor
     name = kind.__name__
     inputs = x.cpu().numpy()
     labels = nn.functional.one_hot(y, 10).float().cpu().numpy()
-    if why_passed(kind):  # most need estimators that we cannot build; it is enough to be let by
+    if why_not_covered(
+        kind
+    ):  # most need estimators that we cannot build; it is enough to be let by
         return object.__new__(kind).generate(inputs, labels)
     if name in _ON_PROBABILITIES:
         model = nn.Sequential(model, nn.Softmax(1))

@@ -19,7 +19,7 @@ from ..adapters.registry import integrations
 from ..attacks import Batch, Surrogate
 from ..attacks.bpda import with_gradient_of
 from ..core import Goal, LossFunction, Model, Threat, as_tensor, is_safe_success, precise
-from ..recording import Method, Run
+from ..recording import AttackRun, Method
 
 LEAST_ROWS = 8  # A pass over fewer rows takes no less time.
 
@@ -76,7 +76,7 @@ class LibraryModel(nn.Module):
         self.eps = threat.largest_eps / self._width
         self.p = threat.p
         self.norm = threat.norm
-        self._run = Run(threat, batch.goal, Method("black_box", aligned=False))
+        self._run = AttackRun(threat, batch.goal, Method("black_box", aligned=False))
         # On a random model a low margin is luck, so the result is the attack's latest iterate.
         self._latest: Tensor | None = None
 

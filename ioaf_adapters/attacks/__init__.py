@@ -10,4 +10,4 @@ from .descent import PGD_STEP, SMALL_START, Descent, best_of_pgd, descend, nes_g
 from .problem import Attack, Batch, Problem, accuracy_of
 from .random_search import RandomSearch
 from .steps import fixed, step, to_surface
-from .surrogate import Change, ChangeKind, Surrogate
+from .surrogate import ChangeKind, LayerChange, Surrogate

@@ -35,7 +35,9 @@ class ActiveSet:
     def __exit__(self, exception_type: object, *_: object) -> None:
         if exception_type is KeyboardInterrupt:
             problem = self._surrogate.problem
-            problem.keep(self._problem_rows, problem.judge(self._problem_rows, self.best.points))
+            problem.keep(
+                self._problem_rows, problem.verify_feasible(self._problem_rows, self.best.points)
+            )
 
     @property
     def is_spent(self) -> bool:

@@ -25,7 +25,7 @@ from ..core import (
     per_row,
     precise,
 )
-from ..recording import Run
+from ..recording import AttackRun
 from . import steps as step_rules
 from .active_set import ActiveSet
 from .problem import Batch, Problem
@@ -133,7 +133,7 @@ def best_of_pgd(problem: Problem, batch: Batch, steps: int, **options: Any) -> T
 
     On a random model it returns the last point, since the best would only be a lucky draw.
     """
-    run = Run(batch.threat, batch.goal, None)
+    run = AttackRun(batch.threat, batch.goal, None)
 
     def observe(points: Tensor, scores: Tensor) -> None:
         run.observe(points, scores, scores, step=False)

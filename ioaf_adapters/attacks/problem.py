@@ -182,7 +182,7 @@ class Problem:
         """Return the points, one for each of these rows, as the untouched model scores them."""
         return self.make_judge().verify(points, rows, draws)
 
-    def judge(self, rows: Tensor, points: Tensor, draws: int | None = None) -> BestPoints:
+    def verify_feasible(self, rows: Tensor, points: Tensor, draws: int | None = None) -> BestPoints:
         """Verify an attack's points, after replacing each infeasible one by its clean input."""
         return self.make_judge().verify_feasible(points, rows, draws)
 
@@ -213,13 +213,13 @@ class Problem:
         if not len(rows):
             return BestPoints.none(clean)
         parts = self.in_batches(lambda batch: attack(batch).detach().to(clean), rows)
-        return self.judge(rows, torch.cat(parts))
+        return self.verify_feasible(rows, torch.cat(parts))
 
     def attack(self, attack: Attack, rows: Tensor | None = None) -> float:
         """Attack these rows or the unbroken ones, and return how many more samples broke."""
 
         def attack_batch(batch: Batch) -> float:
-            return self.keep(batch.rows, self.judge(batch.rows, attack(batch)))
+            return self.keep(batch.rows, self.verify_feasible(batch.rows, attack(batch)))
 
         if rows is None:
             rows = self.unbroken

@@ -94,7 +94,9 @@ class RandomSearch:
         # The budget goes to the new features, then to those already changed, and then to any other
         # free ones. Luck, which is below 1, orders the features within each group.
         priority = luck * (is_changed | is_free) + is_changed + 2 * is_new
-        return points.where(is_changed, corner).where(threat.fewest(priority), threat.clean)
+        return points.where(is_changed, corner).where(
+            threat.most_valuable_features(priority), threat.clean
+        )
 
     def _window(self, points: Tensor, done: float) -> tuple[tuple[slice, ...], Tensor]:
         """Return the index of a random window, the same for all samples, and random signs.

@@ -107,7 +107,7 @@ def step(threat: Threat, points: Tensor, gradient: Tensor, size: float) -> Tenso
         return threat.project(points - size * threat.radius * gradient.sign())
     if threat.p == 0:
         move = gradient.sign() * _room(threat, gradient)
-        return threat.confine(threat.clean - move * threat.fewest(gradient * move))
+        return threat.confine(threat.clean - move * threat.most_valuable_features(gradient * move))
     if threat.p == 1:
         share = min(1.0, size / 2)  # The ball is two radii wide.
         return threat.project(precise(points).lerp(_best_corner(threat, gradient), share))

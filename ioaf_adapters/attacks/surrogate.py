@@ -1,7 +1,7 @@
 """The model as an attack sees it: with another backward pass, or with parts of it left out.
 
-A `Surrogate` either has `Change`s to whole layers, or an `InlineMethod` for a defence that has no
-layer of its own. The user's model is altered only during each pass, and only for our thread. The
+A `Surrogate` either has `LayerChange`s to whole layers, or an `InlineMethod` for a defence that has
+no layer of its own. The user's model is altered only during each pass, and only for our thread. The
 package `surrogates` decides which surrogate to use.
 """
 
@@ -25,7 +25,7 @@ from .tracing import trace
 from .tracing.inner_scores import with_reject
 
 ChangeKind = Literal["identity", "secant", "conv1", "conv2", "remove", "logits"]
-OpeningKind = Literal["operations", "unrolled", "scores", "network"]
+InlineKind = Literal["operations", "unrolled", "scores", "network"]
 
 _CHANGE_WORDS = {
     "identity": "BPDA by identity around",
@@ -44,7 +44,7 @@ _INLINE_WORDS = {
 
 
 @dataclass(frozen=True)
-class Change:
+class LayerChange:
     """A change to the named layer.
 
     The first four kinds are BPDA: the layer keeps its values, and takes the gradient of the
@@ -70,7 +70,7 @@ class InlineMethod:
     networks inside. "network" attacks one of them, the named `layer`, with nothing around it.
     """
 
-    kind: OpeningKind
+    kind: InlineKind
     layer: str = ""
 
     def __str__(self) -> str:
@@ -126,7 +126,7 @@ class Surrogate:
     def __init__(
         self,
         problem: Problem,
-        changes: Sequence[Change] = (),
+        changes: Sequence[LayerChange] = (),
         inline: InlineMethod | None = None,
         *,
         inset: bool = False,
@@ -153,7 +153,7 @@ class Surrogate:
         bound.model = self.problem.model.under(threat)
         return bound
 
-    def with_changes(self, changes: Sequence[Change]) -> "Surrogate":
+    def with_changes(self, changes: Sequence[LayerChange]) -> "Surrogate":
         """Return this surrogate with further changes, which replace those to the same layers."""
         by_layer = {change.layer: change for change in (*self.changes, *changes)}
         return Surrogate(self.problem, list(by_layer.values()), inset=self.inset)
@@ -242,7 +242,7 @@ def as_table(logits: Tensor) -> Tensor:
 
 
 def _changed_forward(
-    change: Change, original: Function, x: Tensor, *args: Any, **kwargs: Any
+    change: LayerChange, original: Function, x: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
     if change.kind == "remove":
         return x

@@ -11,7 +11,7 @@ from typing import Any
 from ..reporting import Evaluation, Report, names, wording
 from ..reporting.answer import counted
 from ..reporting.changes import LEVEL, Change, Shift, between
-from ..reporting.grids import Entry, Grid, percent
+from ..reporting.grids import Grid, GridCell, percent
 from ..reporting.storage import refusing_if_out_of_memory
 from ..reporting.table import Overview
 
@@ -53,7 +53,9 @@ def run(options: argparse.Namespace) -> int:
     details = []
     regressions = []
     for name, change in zip(_names(changes), changes, strict=True):
-        rows.append([Entry(name), *map(Entry, _accuracy_cells(change)), _verdict_cell(change)])
+        rows.append(
+            [GridCell(name), *map(GridCell, _accuracy_cells(change)), _verdict_cell(change)]
+        )
         differences = "; ".join(_differences(change))
         if differences:
             details.append(f"{name}: {differences}.")
@@ -119,11 +121,11 @@ def _kind_of_change(change: Change) -> str:
     return "within noise"
 
 
-def _verdict_cell(change: Change) -> Entry:
+def _verdict_cell(change: Change) -> GridCell:
     """Return "old verdict -> new verdict", or just one if they are the same."""
     verdicts = [wording.spaced(side.verdict) for side in (change.old, change.new) if side]
     style = change.new.verdict if change.new else ""
-    return Entry(" -> ".join(dict.fromkeys(verdicts)), style)
+    return GridCell(" -> ".join(dict.fromkeys(verdicts)), style)
 
 
 def _differences(change: Change) -> Iterator[str]:

@@ -308,7 +308,7 @@ class Threat:
             return self._rounded_inwards(self.confine(clean + step.clamp(-radius, radius)))
         if self.p == 0:
             confined = self.confine(points.nan_to_num(0, 0, 0))
-            return confined.where(self.fewest(step / radius), self.clean)
+            return confined.where(self.most_valuable_features(step / radius), self.clean)
         weighted_step = step
         if self.stretch is not None:
             step = step.clamp(-radius, radius)  # Or one narrow feature would shrink all the others.
@@ -317,7 +317,7 @@ class Threat:
         length = per_row(self.length(weighted_step).clamp(min=1e-30), step)
         return self.confine(clean + step * (radius / length).clamp(max=1))
 
-    def fewest(self, worth: Tensor) -> Tensor:
+    def most_valuable_features(self, worth: Tensor) -> Tensor:
         """Flag the features of the greatest absolute worth, as many in each row as L0 allows."""
         counts = flat(self._in_shape_of_clean(self.eps))[:, :1]
         return largest(flat(worth).nan_to_num(0, 0, 0).abs(), counts).view_as(worth)

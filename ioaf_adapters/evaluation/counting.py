@@ -34,7 +34,7 @@ class Comparison:
     is_combined: bool = False  # Its flags then meet other values, as in `correct & ~rejected`.
 
 
-class Evidence(Enum):
+class FlagSource(Enum):
     """Says where the flags of a scoring come from."""
 
     OBSERVED = auto()  # We saw the program compare its predictions with the labels.
@@ -44,10 +44,10 @@ class Evidence(Enum):
 
 
 @dataclass(frozen=True)
-class Way:
+class ScoringMethod:
     """A way of scoring results. It is the key that tells one `Scoring` from another."""
 
-    evidence: Evidence
+    evidence: FlagSource
     line: Hashable = None  # This stands for the line of the program that does the scoring.
     top: int = 1  # A sample counts if its label is among this many predictions.
     is_in_attack: bool = False  # The attack itself does the scoring, before it returns.
@@ -57,7 +57,7 @@ class Way:
 class Scoring:
     """The flags of all the rows that the program has scored in one way."""
 
-    way: Way
+    way: ScoringMethod
     statements: Statements  # The program has stated these numbers since its latest batch.
     # Each row has a flag for each pass over it, which is 1 if the row was robust in that pass.
     flags: dict[int, list[float]] = field(default_factory=dict)
@@ -74,7 +74,7 @@ class Scoring:
         The same line may also score the clean inputs, or the other stages of a sweep. It has then
         met the labels in the same proportions as this scoring.
         """
-        if self.way.evidence is not Evidence.OBSERVED or self.is_doubted:
+        if self.way.evidence is not FlagSource.OBSERVED or self.is_doubted:
             return False
         line = self.way.line
         if not isinstance(line, Comparison):
@@ -110,7 +110,7 @@ class CandidateCount:
         return self.total / self.samples
 
     @property
-    def evidence(self) -> Evidence:
+    def evidence(self) -> FlagSource:
         return self.scoring.way.evidence
 
     @property
@@ -211,7 +211,7 @@ def _denominators(attacked: int, skipped: Skipped, set_sizes: set[int]) -> dict[
 def programs_count(counts: list[CandidateCount]) -> CandidateCount | None:
     """Return the count that the program makes, or None if that cannot be confirmed."""
     complete = [count for count in counts if count.is_complete]
-    observed = [count for count in complete if count.evidence is Evidence.OBSERVED]
+    observed = [count for count in complete if count.evidence is FlagSource.OBSERVED]
     if not observed:
         return _stated_count(counts)
 
@@ -223,7 +223,7 @@ def programs_count(counts: list[CandidateCount]) -> CandidateCount | None:
 
     # An attack that judges its own points may keep its worst iterate.
     if all(count.scoring.way.is_in_attack for count in candidates):
-        candidates += [count for count in counts if count.evidence is Evidence.PATH]
+        candidates += [count for count in counts if count.evidence is FlagSource.PATH]
 
     # A returned number may equal an attack's tally by chance, and so yields to a stated count.
     stated = []

@@ -25,11 +25,11 @@ from ..reporting.same_samples import with_occurrences
 from ..reporting.verdicts import SCORED_OTHERWISE, withheld
 from .counting import (
     CandidateCount,
-    Evidence,
+    FlagSource,
     RowsBySample,
     Scoring,
+    ScoringMethod,
     Skipped,
-    Way,
     agree,
     counts_of,
     programs_count,
@@ -89,8 +89,8 @@ class Ledger:
         self.why_no_accuracy: str | None = None
         # This is set if our own scoring of the results cannot stand in for the program's.
         self.why_not_ours: str | None = None
-        self._scorings: dict[Way, Scoring] = {}
-        self._withdrawn: set[Way] = set()
+        self._scorings: dict[ScoringMethod, Scoring] = {}
+        self._withdrawn: set[ScoringMethod] = set()
         self._latest_statements = Statements(frames=())
         self._first_row_of_key: dict[Hashable, int] = {}
         self._first_rows: list[int] = []  # This maps each row to the first row of its sample.
@@ -123,7 +123,9 @@ class Ledger:
         """Return whether this row is the first attack on its sample."""
         return self._first_rows[row] == row
 
-    def note(self, way: Way, rows: Iterable[int], robust: Sequence[bool], at: Moment) -> Scoring:
+    def note(
+        self, way: ScoringMethod, rows: Iterable[int], robust: Sequence[bool], at: Moment
+    ) -> Scoring:
         """Note that the program has scored these rows in this way, and return that scoring."""
         scoring = self._scorings.setdefault(way, Scoring(way, Statements(at.frames)))
         running_throughout = scoring.statements.frames & at.frames
@@ -141,7 +143,7 @@ class Ledger:
         """Note that the latest call has ended, so that the program may now state an accuracy."""
         self._latest_statements = TRANSCRIPT.since(at.position, at.frames)
 
-    def withdraw(self, way: Way) -> None:
+    def withdraw(self, way: ScoringMethod) -> None:
         """Note that the program has turned out not to score in this way."""
         self._withdrawn.add(way)
 
@@ -200,7 +202,7 @@ class Ledger:
 
     def _our_scoring(self, our_flags: Sequence[float]) -> Scoring:
         flags = {row: [flag] for row, flag in enumerate(our_flags)}
-        return Scoring(Way(Evidence.OURS), self._latest_statements, flags)
+        return Scoring(ScoringMethod(FlagSource.OURS), self._latest_statements, flags)
 
     def _rows_by_sample(self) -> list[list[int]]:
         rows_by_first_row: defaultdict[int, list[int]] = defaultdict(list)
@@ -252,7 +254,7 @@ class Ledger:
         may_have_accuracy = self.why_not_ours or states_an_accuracy or scores_something_else
         if not may_have_accuracy and _leaves_results_unscored(counts, our_counts):
             return None
-        has_scored_results = any(count.evidence is not Evidence.PATH for count in counts)
+        has_scored_results = any(count.evidence is not FlagSource.PATH for count in counts)
         if self.why_not_ours and not has_scored_results:
             return self.why_not_ours
         return _UNCONFIRMED
@@ -355,7 +357,7 @@ def _leaves_results_unscored(
     for count in counts:
         scored_rows = count.scoring.flags
         has_gaps = len(scored_rows) <= max(scored_rows, default=-1)
-        is_of_results = count.evidence is not Evidence.PATH
+        is_of_results = count.evidence is not FlagSource.PATH
         if is_of_results and (count.is_complete or has_gaps):
             return False
     return not counts or agree(counts + our_counts)

@@ -99,7 +99,7 @@ def measure(
     errors = totals.indicators.probe(evidence, rows) if options.probes else []
     budget.spent += _take_queries(models)
     counter_errors = counter(evidence, totals, rows) if options.counters else []
-    may_search = options.probes and not totals.is_invalid and totals.has_slope
+    may_search = options.probes and not totals.is_invalid and totals.has_useful_gradient
     totals.distances.add(evidence, may_search=may_search)
     budget.spent += _take_queries(models)
     return Measurement(

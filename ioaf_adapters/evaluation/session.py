@@ -169,11 +169,11 @@ Watching = tuple[Session, Options]
 
 def report_of(*sessions: Session) -> Report:
     """Return a report of the sessions' evaluations, in the order in which they began."""
-    report, _ = report_and_sources(*sessions)
+    report, _ = report_and_numbers(*sessions)
     return report
 
 
-def report_and_sources(*sessions: Session) -> tuple[Report, list[int]]:
+def report_and_numbers(*sessions: Session) -> tuple[Report, list[int]]:
     """Return the sessions' report, and the lasting number of each of its evaluations."""
     with LOCK:
         by_number: dict[int, Totals | _Analysis] = {}

@@ -16,7 +16,7 @@ import numpy as np
 
 from ..core import Goal
 from ..indicators import causes, labels, setup, units
-from ..indicators.budget import Budget
+from ..indicators.budget import QueryBudget
 from ..indicators.counter_attack import CounterAttack
 from ..indicators.counter_attack.threat import threat_of
 from ..indicators.defects import Defect, defect_finding
@@ -76,7 +76,7 @@ class Totals:
         self.sources: dict[Totals, None] = {}
 
         # Measuring a call reads and updates these.
-        self.budget = Budget(thresholds)
+        self.budget = QueryBudget(thresholds)
         self.counter_attack = CounterAttack(self.budget)
         self.tested_backward = False  # The model's backward pass has been tested once.
         self.noise: float | None = None  # The model that decides success has this rounding noise.
@@ -110,7 +110,7 @@ class Totals:
         return any(finding.effect == "invalid" for finding in self.findings())
 
     @property
-    def has_slope(self) -> bool:
+    def has_useful_gradient(self) -> bool:
         """Return whether nothing says that the model's gradient is missing or misleads."""
         return not (
             self.triggers(Indicator.UNAVAILABLE_GRADIENTS)
@@ -327,7 +327,7 @@ class Totals:
         if self.is_invalid:
             return []
         candidates = [self._labels.unattacked()]
-        if self.has_slope:
+        if self.has_useful_gradient:
             candidates.append(self._labels.raised_accuracy())
             candidates.append(self.distances.finding(self.heading.norm, self.heading.eps))
         return [finding for finding in candidates if finding]

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ..reporting import tell
-from ..reporting.epochs import Course
+from ..reporting.epochs import OverfittingWatch
 from ..reporting.table import Overview
 from .options import Options
 
@@ -45,7 +45,9 @@ class Validation:
         self._epoch_of_weights: dict[int, int] = {}
         self._latest_epoch: list[Totals] = []
         self._saved_queries = 0  # Earlier epochs have left this many for each attack of this one.
-        self._course: Course | None = Course()  # It is dropped once it has shown overfitting.
+        self._course: OverfittingWatch | None = (
+            OverfittingWatch()
+        )  # It is dropped once it has shown overfitting.
 
     def add(self, totals: Totals, weights_digest: int) -> None:
         """Give the evaluation its epoch and, if it is yet to be measured, its share of queries."""

@@ -30,7 +30,7 @@ from ..core.isolation import Isolation, Sharded
 from ..indicators import setup, stateful
 from ..indicators.defects import DefectLog
 from ..recording import Call, Fix, Recorder, Recording
-from ..recording.early_stop import obstacle_in_attack, obstacle_in_model
+from ..recording.early_stop import why_attack_cannot_stop, why_model_cannot_stop
 from ..reporting import EvaluationKey, Finding, describe_error, tell
 from ..reporting.wording import TRAINING
 from .grouping import Grouping, Source
@@ -241,14 +241,14 @@ class WatchedCall:
         if not options.fix or options.judge:
             excluded = options.judge or "target"
             return f"it needs fix=True and no {excluded}"
-        obstacle = obstacle_in_attack(call)
+        obstacle = why_attack_cannot_stop(call)
         if obstacle:
             return obstacle
         model = self._grouping.model
         obstacles = self._session.models.early_stop_obstacles
         if model.key not in obstacles:
             with self.isolated():
-                obstacles[model.key] = obstacle_in_model(call, model.state)
+                obstacles[model.key] = why_model_cannot_stop(call, model.state)
         return obstacles[model.key]
 
     def _measure(

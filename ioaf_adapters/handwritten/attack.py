@@ -21,7 +21,7 @@ from torch import Tensor
 from ..core import Goal, in_modes, losses, state_of, unwatched
 from ..core.autocast import under_autocast
 from ..core.sample_identity import quick_digests
-from ..evaluation.counting import Evidence, Way
+from ..evaluation.counting import FlagSource, ScoringMethod
 from ..evaluation.identity import Site
 from ..evaluation.ledger import Ledger, scored_otherwise
 from ..evaluation.options import StatedThreat
@@ -36,7 +36,7 @@ from .early_queries import EarlyQueries
 from .function import Function
 from .input_candidates import InputGuess
 from .loop import Loop
-from .matching import MatchedRows, are_alike, is_near, is_tidied
+from .matching import MatchedRows, are_alike, is_clipped_or_rounded, is_near
 from .observing import threads
 from .observing.query import Query
 from .results import Returned, arrays_in, find_result
@@ -143,7 +143,7 @@ class HandwrittenAttack:
         loop = self.loop
         points = query.points
         for returned in (find_result(self.value, loop.origin, points), self.returned):
-            if returned and is_tidied(points, returned.points, loop.clean):
+            if returned and is_clipped_or_rounded(points, returned.points, loop.clean):
                 self.returned = replace(returned, points=points)
                 if loop.is_attacked_network(query.network):
                     loop.uses.setdefault(query.route, query.uses)
@@ -351,11 +351,11 @@ class HandwrittenAttack:
             returned = scoring.numbers_in(self.value)
         for name, flags in description.tallies.items():
             robust = flags.tolist()
-            ways = [Way(Evidence.PATH, name)]
+            ways = [ScoringMethod(FlagSource.PATH, name)]
             for position, value in enumerate(returned):
                 for form, figure in enumerate(_forms(sum(robust), len(robust))):
                     if math.isclose(value, figure, rel_tol=1e-6):
-                        ways.append(Way(Evidence.OBSERVED, (name, position, form)))
+                        ways.append(ScoringMethod(FlagSource.OBSERVED, (name, position, form)))
             for way in ways:
                 noted = scoring.note(ledger, way, rows, robust, moment)
                 if is_on_copies:

@@ -36,9 +36,9 @@ from ..recording import Call, Method, Recording
 from . import frame_variables, threat_model
 from .ball import Ball
 from .loop import Loop
-from .matching import MatchedRows, is_tidied
+from .matching import MatchedRows, is_clipped_or_rounded
 from .series import Series
-from .space import Space
+from .space import InputSpace
 from .stages import AttackStage
 from .threat_model import ObservedThreat, ThreatEvidence
 
@@ -55,7 +55,7 @@ class Description:
     """
 
     recording: Recording
-    space: Space
+    space: InputSpace
     is_on_path: bool
     tallies: dict[Hashable, Tensor]
 
@@ -83,7 +83,11 @@ class Describer:
         """Return whether the program scores points outside the ball that the attack kept to."""
         loop = self.loop
         trail = self.loop.trail
-        if not loop.scorings or not loop.gradients or is_tidied(scored, trail.iterate, loop.clean):
+        if (
+            not loop.scorings
+            or not loop.gradients
+            or is_clipped_or_rounded(scored, trail.iterate, loop.clean)
+        ):
             return False
         if trail.is_step_away(MatchedRows(replace(loop.scorings[-1], points=scored))):
             return False
@@ -92,7 +96,7 @@ class Describer:
             return False
         points = observed.guess.space.from_model(scored)
         inside = observed.threat(observed.ball, self.stated).project(points)
-        return not is_tidied(points, inside, observed.guess.given)
+        return not is_clipped_or_rounded(points, inside, observed.guess.given)
 
     def describe(self, result: Tensor, *, is_returned: bool) -> Description:
         """Describe the call. Its `result` is in the model's space, and may have been returned."""
@@ -142,13 +146,13 @@ class Describer:
         for query in loop.scorings:
             if len(query.points) >= len(result) and not query.backward.happened:
                 matched = MatchedRows(replace(query, points=query.points[: len(result)]))
-                is_result = is_tidied(matched.points, result, loop.clean)
+                is_result = is_clipped_or_rounded(matched.points, result, loop.clean)
                 if not is_result and not loop.trail.is_step_away(matched):
                     return True
         return False
 
     def _candidates(
-        self, call: Call, best: BestPoints, space: Space, region: Region
+        self, call: Call, best: BestPoints, space: InputSpace, region: Region
     ) -> list[BestPoints]:
         """Return the recorded points that may be better than the result, in the attack's space.
 

@@ -172,7 +172,7 @@ class Discovery:
             attack = self._current.attack
             is_running = attack is not None and attack.value is None
             may_be_step = self._early is not None and self._early.matches[-1].query.takes_gradient
-            self.tap.returns.await_them("attack", is_wanted=is_running or may_be_step)
+            self.tap.returns.set_reason("attack", is_wanted=is_running or may_be_step)
 
     def _note_model(self, query: Query) -> None:
         module = query.network.parts[0]

@@ -19,7 +19,15 @@ from torch import Tensor
 
 from ..core import is_same
 from .labels import FirstStep
-from .matching import MatchedRows, cosine, group_by_sample, in_order, is_near, is_tidied, match
+from .matching import (
+    MatchedRows,
+    cosine,
+    group_by_sample,
+    in_order,
+    is_clipped_or_rounded,
+    is_near,
+    match,
+)
 from .observing.query import Frames, Query
 from .origin import Origin
 from .results import find_result
@@ -185,7 +193,7 @@ class EarlyQueries:
         result = find_result(self.returns.get(frame), self.origin, points)
         if result is None or not self.origin.was_given_to(frame):
             return False
-        return is_tidied(points, result.points, clean) or result.is_step_from(clean)
+        return is_clipped_or_rounded(points, result.points, clean) or result.is_step_from(clean)
 
     def within(self, frame: FrameType) -> Sequence[list[MatchedRows]]:
         """Return the queries that this function made, from its first gradient on."""

@@ -3,8 +3,8 @@
 The *query* is a forward pass that we have observed. Nobody tells us which samples it attacks, so
 `origin` gives us the program's variables to search. A *candidate* is a batch in a variable, such
 that the query's rows are copies of some of its rows. The copies may be perturbed or normalised, and
-a `Space` describes the normalisation. A large random start hides the inputs, so an argument with as
-many rows as the query is assumed to be a candidate even if they look unalike.
+an `InputSpace` describes the normalisation. A large random start hides the inputs, so an argument
+with as many rows as the query is assumed to be a candidate even if they look unalike.
 
 An argument that the query was plainly made from ranks first, the outermost function's before the
 others. The remaining candidates rank by how much they look like data, and not like an iterate.
@@ -25,7 +25,7 @@ from ..core.sample_identity import quick_digests
 from .frame_variables import Variable
 from .matching import correlations, cosine, in_order, is_near, match, shortlist
 from .observing.query import Query
-from .space import Space, fitted
+from .space import InputSpace, fitted
 
 _LARGEST_CHANGE = 0.6  # No perturbation exceeds this share of the input range, in Linf.
 _SMOOTH = 0.4  # Neighbours correlate more in the difference of two images, and less in noise.
@@ -44,10 +44,10 @@ class InputGuess:
     """Holds the clean inputs as the program may have been `given` them, and their `space`."""
 
     given: Tensor
-    space: Space
+    space: InputSpace
 
     @classmethod
-    def of(cls, clean: Tensor, space: Space) -> "InputGuess":
+    def of(cls, clean: Tensor, space: InputSpace) -> "InputGuess":
         """Convert model inputs. An 8-bit image gets its exact values back, and so its digest."""
         given = space.from_model(clean)
         levels = (given * 255).round() / 255
@@ -206,7 +206,7 @@ def batches_in(variables: Sequence[Variable], points: Tensor) -> Iterator[tuple[
             yield variable, value[None]
 
 
-def normalisation(query: Query, batches: Sequence[Tensor]) -> Space | None:
+def normalisation(query: Query, batches: Sequence[Tensor]) -> InputSpace | None:
     """Find the normalisation that turns a batch, maybe plus a perturbation, into the query."""
     for batch in batches:
         if len(query.points) % len(batch):
@@ -243,15 +243,15 @@ def rows_of(points: Tensor, batch: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _candidate(
-    variable: Variable, batch: Tensor, points: Tensor, normalised: Space | None, is_named: bool
+    variable: Variable, batch: Tensor, points: Tensor, normalised: InputSpace | None, is_named: bool
 ) -> Candidate | None:
     """Match the points to the batch. If the user named the batch, all of its rows are samples."""
     is_one_image = len(batch) == 1 and batch.ndim < points.ndim
     sample_shape = points.shape[1:] if is_one_image else batch.shape[1:]
-    plain = Space(sample_shape, points.shape[1:])
+    plain = InputSpace(sample_shape, points.shape[1:])
     all_rows = torch.arange(len(batch), device=points.device)
 
-    def read(rows: Tensor, space: Space) -> InputGuess:
+    def read(rows: Tensor, space: InputSpace) -> InputGuess:
         given = batch.detach()[rows.to(batch.device)].to(points)
         return InputGuess(given.reshape(-1, *space.shape), space)
 

@@ -351,7 +351,7 @@ class Loop(Interceptor):
 
     def _judging(self) -> AbstractContextManager[None]:
         """Protect the program's latest passes, if the recorder queries another model itself."""
-        if self.recorder.has_judge:
+        if self.recorder.rescores_queries:
             return threads.thread.latest_passes.protected()
         return nullcontext()
 

@@ -67,7 +67,7 @@ def is_near(points: Tensor, clean: Tensor) -> bool:
     return False
 
 
-def is_tidied(points: Tensor, result: Tensor, clean: Tensor) -> bool:
+def is_clipped_or_rounded(points: Tensor, result: Tensor, clean: Tensor) -> bool:
     """Return whether the points are an attack's result, at most clipped, projected or rounded."""
     result = result.to(points)
     slack = _LEVEL * max(float(clean.max() - clean.min()), 1)

@@ -35,7 +35,7 @@ from .observing.query import Backward, Query, user_frames
 from .observing.tap import QueryTap
 from .origin import find_origin
 from .results import find_result
-from .space import Space
+from .space import InputSpace
 from .unaccounted import list_unchecked, source_at
 
 _NO_INPUTS = "none of its arguments is a batch of floating-point inputs"
@@ -47,7 +47,7 @@ class _Defended:
     """Wraps the user's defended model, which takes inputs as the attack was given them."""
 
     model: Any
-    space: Space
+    space: InputSpace
 
     def __call__(self, inputs: Tensor) -> Any:
         return self.model(self.space.from_model(inputs))

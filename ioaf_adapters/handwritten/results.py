@@ -17,7 +17,7 @@ from ..core import as_tensor, is_same, per_row
 from .frame_variables import is_readable
 from .matching import is_near, match
 from .origin import Origin
-from .space import Space
+from .space import InputSpace
 
 _SIGN_STEP = 0.2  # Most features of a sign step exceed this share of its largest change.
 
@@ -31,7 +31,7 @@ class Returned:
 
     value: Any
     points: Tensor  # These are in the model's space.
-    space: Space
+    space: InputSpace
     is_perturbation: bool
     rows: Tensor | None  # The samples are at these rows, if the array has others too.
 
@@ -87,7 +87,7 @@ def find_result(value: Any, origin: Origin, near: Tensor) -> Returned | None:
     has_left_inputs = not is_near(near, clean)  # Steps as long as the box leave nothing near them.
     likeliest, *others = (guess.space for guess in origin.guesses)
     spaces = [likeliest, *(space for space in others if space.is_exact)]
-    spaces = [*(space for space in spaces if space.scale is not None), Space.of(clean)]
+    spaces = [*(space for space in spaces if space.scale is not None), InputSpace.of(clean)]
     options = []
     for (array, values), space, is_perturbation in itertools.product(arrays, spaces, (False, True)):
         count, remainder = divmod(values.numel(), clean[0].numel())

@@ -7,9 +7,9 @@ the evaluation's *ledger*, in two kinds:
 - *Reconstructed* flags are what the query's scores, or the predictions made from them, imply.
 - *Observed* flags come from the program's own comparison of its predictions with labels.
 
-Each set of flags is filed under a `Way`, which says where in the program it arose. The ledger later
-chooses among the ways by the numbers that the program prints or returns, and `note_return` collects
-the returned ones.
+Each set of flags is filed under a `ScoringMethod`, which says where in the program it arose. The
+ledger later chooses among the methods by the numbers that the program prints or returns, and
+`note_return` collects the returned ones.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 from ..core import Goal, Readout, on_host, precise
-from ..evaluation.counting import Evidence, Scoring, Way
+from ..evaluation.counting import FlagSource, Scoring, ScoringMethod
 from ..evaluation.ledger import Ledger, scored_otherwise
 from ..evaluation.session import LOCK
 from ..evaluation.statements import TRANSCRIPT, Moment
@@ -70,7 +70,7 @@ def follow(scored: Scored, query: Query, readout: Readout, on_change: Callable[[
     if goal.has_tags:
         scores = readout(scores, len(scores))
     scores = precise(scores[list(scored.query_rows)])
-    implied = Way(Evidence.RECONSTRUCTED, query.route, is_in_attack=query.is_in_attack)
+    implied = ScoringMethod(FlagSource.RECONSTRUCTED, query.route, is_in_attack=query.is_in_attack)
     robust = (goal.rank(scores) >= 0).tolist()
     with LOCK:
         scoring = note(scored.ledger, implied, scored.rows, robust, query.moment)
@@ -86,7 +86,7 @@ class _Follower:
     """Notes each decision that the program makes from the scores of one query."""
 
     scored: Scored
-    implied: Way
+    implied: ScoringMethod
     predicted: np.ndarray  # Each row has its top class, or -1 if there is a tie.
     query_size: int
     on_change: Callable[[], None]
@@ -114,8 +114,8 @@ class _Follower:
             reason = _TOP_K.format(top)
         elif decision.is_combined or not is_top_class:
             reason = _COMBINED
-        evidence = Evidence.RECONSTRUCTED if decision.labels is None else Evidence.OBSERVED
-        way = Way(evidence, decision.comparison, top, self.implied.is_in_attack)
+        evidence = FlagSource.RECONSTRUCTED if decision.labels is None else FlagSource.OBSERVED
+        way = ScoringMethod(evidence, decision.comparison, top, self.implied.is_in_attack)
         with LOCK:
             if reason and (top == 1 or decision.labels is not None):
                 scored.ledger.withdraw(self.implied)
@@ -144,7 +144,9 @@ class _Follower:
         return np.searchsorted(samples, rows).tolist()
 
 
-def note(ledger: Ledger, way: Way, rows: Sequence[int], robust: list[bool], at: Moment) -> Scoring:
+def note(
+    ledger: Ledger, way: ScoringMethod, rows: Sequence[int], robust: list[bool], at: Moment
+) -> Scoring:
     """Note the flags, and listen for the accuracy that the running functions may return."""
     await_returns()
     return ledger.note(way, rows, robust, at)
@@ -154,7 +156,7 @@ def await_returns() -> None:
     """Watch the next returns of the program's functions, one of which may give the accuracy."""
     listener = threads.thread.listener
     if listener and threads.is_always_listening():
-        listener.tap.returns.glance(_RETURNS_AWAITED)
+        listener.tap.returns.watch_next(_RETURNS_AWAITED)
 
 
 def note_return(frame: FrameType, value: Any, *, may_have_scored: bool) -> None:

@@ -15,7 +15,7 @@ from collections.abc import Mapping
 
 from ..reporting import Scalar
 from .labels import Agreement
-from .space import Space
+from .space import InputSpace
 from .stages import AttackStage
 
 _ENOUGH = 4  # On so many samples, a value that lasts two calls is no label or index.
@@ -31,7 +31,7 @@ class Series:
         self.agreement = Agreement()
         self.settings: set[str] = set()
         self.targeted: dict[object, bool] = {}  # Each evaluation's first call was targeted or not.
-        self.space: Space | None = None  # An earlier call showed its ball in this space.
+        self.space: InputSpace | None = None  # An earlier call showed its ball in this space.
         self.keeps_to_ball = False  # The latest call returned a result, and kept to its ball.
         self._stages: list[AttackStage] = []
         self._eligible: set[str] = set()

@@ -1,8 +1,8 @@
 """Relates the units that an attack works in to the normalised inputs that its model takes.
 
 Many programs step in pixels, and call `model(normalise(x + delta))`. We observe only the model's
-inputs, but eps is meant in pixels. A `Space` converts between the two. `fitted` finds one from the
-same points in both units, and `of_pixels` guesses one from the model's inputs alone.
+inputs, but eps is meant in pixels. An `InputSpace` converts between the two. `fitted` finds one
+from the same points in both units, and `of_pixels` guesses one from the model's inputs alone.
 
 A normalisation is a rising line for each channel, fitted by least squares. If the inputs are noisy,
 only a scale far from 1 counts, since noise or a blur explains the others as well.
@@ -26,7 +26,7 @@ _FEW_VALUES = 4  # A line may fit a channel with so few values by chance.
 
 
 @dataclass(frozen=True)
-class Space:
+class InputSpace:
     """Says that the model's input is `scale * point + shift`, reshaped to `model_shape`.
 
     `scale` and `shift` have one value for each channel, or are None if nothing is normalised. The
@@ -40,7 +40,7 @@ class Space:
     is_exact: bool = True
 
     @classmethod
-    def of(cls, inputs: Tensor) -> "Space":
+    def of(cls, inputs: Tensor) -> "InputSpace":
         """Return the model's own space, in which points are passed unchanged."""
         return cls(inputs.shape[1:], inputs.shape[1:])
 
@@ -66,7 +66,7 @@ class Space:
         return clean.clamp(0, 1) if is_clamped else clean
 
 
-def fitted(points: Tensor, inputs: Tensor, exact: bool = True) -> Space | None:
+def fitted(points: Tensor, inputs: Tensor, exact: bool = True) -> InputSpace | None:
     """Return the normalisation that turns the points into these model inputs, if there is one.
 
     Unless it must be `exact`, the inputs may also be perturbed or noisy.
@@ -88,11 +88,13 @@ def fitted(points: Tensor, inputs: Tensor, exact: bool = True) -> Space | None:
         return None
     shapes = points.shape[1:], inputs.shape[1:]
     if ((scale - 1).abs() < _NEGLIGIBLE).all() and (shift.abs() < _NEGLIGIBLE * y_std).all():
-        return Space(*shapes)
-    return Space(*shapes, as_channels(scale, points), as_channels(shift, points), is_exact=exact)
+        return InputSpace(*shapes)
+    return InputSpace(
+        *shapes, as_channels(scale, points), as_channels(shift, points), is_exact=exact
+    )
 
 
-def of_pixels(clean: Tensor, points: Tensor) -> Space | None:
+def of_pixels(clean: Tensor, points: Tensor) -> InputSpace | None:
     """Guess how inputs were normalised, from their 8-bit levels or from where the points end."""
     if clean.min() >= 0 and clean.max() <= 1:
         return None
@@ -112,4 +114,4 @@ def of_pixels(clean: Tensor, points: Tensor) -> Space | None:
         shifts.append(black)
     lines = torch.tensor([scales, shifts], device=clean.device)
     shape = clean.shape[1:]
-    return Space(shape, shape, as_channels(lines[0], clean), as_channels(lines[1], clean))
+    return InputSpace(shape, shape, as_channels(lines[0], clean), as_channels(lines[1], clean))

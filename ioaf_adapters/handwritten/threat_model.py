@@ -28,7 +28,7 @@ from .matching import is_rounded
 from .observing import projections
 from .observing.projections import Iterate, KeptOperation, ObservedBounds
 from .origin import Origin
-from .space import Space, of_pixels
+from .space import InputSpace, of_pixels
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,9 @@ class ThreatEvidence:
     numbers: HeldNumbers
     may_hold_eps: bool  # One of the numbers may be its eps, even if we saw no projection.
 
-    def read(self, result: Tensor, stated: StatedThreat, usual: Space | None) -> ObservedThreat:
+    def read(
+        self, result: Tensor, stated: StatedThreat, usual: InputSpace | None
+    ) -> ObservedThreat:
         """Return the result under the first guess at the inputs that shows a ball, if any does.
 
         `usual` is the space in which an earlier call showed its ball. It is tried first.
@@ -121,7 +123,7 @@ class ThreatEvidence:
                     return replace(observed, ball=held)
         return options[0]
 
-    def _guesses(self, result: Tensor, usual: Space | None) -> Iterator[InputGuess]:
+    def _guesses(self, result: Tensor, usual: InputSpace | None) -> Iterator[InputGuess]:
         """Yield each guess at the inputs, in pixels and in the model's units.
 
         An attack may step in either, whichever its inputs came in.
@@ -136,7 +138,7 @@ class ThreatEvidence:
             yield guess
             clean = guess.clean
             if guess.space.scale is not None:
-                yield InputGuess(clean, Space.of(clean))
+                yield InputGuess(clean, InputSpace.of(clean))
             else:
                 pixels = of_pixels(clean, result)
                 if pixels:

@@ -11,7 +11,7 @@ from ..reporting import Thresholds
 
 
 @dataclass
-class Budget:
+class QueryBudget:
     """Counts the rows that were sent so far, by what they were for."""
 
     thresholds: Thresholds

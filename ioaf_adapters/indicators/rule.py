@@ -18,7 +18,7 @@ from torch import Tensor
 from ..core import Goal, Model, Threat
 from ..recording import Call, Outcome, Recording
 from ..reporting import Evaluation, Indicator, IndicatorResult, Thresholds
-from .budget import Budget
+from .budget import QueryBudget
 
 Mask = Tensor | np.ndarray
 
@@ -69,7 +69,7 @@ class Evidence:
     outcome: Outcome
     target: Model | None
     random: bool
-    budget: Budget
+    budget: QueryBudget
 
     @property
     def thresholds(self) -> Thresholds:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._interruptions import raise_if_interruption
-from ..evaluation.session import LOCK, Session, report_and_sources
+from ..evaluation.session import LOCK, Session, report_and_numbers
 from ..reporting import Report, Result, describe_error, tell
 from ..reporting.notices import Stderr, ipython
 from ..reporting.table import Overview
@@ -64,7 +64,7 @@ class _CellSummary:
     def _show(self, changed: set[int]) -> None:
         from ..reporting import html, terminal
 
-        report, numbers = report_and_sources(*self._sessions())
+        report, numbers = report_and_numbers(*self._sessions())
         numbered = zip(numbers, report.evaluations, strict=True)
         evaluations = [evaluation for number, evaluation in numbered if number in changed]
         overview = Overview(report.evaluations).part(evaluations)

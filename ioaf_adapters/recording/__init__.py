@@ -10,4 +10,4 @@ from .choice import Choice, RowTest
 from .outcome import Fix, Outcome
 from .recorder import Recorder
 from .recording import Recording
-from .run import Run
+from .run import AttackRun

@@ -30,7 +30,7 @@ class NoneLeft(BaseException):
     """Ends the library's call. It is no `Exception`, so that no handler of the library takes it."""
 
 
-def obstacle_in_attack(call: Call) -> str | None:
+def why_attack_cannot_stop(call: Call) -> str | None:
     """Return why broken samples cannot be left out under this attack, or None if they can."""
     if call.threat.minimal:
         return "the attack minimises the norm, so it goes on after a success"
@@ -43,7 +43,7 @@ def obstacle_in_attack(call: Call) -> str | None:
     return None
 
 
-def obstacle_in_model(call: Call, state: ModelState) -> str | None:
+def why_model_cannot_stop(call: Call, state: ModelState) -> str | None:
     """Return why broken samples cannot be left out on this model. It makes a few queries."""
     clean = call.threat.clean[:_TESTED_ROWS]
     if call.model.is_random(clean):
@@ -94,7 +94,7 @@ class EarlyStop:
 
     def __call__(self, model: Callable[[Any], Any], inputs: Any) -> Any:
         """Return what the attack gets in place of `model(inputs)`."""
-        samples, is_broken = self._recorder.present()
+        samples, is_broken = self._recorder.present_samples()
         is_step = isinstance(inputs, Tensor) and Model.is_differentiated(inputs)
         if not is_step or len(inputs) != len(samples):
             return model(inputs)

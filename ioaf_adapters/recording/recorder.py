@@ -4,8 +4,8 @@ The recorder keeps each sample's best point and one loss per step, and never the
 at every step of the user's attack, so it must add little work and not wait for the device.
 
 Many attacks work in several runs: restarts, target classes or members of an ensemble, each perhaps
-on only the samples that are left. An adapter marks them with `open_run` and `close_run`. A `Run`
-summarises each, and the recorder merges it into the summary of the call.
+on only the samples that are left. An adapter marks them with `open_run` and `close_run`. An
+`AttackRun` summarises each, and the recorder merges it into the summary of the call.
 """
 
 from collections.abc import Callable
@@ -35,7 +35,7 @@ from .loss_detection import LossDetector
 from .recording import Recording, RunLosses
 from .repeats import Repeats
 from .rows import ContentIndex
-from .run import Run, Tally
+from .run import AttackRun, Tally
 
 Scorer = Callable[[Tensor], Tensor]
 
@@ -44,7 +44,7 @@ Scorer = Callable[[Tensor], Tensor]
 class _OpenRun:
     samples: Tensor
     method: Method | None
-    run: Run | None = None  # It is made at the first query, which tells us the device.
+    run: AttackRun | None = None  # It is made at the first query, which tells us the device.
 
 
 class Recorder:
@@ -59,12 +59,12 @@ class Recorder:
         self,
         call: Call,
         scorer: Scorer,
-        judge: Scorer | None = None,
+        rescorer: Scorer | None = None,
         reject: int | Detector | None = None,
     ) -> None:
         self.call = call
         self._scorer = scorer
-        self._judge = judge
+        self._rescorer = rescorer
         self._reject = reject
         self._device = call.threat.clean.device
         self._sample_count = call.threat.clean.shape[0]
@@ -106,9 +106,9 @@ class Recorder:
         return callable(self._reject)
 
     @property
-    def has_judge(self) -> bool:
+    def rescores_queries(self) -> bool:
         """This says that each observed query leads to one of ours."""
-        return self._judge is not None
+        return self._rescorer is not None
 
     @property
     def observed_loss(self) -> Loss:
@@ -193,7 +193,7 @@ class Recorder:
             is_uneven=bool(self._batch_sizes - {our_batch_size}),
         )
 
-    def present(self) -> tuple[Tensor, Tensor]:
+    def present_samples(self) -> tuple[Tensor, Tensor]:
         """Return the samples of the present run, and which of them are broken; shape (rows,)."""
         innermost = self._open_runs[-1]
         samples = innermost.samples.to(self._device)
@@ -244,9 +244,9 @@ class Recorder:
         points = points.detach().to(run.device)
         scores = scores.detach().to(run.device)
         judged = scores
-        if self._judge:
+        if self._rescorer:
             with self._pass_kept(points, scores):
-                judged = self._judge(points)
+                judged = self._rescorer(points)
         run.observe(points, scores, judged, step, samples)
 
     def _count_query(self, rows: int, *, is_step: bool) -> None:
@@ -272,7 +272,7 @@ class Recorder:
         """Protect the pass that the attack has just made from our queries in this block."""
         return outputs_kept([scores], lambda: self._scorer(points.detach()))
 
-    def _present_run(self, device: torch.device) -> Run:
+    def _present_run(self, device: torch.device) -> AttackRun:
         innermost = self._open_runs[-1]
         if innermost.run is None:
             assert self.goal is not None
@@ -284,7 +284,7 @@ class Recorder:
             if innermost.samples is not self._all_samples or device != self._device:
                 threat = threat.select(innermost.samples, device)
                 goal = goal.select(innermost.samples, device)
-            innermost.run = Run(threat, goal, method)
+            innermost.run = AttackRun(threat, goal, method)
         return innermost.run
 
     def _as_observed(self, method: Method) -> Method:
@@ -297,7 +297,7 @@ class Recorder:
             family = "minimum_norm"
         return replace(method, family=family, loss=method.loss or self._loss_detector.loss)
 
-    def _merge(self, samples: Tensor, run: Run) -> None:
+    def _merge(self, samples: Tensor, run: AttackRun) -> None:
         best = run.best
         tally = run.tally
         if run.device != self._device:
@@ -326,7 +326,7 @@ class Recorder:
             self._owns_last_points = True
         self._last_points[samples.to(self._device)] = points
 
-    def _keep_curves(self, run: Run, samples: Tensor, tally: Tally) -> None:
+    def _keep_curves(self, run: AttackRun, samples: Tensor, tally: Tally) -> None:
         """The run that came closest counts, since one towards a hopeless class may never settle."""
         if not run.method or not run.curves:
             return

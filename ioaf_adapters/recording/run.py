@@ -1,9 +1,10 @@
 """Summarises one run of an attack, such as a restart on some of the samples.
 
-A `Run` takes each model query, tests which of its points are feasible, and keeps each sample's best
-point by "rank": the margin of `Goal.rank`, which is below zero at a success. Under a minimum-norm
-attack only safe successes count, and the closest is the best. The recorder has one `Run` for each
-run of the user's attack, and some of our own attacks use one to keep their best points.
+An `AttackRun` takes each model query, tests which of its points are feasible, and keeps each
+sample's best point by "rank": the margin of `Goal.rank`, which is below zero at a success. Under a
+minimum-norm attack only safe successes count, and the closest is the best. The recorder has one
+`AttackRun` for each run of the user's attack, and some of our own attacks use one to keep their
+best points.
 
 This code runs at every step. Usually row i of a query is sample i. Such queries are buffered and
 processed in groups, and the host waits for no tensor until the tally is read. Other queries are
@@ -71,7 +72,7 @@ class _DeviceTally(NamedTuple):
     best_step: Tensor
 
 
-class Run:
+class AttackRun:
     """Keeps the best points and the loss curves of one run, on the device where its queries are.
 
     `samples` is the number of its samples, `unmatched` counts the rows that belonged to none of

@@ -16,10 +16,10 @@ from .data import (
     CheckFields,
     Evaluation,
     Finding,
-    Found,
     IndicatorResult,
     Records,
     ScoredBy,
+    SearchOutcome,
     Step,
 )
 from .indicators import BY_CODE
@@ -247,7 +247,7 @@ def _remaining(parts: list[Evaluation]) -> list[str] | None:
     return sorted(codes)
 
 
-def _search(parts: list[Evaluation]) -> Found | None:
+def _search(parts: list[Evaluation]) -> SearchOutcome | None:
     """Return the searches' attacks with their mean accuracy, if every part had a search."""
     attacks = []
     robust = 0.0
@@ -257,7 +257,7 @@ def _search(parts: list[Evaluation]) -> Found | None:
         attacks.append(part.search.attack)
         robust += part.search.accuracy * part.samples
     samples = sum(part.samples for part in parts)
-    return Found(" | ".join(dict.fromkeys(attacks)), robust / samples)
+    return SearchOutcome(" | ".join(dict.fromkeys(attacks)), robust / samples)
 
 
 def _severity_of_checks(part: CheckFields) -> list[int]:

@@ -235,7 +235,7 @@ class Metric:
 
 
 @dataclass(frozen=True)
-class Found:
+class SearchOutcome:
     """This is the `attack` that a search found, in words, and the robust `accuracy` under it."""
 
     attack: str
@@ -480,7 +480,7 @@ class RepairFields:
     remaining: list[str] | None = None
     repair_unfinished: bool | None = None
     repaired_verdict: Verdict | None = None
-    search: Found | None = None
+    search: SearchOutcome | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,8 +10,8 @@ signs shows it:
 - a *collapse*: the robust accuracy is at most a third of its peak in the last three epochs, while
   most of the clean accuracy has stayed.
 
-Both must be beyond sampling noise. `Course` looks for them epoch by epoch, so that a running
-training can be warned at once, and `Report` looks again at all the epochs that it has.
+Both must be beyond sampling noise. `OverfittingWatch` looks for them epoch by epoch, so that a
+running training can be warned at once, and `Report` looks again at all the epochs that it has.
 """
 
 from collections.abc import Iterator, Sequence
@@ -62,7 +62,7 @@ class _EpochAccuracies:
     single_step_attack: str
 
 
-class Course:
+class OverfittingWatch:
     """This takes the rows of a training run in order, and says when they show overfitting."""
 
     def __init__(self) -> None:
@@ -165,7 +165,7 @@ def _collapse(history: list[_EpochAccuracies]) -> Onset | None:
 
 
 def _onset(table: Table) -> Onset | None:
-    course = Course()
+    course = OverfittingWatch()
     for row in table.rows:
         onset = course.add(row)
         if onset:

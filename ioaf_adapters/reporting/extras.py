@@ -5,7 +5,7 @@ checks and the masking metrics, wherever the evaluation has them.
 """
 
 from .data import CheckFields, Evaluation, RepairFields
-from .grids import Entry, Grid, percent
+from .grids import Grid, GridCell, percent
 from .wording import spaced
 
 # This says what each metric is like on a model that masks its gradients.
@@ -43,11 +43,11 @@ def _tags(evaluation: Evaluation) -> Grid:
     tag_count = min(map(len, columns.values()), default=0)
     rows = []
     for tag in range(min(tag_count, _LISTED_TAGS)):
-        cells = [Entry(percent(shares[tag])) for shares in columns.values()]
-        rows.append([Entry(str(tag)), *cells])
+        cells = [GridCell(percent(shares[tag])) for shares in columns.values()]
+        rows.append([GridCell(str(tag)), *cells])
     if columns:
-        means = [Entry(percent(sum(shares) / len(shares))) for shares in columns.values()]
-        rows.append([Entry("mean"), *means])
+        means = [GridCell(percent(sum(shares) / len(shares))) for shares in columns.values()]
+        rows.append([GridCell("mean"), *means])
     title = "Tags at their targets" if evaluation.targeted else "Accuracy of each tag"
     if tag_count > _LISTED_TAGS:
         title += f" (the first {_LISTED_TAGS} of {tag_count})"
@@ -65,7 +65,7 @@ def _repair(evaluation: RepairFields) -> Grid:
             action = f"{step.action}."
             status = "clear"  # The views dim such a row.
         cells = [name, f"{step.gain:g}", percent(step.accuracy), action]
-        rows.append([Entry(text, status) for text in cells])
+        rows.append([GridCell(text, status) for text in cells])
     return Grid("Repair", ["step", "broke", "accuracy", "what it did"], rows, numeric=range(1, 3))
 
 
@@ -73,7 +73,7 @@ def _search(evaluation: RepairFields) -> Grid:
     rows = []
     if evaluation.search:
         accuracy = percent(evaluation.search.accuracy)
-        rows.append([Entry(accuracy), Entry(under(evaluation.search.attack))])
+        rows.append([GridCell(accuracy), GridCell(under(evaluation.search.attack))])
     return Grid("Search", ["accuracy", "attack"], rows, numeric=range(1))
 
 
@@ -85,9 +85,9 @@ def _checks(evaluation: Evaluation) -> Grid:
             title += f", on {evaluation.checked_samples} of the {evaluation.samples} samples"
     rows = []
     for name, check in evaluation.checks.items():
-        result = Entry(spaced(check.status), check.status)
-        seconds = Entry(f"{check.seconds:.1f}")
-        rows.append([Entry(spaced(name)), result, seconds, Entry(check.reason)])
+        result = GridCell(spaced(check.status), check.status)
+        seconds = GridCell(f"{check.seconds:.1f}")
+        rows.append([GridCell(spaced(name)), result, seconds, GridCell(check.reason)])
     return Grid(title, ["check", "result", "seconds", "evidence"], rows, numeric=range(2, 3))
 
 
@@ -106,7 +106,7 @@ def _metrics(evaluation: CheckFields) -> Grid:
         remark = MASKING_SHOWS_AS.get(name, "")
         if metric.reason:
             remark = f"{remark} ({metric.reason})".lstrip()
-        rows.append([Entry(text) for text in [*cells, remark]])
+        rows.append([GridCell(text) for text in [*cells, remark]])
     title = "Masking metrics: they give no verdict, so compare them with a sound model's"
     return Grid(title, heading, rows, numeric=range(1, len(heading) - 1))
 

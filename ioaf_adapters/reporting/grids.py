@@ -21,7 +21,7 @@ _LONGEST_NAME = 40  # A cell of more letters is wrapped.
 _BREAKING_SPACE = re.compile(r"(?<![\d],) ")  # The space within an interval does not break.
 
 
-class Entry(NamedTuple):
+class GridCell(NamedTuple):
     """This is one cell of a grid.
 
     Attributes:
@@ -41,7 +41,7 @@ class Grid:
 
     title: str
     heading: list[str]
-    rows: list[list[Entry]]
+    rows: list[list[GridCell]]
     numeric: range
 
 
@@ -79,11 +79,11 @@ def _grid(table: Table, attacks: list[str], unit: str, *, is_first: bool) -> Gri
     title, labels = _title_and_labels(table, unit)
     lines = []
     for index, row in enumerate(table.rows):
-        lead = [Entry(column[index]) for column in labels.values()]
+        lead = [GridCell(column[index]) for column in labels.values()]
         accuracies = [_accuracy(row.cells.get(attack), unit) for attack in attacks]
         if is_first:
-            clean = Entry(percent(row.clean, unit))
-            verdict = Entry(spaced(row.verdict), row.verdict)
+            clean = GridCell(percent(row.clean, unit))
+            verdict = GridCell(spaced(row.verdict), row.verdict)
             lines.append([*lead, clean, *accuracies, _lowest(row, unit), verdict])
         elif any(attack in row.cells for attack in attacks):
             lines.append([*lead, *accuracies])
@@ -120,19 +120,19 @@ def _title_and_labels(table: Table, unit: str) -> tuple[str, dict[str, list[str]
     return title, labels
 
 
-def _accuracy(cell: Cell | None, unit: str) -> Entry:
+def _accuracy(cell: Cell | None, unit: str) -> GridCell:
     if cell is None:
-        return Entry("-")
+        return GridCell("-")
     text = percent(cell.accuracy, unit)
     if cell.verdict in _MARKS:
-        return Entry(text, cell.verdict, _MARKS[cell.verdict])
-    return Entry(text)
+        return GridCell(text, cell.verdict, _MARKS[cell.verdict])
+    return GridCell(text)
 
 
-def _lowest(row: Row, unit: str) -> Entry:
+def _lowest(row: Row, unit: str) -> GridCell:
     if row.lowest is None:
-        return Entry("-")
-    return Entry(f"{percent(row.lowest, unit)} {interval(row.interval)}")
+        return GridCell("-")
+    return GridCell(f"{percent(row.lowest, unit)} {interval(row.interval)}")
 
 
 def width(grid: Grid, *, wrapped: bool = False) -> int:

@@ -11,7 +11,7 @@ import unicodedata
 
 from . import grids
 from .data import Run
-from .grids import Entry, Grid
+from .grids import Grid, GridCell
 from .notices import printable
 from .paragraph import paragraph
 from .table import Overview
@@ -88,7 +88,7 @@ def _heading(heading: str) -> str:
     return r"\shortstack{" + r" \\ ".join(lines) + "}"
 
 
-def _cell(entry: Entry, heading: str) -> str:
+def _cell(entry: GridCell, heading: str) -> str:
     if heading == "threat model":
         text = _guarded(_with_formulas(entry.text))
     else:

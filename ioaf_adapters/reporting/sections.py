@@ -12,7 +12,7 @@ from . import attention, epochs, extras, grids, plots, wording
 from .answer import answer
 from .data import Evaluation, Picture, Run, Verdict
 from .details import Narrator, Statement
-from .grids import Entry, Grid
+from .grids import Grid, GridCell
 from .indicators import INDICATORS
 from .paragraph import paragraph
 from .plots import Plot
@@ -359,24 +359,24 @@ def _rest_of_page(
 def _indicator_grid(overview: Overview) -> Grid:
     rows = []
     for evaluation in overview.evaluations:
-        name = Entry(overview.name_of(evaluation))
+        name = GridCell(overview.name_of(evaluation))
         indicators = [_indicator_entry(code, evaluation) for code in INDICATORS]
-        overstatement = Entry(wording.too_high_by(evaluation))
-        verdict = Entry(wording.spaced(evaluation.verdict), evaluation.verdict)
+        overstatement = GridCell(wording.too_high_by(evaluation))
+        verdict = GridCell(wording.spaced(evaluation.verdict), evaluation.verdict)
         rows.append([name, *indicators, overstatement, verdict])
     heading = ["evaluation", *INDICATORS, "points too high", "verdict"]
     return Grid("Indicators of each evaluation", heading, rows, numeric=range(0))
 
 
-def _indicator_entry(code: str, evaluation: Evaluation) -> Entry:
+def _indicator_entry(code: str, evaluation: Evaluation) -> GridCell:
     """An indicator that was harmless, or that a repair has dealt with, is not shown as a fault."""
     result = evaluation.indicators.get(code)
     text = wording.indicator_cell(result)
     if wording.is_harmless(code, evaluation) or evaluation.received == "repaired":
-        return Entry(text, "clear")
+        return GridCell(text, "clear")
     if result is None:
-        return Entry(text)
-    return Entry(text, result.status)
+        return GridCell(text)
+    return GridCell(text, result.status)
 
 
 def _footer(evaluations: Sequence[Evaluation], run: Run) -> Iterator[str]:

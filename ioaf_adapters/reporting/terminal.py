@@ -19,7 +19,7 @@ from rich.text import Text
 from . import grids, sections, wording
 from .data import Evaluation, Run
 from .details import Statement
-from .grids import GAP, Entry, Grid
+from .grids import GAP, Grid, GridCell
 from .notices import encodable, printable
 from .plots import Plot
 from .sections import Alerts, DetailsList, EvaluationDetails, Layout, Notes, PaperTable, Section
@@ -188,7 +188,7 @@ def _table(grid: Grid, *, is_tight: bool = False) -> Padding:
     return _indented(table)
 
 
-def _cell(entry: Entry, *, breaks: bool) -> Text:
+def _cell(entry: GridCell, *, breaks: bool) -> Text:
     style = _STATUS_STYLES.get(entry.status, "")
     lines = entry.text.split(" ", 1) if breaks else [entry.text]
     text = Text("\n").join(_text(line, style) for line in lines)

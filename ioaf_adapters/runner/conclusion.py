@@ -59,7 +59,7 @@ class Conclusion:
         if is_worth_saving and not files.is_special(self.report_file.path):
             _write(self.report_file, report.save)
 
-    def reach(self, report: Report, status: int) -> int:
+    def conclude(self, report: Report, status: int) -> int:
         """End the run, and return the command's exit status.
 
         `report` is that of this process alone, and `status` is the program's exit status.

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from ..core import RESULT_TOLERANCE, Region, flat, is_same, precise
 from ..evaluation.measure import Measurement
-from ..handwritten.matching import correlations, cosine, is_tidied, match
+from ..handwritten.matching import correlations, cosine, is_clipped_or_rounded, match
 from ..handwritten.observing.query import Query
-from ..handwritten.space import Space, fitted
+from ..handwritten.space import InputSpace, fitted
 from .results import KeptResult, RowPairs
 
 # A projection errs by this share of the input range, or by this much in a cosine.
@@ -78,15 +78,15 @@ class ChangedCopy:
     def _is_tiled(self) -> bool:
         return len(self.rows.of_result) != len(self.points)
 
-    def normalisation(self) -> Space | None:
+    def normalisation(self) -> InputSpace | None:
         """Return the normalisation that turns the result into this copy, if there is one."""
         if self._is_tiled:
             return None
         return fitted(self.result, self.points)
 
-    def is_tidied(self) -> bool:
+    def is_clipped_or_rounded(self) -> bool:
         """Return whether this copy is the result, at most clipped, projected or rounded."""
-        return not self._is_tiled and is_tidied(self.points, self.result, self.clean)
+        return not self._is_tiled and is_clipped_or_rounded(self.points, self.result, self.clean)
 
     def distance_beyond_eps(self) -> float | None:
         """Return the points' largest distance, if the result is their projection onto its ball."""
@@ -95,7 +95,7 @@ class ChangedCopy:
             return None
         threat = attack_call.threat
         space = fitted(threat.clean, self.clean.to(threat.clean))
-        if not attack_call.has_ball or not space or self._is_tiled or self.is_tidied():
+        if not attack_call.has_ball or not space or self._is_tiled or self.is_clipped_or_rounded():
             return None
 
         result = self.call.points

@@ -263,7 +263,7 @@ class WatchedProcess(Observer):
             report = self._final_report(ending)
             self._exit_status = ending.status
             if self._conclusion:
-                self._exit_status = self._conclusion.reach(report, ending.status)
+                self._exit_status = self._conclusion.conclude(report, ending.status)
             else:
                 try:
                     parts.save(report, self._part_path, self._plan)

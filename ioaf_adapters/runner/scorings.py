@@ -35,7 +35,7 @@ from ..handwritten import scoring
 from ..handwritten.matching import are_alike
 from ..handwritten.observing import queries, threads
 from ..handwritten.observing.query import Query
-from ..handwritten.space import Space
+from ..handwritten.space import InputSpace
 from ..reporting import EvaluationKey, Finding
 from .copies import ChangedCopy
 from .otherwise import DEFENDED, OTHER_WEIGHTS, REDRAWN, ScoredOtherwise, beyond_eps
@@ -131,7 +131,7 @@ class ScoringWatcher:
         if changed:
             result, copy = changed
             space = copy.normalisation()
-            if space is None and not copy.is_tidied():
+            if space is None and not copy.is_clipped_or_rounded():
                 return self._on_changed_copy(_ResultInQuery(result, query, copy.rows), copy)
             rows_by_result = {result: copy.rows}
 
@@ -166,7 +166,7 @@ class ScoringWatcher:
                 return result, copy
         return None
 
-    def _on_result(self, seen: _ResultInQuery, space: Space | None) -> None:
+    def _on_result(self, seen: _ResultInQuery, space: InputSpace | None) -> None:
         """Take a query of the result itself, which the program may have normalised into `space`."""
         result = seen.result
         query = seen.query

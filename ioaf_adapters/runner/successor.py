@@ -49,7 +49,7 @@ def main() -> NoReturn:
     run = Run(
         partial=cause is not None, ended_by=cause, command=plan.command, options=plan.options()
     )
-    status = conclusion.reach(Report((), run, []), ending.status)
+    status = conclusion.conclude(Report((), run, []), ending.status)
     if status < 0:
         die_of(-status)
     sys.exit(status)

@@ -19,7 +19,7 @@ from ..evaluation.session import LOCK, Session
 from ..evaluation.totals import Totals
 from ..handwritten.matching import are_alike
 from ..handwritten.observing.query import Query
-from ..handwritten.space import Space
+from ..handwritten.space import InputSpace
 from ..recording import Call
 from ..reporting import EvaluationKey
 
@@ -31,7 +31,7 @@ _SAMPLES_LEFT_OUT = (
 )
 
 
-def model_of_query(call: Call, query: Query, space: Space | None) -> Model:
+def model_of_query(call: Call, query: Query, space: InputSpace | None) -> Model:
     """Return the model that a query went to, as a function of the attack's points.
 
     `space` is the normalisation that the program applies before this model, if it applies one.

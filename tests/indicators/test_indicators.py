@@ -123,12 +123,12 @@ def test_thresholds_are_settings_and_are_recorded(models, digits):
     [
         ("cifar10", "foolbox", 1 / 255),
         *(
-            pytest.param("cifar10", library, 1 / 255, marks=pytest.mark.exhaustive)
+            pytest.param("cifar10", library, 1 / 255, marks=pytest.mark.costly)
             for library in LIBRARIES
             if library != "foolbox"
         ),
         ("cifar10", "torchattacks", 8 / 255),
-        pytest.param("imagenet", "foolbox", 0.1 / 255, marks=pytest.mark.exhaustive),
+        pytest.param("imagenet", "foolbox", 0.1 / 255, marks=pytest.mark.costly),
         ("imagenet", "torchattacks", 16 / 255),
     ],
 )

@@ -12,7 +12,7 @@ from running import SCRIPTS, call, ioaf_run
 from scripts.interrupting import Timeout, accuracy_under, by_hand, give_up, task
 
 import ioaf_adapters as ioaf
-from ioaf_adapters.evaluation.counting import Evidence, Way
+from ioaf_adapters.evaluation.counting import FlagSource, ScoringMethod
 from ioaf_adapters.evaluation.ledger import Ledger
 from ioaf_adapters.evaluation.statements import TRANSCRIPT, Moment
 
@@ -88,7 +88,7 @@ class InterruptedFlag:
 def test_a_scoring_that_is_cut_short_counts_as_incomplete():
     ledger = Ledger()
     rows = ledger.add("ab")
-    way = Way(Evidence.OBSERVED)
+    way = ScoringMethod(FlagSource.OBSERVED)
     moment = Moment(TRANSCRIPT.position, frozenset())
     with pytest.raises(Timeout):
         ledger.note(way, rows, [True, InterruptedFlag()], moment)

@@ -64,7 +64,8 @@ def test_in_a_commands_refusal(command, capfd):
 def test_in_the_last_words_of_a_run(tmp_path, capfd):
     (tmp_path / NAME).write_text("earlier")
     assert (
-        Conclusion.of(Plan(str(tmp_path / NAME), ["eval.py"]), "run").reach(ioaf.Report(), 0) == 3
+        Conclusion.of(Plan(str(tmp_path / NAME), ["eval.py"]), "run").conclude(ioaf.Report(), 0)
+        == 3
     )
     assert_is_text(capfd.readouterr().err)
 

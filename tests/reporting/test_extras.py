@@ -8,7 +8,7 @@ import pytest
 
 import ioaf_adapters as ioaf
 from ioaf_adapters.analyses.evaluations import with_checks
-from ioaf_adapters.reporting.data import Check, Found, IndicatorResult, Metric
+from ioaf_adapters.reporting.data import Check, IndicatorResult, Metric, SearchOutcome
 
 SAMPLE = Path(__file__).parents[1] / "formats" / "report-1.json"
 FALLING = Check("clear", "it falls", curve=[[0, 1], [0.1, 0.57], [0.2, 0]])
@@ -71,6 +71,6 @@ def test_a_check_that_triggered_in_one_process_survives_the_combination(sound, o
 
 def test_a_metric_and_a_search_say_how_to_read_them(sound):
     metrics = {"pgd_collinearity": Metric("defined", 0.5, 0.1, [0.4, 0.6])}
-    text = words(replace(sound, metrics=metrics, search=Found("repair", 0.25)))
+    text = words(replace(sound, metrics=metrics, search=SearchOutcome("repair", 0.25)))
     assert "metric mean spread if masked pgd collinearity 0.5 0.1 low" in text
     assert "25.0% under repair: the search found nothing stronger" in text

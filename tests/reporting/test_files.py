@@ -51,7 +51,7 @@ def analysed(analysis, **options):
 
 
 def run_ends(path):
-    Conclusion.of(Plan(str(path), ["eval.py"]), "run").reach(ioaf.Report.load(REPORT), 0)
+    Conclusion.of(Plan(str(path), ["eval.py"]), "run").conclude(ioaf.Report.load(REPORT), 0)
 
 
 SHORT_SEARCH = {"budget": {"trials": 1, "length": 1, "seconds": 0.005}, "steer": False}

@@ -75,6 +75,6 @@ def test_at_the_end_of_a_run(step, status, expected, tmp_path, monkeypatch, capf
     path = tmp_path / "report.json"
     path.write_text("earlier")
     monkeypatch.setattr(f"ioaf_adapters.reporting.{step}", out_of_memory)
-    assert Conclusion.of(Plan(str(path), ["eval.py"]), "run").reach(report, status) == expected
+    assert Conclusion.of(Plan(str(path), ["eval.py"]), "run").conclude(report, status) == expected
     assert capfd.readouterr().err.endswith("does not fit in memory.\n")
     assert path.read_text() == "earlier"

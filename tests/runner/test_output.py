@@ -51,7 +51,7 @@ def test_a_rerun_replaces_the_report_and_leaves_nothing_else(tmp_path):
     shutil.copy(SAMPLE, tmp_path / "report.json")
     rerun = begin(tmp_path, "rerun")
     rerun.save_so_far(seen(1))
-    assert rerun.reach(seen(1), 0) == 0 and list(contents(tmp_path)) == ["report.json"]
+    assert rerun.conclude(seen(1), 0) == 0 and list(contents(tmp_path)) == ["report.json"]
     assert ioaf.Report.load(tmp_path / "report.json") == seen(1)
 
 
@@ -62,7 +62,7 @@ def test_overlapping_runs_keep_both_reports(order, tmp_path, capfd):
         runs.append((run := begin(tmp_path, f"run{count}"), seen(count)))
         run.save_so_far(seen(1))
     for run, report in runs[::order]:
-        run.reach(report, 0)
+        run.conclude(report, 0)
     saved = {each.name: len(ioaf.Report.load(each).evaluations) for each in tmp_path.iterdir()}
     assert saved == {"report.json": 2, "report.run1.json": 1}
     assert "another run has written" in capfd.readouterr().err
@@ -75,7 +75,7 @@ def test_a_full_disk_costs_one_line(status, expected, tmp_path, capfd, monkeypat
 
     (tmp_path / "report.json").write_text("earlier")
     monkeypatch.setattr("os.fsync", full)
-    assert begin(tmp_path, "run").reach(seen(1), status) == expected
+    assert begin(tmp_path, "run").conclude(seen(1), status) == expected
     *summary, last = capfd.readouterr().err.splitlines()
     assert (
         last == f"ioaf: the report was not saved: {tmp_path}/report.json: No space left on device."

@@ -116,7 +116,7 @@ def test_switched_off_it_hooks_nothing_and_imports_no_torch(pytester):
 
 @pytest.mark.slow
 @pytest.mark.download
-@pytest.mark.parametrize("release", ["6.2.5", pytest.param("6.0.2", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("release", ["6.2.5", pytest.param("6.0.2", marks=pytest.mark.costly)])
 def test_it_works_under_pytest_6(release, pytester, tmp_path, monkeypatch):
     install = ["pip", "install", "--target", tmp_path, f"pytest=={release}"]
     assert pytester.run(sys.executable, "-m", *install).ret == 0

@@ -22,7 +22,7 @@ from ..norms import guesses
 from ..reconfigure import longer_run
 from . import taps
 from .estimator import idle_defences, model_of, predicts_otherwise
-from .kinds import KINDS, Kind, generate, kind_of, method_of, worker
+from .kinds import KINDS, ArtKind, generate, kind_of, method_of, worker
 from .taps import ArtInterceptor
 
 _DEFAULT_BATCH_SIZE = 128  # This is the default of an estimator's `predict`.
@@ -138,7 +138,7 @@ def _settings(attack: Any, members: list[Any]) -> dict[str, Scalar]:
     return settings
 
 
-def _threat(attack: Any, kind: Kind, clean: Tensor, mask: Any) -> Threat:
+def _threat(attack: Any, kind: ArtKind, clean: Tensor, mask: Any) -> Threat:
     norm = kind.p
     if norm is None:
         norm = getattr(attack, "norm", math.inf)
@@ -152,7 +152,7 @@ def _threat(attack: Any, kind: Kind, clean: Tensor, mask: Any) -> Threat:
     return Threat(clean, p, _eps(attack, kind, clean), low, high, mask=mask, minimal=kind.minimal)
 
 
-def _eps(attack: Any, kind: Kind, clean: Tensor) -> Bound:
+def _eps(attack: Any, kind: ArtKind, clean: Tensor) -> Bound:
     """Return the attack's bound in the units of its norm."""
     if kind.eps is None:
         return math.inf

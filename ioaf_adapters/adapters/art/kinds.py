@@ -22,7 +22,7 @@ from .schedules import FixedSteps, Schedule, UnbrokenBatches
 
 
 @dataclass(frozen=True)
-class Kind:
+class ArtKind:
     """What we know about a class of attack.
 
     Attributes:
@@ -44,15 +44,15 @@ class Kind:
     aims_at_labels: bool = False
 
 
-_MINIMAL = Kind("minimum_norm", p=2, eps=None, minimal=True, loss=losses.MARGIN)
-_MINIMAL_BLACK_BOX = Kind("black_box", p=2, eps=None, minimal=True)
-_ADAPTIVE_STEPS = Kind(schedule=UnbrokenBatches)
+_MINIMAL = ArtKind("minimum_norm", p=2, eps=None, minimal=True, loss=losses.MARGIN)
+_MINIMAL_BLACK_BOX = ArtKind("black_box", p=2, eps=None, minimal=True)
+_ADAPTIVE_STEPS = ArtKind(schedule=UnbrokenBatches)
 KINDS = {
-    "FastGradientMethod": Kind(schedule=FixedSteps),  # The PGD classes derive from it.
+    "FastGradientMethod": ArtKind(schedule=FixedSteps),  # The PGD classes derive from it.
     "AutoProjectedGradientDescent": _ADAPTIVE_STEPS,
     "AutoConjugateGradient": _ADAPTIVE_STEPS,
     "RescalingAutoConjugateGradient": _ADAPTIVE_STEPS,
-    "AutoAttack": Kind("black_box"),  # It only predicts, and its members do the rest.
+    "AutoAttack": ArtKind("black_box"),  # It only predicts, and its members do the rest.
     "CarliniL2Method": _MINIMAL,
     "CarliniLInfMethod": replace(_MINIMAL, p=math.inf),
     "CarliniL0Method": replace(_MINIMAL, p=0),
@@ -61,10 +61,10 @@ KINDS = {
     "NewtonFool": replace(_MINIMAL, loss=replace(losses.MARGIN, wants_logits=False)),
     "SaliencyMapMethod": replace(_MINIMAL, p=0, eps="gamma", aims_at_labels=True),
     "BrendelBethgeAttack": replace(_MINIMAL, p=None),
-    "SquareAttack": Kind("black_box"),
-    "VirtualAdversarialMethod": Kind("black_box", p=2),
-    "PixelAttack": Kind("black_box", p=0, eps="th"),
-    "ThresholdAttack": Kind("black_box", p=math.inf, eps="th"),
+    "SquareAttack": ArtKind("black_box"),
+    "VirtualAdversarialMethod": ArtKind("black_box", p=2),
+    "PixelAttack": ArtKind("black_box", p=0, eps="th"),
+    "ThresholdAttack": ArtKind("black_box", p=math.inf, eps="th"),
     "BoundaryAttack": _MINIMAL_BLACK_BOX,
     "SignOPTAttack": _MINIMAL_BLACK_BOX,
     "SimBA": _MINIMAL_BLACK_BOX,
@@ -110,14 +110,14 @@ def worker(attack: Any) -> Any:
     return attack
 
 
-def why_passed(attack_class: type) -> str | None:
+def why_not_covered(attack_class: type) -> str | None:
     """Return why attacks of this class run untouched, or None if we cover them."""
     return reading.known_as(attack_class, "art", _NOT_COVERED)
 
 
-def kind_of(attack: Any) -> Kind:
+def kind_of(attack: Any) -> ArtKind:
     """Return what we know about the attack with its present settings, or raise `NotCovered`."""
-    reason = why_passed(type(attack))
+    reason = why_not_covered(type(attack))
     if reason:
         raise NotCovered(reason)
     if getattr(attack, "random_eps", False):
@@ -125,7 +125,7 @@ def kind_of(attack: Any) -> Kind:
     known = reading.known_as(attack, "art", KINDS)
     if known and reading.is_stock(attack, "generate", "art"):
         if getattr(attack, "minimal", False):  # FGM then lengthens one step until it succeeds.
-            return Kind("single_step", minimal=True)
+            return ArtKind("single_step", minimal=True)
         if getattr(attack, "th", 0) is None:  # The attack then searches for the lowest threshold.
             return replace(known, eps=None, minimal=True)
         return known
@@ -133,7 +133,7 @@ def kind_of(attack: Any) -> Kind:
         return replace(known, family="observed")
     if not hasattr(attack, "eps"):
         raise NotCovered("it has no eps attribute, so its threat model is not known")
-    return Kind("observed")
+    return ArtKind("observed")
 
 
 def method_of(attack: Any) -> Method:
@@ -149,7 +149,7 @@ def method_of(attack: Any) -> Method:
     return Method(stepping(steps), loss_of(attack), _rerun(attack), reach=reach, step=step)
 
 
-def _loss(attack: Any, kind: Kind) -> losses.Loss | None:
+def _loss(attack: Any, kind: ArtKind) -> losses.Loss | None:
     if kind.loss is None:
         if kind.family == "black_box":
             return None

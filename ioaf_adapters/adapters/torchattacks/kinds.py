@@ -19,7 +19,7 @@ from ..interceptor import ModelProxy, unwrapped
 
 
 @dataclass(frozen=True)
-class Kind:
+class TorchattacksKind:
     """What we know about a class of attack.
 
     Attributes:
@@ -47,20 +47,22 @@ class Kind:
     takes_targets: bool = False
 
 
-_PATCHWISE = Kind(eps="max_epsilon", steps="num_iter_set", takes_targets=True)
-_MINIMAL = Kind(p=2, loss=losses.MARGIN, family="minimum_norm", eps=None, minimal=True)
-_BLACK_BOX = Kind(loss=None, family="black_box")
-_SMOOTHED = Kind(loss=losses.UNKNOWN, queries_copies=True, on_path_only=True)
+_PATCHWISE = TorchattacksKind(eps="max_epsilon", steps="num_iter_set", takes_targets=True)
+_MINIMAL = TorchattacksKind(p=2, loss=losses.MARGIN, family="minimum_norm", eps=None, minimal=True)
+_BLACK_BOX = TorchattacksKind(loss=None, family="black_box")
+_SMOOTHED = TorchattacksKind(loss=losses.UNKNOWN, queries_copies=True, on_path_only=True)
 _KINDS = {
-    **dict.fromkeys(("FGSM", "FFGSM", "RFGSM", "BIM", "PGD", "EOTPGD", "UPGD", "APGD"), Kind()),
-    **dict.fromkeys(("MIFGSM", "NIFGSM", "VMIFGSM", "VNIFGSM"), Kind()),
-    **dict.fromkeys(("DIFGSM", "TIFGSM"), Kind(queries_copies=True, on_path_only=True)),
-    **dict.fromkeys(("TPGD", "Jitter"), Kind(loss=losses.UNKNOWN)),
+    **dict.fromkeys(
+        ("FGSM", "FFGSM", "RFGSM", "BIM", "PGD", "EOTPGD", "UPGD", "APGD"), TorchattacksKind()
+    ),
+    **dict.fromkeys(("MIFGSM", "NIFGSM", "VMIFGSM", "VNIFGSM"), TorchattacksKind()),
+    **dict.fromkeys(("DIFGSM", "TIFGSM"), TorchattacksKind(queries_copies=True, on_path_only=True)),
+    **dict.fromkeys(("TPGD", "Jitter"), TorchattacksKind(loss=losses.UNKNOWN)),
     **dict.fromkeys(("PIFGSM", "PIFGSMPP"), _PATCHWISE),
     **dict.fromkeys(("EADL1", "EADEN"), replace(_MINIMAL, p=1, loss=losses.HINGE)),
-    "PGDL2": Kind(p=2),
-    "APGDT": Kind(loss=losses.TARGETED_DLR),
-    "SINIFGSM": Kind(queries_copies=True),
+    "PGDL2": TorchattacksKind(p=2),
+    "APGDT": TorchattacksKind(loss=losses.TARGETED_DLR),
+    "SINIFGSM": TorchattacksKind(queries_copies=True),
     "PGDRS": _SMOOTHED,
     "PGDRSL2": replace(_SMOOTHED, p=2),
     "CW": replace(_MINIMAL, loss=losses.HINGE),
@@ -93,7 +95,7 @@ def members_of(attack: Any) -> list[Any]:
     return [attack]
 
 
-def kind_of(attack: Any) -> Kind:
+def kind_of(attack: Any) -> TorchattacksKind:
     """Return what we know about the attack, or raise `NotCovered`."""
     known = reading.known_as(attack, "torchattacks", _KINDS)
     if reading.is_stock(attack, "forward", "torchattacks"):
@@ -106,13 +108,13 @@ def kind_of(attack: Any) -> Kind:
         return replace(known, family="observed", loss=None, aligned=False)
     for name in ("eps", "epsilon", "max_epsilon"):
         if hasattr(attack, name):
-            return Kind(p=None, loss=None, family="observed", eps=name, aligned=False)
+            return TorchattacksKind(p=None, loss=None, family="observed", eps=name, aligned=False)
     raise NotCovered("it has no eps attribute, so its threat model is not known")
 
 
 def step_names(attack: Any) -> tuple[str, ...]:
     """Return the names of the attributes that hold the attack's number of steps."""
-    kind = reading.known_as(attack, "torchattacks", _KINDS) or Kind()
+    kind = reading.known_as(attack, "torchattacks", _KINDS) or TorchattacksKind()
     return tuple(name for name in (kind.steps, "max_iterations") if hasattr(attack, name))
 
 
@@ -159,7 +161,7 @@ def method_of(attack: Any) -> Method:
     )
 
 
-def _loss(attack: Any, kind: Kind) -> losses.Loss | None:
+def _loss(attack: Any, kind: TorchattacksKind) -> losses.Loss | None:
     if not hasattr(attack, "loss"):
         return kind.loss
     if not isinstance(attack.loss, str) or (is_targeted(attack) and attack.loss == "dlr"):
@@ -167,7 +169,7 @@ def _loss(attack: Any, kind: Kind) -> losses.Loss | None:
     return _NAMED_LOSSES.get(attack.loss, losses.UNKNOWN)
 
 
-def _rerun(attack: Any, kind: Kind) -> Rerun:
+def _rerun(attack: Any, kind: TorchattacksKind) -> Rerun:
     """Return a function that runs a copy of the attack in a larger ball.
 
     The random start must not grow with the ball. It is drawn before the first gradient, so the
@@ -205,7 +207,7 @@ def _rerun(attack: Any, kind: Kind) -> Rerun:
     return rerun
 
 
-def _enlarged_settings(attack: Any, kind: Kind, threat: Threat) -> dict[str, Any]:
+def _enlarged_settings(attack: Any, kind: TorchattacksKind, threat: Threat) -> dict[str, Any]:
     """Return the settings that change with the ball, with their values for the threat's ball."""
     eps_name = kind.eps or "eps"
     growth = threat.largest_eps / float(as_tensor(getattr(attack, eps_name)).max())

@@ -15,12 +15,12 @@ from ...attacks import Attack, Batch, Descent, Problem, RandomSearch, Surrogate
 from ...attacks.descent import usual_loss
 from ...core import Goal, losses
 from ..library_attacks import LibraryModel, hop_skip_jump, spsa, square
-from .effort import Effort
+from .effort import CheckEffort
 
 _SQUARE_START = 0.8  # The first square covers this share of the image, as in AutoAttack.
 
 
-def attacks(problem: Problem, effort: Effort) -> dict[str, Attack]:
+def attacks(problem: Problem, effort: CheckEffort) -> dict[str, Attack]:
     """Return the gradient-free attacks that take this problem, by name."""
     if problem.is_plain and not problem.model.readout.detector:
         return _library_attacks(problem, effort)
@@ -31,7 +31,7 @@ def attacks(problem: Problem, effort: Effort) -> dict[str, Attack]:
     return {"nes": Descent(surrogate, loss, steps, estimates=pairs), "random_search": search}
 
 
-def _library_attacks(problem: Problem, effort: Effort) -> dict[str, Attack]:
+def _library_attacks(problem: Problem, effort: CheckEffort) -> dict[str, Attack]:
     @cache
     def clean_scores() -> Tensor:
         return problem.clean_scores().float()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Effort:
+class CheckEffort:
     """The sizes of the checks in sanity.py, and of the gradient-free attacks in black_box.py.
 
     samples: how many of the unbroken samples are attacked, the closest misses first. None is all.
@@ -23,8 +23,10 @@ class Effort:
     planted: int = 20
 
 
-QUICK = Effort(samples=40, square=1000, spsa=(20, 16), hop_skip_jump=(5, 40), random_points=500)
-THOROUGH = Effort(
+QUICK = CheckEffort(
+    samples=40, square=1000, spsa=(20, 16), hop_skip_jump=(5, 40), random_points=500
+)
+THOROUGH = CheckEffort(
     samples=None,
     square=5000,
     spsa=(100, 128),

@@ -114,7 +114,7 @@ def success(problem: Problem, row: int, point: Tensor) -> float:
     rows = problem.all_rows[row : row + 1].expand(_passes(problem))
     threat = problem.threat.select(rows)
     points = point.to(threat.clean).expand_as(threat.clean)
-    return 1 - float(problem.judge(rows, points, draws=1).robust.mean())
+    return 1 - float(problem.verify_feasible(rows, points, draws=1).robust.mean())
 
 
 def _passes(problem: Problem) -> int:

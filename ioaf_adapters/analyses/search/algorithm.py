@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...attacks import Change, Problem, accuracy_of
+from ...attacks import LayerChange, Problem, accuracy_of
 from ...attacks.surrogates import Effort, choose_surrogates
 from ...core import CPU, current_isolation
 from ...reporting import Indicator
@@ -190,7 +190,7 @@ class Search:
         most = min(REPAIR_BUDGET, _REPAIR_SHARE * per_sample, per_sample - _FIRST_ATTACK_QUERIES)
         return max(0, int(most))
 
-    def _surrogates(self) -> tuple[tuple[Change, ...], list[SurrogateChoice], bool]:
+    def _surrogates(self) -> tuple[tuple[LayerChange, ...], list[SurrogateChoice], bool]:
         """Return the changes to layers, the surrogates to try, and whether those have gradients."""
         if not len(self.problem.unbroken):
             return (), [], False

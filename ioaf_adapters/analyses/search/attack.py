@@ -17,11 +17,11 @@ import torch
 from torch import Tensor
 
 from ..._interruptions import raise_if_interruption
-from ...attacks import Change, Problem, accuracy_of
+from ...attacks import LayerChange, Problem, accuracy_of
 from ...core import current_isolation
 from ...evaluation.task import ARGUMENTS, Task
 from ...reporting import Accuracy, Report, Result, files, storage
-from ...reporting.data import Found
+from ...reporting.data import SearchOutcome
 from ...reporting.notices import encodable, printable
 from .. import migration
 from ..arguments import examples_of, problem_of
@@ -73,7 +73,7 @@ class AdaptiveAttack:
 
     threat: dict[str, Any]
     repairs: bool
-    changes: tuple[Change, ...]
+    changes: tuple[LayerChange, ...]
     stages: tuple[Stage, ...]
     repair_budget: int = BUDGET
 
@@ -264,7 +264,7 @@ def result_of(
         name,
         None,
         accuracy=Accuracy(repaired=accuracy),
-        search=Found(str(attack), accuracy),
+        search=SearchOutcome(str(attack), accuracy),
         **doubts,
     )
     error = robust_error(problem, problem.all_rows, points, robust)

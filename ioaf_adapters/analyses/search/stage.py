@@ -186,4 +186,4 @@ class Runner:
             given = BackboneRun(model, loss, stage.loss, run.rival_number, run.repetition)
             points = model.attacked_by(partial(backbone.run, given, **stage.parameters))
         self.state = self._problem.spent() or self.state
-        return self._problem.judge(batch.rows, points)
+        return self._problem.verify_feasible(batch.rows, points)

@@ -13,8 +13,8 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from ...attacks import Change, ChangeKind, Problem
-from ...attacks.surrogate import OpeningKind
+from ...attacks import ChangeKind, LayerChange, Problem
+from ...attacks.surrogate import InlineKind
 from ...attacks.surrogates import substitute_network
 from ...core import CPU, Bound
 from ...core.sample_identity import varies_by_sample
@@ -178,7 +178,7 @@ def _require_flag(value: Any, name: str) -> None:
 def decode_surrogate(encoded: Any) -> SurrogateChoice:
     """Return the choice of surrogate that `dataclasses.asdict` has encoded."""
     choice = SurrogateChoice(**encoded)
-    kinds = (None, *get_args(OpeningKind))
+    kinds = (None, *get_args(InlineKind))
     require(choice.opening in kinds, "a surrogate's opening", f"one of {kinds}", choice.opening)
     require(isinstance(choice.layer, str), "a surrogate's layer", "a name", choice.layer)
     _require_flag(choice.removes, "a surrogate's removes")
@@ -186,7 +186,7 @@ def decode_surrogate(encoded: Any) -> SurrogateChoice:
     return choice
 
 
-def encode_changes(changes: tuple[Change, ...]) -> list[dict[str, Any]]:
+def encode_changes(changes: tuple[LayerChange, ...]) -> list[dict[str, Any]]:
     """Return the changes to the model's layers, without the weights of their learned networks."""
     return [
         {
@@ -199,7 +199,7 @@ def encode_changes(changes: tuple[Change, ...]) -> list[dict[str, Any]]:
     ]
 
 
-def _network_shape(change: Change) -> list[int] | None:
+def _network_shape(change: LayerChange) -> list[int] | None:
     """Return a learned network's input channels, output channels and spatial dimensions."""
     if change.network is None:
         return None
@@ -209,7 +209,7 @@ def _network_shape(change: Change) -> list[int] | None:
     return [kernels[0].shape[1], kernels[-1].shape[0], kernels[0].ndim - 2]
 
 
-def encode_weights(changes: tuple[Change, ...]) -> dict[str, Tensor]:
+def encode_weights(changes: tuple[LayerChange, ...]) -> dict[str, Tensor]:
     """Return the weights of the learned networks, each named "<number of the change>.<key>"."""
     weights = {}
     for number, change in enumerate(changes):
@@ -219,7 +219,9 @@ def encode_weights(changes: tuple[Change, ...]) -> dict[str, Tensor]:
     return weights
 
 
-def decode_changes(encoded: list[dict[str, Any]], weights: dict[str, Any]) -> tuple[Change, ...]:
+def decode_changes(
+    encoded: list[dict[str, Any]], weights: dict[str, Any]
+) -> tuple[LayerChange, ...]:
     """Return the changes, from what `encode_changes` and `encode_weights` gave."""
     changes = []
     for number, change in enumerate(encoded):
@@ -230,7 +232,7 @@ def decode_changes(encoded: list[dict[str, Any]], weights: dict[str, Any]) -> tu
         network = None
         if kind in _LEARNED_KINDS:
             network = _decode_network(kind, change["shape"], _weights_of_change(weights, number))
-        changes.append(Change(str(change["layer"]), kind, float(change["width"]), network))
+        changes.append(LayerChange(str(change["layer"]), kind, float(change["width"]), network))
     return tuple(changes)
 
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...attacks import Batch, Change, Problem, Surrogate
-from ...attacks.surrogate import InlineMethod, OpeningKind
+from ...attacks import Batch, LayerChange, Problem, Surrogate
+from ...attacks.surrogate import InlineKind, InlineMethod
 
 
 @dataclass(frozen=True)
@@ -24,13 +24,13 @@ class SurrogateChoice:
     `inset`, gradients are taken just inside the box.
     """
 
-    opening: OpeningKind | None = None
+    opening: InlineKind | None = None
     layer: str = ""
     removes: bool = True
     inset: bool = False
 
     @classmethod
-    def of(cls, surrogate: Surrogate, changes: tuple[Change, ...]) -> "SurrogateChoice":
+    def of(cls, surrogate: Surrogate, changes: tuple[LayerChange, ...]) -> "SurrogateChoice":
         """Describe a surrogate for an attack that has these `changes`."""
         if surrogate.inline:
             return cls(surrogate.inline.kind, surrogate.inline.layer, inset=surrogate.inset)
@@ -55,7 +55,7 @@ class SurrogateChoice:
 class Surrogates:
     """Builds the surrogates of one attack, with its `changes` to layers, on one problem."""
 
-    def __init__(self, problem: Problem, changes: Sequence[Change]) -> None:
+    def __init__(self, problem: Problem, changes: Sequence[LayerChange]) -> None:
         self.problem = problem
         self.changes = tuple(changes)
         self._logits: dict[SurrogateChoice, Tensor] = {}

@@ -5,13 +5,13 @@ the minimum distances all get theirs from `choose_surrogates`, and say only how 
 `chooser.py` lists the ways to a gradient, and the other modules of this package carry them out.
 """
 
-from .chooser import Choice, Effort, choose_surrogates
+from .chooser import ChosenSurrogates, Effort, choose_surrogates
 from .inline import obstacles_in
 from .landscape import Landscape, draws_needed
 from .learned import substitute_network
 
 __all__ = [
-    "Choice",
+    "ChosenSurrogates",
     "Effort",
     "Landscape",
     "choose_surrogates",

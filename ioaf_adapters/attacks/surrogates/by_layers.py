@@ -16,7 +16,7 @@ from ...core import NoGradient, flat, input_gradient, is_out_of_memory, precise
 from ..layer_analysis import SAMPLES, LayerCall
 from ..overriding import Function, overriding, taking_output
 from ..problem import Batch, Problem
-from ..surrogate import Change, Surrogate, as_table
+from ..surrogate import LayerChange, Surrogate, as_table
 from . import trials
 from .landscape import has_gradients
 
@@ -30,13 +30,15 @@ IDENTITY_TRIAL_QUERIES = (_MOST_CLASSES_OF_LAYER + 1) * (trials.STEPS + 3)
 """The most queries that `with_best_identities` makes for each sample."""
 
 
-def needed_changes(problem: Problem, calls: list[LayerCall], *, whole_blocks: bool) -> list[Change]:
+def needed_changes(
+    problem: Problem, calls: list[LayerCall], *, whole_blocks: bool
+) -> list[LayerChange]:
     """Return BPDA for each innermost layer that gives no gradient, and the logits before a squash.
 
     Blocks with weights and more than a few modules are included only with `whole_blocks`.
     """
     logits = _logits_before_squash(problem, calls)
-    changes: list[Change] = []
+    changes: list[LayerChange] = []
     for call in calls_before(logits, calls):
         is_innermost = not any(call.contains(change.layer) for change in changes)
         has_substitute = call.keeps_shape or call.expands
@@ -45,15 +47,15 @@ def needed_changes(problem: Problem, calls: list[LayerCall], *, whole_blocks: bo
         is_small = call.weightless or len(list(call.layer.modules())) <= _SMALL_BLOCK
         if (is_small or whole_blocks) and withholds_gradient(call):
             if call.keeps_shape:
-                changes.append(Change(call.name, "identity"))
+                changes.append(LayerChange(call.name, "identity"))
             else:
-                changes.append(Change(call.name, "secant", call.spread or _DEFAULT_WIDTH))
+                changes.append(LayerChange(call.name, "secant", call.spread or _DEFAULT_WIDTH))
     if logits:
         changes.append(logits)
     return changes
 
 
-def calls_before(logits: Change | None, calls: list[LayerCall]) -> list[LayerCall]:
+def calls_before(logits: LayerChange | None, calls: list[LayerCall]) -> list[LayerCall]:
     """Return the calls that finish before the layer whose logits are taken, or else all."""
     names = [call.name for call in calls]
     if logits is None or logits.layer not in names:
@@ -81,7 +83,7 @@ def withholds_gradient(call: LayerCall) -> bool:
     return bool(is_useless.float().mean() > 0.5)
 
 
-def _logits_before_squash(problem: Problem, calls: list[LayerCall]) -> Change | None:
+def _logits_before_squash(problem: Problem, calls: list[LayerCall]) -> LayerChange | None:
     """Return the last layer with weights, if what follows changes its scores but not its decision.
 
     To find out, we make that layer name other winners, and see whether the model follows.
@@ -104,7 +106,7 @@ def _logits_before_squash(problem: Problem, calls: list[LayerCall]) -> Change | 
         return None
     if not batch.goal.decides_alike(scores, planted):
         return None
-    return Change(last.name, "logits")
+    return LayerChange(last.name, "logits")
 
 
 def with_best_identities(
@@ -115,12 +117,12 @@ def with_best_identities(
     PyTorch's own layers are suspected only if the surrogate has no gradient that `is_usable`.
     """
     changed_layers = {change.layer for change in surrogate.changes}
-    by_class: defaultdict[type, list[Change]] = defaultdict(list)
+    by_class: defaultdict[type, list[LayerChange]] = defaultdict(list)
     for call in calls:
         is_trusted = call.is_stock and is_usable
         is_eligible = call.keeps_shape and call.weightless and call.name not in changed_layers
         if is_eligible and not is_trusted:
-            by_class[type(call.layer)].append(Change(call.name, "identity"))
+            by_class[type(call.layer)].append(LayerChange(call.name, "identity"))
     if not by_class:
         return surrogate
 
@@ -139,7 +141,7 @@ def with_best_identities(
     return surrogate
 
 
-def bypasses(calls: list[LayerCall]) -> list[list[Change]]:
+def bypasses(calls: list[LayerCall]) -> list[list[LayerChange]]:
     """Return groups of changes that leave layers out, the likeliest obstacles first.
 
     The layers of one class are first tried together, since a network has many dropouts or
@@ -157,9 +159,9 @@ def bypasses(calls: list[LayerCall]) -> list[list[Change]]:
     groups.sort(key=lambda group: not _is_suspect(group[0], calls[-1]))
     options = []
     for group in groups:
-        options.append([Change(call.name, "remove") for call in group])
+        options.append([LayerChange(call.name, "remove") for call in group])
         if group[0].weightless and not group[0].is_stock:
-            options.append([Change(call.name, "identity") for call in group])
+            options.append([LayerChange(call.name, "identity") for call in group])
     return options[:_MOST_BYPASSES]
 
 

@@ -26,7 +26,7 @@ from torch import Tensor
 
 from ..layer_analysis import LayerCall, layer_calls
 from ..problem import Batch, Problem
-from ..surrogate import Change, Surrogate
+from ..surrogate import LayerChange, Surrogate
 from . import by_layers, inline, learned, trials
 from .landscape import Landscape, has_gradients, landscape_on, measure_landscape, with_softening
 
@@ -54,7 +54,7 @@ class Effort(Enum):
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChosenSurrogates:
     """The chosen surrogates, each with what we measured of it.
 
     `landscapes` has the strongest first. A short trial can rank them wrongly, so the runners-up
@@ -80,8 +80,8 @@ def choose_surrogates(
     *,
     queries: float = math.inf,
     misleading: bool = False,
-    known_changes: Sequence[Change] = (),
-) -> Choice:
+    known_changes: Sequence[LayerChange] = (),
+) -> ChosenSurrogates:
     """Return the best surrogates for the problem's model, as judged on these `rows`.
 
     Trials are shortened or left out to keep within `queries` in all. A few queries for each row go
@@ -99,7 +99,7 @@ class _Chooser:
         effort: Effort,
         queries: float,
         misleading: bool,
-        known_changes: Sequence[Change],
+        known_changes: Sequence[LayerChange],
     ) -> None:
         self._problem = problem
         self._rows = rows
@@ -115,19 +115,19 @@ class _Chooser:
     def _queries_left(self) -> float:
         return self._last_query - self._problem.model.queries
 
-    def choose(self) -> Choice:
+    def choose(self) -> ChosenSurrogates:
         if self._effort is Effort.LOW:
             plain = landscape_on(Surrogate(self._problem), self._rows)
             if not self._misleading:
                 compared = self._rows[:_REVERSAL_SAMPLES]
                 self._misleading = inline.is_reversed(plain.surrogate, compared)
             if plain.has_gradients and not self._misleading:
-                return Choice(self._with_softening([plain]), plain, is_hindered=False)
+                return ChosenSurrogates(self._with_softening([plain]), plain, is_hindered=False)
         layered = self._with_changed_layers()
         alternatives = self._alternatives_to(layered)
         ranked = self._ranked(layered, alternatives)
         is_hindered = bool(alternatives or layered.surrogate.changes or not layered.has_gradients)
-        return Choice(self._with_softening(ranked), layered, is_hindered)
+        return ChosenSurrogates(self._with_softening(ranked), layered, is_hindered)
 
     def _with_changed_layers(self) -> Landscape:
         """Return what ways 2 to 5 achieve."""

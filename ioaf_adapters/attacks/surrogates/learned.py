@@ -16,7 +16,7 @@ from torch import nn
 
 from ...core import CPU, current_isolation, flat
 from ..layer_analysis import LayerCall, layer_calls
-from ..surrogate import Change, ChangeKind, Surrogate
+from ..surrogate import ChangeKind, LayerChange, Surrogate
 from .by_layers import calls_before, withholds_gradient
 from .landscape import cosines, unless_refused
 
@@ -51,14 +51,14 @@ def substitute_network(
 
 def substitutes(
     surrogate: Surrogate, calls: list[LayerCall], *, even_near_identity: bool
-) -> dict[str, list[Change]]:
+) -> dict[str, list[LayerChange]]:
     """Return the learned changes for each layer that needs one, by its name, the best fit first.
 
     A layer whose output is close to its input, such as JPEG compression, is served well by the
     identity. It gets a substitute only with `even_near_identity`.
     """
     logits = next((change for change in surrogate.changes if change.kind == "logits"), None)
-    learned: dict[str, list[Change]] = {}
+    learned: dict[str, list[LayerChange]] = {}
     with current_isolation().same_draws():  # Later draws do not depend on whether we trained.
         blocked = {
             call.name: call
@@ -94,14 +94,14 @@ def _is_near_identity(call: LayerCall) -> bool:
     return bool(unexplained <= _NEAR_IDENTITY * output.var())
 
 
-def _fitting_changes(training: LayerCall, held_out: LayerCall) -> list[Change]:
+def _fitting_changes(training: LayerCall, held_out: LayerCall) -> list[LayerChange]:
     """Train each kind of substitute, and return those that fit, the best first."""
     agreements = {}
     for kind in _KINDS:
         network = _trained(kind, training)
         agreement = _agreement(network, training, held_out)
         if agreement >= _LEAST_AGREEMENT:
-            agreements[Change(training.name, kind, network=network)] = agreement
+            agreements[LayerChange(training.name, kind, network=network)] = agreement
     return sorted(agreements, key=agreements.__getitem__, reverse=True)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from ...core import current_isolation, losses
 from ..descent import Descent
 from ..problem import Batch
-from ..surrogate import Change, Surrogate
+from ..surrogate import LayerChange, Surrogate
 from .landscape import Landscape, landscape_on, unless_refused
 
 STEPS = 15  # set on the zoo's nine defences (benchmarks/tables.py)
@@ -37,12 +37,12 @@ def run_trial(surrogate: Surrogate, steps: int, batch: Batch) -> TrialResult:
     """Descend on the surrogate, and score the points on the untouched model."""
     loss = losses.log_odds if batch.goal.reject is None else losses.logit_margin
     points = Descent(surrogate, loss, steps)(batch)
-    verified = surrogate.problem.judge(batch.rows, points)
+    verified = surrogate.problem.verify_feasible(batch.rows, points)
     return TrialResult(float(verified.robust.sum()), float(verified.rank.clamp(min=0).sum()))
 
 
 def improve_greedily(
-    surrogate: Surrogate, options: Sequence[Sequence[Change]], batch: Batch, queries: float
+    surrogate: Surrogate, options: Sequence[Sequence[LayerChange]], batch: Batch, queries: float
 ) -> Surrogate:
     """Try each group of changes in turn, and keep those that make the trial go better.
 

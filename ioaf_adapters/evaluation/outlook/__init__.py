@@ -41,7 +41,7 @@ from ...reporting.notices import ipython
 from ..identity import Site, is_go_between
 from ..steps import STEPS, holds_weights
 from .flow import Content, Flow, Follower, jumps
-from .scopes import Scope, fields_of, package_of
+from .scopes import CodeScope, fields_of, package_of
 
 _MOST_STACKS = 256  # We remember the outlooks of so many.
 
@@ -91,7 +91,7 @@ class _ReadStack:
         """Return whether each flag that we have relied on still selects the same branch."""
         for flow, frame in zip(self.flows, frames, strict=True):
             if flow.conditions:
-                scope = Scope.of_frame(frame, self.package)
+                scope = CodeScope.of_frame(frame, self.package)
                 if any(jumps(test, scope) != taken for test, taken in flow.conditions.items()):
                     return False
         return True
@@ -112,7 +112,7 @@ def outlook_for(
         return reading.later
     at_site = (frame for frame in frames if frame.f_code.co_filename == site.path)
     package = next((package_of(frame.f_globals) for frame in at_site), None)
-    scopes = [Scope.of_frame(frame, package) for frame in frames]
+    scopes = [CodeScope.of_frame(frame, package) for frame in frames]
     flows = list(_flows(frames, scopes, attack, Content.POINTS))
     doubt = _doubt(flows, frames, attack)
     is_interactive = bool(ipython()) or hasattr(sys, "ps1")
@@ -150,7 +150,7 @@ def _callers(site: Site, library: str, attack: str) -> list[FrameType]:
 
 
 def _flows(
-    frames: list[FrameType], scopes: list[Scope], attack: str, content: Content
+    frames: list[FrameType], scopes: list[CodeScope], attack: str, content: Content
 ) -> Iterator[Flow]:
     """Yield the flow in each frame, if the innermost one's running call returns this content."""
     running: frozenset[str] = frozenset()
@@ -196,7 +196,7 @@ def _other_thread_updates(attack: str) -> bool:
     threads = sys._current_frames()
     del threads[threading.get_ident()]
     for frames in map(_program_frames, threads.values()):
-        scopes = [Scope.of_frame(frame, None, with_variables=False) for frame in frames]
+        scopes = [CodeScope.of_frame(frame, None, with_variables=False) for frame in frames]
         if any(flow.updates for flow in _flows(frames, scopes, attack, Content.NOTHING)):
             return True
     return False
@@ -208,7 +208,7 @@ def _is_packages_fit(frame: FrameType) -> bool:
     return is_fit and not is_of_the_user(frame.f_code, frame.f_globals)
 
 
-def _has_idle_optimiser(scopes: list[Scope]) -> bool:
+def _has_idle_optimiser(scopes: list[CodeScope]) -> bool:
     """Return whether the program has an optimiser of weights that has never stepped.
 
     Only one that a variable on the stack leads to counts, and none that is merely still alive.

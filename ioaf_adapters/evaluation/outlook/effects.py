@@ -24,8 +24,8 @@ from torch.optim import Optimizer
 
 from ...core.walker.parts import class_members, is_a
 from ..steps import holds_weights
-from .scopes import UNKNOWN, Scope, fields_of
-from .statements import Chain, Statement, statements_of
+from .scopes import UNKNOWN, CodeScope, fields_of
+from .statements import BytecodeStatement, Chain, statements_of
 
 _FITS = re.compile(r"(.*\.)?(partial_)?fit(_generator)?|.*trainer\.train", re.IGNORECASE)
 _UNDEFINED_TRAINING = re.compile(r"(re)?train(_(model|step|epoch|one_epoch))?|fine_?tune")
@@ -65,18 +65,18 @@ class EffectReader:
     optimiser's steps are no training.
     """
 
-    def __init__(self, scope: Scope, attack: str) -> None:
+    def __init__(self, scope: CodeScope, attack: str) -> None:
         self.scope = scope
         self._attack = attack
-        self._known: dict[Statement, Effects] = {}
+        self._known: dict[BytecodeStatement, Effects] = {}
 
-    def effects(self, statement: Statement) -> Effects:
+    def effects(self, statement: BytecodeStatement) -> Effects:
         """Return what the statement may do."""
         if statement not in self._known:
             self._known[statement] = self.effects_without(statement, frozenset())
         return self._known[statement]
 
-    def effects_without(self, statement: Statement, skipped: frozenset[str]) -> Effects:
+    def effects_without(self, statement: BytecodeStatement, skipped: frozenset[str]) -> Effects:
         """Return what the statement may do, apart from the functions with the `skipped` names."""
         chains = [chain for chain in statement.chains if chain[-1] not in skipped]
         trains = _calls_fit(statement, chains, self.scope)
@@ -103,10 +103,10 @@ class EffectReader:
                 queue += self._callees(inner, scope)
         return effects
 
-    def _callees(self, statement: Statement, scope: Scope) -> Iterator[Scope]:
+    def _callees(self, statement: BytecodeStatement, scope: CodeScope) -> Iterator[CodeScope]:
         """Yield the user's functions that a statement in this scope may call."""
         for code in statement.nested_code:
-            yield Scope(code, scope.variables, scope.globals)
+            yield CodeScope(code, scope.variables, scope.globals)
         unresolved = set(statement.attributes)
         for chain in statement.chains:
             value = scope.value(chain)
@@ -114,7 +114,9 @@ class EffectReader:
                 unresolved -= set(chain[1:])
                 yield from scope.functions_behind(value)
             elif chain[0] in self._definitions:
-                yield Scope(self._definitions[chain[0]], self.scope.variables, self.scope.globals)
+                yield CodeScope(
+                    self._definitions[chain[0]], self.scope.variables, self.scope.globals
+                )
         for name in unresolved:
             yield from self._methods.get(name, ())
 
@@ -125,7 +127,7 @@ class EffectReader:
         return {code.co_name: code for code in constants if isinstance(code, CodeType)}
 
     @cached_property
-    def _methods(self) -> dict[str, list[Scope]]:
+    def _methods(self) -> dict[str, list[CodeScope]]:
         """The methods of all classes that the program has at hand, by name.
 
         An object that we cannot look up may be of any of these classes.
@@ -133,7 +135,7 @@ class EffectReader:
         values = [*self.scope.variables.values(), *self.scope.globals.values()]
         values += [item for value in values if type(value) is list for item in fields_of(value)]
         bases = {id(base): base for value in values for base in _class_of(value).__mro__}
-        methods: dict[str, list[Scope]] = defaultdict(list)
+        methods: dict[str, list[CodeScope]] = defaultdict(list)
         for base in bases.values():
             for name, member in class_members(base):
                 if is_a(member, FunctionType):
@@ -146,7 +148,7 @@ def _class_of(value: Any) -> type:
     return value if is_a(value, type) else type(value)
 
 
-def _steps(statement: Statement, scope: Scope) -> bool:
+def _steps(statement: BytecodeStatement, scope: CodeScope) -> bool:
     """Return whether the statement itself steps an optimiser of weights, or changes a parameter."""
     if "step" not in statement.attributes:
         return _changes_parameter(statement, scope)
@@ -166,7 +168,7 @@ def _steps(statement: Statement, scope: Scope) -> bool:
     return _OPTIMISERS.isdisjoint(names) or not _WEIGHTS.isdisjoint(names)
 
 
-def _is_optional(statement: Statement, scope: Scope) -> bool:
+def _is_optional(statement: BytecodeStatement, scope: CodeScope) -> bool:
     """Return whether a test of an argument can jump over the statement."""
     statements = statements_of(scope.code)
     number = statements.index(statement)
@@ -177,7 +179,7 @@ def _is_optional(statement: Statement, scope: Scope) -> bool:
     return False
 
 
-def _changes_parameter(statement: Statement, scope: Scope) -> bool:
+def _changes_parameter(statement: BytecodeStatement, scope: CodeScope) -> bool:
     """Return whether the statement is like `p -= rate * p.grad`, or assigns `p.data`."""
     sets_data = "data" in statement.assigned_attributes
     if statement.is_augmented or not _IN_PLACE.isdisjoint(statement.attributes):
@@ -206,12 +208,12 @@ def _parameter_variables(code: CodeType) -> frozenset[str]:
     return frozenset(variables)
 
 
-def _calls_fit(statement: Statement, chains: list[Chain], scope: Scope) -> bool:
+def _calls_fit(statement: BytecodeStatement, chains: list[Chain], scope: CodeScope) -> bool:
     """Return whether the statement trains through code that we cannot read."""
     return _fits_directly(statement) or any(_is_unread_fit(chain, scope) for chain in chains)
 
 
-def _is_unread_fit(chain: Chain, scope: Scope) -> bool:
+def _is_unread_fit(chain: Chain, scope: CodeScope) -> bool:
     """Return whether the chain has the name of a training function, and is none of the user's."""
     name = ".".join(chain)
     value = scope.value(chain)
@@ -221,7 +223,7 @@ def _is_unread_fit(chain: Chain, scope: Scope) -> bool:
     return is_function and bool(_FITS.fullmatch(name)) and not any(scope.functions_behind(value))
 
 
-def _fits_directly(statement: Statement) -> bool:
+def _fits_directly(statement: BytecodeStatement) -> bool:
     """Return whether it is like `SVC().fit(points, labels)`, or `head.weight.copy_(solution)`."""
     if {"weight", "copy_"} <= set(statement.attributes):
         return True
@@ -229,7 +231,7 @@ def _fits_directly(statement: Statement) -> bool:
     return any(map(_FITS.fullmatch, set(statement.attributes) - of_variables))
 
 
-def _names_optimiser(statement: Statement, scope: Scope) -> bool:
+def _names_optimiser(statement: BytecodeStatement, scope: CodeScope) -> bool:
     """Return whether the statement uses an optimiser of weights that exists already."""
     starts = (chain[:length] for chain in statement.chains for length in range(1, len(chain) + 1))
     values = map(scope.value, starts)

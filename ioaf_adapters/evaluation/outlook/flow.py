@@ -28,8 +28,8 @@ from torch.optim import Optimizer
 
 from ...core.walker.parts import is_a
 from .effects import EffectReader, Effects
-from .scopes import UNKNOWN, Scope
-from .statements import Chain, Condition, Statement, running_at, statements_of
+from .scopes import UNKNOWN, CodeScope
+from .statements import BytecodeStatement, Chain, Condition, running_at, statements_of
 
 # A fact may have one of these names in place of a variable's.
 _ANYTHING = "<anything>"  # The statement can be reached.
@@ -84,7 +84,7 @@ class _Fact:
     content: Content
 
 
-def jumps(condition: Condition, scope: Scope) -> bool | None:
+def jumps(condition: Condition, scope: CodeScope) -> bool | None:
     """Return whether the test would jump now, or None if we do not rely on its variable.
 
     We rely only on what selects a mode: a flag, a string, an optimiser or None.
@@ -106,7 +106,7 @@ class Follower:
     this one has called, and that have yet to return.
     """
 
-    def __init__(self, scope: Scope, attack: str, running: frozenset[str]) -> None:
+    def __init__(self, scope: CodeScope, attack: str, running: frozenset[str]) -> None:
         self._scope = scope
         self._reader = EffectReader(scope, attack)
         self._running = running
@@ -144,7 +144,7 @@ class Follower:
         self._flow.updates |= effects.updates
         self._flow.continues_training |= effects.continues_training
 
-    def _facts_after(self, statement: Statement, fact: _Fact) -> list[_Fact]:
+    def _facts_after(self, statement: BytecodeStatement, fact: _Fact) -> list[_Fact]:
         """Return the facts that hold after the statement because this one held before it."""
         effects = self._reader.effects(statement)
         if fact.variable == _ANYTHING:
@@ -164,7 +164,7 @@ class Follower:
             facts.append(fact)
         return facts
 
-    def _note_use(self, statement: Statement, effects: Effects, fact: _Fact) -> list[_Fact]:
+    def _note_use(self, statement: BytecodeStatement, effects: Effects, fact: _Fact) -> list[_Fact]:
         """Note what the statement does with the fact's value, and return the facts that follow."""
         flow = self._flow
         if effects.surely_trains:
@@ -189,7 +189,7 @@ class Follower:
             facts.append(self._hide(escapes=True))
         return facts
 
-    def _result_of(self, statement: Statement, effects: Effects, fact: _Fact) -> Content:
+    def _result_of(self, statement: BytecodeStatement, effects: Effects, fact: _Fact) -> Content:
         """Return what the statement's own value holds, if it uses the fact's."""
         if statement.branches or _is_scoring(statement):
             return Content.FIGURES
@@ -240,7 +240,7 @@ class Follower:
         return _Fact(_HIDDEN, Content.POINTS)
 
     def _pass_on(
-        self, statement: Statement, facts: list[_Fact], reassigned: frozenset[str]
+        self, statement: BytecodeStatement, facts: list[_Fact], reassigned: frozenset[str]
     ) -> None:
         """Queue these facts for each statement that may come next, unless they are no news."""
         reassigned |= self._tested & (statement.assigned | statement.assigned_attributes)
@@ -252,7 +252,7 @@ class Follower:
                     self._reassigned[key] = reassigned | known
                     self._queue.append(key)
 
-    def _successors(self, statement: Statement, reassigned: frozenset[str]) -> list[int]:
+    def _successors(self, statement: BytecodeStatement, reassigned: frozenset[str]) -> list[int]:
         """Return the numbers of the statements that may run after this one."""
         numbers = [statement.following, statement.target]
         condition = statement.condition
@@ -265,7 +265,7 @@ class Follower:
         return [number for number in numbers if number is not None]
 
 
-def _receivers(statement: Statement) -> list[Chain]:
+def _receivers(statement: BytecodeStatement) -> list[Chain]:
     """Return the objects and functions to which the statement gives a value to keep."""
     called = statement.called_for_effect
     if called and called[-1] not in _LOGGING:
@@ -273,7 +273,7 @@ def _receivers(statement: Statement) -> list[Chain]:
     return statement.written
 
 
-def _is_scoring(statement: Statement) -> bool:
+def _is_scoring(statement: BytecodeStatement) -> bool:
     """Return whether the statement computes a figure, such as a prediction or a count."""
     attributes = statement.attributes
     if attributes and attributes[-1] in _TOTALS:

@@ -2,7 +2,7 @@
 
 The bytecode of `optimiser.step()` or `update(adv)` shows only names. To tell whether such a
 statement trains a model, `effects` and `flow` need the objects: whether `optimiser` holds weights,
-and which function `update` is. A `Scope` finds them in a running frame, or in the closure and
+and which function `update` is. A `CodeScope` finds them in a running frame, or in the closure and
 globals of a function that has yet to be called. It calls no property and no `__getattr__`, so some
 values stay `UNKNOWN`.
 """
@@ -29,7 +29,7 @@ _MOST_ITEMS = 32  # A longer list is data, and no list of callbacks.
 
 
 @dataclass(frozen=True, eq=False)
-class Scope:
+class CodeScope:
     """Some code, with those of its variables whose values we know."""
 
     code: CodeType
@@ -39,7 +39,7 @@ class Scope:
     @classmethod
     def of_frame(
         cls, frame: FrameType, package: str | None, with_variables: bool = True
-    ) -> "Scope":
+    ) -> "CodeScope":
         """Return the scope of a running function.
 
         An installed package's code is judged by its names alone, so its scope is empty. The
@@ -52,7 +52,7 @@ class Scope:
         return cls(frame.f_code, variables, namespace)
 
     @classmethod
-    def of_function(cls, function: FunctionType, instance: Any = UNKNOWN) -> "Scope":
+    def of_function(cls, function: FunctionType, instance: Any = UNKNOWN) -> "CodeScope":
         """Return the scope of a function that is yet to run, with `instance` as its `self`."""
         code = function.__code__
         variables = closure_variables(function)
@@ -94,7 +94,7 @@ class Scope:
             value = _attribute(value, attribute)
         return value
 
-    def functions_behind(self, value: Any, instance: Any = UNKNOWN) -> Iterator["Scope"]:
+    def functions_behind(self, value: Any, instance: Any = UNKNOWN) -> Iterator["CodeScope"]:
         """Yield the user's functions that a call of this value, or of one of its items, runs."""
         if is_a(value, MethodType):
             yield from self.functions_behind(value.__func__, value.__self__)
@@ -105,7 +105,7 @@ class Scope:
         elif is_a(value, FunctionType):
             is_of_same_package = package_of(value.__globals__) == package_of(self.globals)
             if is_of_same_package or is_of_the_user(value.__code__, value.__globals__):
-                yield Scope.of_function(value, instance)
+                yield CodeScope.of_function(value, instance)
             yield from self.functions_behind(vars(value).get("__wrapped__"), instance)
         elif _is_container(value):
             for item in filter(callable, fields_of(value)):

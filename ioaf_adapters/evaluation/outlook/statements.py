@@ -48,7 +48,7 @@ class Condition:
     is_of_truth: bool = False
 
 
-class Statement:
+class BytecodeStatement:
     """A run of instructions that no jump enters or leaves, except at its ends."""
 
     def __init__(self, instructions: list[Instruction]) -> None:
@@ -58,7 +58,7 @@ class Statement:
         """The number of the next statement, if that can run straight after this one."""
         self.target: int | None = None
         """The number of the statement to which this one may jump."""
-        self.beginning: Statement | None = None
+        self.beginning: BytecodeStatement | None = None
         """The statement that names the called function, if a jump lies within the arguments."""
 
     @cached_property
@@ -204,11 +204,11 @@ class Statement:
 
 
 @lru_cache(maxsize=1024)
-def statements_of(code: CodeType) -> list[Statement]:
+def statements_of(code: CodeType) -> list[BytecodeStatement]:
     """Return the statements in the order of their offsets. No jump leads to an `except` block."""
     instructions = list(without_loop_ends(instructions_of(code)))
-    statements = [Statement(part) for part in _cut(instructions)]
-    first_on_line: dict[int, Statement] = {}
+    statements = [BytecodeStatement(part) for part in _cut(instructions)]
+    first_on_line: dict[int, BytecodeStatement] = {}
     for number, statement in enumerate(statements):
         last = statement.last
         if statement.calls_after(0) and statement.stack_effect < 0:
@@ -222,7 +222,7 @@ def statements_of(code: CodeType) -> list[Statement]:
     return statements
 
 
-def running_at(statements: list[Statement], offset: int) -> int:
+def running_at(statements: list[BytecodeStatement], offset: int) -> int:
     """Return the number of the statement that a frame with this `f_lasti` is in.
 
     That offset may point at the cache which follows an instruction.
@@ -231,7 +231,7 @@ def running_at(statements: list[Statement], offset: int) -> int:
     return max(0, after - 1)
 
 
-def _number_at(statements: list[Statement], offset: int) -> int:
+def _number_at(statements: list[BytecodeStatement], offset: int) -> int:
     """Return the number of the first statement that ends at this offset or after it."""
     number = bisect_left(statements, offset, key=lambda statement: statement.last.offset)
     return min(number, len(statements) - 1)
@@ -264,7 +264,7 @@ def _uses_up_value(step: Instruction) -> bool:
     return step.name == "POP_TOP" or step.ends_function
 
 
-def _drop_failed_assertions(statements: list[Statement]) -> None:
+def _drop_failed_assertions(statements: list[BytecodeStatement]) -> None:
     """Unlink the statements that run only when an `assert` has failed.
 
     Under pytest, the message of an `assert` names each function in it, although it calls none.

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from ...evaluation.counting import Comparison
 from . import class_uses, graphs
-from .notes import Notes
+from .notes import TensorNotes
 from .operations import TorchOperation
 from .query import Decision, Uses, moment_of, route_of, user_frames
 
@@ -64,7 +64,7 @@ class Comparisons:
     """Keeps the notes on one thread's tensors, and carries them through each operation."""
 
     def __init__(self) -> None:
-        self.notes: Notes[_Values | _Flags] = Notes()
+        self.notes: TensorNotes[_Values | _Flags] = TensorNotes()
 
     def add_scores(self, tensors: Iterable[Tensor], uses: Uses) -> None:
         """Begin to follow these tensors, which are a query's scores or were computed with them."""

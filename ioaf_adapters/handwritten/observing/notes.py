@@ -13,7 +13,7 @@ from torch import Tensor
 T = TypeVar("T")
 
 
-class Notes(Generic[T]):
+class TensorNotes(Generic[T]):
     """Maps tensors to notes, several times quicker than PyTorch's `WeakIdKeyDictionary`."""
 
     def __init__(self) -> None:

@@ -30,7 +30,7 @@ class Returns:
         """Whether we can see returns, which we cannot while the program runs its own profiler."""
         return sys.getprofile() in (None, self._on_event)
 
-    def await_them(self, reason: str, is_wanted: bool) -> None:
+    def set_reason(self, reason: str, is_wanted: bool) -> None:
         """Add or withdraw one reason to watch. We watch for as long as any reason is left."""
         if is_wanted:
             self._reasons.add(reason)
@@ -38,10 +38,10 @@ class Returns:
             self._reasons.discard(reason)
         self.pause(self._is_paused)
 
-    def glance(self, returns: int) -> None:
+    def watch_next(self, returns: int) -> None:
         """Watch the next so many returns, even if there is no other reason to."""
         self._returns_left = returns
-        self.await_them("glance", is_wanted=True)
+        self.set_reason("glance", is_wanted=True)
 
     def pause(self, is_paused: bool) -> None:
         """Stop or resume watching, and keep the reasons."""
@@ -58,7 +58,7 @@ class Returns:
                 self._on_return(frame, value)
             self._returns_left -= 1
             if self._returns_left == 0:
-                self.await_them("glance", is_wanted=False)
+                self.set_reason("glance", is_wanted=False)
 
 
 def is_returning(frame: FrameType) -> bool:

@@ -267,7 +267,7 @@ class QueryTap:
                             call.module, call.args[0], call.frame.f_back
                         )
                         self.direct_call = call
-                        self.returns.await_them("direct call", is_wanted=True)
+                        self.returns.set_reason("direct call", is_wanted=True)
         return self.direct_call is not None
 
     def _on_return(self, frame: FrameType, value: Any) -> None:
@@ -279,7 +279,7 @@ class QueryTap:
             start = self._direct_start
             self._direct_start = None
             self.direct_call = None
-            self.returns.await_them("direct call", is_wanted=False)
+            self.returns.set_reason("direct call", is_wanted=False)
             self._finish(call.module, call.args[0], start, call.args, {}, value)
 
     def _announce(self, node: Node, values: Sequence[Tensor]) -> None:

@@ -14,15 +14,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...attacks import Change, Problem, Surrogate
+from ...attacks import LayerChange, Problem, Surrogate
 from ...attacks.surrogate import InlineMethod
 from ...attacks.surrogates import Effort, Landscape, choose_surrogates, obstacles_in
 from ...attacks.tracing import Obstacle
 from ...core import BestPoints, Judge, Model, Threat, beside
-from ..budget import Budget
+from ..budget import QueryBudget
 from ..rule import Evidence
 from .rounds import play_rounds, queries_per_cycle
-from .schedule import Schedule
+from .schedule import CounterAttackSchedule
 
 _SURVEYED_SAMPLES = 6  # on which the surrogate is chosen
 _SURVEY_QUERIES = 10  # for each of them, apart from trials
@@ -45,7 +45,7 @@ class Countered:
 class _ChosenSurrogate:
     """A `Landscape` without its problem, so that it does not keep the user's model alive."""
 
-    changes: tuple[Change, ...]
+    changes: tuple[LayerChange, ...]
     inline: InlineMethod | None
     inset: bool
     rescores: bool
@@ -74,8 +74,8 @@ class _ChosenSurrogate:
 class CounterAttack:
     """One evaluation's counter-attack. It chooses a surrogate once, and uses it for every call."""
 
-    def __init__(self, budget: Budget) -> None:
-        self._schedule = Schedule(budget)
+    def __init__(self, budget: QueryBudget) -> None:
+        self._schedule = CounterAttackSchedule(budget)
         self._chosen: _ChosenSurrogate | None = None
         self.obstacles: list[Obstacle] = []  # that its surrogate gets past
 

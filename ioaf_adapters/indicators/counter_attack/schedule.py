@@ -8,7 +8,7 @@ that the report can estimate how many of the rest would break. A query is one ro
 
 import numpy as np
 
-from ..budget import Budget
+from ..budget import QueryBudget
 
 _HALF_RELEASED_AT = 25  # survivors
 _FIRST_QUERIES = 300  # The first call gets these, which are enough for a sample on any model.
@@ -37,10 +37,10 @@ _ALL_BROKEN = 3
 _GOLDEN_RATIO = 0.618
 
 
-class Schedule:
+class CounterAttackSchedule:
     """What one evaluation's counter-attack has spent and seen so far."""
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: QueryBudget) -> None:
         self._budget = budget
         self._spent = 0
         self._attacked = 0
