@@ -104,7 +104,7 @@ class Edges(torch.nn.Module):
 
 
 def on_edges(samples):
-    """Train and return a defence for which `repair` has no recipe."""
+    """Train and return a defence that only a learned backward pass gets through."""
     torch.manual_seed(0)
     model = torch.nn.Sequential(Edges(), cnn())
     train(model, RECIPES["standard"], *zoo.mnist("train"), after_epoch=lambda: None)

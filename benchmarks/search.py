@@ -1,7 +1,7 @@
 """Compares the search with AutoAttack and `repair`: `python benchmarks/search.py CACHE`.
 
-The unsteered search gets as many queries as AutoAttack made. The steered search meets a defence for
-which `repair` has no recipe. The script exits with 1 if one of its targets is missed.
+The unsteered search gets as many queries as AutoAttack made. The steered search meets a defence
+that needs a learned backward pass. The script exits with 1 if one of its targets is missed.
 """
 
 import argparse

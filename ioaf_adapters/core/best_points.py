@@ -23,8 +23,9 @@ Numbers = TypeVar("Numbers", Tensor, np.ndarray)
 class BestPoints:
     """Holds one point per sample, shape (n, ...), with its rank and predicted label, shape (n,).
 
-    Points that a `Judge` has verified also have the `share` of passes on which they are no success.
-    A lower share counts before a lower rank. Stored repairs hold the names of these fields.
+    Points that a `Judge` has verified also have the `share` of passes on which they are no success,
+    which on a random model may lie between 0 and 1. A lower share counts before a lower rank. The
+    fields' names are keys in a repair's stored state, and so cannot change.
     """
 
     points: Tensor
@@ -67,9 +68,9 @@ class BestPoints:
         """Copy in the rows of `other` that are better, and return a mask of those rows.
 
         `other` has a row for each of `samples`, or by default for every sample. With `ties`, a row
-        of the same rank is copied too: behind hard labels, all failures have the same rank.
+        of the same rank is copied too: if a model gives only labels, all failures rank the same.
         """
-        if samples is None and other.share is None:
+        if samples is None and other.share is None and not ties:
             return self._offer_to_all(other)
         if samples is None:
             samples = torch.arange(len(self.rank), device=self.rank.device)
@@ -84,7 +85,7 @@ class BestPoints:
         return is_better
 
     def _offer_to_all(self, other: "BestPoints") -> Tensor:
-        """The recorder calls this at every step of an attack, so no value goes to the host."""
+        """Offer without waiting for the GPU, since this runs at every step of an attack."""
         is_better = other.rank < self.rank
         points = other.points.to(self.points.dtype)
         torch.where(per_row(is_better, points), points, self.points, out=self.points)

@@ -2,7 +2,7 @@
 
 The usual task is one label for each sample, under one Lp ball for all. A report lists each trait
 that departs from it, such as "mask" or "eps by sample". The traits are read from the `Threat` and
-the `Goal`, so they are the same for a watched attack and for an analysis of ours.
+the `Goal`, so they are the same for the user's attack and for one of ours, such as `repair`.
 """
 
 from typing import Any

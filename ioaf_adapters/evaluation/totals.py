@@ -72,7 +72,7 @@ class Totals:
         self.indicators = IndicatorTotals(thresholds)
         self.distances = Distances()
         self.ledger: Ledger | None = None  # There is one if we follow how the program scores.
-        # This evaluation scores the results of these others in some other way, as on a target.
+        # This evaluation scores the results of these others in another way, as in a transfer.
         self.sources: dict[Totals, None] = {}
 
         # Measuring a call reads and updates these.
@@ -199,7 +199,7 @@ class Totals:
         outcome = evidence.outcome
         class_count = Goal.class_count(outcome.returned_scores)
         wrong = 1 - outcome.correct if evidence.random else outcome.clean_margin < 0
-        # With a target, `class_count` leaves out the reject class.
+        # On a transfer's target model, `class_count` leaves out the reject class.
         counted_goal = replace(goal, reject=None) if evidence.target else goal
         clean_tags = outcome.tags.get("clean")
         self._labels.add(counted_goal, class_count, outcome.correct, wrong, clean_tags)
@@ -335,7 +335,7 @@ class Totals:
     # These methods make the report.
 
     def amend(self, amendment: Amendment) -> None:
-        """Amend the evaluation until it grows, as it does when a checkpoint is loaded again."""
+        """Apply the amendment in each report, until the evaluation gets further samples."""
         self._amendments.append((len(self.samples), amendment))
 
     def evaluation(self) -> Evaluation:
@@ -419,7 +419,8 @@ class Totals:
             for finding in evaluation.findings
             if has_failed or finding.code not in causes.SUGGESTIVE
         ]
-        # Outside a validation, the remedy for a silent success is the fix that we held back.
+        # The remedy for a silent success is the fix that we held back, unless the evaluation is
+        # the validation of a training epoch.
         was_fix_held_back = self._fixes.why_unfixed and not evaluation.epoch
         indicators = dict(evaluation.indicators)
         for code in evaluation.triggered:
@@ -440,7 +441,7 @@ def _plain_bounds(recording: Recording) -> list[float | None] | None:
 
 
 def _why_not_checked(evaluation: Evaluation) -> str | None:
-    """Return why the verdict is `not_checked`, or None where the overstatement says why."""
+    """Return why the verdict is `not_checked`, or None if `evaluation.overstatement` says it."""
     unmeasured = [
         code for code, result in evaluation.indicators.items() if result.status == "not_measured"
     ]

@@ -21,7 +21,7 @@ def _count(call: Call, threat: Threat, goal: Goal | None, *, attack_had_gradient
     note = None
     is_unavailable = torch.ones(len(scores), dtype=torch.bool, device=scores.device)
     for loss in call.losses:
-        loss.of(scores, goal)  # Nor is a loss that raises here, since it does not suit the model.
+        loss.of(scores, goal)  # A loss that does not suit the model raises here, and is not I1.
         try:
             gradient = loss.input_gradient(model, goal, threat.clean)
         except NoGradient as error:

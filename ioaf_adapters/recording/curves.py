@@ -1,7 +1,7 @@
 """Collects the attack's loss at each step of each sample, within one run of the attack.
 
-A `Run` adds the scores of each gradient query. The curves show whether the loss was still falling
-when the attack stopped (I4), and a report plots a few of them.
+An `AttackRun` adds the scores of each gradient query. The curves show whether the loss was still
+falling when the attack stopped (indicator I4), and a report plots a few of them.
 """
 
 import math
@@ -30,7 +30,8 @@ class Curves:
         `inside` flags the rows that are feasible, for a method whose loss counts only there.
         """
         self._append_pending()
-        if self._method.family == "observed":  # Its loss is known only after the backward pass.
+        if self._method.family == "observed":
+            # We do not know this attack, and read its loss off the backward pass that is to come.
             self._pending_query = (scores.clone(), inside, samples)
         else:
             self._append(scores, inside, samples)
@@ -40,6 +41,7 @@ class Curves:
         self._append_pending()
         if any(samples is not None for samples in self._samples):
             return self._ragged_table()
+        # A step may average several queries, as under EOT, and make others that are not its loss.
         queries_per_step = self._method.averaged + self._method.skipped
         steps = len(self._losses) // queries_per_step
         if not steps:

@@ -3,6 +3,10 @@
 Only the run's first process has a `Conclusion`. Each child process leaves a part of the report in a
 file (see `parts.py`). A program that fails keeps its exit status. If it succeeds, the status says
 whether an attack was seen, whether --check has passed, and whether all was saved.
+
+No other run's file is lost without a word (see `output.py`). A file that was there before us has
+been set aside as `earlier`, and is deleted only if ours supersedes it. If another run takes the
+name while we run, ours goes to a `spare` name.
 """
 
 import time
@@ -40,7 +44,10 @@ _POLL_SECONDS = 0.1
 
 @dataclass
 class Conclusion:
-    """The files that a run writes. All fields are plain data, to be handed over at an exec."""
+    """Holds the files that a run writes.
+
+    All fields are plain data. If the program calls `os.exec`, its successor gets them as text.
+    """
 
     plan: Plan
     run_id: str
@@ -142,7 +149,11 @@ def _show(report: Report, messages: list[str]) -> None:
 
 
 def _has_no_known_failure(report: Report) -> bool:
-    """Return whether all verdicts pass. Masking metrics have none, so they count only alone."""
+    """Return whether all verdicts pass.
+
+    The gradient-masking metrics judge no attack, so their rows are left out. A report that has
+    nothing else does not pass.
+    """
     judged = [evaluation for evaluation in report.evaluations if not is_only_metrics(evaluation)]
     if not judged:
         judged = list(report.evaluations)

@@ -1,4 +1,4 @@
-"""Makes the evaluation of a program that scores something other than the attack's result.
+"""Builds the evaluation for a program that scores something other than the attack's result.
 
 The program may first pass the result through a defence that we cannot call, draw its random model
 anew, load other weights, or score points that were never projected. Our own figures then do not
@@ -87,8 +87,8 @@ class ScoredOtherwise(Totals):
         if self.finding is REDRAWN:
             findings = [*joined.findings, _RANDOM_MODEL]
             joined = replace(joined, findings=findings, random_model=True, model=None)
-        changes: dict[str, Any] = {"fixed": False}
-        if self.finding.effect == "invalid":
+        changes: dict[str, Any] = {"fixed": False}  # The program does not score our best points.
+        if self.finding.effect == "invalid":  # A `reason` is only for the verdict `not_checked`.
             changes["reason"] = None
         return with_programs_accuracy(joined, self.finding, count, **changes)
 
@@ -97,6 +97,10 @@ class ScoredOtherwise(Totals):
         return {}
 
     def _programs_count(self, attacked_rows: int) -> CandidateCount | None:
+        """Return the program's own accuracy, or None if we cannot tell it.
+
+        Unless it has surely scored all the results, it must also print or return that figure.
+        """
         ledgers = [source.ledger for source in self.sources if source.ledger]
         has_all_results = self.scored.rows == attacked_rows or self.finding is REDRAWN
         # Only a scoring of all results can also count the samples that the attack skipped.

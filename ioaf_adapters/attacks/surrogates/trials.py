@@ -1,7 +1,11 @@
-"""Compares surrogates by trials, for the chooser.
+"""Compares surrogates by trials, so that `chooser.py` can pick the one to attack.
 
-A trial is a short descent on a surrogate. Its points are scored on the untouched model, so it shows
-whether the surrogate's gradient leads to real adversarial examples.
+A surrogate is a version of the model with another gradient. A trial is a short descent on it. Its
+points are scored on the untouched model, so it shows whether the surrogate's gradient leads to real
+adversarial examples. A trial in which the model raises counts as failed.
+
+A `Landscape` is a surrogate with what we have measured of its gradients. The *layered* one changes
+only whole layers, or nothing. Its alternatives get past a defence that has no layer of its own.
 """
 
 import math

@@ -41,14 +41,15 @@ class Backward:
     the hook off.
     """
 
-    route: int | None = None
+    route: int | None = None  # This is the route of its query.
     happened: bool = False
     keeps_gradients: bool = True  # The gradients tell nothing more once the attack is known.
     score_gradient: Tensor | None = None
     input_gradient: Tensor | None = None
     penalty: Penalty | None = None
     input_hook: Any = None
-    has_graph: Callable[[], object] = bool  # This gives a true value while the graph is alive.
+    # This gives a true value while the query's autograd graph is alive.
+    has_graph: Callable[[], object] = lambda: False
 
     @property
     def is_pending(self) -> bool:
@@ -82,7 +83,7 @@ class Uses:
     shape: tuple[int, ...] = ()
     as_classes: bool = False  # A loss or a prediction has treated them as class scores.
     are_read: bool = False  # They have left PyTorch, or one class was picked by its number.
-    labels: Tensor | None = None  # A loss has used these classes, which are no predictions.
+    labels: Tensor | None = None  # These are a loss's targets, unless the model predicted them.
     decisions: list[Decision] = field(default_factory=list)
     followers: list[Callable[[Decision], None]] = field(default_factory=list)
 
@@ -118,7 +119,7 @@ class Query:
     is_grad_enabled: bool
     drawn: bool  # The program has drawn random numbers since its latest gradient or library attack.
     moment: Moment
-    operations: int  # The thread had kept so many clamps and norms before this query.
+    operations: int  # The thread's log of clamps and norms had so many entries before this query.
     uses: Uses
     backward: Backward
     is_in_attack: bool = False  # The attack's own loop or function makes this query.
