@@ -18,10 +18,9 @@ from torch import Tensor, nn
 from ..adapters.registry import integrations
 from ..attacks import Batch, Surrogate
 from ..attacks.bpda import with_gradient_of
+from ..attacks.problem import LEAST_ROWS
 from ..core import Goal, LossFunction, Model, Threat, as_tensor, is_safe_success, precise
 from ..recording import AttackRun, Method
-
-LEAST_ROWS = 8  # A pass over fewer rows takes no less time.
 
 # From its default constant of 1e-5, ART's attack would spend all its time on the first sample.
 _CARLINI_LINF = {"initial_const": 5.0, "decrease_factor": 0.5}

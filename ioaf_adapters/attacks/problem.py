@@ -33,6 +33,8 @@ from .reach import as_attacked
 
 T = TypeVar("T")
 
+LEAST_ROWS = 8  # A pass over fewer rows takes no less time.
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -69,7 +71,8 @@ class Problem:
     neither correct nor wrong.
 
     Our attacks hand in what they have once the model's count of queries reaches `last_query`, or
-    `time.monotonic()` passes the `deadline`.
+    `time.monotonic()` passes the `deadline`. A trial of a surrogate may take `trial_seconds` for
+    each sample.
     """
 
     def __init__(self, model: Model, threat: Threat, goal: Goal, seed: int) -> None:
@@ -87,6 +90,7 @@ class Problem:
         self.wrong = torch.empty(0, device=CPU)
         self.last_query = math.inf
         self.deadline = math.inf
+        self.trial_seconds = math.inf
 
     def __len__(self) -> int:
         return len(self.all_rows)
@@ -147,6 +151,15 @@ class Problem:
     def unbroken(self) -> Tensor:
         """The rows that are still worth attacking, on the CPU."""
         return is_worth_attacking(self.best.robust).nonzero()[:, 0].cpu()
+
+    @contextmanager
+    def time_limit(self, seconds_per_sample: float, samples: int) -> Iterator[None]:
+        """Set the `deadline` for one attack on so many samples."""
+        self.deadline = time.monotonic() + seconds_per_sample * max(LEAST_ROWS, samples)
+        try:
+            yield
+        finally:
+            self.deadline = math.inf
 
     def spent(self) -> str | None:
         """Return why our attacks have to hand in what they have, or None if they may go on."""

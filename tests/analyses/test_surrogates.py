@@ -3,6 +3,9 @@
 Each defence here leaves a twin that is open to gradients, and the twin is the oracle.
 """
 
+import itertools
+from types import SimpleNamespace
+
 import numpy as np
 import oracle
 import pytest
@@ -122,6 +125,29 @@ def test_repair_learns_a_substitute_where_the_identity_misleads():
     assert torch.equal(~oracle.broken(model, result.adversarials, y), exact)
     assert "BPDA by a learned" in result.steps[0].action
     assert "substitute=" in result.steps[0].how
+    assert not result.remaining
+
+
+def test_i1_remains_where_random_search_outdoes_a_learned_gradient():
+    """The whole classifier runs in NumPy, and a small network imitates it only roughly."""
+    network = nn.Sequential(
+        nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 4)
+    ).requires_grad_(False)
+    x = torch.rand(64, 32)
+    network[-1].bias -= network(x).mean(0)
+
+    def in_numpy(x):
+        values = x.detach().numpy()
+        for layer in network[::2]:
+            scores = values @ layer.weight.numpy().T + layer.bias.numpy()
+            values = scores.clip(0)
+        return torch.from_numpy(scores)
+
+    model = nn.Sequential(Layer(in_numpy)).eval()
+    result = ioaf.repair(model, x, network(x).argmax(1), eps=0.02, budget=2000, progress=False)
+    assert "BPDA by a learned" in result.steps[0].action
+    assert any(step.gain for step in result.steps if "without gradients" in step.action)
+    assert "I1" in result.remaining
 
 
 def chosen_changes(model, x, effort):
@@ -139,11 +165,43 @@ def test_nothing_is_trained_where_the_identity_fits(monkeypatch):
     assert not optimisers
 
 
-def test_a_substitute_that_does_not_fit_is_no_gradient():
+@pytest.mark.parametrize("effort", [Effort.MEDIUM, Effort.HIGH])
+def test_a_random_layer_gets_a_substitute_although_its_noise_exceeds_eps(effort):
+    weights = torch.randn(20, 12).numpy()
+
+    def noisy_features(x):
+        return torch.from_numpy((x.detach() + 0.1 * torch.randn_like(x)).numpy() @ weights)
+
+    model = nn.Sequential(Layer(noisy_features), nn.Linear(12, 4)).eval()
+    assert {"conv1", "conv2"} & set(chosen_changes(model, torch.rand(16, 20), effort))
+
+
+def test_the_seconds_of_a_search_also_limit_its_trials_of_surrogates(monkeypatch):
+    """A clock that gains a second at each reading ends every descent at once."""
+    ticks = itertools.count()
+    monkeypatch.setattr(
+        "ioaf_adapters.attacks.problem.time", SimpleNamespace(monotonic=ticks.__next__)
+    )
+    model = Around(linear_classifier(192), **INLINE_DEFENCES["round"])
+    x = torch.rand(8, 3, 8, 8)
+    y = model(x).argmax(1)
+
+    def queries_under(seconds):
+        problem = problem_of(model, x, y, eps=1e-4)
+        problem.trial_seconds = seconds
+        with problem.entered():
+            choose_surrogates(problem, problem.all_rows, Effort.HIGH)
+        return problem.model.queries
+
+    assert queries_under(0.01) < 0.7 * queries_under(np.inf)
+
+
+@pytest.mark.parametrize("effort", [Effort.MEDIUM, Effort.HIGH])
+def test_a_substitute_that_does_not_fit_is_no_gradient(effort):
     """Otherwise repair would follow it, and take I1 for cleared."""
 
     def scramble(x):
         return torch.from_numpy(np.sin(1e4 * x.detach().numpy()[:, :12]))
 
     model = nn.Sequential(Layer(scramble), nn.Linear(12, 4)).eval()
-    assert chosen_changes(model, torch.rand(16, 20), Effort.MEDIUM) == []
+    assert chosen_changes(model, torch.rand(16, 20), effort) == []

@@ -36,6 +36,16 @@ class Diagnosis:
         return self.landscapes[0]
 
     @property
+    def follows_learned_gradient(self) -> bool:
+        """Whether the strongest surrogate's gradient is that of a network that imitates a layer."""
+        return any(change.network is not None for change in self.strongest.surrogate.changes)
+
+    @property
+    def may_be_blind(self) -> bool:
+        """Whether descents have no gradient, or only an imitation, which may miss much."""
+        return not self.strongest.has_gradients or self.follows_learned_gradient
+
+    @property
     def is_discontinuous(self) -> bool:
         """Whether the model's scores seem to jump, although it is not random."""
         is_rough = Indicator.UNSTABLE_PREDICTIONS in self.triggered or bool(self.obstacles)

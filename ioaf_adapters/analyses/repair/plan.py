@@ -38,6 +38,9 @@ _RESTARTS = "Give the attack more restarts."
 POLISH = "polish"
 """The name of the remedy whose progress decides whether I4 remains."""
 
+GRADIENT_FREE = "Search without gradients"
+"""The action of each remedy that needs no gradient begins with these words."""
+
 
 @dataclass(frozen=True)
 class Remedy:
@@ -234,19 +237,21 @@ def _gradient_free(diagnosis: Diagnosis) -> list[Remedy]:
     queries = _MANY_QUERIES
     if not landscape.has_gradients:
         why = "what withholds them is buried beyond our reach"
+    elif diagnosis.follows_learned_gradient:
+        why = "the learned ones only imitate the model's"
     elif diagnosis.is_discontinuous:
         why = "they miss what lies between the model's jumps"
     else:
         why = "a close miss may lie where they do not lead"
         queries = _FEW_QUERIES
     attacks: dict[str, Callable[[], Descent | RandomSearch]] = {}
-    if not landscape.has_gradients and (problem.random or problem.threat.p not in (0, math.inf)):
+    if diagnosis.may_be_blind and (problem.random or problem.threat.p not in (0, math.inf)):
         attacks["estimated"] = partial(moves.THOROUGH_NES.attack, landscape, _MANY_STEPS)
     if not problem.random:  # There a random search would climb the luck of its draws.
-        if not landscape.has_gradients:
+        if diagnosis.may_be_blind:
             attacks["coarse search"] = partial(moves.COARSE_SEARCH.attack, landscape, queries)
         attacks["search"] = partial(moves.FINE_SEARCH.attack, landscape, queries)
     answers = (_NO_GRADIENTS, _UNSTABLE, _FAILS_UNBOUNDED)
-    action = f"Search without gradients, since {why}"
+    action = f"{GRADIENT_FREE}, since {why}"
     how = "Add a gradient-free attack, such as Square."
     return [Remedy(name, "M6", answers, action, how, attack) for name, attack in attacks.items()]

@@ -19,7 +19,7 @@ from ...indicators.unconstrained_failure import unbounded_survivors
 from ...reporting import Evaluation, Indicator, Step, Thresholds
 from ..progress import Show
 from .diagnosis import Diagnosis, diagnose
-from .plan import POLISH
+from .plan import GRADIENT_FREE, POLISH
 from .scheduler import Scheduler
 from .state import State
 
@@ -91,7 +91,7 @@ class Protocol:
         landscape = diagnosis.strongest
         surrogate = landscape.surrogate
         remaining = []
-        if not landscape.has_gradients:
+        if not landscape.has_gradients or self._is_learned_gradient_outdone(diagnosis):
             remaining.append(Indicator.UNAVAILABLE_GRADIENTS)
         may_be_smoothed = bool(surrogate.changes) or surrogate.rescores
         is_still_unstable = self.problem.random or not may_be_smoothed
@@ -102,6 +102,13 @@ class Protocol:
         if landscape.has_gradients and may_query and self._fails_unbounded(diagnosis):
             remaining.append(Indicator.UNCONSTRAINED_FAILURE)
         return remaining
+
+    def _is_learned_gradient_outdone(self, diagnosis: Diagnosis) -> bool:
+        """Return whether a search without gradients has broken what a learned gradient missed."""
+        if not diagnosis.follows_learned_gradient:
+            return False
+        steps = self.state.results(on_host(self.problem.best.robust))
+        return any(step.gain > 0 for step in steps if step.action.startswith(GRADIENT_FREE))
 
     def _is_incomplete(self, diagnosis: Diagnosis) -> bool:
         """Decide I4 on the survivors that got a long run from their best points, if any did."""

@@ -279,7 +279,7 @@ class Scheduler:
 def _patience(diagnosis: Diagnosis, budget: int) -> float:
     """Return how many queries per survivor may go by without a success."""
     patience = max(_PATIENCE, _PATIENCE_SHARE * budget)
-    if diagnosis.problem.random or not diagnosis.strongest.has_gradients:
+    if diagnosis.problem.random or diagnosis.may_be_blind:
         return _PATIENCE_IF_BLIND * patience
     if diagnosis.is_discontinuous:
         return _PATIENCE_IF_DISCONTINUOUS * patience

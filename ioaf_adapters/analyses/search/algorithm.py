@@ -203,6 +203,7 @@ class Search:
         """Ask the chooser, and return its answer as the search's state stores it."""
         self._show("choosing the surrogate", 0)
         rows = self.problem.all_rows[self._survivors_in_order(0)[: self._budget.samples]]
+        self.problem.trial_seconds = self._budget.seconds
         choice = choose_surrogates(
             self.problem,
             rows,

@@ -5,7 +5,6 @@ one run of the backbone for each repetition and each class that it aims at.
 """
 
 import math
-import time
 from collections import deque
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -16,7 +15,7 @@ from torch import Tensor
 
 from ...attacks import Batch, Problem
 from ...core import CPU, BestPoints, is_worth_attacking
-from ..library_attacks import LEAST_ROWS, LibraryModel, library
+from ..library_attacks import LibraryModel, library
 from .backbones import BACKBONES, BackboneRun
 from .losses import LossChoice
 from .surrogates import SurrogateChoice, Surrogates
@@ -117,6 +116,10 @@ class Runner:
                 self._rivals = list(goal.likeliest_rivals(self._clean_logits, stage.loss.targets))
 
     def __call__(self, batch: Batch) -> Tensor:
+        with self._problem.time_limit(self._stage.seconds or math.inf, len(batch.rows)):
+            return self._attack(batch)
+
+    def _attack(self, batch: Batch) -> Tensor:
         stage = self._stage
         problem = self._problem
         samples = len(batch.rows)
@@ -126,7 +129,6 @@ class Runner:
         best = BestPoints.none(batch.threat.clean)
         unbroken = torch.arange(samples, device=best.rank.device)
         pending = deque(self._all_runs())
-        problem.deadline = time.monotonic() + (stage.seconds or math.inf) * max(LEAST_ROWS, samples)
         try:
             while pending and len(unbroken):
                 count = min(len(pending), self._runs_per_batch(len(unbroken)))
@@ -141,7 +143,6 @@ class Runner:
                     best.offer(results.select(one_run), unbroken)
                 unbroken = unbroken[is_worth_attacking(best.robust[unbroken])]
         finally:
-            problem.deadline = math.inf
             problem.last_query = math.inf
         return best.points
 

@@ -161,7 +161,7 @@ class _Chooser:
     def _refined(self, surrogate: Surrogate, calls: list[LayerCall], batch: Batch) -> Surrogate:
         """Return the surrogate with the learned substitutes and the removals that improve it."""
         is_exhaustive = self._effort is Effort.HIGH
-        substitutes = learned.substitutes(surrogate, calls, even_near_identity=is_exhaustive)
+        substitutes = learned.substitutes(surrogate, calls, is_exhaustive=is_exhaustive)
         present = {change.layer: change for change in surrogate.changes}
         options = []
         for layer, forms in substitutes.items():

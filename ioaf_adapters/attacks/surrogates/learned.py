@@ -6,9 +6,11 @@ detector in SciPy. As in Yao et al. (2021), a 1x1 convolution ("conv1") and a tw
 
 A substitute that fits badly would still give some gradient, and so keep an attack from searching
 without one. It is therefore offered only if it predicts how the layer responds to a perturbation
-that it was not trained on.
+that it was not trained on. A random layer's noise may hide so small a response, so there it has to
+predict how the layer's output differs between samples. That suffices in a search too.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -50,25 +52,28 @@ def substitute_network(
 
 
 def substitutes(
-    surrogate: Surrogate, calls: list[LayerCall], *, even_near_identity: bool
+    surrogate: Surrogate, calls: list[LayerCall], *, is_exhaustive: bool
 ) -> dict[str, list[LayerChange]]:
     """Return the learned changes for each layer that needs one, by its name, the best fit first.
 
     A layer whose output is close to its input, such as JPEG compression, is served well by the
-    identity. It gets a substitute only with `even_near_identity`.
+    identity. It gets a substitute only if the choice `is_exhaustive`, as in a search.
     """
     logits = next((change for change in surrogate.changes if change.kind == "logits"), None)
     learned: dict[str, list[LayerChange]] = {}
+    accepts_rough_fit = is_exhaustive or surrogate.problem.random
     with current_isolation().same_draws():  # Later draws do not depend on whether we trained.
         blocked = {
             call.name: call
             for call in _blocked_layers(calls_before(logits, calls))
-            if even_near_identity or not _is_near_identity(call)
+            if is_exhaustive or not _is_near_identity(call)
         }
         if not blocked:
             return learned
         for training in layer_calls(surrogate.problem, _TRAINING_SAMPLES, only=blocked.keys()):
-            changes = unless_refused(partial(_fitting_changes, training, blocked[training.name]))
+            held_out = blocked[training.name]
+            fit = partial(_fitting_changes, training, held_out, accepts_rough_fit=accepts_rough_fit)
+            changes = unless_refused(fit)
             if changes:
                 learned[training.name] = changes
     return learned
@@ -94,13 +99,20 @@ def _is_near_identity(call: LayerCall) -> bool:
     return bool(unexplained <= _NEAR_IDENTITY * output.var())
 
 
-def _fitting_changes(training: LayerCall, held_out: LayerCall) -> list[LayerChange]:
+def _fitting_changes(
+    training: LayerCall, held_out: LayerCall, *, accepts_rough_fit: bool
+) -> list[LayerChange]:
     """Train each kind of substitute, and return those that fit, the best first."""
     agreements = {}
     for kind in _KINDS:
         network = _trained(kind, training)
         agreement = _agreement(network, training, held_out)
-        if agreement >= _LEAST_AGREEMENT:
+        fits = agreement >= _LEAST_AGREEMENT
+        if not fits and accepts_rough_fit:
+            fits = (
+                _agreement(network, held_out, _with_samples_shifted(held_out)) >= _LEAST_AGREEMENT
+            )
+        if fits:
             agreements[LayerChange(training.name, kind, network=network)] = agreement
     return sorted(agreements, key=agreements.__getitem__, reverse=True)
 
@@ -120,12 +132,16 @@ def _trained(kind: ChangeKind, call: LayerCall) -> nn.Module:
     return network.requires_grad_(False)
 
 
-def _agreement(network: nn.Module, training: LayerCall, held_out: LayerCall) -> float:
+def _agreement(network: nn.Module, before: LayerCall, after: LayerCall) -> float:
     """Return the cosine between the real and the predicted change from one call to the other.
 
-    Both calls begin with the same samples, each at a random point of its ball.
+    Two calls of `layer_calls` begin with the same samples, each at a random point of its ball.
     """
-    count = min(len(training.inputs), len(held_out.inputs))
-    real = held_out.output[:count].float() - training.output[:count].float()
-    predicted = network(held_out.inputs[:count].float()) - network(training.inputs[:count].float())
+    count = min(len(before.inputs), len(after.inputs))
+    real = after.output[:count].float() - before.output[:count].float()
+    predicted = network(after.inputs[:count].float()) - network(before.inputs[:count].float())
     return float(cosines(flat(real), flat(predicted)).nan_to_num(0).mean())
+
+
+def _with_samples_shifted(call: LayerCall) -> LayerCall:
+    return replace(call, inputs=call.inputs.roll(1, 0), output=call.output.roll(1, 0))

@@ -40,8 +40,10 @@ FAILED = TrialResult(math.inf, 0)
 def run_trial(surrogate: Surrogate, steps: int, batch: Batch) -> TrialResult:
     """Descend on the surrogate, and score the points on the untouched model."""
     loss = losses.log_odds if batch.goal.reject is None else losses.logit_margin
-    points = Descent(surrogate, loss, steps)(batch)
-    verified = surrogate.problem.verify_feasible(batch.rows, points)
+    problem = surrogate.problem
+    with problem.time_limit(problem.trial_seconds, len(batch.rows)):
+        points = Descent(surrogate, loss, steps)(batch)
+    verified = problem.verify_feasible(batch.rows, points)
     return TrialResult(float(verified.robust.sum()), float(verified.rank.clamp(min=0).sum()))
 
 
