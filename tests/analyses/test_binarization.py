@@ -170,7 +170,7 @@ def test_what_cannot_be_tested_is_explained():
 
 @pytest.mark.usefixtures("short_convergence")
 def test_it_is_one_of_the_thorough_checks(monkeypatch):
-    monkeypatch.setattr(effort, "THOROUGH", effort.Effort(2, 10, (1, 2), (1, 4), 5, planted=6))
+    monkeypatch.setattr(effort, "THOROUGH", effort.CheckEffort(2, 10, (1, 2), (1, 4), 5, planted=6))
     attack = functools.partial(pgd, steps=3)
     result = ioaf.sanity_checks(*table(), eps=0.01, attack=attack, thorough=True, progress=False)
     assert result.checks["binarization"].figures["tested"] == 6
@@ -183,7 +183,7 @@ def test_ioaf_run_gives_it_the_programs_own_attack(tmp_path):
     import numpy, torch, torchattacks
     from cleverhans.torch.attacks.projected_gradient_descent import projected_gradient_descent
     from ioaf_adapters.analyses.checks import effort, sanity
-    effort.QUICK = effort.Effort(1, 5, (1, 2), (1, 4), 2)
+    effort.QUICK = effort.CheckEffort(1, 5, (1, 2), (1, 4), 2)
     sanity._LONGER_STEPS = sanity._LONGEST_STEPS = 2
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(400, 4)).eval()
     x = torch.rand(6, 1, 20, 20)

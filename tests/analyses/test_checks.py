@@ -31,7 +31,7 @@ def flagged(result):
 
 @pytest.fixture
 def brief(monkeypatch, short_convergence):
-    monkeypatch.setattr(effort, "QUICK", effort.Effort(12, 150, (3, 8), (1, 8), 50))
+    monkeypatch.setattr(effort, "QUICK", effort.CheckEffort(12, 150, (3, 8), (1, 8), 50))
 
 
 @pytest.mark.parametrize("name", ["standard", "adversarial"])
@@ -63,7 +63,7 @@ def test_a_masked_model_does(name, models, digits, brief):
 @pytest.mark.slow
 @pytest.mark.usefixtures("short_convergence")
 def test_k_wta_is_outdone_without_gradients_and_a_short_attack_is_not(models, digits, monkeypatch):
-    monkeypatch.setattr(effort, "QUICK", effort.Effort(30, 1000, (1, 2), (1, 4), 1))
+    monkeypatch.setattr(effort, "QUICK", effort.CheckEffort(30, 1000, (1, 2), (1, 4), 1))
     monkeypatch.setattr(sanity.Checklist, "_convergence", lambda _: Check("not_measured", "slow"))
     x, y = digits(40)
     rough = ioaf.sanity_checks(models("kwta"), x, y, eps=0.05, progress=False)
@@ -91,7 +91,7 @@ ATTACKS = {
 @pytest.mark.parametrize("library", ATTACKS)
 @pytest.mark.slow
 def test_the_users_own_weak_attack_is_shown_up(library, models, digits, brief, monkeypatch):
-    monkeypatch.setattr(effort, "QUICK", effort.Effort(6, 20, (1, 2), (1, 4), 5))
+    monkeypatch.setattr(effort, "QUICK", effort.CheckEffort(6, 20, (1, 2), (1, 4), 5))
     model = models("standard")
     x, y = digits(10)
     attack = ATTACKS[library](model, x)
@@ -189,7 +189,7 @@ def test_the_distances_are_those_of_the_closed_form(norm, dual, brief):
 @pytest.mark.usefixtures("short_convergence")
 def test_random_search_shrinks_its_radius(monkeypatch):
     """In two dimensions it comes close to the boundary, which lies far beyond eps."""
-    monkeypatch.setattr(effort, "QUICK", effort.Effort(8, 10, (1, 2), (1, 4), 300))
+    monkeypatch.setattr(effort, "QUICK", effort.CheckEffort(8, 10, (1, 2), (1, 4), 300))
     model = nn.Linear(2, 2, bias=False)
     x = torch.tensor([[0.7, 0.3]] * 3)
     model.weight.data = torch.eye(2)

@@ -109,7 +109,7 @@ def test_a_repair(task):
 @pytest.mark.parametrize("analysis", ["masking_metrics", "check_examples", "sanity_checks"])
 def test_an_analysis(analysis, task, short_convergence, monkeypatch):
     network, x, y = task
-    monkeypatch.setattr(effort, "QUICK", effort.Effort(3, 4, (2, 2), (1, 2), 2))
+    monkeypatch.setattr(effort, "QUICK", effort.CheckEffort(3, 4, (2, 2), (1, 2), 2))
     arguments = [x, y]
     if analysis == "check_examples":
         arguments.append(handwritten(network, x, y, EPS))

@@ -130,7 +130,7 @@ USES = {
 
 @pytest.fixture
 def small(monkeypatch, short_convergence):
-    monkeypatch.setattr(effort, "QUICK", effort.Effort(3, 4, (2, 2), (1, 2), 2))
+    monkeypatch.setattr(effort, "QUICK", effort.CheckEffort(3, 4, (2, 2), (1, 2), 2))
     monkeypatch.setattr(binarization, "LADDER", [Hardness(20, 20)])
     monkeypatch.setattr(attack_under_test, "DEFAULT_STEPS", 10)
     model, x, y = awkward.built()

@@ -19,7 +19,7 @@ EPS = 0.02
 
 @pytest.fixture
 def brief_checks(monkeypatch, short_convergence):
-    monkeypatch.setattr(effort, "QUICK", effort.Effort(10, 20, (2, 4), (1, 8), 10))
+    monkeypatch.setattr(effort, "QUICK", effort.CheckEffort(10, 20, (2, 4), (1, 8), 10))
 
 
 @pytest.mark.parametrize("library", INTEGRATIONS)
