@@ -39,8 +39,16 @@ def pytest_unconfigure():
     ioaf.reset()  # or the summary of all that the tests ran would follow pytest's
 
 
+def is_further_case(item):
+    """Return whether the test has the mark `costly_except`, and that does not name this case."""
+    mark = item.get_closest_marker("costly_except")
+    return mark is not None and not any(words in item.callspec.id for words in mark.args)
+
+
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
+    for item in filter(is_further_case, items):
+        item.add_marker("costly")
     if not config.getoption("--costly"):
         costly = [item for item in items if item.get_closest_marker("costly")]
         config.hook.pytest_deselected(items=costly)

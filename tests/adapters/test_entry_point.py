@@ -31,6 +31,7 @@ def install(folder, target):
     (info / "entry_points.txt").write_text(f"[ioaf_adapters.libraries]\nclimber = {target}")
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 def test_its_attack_is_measured_and_fixed(tmp_path):
     install(tmp_path, "climber_ioaf:INTEGRATION")

@@ -153,6 +153,7 @@ SUBCLASSES = {
 }
 
 
+@pytest.mark.costly_except("torchattacks L2")
 @pytest.mark.parametrize("name", SUBCLASSES)
 @pytest.mark.slow
 def test_a_users_own_subclass(name, models, digits, recwarn):

@@ -30,6 +30,7 @@ def pgd(backend, eps=0.1, steps=30, **options):
     return PGD("linf", eps, steps, eps / 4, True, backend=backend, **options)
 
 
+@pytest.mark.costly_except("native")
 @BACKENDS
 def test_each_batch_counts_once_and_no_success_is_lost(backend, models, digits):
     observer, (x, y) = oracle.Observer(models("kwta")), digits(64)

@@ -154,6 +154,7 @@ def assert_nothing_is_lost(attack, model, x, y, eps, p=INF, box=(0, 1), targeted
     return evaluation
 
 
+@pytest.mark.costly_except("L2PGD", "art BasicIterative", "PGDL2", "sparse_l1", "largereps")
 @pytest.mark.parametrize(
     "case", VARIATIONS, ids=lambda c: f"{c.name} {NORMS[c.p]}{' targeted' * c.targeted}"
 )
@@ -174,6 +175,7 @@ class Denormalise(nn.Module):
         return x * 0.25 + 0.5
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("library", ["foolbox", "art", "torchattacks"])
 @pytest.mark.slow
 def test_a_librarys_own_normalisation_does_not_distort_distances(library, models, digits):
@@ -257,6 +259,7 @@ def test_waveforms_between_minus_one_and_one(library, device):
     assert_nothing_is_lost(attack, model, x, y, 0.3, box=(-1, 1))
 
 
+@pytest.mark.costly_except("art")
 @pytest.mark.parametrize("library", ["foolbox", "art", "torchattacks", "cleverhans", "autoattack"])
 def test_duplicate_images_with_different_labels(library, models, digits):
     model, (x, y) = models("kwta"), digits(12)

@@ -80,6 +80,7 @@ def test_each_planted_example_is_real(monkeypatch):
     assert outside.success_rate == 0
 
 
+@pytest.mark.costly_except("distilled")
 @pytest.mark.parametrize("name", ["distilled", "jpeg"])
 def test_the_defence_is_kept(name, models, digits):
     def repaired(model, x, y, eps):
@@ -177,6 +178,7 @@ def test_it_is_one_of_the_thorough_checks(monkeypatch):
     assert "Zimmermann" in result.report.to_paragraph()
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 def test_ioaf_run_gives_it_the_programs_own_attack(tmp_path):
     script = """

@@ -34,6 +34,7 @@ def brief(monkeypatch, short_convergence):
     monkeypatch.setattr(effort, "QUICK", effort.CheckEffort(12, 150, (3, 8), (1, 8), 50))
 
 
+@pytest.mark.costly_except("adversarial")
 @pytest.mark.parametrize("name", ["standard", "adversarial"])
 @pytest.mark.slow
 def test_a_sound_model_triggers_no_check(name, models, digits, brief):
@@ -48,6 +49,7 @@ def test_a_sound_model_triggers_no_check(name, models, digits, brief):
     assert oracle.valid(result.adversarials, x, 0.1).all() and "no known failure" in str(result)
 
 
+@pytest.mark.costly_except("distilled")
 @pytest.mark.parametrize("name", ["distilled", "jpeg"])
 @pytest.mark.slow
 def test_a_masked_model_does(name, models, digits, brief):
@@ -60,6 +62,7 @@ def test_a_masked_model_does(name, models, digits, brief):
     assert result.robust_accuracy < result.report.evaluations[0].accuracy.reported - 0.5
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 @pytest.mark.usefixtures("short_convergence")
 def test_k_wta_is_outdone_without_gradients_and_a_short_attack_is_not(models, digits, monkeypatch):
@@ -88,6 +91,7 @@ ATTACKS = {
 }
 
 
+@pytest.mark.costly_except("function")
 @pytest.mark.parametrize("library", ATTACKS)
 @pytest.mark.slow
 def test_the_users_own_weak_attack_is_shown_up(library, models, digits, brief, monkeypatch):
@@ -155,6 +159,7 @@ def test_zero_gradients_give_undefined_and_no_nan(digits, device):
         )
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 def test_catastrophic_overfitting_stands_out(models, digits):
     model = models("fgsm")

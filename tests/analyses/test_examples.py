@@ -100,6 +100,7 @@ def test_each_view_speaks_of_the_users_examples(weak):
     assert "watched" not in report.to_paragraph()
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 def test_the_advice_runs_and_its_strong_examples_pass(weak):
     model, x, y, _, weak_result, evaluation = weak
@@ -283,6 +284,7 @@ def test_examples_of_any_float_type_are_invalid_only_beyond_its_rounding(dtype, 
     assert check(model, x, y, (x + 4 * step).to(dtype), eps=0.01, norm=norm)[0].verdict == "invalid"
 
 
+@pytest.mark.costly
 def test_arrays_loaders_and_inference_tensors_give_the_same_result(linear):
     model, x, y = linear
     examples = fgsm(model, x, y, 0.02)

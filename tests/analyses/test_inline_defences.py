@@ -136,6 +136,7 @@ def test_each_library_attacks_the_mitigation(library, models, digits):
         assert share(broken(defended, points, y)) > 0.8
 
 
+@pytest.mark.costly_except("under_no_grad", "hard_label")
 @pytest.mark.parametrize("name", ["under_no_grad", "inner_optimiser", "hard_label", "tiled_vote"])
 @pytest.mark.slow
 def test_repair_matches_an_attack_on_the_network_inside(name, models, digits):

@@ -68,6 +68,7 @@ def test_a_larger_budget_breaks_all_that_a_smaller_one_does():
     assert share(flags[0]) < share(flags[-1]) < 1
 
 
+@pytest.mark.costly
 def test_batches_stay_full_and_the_closest_misses_get_the_queries():
     model, x, y = problem(600)
     observer = oracle.Observer(model)
@@ -215,6 +216,7 @@ torch.distributed.destroy_process_group()
 """
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 def test_under_torchrun_each_rank_takes_a_shard_and_resumes_after_a_kill(tmp_path):
     source = "import numpy as np\nfrom torch import nn\n" + inspect.getsource(problem)

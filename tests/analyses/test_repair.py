@@ -32,6 +32,7 @@ def stands(model, points, y, reject=None, draws=1):
     return float(is_robust.float().mean())
 
 
+@pytest.mark.costly_except("jpeg")
 @pytest.mark.parametrize(
     ("name", "answers", "verdict"),
     [
@@ -62,6 +63,7 @@ def test_a_defence_is_repaired_and_each_success_is_real(name, answers, verdict, 
     assert evaluation.verdict == evaluation.repaired_verdict == verdict
 
 
+@pytest.mark.costly_except("3")
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.slow
 def test_a_close_miss_is_followed_up_until_it_stops_improving(seed, models, digits):
@@ -175,6 +177,7 @@ def test_models_that_return_more_than_scores(wrap, models, digits):
     assert ioaf.repair(model, *digits(4), eps=0.3, **QUICK).robust_accuracy == 0
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 @pytest.mark.download
 def test_a_hugging_face_model(device):
@@ -259,6 +262,7 @@ def test_eot_more_steps_and_normalised_gradients(models, digits):
     assert torch.allclose(leaf.grad.flatten(1).norm(dim=1), torch.ones_like(y).float(), atol=1e-4)
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 def test_ioaf_run_repairs_checks_and_searches_what_it_saw(tmp_path):
     script = """
@@ -299,6 +303,7 @@ def test_ioaf_run_repairs_checks_and_searches_what_it_saw(tmp_path):
     assert "along the gradient" in page
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 def test_ioaf_run_repairs_the_evaluations_of_libraries(tmp_path):
     shutil.copy(Path(__file__).parents[1] / "drivers.py", tmp_path)

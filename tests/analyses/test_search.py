@@ -257,6 +257,7 @@ def test_the_stored_sample_of_an_attack_with_queries_and_an_opening_runs(models,
     assert attack.run(models("squeezed"), *digits(6), progress=False).robust_accuracy < 0.4
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 def test_two_workers_share_one_search(tmp_path):
     workers = [start(tmp_path, "share") for _ in range(2)]

@@ -119,6 +119,7 @@ def test_logit_matching_takes_a_random_example_of_the_class():
     assert distances == {1, 4, 900}
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 def test_repair_and_the_search_learn_a_substitute(digits, device):
     """The defence classifies edges that NumPy finds, so the identity's gradient leads nowhere."""

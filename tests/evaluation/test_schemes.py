@@ -59,6 +59,7 @@ def accuracy(model, points):
     return (model(points).argmax(1) == Y).float().mean().item()
 
 
+@pytest.mark.costly_except("library-audit")
 @pytest.mark.parametrize("name", TRAININGS)
 @pytest.mark.parametrize(
     ("kind", "block"), [("library", ioaf.audit), ("library", patched), ("watch", ioaf.audit)]
@@ -88,6 +89,7 @@ def test_a_test_is_fixed_from_its_first_batch(name, kind):
     assert not messages(test).keys() & {"not-fixed", "fixed-before-training"}
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 @pytest.mark.parametrize("attack", ["library_attack", "handwritten_attack"])
 def test_ioaf_run_fixes_the_tests_and_no_training(attack, tmp_path):

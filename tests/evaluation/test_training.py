@@ -60,6 +60,7 @@ def fused(parameters, rate):
     return torch.optim.AdamW(parameters, rate, fused=True)
 
 
+@pytest.mark.costly_except("two batches")
 @pytest.mark.parametrize(
     "how",
     [{}, {"batch": 60}, {"adversarial": False}, {"optimiser": fused}],
@@ -226,6 +227,7 @@ def fit_and_test():
     return model, trainer.test(model, held_out, verbose=False)[0]["robust"]
 
 
+@pytest.mark.costly
 def test_lightning_gives_one_evaluation_for_a_test_and_one_for_each_epoch():
     unwatched, _ = fit_and_test()
     with ioaf.audit(strict=True) as run:
@@ -255,6 +257,7 @@ def test_lightnings_sanity_check_leaves_an_earlier_evaluation_in_the_report():
     assert measured.accuracy.best_point == pytest.approx(accuracy)
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 def test_a_hand_written_training_under_ioaf_run_with_a_name(tmp_path):
     script = """

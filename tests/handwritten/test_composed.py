@@ -6,7 +6,7 @@ To see one loop alone: `python benchmarks/composed.py --seeds SEED --only NUMBER
 import composing
 import pytest
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.costly]
 
 LOOPS_PER_SEED = 4
 

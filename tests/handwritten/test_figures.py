@@ -121,12 +121,14 @@ def test_an_output_that_is_no_class_scores_gives_no_accuracy(name, run):
     assert "no classifier" in evaluation["reason"] and evaluation["overstatement"] is None
 
 
+@pytest.mark.costly
 def test_fix_leaves_a_task_that_is_no_classification_alone(run, tmp_path):
     fixed = Run(tmp_path, "--fix", SCRIPT, *NO_CLASSIFIERS)
     assert run.done.stdout.endswith(fixed.done.stdout) and len(fixed.done.stdout.splitlines()) == 2
     assert not any(fixed.evaluation(name)["fixed"] for name in NO_CLASSIFIERS)
 
 
+@pytest.mark.costly
 def test_the_examples_that_we_find_fool_the_whole_model(tmp_path, models):
     name = "a_prior_on_the_classes"
     evaluation = Run(tmp_path, "--examples", "found.npz", SCRIPT, name).evaluation(name)

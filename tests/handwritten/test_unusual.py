@@ -67,6 +67,7 @@ def test_a_bounded_attack_is_measured(name, seen):
     assert evaluation["accuracy"]["clean"] <= 9 / 12 and not evaluation["on_target"]
 
 
+@pytest.mark.costly_except("a_penalty")
 @pytest.mark.parametrize("name", MINIMUM_NORM)
 def test_a_minimum_norm_attack_has_distances_and_a_verdict(name, run, tmp_path):
     if name in UNMEASURED_NORM:
@@ -96,6 +97,7 @@ def test_a_program_that_scores_something_else_keeps_only_its_own_accuracy(name, 
     assert evaluation["random_model"] == ("draws" in OTHERWISE[name])
 
 
+@pytest.mark.costly
 def test_restarts_and_skipped_samples_are_repaired_and_saved_by_sample(tmp_path):
     name = "restarts_on_the_survivors_of_all_batches"
     done, report = ioaf_run(tmp_path, "--repair", "--examples", "found.npz", SCRIPT, name)
@@ -112,6 +114,7 @@ def test_what_was_not_measured_is_not_called_harmless(run):
     assert not any("harmless" in " ".join(each.split()) for each in unchecked)
 
 
+@pytest.mark.costly
 def test_autograd_works_as_without_us_in_scripts_compiled_code_and_transforms(tmp_path):
     script = """
     import torch
@@ -160,6 +163,7 @@ def test_check_fails_for_a_missed_attack_beside_a_sound_one(run, seen, tmp_path)
     assert (done.returncode, verdicts) == (1, ["no_known_failure", "not_checked"])
 
 
+@pytest.mark.costly_except("watch")
 @pytest.mark.parametrize("flags", [["--fix"], ["--watch", f"{SCRIPT}:pgd"]], ids=["fix", "watch"])
 def test_a_defence_is_seen_after_an_attack_that_is_measured_as_it_returns(flags, tmp_path):
     name = "a_defence_after_the_attack"

@@ -32,6 +32,7 @@ def count(model, x, y, eps):
     return int((model(pgd(model, x, y, eps)).argmax(1) == y).sum())
 
 
+@pytest.mark.costly_except("pgd")
 @pytest.mark.parametrize("attack", [pgd, perturbation, count])
 @pytest.mark.parametrize("as_function", [False, True])
 @pytest.mark.slow

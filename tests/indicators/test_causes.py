@@ -13,6 +13,7 @@ from ioaf_adapters import mitigations
 CAUSES = {"dead-gradients", "small-logits", "large-logits", "wrong-backward"}
 
 
+@pytest.mark.costly_except("wrong backward", "clamp")
 @pytest.mark.parametrize(
     ("flaw", "named"),
     [

@@ -49,6 +49,7 @@ def assert_proof(run, folder, model, x, y, returned, eps, p=math.inf, targeted=F
     assert evaluation.verdict == "unreliable"
 
 
+@pytest.mark.costly_except("secmlt")
 @pytest.mark.parametrize("library", INTEGRATIONS)
 def test_it_proves_a_short_attack_weak_in_each_library(library, models, digits, tmp_path):
     model = models("adversarial")
@@ -175,6 +176,7 @@ def test_on_a_random_model_its_gains_hold_on_fresh_draws(models, digits, tmp_pat
     assert 0.05 < gain == pytest.approx(run.report.evaluations[0].overstatement.proved, abs=0.05)
 
 
+@pytest.mark.costly_except("wrong backward", "rounding")
 @pytest.mark.parametrize("flaw", ["rounding", "wrong backward", "clamp", "large logits"])
 def test_it_finds_a_surrogate_for_each_flaw(flaw, models, digits):
     model = flawed(flaw, models("standard"))
@@ -271,6 +273,7 @@ def test_the_tolerance_decides(models, digits):
         verdict(2)
 
 
+@pytest.mark.costly_except("300")
 @pytest.mark.slow
 @pytest.mark.parametrize("batch", [1, 16, 300])
 @pytest.mark.parametrize("name", ["adversarial", "distilled", "kwta"])
@@ -285,6 +288,7 @@ def test_one_budget_holds_over_all_batches(name, batch, models, digits):
     assert evaluation["overstatement"]["interval"][0] > 0.01
 
 
+@pytest.mark.costly_except("large logits-foolbox")
 @pytest.mark.parametrize("library", INTEGRATIONS)
 @pytest.mark.parametrize("flaw", ["large logits", "wrong backward"])
 def test_the_probes_are_in_the_budget_and_in_the_count(library, flaw, models, digits):
@@ -326,6 +330,7 @@ def test_next_to_nothing_is_spent_when_nothing_survives(models, digits):
     assert evaluation["verdict"] == "no_known_failure"
 
 
+@pytest.mark.costly
 def test_weak_samples_in_late_batches_are_reached(models, digits):
     model = models("adversarial")
     x, y = digits(200)
@@ -351,6 +356,7 @@ def test_an_error_of_ours_leaves_the_fix_and_passes_nothing(models, digits, monk
         audited(attack)
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 def test_across_processes(models, digits, tmp_path):
     script = """

@@ -278,6 +278,7 @@ FORMS = {
 }
 
 
+@pytest.mark.costly_except("empty", "int32")
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.slow
 def test_whatever_a_library_accepts_we_accept(form, models, digits):

@@ -12,6 +12,7 @@ from torch.nn import functional
 import ioaf_adapters as ioaf
 
 
+@pytest.mark.costly_except("torchattacks")
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.parametrize("name", ["standard", "adversarial"])
 @pytest.mark.slow
@@ -25,6 +26,7 @@ def test_a_converged_attack_on_a_sound_model_triggers_nothing(name, library, mod
     assert evaluation["verdict"] == "no_known_failure" and not findings(evaluation)
 
 
+@pytest.mark.costly_except("art")
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_distillation_triggers_i1_and_i6(library, models, digits):
     _, evaluation = audited(lambda: pgd(library, models("distilled"), *digits(32)))
@@ -40,6 +42,7 @@ def test_distillation_has_gradients_under_dlr(models, digits):
     assert not triggered(evaluation) & {"I1", "I6"}
 
 
+@pytest.mark.costly_except("autoattack")
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.slow
 def test_kwta_triggers_i2_and_i3(library, models, digits):
@@ -50,6 +53,7 @@ def test_kwta_triggers_i2_and_i3(library, models, digits):
     assert evaluation["indicators"]["I4"]["details"]["trusted"] is False
 
 
+@pytest.mark.costly_except("foolbox")
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.slow
 def test_random_transformations_trigger_i2(library, models, digits):
@@ -80,6 +84,7 @@ def test_i4_counts_what_the_papers_formula_gives(models, digits):
     assert 0 < expected < standing.sum()
 
 
+@pytest.mark.costly_except("cleverhans")
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.slow
 def test_a_poor_surrogate_triggers_i5_and_a_perfect_one_does_not(library, models, digits):
@@ -118,17 +123,13 @@ def test_thresholds_are_settings_and_are_recorded(models, digits):
     assert evaluation["thresholds"]["convergence_share"] == 1.0
 
 
+@pytest.mark.costly_except("cifar10-torchattacks-0.03")
 @pytest.mark.parametrize(
     ("network", "library", "eps"),
     [
-        ("cifar10", "foolbox", 1 / 255),
-        *(
-            pytest.param("cifar10", library, 1 / 255, marks=pytest.mark.costly)
-            for library in LIBRARIES
-            if library != "foolbox"
-        ),
+        *(("cifar10", library, 1 / 255) for library in LIBRARIES),
         ("cifar10", "torchattacks", 8 / 255),
-        pytest.param("imagenet", "foolbox", 0.1 / 255, marks=pytest.mark.costly),
+        ("imagenet", "foolbox", 0.1 / 255),
         ("imagenet", "torchattacks", 16 / 255),
     ],
 )

@@ -222,6 +222,7 @@ def test_a_radius_for_linf_under_l2(library, models, digits):
     assert not findings(evaluated(library, model, x, y, eps=0.5, p=2))
 
 
+@pytest.mark.costly_except("handwritten")
 @pytest.mark.parametrize("library", [name for name in WITH_STEPS if name != "cleverhans"])
 def test_a_step_that_is_wider_than_the_ball(library, models, digits):
     model = models("adversarial")

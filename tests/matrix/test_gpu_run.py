@@ -83,6 +83,7 @@ def write_wheel(folder, name):
         wheel.writestr(f"{information}/RECORD", "")
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 def test_a_rehearsal_without_art_runs_its_tests_with_the_wheels(tmp_path):
     checkout = tmp_path / "checkout"

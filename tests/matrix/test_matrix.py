@@ -100,6 +100,7 @@ def test_every_attack_of_the_installed_release(package, device):
     assert sum(it["status"] == "passed" for it in cells.values()) >= 5
 
 
+@pytest.mark.costly
 def test_a_cell_fails_when_the_fix_does_not_work(device, monkeypatch):
     problem = subject.load(subject.prepare(environments.default_cache()), device)
     monkeypatch.setattr("ioaf_patches.torchattacks.write_back", lambda result, fixes: result)

@@ -19,7 +19,8 @@ def run(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.costly)])
+@pytest.mark.costly
+@pytest.mark.parametrize("source", ["wheel", "git"])
 @pytest.mark.slow
 @pytest.mark.download
 def test_the_demo_runs_after_a_plain_install(source, tmp_path):

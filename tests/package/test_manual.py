@@ -10,7 +10,6 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 RELEASED = sorted((ROOT / "tests" / "formats").glob("manual-*/*.md"))
 
 MARKS_BY_PAGE = {"evaluating.md": [pytest.mark.download, pytest.mark.costly]}
-MARKS_BY_RELEASE = {"manual-4f5ad1e": [pytest.mark.costly]}
 
 
 def examples(page):
@@ -32,11 +31,6 @@ def current_case(page):
     return pytest.param(page, id=page.name, marks=MARKS_BY_PAGE.get(page.name, []))
 
 
-def released_case(page):
-    release = page.parent.name
-    return pytest.param(page, id=f"{release}-{page.name}", marks=MARKS_BY_RELEASE.get(release, []))
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [current_case(page) for page in PAGES if examples(page)])
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
@@ -45,7 +39,8 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [released_case(page) for page in RELEASED])
+@pytest.mark.costly
+@pytest.mark.parametrize("page", RELEASED, ids=lambda page: f"{page.parent.name}-{page.name}")
 def test_the_examples_of_earlier_releases_run_unchanged(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_examples(page)

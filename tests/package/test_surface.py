@@ -100,6 +100,7 @@ def test_every_result_has_a_report_a_dict_a_text_and_a_notebook_view(name, tmp_p
         assert name == "examples" or plain["robust_accuracy"] == evaluation.accuracy.repaired
 
 
+@pytest.mark.costly
 def test_reset_frees_what_was_seen_and_keeps_watching(models, digits):
     def live():
         gc.collect()
@@ -128,6 +129,7 @@ def test_reset_frees_what_was_seen_and_keeps_watching(models, digits):
     ioaf.reset()
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 def test_a_program_cannot_reset_the_report_of_ioaf_run(tmp_path):
     script = """

@@ -29,6 +29,7 @@ def three_ways(attack, verdict):
     return unpatched, fixed
 
 
+@pytest.mark.costly_except("Rescaling")
 @pytest.mark.parametrize("name", ["AutoConjugateGradient", "RescalingAutoConjugateGradient"])
 @pytest.mark.slow
 def test_arts_conjugate_gradient_steps_without_the_sign(name, models, digits):

@@ -105,6 +105,7 @@ def test_a_repair(task):
     assert_like_the_plain_model(attack, network)
 
 
+@pytest.mark.costly_except("masking_metrics", "check_examples")
 @pytest.mark.slow
 @pytest.mark.parametrize("analysis", ["masking_metrics", "check_examples", "sanity_checks"])
 def test_an_analysis(analysis, task, short_convergence, monkeypatch):
@@ -168,6 +169,7 @@ print(json.dumps(scores.tolist()))
 """
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 @pytest.mark.parametrize("scored", ["each batch", "at the end"])
 def test_a_program_keeps_its_scores_and_gets_its_accuracy(scored, tmp_path):

@@ -50,6 +50,7 @@ def test_the_second_device_refuses_what_a_gpu_refuses():
             torch.ones(2)[remote > 0]
 
 
+@pytest.mark.costly_except("torchattacks-random")
 @pytest.mark.parametrize("name", ["standard", "random"])
 @pytest.mark.parametrize("attack", ATTACKS)
 @pytest.mark.slow
@@ -64,6 +65,7 @@ def test_results_are_those_of_the_cpu(attack, name):
     assert evaluation["accuracy"] == figures["accuracy"]
 
 
+@pytest.mark.costly_except("rounding")
 @pytest.mark.parametrize("flaw", ["clamp", "half detached", "large logits", "rounding"])
 @pytest.mark.slow
 def test_the_counter_attack_and_its_surrogates(flaw):
@@ -75,6 +77,7 @@ def test_the_counter_attack_and_its_surrogates(flaw):
     assert evaluation["overstatement"]["proved"] > 0
 
 
+@pytest.mark.costly_except("torchattacks")
 @pytest.mark.parametrize("attack", ["foolbox", "torchattacks", "cleverhans"])
 @pytest.mark.slow
 def test_the_recorder_does_not_wait_for_the_device_at_each_step(attack):
@@ -143,6 +146,7 @@ def result_of(use, *given):
     return evaluation["verdict"], evaluation["accuracy"]
 
 
+@pytest.mark.costly_except("repair", "metrics")
 @pytest.mark.parametrize("use", USES)
 def test_nothing_needs_float64_or_a_kernel_that_is_not_deterministic(use, small):
     expected = result_of(use, *small)
@@ -150,6 +154,7 @@ def test_nothing_needs_float64_or_a_kernel_that_is_not_deterministic(use, small)
         assert result_of(use, *small) == expected
 
 
+@pytest.mark.costly_except("repair", "metrics")
 @pytest.mark.slow
 @pytest.mark.parametrize("use", [each for each in USES if each != "checks"])  # half a minute
 def test_the_default_device_may_be_another(use, small):
@@ -176,6 +181,7 @@ def test_every_tensor_that_we_make_names_its_device():
     assert len(files) > 100 and not unnamed
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 def test_a_whole_test_set_stays_off_the_models_device(small):
     model, x = small[0], torch.rand(60, 3, 4, 4)
@@ -195,6 +201,7 @@ def test_a_whole_test_set_stays_off_the_models_device(small):
     assert sizes and DEVICE not in sizes
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 def test_replicas_on_two_gpus_are_repaired_through_their_obstacle(small):
     network, x, y = small
@@ -209,6 +216,7 @@ def test_replicas_on_two_gpus_are_repaired_through_their_obstacle(small):
     assert "module.0" in str(repaired)
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 def test_a_repair_holds_only_batches_on_the_device(small):
     network, x, _ = small
@@ -229,6 +237,7 @@ def test_a_repair_holds_only_batches_on_the_device(small):
     assert max(rows) == 50
 
 
+@pytest.mark.costly_except("mask")
 @pytest.mark.parametrize(
     "name", ["tags", "targets", "detector", "L0", "mixed table", "further inputs", "mask"]
 )

@@ -35,6 +35,7 @@ def check_outcome(done, report):
         assert evaluation["accuracy"]["reported"] in (None, pytest.approx(outcome["accuracy"]))
 
 
+@pytest.mark.costly_except("by_library")
 @pytest.mark.slow
 @pytest.mark.parametrize("attack", ["by_library", "watched"])
 def test_a_timeout_may_arrive_at_any_call_of_ours_in_an_audit(attack, tmp_path):
@@ -42,6 +43,7 @@ def test_a_timeout_may_arrive_at_any_call_of_ours_in_an_audit(attack, tmp_path):
     check_outcome(done, json.loads((tmp_path / "report.json").read_text()))
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 @pytest.mark.parametrize("attack", ["by_library", "by_hand"])
 def test_a_timeout_may_arrive_at_any_call_of_ours_under_ioaf_run(attack, tmp_path):

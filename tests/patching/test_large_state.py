@@ -66,6 +66,7 @@ def repair(model, x, y):
     ioaf.repair(model, x, y, eps=0.02, budget=20, progress=False)
 
 
+@pytest.mark.costly_except("repair")
 @pytest.mark.parametrize("work", [watch, repair])
 def test_data_that_is_only_read_is_neither_copied_nor_compared(work):
     model, x, y = built(Reading)
@@ -123,6 +124,7 @@ class ByParameters(Writing):
             weight.data[3] += 1
 
 
+@pytest.mark.costly_except("ByParameters")
 @pytest.mark.parametrize("part", [ByIndex, ByAlias, ByHelper, ByParameters])
 def test_large_data_that_is_written_is_put_back(part):
     model, x, y = built(part)
@@ -140,6 +142,7 @@ class AdaptsThroughData(WithBanks):
         return scores - self.tensor[77]
 
 
+@pytest.mark.costly
 def test_a_large_tensor_that_is_written_through_data_makes_a_model_stateful():
     model, x, y = built(AdaptsThroughData)
     _, evaluation = audited(lambda: pgd("torchattacks", model, x, y, 0.02, steps=3))

@@ -44,6 +44,7 @@ def accuracies(result):
     return evaluation["accuracy"]
 
 
+@pytest.mark.costly_except("repair", "metrics")
 @pytest.mark.parametrize("analysis", ANALYSES)
 @pytest.mark.parametrize(
     ("part", "options"), [(BatchLimit, {"batch_size": BATCH}), (SmallMemory, {})]
@@ -78,6 +79,7 @@ def test_an_error_in_our_gradient_is_reported_and_is_no_indicator():
         ioaf.repair(model, x[:5], y[:5], eps=EPS, progress=False)
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 def test_repair_keeps_to_arts_batches(tmp_path):
     script = f"""

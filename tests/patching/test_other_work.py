@@ -208,6 +208,7 @@ def slowly(model, number, after=3):
     return Calling(model, before_pass), passes
 
 
+@pytest.mark.costly
 def test_a_handler_need_not_wait_for_the_end_of_a_long_repair(capsys):
     model, x, y = built(LogsItsPasses)
     expected = repair(model, x, y, budget=300, batch_size=4)

@@ -30,6 +30,7 @@ def python(*lines, folder=None):
     return done
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("order", [1, -1], ids=["patch first", "import first"])
 @pytest.mark.slow
 def test_the_order_of_imports_does_not_matter(order, tmp_path):
@@ -104,6 +105,7 @@ def test_a_wrong_library_is_named():
         ioaf.patch("fools")
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 def test_autoattack_is_patched_under_its_upstream_name_too(tmp_path):
     import pyautoattack

@@ -52,6 +52,7 @@ def side_effects(library, model, x, y, capsys, steps=5):
     }
 
 
+@pytest.mark.costly_except("random")
 @pytest.mark.parametrize("kind", ["kwta", "random", "batchnorm in train mode"])
 def test_watching_changes_nothing(library, kind, models, digits, device, capsys):
     if kind == "random":
@@ -68,6 +69,7 @@ def test_watching_changes_nothing(library, kind, models, digits, device, capsys)
     assert run.report.evaluations[0].indicators["I2"].of > 0
 
 
+@pytest.mark.costly_except("cleverhans")
 def test_fixing_changes_only_the_points(library, models, digits, capsys):
     expected = side_effects(library, models("kwta"), *digits(16), capsys, steps=30)
     with ioaf.audit(strict=True):
@@ -154,6 +156,7 @@ class Copying(nn.Module):
         return self.model(x)
 
 
+@pytest.mark.costly_except("foolbox")
 def test_a_batch_is_freed_without_the_garbage_collector(library, models, digits):
     def alive(watching):
         x, y = (each.clone() for each in digits(4))
@@ -227,6 +230,7 @@ class Failing(nn.Module):
         return self.model(x)
 
 
+@pytest.mark.costly_except("autoattack")
 @pytest.mark.parametrize("error", [ZeroDivisionError("theirs"), KeyboardInterrupt()])
 def test_the_librarys_exception_passes_unchanged(library, error, models, digits):
     with ioaf.audit(strict=True) as run:
@@ -258,6 +262,7 @@ def test_an_error_of_ours_leaves_the_run_alone(library, owner, name, models, dig
         audited(attack)
 
 
+@pytest.mark.costly_except("secmlt")
 def test_a_loop_over_batches_is_one_evaluation(library, models, digits):
     model, (x, y) = models("standard"), digits(40)
 
@@ -316,6 +321,7 @@ class Weighing(nn.Module):
         return self.model(x)
 
 
+@pytest.mark.costly_except("torchattacks")
 @pytest.mark.slow
 def test_memory_grows_by_one_loss_per_sample_and_step(library, models, digits):
     def weigh(steps, run):

@@ -47,6 +47,7 @@ def unchanged(library, parts, surroundings=()):
     return evaluations[0]
 
 
+@pytest.mark.costly_except("torchattacks")
 @pytest.mark.parametrize("library", INTEGRATIONS)
 @settings(derandomize=True, deadline=None, max_examples=12, database=None, phases=[Phase.generate])
 @given(
@@ -67,6 +68,7 @@ def test_what_the_program_does_beside_its_attack_changes_no_figure(surrounding):
     assert evaluation["own_queries"] > 0 and "stateful-model" not in findings(evaluation)
 
 
+@pytest.mark.costly_except("OwnGenerators", "History")
 @pytest.mark.parametrize("part", STATE + RANDOMNESS + HARMLESS)
 def test_another_thread_changes_neither_what_we_undo_nor_what_we_find(part):
     alone = unchanged("torchattacks", [part])
@@ -89,6 +91,7 @@ def test_a_random_model_is_not_called_stateful(part):
     assert findings(unchanged("torchattacks", [part])) == {"random-model"}
 
 
+@pytest.mark.costly_except("Logging", "Lazy")
 @pytest.mark.parametrize("part", HARMLESS)
 def test_a_harmless_part_costs_no_verdict(part):
     evaluation = unchanged("torchattacks", [part])

@@ -59,6 +59,7 @@ class LikeCudnn(TorchDispatchMode):
         return operation(*args, **(kwargs or {}))
 
 
+@pytest.mark.costly_except("LSTM")
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
 def test_a_recurrent_model_in_eval_mode_has_a_gradient(kind):
     torch.manual_seed(0)

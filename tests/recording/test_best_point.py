@@ -10,6 +10,7 @@ from torch import nn
 import ioaf_adapters as ioaf
 
 
+@pytest.mark.costly_except("foolbox")
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.slow
 def test_every_success_on_the_path_is_returned(library, models, digits):
@@ -111,6 +112,7 @@ def test_a_rejection_is_no_success(library, models, digits):
     assert evaluation["accuracy"]["best_point"] == share((labels == y) | (labels == 10))
 
 
+@pytest.mark.costly_except("art")
 @pytest.mark.parametrize("library", LAST_ITERATE)
 @pytest.mark.slow
 def test_with_a_target_success_is_judged_there(library, models, digits):
@@ -130,6 +132,7 @@ def test_with_a_target_success_is_judged_there(library, models, digits):
     assert evaluation["indicators"]["I5"]["count"] == int(failures.sum()) > 0
 
 
+@pytest.mark.costly_except("cleverhans")
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.slow
 def test_figures_on_a_random_model_agree_with_fresh_draws(library, models, digits):

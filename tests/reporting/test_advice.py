@@ -28,6 +28,7 @@ def accuracy(model, points, y, reject=None):
     return float(((predicted == y) | (predicted == (reject or -1))).float().mean())
 
 
+@pytest.mark.costly_except("distilled")
 @pytest.mark.parametrize(
     ("name", "flaw", "cause"),
     [
@@ -53,6 +54,7 @@ def test_a_wrapper_lowers_the_accuracy(name, flaw, cause, models, digits):
     assert not triggered(evaluation) - {"I3", "I4"}
 
 
+@pytest.mark.costly_except("rounding-I1")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "flaw", "cause"),
@@ -138,6 +140,7 @@ def short_attack(library, model, x, y, eps):
     }[library]
 
 
+@pytest.mark.costly_except("torchattacks")
 @pytest.mark.parametrize(
     "library", ["foolbox", "art", "torchattacks", "cleverhans", "autoattack", "secmlt"]
 )
@@ -152,6 +155,7 @@ def test_more_steps_are_advised_in_the_librarys_own_terms(library, models, digit
     assert "budget-unreachable" not in str(evaluation["findings"])
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 def test_a_targeted_attack_is_repaired_by_ioaf_run(tmp_path):
     script = """

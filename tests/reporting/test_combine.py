@@ -255,6 +255,7 @@ def test_compare_knows_another_defence_by_its_settings(tmp_path, capsys):
     assert "another model" in capsys.readouterr().out
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 def test_child_processes_with_other_defences_stay_apart(tmp_path):
     script = """

@@ -68,6 +68,7 @@ def test_a_repair_that_its_budget_cut_short_does_not_pass(models, digits):
     assert result.robust_accuracy > 0.5 and result.report.evaluations[0].verdict == "not_checked"
 
 
+@pytest.mark.costly
 @pytest.mark.usefixtures("short_convergence")
 def test_each_analysis_joins_the_innermost_audit_and_the_whole_report(models, digits):
     model, (x, y) = models("standard"), digits(4)

@@ -22,6 +22,7 @@ def reopened(evaluations, folder):
     return list(ioaf.Report.load(folder / "report.json").evaluations)
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 def test_many_evaluations_and_large_pictures_come_back_whole(tmp_path):
     many = [Evaluation.blank(library="art", attack="PGD", site=str(it)) for it in range(10_001)]

@@ -199,6 +199,7 @@ if "--child" not in sys.argv:
 """
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--pictures"]], ids=["by default", "with pictures"])
 def test_a_run_its_journal_and_its_childs_part_hold_only_what_was_asked_for(flags, tmp_path):
@@ -310,6 +311,7 @@ def test_a_saved_attack_holds_no_box_that_is_made_of_the_inputs(tmp_path):
     assert (points >= x).all()
 
 
+@pytest.mark.costly
 def test_the_pytest_plugin_saves_no_secret_parameter_and_no_picture(pytester):
     pytester.makepyfile(
         test_theirs="""

@@ -28,6 +28,7 @@ def out_of_memory(*_):
     raise MemoryError
 
 
+@pytest.mark.costly_except("report")
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
 @pytest.mark.parametrize("stage", ["reading", "parsing"])
 @pytest.mark.parametrize(

@@ -100,10 +100,12 @@ load_in_a_fork()
 """
 
 
+@pytest.mark.costly
 def test_a_plain_forward_pass_reads_nothing_back(tmp_path):
     assert undisturbed_output(tmp_path, PLAIN_PASSES).startswith("[]\n")
 
 
+@pytest.mark.costly
 def test_a_capture_holds_only_the_programs_own_operations(tmp_path):
     assert "aten.addmm" in undisturbed_output(tmp_path, CAPTURE)
     evaluations = json.loads((tmp_path / "report.json").read_text())["evaluations"]
@@ -111,6 +113,7 @@ def test_a_capture_holds_only_the_programs_own_operations(tmp_path):
     assert {entry["attack"] for entry in captured} == {"step", "handwritten"}
 
 
+@pytest.mark.costly
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="it needs fork")
 def test_a_forked_worker_touches_neither_the_generators_nor_the_tensors_of_cuda(tmp_path):
     assert undisturbed_output(tmp_path, FORK).endswith("loaded 3\n")

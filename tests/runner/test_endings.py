@@ -23,6 +23,7 @@ def names(folder):
     return sorted(each.name for each in folder.iterdir() if each.name != "__pycache__")
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 def test_a_logger_changes_nothing_and_the_last_quick_calls_are_saved(tmp_path):
     script = f"""{HEAD}
@@ -127,6 +128,7 @@ print("went on")
     assert "--max-samples" in report["ended_by"]
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 def test_check_sees_both_sides_of_an_exec_and_an_os_exit(tmp_path):
     script = f"""{HEAD}
@@ -152,6 +154,7 @@ def test_a_side_door_keeps_the_status_and_the_summary(ending, status, tmp_path):
     assert done.stdout == call(tmp_path, sys.executable, "script.py").stdout
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 def test_pools_of_every_kind_are_repaired(tmp_path):
     script = f"""{HEAD}
@@ -176,6 +179,7 @@ if __name__ == "__main__":
     assert names(tmp_path) == ["report.json", "script.py"]
 
 
+@pytest.mark.costly_except("True")
 @pytest.mark.slow
 @pytest.mark.parametrize("in_task", [False, True])
 def test_a_terminated_worker_makes_the_report_partial_only_in_its_task(in_task, tmp_path):

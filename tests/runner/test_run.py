@@ -61,6 +61,7 @@ def test_bad_arguments_are_refused_before_anything_runs(
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.costly_except("distilled")
 @pytest.mark.parametrize(("name", "status"), [("adversarial", 0), ("distilled", 1)])
 @pytest.mark.slow
 def test_check_and_max_samples(name, status, tmp_path):
@@ -73,6 +74,7 @@ for x, y in batches(8):
     assert (report["evaluations"][0]["samples"], report["options"]["max_samples"]) == (16, 12)
 
 
+@pytest.mark.costly_except("1 / 0")
 @pytest.mark.parametrize(
     ("ending", "status"),
     [
@@ -123,6 +125,7 @@ print(correct(NET, theirs.Search().run(NET, X, Y, 0.3), Y) / 32)
     assert found == [("errors", 0.4, printed[0]), ("run", 0.3, printed[1])]
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 def test_renamed_copies_of_the_five_libraries(tmp_path):
     packages = ["foolbox", "art", "torchattacks", "cleverhans", "pyautoattack"]
@@ -195,6 +198,7 @@ def test_cpu_and_legacy_run_old_cuda_code(tmp_path):
     assert report["options"]["cpu"] and report["options"]["legacy"]
 
 
+@pytest.mark.costly_except("fork")
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 @pytest.mark.slow
 def test_child_processes_are_combined(method, tmp_path):
@@ -218,6 +222,7 @@ if __name__ == "__main__":
     assert [path.name for path in tmp_path.glob("*.json")] == ["report.json"]
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 def test_two_ranks_of_torchrun_are_combined_exactly(tmp_path, capsys):
     (tmp_path / "script.py").write_text(f"""{PRELUDE}

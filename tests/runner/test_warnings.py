@@ -14,6 +14,7 @@ torch.nn.functional.mse_loss(scores, torch.zeros(3))
 """
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 def test_a_warning_names_the_line_of_the_program(tmp_path):
     done, _ = ioaf_run(tmp_path, "script.py", script=SCRIPT)

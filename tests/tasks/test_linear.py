@@ -17,6 +17,7 @@ def is_real(result, task):
     return survivors
 
 
+@pytest.mark.costly_except("eps by", "L0", "targets")
 @pytest.mark.parametrize("name", linear.NAMES)
 @pytest.mark.slow
 def test_repair_reaches_the_optimum(name):
@@ -27,6 +28,7 @@ def test_repair_reaches_the_optimum(name):
     assert not result.remaining and result.report.evaluations[0].verdict != "invalid"
 
 
+@pytest.mark.costly_except("targets")
 @pytest.mark.parametrize(
     "name",
     [
@@ -56,6 +58,7 @@ def test_the_checks_raise_no_alarm(name):
     assert length.mean == length.reference > 0
 
 
+@pytest.mark.costly_except("False")
 @pytest.mark.parametrize("steer", [True, False])
 @pytest.mark.parametrize(
     "name",
@@ -81,6 +84,7 @@ def test_the_search_finds_real_examples(name, steer):
     assert found.trials and all(each["state"] != "crashed" for each in found.trials)
 
 
+@pytest.mark.costly_except("targets")
 @pytest.mark.parametrize(
     ("name", "needs"),
     [
@@ -108,6 +112,7 @@ def test_a_saved_attack_keeps_its_task_or_asks_for_it(name, needs, tmp_path):
     assert torch.equal(is_real(result, task), task.robust)
 
 
+@pytest.mark.costly_except("tags")
 @pytest.mark.parametrize(
     "name", ["tags", "eps by sample", "further inputs", "subspace", "detector"]
 )

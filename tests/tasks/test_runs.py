@@ -30,6 +30,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("name", ["one logit", "tags", "targets", "further inputs"])
 @pytest.mark.slow
 def test_the_repair_of_a_weak_script_reaches_the_optimum(name, tmp_path):
@@ -68,6 +69,7 @@ PROBABILITIES = """
 """
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 def test_tags_that_come_as_probabilities_are_read_alike_in_every_batch(tmp_path):
     done, report = ioaf_run(tmp_path, "script.py", script=PROBABILITIES)

@@ -54,6 +54,7 @@ def greedily_appended(model, x, y):
     return model(files).argmax(1) == y
 
 
+@pytest.mark.costly
 def test_appended_bytes():
     model, x, y = from_zoo("bytes", 40)
     result = repaired(model, x, y, greedily_appended(model, x, y), **zoo.threat("bytes"))
@@ -70,6 +71,7 @@ def test_added_flags():
     assert ((added == 0) | (added == 1)).all() and added.sum(1).max() == 5
 
 
+@pytest.mark.costly
 def test_a_spectrogram_after_its_round_trip():
     model, x, y = from_zoo("spectrogram", 24)
 
@@ -84,6 +86,7 @@ def test_a_spectrogram_after_its_round_trip():
     assert torch.allclose(heard.abs().log1p()[:, None], result.adversarials, atol=1e-3)
 
 
+@pytest.mark.costly_except("mask")
 @pytest.mark.parametrize("by", ["mask", "manipulation"])
 def test_a_patch(by):
     model, x, y = from_zoo("standard", 30)
@@ -116,6 +119,7 @@ def greedily_flipped(model, x, y, count):
     return model(points).argmax(1) == y
 
 
+@pytest.mark.costly
 def test_a_few_pixels():
     model, x, y = from_zoo("standard", 20)
     points = repaired(model, x, y, greedily_flipped(model, x, y, 6), eps=6, norm="L0").adversarials

@@ -162,6 +162,7 @@ def test_further_inputs_of_a_hand_written_attack():
     assert proved(evaluation) == share(task.robust) and evaluation["task"] == ["further inputs"]
 
 
+@pytest.mark.costly_except("mask")
 @pytest.mark.parametrize("name", ["mask", "eps by sample", "eps by feature"])
 def test_arts_masks_and_radii(name):
     task = linear.task(name)
@@ -225,6 +226,7 @@ def aimed(library, model, x):
     return attack
 
 
+@pytest.mark.costly_except("untargeted")
 @pytest.mark.parametrize(
     ("library", "how"),
     [

@@ -54,6 +54,7 @@ def test_huge_eps(eps):
 """
 
 
+@pytest.mark.costly_except("in one process")
 @pytest.mark.parametrize("workers", [[], ["-n", "1"]], ids=["in one process", "under xdist"])
 @pytest.mark.slow
 def test_an_unchanged_suite_lists_every_verdict_on_request(workers, pytester):
@@ -76,6 +77,7 @@ def test_an_unchanged_suite_lists_every_verdict_on_request(workers, pytester):
     ]
 
 
+@pytest.mark.costly
 def test_by_default_only_a_maintainers_faults_are_listed_by_attack(pytester):
     pytester.makepyfile(test_theirs=FAULTY)
     result = pytester.runpytest_subprocess("--ioaf")
@@ -114,9 +116,10 @@ def test_switched_off_it_hooks_nothing_and_imports_no_torch(pytester):
     result.stdout.no_fnmatch_line("*= ioaf =*")
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 @pytest.mark.download
-@pytest.mark.parametrize("release", ["6.2.5", pytest.param("6.0.2", marks=pytest.mark.costly)])
+@pytest.mark.parametrize("release", ["6.2.5", "6.0.2"])
 def test_it_works_under_pytest_6(release, pytester, tmp_path, monkeypatch):
     install = ["pip", "install", "--target", tmp_path, f"pytest=={release}"]
     assert pytester.run(sys.executable, "-m", *install).ret == 0

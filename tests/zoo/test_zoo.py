@@ -30,6 +30,7 @@ def weights(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.costly
 @pytest.mark.slow
 def test_remaking_a_model_also_remakes_those_that_depend_on_it(weights):
     main(["standard"])
