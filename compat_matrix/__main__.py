@@ -68,6 +68,7 @@ def _run_pins(pins: list[Pin], sources: dict[str, str], options: argparse.Namesp
     from . import subject  # imports torch
 
     subject.prepare(options.cache)
+    commit = environments.commit_of_checkout()  # The first record makes the checkout dirty.
 
     def run(pin: Pin) -> dict[str, Row]:
         environments.prepare(pin, options.cache, sources)
@@ -91,7 +92,8 @@ def _run_pins(pins: list[Pin], sources: dict[str, str], options: argparse.Namesp
                 continue
             is_sound &= _show_cells(name, rows)
             if not options.only:
-                runner.record(options.device, name, rows)
+                stamped = {package: {"commit": commit} | row for package, row in rows.items()}
+                runner.record(options.device, name, stamped)
     finally:
         pool.shutdown(cancel_futures=True)  # After Ctrl-C, no further pin may start.
     return is_sound

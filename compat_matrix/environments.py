@@ -114,3 +114,11 @@ def run_installer(command: Sequence[str]) -> None:
         lines = [line.strip() for line in done.stderr.splitlines() if line.strip()]
         causes = [line for line in lines if line.lower().startswith(("fatal", "error"))]
         raise Unavailable((causes or lines or ["the installer failed"])[0])
+
+
+def commit_of_checkout() -> str | None:
+    """Return the commit's short name, with "-dirty" after uncommitted changes, if git knows it."""
+    if not shutil.which("git") or not (ROOT / ".git").exists():
+        return None
+    command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.strip() or None

@@ -107,7 +107,8 @@ def _details(cpu: Results, cuda: Results) -> Iterator[str]:
         attacks: list[str] = []
         for device, row in rows.items():
             if row:
-                yield f"{device}: {_SETTING.format(**row)}"
+                commit = f" Commit {row['commit']}." if row.get("commit") else ""
+                yield f"{device}: {_SETTING.format(**row)}{commit}"
                 attacks += row["inventory"]
             else:
                 yield f"{device}: not run."

@@ -9,9 +9,7 @@ import datetime
 import importlib.util
 import json
 import os
-import shutil
 import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -20,7 +18,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from .. import environments, render
-from ..environments import ROOT, Unavailable
+from ..environments import ROOT, Unavailable, commit_of_checkout
 from ..machine import installed_version
 from . import parts, record, wheels
 from .processes import Launcher
@@ -130,7 +128,7 @@ def _run(options: argparse.Namespace, packages: list[Path], start: float) -> rec
         run: record.Run = {
             "device": options.device,
             "date": datetime.date.today().isoformat(),
-            "commit": options.commit or _commit(),
+            "commit": options.commit or commit_of_checkout(),
             "narrowed": _narrowed(options),
             "machine": _machine(launcher, options.device, deadlines["machine"]),
             "libraries": versions,
@@ -158,13 +156,6 @@ def _run(options: argparse.Namespace, packages: list[Path], start: float) -> rec
     record.save(run, output / "run.json")
     print(f"run.json and log.txt are in {output}.")
     return run
-
-
-def _commit() -> str | None:
-    if not shutil.which("git") or not (ROOT / ".git").exists():
-        return None
-    command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.strip() or None
 
 
 def _narrowed(options: argparse.Namespace) -> str:

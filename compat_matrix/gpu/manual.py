@@ -61,8 +61,8 @@ def _speed_table(run: Run) -> Iterator[str]:
     lines = []
     for row in measured:
         values = [_number(row["values"].get(library)) for library in libraries]
-        lines.append([row["name"], row["target"], *values])
-    yield from table(["speed on that GPU", "target", *libraries], *lines)
+        lines.append([row["name"], *values])
+    yield from table(["speed on that GPU", *libraries], *lines)
 
 
 def _setting(run: Run) -> Iterator[str]:
