@@ -6,7 +6,7 @@ import pytest
 from drivers import findings, triggered
 from running import SCRIPTS, by_pattern, call, ioaf_run, pattern_lines
 
-pytestmark = pytest.mark.slow  # they share runs of every pattern
+pytestmark = [pytest.mark.slow, pytest.mark.costly]  # They share runs of every pattern.
 
 SCRIPT = SCRIPTS / "patterns.py"
 LINES = pattern_lines(SCRIPT)
@@ -40,7 +40,7 @@ FINDINGS = {
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    return ioaf_run(tmp_path_factory.mktemp("run"), "--threshold", "query_floor=600", SCRIPT)
+    return ioaf_run(tmp_path_factory.mktemp("run"), SCRIPT)
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +48,6 @@ def seen(run):
     return by_pattern(*run, LINES)
 
 
-@pytest.mark.costly
 def test_the_output_and_the_random_stream_are_as_without_us(run, tmp_path):
     assert run[0].stdout == call(tmp_path, sys.executable, SCRIPT).stdout
 
@@ -113,7 +112,6 @@ def test_samples_that_are_attacked_again_count_once(run, seen):
     assert "attacked up to 2 times, and counts once" in " ".join(run[0].stderr.split())
 
 
-@pytest.mark.costly
 def test_fix_hands_the_script_the_best_points(seen, tmp_path):
     names = ["kwta", "normalised_on_the_way_in", "counts_from_an_unclipped_start"]
     fixed = by_pattern(*ioaf_run(tmp_path, "--fix", SCRIPT, *names), LINES)
@@ -124,7 +122,6 @@ def test_fix_hands_the_script_the_best_points(seen, tmp_path):
     assert not fixed[names[2]][1][0]["fixed"]
 
 
-@pytest.mark.costly
 def test_flags_override_what_is_inferred(tmp_path):
     flags = ["--norm", "L2", "--eps", "20/2", "--bounds=0,1"]
     _, (evaluation,) = by_pattern(*ioaf_run(tmp_path, *flags, SCRIPT, "no_ball"), LINES)["no_ball"]

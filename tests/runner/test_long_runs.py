@@ -32,7 +32,7 @@ def test_the_tensors_that_are_held_stop_growing(tmp_path):
     assert last < 1.02 * first and [it["samples"] for it in report["evaluations"]] == [1200]
 
 
-@pytest.mark.costly_except("40")
+@pytest.mark.costly
 @pytest.mark.parametrize("count", [40, 600])
 def test_results_that_are_scored_at_the_end(count, tmp_path):
     script = f"""
