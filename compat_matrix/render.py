@@ -125,6 +125,8 @@ def _attack_line(attack: str, rows: list[Row | None]) -> list[str]:
     statuses = [cell.get("status", "not run") for cell in cells]
     cell = next(filter(None, cells), {})
     words = {True: "yes", False: "**no**", None: ""}
+    # Each cell's model records its queries for the checks, so this finding is true of all of them.
+    findings = [code for code in cell.get("findings", ()) if code != "stateful-model"]
     return [
         attack,
         *statuses,
@@ -133,5 +135,5 @@ def _attack_line(attack: str, rows: list[Row | None]) -> list[str]:
         " ".join(cell.get("available", ())),
         words[cell.get("best_point")],
         "/".join(map(str, cell.get("lost", ()))),
-        "; ".join(filter(None, [*cell.get("findings", ()), cell.get("note")])),
+        "; ".join(filter(None, [*findings, cell.get("note")])),
     ]
