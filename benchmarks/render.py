@@ -33,7 +33,12 @@ INTRODUCTION = """\
 
 This page has the figures that the benchmarks have measured. Each table ends with its command, and
 with the commit, the date and the machine of its run. Names such as `standard` and `kwta` are
-models of the package's zoo, which classify MNIST digits.
+models of the package's [zoo](zoo.md), which classify the MNIST digits of LeCun, Cortes and Burges.
+AutoAttack is by Croce and Hein (2020).
+
+Other people trained the four *published networks*: `wong_mnist` is by Wong et al. (2020),
+`trades_mnist` by Zhang et al. (2019), and `wong_kolter_mnist` by Wong and Kolter (2018).
+`cnn_a_adv_cifar` comes from alpha-beta-CROWN, and classifies Krizhevsky's CIFAR-10 images.
 
 `python benchmarks/render.py` writes this page from the files in `benchmarks/results`. To renew a
 table, run its command with `--record`, and then write the page again. In a command, `CACHE` is a
