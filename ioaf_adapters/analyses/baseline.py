@@ -34,9 +34,6 @@ def run_baseline(
     totals.noise = model.noise
     options = Options(counter_attack=False, pictures=pictures)
 
-    def measuring_queries() -> int:
-        return totals.budget.scoring + totals.budget.spent
-
     def attack(batch: Batch) -> Tensor:
         threat = batch.threat
         measured_model = model.apart()  # The totals count this model's queries.
@@ -48,10 +45,10 @@ def run_baseline(
         measured_model.batch_size = model.batch_size  # The attack may have halved it.
         recording = recorder.finish(returned)
 
-        queries_before = measuring_queries()
+        cost_before = totals.budget.ours
         measurement = measure(recording, totals, problem.state, options)
         totals.count_fixed()
-        model.queries += measuring_queries() - queries_before
+        model.charge(totals.budget.ours - cost_before)
         return measurement.outcome.fix.points
 
     if rows is None:

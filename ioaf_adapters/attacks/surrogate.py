@@ -15,7 +15,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from ..core import Model, ModelState, flat, row_numbers
+from ..core import Cost, Model, ModelState, flat, row_numbers
 from ..core.scores import is_single, two_classes
 from .bpda import bpda, with_gradient_of
 from .branch import Branch
@@ -233,7 +233,7 @@ class Surrogate:
     ) -> tuple[Tensor, Tensor]:
         reject = self.problem.goal.reject
         if method.kind == "network":
-            model.queries += len(points)
+            model.charge(Cost(len(points), passes=1))
             inner_scores = Model(self._layers[method.layer], model.source)(points)
             inner_scores = with_reject(inner_scores, self.problem.classes, reject)
             return inner_scores, inner_scores.detach()

@@ -7,6 +7,7 @@ Our own queries run inside `isolated`, so that the user's program cannot tell th
 """
 
 from .best_points import BestPoints, closeness
+from .cost import Cost
 from .errors import NoGradient, is_out_of_memory
 from .feed import Bound, Feed
 from .goal import Goal

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .cost import Cost
 from .errors import NoGradient, differentiating, is_out_of_memory
 from .goal import Goal
 from .isolation import before_query, stream_positions
@@ -100,6 +101,7 @@ class Model:
     batch_size: int | None = None
     closed_form: bool = False  # Its gradients are formulas, which need no fidelity test.
     queries: int = 0  # This counts the rows that we have sent.
+    passes: int = 0  # This counts the batches that they were in.
     # A margin may move so far with the batch size, as a share of the largest score. It is None
     # until `measure_noise` has run.
     noise: float | None = None
@@ -162,15 +164,27 @@ class Model:
     # These methods count queries and split them into batches.
 
     def count(self, rows: int) -> None:
-        """Note that a query of so many rows is about to be made."""
+        """Note that a pass over so many rows is about to be made."""
         before_query()
         self.queries += rows
+        self.passes += 1
 
-    def take_queries(self) -> int:
-        """Return the number of rows that were sent, and start to count from zero again."""
-        queries = self.queries
+    @property
+    def cost(self) -> Cost:
+        """This is what has been counted so far."""
+        return Cost(self.queries, self.passes)
+
+    def charge(self, cost: Cost) -> None:
+        """Count passes over this model that were made in another way than through it."""
+        self.queries += cost.queries
+        self.passes += cost.passes
+
+    def take_cost(self) -> Cost:
+        """Return what has been counted, and start to count from zero again."""
+        cost = self.cost
         self.queries = 0
-        return queries
+        self.passes = 0
+        return cost
 
     def in_batches(self, work: Callable[[slice], T], rows: int) -> list[T]:
         """Call `work` on each batch of so many rows. One that runs out of memory is halved."""

@@ -43,7 +43,7 @@ def counter(evidence: Evidence, totals: Totals, rows: range) -> list[Exception]:
         totals.note(Finding("not-measured", message, "not_checked"), topic="counter-attack")
         return [error]
     finally:  # ART counts the gradients that it passes through its defences on the call's model.
-        totals.budget.spent += evidence.recording.call.model.take_queries()
+        totals.budget.spent += evidence.recording.call.model.take_cost()
     survey = totals.counter_attack.survey
     if survey:
         for finding in findings.of_survey(survey, listed(survey.obstacles)):
@@ -117,4 +117,4 @@ def _test_backward(evidence: Evidence, threat: Threat, totals: Totals, rows: np.
     threat = threat.select(samples).unrounded()
     for finding in causes.backward_faults(model.under(threat), threat, goal):
         totals.note(finding)
-    totals.budget.spent += model.take_queries()
+    totals.budget.spent += model.take_cost()

@@ -9,6 +9,7 @@ Each row that we send to a model is charged to the evaluation's budget: as `scor
 accuracies need it, and as `spent` if it is for a check.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from typing import Any
 from torch import Tensor
 
 from ..core import (
+    Cost,
     Model,
     ModelState,
     current_isolation,
@@ -84,8 +86,8 @@ def measure(
     if defects is None:
         defects = DefectLog()
     totals.expect(call, target is not None)
-    budget.attack += recording.queries
-    budget.scoring += _take_queries(models)  # We scored the iterates that the attack did not.
+    budget.attack += recording.cost
+    budget.scoring += _take_cost(models)  # We scored the iterates that the attack did not.
 
     outcome, is_random = _choose_best_points(recording, totals, options, target, defects)
     is_stateful = _turns_out_stateful(call, models, totals)
@@ -99,14 +101,14 @@ def measure(
     valid_successes = setup.valid_successes(recording, outcome, target or call.model)
     totals.samples.keeps_pictures = options.pictures
     rows = totals.add(evidence, counts, valid_successes)
-    budget.spent += _take_queries(models)
+    budget.spent += _take_cost(models)
 
     errors = totals.indicators.probe(evidence, rows) if options.probes else []
-    budget.spent += _take_queries(models)
+    budget.spent += _take_cost(models)
     counter_errors = counter(evidence, totals, rows) if options.counters else []
     may_search = options.probes and totals.has_telling_margins
     totals.distances.add(evidence, may_search=may_search)
-    budget.spent += _take_queries(models)
+    budget.spent += _take_cost(models)
     return Measurement(
         totals, recording, outcome, state, target, defects, options, errors, counter_errors
     )
@@ -127,7 +129,7 @@ def diagnose(call: Call, totals: Totals, probes: bool) -> None:
     totals.note_setup(faults, {})
     if probes:
         totals.indicators.diagnose(call, samples)
-    totals.budget.spent += call.model.take_queries()
+    totals.budget.spent += call.model.take_cost()
 
 
 def _models(call: Call, target: Model | None) -> list[Model]:
@@ -136,8 +138,8 @@ def _models(call: Call, target: Model | None) -> list[Model]:
     return [call.model]
 
 
-def _take_queries(models: list[Model]) -> int:
-    return sum(model.take_queries() for model in models)
+def _take_cost(models: list[Model]) -> Cost:
+    return sum((model.take_cost() for model in models), Cost())
 
 
 def _choose_best_points(
@@ -167,10 +169,10 @@ def _choose_best_points(
         outcome = choice.on_one_pass()
         if stream_positions() == positions:
             is_random = False
-    queries = _take_queries(models)
+    cost = _take_cost(models)
     if is_random is None:
         is_random = any(is_ever_random(model.under(call.threat), clean) for model in models)
-        budget.spent += _take_queries(models)
+        budget.spent += _take_cost(models)
     if is_random:
         earlier = totals.samples.count_others(call.threat.inputs)
         outcome = choice.on_fresh_draws(
@@ -178,13 +180,14 @@ def _choose_best_points(
         )
     elif outcome is None:
         outcome = choice.on_one_pass()
-    queries += _take_queries(models)
+    cost += _take_cost(models)
 
-    scoring_queries = queries
+    scoring = cost
     if not is_random and not target:
-        scoring_queries = min(queries, _SCORING_PASSES * len(clean))
-    budget.scoring += scoring_queries
-    budget.spent += queries - scoring_queries
+        batches = math.ceil(len(clean) / (call.model.batch_size or len(clean)))
+        scoring = cost.at_most(Cost(len(clean), batches) * _SCORING_PASSES)
+    budget.scoring += scoring
+    budget.spent += cost - scoring
     totals.noise = None if is_random else deciding_model.noise
     return outcome, is_random
 
@@ -203,7 +206,7 @@ def _turns_out_stateful(call: Call, models: list[Model], totals: Totals) -> bool
             totals.note(finding)
             totals.is_stateful = finding.effect is not None
             break
-    totals.budget.spent += _take_queries(models)
+    totals.budget.spent += _take_cost(models)
     return totals.is_stateful
 
 
@@ -222,7 +225,7 @@ def _turns_out_to_mix_rows(call: Call, model: Model, totals: Totals) -> bool:
         model = model.apart()
         model.noise = None
     totals.mixes_rows = mixes_rows(model, threat)
-    totals.budget.spent += model.take_queries()
+    totals.budget.spent += model.take_cost()
     if totals.mixes_rows:
         totals.note(batch_dependence.finding(batch_size))
     return totals.mixes_rows

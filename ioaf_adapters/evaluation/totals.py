@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core import Cost
 from ..indicators import causes, precedence, setup
 from ..indicators.budget import QueryBudget
 from ..indicators.counter_attack import CounterAttack
@@ -78,7 +79,7 @@ class Totals:
         self.is_stateful = False  # The model changes, so scores on the attack's path do not last.
 
         self._calls = 0
-        self._attack_queries = 0
+        self._attack_cost = Cost()
         self._unmatched_queries = 0
         self._rows_scored_by_library = 0
         self._skipped_samples = 0
@@ -157,7 +158,7 @@ class Totals:
         self._calls += 1
         if evidence.is_scored_by_library:
             self._rows_scored_by_library += len(rows)
-        self._attack_queries += recording.queries
+        self._attack_cost += recording.cost
         self._unmatched_queries += recording.unmatched
         self._valid_successes += valid_successes
         self._update_heading(evidence)
@@ -367,9 +368,11 @@ class Totals:
             curves=self.samples.curves(),
             pictures=self.samples.pictures(),
             records=records | self.indicators.columns(len(self.samples)),
-            own_queries=self.budget.scoring + self.budget.spent,
+            own_queries=self.budget.ours.queries,
+            own_passes=self.budget.ours.passes,
             calls=self._calls,
-            queries=self._attack_queries,
+            queries=self._attack_cost.queries,
+            passes=self._attack_cost.passes,
             unmatched=self._unmatched_queries,
         )
         evaluation = self._with_advice(evaluation)

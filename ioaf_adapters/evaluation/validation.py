@@ -62,9 +62,9 @@ class Validation:
         if epoch == len(epochs):
             self._latest_epoch.append(totals)
         if not totals.calls:
-            full_floor = totals.thresholds.query_floor
-            available = int(_BUDGET_PER_EPOCH * full_floor) + self._saved_queries
-            totals.budget.floor = min(full_floor, available)
+            full_floor = totals.budget.floor
+            queries = int(_BUDGET_PER_EPOCH * full_floor.queries) + self._saved_queries
+            totals.budget.floor = full_floor.at_most(replace(full_floor, queries=queries))
             totals.budget.is_shared = True
 
     def _end_epoch(self) -> None:
@@ -73,7 +73,7 @@ class Validation:
         for totals in ended:
             totals.heading = replace(totals.heading, training_run=self._run_name)
         if len(self._epoch_of_weights) > 1:  # The first epoch was checked as any evaluation is.
-            unspent = sum(totals.budget.floor - totals.budget.spent for totals in ended)
+            unspent = sum((totals.budget.floor - totals.budget.spent).queries for totals in ended)
             self._saved_queries = max(0, unspent) // len(ended)
         self._tell_of_overfitting(ended)
 

@@ -23,6 +23,7 @@ from torch import Tensor
 from ..core import (
     RESULT_TOLERANCE,
     BestPoints,
+    Cost,
     Feed,
     Model,
     Region,
@@ -167,7 +168,7 @@ class Describer:
             recording,
             returned=points,
             latest=space.from_model(recording.latest),
-            queries=recording.queries + loop.dropped_rows,
+            cost=recording.cost + Cost(loop.dropped_rows),
             escaped=on_host(loop.trail.closest.rank < 0),
         )
         return Description(recording.within(call, *candidates), space, is_on_path, tallies)

@@ -1,33 +1,41 @@
-"""Limits how many rows our own checks may send to the model in one evaluation.
+"""Limits how many queries and passes our own checks may make in one evaluation.
 
-The probes of the indicators and the counter-attack share one budget. It is a share of the queries
-that the user's attack has made, so that we never slow a run down much. It also has a floor, so that
-a short attack can still be checked.
+The probes of the indicators and the counter-attack share one budget. It is a share of what the
+user's attack has cost, so that we never slow a run down much. It also has a floor, so that a short
+attack can still be checked.
 """
 
 from dataclasses import dataclass, field
 
+from ..core import Cost
 from ..reporting import Thresholds
 
 
 @dataclass
 class QueryBudget:
-    """Counts the rows that were sent so far, by what they were for."""
+    """Holds the cost so far, by what it was for."""
 
     thresholds: Thresholds
-    attack: int = 0  # The user's attack sent these.
-    scoring: int = 0  # We sent these to get the accuracies. They do not count against the limit.
-    spent: int = 0  # We sent these for our checks.
-    floor: int = field(init=False)
+    attack: Cost = field(default_factory=Cost)  # This is the user's attack's.
+    scoring: Cost = field(default_factory=Cost)  # The accuracies took this, outside the limit.
+    spent: Cost = field(default_factory=Cost)  # Our checks took this.
+    floor: Cost = field(init=False)
     is_shared: bool = False  # The other epochs of a training run draw on the same budget.
 
     def __post_init__(self) -> None:
-        self.floor = self.thresholds.query_floor
+        self.floor = Cost(self.thresholds.query_floor, 80)
 
     @property
-    def limit(self) -> int:
-        return max(self.floor, int(self.thresholds.query_share * self.attack))
+    def limit(self) -> Cost:
+        queries = int(self.thresholds.query_share * self.attack.queries)
+        passes = int(0.5 * self.attack.passes)
+        return self.floor.at_least(Cost(queries, passes))
 
     @property
-    def left(self) -> int:
-        return max(0, self.limit - self.spent)
+    def left(self) -> Cost:
+        return (self.limit - self.spent).at_least(Cost())
+
+    @property
+    def ours(self) -> Cost:
+        """This is all that we have sent to the model."""
+        return self.scoring + self.spent

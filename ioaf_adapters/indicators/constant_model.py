@@ -64,7 +64,7 @@ class PredictedClasses:
             model = evidence.target or call.model.under(threat)
             return Goal.predicted(model.scores(threat.clean))
 
-        self.add(goal, evidence.outcome.correct, predict, most_queries=evidence.budget.left)
+        self.add(goal, evidence.outcome.correct, predict, most_queries=evidence.budget.left.queries)
 
     def add(
         self,

@@ -69,7 +69,7 @@ class Distances:
             self._measure(evidence, correct[: _MEASURED_SAMPLES - len(self._distances)])
 
     def _measure(self, evidence: Evidence, rows: np.ndarray) -> None:
-        if not 0 < len(rows) * STEPS <= evidence.budget.left:
+        if not 0 < len(rows) * STEPS <= evidence.budget.left.queries:
             return
         threat, goal = evidence.select(torch.from_numpy(rows))
         model = evidence.recording.call.model

@@ -10,14 +10,14 @@ import itertools
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from ..attacks import descend, fixed
-from ..core import Goal, Loss, Model, Threat, before_query, finite_rows, flat, losses
+from ..core import Cost, Goal, Loss, Model, Threat, before_query, finite_rows, flat, losses
 from ..core.tensors import beside, on_host
 from ..recording import Call, Rerun, Visit
 from .rule import Count, Evidence, Rule, is_unseen, unless_iterative
@@ -43,7 +43,7 @@ class _Meter:
 
     left: float = math.inf
     queries_per_step: int = 1  # of the attack
-    rerun_queries: int = 0
+    rerun_cost: Cost = field(default_factory=Cost)
     is_exhausted: bool = False
 
     def take(self, queries: int) -> None:
@@ -120,7 +120,7 @@ def _broken_by(rerun: Rerun, model: Model, threat: Threat, goal: Goal, meter: _M
         if is_iterate and points.shape == threat.clean.shape:
             score_moved_rows(points)
         meter.take(len(points))
-        meter.rerun_queries += len(points)
+        meter.rerun_cost += Cost(len(points), passes=1)
         before_query()
 
     with suppress(_EndOfRerun), Model.with_gradients():
@@ -136,7 +136,7 @@ def _our_descent(model: Model, loss: Loss, threat: Threat, goal: Goal, visit: Vi
 
     def gradient_at(points: Tensor) -> Tensor:
         visit(points)
-        model.queries -= len(points)  # `visit` has counted them.
+        model.charge(Cost(len(points), passes=1) * -1)  # `visit` has counted them.
         return loss.input_gradient(model.under(threat), goal, points)
 
     last = threat.clean
@@ -163,7 +163,7 @@ def _probe(evidence: Evidence, samples: Tensor) -> Count:
     deciding_model = evidence.target or call.model
     queries_per_step = max(method.averaged + method.skipped for method in methods)
     # The model's count holds the queries of I1 and I2, which the budget has not been charged yet.
-    queries_left = budget.left - call.model.queries - _RESERVED_SHARE * budget.limit
+    queries_left = budget.left.queries - call.model.queries - _RESERVED_SHARE * budget.limit.queries
 
     def survivors_among(positions: Tensor, queries: float) -> tuple[Tensor, bool]:
         """Return the surviving positions among the samples, and whether the rerun finished."""
@@ -172,10 +172,10 @@ def _probe(evidence: Evidence, samples: Tensor) -> Count:
         threat, goal = evidence.select(samples[positions])
         rows = unbounded_survivors(deciding_model, threat, goal, reruns, call.threat.span, meter)
         queries_left -= queries - meter.left
-        call.model.queries += meter.rerun_queries
+        call.model.charge(meter.rerun_cost)
         return positions[rows.to(positions.device)], not meter.is_exhausted
 
-    queries_for_all = min(queries_left, _SHARE_FOR_ALL * budget.limit)
+    queries_for_all = min(queries_left, _SHARE_FOR_ALL * budget.limit.queries)
     survivors, has_finished = survivors_among(is_unbroken.nonzero()[:, 0], queries_for_all)
     decided = torch.ones_like(failed)
     failed[survivors] = has_finished

@@ -20,6 +20,7 @@ from torch import Tensor
 from ..core import (
     CPU,
     BestPoints,
+    Cost,
     Detector,
     Goal,
     Loss,
@@ -78,6 +79,7 @@ class Recorder:
         # This is each sample's best rank in the run whose loss curve counts for it.
         self._rank_of_curve = np.full(self._sample_count, np.inf)
         self._queries = 0
+        self._passes = 0
         self._unmatched_rows = 0
         self._gradient_steps = 0
         self._batch_sizes: set[int] = set()
@@ -186,7 +188,7 @@ class Recorder:
             escaped=self._tally.escaped,
             first_success=self._tally.first_success,
             curves=tuple(self._curves),
-            queries=self._queries,
+            cost=Cost(self._queries, self._passes),
             unmatched=self._unmatched_rows,
             gradient_steps=self._gradient_steps,
             repeats=self._repeats.count,
@@ -210,7 +212,9 @@ class Recorder:
     def observe_final_check(self, queries: int = 0) -> None:
         """Note that the library scored its result. That is no candidate: it may mark a failure."""
         self._tally.seen[:] = True
-        self._queries += queries
+        if queries:
+            self._queries += queries
+            self._passes += 1
 
     def visit(self, points: Tensor, step: bool = False) -> None:
         """Score and `observe` an iterate that the attack does not score itself."""
@@ -251,6 +255,7 @@ class Recorder:
 
     def _count_query(self, rows: int, *, is_step: bool) -> None:
         self._queries += rows
+        self._passes += 1
         if is_step:
             self._gradient_steps += 1
         if rows and rows not in self._batch_sizes:

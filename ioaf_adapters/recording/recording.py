@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
-from ..core import RESULT_TOLERANCE, BestPoints, Goal, Model, Region, per_row
+from ..core import RESULT_TOLERANCE, BestPoints, Cost, Goal, Model, Region, per_row
 from .call import Call
 
 
@@ -43,7 +43,7 @@ class Recording:
     escaped: np.ndarray
     first_success: np.ndarray  # So many steps came before the sample's first success.
     curves: tuple[RunLosses, ...]  # Of a sample's runs, the last one here came closest.
-    queries: int  # The attack sent so many rows to the model.
+    cost: Cost  # This is what the attack sent to the model.
     unmatched: int  # So many of those rows belonged to no sample.
     gradient_steps: int
     repeats: int  # An observed attack took so many gradients at each step.

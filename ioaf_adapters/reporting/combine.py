@@ -137,6 +137,12 @@ def leading_to(accuracy: float, steps: list[Step], samples: int) -> list[Step]:
     return updated
 
 
+def _known_total(counts: Iterable[int | None]) -> int | None:
+    """Return the sum of the counts that are known, or None if none is."""
+    known = [count for count in counts if count is not None]
+    return sum(known) if known else None
+
+
 def _whole(parts: list[Evaluation], records: Records, findings: list[Finding]) -> Evaluation:
     """Return the sum of the parts, with these results. The first gives whatever is not summed."""
     first = parts[0]
@@ -147,8 +153,6 @@ def _whole(parts: list[Evaluation], records: Records, findings: list[Finding]) -
     bounds = first.bounds
     if any(part.bounds != bounds for part in parts):
         bounds = None
-    own_counts = [part.own_queries for part in parts if part.own_queries is not None]
-    own_queries = sum(own_counts) if own_counts else None
     repair_unfinished = first.repair_unfinished
     if any(part.repair_unfinished for part in parts):
         repair_unfinished = True
@@ -168,7 +172,9 @@ def _whole(parts: list[Evaluation], records: Records, findings: list[Finding]) -
         calls=sum(part.calls for part in parts),
         queries=sum(part.queries for part in parts),
         unmatched=sum(part.unmatched for part in parts),
-        own_queries=own_queries,
+        own_queries=_known_total(part.own_queries for part in parts),
+        passes=_known_total(part.passes for part in parts),
+        own_passes=_known_total(part.own_passes for part in parts),
         repair=_repair_steps(parts, accuracy),
         remaining=_remaining(parts),
         repair_unfinished=repair_unfinished,

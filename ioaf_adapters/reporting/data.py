@@ -422,12 +422,16 @@ class CostFields:
         queries: The number of rows that the attack sent to the model.
         unmatched: The number of those rows that we could not assign to a sample.
         own_queries: The number of rows that we sent to the model.
+        passes: The number of batches that the attack's rows were in.
+        own_passes: The number of batches that ours were in.
     """
 
     calls: int = 1
     queries: int = 0
     unmatched: int = 0
     own_queries: int | None = None
+    passes: int | None = None
+    own_passes: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

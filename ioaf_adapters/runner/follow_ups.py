@@ -255,7 +255,7 @@ def _check(problem: Problem, waiting: _WaitingEvaluation, show: Show) -> Amendme
 
 
 def _search(problem: Problem, waiting: _WaitingEvaluation, show: Show) -> Amendment:
-    problem.model.take_queries()  # Those of --repair and --checks are not the search's.
+    problem.model.take_cost()  # Those of --repair and --checks are not the search's.
     _start_from_best_points(problem, waiting)
     result = find(problem, Budget(), True, None, show)
     robust = problem.verified()

@@ -36,7 +36,7 @@ def test_each_sample_keeps_its_best_candidate_without_a_further_query():
     best = judge.verify(judge.threat.clean.clone())
     rows = torch.tensor([0, 0, 1, 2])
     candidates = judge.verify(column(0.5, -1.0, 2.0, 0.25), rows)
-    judge.model.take_queries()
+    judge.model.take_cost()
     assert judge.keep_better(best, candidates, rows, careful=True) == 1
     assert best.points.flatten().tolist() == [-1, 1, 0.25]
     assert judge.model.queries == 0

@@ -41,7 +41,7 @@ def run(
         totals = Totals(heading, Thresholds())
         totals.samples.example_byte_limit = math.inf  # The result needs every sample's point.
         totals.noise = problem.model.noise
-        totals.budget.scoring += problem.model.take_queries()
+        totals.budget.scoring += problem.model.take_cost()
         if given.finding:
             totals.note(given.finding)
         best_points = problem.best.points

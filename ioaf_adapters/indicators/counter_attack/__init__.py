@@ -182,7 +182,7 @@ class CounterAttack:
             with Model.without_gradients():
                 yield problem
         finally:
-            self._schedule.spend(problem.model.take_queries())
+            self._schedule.spend(problem.model.take_cost())
 
     def _affordable_samples(self, evidence: Evidence, survivors: int) -> int:
         survey = self.survey

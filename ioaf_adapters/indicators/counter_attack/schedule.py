@@ -8,6 +8,7 @@ that the report can estimate how many of the rest would break. A query is one ro
 
 import numpy as np
 
+from ...core import Cost
 from ..budget import QueryBudget
 
 _HALF_RELEASED_AT = 25  # survivors
@@ -80,16 +81,20 @@ class CounterAttackSchedule:
 
     def _released_queries(self) -> int:
         budget = self._budget
-        unused = (1 - _USED_ABOVE_FLOOR) * (budget.limit - budget.floor)
-        total = budget.left + self._spent - unused
+        unused = (1 - _USED_ABOVE_FLOOR) * (budget.limit.queries - budget.floor.queries)
+        total = budget.left.queries + self._spent - unused
         if not self._is_promising:
             total *= _UNPROMISING_SHARE
         released_share = self._survivors / (self._survivors + _HALF_RELEASED_AT)
         released = int(total * released_share) - self._spent
         if not self._has_begun:
-            return min(max(released, min(_FIRST_QUERIES, budget.left)), self._queries_for_call)
-        instalment = _LARGE_INSTALMENT if budget.limit > budget.floor else _SMALL_INSTALMENT
-        if released < min(budget.floor, instalment * self._spent):
+            return min(
+                max(released, min(_FIRST_QUERIES, budget.left.queries)), self._queries_for_call
+            )
+        instalment = (
+            _LARGE_INSTALMENT if budget.limit.queries > budget.floor.queries else _SMALL_INSTALMENT
+        )
+        if released < min(budget.floor.queries, instalment * self._spent):
             return 0
         return min(released, self._call_ends_at - self._spent)
 
@@ -124,10 +129,10 @@ class CounterAttackSchedule:
         far_positions = np.maximum(geometric.astype(int) - 1, close_count + numbers)
         return np.concatenate([np.arange(close_count), far_positions])
 
-    def spend(self, queries: int) -> None:
-        """Charge queries to the counter-attack and to the evaluation's budget."""
-        self._spent += queries
-        self._budget.spent += queries
+    def spend(self, cost: Cost) -> None:
+        """Charge a cost to the counter-attack and to the evaluation's budget."""
+        self._spent += cost.queries
+        self._budget.spent += cost
 
     def count(self, attacked: int, broken: int) -> None:
         """Note how many samples were attacked, and how many of those broke."""
