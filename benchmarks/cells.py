@@ -21,23 +21,23 @@ def add_cache_argument(parser):
     parser.add_argument("folder", metavar="CACHE", help="the folder that keeps finished work")
 
 
-def count_rows(network, work):
-    """Return the result of `work()`, and the number of rows that it sent through the network.
+def batch_sizes(model, work):
+    """Return the result of `work()`, and the size of each batch that it sent through the model.
 
     The rows are counted at the first convolution, so a defence's own copies count too.
     """
-    first = next(layer for layer in network.model.modules() if isinstance(layer, nn.Conv2d))
+    first = next(layer for layer in model.modules() if isinstance(layer, nn.Conv2d))
     # During its own queries, the package mutes a hook that returns nothing, and undoes the writes
     # of any other hook. So this one returns its inputs, and counts where the package cannot reach.
-    rows = weakref.WeakKeyDictionary({first: 0})
+    sizes = weakref.WeakKeyDictionary({first: []})
 
     def count(layer, inputs):
-        rows[layer] += len(inputs[0])
+        sizes[layer].append(len(inputs[0]))
         return tuple(inputs)
 
     with first.register_forward_pre_hook(count):
         result = work()
-    return result, rows[first]
+    return result, sizes[first]
 
 
 def points_of(result):
@@ -52,12 +52,13 @@ def timed(network, attack, seed=0):
     torch.set_num_threads(1)
     torch.manual_seed(seed)
     start = time.process_time()
-    result, rows = count_rows(network, lambda: attack(network, seed))
+    result, sizes = batch_sizes(network.model, lambda: attack(network, seed))
     seconds = time.process_time() - start
     robust = network.robust(points_of(result))
     cell = {
         "seconds": seconds,
-        "queries": rows,
+        "queries": sum(sizes),
+        "passes": len(sizes),
         "accuracy": float(robust.mean()),
         "robust": robust.tolist(),
     }

@@ -32,6 +32,9 @@ LAYERED = [
 INLINE = ["vote", "purifier", "squeezed", "variation"]
 _RANDOM = {"random", "tws", "vote", "purifier"}
 _DRAWS = 100
+# Each set has the side of its photos, and an eps at which some of them survive. ImageNet's are
+# reduced from 224 pixels, so that a CPU gets through them.
+_PHOTO_SETS = {"imagenet": (96, 0.25 / 255), "cifar10": (32, 0.5 / 255)}
 
 
 @dataclass
@@ -110,6 +113,33 @@ def on_edges(samples):
     model = torch.nn.Sequential(Edges(), cnn())
     train(model, RECIPES["standard"], *zoo.mnist("train"), after_epoch=lambda: None)
     return Network("edges", model.eval(), *first_digits(samples), eps=0.1)
+
+
+def on_photos(dataset, samples, device="cpu"):
+    """Return a pretrained ResNet-18 on so many photos, which it classifies correctly.
+
+    The `dataset` is a key of `_PHOTO_SETS`. Foolbox ships 20 photos of each, and the samples are
+    random crops and mirror images of those.
+    """
+    import real_networks  # This needs Foolbox, and timm or pyautoattack.
+    from torchvision import transforms
+
+    side, eps = _PHOTO_SETS[dataset]
+    model, photos, labels = getattr(real_networks, dataset)()
+    crop = transforms.RandomResizedCrop(side, scale=(0.6, 1))
+    view = transforms.Compose([crop, transforms.RandomHorizontalFlip()])
+    torch.manual_seed(0)
+    x = []
+    y = []
+    while len(x) < samples:
+        views = torch.stack([view(photo) for photo in photos]).clamp(0, 1)
+        with torch.no_grad():
+            is_correct = model(views).argmax(1) == labels
+        x += views[is_correct]
+        y += labels[is_correct]
+    x = torch.stack(x[:samples]).to(device)
+    y = torch.stack(y[:samples]).to(device)
+    return Network(f"resnet18_{dataset}", model.to(device), x, y, eps)
 
 
 def of_paper(folder, name, samples, eps, norm="Linf"):
