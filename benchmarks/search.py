@@ -63,7 +63,8 @@ def budget_of(cell, network):
     """Return a budget with as many queries as the attack of this cell has made."""
     # Some defences send several rows through their network for one query.
     with torch.no_grad():
-        _, rows_per_pass = cells.count_rows(network, lambda: network.model(network.x))
+        _, sizes = cells.batch_sizes(network.model, lambda: network.model(network.x))
+        rows_per_pass = sum(sizes)
     return {"queries": cell["queries"] // rows_per_pass}
 
 

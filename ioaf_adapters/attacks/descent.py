@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..core import (
+    BestPoints,
     Bound,
     Goal,
     LossFunction,
@@ -28,7 +29,7 @@ from ..core import (
 from ..core.isolation import repeated_draws
 from ..recording import AttackRun
 from . import steps as step_rules
-from .active_set import ActiveSet
+from .active_set import ActiveSet, passes_per_step
 from .problem import Batch, Problem
 from .steps import StepRule
 from .surrogate import Surrogate
@@ -161,7 +162,7 @@ class Descent:
         one_draw: Whether a random model makes the same draw at every step.
         start: A point for each row of the problem, a function of the batch, or None for random.
         rivals: The class to aim at, for each row of the problem.
-        curves: Where the loss is exact, each batch adds the rows that it left unbroken, and their
+        curves: Where the loss is exact, each batch adds the rows that it kept to the end, and their
             loss with shape (steps, rows).
     """
 
@@ -182,26 +183,35 @@ class Descent:
 
     @property
     def queries(self) -> int:
-        """The most queries that it makes for one sample."""
-        per_step = self.draws + 2 * self.estimates
+        """The most queries that its steps make for one sample, each in a pass of its own."""
+        surrogate = self.surrogate
+        further_draws = self.draws + 2 * self.estimates - 1
         if self.noise:
-            per_step += 1
-        return self.steps * per_step * self.surrogate.queries
+            further_draws += 1
+        return math.ceil(
+            self.steps * (passes_per_step(surrogate) + further_draws * surrogate.queries)
+        )
 
     def __call__(self, batch: Batch) -> Tensor:
         if self.rivals is not None:
             batch = batch.aimed_at(self.rivals)
+        return self.best_from(batch, self._start(batch)).points
+
+    def best_from(self, batch: Batch, start: Tensor) -> BestPoints:
+        """Descend from a point for each row of the batch, and return the best on each path."""
+        threat = batch.threat
         with ActiveSet(batch, self.surrogate) as active:
-            self._descend(active, self._start(batch))
-        return active.best.points
+            self._descend(active, self._widened(threat, 0).project(start.to(threat.clean)))
+        return active.best
 
     def _start(self, batch: Batch) -> Tensor:
         threat = batch.threat
         if self.start is None:
             share_of_eps = 1.0 if threat.p == math.inf else SMALL_START
             return threat.random_point(share_of_eps)
-        start = self.start[batch.rows] if isinstance(self.start, Tensor) else self.start(batch)
-        return self._widened(threat, 0).project(start.to(threat.clean))
+        if isinstance(self.start, Tensor):
+            return self.start[batch.rows]
+        return self.start(batch)
 
     def _aid_left(self, step_number: int) -> float:
         """Return the share of each aid that is left at this step."""
@@ -260,7 +270,7 @@ class Descent:
             return
         if len(active.rows):
             _, output = active.surrogate(last.clone())
-            active.observe(last, output)
+            active.observe(last, output, is_last=True)
         if not is_noisy:
             self.curves.append((active.batch.rows, curve[:, active.rows]))
 

@@ -140,10 +140,13 @@ ON_ONE_DRAW = replace(FIRM_RIVAL, one_draw=True)
 
 # From the best points, with long steps that can leave a local minimum.
 CONTINUE = DescentMove(losses.logit_margin, Start.BEST, first_step=1)
-FIRM_CONTINUE = replace(CONTINUE, softness=FIRM)
 SOFT_CONTINUE = replace(CONTINUE, softness=SOFT)
 CONTINUE_ODDS = replace(ODDS, start=Start.BEST)
 SCREENING = replace(CONTINUE_ODDS, softness=SOFT)
+
+# Further towards the same rival, from where the caller's earlier descent has ended.
+SOFT_ONWARDS = replace(SOFT_RIVAL, first_step=1)
+FIRM_ONWARDS = replace(FIRM_RIVAL, first_step=1)
 
 # From the best points, with short steps. On a random model, the chance of failure puts the weight
 # on the draws that are near the decision boundary.

@@ -89,7 +89,7 @@ class RandomSearch:
         is_changed = points != threat.clean
         is_free = ~is_changed & (corner != threat.clean)
         luck = torch.rand_like(precise(points))
-        luckiest = largest(flat(luck * is_free), torch.full_like(flat(luck)[:, :1], count))
+        luckiest = largest(flat(luck * is_free), count, most=count)
         is_new = luckiest.view_as(luck) & is_free
         # The budget goes to the new features, then to those already changed, and then to any other
         # free ones. Luck, which is below 1, orders the features within each group.

@@ -70,23 +70,21 @@ class BestPoints:
         `other` has a row for each of `samples`, or by default for every sample. With `ties`, a row
         of the same rank is copied too: if a model gives only labels, all failures rank the same.
         """
-        if samples is None and other.share is None and not ties:
-            return self._offer_to_all(other)
+        if samples is None and other.share is None:
+            return self._offer_to_all(other, ties=ties)
         if samples is None:
             samples = torch.arange(len(self.rank), device=self.rank.device)
         samples = samples.to(self.rank.device)
-        is_better = other.rank < self.rank[samples]
-        if ties:
-            is_better |= (other.rank == self.rank[samples]) & other.rank.isfinite()
+        is_better = _is_lower(other.rank, self.rank[samples], ties=ties)
         if other.share is not None:
             known_share = self.robust[samples]
             is_better = (other.share < known_share) | ((other.share == known_share) & is_better)
         self.put(samples[is_better], other, is_better)
         return is_better
 
-    def _offer_to_all(self, other: "BestPoints") -> Tensor:
+    def _offer_to_all(self, other: "BestPoints", *, ties: bool) -> Tensor:
         """Offer without waiting for the GPU, since this runs at every step of an attack."""
-        is_better = other.rank < self.rank
+        is_better = _is_lower(other.rank, self.rank, ties=ties)
         points = other.points.to(self.points.dtype)
         torch.where(per_row(is_better, points), points, self.points, out=self.points)
         self.rank = torch.where(is_better, other.rank, self.rank)
@@ -101,6 +99,12 @@ class BestPoints:
         self.rank[samples] = other.rank[rows].to(self.rank.dtype)
         self.points[samples] = other.points[rows].to(self.points.dtype)
         self.predicted[samples] = other.predicted[rows]
+
+
+def _is_lower(rank: Tensor, than: Tensor, *, ties: bool) -> Tensor:
+    if ties:
+        return (rank < than) | ((rank == than) & rank.isfinite())
+    return rank < than
 
 
 def closeness(distance: Numbers) -> Numbers:

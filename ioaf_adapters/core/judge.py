@@ -180,7 +180,8 @@ class Judge:
         if self.is_random:  # The start was chosen for its low margin, so it is drawn again.
             gain = beside(self._gains_beyond_chance(start, best.points, rows), robust)
         else:
-            scores = self.scores(best.points[rows], rows)
+            padded = self.model.padded(rows)
+            scores = self.scores(best.points[padded], padded)[: len(rows)]
             rank = self.goal.select(rows).rank(scores)
             gain = is_safe_success(rank, scores, self.model.noise).to(robust)
         gain = gain.where(is_clear_gain(gain), 0)

@@ -107,6 +107,7 @@ class Model:
     noise: float | None = None
     varies_with_batch_size: bool = False  # `measure_noise` has found more than rounding.
     readout: Readout = field(default_factory=Readout)
+    _resolution: float | None = None  # `resolution` has seen this in the backward pass.
 
     # These methods control whether the framework records what it needs for gradients.
 
@@ -185,6 +186,30 @@ class Model:
         self.queries = 0
         self.passes = 0
         return cost
+
+    def usual_size(self, rows: int) -> int:
+        """Return the least number of rows, no fewer than these, that fills batches of usual sizes.
+
+        Those are the full size and the powers of two below it. We keep to few sizes, since a GPU
+        tunes its kernels, and a compiled model compiles again, for each new one.
+        """
+        full_batches, rest = divmod(rows, self.batch_size or rows + 1)
+        if rest:
+            rest = 1 << (rest - 1).bit_length()
+        full_size = self.batch_size or rest
+        return full_batches * full_size + min(rest, full_size)
+
+    def nearest_size(self, rows: int) -> int:
+        """Return the number of rows closest to these that is one usual batch, or several full ones."""
+        if self.batch_size and rows >= self.batch_size:
+            return self.batch_size * round(rows / self.batch_size)
+        smaller = 1 << (rows.bit_length() - 1)
+        return min(smaller, self.usual_size(rows), key=lambda size: abs(size - rows))
+
+    def padded(self, rows: Tensor) -> Tensor:
+        """Return these row numbers, and then some of them again, up to a `usual_size`."""
+        positions = torch.arange(self.usual_size(len(rows)), device=rows.device)
+        return rows[positions % max(1, len(rows))]
 
     def in_batches(self, work: Callable[[slice], T], rows: int) -> list[T]:
         """Call `work` on each batch of so many rows. One that runs out of memory is halved."""
@@ -332,6 +357,8 @@ class Model:
         resolutions = [evident_resolution(scores)]
         if not by_gradient or is_coarse(resolutions[0]):
             return resolutions[0]
+        if self._resolution is not None:
+            return self._resolution
         points = points[:_RESOLUTION_ROWS]
 
         def loss(scores: Tensor) -> Tensor:
@@ -347,7 +374,8 @@ class Model:
                 measured = _RESOLUTION_PER_CHANGE * float(change.min())
                 if _FINEST_MEASURED < measured < _COARSEST_MEASURED:
                     resolutions.append(measured)
-        return max(resolutions)
+        self._resolution = max(resolutions)
+        return self._resolution
 
     def is_random(self, clean: Tensor) -> bool:
         """Return whether the same inputs get different scores."""

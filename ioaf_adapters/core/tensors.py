@@ -138,11 +138,14 @@ def running_sum(rows: Tensor) -> Tensor:
     return rows.cumsum(1)
 
 
-def largest(rows: Tensor, counts: Tensor) -> Tensor:
-    """Flag the largest values of each row, at most `counts` of them, which has shape (n, 1)."""
-    order = rows.topk(int(counts.max().clamp(max=rows.shape[1]))).indices
+def largest(rows: Tensor, counts: Tensor | int, most: float) -> Tensor:
+    """Flag the largest values of each row, at most `counts` of them, which has shape (n, 1).
+
+    `most` is the largest of the counts, which we could not read without waiting for their device.
+    """
+    order = rows.topk(int(min(most, rows.shape[1]))).indices
     wanted = torch.arange(1, order.shape[1] + 1, device=rows.device) <= counts
-    return torch.zeros_like(rows, dtype=torch.bool).scatter(1, order, wanted)
+    return torch.zeros_like(rows, dtype=torch.bool).scatter(1, order, wanted.expand_as(order))
 
 
 def nearest_rows(points: Tensor, among: Tensor) -> Tensor:

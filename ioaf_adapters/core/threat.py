@@ -86,7 +86,7 @@ class Threat:
             return "Linf"
         return f"L{self.p:g}"
 
-    @property
+    @cached_property
     def largest_eps(self) -> float:
         return highest(self.eps)
 
@@ -132,7 +132,7 @@ class Threat:
                 return None
         return [edge if math.isfinite(edge) else None for edge in self.edges]
 
-    @property
+    @cached_property
     def span(self) -> float:
         """This is the width of the box or, where there is none, a positive scale of the data."""
         box_width = highest(self.high - self.low)
@@ -159,7 +159,7 @@ class Threat:
             return box_width.nan_to_num(posinf=self.span)
         return self.span
 
-    @property
+    @cached_property
     def boxed(self) -> bool:
         """This says that every feature has two finite edges."""
         return math.isfinite(highest(self.high - self.low))
@@ -324,7 +324,8 @@ class Threat:
     def most_valuable_features(self, worth: Tensor) -> Tensor:
         """Flag the features of the greatest absolute worth, as many in each row as L0 allows."""
         counts = flat(self._in_shape_of_clean(self.eps))[:, :1]
-        return largest(flat(worth).nan_to_num(0, 0, 0).abs(), counts).view_as(worth)
+        sizes = flat(worth).nan_to_num(0, 0, 0).abs()
+        return largest(sizes, counts, most=self.largest_eps).view_as(worth)
 
     def _rounded_inwards(self, points: Tensor) -> Tensor:
         """Half precision rounds so far past eps that such values go one level back."""

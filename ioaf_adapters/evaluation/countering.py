@@ -29,6 +29,7 @@ def counter(evidence: Evidence, totals: Totals, rows: range) -> list[Exception]:
     try:
         totals.samples.expect_counter_attack()
         if totals.mixes_rows:  # The tests move all rows at once, which would pass for a fault.
+            totals.budget.is_raised = True
             lacks_gradients = totals.triggers(Indicator.UNAVAILABLE_GRADIENTS)
             attack = totals.counter_attack
             for countered in attack.run_in_batch(
@@ -69,6 +70,7 @@ def _attack(evidence: Evidence, threat: Threat, totals: Totals, rows: range) -> 
     is_unstable = totals.triggers(Indicator.UNSTABLE_PREDICTIONS)
     misleading = is_unstable or has_wrong_gradients or fails_unexplained
     lacks_gradients = totals.triggers(Indicator.UNAVAILABLE_GRADIENTS)
+    totals.budget.is_raised |= misleading or lacks_gradients or evidence.random
     for countered in attack.run(evidence, threat, misleading=misleading):
         totals.samples.add_countered(countered, evidence.recording, rows.start)
         _test_logits(evidence, totals, on_host(countered.rows[countered.broken]))
@@ -115,6 +117,6 @@ def _test_backward(evidence: Evidence, threat: Threat, totals: Totals, rows: np.
     samples = torch.from_numpy(rows)
     goal = recording.goal.select(samples)
     threat = threat.select(samples).unrounded()
-    for finding in causes.backward_faults(model.under(threat), threat, goal):
+    for finding in causes.backward_faults(model, threat, goal):
         totals.note(finding)
     totals.budget.spent += model.take_cost()

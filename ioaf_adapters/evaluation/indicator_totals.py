@@ -16,6 +16,7 @@ from functools import partial
 from torch import Tensor
 
 from ..core import beside
+from ..indicators.budget import QueryBudget
 from ..indicators.rule import Count, Evidence, rule_of
 from ..recording import Call
 from ..reporting import Indicator, IndicatorResult, Thresholds, describe_error
@@ -25,6 +26,10 @@ Counts = Mapping[Indicator, Count]
 _Tests = dict[Indicator, Callable[[], Count]]
 
 _PROBED_WHEN_ALL_BROKEN = 1  # One sample is enough, since an accuracy of zero cannot be too high.
+# A further call is probed while the probes have taken no more than this share of the budget's passes.
+_PASSES_SHARE = 0.1
+_PASSES_SHARE_IF_FEW = 0.25
+_FEW_SAMPLES = 4
 
 
 @dataclass
@@ -45,6 +50,7 @@ class IndicatorTotals:
         self._from_path: defaultdict[Indicator, Count] = defaultdict(Count)
         self._on_robust = _ProbeTotals()
         self._on_others = _ProbeTotals()
+        self._passes = 0  # The probes have taken so many.
 
     def expect(self, call: Call, has_target: bool, *, anew: bool = False) -> None:
         """Note which indicators apply to this call. With `anew`, forget the earlier calls'.
@@ -72,7 +78,7 @@ class IndicatorTotals:
         """Probe some of a call's samples if more are needed, and return the probes' errors."""
         outcome = evidence.outcome
         wanted = self._thresholds.probe_samples
-        if self._on_robust.samples >= wanted:
+        if self._on_robust.samples >= wanted or not self._affords_more_probes(evidence.budget):
             return []
         if outcome.robust.any():
             totals = self._on_robust
@@ -94,7 +100,17 @@ class IndicatorTotals:
             probe = rule_of(indicator).probe
             if probe and indicator not in self._from_path:
                 tests[indicator] = partial(probe, evidence, samples)
-        return self._run(tests, totals, len(chosen), [rows[sample] for sample in chosen.tolist()])
+        errors = self._run(tests, totals, len(chosen), [rows[sample] for sample in chosen.tolist()])
+        self._passes += evidence.recording.call.model.passes
+        return errors
+
+    def _affords_more_probes(self, budget: QueryBudget) -> bool:
+        """Probes take as many passes on one sample as on ten, so each further call has to earn them."""
+        probed = self._on_robust.samples
+        if not probed:
+            return True
+        share = _PASSES_SHARE if probed >= _FEW_SAMPLES else _PASSES_SHARE_IF_FEW
+        return self._passes <= min(share * budget.limit.passes, budget.left.passes)
 
     def diagnose(self, call: Call, samples: Tensor) -> None:
         """Probe for the cause of an attack's exception, once in the evaluation."""

@@ -62,9 +62,9 @@ class Validation:
         if epoch == len(epochs):
             self._latest_epoch.append(totals)
         if not totals.calls:
-            full_floor = totals.budget.floor
-            queries = int(_BUDGET_PER_EPOCH * full_floor.queries) + self._saved_queries
-            totals.budget.floor = full_floor.at_most(replace(full_floor, queries=queries))
+            full_floor = totals.thresholds.query_floor
+            available = int(_BUDGET_PER_EPOCH * full_floor) + self._saved_queries
+            totals.budget.query_floor = min(full_floor, available)
             totals.budget.is_shared = True
 
     def _end_epoch(self) -> None:

@@ -21,6 +21,7 @@ from ..core import (
     losses,
     precise,
     rounding_noise,
+    row_numbers,
     state_of,
 )
 from ..core.tensors import beside
@@ -39,7 +40,7 @@ _SATURATED_SHARE = 0.25  # of the samples
 # another feature's effect when they are moved to so many random corners of the ball.
 _DEAD_SHARE = 0.05
 _DEAD_EFFECT = 0.4
-_CORNERS = 3
+_CORNERS = 4
 
 _DIRECTIONS = 6  # for each sample
 _STEP = 1e-3  # as a share of the input range
@@ -118,18 +119,21 @@ class Slope:
         self._threat = threat
         self._step = _STEP * threat.spans
         self._points = threat.inset(threat.random_point(0.5), 2 * self._step)
-        scores = model.scores(self._points)
+        scores, gradient = model.under(threat).scored_gradient(
+            self._points, lambda scores: _margin(scores, goal.towards_runner_up(scores.detach()))
+        )
+        self.gradient = precise(gradient)
         self._goal = goal.towards_runner_up(scores)
-        self._margin_at_points = self._margin(scores)
-        resolution = model.resolution(self._points, scores, by_gradient=True)
+        self._margin_at_points = _margin(scores, self._goal)
+        resolution = model.under(threat).resolution(self._points, scores, by_gradient=True)
         self._noise = rounding_noise(scores, resolution, single=_NOISE_FLOOR)
-        self.gradient = precise(model.gradient(self._points, self._margin))
 
-    def _margin(self, scores: Tensor) -> Tensor:
-        return losses.lead(precise(scores), self._goal)
-
-    def _margin_after(self, step: Tensor) -> Tensor:
-        return self._margin(self._model.scores((self._points + step).to(self._points.dtype)))
+    def _margins_after(self, steps: Tensor) -> Tensor:
+        """Score steps of shape (k, n, ...) side by side, and return margins of shape (k, n)."""
+        rows = row_numbers(len(self._points)).repeat(len(steps))
+        points = (self._points + steps).flatten(0, 1).to(self._points.dtype)
+        scores = self._model.under(self._threat.select(rows)).scores(points)
+        return _margin(scores, self._goal.select(rows)).view(len(steps), -1)
 
     def _random_signs(self) -> Tensor:
         return torch.randn_like(self.gradient).sign()
@@ -146,7 +150,7 @@ class Slope:
             steps.append(corner - self._points)
 
         def effect_per_feature(features: Tensor) -> float:
-            margins = torch.stack([self._margin_after(step * features) for step in steps])
+            margins = self._margins_after(torch.stack(steps) * features)
             return float((margins - self._margin_at_points).abs().mean() / features.sum().sqrt())
 
         if effect_per_feature(is_dead) > _DEAD_EFFECT * effect_per_feature(~is_dead):
@@ -158,14 +162,10 @@ class Slope:
 
         It is 1 where the forward pass has no slope to disagree with, for jumps, bends or rounding.
         """
-        steps = [self._step * self._random_signs() for _ in range(_DIRECTIONS)]
+        steps = torch.stack([self._step * self._random_signs() for _ in range(_DIRECTIONS)])
 
         def real_changes(scale: float) -> Tensor:
-            changes = [
-                self._margin_after(scale * step) - self._margin_after(-scale * step)
-                for step in steps
-            ]
-            return torch.stack(changes)
+            return self._margins_after(scale * steps) - self._margins_after(-scale * steps)
 
         real = real_changes(1)
         predicted = torch.stack([flat(self.gradient * step).sum(1) for step in steps])
@@ -179,6 +179,10 @@ class Slope:
         cosine = _mean_cosine(local, predicted)
         bending = 1 - _mean_cosine(real, local)
         return cosine if 1 - cosine > _BEYOND_BENDS * bending else 1.0
+
+
+def _margin(scores: Tensor, goal: Goal) -> Tensor:
+    return losses.lead(precise(scores), goal)
 
 
 def _mean_cosine(first: Tensor, second: Tensor) -> float:

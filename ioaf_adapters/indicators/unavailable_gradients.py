@@ -13,11 +13,11 @@ from ..recording import Call
 from .rule import Count, Evidence, Rule, unless_gradients
 
 
-def _count(call: Call, threat: Threat, goal: Goal | None, *, attack_had_gradients: bool) -> Count:
+def _count(
+    call: Call, threat: Threat, goal: Goal, scores: Tensor, *, attack_had_gradients: bool
+) -> Count:
+    """`scores` are the model's at any points of these samples."""
     model = call.model.under(threat)
-    scores = model.scores(threat.clean)  # A model that raises even here is not a case of I1.
-    if goal is None:
-        goal = Goal.from_predictions(scores)
     note = None
     is_unavailable = torch.ones(len(scores), dtype=torch.bool, device=scores.device)
     for loss in call.losses:
@@ -36,12 +36,16 @@ def _count(call: Call, threat: Threat, goal: Goal | None, *, attack_had_gradient
 def _probe(evidence: Evidence, samples: Tensor) -> Count:
     recording = evidence.recording
     threat, goal = evidence.select(samples)
-    return _count(recording.call, threat, goal, attack_had_gradients=recording.gradient_steps > 0)
+    scores = evidence.outcome.returned_scores[samples]
+    had_gradients = recording.gradient_steps > 0
+    return _count(recording.call, threat, goal, scores, attack_had_gradients=had_gradients)
 
 
 def _diagnose(call: Call, samples: Tensor) -> Count:
-    goal = None if call.goal is None else call.goal.select(samples)
-    return _count(call, call.threat.select(samples), goal, attack_had_gradients=False)
+    threat = call.threat.select(samples)
+    scores = call.model.under(threat).scores(threat.clean)  # If even this raises, it is not I1.
+    goal = Goal.from_predictions(scores) if call.goal is None else call.goal.select(samples)
+    return _count(call, threat, goal, scores, attack_had_gradients=False)
 
 
 RULE = Rule(not_applicable=unless_gradients, probe=_probe, diagnose=_diagnose)

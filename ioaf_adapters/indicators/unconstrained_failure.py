@@ -18,13 +18,14 @@ from torch import Tensor
 
 from ..attacks import descend, fixed
 from ..core import Cost, Goal, Loss, Model, Threat, before_query, finite_rows, flat, losses
-from ..core.tensors import beside, on_host
+from ..core.tensors import beside, on_host, row_numbers
 from ..recording import Call, Rerun, Visit
 from .rule import Count, Evidence, Rule, is_unseen, unless_iterative
 
 _RANGES = 4  # Without a box, the lifted bound is this many times the range of the data.
 _STEPS = 50  # of our own descent
 _STILL_STEPS = 4  # An attack that has not moved for so long will not move again.
+_MOST_ITERATES = 8  # that are scored in one pass
 _SHARE_FOR_ALL = 0.28  # of the evaluation's budget, for the rerun on all samples together
 _RESERVED_SHARE = 0.35  # of the evaluation's budget, which must be left afterwards
 
@@ -39,19 +40,21 @@ class _EndOfRerun(BaseException):
 
 @dataclass
 class _Meter:
-    """Counts the queries of reruns and of our scoring, and ends a rerun when none are `left`."""
+    """Counts the cost of reruns and of our scoring, and ends a rerun when nothing is `left`."""
 
-    left: float = math.inf
+    left: Cost | None = None  # None is no limit.
     queries_per_step: int = 1  # of the attack
     rerun_cost: Cost = field(default_factory=Cost)
     is_exhausted: bool = False
 
-    def take(self, queries: int) -> None:
-        if queries > self.left:
+    def take(self, cost: Cost) -> None:
+        if self.left is None:
+            return
+        if not self.left.covers(cost):
             self.is_exhausted = True
         if self.is_exhausted:
             raise _EndOfRerun
-        self.left -= queries
+        self.left -= cost
 
 
 def lifted_radii(threat: Threat, span: float) -> list[float]:
@@ -95,37 +98,58 @@ def unbounded_survivors(
 
 def _broken_by(rerun: Rerun, model: Model, threat: Threat, goal: Goal, meter: _Meter) -> Tensor:
     """Rerun the attack, and flag the samples that any of its iterates breaks."""
-    is_broken = torch.zeros(len(threat.clean), dtype=torch.bool, device=threat.clean.device)
+    samples = len(threat.clean)
+    is_broken = torch.zeros(samples, dtype=torch.bool, device=threat.clean.device)
     previous = torch.full_like(threat.clean, math.nan)
+    unscored: list[Tensor] = []
+    scored_count = 0
     still_queries = 0
 
-    def score_moved_rows(points: Tensor) -> None:
+    def score_iterates() -> None:
+        nonlocal scored_count
+        if not unscored:
+            return
+        rows = row_numbers(samples).repeat(len(unscored))
+        points = torch.cat(unscored)
+        scored_count += len(unscored)
+        unscored.clear()
+        meter.take(Cost(len(rows), passes=1))
+        is_finite = finite_rows(points)
+        scores = model.under(threat.select(rows)).scores(points.nan_to_num(0, 0, 0))
+        is_success = goal.select(rows).is_adversarial(scores) & is_finite
+        is_broken.logical_or_(is_success.view(-1, samples).any(0))
+
+    def note_iterate(points: Tensor) -> None:
+        """Most reruns succeed at once, so we score the first iterates soon, and later ones together."""
         nonlocal previous, still_queries
         points = threat.confine(points.detach().to(threat.clean))
         has_moved = flat(points != previous).any(1)
-        rows = (has_moved & finite_rows(points) & ~is_broken).nonzero()[:, 0]
         previous = points
-        if len(rows):
+        if (has_moved & finite_rows(points) & ~is_broken).any():
             still_queries = 0
-            meter.take(len(rows))
-            model_of_rows = model if threat.is_direct else model.under(threat.select(rows))
-            is_broken[rows] = goal.select(rows).is_adversarial(model_of_rows.scores(points[rows]))
+            unscored.append(points)
         else:
             still_queries += 1
+        most_waiting = min(
+            scored_count // 2, (model.batch_size or samples) // samples, _MOST_ITERATES
+        )
+        if len(unscored) >= most_waiting or still_queries:
+            score_iterates()
         if is_broken.all() or still_queries >= _STILL_STEPS * meter.queries_per_step:
             raise _EndOfRerun
 
     def visit(points: Tensor, is_iterate: bool = True) -> None:
         """The rerun calls this before each of its queries."""
         if is_iterate and points.shape == threat.clean.shape:
-            score_moved_rows(points)
-        meter.take(len(points))
-        meter.rerun_cost += Cost(len(points), passes=1)
+            note_iterate(points)
+        cost = Cost(len(points), passes=1)
+        meter.take(cost)
+        meter.rerun_cost += cost
         before_query()
 
     with suppress(_EndOfRerun), Model.with_gradients():
-        result = rerun(replace(threat, clean=threat.clean.clone()), goal, visit)
-        score_moved_rows(result)
+        note_iterate(rerun(replace(threat, clean=threat.clean.clone()), goal, visit))
+        score_iterates()
     return is_broken
 
 
@@ -163,26 +187,27 @@ def _probe(evidence: Evidence, samples: Tensor) -> Count:
     deciding_model = evidence.target or call.model
     queries_per_step = max(method.averaged + method.skipped for method in methods)
     # The model's count holds the queries of I1 and I2, which the budget has not been charged yet.
-    queries_left = budget.left.queries - call.model.queries - _RESERVED_SHARE * budget.limit.queries
+    limit = budget.raised_limit
+    left = limit * (1 - _RESERVED_SHARE) - budget.spent - call.model.cost
 
-    def survivors_among(positions: Tensor, queries: float) -> tuple[Tensor, bool]:
+    def survivors_among(positions: Tensor, allowance: Cost) -> tuple[Tensor, bool]:
         """Return the surviving positions among the samples, and whether the rerun finished."""
-        nonlocal queries_left
-        meter = _Meter(queries, queries_per_step)
+        nonlocal left
+        meter = _Meter(allowance, queries_per_step)
         threat, goal = evidence.select(samples[positions])
         rows = unbounded_survivors(deciding_model, threat, goal, reruns, call.threat.span, meter)
-        queries_left -= queries - meter.left
+        left -= allowance - (meter.left or Cost())
         call.model.charge(meter.rerun_cost)
         return positions[rows.to(positions.device)], not meter.is_exhausted
 
-    queries_for_all = min(queries_left, _SHARE_FOR_ALL * budget.limit.queries)
-    survivors, has_finished = survivors_among(is_unbroken.nonzero()[:, 0], queries_for_all)
+    for_all = replace(left, queries=min(left.queries, int(_SHARE_FOR_ALL * limit.queries)))
+    survivors, has_finished = survivors_among(is_unbroken.nonzero()[:, 0], for_all)
     decided = torch.ones_like(failed)
     failed[survivors] = has_finished
     decided[survivors] = has_finished
     if not has_finished:  # A long attack may still be affordable on one sample at a time.
         for position in survivors.split(1):
-            survivor, has_finished = survivors_among(position, queries_left)
+            survivor, has_finished = survivors_among(position, left)
             failed[survivor] = has_finished
             decided[position] = has_finished
             if len(survivor):

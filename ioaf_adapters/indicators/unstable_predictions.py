@@ -14,7 +14,9 @@ benchmarks/calibration.py measures the constants on five models of the zoo and t
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -32,6 +34,7 @@ from ..core import (
     precise,
     resolution,
     rounding_noise,
+    row_numbers,
     state_of,
 )
 from ..core.precision import is_coarse
@@ -49,9 +52,12 @@ _MEASURABLE_FALL = 2
 _LONGEST_STEP = 0.5  # It grows to at most this share of eps.
 _INTEGRATION_POINTS = 8  # The gradient is taken at so many points along a step.
 _NOMINAL_EPS = 8 / 255  # A minimum-norm attack is tested at this share of the input range.
-# After each round of so many draws, a sample needs no more if its V is so many times off the limit.
-_DRAWS_PER_ROUND = 10
-_DECISIVE_FACTOR = 5
+# After so many draws, a sample needs no more if its V is off the limit by a factor of one plus this
+# over the root of its draws. That is about five standard errors.
+_LEAST_DRAWS = 3
+_LEAST_RANDOM_DRAWS = 10
+_DECISIVE_ERRORS = 4
+_FIRST_COPIES = 5  # of each sample in a batch, before any is known to be close to the limit
 _ENOUGH_DRAWS = 4  # An attack on a random model counts as averaging with so many draws per step.
 
 
@@ -78,7 +84,7 @@ def _count(evidence: Evidence, samples: Tensor) -> Count:
     by_gradient = has_gradients and not evidence.random
     model_resolution = model.resolution(threat.clean, scores, by_gradient=by_gradient)
 
-    changes = variability(model, threat, thresholds, model_resolution)
+    changes = variability(model, threat, thresholds, model_resolution, is_random=evidence.random)
     failures = {"variability": changes > thresholds.variability_limit}
     gap = None
     note = None
@@ -131,38 +137,77 @@ def _coarse_noise(scores: Tensor, model_resolution: float | None) -> Tensor | fl
 
 
 def variability(
-    model: Model, threat: Threat, thresholds: Thresholds, model_resolution: float | None = None
+    model: Model,
+    threat: Threat,
+    thresholds: Thresholds,
+    model_resolution: float | None = None,
+    *,
+    is_random: bool = False,
 ) -> Tensor:
     """Return V for each clean input, between 0 and 1, shape (n,)."""
+    limit = thresholds.variability_limit
+    total_change = torch.zeros(len(threat.clean), device=CPU)
+    draws = torch.zeros_like(total_change)
+    undecided = row_numbers(len(threat.clean))
+    least_draws = min(
+        _LEAST_RANDOM_DRAWS if is_random else _LEAST_DRAWS, thresholds.variability_draws
+    )
+    while len(undecided):
+        copies = min(max(_FIRST_COPIES, int(draws.max())), thresholds.variability_draws)
+        rows = undecided  # The rows of a random model's batch may all get the same draw.
+        if not is_random:
+            rows = _side_by_side(model, undecided, copies)
+        changes = _loss_changes(model, threat, rows, thresholds, model_resolution)
+        is_decided = torch.zeros(len(undecided), dtype=torch.bool, device=CPU)
+        while not is_decided.any():
+            total_change.index_add_(0, rows, next(changes).float().cpu())
+            draws += rows.bincount(minlength=len(draws))
+            if draws[undecided].min() < least_draws:
+                continue
+            mean = total_change[undecided] / draws[undecided]
+            factor = 1 + _DECISIVE_ERRORS / draws[undecided].sqrt()
+            is_near_limit = (limit / factor < mean) & (mean < limit * factor)
+            is_decided = ~is_near_limit | (draws[undecided] >= thresholds.variability_draws)
+        undecided = undecided[~is_decided]
+    return (total_change / draws).clamp(max=1).to(threat.clean.device)
+
+
+def _side_by_side(model: Model, rows: Tensor, copies: int) -> Tensor:
+    """Return each of the rows about so many times, or as often as fits in one batch."""
+    size = min(model.usual_size(copies * len(rows)), model.batch_size or math.inf)
+    if size < 2 * len(rows):
+        return rows
+    return rows[row_numbers(int(size)) % len(rows)]
+
+
+def _loss_changes(
+    model: Model,
+    threat: Threat,
+    rows: Tensor,
+    thresholds: Thresholds,
+    model_resolution: float | None,
+) -> Iterator[Tensor]:
+    """Yield, pass after pass, the relative change of the loss at a random point near each row.
+
+    The clean inputs are scored in a batch of the same layout, which rounds and mixes rows alike.
+    """
+    spans = threat.spans * torch.ones_like(precise(threat.clean))
+    cube_side = thresholds.variability_side * spans[rows]
+    threat = threat.select(rows)
+    model = model.under(threat)
     clean = threat.clean
-    scores = model.scores(clean)
-    goal = Goal.from_predictions(scores, tags=model.readout.tags)
-    cube_side = thresholds.variability_side * threat.spans * torch.ones_like(precise(clean))
     if 0 < threat.largest_eps < math.inf:
         cube_side = cube_side.minimum(2 * threat.radius / threat.corner)
+    scores = model.scores(clean)
+    goal = Goal.from_predictions(scores, tags=model.readout.tags)
     clean_loss = -losses.cross_entropy(precise(scores), goal)
     scale = clean_loss.clamp(min=_NOISE_FLOOR * resolution(scores.dtype))
     slope_in_margin = -torch.expm1(-clean_loss)
     noise = _coarse_noise(scores, model_resolution) * slope_in_margin
-
-    limit = thresholds.variability_limit
-    total_change = torch.zeros_like(clean_loss)
-    draws = torch.zeros_like(clean_loss)
-    rows = torch.arange(len(clean), device=clean.device)  # These samples are still undecided.
-    for draw in range(1, thresholds.variability_draws + 1):
+    while True:
         nearby = threat.confine(clean + cube_side * (torch.rand_like(clean) - 0.5))
-        model_for_rows = model if threat.is_direct else model.under(threat.select(rows))
-        nearby_scores = precise(model_for_rows.scores(nearby[rows]))
-        loss = -losses.cross_entropy(nearby_scores, goal.select(rows))
-        change = ((loss - clean_loss[rows]).abs() - noise[rows]).clamp(min=0)
-        total_change[rows] += change / scale[rows]
-        draws[rows] = draw
-        if draw % _DRAWS_PER_ROUND == 0:
-            mean = total_change[rows] / draw
-            rows = rows[(limit / _DECISIVE_FACTOR < mean) & (mean < limit * _DECISIVE_FACTOR)]
-            if not len(rows):
-                break
-    return (total_change / draws).clamp(max=1)
+        loss = -losses.cross_entropy(precise(model.scores(nearby)), goal)
+        yield ((loss - clean_loss).abs() - noise).clamp(min=0) / scale
 
 
 def infidelity(
@@ -182,10 +227,7 @@ def infidelity(
     start = threat.confine(threat.clean + eps / 2 * threat.random_direction())
     scores = model.scores(start)
     goal = goal.towards_runner_up(scores)
-
-    def margin(scores: Tensor) -> Tensor:
-        return losses.signed(-losses.lead(precise(scores), goal), goal)
-
+    margin = partial(_margin, goal=goal)
     gradient = precise(model.gradient(start, margin))
     # The steepest L1 or L2 step puts its length on a few features, and meets real curvature there.
     direction = threat.unit(gradient.nan_to_num(0, 0, 0).sign())
@@ -210,14 +252,22 @@ def infidelity(
         return ((real_fall - fall).abs() - noise).clamp(min=0) / predicted_fall
 
     error = error_of(predicted_fall).where(predicted_fall > noise_floor, math.nan)
-    if not (error > thresholds.fidelity_limit).any():
+    failed = (error > thresholds.fidelity_limit).nonzero()[:, 0]
+    if not len(failed):
         return error
-    slopes = []
-    for index in range(_INTEGRATION_POINTS):
-        point = (start + (index + 0.5) / _INTEGRATION_POINTS * step).to(start.dtype)
-        slopes.append(flat(model.gradient(point, margin) * step).sum(1))
-    integrated_fall = -sum(slopes) / _INTEGRATION_POINTS
+    rows = failed.repeat(_INTEGRATION_POINTS)
+    numbers = torch.arange(len(rows), device=rows.device) // len(failed)
+    points = start[rows] + per_row((numbers + 0.5) / _INTEGRATION_POINTS, start) * step[rows]
+    gradients = model.under(threat.select(rows)).gradient(
+        points.to(start.dtype), partial(_margin, goal=goal.select(rows))
+    )
+    falls = -flat(gradients * step[rows]).sum(1).view(_INTEGRATION_POINTS, -1).mean(0)
+    integrated_fall = predicted_fall.index_put((failed,), falls.to(predicted_fall))
     return torch.minimum(error, error_of(integrated_fall))
+
+
+def _margin(scores: Tensor, goal: Goal) -> Tensor:
+    return losses.signed(-losses.lead(precise(scores), goal), goal)
 
 
 def _local_eps(threat: Threat) -> Tensor:

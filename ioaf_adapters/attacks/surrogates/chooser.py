@@ -38,7 +38,7 @@ from .branches import branches
 from .landscape import Landscape, has_gradients, landscape_on, measure_landscape, with_softening
 
 _KEPT_LANDSCAPES = 3
-_REVERSAL_SAMPLES = 3  # on which we look for a reversed gradient
+_REVERSAL_SAMPLES = 4  # on which we look for a reversed gradient
 _CLEAR_LEAD = 0.08  # of the samples in a trial
 _MEASURING_QUERIES = 5  # for each sample and surrogate, beside its trial
 _REFINING_SHARE = 2 / 3  # of the queries that are left; the rest is kept for the final ranking
@@ -277,4 +277,5 @@ class _Chooser:
     def _with_softening(self, landscapes: list[Landscape]) -> list[Landscape]:
         if self._skips_extras:
             return landscapes
-        return [with_softening(landscape) for landscape in landscapes]
+        is_thorough = self._effort is not Effort.LOW
+        return [with_softening(landscape, unless_same=is_thorough) for landscape in landscapes]

@@ -54,7 +54,7 @@ class Landscape:
     """A surrogate, with what we have measured of it.
 
     `temperature` divides the logits, so that cross-entropy sees more than one rival class.
-    `softens` says that it is known to have ReLUs whose backward pass we can change.
+    `softens` says that we can change the backward pass of its ReLUs.
     """
 
     surrogate: Surrogate
@@ -86,8 +86,11 @@ def has_gradients(surrogate: Surrogate, batch: Batch) -> bool:
     return bool(is_usable(gradient).float().mean() > 0.5)
 
 
-def with_softening(landscape: Landscape) -> Landscape:
-    """Return the landscape with `softens` set, if soft ReLUs change its gradient."""
+def with_softening(landscape: Landscape, *, unless_same: bool = True) -> Landscape:
+    """Return the landscape with `softens` set, if the model has a gradient under soft ReLUs.
+
+    With `unless_same`, a further pass tests that this gradient differs from the exact one.
+    """
     if not landscape.has_gradients:
         return landscape
     surrogate = landscape.surrogate
@@ -95,9 +98,11 @@ def with_softening(landscape: Landscape) -> Landscape:
 
     def softening_matters(batch: Batch) -> bool:
         points = point_near_input(batch)
-        exact = comparable_gradient(surrogate, batch, points)
         soft = comparable_gradient(surrogate, batch, points, softness=1)
-        return soft is not None and (exact is None or not torch.equal(exact, soft))
+        if soft is None or not unless_same:
+            return soft is not None
+        exact = comparable_gradient(surrogate, batch, points)
+        return exact is None or not torch.equal(exact, soft)
 
     softens = problem.on_one_batch(softening_matters, problem.all_rows[:COMPARED_SAMPLES])
     return replace(landscape, softens=softens)

@@ -17,17 +17,19 @@ import torch
 from torch import Tensor
 
 from ...attacks import Problem
-from ...core import BestPoints, Goal, Judge, Model, Threat, beside, on_host, row_numbers
+from ...core import BestPoints, Cost, Goal, Judge, Model, Threat, beside, on_host, row_numbers
 from ..budget import QueryBudget
 from ..rule import Evidence
 from . import in_batch, screening
-from .rounds import play_rounds, queries_per_cycle
+from .rounds import play_rounds, queries_per_sample
 from .schedule import CounterAttackSchedule
+from .side_by_side import LEAST_PASSES
 from .survey import Survey
 
 _SURVEYED_SAMPLES = 6  # on which the surrogate is chosen
 _SURVEY_QUERIES = 10  # for each of them, apart from trials
-_SCREENING_SHARE = 0.5  # of the queries at hand
+_SURVEY_PASSES = 1600  # over them, for trials
+_SCREENING_SHARE = 0.5  # of what is available
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class CounterAttack:
     """
 
     def __init__(self, budget: QueryBudget) -> None:
+        self._budget = budget
         self._schedule = CounterAttackSchedule(budget)
         self.survey: Survey | None = None
         self.steps: dict[int, float] = {}
@@ -75,12 +78,14 @@ class CounterAttack:
         if survey is None:
             return
         attack_closest = partial(self._attack_closest, survey, evidence, threat, misleading)
+        if not survey.trusts_margins:
+            self._schedule.expect_success()
+        self._schedule.share_out_passes()
         if survey.trusts_margins:
             yield from attack_closest(torch.from_numpy(survivors), progress=None)
             return
 
-        self._schedule.expect_success()
-        rows = self._rows_to_screen(evidence, survivors)
+        rows = self._rows_to_screen(survey, evidence, threat, survivors)
         if not len(rows):
             return
         with self._charged(_problem(evidence, threat, rows)) as problem:
@@ -104,8 +109,7 @@ class CounterAttack:
     ) -> Iterator[Countered]:
         """Play the rounds on groups of these survivors, which come closest first.
 
-        `progress` is that of their screening, if they had one. Only the last group gets more than
-        one cycle of rounds.
+        `progress` is that of their screening, if they had one.
         """
         schedule = self._schedule
         margins = on_host(progress.steps) if progress else _margins(evidence)[on_host(survivors)]
@@ -120,15 +124,17 @@ class CounterAttack:
             waiting = waiting[~is_chosen]
             with self._charged(_problem(evidence, threat, survivors[chosen])) as problem:
                 start = problem.best.select(problem.all_rows)
-                confirming_queries = len(chosen) * problem.draws
+                confirming = Cost(len(chosen), passes=1) * problem.draws
                 attacked = play_rounds(
                     survey.landscapes_on(problem),
                     progress.select(chosen) if progress else None,
-                    schedule.available_queries - confirming_queries,
+                    schedule.available - confirming,
                     misleading=misleading,
-                    one_cycle=len(waiting) > 0,
+                    others_wait=len(waiting) > 0,
                 )
                 countered = _confirmed(problem, start, survivors[chosen]).select(attacked)
+            if not len(attacked):
+                return
             schedule.count(len(countered.rows), int(countered.broken.sum()))
             yield countered
 
@@ -143,20 +149,19 @@ class CounterAttack:
         schedule = self._schedule
         rows = torch.from_numpy(self._begin_call(evidence))
         schedule.expect_success()
-        checking_queries = in_batch.CHECKS * len(threat.clean)
-        if not len(rows) or evidence.random or 2 * checking_queries > schedule.available_queries:
+        checking = Cost(len(threat.clean), passes=1) * in_batch.CHECKS
+        if not len(rows) or evidence.random or not schedule.available.covers(checking * 2):
             return
         problem = _problem(evidence, threat, row_numbers(len(threat.clean)))
         problem.mixes_rows = True
         attacked = None
         if has_gradients:
             with self._charged(problem):
-                queries = schedule.available_queries - checking_queries
-                attacked = in_batch.descend_on_batch(problem, queries)
+                attacked = in_batch.descend_on_batch(problem, schedule.available - checking)
         if attacked is None:
-            schedule.reserve(checking_queries)
+            schedule.reserve(checking)
             groups = list(self._attack(evidence, threat, on_host(rows), misleading=False))
-            schedule.reserve(0)
+            schedule.reserve(Cost())
             rows = torch.cat([rows[:0], *(group.rows for group in groups)])
             attacked = problem.best.points.clone()
             for group in groups:
@@ -186,16 +191,23 @@ class CounterAttack:
 
     def _affordable_samples(self, evidence: Evidence, survivors: int) -> int:
         survey = self.survey
-        queries = self._schedule.available_queries
+        available = self._schedule.available
+        queries = available.queries
         if survey is None:
             queries -= _SURVEY_QUERIES * min(_SURVEYED_SAMPLES, survivors)
+        elif available.passes < LEAST_PASSES:
+            return 0
         draws = Judge.draws_for(is_random=evidence.random)
-        per_sample = draws + queries_per_cycle(
+        per_sample = draws + queries_per_sample(
             draws,
             is_random=evidence.random,
             has_gradients=survey is None or survey.strongest.has_gradients,
+            is_easy=self._schedule.is_easy,
         )
-        return min(survivors, queries // per_sample)
+        count = min(survivors, queries // per_sample)
+        if survey is None:
+            return count
+        return min(count, max(1, _rows_in(available.passes, evidence) // per_sample))
 
     def _survey(
         self, evidence: Evidence, threat: Threat, survivors: np.ndarray, *, misleading: bool
@@ -205,20 +217,32 @@ class CounterAttack:
         numbers = np.arange(count)
         positions = (len(survivors) ** (numbers / count)).astype(int) - 1
         rows = survivors[np.maximum(positions, numbers)]
-        queries = self._schedule.available_queries
+        queries = min(self._schedule.available.queries, _SURVEY_PASSES * count)
         with self._charged(_problem(evidence, threat, torch.from_numpy(rows))) as problem:
             self.survey = Survey.of(problem, queries, misleading=misleading)
+        self._budget.is_raised |= self.survey.is_hindered
 
-    def _rows_to_screen(self, evidence: Evidence, survivors: np.ndarray) -> Tensor:
+    def _rows_to_screen(
+        self, survey: Survey, evidence: Evidence, threat: Threat, survivors: np.ndarray
+    ) -> Tensor:
         """Return as many survivors as we can screen. They are spread evenly over all."""
         if self._affordable_samples(evidence, len(survivors)) < 1:
             return row_numbers(0)
-        queries = _SCREENING_SHARE * self._schedule.available_queries
-        count = int(queries / screening.queries_per_sample(is_random=evidence.random))
-        count = min(count, len(survivors))
+        problem = _problem(evidence, threat, row_numbers(1))
+        per_sample = screening.queries_per_sample(survey.landscapes_on(problem)[0].surrogate)
+        allowance = self._schedule.available * _SCREENING_SHARE
+        batches = max(1, allowance.passes // per_sample)
+        count = min(allowance.queries // per_sample, _rows_in(batches, evidence), len(survivors))
         return torch.from_numpy(
             survivors[(2 * np.arange(count) + 1) * len(survivors) // (2 * count)]
         )
+
+
+def _rows_in(passes: int, evidence: Evidence) -> int:
+    """Return how many rows fit into so many passes over the model that decides success."""
+    call = evidence.recording.call
+    batch_size = (evidence.target or call.model).batch_size or len(call.threat.clean)
+    return passes * batch_size
 
 
 def _confirmed(problem: Problem, start: BestPoints, rows: Tensor) -> Countered:

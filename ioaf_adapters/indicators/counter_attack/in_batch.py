@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...attacks import Problem, Surrogate, moves
 from ...attacks.surrogates import Landscape
-from ...core import NoGradient, is_broken, per_row
+from ...core import Cost, NoGradient, is_broken, per_row
 
 CHECKS = 4  # Each drops the examples that no longer hold, which may loosen others.
 _LEAST_STEPS = 5
@@ -32,9 +32,9 @@ class Held(NamedTuple):
     counts: Tensor
 
 
-def descend_on_batch(problem: Problem, queries: int) -> Tensor | None:
-    """Attack all samples as one batch. Return None if the queries or a gradient are lacking."""
-    steps = min(queries // len(problem) - 1, _MOST_STEPS)
+def descend_on_batch(problem: Problem, allowance: Cost) -> Tensor | None:
+    """Attack all samples as one batch. Return None if the allowance or a gradient are lacking."""
+    steps = min(allowance.queries // len(problem) - 1, allowance.passes - 1, _MOST_STEPS)
     landscape = Landscape(Surrogate(problem), has_gradients=True, temperature=1.0, softens=True)
     if steps >= _LEAST_STEPS:
         with suppress(NoGradient):

@@ -1,13 +1,12 @@
 """The order in which the counter-attack plays the moves of `attacks/moves.py`.
 
-A round runs one move on some share of the chosen samples, those closest to breaking first. A cycle
-is a fixed list of rounds: short descents on all samples, and then more on ever fewer. Later cycles
-take more steps, and aim at further rival classes.
+On a deterministic model with a gradient, most of the work is in `side_by_side.py`. The other
+attacks are *rounds*. A round runs one move on some share of the chosen samples, those closest to
+breaking first.
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -15,146 +14,128 @@ from torch import Tensor
 from ...attacks import Descent, RandomSearch, moves
 from ...attacks.branch import Branch
 from ...attacks.surrogates import Landscape
+from ...core import Cost
+from . import side_by_side
 from .screening import Progress
 
+_GENTLE_STEPS = 20  # on a branch of a gate
+_RUNNER_UP_STEPS = 15  # on a second surrogate, such as the other branch of a gate
+_RUNNER_UP_SHARE = 0.6  # of the samples
+_FURTHER_ROUNDS_SHARE = 0.5  # of the allowance, for those two and for a search beside a gradient
 
-@dataclass(frozen=True)
-class _Round:
-    """A move on this `share` of the samples. It aims at the `rival`-th likeliest wrong class."""
-
-    move: moves.DescentMove
-    share: float
-    steps: int
-    rival: int = 0
-
-
-# This was set on benchmarks/verdicts.py, where several rivals for a few steps beat two for many.
-_CYCLE = (
-    _Round(moves.SOFT_CONTINUE, share=1, steps=10),
-    _Round(moves.RIVAL, share=0.7, steps=10, rival=1),
-    _Round(moves.RIVAL, share=0.5, steps=10, rival=2),
-    _Round(moves.SOFT_RIVAL, share=0.5, steps=10, rival=0),
-    _Round(moves.RIVAL, share=0.4, steps=8, rival=3),
-    _Round(moves.FIRM_CONTINUE, share=0.3, steps=30),
-    _Round(moves.RIVAL, share=0.25, steps=8, rival=4),
-)
-_MOST_CYCLES = 3
-_RIVALS_PER_CYCLE = 4
-_MOST_RIVALS = 9
-
-# A branch of a gate gets this round after the first.
-_GENTLE = _Round(moves.GENTLE, share=1, steps=20)
-# A second surrogate, such as the other branch of a gate, then gets this one.
-_ON_RUNNER_UP = _Round(moves.SOFT_ODDS, share=0.6, steps=15)
-
-# On a random model, a cycle is one descent.
 _RANDOM_MODEL_STEPS = 15
 _RANDOM_MODEL_DRAWS = 4
 
 _SEARCHED_SHARE = 0.25  # of the samples, if the gradients mislead
 _SEARCH_QUERIES = 100
 _NES_STEPS = 8
+_MOST_REPEATS = 3  # of the rounds on a random model, or on one without a gradient
 _SCORINGS = 2  # of each descent's result: by the surrogate, and on the untouched model
 
-_ShareAndAttack = tuple[float, Descent | RandomSearch]
+_Round = tuple[float, Descent | RandomSearch]
 
 
-def queries_per_cycle(draws: int, *, is_random: bool, has_gradients: bool) -> int:
-    """Return what one cycle takes for each sample, if a result is verified on `draws` passes."""
+def queries_per_sample(draws: int, *, is_random: bool, has_gradients: bool, is_easy: bool) -> int:
+    """Return what an attack takes for each sample, if a result is verified on `draws` passes.
+
+    `is_easy` says that most samples so far have broken.
+    """
     if not has_gradients:
         return _SEARCH_QUERIES + _NES_STEPS + 2 * draws + _SCORINGS
     if is_random:
         return _RANDOM_MODEL_STEPS * _RANDOM_MODEL_DRAWS + 2 * draws + _SCORINGS
-    return math.ceil(1 + sum(round_.share * (round_.steps + _SCORINGS) for round_ in _CYCLE))
+    if is_easy:
+        return side_by_side.QUERIES_PER_EASY_SAMPLE
+    return side_by_side.QUERIES_PER_SAMPLE
 
 
 def play_rounds(
     landscapes: list[Landscape],
     progress: Progress | None,
-    queries: int,
+    allowance: Cost,
     *,
     misleading: bool,
-    one_cycle: bool,
+    others_wait: bool,
 ) -> Tensor:
-    """Attack the landscapes' problem with at most so many queries, and return the rows attacked.
+    """Attack the landscapes' problem within the allowance, and return the rows attacked.
 
     `landscapes` has the strongest, and may have a runner-up. `progress` says which samples are
     closest to breaking, if the model's margins do not. If the gradients are `misleading`, and we
-    have traced no better ones, those samples get a random search too.
+    have traced no better ones, those samples get a random search too. If `others_wait`, further
+    samples can use what these do not need.
     """
     strongest = landscapes[0]
     problem = strongest.surrogate.problem
-    last_query = problem.model.queries + queries
-    cycles = 1 if one_cycle else _MOST_CYCLES
+    if problem.random or not strongest.has_gradients:
+        repeats = 1 if others_wait else _MOST_REPEATS
+        return _play(_only_rounds(landscapes, repeats), strongest, progress, allowance)
+
+    end = problem.model.cost + allowance
+    further_rounds = list(_further_rounds(landscapes, misleading=misleading))
+    if further_rounds:
+        allowance *= 1 - _FURTHER_ROUNDS_SHARE
+    runs = side_by_side.SideBySide(strongest, progress)
+    attacked = runs.attack(_closest_first(strongest, progress), allowance, others_wait=others_wait)
+    further = _play(further_rounds, strongest, progress, end - problem.model.cost)
+    return torch.cat([attacked, further]).unique()
+
+
+def _closest_first(landscape: Landscape, progress: Progress | None) -> Tensor:
+    """Return the unbroken rows of the landscape's problem."""
+    problem = landscape.surrogate.problem
+    if progress is None:
+        return problem.closest(len(problem))
+    rows = problem.unbroken
+    return rows[progress.steps[rows].argsort(stable=True)]
+
+
+def _play(
+    rounds: Iterable[_Round], strongest: Landscape, progress: Progress | None, allowance: Cost
+) -> Tensor:
+    """Play each round on as many samples as the allowance pays for, and return all their rows."""
+    problem = strongest.surrogate.problem
+    model = problem.model
+    end = model.cost + allowance
     attacked = problem.all_rows[:0]
-    starts = progress.points if progress else problem.best.points
-    for share, attack in _attacks(landscapes, starts, cycles, misleading=misleading):
-        queries_per_row = attack.queries + _SCORINGS
+    for share, attack in rounds:
+        passes_per_batch = attack.queries + _SCORINGS
         if progress:
-            queries_per_row += 1
+            passes_per_batch += 1
         if problem.random:  # A result is verified once to choose it, and again to count it.
-            queries_per_row += 2 * problem.draws
-        affordable = (last_query - problem.model.queries) // queries_per_row
-        count = min(math.ceil(share * len(problem)), affordable)
-        if count < 1 or not len(problem.unbroken):
-            break
-        if progress:
-            rows = problem.unbroken
-            rows = rows[progress.steps[rows].argsort(stable=True)[:count]]
-            problem.attack(progress.noting(attack, strongest), rows)
-        else:
-            rows = problem.closest(count)
-            problem.attack(attack, rows)
+            passes_per_batch += 2 * problem.draws
+        left = end - model.cost
+        batches = left.passes // passes_per_batch
+        affordable = min(
+            left.queries // passes_per_batch, batches * (model.batch_size or len(problem))
+        )
+        count = max(0, min(math.ceil(share * len(problem)), affordable))
+        rows = _closest_first(strongest, progress)[:count]
+        problem.attack(progress.noting(attack, strongest) if progress else attack, rows)
         attacked = torch.cat([attacked, rows])
     return attacked.unique()
 
 
-def _attacks(
-    landscapes: list[Landscape], starts: Tensor, cycles: int, *, misleading: bool
-) -> Iterator[_ShareAndAttack]:
-    landscape, *runners_up = landscapes
-    if not landscape.has_gradients:
-        for cycle in range(cycles):
-            search = moves.FINE_SEARCH if cycle % 2 else moves.COARSE_SEARCH
-            yield 1, _without_gradients(landscape, search)
-    elif landscape.surrogate.problem.random:
-        for _ in range(cycles):
-            for turn in landscapes:
-                move = moves.CONTINUE_ODDS
-                yield 1, move.attack(turn, _RANDOM_MODEL_STEPS, draws=_RANDOM_MODEL_DRAWS)
-    else:
-        rivals = _likeliest_rivals(landscape)
-        for cycle in range(cycles):
-            for round_ in _CYCLE:
-                yield round_.share, _descent(landscape, round_, cycle, rivals, starts)
-                if round_ is not _CYCLE[0]:
-                    continue
-                if isinstance(landscape.surrogate.inline, Branch):
-                    yield _GENTLE.share, _descent(landscape, _GENTLE, cycle, rivals, starts)
-                for runner_up in runners_up:
-                    attack = _descent(runner_up, _ON_RUNNER_UP, cycle, rivals, starts)
-                    yield _ON_RUNNER_UP.share, attack
-                if misleading and not landscape.surrogate.inline:
-                    yield _SEARCHED_SHARE, _without_gradients(landscape, moves.FINE_SEARCH)
+def _only_rounds(landscapes: list[Landscape], repeats: int) -> Iterator[_Round]:
+    """Yield the whole attack on a model that is random, or has no gradient."""
+    for repeat in range(repeats):
+        if not landscapes[0].has_gradients:
+            search = moves.FINE_SEARCH if repeat % 2 else moves.COARSE_SEARCH
+            yield 1, _without_gradients(landscapes[0], search)
+            continue
+        for landscape in landscapes:
+            move = moves.CONTINUE_ODDS
+            yield 1, move.attack(landscape, _RANDOM_MODEL_STEPS, draws=_RANDOM_MODEL_DRAWS)
 
 
-def _likeliest_rivals(landscape: Landscape) -> Tensor:
-    """Return the wrong classes with the highest clean scores, with shape (rivals, samples)."""
-    problem = landscape.surrogate.problem
-    scores = torch.cat(problem.in_batches(landscape.surrogate.clean_scores, problem.all_rows))
-    return problem.goal.likeliest_rivals(scores.to(problem.best.points.device), _MOST_RIVALS)
-
-
-def _descent(
-    landscape: Landscape, round_: _Round, cycle: int, rivals: Tensor, starts: Tensor
-) -> Descent:
-    steps = round_.steps * (cycle + 1)
-    if not round_.move.is_aimed:
-        return round_.move.attack(landscape, steps, best_points=starts)
-    if not len(rivals):  # A targeted goal has none.
-        return moves.unaimed(round_.move).attack(landscape, steps)
-    rival = rivals[(round_.rival + cycle * _RIVALS_PER_CYCLE) % len(rivals)]
-    return moves.past_reject(round_.move).attack(landscape, steps, rivals=rival)
+def _further_rounds(landscapes: list[Landscape], *, misleading: bool) -> Iterator[_Round]:
+    """Yield what a model with a gate or a misleading gradient gets beside the usual descents."""
+    strongest, *runners_up = landscapes
+    if isinstance(strongest.surrogate.inline, Branch):
+        yield 1, moves.GENTLE.attack(strongest, _GENTLE_STEPS)
+    for runner_up in runners_up:
+        yield _RUNNER_UP_SHARE, moves.SOFT_ODDS.attack(runner_up, _RUNNER_UP_STEPS)
+    if misleading and not strongest.surrogate.inline:
+        yield _SEARCHED_SHARE, _without_gradients(strongest, moves.FINE_SEARCH)
 
 
 def _without_gradients(landscape: Landscape, search: moves.SearchMove) -> Descent | RandomSearch:

@@ -3,17 +3,25 @@
 An evaluation arrives batch by batch, and nothing tells which batch is the last. So the budget is
 released in instalments as survivors come, and never all of it. Most of it goes to the survivors
 with the lowest margins, which are the likeliest to break. A few farther ones are attacked too, so
-that the report can estimate how many of the rest would break. A query is one row through the model.
+that the report can estimate how many of the rest would break.
+
+The queries are released by the number of survivors. A call may take about the same share of the
+passes that are left as it gets of the queries.
 """
 
 import numpy as np
 
 from ...core import Cost
 from ..budget import QueryBudget
+from .side_by_side import LEAST_PASSES
 
 _HALF_RELEASED_AT = 25  # survivors
 _FIRST_QUERIES = 300  # The first survivors get these, which are enough for a sample on any model.
 _QUERIES_PER_SURVIVOR = 150  # at most, in one call
+# A CPU's time goes by queries, so this share of the floor for each sample keeps a small evaluation
+# of a sound model quick.
+_FLOOR_PER_SAMPLE = 1 / 200
+_LEAST_PASSES_SHARE = 0.28  # of the floor, for a call that is attacked at all
 
 # A call is promising if we break a sample in it, or if it has a near miss: a margin below this
 # share of a typical input's. Other calls can draw on only a share of the budget.
@@ -24,8 +32,8 @@ _UNPROMISING_SHARE = 0.6
 _RESISTING_SHARE = 1 / 3
 _LEAST_RESISTING = 10
 
-# In small batches a query takes three times as long as the attack's. So we use only this share of
-# a budget beyond its floor, and wait for an instalment that is a share of what has been spent.
+# We use only this share of the queries beyond the floor. So that the batches are not too small, we
+# wait for an instalment that is a share of what has been spent.
 _USED_ABOVE_FLOOR = 0.25
 _LARGE_INSTALMENT = 0.5
 _SMALL_INSTALMENT = 0.05  # if the budget is no more than its floor
@@ -44,7 +52,9 @@ class CounterAttackSchedule:
     def __init__(self, budget: QueryBudget) -> None:
         self._budget = budget
         self._spent = 0
-        self._reserved = 0
+        self._reserved = Cost()
+        self._passes_for_later = 0
+        self._samples = 0
         self._attacked = 0
         self._resisted = 0
         self._survivors = 0
@@ -56,7 +66,9 @@ class CounterAttackSchedule:
 
     def begin_call(self, margins: np.ndarray, clean_margins: np.ndarray) -> None:
         """Take the margins of a new call's survivors, and those of all its clean inputs."""
+        self._samples += len(clean_margins)
         self._survivors += len(margins)
+        self._passes_for_later = 0
         self._queries_for_call = max(_FIRST_QUERIES, _QUERIES_PER_SURVIVOR * len(margins))
         self._call_ends_at = self._spent + self._queries_for_call
         typical_margin = np.sort(np.abs(clean_margins))[(len(clean_margins) - 1) // 2]
@@ -71,30 +83,55 @@ class CounterAttackSchedule:
         self._is_promising = True
 
     @property
-    def available_queries(self) -> int:
-        """How many queries may be made now."""
-        return self._released_queries() - self._reserved
+    def is_easy(self) -> bool:
+        """Whether most of the samples that we have attacked have broken."""
+        return 2 * self._resisted < self._attacked
 
-    def reserve(self, queries: int) -> None:
-        """Keep so many queries out of those available, in the place of any kept before."""
-        self._reserved = queries
+    @property
+    def available(self) -> Cost:
+        """How much may be spent now."""
+        passes = self._budget.left.passes - self._passes_for_later
+        return Cost(self._released_queries(), passes) - self._reserved
+
+    def reserve(self, cost: Cost) -> None:
+        """Keep so much out of what is available, in the place of any kept before."""
+        self._reserved = cost
+
+    def share_out_passes(self) -> None:
+        """Decide how many of the passes that are left this call has to leave to later ones."""
+        budget = self._budget
+        if not self._has_begun and budget.left.passes < LEAST_PASSES:
+            budget.is_raised = True  # Only an unusual model makes the probes take so many.
+        passes = budget.left.passes
+        share = self._released_queries() / max(1, self._usable_queries() - self._spent)
+        for_call = max(share * passes, _LEAST_PASSES_SHARE * budget.floor.passes)
+        for_later = int(passes - for_call)
+        if for_later < LEAST_PASSES:  # So few would serve no later call.
+            is_worth_all = self._is_promising or (not self._has_begun and passes < 2 * LEAST_PASSES)
+            for_later = 0 if is_worth_all else LEAST_PASSES
+        self._passes_for_later = for_later
+
+    def _usable_queries(self) -> float:
+        """Return the queries of the whole counter-attack, if no further survivor would end it."""
+        budget = self._budget
+        unused = (1 - _USED_ABOVE_FLOOR) * (budget.limit.queries - budget.query_floor)
+        return budget.left.queries + self._spent - unused
 
     def _released_queries(self) -> int:
         budget = self._budget
-        unused = (1 - _USED_ABOVE_FLOOR) * (budget.limit.queries - budget.floor.queries)
-        total = budget.left.queries + self._spent - unused
+        total = self._usable_queries()
         if not self._is_promising:
             total *= _UNPROMISING_SHARE
-        released_share = self._survivors / (self._survivors + _HALF_RELEASED_AT)
-        released = int(total * released_share) - self._spent
+        total *= self._survivors / (self._survivors + _HALF_RELEASED_AT)
+        if not budget.is_raised:
+            total = min(total, _FLOOR_PER_SAMPLE * self._samples * budget.thresholds.query_floor)
+        released = int(total) - self._spent
         if not self._has_begun:
-            return min(
-                max(released, min(_FIRST_QUERIES, budget.left.queries)), self._queries_for_call
-            )
-        instalment = (
-            _LARGE_INSTALMENT if budget.limit.queries > budget.floor.queries else _SMALL_INSTALMENT
-        )
-        if released < min(budget.floor.queries, instalment * self._spent):
+            first_queries = min(_FIRST_QUERIES, budget.left.queries)
+            return min(max(released, first_queries), self._queries_for_call)
+        is_above_floor = budget.limit.queries > budget.query_floor
+        instalment = _LARGE_INSTALMENT if is_above_floor else _SMALL_INSTALMENT
+        if released < min(budget.query_floor, instalment * self._spent):
             return 0
         return min(released, self._call_ends_at - self._spent)
 

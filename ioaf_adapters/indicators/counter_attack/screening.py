@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from ...attacks import Attack, Batch, Problem, Surrogate, moves
+from ...attacks.active_set import passes_per_step
 from ...attacks.shortcut import Shortcut
 from ...attacks.surrogates import Landscape, steps_to_boundary
 from ...core import CPU
 
 _STEPS = 8
-# A descent's result is scored by the surrogate, for its distance, on the model, and to confirm it.
-_SCORINGS = 4
+_SCORINGS = 3  # A descent's result is scored for its distance, on the model, and to confirm it.
 
 
 class Progress:
@@ -36,17 +36,20 @@ class Progress:
     def select(self, rows: Tensor) -> "Progress":
         return Progress(self.points[rows], self.steps[rows])
 
-    def note(self, landscape: Landscape, batch: Batch, points: Tensor) -> None:
-        """Measure a point for each row of the batch, and keep those that are closer."""
+    def note(self, landscape: Landscape, batch: Batch, points: Tensor) -> Tensor:
+        """Return the steps of a point for each row of the batch, and keep those that are closer."""
         threat = batch.threat
         surrogate = landscape.surrogate
         if isinstance(surrogate.inline, Shortcut):  # Its boundary is not quite the model's.
             surrogate = Surrogate(surrogate.problem)
         steps = steps_to_boundary(surrogate, batch, threat.inset(points.to(threat.clean)))
         steps = steps.float().cpu()
-        is_closer = steps <= self.steps[batch.rows]
-        self.steps[batch.rows[is_closer]] = steps[is_closer]
-        self.points[batch.rows[is_closer]] = points[is_closer].to(self.points)
+        closest_last = steps.argsort(descending=True, stable=True)
+        closer = closest_last[steps[closest_last] <= self.steps[batch.rows[closest_last]]]
+        for position, row in zip(closer.tolist(), batch.rows[closer].tolist(), strict=True):
+            self.steps[row] = steps[position]
+            self.points[row] = points[position]
+        return steps
 
     def noting(self, attack: Attack, landscape: Landscape) -> Attack:
         """Return the attack, with the points that it ends at noted here."""
@@ -59,9 +62,11 @@ class Progress:
         return attack_and_note
 
 
-def queries_per_sample(*, is_random: bool) -> int:
-    """Return the most queries that `screen` makes for one sample."""
-    return 1 if is_random else _STEPS + _SCORINGS
+def queries_per_sample(surrogate: Surrogate) -> int:
+    """Return the most queries that `screen` makes for one sample, each in a pass of its own."""
+    if surrogate.problem.random:
+        return 1
+    return math.ceil((_STEPS + 1) * passes_per_step(surrogate)) + _SCORINGS
 
 
 def screen(landscape: Landscape, problem: Problem) -> Progress:

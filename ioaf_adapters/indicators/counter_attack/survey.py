@@ -71,7 +71,9 @@ class Survey:
         )
         landscapes = [*choice.supplements, choice.best]
         affordable = [landscape for landscape in landscapes if landscape.surrogate.queries == 1]
-        trial_queries = len(affordable) * len(problem) * queries_per_sample(is_random=False)
+        trial_queries = len(problem) * sum(
+            queries_per_sample(tried.surrogate) for tried in affordable
+        )
         queries_left = last_query - problem.model.queries
         if len(affordable) > 1 and not problem.random and trial_queries <= queries_left:
             affordable.sort(key=_trial)
@@ -90,6 +92,12 @@ class Survey:
     @property
     def strongest(self) -> _KeptLandscape:
         return self.landscapes[0]
+
+    @property
+    def is_hindered(self) -> bool:
+        """Whether the model's own gradient will not do."""
+        strongest = self.strongest
+        return bool(self.inline_methods or strongest.changes) or not strongest.has_gradients
 
     def landscapes_on(self, problem: Problem) -> list[Landscape]:
         """Return the landscapes for other samples on the same model."""
