@@ -133,6 +133,7 @@ SMOOTHED_DRAWS = 4
 # From a random point, towards one rival class.
 RIVAL = DescentMove(losses.logit_lead, is_aimed=True)
 FIRM_RIVAL = replace(RIVAL, softness=FIRM)
+MEDIUM_RIVAL = replace(RIVAL, softness=0.5)
 SOFT_RIVAL = replace(RIVAL, softness=SOFT)
 
 # A model that picks among a few networks is attacked on one. Their mean gradient may fool none.
@@ -144,15 +145,12 @@ SOFT_CONTINUE = replace(CONTINUE, softness=SOFT)
 CONTINUE_ODDS = replace(ODDS, start=Start.BEST)
 SCREENING = replace(CONTINUE_ODDS, softness=SOFT)
 
-# Further towards the same rival, from where the caller's earlier descent has ended.
-SOFT_ONWARDS = replace(SOFT_RIVAL, first_step=1)
-FIRM_ONWARDS = replace(FIRM_RIVAL, first_step=1)
-
 # From the best points, with short steps. On a random model, the chance of failure puts the weight
 # on the draws that are near the decision boundary.
 POLISH = replace(CONTINUE, first_step=0.5)
 POLISH_ODDS = replace(POLISH, loss=losses.log_odds, uses_temperature=True)
 POLISH_CHANCE = replace(POLISH_ODDS, loss=losses.chance_of_failure)
+POLISH_RIVAL = replace(RIVAL, start=Start.BEST, first_step=1, softness=0.05)
 
 # Where rows depend on their batch, this loss lets hopeless and broken samples serve the close ones.
 # A sharper count leaves more of them to serve fewer.

@@ -190,6 +190,27 @@ class Threat:
             parts["feed"] = self.feed.select(samples, device)
         return replace(self, **parts)
 
+    def can_join(self, other: "Threat") -> bool:
+        """Return whether the two differ only in tensors, and have samples of the same kind."""
+        if self.clean.shape[1:] != other.clean.shape[1:] or self.clean.dtype != other.clean.dtype:
+            return False
+        for field in fields(self):
+            values = (getattr(self, field.name), getattr(other, field.name))
+            are_tensors = [isinstance(value, Tensor) for value in values]
+            if not all(are_tensors) and (any(are_tensors) or values[0] != values[1]):
+                return False
+        return True
+
+    def joined(self, other: "Threat") -> "Threat":
+        """Return the threat model of these samples and then the other's, which it `can_join`."""
+        parts: dict[str, Any] = {}
+        for field in fields(self):
+            if isinstance(getattr(self, field.name), Tensor):
+                parts[field.name] = torch.cat(
+                    [getattr(part, field.name).expand_as(part.clean) for part in (self, other)]
+                )
+        return replace(self, **parts)
+
     def with_largest_eps(self, eps: float) -> "Threat":
         """Return the threat model with another eps. Radii that vary keep their proportions."""
         if isinstance(self.eps, Tensor) and self.largest_eps > 0:

@@ -10,7 +10,8 @@ import torch
 from ..attacks.surrogate import InlineMethod
 from ..core import Threat, on_host
 from ..indicators import causes
-from ..indicators.counter_attack import Countered, findings
+from ..indicators.counter_attack import findings
+from ..indicators.counter_attack.survivors import CounteredCall
 from ..indicators.counter_attack.threat import threat_of
 from ..indicators.rule import Evidence, is_unseen
 from ..reporting import Finding, Indicator, describe_error
@@ -31,11 +32,10 @@ def counter(evidence: Evidence, totals: Totals, rows: range) -> list[Exception]:
         if totals.mixes_rows:  # The tests move all rows at once, which would pass for a fault.
             totals.budget.is_raised = True
             lacks_gradients = totals.triggers(Indicator.UNAVAILABLE_GRADIENTS)
+            call = CounteredCall(evidence, threat, rows.start)
             attack = totals.counter_attack
-            for countered in attack.run_in_batch(
-                evidence, threat, has_gradients=not lacks_gradients
-            ):
-                totals.samples.add_countered(countered, evidence.recording, rows.start)
+            for countered in attack.run_in_batch(call, has_gradients=not lacks_gradients):
+                totals.samples.add_countered(countered, evidence.recording)
         else:
             _test_for_causes(evidence, threat, totals)
             _attack(evidence, threat, totals, rows)
@@ -71,27 +71,29 @@ def _attack(evidence: Evidence, threat: Threat, totals: Totals, rows: range) -> 
     misleading = is_unstable or has_wrong_gradients or fails_unexplained
     lacks_gradients = totals.triggers(Indicator.UNAVAILABLE_GRADIENTS)
     totals.budget.is_raised |= misleading or lacks_gradients or evidence.random
-    for countered in attack.run(evidence, threat, misleading=misleading):
-        totals.samples.add_countered(countered, evidence.recording, rows.start)
-        _test_logits(evidence, totals, on_host(countered.rows[countered.broken]))
+    for countered in attack.run(CounteredCall(evidence, threat, rows.start, misleading)):
+        totals.samples.add_countered(countered, evidence.recording)
+        broken = on_host(countered.rows[countered.broken]) - rows.start
+        broken = broken[broken >= 0]  # The others have waited since earlier calls.
+        _test_logits(evidence, totals, broken)
         survey = attack.survey
-        if survey is None or not countered.broken.any():
+        if survey is None or not len(broken):
             continue
-        if survey.is_saturated and _broke_a_typical_sample(evidence, countered):
+        if survey.is_saturated and _has_typical_sample(evidence, broken):
             totals.note(findings.SATURATED)
         # An obstacle is named only if it hindered the user's attack, and getting past it paid.
         is_replaced = any(obstacle.replaces_gradient for obstacle in survey.obstacles)
         was_hindered = has_wrong_gradients or lacks_gradients or is_replaced
         if was_hindered and survey.obstacles and isinstance(survey.strongest.inline, InlineMethod):
             totals.note(findings.obstacle(listed(survey.obstacles)))
-    totals.samples.add_steps(attack.steps, rows.start)
+    totals.samples.add_steps(attack.steps)
 
 
-def _broke_a_typical_sample(evidence: Evidence, countered: Countered) -> bool:
+def _has_typical_sample(evidence: Evidence, broken: np.ndarray) -> bool:
     """Under a tiny eps the margins hardly move either, but only the lowest ones are broken."""
     margins = evidence.outcome.clean_margin
     typical_margin = np.median(margins[evidence.outcome.unbroken])
-    return bool(margins[on_host(countered.rows[countered.broken])].max() > typical_margin / 2)
+    return bool(margins[broken].max() > typical_margin / 2)
 
 
 def _test_logits(evidence: Evidence, totals: Totals, samples: np.ndarray) -> None:

@@ -116,21 +116,19 @@ class Samples:
         if "counter_attack" not in self.columns:
             self.columns["counter_attack"] = [None] * len(self)
 
-    def add_countered(self, countered: Countered, recording: Recording, first_row: int) -> None:
-        """Add what the counter-attack found, for a call whose samples begin at `first_row`."""
-        rows = first_row + countered.rows
+    def add_countered(self, countered: Countered, recording: Recording) -> None:
+        """Add what the counter-attack found during the recorded call."""
+        rows = countered.rows
         for row, share in zip(rows.tolist(), countered.robust.tolist(), strict=True):
             self.columns["counter_attack"][row] = share
         broken = countered.broken
         self._keep_examples(recording, rows[broken], countered.points[broken])
 
-    def add_steps(self, steps: Mapping[int, float], first_row: int) -> None:
-        """Add the steps to the boundary by which the counter-attack has ranked a call's samples."""
-        for sample, distance in steps.items():
+    def add_steps(self, steps: Mapping[int, float]) -> None:
+        """Add the steps to the boundary by which the counter-attack has ranked some rows."""
+        for row, distance in steps.items():
             column = self.columns.setdefault("steps_to_boundary", [None] * len(self))
-            column[first_row + sample] = _to_five_digits(
-                np.clip(distance, -_MOST_STEPS, _MOST_STEPS)
-            )
+            column[row] = _to_five_digits(np.clip(distance, -_MOST_STEPS, _MOST_STEPS))
 
     def curves(self) -> list[Curve]:
         return self._curves.items()

@@ -6,37 +6,35 @@ counter-attack runs after each call of the user's attack, within the evaluation'
 `rounds.py` which moves to play, and `threat.py` in which threat model.
 """
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...attacks import Problem
-from ...core import BestPoints, Cost, Goal, Judge, Model, Threat, beside, on_host, row_numbers
+from ...attacks import Batch, Problem, Surrogate
+from ...core import Cost, Judge, Model, on_host
 from ..budget import QueryBudget
-from ..rule import Evidence
 from . import in_batch, screening
 from .rounds import play_rounds, queries_per_sample
 from .schedule import CounterAttackSchedule
-from .side_by_side import LEAST_PASSES
+from .side_by_side import LEAST_PASSES, QUERIES_PER_EASY_SAMPLE
 from .survey import Survey
+from .survivors import CounteredCall, Survivors, Waiting, margins_of
 
 _SURVEYED_SAMPLES = 6  # on which the surrogate is chosen
 _SURVEY_QUERIES = 10  # for each of them, apart from trials
-_SURVEY_PASSES = 1600  # over them, for trials
+_MOST_WAITING = 32
 _SCREENING_SHARE = 0.5  # of what is available
 
 
 @dataclass(frozen=True)
 class Countered:
-    """Some `rows` of a call, their best `points`, and the share of passes that each survives.
+    """Some `rows` of the evaluation, their best `points`, and the share of passes that each survives.
 
-    `broken` flags the points that beat the call's own. It is on the CPU, as `rows` is.
+    `broken` flags the points that beat the attack's own. It is on the CPU, as `rows` is.
     """
 
     rows: Tensor
@@ -52,107 +50,152 @@ class Countered:
 class CounterAttack:
     """One evaluation's counter-attack. It surveys the model once, and uses that for every call.
 
-    `steps` has the steps to the boundary of the latest call's survivors, by their rows, where we
-    have ranked them by those (see `screening.py`).
+    `steps` has the steps to the boundary of the latest call's survivors, by their rows in the
+    evaluation, where we have ranked them by those (see `screening.py`).
     """
 
     def __init__(self, budget: QueryBudget) -> None:
         self._budget = budget
         self._schedule = CounterAttackSchedule(budget)
+        self._waiting = Waiting()
         self.survey: Survey | None = None
         self.steps: dict[int, float] = {}
 
-    def run(self, evidence: Evidence, threat: Threat, *, misleading: bool) -> Iterator[Countered]:
-        """Attack some survivors of one call, and yield the result for each group of them.
-
-        If the model's gradients are `misleading`, it looks for others and adds a random search.
-        """
-        return self._attack(evidence, threat, self._begin_call(evidence), misleading=misleading)
+    def run(self, call: CounteredCall) -> Iterator[Countered]:
+        """Attack some survivors of this call or of earlier ones, and yield each group's result."""
+        return self._attack(call, self._begin_call(call), may_wait=True)
 
     def _attack(
-        self, evidence: Evidence, threat: Threat, survivors: np.ndarray, *, misleading: bool
+        self, call: CounteredCall, rows: np.ndarray, *, may_wait: bool
     ) -> Iterator[Countered]:
-        if self.survey is None and self._affordable_samples(evidence, len(survivors)) > 0:
-            self._survey(evidence, threat, survivors, misleading=misleading)
+        if self.survey is None and self._affordable_samples(call, len(rows)) > 0:
+            self._survey(call, rows)
         survey = self.survey
         if survey is None:
             return
-        attack_closest = partial(self._attack_closest, survey, evidence, threat, misleading)
-        if not survey.trusts_margins:
-            self._schedule.expect_success()
-        self._schedule.share_out_passes()
         if survey.trusts_margins:
-            yield from attack_closest(torch.from_numpy(survivors), progress=None)
-            return
+            may_wait &= not survey.is_hindered and not call.evidence.random
+            yield from self._attack_by_margins(survey, call, rows, may_wait=may_wait)
+        else:
+            yield from self._attack_after_screening(survey, call, rows)
 
-        rows = self._rows_to_screen(survey, evidence, threat, survivors)
+    def _attack_by_margins(
+        self, survey: Survey, call: CounteredCall, rows: np.ndarray, *, may_wait: bool
+    ) -> Iterator[Countered]:
+        """Attack the lowest margins among these rows and the waiting samples, or let them wait."""
+        schedule = self._schedule
+        waiting = self._waiting
+        margins = margins_of(call.evidence)[rows]
+        schedule.rank(margins)
+        waiting.begin_call(call)
+        margins = np.concatenate([waiting.margins, margins])
+        schedule.share_out_passes()
+        if may_wait and not self._affordable_samples(call, len(margins)):
+            waiting.add(call, rows, most=min(call.batch_size, _MOST_WAITING))
+            return
+        order = margins.argsort(kind="stable")
+        for chosen, others_wait in self._groups(call, margins[order]):
+            survivors = waiting.with_rows(call, rows, order[chosen])
+            countered = self._attack_group(survey, call, survivors, None, others_wait=others_wait)
+            if countered is None:
+                break
+            yield countered
+        waiting.clear()
+
+    def _attack_after_screening(
+        self, survey: Survey, call: CounteredCall, rows: np.ndarray
+    ) -> Iterator[Countered]:
+        """Screen some of these rows, and attack those that this leaves closest to breaking."""
+        self._schedule.expect_success()
+        self._schedule.share_out_passes()
+        rows = self._rows_to_screen(survey, call, rows)
         if not len(rows):
             return
-        with self._charged(_problem(evidence, threat, rows)) as problem:
-            start = problem.best.select(problem.all_rows)
+        survivors = call.survivors(rows)
+        with self._charged(survivors.problem(call.evidence)) as problem:
             progress = screening.screen(survey.landscapes_on(problem)[0], problem)
-            screened = _confirmed(problem, start, rows)
-        self.steps = dict(zip(rows.tolist(), progress.steps.tolist(), strict=True))
+            screened = _confirmed(problem, survivors)
+        self.steps = dict(zip(survivors.rows.tolist(), progress.steps.tolist(), strict=True))
         yield screened.select(screened.broken)  # The others have not had a real attack yet.
+
         closest_first = progress.steps.argsort(stable=True)
         left = closest_first[~screened.broken[closest_first]]
-        yield from attack_closest(rows[left], progress.select(left))
-
-    def _attack_closest(
-        self,
-        survey: Survey,
-        evidence: Evidence,
-        threat: Threat,
-        misleading: bool,
-        survivors: Tensor,
-        progress: screening.Progress | None,
-    ) -> Iterator[Countered]:
-        """Play the rounds on groups of these survivors, which come closest first.
-
-        `progress` is that of their screening, if they had one.
-        """
-        schedule = self._schedule
-        margins = on_host(progress.steps) if progress else _margins(evidence)[on_host(survivors)]
-        schedule.rank(margins)
-        waiting = np.arange(len(survivors))
-        while True:  # Samples that break at once leave queries for further ones.
-            count = self._affordable_samples(evidence, len(waiting))
-            is_chosen = schedule.choose(margins[waiting], count)
-            if not is_chosen.any():
-                return
-            chosen = torch.from_numpy(waiting[is_chosen])
-            waiting = waiting[~is_chosen]
-            with self._charged(_problem(evidence, threat, survivors[chosen])) as problem:
-                start = problem.best.select(problem.all_rows)
-                confirming = Cost(len(chosen), passes=1) * problem.draws
-                attacked = play_rounds(
-                    survey.landscapes_on(problem),
-                    progress.select(chosen) if progress else None,
-                    schedule.available - confirming,
-                    misleading=misleading,
-                    others_wait=len(waiting) > 0,
-                )
-                countered = _confirmed(problem, start, survivors[chosen]).select(attacked)
-            if not len(attacked):
-                return
-            schedule.count(len(countered.rows), int(countered.broken.sum()))
+        steps = on_host(progress.steps[left])
+        self._schedule.rank(steps)
+        for chosen, others_wait in self._groups(call, steps):
+            group = survivors.select(on_host(left[chosen]))
+            countered = self._attack_group(
+                survey, call, group, progress.select(left[chosen]), others_wait=others_wait
+            )
+            if countered is None:
+                break
             yield countered
 
-    def run_in_batch(
-        self, evidence: Evidence, threat: Threat, *, has_gradients: bool
-    ) -> Iterator[Countered]:
+    def _groups(
+        self, call: CounteredCall, margins: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, bool]]:
+        """Yield the positions to attack next among ascending margins, and whether others are left.
+
+        Samples that break at once leave queries for a further group.
+        """
+        left = np.arange(len(margins))
+        while True:
+            count = self._affordable_samples(call, len(left))
+            is_chosen = self._schedule.choose(margins[left], count)
+            if not is_chosen.any():
+                return
+            yield left[is_chosen], not is_chosen.all()
+            left = left[~is_chosen]
+
+    def _attack_group(
+        self,
+        survey: Survey,
+        call: CounteredCall,
+        survivors: Survivors,
+        progress: screening.Progress | None,
+        *,
+        others_wait: bool,
+    ) -> Countered | None:
+        """Play the rounds on these survivors, and return None if that reached none of them."""
+        schedule = self._schedule
+        with self._charged(survivors.problem(call.evidence)) as problem:
+            allowance = schedule.available - Cost(len(survivors), passes=1) * problem.draws
+            landscapes = survey.landscapes_on(problem)
+            scores = None
+            if landscapes[0].has_gradients and not problem.random:
+                scores = _scores_at_best(landscapes[0].surrogate)
+                has_waited = survivors.rows.min() < call.first_row
+                if has_waited and not survivors.are_scored_alike(scores, problem.model.noise):
+                    self._waiting.forbid()
+                    return None
+            attacked = play_rounds(
+                landscapes,
+                progress,
+                scores,
+                allowance - problem.model.cost,
+                misleading=call.misleading,
+                others_wait=others_wait,
+            )
+            countered = _confirmed(problem, survivors).select(attacked)
+        if not len(attacked):
+            return None
+        schedule.count(len(attacked), int(countered.broken.sum()))
+        return countered
+
+    def run_in_batch(self, call: CounteredCall, *, has_gradients: bool) -> Iterator[Countered]:
         """Do what `run` does, on a model whose rows depend on their batch.
 
         Where we cannot descend on the call's whole batch, we attack some survivors apart from it.
         Either way, only the examples that hold in that batch count.
         """
         schedule = self._schedule
-        rows = torch.from_numpy(self._begin_call(evidence))
+        samples = len(call.threat.clean)
+        rows = torch.from_numpy(self._begin_call(call))
         schedule.expect_success()
-        checking = Cost(len(threat.clean), passes=1) * in_batch.CHECKS
-        if not len(rows) or evidence.random or not schedule.available.covers(checking * 2):
+        checking = Cost(samples, passes=1) * in_batch.CHECKS
+        if not len(rows) or call.evidence.random or not schedule.available.covers(checking * 2):
             return
-        problem = _problem(evidence, threat, row_numbers(len(threat.clean)))
+        problem = call.survivors(np.arange(samples)).problem(call.evidence)
         problem.mixes_rows = True
         attacked = None
         if has_gradients:
@@ -160,25 +203,27 @@ class CounterAttack:
                 attacked = in_batch.descend_on_batch(problem, schedule.available - checking)
         if attacked is None:
             schedule.reserve(checking)
-            groups = list(self._attack(evidence, threat, on_host(rows), misleading=False))
+            groups = list(self._attack(call, on_host(rows), may_wait=False))
             schedule.reserve(Cost())
-            rows = torch.cat([rows[:0], *(group.rows for group in groups)])
+            rows = torch.cat([rows[:0], *(group.rows - call.first_row for group in groups)])
             attacked = problem.best.points.clone()
             for group in groups:
-                attacked[group.rows] = group.points
+                attacked[group.rows - call.first_row] = group.points
         with self._charged(problem):
             held = in_batch.examples_that_hold(problem, attacked)
         robust = 1 - held.counts[rows].float()
         schedule.count(len(rows), int(held.counts.sum()))
-        yield Countered(rows, held.points[rows], robust, held.is_example.cpu()[rows])
+        is_example = held.is_example.cpu()[rows]
+        yield Countered(call.first_row + rows, held.points[rows], robust, is_example)
 
-    def _begin_call(self, evidence: Evidence) -> np.ndarray:
+    def _begin_call(self, call: CounteredCall) -> np.ndarray:
         """Return the call's survivors, those with the lowest margins first."""
-        (survivors,) = evidence.outcome.unbroken.nonzero()
-        margins = _margins(evidence)[survivors]
-        self._schedule.begin_call(margins, evidence.outcome.clean_margin)
+        outcome = call.evidence.outcome
+        (rows,) = outcome.unbroken.nonzero()
+        margins = margins_of(call.evidence)[rows]
+        self._schedule.begin_call(margins, outcome.clean_margin)
         self.steps = {}
-        return survivors[margins.argsort(kind="stable")]
+        return rows[margins.argsort(kind="stable")]
 
     @contextmanager
     def _charged(self, problem: Problem) -> Iterator[Problem]:
@@ -189,87 +234,64 @@ class CounterAttack:
         finally:
             self._schedule.spend(problem.model.take_cost())
 
-    def _affordable_samples(self, evidence: Evidence, survivors: int) -> int:
+    def _affordable_samples(self, call: CounteredCall, survivors: int) -> int:
         survey = self.survey
         available = self._schedule.available
-        queries = available.queries
-        if survey is None:
-            queries -= _SURVEY_QUERIES * min(_SURVEYED_SAMPLES, survivors)
-        elif available.passes < LEAST_PASSES:
-            return 0
-        draws = Judge.draws_for(is_random=evidence.random)
+        is_random = call.evidence.random
+        draws = Judge.draws_for(is_random=is_random)
         per_sample = draws + queries_per_sample(
             draws,
-            is_random=evidence.random,
+            is_random=is_random,
             has_gradients=survey is None or survey.strongest.has_gradients,
             is_easy=self._schedule.is_easy,
         )
-        count = min(survivors, queries // per_sample)
         if survey is None:
-            return count
-        return min(count, max(1, _rows_in(available.passes, evidence) // per_sample))
+            surveying = _SURVEY_QUERIES * min(_SURVEYED_SAMPLES, survivors)
+            return min(survivors, (available.queries - surveying) // per_sample)
+        if available.passes < LEAST_PASSES:
+            return 0
+        rows_in_passes = available.passes * call.batch_size
+        by_passes = max(1, rows_in_passes // min(per_sample, QUERIES_PER_EASY_SAMPLE))
+        return min(survivors, available.queries // per_sample, by_passes)
 
-    def _survey(
-        self, evidence: Evidence, threat: Threat, survivors: np.ndarray, *, misleading: bool
-    ) -> None:
+    def _survey(self, call: CounteredCall, rows: np.ndarray) -> None:
         """Survey the model on survivors at ever wider gaps. The first are the closest."""
-        count = min(_SURVEYED_SAMPLES, self._affordable_samples(evidence, len(survivors)))
+        count = min(_SURVEYED_SAMPLES, self._affordable_samples(call, len(rows)))
         numbers = np.arange(count)
-        positions = (len(survivors) ** (numbers / count)).astype(int) - 1
-        rows = survivors[np.maximum(positions, numbers)]
-        queries = min(self._schedule.available.queries, _SURVEY_PASSES * count)
-        with self._charged(_problem(evidence, threat, torch.from_numpy(rows))) as problem:
-            self.survey = Survey.of(problem, queries, misleading=misleading)
+        positions = (len(rows) ** (numbers / count)).astype(int) - 1
+        survivors = call.survivors(rows[np.maximum(positions, numbers)])
+        queries = self._schedule.available.queries
+        with self._charged(survivors.problem(call.evidence)) as problem:
+            self.survey = Survey.of(problem, queries, misleading=call.misleading)
         self._budget.is_raised |= self.survey.is_hindered
 
-    def _rows_to_screen(
-        self, survey: Survey, evidence: Evidence, threat: Threat, survivors: np.ndarray
-    ) -> Tensor:
+    def _rows_to_screen(self, survey: Survey, call: CounteredCall, rows: np.ndarray) -> np.ndarray:
         """Return as many survivors as we can screen. They are spread evenly over all."""
-        if self._affordable_samples(evidence, len(survivors)) < 1:
-            return row_numbers(0)
-        problem = _problem(evidence, threat, row_numbers(1))
+        if self._affordable_samples(call, len(rows)) < 1:
+            return rows[:0]
+        problem = call.survivors(rows[:1]).problem(call.evidence)
         per_sample = screening.queries_per_sample(survey.landscapes_on(problem)[0].surrogate)
         allowance = self._schedule.available * _SCREENING_SHARE
         batches = max(1, allowance.passes // per_sample)
-        count = min(allowance.queries // per_sample, _rows_in(batches, evidence), len(survivors))
-        return torch.from_numpy(
-            survivors[(2 * np.arange(count) + 1) * len(survivors) // (2 * count)]
-        )
+        count = min(allowance.queries // per_sample, batches * call.batch_size, len(rows))
+        return rows[(2 * np.arange(count) + 1) * len(rows) // (2 * count)]
 
 
-def _rows_in(passes: int, evidence: Evidence) -> int:
-    """Return how many rows fit into so many passes over the model that decides success."""
-    call = evidence.recording.call
-    batch_size = (evidence.target or call.model).batch_size or len(call.threat.clean)
-    return passes * batch_size
+def _scores_at_best(surrogate: Surrogate) -> Tensor:
+    """Return the scores that a loss is taken on, for each best point of the problem."""
+    problem = surrogate.problem
+    points = problem.best.points
+
+    def of_batch(batch: Batch) -> Tensor:
+        return surrogate.on(batch)(points[batch.rows].to(batch.threat.clean))[0]
+
+    scores = torch.cat(problem.in_batches(of_batch, problem.model.padded(problem.all_rows)))
+    return scores[: len(problem)].to(points.device)
 
 
-def _confirmed(problem: Problem, start: BestPoints, rows: Tensor) -> Countered:
-    """Return what an attack on these rows of the call has gained, as far as further passes hold."""
+def _confirmed(problem: Problem, survivors: Survivors) -> Countered:
+    """Return what an attack on these survivors has gained, as far as further passes hold."""
+    start = survivors.best
     robust = problem.make_judge().confirm_gains(problem.best, start.points, start.robust)
-    return Countered(rows, problem.best.points, robust, broken=(robust < start.robust).cpu())
-
-
-def _margins(evidence: Evidence) -> np.ndarray:
-    """Return how far each sample is from breaking."""
-    if evidence.recording.call.threat.minimal:  # A minimum-norm attack's failures do not show it.
-        return evidence.outcome.clean_margin
-    return evidence.outcome.margin
-
-
-def _problem(evidence: Evidence, threat: Threat, rows: Tensor) -> Problem:
-    """Return these rows of the call, on the model that decides success, at their best points."""
-    outcome = evidence.outcome
-    deciding_model = evidence.target or evidence.recording.call.model
-    model = deciding_model.differentiable().apart()
-    model.noise = deciding_model.noise
-    problem = Problem(model, threat.select(rows), evidence.recording.goal.select(rows), seed=0)
-    points = problem.threat.rounded(problem.threat.project(outcome.fix.points[rows]))
-    rank = beside(_margins(evidence), points)[rows].nan_to_num(math.inf)
-    robust = beside(1 - outcome.broken_at_best, points)[rows]
-    problem.best = BestPoints(points, rank, outcome.fix.predicted[rows], robust)
-    problem.random = evidence.random
-    if evidence.target is None:
-        problem.classes = Goal.class_count(outcome.returned_scores)
-    return problem
+    broken = (robust < start.robust).cpu()
+    return Countered(torch.from_numpy(survivors.rows), problem.best.points, robust, broken)

@@ -52,6 +52,7 @@ def queries_per_sample(draws: int, *, is_random: bool, has_gradients: bool, is_e
 def play_rounds(
     landscapes: list[Landscape],
     progress: Progress | None,
+    scores: Tensor | None,
     allowance: Cost,
     *,
     misleading: bool,
@@ -60,13 +61,14 @@ def play_rounds(
     """Attack the landscapes' problem within the allowance, and return the rows attacked.
 
     `landscapes` has the strongest, and may have a runner-up. `progress` says which samples are
-    closest to breaking, if the model's margins do not. If the gradients are `misleading`, and we
+    closest to breaking, if the model's margins do not. That landscape's `scores` at the best points rank the
+    rivals, and are None on a model that is random or has no gradient. If the gradients are `misleading`, and we
     have traced no better ones, those samples get a random search too. If `others_wait`, further
     samples can use what these do not need.
     """
     strongest = landscapes[0]
     problem = strongest.surrogate.problem
-    if problem.random or not strongest.has_gradients:
+    if scores is None:
         repeats = 1 if others_wait else _MOST_REPEATS
         return _play(_only_rounds(landscapes, repeats), strongest, progress, allowance)
 
@@ -74,7 +76,7 @@ def play_rounds(
     further_rounds = list(_further_rounds(landscapes, misleading=misleading))
     if further_rounds:
         allowance *= 1 - _FURTHER_ROUNDS_SHARE
-    runs = side_by_side.SideBySide(strongest, progress)
+    runs = side_by_side.SideBySide(strongest, progress, scores)
     attacked = runs.attack(_closest_first(strongest, progress), allowance, others_wait=others_wait)
     further = _play(further_rounds, strongest, progress, end - problem.model.cost)
     return torch.cat([attacked, further]).unique()

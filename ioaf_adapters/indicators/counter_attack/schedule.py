@@ -21,7 +21,10 @@ _QUERIES_PER_SURVIVOR = 150  # at most, in one call
 # A CPU's time goes by queries, so this share of the floor for each sample keeps a small evaluation
 # of a sound model quick.
 _FLOOR_PER_SAMPLE = 1 / 200
-_LEAST_PASSES_SHARE = 0.28  # of the floor, for a call that is attacked at all
+# The first call gets at least this share of the floor's passes. The others are spent each time that
+# the samples have grown by that factor, so that most have been considered whenever the calls end.
+_FIRST_PASSES_SHARE = 0.25
+_GROWTH = 2
 
 # A call is promising if we break a sample in it, or if it has a near miss: a margin below this
 # share of a typical input's. Other calls can draw on only a share of the budget.
@@ -54,7 +57,10 @@ class CounterAttackSchedule:
         self._spent = 0
         self._reserved = Cost()
         self._passes_for_later = 0
+        self._call_sizes: set[int] = set()
+        self._seems_last = False  # This call is the first that is smaller than the others.
         self._samples = 0
+        self._samples_at_attack = 0
         self._attacked = 0
         self._resisted = 0
         self._survivors = 0
@@ -66,13 +72,17 @@ class CounterAttackSchedule:
 
     def begin_call(self, margins: np.ndarray, clean_margins: np.ndarray) -> None:
         """Take the margins of a new call's survivors, and those of all its clean inputs."""
+        is_waiting = self._samples > self._samples_at_attack
+        self._seems_last = len(self._call_sizes) == 1 and len(clean_margins) < min(self._call_sizes)
+        self._call_sizes.add(len(clean_margins))
         self._samples += len(clean_margins)
         self._survivors += len(margins)
         self._passes_for_later = 0
         self._queries_for_call = max(_FIRST_QUERIES, _QUERIES_PER_SURVIVOR * len(margins))
         self._call_ends_at = self._spent + self._queries_for_call
         typical_margin = np.sort(np.abs(clean_margins))[(len(clean_margins) - 1) // 2]
-        self._is_promising = not (margins > _NEAR_MISS * typical_margin).all()
+        has_near_miss = not (margins > _NEAR_MISS * typical_margin).all()
+        self._is_promising = has_near_miss or (self._is_promising and is_waiting)
 
     def rank(self, margins: np.ndarray) -> None:
         """Take the margins, or what stands in for them, that rank this call's survivors."""
@@ -104,11 +114,18 @@ class CounterAttackSchedule:
             budget.is_raised = True  # Only an unusual model makes the probes take so many.
         passes = budget.left.passes
         share = self._released_queries() / max(1, self._usable_queries() - self._spent)
-        for_call = max(share * passes, _LEAST_PASSES_SHARE * budget.floor.passes)
+        for_call = share * passes
+        if not self._has_begun or budget.is_raised:
+            for_call = max(for_call, _FIRST_PASSES_SHARE * budget.floor.passes)
+        elif self._seems_last or budget.limit.passes > budget.floor.passes:
+            for_call = passes
+        elif self._samples >= _GROWTH * self._samples_at_attack:
+            for_call = LEAST_PASSES
+        else:
+            for_call = 0
         for_later = int(passes - for_call)
-        if for_later < LEAST_PASSES:  # So few would serve no later call.
-            is_worth_all = self._is_promising or (not self._has_begun and passes < 2 * LEAST_PASSES)
-            for_later = 0 if is_worth_all else LEAST_PASSES
+        if for_later < LEAST_PASSES and for_call:  # So few would serve no later call.
+            for_later = 0
         self._passes_for_later = for_later
 
     def _usable_queries(self) -> float:
@@ -174,6 +191,7 @@ class CounterAttackSchedule:
     def count(self, attacked: int, broken: int) -> None:
         """Note how many samples were attacked, and how many of those broke."""
         self._has_begun = True
+        self._samples_at_attack = self._samples
         self._attacked += attacked
         self._resisted += attacked - broken
         if broken:

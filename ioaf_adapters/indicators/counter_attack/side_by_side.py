@@ -30,21 +30,21 @@ class _Stage:
 
 # These were set on benchmarks/verdicts.py.
 _STAGES = (
-    _Stage(moves.SOFT_RIVAL, steps=8, share=0.6),
-    _Stage(moves.SOFT_ONWARDS, steps=12, share=0.6),
-    _Stage(moves.FIRM_ONWARDS, steps=20, share=1),
+    _Stage(moves.FIRM_RIVAL, steps=8, share=0.6),
+    _Stage(moves.MEDIUM_RIVAL, steps=14, share=0.6),
+    _Stage(moves.POLISH_RIVAL, steps=16, share=1),
 )
 # A sample's k-th run goes to this share of the samples, those closest to breaking.
-_SHARES_BY_RUN = (1, 0.8, 0.6, 0.45, 0.35, 0.25, 0.15, 0.1, 0.08, 0.06)
+_SHARES_BY_RUN = (1, 0.6, 0.35, 0.25, 0.2, 0.12, 0.1, 0.06, 0.05)
 _LEAST_STEPS = 5
 _NEAREST_FAILURE = -1e30  # A run that only fools a surrogate is no success.
 _LONGEST_STAGE = 2  # times its steps, if there are queries to spare
-_CLOSING_PASSES = 3  # to verify the results, and to confirm the successes
+_CLOSING_PASSES = 1  # to verify the successes
 
 QUERIES_PER_SAMPLE = 50
 QUERIES_PER_EASY_SAMPLE = 16  # if the first runs break most samples
-LEAST_PASSES = 1 + _STAGES[0].steps + 1 + _CLOSING_PASSES
-"""So many passes rank the rivals, and pay for the first stage on one batch."""
+LEAST_PASSES = 10
+"""So many passes rank the rivals, take a few steps on one batch, and confirm the successes."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,8 @@ class SideBySide:
     `progress` says how close each sample is to breaking, if the model's margins do not.
     """
 
-    def __init__(self, landscape: Landscape, progress: Progress | None) -> None:
+    def __init__(self, landscape: Landscape, progress: Progress | None, scores: Tensor) -> None:
+        self._scores = scores
         self._landscape = landscape
         self._progress = progress
         self._problem = landscape.surrogate.problem
@@ -84,13 +85,12 @@ class SideBySide:
 
         If `others_wait` and the first stage breaks most samples, the rest is left to those others.
         """
-        closing = Cost(_CLOSING_PASSES * len(closest_first), _CLOSING_PASSES)
+        closing = Cost(self._model.usual_size(len(closest_first)), _CLOSING_PASSES)
         end = self._model.cost + allowance - closing
-        rivals = self._likeliest_rivals()
         count, steps = self._size_of(_STAGES[0], end, len(_SHARES_BY_RUN) * len(closest_first))
         if not count:
             return closest_first[:0]
-        runs = self._descend(_STAGES[0], steps, self._first_runs(closest_first, rivals, count))
+        runs = self._descend(_STAGES[0], steps, self._first_runs(closest_first, count))
         attacked = runs.rows.unique()
         ended = [runs]
         runs = _promising(runs)
@@ -104,15 +104,6 @@ class SideBySide:
             runs = _promising(runs)
         self._keep_best(ended)
         return attacked
-
-    def _likeliest_rivals(self) -> Tensor:
-        """Return the wrong classes with the highest clean scores, with shape (rivals, samples)."""
-        problem = self._problem
-        surrogate = self._landscape.surrogate
-        rows = self._model.padded(problem.all_rows)
-        scores = torch.cat(problem.in_batches(surrogate.clean_scores, rows))[: len(problem)]
-        scores = scores.to(problem.best.points.device)
-        return problem.goal.likeliest_rivals(scores, len(_SHARES_BY_RUN))
 
     def _size_of(self, stage: _Stage, end: Cost, most_runs: int) -> tuple[int, int]:
         """Return how many runs of how many steps the stage can pay for, before the cost is `end`."""
@@ -135,9 +126,10 @@ class SideBySide:
             return 0, 0
         return count, steps
 
-    def _first_runs(self, closest_first: Tensor, rivals: Tensor, count: int) -> _Runs:
-        """Return the most useful runs. A sample's first starts from its best point so far."""
+    def _first_runs(self, closest_first: Tensor, count: int) -> _Runs:
+        """Return the most useful runs, which start from the samples' best points so far."""
         problem = self._problem
+        rivals = problem.goal.likeliest_rivals(self._scores, len(_SHARES_BY_RUN))
         positions = row_numbers(len(closest_first))
         due_times = (positions[:, None] + 1) / torch.tensor(_SHARES_BY_RUN, device=CPU)
         due_times[:, 0] = 0
@@ -146,11 +138,9 @@ class SideBySide:
         rows = closest_first[chosen // len(_SHARES_BY_RUN)]
         numbers = chosen % len(_SHARES_BY_RUN)
 
-        points = problem.threat.select(rows).random_point()
         best_points = self._progress.points if self._progress else problem.best.points
-        points[numbers == 0] = best_points[rows[numbers == 0]].to(points)
         aims = rivals[numbers % len(rivals), rows] if len(rivals) else None
-        return _Runs(rows, aims, points, torch.full((count,), math.inf, device=CPU))
+        return _Runs(rows, aims, best_points[rows], torch.full((count,), math.inf, device=CPU))
 
     def _descend(self, stage: _Stage, steps: int, runs: _Runs) -> _Runs:
         """Return the runs after so many further steps. A success has a distance of -infinity."""
