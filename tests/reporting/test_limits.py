@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import ioaf_adapters as ioaf
-from ioaf_adapters.analyses.progress import bar
 from ioaf_adapters.cli import main
+from ioaf_adapters.core.progress import bar
 from ioaf_adapters.reporting import Evaluation, storage, tell, warn
 from ioaf_adapters.reporting.data import Curve, Picture
 
@@ -75,10 +75,12 @@ def test_every_view_fits_the_streams_encoding(encoding, site, tmp_path, monkeypa
 @pytest.mark.filterwarnings("error")
 def test_notices_and_bars_get_past_a_broken_stderr(capfd, monkeypatch):
     (closed := io.StringIO()).close()
+    monkeypatch.setattr("ioaf_adapters.core.progress._SILENT_SECONDS", 0)
+    monkeypatch.setattr("ioaf_adapters.reporting.status_line._SECONDS_BETWEEN_LINES", 0)
     for stream in (closed, None, object()):
         monkeypatch.setattr(sys, "stderr", stream)
         tell("one")
         warn("two")
         with bar("three", True) as show:
             show("working", 0.5)
-        assert capfd.readouterr().err.startswith("ioaf: one\nioaf: two\nthree")
+        assert capfd.readouterr().err.startswith("ioaf: one\nioaf: two\nioaf: three")

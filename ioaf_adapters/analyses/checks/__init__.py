@@ -59,9 +59,9 @@ def sanity_checks(
     batch_size: the most rows that the model gets at once. It is halved if memory runs out.
     progress: show a progress bar on stderr.
     """
-    from ..arguments import problem_of  # These import torch.
+    from ...core.progress import bar  # These import torch.
+    from ..arguments import problem_of
     from ..evaluations import joined
-    from ..progress import bar
     from .attack_under_test import AttackUnderTest
     from .sanity import Checklist
 
@@ -134,9 +134,9 @@ def binarization_test(
     batch_size: the most rows that the model gets at once. It is halved if memory runs out.
     progress: show a progress bar on stderr.
     """
-    from ..arguments import problem_of  # These import torch.
+    from ...core.progress import bar  # These import torch.
+    from ..arguments import problem_of
     from ..evaluations import joined
-    from ..progress import bar
     from .attack_under_test import AttackUnderTest
     from .binarization import on_its_own
 

@@ -21,13 +21,13 @@ from torch import Tensor
 from ...attacks import Batch, Problem
 from ...attacks.overriding import Function
 from ...core import current_isolation
+from ...core.progress import Show
 from ...reporting import Check, Report, Scalar
 from ...reporting.answer import counted
 from ...reporting.data import Status
 from ...reporting.overstatement import wilson
 from ...reporting.wording import interval
 from ..evaluations import with_checks, without_indicators
-from ..progress import Show
 from . import planting
 from .attack_under_test import AttackUnderTest
 from .last_layer import Head, find_heads, replaced

@@ -33,12 +33,12 @@ from ...attacks import best_of_pgd, pgd, to_surface
 from ...attacks.descent import step_ll, usual_loss
 from ...attacks.problem import Attack, Problem, accuracy_of
 from ...core import BestPoints, Region, Threat, is_gain_beyond_chance, is_worth_attacking, per_row
+from ...core.progress import Show
 from ...indicators.unconstrained_failure import lifted_radii
 from ...reporting import Accuracy, Check, Report, Scalar, Thresholds, describe_error
 from ...reporting.answer import counted
 from ..arguments import examples_of
 from ..evaluations import with_checks, without_indicators
-from ..progress import Show
 from . import binarization, black_box, distances, effort
 from .attack_under_test import DEFAULT_STEPS, AttackUnderTest, our_pgd
 from .distances import Nearest

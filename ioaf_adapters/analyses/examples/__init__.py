@@ -72,9 +72,9 @@ def check_examples(
     progress: show a progress bar on stderr.
     pictures: keep pictures of a few inputs in the result's report.
     """
-    from ..arguments import examples_of, problem_of  # These import torch.
+    from ...core.progress import bar  # These import torch.
+    from ..arguments import examples_of, problem_of
     from ..evaluations import joined, wants_pictures
-    from ..progress import bar
     from .points import points_of
     from .run import best_known_accuracy, run
 

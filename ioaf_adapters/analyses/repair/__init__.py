@@ -91,9 +91,9 @@ def repair(
     storage: a file in which the progress is kept, so that a second call resumes the first.
     pictures: keep pictures of a few inputs in the result's report.
     """
-    from ..arguments import examples_of, problem_of  # These import torch.
+    from ...core.progress import bar  # These import torch.
+    from ..arguments import examples_of, problem_of
     from ..evaluations import joined, wants_pictures
-    from ..progress import bar
     from .run import run
 
     if isinstance(budget, bool) or not isinstance(budget, int) or budget < 0:

@@ -16,10 +16,10 @@ from torch import Tensor
 from ...attacks import Batch, Problem, Surrogate, moves
 from ...attacks.surrogates import Landscape
 from ...core import Goal, Threat, current_isolation, on_host, row_numbers
+from ...core.progress import Show
 from ...evaluation.identity import named
 from ...indicators.unconstrained_failure import unbounded_survivors
 from ...reporting import Evaluation, Indicator, Step, Thresholds
-from ..progress import Show
 from .diagnosis import Diagnosis, diagnose
 from .plan import GRADIENT_FREE, POLISH
 from .scheduler import Scheduler

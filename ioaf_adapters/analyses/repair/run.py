@@ -18,13 +18,13 @@ from torch import Tensor
 
 from ...attacks import Problem, accuracy_of
 from ...core import current_isolation
+from ...core.progress import Show
 from ...core.sample_identity import task_keys
 from ...reporting import BY_CODE, Accuracy, Evaluation, Finding, tell, with_findings
 from ...reporting.combine import concatenated
 from ...reporting.verdicts import with_variances
 from ..baseline import run_baseline
 from ..evaluations import digest_of, with_repair, without_indicators
-from ..progress import Show
 from .checkpoint import Checkpoint
 from .protocol import Protocol
 from .shards import Shards, is_distributed, shared

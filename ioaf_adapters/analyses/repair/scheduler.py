@@ -21,9 +21,9 @@ from ...attacks import Descent, RandomSearch
 from ...attacks.whole_batches import whole_batches
 from ...core import current_isolation, on_host, precise, rounding
 from ...core.judge import DECIDING_DRAWS
+from ...core.progress import Show
 from ...indicators.incomplete_optimisation import is_improving
 from ...reporting import Step, Thresholds
-from ..progress import Show
 from .closeness import Closeness
 from .diagnosis import Diagnosis
 from .plan import Remedy, plan

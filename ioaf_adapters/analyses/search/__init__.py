@@ -61,9 +61,9 @@ def search(
     batch_size: the most rows that the model gets at once. It is halved if memory runs out.
     progress: show a progress bar on stderr.
     """
-    from ..arguments import problem_of  # These import torch.
+    from ...core.progress import bar  # These import torch.
+    from ..arguments import problem_of
     from ..evaluations import joined
-    from ..progress import bar
     from .algorithm import find
     from .budget import budget_of
 

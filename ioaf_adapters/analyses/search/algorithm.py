@@ -20,9 +20,9 @@ from torch import Tensor
 from ...attacks import LayerChange, Problem, accuracy_of
 from ...attacks.surrogates import Effort, choose_surrogates
 from ...core import CPU, current_isolation
+from ...core.progress import Show
 from ...reporting import Indicator, Thresholds
 from ...reporting.extras import under
-from ..progress import Show
 from ..repair import BUDGET as REPAIR_BUDGET
 from ..repair.protocol import Protocol
 from . import attack as saved

@@ -19,6 +19,7 @@ from torch import Tensor
 from ..._interruptions import raise_if_interruption
 from ...attacks import LayerChange, Problem, accuracy_of
 from ...core import current_isolation
+from ...core.progress import Show, bar
 from ...evaluation.task import ARGUMENTS, Task
 from ...reporting import Accuracy, Report, Result, files, storage
 from ...reporting.data import SearchOutcome
@@ -29,7 +30,6 @@ from ..arguments import examples_of, problem_of
 from ..baseline import run_baseline
 from ..evaluations import joined, with_search_records, without_indicators
 from ..library_attacks import library
-from ..progress import Show, bar
 from ..repair import BUDGET
 from ..repair.protocol import Protocol
 from . import stored
