@@ -45,6 +45,7 @@ class IndicatorTotals:
         self._from_path: defaultdict[Indicator, Count] = defaultdict(Count)
         self._on_robust = _ProbeTotals()
         self._on_others = _ProbeTotals()
+        self.why_unprobed = "probes=False"
 
     def expect(self, call: Call, has_target: bool, *, anew: bool = False) -> None:
         """Note which indicators apply to this call. With `anew`, forget the earlier calls'.
@@ -143,7 +144,7 @@ class IndicatorTotals:
             return IndicatorResult("not_applicable", reason=self._not_applicable[indicator])
         total = self._count(indicator)
         if total is None:
-            return IndicatorResult("not_measured", reason=skipped_because or "probes=False")
+            return IndicatorResult("not_measured", reason=skipped_because or self.why_unprobed)
         clear = IndicatorResult("clear", total.count, total.of, total.note, None, dict(total.parts))
         if self.triggers(indicator):
             return replace(clear, status="triggered")

@@ -76,6 +76,9 @@ class Totals:
         self.noise: float | None = None  # The model that decides success has this rounding noise.
         self.mixes_rows: bool | None = None  # A sample's scores depend on the rest of its batch.
         self.is_stateful = False  # The model changes, so scores on the attack's path do not last.
+        # After Ctrl-C, these parts of our work are left out: see `interrupted.py`.
+        self.skips_checks = False
+        self.skips_scoring = False
 
         self._calls = 0
         self._attack_queries = 0

@@ -35,6 +35,7 @@ HARD_PARTS = frozenset({"hard-decision", "opaque-head", "saturated-scores"})
 # Under these findings, it says little that our short attack has failed on a sample.
 BLINDING = frozenset({"wrong-backward", "no-gradient", *HARD_PARTS})
 BATCH_DEPENDENT = "batch-dependent"
+INTERRUPTED = "interrupted"
 
 _Z = 1.96  # This many standard deviations give a two-sided interval of 95%.
 # Of the samples that a long attack breaks, we assume that ours breaks at least this share where it
@@ -137,6 +138,8 @@ def overstatement_of(evaluation: Evaluation) -> Overstatement | None:
         breakable = _by_repair(evaluation, max(0.0, robust - repaired), on_path)
     else:
         breakable = _by_counter_attack(evaluation, on_path)
+        if INTERRUPTED in evaluation.finding_codes:  # The tried survivors stand for no others.
+            breakable = _Breakable(breakable.attacked, proved, proved, robust)
 
     low = max(proved, breakable.low)
     estimate = min(robust, max(low, breakable.estimate))
