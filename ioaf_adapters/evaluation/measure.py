@@ -6,12 +6,13 @@ counter-attack. `diagnose` does what can still be done for a call that raised an
 query the user's model, so they must run inside `isolated()`.
 
 Each row that we send to a model is charged to the evaluation's budget: as `scoring` if the
-accuracies need it, and as `spent` if it is for a check.
+accuracies need it, and as `spent` if it is for a check. Ctrl-C may skip the checks, as
+`interrupted.py` explains.
 """
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -20,7 +21,9 @@ from ..core import (
     Model,
     ModelState,
     current_isolation,
+    progress,
     row_numbers,
+    skipping,
     stream_positions,
     unwatched,
 )
@@ -32,6 +35,7 @@ from ..indicators.rule import Count, Evidence, rule_of
 from ..recording import Call, Choice, Outcome, Recording
 from ..reporting import Indicator
 from .countering import counter
+from .interrupted import note_skipped_checks
 from .options import Options
 from .totals import Totals
 
@@ -83,6 +87,10 @@ def measure(
     models = _models(call, target)
     if defects is None:
         defects = DefectLog()
+    if totals.skips_checks and options.probes:
+        note_skipped_checks(totals)
+        options = replace(options, probes=False)
+    progress.name_activity("scoring")
     totals.expect(call, target is not None)
     budget.attack += recording.queries
     budget.scoring += _take_queries(models)  # We scored the iterates that the attack did not.
@@ -94,22 +102,47 @@ def measure(
     if is_stateful or is_mixing:  # Then the scores on the path do not hold.
         outcome, is_random = _choose_best_points(recording, totals, options, target, defects)
     evidence = Evidence(recording, outcome, target, is_random, budget)
-    counts = _counts_from_path(evidence)
-    _note_setup(evidence, totals, state, options, defects)
-    valid_successes = setup.valid_successes(recording, outcome, target or call.model)
-    totals.samples.keeps_pictures = options.pictures
-    rows = totals.add(evidence, counts, valid_successes)
+    with skipping.must_finish():
+        counts = _counts_from_path(evidence)
+        _note_setup(evidence, totals, state, options, defects)
+        valid_successes = setup.valid_successes(recording, outcome, target or call.model)
+        totals.samples.keeps_pictures = options.pictures
+        rows = totals.add(evidence, counts, valid_successes)
     budget.spent += _take_queries(models)
 
-    errors = totals.indicators.probe(evidence, rows) if options.probes else []
+    measured = Measurement(totals, recording, outcome, state, target, defects, options, [], [])
+    try:
+        with skipping.may_stop():
+            _check(measured, evidence, rows)
+    except skipping.Skipped:
+        note_skipped_checks(totals)
+    except KeyboardInterrupt:
+        note_skipped_checks(totals)
+        raise
     budget.spent += _take_queries(models)
-    counter_errors = counter(evidence, totals, rows) if options.counters else []
+    if skipping.is_requested():  # It may have come after the last pass.
+        totals.skips_checks = True
+    return measured
+
+
+def _check(measured: Measurement, evidence: Evidence, rows: range) -> None:
+    """Run the probes and the counter-attack on a call that has been added as these rows."""
+    totals = measured.totals
+    options = measured.options
+    if options.probes:
+        progress.name_activity("probes")
+        measured.errors.extend(totals.indicators.probe(evidence, rows))
+        totals.budget.spent += _take_queries(_models(measured.recording.call, measured.target))
+    if options.counters:
+        progress.name_activity("counter-attack")
+        measured.counter_errors.extend(counter(evidence, totals, rows))
     may_search = options.probes and totals.has_telling_margins
     totals.distances.add(evidence, may_search=may_search)
-    budget.spent += _take_queries(models)
-    return Measurement(
-        totals, recording, outcome, state, target, defects, options, errors, counter_errors
-    )
+
+
+def charge_unfinished(call: Call, totals: Totals, target: Model | None) -> None:
+    """Charge the queries that `measure` had made for this call's scoring when it was skipped."""
+    totals.budget.scoring += _take_queries(_models(call, target))
 
 
 def diagnose(call: Call, totals: Totals, probes: bool) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from ..reporting import Thresholds
 from .task import Reject, check_bounds, check_eps, parse_norm, parse_reject
 
-_FLAGS = ("fix", "probes", "counter_attack", "early_stop", "strict", "pictures")
+_FLAGS = ("fix", "probes", "counter_attack", "early_stop", "strict", "pictures", "progress")
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +29,7 @@ class Options:
     early_stop: bool = False
     strict: bool = False
     pictures: bool = False
+    progress: bool = True
     thresholds: Thresholds = field(default_factory=Thresholds)
 
     @property

@@ -12,12 +12,14 @@ A library's adapter, or the code that follows a hand-written attack, drives a `W
 One call of a library may attack with several values of eps. It then has a `Call`, a recorder and an
 evaluation for each of them.
 
+Step 3 runs inside `checking()`, which shows its progress and lets Ctrl-C skip it.
+
 An error of ours never ends the program, unless the option `strict` is set. The call is then listed
 as not checked, with the reason.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -25,7 +27,7 @@ from typing import Any
 from torch import Tensor
 
 from .._interruptions import raise_if_interruption
-from ..core import Model, Readout, Unrestorable, isolated, state_of
+from ..core import Model, Readout, Unrestorable, isolated, skipping, state_of
 from ..core.isolation import Isolation, Sharded
 from ..indicators import setup, stateful
 from ..indicators.defects import DefectLog
@@ -34,7 +36,8 @@ from ..recording.early_stop import why_attack_cannot_stop, why_model_cannot_stop
 from ..reporting import EvaluationKey, Finding, describe_error, tell
 from ..reporting.wording import TRAINING
 from .grouping import Grouping, Source
-from .measure import Context, Measurement, diagnose, measure
+from .interrupted import checking, note_skipped_scoring
+from .measure import Context, Measurement, charge_unfinished, diagnose, measure
 from .options import Options
 from .outlook import Doubt
 from .session import LOCK, Session
@@ -88,6 +91,15 @@ class WatchedCall:
             yield
         except Exception as error:
             self.fail(error)
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """Open the block for our work on the finished attack. Ctrl-C may end it early."""
+        with (
+            checking(self._source.attack, shown=self._options.progress),
+            suppress(skipping.Skipped),
+        ):
+            yield
 
     def isolated(self) -> AbstractContextManager[Isolation]:
         """Return a block in which our own queries leave no trace on the model or the program."""
@@ -148,10 +160,11 @@ class WatchedCall:
         with LOCK:
             self.totals = self._grouping.totals_for([recording.call for recording in recordings])
             self._affected_by_error = self.totals
-            fixes = [
-                self._measure(recording, totals, again, is_to_be_fixed=is_to_be_fixed)
-                for recording, totals in zip(recordings, self.totals, strict=True)
-            ]
+            with self._listed_if_interrupted():
+                fixes = [
+                    self._measure(recording, totals, again, is_to_be_fixed=is_to_be_fixed)
+                    for recording, totals in zip(recordings, self.totals, strict=True)
+                ]
             self._affected_by_error = []
 
             # An attack that we stopped early has no result of its own to fall back on.
@@ -215,6 +228,21 @@ class WatchedCall:
             is_refusal = isinstance(error, Unrestorable | Sharded)
             if not is_refusal:
                 raise error
+
+    @contextmanager
+    def _listed_if_interrupted(self) -> Iterator[None]:
+        """If Ctrl-C ends this block, list the call as skipped wherever it has not been added."""
+        calls_before = [totals.calls for totals in self.totals]
+        try:
+            if any(totals.skips_scoring for totals in self.totals):
+                raise skipping.Skipped
+            yield
+        except (skipping.Skipped, KeyboardInterrupt):
+            self._affected_by_error = []
+            for totals, calls in zip(self.totals, calls_before, strict=True):
+                if totals.calls == calls:
+                    note_skipped_scoring(totals, self._source.samples)
+            raise
 
     def _skip_as_training(self) -> None:
         totals = self.skip(TRAINING, _IS_TRAINING)
@@ -292,9 +320,13 @@ class WatchedCall:
             target.readout.tags = recording.goal.has_tags
             target.batch_size = recording.call.model.batch_size
         state = self._grouping.model.state
-        with self.isolated() as isolation:
+        measured = None
+        with self.isolated() as isolation, suppress(skipping.Skipped), skipping.may_stop():
             measured = measure(recording, totals, state, self._options, target, self.defects)
         self._grouping.note_written(isolation.written)
+        if measured is None:
+            charge_unfinished(recording.call, totals, target)
+            raise skipping.Skipped
         return measured
 
     def _look_for_training(

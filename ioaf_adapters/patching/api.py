@@ -58,6 +58,7 @@ def patch_all(
     early_stop: bool = False,
     strict: bool = False,
     pictures: bool = False,
+    progress: bool = True,
     thresholds: _Thresholds = None,
     **unknown: NoReturn,
 ) -> None:
@@ -75,6 +76,7 @@ def patch_all(
     early_stop: spend no more model work on samples that are already broken.
     strict: raise our own errors instead of reporting them.
     pictures: keep pictures of a few inputs in the report, and so in its file and on its page.
+    progress: show on stderr how far our checks are, once they have taken a few seconds.
     thresholds: overrides by name, such as {"tolerance": 0.02}.
     unknown: any other keyword is refused, with a list of these.
     """
@@ -88,6 +90,7 @@ def patch_all(
         early_stop=early_stop,
         strict=strict,
         pictures=pictures,
+        progress=progress,
         thresholds=thresholds,
         **unknown,
     )
@@ -106,6 +109,7 @@ def patch(
     early_stop: bool = False,
     strict: bool = False,
     pictures: bool = False,
+    progress: bool = True,
     thresholds: _Thresholds = None,
     **unknown: NoReturn,
 ) -> None:
@@ -122,6 +126,7 @@ def patch(
     early_stop: spend no more model work on samples that are already broken.
     strict: raise our own errors instead of reporting them.
     pictures: keep pictures of a few inputs in the report, and so in its file and on its page.
+    progress: show on stderr how far our checks are, once they have taken a few seconds.
     thresholds: overrides by name, such as {"tolerance": 0.02}.
     unknown: any other keyword is refused, with a list of these.
     """
@@ -137,6 +142,7 @@ def patch(
         early_stop=early_stop,
         strict=strict,
         pictures=pictures,
+        progress=progress,
         thresholds=thresholds,
         **unknown,
     )
@@ -155,6 +161,7 @@ def audit(
     early_stop: bool = False,
     strict: bool = False,
     pictures: bool = False,
+    progress: bool = True,
     thresholds: _Thresholds = None,
     **unknown: NoReturn,
 ) -> Iterator[Audit]:
@@ -172,6 +179,7 @@ def audit(
     early_stop: spend no more model work on samples that are already broken.
     strict: raise our own errors instead of reporting them.
     pictures: keep pictures of a few inputs in the report, and so in its file and on its page.
+    progress: show on stderr how far our checks are, once they have taken a few seconds.
     thresholds: overrides by name, such as {"tolerance": 0.02}.
     unknown: any other keyword is refused, with a list of these.
     """
@@ -185,6 +193,7 @@ def audit(
         early_stop=early_stop,
         strict=strict,
         pictures=pictures,
+        progress=progress,
         thresholds=thresholds,
         **unknown,
     )

@@ -117,9 +117,9 @@ class LibraryCall:
         """Measure the call, and return what the program is to get."""
         self._is_closing = True
         interceptor = self.interceptor
-        with self.watched.guarded():
+        with self.watched.checking(), self.watched.guarded():
             return interceptor.finish(self.watched, result, self._patch.write_back, self.entered)
-        # The guard has caught an error of ours. Rows that were stopped early still need points.
+        # We have failed, or were skipped. Rows that were stopped early still need points.
         if interceptor.early_stops:
             with self.watched.guarded():
                 fixes = [early_stop.fix() for early_stop in interceptor.early_stops]

@@ -4,7 +4,8 @@ These analyses need all of an evaluation's samples at once. So each attacked bat
 with its best points, until the program ends or until its model's weights are about to change. The
 batches are then joined into one `Problem`, and each result is added to the program's evaluation.
 
-A follow-up that fails leaves a finding that says why, and never ends the program.
+A follow-up that fails leaves a finding that says why, and never ends the program. So does one
+that the user skips with Ctrl-C.
 """
 
 import math
@@ -20,13 +21,13 @@ from ..analyses.checks import binarization, metrics
 from ..analyses.checks.attack_under_test import AttackUnderTest
 from ..analyses.checks.sanity import Checklist
 from ..analyses.evaluations import with_checks, with_repair
-from ..analyses.progress import Show, bar
 from ..analyses.repair import BUDGET
 from ..analyses.repair.protocol import Protocol
 from ..analyses.search.algorithm import find
 from ..analyses.search.budget import Budget
 from ..attacks import Problem
-from ..core import CPU, Goal, Model, Threat, in_modes, row_numbers, state_of
+from ..core import CPU, Goal, Model, Threat, in_modes, row_numbers, skipping, state_of
+from ..core.progress import Show, bar
 from ..evaluation.identity import weights_digest
 from ..evaluation.measure import Measurement
 from ..evaluation.session import Session
@@ -39,6 +40,7 @@ from .plan import Plan
 
 _MOST_CHECKED_SAMPLES = 200
 _SEED = 0
+_SKIPPED = "Ctrl-C skipped it"
 _NOT_RERUN = Check(
     "not_applicable", "the attack cannot be rerun: give it to ioaf.binarization_test"
 )
@@ -85,6 +87,7 @@ class FollowUps:
 
     def __init__(self, plan: Plan, session: Session) -> None:
         self._session = session
+        self._shows_progress = not plan.no_progress
         self._waiting: dict[Totals, _WaitingEvaluation] = {}
         self._by_option: dict[str, _FollowUp] = {}
         if plan.repair:
@@ -142,23 +145,37 @@ class FollowUps:
     def _attempt(
         self, option: str, waiting: _WaitingEvaluation, *, has_program_ended: bool
     ) -> None:
+        totals = waiting.totals
+        if totals.skips_checks:
+            _note_not_done(totals, option, _SKIPPED)
+            return
         try:
             problem = _joined_problem(waiting)
             if weights_digest(problem.state) != waiting.weights_digest:
                 raise ValueError("the program has changed the model's weights since")
             with (
                 threads.thread.latest_passes.protected(),
-                bar(option, True) as show,
+                bar(f"--{option}", self._shows_progress) as show,
+                skipping.on_ctrl_c(f"--{option}, and the rest of our work on this evaluation"),
+                skipping.may_stop(),
                 in_modes(waiting.training_modes),
                 problem.entered(),
             ):
                 amendment = self._by_option[option](problem, waiting, show)
-                waiting.totals.amend(amendment)
+                totals.amend(amendment)
+                totals.skips_checks = skipping.is_requested()
+        except skipping.Skipped:
+            totals.skips_checks = True
+            _note_not_done(totals, option, _SKIPPED)
         except Exception as error:
-            message = f"--{option} was not done: {describe_error(error)}."
-            waiting.totals.note(Finding("not-measured", message, "not_checked"), topic=option)
+            _note_not_done(totals, option, describe_error(error))
             if not has_program_ended:
                 raise_if_interruption(error)
+
+
+def _note_not_done(totals: Totals, option: str, reason: str) -> None:
+    message = f"--{option} was not done: {reason}."
+    totals.note(Finding("not-measured", message, "not_checked"), topic=option)
 
 
 def _joined_problem(waiting: _WaitingEvaluation) -> Problem:

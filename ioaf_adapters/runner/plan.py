@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 from ..reporting import Scalar
 
 # A report leaves these fields out of its options, since they do not change what is measured.
-_NOT_AMONG_OPTIONS = ("output", "command", "examples", "check")
+_NOT_AMONG_OPTIONS = ("output", "command", "examples", "check", "no_progress")
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Plan:
     checks: bool = False
     search: bool = False
     no_probes: bool = False
+    no_progress: bool = False
     pictures: bool = False
     threshold: dict[str, float] = field(default_factory=dict)
     max_samples: int | None = None

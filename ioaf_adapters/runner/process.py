@@ -70,6 +70,7 @@ class WatchedProcess(Observer):
             probes=not plan.no_probes,
             reject=plan.reject,
             pictures=plan.pictures,
+            progress=not plan.no_progress,
             strict="IOAF_STRICT" in os.environ,
             thresholds=parse_thresholds(plan.threshold),
         )

@@ -14,6 +14,7 @@ from ..adapters.registry import model_wrappers
 from ..core import Model, ModelState, isolated, state_of
 from ..core.scores import standardised_logits
 from ..evaluation.identity import model_class
+from ..evaluation.interrupted import checking
 from ..evaluation.measure import Measurement, measure
 from ..evaluation.session import LOCK, Session
 from ..evaluation.totals import Totals
@@ -85,7 +86,8 @@ def measure_on_target(
     )
     key = EvaluationKey.of(heading, site=source, norm=None, eps=None)
     both_models = target.source, call.recording.call.model.source
-    with LOCK, isolated(state_of(both_models), _SEED):
+    on_target = checking(f"{heading.attack} on its target", shown=call.options.progress)
+    with on_target, LOCK, isolated(state_of(both_models), _SEED):
         totals = session.totals(key, partial(Totals, heading, source.thresholds))
         totals.sources[source] = None
         recording = call.recording.transferred(target, call.points)

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from ...attacks import Batch, Problem
 from ...core import Bound, Loss, Threat, losses
+from ...core.progress import Show, expect_passes
+from ...evaluation.interrupted import USUAL_PASSES
 from ...evaluation.measure import measure
 from ...evaluation.options import Options
 from ...evaluation.totals import Totals
@@ -22,7 +24,6 @@ from ...recording import Call, Method, Recorder
 from ...reporting import Evaluation, Finding, Thresholds
 from ...reporting.data import GIVEN_EXAMPLES
 from ..evaluations import heading_of
-from ..progress import Show
 from .points import GivenPoints
 
 # Cross-entropy would blame a model's large logits on an attack that may never have used it.
@@ -48,7 +49,9 @@ def run(
         options = Options(pictures=pictures)
 
         def measure_batch(batch: Batch) -> None:
-            show("scoring and attacking", len(totals.samples) / len(problem))
+            rows_done = len(totals.samples)
+            show("scoring and attacking", rows_done / len(problem))
+            expect_passes(USUAL_PASSES, until=(rows_done + len(batch.rows)) / len(problem))
             points = given.points[batch.rows].to(batch.threat.clean)
             best = _measure(problem, batch, points, totals, options)
             best_points[batch.rows] = best.to(best_points)
