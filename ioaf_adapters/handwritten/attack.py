@@ -203,7 +203,7 @@ class HandwrittenAttack:
             elif loop.error:
                 raise loop.error
             elif loop.recorders:
-                with threads.thread.latest_passes.protected():
+                with watched.checking(), threads.thread.latest_passes.protected():
                     values = self._measure(result, fixable, clean_scores)
         loop.recorders = []
         watched.conclude()
