@@ -4,7 +4,7 @@
         show("PGD", 0.25)
 
 Nothing appears in the first few seconds, so quick work stays silent. The bar has no thread: it is
-redrawn when `show` is called, and before each pass through a model, which `before_query` reports to
+redrawn when `show` is called, and before each pass through a model, which `before_pass` reports to
 `note_pass`. Work that knows its number of passes calls `expect_passes`, and the share that is done
 then follows those. `reporting/status_line.py` does the writing.
 """
@@ -118,6 +118,11 @@ class bar(restoring):
         if end <= now:
             end = self._began + (now - self._began) / self._share_done
         return min(end - now, to_deadline)
+
+
+def part_of(show: Show, start: float, end: float) -> Show:
+    """Return the `Show` for a part of the work, which takes the whole from `start` to `end`."""
+    return lambda activity, share_done: show(activity, start + share_done * (end - start))
 
 
 def note_pass() -> None:

@@ -18,8 +18,8 @@ import torch
 from torch import Tensor, nn
 
 from ...reporting import warn
-from .. import progress, skipping
 from ..model_state import ModelState, state_of
+from ..pacing import before_pass
 from ..restoring import assigned
 from ..walker.reachable import Reachable
 from ..walker.slots import Slot
@@ -339,10 +339,9 @@ def repeated_draws() -> AbstractContextManager[None]:
 def before_query() -> None:
     """Rewind a model that has changed, and run the signal handlers that have waited too long.
 
-    The progress bar counts the pass, and Ctrl-C takes effect here if it is to skip our work.
+    First, `before_pass` may end our work.
     """
-    skipping.stop_if_requested()
-    progress.note_pass()
+    before_pass()
     blocks = _thread.blocks
     if blocks and blocks[0]._signals.is_overdue and all(block._rewinds for block in blocks):
         _deliver_signals(blocks)
