@@ -210,6 +210,7 @@ class Check:
         seconds: The time that the check took.
         queries: The number of rows that it sent to the model.
         distances: Each sample's distance to its nearest success, or None where none was found.
+        passes: The number of batches that held its queries, or None in an older file.
     """
 
     status: Status
@@ -220,6 +221,7 @@ class Check:
     seconds: float = 0
     queries: int = 0
     distances: list[float | None] = field(default_factory=list)
+    passes: int | None = None
 
 
 @dataclass(frozen=True)
