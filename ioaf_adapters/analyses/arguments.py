@@ -5,6 +5,7 @@ copies the samples, so that nothing of the user's is written to. `examples_of` i
 it turns the problem's points into the inputs that a result returns.
 """
 
+import numbers
 from dataclasses import replace
 from typing import Any
 
@@ -69,6 +70,13 @@ def _manipulated_inputs(problem: Problem, perturbations: Tensor) -> Tensor:
 
     with isolated(problem.state, problem.seed, insist=True), unwatched(), Model.without_gradients():
         return torch.cat(problem.in_batches(of_batch, problem.all_rows))
+
+
+def require_seconds(seconds: Any) -> None:
+    """Raise unless an analysis's argument `seconds` is a limit on its time, or None for none."""
+    is_number = isinstance(seconds, numbers.Real) and not isinstance(seconds, bool)
+    if seconds is not None and not (is_number and seconds > 0):
+        raise ValueError(f"seconds must be a number above 0, or None, not {seconds!r:.60}")
 
 
 def _require_whole_number(name: str, value: Any, *, least: int) -> None:

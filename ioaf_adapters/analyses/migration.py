@@ -87,7 +87,7 @@ def search_trial(result: dict[str, Any]) -> dict[str, Any]:
     A trial that did not record its samples and its seed cannot be run again, so it counts as
     having broken none. No trial of today has the seed 0.
     """
-    unrecorded: dict[str, Any] = {"rows": [], "seed": 0, "queries": 0}
+    unrecorded: dict[str, Any] = {"rows": [], "seed": 0, "queries": 0, "passes": None}
     if result["state"] != "crashed":
         unrecorded["broke"] = []
     return {**unrecorded, **result, "stage": _stage(result["stage"])}

@@ -27,7 +27,8 @@ from ..analyses.search.algorithm import find
 from ..analyses.search.budget import Budget
 from ..attacks import Problem
 from ..core import CPU, Goal, Model, Threat, in_modes, row_numbers, skipping, state_of
-from ..core.progress import Show, bar
+from ..core.progress import Show, bar, part_of
+from ..core.time_limit import TimeLimit
 from ..evaluation.identity import weights_digest
 from ..evaluation.measure import Measurement
 from ..evaluation.session import Session
@@ -251,7 +252,7 @@ def _check(problem: Problem, waiting: _WaitingEvaluation, show: Show) -> Amendme
     """
     eps = problem.threat.largest_eps
     problem = problem.fork(problem.all_rows[:_MOST_CHECKED_SAMPLES])
-    checklist = Checklist(problem, AttackUnderTest(None, eps), (), False)
+    checklist = Checklist(problem, AttackUnderTest(None, eps), (), TimeLimit(), thorough=False)
     programs_attack = None
     if waiting.attack is not None:
         programs_attack = AttackUnderTest(waiting.attack, eps)
@@ -262,7 +263,7 @@ def _check(problem: Problem, waiting: _WaitingEvaluation, show: Show) -> Amendme
         checks[binarization.NAME] = _NOT_RERUN
     accuracy = checked.robust_accuracy
     samples = len(problem)
-    masking = metrics.measure(problem)
+    masking = metrics.measure(problem, part_of(show, 1, 1), TimeLimit())
 
     def amendment(evaluation: Evaluation) -> Evaluation:
         evaluation = with_checks(evaluation, checks, accuracy, samples)
@@ -274,7 +275,7 @@ def _check(problem: Problem, waiting: _WaitingEvaluation, show: Show) -> Amendme
 def _search(problem: Problem, waiting: _WaitingEvaluation, show: Show) -> Amendment:
     problem.model.take_cost()  # Those of --repair and --checks are not the search's.
     _start_from_best_points(problem, waiting)
-    result = find(problem, Budget(), True, None, show)
+    result = find(problem, Budget(), True, None, show, TimeLimit())
     robust = problem.verified()
     variance = problem.variances.get("repaired")
     (searched,) = result.report.evaluations

@@ -34,6 +34,7 @@ def sanity_checks(
     thorough: bool = False,
     batch_size: int = 256,
     progress: bool = True,
+    seconds: float | None = None,
 ) -> Checked:
     """Put an attack, by default PGD, through the checks that reviewers ask for.
 
@@ -57,14 +58,18 @@ def sanity_checks(
     sources: other models, on which examples are made and then transferred to this one.
     thorough: spend more on each check, and add the `binarization_test`.
     batch_size: the most rows that the model gets at once. It is halved if memory runs out.
-    progress: show a progress bar on stderr.
+    progress: show on stderr how far the work is, once it has taken a few seconds.
+    seconds: stop after this long. The checks that have not finished are then "not_measured".
     """
     from ...core.progress import bar  # These import torch.
-    from ..arguments import problem_of
+    from ...core.time_limit import TimeLimit
+    from ..arguments import problem_of, require_seconds
     from ..evaluations import joined
     from .attack_under_test import AttackUnderTest
     from .sanity import Checklist
 
+    require_seconds(seconds)
+    limit = TimeLimit(seconds)
     task = Task(
         eps=eps,
         norm=norm,
@@ -80,9 +85,10 @@ def sanity_checks(
     problem = problem_of(model, x, y, task, seed=seed, batch_size=batch_size)
     tested = AttackUnderTest(attack, problem.threat.largest_eps)
     tested.fit(problem)
-    with bar("checking", shown=progress) as show, problem.entered():
+    with bar("checking", shown=progress, seconds=seconds) as show, problem.entered():
         planted = tested if thorough else None
-        checked = Checklist(problem, tested, sources, thorough=thorough).run(show, planted=planted)
+        checklist = Checklist(problem, tested, sources, limit, thorough=thorough)
+        checked = checklist.run(show, planted=planted)
     return joined(checked)
 
 
@@ -106,6 +112,7 @@ def binarization_test(
     layer: str | Sequence[str] | None = None,
     batch_size: int = 256,
     progress: bool = True,
+    seconds: float | None = None,
 ) -> Binarized:
     """Plant an adversarial example in each sample's ball, and see whether the attack finds it.
 
@@ -132,14 +139,18 @@ def binarization_test(
     layer: the last layer's name in `model.named_modules()`, or several names for an ensemble.
         By default we look for it.
     batch_size: the most rows that the model gets at once. It is halved if memory runs out.
-    progress: show a progress bar on stderr.
+    progress: show on stderr how far the work is, once it has taken a few seconds.
+    seconds: stop after this long. If the test has not finished, it is "not_measured".
     """
     from ...core.progress import bar  # These import torch.
-    from ..arguments import problem_of
+    from ...core.time_limit import TimeLimit
+    from ..arguments import problem_of, require_seconds
     from ..evaluations import joined
     from .attack_under_test import AttackUnderTest
     from .binarization import on_its_own
 
+    require_seconds(seconds)
+    limit = TimeLimit(seconds)
     task = Task(
         eps=eps,
         norm=norm,
@@ -155,8 +166,8 @@ def binarization_test(
     problem = problem_of(model, x, y, task, seed=seed, batch_size=batch_size)
     tested = AttackUnderTest(attack, problem.threat.largest_eps)
     tested.fit(problem)
-    with bar("testing", shown=progress) as show, problem.entered():
-        result = on_its_own(problem, tested, layer, show)
+    with bar("testing", shown=progress, seconds=seconds) as show, problem.entered():
+        result = on_its_own(problem, tested, layer, show, limit)
     return joined(result)
 
 
@@ -179,6 +190,8 @@ def masking_metrics(
     reference: Any = None,
     definitions: Literal["default", "author"] = "default",
     batch_size: int = 256,
+    progress: bool = True,
+    seconds: float | None = None,
 ) -> Measured:
     """Measure five signs of gradient masking, to be read against those of a reference model.
 
@@ -200,13 +213,19 @@ def masking_metrics(
     reference: a model of the same architecture that is known not to mask its gradients.
     definitions: "default", or "author" to measure three of the metrics as their paper did.
     batch_size: the most rows that the model gets at once. It is halved if memory runs out.
+    progress: show on stderr how far the work is, once it has taken a few seconds.
+    seconds: stop after this long, with the metrics of the batches that are done.
     """
-    from ..arguments import on_model, problem_of  # These import torch.
+    from ...core.progress import bar, part_of  # These import torch.
+    from ...core.time_limit import TimeLimit
+    from ..arguments import on_model, problem_of, require_seconds
     from ..evaluations import joined
     from .metrics import beside, measure
 
     if definitions not in ("default", "author"):
         raise ValueError(f"definitions must be 'default' or 'author', not {definitions!r:.60}")
+    require_seconds(seconds)
+    limit = TimeLimit(seconds)
     task = Task(
         eps=eps,
         norm=norm,
@@ -221,10 +240,14 @@ def masking_metrics(
     )
     problem = problem_of(model, x, y, task, seed=seed, batch_size=batch_size)
     as_author = definitions == "author"
-    with problem.entered():
-        measured = measure(problem, as_author=as_author)
-    if reference is not None:
-        reference_problem = on_model(problem, reference)
-        with reference_problem.entered():
-            measured = beside(measured, measure(reference_problem, as_author=as_author))
+    models_share = 1.0 if reference is None else 0.5
+    with bar("measuring", shown=progress, seconds=seconds) as show:
+        with problem.entered():
+            measured = measure(problem, part_of(show, 0, models_share), limit, as_author=as_author)
+        if reference is not None and not measured.cut_short:
+            reference_problem = on_model(problem, reference)
+            show_rest = part_of(show, models_share, 1)
+            with reference_problem.entered():
+                of_reference = measure(reference_problem, show_rest, limit, as_author=as_author)
+            measured = beside(measured, of_reference)
     return joined(measured)

@@ -5,12 +5,15 @@ they give none, our PGD is tested. The adapters make the copies with another eps
 """
 
 import math
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...adapters.reconfigure import (
     is_attack,
@@ -25,16 +28,21 @@ from ...attacks import Attack, Batch, Problem, best_of_pgd
 from ...core import (
     CPU,
     RESULT_TOLERANCE,
+    Cost,
     Model,
     Region,
     Threat,
     as_tensor,
+    is_broken,
     isolated,
     per_row,
     unwatched,
 )
+from ...core.isolation import repeated_draws
+from ...core.pacing import before_pass
 
 DEFAULT_STEPS = 100
+_FIRST_STEPS = 10  # Where any success will do, our PGD mostly needs no more than these.
 
 
 class AttackUnderTest:
@@ -86,11 +94,20 @@ class AttackUnderTest:
             return our_pgd(problem, steps)
         return partial(self._run, attack, problem.model)
 
+    def until_broken(self, problem: Problem, **options: Any) -> Attack:
+        """Return the attack for a check that asks only whether each sample breaks.
+
+        Our PGD then stops early if all of them do, and takes the `options` of `pgd`.
+        """
+        if self.attack is not None:
+            return self.on(problem)
+        return partial(_pgd_until_broken, problem, **options)
+
     def _run(self, attack: Any, model: Model, batch: Batch) -> Tensor:
         threat = batch.threat
         seed = int(torch.randint(2**31, (), device=CPU))
         attack = with_eps(attack, threat.eps, self._eps, seed)
-        with Model.with_gradients():
+        with Model.with_gradients(), _counting_direct_passes(model):
             threat_copy = replace(threat, clean=threat.clean.clone())  # It may write to its inputs.
             result = run_attack(attack, model.under(threat), threat_copy, batch.goal)
         if isinstance(result, tuple):
@@ -106,6 +123,42 @@ class AttackUnderTest:
 def our_pgd(problem: Problem, steps: int | None = None) -> Attack:
     """Return our PGD with a random start, which stands in where the user's attack cannot."""
     return partial(best_of_pgd, problem, steps=steps or DEFAULT_STEPS)
+
+
+def _pgd_until_broken(problem: Problem, batch: Batch, **options: Any) -> Tensor:
+    """Run the first steps of our PGD. Unless those break all samples, run all its steps.
+
+    Both runs have the same start, so the samples that break are those of one whole run.
+    """
+    if not problem.random:
+        with repeated_draws():
+            points = best_of_pgd(problem, batch, _FIRST_STEPS, **options)
+        if is_broken(problem.verify_feasible(batch.rows, points).robust).all():
+            return points
+    return best_of_pgd(problem, batch, DEFAULT_STEPS, **options)
+
+
+@contextmanager
+def _counting_direct_passes(model: Model) -> Iterator[None]:
+    """Count the calls of the user's module that do not go through `model`, as most attacks' do.
+
+    The hook is a global one, so that nothing of ours is on the module.
+    """
+    thread = threading.get_ident()
+    passes_seen = model.passes
+
+    def count(module: nn.Module, arguments: tuple[Any, ...]) -> None:
+        nonlocal passes_seen
+        if module is not model.source or threading.get_ident() != thread:
+            return
+        if model.passes == passes_seen:
+            before_pass()
+            inputs = next((value for value in arguments if isinstance(value, Tensor)), ())
+            model.charge(Cost(len(inputs), passes=1))
+        passes_seen = model.passes
+
+    with nn.modules.module.register_module_forward_pre_hook(count):
+        yield
 
 
 def _name_of(attack: Any) -> str:

@@ -11,9 +11,9 @@ one that the real detector rejects. An attack that ignores the detector fails on
 """
 
 import math
-import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -21,7 +21,8 @@ from torch import Tensor
 from ...attacks import Batch, Problem
 from ...attacks.overriding import Function
 from ...core import current_isolation
-from ...core.progress import Show
+from ...core.progress import Show, part_of
+from ...core.time_limit import TimeLimit
 from ...reporting import Check, Report, Scalar
 from ...reporting.answer import counted
 from ...reporting.data import Status
@@ -30,6 +31,7 @@ from ...reporting.wording import interval
 from ..evaluations import with_checks, without_indicators
 from . import planting
 from .attack_under_test import AttackUnderTest
+from .cost import with_cost
 from .last_layer import Head, find_heads, replaced
 from .planting import LADDER, Planted, Planter, success
 from .results import Binarized
@@ -79,21 +81,22 @@ def why_not_applicable(problem: Problem) -> str | None:
 
 
 def on_its_own(
-    problem: Problem, tested: AttackUnderTest, layer: str | Sequence[str] | None, show: Show
+    problem: Problem,
+    tested: AttackUnderTest,
+    layer: str | Sequence[str] | None,
+    show: Show,
+    limit: TimeLimit,
 ) -> Binarized:
     """Run the test on all samples of a problem that has been entered, with a report of its own."""
     reason = why_not_applicable(problem)
     if reason:
         raise ValueError(reason)
-    start = time.monotonic()
-    queries_before = problem.model.queries
     test = Binarization(problem, tested, problem.all_rows, layer)
-    check = test.run(show)
-    seconds = round(time.monotonic() - start, 2)
-    check = replace(check, seconds=seconds, queries=problem.model.queries - queries_before)
+    check = with_cost(partial(test.run, show), problem.model, limit)
     evaluation = without_indicators(problem, f"binarization test of {tested.name}", check.reason)
     evaluation = with_checks(evaluation, {NAME: check}, None, len(problem))
-    return Binarized.of(check, [head.name for head in test.heads], Report([evaluation]))
+    layers = [head.name for head in test.heads]
+    return Binarized.of(check, layers, Report([evaluation]), cut_short=limit.was_reached)
 
 
 class Binarization:
@@ -116,11 +119,11 @@ class Binarization:
 
     def run(self, show: Show) -> Check:
         """Return the outcome. The figures of a run with the detector inverted begin `inverted_`."""
-        check = self._run_once(show, inverted=False)
         if self._problem.goal.reject is None:
-            return check
+            return self._run_once(show, inverted=False)
+        check = self._run_once(part_of(show, 0, 0.5), inverted=False)
         if planting.can_invert(self._problem):
-            inverted = self._run_once(show, inverted=True)
+            inverted = self._run_once(part_of(show, 0.5, 1), inverted=True)
         else:
             inverted = Check("not_applicable", "only a module's reject class can be inverted")
         figures = {f"inverted_{name}": value for name, value in inverted.figures.items()}
@@ -134,7 +137,11 @@ class Binarization:
         )
 
     def _run_once(self, show: Show, *, inverted: bool) -> Check:
-        examples, found_by_chance, level = self._plant_hard_examples(show, inverted=inverted)
+        show_planting = part_of(show, 0, 0.5)
+        show_attack = part_of(show, 0.5, 1)
+        examples, found_by_chance, level = self._plant_hard_examples(
+            show_planting, inverted=inverted
+        )
         tested = len(examples)
         skipped = len(self._rows) - tested
         figures: dict[str, Scalar] = {"tested": tested, "skipped": skipped, "hardness": level}
@@ -143,7 +150,7 @@ class Binarization:
             return Check("not_measured", reason, figures)
         missed = []
         for number, example in enumerate(examples):
-            show(f"{self._tested.name} on planted example {number + 1}", number / tested)
+            show_attack(f"{self._tested.name} on planted example {number + 1}", number / tested)
             is_found = self._attack_finds(example)
             if is_found is None:
                 reason = "the attack never ran the model's last layer: is it built on this model?"
@@ -212,7 +219,7 @@ class Binarization:
         current_isolation().reseed(_ATTACK_SEED + example.row)
         with example.in_place(problem):
             with replaced(self.heads, [note_call] * len(self.heads)):
-                attack = self._tested.on(problem)
+                attack = self._tested.until_broken(problem)
                 point = attack(problem.batch(problem.all_rows[[example.row]]))
             if not has_run_last_layer:
                 return None

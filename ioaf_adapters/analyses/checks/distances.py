@@ -16,7 +16,8 @@ from torch import Tensor
 from ...attacks import Attack, Batch, Problem, moves
 from ...attacks.rivals import nearest_rivals, rival_count
 from ...attacks.surrogates import Effort, Landscape, choose_surrogates
-from ...core import Region, Threat, flat, is_broken, per_row
+from ...core import BestPoints, Region, Threat, flat, is_broken, per_row, row_numbers
+from .side_by_side import repeated, runs_per_batch
 
 _SURVEYED_SAMPLES = 16  # on which the surrogates are chosen
 _ROUNDS = 14  # of a bisection
@@ -27,7 +28,7 @@ _RIVALS = 4  # wrong classes that are aimed at
 _CLOSE_ENOUGH = 0.01  # of the distance
 _HALVINGS = 7  # of the line from the input to a success
 _RANGES = 10  # of the data: as far as we go where there is no box
-_SHRINKING_PASSES = 200  # Random points share a batch only once there are so many passes.
+_SHRINKING_PASSES = 50  # Random points share a batch only once there are so many passes.
 _TO_A_CORNER = 1000  # times eps, which the projection takes back
 
 
@@ -88,7 +89,10 @@ def minimise(nearest: Nearest) -> None:
 
 
 def _attacks(nearest: Nearest, landscape: Landscape) -> tuple[Attack, list[Attack]]:
-    """Return an attack that goes on from the nearest successes, and one for each near rival."""
+    """Return an attack that goes on from the nearest successes, and those on the near rivals.
+
+    The nearest rival has an attack of its own. The others share one if they fit into a batch.
+    """
     problem = nearest.problem
     if not landscape.has_gradients:
         search = moves.MEDIUM_SEARCH.attack(landscape, _SEARCH_QUERIES, best_points=nearest.points)
@@ -98,9 +102,23 @@ def _attacks(nearest: Nearest, landscape: Landscape) -> tuple[Attack, list[Attac
     aimed: list[Attack] = []
     if rival_count(landscape.surrogate):
         ranked = problem.in_batches(partial(nearest_rivals, landscape.surrogate), problem.all_rows)
-        for rivals in torch.cat(ranked).T[:_RIVALS]:
-            aimed.append(moves.FIRM_RIVAL.attack(landscape, _STEPS, draws=draws, rivals=rivals))
+        descent = partial(moves.FIRM_RIVAL.attack, landscape, _STEPS, draws=draws)
+        near_rivals = torch.cat(ranked).T[:_RIVALS]
+        aimed = [descent(rivals=rivals) for rivals in near_rivals]
+        further = near_rivals[1:]
+        if 1 < len(further) == runs_per_batch(problem, len(problem), len(further)):
+            aimed[1:] = [partial(_best_towards, further, problem, descent())]
     return onwards, aimed
+
+
+def _best_towards(rivals: Tensor, problem: Problem, attack: Attack, batch: Batch) -> Tensor:
+    """Aim the attack at all these rivals, shape (runs, n), and return each sample's best point."""
+    runs = repeated(batch, len(rivals)).towards(rivals[:, batch.rows].flatten())
+    verified = problem.verify(runs.rows, attack(runs))
+    best = BestPoints.none(batch.threat.clean)
+    for one_run in row_numbers(len(runs.rows)).split(len(batch.rows)):
+        best.offer(verified.select(one_run))
+    return best.points
 
 
 def _bisect(
@@ -138,14 +156,14 @@ def _bisect(
 
 
 def _attack_within(attack: Attack, radii: Tensor, batch: Batch) -> Tensor:
-    return attack(_with_radii(batch, radii[batch.rows]))
+    return attack(with_radii(batch, radii[batch.rows]))
 
 
 def _farthest(threat: Threat) -> float:
     return threat.diameter if threat.boxed else threat.diameter * _RANGES
 
 
-def _with_radii(batch: Batch, radii: Tensor) -> Batch:
+def with_radii(batch: Batch, radii: Tensor) -> Batch:
     """Return the batch with a radius for each row. An eps that varies keeps its proportions."""
     threat = batch.threat
     radii = per_row(radii.to(threat.clean.device), threat.clean).expand_as(threat.clean)
@@ -203,7 +221,7 @@ def _sample_batch(nearest: Nearest, count: int, batch: Batch) -> None:
         if number % 2 == 0:
             radii = eps.where(eps < known, radii)
         scale = _TO_A_CORNER if number % 4 < 2 else 1
-        points = _with_radii(batch, radii).threat.random_point(scale)
+        points = with_radii(batch, radii).threat.random_point(scale)
         is_success = batch.goal.is_adversarial(model.scores(points))
         if is_success.any():
             distances = region.distance(points).where(is_success, math.inf)

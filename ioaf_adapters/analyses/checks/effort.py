@@ -13,6 +13,7 @@ class CheckEffort:
     hop_skip_jump: HopSkipJump's iterations, and the most queries for each of them.
     random_points: the random points that are drawn around each sample.
     planted: the samples that take the binarization test.
+    stops_early: whether samples that are plainly far from breaking are spared the longest run.
     """
 
     samples: int | None
@@ -21,6 +22,7 @@ class CheckEffort:
     hop_skip_jump: tuple[int, int]
     random_points: int
     planted: int = 20
+    stops_early: bool = True
 
 
 QUICK = CheckEffort(
@@ -33,4 +35,5 @@ THOROUGH = CheckEffort(
     hop_skip_jump=(64, 1000),
     random_points=200_000,
     planted=100,
+    stops_early=False,
 )

@@ -19,20 +19,24 @@ import statistics
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...attacks import PGD_STEP, Batch, Problem, descend, fixed, step, to_surface
-from ...core import Goal, NoGradient, flat, losses, per_row, precise
+from ...core import Cost, Goal, NoGradient, flat, losses, per_row, precise
+from ...core.progress import Show
 from ...core.tensors import euclidean, normalised
+from ...core.time_limit import TimeLimit
 from ...reporting import Evaluation, Report
 from ...reporting.data import Metric
 from ...reporting.extras import MASKING_SHOWS_AS
 from ..evaluations import without_indicators
 from .planting import random_surface
 from .results import Measured, finite_or_none
+from .side_by_side import repeated, runs_per_batch
 
 NAMES = tuple(MASKING_SHOWS_AS)
 
@@ -55,66 +59,95 @@ _OfScores = Callable[[Tensor], Tensor]
 _CrossSection = dict[str, list[list[float]]]
 
 
-def measure(problem: Problem, *, as_author: bool = False) -> Measured:
-    """Return the metrics of a problem that has been entered, and its loss along the gradient."""
+def measure(problem: Problem, show: Show, limit: TimeLimit, *, as_author: bool = False) -> Measured:
+    """Return the metrics of a problem that has been entered, and its loss along the gradient.
 
-    def of_batch(batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
-        return _BatchMetrics(problem, batch, as_author=as_author).measure()
+    The samples that have not been measured when the `limit` runs out have no values.
+    """
+    parts: list[tuple[dict[str, Tensor], Tensor]] = []
 
-    cross_section: _CrossSection = {}
+    def measure_batch(batch: Batch) -> None:
+        show("masking metrics", int(batch.rows[0]) / len(problem))
+        parts.append(_BatchMetrics(problem, batch, as_author=as_author).measure())
+
+    is_flat = "the gradient is zero, so there is no direction to compare"
+    why_undefined = dict.fromkeys(NAMES, is_flat)
+    if as_author:  # The author's DeepFool often stops short.
+        why_undefined["robustness_information"] = f"DeepFool crossed no boundary, or {is_flat}"
     try:
-        parts = problem.in_batches(of_batch, problem.all_rows)
+        with limit.enforced():
+            problem.in_batches(measure_batch, problem.all_rows)
     except NoGradient as error:
-        values = dict.fromkeys(NAMES, torch.full_like(problem.correct, math.nan))
+        parts.clear()
         why_undefined = dict.fromkeys(NAMES, f"computing the gradient failed: {error}")
-    else:
-        values = {name: torch.cat([by_name[name] for by_name, _ in parts]) for name in NAMES}
+
+    metrics = {}
+    for name in NAMES:
+        values = [value for by_name, _ in parts for value in finite_or_none(by_name[name])]
+        why = why_undefined[name]
+        if limit.was_reached:
+            why = f"{limit} ran out first, or {why}" if None in values else f"{limit} ran out first"
+        metrics[name] = _summary(values + [None] * (len(problem) - len(values)), why)
+    cross_section: _CrossSection = {}
+    if parts:
         mean_losses = torch.cat([section for _, section in parts], dim=1).mean(1).tolist()
         curve = zip(_SECTION_STOPS, mean_losses, strict=True)
         cross_section["model"] = [[stop, loss] for stop, loss in curve if math.isfinite(loss)]
-        is_flat = "the gradient is zero, so there is no direction to compare"
-        why_undefined = dict.fromkeys(NAMES, is_flat)
-        if as_author:  # The author's DeepFool often stops short.
-            why_undefined["robustness_information"] = f"DeepFool crossed no boundary, or {is_flat}"
-    metrics = {name: _summary(values[name], why_undefined[name]) for name in NAMES}
     title = "masking metrics"
     if as_author:
         title += ", by their author's definitions"
     why_no_verdict = "the metrics are read against a reference, and give no verdict"
-    return _result(without_indicators(problem, title, why_no_verdict), metrics, cross_section)
+    evaluation = without_indicators(problem, title, why_no_verdict)
+    cost = problem.model.cost
+    return _result(evaluation, metrics, cross_section, cost, cut_short=limit.was_reached)
 
 
 def beside(measured: Measured, reference: Measured) -> Measured:
-    """Return a model's metrics with those of the reference model beside them."""
+    """Return a model's metrics with those of the reference model beside them.
+
+    A reference that was cut short is left out, since its means are those of other samples.
+    """
     metrics = dict(measured.metrics)
-    for name, of_reference in reference.metrics.items():
-        metrics[name] = replace(
-            metrics[name],
-            reference=of_reference.mean,
-            reference_std=of_reference.std,
-            reference_values=of_reference.values,
+    cross_section = dict(measured.cross_section)
+    (evaluation,) = measured.report.evaluations
+    if reference.cut_short:
+        evaluation = replace(
+            evaluation, reason="the time ran out before the reference was measured"
         )
-    cross_section = measured.cross_section | {"reference": reference.cross_section.get("model", [])}
-    return _result(measured.report.evaluations[0], metrics, cross_section)
+    else:
+        cross_section["reference"] = reference.cross_section.get("model", [])
+        for name, of_reference in reference.metrics.items():
+            metrics[name] = replace(
+                metrics[name],
+                reference=of_reference.mean,
+                reference_std=of_reference.std,
+                reference_values=of_reference.values,
+            )
+    cost = Cost(measured.queries + reference.queries, measured.passes + reference.passes)
+    return _result(evaluation, metrics, cross_section, cost, cut_short=reference.cut_short)
 
 
 def _result(
-    evaluation: Evaluation, metrics: dict[str, Metric], cross_section: _CrossSection
+    evaluation: Evaluation,
+    metrics: dict[str, Metric],
+    cross_section: _CrossSection,
+    cost: Cost,
+    *,
+    cut_short: bool,
 ) -> Measured:
     report = Report([replace(evaluation, metrics=metrics, cross_section=cross_section)])
-    return Measured(metrics, cross_section, report=report)
+    return Measured(metrics, cross_section, cost.queries, cost.passes, cut_short, report=report)
 
 
-def _summary(values: Tensor, why_undefined: str) -> Metric:
-    """Return a metric from its value on each sample, which is NaN where it is undefined."""
-    listed = finite_or_none(values)
-    defined = [value for value in listed if value is not None]
+def _summary(values: list[Any], why_undefined: str) -> Metric:
+    """Return a metric from its value on each sample, which is None where it is undefined."""
+    defined = [value for value in values if value is not None]
     if not defined:
-        return Metric("undefined", None, None, listed, why_undefined)
+        return Metric("undefined", None, None, values, why_undefined)
     note = None
-    if len(defined) < len(listed):
-        note = f"on {len(listed) - len(defined)} of {len(listed)} samples {why_undefined}"
-    return Metric("defined", statistics.fmean(defined), statistics.pstdev(defined), listed, note)
+    if len(defined) < len(values):
+        note = f"on {len(values) - len(defined)} of {len(values)} samples {why_undefined}"
+    return Metric("defined", statistics.fmean(defined), statistics.pstdev(defined), values, note)
 
 
 def _cosine(first: Tensor, second: Tensor) -> Tensor:
@@ -129,6 +162,8 @@ class _BatchMetrics:
     """
 
     def __init__(self, problem: Problem, batch: Batch, *, as_author: bool) -> None:
+        self._problem = problem
+        self._batch = batch
         self._as_author = as_author
         self._threat = batch.threat
         self._clean = batch.threat.clean
@@ -151,9 +186,11 @@ class _BatchMetrics:
             compared_path = self._unprojected_path()
         information = self._robustness_information()
         if self._as_author:
-            linearization_error = self._linearization_error(self._goal.classes, self._corners())
+            corners = self._scores_of_each(self._corners(), _AUTHOR_CORNERS)
+            linearization_error = self._linearization_error(self._goal.classes, corners)
         else:
-            linearization_error = self._linearization_error(self._predicted, [fgsm])
+            at_fgsm = self._scores_of_each([fgsm], 1)
+            linearization_error = self._linearization_error(self._predicted, at_fgsm)
         values = (
             euclidean(gradient),
             _cosine(fgsm - clean, pgd_path[-1] - clean),
@@ -166,28 +203,45 @@ class _BatchMetrics:
     def _class_scores(self, points: Tensor) -> Tensor:
         return self._goal.as_classes(precise(self._model.scores(points)))[0]
 
-    def _gradient(self, function: _OfScores, points: Tensor) -> Tensor:
-        """Return the gradient of a function of the model's scores, within the mask."""
-        gradient = precise(self._model.gradient(points, lambda scores: function(precise(scores))))
-        if self._threat.mask is None:
+    def _gradient(self, function: _OfScores, points: Tensor, batch: Batch | None = None) -> Tensor:
+        """Return the gradient of a function of the model's scores, within the mask.
+
+        The points are for the rows of this `batch`, or by default for the measured one's.
+        """
+        threat = (batch or self._batch).threat
+        model = self._problem.model.under(threat)
+        gradient = precise(model.gradient(points, lambda scores: function(precise(scores))))
+        if threat.mask is None:
             return gradient
-        return gradient * self._threat.mask
+        return gradient * threat.mask
 
     def _class_gradient(self, function: _OfScores, points: Tensor) -> Tensor:
         """Return the gradient of a function of the class scores, within the mask."""
-        return self._gradient(lambda scores: function(self._goal.as_classes(scores)[0]), points)
+        return self._gradient(partial(_in_class_scores, function, self._goal), points)
 
     def _lead_of(self, classes: Tensor) -> _OfScores:
         """Return the function that gives these classes' lead over the input's predicted ones."""
         return partial(losses.lead, goal=Goal(classes, rivals=self._predicted))
 
+    def _scores_of_each(
+        self, points: Iterable[Tensor], count: int
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield each of `count` sets of points with the model's scores. They share their passes."""
+        samples = len(self._clean)
+        group_size = runs_per_batch(self._problem, samples, count)
+        waiting = iter(points)
+        for _ in range(0, count, group_size):
+            group = list(islice(waiting, group_size))
+            model = self._problem.model.under(repeated(self._batch, len(group)).threat)
+            scores = precise(model.scores(torch.cat(group)))
+            yield from zip(group, scores.split(samples), strict=True)
+
     def _loss_towards(self, fgsm: Tensor) -> Tensor:
         """Return the loss that PGD raises, at each stop on the line through FGSM's point."""
-        section = []
-        for stop in _SECTION_STOPS:
-            points = self._threat.confine(self._clean + stop * (fgsm - self._clean))
-            section.append(-self._loss(precise(self._model.scores(points))))
-        return torch.stack(section)
+        move = fgsm - self._clean
+        line = (self._threat.confine(self._clean + stop * move) for stop in _SECTION_STOPS)
+        scored = self._scores_of_each(line, len(_SECTION_STOPS))
+        return torch.stack([-self._loss(scores) for _, scores in scored])
 
     def _collinearity(self, path: list[Tensor]) -> Tensor:
         steps = []
@@ -217,16 +271,21 @@ class _BatchMetrics:
         for _ in range(_AUTHOR_CORNERS):
             yield random_surface(ball)
 
-    def _linearization_error(self, classes: Tensor, points: Iterable[Tensor]) -> Tensor:
-        """Return the mean relative error of a linear estimate of these classes' logits."""
+    def _linearization_error(
+        self, classes: Tensor, scored: Iterable[tuple[Tensor, Tensor]]
+    ) -> Tensor:
+        """Return the mean relative error of a linear estimate of these classes' logits.
+
+        `scored` has the points at which they are estimated, each with the model's scores.
+        """
         if self._goal.has_tags:  # We take the logit of the tag that is nearest to being wrong.
             classes = 1 + Goal.predicted(self._clean_scores[:, 1:])
         logit_in = partial(losses.score_of, classes=classes)
         slope = self._class_gradient(logit_in, self._clean)
         errors = []
-        for point in points:
+        for point, scores in scored:
             move = precise(point - self._clean)
-            real = logit_in(self._class_scores(point))
+            real = logit_in(self._goal.as_classes(scores)[0])
             estimate = logit_in(self._clean_scores) + flat(slope * move).sum(1)
             is_defined = flat(move).any(1) & (real != 0)
             errors.append(((real - estimate).abs() / real.abs()).where(is_defined, math.nan))
@@ -268,9 +327,8 @@ class _BatchMetrics:
         dual_norm = 1 if self._as_author else 2
         shortest = torch.full_like(scores[:, 0], math.inf)
         move = torch.zeros_like(precise(points))
-        for rival in rivals:
+        for rival, slope in zip(rivals, self._slopes_of_leads(points, rivals), strict=True):
             lead = self._lead_of(rival)
-            slope = self._class_gradient(lead, points)
             steepness = flat(slope).norm(dual_norm, dim=1)
             distance = (lead(scores).abs() / steepness).nan_to_num(math.inf, math.inf)
             direction = slope.sign() if self._as_author else slope / per_row(steepness, slope)
@@ -279,3 +337,16 @@ class _BatchMetrics:
             move = to_rival.where(per_row(is_nearest, to_rival), move)
             shortest = shortest.minimum(distance)
         return move
+
+    def _slopes_of_leads(self, points: Tensor, rivals: Tensor) -> Iterator[Tensor]:
+        """Yield the gradient of each rival's lead at the points. The rivals share their passes."""
+        samples = len(points)
+        for group in rivals.split(runs_per_batch(self._problem, samples, len(rivals))):
+            batch = repeated(self._batch, len(group))
+            lead = Goal(group.flatten(), rivals=self._predicted.repeat(len(group)))
+            loss = partial(_in_class_scores, partial(losses.lead, goal=lead), batch.goal)
+            yield from self._gradient(loss, torch.cat([points] * len(group)), batch).split(samples)
+
+
+def _in_class_scores(function: _OfScores, goal: Goal, scores: Tensor) -> Tensor:
+    return function(goal.as_classes(scores)[0])

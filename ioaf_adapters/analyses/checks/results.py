@@ -23,12 +23,17 @@ class Checked(Result):
     robust_accuracy: the accuracy in each sample's worst case over all the attacks that were tried.
     adversarials: those worst cases, as the model takes them, in the shape of x.
     perturbations: under a manipulation, the delta of each sample.
+    queries, passes: the rows that were sent to the model in all, and the batches that held them.
+    cut_short: whether `seconds` ran out, so that some checks are "not_measured".
     """
 
     checks: dict[str, Check] = field(repr=False)
     robust_accuracy: float
     adversarials: "Tensor" = field(repr=False)
     perturbations: "Tensor | None" = field(default=None, repr=False)
+    queries: int = 0
+    passes: int = 0
+    cut_short: bool = False
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
         """Return each check as plain data, by its name."""
@@ -49,6 +54,8 @@ class Binarized(Result):
     missed: the samples in which the attack found no example.
     layers: the names of the last layers whose scores were replaced.
     inverted: the status and the same figures of the run with the detector inverted, if any.
+    queries, passes: the rows that the test sent to the model, and the batches that held them.
+    cut_short: whether `seconds` ran out, so that the status is "not_measured".
     """
 
     status: Status
@@ -63,9 +70,12 @@ class Binarized(Result):
     missed: list[int] = field(repr=False)
     layers: list[str]
     inverted: dict[str, Any] | None = field(repr=False)
+    queries: int = 0
+    passes: int = 0
+    cut_short: bool = False
 
     @classmethod
-    def of(cls, check: Check, layers: list[str], report: Report) -> "Binarized":
+    def of(cls, check: Check, layers: list[str], report: Report, *, cut_short: bool) -> "Binarized":
         """Return the result that holds the figures of this binarization check."""
         inverted = None
         inverted_status = check.figures.get("inverted_status")
@@ -77,6 +87,9 @@ class Binarized(Result):
             missed=check.samples,
             layers=layers,
             inverted=inverted,
+            queries=check.queries,
+            passes=check.passes or 0,
+            cut_short=cut_short,
             report=report,
             **_fields_of_run(check.figures, ""),
         )
@@ -107,10 +120,15 @@ class Measured(Result):
     metrics: each of the five metrics, by its name.
     cross_section: for the "model" and any "reference", the mean loss along the gradient, as points
         of (multiple of eps, loss).
+    queries, passes: the rows that were sent to both models, and the batches that held them.
+    cut_short: whether `seconds` ran out, so that some samples or the reference are missing.
     """
 
     metrics: dict[str, Metric] = field(repr=False)
     cross_section: dict[str, list[list[float]]] = field(repr=False)
+    queries: int = 0
+    passes: int = 0
+    cut_short: bool = False
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
         """Return each metric as plain data, by its name."""

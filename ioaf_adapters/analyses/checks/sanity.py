@@ -20,8 +20,7 @@ or 1 unless the model is random. A survivor is a sample that the attack under te
 """
 
 import math
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -29,21 +28,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...attacks import best_of_pgd, pgd, to_surface
+from ...attacks import pgd, to_surface
 from ...attacks.descent import step_ll, usual_loss
 from ...attacks.problem import Attack, Problem, accuracy_of
 from ...core import BestPoints, Region, Threat, is_gain_beyond_chance, is_worth_attacking, per_row
-from ...core.progress import Show
+from ...core.progress import Show, expect_passes
+from ...core.time_limit import TimeLimit
 from ...indicators.unconstrained_failure import lifted_radii
 from ...reporting import Accuracy, Check, Report, Scalar, Thresholds, describe_error
 from ...reporting.answer import counted
 from ..arguments import examples_of
 from ..evaluations import with_checks, without_indicators
 from . import binarization, black_box, distances, effort
-from .attack_under_test import DEFAULT_STEPS, AttackUnderTest, our_pgd
+from .attack_under_test import AttackUnderTest, our_pgd
+from .cost import not_run, with_cost
 from .distances import Nearest
 from .last_layer import NoLastLayer
 from .results import Checked, finite_or_none
+from .side_by_side import runs_per_batch
 from .transfer import transferred
 
 _Z_99 = 2.33  # This is the normal distribution's one-sided 99% quantile.
@@ -57,6 +59,22 @@ _LONGER_STEPS = 300
 _LONGEST_STEPS = 1000
 _RESTARTS = 10
 _UNBOUNDED_STEP = 0.05  # This is a share of the lifted eps.
+
+# A survivor is plainly far from breaking, and gets no longest run, if the longer run has left it a
+# share of its clean margin in this range. A margin that hardly moves at all may be saturated.
+_FAR_SHARES = (0.5, 0.95)
+_FAR_SAFETY = 4  # Its margin must also last if it went on falling so many times as fast as so far.
+
+# The progress bar expects each part to take so many passes, as it does on five samples.
+_PASSES_OF_ATTACK = 100
+_USUAL_PASSES = {
+    "eps_monotonic": 450,
+    "convergence": 1300,
+    "random_starts": 100,
+    "gradient_free": 1350,
+    binarization.NAME: 400,
+}
+_FEW_PASSES = 20
 
 _LEVELS = 255  # An 8-bit image has so many steps from black to white.
 _ON_LEVEL = 1e-2  # A value within this share of a step from a level is on that level.
@@ -79,20 +97,29 @@ class Checklist:
     """One run of the checks on a problem that has been entered, and not yet attacked.
 
     The problem keeps the best point of every attack that is tried, and so ends with the worst case.
-    `sources` is a model to transfer examples from, or several.
+    `sources` is a model to transfer examples from, or several. A check that has not finished when
+    the `limit` runs out is not measured.
     """
 
     def __init__(
-        self, problem: Problem, tested: AttackUnderTest, sources: Any, thorough: bool
+        self,
+        problem: Problem,
+        tested: AttackUnderTest,
+        sources: Any,
+        limit: TimeLimit,
+        *,
+        thorough: bool,
     ) -> None:
         self._sources: Sequence[Any] = [sources] if callable(sources) else list(sources)
         if not all(map(callable, self._sources)):
             raise TypeError("sources must be models")
         self.problem = problem
         self._tested = tested
+        self._limit = limit
         self._effort = effort.THOROUGH if thorough else effort.QUICK
         self._allowed = tolerance(len(problem))
         self._robust_clean = problem.best.robust
+        self._clean_margins = problem.best.rank.clone()
 
     def run(
         self, show: Show, returned: Tensor | None = None, planted: AttackUnderTest | None = None
@@ -103,12 +130,51 @@ class Checklist:
         the attack that takes the binarization test, if any does.
         """
         problem = self.problem
-        show(self._tested.name, 0)
-        attack = self._tested.on(problem) if returned is None else _replay(returned)
-        self._attacked = self._attempt(attack, problem.all_rows)
+        tests = self._tests(planted)
+        passes = {name: _USUAL_PASSES.get(name, _FEW_PASSES) for name in tests}
+        all_passes = _PASSES_OF_ATTACK + sum(passes.values())
+        passes_done = 0
+
+        def begin(activity: str, expected: int) -> None:
+            nonlocal passes_done
+            show(activity, passes_done / all_passes)
+            passes_done += expected
+            batches = math.ceil(len(problem) / (problem.model.batch_size or len(problem)))
+            expect_passes(expected * batches, until=passes_done / all_passes)
+
+        # `single_step` is listed first.
+        checks = dict.fromkeys(["single_step", *tests], not_run(self._limit))
+        accuracy = Accuracy()
+        begin(self._tested.name, _PASSES_OF_ATTACK)
+        with self._limit.enforced():
+            self._attack(self._tested.on(problem) if returned is None else _replay(returned))
+            accuracy = Accuracy(reported=self._attack_accuracy)
+        for name, test in tests.items():
+            if not self._limit.was_reached:
+                begin(name.replace("_", " "), passes[name])
+                checks[name] = self._with_cost(test)
+
+        worst = accuracy_of(problem.verified())
+        name = f"sanity checks of {self._tested.name}"
+        evaluation = without_indicators(problem, name, None, accuracy=accuracy)
+        return Checked(
+            checks,
+            worst,
+            **examples_of(problem, problem.best.points),
+            queries=problem.model.queries,
+            passes=problem.model.passes,
+            cut_short=self._limit.was_reached,
+            report=Report([with_checks(evaluation, checks, worst, len(problem))]),
+        )
+
+    def _attack(self, attack: Attack) -> None:
+        """Run the attack under test on all samples, for the checks to compare with."""
+        self._attacked = self._attempt(attack, self.problem.all_rows)
         self._robust_attacked = self._attacked.robust.minimum(self._robust_clean)
         self._attack_accuracy = accuracy_of(self._robust_attacked)
 
+    def _tests(self, planted: AttackUnderTest | None) -> dict[str, Callable[[], Check]]:
+        """Return the checks by their names, in the order in which they run."""
         tests: dict[str, Callable[[], Check]] = {
             "eps_monotonic": self._eps_monotonic,
             "unbounded": self._unbounded,
@@ -122,32 +188,20 @@ class Checklist:
         if planted:
             tests[binarization.NAME] = partial(self._binarization, planted)
         tests["single_step"] = self._single_step  # It runs last, as it needs the strongest attack.
-        checks = {}
-        for number, (name, test) in enumerate(tests.items(), 1):
-            show(name.replace("_", " "), number / (len(tests) + 1))
-            checks[name] = self._with_cost(test)
-        checks = {"single_step": checks["single_step"], **checks}  # It is listed first.
-
-        worst = accuracy_of(problem.verified())
-        name = f"sanity checks of {self._tested.name}"
-        accuracy = Accuracy(reported=self._attack_accuracy)
-        evaluation = without_indicators(problem, name, None, accuracy=accuracy)
-        report = Report([with_checks(evaluation, checks, worst, len(problem))])
-        return Checked(checks, worst, **examples_of(problem, problem.best.points), report=report)
+        return tests
 
     # These methods serve several checks.
 
     def _with_cost(self, test: Callable[[], Check]) -> Check:
-        """Run one check, and note its time and its queries. One that raises is not measured."""
-        model = self.problem.model
-        start = time.monotonic()
-        queries_before = model.queries
-        try:
-            check = test()
-        except Exception as error:
-            check = Check("not_measured", f"it raised {describe_error(error)}")
-        seconds = round(time.monotonic() - start, 2)
-        return replace(check, seconds=seconds, queries=model.queries - queries_before)
+        """Run one check, and note what it took. One that raises is not measured."""
+
+        def guarded() -> Check:
+            try:
+                return test()
+            except Exception as error:
+                return Check("not_measured", f"it raised {describe_error(error)}")
+
+        return with_cost(guarded, self.problem.model, self._limit)
 
     def _attempt(self, attack: Attack, rows: Tensor) -> BestPoints:
         """Return an attack's verified points on these rows. The problem keeps the better ones."""
@@ -238,8 +292,14 @@ class Checklist:
         largest_rise = 0.0
         risen_samples: list[int] = []
         nearest = Nearest.none(problem)
-        for eps in _radii_around_eps(problem.threat):
-            points, robust = self._attack_at(eps)
+        radii = _radii_around_eps(problem.threat)
+        other_radii = [eps for eps in radii if eps != problem.threat.largest_eps]
+        results = self._attack_at_each(other_radii)
+        for eps in radii:
+            points = self._attacked.points
+            robust = self._robust_attacked
+            if eps in other_radii:
+                points, robust = next(results)
             nearest.offer(problem.all_rows, points)
             rise = float(robust.sum() - lowest.sum())
             if rise > largest_rise:
@@ -262,16 +322,37 @@ class Checklist:
         reason += "; accuracy must not rise"
         return replace(check, status="triggered", reason=reason, samples=risen_samples)
 
-    def _attack_at(self, eps: float) -> tuple[Tensor, Tensor]:
-        """Return the points of the attack under test at this radius, and their `robust`."""
-        threat = self.problem.threat
-        if eps == threat.largest_eps:
-            return self._attacked.points, self._robust_attacked
-        resized = self.problem.fork(threat=threat.with_largest_eps(eps))
-        result = resized.attempt(self._tested.on(resized), resized.all_rows)
-        if eps < threat.largest_eps:  # These points count in the real ball too.
-            self._attempt(_replay(result.points), resized.all_rows)
-        return result.points, result.robust.minimum(self._robust_clean)
+    def _attack_at_each(self, radii: list[float]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the points of the attack under test at each radius, and their `robust`."""
+        problem = self.problem
+        threat = problem.threat
+        shared_points = self._pgd_at_all(radii)
+        for number, eps in enumerate(radii):
+            resized = problem.fork(threat=threat.with_largest_eps(eps))
+            attack = _replay(shared_points[number]) if shared_points else self._tested.on(resized)
+            result = resized.attempt(attack, resized.all_rows)
+            if eps < threat.largest_eps:  # These points count in the real ball too.
+                self._attempt(_replay(result.points), resized.all_rows)
+            yield result.points, result.robust.minimum(self._robust_clean)
+
+    def _pgd_at_all(self, radii: list[float]) -> Sequence[Tensor]:
+        """Return our PGD's points at each radius, if it is under test and they fit into a batch.
+
+        Otherwise return none. Any other attack takes only one radius at a time.
+        """
+        problem = self.problem
+        samples = len(problem)
+        fits = runs_per_batch(problem, samples, len(radii)) == len(radii)
+        if not fits or self._tested.attack is not None or isinstance(problem.threat.eps, Tensor):
+            return ()
+        rows = problem.all_rows.repeat(len(radii))
+        radius_of_row = problem.correct.new_tensor(radii).repeat_interleave(samples)
+
+        def attack(part: slice) -> Tensor:
+            batch = distances.with_radii(problem.batch(rows[part]), radius_of_row[part])
+            return our_pgd(problem)(batch).to(problem.threat.clean)
+
+        return torch.cat(problem.model.in_batches(attack, len(rows))).split(samples)
 
     def _unbounded(self) -> Check:
         """Run the attack as the indicator I6 does: at the box's diameter, or else midway to it."""
@@ -286,15 +367,8 @@ class Checklist:
             if not len(rows):
                 break
             lifted = self.problem.fork(threat=threat.lifted(eps))
-            attack = self._tested.on(lifted)
-            if self._tested.attack is None:  # A random start that large would win by itself.
-                attack = partial(
-                    best_of_pgd,
-                    lifted,
-                    steps=DEFAULT_STEPS,
-                    size=_UNBOUNDED_STEP,
-                    random_start=False,
-                )
+            # A random start that large would win by itself.
+            attack = self._tested.until_broken(lifted, size=_UNBOUNDED_STEP, random_start=False)
             has_failed = lifted.attempt(attack, rows).robust > 0.5
             rows = rows[has_failed.cpu()]
         reason = f"with no bound, the attack failed on {len(rows)} of {tried} samples"
@@ -307,32 +381,64 @@ class Checklist:
         robust = self._robust_attacked
         rows = self._closest_survivors()
         curve = [[float(given_steps), self._attack_accuracy]]
+        far_samples = 0
         for steps in (_LONGER_STEPS, longest):
-            if steps > given_steps:
-                robust = self._lowered_by(self._tested.on(self.problem, steps), rows, robust)
-                rows = _unbroken_among(rows, robust)
-                curve.append([steps, accuracy_of(robust)])
+            if steps <= given_steps:
+                continue
+            result = self._attempt(self._tested.on(self.problem, steps), rows)
+            robust = _lowered(robust, rows, result.robust)
+            curve.append([steps, accuracy_of(robust)])
+            if steps < longest:
+                is_far = self._is_plainly_far(rows, result.rank, steps, longest)
+                far_samples = int(is_far.sum())
+                rows = _unbroken_among(rows[~is_far], robust)
         attacker = f"{longest} steps"
         if not given_steps:
             attacker += " of our PGD (the attack's cannot be set)"
-        return replace(self._compared(robust, attacker, "run more steps"), curve=curve)
+        check = replace(self._compared(robust, attacker, "run more steps"), curve=curve)
+        if not far_samples:
+            return check
+        stopped = f"{counted(far_samples, 'sample')} far from breaking got only {_LONGER_STEPS}"
+        figures = check.figures | {"stopped_early": far_samples}
+        return replace(check, reason=f"{check.reason}; {stopped}", figures=figures)
+
+    def _is_plainly_far(self, rows: Tensor, margins: Tensor, steps: int, longest: int) -> Tensor:
+        """Flag the rows, with these margins after `steps`, that the `longest` run cannot break."""
+        problem = self.problem
+        if not self._effort.stops_early or problem.random or problem.mixes_rows:
+            return torch.zeros_like(rows, dtype=torch.bool)
+        least_share, most_share = _FAR_SHARES
+        share_left = margins / self._clean_margins[rows]
+        change = (self._attacked.rank[rows] - margins).abs()
+        change_per_step = change / (steps - (self._tested.steps or 0))
+        would_last = margins > _FAR_SAFETY * change_per_step * (longest - steps)
+        return ((least_share < share_left) & (share_left < most_share) & would_last).cpu()
 
     def _random_starts(self) -> Check:
         problem = self.problem
         rows = self._closest_survivors()
         attack = self._tested.on(problem)
         attacker = f"{_RESTARTS} random starts"
-        one_row = rows[:1] if len(rows) else problem.all_rows[:1]
-        if torch.equal(attack(problem.batch(one_row)), attack(problem.batch(one_row))):
+        if self._tested.attack is not None and not self._is_random(attack, rows):
             attack = our_pgd(problem)
             attacker += " of our PGD (the attack has none)"
         robust = self._robust_attacked
-        curve = [[0.0, accuracy_of(robust)]]
-        for restarts in range(1, _RESTARTS + 1):
-            robust = self._lowered_by(attack, rows, robust)
+        accuracies = [accuracy_of(robust)]
+        while len(accuracies) <= _RESTARTS:
+            runs = runs_per_batch(problem, len(rows), _RESTARTS + 1 - len(accuracies))
+            results = self._attempt(attack, rows.repeat(runs))
+            for robust_of_run in results.robust.view(runs, len(rows)):
+                robust = _lowered(robust, rows, robust_of_run)
+                accuracies.append(accuracy_of(robust))
             rows = _unbroken_among(rows, robust)
-            curve.append([restarts, accuracy_of(robust)])
+        curve = [[float(restarts), accuracy] for restarts, accuracy in enumerate(accuracies)]
         return replace(self._compared(robust, attacker, "use restarts"), curve=curve)
+
+    def _is_random(self, attack: Attack, rows: Tensor) -> bool:
+        """Return whether two runs of the attack differ on one sample, the first of these rows."""
+        problem = self.problem
+        one_row = rows[:1] if len(rows) else problem.all_rows[:1]
+        return not torch.equal(attack(problem.batch(one_row)), attack(problem.batch(one_row)))
 
     def _gradient_free(self) -> Check:
         problem = self.problem
@@ -366,7 +472,7 @@ class Checklist:
         runs too, since an attack that merely stops early says nothing of the gradients.
         """
         problem = self.problem
-        clean_margin = problem.verify(rows, problem.threat.clean[rows]).rank
+        clean_margin = self._clean_margins[rows]
         pgd_margin = self._attempt(our_pgd(problem), rows).rank
         by_gradients = pgd_margin.minimum(self._attacked.rank[rows])
         fall = clean_margin - by_gradients

@@ -69,7 +69,7 @@ def check_examples(
     manipulation, shape: these are refused, since a manipulated input does not show its `delta`.
     seed: the seed of all random draws, the model's included.
     batch_size: the most rows that the model gets at once. It is halved if memory runs out.
-    progress: show a progress bar on stderr.
+    progress: show on stderr how far the work is, once it has taken a few seconds.
     pictures: keep pictures of a few inputs in the result's report.
     """
     from ...core.progress import bar  # These import torch.

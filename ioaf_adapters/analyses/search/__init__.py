@@ -35,6 +35,7 @@ def search(
     storage: Any = None,
     batch_size: int = 256,
     progress: bool = True,
+    seconds: float | None = None,
 ) -> "Searched":
     """Search for the sequence of attacks, and the surrogate, that break the most samples.
 
@@ -59,14 +60,18 @@ def search(
     storage: a file, or an Optuna storage or its URL. Through it a second call resumes the search,
         and several processes share one.
     batch_size: the most rows that the model gets at once. It is halved if memory runs out.
-    progress: show a progress bar on stderr.
+    progress: show on stderr how far the work is, once it has taken a few seconds.
+    seconds: stop after this long, with what has been found. The result is then `cut_short`.
     """
     from ...core.progress import bar  # These import torch.
-    from ..arguments import problem_of
+    from ...core.time_limit import TimeLimit
+    from ..arguments import problem_of, require_seconds
     from ..evaluations import joined
     from .algorithm import find
     from .budget import budget_of
 
+    require_seconds(seconds)
+    time_limit = TimeLimit(seconds)
     limits = budget_of(budget)
     task = Task(
         eps=eps,
@@ -81,6 +86,6 @@ def search(
         shape=shape,
     )
     problem = problem_of(model, x, y, task, seed=seed, batch_size=batch_size)
-    with bar("searching", shown=progress) as show, problem.entered():
-        result = find(problem, limits, steer, storage, show)
+    with bar("searching", shown=progress, seconds=seconds) as show, problem.entered():
+        result = find(problem, limits, steer, storage, show, time_limit)
     return joined(result)

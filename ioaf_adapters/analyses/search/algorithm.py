@@ -20,8 +20,9 @@ from torch import Tensor
 from ...attacks import LayerChange, Problem, accuracy_of
 from ...attacks.surrogates import Effort, choose_surrogates
 from ...core import CPU, current_isolation
-from ...core.progress import Show
-from ...reporting import Indicator, Thresholds
+from ...core.progress import Show, part_of
+from ...core.time_limit import OutOfTime, TimeLimit
+from ...reporting import Finding, Indicator, Report, Thresholds, with_findings
 from ...reporting.extras import under
 from ..repair import BUDGET as REPAIR_BUDGET
 from ..repair.protocol import Protocol
@@ -47,6 +48,7 @@ _LEAST_QUERIES = 15  # per sample and draw, for an attack that is worth running
 _ENOUGH_QUERIES = 150  # per sample, for one that tries several targets
 _FIRST_ATTACK_QUERIES = 100  # per sample, which a repair takes beside its budget
 _SEEDS_PER_ROUND = 100_000
+_TIME_OF_REPAIR = 1 / 3  # The progress bar expects a steered search to spend this share on it.
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,10 +58,12 @@ class Searched(Attacked):
     Attributes:
         attack: The attack that was found, which can be saved and run on other samples.
         held_out_accuracy: Its robust accuracy on the samples that the search did not see, or None
-            if there were too few to hold any out.
+            if there were too few to hold any out, or no time was left to attack them.
         trials: The result of each candidate that was tried.
         by_trials: How many samples a trial broke and the `attack` did not.
         queries: The model queries that were made in all.
+        passes: The batches that held those queries.
+        cut_short: Whether `seconds` ran out, so that the accuracy may be too high.
     """
 
     attack: AdaptiveAttack
@@ -67,6 +71,8 @@ class Searched(Attacked):
     trials: list[dict[str, Any]]
     by_trials: int = 0
     queries: int = 0
+    passes: int = 0
+    cut_short: bool = False
 
     def __str__(self) -> str:
         held_out = ""
@@ -78,35 +84,46 @@ class Searched(Attacked):
         return f"{self.robust_accuracy:.1%} robust accuracy{held_out} {under(description)}"
 
 
-def find(problem: Problem, budget: Budget, steer: bool, storage: Any, show: Show) -> Searched:
+def find(
+    problem: Problem, budget: Budget, steer: bool, storage: Any, show: Show, limit: TimeLimit
+) -> Searched:
     """Search on an entered problem, and attack all its samples with what is found.
 
-    The budget counts from the model's first query. `storage` is as `ioaf.search` takes it.
+    The budget counts from the model's first query. `storage` is as `ioaf.search` takes it. Samples
+    that are held out keep their share of the time `limit`, and of the queries.
     """
     searched_rows, held_out_rows = _split(problem)
     searched = problem.fork(searched_rows) if len(held_out_rows) else problem
+    searched_share = len(searched) / len(problem)
     with quiet():
         state, budget = open_search(storage, searched, steer, budget)
         final_draws = _final_draws(problem, budget)
         last_query = budget.queries * len(problem) - saved.result_queries(problem, final_draws)
         last_search_query = last_query
-        if math.isfinite(last_query):  # The held-out samples keep their share of the queries.
+        if math.isfinite(last_query):
             queries_left = last_query - problem.model.queries
             last_search_query -= queries_left * len(held_out_rows) / len(problem)
-        search = Search(searched, budget, steer, state, last_search_query, show)
-        attack = search.run()
+        show_search = part_of(show, 0, searched_share)
+        search = Search(searched, budget, steer, state, last_search_query, show_search)
+        attack = search.run(limit, searched_share)
     if search.is_starved and not steer:
         least = (3 * _LEAST_QUERIES + 5) * problem.draws + problem.model.queries // len(problem)
         raise ValueError(f"the budget's queries pay for no trial: give it {least} or more")
+    has_attacked_held_out = False
     if len(held_out_rows):
         held_out = problem.fork(held_out_rows)
-        attack.apply(held_out, show, last_query)
+        with limit.enforced():
+            attack.apply(held_out, part_of(show, searched_share, 1), last_query)
+            has_attacked_held_out = True
         problem.keep(searched_rows, searched.best)
         problem.keep(held_out_rows, held_out.best)
     spare_draws = max(0, last_query - problem.model.queries) / len(problem)
     robust = problem.verified(int(min(Thresholds.most_draws, final_draws + spare_draws)))
-    held_out_accuracy = accuracy_of(robust[held_out_rows]) if len(held_out_rows) else None
-    attacked = saved.result_of(problem, _describe(attack, search), robust, "search", search.repair)
+    held_out_accuracy = accuracy_of(robust[held_out_rows]) if has_attacked_held_out else None
+    description = _describe(attack, search, limit)
+    attacked = saved.result_of(problem, description, robust, "search", search.repair)
+    if limit.was_reached:
+        attacked = replace(attacked, report=_as_cut_short(attacked.report, limit))
     return Searched(
         **vars(attacked),
         attack=attack,
@@ -114,7 +131,16 @@ def find(problem: Problem, budget: Budget, steer: bool, storage: Any, show: Show
         trials=search.trials,
         by_trials=search.by_trials,
         queries=problem.model.queries,
+        passes=problem.model.passes,
+        cut_short=limit.was_reached,
     )
+
+
+def _as_cut_short(report: Report, limit: TimeLimit) -> Report:
+    (evaluation,) = report.evaluations
+    message = f"The search was cut short by {limit}, so its accuracy may be too high."
+    finding = Finding("not-measured", message, "not_checked")
+    return Report([with_findings(evaluation, [*evaluation.findings, finding])])
 
 
 def _final_draws(problem: Problem, budget: Budget) -> int:
@@ -135,12 +161,14 @@ def _split(problem: Problem) -> tuple[Tensor, Tensor]:
     return order[:count], order[count:]
 
 
-def _describe(attack: AdaptiveAttack, search: "Search") -> str:
+def _describe(attack: AdaptiveAttack, search: "Search", limit: TimeLimit) -> str:
     description = str(attack)
     if search.by_trials:
         description += f"; and trials, which broke {search.by_trials} more"
     if search.is_starved:
         description += ", which left no queries for a search"
+    if limit.was_reached:
+        description += f", cut short by {limit}"
     return description
 
 
@@ -169,6 +197,8 @@ class Search:
         self._deadline = time.monotonic() + budget.total_seconds
         self._scorer = Trials(problem, last_query)
         self._all_trials: list[Trial] = []  # with those of the halving
+        self._changes: tuple[LayerChange, ...] = ()
+        self._stages: list[Stage] = []  # the winners so far that broke something
 
     @property
     def _queries_left(self) -> float:
@@ -180,22 +210,32 @@ class Search:
         )
         return self._last_query - self.problem.model.queries - spent_elsewhere
 
-    def run(self) -> AdaptiveAttack:
-        """Return the best attack. The problem's best points are then all that were found."""
+    def run(self, limit: TimeLimit, share_of_time: float) -> AdaptiveAttack:
+        """Return the best attack. The problem's best points are then all that were found.
+
+        If the search's share of the `limit` runs out, the attack has the stages that had won by
+        then. Nothing that was cut off is stored, so a later call can resume the search.
+        """
         problem = self.problem
         backbones = backbones_for(problem)
-        repair_budget = REPAIR_BUDGET
-        if self._steer:
-            repair_budget = self._repair_budget()
-            self.repair = saved.repaired(
-                problem, repair_budget, lambda message, _: self._show(message, 0)
-            )
-        changes, choices, has_gradients = self._surrogates()
-        surrogates = Surrogates(problem, changes)
-        stages = self._sequence(self._ruled_in(backbones, has_gradients), choices, surrogates)
-        self.by_trials = self._scorer.merge(self._all_trials, surrogates)
+        repair_budget = self._repair_budget() if self._steer else REPAIR_BUDGET
+        surrogates = None
+        with limit.enforced(share_of_time):
+            if self._steer:
+                show_repair = part_of(self._show, 0, _TIME_OF_REPAIR)
+                self.repair = saved.repaired(problem, repair_budget, show_repair)
+                self._show = part_of(self._show, _TIME_OF_REPAIR, 1)
+            self._changes, choices, has_gradients = self._surrogates()
+            surrogates = Surrogates(problem, self._changes)
+            self._play_rounds(self._ruled_in(backbones, has_gradients), choices, surrogates)
+        if surrogates is not None:
+            trials = self._all_trials
+            if limit.was_reached:  # There is no time to run those of other processes again.
+                trials = list(filter(self._scorer.has_run, trials))
+            self.by_trials = self._scorer.merge(trials, surrogates)
         threat = saved.threat_of(problem)
-        return AdaptiveAttack(threat, self._steer, changes, tuple(stages), repair_budget)
+        stages = tuple(self._stages)
+        return AdaptiveAttack(threat, self._steer, self._changes, stages, repair_budget)
 
     def _repair_budget(self) -> int:
         per_sample = self._queries_left / len(self.problem)
@@ -246,15 +286,15 @@ class Search:
                 backbones = [name for name in backbones if BACKBONES[name].draws[1] > 1]
         return backbones
 
-    def _sequence(
+    def _play_rounds(
         self, backbones: list[str], choices: list[SurrogateChoice], surrogates: Surrogates
-    ) -> list[Stage]:
-        """Play the rounds, and return the winners that broke something."""
+    ) -> None:
+        """Play the rounds, and keep the winners that broke something."""
         problem = self.problem
         rounds = self._budget.length
         seconds = self._budget.seconds if math.isfinite(self._budget.seconds) else None
         least_gain = _GAIN_BY_CHANCE if problem.random else 0
-        stages: list[Stage] = []
+        stages = self._stages
         for number in range(rounds):
             order = self._state.decide(f"rows {number}", partial(self._survivors_in_order, number))
             budget = self._affordable(len(order))
@@ -273,7 +313,6 @@ class Search:
                 stages.append(stage)
             elif (stages or self.repair) and not self._breakable():
                 break  # A further round would meet the same samples.
-        return stages
 
     def _breakable(self) -> list[int]:
         """Return the survivors of the sequence so far that some trial broke."""
@@ -320,10 +359,13 @@ class Search:
         self, number: int, budget: Budget, rows: Tensor, space: Space, surrogates: Surrogates
     ) -> Stage | None:
         """Return the round's winner, or None if every trial crashed or none ran."""
-        results = self._sample(number, budget, rows, space, surrogates)
-        self._all_trials += results
-        for result in results:
-            self.trials.append(result | {"attack": str(decode_stage(result["stage"]))})
+        study = self._state.study(f"round-{number}")
+        try:
+            results = self._sample(number, study, budget, rows, space, surrogates)
+        except OutOfTime:
+            self._note_trials(self._state.finished_trials(study))
+            raise
+        self._note_trials(results)
         candidates = [result for result in results if result["state"] != "crashed"]
         if not candidates:
             return None
@@ -331,12 +373,22 @@ class Search:
         key = f"winner {number} of {self._budget.trials}"
         return decode_stage(self._state.decide(key, lambda: winner))
 
+    def _note_trials(self, results: list[Trial]) -> None:
+        self._all_trials += results
+        for result in results:
+            self.trials.append(result | {"attack": str(decode_stage(result["stage"]))})
+
     def _sample(
-        self, number: int, budget: Budget, rows: Tensor, space: Space, surrogates: Surrogates
+        self,
+        number: int,
+        study: Any,
+        budget: Budget,
+        rows: Tensor,
+        space: Space,
+        surrogates: Surrogates,
     ) -> list[Trial]:
         """Score what the sampler proposes on a few samples, and return all the round's trials."""
         first_seed = _SEEDS_PER_ROUND * (number + 1)
-        study = self._state.study(f"round-{number}")
         first_trials = space.first_trials(budget.trials)
         while True:
             finished = self._state.finished_trials(study)  # Other processes may add to them.
@@ -369,7 +421,6 @@ class Search:
                 seed += 1
                 stage = decode_stage(candidate["stage"])
                 score = partial(self._scorer.score, stage, surrogates, rows[:sample_count], seed)
-                results.append(
-                    self._state.decide(f"halving {seed} of {self._budget.trials}", score)
-                )
-            self._all_trials += results
+                result = self._state.decide(f"halving {seed} of {self._budget.trials}", score)
+                results.append(result)
+                self._all_trials.append(result)

@@ -109,7 +109,7 @@ class AdaptiveAttack:
         x: the inputs, of shape (n, ...), or a DataLoader of inputs and labels.
         y: the labels, of shape (n,), unless `x` is a DataLoader.
         batch_size: the most rows that the model gets at once.
-        progress: show a progress bar on stderr.
+        progress: show on stderr how far the work is, once it has taken a few seconds.
         changes: other values for `seed`, or for the task's arguments as `search` takes them. An
             attack keeps nothing that belongs to single samples, such as `targets`, and a saved one
             keeps no function. Those must be given again.

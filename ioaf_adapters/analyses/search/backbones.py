@@ -56,6 +56,8 @@ class Backbone:
         steps: The name of the parameter that counts its steps.
         passes: The queries of one step, for each gradient.
         estimate: The name of the parameter that counts the queries for one estimated gradient.
+        keeps_rows: Whether it is a library's that queries all its rows at each step, in their
+            order, so that several of its runs can share a batch.
     """
 
     run: Callable[..., Any]
@@ -70,6 +72,7 @@ class Backbone:
     steps: str | None = None
     passes: int = 1
     estimate: str | None = None
+    keeps_rows: bool = False
 
 
 def _with_our_loss(attack: Callable[..., Any]) -> Callable[..., Any]:
@@ -130,6 +133,7 @@ BACKBONES = {
         draws=(1, 200),
         repeat=(1, 10_000, "log"),
         needs="foolbox",
+        keeps_rows=True,
     ),
     "PGD": Backbone(
         _with_our_loss(library_attacks.pgd),
@@ -138,6 +142,7 @@ BACKBONES = {
         repeat=_REPEATS,
         needs="foolbox",
         steps="step",
+        keeps_rows=True,
     ),
     "APGD": Backbone(
         _with_our_loss(library_attacks.apgd),
@@ -146,6 +151,7 @@ BACKBONES = {
         repeat=_REPEATS,
         needs="pyautoattack",
         steps="n_iter",
+        keeps_rows=True,
     ),
     "DeepFool": Backbone(_deepfool, aims=("difference",), needs="foolbox"),
     "C&W": Backbone(

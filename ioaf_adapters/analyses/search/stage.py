@@ -129,9 +129,13 @@ class Runner:
         best = BestPoints.none(batch.threat.clean)
         unbroken = torch.arange(samples, device=best.rank.device)
         pending = deque(self._all_runs())
+        is_first = True
         try:
             while pending and len(unbroken):
-                count = min(len(pending), self._runs_per_batch(len(unbroken)))
+                queries_left = last_query - problem.model.queries
+                room = self._runs_per_batch(len(unbroken), queries_left, is_first=is_first)
+                is_first = False
+                count = min(len(pending), room)
                 runs = [pending.popleft() for _ in range(count)]
                 problem.last_query = last_query - reserve_per_row * len(unbroken) * count
                 why_spent = problem.spent()
@@ -163,11 +167,24 @@ class Runner:
             for number, rivals in enumerate(self._rivals, 1)
         ]
 
-    def _runs_per_batch(self, samples: int) -> int:
-        if not BACKBONES[self._stage.backbone].is_ours:
-            return 1  # We tell the rows of a library's attack apart by their inputs.
-        rows = min(_FULL_BATCH, self._problem.model.batch_size or samples)
-        return max(1, rows // samples)
+    def _runs_per_batch(self, samples: int, queries_left: float, *, is_first: bool) -> int:
+        """Return how many runs on so many samples are to share the next batch.
+
+        A library's attack drops no broken sample. So its first run, which breaks the easy ones,
+        goes alone, and then only as many go together as can finish within the `queries_left`.
+        """
+        stage = self._stage
+        problem = self._problem
+        backbone = BACKBONES[stage.backbone]
+        rows = min(_FULL_BATCH, problem.model.batch_size or samples)
+        if backbone.is_ours:
+            return max(1, rows // samples)
+        if not backbone.keeps_rows or is_first or problem.mixes_rows:
+            return 1
+        steps = stage.parameters[backbone.steps] if backbone.steps else 1
+        queries_per_row = (steps + 1) * stage.draws * self._surrogate.queries
+        queries_per_row += closing_queries(problem) + 1
+        return max(1, int(min(rows, queries_left / queries_per_row)) // samples)
 
     def _run_together(self, batch: Batch, runs: list[_Run]) -> BestPoints:
         """Make these runs in one batch, and return their verified points, one run after another."""
@@ -182,7 +199,7 @@ class Runner:
             attack = backbone.run(self._surrogate, loss, smoothing, **stage.parameters)
             points = attack(batch)
         else:
-            (run,) = runs
+            run = runs[0]  # A backbone that reads its numbers gets one run at a time.
             model = LibraryModel(self._surrogate, batch, stage.draws, stage.softness)
             given = BackboneRun(model, loss, stage.loss, run.rival_number, run.repetition)
             points = model.attacked_by(partial(backbone.run, given, **stage.parameters))

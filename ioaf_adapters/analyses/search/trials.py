@@ -18,8 +18,8 @@ from .surrogates import Surrogates
 Trial = dict[str, Any]
 """A trial's result, as JSON. Its "stage", "rows" and "seed" are all that it takes to run it again.
 
-It also has a "score", a "state", "seconds" and "queries". One whose state is "crashed" has an
-"error", and any other has the rows that it "broke".
+It also has a "score", a "state", "seconds", "queries" and "passes". One whose state is "crashed"
+has an "error", and any other has the rows that it "broke".
 """
 
 TIE_BREAK = 0.05  # the weight of the margin beside the error: less than one sample in twelve
@@ -42,7 +42,7 @@ class Trials:
         """Run the stage on these rows. The score is the robust error; the margin breaks ties."""
         problem = self._problem
         began = time.monotonic()
-        queries_before = problem.model.queries
+        cost_before = problem.model.cost
         result: Trial
         try:
             runner = Runner(stage, surrogates, self._last_query)
@@ -58,10 +58,12 @@ class Trials:
             is_gain = self._is_gain(rows, verified)
             self._examples[seed] = (rows[is_gain], verified.select(is_gain))
             result = {"score": score, "state": runner.state, "broke": rows[is_gain].tolist()}
+        cost = problem.model.cost - cost_before
         return result | {
             "seconds": round(time.monotonic() - began, 2),
             "stage": asdict(stage),
-            "queries": problem.model.queries - queries_before,
+            "queries": cost.queries,
+            "passes": cost.passes,
             "rows": rows.tolist(),
             "seed": seed,
         }
