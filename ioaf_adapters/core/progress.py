@@ -141,10 +141,17 @@ def expect_passes(passes: float, until: float = 1.0) -> None:
         innermost._expected = _ExpectedPasses(passes, innermost._share_done, until)
 
 
-def name_activity(activity: str) -> None:
-    """Tell the innermost bar what is being done, and leave its share as it is."""
-    if _thread.bars:
-        _thread.bars[-1]._activity = activity
+def name_activity(activity: str, passes_left: float | None = None) -> None:
+    """Tell the innermost bar what is being done, and leave its share as it is.
+
+    If the bar follows expected passes, `passes_left` is a better estimate of those that remain.
+    """
+    if not _thread.bars:
+        return
+    innermost = _thread.bars[-1]
+    innermost._activity = activity
+    if innermost._expected and passes_left:
+        expect_passes(passes_left, until=innermost._expected.end)
 
 
 def end_with(message: str) -> None:

@@ -26,7 +26,7 @@ class Skipped(BaseException):
 
 
 class _Thread(threading.local):
-    is_requested = False
+    request: type[BaseException] | None = None  # Our next pass is to raise this.
     may_stop = False
     latest_request = -math.inf
 
@@ -39,7 +39,7 @@ class on_ctrl_c(restoring):
 
     def __init__(self, work: str) -> None:
         self._work = work
-        self._was_requested = _thread.is_requested
+        self._request_before = _thread.request
 
     def __enter__(self) -> None:
         super().__enter__()
@@ -52,20 +52,22 @@ class on_ctrl_c(restoring):
     def restore(self) -> None:
         if _signal.getsignal(_signal.SIGINT) == self._handle:
             _signal.signal(_signal.SIGINT, _signal.default_int_handler)
-        _thread.is_requested = self._was_requested
+        _thread.request = self._request_before
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         now = monotonic()
-        if _thread.is_requested or now - _thread.latest_request < _SECONDS_TO_REPEAT:
+        if _thread.request or now - _thread.latest_request < _SECONDS_TO_REPEAT:
+            # An attack of ours may query as it unwinds, and `Skipped` must not replace this there.
+            _thread.request = KeyboardInterrupt
             raise KeyboardInterrupt
-        _thread.is_requested = True
+        _thread.request = Skipped
         _thread.latest_request = now
         progress.end_with(f"Ctrl-C skips {self._work}. Press it again to stop the program.")
 
 
 def is_requested() -> bool:
     """Return whether the user has pressed Ctrl-C in the open `on_ctrl_c` block."""
-    return _thread.is_requested
+    return _thread.request is not None
 
 
 def may_stop() -> assigned:
@@ -79,6 +81,6 @@ def must_finish() -> assigned:
 
 
 def stop_if_requested() -> None:
-    """Raise `Skipped` if the user has asked for that, and the present work may stop."""
-    if _thread.is_requested and _thread.may_stop:
-        raise Skipped
+    """Raise what Ctrl-C has asked for, if anything, provided that the present work may stop."""
+    if _thread.request and _thread.may_stop:
+        raise _thread.request

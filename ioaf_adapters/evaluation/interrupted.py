@@ -13,7 +13,7 @@ from ..reporting import Finding
 from ..reporting.overstatement import INTERRUPTED
 from .totals import Totals
 
-USUAL_PASSES = 80  # Scoring and checking one call takes about so many.
+USUAL_PASSES = 80  # The bar expects so many for a call, until the budget says what is left.
 
 _CHECKS_SKIPPED = Finding(
     INTERRUPTED,
