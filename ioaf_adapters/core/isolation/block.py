@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from ...reporting import warn
 from ..model_state import ModelState, state_of
+from ..pacing import before_pass
 from ..restoring import assigned
 from ..walker.reachable import Reachable
 from ..walker.slots import Slot
@@ -336,7 +337,11 @@ def repeated_draws() -> AbstractContextManager[None]:
 
 
 def before_query() -> None:
-    """Rewind a model that has changed, and run the signal handlers that have waited too long."""
+    """Rewind a model that has changed, and run the signal handlers that have waited too long.
+
+    First, `before_pass` may end our work.
+    """
+    before_pass()
     blocks = _thread.blocks
     if blocks and blocks[0]._signals.is_overdue and all(block._rewinds for block in blocks):
         _deliver_signals(blocks)
