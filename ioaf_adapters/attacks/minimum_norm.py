@@ -14,7 +14,7 @@ from torch import Tensor
 from ..core import Goal, Model, Threat, flat, losses, per_row
 from .steps import dual_norm, step
 
-STEPS = 25
+STEPS = 16
 
 _FIRST_CHANGE = 0.2  # of the radius in one step
 _LONGEST_LEAP = 4  # times the radius, while there has been no success

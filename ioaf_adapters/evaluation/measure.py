@@ -134,12 +134,12 @@ def _check(measured: Measurement, evidence: Evidence, rows: range) -> None:
     if options.probes:
         progress.name_activity("probes", passes_left=totals.budget.left.passes)
         measured.errors.extend(totals.indicators.probe(evidence, rows))
-        totals.budget.spent += _take_cost(_models(measured.recording.call, measured.target))
+    may_search = options.probes and totals.has_telling_margins
+    totals.distances.add(evidence, may_search=may_search)
+    totals.budget.spent += _take_cost(_models(measured.recording.call, measured.target))
     if options.counters:
         progress.name_activity("counter-attack", passes_left=totals.budget.left.passes)
         measured.counter_errors.extend(counter(evidence, totals, rows))
-    may_search = options.probes and totals.has_telling_margins
-    totals.distances.add(evidence, may_search=may_search)
 
 
 def charge_unfinished(call: Call, totals: Totals, target: Model | None) -> None:

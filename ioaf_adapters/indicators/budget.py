@@ -16,7 +16,8 @@ from ..reporting import Thresholds
 
 _PASS_FLOOR = 80
 _PASS_SHARE = 0.5
-_RAISED = 4  # times the floor, and times the attack's own passes
+_RAISED_PASS_FLOOR = 320
+_RAISED_PASS_SHARE = 5
 
 
 @dataclass
@@ -27,7 +28,6 @@ class QueryBudget:
     attack: Cost = field(default_factory=Cost)  # This is the user's attack's.
     scoring: Cost = field(default_factory=Cost)  # The accuracies took this, outside the limit.
     spent: Cost = field(default_factory=Cost)  # Our checks took this.
-    reserved: Cost = field(default_factory=Cost)  # This is kept for a check that is yet to run.
     query_floor: int = field(init=False)
     is_shared: bool = False  # The other epochs of a training run draw on the same budget.
     is_raised: bool = False  # There is a sign that the model's gradient fails.
@@ -46,7 +46,7 @@ class QueryBudget:
 
     @property
     def left(self) -> Cost:
-        return (self.limit - self.spent - self.reserved).at_least(Cost())
+        return (self.limit - self.spent).at_least(Cost())
 
     @property
     def raised_limit(self) -> Cost:
@@ -54,14 +54,13 @@ class QueryBudget:
         return self._limit(is_raised=True)
 
     def _floor(self, *, is_raised: bool) -> Cost:
-        passes = int(_PASS_FLOOR * max(1, self.query_floor / Thresholds.query_floor))
-        if is_raised:
-            passes *= _RAISED
-        return Cost(self.query_floor, passes)
+        passes = _RAISED_PASS_FLOOR if is_raised else _PASS_FLOOR
+        growth = max(1, self.query_floor / Thresholds.query_floor)
+        return Cost(self.query_floor, int(growth * passes))
 
     def _limit(self, *, is_raised: bool) -> Cost:
         query_share = self.thresholds.query_share
-        pass_share = _RAISED if is_raised else _PASS_SHARE
+        pass_share = _RAISED_PASS_SHARE if is_raised else _PASS_SHARE
         pass_share *= query_share / Thresholds.query_share
         share = Cost(int(query_share * self.attack.queries), int(pass_share * self.attack.passes))
         return self._floor(is_raised=is_raised).at_least(share)

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ..attacks.minimum_norm import STEPS, nearest_distances
-from ..core import NoGradient
+from ..core import Cost, NoGradient
 from ..reporting import Finding, names
 from .rule import Evidence
 from .setup import with_evident_box
@@ -69,7 +69,10 @@ class Distances:
             self._measure(evidence, correct[: _MEASURED_SAMPLES - len(self._distances)])
 
     def _measure(self, evidence: Evidence, rows: np.ndarray) -> None:
-        if not 0 < len(rows) * STEPS <= evidence.budget.left.queries:
+        budget = evidence.budget
+        cost = Cost(len(rows), passes=1) * STEPS
+        is_needed = len(self._distances) < _LEAST_SAMPLES
+        if not len(rows) or not is_needed or not budget.raised_limit.covers(budget.spent + cost):
             return
         threat, goal = evidence.select(torch.from_numpy(rows))
         model = evidence.recording.call.model

@@ -27,7 +27,9 @@ _STEPS = 50  # of our own descent
 _STILL_STEPS = 4  # An attack that has not moved for so long will not move again.
 _MOST_ITERATES = 8  # that are scored in one pass
 _SHARE_FOR_ALL = 0.28  # of the evaluation's budget, for the rerun on all samples together
-_RESERVED_SHARE = 0.35  # of the evaluation's budget, which must be left afterwards
+# This share of the budget's queries, and so many passes, must be left afterwards.
+_RESERVED_SHARE = 0.35
+_RESERVED_PASSES = 120
 
 _STOOD_IN = "the attack cannot be rerun, so our own gradient descent on its loss stood in"
 _UNSEEN = "the attack was not seen, so our own gradient descent on the margin stood in"
@@ -188,7 +190,8 @@ def _probe(evidence: Evidence, samples: Tensor) -> Count:
     queries_per_step = max(method.averaged + method.skipped for method in methods)
     # The model's count holds the queries of I1 and I2, which the budget has not been charged yet.
     limit = budget.raised_limit
-    left = limit * (1 - _RESERVED_SHARE) - budget.spent - call.model.cost
+    reserved = Cost(int(_RESERVED_SHARE * limit.queries), _RESERVED_PASSES)
+    left = limit - reserved - budget.spent - call.model.cost
 
     def survivors_among(positions: Tensor, allowance: Cost) -> tuple[Tensor, bool]:
         """Return the surviving positions among the samples, and whether the rerun finished."""

@@ -124,6 +124,8 @@ class _Chooser:
         self._last_query = problem.model.queries + queries
         # On a random model, each result is judged on many draws, which a low effort cannot afford.
         self._skips_extras = effort is Effort.LOW and problem.random
+        self._plain: Landscape | None = None  # This is the model as it is, if we have measured it.
+        self._saturation: dict[Landscape, bool] = {}
 
     @property
     def _queries_left(self) -> float:
@@ -169,6 +171,7 @@ class _Chooser:
         if self._effort is not Effort.LOW or self._misleading:
             return None
         plain = landscape_on(Surrogate(self._problem), self._rows)
+        self._plain = plain
         self._misleading = inline.is_reversed(plain.surrogate, self._rows[:_REVERSAL_SAMPLES])
         if self._misleading or not plain.has_gradients or self._seems_saturated(plain):
             return None
@@ -177,8 +180,10 @@ class _Chooser:
     def _seems_saturated(self, landscape: Landscape) -> bool:
         if self._problem.random or not landscape.has_gradients or self._effort is Effort.HIGH:
             return False
-        test = partial(saturation.seems_saturated, landscape.surrogate)
-        return self._problem.on_one_batch(test, self._rows)
+        if landscape not in self._saturation:
+            test = partial(saturation.seems_saturated, landscape.surrogate)
+            self._saturation[landscape] = self._problem.on_one_batch(test, self._rows)
+        return self._saturation[landscape]
 
     def _supplements(self, layered: Landscape, *, is_saturated: bool) -> list[Landscape]:
         """Return what way 7 achieves, with an estimated head first."""
@@ -212,12 +217,17 @@ class _Chooser:
         problem = self._problem
         calls = layer_calls(problem)
         surrogate = Surrogate(problem, by_layers.needed_changes(problem, calls, whole_blocks=False))
-        if not has_gradients(surrogate, batch):
+        plain = self._plain
+        if plain and plain.has_gradients and not self._misleading and not surrogate.changes:
+            return plain
+        is_usable = has_gradients(surrogate, batch)
+        if not is_usable:
             changes = by_layers.needed_changes(problem, calls, whole_blocks=True)
             surrogate = Surrogate(problem, changes)
         if self._known_changes:
             surrogate = surrogate.with_changes(self._known_changes)
-        is_usable = has_gradients(surrogate, batch)
+        if self._known_changes or not is_usable:
+            is_usable = has_gradients(surrogate, batch)
         if tries_identities and (self._misleading or not is_usable):
             surrogate = by_layers.with_best_identities(surrogate, calls, batch, is_usable=is_usable)
         has_bpda = any(change.kind != "logits" for change in surrogate.changes)

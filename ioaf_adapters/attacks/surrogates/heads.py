@@ -19,9 +19,8 @@ from .branches import MOST_ROUTES
 from .landscape import unless_refused
 
 _LOUD = 5  # Noise of so many times the features' spread changes the output of any head.
-_ROUNDING = (
-    1e-2  # as a share of the largest score; a head may round otherwise when it gets more rows
-)
+# A head may round otherwise when it gets more rows, by this share of the largest score.
+_ROUNDING = 1e-2
 
 
 def estimated_head(problem: Problem, batch: Batch, *, has_gates: bool) -> Surrogate | None:

@@ -26,6 +26,7 @@ from .survivors import CounteredCall, Survivors, Waiting, margins_of
 
 _SURVEYED_SAMPLES = 6  # on which the surrogate is chosen
 _SURVEY_QUERIES = 10  # for each of them, apart from trials
+_PASSES_WITH_SCREENING = 3 * LEAST_PASSES
 _MOST_WAITING = 32
 _SCREENING_SHARE = 0.5  # of what is available
 
@@ -58,6 +59,7 @@ class CounterAttack:
         self._budget = budget
         self._schedule = CounterAttackSchedule(budget)
         self._waiting = Waiting()
+        self._has_screened = False
         self.survey: Survey | None = None
         self.steps: dict[int, float] = {}
 
@@ -73,8 +75,10 @@ class CounterAttack:
         survey = self.survey
         if survey is None:
             return
-        if survey.trusts_margins:
-            may_wait &= not survey.is_hindered and not call.evidence.random
+        # Where few passes are left, they go to the attack itself, and none to a screening.
+        cannot_screen = not self._has_screened and self._budget.left.passes < _PASSES_WITH_SCREENING
+        if survey.trusts_margins or cannot_screen:
+            may_wait &= survey.trusts_margins and not survey.is_hindered and not call.evidence.random
             yield from self._attack_by_margins(survey, call, rows, may_wait=may_wait)
         else:
             yield from self._attack_after_screening(survey, call, rows)
@@ -115,6 +119,7 @@ class CounterAttack:
         with self._charged(survivors.problem(call.evidence)) as problem:
             progress = screening.screen(survey.landscapes_on(problem)[0], problem)
             screened = _confirmed(problem, survivors)
+        self._has_screened = True
         self.steps = dict(zip(survivors.rows.tolist(), progress.steps.tolist(), strict=True))
         yield screened.select(screened.broken)  # The others have not had a real attack yet.
 
@@ -260,7 +265,8 @@ class CounterAttack:
         numbers = np.arange(count)
         positions = (len(rows) ** (numbers / count)).astype(int) - 1
         survivors = call.survivors(rows[np.maximum(positions, numbers)])
-        queries = self._schedule.available.queries
+        passes = (self._budget.raised_limit - self._budget.spent).passes
+        queries = min(self._schedule.available.queries, passes * count)
         with self._charged(survivors.problem(call.evidence)) as problem:
             self.survey = Survey.of(problem, queries, misleading=call.misleading)
         self._budget.is_raised |= self.survey.is_hindered

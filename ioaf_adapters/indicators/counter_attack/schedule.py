@@ -140,7 +140,7 @@ class CounterAttackSchedule:
         if not self._is_promising:
             total *= _UNPROMISING_SHARE
         total *= self._survivors / (self._survivors + _HALF_RELEASED_AT)
-        if not budget.is_raised:
+        if not budget.is_raised and not self.is_easy:
             total = min(total, _FLOOR_PER_SAMPLE * self._samples * budget.thresholds.query_floor)
         released = int(total) - self._spent
         if not self._has_begun:

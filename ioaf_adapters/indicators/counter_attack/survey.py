@@ -97,7 +97,8 @@ class Survey:
     def is_hindered(self) -> bool:
         """Whether the model's own gradient will not do."""
         strongest = self.strongest
-        return bool(self.inline_methods or strongest.changes) or not strongest.has_gradients
+        is_changed = bool(self.inline_methods or strongest.changes or strongest.inset)
+        return is_changed or not strongest.has_gradients
 
     def landscapes_on(self, problem: Problem) -> list[Landscape]:
         """Return the landscapes for other samples on the same model."""
