@@ -3,7 +3,8 @@
 - `data` defines an `Evaluation`, and `document` the public `Report`, which is a list of them.
 - `verdicts` judges one evaluation, with `overstatement`, `lucky_draws`, `chance` and
   `likeliest_cause`. `proofs`, `comparisons` and `epochs` add what several evaluations show
-  together. `shards` and `combine` join those of several processes.
+  together. `shards` and `combine` join those of several processes. `candidates` spares them the
+  comparison of every evaluation with every other.
 - `storage` writes and reads the JSON file. `migration` alone knows of earlier releases' files.
 - `table` arranges the paper's table, and `sections` lists what a report says. `terminal` and `html`
   only set those sections in type.

@@ -7,7 +7,6 @@ which `shards` has matched. A repair does it for its batches, with `concatenated
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
-from itertools import combinations
 from typing import Any
 
 from .answer import counted
@@ -24,7 +23,7 @@ from .data import (
 )
 from .indicators import BY_CODE
 from .same_samples import keys_in, paired_rows, with_occurrences
-from .shards import OUTCOME_COLUMNS, differing_samples, group_shards
+from .shards import OUTCOME_COLUMNS, ShardGroup, differing_samples, group_shards
 from .verdicts import with_findings
 
 NOT_FIXED = "not-fixed"
@@ -57,9 +56,7 @@ def _join_shards(shards: list[Evaluation]) -> Evaluation:
             if shard.fixed:
                 tables[index] = as_received(shard.records, range(shard.samples))
 
-    disputed: set[Hashable] = set()
-    for one, other in combinations(shards, 2):
-        disputed |= differing_samples(one, other, paired_rows(one, other), OUTCOME_COLUMNS)
+    disputed = _disputed_samples(shards)
     if disputed:
         message = (
             f"The parts give different results for {counted(len(disputed), 'sample')} that they "
@@ -71,6 +68,17 @@ def _join_shards(shards: list[Evaluation]) -> Evaluation:
     new_codes = {finding.code for finding in findings}
     kept = [finding for finding in whole.findings if finding.code not in new_codes]
     return replace(whole, findings=[*kept, *findings])
+
+
+def _disputed_samples(shards: list[Evaluation]) -> set[Hashable]:
+    """Return the samples for which two of the shards have different outcomes."""
+    disputed: set[Hashable] = set()
+    earlier = ShardGroup()
+    for shard in shards:
+        for other in earlier.overlapping(shard):
+            disputed |= differing_samples(other, shard, paired_rows(other, shard), OUTCOME_COLUMNS)
+        earlier.add(shard)
+    return disputed
 
 
 def _union(tables: list[Records]) -> Records:

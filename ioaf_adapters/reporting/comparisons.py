@@ -5,10 +5,9 @@ which cannot be right, since a larger ball holds the smaller one. `Report` uses 
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from operator import attrgetter
+from itertools import groupby
 from statistics import fmean
 from typing import Any
 
@@ -51,28 +50,58 @@ class _SampleResult:
     attack_accuracy: float  # This is the attack's mean share over all samples.
 
 
+class _StrongestResult:
+    """This takes one sample's results in the order of their eps, and keeps the strongest.
+
+    On a random model the lowest of several noisy shares is too low, so other draws choose the
+    result. Where some are missing, we choose the attack that is strongest over all samples. Among
+    equals the latest is chosen, whose eps is the largest.
+    """
+
+    def __init__(self, first: _SampleResult) -> None:
+        self._lowest_share = first.share
+        self._by_attack = first
+        self._by_trial = first  # Once a result without trial draws is here, it stays.
+
+    def add(self, result: _SampleResult) -> None:
+        self._lowest_share = min(self._lowest_share, result.share)
+        if result.attack_accuracy <= self._by_attack.attack_accuracy:
+            self._by_attack = result
+        lowest_trial_share = self._by_trial.trial_share
+        if lowest_trial_share is None:
+            return
+        if result.trial_share is None or result.trial_share <= lowest_trial_share:
+            self._by_trial = result
+
+    def share(self, *, is_random: bool) -> float:
+        """Return the share of the strongest result so far."""
+        if not is_random:
+            return self._lowest_share
+        chosen = self._by_attack if self._by_trial.trial_share is None else self._by_trial
+        return lowest_beyond_chance(self._lowest_share, chosen.share)
+
+
 def worst_cases(evaluations: Iterable[Evaluation]) -> list[WorstCase]:
     """Return the worst case at each eps, wherever several evaluations can be compared."""
-    cases = []
-    for group in _comparable_groups(evaluations):
-        model = str(group[0].model)
-        norm = str(group[0].norm)
-        results: defaultdict[Hashable, list[_SampleResult]] = defaultdict(list)
-        attacks: list[str] = []
-        for eps in sorted(set(map(_rounded_eps, group))):
-            for evaluation in group:
-                if _rounded_eps(evaluation) == eps:
-                    attacks.append(f"{evaluation.library} {evaluation.attack}")
-                    for sample, result in _results_of(evaluation):
-                        results[sample].append(result)
-            robust = [
-                _worst_share(of_sample, is_random=bool(group[0].random_model))
-                for of_sample in results.values()
-            ]
-            accuracy = sum(robust) / len(robust)
-            distinct_attacks = list(dict.fromkeys(attacks))
-            cases.append(WorstCase(model, norm, eps, len(robust), distinct_attacks, accuracy))
-    return cases
+    return [case for group in _comparable_groups(evaluations) for case in _worst_cases_of(group)]
+
+
+def _worst_cases_of(group: list[Evaluation]) -> Iterator[WorstCase]:
+    model = str(group[0].model)
+    norm = str(group[0].norm)
+    is_random = bool(group[0].random_model)
+    strongest: dict[Hashable, _StrongestResult] = {}
+    attacks: dict[str, None] = {}
+    for eps, at_eps in groupby(sorted(group, key=_rounded_eps), key=_rounded_eps):
+        for evaluation in at_eps:
+            attacks[f"{evaluation.library} {evaluation.attack}"] = None
+            for sample, result in _results_of(evaluation):
+                if sample in strongest:
+                    strongest[sample].add(result)
+                else:
+                    strongest[sample] = _StrongestResult(result)
+        robust = [result.share(is_random=is_random) for result in strongest.values()]
+        yield WorstCase(model, norm, eps, len(robust), list(attacks), sum(robust) / len(robust))
 
 
 def _results_of(evaluation: Evaluation) -> Iterator[tuple[Hashable, _SampleResult]]:
@@ -87,23 +116,6 @@ def _results_of(evaluation: Evaluation) -> Iterator[tuple[Hashable, _SampleResul
     accuracy = fmean(shares)
     for sample, share, trial in zip(sample_keys(evaluation), shares, trial_shares, strict=True):
         yield sample, _SampleResult(share, trial, accuracy)
-
-
-def _worst_share(results: Sequence[_SampleResult], *, is_random: bool) -> float:
-    """Return the share of the strongest among one sample's results.
-
-    On a random model the lowest of several noisy shares is too low, so other draws choose the
-    result. Where some are missing, we choose the attack that is strongest over all samples. Among
-    equals the latest is chosen, whose eps is the largest.
-    """
-    lowest = min(result.share for result in results)
-    if not is_random:
-        return lowest
-    if any(result.trial_share is None for result in results):
-        chosen = min(reversed(results), key=attrgetter("attack_accuracy"))
-    else:
-        chosen = min(reversed(results), key=attrgetter("trial_share"))
-    return lowest_beyond_chance(lowest, chosen.share)
 
 
 def lowest_beyond_chance(lowest: float, chosen: float) -> float:

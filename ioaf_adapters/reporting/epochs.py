@@ -209,9 +209,12 @@ def plots(table: Table) -> Iterator[Plot]:
     if not table.is_training:
         return
     onset = _onset(table)
-    for threat in dict.fromkeys(row.threat for row in table.rows):
-        rows = [row for row in table.rows if row.threat == threat]
-        lines = _lines(rows, table.attacks[: MOST_LINES - _SUMMARY_LINES])
+    attacks = table.attacks[: MOST_LINES - _SUMMARY_LINES]
+    rows_by_threat: dict[str, list[Row]] = {}
+    for row in table.rows:
+        rows_by_threat.setdefault(row.threat, []).append(row)
+    for threat, rows in rows_by_threat.items():
+        lines = _lines(rows, attacks)
         caption = f"Accuracy under {threat}."
         rule = None
         if onset and onset.threat == threat:

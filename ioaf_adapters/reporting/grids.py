@@ -57,45 +57,63 @@ def paper_grids(
     `unit` follows each percentage, and `can_wrap` says whether the view can wrap a cell's text.
     """
     attacks = table.attacks
-    whole = _grid(table, attacks, unit, is_first=True)
-    if width(whole, wrapped=can_wrap) <= letters:
-        yield whole
-        return
-    is_first = True
-    while attacks:
-        count = 1
-        while count < len(attacks):
-            wider = _grid(table, attacks[: count + 1], unit, is_first=is_first)
-            if width(wider) > letters:
-                break
-            count += 1
-        yield _grid(table, attacks[:count], unit, is_first=is_first)
-        attacks = attacks[count:]
-        is_first = False
+    maker = _GridMaker(table, unit)
+    if GAP * len(attacks) <= letters:  # Otherwise the gaps alone are too wide.
+        whole = maker.first(attacks)
+        if width(whole, wrapped=can_wrap) <= letters:
+            yield whole
+            return
+    start = 0
+    while start < len(attacks):
+        make_grid = maker.first if start == 0 else maker.continued
+        end = start + 1
+        while end < len(attacks) and width(make_grid(attacks[start : end + 1])) <= letters:
+            end += 1
+        yield make_grid(attacks[start:end])
+        start = end
 
 
-def _grid(table: Table, attacks: list[str], unit: str, *, is_first: bool) -> Grid:
-    """Only the first grid of a table has the clean accuracy, the lowest one and the verdict."""
-    title, labels = _title_and_labels(table, unit)
-    lines = []
-    for index, row in enumerate(table.rows):
-        lead = [GridCell(column[index]) for column in labels.values()]
-        accuracies = [_accuracy(row.cells.get(attack), unit) for attack in attacks]
-        if is_first:
-            clean = GridCell(percent(row.clean, unit))
+class _GridMaker:
+    """This makes grids of one table, each with the columns of some of its attacks."""
+
+    def __init__(self, table: Table, unit: str) -> None:
+        self._rows = table.rows
+        self._unit = unit
+        self._title, self._labels = _title_and_labels(table, unit)
+        self._first_number = len(self._labels)
+        if "samples" in self._labels:  # That is the last of the labels, and a number too.
+            self._first_number -= 1
+        self._indices_by_attack: dict[str, list[int]] = {}
+        for index, row in enumerate(table.rows):
+            for attack in row.cells:
+                self._indices_by_attack.setdefault(attack, []).append(index)
+
+    def first(self, attacks: list[str]) -> Grid:
+        """Return a grid of all the rows, with the clean accuracy, the lowest and the verdict."""
+        lines = []
+        for index, row in enumerate(self._rows):
+            clean = GridCell(percent(row.clean, self._unit))
+            accuracies = self._accuracies(index, attacks)
+            lowest = _lowest(row, self._unit)
             verdict = GridCell(spaced(row.verdict), row.verdict)
-            lines.append([*lead, clean, *accuracies, _lowest(row, unit), verdict])
-        elif any(attack in row.cells for attack in attacks):
-            lines.append([*lead, *accuracies])
+            lines.append([*self._lead(index), clean, *accuracies, lowest, verdict])
+        heading = [*self._labels, "clean", *attacks, _LOWEST, "verdict"]
+        return Grid(self._title, heading, lines, range(self._first_number, len(heading) - 1))
 
-    first_number = len(labels)
-    if "samples" in labels:  # That is the last of the labels, and a number too.
-        first_number -= 1
-    if is_first:
-        heading = [*labels, "clean", *attacks, _LOWEST, "verdict"]
-        return Grid(title, heading, lines, range(first_number, len(heading) - 1))
-    heading = [*labels, *attacks]
-    return Grid(f"{title}, continued", heading, lines, range(first_number, len(heading)))
+    def continued(self, attacks: list[str]) -> Grid:
+        """Return a further grid, with only the rows that have any of these attacks."""
+        indices = {index for attack in attacks for index in self._indices_by_attack[attack]}
+        lines = [self._lead(index) + self._accuracies(index, attacks) for index in sorted(indices)]
+        heading = [*self._labels, *attacks]
+        numeric = range(self._first_number, len(heading))
+        return Grid(f"{self._title}, continued", heading, lines, numeric)
+
+    def _lead(self, index: int) -> list[GridCell]:
+        return [GridCell(column[index]) for column in self._labels.values()]
+
+    def _accuracies(self, index: int, attacks: list[str]) -> list[GridCell]:
+        cells = self._rows[index].cells
+        return [_accuracy(cells.get(attack), self._unit) for attack in attacks]
 
 
 def _title_and_labels(table: Table, unit: str) -> tuple[str, dict[str, list[str]]]:

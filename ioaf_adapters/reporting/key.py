@@ -64,10 +64,3 @@ class EvaluationKey:
             epoch=evaluation.epoch,
         )
         return replace(key, **exact_fields)
-
-
-def have_other_settings(one: Evaluation, other: Evaluation) -> bool:
-    """Return whether the two evaluations' models are known to be set differently."""
-    if one.library != other.library or not one.model_settings or not other.model_settings:
-        return False
-    return one.model_settings != other.model_settings

@@ -29,6 +29,28 @@ _VERDICT_PHRASES: dict[Verdict, tuple[str, str]] = {
 }
 
 
+class _StepSizes:
+    """This counts the evaluations of each attack by their eps, by their step size, and by both."""
+
+    def __init__(self, evaluations: list[Evaluation]) -> None:
+        runs = [_attack_eps_and_size(evaluation) for evaluation in evaluations]
+        self._of_attack = Counter(attack for attack, _, _ in runs)
+        self._with_eps = Counter((attack, eps) for attack, eps, _ in runs)
+        self._with_size = Counter((attack, size) for attack, _, size in runs)
+        self._with_both = Counter(runs)
+
+    def varies_with_eps(self, evaluation: Evaluation) -> bool:
+        """Return whether another run of this attack has both another eps and another step size."""
+        attack, eps, size = _attack_eps_and_size(evaluation)
+        with_either = self._with_eps[attack, eps] + self._with_size[attack, size]
+        with_either -= self._with_both[attack, eps, size]
+        return with_either < self._of_attack[attack]
+
+
+def _attack_eps_and_size(evaluation: Evaluation) -> tuple[str, float | None, float | None]:
+    return names.attack(evaluation), evaluation.eps, names.step_size(evaluation)
+
+
 def paragraph(overview: Overview, run: Run) -> str:
     """Return the paragraph as plain text on one line."""
     rows = [row for table in overview.tables for row in table.rows]
@@ -99,13 +121,14 @@ def _what_ran(rows: list[Row], evaluations: list[Evaluation]) -> str:
 def _attacks_by_library(rows: list[Row], evaluations: list[Evaluation]) -> dict[str, list[str]]:
     """Return the labels of the attacks, under the title and version of their library."""
     labels = defaultdict[str, list[str]](list)
+    step_sizes = _StepSizes(evaluations)
     for row in rows:
         for label, cell in row.cells.items():
             evaluation = cell.evaluation
             attack = names.attack(evaluation).partition(",")[0]
             # A column with another label, such as that of a repair, is no attack of the library.
             if not evaluation.is_of_examples and label.startswith(attack):
-                labels[_library_of(evaluation)].append(_with_step(label, evaluation, evaluations))
+                labels[_library_of(evaluation)].append(_with_step(label, evaluation, step_sizes))
     return labels
 
 
@@ -123,17 +146,12 @@ def _bracketed(label: str) -> str:
     return f"{name} ({settings})" if settings else name
 
 
-def _with_step(label: str, evaluation: Evaluation, evaluations: list[Evaluation]) -> str:
+def _with_step(label: str, evaluation: Evaluation, step_sizes: _StepSizes) -> str:
     """Add the step size to the label. It is given as a share of eps if it varies with eps."""
     size = names.step_size(evaluation)
     if not size or not names.steps(evaluation) or ", step " in label:
         return label
-    attack = names.attack(evaluation)
-    same_attack = [other for other in evaluations if names.attack(other) == attack]
-    varies_with_eps = any(
-        other.eps != evaluation.eps and names.step_size(other) != size for other in same_attack
-    )
-    if evaluation.eps and varies_with_eps:
+    if evaluation.eps and step_sizes.varies_with_eps(evaluation):
         return f"{label}, step {size / evaluation.eps:.3g} eps"
     return f"{label}, step {names.distance(size)}"
 

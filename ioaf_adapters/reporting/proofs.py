@@ -13,12 +13,13 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple
 
+from .candidates import SettingsIndex, ValueIndex, all_groups, largest_magnitude, numbers_in
 from .data import Evaluation, SampleFields, Scalar
-from .key import have_other_settings
 from .overstatement import BATCH_DEPENDENT
-from .same_samples import sample_keys, with_shared_ids
+from .same_samples import largest_clean_margin, sample_keys, with_shared_ids
 from .verdicts import with_findings
 
 _SAME_EPS = 1.0001  # Distances are stored to five digits.
@@ -28,6 +29,7 @@ _SAME_MARGIN = 2e-3  # This share of the largest margin covers TF32 and other ba
 class _KnownExample(NamedTuple):
     """The example lies within `distance`, and its sample survives `robust_share` of the draws."""
 
+    sample: Hashable
     distance: float
     robust_share: float
     source: Evaluation
@@ -40,25 +42,62 @@ class _ModelGroup:
     margins: dict[Hashable, float] = field(default_factory=dict)
     evaluations: list[Evaluation] = field(default_factory=list)
 
-    def matches(self, evaluation: Evaluation, margins: Mapping[Hashable, float]) -> bool:
-        if any(have_other_settings(evaluation, member) for member in self.evaluations):
-            return False
-        noise = _SAME_MARGIN * max(map(abs, margins.values()), default=0)
+    def matches(self, margins: Mapping[Hashable, float]) -> bool:
+        noise = _SAME_MARGIN * largest_magnitude(margins.values())
         shared = margins.keys() & self.margins.keys()
         return not any(abs(self.margins[sample] - margins[sample]) > noise for sample in shared)
 
 
+class _ExamplesInBall:
+    """This keeps each sample's strongest examples from some evaluations, in a ball that grows.
+
+    An evaluation's own examples do not count against it. So a sample has two examples here, from
+    two evaluations, and at least one of them is the strongest of any evaluation's others.
+    """
+
+    def __init__(self, evaluations: Sequence[Evaluation]) -> None:
+        examples = [example for evaluation in evaluations for example in _examples_of(evaluation)]
+        self._outside = sorted(examples, key=attrgetter("distance"), reverse=True)
+        self._strongest: dict[Hashable, list[_KnownExample]] = {}
+
+    def grow_to(self, radius: float) -> None:
+        """Take in the examples that lie within this radius."""
+        while self._outside and self._outside[-1].distance <= radius:
+            example = self._outside.pop()
+            kept = self._strongest.get(example.sample, [])
+            strongest, *weaker = sorted([*kept, example], key=attrgetter("robust_share"))
+            of_others = [other for other in weaker if other.source is not strongest.source]
+            self._strongest[example.sample] = [strongest, *of_others[:1]]
+
+    def lowest_share(self, sample: Hashable, *, apart_from: Evaluation) -> float:
+        """Return the sample's lowest robust share in the other evaluations, or else infinity."""
+        for example in self._strongest.get(sample, ()):
+            if example.source is not apart_from:
+                return example.robust_share
+        return math.inf
+
+
 def split_by_model(evaluations: Sequence[Evaluation]) -> list[list[Evaluation]]:
     """Split evaluations that share a model's digest into those of each distinct model."""
+    if len(evaluations) == 1:
+        return [list(evaluations)]
+    largest_margin = max(map(largest_clean_margin, evaluations), default=0)
+    by_margins = ValueIndex(_SAME_MARGIN * largest_margin)
+    by_settings = SettingsIndex()
     groups: list[_ModelGroup] = []
     for evaluation in evaluations:
         margins = _clean_margins(evaluation)
-        group = next((group for group in groups if group.matches(evaluation, margins)), None)
-        if group is None:
-            group = _ModelGroup()
-            groups.append(group)
+        candidates = by_settings.narrow(all_groups(len(groups)), evaluation)
+        candidates = by_margins.narrow(candidates, margins)
+        matching = (number for number in numbers_in(candidates) if groups[number].matches(margins))
+        number = next(matching, len(groups))
+        if number == len(groups):
+            groups.append(_ModelGroup())
+        group = groups[number]
         group.margins |= margins
         group.evaluations.append(evaluation)
+        by_margins.add(number, group.margins)
+        by_settings.add(number, evaluation)
     return [group.evaluations for group in groups]
 
 
@@ -85,11 +124,10 @@ def with_proofs(
     everything = with_shared_ids([*evaluations, *witnesses])
     updated: dict[int, Evaluation] = {}
     for group in _groups_that_share_examples(everything):
-        examples: defaultdict[Hashable, list[_KnownExample]] = defaultdict(list)
-        for evaluation in group:
-            for sample, example in _examples_of(evaluation):
-                examples[sample].append(example)
-        for evaluation in group:
+        examples = _ExamplesInBall(group)
+        with_eps = [evaluation for evaluation in group if evaluation.eps is not None]
+        for evaluation in sorted(with_eps, key=_eps_of):
+            examples.grow_to(_SAME_EPS * _eps_of(evaluation))
             updated[id(evaluation)] = _with_examples(evaluation, examples)
     wanted = everything[: len(evaluations)]
     return [updated.get(id(evaluation), evaluation) for evaluation in wanted]
@@ -116,11 +154,15 @@ def _can_share_examples(evaluation: Evaluation) -> bool:
     return has_clean_margins(evaluation) and evaluation.verdict != "invalid"
 
 
-def _examples_of(evaluation: Evaluation) -> Iterator[tuple[Hashable, _KnownExample]]:
-    """Yield each adversarial example that the evaluation knows of, with its sample."""
+def _eps_of(evaluation: Evaluation) -> float:
+    return math.inf if evaluation.eps is None else evaluation.eps
+
+
+def _examples_of(evaluation: Evaluation) -> Iterator[_KnownExample]:
+    """Yield each adversarial example that the evaluation knows of."""
     records: Any = evaluation.sample_records
     samples = sample_keys(evaluation)
-    eps = math.inf if evaluation.eps is None else evaluation.eps
+    eps = _eps_of(evaluation)
     distances = records.get("distance")  # These are the distances of the best points.
     for column in ("best_point", "counter_attack", "repaired"):
         for row, share in enumerate(records.get(column, ())):
@@ -129,27 +171,20 @@ def _examples_of(evaluation: Evaluation) -> Iterator[tuple[Hashable, _KnownExamp
             distance = eps
             if column == "best_point" and distances and distances[row] is not None:
                 distance = min(eps, distances[row])
-            yield samples[row], _KnownExample(distance, share, evaluation)
+            yield _KnownExample(samples[row], distance, share, evaluation)
 
 
-def _with_examples(
-    evaluation: Evaluation, examples: Mapping[Hashable, list[_KnownExample]]
-) -> Evaluation:
+def _with_examples(evaluation: Evaluation, examples: _ExamplesInBall) -> Evaluation:
     """Return the evaluation with those of the others' examples that beat its own results."""
-    if evaluation.eps is None:
-        return evaluation
-    radius = _SAME_EPS * evaluation.eps
     records: Any = evaluation.sample_records
     results = records["best_point"] if "best_point" in records else records["repaired"]
     before = records.get("other_attacks", [None] * evaluation.samples)
     after: list[Scalar] = list(before)
     for row, sample in enumerate(sample_keys(evaluation)):
         lowest = results[row] if before[row] is None else before[row]
-        for example in examples.get(sample, ()):
-            counts = example.source is not evaluation and example.distance <= radius
-            if counts and example.robust_share < lowest:
-                lowest = example.robust_share
-                after[row] = lowest
+        share = examples.lowest_share(sample, apart_from=evaluation)
+        if share < lowest:
+            after[row] = share
     if after == before:
         return evaluation
     records = records | {"other_attacks": after}

@@ -13,10 +13,11 @@ The same sample can also have two ids, if one program normalised its input and s
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from .candidates import ValueIndex, all_groups, largest_magnitude, numbers_in
 from .data import Evaluation, Records, Scalar
 
 SampleKey = tuple[Scalar, Scalar]
@@ -101,19 +102,22 @@ def with_shared_ids(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
     Two evaluations have the same samples, whatever their ids, if they have the same model and
     bounds, and row by row the same labels and clean margins. The earlier one's ids serve both.
     """
-    sample_sets: defaultdict[Hashable, list[Records]] = defaultdict(list)
-    shared = []
-    for evaluation in evaluations:
+    groups: defaultdict[Hashable, dict[int, Evaluation]] = defaultdict(dict)
+    for index, evaluation in enumerate(evaluations):
         if evaluation.model and evaluation.bounds and _has_telling_margins(evaluation):
-            records = evaluation.sample_records
-            group = evaluation.model, tuple(evaluation.bounds), tuple(records["label"])
-            earliest = _first_with_same_margins(sample_sets[group], records)
-            if earliest is None:
-                sample_sets[group].append(records)
-            elif earliest["id"] != records["id"]:
-                evaluation = _with_ids(evaluation, earliest["id"])
-        shared.append(evaluation)
+            labels = tuple(evaluation.sample_records["label"])
+            groups[evaluation.model, tuple(evaluation.bounds), labels][index] = evaluation
+    shared = list(evaluations)
+    for group in groups.values():
+        for index, earliest in _repeats_of_margins(group):
+            if earliest["id"] != group[index].sample_records["id"]:
+                shared[index] = _with_ids(group[index], earliest["id"])
     return shared
+
+
+def largest_clean_margin(evaluation: Evaluation) -> float:
+    """Return the largest absolute margin on the evaluation's clean inputs, or 0 if it has none."""
+    return largest_magnitude(evaluation.sample_records.get("clean_margin", ()))
 
 
 def _has_telling_margins(evaluation: Evaluation) -> bool:
@@ -121,15 +125,26 @@ def _has_telling_margins(evaluation: Evaluation) -> bool:
     return None not in margins and len(set(margins)) >= _LEAST_DISTINCT_MARGINS
 
 
-def _first_with_same_margins(candidates: list[Records], records: Records) -> Records | None:
-    for candidate in candidates:
-        if _are_same_margins(candidate["clean_margin"], records["clean_margin"]):
-            return candidate
-    return None
+def _repeats_of_margins(group: dict[int, Evaluation]) -> Iterator[tuple[int, Records]]:
+    """Yield the index of each evaluation with an earlier one's margins, and that one's records."""
+    if len(group) == 1:
+        return
+    by_margins = ValueIndex(_SAME_MARGIN * max(map(largest_clean_margin, group.values())))
+    distinct: list[Records] = []
+    for index, evaluation in group.items():
+        margins: Any = evaluation.sample_records["clean_margin"]
+        margins_by_row = dict(enumerate(margins))
+        for number in numbers_in(by_margins.narrow(all_groups(len(distinct)), margins_by_row)):
+            if _are_same_margins(distinct[number]["clean_margin"], margins):
+                yield index, distinct[number]
+                break
+        else:
+            by_margins.add(len(distinct), margins_by_row)
+            distinct.append(evaluation.sample_records)
 
 
 def _are_same_margins(first: list[Any], second: list[Any]) -> bool:
-    tolerance = _SAME_MARGIN * max(map(abs, first))
+    tolerance = _SAME_MARGIN * largest_magnitude(first)
     return all(abs(one - other) <= tolerance for one, other in zip(first, second, strict=True))
 
 

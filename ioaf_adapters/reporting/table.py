@@ -193,11 +193,36 @@ def named(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
     return renamed
 
 
+class _RowsOfSetting:
+    """These rows have the same model, threat model and samples. Each attack fills them in order."""
+
+    def __init__(self) -> None:
+        self.rows: list[Row] = []
+        self._filled_by_attack: Counter[str] = Counter()
+        self._sites_by_attack: defaultdict[str, set[str]] = defaultdict(set)
+
+    def first_without(self, attack: str) -> Row | None:
+        """Return the first row that has no cell for this attack, if there is one."""
+        for index in range(self._filled_by_attack[attack], len(self.rows)):
+            row = self.rows[index]
+            if attack not in row.cells:
+                return row
+            self._filled_by_attack[attack] += 1
+            self._sites_by_attack[attack].add(row.cells[attack].evaluation.site)
+        return None
+
+    def name_of_repeat(self, evaluation: Evaluation, attack: str) -> str:
+        """Return what tells a run of an attack from its earlier ones, which fill all the rows."""
+        if evaluation.site in self._sites_by_attack[attack]:
+            return f"run {len(self.rows) + 1}"
+        return evaluation.site
+
+
 def _arrange(
     evaluations: Sequence[Evaluation], models: dict[int, str], attacks: list[str]
 ) -> tuple[list[Table], dict[int, Row]]:
     """Return the tables, and the row of each evaluation that has an accuracy."""
-    rows_by_setting: defaultdict[Hashable, list[Row]] = defaultdict(list)
+    rows_by_setting: defaultdict[Hashable, _RowsOfSetting] = defaultdict(_RowsOfSetting)
     rows_by_run: defaultdict[str | None, list[Row]] = defaultdict(list)
     row_of = {}
     for evaluation, attack in zip(evaluations, attacks, strict=True):
@@ -207,26 +232,18 @@ def _arrange(
         model = models[id(evaluation)]
         threat = names.threat(evaluation)
         samples = distinct_samples(evaluation)
-        candidates = rows_by_setting[model, threat, samples, evaluation.epoch]
-        row = next((row for row in candidates if attack not in row.cells), None)
+        alike = rows_by_setting[model, threat, samples, evaluation.epoch]
+        row = alike.first_without(attack)
         if row is None:
-            if candidates:
-                model += f" ({_name_of_repeat(evaluation, attack, candidates)})"
+            if alike.rows:
+                model += f" ({alike.name_of_repeat(evaluation, attack)})"
             row = Row(model, threat, samples, evaluation.epoch)
-            candidates.append(row)
+            alike.rows.append(row)
             rows_by_run[evaluation.training_run].append(row)
         row.enter(attack, Cell(accuracy, evaluation.verdict, evaluation))
         row_of[id(evaluation)] = row
     runs = sorted(rows_by_run, key=lambda run: run is not None)
     return [Table(_sorted_rows(rows_by_run[run])) for run in runs], row_of
-
-
-def _name_of_repeat(evaluation: Evaluation, attack: str, earlier_rows: list[Row]) -> str:
-    """Return what tells a further run of an attack on a model from the earlier ones."""
-    earlier_sites = {row.cells[attack].evaluation.site for row in earlier_rows}
-    if evaluation.site in earlier_sites:
-        return f"run {len(earlier_rows) + 1}"
-    return evaluation.site
 
 
 def _sorted_rows(rows: list[Row]) -> list[Row]:
