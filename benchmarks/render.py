@@ -28,6 +28,7 @@ ORDER = [
     "overfitting",
     "speed",
     "costs",
+    "large_reports",
 ]
 INTRODUCTION = """\
 # Results
