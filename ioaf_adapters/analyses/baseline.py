@@ -16,7 +16,7 @@ from ..recording import Call, Method, Recorder
 from ..reporting import Evaluation, Thresholds
 from .evaluations import heading_of
 
-_STEPS = 50
+STEPS = 50
 
 
 def run_baseline(
@@ -29,7 +29,7 @@ def run_baseline(
     model = problem.model
     loss = losses.BINARY_CROSS_ENTROPY if problem.goal.has_tags else losses.CROSS_ENTROPY
     methods = (Method("iterative", loss),)
-    settings = {"baseline": "PGD", "steps": _STEPS, "seed": problem.seed}
+    settings = {"baseline": "PGD", "steps": STEPS, "seed": problem.seed}
     totals = Totals(heading_of(problem, name, loss=loss.name, settings=settings), Thresholds())
     totals.noise = model.noise
     options = Options(counter_attack=False, pictures=pictures)
@@ -39,7 +39,8 @@ def run_baseline(
         measured_model = model.apart()  # The totals count this model's queries.
         call = Call(name, {}, measured_model, threat, batch.goal, methods, takes_one_output=True)
         recorder = Recorder(call, model.under(threat).scores, reject=batch.goal.reject)
-        last_points = pgd(model, batch, _STEPS, observe=partial(recorder.observe, step=True))
+        with problem.keeping_if_stopped(batch.rows, lambda: recorder.best.points):
+            last_points = pgd(model, batch, STEPS, observe=partial(recorder.observe, step=True))
         returned = threat.rounded(last_points)
         recorder.visit(returned)
         measured_model.batch_size = model.batch_size  # The attack may have halved it.

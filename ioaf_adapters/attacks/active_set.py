@@ -8,6 +8,9 @@ A step reads nothing back from the model's device, since a GPU would then wait f
 long attack looks now and then at which samples are broken, and goes on with a smaller batch.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 
@@ -29,11 +32,9 @@ def passes_per_step(surrogate: Surrogate) -> float:
 
 
 class ActiveSet:
-    """A context manager around one attack on one batch.
+    """The state of one attack on one batch.
 
-    `batch` has the samples that are left, and `rows` their positions in the first batch. If the
-    block ends with Ctrl-C, the best points are still handed to the problem that the surrogate
-    belongs to.
+    `batch` has the samples that are left, and `rows` their positions in the first batch.
     """
 
     def __init__(self, batch: Batch, surrogate: Surrogate) -> None:
@@ -46,15 +47,12 @@ class ActiveSet:
         self._problem_rows = batch.rows
         self._steps = 0
 
-    def __enter__(self) -> "ActiveSet":
-        return self
-
-    def __exit__(self, exception_type: object, *_: object) -> None:
-        if exception_type is KeyboardInterrupt:
-            problem = self._surrogate.problem
-            problem.keep(
-                self._problem_rows, problem.verify_feasible(self._problem_rows, self.best.points)
-            )
+    @contextmanager
+    def kept_if_stopped(self) -> Iterator["ActiveSet"]:
+        """Open the attack's block. If that is stopped, the problem still gets the best points."""
+        problem = self._surrogate.problem
+        with problem.keeping_if_stopped(self._problem_rows, lambda: self.best.points):
+            yield self
 
     @property
     def best(self) -> BestPoints:

@@ -200,7 +200,7 @@ class Descent:
     def best_from(self, batch: Batch, start: Tensor) -> BestPoints:
         """Descend from a point for each row of the batch, and return the best on each path."""
         threat = batch.threat
-        with ActiveSet(batch, self.surrogate) as active:
+        with ActiveSet(batch, self.surrogate).kept_if_stopped() as active:
             self._descend(active, self._widened(threat, 0).project(start.to(threat.clean)))
         return active.best
 

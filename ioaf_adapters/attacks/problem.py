@@ -31,6 +31,7 @@ from ..core import (
 from ..core.draws import Draw, DrawPlan, Passes, draws_for_scoring, is_ever_random, until_known
 from ..core.mixed_rows import mixes_rows
 from ..core.model_state import BatchNorm, state_of
+from ..core.time_limit import OutOfTime, unlimited
 from ..reporting import Thresholds, warn
 from .reach import as_attacked
 from .whole_batches import keep_better_batches
@@ -225,6 +226,16 @@ class Problem:
         if self.mixes_rows:
             return keep_better_batches(self.make_judge(), self.best, candidates, rows)
         return self.make_judge().keep_better(self.best, candidates, rows, careful=careful)
+
+    @contextmanager
+    def keeping_if_stopped(self, rows: Tensor, points: Callable[[], Tensor]) -> Iterator[None]:
+        """Open a block for an attack on these rows. If it is stopped, keep its `points()` so far."""
+        try:
+            yield
+        except (KeyboardInterrupt, OutOfTime):
+            with unlimited():
+                self.keep(rows, self.verify_feasible(rows, points()))
+            raise
 
     def verified(self, most_draws: int = Thresholds.most_draws) -> Tensor:
         """Return `best.robust` on fresh passes, in the batches that a user would make.

@@ -42,7 +42,7 @@ class RandomSearch:
     first: float
 
     def __call__(self, batch: Batch) -> Tensor:
-        with ActiveSet(batch, self.surrogate) as active:
+        with ActiveSet(batch, self.surrogate).kept_if_stopped() as active:
             self._search(active, self.start[batch.rows].to(batch.threat.clean))
         return active.best.points
 
@@ -58,7 +58,7 @@ class RandomSearch:
             lowest_loss = lowest_loss.fmin(loss)
             # For a random model the active set keeps the latest points, so it gets no failed trial.
             candidates = points if self.surrogate.problem.random else trial
-            kept = active.observe(candidates, output)
+            kept = active.observe(candidates, output, is_last=number == self.queries - 1)
             if active.is_spent or not len(active.rows):
                 return
             if kept is not None:

@@ -5,12 +5,13 @@ the label's. The nearest rival is the one whose lag is smallest beside what a st
 gain on it. Repair and the minimum distances aim at the nearest rivals first.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ..core import input_gradient, losses
+from ..core import input_gradient, losses, row_numbers
 from .problem import Batch
 from .steps import gain_of_step
 from .surrogate import Surrogate
@@ -37,32 +38,41 @@ def ranking_queries(surrogate: Surrogate) -> int:
 
 def nearest_rivals(surrogate: Surrogate, batch: Batch, softness: float = 0.0) -> Tensor:
     """Return each sample's rivals, the nearest first, with shape (n, `rival_count`)."""
-    threat = batch.threat
     goal = batch.goal
     count = rival_count(surrogate)
-    surrogate = surrogate.on(batch)
 
-    def lags_at(points: Tensor) -> Tensor:
-        return goal.lags(surrogate(points.clone())[0])
+    def side_by_side(
+        work: Callable[[Batch], Tensor], copies: int, rivals: Tensor | None = None
+    ) -> Tensor:
+        """Return the work's result on so many copies of the batch, with shape (copies, n, ...)."""
+        positions = row_numbers(len(batch.rows)).repeat(copies)
 
-    def gain_on(rivals: Tensor) -> Tensor:
-        aimed = batch.towards(rivals)
+        def on_part(part: slice) -> Tensor:
+            return work(
+                batch.select(positions[part]).towards(None if rivals is None else rivals[part])
+            )
+
+        results = surrogate.problem.model.in_batches(on_part, len(positions))
+        return torch.cat(results).unflatten(0, (copies, -1))
+
+    def lags_at_random(copies: Batch) -> Tensor:
+        return copies.goal.lags(surrogate.on(copies)(copies.threat.random_point(_PROBE_STEP))[0])
+
+    def gain_on(aimed: Batch) -> Tensor:
         gradient = input_gradient(
             lambda points: losses.logit_lead(surrogate.on(aimed)(points, softness)[0], aimed.goal),
-            threat.inset(threat.clean),
+            aimed.threat.inset(aimed.threat.clean),
         )
-        return gain_of_step(gradient, threat)
+        return gain_of_step(gradient, aimed.threat)
 
-    lags = lags_at(threat.clean)
+    lags = goal.lags(surrogate.clean_scores(batch))
     rough_distances = lags
     if count == _MOST_RIVALS:
-        squares = torch.zeros_like(lags)
-        for _ in range(_PROBES):
-            squares = squares + (lags_at(threat.random_point(_PROBE_STEP)) - lags).square()
+        squares = (side_by_side(lags_at_random, _PROBES) - lags).square().sum(0)
         rough_distances = _steps_to_close(lags, squares.sqrt())
     single_label = replace(goal, labels=goal.classes)
     shortlist = single_label.likeliest_rivals(-rough_distances, count).T
-    gains = torch.stack([gain_on(rivals) for rivals in shortlist.T], 1)
+    gains = side_by_side(gain_on, count, rivals=shortlist.T.flatten()).T
     distances = _steps_to_close(lags.gather(1, shortlist), gains)
     return shortlist.gather(1, distances.argsort(dim=1, stable=True))
 

@@ -51,6 +51,11 @@ class TimeLimit:
             self.was_reached = True
 
 
+def unlimited() -> assigned:
+    """Return a block in which no limit is enforced, for verifying what stopped work has found."""
+    return assigned(_thread, "deadline", math.inf)
+
+
 def stop_if_late() -> None:
     """Raise `OutOfTime` if a limit is being enforced, and has run out."""
     if _thread.deadline < math.inf and monotonic() > _thread.deadline:

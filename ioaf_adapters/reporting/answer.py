@@ -179,7 +179,13 @@ def interval_and_cost(evaluation: Evaluation) -> Iterator[str]:
         elif low < high:
             yield f"The accuracy may still be up to {points(high)} points too high."
     if evaluation.own_queries and evaluation.queries and not evaluation.is_ours:
-        yield (
-            f"Model queries: {evaluation.queries:,} by the attack, "
-            f"{evaluation.own_queries:,} by our checks."
-        )
+        attacks = _cost(evaluation.queries, evaluation.passes)
+        ours = _cost(evaluation.own_queries, evaluation.own_passes)
+        yield f"Model queries: {attacks} by the attack, {ours} by our checks."
+
+
+def _cost(queries: int, passes: int | None) -> str:
+    if not passes:
+        return f"{queries:,}"
+    plural = "es" if passes > 1 else ""
+    return f"{queries:,} in {passes:,} pass{plural}"

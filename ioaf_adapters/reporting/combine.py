@@ -247,6 +247,7 @@ def _repair_steps(parts: list[Evaluation], accuracy: Accuracy) -> list[Step]:
             gain=sum(step.gain for step in steps),
             seconds=sum(step.seconds for step in steps),
             queries=sum(step.queries for step in steps),
+            passes=_known_total(step.passes for step in steps),
         )
         totals.append(total)
     return leading_to(accuracy.repaired, totals, sum(part.samples for part in parts))

@@ -185,6 +185,7 @@ class Step:
         accuracy: The accuracy after it.
         seconds: The time that it took.
         queries: The number of rows that it sent to the model.
+        passes: The number of batches that those were in.
     """
 
     indicator: str | None
@@ -195,6 +196,7 @@ class Step:
     accuracy: float
     seconds: float
     queries: int
+    passes: int | None = None
 
 
 @dataclass(frozen=True)

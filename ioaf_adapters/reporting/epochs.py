@@ -118,7 +118,8 @@ def _upper_estimate(cell: Cell) -> float:
     if overstatement is None or not overstatement.samples or not cell.accuracy:
         return cell.accuracy
     _, resisting_share = wilson(_estimate(cell) / cell.accuracy, overstatement.samples)
-    return min(cell.accuracy - overstatement.proved, cell.accuracy * resisting_share)
+    unproved = max(0.0, cell.accuracy - overstatement.proved)
+    return min(unproved, cell.accuracy * resisting_share)
 
 
 def _is_far_below(accuracy: float, reference: float, samples: int) -> bool:

@@ -72,7 +72,10 @@ def test_the_report_leads_with_the_answer(models, digits, tmp_path):
             in text
         )
         assert "[{:.1f}, {:.1f}]".format(*(100 * it for it in weak.sampling_interval)) in text
-    assert f"by the attack, {weak.own_queries:,} by our checks." in " ".join(str(loaded).split())
+    assert (
+        f"by the attack, {weak.own_queries:,} in {weak.own_passes} passes by our checks."
+        in " ".join(str(loaded).split())
+    )
 
 
 def test_an_older_file_opens_with_nulls_and_its_own_verdicts():

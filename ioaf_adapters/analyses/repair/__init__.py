@@ -29,6 +29,9 @@ class Repaired(Result):
     remaining: the indicators that still trigger on the repaired attack.
     obstacles: what stops or bends the model's gradient, each as "round at defence.py:12".
     interrupted: whether Ctrl-C ended the repair early.
+    cut_short: whether `seconds` ended it early.
+    queries: the rows that this call sent through the model.
+    passes: the batches that those were in.
     perturbations: under a manipulation h, the delta of each sample. `adversarials` is h(x, delta).
     """
 
@@ -39,6 +42,9 @@ class Repaired(Result):
     obstacles: list[str] = field(default_factory=list)
     interrupted: bool = False
     perturbations: "Tensor | None" = None
+    cut_short: bool = False
+    queries: int = 0
+    passes: int = 0
 
     def __repr__(self) -> str:
         return f"<Repaired: {self.robust_accuracy:.1%} after {len(self.steps)} steps>"
@@ -61,6 +67,7 @@ def repair(
     shape: int | Sequence[int] | None = None,
     seed: int = 0,
     budget: int = BUDGET,
+    seconds: float | None = None,
     batch_size: int = 256,
     progress: bool = True,
     storage: str | os.PathLike[str] | None = None,
@@ -86,13 +93,15 @@ def repair(
     shape: the shape of one sample's `delta`. By default it is that of the sample.
     seed: the seed of all random draws, the model's included.
     budget: the model's queries that may be spent for each sample.
+    seconds: stop after about this long, with what has been found.
     batch_size: the most rows that the model gets at once. It is halved if memory runs out.
-    progress: show a progress bar on stderr.
+    progress: show the progress on stderr, if the repair takes more than a few seconds.
     storage: a file in which the progress is kept, so that a second call resumes the first.
     pictures: keep pictures of a few inputs in the result's report.
     """
     from ...core.progress import bar  # These import torch.
-    from ..arguments import examples_of, problem_of
+    from ...core.time_limit import TimeLimit
+    from ..arguments import examples_of, problem_of, require_seconds
     from ..evaluations import joined, wants_pictures
     from .run import run
 
@@ -100,6 +109,8 @@ def repair(
         raise ValueError(f"budget must be a number of queries per sample, not {budget!r}")
     if not isinstance(storage, str | os.PathLike | None):
         raise TypeError(f"storage must be the path of a file, not {storage!r:.60}")
+    require_seconds(seconds)
+    limit = TimeLimit(seconds)
     task = Task(
         eps=eps,
         norm=norm,
@@ -113,14 +124,17 @@ def repair(
         shape=shape,
     )
     problem = problem_of(model, x, y, task, seed=seed, batch_size=batch_size)
-    with bar("repairing", shown=progress) as show:
-        outcome = run(problem, budget, storage, show, pictures=wants_pictures(pictures))
+    with bar("repairing", shown=progress, seconds=seconds) as show:
+        outcome = run(problem, budget, limit, storage, show, pictures=wants_pictures(pictures))
     result = Repaired(
         robust_accuracy=outcome.evaluation.accuracy.repaired or 0.0,
         steps=outcome.evaluation.repair,
         remaining=outcome.remaining,
         obstacles=outcome.obstacles,
         interrupted=outcome.interrupted,
+        cut_short=outcome.cut_short,
+        queries=outcome.cost.queries,
+        passes=outcome.cost.passes,
         report=Report([outcome.evaluation]),
         **examples_of(problem, outcome.points),
     )

@@ -16,7 +16,7 @@ from torch import Tensor
 from ...attacks import Batch, Problem, Surrogate, moves
 from ...attacks.surrogates import Landscape
 from ...core import Goal, Threat, current_isolation, on_host, row_numbers
-from ...core.progress import Show
+from ...core.progress import Show, name_activity
 from ...evaluation.identity import named
 from ...indicators.unconstrained_failure import unbounded_survivors
 from ...reporting import Evaluation, Indicator, Step, Thresholds
@@ -66,7 +66,7 @@ class Protocol:
             arrays.update(
                 before=on_host(robust), surveyed=on_host(problem.unbroken[:_SURVEYED_SAMPLES])
             )
-        show("looking for obstacles", 0)
+        name_activity("looking for obstacles")
         current_isolation().reseed(-1)
         diagnosis = diagnose(problem, before, torch.from_numpy(arrays["surveyed"]))
         self.surrogate = diagnosis.by_layers.surrogate

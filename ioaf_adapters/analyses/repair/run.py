@@ -1,12 +1,13 @@
 """Conducts one call of `repair`, from the problem to the evaluation that it reports.
 
 A repair first runs plain PGD, the baseline, whose indicators show what fails. `Protocol` then runs
-the stronger attacks. A `Checkpoint` stores the progress of both, and Ctrl-C ends either with what
-has been found. Under `torchrun`, each rank does this for its shard of the samples, and the ranks'
+the stronger attacks. A `Checkpoint` stores the progress of both, and Ctrl-C or the time limit ends
+either with what has been found. Under `torchrun`, each rank does this for its shard of the samples, and the ranks'
 outcomes are merged.
 """
 
 import hashlib
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -17,13 +18,14 @@ import torch
 from torch import Tensor
 
 from ...attacks import Problem, accuracy_of
-from ...core import current_isolation
-from ...core.progress import Show
+from ...core import Cost, current_isolation
+from ...core.progress import Show, expect_passes
 from ...core.sample_identity import task_keys
+from ...core.time_limit import TimeLimit
 from ...reporting import BY_CODE, Accuracy, Evaluation, Finding, tell, with_findings
 from ...reporting.combine import concatenated
 from ...reporting.verdicts import with_variances
-from ..baseline import run_baseline
+from ..baseline import STEPS, run_baseline
 from ..evaluations import digest_of, with_repair, without_indicators
 from .checkpoint import Checkpoint
 from .protocol import Protocol
@@ -33,9 +35,15 @@ from .state import State
 Storage = str | os.PathLike[str] | None
 
 _BASELINE_PART = 1024  # The baseline's progress can be stored after every so many samples.
+_BASELINE_SHARE = 0.25  # of a typical repair's time
 _TESTED_SAMPLES = 8
 _INTERRUPTED = Finding(
     "not-measured", "The repair was interrupted, so its accuracy may be too high.", "not_checked"
+)
+_OUT_OF_TIME = Finding(
+    "not-measured",
+    "The repair ran out of time, so its accuracy may be too high. Give it more `seconds`.",
+    "not_checked",
 )
 
 
@@ -44,7 +52,7 @@ class RepairOutcome:
     """What a repair has found for some `rows` of the problem.
 
     `points` has each row's best point, and `robust` the share of passes that the row withstands.
-    The last three fields are those of `Repaired`.
+    The last fields are those of `Repaired`.
     """
 
     rows: Tensor
@@ -54,13 +62,17 @@ class RepairOutcome:
     remaining: list[str]
     obstacles: list[str]
     interrupted: bool
+    cut_short: bool
+    cost: Cost
 
 
 def run(
-    problem: Problem, budget: int, storage: Storage, show: Show, *, pictures: bool
+    problem: Problem, budget: int, limit: TimeLimit, storage: Storage, show: Show, *, pictures: bool
 ) -> RepairOutcome:
     """Repair a problem that has not been entered, and return the outcome for all rows, in order."""
-    repair_rows = partial(_repair_rows, problem, budget=budget, show=show, pictures=pictures)
+    repair_rows = partial(
+        _repair_rows, problem, budget=budget, limit=limit, show=show, pictures=pictures
+    )
     if not is_distributed() or _mixes_rows(problem):  # Shards would form other batches.
         return _merged([repair_rows(None, storage)], problem)
     keys = task_keys(problem.threat, problem.goal.names)
@@ -120,6 +132,7 @@ def _repair_rows(
     storage: Storage,
     *,
     budget: int,
+    limit: TimeLimit,
     show: Show,
     pictures: bool,
 ) -> RepairOutcome:
@@ -147,19 +160,22 @@ def _repair_rows(
         save = partial(checkpoint.save, problem, state)
         interrupted = False
         try:
-            _finish_baseline(problem, state, show, save, pictures=pictures)
-            protocol.run(concatenated(state.baseline), budget, show, save)
+            with limit.enforced():
+                _finish_baseline(problem, state, show, save, pictures=pictures)
+                protocol.run(concatenated(state.baseline), budget, show, save)
         except KeyboardInterrupt:
             interrupted = True
         steps, robust = protocol.results()
         save(now=True)
         if _baseline_samples(state) == len(problem):
             baseline = concatenated(state.baseline)
-            doubts = {"remaining": baseline.triggered} if interrupted else protocol.doubts
+            doubts = protocol.doubts
+            if interrupted or limit.was_reached:
+                doubts = {"remaining": baseline.triggered}
             evaluation = with_repair(baseline, steps, robust, **doubts)
             evaluation = with_variances(evaluation, repaired=problem.variances.get("repaired"))
         else:
-            reason = "the repair was interrupted during its first attack"
+            reason = "the repair was stopped during its first attack"
             accuracy = Accuracy(repaired=accuracy_of(robust))
             evaluation = without_indicators(problem, "repair", reason, accuracy=accuracy)
     return RepairOutcome(
@@ -170,6 +186,8 @@ def _repair_rows(
         remaining=list(evaluation.remaining or ()),
         obstacles=protocol.obstacles,
         interrupted=interrupted,
+        cut_short=limit.was_reached,
+        cost=problem.model.cost,
     )
 
 
@@ -179,12 +197,14 @@ def _finish_baseline(
     """Run the baseline, in parts, on the samples that the state has no evaluation of."""
     while _baseline_samples(state) < len(problem):
         done = _baseline_samples(state)
-        show("plain PGD", done / len(problem))
         current_isolation().reseed(-2 - done)  # A resumed run then makes the same draws.
         size = _BASELINE_PART
         if problem.mixes_rows:  # A part must not end inside one of the fixed batches.
             size = problem.model.batch_size or len(problem)
         rows = problem.all_rows[done : done + size]
+        show("plain PGD", _BASELINE_SHARE * done / len(problem))
+        batches = math.ceil(len(rows) / (problem.model.batch_size or len(rows)))
+        expect_passes(batches * STEPS, until=_BASELINE_SHARE * (done + len(rows)) / len(problem))
         state.baseline.append(run_baseline(problem, "repair", rows, pictures=pictures))
         save()
 
@@ -206,6 +226,9 @@ def _merged(parts: list[RepairOutcome], problem: Problem) -> RepairOutcome:
     if interrupted:
         tell("the repair was interrupted: its result has what was found so far")
         evaluation = with_findings(evaluation, [*evaluation.findings, _INTERRUPTED])
+    cut_short = any(part.cut_short for part in parts)
+    if cut_short:
+        evaluation = with_findings(evaluation, [*evaluation.findings, _OUT_OF_TIME])
     triggered = {code for part in parts for code in part.remaining}
     obstacles = [obstacle for part in parts for obstacle in part.obstacles]
     return RepairOutcome(
@@ -216,6 +239,8 @@ def _merged(parts: list[RepairOutcome], problem: Problem) -> RepairOutcome:
         remaining=[code for code in BY_CODE if code in triggered],
         obstacles=list(dict.fromkeys(obstacles)),
         interrupted=interrupted,
+        cut_short=cut_short,
+        cost=sum((part.cost for part in parts), Cost()),
     )
 
 

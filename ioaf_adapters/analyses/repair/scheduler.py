@@ -19,13 +19,15 @@ from torch import Tensor
 
 from ...attacks import Descent, RandomSearch
 from ...attacks.whole_batches import whole_batches
-from ...core import current_isolation, on_host, precise, rounding
+from ...core import Cost, current_isolation, on_host, precise, rounding
 from ...core.judge import DECIDING_DRAWS
 from ...core.progress import Show
 from ...indicators.incomplete_optimisation import is_improving
 from ...reporting import Step, Thresholds
+from .. import baseline
 from .closeness import Closeness
 from .diagnosis import Diagnosis
+from .far_samples import FarSamples
 from .plan import Remedy, plan
 from .state import State
 
@@ -40,7 +42,10 @@ _SWEPT_SHARE = 0.4
 _LEAST_SWEPT = 48
 
 _MOST_COPIES = 16  # of one sample in a batch
-_LEAST_BATCH = 32  # rows; a pass over fewer takes no less time
+# A turn has at least so many rows, so that a few survivors get many restarts. It has fewer, down to
+# the second number, as far as the survivors are far from breaking.
+_LEAST_BATCH = 32
+_SMALLEST_BATCH = 4
 _PAYING_SHARE = 0.02  # of its batch, which a remedy has to break to go again
 _SHARE_BY_CHANCE = 0.05  # of a batch, which a random model may seem to lose for no reason
 
@@ -84,6 +89,7 @@ class Scheduler:
         state.arrays.setdefault("credit", np.full(samples, -1))
         state.arrays.setdefault("gain", np.zeros(samples, np.float32))
         state.arrays.setdefault("improving", np.zeros(samples, bool))
+        self._far = FarSamples(diagnosis, state)
         self._closeness = [
             Closeness(landscape, state, supplement)
             for supplement, landscape in enumerate([diagnosis.strongest, *diagnosis.supplements])
@@ -96,20 +102,37 @@ class Scheduler:
             survivors = on_host(self._problem.unbroken)
             if not len(survivors):
                 return True
-            attacked = len(self._problem) if self._problem.mixes_rows else len(survivors)
-            patience = self._patience * max(_damped(attacked), _LEAST_BATCH)
-            share_waited = (state.spent - state.spent_at_success) / patience
+            patience = self._patience * _damped(self._turn_size(survivors))
+            patience_left = state.spent_at_success + patience - state.spent
             remedy, rows, tries = self._next_batch(survivors)
-            if share_waited >= 1 and not remedy.is_first_pass:
+            if patience_left <= 0 and not remedy.is_first_pass:
                 return True
             current_isolation().reseed(state.batches)
-            share_done = max(share_waited, state.spent / self._limit)
-            self._show(f"{len(survivors)} left. {remedy.action}", share_done)
+            if remedy.is_first_pass and not state.turn:
+                patience_left = patience
+            self._show(f"{len(survivors)} left. {remedy.action}", self._share_done(patience_left))
             gain = self._play(remedy, rows, tries)
             if gain is None:
                 return state.spent - state.spent_at_success >= _LEAST_PATIENCE * len(survivors)
             gain += self._extend(remedy, rows)
             self._end_batch(remedy, rows, gain)
+
+    def _turn_size(self, survivors: np.ndarray) -> int:
+        """Return how many rows a remedy's turn should have, if they all fit into a batch."""
+        if self._problem.mixes_rows:
+            return max(len(self._problem), _LEAST_BATCH)
+        near = len(self._near(survivors, supplement=0))
+        return max(near, _LEAST_BATCH * near // len(survivors), _SMALLEST_BATCH)
+
+    def _near(self, survivors: np.ndarray, supplement: int) -> np.ndarray:
+        """Return the survivors that are not far from breaking, the closest first."""
+        return self._far.without_far(self._closeness[supplement].closest_first(survivors))
+
+    def _share_done(self, patience_left: float) -> float:
+        """Return the share of the queries that is done, if nothing more breaks."""
+        spent = self._state.spent
+        done = baseline.STEPS * len(self._problem) + spent
+        return done / (done + max(0, min(patience_left, self._limit - spent)))
 
     def _end_batch(self, remedy: Remedy, rows: np.ndarray, gain: float) -> None:
         state = self._state
@@ -120,6 +143,8 @@ class Scheduler:
         has_paid = gain > max(gain_by_chance, _PAYING_SHARE * len(rows))
         if not remedy.is_first_pass and not has_paid:
             state.turn += 1
+        if remedy is self._first_pass[0]:
+            self._far.note_first_descent(rows)
         state.batches += 1
         np.add.at(self._tries(remedy), rows, 1)
         self._after_batch()
@@ -138,15 +163,17 @@ class Scheduler:
         remedy = self._turns[self._state.turn % len(self._turns)]
         if self._problem.mixes_rows:
             return remedy, *self._least_tried_batch(remedy, survivors)
-        closest = self._closeness[remedy.supplement].closest_first(survivors)
+        closest = self._near(survivors, remedy.supplement)
         copies = _MOST_COPIES
         if _starts_at_best(remedy.make_attack()) or self._problem.random:
             copies = 1
         tries = self._tries(remedy)[closest, None] + np.arange(copies)
         positions = np.arange(len(closest)) + _OFFSET + _OFFSET_SHARE * len(closest)
         due_times = positions[:, None] ** _FOCUS * (tries + 1)
-        size = min(size, max(len(closest), _LEAST_BATCH))
-        chosen = due_times.argsort(None, kind="stable")[:size]
+        size = min(size, self._turn_size(survivors), due_times.size)
+        if not self._problem.random:
+            size = self._problem.model.nearest_size(size)
+        chosen = np.resize(due_times.argsort(None, kind="stable"), size)
         return remedy, closest[chosen // copies], tries.ravel()[chosen]
 
     def _owed_tries(self, remedy: Remedy, survivors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -158,8 +185,13 @@ class Scheduler:
             return rows[tries < wanted_tries], tries[tries < wanted_tries]
         rows = closeness.closest_first(survivors)
         if remedy.sweeps_rivals:
-            rows = rows[: max(_LEAST_SWEPT, int(_SWEPT_SHARE * _damped(len(rows))))]
+            swept = max(_LEAST_SWEPT, int(_SWEPT_SHARE * _damped(len(rows))))
+            rows = self._far.without_far(rows)[:swept]
         owed, tries = (self._tries(remedy)[rows, None] <= np.arange(wanted_tries)).nonzero()
+        # Samples that have come among the closest since the first pass wait until they fill a turn.
+        is_late = remedy.sweeps_rivals and self._state.turn > 0
+        if is_late and len(owed) < min(self._turn_size(survivors), _LEAST_BATCH):
+            return rows[:0], tries[:0]
         return rows[owed], tries
 
     def _least_tried_batch(
@@ -185,9 +217,9 @@ class Scheduler:
         if queries_left <= ranking_queries:
             return None
         began = time.monotonic()
-        queries_before = model.queries
+        cost_before = model.cost
         robust_before = problem.best.robust.clone()
-        problem.last_query = queries_before + queries_left
+        problem.last_query = cost_before.queries + queries_left
         try:
             rivals = None
             if is_aimed:
@@ -204,10 +236,10 @@ class Scheduler:
 
             model.in_batches(attack_part, len(rows))
             is_cut_short = model.queries >= problem.last_query
-        finally:  # After Ctrl-C too, the points that were found are credited to this remedy.
+        finally:  # If the repair is stopped too, the points that were found are credited to this remedy.
             problem.last_query = math.inf
             gains = on_host(robust_before - problem.best.robust)
-            self._account(remedy, gains, time.monotonic() - began, model.queries - queries_before)
+            self._account(remedy, gains, time.monotonic() - began, model.cost - cost_before)
         if isinstance(attack, Descent) and _starts_at_best(attack):
             self._note_progress(attack)
         return None if is_cut_short else float(gains.sum())
@@ -238,20 +270,24 @@ class Scheduler:
             rows = rows[self._state.arrays["improving"][rows]]
             if not len(rows):
                 break
+            rows = np.resize(rows, self._problem.model.usual_size(len(rows)))
             gain = self._play(remedy, rows, self._tries(remedy)[rows])
             if gain is None:
                 break
             total_gain += gain
         return total_gain
 
-    def _account(self, remedy: Remedy, gains: np.ndarray, seconds: float, queries: int) -> None:
+    def _account(self, remedy: Remedy, gains: np.ndarray, seconds: float, cost: Cost) -> None:
         """Add the cost to the remedy's step, and credit it with its largest gains."""
         state = self._state
         number = self._step_number(remedy)
         step = state.steps[number]
-        state.spent += queries
+        state.spent += cost.queries
         state.steps[number] = replace(
-            step, seconds=round(step.seconds + seconds, 2), queries=step.queries + queries
+            step,
+            seconds=round(step.seconds + seconds, 2),
+            queries=step.queries + cost.queries,
+            passes=(step.passes or 0) + cost.passes,
         )
         is_largest = gains > state.arrays["gain"]
         state.arrays["credit"][is_largest] = number

@@ -24,6 +24,7 @@ class State:
             - "rivals": its nearest wrong classes, and "leads" its lowest margin to each.
             - These three again for each supplement, as in "miss of supplement 1".
             - "gain": its largest fall in robustness, and "credit" the step that made it.
+            - "first margin": its margin after the first descent, or NaN before that.
             - "improving": whether the latest long run on it was about to break it.
         turn: Counts the turns that the remedies have taken.
         batches: Counts the batches that were attacked, and seeds the next one.

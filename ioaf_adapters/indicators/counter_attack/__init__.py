@@ -78,7 +78,9 @@ class CounterAttack:
         # Where few passes are left, they go to the attack itself, and none to a screening.
         cannot_screen = not self._has_screened and self._budget.left.passes < _PASSES_WITH_SCREENING
         if survey.trusts_margins or cannot_screen:
-            may_wait &= survey.trusts_margins and not survey.is_hindered and not call.evidence.random
+            may_wait &= (
+                survey.trusts_margins and not survey.is_hindered and not call.evidence.random
+            )
             yield from self._attack_by_margins(survey, call, rows, may_wait=may_wait)
         else:
             yield from self._attack_after_screening(survey, call, rows)
