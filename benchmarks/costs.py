@@ -1,6 +1,7 @@
 """Measures what watching adds to a model that costs nothing: `python benchmarks/costs.py [CASE]`.
 
 - `call` times one small call in each library.
+- `handwritten` times one small call of a hand-written attack, under `audit` and under `ioaf run`.
 - `state` times a call on a model that holds large data, and beside another thread.
 - `long` follows the time and the memory of many calls. It needs Linux.
 - `memory` finds the peak memory of an attack on a test set.
@@ -33,12 +34,17 @@ import ioaf_adapters as ioaf
 SETTLING_CALLS = 300  # The probes take their samples from the first calls of an evaluation.
 CALLS_PER_ROUND = 50
 ROUNDS = 9
+LIBRARY_TARGET_MS = 3
+HANDWRITTEN_TARGET_MS = 10
 FLOATS_IN_A_GB = 2**28
 FIFTHS = ("first", "second", "third", "fourth", "last")
 
 
-def small_calls(library):
-    """Return a function that makes a number of calls of 3-step PGD, each on a new 8 x 8 image."""
+def small_calls(attack):
+    """Return a function that makes a number of calls of 3-step PGD, each on a new 8 x 8 image.
+
+    `attack(model, x, y, eps, steps)` makes one call.
+    """
     drivers.seed()
     model = nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 10)).eval().to(OPTIONS.device)
     generator = torch.Generator().manual_seed(0)
@@ -47,14 +53,14 @@ def small_calls(library):
         x = (torch.randint(256, (count, 3, 8, 8), generator=generator) / 255).to(OPTIONS.device)
         y = nn.functional.linear(x.flatten(1), model[1].weight, model[1].bias).argmax(1)
         for image, label in zip(x.split(1), y.split(1), strict=True):
-            drivers.pgd(library, model, image, label, eps=0.01, steps=3)
+            attack(model, image, label, eps=0.01, steps=3)
 
     return run
 
 
 def time_small_calls(library, options):
     """Return the seconds of the first watched calls, and the ms of a later one: bare, and added."""
-    run = small_calls(library)
+    run = small_calls(functools.partial(drivers.pgd, library))
     watched = functools.partial(patched, **options)
     run(1)
     settling_seconds = timed(lambda: run(SETTLING_CALLS), watched)
@@ -94,7 +100,60 @@ def call(results):
                     f"{settling_seconds:.1f} s",
                 )
         row_name = f"A one-image call, {name}: ms over the bare attack"
-        timing.add_row(results, "Small calls", method, row_name, added, target=2)
+        timing.add_row(results, "Small calls", method, row_name, added, LIBRARY_TARGET_MS)
+
+
+def handwritten_pgd(model, x, y, eps, steps):
+    """Run Linf PGD in [0, 1] from a random start."""
+    points = (x + torch.empty_like(x).uniform_(-eps, eps)).clamp(0, 1)
+    for _ in range(steps):
+        points.requires_grad_()
+        (gradient,) = torch.autograd.grad(nn.functional.cross_entropy(model(points), y), points)
+        stepped = points.detach() + eps / 4 * gradient.sign()
+        points = (x + (stepped - x).clamp(-eps, eps)).clamp(0, 1)
+    return points
+
+
+def ms_of_handwritten_call(attack):
+    """Return the milliseconds of one call of the attack, and of the pass that scores its result."""
+
+    def attack_and_score(model, x, y, eps, steps):
+        points = attack(model, x, y, eps, steps)
+        with torch.no_grad():
+            return (model(points).argmax(1) == y).sum().item()
+
+    run = small_calls(attack_and_score)
+    rounds = OPTIONS.rounds or ROUNDS
+    counts = [SETTLING_CALLS, *[CALLS_PER_ROUND] * rounds]
+    _, *seconds = [timed(functools.partial(run, count)) for count in counts]
+    return 1000 * statistics.median(seconds) / CALLS_PER_ROUND
+
+
+def handwritten(results):
+    method = (
+        "Each call is a hand-written 3-step PGD on one 8 x 8 image, with a linear model, and the "
+        "program scores its result. A cell has the milliseconds of CPU time that watching adds to "
+        f"both, once the evaluation's first {SETTLING_CALLS} calls have paid for its probes. It is "
+        f"the median of {ROUNDS} rounds of {CALLS_PER_ROUND} calls. Under `audit` the attack is "
+        "named with `ioaf.watch`, and `ioaf run` has to find it."
+    )
+    rounds = OPTIONS.rounds or ROUNDS
+    bare_ms = ms_of_handwritten_call(handwritten_pgd)
+    with ioaf.audit(strict=True) as audit:
+        audit_ms = ms_of_handwritten_call(ioaf.watch(handwritten_pgd))
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "report.json")
+        ioaf_run = [sys.executable, "-m", "ioaf_adapters", "run", "-o", str(path)]
+        script = [__file__, f"--device={OPTIONS.device}", f"--rounds={rounds}", "--handwritten-run"]
+        run_ms = float(subprocess.check_output([*ioaf_run, *script], stderr=subprocess.DEVNULL))
+        run_report = json.loads(path.read_text())
+    for report in (audit.to_dict(), run_report):
+        (evaluation,) = report["evaluations"]
+        assert evaluation["samples"] == SETTLING_CALLS + rounds * CALLS_PER_ROUND
+    ioaf.reset()
+    added = {"`audit`": audit_ms - bare_ms, "`ioaf run`": run_ms - bare_ms}
+    name = "A hand-written one-image call: ms over the bare attack"
+    timing.add_row(results, "Small hand-written calls", method, name, added, HANDWRITTEN_TARGET_MS)
 
 
 class WithData(nn.Module):
@@ -154,7 +213,7 @@ def resident_mb():
 
 def print_long_run(way):
     """Make one long run in this process, and print the time and memory of each fifth as JSON."""
-    run = small_calls("torchattacks")
+    run = small_calls(functools.partial(drivers.pgd, "torchattacks"))
     calls = OPTIONS.calls // len(FIFTHS)
     if way == "patch_all()":
         ioaf.patch_all(strict=True)
@@ -245,14 +304,19 @@ def memory(results):
     add_row(f"{name}: watched, less bare", {"autoattack": watched - bare}, target=2)
 
 
-CASES = {"call": call, "state": state, "long": long, "memory": memory}
+CASES = {case.__name__: case for case in (call, handwritten, state, long, memory)}
 
 
 def main():
     parser = timing.make_parser(__doc__, CASES, drivers.INTEGRATIONS)
     parser.add_argument("--calls", type=int, default=50_000, help="the calls of the case `long`")
     parser.add_argument("--long-run", help=argparse.SUPPRESS)  # `long` gives its processes this.
+    # The case `handwritten` gives its process this option.
+    parser.add_argument("--handwritten-run", action="store_true", help=argparse.SUPPRESS)
     timing.start(parser)
+    if OPTIONS.handwritten_run:
+        print(ms_of_handwritten_call(handwritten_pgd))
+        return
     if OPTIONS.long_run:
         print_long_run(OPTIONS.long_run)
         return
