@@ -1,5 +1,6 @@
 """`@ioaf.watch`, on functions that return the point, the perturbation or a count."""
 
+import gc
 import inspect
 
 import oracle
@@ -12,6 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 import ioaf_adapters as ioaf
+from ioaf_adapters.handwritten.observing.query import Backward
 
 
 def pgd(model, x, y, eps, steps=30):
@@ -56,6 +58,21 @@ def test_each_kind_of_result(attack, as_function, models, digits):
         points = result if attack is pgd else x + result[1]
         assert torch.equal(broken(model, points, y), expected)
         assert oracle.valid(points, x, 0.15).all()
+
+
+def test_no_gradient_outlives_its_call(models, digits):
+    model, (x, y), watched = models("standard"), digits(2), ioaf.watch(pgd)
+
+    def count_kept():
+        gc.collect()
+        return sum(type(value) is Backward for value in gc.get_objects())
+
+    with ioaf.audit(probes=False, strict=True):
+        watched(model, x, y, 0.1, 3)
+        after_first = count_kept()
+        for _ in range(3):
+            watched(model, x, y, 0.1, 3)
+        assert count_kept() == after_first
 
 
 def test_watching_changes_nothing(models, digits):

@@ -205,10 +205,7 @@ class QueryTap:
                     self._heads.add_module(model, inputs, args, kwargs, output)
             elif not only_normalises(model, inputs, output) and not vars(model).get("_is_replica"):
                 query = start.query
-                # A query from where a gradient was just taken is a further step, and no scoring.
-                differentiated = {backward.route for backward in thread.reached}
-                is_step = query.takes_gradient and query.route in differentiated
-                if is_always_listening() and not is_step:
+                if is_always_listening() and not _is_further_step(query):
                     with graphs.outside_transforms():
                         query.drawn = has_drawn()
                 thread.latest_passes.add(model, outputs_in(output), query)
@@ -289,7 +286,9 @@ class QueryTap:
         query = call.query
         if query.takes_gradient:
             outputs = [output for member in node.calls for output in member.outputs]
-            await_gradient(query.backward, call.inputs, scores, outputs, thread.reached)
+            # Only `ioaf run` follows the backward passes, and empties this set before each.
+            reached = thread.reached if is_always_listening() else set()
+            await_gradient(query.backward, call.inputs, scores, outputs, reached)
         query.uses.as_classes = any(member.query.uses.as_classes for member in node.calls)
         query.uses.shape = tuple(scores.shape) or (1,)
         self._comparisons.add_scores(values, query.uses)
@@ -342,6 +341,12 @@ class QueryTap:
                 self._listener.on_query(query)
             else:
                 self._withheld.append(query)
+
+
+def _is_further_step(query: Query) -> bool:
+    """Return whether the query comes from where a gradient was just taken, and so is no scoring."""
+    differentiated = {backward.route for backward in thread.reached}
+    return query.takes_gradient and query.route in differentiated
 
 
 def _call_of(model: Any, inputs: Tensor, caller: FrameType | None = None) -> PendingCall:
