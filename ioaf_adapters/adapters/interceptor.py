@@ -22,7 +22,7 @@ from torch import Tensor
 from .._interruptions import raise_if_interruption
 from ..core import as_tensor, on_host
 from ..core.restoring import assigned
-from ..core.tensors import changed_rows, chunks
+from ..core.tensors import chunks, count_changed_rows
 from ..evaluation.measure import Context
 from ..evaluation.watched_call import WatchedCall, WriteBack
 from ..recording import Call, Method, Recorder, Recording, Visit
@@ -193,10 +193,9 @@ def _count_overwritten(given: Any, clean: Tensor) -> int:
     is_array = type(given) is np.ndarray and given.dtype in (np.float32, np.float64)
     if not (is_array or isinstance(given, Tensor)) or given.shape != clean.shape:
         return 0
-    counts = [
-        changed_rows(as_tensor(given[part]).to(clean), clean[part]).sum() for part in chunks(clean)
-    ]
-    return int(sum(counts))
+    return sum(
+        count_changed_rows(as_tensor(given[part]).to(clean), clean[part]) for part in chunks(clean)
+    )
 
 
 def raw(values: Any) -> Any:

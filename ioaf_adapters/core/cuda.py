@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._interruptions import ignoring
-from .tensors import changed_rows
+from .tensors import count_changed_rows
 
 
 def is_capturing() -> bool:
@@ -53,4 +53,4 @@ def outputs_kept(outputs: Sequence[Tensor], repeat: Callable[[], object]) -> Ite
 
 
 def _differs(output: Tensor, copy: Tensor) -> bool:
-    return output.numel() > 0 and bool(changed_rows(output.detach(), copy).any())
+    return output.numel() > 0 and count_changed_rows(output.detach(), copy) > 0

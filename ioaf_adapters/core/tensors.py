@@ -70,6 +70,20 @@ def flat(points: Tensor) -> Tensor:
     return points.reshape(points.shape[0], -1)
 
 
+def in_rows_of(values: Tensor, sample_shape: torch.Size) -> Tensor:
+    """Return the values as a batch whose rows have this shape. That may be the same tensor."""
+    if values.ndim and values.shape[1:] == sample_shape:
+        return values
+    return values.reshape(-1, *sample_shape)
+
+
+def first_rows(batch: Tensor, count: int) -> Tensor:
+    """Return at most so many rows. A batch that has no more is returned as it is."""
+    if batch.shape[0] <= count:
+        return batch
+    return batch[:count]
+
+
 def per_row(values: Tensor, points: Tensor) -> Tensor:
     """Reshape (n,) to (n, 1, ...), which broadcasts against `points`."""
     return values.to(points.device).reshape(-1, *[1] * (points.ndim - 1))
@@ -80,11 +94,22 @@ def finite_rows(points: Tensor) -> Tensor:
     return rowwise(lambda part: flat(part).isfinite().all(1), points)
 
 
+def extremes(values: Tensor) -> tuple[float, float]:
+    """Return the lowest and the highest value, which are NaN if any value is."""
+    return values.min().item(), values.max().item()
+
+
+def largest_gap(first: Tensor, second: Tensor) -> float:
+    """Return the largest absolute difference of two values in the same position, or NaN."""
+    return (first - second).abs_().max().item()
+
+
 def is_same(first: Tensor, second: Tensor) -> bool:
     """Return whether the tensors are equal, but for a normalisation that was done and undone."""
     if first.shape != second.shape:
         return False
-    return bool((first - second.to(first)).abs().max() <= _ROUND_TRIP * second.abs().max())
+    gap = largest_gap(first, second.to(first))
+    return gap == 0 or gap <= _ROUND_TRIP * second.abs().max().item()
 
 
 def changed_rows(points: Tensor, before: Tensor) -> Tensor:
@@ -94,6 +119,13 @@ def changed_rows(points: Tensor, before: Tensor) -> Tensor:
         return flat((new != old) & ~(new.isnan() & old.isnan())).any(1)
 
     return rowwise(changed, points, before)
+
+
+def count_changed_rows(points: Tensor, before: Tensor) -> int:
+    """Return the number of `changed_rows`. It is quick if there are none."""
+    if torch.equal(points, before):
+        return 0
+    return int(changed_rows(points, before).sum())
 
 
 def norms(rows: Tensor, p: float) -> Tensor:

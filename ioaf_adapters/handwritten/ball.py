@@ -16,7 +16,7 @@ from torch import Tensor
 from .._interruptions import raise_if_interruption
 from ..core import Bound, flat, precise, rounding
 from ..core.pixels import as_channels, by_channel
-from ..core.tensors import norms
+from ..core.tensors import extremes, norms
 
 _BOXES = ((0.0, 1.0), (-0.5, 0.5), (-1.0, 1.0), (0.0, 255.0))  # These are the usual input ranges.
 _AT_EDGE = 1e-4  # A value is at the box's edge within this share of its width.
@@ -65,15 +65,17 @@ def box(clean: Tensor, iterate: Tensor) -> tuple[Bound, Bound]:
 
     That is one of the usual ranges, or else an edge for each channel. An unknown edge is infinite.
     """
-    iterate = iterate.where(iterate.isfinite(), clean)
-    least = float(iterate.min())
-    most = float(iterate.max())
+    least, most = extremes(iterate)
+    if not math.isfinite(most - least):
+        iterate = iterate.where(iterate.isfinite(), clean)
+        least, most = extremes(iterate)
+    least_clean, most_clean = extremes(clean)
     for low, high in _BOXES:
         slack = _AT_EDGE * (high - low)
-        holds_data = low - slack <= clean.min() and clean.max() <= high + slack
+        holds_data = low - slack <= least_clean and most_clean <= high + slack
         clamps = abs(least - low) <= slack and abs(most - high) <= slack
         if holds_data or clamps:
-            fills = clean.max() - clean.min() > 0.5 * (high - low)
+            fills = most_clean - least_clean > 0.5 * (high - low)
             if low - slack <= least and most <= high + slack and (clamps or fills):
                 return low, high
             break

@@ -12,7 +12,7 @@ from types import FrameType
 from torch import Tensor
 
 from ..core import is_same
-from ..core.tensors import changed_rows
+from ..core.tensors import count_changed_rows
 from .frame_variables import Variable
 from .input_candidates import InputGuess, batches_in
 from .matching import is_near
@@ -71,6 +71,6 @@ def find_overwrite(
             continue
         outer = [other for other in variables if other.variable.frame in callers]
         is_spoiled = bool(outer) and all(other.perturbed() is not None for other in outer)
-        samples = int(changed_rows(values, held.guess.given).sum())
+        samples = count_changed_rows(values, held.guess.given)
         return Overwrite(held.guess.space.to_model(values), samples, is_spoiled)
     return None

@@ -10,6 +10,7 @@ An argument that the query was plainly made from ranks first, the outermost func
 others. The remaining candidates rank by how much they look like data, and not like an iterate.
 """
 
+from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,8 +23,9 @@ from torch import Tensor
 from ..core import as_tensor, flat, is_same, precise
 from ..core.pixels import by_channel
 from ..core.sample_identity import quick_digests
+from ..core.tensors import extremes, first_rows, in_rows_of
 from .frame_variables import Variable
-from .matching import correlations, cosine, in_order, is_near, match, shortlist
+from .matching import are_all_copies, correlations, cosine, in_order, is_near, match, shortlist
 from .observing.query import Query
 from .space import InputSpace, fitted
 
@@ -113,7 +115,8 @@ def input_candidates(
             for candidate in candidates
             if candidate.variable.argument or len(candidate.rows) == len(points)
         ]
-    candidates.sort(key=partial(_rank, query, known))
+    if len(candidates) > 1:
+        candidates.sort(key=partial(_rank, query, known))
     candidates = [
         candidate for candidate in candidates if len(candidate.rows) == len(candidates[0].rows)
     ]
@@ -167,9 +170,9 @@ def _rank(query: Query, known: Container[int], candidate: Candidate) -> tuple[An
     depth = len(query.frames)  # A data loader's batch lies outside all functions.
     if frame is not None:
         depth = query.depth_of(frame) or 0
-    values = by_channel(given[:_INSPECTED_ROWS])[0, :_COUNTED_VALUES]
+    values = by_channel(first_rows(given, _INSPECTED_ROWS))[0, :_COUNTED_VALUES]
     is_8_bit = len(values.unique()) <= min(256, len(values) // 2) and not candidate.is_lookalike
-    was_attacked = quick_digests(candidate.guess.clean[:1])[0] in known
+    was_attacked = quick_digests(first_rows(candidate.guess.clean, 1))[0] in known
     source_rank = (0, -depth) if is_source else (1, 0)
     if is_far:
         likeness_rank = (not candidate.is_passed_batch, candidate.distance)
@@ -208,18 +211,16 @@ def batches_in(variables: Sequence[Variable], points: Tensor) -> Iterator[tuple[
 
 def normalisation(query: Query, batches: Sequence[Tensor]) -> InputSpace | None:
     """Find the normalisation that turns a batch, maybe plus a perturbation, into the query."""
-    for batch in batches:
+    # A batch often has several names.
+    for batch in {id(batch): batch for batch in batches}.values():
         if len(query.points) % len(batch):
             continue
-        rows = batch.detach()[:_INSPECTED_ROWS].to(query.points)
-        inputs = query.points[: len(rows)]
-        perturbed = []
-        for leaf in query.leaves:
-            if leaf.shape == batch.shape:
-                delta = leaf.detach()[:_INSPECTED_ROWS].to(inputs)
-                if not is_near(delta, rows) and not fitted(delta, inputs):  # Else it is an iterate.
-                    perturbed.append(rows + delta)
-        for source in (rows, *perturbed, *(points.clamp(0, 1) for points in perturbed)):
+        rows = first_rows(batch.detach(), _INSPECTED_ROWS).to(query.points)
+        inputs = first_rows(query.points, len(rows))
+        leaves = [leaf for leaf in query.leaves if leaf.shape == batch.shape]
+        for source in _sources(rows, leaves, inputs):
+            if torch.equal(source, inputs):
+                continue
             space = fitted(source, inputs)
             if space is None or space.scale is None:
                 continue
@@ -227,6 +228,19 @@ def normalisation(query: Query, batches: Sequence[Tensor]) -> InputSpace | None:
             if not is_inside or space.scale.min() < _SHRUNK:
                 return space
     return None
+
+
+def _sources(rows: Tensor, leaves: Sequence[Tensor], inputs: Tensor) -> Iterator[Tensor]:
+    """Yield what the program may have normalised: the rows, or those plus a perturbation."""
+    yield rows
+    perturbed = []
+    for leaf in leaves:
+        delta = first_rows(leaf.detach(), _INSPECTED_ROWS).to(inputs)
+        if not is_near(delta, rows) and not fitted(delta, inputs):  # Else it is an iterate.
+            perturbed.append(rows + delta)
+    yield from perturbed
+    for points in perturbed:
+        yield points.clamp(0, 1)
 
 
 def rows_of(points: Tensor, batch: Tensor) -> tuple[Tensor, Tensor]:
@@ -238,6 +252,8 @@ def rows_of(points: Tensor, batch: Tensor) -> tuple[Tensor, Tensor]:
     if rows is not None:
         return rows, torch.zeros_like(rows)
     likely = shortlist(points, batch)
+    if likely is None:
+        return match(points, batch.detach().to(points))
     samples, costs = match(points, batch.detach()[likely].to(points))
     return likely.to(samples.device)[samples], costs
 
@@ -250,10 +266,11 @@ def _candidate(
     sample_shape = points.shape[1:] if is_one_image else batch.shape[1:]
     plain = InputSpace(sample_shape, points.shape[1:])
     all_rows = torch.arange(len(batch), device=points.device)
+    values = batch.detach()
 
     def read(rows: Tensor, space: InputSpace) -> InputGuess:
-        given = batch.detach()[rows.to(batch.device)].to(points)
-        return InputGuess(given.reshape(-1, *space.shape), space)
+        given = values[rows.to(values.device)].to(points)
+        return InputGuess(in_rows_of(given, space.shape), space)
 
     matches = []
     spaces = [plain]
@@ -261,12 +278,8 @@ def _candidate(
         spaces.append(normalised)
     for space in spaces:
         rows, costs = rows_of(space.from_model(points), batch)
-        if (costs <= 1).all():
-            clean = read(rows, space).clean
-            nearest = _nearest_copies(points, clean, rows)
-            inspected = nearest[:_INSPECTED_ROWS]
-            gap = _gap_in_moments(points[inspected], clean[inspected])
-            matches.append((gap, space, rows, clean, nearest))
+        if are_all_copies(costs):
+            matches.append(_Copies.nearest(points, rows, read(rows, space)))
     if not matches:
         is_passed = variable.argument and len(batch) == len(points) and bool(batch.any())
         if not is_passed or (batch.requires_grad and not is_named):
@@ -274,21 +287,49 @@ def _candidate(
         guess = read(all_rows, plain)
         return Candidate(variable, batch, all_rows, guess, 1, is_distant=True, is_assumed=True)
 
-    _, space, rows, clean, nearest = min(matches, key=lambda entry: entry[0])
-    is_lookalike = _are_lookalikes(points, clean, rows)
-    points = points[nearest]
-    rows = rows[nearest]
-    if space is plain and not is_same(points, clean[nearest]):
-        space = fitted(read(rows, plain).given, points, exact=False) or plain
-    clean = read(rows, space).clean
+    copies = matches[0]
+    if len(matches) > 1:
+        copies = min(matches, key=lambda copies: _gap_in_moments(copies.points, copies.guess.clean))
+    points = copies.points
+    guess = copies.guess
+    is_unchanged = is_same(points, guess.clean)
+    if guess.space is plain and not is_unchanged:
+        rough = fitted(guess.given, points, exact=False)
+        if rough:
+            guess = InputGuess(guess.given, rough)
+            is_unchanged = is_same(points, guess.clean)
+    clean = guess.clean
     distance = 0.0
-    if not is_same(points, clean):
-        distance = float((points - clean).nan_to_num(0, 0, 0).norm())
-    is_distant = is_lookalike or _are_other_inputs(points, clean)
+    if not is_unchanged:
+        distance = float(torch.linalg.vector_norm((points - clean).nan_to_num_(0, 0, 0)))
+    is_distant = copies.are_lookalikes or _are_other_inputs(points, clean)
+    rows = copies.rows
     if is_named:
         rows = all_rows
-    guess = read(rows, space)
-    return Candidate(variable, batch, rows, guess, distance, is_distant, is_lookalike=is_lookalike)
+        guess = read(rows, guess.space)
+    return Candidate(
+        variable, batch, rows, guess, distance, is_distant, is_lookalike=copies.are_lookalikes
+    )
+
+
+@dataclass(frozen=True)
+class _Copies:
+    """Says that the `points` are the nearest copies of these `rows` of a batch, one for each."""
+
+    points: Tensor
+    rows: Tensor
+    guess: InputGuess  # This has the values of those rows.
+    are_lookalikes: bool = False
+
+    @classmethod
+    def nearest(cls, points: Tensor, rows: Tensor, guess: InputGuess) -> "_Copies":
+        """Choose among points that have one of the `rows` each, where several may have the same."""
+        if len(set(rows.tolist())) == len(rows):
+            return cls(points, rows, guess)
+        clean = guess.clean
+        nearest = _nearest_copies(points, clean, rows)
+        chosen = InputGuess(guess.given[nearest], guess.space)
+        return cls(points[nearest], rows[nearest], chosen, _are_lookalikes(points, clean, rows))
 
 
 def _nearest_copies(points: Tensor, clean: Tensor, samples: Tensor) -> Tensor:
@@ -307,32 +348,35 @@ def _gap_in_moments(points: Tensor, clean: Tensor) -> float:
 
     A normalisation changes those, and a perturbation barely does.
     """
+    points = first_rows(points, _INSPECTED_ROWS)
+    clean = first_rows(clean, _INSPECTED_ROWS)
     std, mean = torch.std_mean(precise(points).nan_to_num(0, 0, 0))
     clean_std, clean_mean = torch.std_mean(precise(clean).nan_to_num(0, 0, 0))
     return float((std - clean_std).abs() + (mean - clean_mean).abs())
 
 
 def _are_lookalikes(points: Tensor, clean: Tensor, samples: Tensor) -> bool:
-    """Return whether the rows merely resemble their samples.
+    """Return whether the rows, of which some share their nearest sample, merely resemble those.
 
-    Rows that share their nearest sample are its copies only if all samples have as many.
+    They are copies only if all samples have as many.
     """
-    copies = samples.unique(return_counts=True)[1]
-    if copies.min() < copies.max():
+    copies = Counter(samples.tolist()).values()
+    if min(copies) < max(copies):
         return True
-    if copies.max() == 1 or len(copies) >= _BEYOND_CHANCE:
+    if len(copies) >= _BEYOND_CHANCE:
         return False
     return bool(correlations(points, clean).min() < _COPY_CORRELATION)
 
 
 def _are_other_inputs(points: Tensor, clean: Tensor) -> bool:
     """Return whether the difference is too large or too smooth to be a perturbation."""
-    points = points[:_INSPECTED_ROWS]
-    clean = clean[:_INSPECTED_ROWS]
+    points = first_rows(points, _INSPECTED_ROWS)
+    clean = first_rows(clean, _INSPECTED_ROWS)
     if is_same(points, clean):
         return False
     change = flat(precise(points - clean)).nan_to_num(0, 0, 0)
-    if change.abs().max() > _LARGEST_CHANGE * (clean.max() - clean.min()):
+    lowest, highest = extremes(clean)
+    if change.abs().max().item() > _LARGEST_CHANGE * (highest - lowest):
         return True
     change = change - change.mean(1, keepdim=True)
     return change.shape[1] >= _IMAGE_FEATURES and cosine(change[:, 1:], change[:, :-1]) > _SMOOTH

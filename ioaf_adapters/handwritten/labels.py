@@ -27,6 +27,7 @@ from torch import Tensor
 
 from ..core import Goal, Readout, as_tensor, precise
 from ..core.losses import score_of
+from ..core.tensors import extremes
 from . import missed_targets
 from .frame_variables import Variable
 from .observing.query import Query
@@ -61,8 +62,12 @@ class Agreement:
         self._seen: Counter[Hashable] = Counter()
 
     def add(self, classes_by_slot: Mapping[Hashable, Tensor], predicted: Tensor) -> None:
-        for slot, classes in classes_by_slot.items():
-            self._right[slot] += int((classes == predicted).sum())
+        """Add one call. The classes and the `predicted` ones have shape (n,)."""
+        if not classes_by_slot:
+            return
+        counts = (torch.stack(list(classes_by_slot.values())) == predicted).sum(1)
+        for slot, right in zip(classes_by_slot, counts.tolist(), strict=True):
+            self._right[slot] += right
             self._seen[slot] += len(predicted)
 
     def of(self, option: Labels) -> float:
@@ -102,14 +107,19 @@ def _as_classes(value: Any, width: int) -> Tensor | None:
             return as_tensor(value.astype(np.int64)).flatten()
     if not issubclass(type(value), Tensor) or not value.numel():
         return None
-    if value.ndim == 2 and value.shape[1] == width and not value.requires_grad:
-        is_one_hot = (value.amax(1) == 1) & (value.amin(1) == 0) & (value.sum(1) == 1)
-        if is_one_hot.all():
-            return Goal.predicted(value.float())
+    is_table = value.ndim == 2 and value.shape[1] == width and not value.requires_grad
+    if is_table and _is_one_hot(value):
+        return Goal.predicted(value.float())
     if value.is_floating_point() or value.is_complex() or value.dtype == torch.bool:
         return None
     is_vector = value.numel() == max(value.shape, default=1)
     return value.flatten() if is_vector else None
+
+
+def _is_one_hot(table: Tensor) -> bool:
+    if not (table.amax(1) == 1).all():
+        return False
+    return bool(((table.amin(1) == 0) & (table.sum(1) == 1)).all())
 
 
 def _as_array(value: Any) -> Any:
@@ -141,6 +151,9 @@ def candidates(
     width = Goal.class_count(query.scores)
     flag_count = 1 if query.network.readout.is_single else width
     for variable in variables:
+        is_number = type(variable.value) is int
+        if is_number and variable.value >= width:
+            continue
         values = _as_classes(variable.value, width)
         if values is None:
             values = _as_flags(variable.value, flag_count)
@@ -152,8 +165,8 @@ def candidates(
         elif len(values) != count:
             continue
         values = values.to(query.scores.device, torch.long, copy=True)
-        if 0 <= values.min() <= values.max() < width:
-            is_number = type(variable.value) is int
+        lowest, highest = extremes(values)
+        if 0 <= lowest <= highest < width:
             options.append(
                 Labels(
                     values,

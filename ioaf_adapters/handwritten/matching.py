@@ -10,7 +10,9 @@ very few features simply go to the nearest sample. Wide rows are compared on a *
 fixed choice of their features. A `MatchedRows` holds the outcome for one forward pass.
 """
 
+import math
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -19,6 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core import flat, is_same, precise, resolution
 from ..core.sample_identity import sketch
+from ..core.tensors import largest_gap
 from .observing.query import Query
 
 _NEARER = 0.85  # A copy lies within this share of its distance to a flat image or another sample.
@@ -51,20 +54,39 @@ def is_near(points: Tensor, clean: Tensor) -> bool:
     if points.shape != clean.shape:
         return False
     clean = flat(precise(clean)).to(points.device)
-    points = flat(precise(points)).where(flat(points).isfinite(), clean)
-    to_flat: Tensor | float = torch.inf
+    points = flat(precise(points))
+    to_clean = _length(points - clean)
+    if not math.isfinite(to_clean):
+        points = points.where(points.isfinite(), clean)
+        to_clean = _length(points - clean)
+    to_flat = math.inf
     if points.shape[1] > _FEW_FEATURES:
-        to_flat = (points - points.mean(1, keepdim=True)).norm()
+        to_flat = _length(points - points.mean(1, keepdim=True))
+    if _is_nearest(points, clean, to_clean, to_flat):
+        return True
     # Normalised inputs that the attack clamps are still that attack's inputs.
-    for centre in (clean, clean.clamp(0, 1)):
-        to_others: Tensor | float = torch.inf
-        if len(points) > 1:
-            to_others = (points - centre.roll(1, 0)).norm()
-        if not to_others:  # All rows are the same sample.
-            to_others = torch.inf
-        if (points - centre).norm() <= _NEARER * min(to_flat, to_others):
-            return True
-    return False
+    clamped = clean.clamp(0, 1)
+    return _is_nearest(points, clamped, _length(points - clamped), to_flat)
+
+
+def _is_nearest(points: Tensor, centres: Tensor, distance: float, to_flat: float) -> bool:
+    """Return whether the rows' `distance` to their own centres is clearly the shortest.
+
+    It is compared with their distance to flat images, and with that to each other's centres.
+    """
+    if distance > _NEARER * to_flat:
+        return False
+    to_others = math.inf
+    if points.shape[0] > 1:
+        # A distance of zero says that all rows are the same sample.
+        to_others = _length(points - centres.roll(1, 0)) or math.inf
+    return distance <= _NEARER * min(to_flat, to_others)
+
+
+def _length(values: Tensor) -> float:
+    """Return the L2 norm of a whole tensor."""
+    length: float = torch.linalg.vector_norm(values).item()
+    return length
 
 
 def is_clipped_or_rounded(points: Tensor, result: Tensor, clean: Tensor) -> bool:
@@ -87,7 +109,7 @@ def is_rounded(points: Tensor, exact: Tensor) -> bool:
     if points.shape != exact.shape:
         return False
     span = max(float(exact.max() - exact.min()), 1)
-    return bool((points - exact).abs().max() <= _LEVEL * span)
+    return largest_gap(points, exact) <= _LEVEL * span
 
 
 def cosine(first: Tensor, second: Tensor) -> float:
@@ -98,7 +120,9 @@ def cosine(first: Tensor, second: Tensor) -> float:
 
 
 def _standardised(rows: Tensor) -> Tensor:
-    return functional.normalize(rows - rows.mean(1, keepdim=True), eps=1e-12)
+    deviations = rows - rows.mean(1, keepdim=True)
+    lengths: Tensor = torch.linalg.vector_norm(deviations, dim=1, keepdim=True)
+    return deviations / lengths.clamp(min=1e-12)
 
 
 def correlations(first: Tensor, second: Tensor, features: int = MATCH_FEATURES) -> Tensor:
@@ -112,27 +136,36 @@ def match(points: Tensor, *references: Tensor) -> tuple[Tensor, Tensor]:
     Each reference has a point for each sample. A row whose cost exceeds 1 is a copy of no sample.
     """
     rows = sketch(points, MATCH_FEATURES)
-    sketches = [sketch(reference, MATCH_FEATURES) for reference in references]
+    distinct = {id(reference): reference for reference in references}.values()
+    sketches = [sketch(reference, MATCH_FEATURES) for reference in distinct]
     centre = sketches[0].mean(0)
-    costs = torch.stack([torch.cdist(rows - centre, known - centre) for known in sketches]).amin(0)
+    centred = rows - centre
+    costs = reduce(torch.minimum, [torch.cdist(centred, known - centre) for known in sketches])
     if rows.shape[1] > _FEW_FEATURES:
-        costs /= _NEARER * (rows - rows.mean(1, keepdim=True)).norm(dim=1, keepdim=True) + 1e-30
+        deviations = rows - rows.mean(1, keepdim=True)
+        costs /= _NEARER * torch.linalg.vector_norm(deviations, dim=1, keepdim=True) + 1e-30
         is_far = costs.amin(1, keepdim=True) > 1
         if is_far.any():
-            alike = [_standardised(rows) @ _standardised(known).T for known in sketches]
-            unlikeness = (1 - torch.stack(alike).amax(0)).clamp(min=0)
+            standardised = _standardised(rows)
+            alike = [standardised @ _standardised(known).T for known in sketches]
+            unlikeness = (1 - reduce(torch.maximum, alike)).clamp(min=0)
             costs = costs.where(~is_far, (unlikeness / (1 - _ALIKE)).sqrt())
     else:
         costs /= costs.max() + 1e-30
     least_costs, samples = costs.min(1)
     count = len(sketches[0])
-    if len(rows) % count == 0:
+    if len(rows) > 1 and len(rows) % count == 0:
         index = torch.arange(len(rows), device=rows.device)
         for guess in (index % count, index // (len(rows) // count)):  # Tiled, or interleaved.
             guess_costs = costs[index, guess]
             if guess_costs.sum() <= _IN_ORDER * least_costs.sum() + 1e-2 * len(rows):
                 return guess, guess_costs.clamp(max=guess_costs.mean())
     return samples, least_costs
+
+
+def are_all_copies(costs: Tensor) -> bool:
+    """Return whether each row is a copy of a sample, given the costs from `match`."""
+    return all(cost <= 1 for cost in costs.tolist())
 
 
 def _likeness(points: Tensor, pool: Tensor) -> Tensor:
@@ -144,10 +177,13 @@ def _likeness(points: Tensor, pool: Tensor) -> Tensor:
     return _standardised(sketch(points, _SEARCH_FEATURES)).cpu() @ pool_sketch.T
 
 
-def shortlist(points: Tensor, pool: Tensor) -> Tensor:
-    """Return the rows of a data set that may be these points' samples, in ascending order."""
+def shortlist(points: Tensor, pool: Tensor) -> Tensor | None:
+    """Return the rows of a data set that may be these points' samples, in ascending order.
+
+    Return None if it is so small that all of them may be.
+    """
     if len(pool) <= _SHORTLIST * len(points):
-        return torch.arange(len(pool), device=pool.device)
+        return None
     return _likeness(points, pool).topk(_SHORTLIST).indices.unique().to(pool.device)
 
 
@@ -205,10 +241,10 @@ def group_by_sample(
     query: Query, samples: Tensor, costs: Tensor, clean: Tensor
 ) -> list[MatchedRows]:
     """Group the result of `match`: first each sample's nearest row, then any tiled copies."""
-    (rows,) = (costs <= 1).nonzero(as_tuple=True)
-    all_match = len(rows) == len(samples)
-    if all_match and torch.equal(samples, torch.arange(len(clean), device=samples.device)):
+    all_match = are_all_copies(costs)
+    if all_match and samples.tolist() == list(range(len(clean))):
         return [MatchedRows(query)]
+    (rows,) = (costs <= 1).nonzero(as_tuple=True)
     if not len(rows):
         return []
     points = sketch(query.points, MATCH_FEATURES)[rows]

@@ -27,7 +27,7 @@ from .input_candidates import (
     normalisation,
     rows_of,
 )
-from .matching import match
+from .matching import are_all_copies, match
 from .observing import threads
 from .observing.query import Frames, Query
 from .space import fitted
@@ -121,7 +121,7 @@ class Origin:
             return False
         data_set = self._data_sets[0]
         rows, costs = rows_of(data_set.guess.space.from_model(points), data_set.batch)
-        return bool((costs <= 1).all() and not (rows[:, None] == data_set.rows).any())
+        return are_all_copies(costs) and not (rows[:, None] == data_set.rows).any()
 
     def _has_changed(self, variable: Variable) -> bool:
         value = variable.now()
@@ -174,7 +174,7 @@ def label_options(query: Query) -> list[labels.Labels]:
     for _, batch in batches:
         if len(batch) in lengths and len(batch) not in rows_by_length:
             rows, costs = rows_of(points.reshape(-1, *batch.shape[1:]), batch)
-            if (costs <= 1).all():
+            if are_all_copies(costs):
                 source = batch.detach()[rows.to(batch.device)].to(points)
                 if is_same(flat(source), flat(points)) or fitted(source, points):
                     rows_by_length[len(batch)] = rows

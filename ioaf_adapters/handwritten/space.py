@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..core import precise
 from ..core.pixels import as_channels, by_channel, range_by_levels
+from ..core.tensors import extremes, first_rows, in_rows_of
 
 _ROUND_TRIP = 2e-6  # A normalisation and its inverse err by this much.
 _EXACT = 2e-4  # An exact fit errs by at most this share of a channel's deviation.
@@ -47,12 +48,12 @@ class InputSpace:
     def to_model(self, points: Tensor) -> Tensor:
         """Return the model's inputs for these points of the attack."""
         if self.scale is not None and self.shift is not None:
-            points = (points.reshape(-1, *self.shape) * self.scale + self.shift).to(points.dtype)
-        return points.reshape(-1, *self.model_shape)
+            points = (in_rows_of(points, self.shape) * self.scale + self.shift).to(points.dtype)
+        return in_rows_of(points, self.model_shape)
 
     def from_model(self, inputs: Tensor) -> Tensor:
         """Return the attack's points for these inputs of the model."""
-        points = inputs.reshape(-1, *self.shape)
+        points = in_rows_of(inputs, self.shape)
         if self.scale is None or self.shift is None:
             return points
         points = ((points - self.shift) / self.scale).to(points.dtype)
@@ -62,7 +63,7 @@ class InputSpace:
     @staticmethod
     def confined(clean: Tensor, points: Tensor) -> Tensor:
         """Return the clean inputs, clipped to [0, 1] if the attack has clipped its points so."""
-        is_clamped = points.nan_to_num(0).min() == 0 and points.nan_to_num(0).max() == 1
+        is_clamped = extremes(points.nan_to_num(0)) == (0, 1)
         return clean.clamp(0, 1) if is_clamped else clean
 
 
@@ -73,21 +74,25 @@ def fitted(points: Tensor, inputs: Tensor, exact: bool = True) -> InputSpace | N
     """
     if points.numel() != inputs.numel():
         return None
-    rows = math.ceil(_FITTED_VALUES / points[0].numel())
-    x = by_channel(precise(points[:rows]))
-    y = by_channel(precise(inputs.reshape(points.shape)[:rows]))
+    rows = math.ceil(_FITTED_VALUES / points.shape[1:].numel())
+    x = by_channel(precise(first_rows(points, rows)))
+    y = by_channel(precise(first_rows(in_rows_of(inputs, points.shape[1:]), rows)))
+    if x.shape[1] <= _FEW_VALUES:
+        return None
     x_std, x_mean = torch.std_mean(x, 1, keepdim=True)
     y_std, y_mean = torch.std_mean(y, 1, keepdim=True)
     scale = ((x - x_mean) * (y - y_mean)).sum(1, keepdim=True) / (x.shape[1] - 1) / x_std**2
+    scales = [value for (value,) in scale.tolist()]
+    if not all(0 < value < math.inf for value in scales):
+        return None
+    if not exact and min(scales) <= _EXPANDS and max(scales) >= _NEGLIGIBLE:
+        return None
     shift = y_mean - scale * x_mean
-    if x.shape[1] <= _FEW_VALUES or not (scale > 0).all() or not scale.isfinite().all():
-        return None
-    if exact and ((scale * x + shift - y).abs() > _EXACT * y_std).any():
-        return None
-    if not exact and not ((scale > _EXPANDS).all() or (scale < _NEGLIGIBLE).all()):
+    if exact and ((scale * x + shift - y).abs_() > _EXACT * y_std).any():
         return None
     shapes = points.shape[1:], inputs.shape[1:]
-    if ((scale - 1).abs() < _NEGLIGIBLE).all() and (shift.abs() < _NEGLIGIBLE * y_std).all():
+    keeps_scale = all(abs(value - 1) < _NEGLIGIBLE for value in scales)
+    if keeps_scale and (shift.abs() < _NEGLIGIBLE * y_std).all():
         return InputSpace(*shapes)
     return InputSpace(
         *shapes, as_channels(scale, points), as_channels(shift, points), is_exact=exact

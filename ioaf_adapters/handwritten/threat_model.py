@@ -147,10 +147,10 @@ class ThreatEvidence:
     def _observe(self, guess: InputGuess, result: Tensor) -> ObservedThreat:
         clean = guess.given
         points = guess.space.from_model(result)
-        iterates = [Iterate.of(clean, points)]
+        iterates = [Iterate(clean, points)]
         for step, samples in self.steps:
             inputs = clean if samples is None else clean[samples.to(clean.device)]
-            iterates.append(Iterate.of(inputs, guess.space.from_model(step)))
+            iterates.append(Iterate(inputs, guess.space.from_model(step)))
         return ObservedThreat(
             guess, points, projections.read(self.operations, iterates, clean.dtype)
         )
@@ -198,7 +198,7 @@ def ball_around(
     if observed.ball and observed.ball.source == "projection":
         return None
     centres = observed.guess.space.from_model(centres)
-    bounds = projections.read(operations, [Iterate.of(centres, observed.result)], centres.dtype)
+    bounds = projections.read(operations, [Iterate(centres, observed.result)], centres.dtype)
     if not bounds.radii and is_same(centres, observed.result):
         bounds = replace(bounds, radii=projections.radii_around_the_iterate(operations))
     return _projected(replace(observed, bounds=bounds), numbers)

@@ -13,8 +13,9 @@ gradient, say. These forms are recognised:
 
 import math
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -24,7 +25,7 @@ from torch import Tensor
 from ..._interruptions import raise_if_interruption
 from ...core import CPU, flat, precise, rounding
 from ...core.pixels import as_channels, by_channel
-from ...core.tensors import norms
+from ...core.tensors import first_rows, largest_gap, norms
 from . import graphs
 from .operations import TorchOperation
 
@@ -137,32 +138,10 @@ class Projections:
 
 @dataclass(frozen=True)
 class Iterate:
-    """Holds the first rows of some points of the attack, and their clean inputs."""
+    """Holds some `points` of the attack, and their `clean` inputs."""
 
     clean: Tensor
     points: Tensor
-    whole_change: Tensor  # This has all rows.
-
-    @classmethod
-    def of(cls, clean: Tensor, points: Tensor) -> "Iterate":
-        return cls(
-            precise(clean[:_KEPT_ROWS]), precise(points[:_KEPT_ROWS]), precise(points - clean)
-        )
-
-    @property
-    def change(self) -> Tensor:
-        return self.points - self.clean
-
-    def shaped(self, tensor: Tensor) -> Tensor | None:
-        """Return the tensor in the shape of the points, if it has as many values or broadcasts."""
-        tensor = tensor.to(self.clean)
-        if tensor.numel() == self.clean.numel():
-            return tensor.reshape(self.clean.shape)
-        try:
-            return tensor.expand_as(self.clean)
-        except RuntimeError as error:
-            raise_if_interruption(error)
-            return None
 
 
 @dataclass(frozen=True)
@@ -185,52 +164,187 @@ class ObservedBounds:
         return not all(_is_same_ball(self.radii[0], other) for other in self.radii[1:])
 
 
+class _ShapedClamp:
+    """Holds a clamp in the shape of the first rows of some `clean` inputs.
+
+    What it shows of those inputs alone is worked out once, for all the iterates that have them.
+    """
+
+    def __init__(self, clamp: _Clamp, clean: Tensor, noise: float) -> None:
+        self.p = clamp.p
+        self.values = _shaped(clamp.values, clean)
+        self.result = None
+        if clamp.result.numel() == clean.numel():
+            self.result = _shaped(clamp.result, clean)
+        self._given_bounds = clamp.bounds
+        self._clean = clean
+        self._noise = noise
+
+    @cached_property
+    def _bounds(self) -> list[Tensor | None]:
+        """These are the bounds in that shape. There are none unless the first and the last fit."""
+        bounds = [_shaped(bound, self._clean) for bound in self._given_bounds]
+        if not bounds or bounds[0] is None or bounds[-1] is None:
+            return []
+        return bounds
+
+    @cached_property
+    def box(self) -> tuple[float, float] | None:
+        """These are its bounds, if they are two plain numbers."""
+        if len(self._given_bounds) != 2 or any(bound.ndim for bound in self._given_bounds):
+            return None
+        edges = [float(bound) for bound in self._given_bounds]
+        return min(edges), max(edges)
+
+    @cached_property
+    def radius(self) -> Tensor | None:
+        """This is its bound, if that may limit a perturbation alike on both sides."""
+        match self._bounds:
+            case [Tensor() as first, Tensor() as last]:
+                is_radius = torch.equal(first, -last)
+            case [Tensor() as first]:
+                is_short = self._given_bounds[0].numel() < self._clean.shape[1:].numel()
+                is_radius = is_short and bool(first.all())
+            case _:
+                return None
+        if not is_radius:
+            return None
+        # A plain number stays one, which tells it from a radius for each feature.
+        limit = first if self._given_bounds[0].ndim else self._given_bounds[0]
+        return limit.abs()
+
+    @cached_property
+    def results_by_unit(self) -> Tensor:
+        """This is its result divided by each of the `_UNITS`, of shape (units, rows, features)."""
+        assert self.result is not None
+        rows = flat(self.result)
+        return torch.stack([rows / unit for unit in _UNITS])
+
+    @cached_property
+    def distances(self) -> list[Tensor]:
+        """These are the values of eps for which one of its bounds lies that far from the inputs."""
+        clean = self._clean
+        distances = []
+        for bound, given in zip(self._bounds, self._given_bounds, strict=False):
+            if bound is not None and given.numel() == bound.numel():
+                for limit in (bound, clean + bound):  # It limits the points, or the change.
+                    distances.append(_distance_from_inputs(limit, clean, self._noise))
+        return [distance for distance in distances if distance is not None]
+
+
+class _Reading:
+    """Collects what the clamps have done to the first rows of one iterate.
+
+    `unclipped` has its perturbation as it was before each clamp that led to it. `balls` has the
+    norm and the radius of each clamp that projects it.
+    """
+
+    def __init__(self, iterate: Iterate, noise: float) -> None:
+        self.iterate = iterate
+        self.clean = precise(first_rows(iterate.clean, _KEPT_ROWS))
+        self._points = precise(first_rows(iterate.points, _KEPT_ROWS))
+        self.change = self._points - self.clean
+        self.unclipped: list[Tensor] = []
+        self.balls: list[tuple[float, Tensor]] = []
+        self.box: tuple[float, float] | None = None
+        self._noise = noise
+
+    def add(self, clamp: _ShapedClamp) -> None:
+        if clamp.values is None or clamp.result is None:
+            return
+        if largest_gap(clamp.result, self._points) <= self._noise:
+            self.unclipped.append(clamp.values - self.clean)
+            self.box = self.box or clamp.box
+        elif largest_gap(clamp.result, self.change) <= self._noise:
+            self.unclipped.append(clamp.values)
+        if clamp.radius is not None:
+            for unit, fits in zip(_UNITS, self._are_the_change(clamp.results_by_unit), strict=True):
+                if fits:
+                    self.balls.append((clamp.p, clamp.radius / unit))
+                    return
+        self.balls += [(math.inf, distance) for distance in clamp.distances]
+
+    def _are_the_change(self, projected: Tensor) -> list[bool]:
+        """Return for each of k batches, of shape (k, rows, features), whether it is the change.
+
+        It is if some row that moved has this perturbation, apart from clipping to the box.
+        """
+        is_equal = (projected - self._flat_change).abs_() <= self._tolerance
+        if self._has_moved is None:
+            return is_equal.flatten(1).all(1).tolist()
+        is_explained = (is_equal | self._may_be_clipped).all(2)
+        return (is_explained & (is_equal & self._has_moved).any(2)).any(1).tolist()
+
+    @cached_property
+    def _flat_change(self) -> Tensor:
+        return flat(self.change)
+
+    @cached_property
+    def _tolerance(self) -> Tensor:
+        return self._noise + _ERROR * self._flat_change.abs()
+
+    @cached_property
+    def _has_moved(self) -> Tensor | None:
+        """This flags the features that have moved, or is None if none has."""
+        has_moved = self._flat_change.abs() > self._noise
+        return has_moved if has_moved.any() else None
+
+    @cached_property
+    def _may_be_clipped(self) -> Tensor:
+        return flat(_is_extreme(self._points, self._noise))
+
+
 def read(
     kept: Sequence[KeptOperation], iterates: Sequence[Iterate], dtype: torch.dtype
 ) -> ObservedBounds:
     """Return what the kept operations did to these iterates, whose inputs have this type."""
-    clamps = [operation for operation in kept if isinstance(operation, _Clamp)]
+    noise = 4 * rounding(dtype) * float(iterates[0].clean[:_KEPT_ROWS].abs().max())
+    readings = [_Reading(iterate, noise) for iterate in iterates]
+    for operation in kept:
+        if isinstance(operation, _Clamp):
+            _add_clamp(operation, readings, noise)
     lengths = [operation for operation in kept if isinstance(operation, _Lengths)]
-    noise = 4 * rounding(dtype) * float(iterates[0].clean.abs().max())
-    norms_to_try = (math.inf, 2.0, 1.0) if lengths else ()
     radii = []
     measurements: Counter[float] = Counter()
-    unclipped = []
-    box = None
-    for iterate in iterates:
-        changes = [iterate.change]
-        balls: list[tuple[float, Tensor]] = []
-        for clamp in clamps:
-            values = iterate.shaped(clamp.values)
-            result = iterate.shaped(clamp.result)
-            if values is None or result is None or clamp.result.numel() != result.numel():
-                continue
-            if _are_same(result, iterate.points, noise):
-                changes.append(values - iterate.clean)
-                if len(clamp.bounds) == 2 and not any(bound.ndim for bound in clamp.bounds):
-                    box = box or (float(min(clamp.bounds)), float(max(clamp.bounds)))
-            elif _are_same(result, iterate.change, noise):
-                changes.append(values)
-            balls += _balls(clamp, result, iterate, noise)
-        for p in norms_to_try:
-            whole = norms(flat(iterate.whole_change), p)
-            if any(_measures(operation, whole, p) for operation in lengths):
-                measurements[p] += len(whole)
-            if p == math.inf:
-                continue  # Only a clamp shows an Linf ball.
-            if len(whole) == 1 and any(norm == math.inf for norm, _ in balls):
-                continue  # The length of a single row may equal some quotient by chance.
-            sizes = [norms(flat(change), p) for change in changes]
-            for operation in lengths:
-                if operation.radius is not None and _scales(operation, sizes):
-                    balls.append((p, operation.radius))
-        if balls:
+    for reading in readings:
+        if lengths:
+            measurements += _add_lengths(lengths, reading)
+        if reading.balls:
             # A clamp to the box is wider than the ball, and a step is scaled to less than eps.
-            choose = min if all(p == math.inf for p, _ in balls) else max
-            radii.append(choose(balls, key=lambda ball: float(ball[1].max())))
-        unclipped += changes[1:]
+            choose = min if all(p == math.inf for p, _ in reading.balls) else max
+            radii.append(choose(reading.balls, key=lambda ball: float(ball[1].max())))
     measured_norms = {p for p, count in measurements.items() if count > 1}  # One may be chance.
+    unclipped = [change for reading in readings for change in reading.unclipped]
+    box = next((reading.box for reading in readings if reading.box), None)
     return ObservedBounds(radii, measured_norms, unclipped, box)
+
+
+def _add_clamp(clamp: _Clamp, readings: Sequence[_Reading], noise: float) -> None:
+    shaped_by_inputs: dict[int, _ShapedClamp] = {}
+    for reading in readings:
+        inputs = id(reading.iterate.clean)
+        if inputs not in shaped_by_inputs:
+            shaped_by_inputs[inputs] = _ShapedClamp(clamp, reading.clean, noise)
+        reading.add(shaped_by_inputs[inputs])
+
+
+def _add_lengths(lengths: Sequence[_Lengths], reading: _Reading) -> Counter[float]:
+    """Add the balls that the iterate was scaled to. Return the rows measured in each norm."""
+    whole_change = flat(precise(reading.iterate.points - reading.iterate.clean))
+    measured_rows: Counter[float] = Counter()
+    for p in (math.inf, 2.0, 1.0):
+        whole = norms(whole_change, p)
+        if any(_measures(operation, whole, p) for operation in lengths):
+            measured_rows[p] = len(whole)
+        if p == math.inf:
+            continue  # Only a clamp shows an Linf ball.
+        if len(whole) == 1 and any(norm == math.inf for norm, _ in reading.balls):
+            continue  # The length of a single row may equal some quotient by chance.
+        sizes = [norms(flat(change), p) for change in (reading.change, *reading.unclipped)]
+        for operation in lengths:
+            if operation.radius is not None and _scales(operation, sizes):
+                reading.balls.append((p, operation.radius))
+    return measured_rows
 
 
 def radii_around_the_iterate(kept: Sequence[KeptOperation]) -> list[tuple[float, Tensor]]:
@@ -251,41 +365,18 @@ def radii_around_the_iterate(kept: Sequence[KeptOperation]) -> list[tuple[float,
     return radii
 
 
-def _balls(
-    clamp: _Clamp, result: Tensor, iterate: Iterate, noise: float
-) -> Iterator[tuple[float, Tensor]]:
-    """Yield the norm and the radius, if the clamp projects the perturbation or the points."""
-    bounds = [iterate.shaped(bound) for bound in clamp.bounds]
-    if not bounds or bounds[0] is None or bounds[-1] is None:
-        return
-    is_symmetric = len(bounds) == 2 and torch.equal(bounds[0], -bounds[-1])
-    is_one_number = len(bounds) == 1 and bool(bounds[0].all())
-    is_radius = is_symmetric or (is_one_number and clamp.bounds[0].numel() < result[0].numel())
-    if is_radius:
-        # A plain number stays one, which tells it from a radius for each feature.
-        limit = bounds[0] if clamp.bounds[0].ndim else clamp.bounds[0]
-        radius = limit.abs()
-        for unit in _UNITS:
-            if _becomes_the_change(result / unit, iterate, noise):
-                yield clamp.p, radius / unit
-                return
-    for bound, given in zip(bounds, clamp.bounds, strict=True):
-        if bound is not None and given.numel() == bound.numel():
-            for limit in (bound, iterate.clean + bound):  # It limits the points, or the change.
-                distance = _distance_from_inputs(limit, iterate.clean, noise)
-                if distance is not None:
-                    yield math.inf, distance
-
-
-def _becomes_the_change(projected: Tensor, iterate: Iterate, noise: float) -> bool:
-    """Return whether some row that moved has this perturbation, apart from clipping to the box."""
-    change = iterate.change
-    is_equal = (projected - change).abs() <= noise + _ERROR * change.abs()
-    has_moved = change.abs() > noise
-    if not has_moved.any():
-        return bool(is_equal.all())
-    is_explained = flat(is_equal | _is_extreme(iterate.points, noise)).all(1)
-    return bool((is_explained & flat(is_equal & has_moved).any(1)).any())
+def _shaped(tensor: Tensor, like: Tensor) -> Tensor | None:
+    """Return the tensor in the shape of a batch, if it has as many values or broadcasts."""
+    tensor = tensor.to(like)
+    if tensor.shape == like.shape:
+        return tensor
+    if tensor.numel() == like.numel():
+        return tensor.reshape(like.shape)
+    try:
+        return tensor.expand_as(like)
+    except RuntimeError as error:
+        raise_if_interruption(error)
+        return None
 
 
 def _distance_from_inputs(bound: Tensor, clean: Tensor, noise: float) -> Tensor | None:
@@ -333,13 +424,11 @@ def _scales(operation: _Lengths, sizes: Sequence[Tensor]) -> bool:
 
 
 def _is_same_ball(first: tuple[float, Tensor], second: tuple[float, Tensor]) -> bool:
+    if first[0] == second[0] and torch.equal(first[1], second[1].to(first[1])):
+        return True
     ends = [torch.stack(list(radius.cpu().float().aminmax())) for _, radius in (first, second)]
     return first[0] == second[0] and _are_close(ends[0], ends[1])
 
 
 def _are_close(first: Tensor, second: Tensor, error: float = _ERROR) -> bool:
     return first.shape == second.shape and torch.allclose(first, second, rtol=error, atol=1e-7)
-
-
-def _are_same(first: Tensor, second: Tensor, noise: float) -> bool:
-    return bool((first - second).abs().max() <= noise)
