@@ -52,6 +52,9 @@ def attackable(threat: Threat) -> Threat | None:
 def _in_whole_steps(threat: Threat, recording: Recording) -> Threat:
     """Keep the features whole that are whole numbers both before and after the user's attack."""
     clean = threat.clean
+    first_row = clean[:1]
+    if clean.ndim > 2 and not torch.equal(first_row, first_row.round()):
+        return threat  # An image counts only if all of its values are whole.
     whole_by_chunk = []
     moved_by_chunk = []
     for part in chunks(clean):
