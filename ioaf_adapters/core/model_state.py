@@ -6,7 +6,7 @@ and our attacks to find a model's layers.
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -79,11 +79,18 @@ def state_of(source: object) -> ModelState:
 @contextmanager
 def in_modes(modes: dict[nn.Module, bool]) -> Iterator[None]:
     """Put each of these modules in training mode or not, as given, for the length of a block."""
-    with ExitStack() as undo:
-        for module, training in modes.items():
-            undo.callback(setattr, module, "training", module.training)
-            module.training = training
+    before = {module: module.training for module in modes}
+    try:
+        _set_modes(modes)
         yield
+    finally:
+        _set_modes(before)
+
+
+def _set_modes(modes: dict[nn.Module, bool]) -> None:
+    for module, training in modes.items():
+        if module.training is not training:  # Setting a module's attribute is slow.
+            module.training = training
 
 
 def _as_weight(array: np.ndarray) -> Tensor:

@@ -22,6 +22,7 @@ _OUR_PACKAGE = "ioaf_adapters."
 _OUR_MODELS = ("ioaf_adapters.zoo.", "ioaf_adapters.mitigations.")
 
 
+@functools.cache
 def is_ours(module: str) -> bool:
     """Return whether the module of this name is ours, and defines no part of a model."""
     dotted_name = f"{module}."

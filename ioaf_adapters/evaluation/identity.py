@@ -133,8 +133,8 @@ class Fingerprint:
             return cls(0, torch.zeros(0, device=CPU))
         device = dense[0].device
         picks = (values[:: values.shape[0] // _SKETCH_LENGTH + 1] for values in dense)
-        sketch = torch.cat([picked.to(device, torch.float32) for picked in picks]).cpu()
-        sums = torch.stack([_sum_of(values).to(device) for values in dense]).cpu()
+        sketch = torch.cat([_as_float32(picked, device) for picked in picks]).cpu()
+        sums = torch.stack([_as_float32(_sum_of(values), device) for values in dense]).cpu()
         return cls(hash(sketch.numpy().tobytes() + sums.numpy().tobytes()), sketch)
 
     @classmethod
@@ -163,9 +163,16 @@ class Fingerprint:
         return float((self.sketch - other.sketch).norm() / other.sketch.norm())
 
 
+def _as_float32(values: Tensor, device: torch.device) -> Tensor:
+    """Convert the values. Even a call of `to` that changes nothing takes time, for each weight."""
+    if values.dtype is torch.float32 and values.device == device:
+        return values
+    return values.to(device, torch.float32)
+
+
 def _sum_of(values: Tensor) -> Tensor:
     """Return the sum. A huge tensor is added up anew only if it shows a sign of a change."""
-    if len(values) <= _HUGE or values.is_inference():
+    if values.numel() <= _HUGE or values.is_inference():
         return values.sum(dtype=torch.float32)
     sample = values[:: len(values) // _SAMPLE_LENGTH]
     key = values.data_ptr(), len(values), values._version, sample.sum(dtype=torch.float32).item()

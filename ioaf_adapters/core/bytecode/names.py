@@ -16,7 +16,7 @@ changes with each query, whereas one that only keeps a log does not.
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from types import CodeType
 
@@ -50,6 +50,11 @@ class Names:
     """Whether it may reach attributes that it does not name, as `getattr` does."""
     gives_a_result: bool
     """Whether it plainly returns something other than None. Stored digests depend on this."""
+
+    @cached_property
+    def stored_globals(self) -> frozenset[str]:
+        """The global variables that it may assign."""
+        return self.stored & self.globals
 
 
 @lru_cache(maxsize=4096)

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 
 from ..errors import is_out_of_memory
+from ..walker.kinds import cached_by_class
 from ..walker.slots import ABSENT, Slot
 from .selection import Selection
 
@@ -77,9 +78,8 @@ class _SavedTensor:
         if not tensor.is_inference():
             self._version = tensor._version
             self._version_keeper = _unsafe_preserve_version_counter(tensor)
-        device = "cpu" if self._on_host else tensor.device
         try:
-            self._values = self._data.to(device, copy=True)
+            self._values = self._data.to("cpu", copy=True) if self._on_host else self._data.clone()
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -111,7 +111,7 @@ class _SavedTensor:
 
     def _differs_from(self, tensor: Tensor) -> bool:
         old = self._values
-        new = tensor.to(old.device)
+        new = tensor if tensor.device == old.device else tensor.to(old.device)
         if torch.equal(old, new):
             return False
         return old.shape != new.shape or not ((old == new) | (old.isnan() & new.isnan())).all()
@@ -261,19 +261,22 @@ class Snapshot:
 
 def _bindings(owner: Any) -> dict[str, Any]:
     """Return a copy of a dictionary or of a class's attributes, which other threads may change."""
-    namespace = owner if isinstance(owner, dict) else vars(owner)
-    return dict(namespace)
+    if isinstance(owner, dict):
+        return dict(owner)
+    bindings: dict[str, Any] = vars(owner).copy()
+    return bindings
 
 
-def _builtin_base(container: Any) -> Any:
+@cached_by_class
+def _builtin_base(cls: type) -> Any:
     """Return the class whose methods we use, since those of a subclass may have side effects."""
     bases = (OrderedDict, dict, list, deque, set)
-    return next(base for base in bases if isinstance(container, base))
+    return next(base for base in bases if issubclass(cls, base))
 
 
 def _items(container: Any) -> list[Any]:
     """Return a container's items. Those of a dictionary are all its keys, then all its values."""
-    base = _builtin_base(container)
+    base = _builtin_base(type(container))
     items = list(base.__iter__(container))
     if issubclass(base, dict):
         items += base.values(container)
@@ -287,7 +290,7 @@ def _has_items(container: Any, saved: list[Any]) -> bool:
 
 
 def _refill(container: Any, items: list[Any]) -> None:
-    base = _builtin_base(container)
+    base = _builtin_base(type(container))
     base.clear(container)
     if issubclass(base, dict):
         half = len(items) // 2

@@ -64,7 +64,9 @@ def closure_variables(function: FunctionType) -> dict[str, Any]:
 
 def wrapped_parts(wrapper: object) -> list[tuple[str, Any]]:
     """Return what one of the `WRAPPERS` holds, each with the name of its attribute."""
-    names = next(names for cls, names in _PARTS_OF_WRAPPERS.items() if is_a(wrapper, cls))
+    names = _PARTS_OF_WRAPPERS.get(type(wrapper))
+    if names is None:  # Its class derives from one of them.
+        names = next(names for cls, names in _PARTS_OF_WRAPPERS.items() if is_a(wrapper, cls))
     return [(name, getattr(wrapper, name)) for name in names]
 
 

@@ -34,7 +34,7 @@ from ..bytecode.names import Names, names_in
 from ..bytecode.writes import ARGUMENT
 from ..origins import is_installed, is_installed_class, is_ours, is_plumbing
 from .kinds import Generator, Kind, Record, has_namespace, layout_of, stateful_kind_of
-from .parts import MODULE_INTERNALS, class_members, closure_cells, wrapped_parts
+from .parts import MODULE_INTERNALS, closure_cells, wrapped_parts
 from .slots import Slot
 
 # Python, PyTorch or a library may call these methods of a model, although none of its code does.
@@ -214,8 +214,9 @@ class Reachable:
         if not isinstance(container, tuple | frozenset):
             self.containers.append((name, container))
         size = len(_values(container))
-        examples = list(itertools.islice(_values(container), _EXAMPLES))
-        if size > max(self._items_left, _EXAMPLES) and _are_data(examples):
+        is_long = size > max(self._items_left, _EXAMPLES)
+        examples = list(itertools.islice(_values(container), _EXAMPLES)) if is_long else []
+        if is_long and _are_data(examples):
             self.long_containers[id(container)] = container, examples
             for example in examples:
                 self._follow(example, name)
@@ -299,7 +300,7 @@ class Reachable:
     def _follow_members(self, cls: type, is_named: bool) -> None:
         if is_named:  # Only a class that the code names may be constructed.
             self._follow(vars(cls).get("__init__"))
-        keys = {key for key, _ in class_members(cls)} - {"__init__"}
+        keys = set(vars(cls).copy()) - {"__init__"}
         self._unfollowed.append(_Unfollowed(vars(cls), cls, keys))
         if not is_installed_class(cls):
             self.namespaces.append(cls)
@@ -316,25 +317,27 @@ class Reachable:
             self._follow(vars(function).get("__wrapped__"))
             return
         names = None if is_plumbing(module_name) else names_in(function.__code__)
+        if function.__closure__:
+            self._follow_closure(function, names)
+        if names:
+            self._follow_code(function, names)
+
+    def _follow_closure(self, function: FunctionType, names: Names | None) -> None:
         for name, cell in closure_cells(function):
             slot = Slot(cell, "cell_contents")
             self._follow(slot.get(), name, cell, slot.key)
             if names and name in names.stored:
                 self.slots.append((name, slot))
-        if names:
-            self._follow_code(function, names)
 
     def _follow_code(self, function: FunctionType, names: Names) -> None:
         """Follow the globals, imports, defaults and attributes of a function that we read."""
         namespace = function.__globals__
         self._add_code(function.__code__, names, namespace)
-        is_of_package = is_installed(function.__code__.co_filename)
-        for name in names.globals:
-            value = namespace.get(name)
-            if not is_of_package or _is_helper_or_generator(value, namespace):
-                self._follow(value, name, namespace, name)
-        if is_of_package:
+        if is_installed(function.__code__.co_filename):
+            self._follow_globals_of_package(namespace, names)
             return
+        for name in names.globals:
+            self._follow(namespace.get(name), name, namespace, name)
         self._stored |= names.stored
         self.consulted |= names.consulted
         self._is_dynamic |= names.is_dynamic
@@ -346,11 +349,21 @@ class Reachable:
             self._follow(getattr(function, key), ARGUMENT, function, key)
         self._visit_instance(function)
 
+    def _follow_globals_of_package(self, namespace: dict[str, Any], names: Names) -> None:
+        """Follow the named globals that are functions of the same Python module, or generators."""
+        for name in names.globals:
+            if name not in namespace:
+                continue  # It is a builtin.
+            value = namespace.get(name)
+            if _is_helper_or_generator(value, namespace):
+                self._follow(value, name, namespace, name)
+
     def _add_code(self, code: CodeType, names: Names, namespace: dict[str, Any]) -> None:
         """Note the names in this code, and which of its globals in `namespace` it assigns."""
         self.codes.append(code)
         self.used |= names.used
-        self.slots += [(name, Slot(namespace, name)) for name in names.stored & names.globals]
+        for name in names.stored_globals:
+            self.slots.append((name, Slot(namespace, name)))
 
     def _visit_native_method(self, method: Any, name: str, owner: Any, key: Any) -> None:
         if stateful_kind_of(type(method.__self__)) == "unrestorable":  # It is like `file.write`.
