@@ -4,10 +4,11 @@ Normalising an image shifts and scales each channel, but its values still lie on
 spacing of that grid tells how far black is from white, and so what an eps means in pixels.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .tensors import per_row
+from .tensors import on_host
 
 LEVELS = 255
 
@@ -54,10 +55,12 @@ def on_levels(inputs: Tensor) -> Tensor:
     """
     if inputs.dtype not in (torch.float32, torch.float64) or inputs.ndim < 3:
         return inputs
-    scaled = inputs.cpu() * LEVELS
-    levels = scaled.round().abs()
-    is_image = scaled.sub_(levels).abs_().flatten(1).amax(1) < _ROUND_TRIP
-    exact = levels.div_(LEVELS)
-    if is_image.all():
-        return exact
-    return exact.where(per_row(is_image, exact), inputs.cpu())
+    values = on_host(inputs.detach())
+    with np.errstate(all="ignore"):  # A row that is not finite is no image.
+        scaled = values * LEVELS
+        levels = np.abs(scaled.round())
+        errors = np.abs(scaled - levels).reshape(len(values), -1).max(1)
+    levels /= LEVELS
+    is_other = ~(errors < _ROUND_TRIP)
+    levels[is_other] = values[is_other]
+    return torch.from_numpy(levels)

@@ -29,10 +29,11 @@ def row_numbers(count: int) -> Tensor:
 
 def chunks(batch: Tensor) -> list[slice]:
     """Split a large batch's rows into a few parts, so that temporaries stay small."""
-    size = len(batch)
+    rows = batch.shape[0]
+    size = rows
     if batch.numel() > _CHUNKED_BEYOND:
-        size = math.ceil(size / _CHUNKS)
-    return [slice(start, start + size) for start in range(0, len(batch), max(size, 1))]
+        size = math.ceil(rows / _CHUNKS)
+    return [slice(start, start + size) for start in range(0, rows, max(size, 1))]
 
 
 def rowwise(function: Callable[..., Tensor], *batches: Tensor) -> Tensor:
@@ -67,6 +68,8 @@ def beside(values: np.ndarray, other: Tensor) -> Tensor:
 
 def flat(points: Tensor) -> Tensor:
     """Reshape (n, ...) to (n, features)."""
+    if points.ndim == 2:
+        return points
     return points.reshape(points.shape[0], -1)
 
 

@@ -148,7 +148,7 @@ class Describer:
 
         iterate = space.from_model(loop.trail.iterate)
         if ball and not moving_ball:
-            is_on_path = bool((region.in_ball(iterate) | ~finite_rows(iterate)).all())
+            is_on_path = not _leaves_ball(iterate, region)
         else:
             is_on_path = loop.trail.is_near_iterate(result)
         if is_returned and self._scores_changed_copies(result):
@@ -352,9 +352,14 @@ def _extent(change: Tensor) -> float:
     return float(change.nan_to_num(0, 0, 0).abs().max())
 
 
+def _leaves_ball(points: Tensor, region: Region) -> bool:
+    """Return whether any finite point lies outside the ball."""
+    is_inside = region.in_ball(points)
+    return not is_inside.all() and bool((finite_rows(points) & ~is_inside).any())
+
+
 def _before_rounding(points: Tensor, call: Call, region: Region) -> Tensor:
     """Project a result that rounding to 8 bits has taken a little beyond its ball."""
-    is_outside = finite_rows(points) & ~region.in_ball(points)
-    if is_outside.any():
+    if _leaves_ball(points, region):
         return call.threat.project(points)
     return points

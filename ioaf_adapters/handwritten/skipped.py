@@ -14,7 +14,6 @@ from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
 from ..core import Goal
@@ -40,17 +39,21 @@ class _Checksum:
     labels: int = 0
     values: float = 0
 
-    def plus(self, points: Tensor, labels: Tensor) -> "_Checksum":
-        rows = []
-        if len(points):
-            rows = sketch(points, MATCH_FEATURES).square().mean(1).tolist()
-        total = sum(hash((label,)) for label in labels.tolist())
-        return _Checksum(self.count + len(rows), self.labels + total, self.values + math.fsum(rows))
+    def plus(self, powers: Sequence[float], labels: Sequence[int]) -> "_Checksum":
+        """Add the samples that have these `_powers_of` their inputs, and these labels."""
+        total = sum(hash((label,)) for label in labels)
+        values = self.values + math.fsum(powers)
+        return _Checksum(self.count + len(powers), self.labels + total, values)
 
     def matches(self, other: "_Checksum") -> bool:
         is_close = math.isclose(self.values, other.values, rel_tol=_SAME)
         is_sure = is_close or self.count >= _ENOUGH
         return (self.count, self.labels) == (other.count, other.labels) and is_sure
+
+
+def _powers_of(inputs: Tensor) -> list[float]:
+    """Return the mean square of each row's values."""
+    return sketch(inputs, MATCH_FEATURES).square().mean(1).tolist()
 
 
 @dataclass
@@ -92,21 +95,26 @@ class CleanScores:
             return
         line.earlier_rows = len(line.rows)
         line.rows.update(digests)
-        rows = torch.tensor(new, device=clean.device)
-        clean = clean[rows]
-        predicted = Goal.predicted(scores)[rows]
         classes = {option.slot: option.values for option in options if option.values.ndim == 1}
+        if not classes:
+            return
+        powers = _powers_of(clean)
+        predicted = Goal.predicted(scores).tolist()
         for slot, values in classes.items():
             known = line.by_variable.setdefault(slot, _Outcomes())
             if len(known.wrong) > _TRIAL and known.right.count < _LEAST_ACCURACY * len(known.wrong):
                 continue
-            labels = values[rows]
-            is_right = labels == predicted
+            labels = values.tolist()
+            right = [row for row in new if labels[row] == predicted[row]]
+            wrong = [row for row in new if labels[row] != predicted[row]]
             known.earlier_right = known.right
             known.earlier_wrong = len(known.wrong)
-            known.right = known.right.plus(clean[is_right], labels[is_right])
-            wrong_digests = exact_digests(clean[~is_right])
-            known.wrong += zip(wrong_digests, labels[~is_right].tolist(), strict=True)
+            known.right = known.right.plus(
+                [powers[row] for row in right], [labels[row] for row in right]
+            )
+            if wrong:
+                wrong_labels = [labels[row] for row in wrong]
+                known.wrong += zip(exact_digests(clean[wrong]), wrong_labels, strict=True)
 
     def note_attacked(self, ledger: Ledger, clean: Tensor, labels: Tensor) -> None:
         """Note that these samples, which are the ledger's latest rows, have been attacked."""
@@ -115,7 +123,7 @@ class CleanScores:
         candidates = ledger.unattacked
         candidates.lines_before.update(self._recent)
         if ledger.is_new(ledger.rows - len(clean)):
-            candidates.attacked = candidates.attacked.plus(clean, labels)
+            candidates.attacked = candidates.attacked.plus(_powers_of(clean), labels.tolist())
 
 
 class _SkippedSamples(Unattacked):

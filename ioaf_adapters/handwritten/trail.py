@@ -58,8 +58,8 @@ class Trail:
         is_known = known and known.query is matched.query and known.samples is matched.samples
         if self._gap is None or not is_known:
             step = precise(matched.points - matched.of_samples(self.iterate))
-            low, high = step.aminmax()
-            length, size = torch.stack([step.norm(), high.maximum(-low)]).nan_to_num(0).tolist()
+            measures = torch.stack([torch.linalg.vector_norm(step), step.abs_().max()])
+            length, size = measures.nan_to_num_(0).tolist()
             self._gap = matched, length, size
         return self._gap[1:]
 

@@ -242,7 +242,7 @@ def _compared_features(points: Tensor) -> np.ndarray:
     rows = flat(points.detach())
     stride = rows.shape[1] // _COMPARED_FEATURES * 2 + 1  # It is odd, unlike most images' widths.
     features = rows[:, ::stride].float().cpu().numpy()
-    return np.nan_to_num(features.astype(np.float64), nan=0, posinf=0, neginf=0)
+    return np.where(np.isfinite(features), features, 0).astype(np.float64)
 
 
 def _without_spare_points(call: Measurement) -> Measurement:

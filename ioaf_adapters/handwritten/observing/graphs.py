@@ -11,7 +11,7 @@ so that we can keep its values. They rely on private interfaces of PyTorch.
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, cast
 
 import torch
@@ -113,9 +113,15 @@ def layers(tensor: Tensor) -> Iterator[Tensor]:
         yield tensor
 
 
+def outside_transforms() -> AbstractContextManager[None]:
+    """Return a block that runs as if no transform of `torch.func` were active."""
+    if _functorch.peek_interpreter_stack() is None:
+        return nullcontext()
+    return _transforms_popped()
+
+
 @contextmanager
-def outside_transforms() -> Iterator[None]:
-    """Run a block as if no transform of `torch.func` were active."""
+def _transforms_popped() -> Iterator[None]:
     with ExitStack() as stack:
         while _functorch.peek_interpreter_stack() is not None:
             stack.enter_context(temporarily_pop_interpreter_stack())

@@ -128,7 +128,7 @@ class Projections:
     def _rows(self, value: Any) -> Tensor:
         """Return an operand as a tensor, with only the first rows of a long batch."""
         if not isinstance(value, Tensor):
-            return torch.tensor(float(value), dtype=torch.float64, device=CPU)
+            return torch.scalar_tensor(float(value), dtype=torch.float64, device=CPU)
         is_by_row = value.ndim > 0 and value.shape[1:].numel() in (1, self.features)
         is_long = is_by_row and len(value) > _KEPT_ROWS and value.shape != (self.features,)
         if is_long:

@@ -22,7 +22,7 @@ from ...evaluation.identity import Site
 from ...evaluation.statements import TRANSCRIPT, Moment
 from .network import Network
 
-_PLUMBING = ("ioaf_adapters", "torch", "runpy", "threading", "contextlib", "_pytest", "pluggy")
+_PLUMBING = {"ioaf_adapters", "torch", "runpy", "threading", "contextlib", "_pytest", "pluggy"}
 _MOST_FRAMES = 12
 
 Frames = tuple[tuple[FrameType, int], ...]
