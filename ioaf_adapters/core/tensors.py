@@ -5,7 +5,7 @@ whole test set, or has no deterministic form on CUDA. "The host" is the CPU.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,11 @@ _CHUNKS = 16
 def row_numbers(count: int) -> Tensor:
     """Return the numbers from 0 up to `count` on the host, whatever the default device is."""
     return torch.arange(count, device=CPU)
+
+
+def distinct(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Return each tensor once, in order. Two that merely have equal values both stay."""
+    return list({id(tensor): tensor for tensor in tensors}.values())
 
 
 def chunks(batch: Tensor) -> list[slice]:

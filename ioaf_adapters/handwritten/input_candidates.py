@@ -23,7 +23,7 @@ from torch import Tensor
 from ..core import as_tensor, flat, is_same, precise
 from ..core.pixels import by_channel
 from ..core.sample_identity import quick_digests
-from ..core.tensors import extremes, first_rows, in_rows_of
+from ..core.tensors import distinct, extremes, first_rows, in_rows_of
 from .frame_variables import Variable
 from .matching import are_all_copies, correlations, cosine, in_order, is_near, match, shortlist
 from .observing.query import Query
@@ -100,12 +100,12 @@ def input_candidates(
         # The other batches have served only to find the normalisation.
         batches = list(batches_in([named], points))
     candidates = []
-    searched: dict[tuple[int, bool], Candidate | None] = {}  # A batch often has several names.
+    is_named = named is not None
+    searched: dict[int, Candidate | None] = {}  # A batch often has several names.
     for variable, batch in batches:
-        key = id(batch), variable.argument
-        if key not in searched:
-            searched[key] = _candidate(variable, batch, points, space, is_named=named is not None)
-        candidate = searched[key]
+        if id(batch) not in searched:
+            searched[id(batch)] = _matched(variable, batch, points, space, is_named=is_named)
+        candidate = searched[id(batch)] or _assumed(variable, batch, points, is_named=is_named)
         if candidate:
             candidates.append(replace(candidate, variable=variable))
     if any(_is_start(candidate, query) for candidate in candidates):
@@ -211,8 +211,7 @@ def batches_in(variables: Sequence[Variable], points: Tensor) -> Iterator[tuple[
 
 def normalisation(query: Query, batches: Sequence[Tensor]) -> InputSpace | None:
     """Find the normalisation that turns a batch, maybe plus a perturbation, into the query."""
-    # A batch often has several names.
-    for batch in {id(batch): batch for batch in batches}.values():
+    for batch in distinct(batches):
         if len(query.points) % len(batch):
             continue
         rows = first_rows(batch.detach(), _INSPECTED_ROWS).to(query.points)
@@ -258,20 +257,41 @@ def rows_of(points: Tensor, batch: Tensor) -> tuple[Tensor, Tensor]:
     return likely.to(samples.device)[samples], costs
 
 
-def _candidate(
-    variable: Variable, batch: Tensor, points: Tensor, normalised: InputSpace | None, is_named: bool
-) -> Candidate | None:
-    """Match the points to the batch. If the user named the batch, all of its rows are samples."""
+def _plain_space(batch: Tensor, points: Tensor) -> InputSpace:
+    """Return the space in which the batch's rows are only reshaped for the model."""
     is_one_image = len(batch) == 1 and batch.ndim < points.ndim
     sample_shape = points.shape[1:] if is_one_image else batch.shape[1:]
-    plain = InputSpace(sample_shape, points.shape[1:])
-    all_rows = torch.arange(len(batch), device=points.device)
-    values = batch.detach()
+    return InputSpace(sample_shape, points.shape[1:])
 
-    def read(rows: Tensor, space: InputSpace) -> InputGuess:
-        given = values[rows.to(values.device)].to(points)
-        return InputGuess(in_rows_of(given, space.shape), space)
 
+def _read(batch: Tensor, rows: Tensor, space: InputSpace, points: Tensor) -> InputGuess:
+    """Return a copy of these rows of the batch, with the type and the device of the points."""
+    given = batch.detach()[rows.to(batch.device)].to(points)
+    return InputGuess(in_rows_of(given, space.shape), space)
+
+
+def _assumed(
+    variable: Variable, batch: Tensor, points: Tensor, *, is_named: bool
+) -> Candidate | None:
+    """Take an unalike argument for the inputs of the points, if it has as many rows."""
+    is_passed = variable.argument and len(batch) == len(points) and bool(batch.any())
+    if not is_passed or (batch.requires_grad and not is_named):
+        return None
+    rows = torch.arange(len(batch), device=points.device)
+    guess = _read(batch, rows, _plain_space(batch, points), points)
+    return Candidate(variable, batch, rows, guess, 1, is_distant=True, is_assumed=True)
+
+
+def _matched(
+    variable: Variable,
+    batch: Tensor,
+    points: Tensor,
+    normalised: InputSpace | None,
+    *,
+    is_named: bool,
+) -> Candidate | None:
+    """Match the points to the batch. If the user named the batch, all of its rows are samples."""
+    plain = _plain_space(batch, points)
     matches = []
     spaces = [plain]
     if normalised:
@@ -279,13 +299,9 @@ def _candidate(
     for space in spaces:
         rows, costs = rows_of(space.from_model(points), batch)
         if are_all_copies(costs):
-            matches.append(_Copies.nearest(points, rows, read(rows, space)))
+            matches.append(_Copies.nearest(points, rows, _read(batch, rows, space, points)))
     if not matches:
-        is_passed = variable.argument and len(batch) == len(points) and bool(batch.any())
-        if not is_passed or (batch.requires_grad and not is_named):
-            return None
-        guess = read(all_rows, plain)
-        return Candidate(variable, batch, all_rows, guess, 1, is_distant=True, is_assumed=True)
+        return None
 
     copies = matches[0]
     if len(matches) > 1:
@@ -305,8 +321,8 @@ def _candidate(
     is_distant = copies.are_lookalikes or _are_other_inputs(points, clean)
     rows = copies.rows
     if is_named:
-        rows = all_rows
-        guess = read(rows, guess.space)
+        rows = torch.arange(len(batch), device=points.device)
+        guess = _read(batch, rows, guess.space, points)
     return Candidate(
         variable, batch, rows, guess, distance, is_distant, is_lookalike=copies.are_lookalikes
     )

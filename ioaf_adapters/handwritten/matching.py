@@ -21,7 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core import flat, is_same, precise, resolution
 from ..core.sample_identity import sketch
-from ..core.tensors import largest_gap
+from ..core.tensors import distinct, largest_gap
 from .observing.query import Query
 
 _NEARER = 0.85  # A copy lies within this share of its distance to a flat image or another sample.
@@ -136,8 +136,7 @@ def match(points: Tensor, *references: Tensor) -> tuple[Tensor, Tensor]:
     Each reference has a point for each sample. A row whose cost exceeds 1 is a copy of no sample.
     """
     rows = sketch(points, MATCH_FEATURES)
-    distinct = {id(reference): reference for reference in references}.values()
-    sketches = [sketch(reference, MATCH_FEATURES) for reference in distinct]
+    sketches = [sketch(reference, MATCH_FEATURES) for reference in distinct(references)]
     centre = sketches[0].mean(0)
     centred = rows - centre
     costs = reduce(torch.minimum, [torch.cdist(centred, known - centre) for known in sketches])
