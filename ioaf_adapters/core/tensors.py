@@ -5,7 +5,7 @@ whole test set, or has no deterministic form on CUDA. "The host" is the CPU.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -27,12 +27,18 @@ def row_numbers(count: int) -> Tensor:
     return torch.arange(count, device=CPU)
 
 
+def distinct(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Return each tensor once, in order. Two that merely have equal values both stay."""
+    return list({id(tensor): tensor for tensor in tensors}.values())
+
+
 def chunks(batch: Tensor) -> list[slice]:
     """Split a large batch's rows into a few parts, so that temporaries stay small."""
-    size = len(batch)
+    rows = batch.shape[0]
+    size = rows
     if batch.numel() > _CHUNKED_BEYOND:
-        size = math.ceil(size / _CHUNKS)
-    return [slice(start, start + size) for start in range(0, len(batch), max(size, 1))]
+        size = math.ceil(rows / _CHUNKS)
+    return [slice(start, start + size) for start in range(0, rows, max(size, 1))]
 
 
 def rowwise(function: Callable[..., Tensor], *batches: Tensor) -> Tensor:
@@ -67,7 +73,23 @@ def beside(values: np.ndarray, other: Tensor) -> Tensor:
 
 def flat(points: Tensor) -> Tensor:
     """Reshape (n, ...) to (n, features)."""
+    if points.ndim == 2:
+        return points
     return points.reshape(points.shape[0], -1)
+
+
+def in_rows_of(values: Tensor, sample_shape: torch.Size) -> Tensor:
+    """Return the values as a batch whose rows have this shape. That may be the same tensor."""
+    if values.ndim and values.shape[1:] == sample_shape:
+        return values
+    return values.reshape(-1, *sample_shape)
+
+
+def first_rows(batch: Tensor, count: int) -> Tensor:
+    """Return at most so many rows. A batch that has no more is returned as it is."""
+    if batch.shape[0] <= count:
+        return batch
+    return batch[:count]
 
 
 def per_row(values: Tensor, points: Tensor) -> Tensor:
@@ -80,11 +102,22 @@ def finite_rows(points: Tensor) -> Tensor:
     return rowwise(lambda part: flat(part).isfinite().all(1), points)
 
 
+def extremes(values: Tensor) -> tuple[float, float]:
+    """Return the lowest and the highest value, which are NaN if any value is."""
+    return values.min().item(), values.max().item()
+
+
+def largest_gap(first: Tensor, second: Tensor) -> float:
+    """Return the largest absolute difference of two values in the same position, or NaN."""
+    return (first - second).abs_().max().item()
+
+
 def is_same(first: Tensor, second: Tensor) -> bool:
     """Return whether the tensors are equal, but for a normalisation that was done and undone."""
     if first.shape != second.shape:
         return False
-    return bool((first - second.to(first)).abs().max() <= _ROUND_TRIP * second.abs().max())
+    gap = largest_gap(first, second.to(first))
+    return gap == 0 or gap <= _ROUND_TRIP * second.abs().max().item()
 
 
 def changed_rows(points: Tensor, before: Tensor) -> Tensor:
@@ -94,6 +127,13 @@ def changed_rows(points: Tensor, before: Tensor) -> Tensor:
         return flat((new != old) & ~(new.isnan() & old.isnan())).any(1)
 
     return rowwise(changed, points, before)
+
+
+def count_changed_rows(points: Tensor, before: Tensor) -> int:
+    """Return the number of `changed_rows`. It is quick if there are none."""
+    if torch.equal(points, before):
+        return 0
+    return int(changed_rows(points, before).sum())
 
 
 def norms(rows: Tensor, p: float) -> Tensor:
