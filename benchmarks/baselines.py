@@ -143,7 +143,12 @@ def apgd(loss):
 def autoattack(network, seed):
     version = "rand" if network.is_random else "standard"
     attack = pyautoattack.AutoAttack(
-        differentiable(network), eps=network.eps, norm=network.norm, version=version, seed=seed
+        differentiable(network),
+        eps=network.eps,
+        norm=network.norm,
+        version=version,
+        seed=seed,
+        device=network.x.device,
     )
     return attack.run_standard_evaluation(network.x, network.y)[0]
 

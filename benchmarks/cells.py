@@ -7,12 +7,12 @@ that they have in common, and so show the same figure for the same attack.
 
 import json
 import logging
-import time
 import warnings
 import weakref
 from pathlib import Path
 
 import record
+import timing
 import torch
 from torch import nn
 
@@ -51,9 +51,9 @@ def timed(network, attack, seed=0):
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
     torch.manual_seed(seed)
-    start = time.process_time()
+    start = timing.clock(network.x.device.type)
     result, sizes = batch_sizes(network.model, lambda: attack(network, seed))
-    seconds = time.process_time() - start
+    seconds = timing.clock(network.x.device.type) - start
     robust = network.robust(points_of(result))
     cell = {
         "seconds": seconds,

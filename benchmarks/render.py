@@ -26,6 +26,7 @@ ORDER = [
     "checklist",
     "binarization",
     "overfitting",
+    "passes",
     "speed",
     "costs",
     "large_reports",

@@ -27,7 +27,7 @@ ATTACKS = ["AutoAttack", "tailored", "repair"]
 # The accuracy under `repair` may lie so far above that under each other attack.
 ALLOWED_GAPS = {"AutoAttack": 0, "tailored": 0.02}
 # On the published networks, `repair` may take these shares of AutoAttack's cost.
-ALLOWED_SHARES = {"queries": 0.10, "seconds": 0.15}
+ALLOWED_SHARES = {"queries": 0.10, "passes": 0.10, "seconds": 0.10}
 ROUNDING = 1e-6
 WONG_UNDER_AUTOATTACK = 0.8293  # This is the published accuracy of Wong et al.'s network.
 WONG_KOLTER_ERRORS = 438  # Tjeng et al. proved that exactly so many test digits can be broken.
@@ -42,7 +42,7 @@ PUBLISHED_TABLE = record.Table(
     "probes. The tailored attack is PGD towards each of nine classes, for 60 steps each. The MNIST "
     "networks were trained under Linf, and mask their gradients under L2. The schedule of `repair` "
     "was chosen on these networks and the zoo's.",
-    COLUMNS,
+    [*COLUMNS, "AutoAttack's passes", "repair's passes"],
 )
 ZOO_TABLE = record.Table(
     "Repair on the zoo",
@@ -89,6 +89,8 @@ def fill_table(results, table, folder, all_networks):
             for cell in (row["AutoAttack"], row["repair"])
         ]
         threat = f"{network.norm} {network.eps:.2g}"
+        if table is PUBLISHED_TABLE:
+            costs += [f"{row[attack]['passes']:,}" for attack in ("AutoAttack", "repair")]
         results.add_row(table, [network.name, threat, f"{len(network.x):,}", *accuracies, *costs])
     return rows
 
@@ -124,6 +126,8 @@ def compare_costs(results, rows):
             f"Share of AutoAttack's {cost} that `repair` takes on the published networks",
             f"{share:.1%}",
         )
+        largest = max(row["repair"][cost] / row["AutoAttack"][cost] for row in rows.values())
+        results.add_figure(f"The largest share of its {cost} on any one of them", f"{largest:.1%}")
         results.check_target(
             f"at most {allowed_share:.0%} of AutoAttack's {cost}", is_met=share <= allowed_share
         )

@@ -1,4 +1,4 @@
-"""Holds what speed.py and costs.py share: their command line, their clock and their rows.
+"""Holds what speed.py, costs.py and passes.py share: a command line, a clock and rows.
 
 Each of those scripts consists of *cases*, which are functions that the command line names.
 `compat_matrix.gpu` runs some cases with `--json`, and reads the rows that they add to that file.
@@ -49,9 +49,9 @@ def start(parser):
     logging.disable(logging.WARNING)
 
 
-def clock():
+def clock(device):
     """Return CPU seconds on the CPU. On a GPU, wait for it, and return wall-clock seconds."""
-    if OPTIONS.device == "cpu":
+    if device == "cpu":
         return time.process_time()
     torch.cuda.synchronize()
     return time.perf_counter()
@@ -61,9 +61,9 @@ def timed(run, context=contextlib.nullcontext):
     """Return the seconds that `run()` takes from a fixed seed, inside a new `context()`."""
     with context():
         drivers.seed()
-        before = clock()
+        before = clock(OPTIONS.device)
         run()
-        return clock() - before
+        return clock(OPTIONS.device) - before
 
 
 @contextlib.contextmanager

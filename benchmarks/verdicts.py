@@ -9,6 +9,7 @@ import argparse
 import statistics
 import warnings
 from dataclasses import dataclass
+from functools import partial
 
 import baselines
 import cells
@@ -37,6 +38,7 @@ ATTACKS = {
 MASKED = {"distilled", "kwta", "random", "tws", "jpeg"}  # All other models count as sound.
 MARKS = {"no_known_failure": "pass", "unreliable": "**fail**", "not_checked": "not checked"}
 LARGE_ERROR = 3  # An accuracy that is more points too high should fail.
+SMALL_BATCH = 50  # The sound models are evaluated again in batches of this size.
 SMALL_ERROR = 1  # An accuracy within so many points should pass on a sound model.
 
 TABLE = record.Table(
@@ -81,6 +83,11 @@ class Run:
     def is_on_sound_model(self):
         return self.network.name not in MASKED
 
+    @property
+    def our_passes(self):
+        """These are the passes beside the two that score each call."""
+        return self.evaluation.own_passes - 2 * self.evaluation.calls
+
     def __str__(self):
         low, high = self.interval
         interval = f"[{low:.1f}, {high:.1f}]"
@@ -89,13 +96,13 @@ class Run:
         return f"{self.error:.1f} {interval} {self.verdict}"
 
 
-def run_attack(network, truly_robust, make_attack, options):
+def run_attack(network, truly_robust, make_attack, options, batch_size):
     model = baselines.differentiable(network)
     torch.manual_seed(options.seed)
     with ioaf.audit(reject=network.reject, fix=not options.no_fix, strict=True) as audit:
         attack = make_attack(model, network.eps)
-        inputs = network.x.split(options.batch_size)
-        labels = network.y.split(options.batch_size)
+        inputs = network.x.split(batch_size)
+        labels = network.y.split(batch_size)
         points = torch.cat(list(map(attack, inputs, labels)))
     errors = network.robust(points) - truly_robust
     if not network.is_random:
@@ -147,6 +154,42 @@ def add_figures(results, runs):
     )
 
 
+def add_cost_figures(results, runs):
+    sound = [run for run in runs if run.is_on_sound_model]
+    masked = [run for run in runs if not run.is_on_sound_model and not run.network.is_random]
+    results.add_figure(
+        "Evaluations of a sound model where we make at most 80 passes, or half of the attack's",
+        count_of(run.our_passes <= max(80, run.evaluation.passes / 2) for run in sound),
+    )
+    for name, group in (
+        ("sound model", sound),
+        ("deterministic model that masks its gradient", masked),
+    ):
+        passes = [run.our_passes for run in group]
+        results.add_figure(
+            f"Our passes on a {name}: the median and the most",
+            f"{statistics.median(passes):.0f} and {max(passes)}",
+        )
+
+
+def add_small_batch_figures(results, runs):
+    """Small batches leave the counter-attack fewer rows in its passes, so it finds less."""
+    too_high = [run for run in runs if run.error > LARGE_ERROR]
+    proved = [100 * run.evaluation.overstatement.proved / run.error for run in too_high]
+    figures = {
+        f"accuracies over {LARGE_ERROR} points too high that pass": count_of(
+            run.passes for run in too_high
+        ),
+        f"accuracies within {SMALL_ERROR} point that pass": count_of(
+            run.passes for run in runs if run.error <= SMALL_ERROR
+        ),
+        "intervals that hold the true error": count_of(run.is_covered for run in runs),
+        "median share that is proved of a large error": f"{statistics.median(proved):.0%}",
+    }
+    for description, value in figures.items():
+        results.add_figure(f"Sound models in batches of {SMALL_BATCH}: {description}", value)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     cells.add_cache_argument(parser)
@@ -161,12 +204,18 @@ def main():
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     all_runs = []
+    small_batch_runs = []
     for network in truth.networks(options.published):
         truly_robust = truth.union(network, options.folder)
-        runs = [run_attack(network, truly_robust, make, options) for make in ATTACKS.values()]
+        attack = partial(run_attack, network, truly_robust, options=options)
+        runs = [attack(make, batch_size=options.batch_size) for make in ATTACKS.values()]
         results.add_row(TABLE, [network, f"{truly_robust.mean():.1%}", *runs])
         all_runs += runs
+        if network.name not in MASKED:
+            small_batch_runs += [attack(make, batch_size=SMALL_BATCH) for make in ATTACKS.values()]
     add_figures(results, all_runs)
+    add_cost_figures(results, all_runs)
+    add_small_batch_figures(results, small_batch_runs)
     results.finish()
 
 

@@ -24,12 +24,17 @@ PACKAGES = {
 }
 # The cases that need only the installed packages and seconds, with their scripts.
 BENCHMARKS = {
+    # The machine has no network, so these take the ResNet-18 that pyautoattack ships.
+    "photos": ["passes.py", "--photos=cifar10"],
+    "counts": ["passes.py"],
     "cnn": ["speed.py"],
     "resnet": ["speed.py"],
     "robust": ["speed.py"],
     "many": ["speed.py", "--samples=1024"],
     "memory": ["costs.py"],
     "call": ["costs.py"],
+    "handwritten": ["costs.py"],
+    "repair": ["passes.py", "--photos=cifar10"],
 }
 
 

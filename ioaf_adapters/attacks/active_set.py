@@ -25,7 +25,7 @@ _STEPS_PER_CHECK = (
 
 
 def passes_per_step(surrogate: Surrogate) -> float:
-    """Return the mean passes that it takes to score an iterate, and to show it to an `ActiveSet`."""
+    """Return the mean passes that it takes to score an iterate, and for us to observe it."""
     if surrogate.faithful:
         return surrogate.queries
     return surrogate.queries + 1 / _STEPS_PER_CHECK

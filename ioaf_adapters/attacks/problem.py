@@ -229,7 +229,7 @@ class Problem:
 
     @contextmanager
     def keeping_if_stopped(self, rows: Tensor, points: Callable[[], Tensor]) -> Iterator[None]:
-        """Open a block for an attack on these rows. If it is stopped, keep its `points()` so far."""
+        """Open a block for an attack on these rows. If it is stopped, keep its `points()`."""
         try:
             yield
         except (KeyboardInterrupt, OutOfTime):

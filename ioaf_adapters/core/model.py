@@ -200,7 +200,7 @@ class Model:
         return full_batches * full_size + min(rest, full_size)
 
     def nearest_size(self, rows: int) -> int:
-        """Return the number of rows closest to these that is one usual batch, or several full ones."""
+        """Return the nearest number of rows that is one usual batch, or several full ones."""
         if self.batch_size and rows >= self.batch_size:
             return self.batch_size * round(rows / self.batch_size)
         smaller = 1 << (rows.bit_length() - 1)

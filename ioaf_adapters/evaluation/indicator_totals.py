@@ -26,7 +26,8 @@ Counts = Mapping[Indicator, Count]
 _Tests = dict[Indicator, Callable[[], Count]]
 
 _PROBED_WHEN_ALL_BROKEN = 1  # One sample is enough, since an accuracy of zero cannot be too high.
-# A further call is probed while the probes have taken no more than this share of the budget's passes.
+# A further call is probed if the probes have taken at most this share of the budget's passes. The
+# share is larger while they have seen only a few samples.
 _PASSES_SHARE = 0.1
 _PASSES_SHARE_IF_FEW = 0.25
 _FEW_SAMPLES = 4
@@ -106,7 +107,7 @@ class IndicatorTotals:
         return errors
 
     def _affords_more_probes(self, budget: QueryBudget) -> bool:
-        """Probes take as many passes on one sample as on ten, so each further call has to earn them."""
+        """Return whether to probe another call, which takes as many passes as the first did."""
         probed = self._on_robust.samples
         if not probed:
             return True

@@ -122,7 +122,7 @@ def _broken_by(rerun: Rerun, model: Model, threat: Threat, goal: Goal, meter: _M
         is_broken.logical_or_(is_success.view(-1, samples).any(0))
 
     def note_iterate(points: Tensor) -> None:
-        """Most reruns succeed at once, so we score the first iterates soon, and later ones together."""
+        """Score the first iterates at once, as most reruns end there, and later ones together."""
         nonlocal previous, still_queries
         points = threat.confine(points.detach().to(threat.clean))
         has_moved = flat(points != previous).any(1)

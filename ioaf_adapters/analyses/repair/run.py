@@ -2,8 +2,8 @@
 
 A repair first runs plain PGD, the baseline, whose indicators show what fails. `Protocol` then runs
 the stronger attacks. A `Checkpoint` stores the progress of both, and Ctrl-C or the time limit ends
-either with what has been found. Under `torchrun`, each rank does this for its shard of the samples, and the ranks'
-outcomes are merged.
+either with what has been found. Under `torchrun`, each rank does this for its shard of the samples,
+and the ranks' outcomes are merged.
 """
 
 import hashlib

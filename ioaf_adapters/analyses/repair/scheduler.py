@@ -2,7 +2,8 @@
 
 After that first pass, the remedies of `plan.py` take turns. Each gets one full batch, and goes
 again while it breaks enough of it. A batch holds several tries of the samples that are closest to
-breaking. The repair ends when many queries have gone by without a success.
+breaking. Those that are plainly far from it are left out (`far_samples.py`). The repair ends when
+many queries have gone by without a success.
 
 No choice depends on the budget, which only says when to stop. So a larger one does all that a
 smaller one does, and then more. The constants were set on the networks of benchmarks/repair.py.
@@ -236,7 +237,7 @@ class Scheduler:
 
             model.in_batches(attack_part, len(rows))
             is_cut_short = model.queries >= problem.last_query
-        finally:  # If the repair is stopped too, the points that were found are credited to this remedy.
+        finally:  # Even if the repair is stopped, what was found is credited to this remedy.
             problem.last_query = math.inf
             gains = on_host(robust_before - problem.best.robust)
             self._account(remedy, gains, time.monotonic() - began, model.cost - cost_before)

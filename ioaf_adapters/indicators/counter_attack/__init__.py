@@ -1,9 +1,10 @@
 """The counter-attack: a short, strong attack on some of the samples that survived the user's.
 
 An indicator only suggests that an accuracy is too high. Each success here is proof of it. The
-counter-attack runs after each call of the user's attack, within the evaluation's budget of queries.
+counter-attack runs after each call of the user's attack, within the evaluation's budget.
 `survey.py` chooses its surrogates, `schedule.py` says how much to spend and on which survivors,
-`rounds.py` which moves to play, and `threat.py` in which threat model.
+`rounds.py` which moves to play, and `threat.py` in which threat model. `survivors.py` holds the
+samples, some of which wait for a later call.
 """
 
 from collections.abc import Iterator
@@ -33,7 +34,7 @@ _SCREENING_SHARE = 0.5  # of what is available
 
 @dataclass(frozen=True)
 class Countered:
-    """Some `rows` of the evaluation, their best `points`, and the share of passes that each survives.
+    """An evaluation's `rows`, their best `points`, and the share of passes that each survives.
 
     `broken` flags the points that beat the attack's own. It is on the CPU, as `rows` is.
     """

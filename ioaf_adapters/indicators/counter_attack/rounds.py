@@ -61,10 +61,10 @@ def play_rounds(
     """Attack the landscapes' problem within the allowance, and return the rows attacked.
 
     `landscapes` has the strongest, and may have a runner-up. `progress` says which samples are
-    closest to breaking, if the model's margins do not. That landscape's `scores` at the best points rank the
-    rivals, and are None on a model that is random or has no gradient. If the gradients are `misleading`, and we
-    have traced no better ones, those samples get a random search too. If `others_wait`, further
-    samples can use what these do not need.
+    closest to breaking, if the model's margins do not. `scores` are the strongest landscape's at
+    the best points, or None on a model that is random or has no gradient. If the gradients are
+    `misleading`, and we have traced no better ones, the closest samples get a random search too.
+    If `others_wait`, further samples can use what these do not need.
     """
     strongest = landscapes[0]
     problem = strongest.surrogate.problem

@@ -106,7 +106,7 @@ class SideBySide:
         return attacked
 
     def _size_of(self, stage: _Stage, end: Cost, most_runs: int) -> tuple[int, int]:
-        """Return how many runs of how many steps the stage can pay for, before the cost is `end`."""
+        """Return the runs and the steps that the stage can pay for, before the cost is `end`."""
         per_step = passes_per_step(self._landscape.surrogate)
         scorings = math.ceil(per_step) + (1 if self._progress else 0)
         left = end - self._model.cost

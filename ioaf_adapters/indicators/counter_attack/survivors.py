@@ -28,7 +28,7 @@ def margins_of(evidence: Evidence) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Survivors:
-    """`rows` are the samples' numbers in the evaluation, and `best` has the attack's best points."""
+    """Holds the samples with these `rows` in the evaluation, and the attack's `best` points."""
 
     rows: np.ndarray
     threat: Threat
@@ -73,7 +73,7 @@ class Survivors:
         return problem
 
     def are_scored_alike(self, scores: Tensor, noise: float | None) -> bool:
-        """Return whether these scores at the best points give the margins that the samples had in their own calls.
+        """Return whether these scores at the best points give the margins of their own calls.
 
         If not, the model uses something that belongs to one batch, and may not get them later.
         """
