@@ -1,4 +1,4 @@
-"""The checks and the search fill their batches, count their passes, and keep to `seconds`."""
+"""The analyses fill their batches, count their passes, and keep to `seconds`."""
 
 import json
 import math
@@ -47,6 +47,7 @@ ANALYSES = {
     "checks": ioaf.sanity_checks,
     "checks of a function": partial(ioaf.sanity_checks, attack=users_attack),
     "metrics": ioaf.masking_metrics,
+    "repair": ioaf.repair,
     "search": partial(ioaf.search, budget=SMALL_SEARCH, steer=False),
 }
 
@@ -162,3 +163,26 @@ def test_samples_that_no_time_was_left_for_have_no_held_out_accuracy(timed):
 def test_seconds_must_be_a_positive_number(name, seconds, timed):
     with pytest.raises(ValueError, match="seconds must be a number above 0"):
         run(getattr(ioaf, name), timed, seconds=seconds)
+
+
+def test_a_repair_that_runs_out_of_time_keeps_what_it_has_found(timed):
+    """The first 50 passes are plain PGD's, and the limits fall before and after their end."""
+    model, x, y, sizes = timed
+    for seconds in (30, 120):
+        sizes.clear()
+        result = run(ioaf.repair, timed, eps=0.05, seconds=seconds)
+        assert result.cut_short and not result.interrupted
+        assert seconds <= result.passes <= seconds + 5
+        is_robust = model(result.adversarials).argmax(1) == y
+        assert 0 < result.robust_accuracy == pytest.approx(float(is_robust.float().mean()))
+        assert result.robust_accuracy < float((model(x).argmax(1) == y).float().mean())
+        assert result.report.evaluations[0].verdict == "not_checked"
+
+
+def test_a_repair_spends_little_on_samples_that_are_far_from_breaking(models, digits):
+    model = models("adversarial")
+    x, y = digits(40)
+    result = ioaf.repair(model, x, y, eps=0.03, progress=False)
+    assert result.report.evaluations[0].verdict == "no_known_failure"
+    assert result.queries < 200 * len(x)
+    assert sum(step.passes for step in result.steps) < result.passes < 600
