@@ -39,15 +39,18 @@ def run_baseline(
         measured_model = model.apart()  # The totals count this model's queries.
         call = Call(name, {}, measured_model, threat, batch.goal, methods, takes_one_output=True)
         recorder = Recorder(call, model.under(threat).scores, reject=batch.goal.reject)
-        with problem.keeping_if_stopped(batch.rows, lambda: recorder.best.points):
-            last_points = pgd(model, batch, STEPS, observe=partial(recorder.observe, step=True))
-        returned = threat.rounded(last_points)
-        recorder.visit(returned)
-        measured_model.batch_size = model.batch_size  # The attack may have halved it.
-        recording = recorder.finish(returned)
 
-        cost_before = totals.budget.ours
-        measurement = measure(recording, totals, problem.state, options)
+        def best_so_far() -> Tensor:
+            recorder.close()
+            return recorder.best.points
+
+        with problem.keeping_if_stopped(batch.rows, best_so_far):
+            last_points = pgd(model, batch, STEPS, observe=partial(recorder.observe, step=True))
+            returned = threat.rounded(last_points)
+            recorder.visit(returned)
+            measured_model.batch_size = model.batch_size  # The attack may have halved it.
+            cost_before = totals.budget.ours
+            measurement = measure(recorder.finish(returned), totals, problem.state, options)
         totals.count_fixed()
         model.charge(totals.budget.ours - cost_before)
         return measurement.outcome.fix.points

@@ -165,18 +165,17 @@ def test_seconds_must_be_a_positive_number(name, seconds, timed):
         run(getattr(ioaf, name), timed, seconds=seconds)
 
 
-def test_a_repair_that_runs_out_of_time_keeps_what_it_has_found(timed):
-    """The first 50 passes are plain PGD's, and the limits fall before and after their end."""
-    model, x, y, sizes = timed
-    for seconds in (30, 120):
-        sizes.clear()
-        result = run(ioaf.repair, timed, eps=0.05, seconds=seconds)
-        assert result.cut_short and not result.interrupted
-        assert seconds <= result.passes <= seconds + 5
-        is_robust = model(result.adversarials).argmax(1) == y
-        assert 0 < result.robust_accuracy == pytest.approx(float(is_robust.float().mean()))
-        assert result.robust_accuracy < float((model(x).argmax(1) == y).float().mean())
-        assert result.report.evaluations[0].verdict == "not_checked"
+@pytest.mark.parametrize("seconds", [30, 58, 120])
+def test_a_repair_that_runs_out_of_time_keeps_what_it_has_found(seconds, timed):
+    """The limits fall in the 50 steps of plain PGD, in the probes after it, and in a later move."""
+    model, x, y, _ = timed
+    result = run(ioaf.repair, timed, eps=0.03, seconds=seconds)
+    assert result.cut_short and not result.interrupted
+    assert seconds <= result.passes <= seconds + 5
+    is_robust = model(result.adversarials).argmax(1) == y
+    assert 0 < result.robust_accuracy == pytest.approx(float(is_robust.float().mean()))
+    assert result.robust_accuracy < float((model(x).argmax(1) == y).float().mean())
+    assert result.report.evaluations[0].verdict == "not_checked"
 
 
 def test_a_repair_spends_little_on_samples_that_are_far_from_breaking(models, digits):

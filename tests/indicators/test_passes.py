@@ -61,6 +61,14 @@ def test_a_larger_floor_of_queries_brings_more_passes(models, digits):
     assert larger.overstatement.proved > usual.overstatement.proved
 
 
+@pytest.mark.parametrize("first", range(0, 80, 8))
+def test_a_tiny_eps_is_not_taken_for_scores_that_saturate(first, models, digits):
+    x, y = digits(first + 16)
+    attack = ta.PGD(models("adversarial"), 0.002, 0.0005, 20)
+    _, evaluation, _ = evaluate(attack, x[first:], y[first:], 8)
+    assert "saturated-scores" not in evaluation.finding_codes
+
+
 def linear_task(device):
     """Return 80 samples of a linear model, of which only rows 40 to 59 can be broken."""
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 10)).eval().to(device)
@@ -79,14 +87,18 @@ def weak_attack(model):
     return ta.PGD(model, 0.02, 0.002, 2, random_start=False)
 
 
-def test_the_survivors_of_a_call_that_is_passed_over_wait_for_a_later_one(device, tmp_path):
+@pytest.mark.parametrize("query_floor", [3000, 6000])
+def test_the_near_misses_of_a_late_call_are_attacked(query_floor, device, tmp_path):
+    """Under the larger floor the second call is attacked, so the third waits for the fourth."""
     model, x, y = linear_task(device)
-    report, evaluation, _ = evaluate(weak_attack(model), x, y, 20)
+    report, evaluation, _ = evaluate(
+        weak_attack(model), x, y, 20, thresholds={"query_floor": query_floor}
+    )
     report.save_examples(tmp_path / "examples.npz")
     with np.load(tmp_path / "examples.npz") as file:
         rows = file["0/samples"]
         points = torch.from_numpy(file["0/points"]).to(x)
-    assert len(rows) >= 5 and 40 <= rows.min() and rows.max() < 60
+    assert len(rows) >= 5 and rows.min() >= 40 and rows.max() < 60
     assert oracle.valid(points, x[rows], 0.02, math.inf).all()
     assert broken(model, points, y[rows]).all()
     assert evaluation.overstatement.proved == len(rows) / 80

@@ -5,10 +5,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...core import Goal
+from ...core import Goal, input_gradient, losses
 from ..layer_analysis import layer_calls
 from ..problem import Batch
 from ..shortcut import Shortcut
+from ..steps import step, to_surface
 from ..surrogate import Surrogate
 from .landscape import steps_to_boundary, unless_refused
 
@@ -16,6 +17,7 @@ from .landscape import steps_to_boundary, unless_refused
 _SATURATED_STEPS = 6
 _NEARER = 0.25  # A shortcut must see the boundary at no more than this share of the distance.
 _AGREEING_SHARE = 0.75  # of the samples, on which it must predict as the model does
+_PAST_BOUNDARY = 2  # times the distance at which it sees the boundary
 _MOST_SOURCES = 4
 
 
@@ -46,11 +48,34 @@ def shortcut(surrogate: Surrogate, batch: Batch) -> Surrogate | None:
 
 
 def _is_useful(candidate: Surrogate, batch: Batch, most_steps: float) -> bool:
-    scores, output = candidate.on(batch)(batch.threat.clean.clone())
-    agrees: Tensor = Goal.predicted(scores) == Goal.predicted(output)
-    if agrees.float().mean() < _AGREEING_SHARE:
+    """Return whether the shortcut sees a near boundary, and the model has that boundary too.
+
+    Under a tiny eps, even a skip past an ordinary ReLU may see one that is nearer than the model's.
+    """
+    if not _predicts_as_model(candidate, batch, batch.threat.clean):
         return False
-    return _typical_steps(candidate, batch) < most_steps
+    steps = _typical_steps(candidate, batch)
+    if steps >= most_steps:
+        return False
+    past_boundary = _moved_by(candidate, batch, max(1.0, _PAST_BOUNDARY * steps))
+    return _predicts_as_model(candidate, batch, past_boundary)
+
+
+def _predicts_as_model(candidate: Surrogate, batch: Batch, points: Tensor) -> bool:
+    scores, output = candidate.on(batch)(points.clone())
+    agrees: Tensor = Goal.predicted(scores) == Goal.predicted(output)
+    return bool(agrees.float().mean() >= _AGREEING_SHARE)
+
+
+def _moved_by(surrogate: Surrogate, batch: Batch, steps: float) -> Tensor:
+    """Return the inputs after one move towards the surrogate's boundary, of so many times eps."""
+
+    def margin_at(points: Tensor) -> Tensor:
+        return losses.logit_margin(surrogate.on(batch)(points)[0], batch.goal)
+
+    threat = batch.threat.with_largest_eps(steps * batch.threat.largest_eps)
+    points = threat.inset(threat.clean)
+    return step(threat, points, input_gradient(margin_at, points), to_surface(threat))
 
 
 def _typical_steps(surrogate: Surrogate, batch: Batch) -> float:

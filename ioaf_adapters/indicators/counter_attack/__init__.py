@@ -60,7 +60,7 @@ class CounterAttack:
         self._budget = budget
         self._schedule = CounterAttackSchedule(budget)
         self._waiting = Waiting()
-        self._has_screened = False
+        self._screens = False
         self.survey: Survey | None = None
         self.steps: dict[int, float] = {}
 
@@ -76,12 +76,8 @@ class CounterAttack:
         survey = self.survey
         if survey is None:
             return
-        # Where few passes are left, they go to the attack itself, and none to a screening.
-        cannot_screen = not self._has_screened and self._budget.left.passes < _PASSES_WITH_SCREENING
-        if survey.trusts_margins or cannot_screen:
-            may_wait &= (
-                survey.trusts_margins and not survey.is_hindered and not call.evidence.random
-            )
+        if not self._screens:
+            may_wait &= not survey.is_hindered and not call.evidence.random
             yield from self._attack_by_margins(survey, call, rows, may_wait=may_wait)
         else:
             yield from self._attack_after_screening(survey, call, rows)
@@ -122,7 +118,6 @@ class CounterAttack:
         with self._charged(survivors.problem(call.evidence)) as problem:
             progress = screening.screen(survey.landscapes_on(problem)[0], problem)
             screened = _confirmed(problem, survivors)
-        self._has_screened = True
         self.steps = dict(zip(survivors.rows.tolist(), progress.steps.tolist(), strict=True))
         yield screened.select(screened.broken)  # The others have not had a real attack yet.
 
@@ -273,6 +268,10 @@ class CounterAttack:
         with self._charged(survivors.problem(call.evidence)) as problem:
             self.survey = Survey.of(problem, queries, misleading=call.misleading)
         self._budget.is_raised |= self.survey.is_hindered
+        # Where few passes are left, they go to the attack itself. This holds for all later calls
+        # too, since the report ranks an evaluation's survivors in only one way.
+        can_screen = self._budget.left.passes >= _PASSES_WITH_SCREENING
+        self._screens = can_screen and not self.survey.trusts_margins
 
     def _rows_to_screen(self, survey: Survey, call: CounteredCall, rows: np.ndarray) -> np.ndarray:
         """Return as many survivors as we can screen. They are spread evenly over all."""

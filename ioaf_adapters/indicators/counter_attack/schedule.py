@@ -21,9 +21,10 @@ _QUERIES_PER_SURVIVOR = 150  # at most, in one call
 # A CPU's time goes by queries, so this share of the floor for each sample keeps a small evaluation
 # of a sound model quick.
 _FLOOR_PER_SAMPLE = 1 / 200
-# The first call gets at least this share of the floor's passes. The others are spent each time that
-# the samples have grown by that factor, so that most have been considered whenever the calls end.
+# The first call gets at least the first share of the floor's passes. The second is spent each time
+# that the samples have grown by that factor, so that most have been considered when the calls end.
 _FIRST_PASSES_SHARE = 0.25
+_LATER_PASSES_SHARE = 0.125
 _GROWTH = 2
 
 # A call is promising if we break a sample in it, or if it has a near miss: a margin below this
@@ -120,12 +121,14 @@ class CounterAttackSchedule:
         elif self._seems_last or budget.limit.passes > budget.floor.passes:
             for_call = passes
         elif self._samples >= _GROWTH * self._samples_at_attack:
-            for_call = LEAST_PASSES
+            for_call = max(LEAST_PASSES, _LATER_PASSES_SHARE * budget.floor.passes)
         else:
             for_call = 0
         for_later = int(passes - for_call)
         if for_later < LEAST_PASSES and for_call:  # So few would serve no later call.
             for_later = 0
+        if self._has_begun and not self._is_promising:  # The last ones wait for a near miss.
+            for_later = max(for_later, LEAST_PASSES)
         self._passes_for_later = for_later
 
     def _usable_queries(self) -> float:
