@@ -98,3 +98,12 @@ def broken(model, points, y, targeted=False):
 
 def share(flags):
     return int(flags.sum()) / len(flags)
+
+
+def with_keys_of(stored, loaded):
+    """Return the loaded JSON value without the keys, at any depth, that the stored one lacks."""
+    if isinstance(stored, dict):
+        return {key: with_keys_of(value, loaded[key]) for key, value in stored.items()}
+    if isinstance(stored, list):
+        return [with_keys_of(*pair) for pair in zip(stored, loaded, strict=True)]
+    return loaded

@@ -30,7 +30,7 @@ class QueryBudget:
     spent: Cost = field(default_factory=Cost)  # Our checks took this.
     query_floor: int = field(init=False)
     is_shared: bool = False  # The other epochs of a training run draw on the same budget.
-    is_raised: bool = False  # There is a sign that the model's gradient fails.
+    is_raised: bool = False  # The higher limit on passes applies.
 
     def __post_init__(self) -> None:
         self.query_floor = self.thresholds.query_floor

@@ -84,6 +84,8 @@ class Recorder:
         self._gradient_steps = 0
         self._batch_sizes: set[int] = set()
         self._finds_batch_size = call.model.batch_size is None
+        if call.model.batch_size:  # The attack's own setting may exceed what it has been given.
+            call.model.batch_size = min(call.model.batch_size, self._sample_count)
         self._loss_detector = LossDetector()
         self._repeats = Repeats()
         self._index: ContentIndex | None = None

@@ -135,7 +135,8 @@ def test_a_resumed_repair_ends_as_an_unbroken_one_does(ctrl_c, tmp_path):
     whole = interrupting(model, None)
     counter = interrupting(model, None)
     expected = ioaf.repair(whole, x, y, budget=200, **OPTIONS)
-    first = ioaf.repair(interrupting(model, 15_000), x, y, budget=200, storage=path, **OPTIONS)
+    stop = int(0.75 * sum(whole.batches))
+    first = ioaf.repair(interrupting(model, stop), x, y, budget=200, storage=path, **OPTIONS)
     assert first.interrupted
     shuffled = torch.randperm(len(x))
     result = ioaf.repair(counter, x[shuffled], y[shuffled], budget=200, storage=path, **OPTIONS)
@@ -143,7 +144,7 @@ def test_a_resumed_repair_ends_as_an_unbroken_one_does(ctrl_c, tmp_path):
     assert oracle.valid(result.adversarials, x[shuffled], 0.06).all()
     robust = [bool(record["repaired"]) for record in result.report.records()]
     assert robust == (~broken(model, expected.adversarials, y))[shuffled].tolist()
-    assert sum(counter.batches) < sum(whole.batches) - 12_000
+    assert sum(counter.batches) < sum(whole.batches) - 0.8 * stop
 
 
 def test_storage_of_something_else_is_refused_and_kept(tmp_path):

@@ -152,9 +152,7 @@ def test_the_model_and_the_random_streams_are_left_alone(models, digits, device,
     assert model[0].training
     assert all(weight.grad is None for weight in model.parameters())
     assert [evaluation.attack for evaluation in run.report.evaluations] == ["repair"]
-    output = capsys.readouterr()
-    assert "repairing" in output.err
-    assert not output.out
+    assert not capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -273,7 +273,8 @@ def test_a_loop_over_batches_is_one_evaluation(library, models, digits):
     points, evaluation = audited(loop)
     assert (evaluation["samples"], evaluation["calls"]) == (40, 3)
     assert evaluation["accuracy"]["best_point"] == share(~broken(model, points, y))
-    assert evaluation["indicators"]["I1"]["of"] == 10
+    first_survivors = int((~broken(model, points[:16], y[:16])).sum())
+    assert evaluation["indicators"]["I1"]["of"] == min(10, first_survivors)
     assert "drivers.py:" in evaluation["site"]
 
 

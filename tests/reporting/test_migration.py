@@ -5,6 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
+from oracle import with_keys_of
 
 import ioaf_adapters as ioaf
 from ioaf_adapters.reporting import Evaluation
@@ -24,7 +25,7 @@ def test_every_stored_value_survives_loading_twice(path, tmp_path):
     stored = json.loads(path.read_text())["evaluations"]
     again = opened(ioaf.Report.load(path).to_dict(), tmp_path).to_dict()["evaluations"]
     for before, after in zip(stored, again, strict=True):
-        assert {key: after[key] for key in before} == before
+        assert with_keys_of(before, after) == before
 
 
 def test_the_keys_that_a_file_lacks_are_null():

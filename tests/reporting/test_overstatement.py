@@ -7,7 +7,7 @@ import pytest
 import torchattacks as ta
 from drivers import foolbox_model, pgd
 from flawed import Around
-from oracle import broken, share
+from oracle import broken, share, with_keys_of
 from scipy import stats
 
 import ioaf_adapters as ioaf
@@ -90,7 +90,7 @@ def test_a_file_with_names_epochs_and_a_repair_opens_whole():
     path = FORMATS / "report-1-table.json"
     stored, report = json.loads(path.read_text()), ioaf.Report.load(path)
     for old, new in zip(stored["evaluations"], report.to_dict()["evaluations"], strict=True):
-        assert {key: new[key] for key in old} == old
+        assert with_keys_of(old, new) == old
     assert [each.epoch for each in report.evaluations] == [1, 2, None]
     assert "Accuracy of linear by epoch" in str(report) and "no known failure" in report.to_latex()
 
@@ -99,7 +99,7 @@ def test_a_file_with_overstatements_opens_whole():
     path = FORMATS / "report-1-overstatement.json"
     stored, loaded = json.loads(path.read_text()), ioaf.Report.load(path).to_dict()
     for old, new in zip(stored["evaluations"], loaded["evaluations"], strict=True):
-        assert {key: new[key] for key in old} == old and old["overstatement"]["proved"]
+        assert with_keys_of(old, new) == old and old["overstatement"]["proved"]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import pytest
 from drivers import pgd
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from oracle import with_keys_of
 
 import ioaf_adapters as ioaf
 from ioaf_adapters.cli import main
@@ -73,7 +74,7 @@ def test_the_stored_sample_of_format_1_opens_whole():
     stored = json.loads(SAMPLE.read_text())["evaluations"]
     loaded = ioaf.Report.load(SAMPLE).to_dict()["evaluations"]
     for before, after in zip(stored, loaded, strict=True):
-        assert {key: after[key] for key in before} == before
+        assert with_keys_of(before, after) == before
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,10 @@ def test_tags(name, library):
         return (task.model[0](points) > 0) == task.y
 
     own = bare(lambda: binary_attack(library, task, watch=partial))
-    points, evaluation = audited(lambda: binary_attack(library, task))
+    for_every_survivor = {"query_floor": 6000}
+    points, evaluation = audited(
+        lambda: binary_attack(library, task), thresholds=for_every_survivor
+    )
     assert (right(points).sum(1) <= right(own).sum(1)).all() and task.allows(points).all()
     for column, each in (("clean", task.x), ("reported", own), ("best_point", points)):
         assert evaluation["tags"][column] == pytest.approx(right(each).float().mean(0).tolist())

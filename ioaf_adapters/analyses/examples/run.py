@@ -41,6 +41,7 @@ def run(
         heading = replace(heading, random_model=problem.random, settings={"seed": problem.seed})
         totals = Totals(heading, Thresholds())
         totals.samples.example_byte_limit = math.inf  # The result needs every sample's point.
+        totals.budget.is_raised = True  # There is no attack here that we could slow down.
         totals.noise = problem.model.noise
         totals.budget.scoring += problem.model.take_cost()
         if given.finding:

@@ -27,7 +27,7 @@ from .survivors import CounteredCall, Survivors, Waiting, margins_of
 
 _SURVEYED_SAMPLES = 6  # on which the surrogate is chosen
 _SURVEY_QUERIES = 10  # for each of them, apart from trials
-_PASSES_WITH_SCREENING = 3 * LEAST_PASSES
+_SCREENING_PASSES = 2 * LEAST_PASSES
 _MOST_WAITING = 32
 _SCREENING_SHARE = 0.5  # of what is available
 
@@ -92,7 +92,7 @@ class CounterAttack:
         schedule.rank(margins)
         waiting.begin_call(call)
         margins = np.concatenate([waiting.margins, margins])
-        schedule.share_out_passes()
+        schedule.share_out_passes(self._least_passes(call))
         if may_wait and not self._affordable_samples(call, len(margins)):
             waiting.add(call, rows, most=min(call.batch_size, _MOST_WAITING))
             return
@@ -110,7 +110,7 @@ class CounterAttack:
     ) -> Iterator[Countered]:
         """Screen some of these rows, and attack those that this leaves closest to breaking."""
         self._schedule.expect_success()
-        self._schedule.share_out_passes()
+        self._schedule.share_out_passes(self._least_passes(call) + _SCREENING_PASSES)
         rows = self._rows_to_screen(survey, call, rows)
         if not len(rows):
             return
@@ -139,7 +139,7 @@ class CounterAttack:
     ) -> Iterator[tuple[np.ndarray, bool]]:
         """Yield the positions to attack next among ascending margins, and whether others are left.
 
-        Samples that break at once leave queries for a further group.
+        Samples that break at once leave queries for a further group, and earn it passes.
         """
         left = np.arange(len(margins))
         while True:
@@ -149,6 +149,8 @@ class CounterAttack:
                 return
             yield left[is_chosen], not is_chosen.all()
             left = left[~is_chosen]
+            if self._schedule.is_easy:
+                self._schedule.share_out_passes(self._least_passes(call))
 
     def _attack_group(
         self,
@@ -237,18 +239,28 @@ class CounterAttack:
         finally:
             self._schedule.spend(problem.model.take_cost())
 
-    def _affordable_samples(self, call: CounteredCall, survivors: int) -> int:
-        survey = self.survey
-        available = self._schedule.available
+    def _queries_per_sample(self, call: CounteredCall) -> int:
+        """Return what it takes to attack one sample, and to confirm the result."""
         is_random = call.evidence.random
         draws = Judge.draws_for(is_random=is_random)
-        per_sample = draws + queries_per_sample(
+        return draws + queries_per_sample(
             draws,
             is_random=is_random,
-            has_gradients=survey is None or survey.strongest.has_gradients,
+            has_gradients=self.survey is None or self.survey.strongest.has_gradients,
             is_easy=self._schedule.is_easy,
         )
-        if survey is None:
+
+    def _least_passes(self, call: CounteredCall) -> int:
+        """Return the passes of the shortest attack. Only descents can run side by side."""
+        lacks_gradients = self.survey is not None and not self.survey.strongest.has_gradients
+        if call.evidence.random or lacks_gradients:
+            return self._queries_per_sample(call)
+        return LEAST_PASSES
+
+    def _affordable_samples(self, call: CounteredCall, survivors: int) -> int:
+        available = self._schedule.available
+        per_sample = self._queries_per_sample(call)
+        if self.survey is None:
             surveying = _SURVEY_QUERIES * min(_SURVEYED_SAMPLES, survivors)
             return min(survivors, (available.queries - surveying) // per_sample)
         if available.passes < LEAST_PASSES:
@@ -270,7 +282,7 @@ class CounterAttack:
         self._budget.is_raised |= self.survey.is_hindered
         # Where few passes are left, they go to the attack itself. This holds for all later calls
         # too, since the report ranks an evaluation's survivors in only one way.
-        can_screen = self._budget.left.passes >= _PASSES_WITH_SCREENING
+        can_screen = self._budget.left.passes >= _SCREENING_PASSES + LEAST_PASSES
         self._screens = can_screen and not self.survey.trusts_margins
 
     def _rows_to_screen(self, survey: Survey, call: CounteredCall, rows: np.ndarray) -> np.ndarray:
@@ -279,7 +291,10 @@ class CounterAttack:
             return rows[:0]
         problem = call.survivors(rows[:1]).problem(call.evidence)
         per_sample = screening.queries_per_sample(survey.landscapes_on(problem)[0].surrogate)
-        allowance = self._schedule.available * _SCREENING_SHARE
+        available = self._schedule.available
+        if available.passes < min(per_sample, _SCREENING_PASSES):
+            return rows[:0]
+        allowance = available * _SCREENING_SHARE
         batches = max(1, allowance.passes // per_sample)
         count = min(allowance.queries // per_sample, batches * call.batch_size, len(rows))
         return rows[(2 * np.arange(count) + 1) * len(rows) // (2 * count)]

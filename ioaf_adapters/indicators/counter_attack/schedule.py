@@ -45,7 +45,8 @@ _SMALL_INSTALMENT = 0.05  # if the budget is no more than its floor
 _ONE_FAR_SAMPLE_IN = 4
 
 # An epoch of a training run must show how far its accuracy fell. Once we have attacked so many and
-# none has resisted, we sample all survivors. Steps of the golden ratio cover small batches evenly.
+# none has resisted, we sample all survivors, beginning with the farthest. Steps of the golden ratio
+# cover small batches evenly.
 _ALL_BROKEN = 3
 _GOLDEN_RATIO = 0.618
 
@@ -64,6 +65,7 @@ class CounterAttackSchedule:
         self._samples_at_attack = 0
         self._attacked = 0
         self._resisted = 0
+        self._sampled = 0  # by steps of the golden ratio
         self._survivors = 0
         self._seen_margins: list[float] = []  # of all survivors that were ranked so far
         self._has_begun = False  # Some survivor has had its rounds, and was not just surveyed.
@@ -95,7 +97,12 @@ class CounterAttackSchedule:
 
     @property
     def is_easy(self) -> bool:
-        """Whether most of the samples that we have attacked have broken."""
+        """Whether most of the samples that we have attacked have broken.
+
+        An epoch of a training run has too few queries to find that out, so there we presume it.
+        """
+        if self._budget.is_shared and not self._attacked:
+            return True
         return 2 * self._resisted < self._attacked
 
     @property
@@ -108,27 +115,31 @@ class CounterAttackSchedule:
         """Keep so much out of what is available, in the place of any kept before."""
         self._reserved = cost
 
-    def share_out_passes(self) -> None:
-        """Decide how many of the passes that are left this call has to leave to later ones."""
+    def share_out_passes(self, least_passes: int) -> None:
+        """Decide how many of the passes that are left this call has to leave to later ones.
+
+        An attack on this model takes at least `least_passes`.
+        """
         budget = self._budget
         if not self._has_begun and budget.left.passes < LEAST_PASSES:
             budget.is_raised = True  # Only an unusual model makes the probes take so many.
         passes = budget.left.passes
         share = self._released_queries() / max(1, self._usable_queries() - self._spent)
-        for_call = share * passes
         if not self._has_begun or budget.is_raised:
-            for_call = max(for_call, _FIRST_PASSES_SHARE * budget.floor.passes)
+            for_call = max(least_passes, share * passes, _FIRST_PASSES_SHARE * budget.floor.passes)
         elif self._seems_last or budget.limit.passes > budget.floor.passes:
             for_call = passes
+        elif self.is_easy and share * passes >= least_passes:
+            for_call = share * passes
         elif self._samples >= _GROWTH * self._samples_at_attack:
-            for_call = max(LEAST_PASSES, _LATER_PASSES_SHARE * budget.floor.passes)
+            for_call = max(least_passes, _LATER_PASSES_SHARE * budget.floor.passes)
         else:
             for_call = 0
         for_later = int(passes - for_call)
-        if for_later < LEAST_PASSES and for_call:  # So few would serve no later call.
+        if for_later < least_passes and for_call:  # So few would serve no later call.
             for_later = 0
         if self._has_begun and not self._is_promising:  # The last ones wait for a near miss.
-            for_later = max(for_later, LEAST_PASSES)
+            for_later = max(for_later, least_passes)
         self._passes_for_later = for_later
 
     def _usable_queries(self) -> float:
@@ -159,12 +170,16 @@ class CounterAttackSchedule:
         """Flag the survivors to attack next, given their margins in ascending order."""
         is_chosen = np.zeros(len(margins), bool)
         may_resist = max(_LEAST_RESISTING, int(_RESISTING_SHARE * self._survivors))
-        count = min(affordable, may_resist - self._resisted)
+        count = may_resist - self._resisted
+        if self.is_easy:  # Then no more than half of them are expected to resist.
+            count *= 2
+        count = min(affordable, count)
         if count < 1 or not len(margins):
             return is_chosen
         if self._budget.is_shared and self._attacked >= _ALL_BROKEN and not self._resisted:
-            numbers = np.arange(self._attacked, self._attacked + count)
-            positions = numbers * _GOLDEN_RATIO % 1 * len(margins)
+            numbers = np.arange(self._sampled, self._sampled + count)
+            positions = len(margins) - 1 - np.floor(numbers * _GOLDEN_RATIO % 1 * len(margins))
+            self._sampled += count
         else:
             positions = self._closest_and_some_farther(margins, count)
         is_chosen[positions.astype(int)] = True
