@@ -19,9 +19,8 @@ from .problem import Batch
 from .surrogate import Surrogate
 
 _STEPS_PER_LOOK = 25
-_STEPS_PER_CHECK = (
-    5  # of the best points on the model, if the surrogate's output is not the model's
-)
+# If a surrogate's output is not the model's, we score its best points on the model this often.
+_STEPS_PER_CHECK = 5
 
 
 def passes_per_step(surrogate: Surrogate) -> float:
