@@ -73,7 +73,8 @@ def test_batches_stay_full_and_the_closest_misses_get_the_queries():
     model, x, y = problem(600)
     observer = oracle.Observer(model)
     result = ioaf.repair(observer, x, y, budget=150, **OPTIONS | {"eps": 0.02})
-    late = [points for points, _ in observer.queries[len(observer.queries) // 2 :]]
+    first_late = 3 * len(observer.queries) // 4  # By then each survivor has had its first descent.
+    late = [points for points, _ in observer.queries[first_late:]]
     assert np.median(list(map(len, late))) == 32 == max(map(len, late))
     counts = torch.cdist(torch.cat(late), x).argmin(1).bincount(minlength=len(x))
     margins = -model(result.adversarials).topk(2).values.diff()[:, 0]

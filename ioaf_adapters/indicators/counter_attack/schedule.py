@@ -6,7 +6,7 @@ with the lowest margins, which are the likeliest to break. A few farther ones ar
 that the report can estimate how many of the rest would break.
 
 The queries are released by the number of survivors. A call may take about the same share of the
-passes that are left as it gets of the queries.
+passes that are left as it gets of the queries, and more while most samples break.
 """
 
 import numpy as np
@@ -125,12 +125,13 @@ class CounterAttackSchedule:
             budget.is_raised = True  # Only an unusual model makes the probes take so many.
         passes = budget.left.passes
         share = self._released_queries() / max(1, self._usable_queries() - self._spent)
+        is_same_call = self._samples == self._samples_at_attack
         if not self._has_begun or budget.is_raised:
             for_call = max(least_passes, share * passes, _FIRST_PASSES_SHARE * budget.floor.passes)
         elif self._seems_last or budget.limit.passes > budget.floor.passes:
             for_call = passes
-        elif self.is_easy and share * passes >= least_passes:
-            for_call = share * passes
+        elif self.is_easy and (is_same_call or share * passes >= least_passes):
+            for_call = max(least_passes, share * passes)
         elif self._samples >= _GROWTH * self._samples_at_attack:
             for_call = max(least_passes, _LATER_PASSES_SHARE * budget.floor.passes)
         else:
