@@ -98,8 +98,8 @@ def photos(results):
         ratios = []
         for _ in range(rounds):
             bare_seconds = timed(partial(run, steps))
-            audit = ioaf.audit(strict=True)
-            ratios.append(timed(partial(run, steps), lambda audit=audit: audit) / bare_seconds)
+            with ioaf.audit(strict=True) as audit:
+                ratios.append(timed(partial(run, steps)) / bare_seconds)
         (evaluation,) = audit.report.evaluations
         case = f"{samples} photos, PGD-{steps}"
         ratio = {"time": statistics.median(ratios)}

@@ -15,7 +15,7 @@ from torch import Tensor
 from ...attacks import moves
 from ...attacks.active_set import passes_per_step
 from ...attacks.surrogates import Landscape
-from ...core import CPU, Cost, row_numbers
+from ...core import CPU, Cost, is_safe_success, row_numbers
 from .screening import Progress
 
 
@@ -51,20 +51,24 @@ LEAST_PASSES = 10
 class _Runs:
     """Each run's row of the problem, its rival, its best point, and how far that is from success.
 
-    `rows` and `distances` are on the CPU. A targeted goal has no `rivals`.
+    `ranks` are the model's margins at the points. `rows`, `distances` and `ranks` are on the CPU.
+    A targeted goal has no `rivals`.
     """
 
     rows: Tensor
     rivals: Tensor | None
     points: Tensor
     distances: Tensor
+    ranks: Tensor
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def select(self, kept: Tensor) -> "_Runs":
         rivals = None if self.rivals is None else self.rivals[kept]
-        return _Runs(self.rows[kept], rivals, self.points[kept], self.distances[kept])
+        return _Runs(
+            self.rows[kept], rivals, self.points[kept], self.distances[kept], self.ranks[kept]
+        )
 
 
 class SideBySide:
@@ -140,14 +144,18 @@ class SideBySide:
 
         best_points = self._progress.points if self._progress else problem.best.points
         aims = rivals[numbers % len(rivals), rows] if len(rivals) else None
-        return _Runs(rows, aims, best_points[rows], torch.full((count,), math.inf, device=CPU))
+        unknown = torch.full((count,), math.inf, device=CPU)
+        return _Runs(rows, aims, best_points[rows], distances=unknown, ranks=unknown)
 
     def _descend(self, stage: _Stage, steps: int, runs: _Runs) -> _Runs:
-        """Return the runs after so many further steps. A success has a distance of -infinity."""
+        """Return the runs after so many further steps.
+
+        A success has a distance of -infinity, unless it is so narrow that rounding may undo it.
+        """
         move = moves.unaimed(stage.move) if runs.rivals is None else moves.past_reject(stage.move)
         descent = move.attack(self._landscape, steps)
 
-        def on_batch(part: slice) -> tuple[Tensor, Tensor]:
+        def on_batch(part: slice) -> tuple[Tensor, Tensor, Tensor]:
             batch = self._problem.batch(runs.rows[part])
             aimed = batch.towards(None if runs.rivals is None else runs.rivals[part])
             best = descent.best_from(aimed, runs.points[part])
@@ -155,19 +163,23 @@ class SideBySide:
             if self._progress:
                 distances = self._progress.note(self._landscape, batch, best.points)
             distances = distances.float().cpu().clamp(min=_NEAREST_FAILURE)
-            distances[best.rank.cpu() < 0] = -math.inf
-            return best.points.to(runs.points), distances
+            ranks = best.rank.float().cpu()
+            scores = self._scores[runs.rows[part]].cpu()
+            distances[is_safe_success(ranks, scores, self._model.noise)] = -math.inf
+            return best.points.to(runs.points), distances, ranks
 
-        points, distances = zip(*self._model.in_batches(on_batch, len(runs)), strict=True)
-        return _Runs(runs.rows, runs.rivals, torch.cat(points), torch.cat(distances))
+        parts = zip(*self._model.in_batches(on_batch, len(runs)), strict=True)
+        return _Runs(runs.rows, runs.rivals, *map(torch.cat, parts))
 
     def _keep_best(self, ended: list[_Runs]) -> None:
-        """Verify one success of each sample that has one, and hand those to the problem."""
-        rows = torch.cat([runs.rows[runs.distances == -math.inf] for runs in ended])
-        points = torch.cat([runs.points[runs.distances == -math.inf] for runs in ended])
-        latest = {row: position for position, row in enumerate(rows.tolist())}
-        if latest:
-            chosen = self._model.padded(torch.tensor(list(latest.values()), device=CPU))
+        """Verify the clearest success of each sample that has one, and hand it to the problem."""
+        successes = [runs.select(runs.ranks < 0) for runs in ended]
+        rows = torch.cat([runs.rows for runs in successes])
+        points = torch.cat([runs.points for runs in successes])
+        clearest_last = torch.cat([runs.ranks for runs in successes]).argsort(descending=True)
+        clearest = dict(zip(rows[clearest_last].tolist(), clearest_last.tolist(), strict=True))
+        if clearest:
+            chosen = self._model.padded(torch.tensor(list(clearest.values()), device=CPU))
             problem = self._problem
             problem.keep(rows[chosen], problem.verify_feasible(rows[chosen], points[chosen]))
 
