@@ -31,7 +31,7 @@ from torch.utils._pytree import tree_leaves
 
 import ioaf_adapters as ioaf
 
-SETTLING_CALLS = 300  # The probes take their samples from the first calls of an evaluation.
+CALLS_BEFORE_STATE = 30  # of the case `state`, which pay for the probes
 CALLS_PER_ROUND = 50
 ROUNDS = 9
 LIBRARY_TARGET_MS = 3
@@ -63,7 +63,7 @@ def time_small_calls(library, options):
     run = small_calls(functools.partial(drivers.pgd, library))
     watched = functools.partial(patched, **options)
     run(1)
-    settling_seconds = timed(lambda: run(SETTLING_CALLS), watched)
+    settling_seconds = timed(lambda: run(OPTIONS.first_calls), watched)
     one_round = functools.partial(run, CALLS_PER_ROUND)
     rounds = OPTIONS.rounds or ROUNDS
     bare = []
@@ -74,7 +74,7 @@ def time_small_calls(library, options):
         bare.append(bare_seconds)
         added.append(watched_seconds - bare_seconds)
     calls = sum(evaluation.samples for evaluation in ioaf.report().evaluations)
-    assert calls == SETTLING_CALLS + rounds * CALLS_PER_ROUND, f"{calls} calls were watched"
+    assert calls == OPTIONS.first_calls + rounds * CALLS_PER_ROUND, f"{calls} calls were watched"
     ioaf.reset()
     bare_ms = 1000 * statistics.median(bare) / CALLS_PER_ROUND
     added_ms = 1000 * statistics.median(added) / CALLS_PER_ROUND
@@ -84,9 +84,9 @@ def time_small_calls(library, options):
 def call(results):
     method = (
         "Each call is 3-step PGD on one 8 x 8 image, with a linear model. A cell has the "
-        "milliseconds of CPU time that watching adds to a call, once the evaluation's first "
-        f"{SETTLING_CALLS} calls have paid for its probes. It is the median of {ROUNDS} rounds of "
-        f"{CALLS_PER_ROUND} calls."
+        "milliseconds of CPU time that watching adds to a call after the evaluation's first "
+        f"{OPTIONS.first_calls:,} calls. About 2,000 calls spend the budget of the probes and the "
+        f"counter-attack. It is the median of {ROUNDS} rounds of {CALLS_PER_ROUND} calls."
     )
     for name, options in {"the default options": {}, "`fix=False`": {"fix": False}}.items():
         added = {}
@@ -95,9 +95,9 @@ def call(results):
             if library == "torchattacks" and not options:
                 results.add_figure("A bare one-image call of Torchattacks", f"{bare_ms:.1f} ms")
                 results.add_figure(
-                    f"Its first {SETTLING_CALLS} watched calls, with the probes and the "
-                    "counter-attack",
-                    f"{settling_seconds:.1f} s",
+                    f"The mean of its first {OPTIONS.first_calls:,} watched calls, with the probes "
+                    "and the counter-attack",
+                    f"{1000 * settling_seconds / OPTIONS.first_calls:.1f} ms",
                 )
         row_name = f"A one-image call, {name}: ms over the bare attack"
         timing.add_row(results, "Small calls", method, row_name, added, LIBRARY_TARGET_MS)
@@ -124,7 +124,7 @@ def ms_of_handwritten_call(attack):
 
     run = small_calls(attack_and_score)
     rounds = OPTIONS.rounds or ROUNDS
-    counts = [SETTLING_CALLS, *[CALLS_PER_ROUND] * rounds]
+    counts = [OPTIONS.first_calls, *[CALLS_PER_ROUND] * rounds]
     _, *seconds = [timed(functools.partial(run, count)) for count in counts]
     return 1000 * statistics.median(seconds) / CALLS_PER_ROUND
 
@@ -133,7 +133,7 @@ def handwritten(results):
     method = (
         "Each call is a hand-written 3-step PGD on one 8 x 8 image, with a linear model, and the "
         "program scores its result. A cell has the milliseconds of CPU time that watching adds to "
-        f"both, once the evaluation's first {SETTLING_CALLS} calls have paid for its probes. It is "
+        f"both, after the evaluation's first {OPTIONS.first_calls:,} calls. It is "
         f"the median of {ROUNDS} rounds of {CALLS_PER_ROUND} calls. Under `audit` the attack is "
         "named with `ioaf.watch`, and `ioaf run` has to find it."
     )
@@ -145,11 +145,12 @@ def handwritten(results):
         path = Path(folder, "report.json")
         ioaf_run = [sys.executable, "-m", "ioaf_adapters", "run", "-o", str(path)]
         script = [__file__, f"--device={OPTIONS.device}", f"--rounds={rounds}", "--handwritten-run"]
+        script.append(f"--first-calls={OPTIONS.first_calls}")
         run_ms = float(subprocess.check_output([*ioaf_run, *script], stderr=subprocess.DEVNULL))
         run_report = json.loads(path.read_text())
     for report in (audit.to_dict(), run_report):
         (evaluation,) = report["evaluations"]
-        assert evaluation["samples"] == SETTLING_CALLS + rounds * CALLS_PER_ROUND
+        assert evaluation["samples"] == OPTIONS.first_calls + rounds * CALLS_PER_ROUND
     ioaf.reset()
     added = {"`audit`": audit_ms - bare_ms, "`ioaf run`": run_ms - bare_ms}
     name = "A hand-written one-image call: ms over the bare attack"
@@ -178,7 +179,7 @@ def ms_added_with(data):
         x = torch.rand(32, 3, 8, 8, device=OPTIONS.device)
         drivers.pgd("torchattacks", model, x, model(x).argmax(1), eps=0.01, steps=10)
 
-    for _ in range(SETTLING_CALLS // 10):
+    for _ in range(CALLS_BEFORE_STATE):
         timed(run, patched)
     added = [timed(run, patched) - timed(run) for _ in range(CALLS_PER_ROUND)]
     ioaf.reset()
@@ -310,6 +311,9 @@ CASES = {case.__name__: case for case in (call, handwritten, state, long, memory
 def main():
     parser = timing.make_parser(__doc__, CASES, drivers.INTEGRATIONS)
     parser.add_argument("--calls", type=int, default=50_000, help="the calls of the case `long`")
+    parser.add_argument(
+        "--first-calls", type=int, default=2500, help="the small calls before the timed ones"
+    )
     parser.add_argument("--long-run", help=argparse.SUPPRESS)  # `long` gives its processes this.
     # The case `handwritten` gives its process this option.
     parser.add_argument("--handwritten-run", action="store_true", help=argparse.SUPPRESS)

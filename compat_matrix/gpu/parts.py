@@ -32,8 +32,8 @@ BENCHMARKS = {
     "robust": ["speed.py"],
     "many": ["speed.py", "--samples=1024"],
     "memory": ["costs.py"],
-    "call": ["costs.py"],
-    "handwritten": ["costs.py"],
+    "call": ["costs.py", "--first-calls=300"],
+    "handwritten": ["costs.py", "--first-calls=300"],
     "repair": ["passes.py", "--photos=cifar10"],
 }
 
