@@ -80,8 +80,9 @@ def counts(results):
         case = f"{samples:,}, {batch_size:,}, PGD-{steps}"
         row = [name, case, f"{len(bare):,}", our_passes, f"{our_rows:,}", len(set(watched))]
         results.add_row(COUNTS_TABLE, row)
-        if name != "kwta":
-            allowed = allowed_passes(len(bare))
+        allowed = None if name == "kwta" else allowed_passes(len(bare))
+        timing.add_json_row(f"Our passes on {name}: {case}", {"passes": our_passes}, allowed)
+        if allowed:
             results.check_target(f"at most {allowed} passes: {case}", our_passes <= allowed)
 
 

@@ -84,6 +84,11 @@ def add_row(results, title, method, name, values, target=None):
     if target is not None:
         is_met = round(max(values.values()), 2) <= target
         results.check_target(f"at most {target:.2f}: {name}", is_met=is_met)
+    add_json_row(name, values, target)
+
+
+def add_json_row(name, values, target=None):
+    """Add a row to the `--json` file, if there is one. A GPU run keeps these rows."""
     if OPTIONS.json:
         with OPTIONS.json.open("a") as file:
             print(json.dumps({"name": name, "target": target, "values": values}), file=file)
