@@ -89,7 +89,7 @@ class CounterAttack:
         schedule = self._schedule
         waiting = self._waiting
         margins = margins_of(call.evidence)[rows]
-        schedule.rank(margins)
+        schedule.note_margins(margins)
         waiting.begin_call(call)
         margins = np.concatenate([waiting.margins, margins])
         schedule.share_out_passes(self._least_passes(call))
@@ -124,7 +124,7 @@ class CounterAttack:
         closest_first = progress.steps.argsort(stable=True)
         left = closest_first[~screened.broken[closest_first]]
         steps = on_host(progress.steps[left])
-        self._schedule.rank(steps)
+        self._schedule.note_margins(steps)
         for chosen, others_wait in self._groups(call, steps):
             group = survivors.select(on_host(left[chosen]))
             countered = self._attack_group(
@@ -184,7 +184,7 @@ class CounterAttack:
             countered = _confirmed(problem, survivors).select(attacked)
         if not len(attacked):
             return None
-        schedule.count(len(attacked), int(countered.broken.sum()))
+        schedule.note_results(len(attacked), int(countered.broken.sum()))
         return countered
 
     def run_in_batch(self, call: CounteredCall, *, has_gradients: bool) -> Iterator[Countered]:
@@ -217,7 +217,7 @@ class CounterAttack:
         with self._charged(problem):
             held = in_batch.examples_that_hold(problem, attacked)
         robust = 1 - held.counts[rows].float()
-        schedule.count(len(rows), int(held.counts.sum()))
+        schedule.note_results(len(rows), int(held.counts.sum()))
         is_example = held.is_example.cpu()[rows]
         yield Countered(call.first_row + rows, held.points[rows], robust, is_example)
 

@@ -1,12 +1,14 @@
 """Decides when the counter-attack spends an evaluation's budget, and on which survivors.
 
-An evaluation arrives batch by batch, and nothing tells which batch is the last. So the budget is
-released in instalments as survivors come, and never all of it. Most of it goes to the survivors
+An evaluation arrives batch by batch, and nothing tells which batch is the last. So the queries
+are released in instalments as survivors come, and never all of them. Most go to the survivors
 with the lowest margins, which are the likeliest to break. A few farther ones are attacked too, so
 that the report can estimate how many of the rest would break.
 
-The queries are released by the number of survivors. A call may take about the same share of the
-passes that are left as it gets of the queries, and more while most samples break.
+A call gets the same share of the remaining passes as of the queries in three cases: it is the first
+to be attacked, the budget is raised, or most samples break. Otherwise a few passes are released
+each time the number of samples has doubled. All are released if the call seems to be the last, or
+if the user's attack is so long that the budget exceeds its *floor*, the limit for a short attack.
 """
 
 import numpy as np
@@ -21,10 +23,9 @@ _QUERIES_PER_SURVIVOR = 150  # at most, in one call
 # A CPU's time goes by queries, so this share of the floor for each sample keeps a small evaluation
 # of a sound model quick.
 _FLOOR_PER_SAMPLE = 1 / 200
-# The first call gets at least the first share of the floor's passes. The second is spent each time
-# that the samples have grown by that factor, so that most have been considered when the calls end.
-_FIRST_PASSES_SHARE = 0.25
-_LATER_PASSES_SHARE = 0.125
+# These are shares of the floor's passes.
+_FIRST_PASSES_SHARE = 0.25  # at least, for the first call that is attacked
+_LATER_PASSES_SHARE = 0.125  # each time that the samples have grown by the factor below
 _GROWTH = 2
 
 # A call is promising if we break a sample in it, or if it has a near miss: a margin below this
@@ -87,7 +88,7 @@ class CounterAttackSchedule:
         has_near_miss = not (margins > _NEAR_MISS * typical_margin).all()
         self._is_promising = has_near_miss or (self._is_promising and is_waiting)
 
-    def rank(self, margins: np.ndarray) -> None:
+    def note_margins(self, margins: np.ndarray) -> None:
         """Take the margins, or what stands in for them, that rank this call's survivors."""
         self._seen_margins += margins.tolist()
 
@@ -144,7 +145,7 @@ class CounterAttackSchedule:
         self._passes_for_later = for_later
 
     def _usable_queries(self) -> float:
-        """Return the queries of the whole counter-attack, if no further survivor would end it."""
+        """Return the most queries that the counter-attack may use, with those already spent."""
         budget = self._budget
         unused = (1 - _USED_ABOVE_FLOOR) * (budget.limit.queries - budget.query_floor)
         return budget.left.queries + self._spent - unused
@@ -207,7 +208,7 @@ class CounterAttackSchedule:
         self._spent += cost.queries
         self._budget.spent += cost
 
-    def count(self, attacked: int, broken: int) -> None:
+    def note_results(self, attacked: int, broken: int) -> None:
         """Note how many samples were attacked, and how many of those broke."""
         self._has_begun = True
         self._samples_at_attack = self._samples
