@@ -10,17 +10,20 @@ default, which it gets in the files that lack it.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 Status = Literal["clear", "triggered", "not_applicable", "not_measured"]
 Verdict = Literal["invalid", "unreliable", "no_known_failure", "not_checked"]
 ScoredBy = Literal["program", "library", "ioaf"]
 Scalar = bool | int | float | str | None
+Integer = Annotated[int, "may be negative"]  # A plain `int` in this module is a count.
 
 # This is a table with a list for each column, and a value in each list for each sample.
 # docs/formats.md lists the columns. Those that are named like an accuracy hold 1 for a sample that
 # survived and 0 for one that was broken, or on a random model the share of draws that it survived.
+# In segmentation they hold an image's pixel accuracy.
 Records = dict[str, list[Scalar]]
+PIXELS = "pixels"  # In segmentation, this column has each image's number of counted pixels.
 
 OUR_LIBRARY = "ioaf_adapters"
 GIVEN_EXAMPLES = "given examples"  # This is the `attack` of an evaluation by `check_examples`.
@@ -44,7 +47,10 @@ class Accuracy:
 
     @classmethod
     def of(cls, records: Records) -> "Accuracy":
-        """Return the means of the columns that have a value for every sample."""
+        """Return the means of the columns that have a value for every sample.
+
+        In segmentation, each image is weighted by its number of counted pixels.
+        """
         # On a random model, the column "scored" has the results of the program's own draws.
         reported = _mean(records, "scored")
         if reported is None:
@@ -61,7 +67,12 @@ def _mean(records: Records, column: str) -> float | None:
     values: Any = records.get(column)
     if not values or None in values:
         return None
-    return sum(values) / len(values)
+    if PIXELS not in records:
+        return sum(values) / len(values)
+    pixels: Any = records[PIXELS]
+    if not any(pixels):
+        return None
+    return sum(share * count for share, count in zip(values, pixels, strict=True)) / sum(pixels)
 
 
 @dataclass(frozen=True)
@@ -372,6 +383,8 @@ class ThreatFields:
         targeted: Whether it must reach a given class.
         reject: The class by which the model rejects an input, counted from the end if it is
             negative, or the name of a detector function.
+        margin: The name of the function by which the user says what a success is, if any.
+        ignore_index: In segmentation, the label of the pixels that do not count, if there is one.
         task: What the task has beyond one label and one ball, such as "mask" or "multi-label".
         inferred: What we worked out from the attack's behaviour and were not told, such as "eps".
     """
@@ -382,6 +395,8 @@ class ThreatFields:
     minimum_norm: bool = False
     targeted: bool = False
     reject: Scalar = None
+    margin: str | None = None
+    ignore_index: Integer | None = None
     task: list[str] = field(default_factory=list)
     inferred: list[str] = field(default_factory=list)
 
@@ -393,6 +408,7 @@ class SampleFields:
     Attributes:
         samples: The number of samples, over all batches.
         accuracy: The shares of them that survived.
+        miou: In segmentation, the mIoU on the same points. `accuracy` is then the pixel accuracy.
         standard_error: On a random model, the standard error that its draws leave in each accuracy
             that we measured.
         scored_by: Who computed `accuracy.reported`.
@@ -404,6 +420,7 @@ class SampleFields:
 
     samples: int
     accuracy: Accuracy
+    miou: Accuracy | None = None
     standard_error: Accuracy | None = None
     scored_by: ScoredBy | None = None
     fixed: bool = False
@@ -447,6 +464,7 @@ class VerdictFields:
         findings: What else we observed.
         thresholds: The values of `Thresholds` that the evaluation is judged by.
         overstatement: By how much the accuracy is too high, or None if that was not measured.
+        miou_overstatement: In segmentation, by how much the mIoU is proved to be too high.
         understatement: By how much the program's accuracy is too low, or None unless it is.
         likeliest_cause: Why the accuracy is too high, if that is proved beyond the tolerance.
         sampling_interval: The 95% interval of the accuracy that the program got.
@@ -459,6 +477,7 @@ class VerdictFields:
     findings: list[Finding]
     thresholds: dict[str, Scalar] = field(default_factory=dict)
     overstatement: Overstatement | None = None
+    miou_overstatement: float | None = None
     understatement: float | None = None
     likeliest_cause: Cause | None = None
     sampling_interval: list[float] | None = None

@@ -13,12 +13,13 @@ import types
 import typing
 from typing import Any, Literal
 
-from .data import Evaluation, Records, Scalar
+from .data import Evaluation, Integer, Records, Scalar
 from .notices import printable
 
-_PLAIN_TYPES = {
+_PLAIN_TYPES: dict[Any, str] = {
     bool: "true or false",
     int: "a count",
+    Integer: "a whole number",
     float: "a number",
     str: "text",
     type(None): "null",
@@ -117,7 +118,9 @@ def _build_union(members: tuple[Any, ...], value: Any, where: str) -> Any:
     return value
 
 
-def _fits(plain_type: type, value: Any) -> bool:
+def _fits(plain_type: Any, value: Any) -> bool:
+    if plain_type == Integer:
+        return type(value) is int and abs(value) < _LARGEST_COUNT
     if plain_type is int:
         return type(value) is int and 0 <= value < _LARGEST_COUNT
     if plain_type is float and type(value) is int:

@@ -23,6 +23,7 @@ from .likeliest_cause import SINGLE_STEP, cause_of, single_step_finding
 from .overstatement import BLINDING, gains, overstatement_of, sampling_interval
 
 SCORED_OTHERWISE = "scored-otherwise"
+NOT_JUDGED = "not-judged"  # With this finding, we do not know what a success of the attack is.
 
 _SILENT_SUCCESS = Indicator.SILENT_SUCCESS.code
 _NO_TRANSFER = Indicator.TRANSFER_FAILURE.code
