@@ -17,7 +17,7 @@ import torch
 from networks import first_digits
 
 from ioaf_adapters import zoo
-from ioaf_adapters.core.goal import Goal
+from ioaf_adapters.core.goals import Goal
 from ioaf_adapters.core.model import Model
 from ioaf_adapters.core.threat import Threat
 from ioaf_adapters.indicators.causes import SAMPLES, Slope

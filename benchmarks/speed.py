@@ -305,7 +305,7 @@ def peers(results):
 
 def matching_seconds(samples, queried_share):
     """Time 50 queries of the first samples, whose rows the recorder must match to the samples."""
-    from ioaf_adapters.core.goal import Goal
+    from ioaf_adapters.core.goals import Goal
     from ioaf_adapters.core.threat import Threat
     from ioaf_adapters.recording.run import AttackRun
 

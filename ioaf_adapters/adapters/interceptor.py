@@ -118,7 +118,7 @@ class Interceptor:
         self.close(results[0])
         recordings = list(map(Recorder.finish, self.recorders, results))
         successes = self.successes(result)
-        if successes is None:
+        if successes is None or self.recorder.call.threat.references:  # They are about classes.
             return recordings
         pairs = zip(recordings, on_host(successes), strict=True)
         return [replace(recording, library_successes=flags) for recording, flags in pairs]
@@ -135,8 +135,7 @@ class Interceptor:
         """Record a query that the attack has made, with the model's output."""
         points = as_tensor(points)
         for recorder in self._active:
-            scores = recorder.call.model.readout(output, len(points))
-            recorder.observe(points, scores, step)
+            recorder.observe_output(points, output, step)
 
     def visit(self, points: Any, step: bool = False) -> None:
         """Record points for which the attack has no scores, so that we query the model for them."""

@@ -14,7 +14,21 @@ from torch import Tensor
 
 from ..adapters import reading
 from ..attacks import Batch, Problem
-from ..core import Model, Readout, as_tensor, finite_rows, isolated, state_of, unwatched
+from ..core import (
+    Criterion,
+    Model,
+    Readout,
+    References,
+    Segmentation,
+    StatedMargin,
+    Threat,
+    as_tensor,
+    finite_rows,
+    isolated,
+    state_of,
+    unwatched,
+)
+from ..evaluation.criteria import masks_among
 from ..evaluation.task import Task
 from .task_on_samples import goal_on, threat_on
 
@@ -27,7 +41,7 @@ def problem_of(model: Any, x: Any, y: Any, task: Task, *, seed: Any, batch_size:
     _require_whole_number("batch_size", batch_size, least=1)
     queried = _model_of(model, int(batch_size))
     with torch.inference_mode(False):
-        inputs, labels = _samples(x, y, has_targets=task.targets is not None)
+        inputs, y = _samples(x, y, task)
         weight = _first_weight(model)
         dtype = torch.float32
         if weight is not None:
@@ -35,9 +49,15 @@ def problem_of(model: Any, x: Any, y: Any, task: Task, *, seed: Any, batch_size:
             if inputs.is_floating_point() and not isinstance(x, Tensor):
                 inputs = inputs.to(dtype)  # NumPy's default type is seldom the model's.
         threat = threat_on(task, inputs, dtype)
-        goal = goal_on(task, labels, inputs)
-    queried.device = queried.device or inputs.device
-    queried.readout = Readout.of(task.reject)
+        queried.device = queried.device or inputs.device
+        queried.readout = Readout.of(task.reject)
+        criterion, references = _criterion_of(task, y, queried, threat)
+        queried.readout.criterion = criterion
+        threat = replace(threat, references=references)
+        if criterion:
+            goal = criterion.goal_on(inputs)
+        else:
+            goal = goal_on(task, _labels(y, len(inputs)), inputs)
     return Problem(queried, threat, goal, int(seed))
 
 
@@ -45,7 +65,9 @@ def on_model(problem: Problem, other: Any) -> Problem:
     """Return the problem with the same samples and task, for another model."""
     model = _model_of(other, problem.model.batch_size)
     model.device = model.device or problem.threat.clean.device
-    model.readout = Readout(problem.model.readout.detector)
+    model.readout = Readout(
+        problem.model.readout.detector, criterion=problem.model.readout.criterion
+    )
     threat = problem.threat
     if threat.feed is not None:  # The first model may have taken floats, and this one may not.
         threat = replace(threat, feed=replace(threat.feed, casts=True))
@@ -100,28 +122,51 @@ def _first_weight(model: Any) -> Tensor | None:
     return None
 
 
-def _samples(x: Any, y: Any, *, has_targets: bool) -> tuple[Tensor, Tensor | None]:
-    """Return checked copies of the inputs and the labels. With targets, there may be no labels."""
+def _criterion_of(
+    task: Task, y: Any, model: Model, threat: Threat
+) -> tuple[Criterion | None, References | None]:
+    """Return what judges the model's output and against what, or None twice for a classifier."""
+    inputs = threat.inputs
+    if task.margin:
+        return StatedMargin(task.margin), References.of(y, len(inputs))
+
+    def first_output() -> Any:
+        with isolated(state_of(model.source), 0, insist=True), unwatched():
+            return model.apart().first_output(threat)
+
+    masks = masks_among(y, inputs, first_output)
+    if masks is None:
+        if task.ignore_index is not None:
+            raise ValueError(
+                "ignore_index is for a segmentation, whose y has a label for each pixel"
+            )
+        return None, None
+    if task.targets is not None or task.reject is not None:
+        raise ValueError("a segmentation takes no targets or reject. State such a goal as margin=")
+    return Segmentation(task.ignore_index), References.of(masks, len(inputs))
+
+
+def _samples(x: Any, y: Any, task: Task) -> tuple[Tensor, Any]:
+    """Return a checked copy of the inputs, and their `y`. Targets or a margin may need none."""
     is_array = hasattr(x, "shape")
-    if y is not None or (has_targets and is_array):
+    needs_y = task.targets is None and task.margin is None
+    if y is not None or (is_array and not needs_y):
         inputs = as_tensor(x).clone()
     elif is_array or not hasattr(x, "__iter__"):
         raise TypeError("give the labels as y, or a DataLoader of (inputs, labels) as x")
     else:
         inputs, y = _read_loader(x)
-    labels = None if y is None else _labels(y)
     if inputs.is_complex() or inputs.ndim < 2:
         shape = tuple(inputs.shape)
         raise TypeError(f"x must be a batch of real numbers, not {inputs.dtype} of shape {shape}")
-    label_count = len(inputs) if labels is None else len(labels)
-    if label_count != len(inputs) or label_count == 0:
-        raise ValueError(f"there are {len(inputs)} inputs and {label_count} labels")
+    if not len(inputs):
+        raise ValueError("there are 0 inputs")
     if not finite_rows(inputs).all():
         raise ValueError("x holds NaN or infinity")
-    return inputs, labels
+    return inputs, y
 
 
-def _read_loader(loader: Any) -> tuple[Tensor, Tensor]:
+def _read_loader(loader: Any) -> tuple[Tensor, Any]:
     """Return all the inputs and all the labels of a DataLoader."""
     inputs = []
     labels = []
@@ -130,22 +175,28 @@ def _read_loader(loader: Any) -> tuple[Tensor, Tensor]:
             raise TypeError("the DataLoader must give (inputs, labels) pairs")
         # A loader may reuse its buffers, and each batch from its workers holds a file open.
         inputs.append(as_tensor(batch[0]).clone())
-        labels.append(as_tensor(batch[1]).clone())
+        labels.append(References.of(batch[1], len(inputs[-1])))
     if not inputs:
         raise ValueError("there are no samples")
-    return torch.cat(inputs), torch.cat(labels)
+    return torch.cat(inputs), References.joined(labels).y
 
 
-def _labels(y: Any) -> Tensor:
+def _labels(y: Any, samples: int) -> Tensor | None:
     """Return the labels. A regression's targets are refused, or they would pass for classes."""
+    if y is None:
+        return None
     values = as_tensor(y)
     has_fractions = values.is_floating_point() and (values != values.round()).any()
     if has_fractions and not _are_probabilities(values):
         raise ValueError(
             "y holds values that are no whole numbers. It must hold classes, or a row of "
-            "flags or of class probabilities for each sample. A regression is not covered."
+            "flags or of class probabilities for each sample. For a regression or embeddings, say "
+            "what a success is, as in `margin=lambda output, y: 0.5 - (output - y).abs()`."
         )
-    return reading.labels(values).clone()
+    labels = reading.labels(values).clone()
+    if len(labels) != samples:
+        raise ValueError(f"there are {samples} inputs and {len(labels)} labels")
+    return labels
 
 
 def _are_probabilities(values: Tensor) -> bool:

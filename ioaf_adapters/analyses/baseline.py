@@ -8,7 +8,7 @@ from functools import partial
 from torch import Tensor
 
 from ..attacks import Batch, Problem, pgd
-from ..core import losses
+from ..core import Goal, Judge, Loss, losses
 from ..evaluation.measure import measure
 from ..evaluation.options import Options
 from ..evaluation.totals import Totals
@@ -27,7 +27,7 @@ def run_baseline(
     The evaluation calls the attack `name`. With `pictures`, it keeps pictures of a few inputs.
     """
     model = problem.model
-    loss = losses.BINARY_CROSS_ENTROPY if problem.goal.has_tags else losses.CROSS_ENTROPY
+    loss = _usual_loss(problem.goal)
     methods = (Method("iterative", loss),)
     settings = {"baseline": "PGD", "steps": STEPS, "seed": problem.seed}
     totals = Totals(heading_of(problem, name, loss=loss.name, settings=settings), Thresholds())
@@ -38,7 +38,8 @@ def run_baseline(
         threat = batch.threat
         measured_model = model.apart()  # The totals count this model's queries.
         call = Call(name, {}, measured_model, threat, batch.goal, methods, takes_one_output=True)
-        recorder = Recorder(call, model.under(threat).scores, reject=batch.goal.reject)
+        scorer = Judge(model, threat, batch.goal).scores
+        recorder = Recorder(call, scorer, reject=batch.goal.reject)
 
         def best_so_far() -> Tensor:
             recorder.close()
@@ -59,3 +60,12 @@ def run_baseline(
         rows = problem.all_rows
     problem.attack(attack, rows)
     return totals.evaluation()
+
+
+def _usual_loss(goal: Goal) -> Loss:
+    """Return the description of `losses.cross_entropy` under this goal."""
+    if goal.is_by_pixel:
+        return losses.PIXEL_CROSS_ENTROPY
+    if not goal.is_classification:
+        return losses.MARGIN
+    return losses.BINARY_CROSS_ENTROPY if goal.has_tags else losses.CROSS_ENTROPY

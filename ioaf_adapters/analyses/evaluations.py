@@ -16,15 +16,15 @@ from torch import Tensor
 
 from .._version import __version__
 from ..adapters.registry import model_wrappers
-from ..attacks import Problem, accuracy_of
+from ..attacks import Problem
 from ..core import Goal, is_unwatched, on_host
-from ..core.sample_identity import sample_ids
+from ..core.sample_identity import ids_in
 from ..evaluation.identity import call_site, model_class, stored_digest
 from ..evaluation.options import Options, require_flag
 from ..evaluation.samples import rounded
 from ..evaluation.session import LOCK, versions
 from ..evaluation.task_traits import task_fields
-from ..indicators import batch_dependence, precedence, stateful
+from ..indicators import batch_dependence, precedence, stated_margin, stateful
 from ..indicators.constant_model import PredictedClasses
 from ..indicators.labels import LabelCounts
 from ..indicators.setup import spare_score, with_evident_box
@@ -37,10 +37,12 @@ from ..reporting.data import (
     Evaluation,
     Finding,
     IndicatorResult,
+    Records,
     Run,
     Step,
     Verdict,
 )
+from ..reporting.segmentation import SEGMENTATION
 from ..reporting.wording import spaced
 
 Analysed = TypeVar("Analysed", bound=Result)
@@ -84,7 +86,10 @@ def without_indicators(
     It gets the clean accuracy beside any `accuracy` that is given, and the findings on the model
     and the labels. One of those can make it invalid.
     """
-    accuracy = replace(accuracy or Accuracy(), clean=accuracy_of(problem.correct))
+    correct = problem.correct
+    if problem.goal.is_by_pixel:
+        correct = problem.goal.rank(problem.clean_scores()).clamp(0, 1)
+    accuracy = replace(accuracy or Accuracy(), clean=problem.accuracy_of(correct))
     if accuracy.reported is not None:
         fields["scored_by"] = "ioaf"
     findings = _findings_on_setup(problem)
@@ -121,6 +126,7 @@ def _findings_on_setup(problem: Problem) -> list[Finding]:
     findings = [
         stateful.finding(model, problem.threat.clean),
         spare_score(model),
+        stated_margin.finding(model),
         batch_dependence.finding(batch_size) if problem.mixes_rows else None,
         predicted_classes.finding(),
         labels.finding(),
@@ -137,7 +143,7 @@ def with_search_records(evaluation: Evaluation, problem: Problem, robust: Tensor
     if problem.random:  # One draw's margin does not identify a sample.
         margins = margins.new_full(margins.shape, math.nan)
     records = {
-        "id": sample_ids(problem.threat.inputs),
+        "id": ids_in(problem.threat),
         "label": problem.goal.names,
         "clean_margin": rounded(margins),
         "repaired": robust.tolist(),
@@ -162,25 +168,25 @@ def with_checks(
 
 
 def with_repair(
-    evaluation: Evaluation, steps: list[Step], robust: Tensor, **doubts: Any
+    evaluation: Evaluation, steps: list[Step], columns: Records, **doubts: Any
 ) -> Evaluation:
     """Add a repair's steps and accuracy, and a finding if it has broken more samples.
 
-    `robust` has the share of passes that each sample withstands, shape (n,). `doubts` are the
-    fields in `Protocol.doubts`, which say what may still be wrong with the repaired attack.
+    `columns` are the repair's records, as `Protocol.results` gives them. `doubts` are the fields in
+    `Protocol.doubts`, which say what may still be wrong with the repaired attack.
     """
-    samples = len(robust)
-    repaired = accuracy_of(robust)
+    records = evaluation.records | columns
+    samples = len(records["repaired"])
+    repaired = Accuracy.of(records).repaired or 0.0
     accuracy = replace(evaluation.accuracy, repaired=repaired)
     findings = [finding for finding in evaluation.findings if finding.code != "repaired"]
     newly_broken = ((accuracy.best_point or 0) - repaired) * samples
     noise = 0.5
     if evaluation.random_model:
         noise = math.sqrt(samples / Thresholds.fresh_draws)  # This is two standard errors, at most.
-    if newly_broken > noise:
+    if newly_broken > noise and SEGMENTATION not in evaluation.task:
         message = f"A stronger attack broke {newly_broken:.0f} more of the {samples} samples."
         findings.append(Finding("repaired", message, "unreliable"))
-    records = evaluation.records | {"repaired": robust.tolist()}
     return with_findings(
         evaluation, findings, accuracy=accuracy, repair=steps, records=records, **doubts
     )

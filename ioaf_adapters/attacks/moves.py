@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..core import CPU, LossFunction, losses
+from ..core.goals.segmentation import Column
 from .descent import Descent
 from .problem import Batch, Problem
 from .random_search import RandomSearch
@@ -111,6 +112,7 @@ class SearchMove:
     """A random search from the best points, whose first `window` has this share of the features."""
 
     window: float
+    loss: LossFunction = losses.logit_margin
 
     def attack(
         self, landscape: Landscape, queries: int, *, best_points: Tensor | None = None
@@ -119,7 +121,11 @@ class SearchMove:
         surrogate = landscape.surrogate
         if best_points is None:
             best_points = surrogate.problem.best.points
-        return RandomSearch(surrogate, losses.logit_margin, queries, best_points, self.window)
+        return RandomSearch(surrogate, self.loss, queries, best_points, self.window)
+
+
+def _by_pixel(column: Column) -> LossFunction:
+    return partial(losses.by_pixel, column=column)
 
 
 # From a random point, away from the label. The log-odds are a cross-entropy that cannot saturate.
@@ -174,12 +180,28 @@ FROM_AFAR = replace(FIRM_RIVAL, start=Start.RIVAL_SAMPLE, reach=1)
 # In a ball that covers the whole box, long steps would leap over every success.
 UNBOUNDED = replace(SOFT_ODDS, first_step=0.1)
 
+# On a segmentation. The first loss pulls on the pixels that are still right, as in SEA (Croce et
+# al., 2024). The others count those through a sigmoid, and a narrower one heeds fewer, closer ones.
+PIXEL_MASKED = DescentMove(_by_pixel(Column.MASKED_CROSS_ENTROPY), softness=SOFT, reach=1)
+PIXEL_RESTART = DescentMove(_by_pixel(Column.WIDE_COUNT), softness=SOFT, reach=1)
+PIXEL_WIDE = DescentMove(_by_pixel(Column.WIDE_COUNT), Start.BEST, softness=FIRM)
+PIXEL_POLISH = DescentMove(_by_pixel(Column.MEDIUM_COUNT), Start.BEST, first_step=1, softness=FIRM)
+PIXEL_FINISH = DescentMove(_by_pixel(Column.NARROW_COUNT), Start.BEST, first_step=0.25)
+PIXEL_SEARCH = SearchMove(window=0.02, loss=_by_pixel(Column.MEDIUM_COUNT))
+
 # Without gradients. NES estimates one from pairs of queries.
 FINE_SEARCH = SearchMove(window=0.02)
 MEDIUM_SEARCH = SearchMove(window=0.1)
 COARSE_SEARCH = SearchMove(window=0.3)
 QUICK_NES = DescentMove(losses.logit_margin, Start.BEST, estimates=6)
 THOROUGH_NES = replace(QUICK_NES, estimates=25, first_step=4.0)
+
+
+def on_pixels(move: DescentMove, landscape: Landscape, steps: int) -> Descent | RandomSearch:
+    """Return a segmentation's move as an attack, or a random search if there is no gradient."""
+    if landscape.has_gradients:
+        return move.attack(landscape, steps)
+    return PIXEL_SEARCH.attack(landscape, steps)
 
 
 def past_reject(move: DescentMove) -> DescentMove:

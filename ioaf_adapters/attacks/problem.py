@@ -21,6 +21,7 @@ from ..core import (
     Goal,
     Judge,
     Model,
+    Segmentation,
     Threat,
     beside,
     is_worth_attacking,
@@ -113,7 +114,9 @@ class Problem:
         if self.state.mixes_rows():
             warn("BatchNorm is in training mode; it is attacked in eval mode, as it is deployed")
         manipulation = self.threat.feed.manipulation if self.threat.feed else None
-        companions = [self.model.readout.detector, manipulation, self.users_attack]
+        readout = self.model.readout
+        margin = getattr(readout.criterion, "function", None)
+        companions = [readout.detector, margin, manipulation, self.users_attack]
         isolation = isolated(self.state, self.seed * 1000 + 1, insist=True, companions=companions)
         with isolation as block, unwatched(), Model.without_gradients():
             for module in filter(block.shields, self.state.modules):
@@ -129,6 +132,8 @@ class Problem:
         scores = model.first_scores(clean)
         self.classes = Goal.class_count(scores)
         self.goal.check_labels(scores, model.readout)
+        if model.readout.criterion and self.threat.references:
+            model.readout.criterion.check(self.threat.references)
         unscored = int(self.goal.rank(scores).isinf().sum())
         if unscored:
             raise ValueError(f"the model gives NaN or infinity for {unscored} of the inputs")
@@ -155,19 +160,39 @@ class Problem:
     @cached_property
     def classes(self) -> int:
         """The number of the model's outputs."""
-        return Goal.class_count(self.model.under(self.threat).scores(self.threat.clean[:2]))
+        rows = self.all_rows[:2]
+        return Goal.class_count(self.make_judge().scores(self.threat.clean[rows], rows))
 
     @property
     def is_plain(self) -> bool:
         """Whether this is the task that libraries' attacks are made for: one label, one Lp ball."""
         threat = self.threat
         is_ball = threat.p > 0 and threat.mask is None and not isinstance(threat.eps, Tensor)
-        return is_ball and threat.is_direct and not self.goal.targeted and not self.goal.has_tags
+        return is_ball and threat.is_direct and not self.goal.targeted and self.goal.has_one_label
 
     @property
     def draws(self) -> int:
         """The number of passes on which a point is verified."""
         return Judge.draws_for(is_random=self.random)
+
+    @property
+    def accuracies(self) -> Tensor:
+        """Each best point's share of the accuracy: its pixel accuracy, or else `best.robust`."""
+        if self.goal.is_by_pixel:
+            return self.best.rank.clamp(0, 1)
+        return self.best.robust
+
+    @cached_property
+    def weights(self) -> Tensor:
+        """How much each sample counts, on the CPU. In a segmentation it counts by its pixels."""
+        criterion = self.model.readout.criterion
+        if isinstance(criterion, Segmentation) and self.threat.references:
+            return criterion.counted_pixels(self.threat.references).cpu()
+        return torch.ones_like(self.all_rows)
+
+    def accuracy_of(self, shares: Tensor) -> float:
+        """Return the accuracy of all the samples, given that of each."""
+        return math.fsum((shares.cpu().double() * self.weights).tolist()) / int(self.weights.sum())
 
     @property
     def unbroken(self) -> Tensor:

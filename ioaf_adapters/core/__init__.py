@@ -10,7 +10,7 @@ from .best_points import BestPoints, closeness
 from .cost import Cost
 from .errors import NoGradient, is_out_of_memory
 from .feed import Bound, Feed
-from .goal import Goal
+from .goals import BadMargin, Goal, Segmentation, StatedMargin
 from .isolation import (
     Unrestorable,
     before_query,
@@ -32,8 +32,9 @@ from .losses import Loss, LossFunction
 from .model import Model, input_gradient, is_usable
 from .model_state import BatchNorm, ModelState, in_modes, state_of
 from .precision import precise, resolution, rounding, rounding_noise
+from .references import References
 from .region import RESULT_TOLERANCE, Region
-from .scores import Detector, Readout, as_logits
+from .scores import Criterion, Detector, Readout, as_logits
 from .tensors import (
     CPU,
     as_tensor,

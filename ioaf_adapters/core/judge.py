@@ -26,7 +26,7 @@ from ..reporting.chance import BEYOND_CHANCE
 from ..reporting.overstatement import CLEAR_GAIN
 from .best_points import BestPoints, Numbers
 from .draws import Draw, DrawPlan, Passes, gains_in, until
-from .goal import Goal
+from .goals import Goal, Segmentation
 from .isolation import repeated_draws
 from .model import MOST_NOISE, Model
 from .precision import largest_score, precise, rounding
@@ -71,7 +71,7 @@ class Judge:
 
     def model_for(self, rows: Tensor | None = None) -> Model:
         """Return the model as it takes one point for each of these samples."""
-        if rows is None or self.threat.is_direct:
+        if rows is None or not self.threat.binds_rows:
             return self.model.under(self.threat)
         return self.model.under(self.threat.select(rows))
 
@@ -114,6 +114,14 @@ class Judge:
         """Return the share of fresh draws on which `test(scores)` holds for each point."""
         flags = [test(self.scores(points, rows)) for _ in range(self.draws)]
         return torch.stack(flags).float().mean(0)
+
+    def pixel_counts(self, points: Tensor) -> np.ndarray:
+        """Return `Segmentation.counts` of a point for each image, as means over fresh draws."""
+        criterion = self.model.readout.criterion
+        references = self.threat.references
+        assert isinstance(criterion, Segmentation) and references is not None
+        passes = [criterion.counts(self.scores(points), references) for _ in range(self.draws)]
+        return np.mean(passes, 0)
 
     def verify(
         self, points: Tensor, rows: Tensor | None = None, draws: int | None = None

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .goal import Goal
+from .goals import Goal
+from .goals.segmentation import Column
 from .model import Model
 from .precision import precise
 from .scores import as_logits
@@ -51,8 +52,8 @@ class Loss:
         return model.gradient_by(of_batch, points)
 
 
-def _also_for_tags(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Make a loss on one label per sample take the tags of a multi-label task too."""
+def _on_classes(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Make a loss on one label per sample take any goal, such as that of a multi-label task."""
 
     @wraps(loss)
     def wrapped(scores: Tensor, goal: Goal, *args: Any, **kwargs: Any) -> Tensor:
@@ -72,12 +73,24 @@ def score_of(scores: Tensor, classes: Tensor) -> Tensor:
 
 
 def cross_entropy(scores: Tensor, goal: Goal) -> Tensor:
-    """Return the task's training loss, which for tags is the binary cross-entropy."""
+    """Return the task's training loss, which for tags is the binary cross-entropy.
+
+    A stated margin stands for itself: it has the user's units, in which a softmax may saturate.
+    """
+    if goal.is_by_pixel:
+        return by_pixel(scores, goal, Column.CROSS_ENTROPY)
+    if not goal.is_classification:
+        return margin(scores, goal)
     if not goal.has_tags:
         return softmax_cross_entropy(scores, goal)
     table, _ = goal.as_classes(precise(scores))
     tag_errors = table[:, 1:]
     return signed(functional.softplus(tag_errors).sum(1), goal)
+
+
+def by_pixel(scores: Tensor, goal: Goal, column: Column) -> Tensor:
+    """Return one of a segmentation's losses, which its table holds already."""
+    return scores[:, column]
 
 
 def softmax_cross_entropy(scores: Tensor, goal: Goal) -> Tensor:
@@ -86,7 +99,7 @@ def softmax_cross_entropy(scores: Tensor, goal: Goal) -> Tensor:
     return signed(functional.cross_entropy(scores, labels, reduction="none"), goal)
 
 
-@_also_for_tags
+@_on_classes
 def log_odds(scores: Tensor, goal: Goal, temperature: float = 1.0) -> Tensor:
     """Return the label's log-odds, whose gradient has cross-entropy's direction and never vanishes.
 
@@ -104,7 +117,7 @@ def chance_of_failure(scores: Tensor, goal: Goal, temperature: float = 1.0) -> T
 
 def margin(scores: Tensor, goal: Goal) -> Tensor:
     """Return the margin as the libraries take it, with no regard to a reject class."""
-    return Goal(goal.labels, goal.targeted).margin(scores)
+    return replace(goal, reject=None).margin(scores)
 
 
 def hinge(scores: Tensor, goal: Goal) -> Tensor:
@@ -112,13 +125,13 @@ def hinge(scores: Tensor, goal: Goal) -> Tensor:
     return margin(scores, goal).clamp(min=0)
 
 
-@_also_for_tags
+@_on_classes
 def logit_margin(scores: Tensor, goal: Goal) -> Tensor:
     """Return the margin on logits, with the reject class as one more class to beat."""
     return goal.margin(as_logits(scores))
 
 
-@_also_for_tags
+@_on_classes
 def lead(scores: Tensor, goal: Goal) -> Tensor:
     """Return the label's lead over each sample's rival, or the `margin` if the goal has none."""
     if goal.rivals is None:
@@ -126,7 +139,7 @@ def lead(scores: Tensor, goal: Goal) -> Tensor:
     return score_of(scores, goal.labels) - score_of(scores, goal.rivals)
 
 
-@_also_for_tags
+@_on_classes
 def logit_lead(scores: Tensor, goal: Goal, *, past_reject: bool = False) -> Tensor:
     """Return the `lead` on logits. With `past_reject`, the rival must beat the reject class too."""
     scores = as_logits(scores)
@@ -136,14 +149,14 @@ def logit_lead(scores: Tensor, goal: Goal, *, past_reject: bool = False) -> Tens
     return lead(scores, goal)
 
 
-@_also_for_tags
+@_on_classes
 def dlr(scores: Tensor, goal: Goal) -> Tensor:
     """Return the difference of logits ratio (Croce and Hein, 2020)."""
     top = scores.topk(3).values
     return margin(scores, goal) / (top[:, 0] - top[:, 2] + 1e-12)
 
 
-@_also_for_tags
+@_on_classes
 def targeted_dlr(scores: Tensor, goal: Goal) -> Tensor:
     """Return the same paper's ratio towards each sample's rival."""
     top = scores.topk(4).values
@@ -161,6 +174,7 @@ def aimed_at(rivals: Callable[[], Tensor]) -> Loss:
 
 CROSS_ENTROPY = Loss("cross-entropy", softmax_cross_entropy)
 BINARY_CROSS_ENTROPY = Loss("binary cross-entropy", cross_entropy, wants_logits=False)
+PIXEL_CROSS_ENTROPY = Loss("cross-entropy", cross_entropy, wants_logits=False)
 DLR = Loss("DLR", dlr, classes=3)
 TARGETED_DLR = Loss("targeted DLR", targeted_dlr, classes=4)
 MARGIN = Loss("margin", margin)

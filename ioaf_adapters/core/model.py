@@ -20,7 +20,7 @@ from torch.nn import functional
 
 from .cost import Cost
 from .errors import NoGradient, differentiating, is_out_of_memory
-from .goal import Goal
+from .goals import Goal
 from .isolation import before_query, stream_positions
 from .precision import (
     evident_resolution,
@@ -131,10 +131,11 @@ class Model:
     def under(self, threat: Threat) -> "Model":
         """Return the model for points whose row i is sample i of this threat model.
 
-        It rounds or manipulates the points and adds further inputs, as the threat model says. It
-        shares its count of queries, and all else, with this model.
+        It rounds or manipulates the points, adds further inputs and judges the output against the
+        references, as the threat model says. It shares its count of queries, and all else, with
+        this model.
         """
-        if threat.is_direct:
+        if not threat.binds_rows:
             return self
         return _ModelUnderThreat(self, threat)
 
@@ -290,6 +291,13 @@ class Model:
             scores = self.scores(clean)
         return scores
 
+    def first_output(self, threat: Threat) -> Any:
+        """Return what the model itself gives for the first two clean inputs."""
+        batch = threat.select(row_numbers(min(2, len(threat.clean))), self.device)
+        self.count(len(batch.clean))
+        with torch.no_grad():
+            return self.forward(*batch.arguments_at(batch.clean.clone()))
+
     def gradient(self, points: Tensor, loss: OfScores) -> Tensor:
         """Return the input gradient of `loss(scores).sum()`, in the shape of `points`."""
         return self.scored_gradient(points, loss)[1]
@@ -422,6 +430,13 @@ class _ModelUnderThreat(Model):
         rows = points.shape[0]
         self.count(rows)
         return self._scores_in(self.forward(*self._threat.arguments_at(points)), rows)
+
+    def _scores_in(self, output: Any, rows: int) -> Tensor:
+        references = self._threat.references
+        samples = len(self._threat.clean)
+        if references and rows > samples:  # The pass was `multiplied`.
+            references = references.select(row_numbers(rows) % samples)
+        return self.readout(output, rows, references).clone()
 
     def of_rows(self, part: slice) -> Model:
         rows = row_numbers(len(self._threat.clean))[part]

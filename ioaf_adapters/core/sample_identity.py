@@ -29,6 +29,7 @@ from torch import Tensor
 
 from .pixels import on_levels
 from .precision import precise
+from .references import References, map_tensors
 from .tensors import CPU, chunks, flat, on_host
 from .threat import Threat
 
@@ -40,8 +41,11 @@ _GOLDEN_RATIO = 0.6180339887  # Its multiples spread evenly, in step with no ima
 def exact_digests(inputs: Tensor) -> list[str]:
     """Return a digest of each row's values, which is the same in any process."""
     rows = np.ascontiguousarray(on_host(precise(inputs.detach())), np.float32)
-    hashes = [hashlib.sha1(row.data, usedforsecurity=False) for row in rows]
-    return [row_hash.hexdigest()[:_DIGEST_LENGTH] for row_hash in hashes]
+    return [_digest(row.data) for row in rows]
+
+
+def _digest(data: bytes | memoryview) -> str:
+    return hashlib.sha1(data, usedforsecurity=False).hexdigest()[:_DIGEST_LENGTH]
 
 
 def sample_ids(inputs: Tensor) -> list[str]:
@@ -53,6 +57,27 @@ def sample_ids(inputs: Tensor) -> list[str]:
     for rows in chunks(inputs):
         ids += exact_digests(on_levels(inputs[rows]))
     return ids
+
+
+def ids_in(threat: Threat) -> list[str]:
+    """Return the ids of a task's samples. One input makes several, if its references differ."""
+    ids = sample_ids(threat.inputs)
+    if threat.references is None:
+        return ids
+    rows = zip(ids, *_digests_of(threat.references), strict=True)
+    return [_digest("".join(row).encode()) for row in rows]
+
+
+def _digests_of(references: References) -> list[list[str]]:
+    """Return a digest of each sample's entry, for each column of the references."""
+    digests = []
+    for column in references.columns:
+        if isinstance(column, Tensor):
+            digests.append([exact_digests(row.reshape(1, -1))[0] for row in column])
+        else:
+            entries = map_tensors(Tensor.tolist, column)
+            digests.append([_digest(repr(entry).encode()) for entry in entries])
+    return digests
 
 
 def task_keys(threat: Threat, labels: Sequence[object]) -> list[str]:
@@ -68,6 +93,8 @@ def task_keys(threat: Threat, labels: Sequence[object]) -> list[str]:
         settings += filter(varies_by_sample, (threat.low, threat.high))
 
     columns = [exact_digests(threat.inputs), labels]
+    if threat.references:
+        columns += _digests_of(threat.references)
     for setting in settings:
         if isinstance(setting, Tensor):
             columns.append(exact_digests(flat(setting)))

@@ -2,12 +2,14 @@
 
 Models return tensors, arrays, tuples, dictionaries or objects with `logits`, and their scores may
 be logits or probabilities. Each `Model` has a `Readout` that hides these differences, so that a
-`Goal` and its losses always get one score for each class.
+`Goal` and its losses always get one score for each class. Where the model is no classifier, the
+readout has a `Criterion` that makes the table.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -15,7 +17,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from .precision import precise, resolution, rounding
+from .references import References
 from .tensors import as_tensor
+
+if TYPE_CHECKING:
+    from .goals import Goal
 
 Detector = Callable[[Any], Any]
 """A detector maps a model's whole output to a score for each row. Above 0, the row is rejected."""
@@ -49,7 +55,7 @@ def scores_in(output: Any, rows: int) -> Tensor:
     if not is_table and scores.numel() != rows:
         raise ValueError(
             f"the model returned shape {tuple(scores.shape)} for {rows} inputs, "
-            "not a row of scores for each"
+            "not a row of scores for each. For another output, say what a success is with margin="
         )
     if scores.is_floating_point():
         return scores
@@ -135,17 +141,46 @@ def two_classes(logit: Tensor) -> Tensor:
     return functional.logsigmoid(torch.cat([-logit, logit], 1))
 
 
+def as_one_operation(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Show a criterion's method to the tracer as one operation on its first tensor.
+
+    Otherwise our own comparisons and rankings in it would be taken for obstacles in the model.
+    """
+    return torch.overrides.wrap_torch_function(lambda _, values, *others: (values,))(method)
+
+
+class Criterion(ABC):
+    """Judges an output that is no table of class scores. `goals/` has the two kinds.
+
+    `scale` is the usual size of the margins in its tables.
+    """
+
+    scale = 1.0
+
+    @abstractmethod
+    def __call__(self, output: Any, references: References, rows: int) -> Tensor:
+        """Return the table for the output of so many rows, which have these references."""
+
+    @abstractmethod
+    def goal_on(self, inputs: Tensor) -> "Goal":
+        """Return the goal that reads its tables, for a batch of inputs."""
+
+    def check(self, references: References) -> None:  # noqa: B027
+        """Raise a `ValueError` if the references do not suit the outputs that it has seen."""
+
+
 @dataclass
 class Readout:
     """Reads the outputs of one model. A single output becomes two classes, and tags become logits.
 
     With `tags`, the model has one output for each tag of a multi-label task. A `detector` adds a
-    last column, which is the highest where it rejects. The other fields are what the outputs have
-    shown so far.
+    last column, which is the highest where it rejects. A `criterion` reads any other output. The
+    other fields are what the outputs have shown so far.
     """
 
     detector: Detector | None = None
     tags: bool = False
+    criterion: Criterion | None = None
     is_single: bool = False
     is_probability: bool | None = None  # This is about a single output, or about tags.
     has_spare: bool = False  # The model gives a further score for each row, which nobody reads.
@@ -157,15 +192,18 @@ class Readout:
             return cls(reject)
         return cls()
 
-    def __call__(self, output: Any, rows: int) -> Tensor:
+    def __call__(self, output: Any, rows: int, references: References | None = None) -> Tensor:
         """Return the scores in the output for a batch of so many rows, shape (rows, classes)."""
+        if self.criterion:
+            assert references is not None, "only `Model.under` knows which samples these rows are"
+            return self.criterion(output, references, rows)
         given = scores_in(output, rows)
         scores = given
         if is_single(given):
-            scores = two_classes(self._logits(given))
+            scores = two_classes(self.logits_of_flags(given))
             self.is_single = True
         elif self.tags:
-            scores = self._logits(given)
+            scores = self.logits_of_flags(given)
         if self.detector:
             return _with_reject(as_logits(scores), self.detector(output))
         if given is not output and not self.has_spare:
@@ -180,7 +218,8 @@ class Readout:
         """
         return (self.is_single or self.tags) and self.is_probability is None
 
-    def _logits(self, values: Tensor) -> Tensor:
+    def logits_of_flags(self, values: Tensor) -> Tensor:
+        """Return outputs that each answer yes or no as logits, even if they are probabilities."""
         self._learn_from(values)
         if self.is_probability is False:
             return values

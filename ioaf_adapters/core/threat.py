@@ -17,6 +17,7 @@ from torch import Tensor
 
 from .feed import Bound, Feed
 from .precision import is_coarse, precise, resolution, rounding
+from .references import References
 from .tensors import flat, largest, norms, per_row, running_sum
 
 # A value that shrinks by this share of its type's resolution rounds to the next level below.
@@ -47,7 +48,8 @@ class Threat:
     `feasible(clean, points)` is a further bound, which flags the rows that keep to it, shape (n,).
     An eps that varies by feature makes an L2 or L1 ball an ellipsoid with those radii. The features
     flagged as `integer` move in whole steps: the model gets the points `rounded`. A `feed` says
-    what else happens to a point on its way to the model.
+    what else happens to a point on its way to the model. The `references` are what each sample's
+    output is judged against, if that is no class label.
     """
 
     clean: Tensor
@@ -60,6 +62,7 @@ class Threat:
     feasible: Callable[[Tensor, Tensor], Tensor] | None = None
     integer: Tensor | None = None
     feed: Feed | None = None
+    references: References | None = None
 
     # These properties describe the threat model.
 
@@ -67,6 +70,11 @@ class Threat:
     def is_direct(self) -> bool:
         """This says that the model takes the points as they are, and nothing else."""
         return self.feed is None and self.integer is None
+
+    @property
+    def binds_rows(self) -> bool:
+        """This says that a point can be scored only if we know which sample it belongs to."""
+        return not self.is_direct or self.references is not None
 
     @property
     def is_manipulated(self) -> bool:
@@ -188,6 +196,8 @@ class Threat:
                 parts[field.name] = value.expand_as(self.clean)[samples.to(value.device)].to(device)
         if self.feed:
             parts["feed"] = self.feed.select(samples, device)
+        if self.references:
+            parts["references"] = self.references.select(samples, device)
         return replace(self, **parts)
 
     def can_join(self, other: "Threat") -> bool:
@@ -197,7 +207,10 @@ class Threat:
         for field in fields(self):
             values = (getattr(self, field.name), getattr(other, field.name))
             are_tensors = [isinstance(value, Tensor) for value in values]
-            if not all(are_tensors) and (any(are_tensors) or values[0] != values[1]):
+            if all(isinstance(value, References) for value in values):
+                if not References.can_join(*values):
+                    return False
+            elif not all(are_tensors) and (any(are_tensors) or values[0] != values[1]):
                 return False
         return True
 
@@ -209,6 +222,8 @@ class Threat:
                 parts[field.name] = torch.cat(
                     [getattr(part, field.name).expand_as(part.clean) for part in (self, other)]
                 )
+        if self.references and other.references:
+            parts["references"] = References.joined([self.references, other.references])
         return replace(self, **parts)
 
     def with_largest_eps(self, eps: float) -> "Threat":

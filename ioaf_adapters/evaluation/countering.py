@@ -9,7 +9,7 @@ import torch
 
 from ..attacks.surrogate import InlineMethod
 from ..core import Threat, on_host
-from ..indicators import causes
+from ..indicators import causes, stated_margin
 from ..indicators.counter_attack import findings
 from ..indicators.counter_attack.survivors import CounteredCall
 from ..indicators.counter_attack.threat import threat_of
@@ -29,7 +29,9 @@ def counter(evidence: Evidence, totals: Totals, rows: range) -> list[Exception]:
         return []
     try:
         totals.samples.expect_counter_attack()
-        if totals.mixes_rows:  # The tests move all rows at once, which would pass for a fault.
+        if evidence.recording.goal.is_by_pixel:
+            _attack_pixels(evidence, threat, totals, rows)
+        elif totals.mixes_rows:  # The tests move all rows at once, which would pass for a fault.
             totals.budget.is_raised = True
             lacks_gradients = totals.triggers(Indicator.UNAVAILABLE_GRADIENTS)
             call = CounteredCall(evidence, threat, rows.start)
@@ -45,7 +47,7 @@ def counter(evidence: Evidence, totals: Totals, rows: range) -> list[Exception]:
         return [error]
     finally:  # ART counts the gradients that it passes through its defences on the call's model.
         totals.budget.spent += evidence.recording.call.model.take_cost()
-    survey = totals.counter_attack.survey
+    survey = totals.counter_attack.survey or totals.pixel_counter_attack.survey
     if survey:
         for finding in findings.of_survey(survey, listed(survey.obstacles)):
             totals.note(finding)
@@ -60,8 +62,10 @@ def _test_for_causes(evidence: Evidence, threat: Threat, totals: Totals) -> None
         _test_logits(evidence, totals, survivors)
 
 
-def _attack(evidence: Evidence, threat: Threat, totals: Totals, rows: range) -> None:
-    attack = totals.counter_attack
+def _countered_call(
+    evidence: Evidence, threat: Threat, totals: Totals, rows: range
+) -> CounteredCall:
+    """Return the call to attack, and raise the budget if the model's gradient will not do."""
     has_wrong_gradients = totals.has("wrong-backward", "dead-gradients")
     # Large logits explain why an unbounded attack fails, and leave the gradient's direction right.
     fails_unexplained = totals.triggers(Indicator.UNCONSTRAINED_FAILURE) and not totals.has(
@@ -71,7 +75,23 @@ def _attack(evidence: Evidence, threat: Threat, totals: Totals, rows: range) -> 
     misleading = is_unstable or has_wrong_gradients or fails_unexplained
     lacks_gradients = totals.triggers(Indicator.UNAVAILABLE_GRADIENTS)
     totals.budget.is_raised |= misleading or lacks_gradients or evidence.random
-    for countered in attack.run(CounteredCall(evidence, threat, rows.start, misleading)):
+    return CounteredCall(evidence, threat, rows.start, misleading)
+
+
+def _attack_pixels(evidence: Evidence, threat: Threat, totals: Totals, rows: range) -> None:
+    if totals.mixes_rows:  # A point that we find apart from its batch would prove nothing.
+        return
+    _test_for_causes(evidence, threat, totals)
+    call = _countered_call(evidence, threat, totals, rows)
+    for countered in totals.pixel_counter_attack.run(call):
+        totals.samples.add_countered_images(countered, evidence.recording)
+
+
+def _attack(evidence: Evidence, threat: Threat, totals: Totals, rows: range) -> None:
+    attack = totals.counter_attack
+    has_wrong_gradients = totals.has("wrong-backward", "dead-gradients")
+    lacks_gradients = totals.triggers(Indicator.UNAVAILABLE_GRADIENTS)
+    for countered in attack.run(_countered_call(evidence, threat, totals, rows)):
         totals.samples.add_countered(countered, evidence.recording)
         broken = on_host(countered.rows[countered.broken]) - rows.start
         broken = broken[broken >= 0]  # The others have waited since earlier calls.
@@ -113,6 +133,7 @@ def _test_backward(evidence: Evidence, threat: Threat, totals: Totals, rows: np.
     else:
         has_gradients = recording.gradient_steps > 0
     is_testable = has_gradients and not evidence.random and not model.closed_form
+    is_testable &= not stated_margin.lacks_gradient(model)
     if not is_testable or not len(rows) or totals.tested_backward:
         return
     totals.tested_backward = True

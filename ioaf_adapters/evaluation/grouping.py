@@ -222,7 +222,7 @@ class Grouping:
     def _options_in_key(self) -> tuple[Any, ...]:
         options = self.options
         fix_options = self._given_options if self.doubt in _PASSING_DOUBTS else options
-        # A detector may be a function that is defined anew for each call.
+        # A detector or a margin may be a function that is defined anew for each call.
         reject = getattr(options.reject, "__code__", options.reject)
         return (
             fix_options.early_stop,
@@ -230,6 +230,8 @@ class Grouping:
             options.probes,
             options.counters,
             reject,
+            getattr(options.margin, "__code__", options.margin),
+            options.ignore_index,
             options.thresholds,
         )
 

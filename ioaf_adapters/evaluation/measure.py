@@ -31,7 +31,7 @@ from ..core import (
 )
 from ..core.draws import DrawPlan, is_ever_random
 from ..core.mixed_rows import mixes_rows
-from ..indicators import batch_dependence, setup, stateful, units
+from ..indicators import batch_dependence, setup, stated_margin, stateful, units
 from ..indicators.defects import DefectLog
 from ..indicators.rule import Count, Evidence, rule_of
 from ..recording import Call, Choice, Outcome, Recording
@@ -154,9 +154,10 @@ def diagnose(call: Call, totals: Totals, probes: bool) -> None:
     """
     totals.expect(call, totals.heading.on_target)
     samples = row_numbers(min(len(call.threat.clean), totals.thresholds.probe_samples))
+    threat = call.threat.select(samples)
     faults = setup.before(call)
     try:
-        faults |= setup.in_scores(call, call.model.scores(call.threat.select(samples).clean))
+        faults |= setup.in_scores(call, call.model.under(threat).scores(threat.clean))
     except Exception:  # The model itself fails, as the library's exception has told the user.
         probes = False
     totals.note_setup(faults, {})
@@ -207,7 +208,7 @@ def _choose_best_points(
         is_random = any(is_ever_random(model.under(call.threat), clean) for model in models)
         budget.spent += _take_cost(models)
     if is_random:
-        earlier = totals.samples.count_others(call.threat.inputs)
+        earlier = totals.samples.count_others(call.threat)
         outcome = choice.on_fresh_draws(
             DrawPlan.for_samples(len(clean), totals.thresholds, earlier)
         )
@@ -289,6 +290,9 @@ def _note_setup(
         wrong_units = units.finding(call, recording.returned)
         if wrong_units:
             totals.note(wrong_units)
+    without_gradient = stated_margin.finding(call.model)
+    if without_gradient:
+        totals.note(without_gradient)
     if options.reject is None:
         spare_score = setup.spare_score(evidence.target or call.model)
         if spare_score:

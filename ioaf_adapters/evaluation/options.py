@@ -11,7 +11,16 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from ..reporting import Thresholds
-from .task import Reject, check_bounds, check_eps, parse_norm, parse_reject
+from .task import (
+    Margin,
+    Reject,
+    check_bounds,
+    check_eps,
+    check_margin,
+    parse_ignore_index,
+    parse_norm,
+    parse_reject,
+)
 
 _FLAGS = ("fix", "probes", "counter_attack", "early_stop", "strict", "pictures", "progress")
 
@@ -26,6 +35,8 @@ class Options:
     counter_attack: bool = True
     target: Any = None
     reject: Reject = None
+    margin: Margin | None = None
+    ignore_index: int | None = None
     early_stop: bool = False
     strict: bool = False
     pictures: bool = False
@@ -70,6 +81,8 @@ def parse_options(**given: Any) -> Options:
     _check_name(given["name"])
     _check_target(given["target"])
     given["reject"] = parse_reject(given["reject"])
+    check_margin(given["margin"], reject=given["reject"])
+    given["ignore_index"] = parse_ignore_index(given["ignore_index"])
     given["thresholds"] = parse_thresholds(given["thresholds"] or {})
     return Options(**given)
 

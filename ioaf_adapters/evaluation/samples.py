@@ -14,14 +14,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core import on_host, precise
-from ..core.sample_identity import sample_ids
+from ..core import Threat, on_host, precise
+from ..core.sample_identity import ids_in
 from ..indicators.counter_attack import Countered
+from ..indicators.counter_attack.by_pixel import CounteredImages
 from ..recording import Outcome, Recording
 from ..recording.outcome import Spread
 from ..reporting.chance import with_variance
 from ..reporting.data import Curve, Picture, Records
 from ..reporting.lucky_draws import LARGEST_LOSS, LIBRARY_FLAGS, LIBRARY_TAKES_WORST, SINGLE_PASS
+from ..reporting.segmentation import columns_of
 from .pictures import pictures_of
 
 T = TypeVar("T")
@@ -82,9 +84,9 @@ class Samples:
     def __len__(self) -> int:
         return len(self.columns.get("id", ()))
 
-    def count_others(self, inputs: Tensor) -> int:
-        """Return how many distinct samples a random model has had, apart from these inputs."""
-        repeated = self._random_ids.intersection(sample_ids(inputs))
+    def count_others(self, threat: Threat) -> int:
+        """Return how many distinct samples a random model has had, apart from this threat's."""
+        repeated = self._random_ids.intersection(ids_in(threat))
         return len(self._random_ids) - len(repeated)
 
     def add(self, recording: Recording, outcome: Outcome, is_silent: Mapping[int, bool]) -> None:
@@ -123,6 +125,23 @@ class Samples:
             self.columns["counter_attack"][row] = share
         broken = countered.broken
         self._keep_examples(recording, rows[broken], countered.points[broken])
+
+    def add_countered_images(self, countered: CounteredImages, recording: Recording) -> None:
+        """Add the counter-attack's points on a segmentation, where they beat the best points."""
+        found: Any = columns_of("counter_attack", countered.counts.tolist())
+        columns: Any = self.columns
+        counts = columns.setdefault("counts_counter_attack", [None] * len(self))
+        is_better = []
+        for position, row in enumerate(countered.rows.tolist()):
+            accuracy = found["counter_attack"][position]
+            is_better.append(accuracy < columns["best_point"][row])
+            if is_better[-1]:
+                columns["counter_attack"][row] = accuracy
+                counts[row] = found["counts_counter_attack"][position]
+            else:
+                columns["counter_attack"][row] = columns["best_point"][row]
+                counts[row] = columns["counts_best_point"][row]
+        self._keep_examples(recording, countered.rows[is_better], countered.points[is_better])
 
     def add_steps(self, steps: Mapping[int, float]) -> None:
         """Add the steps to the boundary by which the counter-attack has ranked some rows."""
@@ -163,7 +182,7 @@ class Samples:
 def _records_of(recording: Recording, outcome: Outcome) -> Records:
     """Return the columns that a report stores for the samples of one call."""
     records: dict[str, Any] = {
-        "id": sample_ids(recording.call.threat.inputs),
+        "id": ids_in(recording.call.threat),
         "label": recording.goal.names,
         "clean": outcome.correct.tolist(),
         "reported": (1 - outcome.broken_as_returned).tolist(),
@@ -175,7 +194,11 @@ def _records_of(recording: Recording, outcome: Outcome) -> Records:
     }
     for name, flags in outcome.tags.items():
         records[f"tags_{name}"] = ["".join(map(str, row)) for row in flags.astype(int).tolist()]
-    if outcome.spread:
+    for name, counts in outcome.pixels.items():
+        records |= columns_of(name, counts.tolist())
+    if outcome.pixels:
+        records["first_success"] = [None] * len(outcome.correct)
+    elif outcome.spread:
         return _with_draws(records, outcome.spread, recording)
     return records
 

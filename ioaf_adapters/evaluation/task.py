@@ -8,6 +8,7 @@ samples is checked in analyses/task_on_samples.py, which makes a `Threat` and a 
 This module must not import torch: it is loaded before the watched program has set torch up.
 """
 
+import inspect
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +16,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 Reject = int | Callable[[Any], Any] | None
+Margin = Callable[[Any, Any], Any]
 
 _P_BY_NAME = {
     "linf": math.inf,
@@ -51,6 +53,8 @@ class Task:
     args: Sequence[Any] | None = ()
     manipulation: Callable[[Any, Any], Any] | None = None
     shape: int | Sequence[int] | None = None
+    margin: Margin | None = None
+    ignore_index: int | None = None
     needs: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -68,6 +72,10 @@ class Task:
                 "args must be a tuple of the model's further inputs, such as (lengths,)"
             )
         self._check_manipulation()
+        object.__setattr__(self, "ignore_index", parse_ignore_index(self.ignore_index))
+        check_margin(
+            self.margin, reject=self.reject, targets=self.targets, ignore_index=self.ignore_index
+        )
 
     def _check_manipulation(self) -> None:
         if self.manipulation is not None and not callable(self.manipulation):
@@ -207,6 +215,36 @@ def parse_reject(reject: Any) -> Reject:
             f"reject must be a class index, or a function of the model's output, not {reject!r}"
         )
     return operator.index(reject)
+
+
+def check_margin(margin: Any, **excluded: Any) -> None:
+    """Raise unless `margin` is None, or a function of two arguments without the `excluded` ones."""
+    if margin is None:
+        return
+    if not callable(margin) or not _takes_two_arguments(margin):
+        raise TypeError(f"margin must be a function of (output, y), not {margin!r:.60}")
+    for name, value in excluded.items():
+        if value is not None:
+            raise ValueError(f"margin alone says what a success is, so leave {name} out")
+
+
+def _takes_two_arguments(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind(None, None)
+    except TypeError:
+        return False
+    except ValueError:  # A built-in function has no signature.
+        return True
+    return True
+
+
+def parse_ignore_index(label: Any) -> int | None:
+    """Return the label of a segmentation's uncounted pixels as a Python integer, or None."""
+    if label is None:
+        return None
+    if isinstance(label, bool) or not hasattr(label, "__index__"):
+        raise TypeError(f"ignore_index must be one label, such as 255, not {label!r:.60}")
+    return operator.index(label)
 
 
 def _is_number(value: Any) -> bool:

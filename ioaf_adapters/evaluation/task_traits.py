@@ -9,16 +9,20 @@ from typing import Any
 
 from torch import Tensor
 
-from ..core import Goal, Readout, Threat, flat
+from ..core import Goal, Readout, Segmentation, StatedMargin, Threat, flat
 from ..core.sample_identity import varies_by_sample
+from ..reporting.segmentation import SEGMENTATION
 
 
 def task_fields(threat: Threat, goal: Goal, readout: Readout) -> dict[str, Any]:
     """Return the fields of an `Evaluation` that describe its task."""
+    criterion = readout.criterion
     return {
         "targeted": goal.targeted,
         "reject": reject_of(goal, readout),
         "task": _traits(threat, goal),
+        "margin": criterion.name if isinstance(criterion, StatedMargin) else None,
+        "ignore_index": criterion.ignore_index if isinstance(criterion, Segmentation) else None,
     }
 
 
@@ -38,6 +42,8 @@ def _traits(threat: Threat, goal: Goal) -> list[str]:
         eps_by_sample = varies_by_sample(radii)
         eps_by_feature = varies_by_sample(radii.T)
     traits = {
+        "margin": not goal.is_classification and not goal.is_by_pixel,
+        SEGMENTATION: goal.is_by_pixel,
         "multi-label": goal.has_tags,
         "eps by sample": eps_by_sample,
         "eps by feature": eps_by_feature,

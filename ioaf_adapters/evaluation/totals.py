@@ -18,6 +18,7 @@ from ..core import Cost
 from ..indicators import causes, precedence, setup
 from ..indicators.budget import QueryBudget
 from ..indicators.counter_attack import CounterAttack
+from ..indicators.counter_attack.by_pixel import PixelCounterAttack
 from ..indicators.counter_attack.threat import threat_of
 from ..indicators.defects import Defect, defect_finding
 from ..indicators.negligible_eps import Distances
@@ -27,6 +28,7 @@ from ..reporting import BY_CODE, Indicator, Thresholds, advice, tell, with_findi
 from ..reporting.answer import counted
 from ..reporting.data import Accuracy, Evaluation, Finding, IndicatorResult, ScoredBy, Verdict
 from ..reporting.overstatement import HARD_PARTS
+from ..reporting.segmentation import SEGMENTATION
 from ..reporting.wording import TRAINING
 from .fixes import FixLog
 from .indicator_totals import Counts, IndicatorTotals
@@ -73,6 +75,7 @@ class Totals:
         # Measuring a call reads and updates these.
         self.budget = QueryBudget(thresholds)
         self.counter_attack = CounterAttack(self.budget)
+        self.pixel_counter_attack = PixelCounterAttack(self.budget)
         self.tested_backward = False  # The model's backward pass has been tested once.
         self.noise: float | None = None  # The model that decides success has this rounding noise.
         self.mixes_rows: bool | None = None  # A sample's scores depend on the rest of its batch.
@@ -295,7 +298,11 @@ class Totals:
         """Return the findings that hold whatever further calls may show."""
         measured = len(self.samples)
         skipped = self._skipped_samples
-        valid_accuracy = 1 - self._valid_successes / max(1, measured)
+        valid_accuracy: float | None = 1 - self._valid_successes / max(1, measured)
+        if (
+            SEGMENTATION in self.heading.task
+        ):  # Its successes are pixels, which this does not count.
+            valid_accuracy = None
         findings = [
             setup.finding(code, fault, measured + skipped, valid_accuracy)
             for code, fault in self._faults.items()

@@ -27,7 +27,7 @@ from typing import Any
 from torch import Tensor
 
 from .._interruptions import raise_if_interruption
-from ..core import Model, Readout, Unrestorable, isolated, skipping, state_of
+from ..core import BadMargin, Model, Readout, Unrestorable, isolated, skipping, state_of
 from ..core.isolation import Isolation, Sharded
 from ..indicators import setup, stateful
 from ..indicators.defects import DefectLog
@@ -35,6 +35,7 @@ from ..recording import Call, Fix, Recorder, Recording
 from ..recording.early_stop import why_attack_cannot_stop, why_model_cannot_stop
 from ..reporting import EvaluationKey, Finding, describe_error, tell
 from ..reporting.wording import TRAINING
+from .criteria import with_criterion
 from .grouping import Grouping, Source
 from .interrupted import checking, note_skipped_scoring
 from .measure import Context, Measurement, charge_unfinished, diagnose, measure
@@ -104,7 +105,8 @@ class WatchedCall:
     def isolated(self) -> AbstractContextManager[Isolation]:
         """Return a block in which our own queries leave no trace on the model or the program."""
         seed = self._session.next_seed()
-        return isolated(self._grouping.model.state, seed, companions=[self._options.reject])
+        companions = [self._options.reject, self._options.margin]
+        return isolated(self._grouping.model.state, seed, companions=companions)
 
     def start(self, calls: Sequence[Call]) -> list[Recorder]:
         """Return a recorder for each of the calls, or none if the attack is to run untouched."""
@@ -120,7 +122,9 @@ class WatchedCall:
         if grouping.options is not self._options:
             self._options = grouping.options
             self.defects = DefectLog(source.version, self._options.fix)
-        self._target = _target_model(self._options, first_call)
+        first_output = partial(self._first_output, first_call)
+        calls = [with_criterion(call, self._options, first_output) for call in calls]
+        self._target = _target_model(self._options, calls[0])
         if self._options.target is not None:
             # The target has the defence, so it is no fault if the attacked model skips it.
             calls = [replace(call, idle_defences=()) for call in calls]
@@ -151,8 +155,11 @@ class WatchedCall:
         may later be run again.
         """
         first_call = recordings[0].call
+        # A library's own predictions are about classes, and we could not make them fit our points.
+        has_other_goal = first_call.returns_predictions and first_call.threat.references is not None
         is_fixable = (
             write_back is not None
+            and not has_other_goal
             and not first_call.ambiguity
             and not self._grouping.model.state.mixes_rows()
         )
@@ -212,6 +219,10 @@ class WatchedCall:
         self.errors.append(error)
         if isinstance(error, Sharded):
             self.skip("not-covered", str(error))
+        elif isinstance(error, BadMargin):
+            self.skip("bad-margin", str(error))
+            site = self._source.site
+            self._session.warn_once((site.path, site.line, "bad-margin"), f"{site}: {error}")
         elif isinstance(error, Unrestorable):
             self.skip(stateful.CODE, f"{error}, so we made none")
         else:
@@ -251,8 +262,14 @@ class WatchedCall:
         if self._grouping.withdrawn:
             totals.absorb(self._grouping.withdrawn)
 
+    def _first_output(self, call: Call) -> Any:
+        with self.isolated():
+            return call.model.first_output(call.threat)
+
     def _recorder(self, call: Call) -> Recorder:
-        def isolated_scores(model: Model, points: Tensor) -> Tensor:
+        def isolated_scores(model: Model, points: Tensor, samples: Tensor | None) -> Tensor:
+            if samples is not None:
+                model = model.under(call.threat.for_target().select(samples))
             with self.isolated():
                 return model.scores(points)
 
@@ -390,6 +407,7 @@ def _target_model(options: Options, call: Call) -> Model | None:
         device = next((weight.device for weight in state_of(source).parameters()), device)
     readout = Readout.of(options.reject)
     readout.tags = bool(call.goal and call.goal.has_tags)
+    readout.criterion = call.model.readout.criterion
     forward = _target_forward(options, call)
     return Model(forward, source, device, call.model.batch_size, readout=readout)
 

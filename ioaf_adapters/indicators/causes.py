@@ -57,7 +57,7 @@ def logit_scale(evidence: Evidence, samples: np.ndarray) -> Finding | None:
 
     `samples` are some rows of the call on which the attack failed.
     """
-    if evidence.recording.goal.has_tags:
+    if not evidence.recording.goal.has_one_label:
         return None
     if not len(samples) or losses.CROSS_ENTROPY not in evidence.recording.call.losses:
         return None

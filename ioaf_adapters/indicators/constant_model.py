@@ -81,7 +81,7 @@ class PredictedClasses:
         is_right = correct == 1
         is_wrong = correct == 0
         # A detector may reject every input, however sound the model is.
-        has_plain_classes = not goal.has_tags and not goal.targeted and goal.reject is None
+        has_plain_classes = goal.has_one_label and not goal.targeted and goal.reject is None
         if not has_plain_classes or not (is_right | is_wrong).all():
             self._varies = True
             return
@@ -106,7 +106,7 @@ class PredictedClasses:
     def _add_unlabelled(self, evidence: Evidence) -> None:
         outcome = evidence.outcome
         is_unmoved = np.array_equal(outcome.clean_margin, outcome.returned_margin)
-        if not is_unmoved or evidence.target or evidence.recording.goal.has_tags:
+        if not is_unmoved or evidence.target or not evidence.recording.goal.has_one_label:
             self._varies = True
             return
         scores = outcome.returned_scores

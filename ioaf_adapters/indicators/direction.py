@@ -37,6 +37,7 @@ class Direction:
     _open: int = 0
     _led_away: int = 0
     # These count all samples of an untargeted attack.
+    _measure: str | None = None  # Without classes, this names what the attack should lower.
     _samples: int = 0
     _margins_raised: int = 0
     _correct_before: int = 0
@@ -49,8 +50,11 @@ class Direction:
         call = evidence.recording.call
         before = evidence.outcome.clean_margin
         after = evidence.outcome.returned_margin
-        self._is_targeted = evidence.recording.goal.targeted
-        if not self._is_targeted and not call.labels_predicted:
+        goal = evidence.recording.goal
+        self._is_targeted = goal.targeted
+        if not goal.is_classification:
+            self._measure = "pixel accuracy" if goal.is_by_pixel else "margin"
+        elif not self._is_targeted and not call.labels_predicted:
             self._samples += len(before)
             self._margins_raised += int(np.count_nonzero(after > before))
             self._correct_before += int(np.count_nonzero(before >= 0))
@@ -80,7 +84,12 @@ class Direction:
         return []
 
     def _finding(self, count: int, samples: int) -> Finding:
-        if self._is_targeted:
+        if self._measure:
+            message = (
+                f"The attack raises the {self._measure} of {count} of {samples} samples, which it "
+                "should lower. Flip the sign of its step or of its loss, or check y."
+            )
+        elif self._is_targeted:
             message = (
                 f"The attack moves {count} of {samples} samples away from their targets. Flip the "
                 "sign of its step or of its loss: a targeted attack must lower the cross-entropy "

@@ -58,6 +58,7 @@ class LabelCounts:
     _guesses: int = 0
     _right_guesses: float = 0
     _chance: float = 0
+    _has_margin: bool = False  # The user's margin says which samples are correct.
     _targets: Counter[int | str] = field(default_factory=Counter)
 
     def add(
@@ -81,6 +82,8 @@ class LabelCounts:
             self._chance = goal.chance(width)
             self._guesses += tags.size
             self._right_guesses += float(tags.sum())
+        elif not goal.is_classification:
+            self._has_margin = not goal.is_by_pixel
         elif not goal.has_tags:
             self._chance = goal.chance(width)
             self._guesses += round(float((correct + wrong).sum()))
@@ -90,6 +93,13 @@ class LabelCounts:
         """Return a finding if the labels, or the targets, do not suit the clean inputs."""
         if self._targets:
             return self._already_at_targets()
+        if self._has_margin and self.samples >= _FEW_SAMPLES and not self.correct:
+            message = (
+                f"The margin is below zero on all {self.samples} inputs before the attack, so the "
+                "attack had nothing to do. The margin must be above zero where the model is right: "
+                "check its sign, its threshold and y."
+            )
+            return Finding(MISMATCH, message, "not_checked")
         return self._no_better_than_chance()
 
     def _already_at_targets(self) -> Finding | None:
@@ -122,7 +132,7 @@ class LabelCounts:
 
     def unattacked(self) -> Finding | None:
         """Return a finding if no sample was correct, since the attack has then shown nothing."""
-        if self.samples < _FEW_SAMPLES or self.correct:
+        if self.samples < _FEW_SAMPLES or self.correct or self._has_margin:
             return None
         message = (
             f"0 of {self.samples} inputs are classified correctly, so the attack had nothing to do."

@@ -57,6 +57,8 @@ class Distances:
         has_one_radius = call.has_ball and threat.p > 0 and not isinstance(threat.eps, Tensor)
         if not has_one_radius or not 0 < threat.largest_eps < math.inf or evidence.target:
             return
+        if evidence.recording.goal.is_by_pixel:  # An image has no nearest success.
+            return
         (correct,) = (outcome.clean_margin > 0).nonzero()
         # The best points of a minimum-norm attack are ranked by distance, and have no margins.
         margins = outcome.returned_margin if threat.minimal else outcome.margin

@@ -59,14 +59,14 @@ class ReturnedInputs:
     _unchanged_rows: list[int] = field(default_factory=list)
     _is_unbounded: bool = False
     _is_unseen: bool = False
-    _is_targeted: bool = False
+    _inputs_in_words: str = "correctly classified inputs"
     _may_have_eps: bool = False  # In some call, the attack may have had an eps that we did not see.
 
     def add(self, evidence: Evidence, rows: range) -> None:
         """Add one call, whose samples have these `rows` in the evaluation."""
         call = evidence.recording.call
         threat = call.threat
-        if not threat.largest_eps:
+        if not threat.largest_eps or evidence.recording.goal.is_by_pixel:
             return
         is_correct = evidence.outcome.correct > 0.5
         is_broken = evidence.outcome.broken_as_returned > 0.5
@@ -74,7 +74,10 @@ class ReturnedInputs:
         self._broken += int(np.count_nonzero(is_correct & is_broken))
         self._is_unbounded = call.has_ball and threat.minimal and threat.largest_eps == math.inf
         self._is_unseen = is_unseen(call)
-        self._is_targeted = evidence.recording.goal.targeted
+        if evidence.recording.goal.targeted:
+            self._inputs_in_words = "inputs outside their target class"
+        elif not evidence.recording.goal.is_classification:
+            self._inputs_in_words = "inputs whose margin holds"
         self._may_have_eps |= self._is_unbounded and bool(call.ambiguity)
         survives = is_correct & ~is_broken
         if survives.any():
@@ -106,11 +109,8 @@ class ReturnedInputs:
             cause = _CURE_IF_UNBOUNDED
         else:
             return None
-        inputs = "correctly classified inputs"
-        if self._is_targeted:
-            inputs = "inputs outside their target class"
         message = (
-            f"{unchanged} of the {self._correct} {inputs} came back unchanged, "
+            f"{unchanged} of the {self._correct} {self._inputs_in_words} came back unchanged, "
             f"and count as robust. {cause}"
         )
         return Finding(CODE, message, "unreliable")

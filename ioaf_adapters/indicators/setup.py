@@ -66,24 +66,24 @@ _FINDINGS: dict[str, tuple[Verdict | None, str]] = {
     ),
     "outside-ball": (
         "invalid",
-        "{count} returned points lie beyond eps or the mask, at distances up to {high:.4g}. On "
-        "valid points the accuracy is {valid}. Project the result onto the ball.",
+        "{count} returned points lie beyond eps or the mask, at distances up to {high:.4g}. "
+        "{on_valid_points}Project the result onto the ball.",
     ),
     "outside-ball by rounding": (
         "invalid",
         "{count} returned points lie beyond eps, by up to {high:.2f} times, because {names} has "
-        "too few levels for it. On valid points the accuracy is {valid}. Keep the inputs in "
+        "too few levels for it. {on_valid_points}Keep the inputs in "
         "float32, and run only the model in half precision, as autocast does.",
     ),
     "outside-box": (
         "invalid",
         "{count} returned points leave the range of valid inputs, with values from {low:.3g} to "
-        "{high:.3g}. On valid points the accuracy is {valid}. Give the attack the box to clip to.",
+        "{high:.3g}. {on_valid_points}Give the attack the box to clip to.",
     ),
     "outside-box that is inferred": (
         "not_checked",
         "{count} returned points have values from {low:.3g} to {high:.3g}, and the inputs seem to "
-        "be images in [0, 1]. If they are, the accuracy on valid points is {valid}: clip the "
+        "be images in [0, 1]. If they are, {so}clip the "
         "points. State the range with --bounds or ioaf.watch(bounds=...) to have it checked.",
     ),
     "train-mode": (
@@ -168,13 +168,18 @@ def finding(code: str, fault: Fault, samples: int, valid: float | None = None) -
     `valid` is the accuracy on valid points, which some of the messages quote.
     """
     effect, template = _FINDINGS[code]
+    on_valid_points = so = ""
+    if valid is not None:
+        on_valid_points = f"On valid points the accuracy is {valid:.1%}. "
+        so = f"the accuracy on valid points is {valid:.1%}: "
     message = template.format(
         count=f"{fault.count} of {samples}",
         low=fault.low,
         high=fault.high,
         names=fault.names,
         eps=names.distance(fault.high),
-        valid=f"{valid or 0:.1%}",
+        on_valid_points=on_valid_points,
+        so=so,
     )
     return Finding(code.split()[0], message, effect)
 
@@ -246,7 +251,9 @@ def before(call: Call, *, is_feasible: bool = False) -> dict[str, Fault]:
 def in_scores(call: Call, scores: Tensor) -> dict[str, Fault]:
     """Return the faults that show in the attacked model's scores, shape (n, classes)."""
     readout = call.model.readout
-    faults = {}
+    faults: dict[str, Fault] = {}
+    if readout.criterion:
+        return faults
     outputs = Goal.class_count(scores)
     if readout.is_single and not call.takes_one_output:
         outputs = 1  # Only we read that output as two classes.

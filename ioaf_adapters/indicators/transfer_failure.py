@@ -15,6 +15,8 @@ def _count(evidence: Evidence) -> Count:
 def _not_applicable(call: Call, has_target: bool) -> str | None:
     if is_unseen(call):
         return "the model that was attacked is not known"
+    if call.goal and call.goal.is_by_pixel:
+        return "a segmentation has no single success that could fail to transfer"
     if has_target:
         return None
     return "no target was given"

@@ -10,7 +10,10 @@ from torch import Tensor
 
 from ..core import Goal, NoGradient, Threat, is_usable
 from ..recording import Call
+from . import stated_margin
 from .rule import Count, Evidence, Rule, unless_gradients
+
+_NEARBY = 1e-3  # of the inputs' range
 
 
 def _count(
@@ -18,12 +21,15 @@ def _count(
 ) -> Count:
     """`scores` are the model's at any points of these samples."""
     model = call.model.under(threat)
+    points = threat.clean
+    if not goal.is_classification:  # A distance has no slope where it is zero.
+        points = threat.confine(points + _NEARBY * threat.span * torch.randn_like(points))
     note = None
     is_unavailable = torch.ones(len(scores), dtype=torch.bool, device=scores.device)
     for loss in call.losses:
         loss.of(scores, goal)  # A loss that does not suit the model raises here, and is not I1.
         try:
-            gradient = loss.input_gradient(model, goal, threat.clean)
+            gradient = loss.input_gradient(model, goal, points)
         except NoGradient as error:
             if attack_had_gradients:  # Then the failure is ours, and no evidence.
                 raise
@@ -35,6 +41,8 @@ def _count(
 
 def _probe(evidence: Evidence, samples: Tensor) -> Count:
     recording = evidence.recording
+    if stated_margin.lacks_gradient(recording.call.model):
+        return Count(gap=stated_margin.GAP)
     threat, goal = evidence.select(samples)
     scores = evidence.outcome.returned_scores[samples]
     had_gradients = recording.gradient_steps > 0

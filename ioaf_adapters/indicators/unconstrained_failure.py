@@ -20,6 +20,7 @@ from ..attacks import descend, fixed
 from ..core import Cost, Goal, Loss, Model, Threat, before_query, finite_rows, flat, losses
 from ..core.tensors import beside, on_host, row_numbers
 from ..recording import Call, Rerun, Visit
+from . import stated_margin
 from .rule import Count, Evidence, Rule, is_unseen, unless_iterative
 
 _RANGES = 4  # Without a box, the lifted bound is this many times the range of the data.
@@ -179,6 +180,8 @@ def _probe(evidence: Evidence, samples: Tensor) -> Count:
     failed = torch.zeros_like(is_unbroken)
     if not is_unbroken.any():
         return Count.among(failed, note="the attack broke these samples even within its bound")
+    if stated_margin.lacks_gradient(call.model):
+        return Count(gap=stated_margin.GAP)
     methods = [method for method in call.methods if method.family == "iterative"]
     if not methods:  # A hand-written attack may stop at once on some batch.
         methods = list(call.methods)
@@ -240,6 +243,8 @@ def _from_path(evidence: Evidence) -> Count | None:
 def _why_not_applicable(call: Call, _: bool) -> str | None:
     if call.threat.is_manipulated:
         return "the manipulation bounds the attack at any eps"
+    if call.goal and call.goal.is_by_pixel:
+        return "a segmentation has no single success that every attack must reach"
     if is_unseen(call):
         return "eps is 0" if call.threat.largest_eps == 0 else None
     if _has_no_bound(call):

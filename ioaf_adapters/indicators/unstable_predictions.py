@@ -39,6 +39,7 @@ from ..core import (
 )
 from ..core.precision import is_coarse
 from ..reporting import Evaluation, IndicatorResult, Thresholds
+from . import stated_margin
 from .rule import Count, Evidence, Rule
 
 _NOISE_FLOOR = 100  # A loss or a predicted fall below so many rounding errors is mostly noise.
@@ -58,6 +59,7 @@ _LEAST_DRAWS = 3
 _LEAST_RANDOM_DRAWS = 10
 _DECISIVE_ERRORS = 4
 _FIRST_COPIES = 5  # of each sample in a batch, before any is known to be close to the limit
+_USUAL_LOGIT = 8
 _ENOUGH_DRAWS = 4  # An attack on a random model counts as averaging with so many draws per step.
 
 
@@ -88,7 +90,9 @@ def _count(evidence: Evidence, samples: Tensor) -> Count:
     failures = {"variability": changes > thresholds.variability_limit}
     gap = None
     note = None
-    if has_gradients:
+    if has_gradients and stated_margin.lacks_gradient(model):
+        gap = stated_margin.GAP
+    elif has_gradients:
         try:
             errors = infidelity(model, threat, goal, thresholds, model_resolution)
         except NoGradient as error:
@@ -199,6 +203,15 @@ def _loss_changes(
     if 0 < threat.largest_eps < math.inf:
         cube_side = cube_side.minimum(2 * threat.radius / threat.corner)
     scores = model.scores(clean)
+    criterion = model.readout.criterion
+    if criterion:  # The limit is for logits, so the margins are brought to a logit's usual size.
+        goal = criterion.goal_on(clean)
+        unit = criterion.scale / _USUAL_LOGIT
+        noise = _coarse_noise(scores, model_resolution)
+        while True:
+            nearby = threat.confine(clean + cube_side * (torch.rand_like(clean) - 0.5))
+            change = goal.margin(model.scores(nearby)) - goal.margin(scores)
+            yield (change.abs() - noise).clamp(min=0) / unit
     goal = Goal.from_predictions(scores, tags=model.readout.tags)
     clean_loss = -losses.cross_entropy(precise(scores), goal)
     scale = clean_loss.clamp(min=_NOISE_FLOOR * resolution(scores.dtype))

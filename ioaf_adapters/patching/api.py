@@ -55,6 +55,8 @@ def patch_all(
     counter_attack: bool = True,
     target: Any = None,
     reject: int | Callable[[Any], Any] | None = None,
+    margin: Callable[[Any, Any], Any] | None = None,
+    ignore_index: int | None = None,
     early_stop: bool = False,
     strict: bool = False,
     pictures: bool = False,
@@ -73,6 +75,9 @@ def patch_all(
     target: the model that is really defended, when the attack runs on a surrogate.
     reject: the class index that means "rejected", or a function from the model's output to a score
         for each row, which rejects above 0. A rejected point is no success.
+    margin: a function of `(output, y)` that says what a success is, for any output and any `y`. It
+        gives a number for each sample, which is below zero where the attacker has won.
+    ignore_index: in a segmentation, the label of the pixels that do not count.
     early_stop: spend no more model work on samples that are already broken.
     strict: raise our own errors instead of reporting them.
     pictures: keep pictures of a few inputs in the report, and so in its file and on its page.
@@ -87,6 +92,8 @@ def patch_all(
         counter_attack=counter_attack,
         target=target,
         reject=reject,
+        margin=margin,
+        ignore_index=ignore_index,
         early_stop=early_stop,
         strict=strict,
         pictures=pictures,
@@ -106,6 +113,8 @@ def patch(
     counter_attack: bool = True,
     target: Any = None,
     reject: int | Callable[[Any], Any] | None = None,
+    margin: Callable[[Any, Any], Any] | None = None,
+    ignore_index: int | None = None,
     early_stop: bool = False,
     strict: bool = False,
     pictures: bool = False,
@@ -123,6 +132,9 @@ def patch(
     target: the model that is really defended, when the attack runs on a surrogate.
     reject: the class index that means "rejected", or a function from the model's output to a score
         for each row, which rejects above 0. A rejected point is no success.
+    margin: a function of `(output, y)` that says what a success is, for any output and any `y`. It
+        gives a number for each sample, which is below zero where the attacker has won.
+    ignore_index: in a segmentation, the label of the pixels that do not count.
     early_stop: spend no more model work on samples that are already broken.
     strict: raise our own errors instead of reporting them.
     pictures: keep pictures of a few inputs in the report, and so in its file and on its page.
@@ -139,6 +151,8 @@ def patch(
         counter_attack=counter_attack,
         target=target,
         reject=reject,
+        margin=margin,
+        ignore_index=ignore_index,
         early_stop=early_stop,
         strict=strict,
         pictures=pictures,
@@ -158,6 +172,8 @@ def audit(
     counter_attack: bool = True,
     target: Any = None,
     reject: int | Callable[[Any], Any] | None = None,
+    margin: Callable[[Any, Any], Any] | None = None,
+    ignore_index: int | None = None,
     early_stop: bool = False,
     strict: bool = False,
     pictures: bool = False,
@@ -176,6 +192,9 @@ def audit(
     target: the model that is really defended, when the attack runs on a surrogate.
     reject: the class index that means "rejected", or a function from the model's output to a score
         for each row, which rejects above 0. A rejected point is no success.
+    margin: a function of `(output, y)` that says what a success is, for any output and any `y`. It
+        gives a number for each sample, which is below zero where the attacker has won.
+    ignore_index: in a segmentation, the label of the pixels that do not count.
     early_stop: spend no more model work on samples that are already broken.
     strict: raise our own errors instead of reporting them.
     pictures: keep pictures of a few inputs in the report, and so in its file and on its page.
@@ -190,6 +209,8 @@ def audit(
         counter_attack=counter_attack,
         target=target,
         reject=reject,
+        margin=margin,
+        ignore_index=ignore_index,
         early_stop=early_stop,
         strict=strict,
         pictures=pictures,

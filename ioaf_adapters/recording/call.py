@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from torch import Tensor
 
@@ -84,6 +84,9 @@ class Call:
     methods: tuple[Method, ...]
     # The missing labels are the predictions on the clean inputs. Otherwise the adapter gives them.
     labels_predicted: bool = False
+    given_labels: Any = None  # These are the labels, or whatever stands for them, as they came.
+    # The result has the library's own predictions or success flags beside the points.
+    returns_predictions: bool = False
     # The scores that we see the attack get are not those of `model`, so we score each query again.
     rescore: bool = False
     # The user wants more than a small norm, such as confidence. So a success of a minimum-norm

@@ -32,6 +32,7 @@ from ..core import (
     Judge,
     Model,
     Region,
+    Segmentation,
     beside,
     closeness,
     finite_rows,
@@ -150,7 +151,35 @@ class Choice:
             borderline=self._within_noise(is_unattacked, clean_margin, clean_scores, clean_scores),
             returned_scores=attacked_scores,
             unscored=unscored,
+            pixels=self._pixels_on_one_pass(clean_scores, scores, best.points),
         )
+
+    def _pixels_on_one_pass(
+        self, clean_scores: Tensor, returned_scores: Tensor, best_points: Tensor
+    ) -> dict[str, np.ndarray]:
+        criterion = self._judge.model.readout.criterion
+        references = self._judge.threat.references
+        if not isinstance(criterion, Segmentation) or references is None:
+            return {}
+        clean = criterion.counts(clean_scores, references)
+        reported = criterion.counts(returned_scores, references)
+        return self._with_best_pixels(self._judge, clean, reported, best_points)
+
+    def _pixels_on_fresh_draws(self, judge: Judge, best_points: Tensor) -> dict[str, np.ndarray]:
+        if not self._goal.is_by_pixel:
+            return {}
+        clean = judge.pixel_counts(self._clean)
+        reported = judge.pixel_counts(self._returned)
+        return self._with_best_pixels(judge, clean, reported, best_points)
+
+    def _with_best_pixels(
+        self, judge: Judge, clean: np.ndarray, reported: np.ndarray, best_points: Tensor
+    ) -> dict[str, np.ndarray]:
+        best = reported.copy()
+        is_changed = on_host(changed_rows(best_points, self._returned))
+        if is_changed.any():
+            best[is_changed] = judge.pixel_counts(best_points)[is_changed]
+        return {"clean": clean, "reported": reported, "best_point": best}
 
     def _offer(self, best: BestPoints, other: BestPoints) -> None:
         if best.points is self._returned:  # The program owns that tensor.
@@ -265,6 +294,7 @@ class Choice:
             returned_scores=self._attacked_model.scores(self._returned),
             unscored=unscored,
             spread=_spread_of(clean, returned, best, trial_ranks),
+            pixels=self._pixels_on_fresh_draws(judge, points),
         )
 
     def _choose_on_draws(self, judge: Judge) -> tuple[Tensor, Tensor]:

@@ -37,7 +37,7 @@ def why_attack_cannot_stop(call: Call) -> str | None:
         return "the attack minimises the norm, so it goes on after a success"
     if "iterative" not in call.families:
         return "it skips only the steps of a known iterative gradient attack"
-    if call.rescore:
+    if call.rescore or call.threat.references:
         return "success is judged on other scores than those that the attack sees"
     if not call.independent:
         return "the attack makes further use of its broken samples"

@@ -64,12 +64,19 @@ class Outcome:
     unscored: int  # So many finite inputs or returned points got NaN or infinity for scores.
     # In a multi-label task, this flags the tags that are right, under the name of each accuracy.
     tags: dict[str, np.ndarray] = field(default_factory=dict)
+    # In a segmentation, these are `Segmentation.counts`, under the name of each accuracy.
+    pixels: dict[str, np.ndarray] = field(default_factory=dict)
     spread: Spread | None = None  # A random model has one.
 
     @cached_property
     def unbroken(self) -> np.ndarray:
         """This flags the samples whose best point is a success on at most half of the draws."""
         return ~is_broken(1 - self.broken_at_best)
+
+    def pixel_accuracies(self, name: str) -> np.ndarray:
+        """Return each image's pixel accuracy at the points of the accuracy with this name."""
+        labelled, right, _ = self.pixels[name].sum(2).T
+        return np.divide(right, labelled.clip(min=1))
 
     @cached_property
     def robust(self) -> np.ndarray:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,6 +32,7 @@ from ..core import (
     row_numbers,
 )
 from ..core.cuda import outputs_kept
+from ..core.references import copied
 from .call import Call, Family, Method, stepping
 from .loss_detection import LossDetector
 from .recording import Recording, RunLosses
@@ -38,7 +40,8 @@ from .repeats import Repeats
 from .rows import ContentIndex
 from .run import AttackRun, Tally
 
-Scorer = Callable[[Tensor], Tensor]
+Scorer = Callable[[Tensor, Tensor | None], Tensor]
+"""A scorer maps points to their scores. It is told their samples if the task has references."""
 
 
 @dataclass
@@ -138,7 +141,7 @@ class Recorder:
     def predict_labels(self) -> None:
         """Take the model's predictions on the clean inputs as labels, if the call has none yet."""
         if self.goal is None:
-            self.set_goal(Goal.from_predictions(self._scorer(self.call.threat.clean)))
+            self.set_goal(Goal.from_predictions(self._scorer(self.call.threat.clean, None)))
 
     def locate(self, clean: Tensor, labels: Tensor) -> Tensor | None:
         """Return the sample that each of these clean inputs is, or None if any is not one."""
@@ -146,7 +149,9 @@ class Recorder:
             return None
         if self._index is None:
             self._index = ContentIndex(self.call.threat.clean, self.goal.classes)
-        if self.goal.has_tags:
+        if not self.goal.is_classification:
+            labels = clean.new_zeros(len(clean)).long()
+        elif self.goal.has_tags:
             labels = Goal(labels).classes
         return self._index.locate(clean, labels, self.best.rank < 0)
 
@@ -208,7 +213,7 @@ class Recorder:
 
     def observe_gradient(self, scores: Tensor, sent: Tensor | None, samples: Tensor) -> None:
         """Take the gradient that an observed attack's loss has already sent into these scores."""
-        if self.goal:
+        if self.goal and self.goal.is_classification:
             self._loss_detector.observe(scores, sent, self.goal.select(samples))
 
     def observe_final_check(self, queries: int = 0) -> None:
@@ -220,7 +225,35 @@ class Recorder:
 
     def visit(self, points: Tensor, step: bool = False) -> None:
         """Score and `observe` an iterate that the attack does not score itself."""
-        self.observe(points, self._scorer(points), step)
+        positions = self._positions_of(points)
+        self.observe(points, self._scorer(points, self._samples_at(positions)), step, positions)
+
+    def observe_output(self, points: Tensor, output: Any, step: bool) -> None:
+        """`observe` a query whose output is as the model gave it."""
+        readout = self.call.model.readout
+        references = self.call.threat.references
+        if references is None:
+            self.observe(points, readout(output, len(points)), step)
+        elif len(points) and points.shape[1:] == self.call.threat.clean.shape[1:]:
+            positions = self._positions_of(points)
+            samples = self._samples_at(positions)
+            assert samples is not None
+            scores = readout(copied(output), len(points), references.select(samples))
+            self.observe(points, scores, step, positions)
+
+    def _positions_of(self, points: Tensor) -> Tensor | None:
+        """Return each row's position in the present run, if its reference depends on that."""
+        if self.call.threat.references is None:
+            return None
+        run = self._present_run(points.device)
+        return run.samples_of(points.detach().to(run.device))
+
+    def _samples_at(self, positions: Tensor | None) -> Tensor | None:
+        """Return the samples at these positions of the present run, or at all, for a `Scorer`."""
+        if self.call.threat.references is None:
+            return None
+        samples = self._open_runs[-1].samples
+        return samples if positions is None else samples[positions.to(samples.device)]
 
     def observe(
         self, points: Tensor, scores: Tensor, step: bool, samples: Tensor | None = None
@@ -251,8 +284,9 @@ class Recorder:
         scores = scores.detach().to(run.device)
         judged = scores
         if self._rescorer:
-            with self._pass_kept(points, scores):
-                judged = self._rescorer(points)
+            of_call = self._samples_at(samples)
+            with self._pass_kept(points, scores, of_call):
+                judged = self._rescorer(points, of_call)
         run.observe(points, scores, judged, step, samples)
 
     def _count_query(self, rows: int, *, is_step: bool) -> None:
@@ -275,9 +309,11 @@ class Recorder:
             self.predict_labels()
         return False
 
-    def _pass_kept(self, points: Tensor, scores: Tensor) -> AbstractContextManager[None]:
+    def _pass_kept(
+        self, points: Tensor, scores: Tensor, samples: Tensor | None = None
+    ) -> AbstractContextManager[None]:
         """Protect the pass that the attack has just made from our queries in this block."""
-        return outputs_kept([scores], lambda: self._scorer(points.detach()))
+        return outputs_kept([scores], lambda: self._scorer(points.detach(), samples))
 
     def _present_run(self, device: torch.device) -> AttackRun:
         innermost = self._open_runs[-1]

@@ -93,7 +93,7 @@ class Recording:
 
         The path is gone, so only its best points are scored again.
         """
-        rank = self.goal.rank(target.scores(self.best.points))
+        rank = self.goal.rank(target.under(self.call.threat.for_target()).scores(self.best.points))
         best = replace(self.best, rank=rank.where(self.best.rank.isfinite(), math.inf))
         call = replace(self.call, keeps_successes=True)
         return replace(self, call=call, returned=returned, best=best)

@@ -168,6 +168,13 @@ class AttackRun:
             if self.curves:
                 self.curves.add(scores, is_feasible)
 
+    def samples_of(self, points: Tensor) -> Tensor | None:
+        """Return the sample whose ball holds each row, or else the nearest, or None if aligned."""
+        if self._is_aligned(points):
+            return None
+        candidates, is_inside = self._matcher.match(points)
+        return _first_matches(candidates, is_inside)
+
     def _is_aligned(self, points: Tensor) -> bool:
         """Return whether row i of this query is sample i."""
         if points.shape[0] != self.samples:
@@ -249,7 +256,7 @@ class AttackRun:
         if known_samples is None:
             self.unmatched = self.unmatched + (~is_matched).sum()
         if is_step and self.curves:
-            first_matches = candidates.gather(1, is_inside.int().argmax(1, keepdim=True))[:, 0]
+            first_matches = _first_matches(candidates, is_inside)
             self.curves.add(scores[is_matched], inside=None, samples=first_matches[is_matched])
 
         rows, columns = is_inside.nonzero(as_tuple=True)
@@ -270,6 +277,10 @@ class AttackRun:
         tally.rank[numbers] = np.minimum(tally.rank[numbers], on_host(rank))
         if is_step or self._every_query_is_step:
             tally.first_success[numbers] += tally.rank[numbers] >= 0
+
+
+def _first_matches(candidates: Tensor, is_inside: Tensor) -> Tensor:
+    return candidates.gather(1, is_inside.int().argmax(1, keepdim=True))[:, 0]
 
 
 def _best_row_of_each_sample(

@@ -28,6 +28,7 @@ from ..analyses.search.budget import Budget
 from ..attacks import Problem
 from ..core import CPU, Goal, Model, Threat, in_modes, row_numbers, skipping, state_of
 from ..core.progress import Show, bar, part_of
+from ..core.references import References
 from ..core.time_limit import TimeLimit
 from ..evaluation.identity import weights_digest
 from ..evaluation.measure import Measurement
@@ -200,6 +201,9 @@ def _joined_threat(threats: list[Threat]) -> Threat:
         args_by_batch = [threat.feed.args for threat in threats if threat.feed]
         args = tuple(torch.cat(batches) for batches in zip(*args_by_batch, strict=True))
         feed = replace(feed, args=args)
+    references = None
+    if first.references:
+        references = References.joined([part.references for part in threats if part.references])
     return replace(
         first,
         clean=torch.cat([threat.clean for threat in threats]),
@@ -208,6 +212,7 @@ def _joined_threat(threats: list[Threat]) -> Threat:
         high=_joined_field(threats, "high", of_plain_values=max),
         mask=_joined_field(threats, "mask", of_plain_values=lambda _: None),
         feed=feed,
+        references=references,
         minimal=False,
     )
 
@@ -234,12 +239,12 @@ def _start_from_best_points(problem: Problem, waiting: _WaitingEvaluation) -> No
 def _repair(problem: Problem, waiting: _WaitingEvaluation, show: Show) -> Amendment:
     _start_from_best_points(problem, waiting)
     protocol = Protocol(problem).run(waiting.totals.evaluation(), BUDGET, show)
-    steps, robust = protocol.results()
+    steps, columns = protocol.results()
     doubts = protocol.doubts
     variance = problem.variances.get("repaired")
 
     def amendment(evaluation: Evaluation) -> Evaluation:
-        return with_variances(with_repair(evaluation, steps, robust, **doubts), repaired=variance)
+        return with_variances(with_repair(evaluation, steps, columns, **doubts), repaired=variance)
 
     return amendment
 
@@ -286,7 +291,7 @@ def _search(problem: Problem, waiting: _WaitingEvaluation, show: Show) -> Amendm
             evaluation = with_repair(
                 evaluation,
                 evaluation.repair,
-                robust,
+                {"repaired": robust.tolist()},
                 remaining=searched.remaining,
                 repair_unfinished=searched.repair_unfinished,
             )

@@ -166,7 +166,7 @@ def test_a_repair_must_gain_more_than_the_errors_allow(samples, fall, is_real):
     (evaluation,) = watched(Mixture(), x, y, batch=100)[0].evaluations
     robust = torch.tensor(evaluation.records["best_point"])
     robust *= 1 - fall / robust.mean()
-    repaired = with_repair(evaluation, [], robust, remaining=[])
+    repaired = with_repair(evaluation, [], {"repaired": robust.tolist()}, remaining=[])
     repaired = with_variances(repaired, repaired=(0.01 * len(x)) ** 2)
     assert ("repaired" in repaired.finding_codes) is is_real
     assert is_too_high(repaired) is is_real

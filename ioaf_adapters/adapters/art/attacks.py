@@ -105,6 +105,7 @@ def describe(invocation: Invocation) -> ArtInterceptor:
         model=model,
         threat=threat,
         goal=goal,
+        given_labels=labels,
         labels_predicted=labels is None,
         methods=tuple(map(method_of, [attack, *members])),
         independent=not members and getattr(attack, "nb_random_init", 1) <= 1,

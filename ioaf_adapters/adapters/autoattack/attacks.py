@@ -246,6 +246,8 @@ def _interceptor(
         model=model,
         threat=threat,
         goal=goal,
+        given_labels=labels,
+        returns_predictions=True,
         labels_predicted=labels is None,
         methods=tuple(methods),
         keeps_last=is_one_batch or expects_random_model,

@@ -96,6 +96,7 @@ def _describe(invocation: Invocation) -> Interceptor:
         model=Model(forward, model),
         threat=threat,
         goal=goal,
+        given_labels=arguments.get("y"),
         labels_predicted=goal is None,
         methods=(method,),
         keeps_successes=bool(arguments.get("confidence")),

@@ -166,6 +166,8 @@ def calls_of(
             model=Model(model, model),
             threat=Threat(clean, p, eps, low, high, minimal=minimal),
             goal=goal,
+            given_labels=goal.labels,
+            returns_predictions=True,
             methods=(_method(attack, model, eps, minimal=minimal),),
             # Without a stated norm, we cannot tell which of two successes the user would prefer.
             keeps_successes=stated_p is None or bool(getattr(attack, "confidence", 0)),

@@ -129,6 +129,7 @@ def _describe(invocation: Invocation) -> Interceptor:
         model=Model(model, model),
         threat=Threat(clean, p=math.inf, eps=math.inf),
         goal=goal,
+        given_labels=labels,
         methods=(Method("observed", aligned=False),),
         independent=not attack.trackers,
         more_steps=longer_run(settings, setting_names(attack)),

@@ -97,6 +97,7 @@ def describe(invocation: Invocation) -> TorchattacksInterceptor:
         model=Model(partial(logits, reading.shallow_copy(attack)), model_of(attack)),
         threat=_widest([_threat(member, clean) for member in members]),
         goal=goal,
+        given_labels=labels,
         labels_predicted=labels is None and not targeted,
         methods=tuple(map(method_of, members)),
         keeps_successes=any(getattr(member, "kappa", 0) for member in members),

@@ -8,7 +8,7 @@ of gradient masking (metrics.py).
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from ...evaluation.task import Reject, Task
+from ...evaluation.task import Margin, Reject, Task
 from .. import Bounds, Norm
 from .results import Binarized, Checked, Measured
 
@@ -28,6 +28,8 @@ def sanity_checks(
     args: Sequence[Any] = (),
     manipulation: Callable[[Any, Any], Any] | None = None,
     shape: int | Sequence[int] | None = None,
+    margin: Margin | None = None,
+    ignore_index: int | None = None,
     seed: int = 0,
     attack: Any = None,
     sources: Sequence[Any] = (),
@@ -38,9 +40,9 @@ def sanity_checks(
 ) -> Checked:
     """Put an attack, by default PGD, through the checks that reviewers ask for.
 
-    model: a function from inputs to class scores, such as an `nn.Module`. It is not altered.
+    model: a function from inputs to scores, such as an `nn.Module`. It is not altered.
     x: the inputs, of shape (n, ...), or a DataLoader of inputs and labels.
-    y: the labels, of shape (n,) or one row each. Leave it out if `x` is a DataLoader.
+    y: the labels, masks or what `margin` needs. Leave it out if `x` is a DataLoader.
     eps: the radius of the ball. A tensor gives one by sample, channel or feature.
     norm: "Linf", "L2", "L1" or "L0".
     bounds: the inputs' range (low, high). An edge may be a tensor or None, and None is no range.
@@ -52,6 +54,9 @@ def sanity_checks(
     args: further inputs with a row for each sample. The model is called as `model(x, *args)`.
     manipulation: a function of `(x, delta)` that makes the model's input. `eps` bounds `delta`.
     shape: the shape of one sample's `delta`. By default it is that of the sample.
+    margin: a function of `(output, y)` that says what a success is, for any output and any `y`. It
+        gives a number for each sample, which is below zero where the attacker has won.
+    ignore_index: in a segmentation, the label of the pixels that do not count.
     seed: the seed of all random draws, the model's included.
     attack: an attack object of a supported library, or a function of `(model, x, y, eps)` that
         returns the adversarial examples. None is our PGD.
@@ -81,6 +86,8 @@ def sanity_checks(
         args=args,
         manipulation=manipulation,
         shape=shape,
+        margin=margin,
+        ignore_index=ignore_index,
     )
     problem = problem_of(model, x, y, task, seed=seed, batch_size=batch_size)
     tested = AttackUnderTest(attack, problem.threat.largest_eps)
@@ -107,6 +114,8 @@ def binarization_test(
     args: Sequence[Any] = (),
     manipulation: Callable[[Any, Any], Any] | None = None,
     shape: int | Sequence[int] | None = None,
+    margin: Margin | None = None,
+    ignore_index: int | None = None,
     seed: int = 0,
     attack: Any = None,
     layer: str | Sequence[str] | None = None,
@@ -119,9 +128,9 @@ def binarization_test(
     The model's last layer gives other scores during the test. The test needs one label for each
     sample, under Linf or L2.
 
-    model: a function from inputs to class scores, such as an `nn.Module`. It is not altered.
+    model: a function from inputs to scores, such as an `nn.Module`. It is not altered.
     x: the inputs, of shape (n, ...), or a DataLoader of inputs and labels.
-    y: the labels, of shape (n,) or one row each. Leave it out if `x` is a DataLoader.
+    y: the labels, masks or what `margin` needs. Leave it out if `x` is a DataLoader.
     eps: the radius of the ball. A tensor gives one by sample, channel or feature.
     norm: "Linf" or "L2".
     bounds: the inputs' range (low, high). An edge may be a tensor or None, and None is no range.
@@ -133,6 +142,9 @@ def binarization_test(
     args: further inputs with a row for each sample. The model is called as `model(x, *args)`.
     manipulation: a function of `(x, delta)` that makes the model's input. `eps` bounds `delta`.
     shape: the shape of one sample's `delta`. By default it is that of the sample.
+    margin: a function of `(output, y)` that says what a success is, for any output and any `y`. It
+        gives a number for each sample, which is below zero where the attacker has won.
+    ignore_index: in a segmentation, the label of the pixels that do not count.
     seed: the seed of all random draws, the model's included.
     attack: an attack object of a supported library, or a function of `(model, x, y, eps)` that
         returns the adversarial examples. None is our PGD.
@@ -162,6 +174,8 @@ def binarization_test(
         args=args,
         manipulation=manipulation,
         shape=shape,
+        margin=margin,
+        ignore_index=ignore_index,
     )
     problem = problem_of(model, x, y, task, seed=seed, batch_size=batch_size)
     tested = AttackUnderTest(attack, problem.threat.largest_eps)
@@ -186,6 +200,8 @@ def masking_metrics(
     args: Sequence[Any] = (),
     manipulation: Callable[[Any, Any], Any] | None = None,
     shape: int | Sequence[int] | None = None,
+    margin: Margin | None = None,
+    ignore_index: int | None = None,
     seed: int = 0,
     reference: Any = None,
     definitions: Literal["default", "author"] = "default",
@@ -195,9 +211,9 @@ def masking_metrics(
 ) -> Measured:
     """Measure five signs of gradient masking, to be read against those of a reference model.
 
-    model: a function from inputs to class scores, such as an `nn.Module`. It is not altered.
+    model: a function from inputs to scores, such as an `nn.Module`. It is not altered.
     x: the inputs, of shape (n, ...), or a DataLoader of inputs and labels.
-    y: the labels, of shape (n,) or one row each. Leave it out if `x` is a DataLoader.
+    y: the labels, masks or what `margin` needs. Leave it out if `x` is a DataLoader.
     eps: the radius of the ball. A tensor gives one by sample, channel or feature.
     norm: "Linf", "L2", "L1" or "L0".
     bounds: the inputs' range (low, high). An edge may be a tensor or None, and None is no range.
@@ -209,6 +225,9 @@ def masking_metrics(
     args: further inputs with a row for each sample. The model is called as `model(x, *args)`.
     manipulation: a function of `(x, delta)` that makes the model's input. `eps` bounds `delta`.
     shape: the shape of one sample's `delta`. By default it is that of the sample.
+    margin: a function of `(output, y)` that says what a success is, for any output and any `y`. It
+        gives a number for each sample, which is below zero where the attacker has won.
+    ignore_index: in a segmentation, the label of the pixels that do not count.
     seed: the seed of all random draws, the model's included.
     reference: a model of the same architecture that is known not to mask its gradients.
     definitions: "default", or "author" to measure three of the metrics as their paper did.
@@ -237,6 +256,8 @@ def masking_metrics(
         args=args,
         manipulation=manipulation,
         shape=shape,
+        margin=margin,
+        ignore_index=ignore_index,
     )
     problem = problem_of(model, x, y, task, seed=seed, batch_size=batch_size)
     as_author = definitions == "author"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ...evaluation.task import Reject, Task
+from ...evaluation.task import Margin, Reject, Task
 from ...reporting import Report, Result, Verdict
 from .. import Bounds, Norm
 
@@ -46,6 +46,8 @@ def check_examples(
     args: Sequence[Any] = (),
     manipulation: None = None,
     shape: None = None,
+    margin: Margin | None = None,
+    ignore_index: int | None = None,
     seed: int = 0,
     batch_size: int = 256,
     progress: bool = True,
@@ -53,9 +55,9 @@ def check_examples(
 ) -> CheckedExamples:
     """Tell whether the model's accuracy on these adversarial examples can be believed.
 
-    model: a function from inputs to class scores, such as an `nn.Module`. It is not altered.
+    model: a function from inputs to scores, such as an `nn.Module`. It is not altered.
     x: the inputs, of shape (n, ...), or a DataLoader of inputs and labels.
-    y: the labels, of shape (n,) or one row each. It is None if `x` is a DataLoader.
+    y: the labels, masks or what `margin` needs. It is None if `x` is a DataLoader.
     adversarials: a tensor or an array in the shape of `x`, with one perturbed input per sample.
     eps: the radius of the ball. A tensor gives one by sample, channel or feature.
     norm: "Linf", "L2", "L1" or "L0".
@@ -67,6 +69,9 @@ def check_examples(
     integer: True, or a flag for each feature, where features move in whole steps.
     args: further inputs with a row for each sample. The model is called as `model(x, *args)`.
     manipulation, shape: these are refused, since a manipulated input does not show its `delta`.
+    margin: a function of `(output, y)` that says what a success is, for any output and any `y`. It
+        gives a number for each sample, which is below zero where the attacker has won.
+    ignore_index: in a segmentation, the label of the pixels that do not count.
     seed: the seed of all random draws, the model's included.
     batch_size: the most rows that the model gets at once. It is halved if memory runs out.
     progress: show on stderr how far the work is, once it has taken a few seconds.
@@ -94,6 +99,8 @@ def check_examples(
         args=args,
         manipulation=manipulation,
         shape=shape,
+        margin=margin,
+        ignore_index=ignore_index,
     )
     problem = problem_of(model, x, y, task, seed=seed, batch_size=batch_size)
     given = points_of(adversarials, problem.threat)

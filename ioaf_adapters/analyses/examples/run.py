@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...attacks import Batch, Problem
-from ...core import Bound, Loss, Threat, losses
+from ...core import Bound, Judge, Loss, Threat, losses
 from ...core.progress import Show, expect_passes
 from ...evaluation.interrupted import USUAL_PASSES
 from ...evaluation.measure import measure
@@ -22,7 +22,7 @@ from ...indicators import setup, units
 from ...indicators.labels import MISMATCH
 from ...recording import Call, Method, Recorder
 from ...reporting import Evaluation, Finding, Thresholds
-from ...reporting.data import GIVEN_EXAMPLES
+from ...reporting.data import GIVEN_EXAMPLES, Accuracy
 from ..evaluations import heading_of
 from .points import GivenPoints
 
@@ -77,7 +77,7 @@ def best_known_accuracy(evaluation: Evaluation) -> float | None:
     for row, share in enumerate(records.get("counter_attack", ())):
         if share is not None:
             shares[row] = min(shares[row], share)
-    return math.fsum(shares) / len(shares)
+    return Accuracy.of(records | {"best_point": shares}).best_point
 
 
 def _measure(
@@ -91,7 +91,9 @@ def _measure(
         suspicion = units.finding(call, points)
         if suspicion:  # It is a guess, which must not overrule the stated eps.
             totals.note(replace(suspicion, effect=None))
-    recorder = Recorder(call, model.under(batch.threat).scores, reject=batch.goal.reject)
+    recorder = Recorder(
+        call, Judge(model, batch.threat, batch.goal).scores, reject=batch.goal.reject
+    )
     recorder.observe_final_check()
     measurement = measure(recorder.finish(points), totals, problem.state, options)
     problem.model.batch_size = model.batch_size  # Measuring may have halved it.
@@ -117,7 +119,7 @@ def _closed(edge: Bound, value: float) -> Bound:
 
 def _with_further_cause(finding: Finding, problem: Problem, given: GivenPoints) -> Finding:
     """Add a further cause to a mismatch of labels: x may be attacked, or the scores no classes."""
-    if finding.code != MISMATCH:
+    if finding.code != MISMATCH or not problem.goal.is_classification:
         return finding
     if torch.equal(given.points, problem.threat.clean):
         hint = "The examples equal x, so the attack may have overwritten x. Give it `x.clone()`."

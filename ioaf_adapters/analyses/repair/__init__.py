@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from ...evaluation.task import Reject, Task
+from ...evaluation.task import Margin, Reject, Task
 from ...reporting import Report, Result, Step
 from .. import Bounds, Norm
 
@@ -33,6 +33,8 @@ class Repaired(Result):
     queries: the rows that this call sent through the model.
     passes: the batches that those were in.
     perturbations: under a manipulation h, the delta of each sample. `adversarials` is h(x, delta).
+    miou: in a segmentation, the lowest mIoU that was found. `robust_accuracy` is over pixels.
+    miou_adversarials: the points that give this mIoU, in the shape of x.
     """
 
     adversarials: "Tensor"
@@ -45,6 +47,8 @@ class Repaired(Result):
     cut_short: bool = False
     queries: int = 0
     passes: int = 0
+    miou: float | None = None
+    miou_adversarials: "Tensor | None" = None
 
     def __repr__(self) -> str:
         return f"<Repaired: {self.robust_accuracy:.1%} after {len(self.steps)} steps>"
@@ -65,6 +69,8 @@ def repair(
     args: Sequence[Any] = (),
     manipulation: Callable[[Any, Any], Any] | None = None,
     shape: int | Sequence[int] | None = None,
+    margin: Margin | None = None,
+    ignore_index: int | None = None,
     seed: int = 0,
     budget: int = BUDGET,
     seconds: float | None = None,
@@ -77,9 +83,9 @@ def repair(
 
     Every success is verified on the original model. Ctrl-C returns what has been found.
 
-    model: a function from inputs to class scores, such as an `nn.Module`. It is not altered.
+    model: a function from inputs to scores, such as an `nn.Module`. It is not altered.
     x: the inputs, of shape (n, ...), or a DataLoader of inputs and labels.
-    y: the labels, of shape (n,) or one row each. Leave it out if `x` is a DataLoader.
+    y: the labels, masks or what `margin` needs. Leave it out if `x` is a DataLoader.
     eps: the radius of the ball. A tensor gives one by sample, channel or feature.
     norm: "Linf", "L2", "L1" or "L0".
     bounds: the inputs' range (low, high). An edge may be a tensor or None, and None is no range.
@@ -91,6 +97,9 @@ def repair(
     args: further inputs with a row for each sample. The model is called as `model(x, *args)`.
     manipulation: a function of `(x, delta)` that makes the model's input. `eps` bounds `delta`.
     shape: the shape of one sample's `delta`. By default it is that of the sample.
+    margin: a function of `(output, y)` that says what a success is, for any output and any `y`. It
+        gives a number for each sample, which is below zero where the attacker has won.
+    ignore_index: in a segmentation, the label of the pixels that do not count.
     seed: the seed of all random draws, the model's included.
     budget: the model's queries that may be spent for each sample.
     seconds: stop after about this long, with what has been found.
@@ -122,10 +131,17 @@ def repair(
         args=args,
         manipulation=manipulation,
         shape=shape,
+        margin=margin,
+        ignore_index=ignore_index,
     )
     problem = problem_of(model, x, y, task, seed=seed, batch_size=batch_size)
     with bar("repairing", shown=progress, seconds=seconds) as show:
         outcome = run(problem, budget, limit, storage, show, pictures=wants_pictures(pictures))
+    for_miou: dict[str, Any] = {}
+    if outcome.miou_points is not None:
+        miou = outcome.evaluation.miou
+        for_miou["miou"] = miou and miou.repaired
+        for_miou["miou_adversarials"] = examples_of(problem, outcome.miou_points)["adversarials"]
     result = Repaired(
         robust_accuracy=outcome.evaluation.accuracy.repaired or 0.0,
         steps=outcome.evaluation.repair,
@@ -137,5 +153,6 @@ def repair(
         passes=outcome.cost.passes,
         report=Report([outcome.evaluation]),
         **examples_of(problem, outcome.points),
+        **for_miou,
     )
     return joined(result)

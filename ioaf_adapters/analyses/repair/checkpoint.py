@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from ...attacks import Problem
-from ...core import BestPoints, Region, Threat, on_host, precise
+from ...core import BestPoints, Region, Segmentation, StatedMargin, Threat, on_host, precise
 from ...core.sample_identity import task_keys
 from ...evaluation.task_traits import reject_of
 from ...reporting import Step, files, storage
@@ -38,6 +38,7 @@ _INTERVAL_PER_SAVE = 30  # They are also so many times further apart than one of
 # than this on average, the model is another.
 _CHANGE_BY_ROUNDING = 0.02
 _CHANGE_BY_CHANCE = 0.2  # This limit is for a random model.
+_CHANGE_OF_MARGINS = 0.01  # A stated margin may change by this share of its size.
 _COUNTERS = [field.name for field in fields(State) if field.type is int]
 
 _Groups = dict[str, dict[str, np.ndarray]]
@@ -83,11 +84,16 @@ class Checkpoint:
             state = self._decode_state()
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(printable(f"{self._path} is damaged: {error}")) from None
-        robust_now = problem.verify(problem.all_rows, best.points).robust
+        now = problem.verify(problem.all_rows, best.points)
         allowed_change = _CHANGE_BY_CHANCE if problem.random else _CHANGE_BY_ROUNDING
-        if (robust_now - best.robust).abs().mean() > allowed_change:
+        if (now.robust - best.robust).abs().mean() > allowed_change:
             # The model's code or settings have changed, which no digest shows.
             raise self._mismatch(["model"])
+        # A margin is known only by its name, so its values have to show that it is the same.
+        if problem.threat.references and not problem.random:
+            change = (now.rank - best.rank).abs().mean()
+            if change > _CHANGE_OF_MARGINS * best.rank.abs().mean():
+                raise self._mismatch(["goal"])
         problem.best = best
         self._groups = {}  # This frees the stored copy of the points.
         return state
@@ -150,6 +156,11 @@ def _identity_of(problem: Problem, sample_keys: list[str]) -> dict[str, Any]:
     }
     if problem.goal.targeted:
         identity["goal"] = "targeted"
+    criterion = problem.model.readout.criterion
+    if isinstance(criterion, StatedMargin):
+        identity["goal"] = f"margin {criterion.name}"
+    if isinstance(criterion, Segmentation):
+        identity["goal"] = f"segmentation without the label {criterion.ignore_index}"
     if threat.is_manipulated:
         identity["manipulation"] = list(threat.clean.shape[1:])
     return identity

@@ -31,6 +31,7 @@ _FEW_STEPS = 8
 _USUAL_STEPS = 20
 _MANY_STEPS = 40
 _RIDGE_STEPS = 100
+_PIXEL_STEPS = 60
 _STEPS_PER_ESTIMATED_STEP = 2  # An estimated gradient is noisy, and more steps average that out.
 _SWEPT_DRAWS = 3
 _FEW_QUERIES = 60  # of a random search
@@ -78,6 +79,8 @@ class Remedy:
 def plan(diagnosis: Diagnosis) -> tuple[list[Remedy], list[Remedy]]:
     """Return the short runs that every survivor gets, and the remedies that then take turns."""
     strongest, *runners_up = diagnosis.landscapes
+    if diagnosis.problem.goal.is_by_pixel:
+        return _on_pixels(diagnosis)
     gradient_free = _gradient_free(diagnosis)
     if not strongest.has_gradients:
         return [replace(gradient_free[0], is_first_pass=True)], gradient_free
@@ -103,6 +106,38 @@ def plan(diagnosis: Diagnosis) -> tuple[list[Remedy], list[Remedy]]:
         turns[1:1] = further_turns
     first_pass = [replace(remedy, is_first_pass=True) for remedy in first_pass]
     return first_pass, turns + gradient_free
+
+
+def _on_pixels(diagnosis: Diagnosis) -> tuple[list[Remedy], list[Remedy]]:
+    """Return the plan for a segmentation. Its moves are searches if there is no gradient."""
+    landscape = diagnosis.strongest
+    surrogate_words = describe_surrogate(diagnosis, landscape)
+
+    def remedy(name: str, move: DescentMove, action: str, how: str) -> Remedy:
+        attack = partial(moves.on_pixels, move, landscape, _PIXEL_STEPS)
+        if not landscape.has_gradients:
+            action = f"{GRADIENT_FREE}, since what withholds them is buried beyond our reach"
+            how = "Add a gradient-free attack, such as Square."
+        elif surrogate_words:
+            return Remedy(name, "M1", (_NO_GRADIENTS, _UNSTABLE), *surrogate_words, attack)
+        return Remedy(name, "M6", (_INCOMPLETE,), action, how, attack)
+
+    masked = remedy(
+        "masked",
+        moves.PIXEL_MASKED,
+        "Pull only on the pixels that are still right, in a wider ball that shrinks to eps",
+        "Mask the cross-entropy to those pixels, as SEA does.",
+    )
+    counting = (
+        "Lower a smooth count of the right pixels, which heeds those near the boundary",
+        "Use the mean of sigmoid(margin / temperature) over the pixels as the loss.",
+    )
+    restart = remedy("restart", moves.PIXEL_RESTART, *counting)
+    wide = remedy("wide", moves.PIXEL_WIDE, *counting)
+    polish = remedy("medium", moves.PIXEL_POLISH, *counting)
+    finish = remedy("narrow", moves.PIXEL_FINISH, *counting)
+    first_pass = [replace(first, is_first_pass=True) for first in (masked, restart, polish)]
+    return first_pass, [finish, wide, polish]
 
 
 class _Descents:
@@ -134,7 +169,7 @@ class _Descents:
     def turns_on_deterministic_model(self) -> list[Remedy]:
         problem = self._problem
         turns = []
-        if problem.goal.targeted or problem.model.readout.detector:
+        if problem.goal.targeted or problem.model.readout.detector or problem.threat.references:
             turns.append(self._along_ridges())
         turns += self._aimed("rivals, soft", moves.SOFT_RIVAL, _USUAL_STEPS)
         turns.append(self._redrawn())
@@ -242,7 +277,10 @@ class _Descents:
     def _aimed(self, name: str, move: DescentMove, steps: int) -> list[Remedy]:
         """Return the aimed move and, if the model can reject, its form that beats that class."""
         goal = self._problem.goal
-        if goal.targeted:
+        if not goal.is_classification:
+            action = "Descend the margin from further random points"
+            how = "Use the margin as the loss, with several restarts."
+        elif goal.targeted:
             action = "Descend the margin to the target class"
             how = "Use the margin as the loss."
         elif goal.has_tags:
@@ -285,6 +323,9 @@ class _Descents:
     def _from_afar(self) -> Remedy:
         action = "Start at a sample of a wrong class, in a wider ball that shrinks to eps"
         how = "Add a minimum-norm attack, such as FAB."
+        if not self._problem.goal.is_classification:
+            action = "Start at another sample, in a wider ball that shrinks to eps"
+            how = _RESTARTS
         attack = self._attack(moves.past_reject(moves.FROM_AFAR), _USUAL_STEPS)
         return Remedy("from afar", "M6", (_FAILS_UNBOUNDED,), action, how, attack, is_aimed=True)
 

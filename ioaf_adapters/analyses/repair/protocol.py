@@ -19,7 +19,11 @@ from ...core import Goal, Threat, current_isolation, on_host, row_numbers
 from ...core.progress import Show, name_activity
 from ...evaluation.identity import named
 from ...indicators.unconstrained_failure import unbounded_survivors
-from ...reporting import Evaluation, Indicator, Step, Thresholds
+from ...reporting import Accuracy, Evaluation, Indicator, Step, Thresholds
+from ...reporting.combine import leading_to
+from ...reporting.data import Records
+from ...reporting.segmentation import columns_of
+from . import pixels
 from .diagnosis import Diagnosis, diagnose
 from .plan import GRADIENT_FREE, POLISH
 from .scheduler import Scheduler
@@ -42,6 +46,7 @@ class Protocol:
         self.surrogate = Surrogate(problem)
         self.obstacles: list[str] = []
         self.remaining: list[Indicator] = []
+        self.miou_points: Tensor | None = None  # In a segmentation, these give the lowest mIoU.
         self._is_finished = True
 
     def run(
@@ -72,7 +77,9 @@ class Protocol:
         self.surrogate = diagnosis.by_layers.surrogate
         self.obstacles = [named(obstacle) for obstacle in diagnosis.obstacles]
         self._is_finished = False
-        if budget:
+        if problem.goal.is_by_pixel:
+            self._attack_pixels(diagnosis, budget, show, after_batch)
+        elif budget:
             self._is_finished = Scheduler(diagnosis, self.state, budget, show, after_batch).run()
         if len(problem.unbroken):
             may_query = budget > 0 and self._affords_unbounded_test(diagnosis, budget)
@@ -80,16 +87,40 @@ class Protocol:
             self.remaining = self._remaining(diagnosis, may_query=may_query)
         return self
 
+    def _attack_pixels(
+        self, diagnosis: Diagnosis, budget: int, show: Show, after_batch: Callable[[], None]
+    ) -> None:
+        """Lower the pixel accuracy, and then the mIoU if the budget has room for both."""
+        affords_miou = budget >= 2 * pixels.QUERIES_FOR_MIOU
+        if affords_miou:
+            budget -= pixels.QUERIES_FOR_MIOU
+        if budget:
+            scheduler = pixels.PixelScheduler(diagnosis, self.state, budget, show, after_batch)
+            self._is_finished = scheduler.run() and affords_miou
+        if affords_miou:
+            current_isolation().reseed(-1)
+            self.miou_points = pixels.lowest_miou(diagnosis.strongest, show)
+
     @property
     def doubts(self) -> dict[str, Any]:
         """The fields of an `Evaluation` that decide the repaired accuracy's verdict."""
         codes = [indicator.code for indicator in self.remaining]
         return {"remaining": codes, "repair_unfinished": not self._is_finished}
 
-    def results(self) -> tuple[list[Step], Tensor]:
-        """Return the report's steps and each sample's robustness, both from fresh passes."""
-        robust = self.problem.verified()
-        return self.state.results(on_host(robust)), robust
+    def results(self) -> tuple[list[Step], Records]:
+        """Return the report's steps and its records of each sample, both from fresh passes."""
+        problem = self.problem
+        if not problem.goal.is_by_pixel:
+            robust = problem.verified()
+            return self.state.results(on_host(robust)), {"repaired": robust.tolist()}
+        judge = problem.make_judge()
+        columns = columns_of("repaired", judge.pixel_counts(problem.best.points).tolist())
+        columns["counts_lowest_miou"] = columns["counts_repaired"]
+        if self.miou_points is not None:
+            lowest = columns_of("lowest_miou", judge.pixel_counts(self.miou_points).tolist())
+            columns["counts_lowest_miou"] = lowest["counts_lowest_miou"]
+        accuracy = Accuracy.of(columns).repaired or 0.0
+        return leading_to(accuracy, self.state.steps, samples=1), columns
 
     def _affords_unbounded_test(self, diagnosis: Diagnosis, budget: int) -> bool:
         """That test comes on top of the budget, unless each of its gradients takes many queries."""
@@ -145,6 +176,8 @@ class Protocol:
     def _is_incomplete(self, diagnosis: Diagnosis) -> bool:
         """Decide I4 on the survivors that got a long run from their best points, if any did."""
         indicator = Indicator.INCOMPLETE_OPTIMISATION
+        if self.problem.goal.is_by_pixel:  # Its scheduler ends only when the losses have settled.
+            return not self._is_finished and indicator in diagnosis.triggered
         tries = self.state.tries.get(POLISH)
         if tries is None or not tries.any():
             return indicator in diagnosis.triggered
@@ -157,6 +190,8 @@ class Protocol:
         """Decide I6: whether a descent on the surrogate fails even with the bound lifted."""
         problem = self.problem
         if problem.threat.is_manipulated:  # The manipulation bounds the attack at any eps.
+            return False
+        if problem.goal.is_by_pixel:  # An image has no single success.
             return False
         if problem.model.readout.detector:  # It may well reject all that is far from its input.
             return False

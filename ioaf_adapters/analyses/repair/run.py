@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...attacks import Problem, accuracy_of
-from ...core import Cost, current_isolation
+from ...attacks import Problem
+from ...core import CPU, Cost, current_isolation
 from ...core.progress import Show, expect_passes
 from ...core.sample_identity import task_keys
 from ...core.time_limit import TimeLimit
@@ -52,11 +52,13 @@ class RepairOutcome:
     """What a repair has found for some `rows` of the problem.
 
     `points` has each row's best point, and `robust` the share of passes that the row withstands.
-    The last fields are those of `Repaired`.
+    A segmentation may have other `miou_points`, which give the lowest mIoU. The last fields
+    are those of `Repaired`.
     """
 
     rows: Tensor
     points: Tensor
+    miou_points: Tensor | None
     robust: Tensor
     evaluation: Evaluation
     remaining: list[str]
@@ -119,9 +121,9 @@ def _repair_in_shards(
             storage = f"{os.fspath(storage)}.{shards.number + 1}-of-{shards.count}"
         outcome = repair_rows(rows, storage)
         positions = rows_by_key.argsort()[outcome.rows]
-        sent = replace(
-            outcome, rows=positions, points=outcome.points.cpu(), robust=outcome.robust.cpu()
-        )
+        sent = replace(outcome, rows=positions, points=outcome.points.cpu())
+        if outcome.miou_points is not None:
+            sent = replace(sent, miou_points=outcome.miou_points.cpu())
     received = [outcome for outcome in shards.gather(sent) if outcome is not None]
     return [replace(outcome, rows=rows_by_key[outcome.rows]) for outcome in received]
 
@@ -165,22 +167,24 @@ def _repair_rows(
                 protocol.run(concatenated(state.baseline), budget, show, save)
         except KeyboardInterrupt:
             interrupted = True
-        steps, robust = protocol.results()
+        steps, columns = protocol.results()
+        robust = torch.tensor(columns["repaired"], dtype=torch.float64, device=CPU)
         save(now=True)
         if _baseline_samples(state) == len(problem):
             baseline = concatenated(state.baseline)
             doubts = protocol.doubts
             if interrupted or limit.was_reached:
                 doubts = {"remaining": baseline.triggered}
-            evaluation = with_repair(baseline, steps, robust, **doubts)
+            evaluation = with_repair(baseline, steps, columns, **doubts)
             evaluation = with_variances(evaluation, repaired=problem.variances.get("repaired"))
         else:
             reason = "the repair was stopped during its first attack"
-            accuracy = Accuracy(repaired=accuracy_of(robust))
+            accuracy = Accuracy(repaired=problem.accuracy_of(robust))
             evaluation = without_indicators(problem, "repair", reason, accuracy=accuracy)
     return RepairOutcome(
         rows=rows,
         points=problem.best.points,
+        miou_points=protocol.miou_points,
         robust=robust,
         evaluation=evaluation,
         remaining=list(evaluation.remaining or ()),
@@ -217,11 +221,16 @@ def _merged(parts: list[RepairOutcome], problem: Problem) -> RepairOutcome:
     """Return one outcome in the order of the problem's rows, from parts that cover them all."""
     order = torch.cat([part.rows for part in parts]).argsort()
     robust = torch.cat([part.robust for part in parts])[order]
-    if len(parts) == 1 and torch.equal(order, problem.all_rows):
-        points = parts[0].points  # A whole test set is not copied without need.
-    else:
-        points = torch.cat([part.points for part in parts])[order].to(problem.threat.clean)
-    evaluation = _merged_evaluation([part.evaluation for part in parts], order, robust)
+
+    def in_order(by_part: list[Tensor]) -> Tensor:
+        if len(parts) == 1 and torch.equal(order, problem.all_rows):
+            return by_part[0]  # A whole test set is not copied without need.
+        return torch.cat(by_part)[order].to(problem.threat.clean)
+
+    miou_points = None
+    if problem.goal.is_by_pixel:
+        miou_points = in_order([_points_for_miou(part) for part in parts])
+    evaluation = _merged_evaluation([part.evaluation for part in parts], order, robust, problem)
     interrupted = any(part.interrupted for part in parts)
     if interrupted:
         tell("the repair was interrupted: its result has what was found so far")
@@ -233,7 +242,8 @@ def _merged(parts: list[RepairOutcome], problem: Problem) -> RepairOutcome:
     obstacles = [obstacle for part in parts for obstacle in part.obstacles]
     return RepairOutcome(
         rows=problem.all_rows,
-        points=points,
+        points=in_order([part.points for part in parts]),
+        miou_points=miou_points,
         robust=robust,
         evaluation=evaluation,
         remaining=[code for code in BY_CODE if code in triggered],
@@ -244,13 +254,19 @@ def _merged(parts: list[RepairOutcome], problem: Problem) -> RepairOutcome:
     )
 
 
-def _merged_evaluation(parts: list[Evaluation], order: Tensor, robust: Tensor) -> Evaluation:
+def _points_for_miou(part: RepairOutcome) -> Tensor:
+    return part.points if part.miou_points is None else part.miou_points
+
+
+def _merged_evaluation(
+    parts: list[Evaluation], order: Tensor, robust: Tensor, problem: Problem
+) -> Evaluation:
     for part in parts:
         if not part.records:  # Its baseline was interrupted, so only the accuracy is known.
-            accuracy = Accuracy(repaired=accuracy_of(robust))
+            accuracy = Accuracy(repaired=problem.accuracy_of(robust))
             return replace(part, samples=len(robust), accuracy=accuracy)
     evaluation = _in_order(concatenated(parts), order.tolist())
-    return with_repair(evaluation, evaluation.repair, robust)
+    return with_repair(evaluation, evaluation.repair, columns={})
 
 
 def _in_order(evaluation: Evaluation, order: list[int]) -> Evaluation:

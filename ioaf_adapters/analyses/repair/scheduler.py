@@ -219,7 +219,7 @@ class Scheduler:
             return None
         began = time.monotonic()
         cost_before = model.cost
-        robust_before = problem.best.robust.clone()
+        robust_before = problem.accuracies.clone()
         problem.last_query = cost_before.queries + queries_left
         try:
             rivals = None
@@ -239,7 +239,7 @@ class Scheduler:
             is_cut_short = model.queries >= problem.last_query
         finally:  # Even if the repair is stopped, what was found is credited to this remedy.
             problem.last_query = math.inf
-            gains = on_host(robust_before - problem.best.robust)
+            gains = on_host(robust_before - problem.accuracies)
             self._account(remedy, gains, time.monotonic() - began, model.cost - cost_before)
         if isinstance(attack, Descent) and _starts_at_best(attack):
             self._note_progress(attack)

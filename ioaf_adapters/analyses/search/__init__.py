@@ -7,7 +7,7 @@ state.py stores its progress, and attack.py is the attack that it finds.
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from ...evaluation.task import Reject, Task
+from ...evaluation.task import Margin, Reject, Task
 from .. import Bounds, Norm
 
 if TYPE_CHECKING:
@@ -29,6 +29,8 @@ def search(
     args: Sequence[Any] = (),
     manipulation: Callable[[Any, Any], Any] | None = None,
     shape: int | Sequence[int] | None = None,
+    margin: Margin | None = None,
+    ignore_index: int | None = None,
     seed: int = 0,
     budget: Literal["default", "paper"] | str | Mapping[str, float] = "default",
     steer: bool = True,
@@ -39,9 +41,9 @@ def search(
 ) -> "Searched":
     """Search for the sequence of attacks, and the surrogate, that break the most samples.
 
-    model: a function from inputs to class scores, such as an `nn.Module`. It is not altered.
+    model: a function from inputs to scores, such as an `nn.Module`. It is not altered.
     x: the inputs, of shape (n, ...), or a DataLoader of inputs and labels.
-    y: the labels, of shape (n,) or one row each. Leave it out if `x` is a DataLoader.
+    y: the labels, masks or what `margin` needs. Leave it out if `x` is a DataLoader.
     eps: the radius of the ball. A tensor gives one by sample, channel or feature.
     norm: "Linf", "L2", "L1" or "L0".
     bounds: the inputs' range (low, high). An edge may be a tensor or None, and None is no range.
@@ -53,6 +55,9 @@ def search(
     args: further inputs with a row for each sample. The model is called as `model(x, *args)`.
     manipulation: a function of `(x, delta)` that makes the model's input. `eps` bounds `delta`.
     shape: the shape of one sample's `delta`. By default it is that of the sample.
+    margin: a function of `(output, y)` that says what a success is, for any output and any `y`. It
+        gives a number for each sample, which is below zero where the attacker has won.
+    ignore_index: in a segmentation, the label of the pixels that do not count.
     seed: the seed of all random draws, the model's included.
     budget: "default", "paper", or a dict of changes to the default, such as `{"queries": 5000}`,
         which are the model's queries for each sample, in all. docs/search.md lists the keys.
@@ -84,6 +89,8 @@ def search(
         args=args,
         manipulation=manipulation,
         shape=shape,
+        margin=margin,
+        ignore_index=ignore_index,
     )
     problem = problem_of(model, x, y, task, seed=seed, batch_size=batch_size)
     with bar("searching", shown=progress, seconds=seconds) as show, problem.entered():

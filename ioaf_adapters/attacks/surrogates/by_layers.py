@@ -90,7 +90,7 @@ def _logits_before_squash(problem: Problem, calls: list[LayerCall]) -> LayerChan
     """
     batch = problem.on_one_batch(lambda batch: batch, problem.all_rows[:SAMPLES])
     weighted_leaves = [call for call in calls if call.is_leaf and not call.weightless]
-    if not weighted_leaves:
+    if not weighted_leaves or not problem.goal.is_classification:
         return None
     last = weighted_leaves[-1]
     if last.output.ndim != 2 or last.calls != 1:

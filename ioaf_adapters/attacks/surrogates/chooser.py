@@ -180,6 +180,8 @@ class _Chooser:
     def _seems_saturated(self, landscape: Landscape) -> bool:
         if self._problem.random or not landscape.has_gradients or self._effort is Effort.HIGH:
             return False
+        if not self._problem.goal.is_classification:
+            return False
         if landscape not in self._saturation:
             test = partial(saturation.seems_saturated, landscape.surrogate)
             self._saturation[landscape] = self._problem.on_one_batch(test, self._rows)
@@ -192,7 +194,7 @@ class _Chooser:
         problem = self._problem
 
         def on_batch(batch: Batch) -> list[Landscape]:
-            surrogates = branches(problem, batch)
+            surrogates = branches(problem, batch) if batch.goal.is_classification else []
             head = heads.estimated_head(problem, batch, has_gates=bool(surrogates))
             if head:
                 surrogates.insert(0, head)

@@ -54,10 +54,12 @@ def _candidates(landscape: Landscape, batch: Batch) -> list[Surrogate]:
             known_gradients.append(gradient)
             surrogates.append(surrogate)
 
+    has_classes = batch.goal.is_classification  # Otherwise no inner scores stand for the model's.
     for method in _TRACED:
-        consider(method)
+        if has_classes or method.kind != "scores":
+            consider(method)
     seems_defended = surrogates or problem.random or first_gradient is None
-    if seems_defended and batch.threat.is_direct:
+    if seems_defended and has_classes and batch.threat.is_direct:
         for name in list(_inner_networks(problem))[:_MOST_NETWORKS]:
             consider(InlineMethod("network", name))
     return surrogates
@@ -102,6 +104,8 @@ def _do_the_same(first: LayerCall, second: LayerCall) -> bool:
 
 def is_reversed(surrogate: Surrogate, rows: Tensor) -> bool:
     """Return whether what follows the inner networks turns their gradient round on any row."""
+    if not surrogate.problem.goal.is_classification:
+        return False
 
     def is_reversed_on(batch: Batch) -> bool:
         inner = Surrogate(surrogate.problem, inline=InlineMethod("scores"))

@@ -24,7 +24,7 @@ from ...core import (
     losses,
 )
 from ..descent import SMALL_START
-from ..problem import Batch
+from ..problem import Batch, Problem
 from ..steps import gain_of_step
 from ..surrogate import Surrogate
 
@@ -61,6 +61,12 @@ class Landscape:
     has_gradients: bool
     temperature: float
     softens: bool = False
+
+    def on(self, problem: Problem) -> "Landscape":
+        """Return the same landscape for another problem on the same model."""
+        known = self.surrogate
+        surrogate = Surrogate(problem, known.changes, known.inline, inset=known.inset)
+        return replace(self, surrogate=surrogate)
 
 
 def measure_landscape(surrogate: Surrogate, batch: Batch) -> Landscape:

@@ -1,4 +1,4 @@
-"""Says what counts as adversarial, and how close a model's output is to it.
+"""Says what counts as adversarial for a classifier, and how close its scores are to that.
 
 This module, with `losses.py` and the readout in `scores.py`, is the one place that knows that a
 model's outputs are class scores. Other code asks a `Goal` for margins, predictions and rivals, and
@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .precision import precise
-from .scores import EXCLUDED, Detector, Readout, as_logits
+from ..precision import precise
+from ..scores import EXCLUDED, Detector, Readout, as_logits
 
 _UNSATURATED_LOGIT = 4
 
@@ -89,6 +89,8 @@ class Goal:
         """Return the goal with a reject class. A detector's is the last, as `Readout` adds it."""
         if self.has_tags and reject is not None:
             raise ValueError("reject needs one label per sample, and these labels are tags")
+        if not self.is_classification and reject is not None:
+            raise ValueError("reject needs class scores. With margin=, let the margin say it")
         if callable(reject):
             return replace(self, reject=-1)
         return replace(self, reject=reject)
@@ -107,7 +109,8 @@ class Goal:
 
         That class is chosen alike for a targeted goal, and may be the reject class.
         """
-        return replace(self, rivals=Goal(self.labels).likeliest_rivals(scores, 1)[0])
+        table, _ = self.as_classes(scores)
+        return replace(self, rivals=Goal(self.classes).likeliest_rivals(table, 1)[0])
 
     def as_classes(self, scores: Tensor) -> tuple[Tensor, "Goal"]:
         """Return scores and a goal with one label per sample, on which the same points succeed.
@@ -127,8 +130,23 @@ class Goal:
     # These methods describe the labels.
 
     @property
+    def is_classification(self) -> bool:
+        """This says that the scores are the model's own, for its classes or its tags."""
+        return True
+
+    @property
+    def is_by_pixel(self) -> bool:
+        """This says that a sample is robust by degrees, and that its rank is its pixel accuracy."""
+        return False
+
+    @property
     def has_tags(self) -> bool:
         return self.labels.ndim == 2
+
+    @property
+    def has_one_label(self) -> bool:
+        """This says that the model has classes, and that each sample is in one of them."""
+        return self.is_classification and not self.has_tags
 
     @property
     def classes(self) -> Tensor:
