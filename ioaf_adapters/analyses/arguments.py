@@ -28,6 +28,7 @@ from ..core import (
     state_of,
     unwatched,
 )
+from ..core.goals import goal_under
 from ..evaluation.criteria import masks_among
 from ..evaluation.task import Task
 from .task_on_samples import goal_on, threat_on
@@ -55,7 +56,7 @@ def problem_of(model: Any, x: Any, y: Any, task: Task, *, seed: Any, batch_size:
         queried.readout.criterion = criterion
         threat = replace(threat, references=references)
         if criterion:
-            goal = criterion.goal_on(inputs)
+            goal = goal_under(criterion, inputs)
         else:
             goal = goal_on(task, _labels(y, len(inputs)), inputs)
     return Problem(queried, threat, goal, int(seed))

@@ -92,6 +92,18 @@ def _add_measuring_options(group: Any) -> None:
         metavar="CLASS",
         help="give the number of the class by which the model rejects an input",
     )
+    group.add_argument(
+        "--margin",
+        type=_function,
+        metavar="FILE:FUNC",
+        help="name a function of (output, y) that is below zero where the attacker has won",
+    )
+    group.add_argument(
+        "--ignore-index",
+        type=int,
+        metavar="LABEL",
+        help="give the label of the pixels that do not count in a segmentation",
+    )
 
 
 def _add_handwritten_options(group: Any) -> None:
@@ -136,6 +148,8 @@ def run(options: argparse.Namespace) -> int:
     command = _program_command(options)
     if options.max_samples is not None and options.max_samples < 1:
         options.usage_error("--max-samples must be 1 or more")
+    if options.margin and options.reject is not None:
+        options.usage_error("--margin alone says what a success is, so leave --reject out")
     output = _output_path(options.output)
     examples = _output_path(options.examples) if options.examples else None
     _check_outputs(command[0], output, examples)

@@ -64,11 +64,11 @@ def ids_in(threat: Threat) -> list[str]:
     ids = sample_ids(threat.inputs)
     if threat.references is None:
         return ids
-    rows = zip(ids, *_digests_of(threat.references), strict=True)
+    rows = zip(ids, *digests_of(threat.references), strict=True)
     return [_digest("".join(row).encode()) for row in rows]
 
 
-def _digests_of(references: References) -> list[list[str]]:
+def digests_of(references: References) -> list[list[str]]:
     """Return a digest of each sample's entry, for each column of the references."""
     digests = []
     for column in references.columns:
@@ -94,7 +94,7 @@ def task_keys(threat: Threat, labels: Sequence[object]) -> list[str]:
 
     columns = [exact_digests(threat.inputs), labels]
     if threat.references:
-        columns += _digests_of(threat.references)
+        columns += digests_of(threat.references)
     for setting in settings:
         if isinstance(setting, Tensor):
             columns.append(exact_digests(flat(setting)))

@@ -9,7 +9,7 @@ readout has a `Criterion` that makes the table.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,9 +19,6 @@ from torch.nn import functional
 from .precision import precise, resolution, rounding
 from .references import References
 from .tensors import as_tensor
-
-if TYPE_CHECKING:
-    from .goals import Goal
 
 Detector = Callable[[Any], Any]
 """A detector maps a model's whole output to a score for each row. Above 0, the row is rejected."""
@@ -160,10 +157,6 @@ class Criterion(ABC):
     @abstractmethod
     def __call__(self, output: Any, references: References, rows: int) -> Tensor:
         """Return the table for the output of so many rows, which have these references."""
-
-    @abstractmethod
-    def goal_on(self, inputs: Tensor) -> "Goal":
-        """Return the goal that reads its tables, for a batch of inputs."""
 
     def check(self, references: References) -> None:  # noqa: B027
         """Raise a `ValueError` if the references do not suit the outputs that it has seen."""

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from ..core import Criterion, References, Segmentation, StatedMargin, losses
+from ..core.goals import goal_under
 from ..core.goals.segmentation import as_masks, dense_tensors_in
 from ..recording import Call, Method
 from .options import Options
@@ -54,7 +55,7 @@ def judged_by(call: Call, criterion: Criterion, references: References) -> Call:
     return replace(
         call,
         threat=replace(call.threat, references=references),
-        goal=criterion.goal_on(call.threat.clean),
+        goal=goal_under(criterion, call.threat.clean),
         methods=tuple(with_our_loss(method, criterion) for method in call.methods),
         labels_predicted=False,
     )

@@ -23,12 +23,14 @@ from ..indicators.counter_attack.threat import threat_of
 from ..indicators.defects import Defect, defect_finding
 from ..indicators.negligible_eps import Distances
 from ..indicators.rule import Evidence, rule_of
+from ..indicators.unjudged import LossPath, UnjudgedSigns
 from ..recording import Call, Recording
 from ..reporting import BY_CODE, Indicator, Thresholds, advice, tell, with_findings
 from ..reporting.answer import counted
 from ..reporting.data import Accuracy, Evaluation, Finding, IndicatorResult, ScoredBy, Verdict
 from ..reporting.overstatement import HARD_PARTS
 from ..reporting.segmentation import SEGMENTATION
+from ..reporting.verdicts import NOT_JUDGED
 from ..reporting.wording import TRAINING
 from .fixes import FixLog
 from .indicator_totals import Counts, IndicatorTotals
@@ -37,6 +39,7 @@ from .mistakes import Mistakes
 from .samples import Samples
 from .task_traits import task_fields
 
+_FAULTS_OF_STEPS = frozenset({"budget-unreachable", "step-exceeds-ball"})
 _FIXED_BEFORE_TRAINING = "fixed-before-training"
 
 _ROWS_MISSED = "an exception interrupted us before we had noted which samples a call attacked"
@@ -96,6 +99,7 @@ class Totals:
         self._faults: dict[str, setup.Fault] = {}
         self._defects: dict[Defect, bool] = {}
         self._findings_by_topic: dict[str, Finding] = {}
+        self._unjudged: UnjudgedSigns | None = None
         self._why_skipped: str | None = None
         # Each amendment comes with the number of samples that it describes.
         self._amendments: list[tuple[int, Amendment]] = []
@@ -177,7 +181,17 @@ class Totals:
         self._skipped_samples += samples
         if not self._why_skipped:
             self._why_skipped = reason
-        self.note(Finding(code, reason))
+        self.note(Finding(code, reason, "not_checked" if code == NOT_JUDGED else None))
+
+    def add_unjudged(self, path: LossPath, call: Call | None) -> None:
+        """Add what a call that was skipped has shown without any judgment of success."""
+        if self._unjudged is None:
+            self._unjudged = UnjudgedSigns(self.thresholds)
+        self._unjudged.add(path)
+        if call:
+            self.heading = replace(self.heading, **threat_fields(call))
+            faults = setup.before(call)
+            self.note_setup({code: faults[code] for code in _FAULTS_OF_STEPS & faults.keys()}, {})
 
     def absorb(self, withdrawn: Sequence["Totals"]) -> None:
         """Add the calls that were measured before they turned out to be part of this training."""
@@ -385,6 +399,8 @@ class Totals:
             passes=self._attack_cost.passes,
             unmatched=self._unmatched_queries,
         )
+        if self._unjudged and not len(self.samples):
+            evaluation = self._unjudged.applied(evaluation)
         evaluation = self._with_advice(evaluation)
         if evaluation.verdict == "not_checked":
             reason = self._why_skipped or _why_not_checked(evaluation)

@@ -31,9 +31,11 @@ from ..core import BadMargin, Model, Readout, Unrestorable, isolated, skipping, 
 from ..core.isolation import Isolation, Sharded
 from ..indicators import setup, stateful
 from ..indicators.defects import DefectLog
+from ..indicators.unjudged import LossPath
 from ..recording import Call, Fix, Recorder, Recording
 from ..recording.early_stop import why_attack_cannot_stop, why_model_cannot_stop
 from ..reporting import EvaluationKey, Finding, describe_error, tell
+from ..reporting.verdicts import NOT_JUDGED
 from ..reporting.wording import TRAINING
 from .criteria import with_criterion
 from .grouping import Grouping, Source
@@ -212,6 +214,17 @@ class WatchedCall:
             for totals in evaluations:
                 totals.skip(self._source.samples, code, reason)
         return evaluations[0]
+
+    def skip_unjudged(self, reason: str, path: LossPath, call: Call | None = None) -> None:
+        """List a call whose success we cannot judge, with the signs of failure in its loss.
+
+        Where the `call` is known, so are its ball and the reach of its steps.
+        """
+        with LOCK:
+            if call:
+                self._affected_by_error = self._grouping.totals_for([call])
+            totals = self.skip(NOT_JUDGED, reason)
+            totals.add_unjudged(path, call)
 
     def fail(self, error: Exception) -> None:
         """List the call as not checked after this error, unless a signal handler raised it."""

@@ -6,8 +6,10 @@ known, `close` has the call measured as a library's would be, through a `Watched
 
 We have only inferred the labels and the threat model, so the accuracy should come from the program.
 Each evaluation has a *ledger* that collects how the program scored each sample. `close` adds the
-call to it, with any reason why our own scoring must not stand in for the program's. A model that
-does not seem to be a classifier is listed as not covered.
+call to it, with any reason why our own scoring must not stand in for the program's.
+
+We do not follow how a program scores under a margin or in a segmentation, so there the accuracy is
+ours. An attack on any other model that is no classifier gets only the checks of `unjudged`.
 """
 
 import math
@@ -45,17 +47,13 @@ from .series import Series
 from .skipped import CleanScores
 from .space import fitted
 from .unaccounted import source_at
+from .unjudged import reason_for
 
 _COMPARED_ROWS = 8  # So many rows are scored again, to see whether the model has changed.
 
-_NO_CLASSIFIER = (
-    "the model gives {} for each input, and we saw no loss or comparison treat that as class "
-    "scores. So this is no classifier, as far as we can tell, and we check only classifiers"
-)
-_UNKNOWN_OUTPUT = (
-    "the model gives {} for each input, which the program reads where we cannot follow, and we "
-    "found no labels. So we cannot tell whether they are class scores"
-)
+_NO_CLASSES = "{} for each input, which no loss or comparison treats as class scores"
+_UNKNOWN_OUTPUT = "{} for each input, which the program reads where we cannot follow"
+_NO_TABLE = "no row of class scores for each input"
 _MIXED = "the attack seems targeted on some batches and not on others, so its labels are unknown"
 _CHANGED_COPIES = (
     "the attack queries only changed copies of its points, as through a defence or with noise, and "
@@ -97,9 +95,9 @@ class HandwrittenAttack:
         first_step = first if first.takes_gradient else step[0].query
         function = Function(frame, first_step)
         site = named_at or function.site
-        session, _ = watching
+        session, options = watching
         series = session.series.setdefault((site.path, site.line, function.name), Series())
-        loop = Loop(early, step, function, series, stated)
+        loop = Loop(early, step, function, series, stated, options)
         self.loop = loop
         self.watched = WatchedCall(source_at(site, function.name, len(loop.clean)), *watching)
         self.callers = first.frames
@@ -114,10 +112,7 @@ class HandwrittenAttack:
         self._modes = state.modes()  # The program may switch them before we measure.
         self._settings = state.settings
         with unwatched(), self.watched.guarded(), threads.thread.latest_passes.protected():
-            if loop.lacks_labels:
-                self._skip_as_no_classifier()
-            else:
-                loop.start(self.watched)
+            loop.start(self.watched)
             loop.replay(early)
         early.end()
 
@@ -198,7 +193,9 @@ class HandwrittenAttack:
         with_graphs = torch.inference_mode(False)
         with unwatched(), watched.guarded(), in_modes(self._modes), full_precision, with_graphs:
             loop.stop_recording()
-            if loop.recorders and error:
+            if loop.recorders and error and loop.is_unjudged:
+                self._list_as_unjudged(None)
+            elif loop.recorders and error:
                 loop.on_error(watched, error)
             elif loop.error:
                 raise loop.error
@@ -209,11 +206,24 @@ class HandwrittenAttack:
         watched.conclude()
         return values
 
-    def _skip_as_no_classifier(self) -> None:
+    def _list_as_unjudged(self, result: Tensor | None) -> None:
+        """List the call with the signs of failure that need no judgment of success."""
+        loop = self.loop
+        points = loop.trail.latest.points if result is None else result
+        description = self._describer.describe(points, None, is_returned=self.returned is not None)
+        call = description.recording.call
+        self.watched.skip_unjudged(self._why_unjudged(), loop.loss_path(result), call)
+
+    def _why_unjudged(self) -> str:
+        loop = self.loop
+        if loop.other_goal and loop.other_goal.why_unjudged:
+            return loop.other_goal.why_unjudged
+        if not loop.first_query.of_classes:
+            return reason_for(loop.losses.hint, _NO_TABLE)
         numbers = "one number" if self._outputs == 1 else f"{self._outputs} numbers"
-        is_read = self._outputs > 1 and any(uses.are_read for uses in self.loop.uses.values())
-        reason = _UNKNOWN_OUTPUT if is_read else _NO_CLASSIFIER
-        self.watched.skip("not-covered", reason.format(numbers))
+        is_read = self._outputs > 1 and any(uses.are_read for uses in loop.uses.values())
+        output_in_words = _UNKNOWN_OUTPUT if is_read else _NO_CLASSES
+        return reason_for(loop.losses.hint, output_in_words.format(numbers))
 
     def _is_surely_a_classifier(self) -> bool:
         loop = self.loop
@@ -245,12 +255,12 @@ class HandwrittenAttack:
         self, result: Tensor | None, fixable: bool, clean_scores: CleanScores | None
     ) -> Tensor | None:
         loop = self.loop
-        is_classifier = self._is_surely_a_classifier()
-        if not is_classifier and not self._may_be_a_classifier():
-            self._skip_as_no_classifier()
-            return None
         if result is None:
             result = self._result()
+        is_sure = loop.other_goal is not None or self._is_surely_a_classifier()
+        if loop.is_unjudged or not (is_sure or self._may_be_a_classifier()):
+            self._list_as_unjudged(result)
+            return None
         points = loop.trail.latest.points if result is None else result
         if self.value is None:
             self._look_for_overwrite()
@@ -262,7 +272,7 @@ class HandwrittenAttack:
         def keep_fixes(_: object, chosen: Iterable[Fix]) -> None:
             fixes.extend(chosen)
 
-        write_back = keep_fixes if fixable and is_classifier else None
+        write_back = keep_fixes if fixable and is_sure else None
         with LOCK:
             recording = self._rescored_if_changed(description.recording)
             try:
@@ -271,7 +281,7 @@ class HandwrittenAttack:
                 for totals in self.watched.totals:
                     if totals.is_ahead_of_ledger:
                         doubt = self._why_not_ours(
-                            description, has_result=result is not None, is_sure=is_classifier
+                            description, has_result=result is not None, is_sure=is_sure
                         )
                         self._add_to_ledger(totals, description, doubt, clean_scores)
         if not fixes or self.returned is None:
@@ -287,6 +297,11 @@ class HandwrittenAttack:
         clean_scores: CleanScores | None,
     ) -> None:
         loop = self.loop
+        if loop.other_goal:  # The accuracy is ours, so the ledger can only withhold it.
+            if why_not_ours or totals.ledger:
+                ledger = totals.open_ledger()
+                ledger.why_no_accuracy = ledger.why_no_accuracy or why_not_ours
+            return
         ledger = totals.open_ledger(quick_digests(loop.origin.guesses[0].given))
         targeted = self._describer.series.targeted.setdefault(totals, loop.goal.targeted)
         if targeted != loop.goal.targeted:
@@ -310,7 +325,7 @@ class HandwrittenAttack:
         loop = self.loop
         is_drawn = threads.is_always_listening() and threads.has_drawn()
         is_touched = is_drawn or state_of(loop.network.parts).settings != self._settings
-        if not loop.latest_steps or self.watched.has_target or not is_touched:
+        if not loop.latest_steps or self.watched.has_target or not is_touched or loop.other_goal:
             return recording
         step = loop.latest_steps[-1]
         call = recording.call

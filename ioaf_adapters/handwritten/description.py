@@ -267,13 +267,15 @@ class Describer:
         It does if its loss penalises the distance, or if most of its successes barely succeed.
         """
         loop = self.loop
+        if loop.is_unjudged or loop.goal.is_by_pixel:
+            return False
         if not loop.function.moves_features or "network" in loop.penalties:
             return False
         if "distance" in loop.penalties:
             return True
         result = observed.guess.space.to_model(observed.result)
         with self.watched.isolated(), Model.without_gradients():
-            margin = loop.goal.rank(model.scores(result))
+            margin = loop.goal.rank(model.under(loop.recorder.call.threat).scores(result))
         broken, near_boundary = loop.trail.successes(result, margin)
         stage.broken += broken
         stage.near_boundary += near_boundary
@@ -293,13 +295,15 @@ class Describer:
             return network(space.to_model(points), dict(zip(further, args, strict=False)))
 
         inferred = ["labels"]
+        if self.loop.other_goal:
+            inferred = list(filter(None, [self.loop.other_goal.inferred]))
         if ball and stated.p is None:
             inferred.append("norm")
         if ball and stated.eps is None and not ball.is_minimal:
             inferred.append("eps")
         if stated.bounds is None:
             inferred.append("box")
-        threat = observed.threat(ball, stated)
+        threat = replace(observed.threat(ball, stated), references=call.threat.references)
         if further:
             threat = replace(threat, feed=Feed(tuple(further.values())))
         ambiguity = None

@@ -48,6 +48,7 @@ from .origin import find_origin, label_options
 from .results import arrays_in
 from .skipped import CleanScores
 from .unaccounted import CAPTURED, NOT_FOLLOWED, Unaccounted, source_at
+from .unjudged import TokenAttacks
 
 
 class Discovery:
@@ -60,6 +61,7 @@ class Discovery:
         self.tap = QueryTap(self)
         self.unaccounted = Unaccounted(self._session, self._options)
         self._current = InProgress(self._scorings, self.unaccounted, fix=self._options.fix)
+        self._tokens = TokenAttacks(self._session, self._options)
         self._early: EarlyQueries | None = None
         self._modules: Any = WeakIdKeyDictionary()  # These have been queried.
         self._early_weights = 0  # The model had this digest at the first of the early queries.
@@ -76,8 +78,22 @@ class Discovery:
     def is_idle(self) -> bool:
         return self._early is None and self._current.is_empty and not self._scorings.has_results
 
+    @property
+    def has_margin(self) -> bool:
+        return self._options.margin is not None
+
+    @property
+    def takes_unjudged(self) -> bool:
+        attack = self._current.attack
+        if attack and attack.value is None and attack.loop.first_query.of_classes:
+            return not _includes(user_frames(), attack.loop.frame)
+        early = self._early
+        return not (early and early.differentiated and early.first.query.of_classes)
+
     def on_query(self, query: Query) -> None:
         with self._guarded():
+            if not query.of_classes and not query.takes_gradient and not self._may_be_result(query):
+                return
             self._note_model(query)
             outer_frame = self._current.outer_attack(query)
             if not self._current.continues(query) and not self._continues_early_queries(query):
@@ -151,6 +167,7 @@ class Discovery:
             self._end_early_queries()
             self._current.end(error)
             self._current.close_waiting()
+            self._tokens.flush()
             self.unaccounted.flush()
 
     def interrupt(self) -> None:
@@ -174,6 +191,15 @@ class Discovery:
             may_be_step = self._early is not None and self._early.matches[-1].query.takes_gradient
             self.tap.returns.set_reason("attack", is_wanted=is_running or may_be_step)
 
+    def _may_be_result(self, query: Query) -> bool:
+        """Return whether a query with no gradient and no class scores has an attack's points."""
+        early = self._early
+        if early and not early.first.query.of_classes and query.output is not None:
+            for matched in early.match_rows(query)[:1]:
+                if following.followed_query(early, matched):
+                    return True
+        return self._current.may_hold_result(query)
+
     def _note_model(self, query: Query) -> None:
         module = query.network.parts[0]
         if isinstance(module, nn.Module) and module not in self._modules:
@@ -183,6 +209,10 @@ class Discovery:
     def _on_other_query(self, query: Query, outer_frame: FrameType | None) -> None:
         """Take a query that belongs neither to the attack in progress nor to the early queries."""
         is_scoring = self._current.closes_waiting(query)
+        if not query.of_classes:
+            if query.takes_gradient:
+                self._begin_early_queries(query, outer_frame, may_be_clean=False)
+            return
         if query.takes_gradient:
             is_scoring |= self._scorings.knows(query)
         else:
@@ -264,6 +294,8 @@ class Discovery:
             self._end_early_queries()
             return self._current.continues(query)
         early.add(copies)
+        if not query.of_classes:
+            return True
         if not early.differentiated and is_same(query.points, first.points):
             self._add_clean_scores(early, copies[0])
         if not query.takes_gradient:
@@ -327,13 +359,19 @@ class Discovery:
             return
         scored = [matched for matched in early.matches if not matched.query.backward.happened]
         for matched in scored:
-            if matched.query.takes_gradient:  # A result may be scored with its graph.
+            if (
+                matched.query.takes_gradient and matched.query.of_classes
+            ):  # A result may be scored with its graph.
                 self._scorings.on_query(matched.query)
         weights = weights_digest(state_of(early.first.query.network.parts))
         if is_training or weights != self._early_weights:
             return
         for frames, rows, inside in early.other_gradients:
             self.unaccounted.add_other(frames, rows, inside)
+        if early.first.query.is_on_tokens:
+            for matched in early.differentiated:
+                self._tokens.add(matched.query)
+            return
         is_idle = any(map(early.repeats_known_points, scored))
         latest_by_route = {matched.query.route: matched.query for matched in early.differentiated}
         for query in latest_by_route.values():
@@ -349,7 +387,7 @@ class Discovery:
         self._begin_attack(early, early.first, *returned)
         last_step = early.matches.index(early.differentiated[-1])
         for later in early.matches[last_step + 1 :]:  # These may score a changed result.
-            if not self._current.continues(later.query):
+            if not self._current.continues(later.query) and later.query.of_classes:
                 self._scorings.on_query(later.query)
         return True
 

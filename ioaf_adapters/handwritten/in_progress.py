@@ -68,6 +68,14 @@ class InProgress:
     def is_empty(self) -> bool:
         return self.attack is None and not self._waiting
 
+    def may_hold_result(self, query: Query) -> bool:
+        """Return whether a query without class scores may score the points of some attack.
+
+        A loss may also embed other images of the same person, which lie much farther off.
+        """
+        attacks = [*filter(None, [self.attack]), *self._waiting]
+        return any(attack.loop.reaches(query) for attack in attacks)
+
     def drop(self) -> None:
         """Forget the current attack without measuring it."""
         self.attack = None
@@ -181,7 +189,7 @@ class InProgress:
             self.close_waiting(kept=max(1, room))
         else:
             self._close(attack)
-        if result_query:
+        if result_query and result_query.of_classes:
             self._scorings.on_query(result_query)
 
     def close_waiting(self, kept: int = 0) -> None:
@@ -209,7 +217,7 @@ class InProgress:
         """Measure the attack, and then pass on the scorings that it has made itself."""
         attack.close(result, clean_scores=self.clean_scores)
         for query in attack.loop.scorings:
-            if not query.backward.happened:
+            if not query.backward.happened and query.of_classes:
                 query.is_in_attack = True
                 query.monitors = attack.loop.endings.monitors(query.route)
                 is_last = query.route == attack.loop.scorings[-1].route and not query.monitors

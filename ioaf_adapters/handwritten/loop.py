@@ -23,11 +23,25 @@ from typing import Any
 from torch import Tensor
 
 from ..adapters.interceptor import Interceptor
-from ..core import BestPoints, Goal, Model, Threat, flat, is_same, isolated, state_of
+from ..core import (
+    BadMargin,
+    BestPoints,
+    Goal,
+    Model,
+    Threat,
+    flat,
+    is_same,
+    isolated,
+    state_of,
+    unwatched,
+)
+from ..core.goals import Unjudged
+from ..evaluation.criteria import judged_by
 from ..evaluation.identity import weights_digest
-from ..evaluation.options import StatedThreat
+from ..evaluation.options import Options, StatedThreat
+from ..indicators.unjudged import LossPath
 from ..recording import Call, Method
-from . import ball, labels
+from . import ball, labels, other_goals
 from .early_queries import EarlyQueries
 from .endings import Endings
 from .function import Function
@@ -38,8 +52,10 @@ from .observing.projections import KeptOperation
 from .observing.query import Penalty, Query, Uses
 from .series import Series
 from .trail import Trail
+from .unjudged import LossLog
 
 _MOST_KEPT = 16  # So many queries may wait for their gradients or for the attack's end.
+_REACH = 3  # A result lies at most so many times as far from the inputs as the latest step.
 
 
 class Loop(Interceptor):
@@ -56,6 +72,7 @@ class Loop(Interceptor):
         function: Function,
         series: Series,
         stated: StatedThreat,
+        options: Options,
     ) -> None:
         """Choose the attack's goal. The second query of `step` has moved on from the first."""
         self.origin = early.origin
@@ -74,6 +91,7 @@ class Loop(Interceptor):
         self.latest_moment = first.query.moment
         self.gradients = early.dropped_gradients
         self.dropped_rows = early.dropped_rows
+        self.losses = LossLog()
         self.penalties: set[Penalty | None] = set()
         # This says of each network so far whether it is the attacked one, or a copy of that.
         self._copies: dict[Hashable, bool] = {(self.network.parts, self.network.head): True}
@@ -81,6 +99,7 @@ class Loop(Interceptor):
         self._step_route = stepping.query.route
         self._previous = [step[0]]
         self._waiting: deque[Query] = deque(maxlen=_MOST_KEPT)
+        self._goal_error: Exception | None = None
         self._step_operations: list[KeptOperation] = []
 
         # What only an inner function holds is one of the attack's queries, and not its inputs.
@@ -88,10 +107,10 @@ class Loop(Interceptor):
         inner_frames = [frame for frame, _ in first.query.frames[:depth]]
         self.has_sure_inputs = self.origin.is_held_by(first.query.frames[len(inner_frames) :])
 
-        options = [option for option in self.origin.labels if option.frame not in inner_frames]
+        candidates = [option for option in self.origin.labels if option.frame not in inner_frames]
         first_step = early.first_step(first, step[1])
         goal = labels.choose_goal(
-            options or self.origin.labels,
+            candidates or self.origin.labels,
             first_step,
             self.frame,
             is_inline=function.inline,
@@ -100,7 +119,21 @@ class Loop(Interceptor):
         self.has_sure_labels = labels.are_sure(goal, self.origin.labels, first_step)
         # A model with one output is a classifier only if a binary loss uses labels on it.
         is_binary = goal is not None and first_step.is_binary_loss_on(goal.labels)
-        self.lacks_labels = self.network.readout.is_single and not is_binary
+        second = step[1]
+        change = (second.points - second.of_samples(self.clean)).nan_to_num(0, 0, 0)
+        self._first_reach = float(change.abs().max()) if not first.query.of_classes else 0.0
+        self._ascent = first_step.ascent
+        # This is set unless the model is a classifier, or may yet turn out to be one.
+        self.other_goal: other_goals.OtherGoal | None = None
+        if self.network.readout.is_single and not is_binary:
+            self.other_goal = other_goals.OtherGoal.unjudged()
+        if not first.query.of_classes:
+            listed = [
+                candidate
+                for candidate in self.origin.references
+                if candidate.variable.frame not in inner_frames
+            ]
+            self.other_goal = self._chosen_goal(options, listed, (first, step[1]))
         has_tags = goal is not None and goal.has_tags
         self.has_binary_loss = is_binary and (self.network.readout.is_single or has_tags)
 
@@ -119,7 +152,35 @@ class Loop(Interceptor):
             labels_predicted=goal is None,
             takes_one_output=True,
         )
+        if self.other_goal:
+            call = judged_by(call, self.other_goal.criterion, self.other_goal.references)
         super().__init__(call)
+        self.error = self._goal_error
+
+    def _chosen_goal(
+        self,
+        options: Options,
+        listed: list[other_goals.Candidate],
+        step: tuple[MatchedRows, MatchedRows],
+    ) -> other_goals.OtherGoal:
+        try:
+            with unwatched():
+                return other_goals.choose(options, listed, step, self.function.frame)
+        except BadMargin as error:
+            self._goal_error = error
+            return other_goals.OtherGoal.unjudged()
+
+    @property
+    def is_unjudged(self) -> bool:
+        """This is true if we have known from the start that we cannot judge the attack."""
+        return self.other_goal is not None and isinstance(self.other_goal.criterion, Unjudged)
+
+    @property
+    def first_query(self) -> Query:
+        return self._first.query
+
+    def loss_path(self, result: Tensor | None) -> LossPath:
+        return self.losses.path(self._first.query, len(self.clean), self._ascent, result)
 
     def _threat(self, second: MatchedRows, stated: StatedThreat) -> Threat:
         """Return a threat model with no ball, and with the box that the `second` query shows."""
@@ -185,8 +246,21 @@ class Loop(Interceptor):
             return [MatchedRows(query)]  # Steps as long as the box leave no likeness.
         return copies
 
+    def reaches(self, query: Query) -> bool:
+        """Return whether the query is of the attack's kind, and lies about as near as its steps."""
+        if query.of_classes != self._first.query.of_classes or self.is_unjudged:
+            return False
+        reach = float((self.trail.iterate - self.clean).nan_to_num(0, 0, 0).abs().max())
+        for matched in self.match_rows(query)[:1]:
+            distance = (matched.points - matched.of_samples(self.clean)).nan_to_num(0, 0, 0)
+            return bool(distance.abs().max() <= _REACH * max(reach, self._first_reach))
+        return False
+
     def goes_on_with(self, matched: MatchedRows) -> bool:
         """Return whether this is still the same attack on the same samples."""
+        query = matched.query
+        if query.takes_gradient and query.of_classes != self._first.query.of_classes:
+            return self.is_calling(query) and not query.of_classes
         is_on_samples = self.is_calling(matched.query) or self._has_same_samples(matched)
         return is_on_samples and not self._is_another_attack(matched)
 
@@ -265,6 +339,8 @@ class Loop(Interceptor):
             return
         with self.guarded():
             self._count_gradients()
+            if not self._has_scores(copies):
+                return
             if query.takes_gradient:
                 self._waiting.append(query)
                 query.backward.keeps_gradients = False
@@ -283,6 +359,22 @@ class Loop(Interceptor):
             if is_attacked_model or query.uses.as_classes or query.uses.are_read:
                 is_step = self._take_step_or_scoring(matched, is_attacked_model=is_attacked_model)
                 self._record(copies, is_attacked_model=is_attacked_model, is_step=is_step)
+
+    def _has_scores(self, copies: list[MatchedRows]) -> bool:
+        """Give a query its scores under the attack's goal. Return False if that cannot read it."""
+        query = copies[0].query
+        if query.of_classes != self._first.query.of_classes:
+            return False
+        if self.other_goal is None:
+            return True
+        if not self.is_attacked_network(query.network):
+            return False
+        if query.output is not None or self.is_unjudged:
+            query.scores = self.other_goal.scores_of(copies)
+        elif query.scores.shape[1] != self._first.scores.shape[1]:
+            return False
+        query.output = None
+        return True
 
     def note_operations(self) -> None:
         """Keep the clamps and norms that led to the attack's latest step, and those since."""
@@ -308,6 +400,7 @@ class Loop(Interceptor):
             is_restart = query.takes_gradient and self._is_restart(matched)
             if is_restart:
                 self.endings.restarts += 1
+                self.losses.restart()
                 self.recorder.close_run()
                 self.recorder.open_run(None, self.calls[0].methods[0])
             self.trail.step(matched, is_restart=is_restart)
@@ -362,6 +455,8 @@ class Loop(Interceptor):
             if query.backward.happened and query.leaves:
                 if query.route == self._step_route:
                     self.gradients += 1
+                    if not query.uses.as_classes or not query.of_classes:
+                        self.losses.add(query)
                 self.penalties.add(query.backward.penalty)
                 query.leaves = []
 
@@ -407,7 +502,7 @@ def _further_inputs(query: Query) -> dict[int | str, Tensor]:
     network = query.network
     rows, classes = query.scores.shape
     further = network.further_inputs(rows)
-    if not further or rows != classes:
+    if not further or rows != classes or not query.of_classes:
         return further
     protected = threads.thread.latest_passes.protected()
     with protected, isolated(state_of(network.parts), 0), Model.without_gradients():

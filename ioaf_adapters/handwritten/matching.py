@@ -11,8 +11,9 @@ fixed choice of their features. A `MatchedRows` holds the outcome for one forwar
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -228,6 +229,10 @@ class MatchedRows:
     @property
     def scores(self) -> Tensor:
         return self.of_query(self.query.scores)
+
+    def with_output(self, output: Any) -> "MatchedRows":
+        """Return the same rows of a query that has another output."""
+        return replace(self, query=replace(self.query, output=output))
 
     def onto(self, whole: Tensor, values: Tensor) -> Tensor:
         """Return `whole`, which has a row for every sample, with `values` for the matched ones."""

@@ -9,11 +9,13 @@ the attack is targeted. From then on a `HandwrittenAttack` records the call, and
 the function returns.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..adapters.interceptor import ModelProxy
@@ -24,11 +26,12 @@ from ..evaluation.identity import call_site
 from ..evaluation.options import StatedThreat
 from ..evaluation.session import Watching
 from ..evaluation.watched_call import WatchedCall
+from ..reporting.verdicts import NOT_JUDGED
 from . import following
 from .attack import HandwrittenAttack
 from .early_queries import EarlyQueries
 from .frame_variables import Variable
-from .matching import MatchedRows
+from .matching import MatchedRows, is_near
 from .observing import queries, threads
 from .observing.module_kinds import tensors_among
 from .observing.query import Backward, Query, user_frames
@@ -37,9 +40,10 @@ from .origin import find_origin
 from .results import find_result
 from .space import InputSpace
 from .unaccounted import list_unchecked, source_at
+from .unjudged import TOKENS
 
 _NO_INPUTS = "none of its arguments is a batch of floating-point inputs"
-_NO_QUERY = "it made no query of a classifier near its inputs"
+_NO_QUERY = "it made no query of a model near its inputs"
 
 
 @dataclass(frozen=True)
@@ -81,16 +85,36 @@ class _NamedListener:
         self._stated = stated
         self._defended = defended
 
+    @property
+    def has_margin(self) -> bool:
+        _, options = self._watching
+        return options.margin is not None
+
+    @property
+    def takes_unjudged(self) -> bool:
+        early = self._early
+        return not (early and early.queries and early.first.query.of_classes)
+
     def on_query(self, query: Query) -> None:
         if self.watched.errors:
             return
         with self.watched.guarded():
+            if not self._is_on_inputs(query):
+                return
             if not self.attack:
                 self._on_early_query(query)
             if self.attack:
                 copies = self.attack.loop.match_rows(query)
                 if copies:
                     self.attack.loop.take(copies)
+
+    def _is_on_inputs(self, query: Query) -> bool:
+        """Return False for a query of no class scores that is no step, and may be of references."""
+        if query.of_classes or query.takes_gradient:
+            return True
+        if self.attack:
+            return self.attack.loop.reaches(query)
+        return self.has_margin and is_near(query.points, self._inputs)
 
     def on_backward(self, rows: int, inside: object = None) -> None:
         pass
@@ -130,7 +154,9 @@ class _NamedListener:
                 if not is_same(result, early.origin.clean):
                     self._begin_attack(early, then, then)
                 return
-            if returned:
+            if returned and not first.of_classes:
+                then = MatchedRows(replace(first, points=returned.points, backward=Backward()))
+            elif returned:
                 protected = threads.thread.latest_passes.protected()
                 with protected, isolated(state_of(first.network.parts), 0):
                     scores = first.network.model().scores(returned.points)
@@ -204,6 +230,10 @@ def run_watched(
     source = source_at(call_site(), getattr(function, "__name__", type(function).__name__))
     tensors = tensors_among([*args, *kwargs.values()])
     batches = [tensor for tensor in tensors if tensor.is_floating_point() and tensor.ndim > 1]
+    tokens = [tensor for tensor in tensors if tensor.dtype == torch.long and tensor.ndim == 2]
+    if not batches and tokens:
+        source = replace(source, samples=len(tokens[0]))
+        return _run_on_tokens(partial(function, *args, **kwargs), source, watching)
     if not batches:
         list_unchecked(source, *watching, _NO_INPUTS)
     if not batches or not len(batches[0]):
@@ -227,6 +257,19 @@ def run_watched(
     if not listener.watched.errors and not has_used_a_library:
         listener.watched.skip("not-covered", _NO_QUERY)
     listener.watched.conclude()
+    return value
+
+
+def _run_on_tokens(attack: Callable[[], Any], source: Source, watching: Watching) -> Any:
+    """Run an attack on tokens, and list it unless `discovery` has done so from its gradients."""
+    session, _ = watching
+    calls_before = session.calls
+    value = attack()
+    session.observer.before_attack()
+    if session.calls == calls_before:
+        watched = WatchedCall(source, *watching)
+        watched.skip(NOT_JUDGED, TOKENS)
+        watched.conclude()
     return value
 
 

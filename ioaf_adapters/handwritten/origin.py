@@ -16,7 +16,7 @@ from types import FrameType
 from torch import Tensor
 
 from ..core import flat, is_same
-from . import labels
+from . import labels, other_goals
 from .clean_variables import CleanVariable
 from .frame_variables import Variable, is_readable, loaded, variables
 from .input_candidates import (
@@ -40,11 +40,18 @@ class Origin:
 
     `guesses` are guesses at the inputs as the program has them, likeliest first. The attack's
     result decides among those. `clean_variables` held the inputs at the first query.
+    A model that is no classifier has possible `references` in the place of labels.
     """
 
-    def __init__(self, candidates: Sequence[Candidate], options: list[labels.Labels]) -> None:
+    def __init__(
+        self,
+        candidates: Sequence[Candidate],
+        options: list[labels.Labels],
+        references: Sequence[other_goals.Candidate] = (),
+    ) -> None:
         self.clean = candidates[0].guess.clean
         self.labels = options
+        self.references = references
         self.guesses: list[InputGuess] = []
         for candidate in candidates:
             is_new = not any(is_same(candidate.guess.given, kept.given) for kept in self.guesses)
@@ -159,9 +166,10 @@ def find_origin(
         if candidate is candidates[0] or not candidate.is_distant
     ]
     rows_by_length = {len(candidate.batch): candidate.rows for candidate in reversed(likely)}
-    return Origin(
-        candidates, labels.candidates(around, rows_by_length, len(candidates[0].rows), query)
-    )
+    count = len(candidates[0].rows)
+    if not query.of_classes:
+        return Origin(candidates, [], other_goals.candidates(around, rows_by_length, count))
+    return Origin(candidates, labels.candidates(around, rows_by_length, count, query))
 
 
 def label_options(query: Query) -> list[labels.Labels]:

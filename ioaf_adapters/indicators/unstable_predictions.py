@@ -37,6 +37,7 @@ from ..core import (
     row_numbers,
     state_of,
 )
+from ..core.goals import goal_under
 from ..core.precision import is_coarse
 from ..reporting import Evaluation, IndicatorResult, Thresholds
 from . import stated_margin
@@ -205,7 +206,7 @@ def _loss_changes(
     scores = model.scores(clean)
     criterion = model.readout.criterion
     if criterion:  # The limit is for logits, so the margins are brought to a logit's usual size.
-        goal = criterion.goal_on(clean)
+        goal = goal_under(criterion, clean)
         unit = criterion.scale / _USUAL_LOGIT
         noise = _coarse_noise(scores, model_resolution)
         while True:

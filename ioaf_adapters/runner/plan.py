@@ -35,6 +35,8 @@ class Plan:
     threshold: dict[str, float] = field(default_factory=dict)
     max_samples: int | None = None
     reject: int | None = None
+    margin: str | None = None  # This is an absolute path, a colon and a name.
+    ignore_index: int | None = None
     norm: str | None = None
     eps: float | None = None
     bounds: list[float] | None = None
@@ -48,6 +50,8 @@ class Plan:
         if self.bounds:
             options["bounds"] = ",".join(f"{edge:g}" for edge in self.bounds)
         options["watch"] = " ".join(map(os.path.basename, self.watch)) or None
+        if self.margin:
+            options["margin"] = os.path.basename(self.margin)
         thresholds = [f"{name}={value}" for name, value in self.threshold.items()]
         options["threshold"] = " ".join(thresholds) or None
         return options

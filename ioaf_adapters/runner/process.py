@@ -41,6 +41,7 @@ from . import cpu_only, exits, imports, legacy, output_numbers, parts, successor
 from .conclusion import Conclusion
 from .ending import Ending, EnoughSamples
 from .journal import Journal
+from .margin_file import MarginInFile
 from .plan import Plan
 from .signals import PATIENCE_SECONDS, EndingSignals
 
@@ -69,6 +70,8 @@ class WatchedProcess(Observer):
             fix=plan.fix,
             probes=not plan.no_probes,
             reject=plan.reject,
+            margin=MarginInFile(plan.margin) if plan.margin else None,
+            ignore_index=plan.ignore_index,
             pictures=plan.pictures,
             progress=not plan.no_progress,
             strict="IOAF_STRICT" in os.environ,

@@ -94,6 +94,8 @@ class ScoringWatcher:
         """Keep the result of a call that has just been measured."""
         attack_call = call.recording.call
         clean = attack_call.threat.clean
+        if attack_call.threat.references:  # We follow only how class scores are counted.
+            return
         if attack_call.stage is None:  # It is a library's. A hand-written attack does this itself.
             threads.note_streams()
             TRANSCRIPT.note_attack()

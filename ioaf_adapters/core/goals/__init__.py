@@ -11,8 +11,27 @@ For the last two, a `Criterion` in the model's `Readout` makes the table from th
 samples' `References`. So the rest of the package never handles such an output.
 """
 
+from torch import Tensor
+
+from ..scores import Criterion
 from .classes import Goal
-from .margin import BadMargin, MarginGoal, StatedMargin
+from .margin import BadMargin, MarginGoal, StatedMargin, Unjudged
 from .segmentation import PixelGoal, Segmentation
 
-__all__ = ["BadMargin", "Goal", "MarginGoal", "PixelGoal", "Segmentation", "StatedMargin"]
+__all__ = [
+    "BadMargin",
+    "Goal",
+    "MarginGoal",
+    "PixelGoal",
+    "Segmentation",
+    "StatedMargin",
+    "Unjudged",
+    "goal_under",
+]
+
+
+def goal_under(criterion: Criterion, inputs: Tensor) -> Goal:
+    """Return the goal that reads this criterion's tables, for a batch of inputs."""
+    if isinstance(criterion, Segmentation):
+        return PixelGoal.on(inputs)
+    return MarginGoal.on(inputs)

@@ -67,9 +67,6 @@ class StatedMargin(Criterion):
         named = getattr(self.function, "func", self.function)  # It may be a `partial`.
         return getattr(named, "__name__", type(named).__name__)
 
-    def goal_on(self, inputs: Tensor) -> Goal:
-        return MarginGoal.on(inputs)
-
     def __call__(self, output: Any, references: References, rows: int) -> Tensor:
         y = references.y
         tensors = _tensors_in(output)
@@ -148,6 +145,13 @@ class StatedMargin(Criterion):
         is_lost_in_rounding = margins.abs() < past_rounding.abs()
         half = (margins + past_rounding * is_lost_in_rounding) / 2
         return torch.stack([half, -half], 1) - self.scale
+
+
+class Unjudged(Criterion):
+    """Stands in where we do not know what a success is. Its margin is always one."""
+
+    def __call__(self, output: Any, references: References, rows: int) -> Tensor:
+        return torch.tensor([-1.0, -2.0], device=CPU).repeat(rows, 1)
 
 
 def _as_margins(result: Any) -> Tensor | None:

@@ -82,9 +82,6 @@ class Segmentation(Criterion):
         self.classes = 0
         self._single_output = Readout()  # It learns whether such an output is a probability.
 
-    def goal_on(self, inputs: Tensor) -> Goal:
-        return PixelGoal.on(inputs)
-
     def with_class_weights(self, weights: Tensor) -> "Segmentation":
         """Return a criterion whose `Column`s weigh each pixel by the class of its label."""
         weighted = copy.copy(self)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from . import graphs
 from .operations import TorchOperation
+from .query import Uses
 
 Use = Literal["classes", "read"]
 """The values are surely treated as class scores, or they are read in a way that may be so."""
@@ -30,6 +31,14 @@ _LOSSES = {
     "nll_loss",
     "soft_margin_loss",
 }
+_PIXEL_LOSSES = {
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+    "cross_entropy",
+    "nll_loss",
+}
+_ALONG_CLASSES = {"argmax", "gather", "log_softmax", "logsumexp", "softmax"}
+_DEFAULT_IGNORE_INDEX = -100
 _BY_LABEL = {"gather", "scatter", "take_along_dim"}
 
 
@@ -58,6 +67,25 @@ def use_of(operation: TorchOperation, scores: Tensor) -> Use | None:
     others = (tensor for tensor in operation.tensors if tensor is not scores)
     is_by_label = any(tensor.shape == scores.shape and _is_one_hot(tensor) for tensor in others)
     return "classes" if is_by_label else None
+
+
+def note_use_by_pixel(operation: TorchOperation, scores: Tensor, uses: Uses) -> None:
+    """Note if the operation treats these values, which come from a dense output, pixel by pixel.
+
+    A loss may get them flattened to one row for each pixel.
+    """
+    name = operation.name
+    if name in _PIXEL_LOSSES:
+        uses.by_pixel = True
+        labels = operation.argument(1, "target")
+        if isinstance(labels, Tensor) and uses.pixel_labels is None:
+            with graphs.outside_transforms():
+                uses.pixel_labels = graphs.plain_values(labels).clone()
+            ignore_index = operation.kwargs.get("ignore_index", _DEFAULT_IGNORE_INDEX)
+            uses.ignore_index = None if ignore_index == _DEFAULT_IGNORE_INDEX else ignore_index
+    elif name in _ALONG_CLASSES and scores.ndim > 2:
+        axis = operation.argument(1, "dim", "axis")
+        uses.by_pixel |= type(axis) is int and axis % scores.ndim == 1
 
 
 def labels_of(operation: TorchOperation, scores: Tensor, shape: tuple[int, ...]) -> Tensor | None:

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from ...core.cuda import is_capturing
-from ...core.scores import is_single
 from . import graphs
 from .query import Backward
 
@@ -46,6 +45,6 @@ def _note(backward: Backward, name: str, reached: set[Backward], gradient: Tenso
         with graphs.outside_transforms():
             values = graphs.plain_values(gradient).clone()
             # A single logit stands for two classes.
-            if name == "score_gradient" and is_single(values):
+            if name == "score_gradient" and values.numel() == values.shape[:1].numel():
                 values = torch.stack([-values.flatten(), values.flatten()], 1)
             setattr(backward, name, values)

@@ -15,6 +15,8 @@ becomes a query at the first of these events:
 
 A call that ended with no use as class scores may have given embeddings, whose head comes later. So
 the latest such calls are set aside, and become pending again if the program goes on with them.
+
+A call that ends with no scores at all is given to `other_outputs`, with its last module's output.
 """
 
 import operator
@@ -26,8 +28,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...core.goals.segmentation import dense_tensors_in
+from ...core.references import map_tensors
 from ...core.scores import scores_in
-from . import class_uses, graphs
+from . import class_uses, graphs, task_hints
 from .network import INPUTS, ROWS, ReplayStep, substituted
 from .operations import TorchOperation
 from .query import Backward, Query, Uses
@@ -55,6 +59,10 @@ class PendingCall:
     latest: "Node | None" = None  # This is the latest value that may be scores.
     announced_shape: torch.Size | None = None  # It has been a query with scores of this shape.
     is_used: bool = False  # The program has computed with its outputs.
+    may_classify: bool = True  # Under a stated margin, no output is read as class scores.
+    keeps_output: bool = False  # An attack may need its output, if that has no class scores.
+    output_step: ReplayStep | None = None  # This replays the output of its last module.
+    is_dense: bool = False  # That output may have scores for each pixel.
 
 
 @dataclass(eq=False)
@@ -73,7 +81,7 @@ class Node:
     def has_score_shape(self) -> bool:
         """This is true if it has a score for each class, or the one that a module returned."""
         rows = len(self.calls[0].inputs)
-        if not self.calls[0].has_module:
+        if not self.calls[0].has_module or not self.calls[0].may_classify:
             return False
         if self.value.ndim == 2 and self.value.shape[1] > 1:
             return len(self.value) == rows
@@ -105,11 +113,12 @@ Announce = Callable[[Node, Sequence[Tensor]], None]
 class Heads:
     """Follows one thread's pending calls, and announces each one that becomes a query."""
 
-    def __init__(self, announce: Announce) -> None:
+    def __init__(self, announce: Announce, on_other: Callable[[PendingCall], None]) -> None:
         self.nodes: dict[int, Node] = {}  # They are keyed by the ids of their values.
         self._pending: list[PendingCall] = []
         self._set_aside: deque[dict[int, Node]] = deque()
         self._announce = announce
+        self._on_other = on_other
 
     def follows(self, tensors: Sequence[Tensor]) -> bool:
         """Return whether a tensor comes from a pending call. One that was set aside resumes."""
@@ -169,6 +178,7 @@ class Heads:
         step = _step(call.module, args, kwargs, with_placeholder)
         step = replace(step, is_module=call.has_module)
         call.query.network = replace(call.query.network, steps=[step])
+        call.keeps_output = call.query.takes_gradient or not is_idle
         for earlier in list(self._pending):
             if (
                 earlier in self._pending
@@ -207,6 +217,8 @@ class Heads:
         if operation.name not in _CONVERSIONS:
             for node in nodes:
                 node.calls[0].is_used = True
+        if nodes[0].calls[0].is_dense:
+            class_uses.note_use_by_pixel(operation, nodes[0].value, nodes[0].calls[0].query.uses)
         if operation.name in _PRODUCTS:
             return self._without_weights(nodes)
         first = nodes[0]
@@ -253,6 +265,15 @@ class Heads:
             if is_by_entry and not operation.is_in_place:
                 node.source = first
             self._add(node)
+        call = calls[0]
+        # A segmentation's scores are often resized to the images outside its modules.
+        is_resized = operation.name == "interpolate" and call.is_dense and call.may_classify
+        if (
+            is_resized
+            and result.shape[2:] == call.inputs.shape[2:]
+            and not call.query.uses.by_pixel
+        ):
+            _note_output(call, step, result)
 
     def _add_output(
         self, step: ReplayStep, output: Any, calls: list[PendingCall], depth: int
@@ -262,6 +283,9 @@ class Heads:
         for part_step, part in parts:
             self._add(Node(part_step, part, calls, depth))
         if not calls[0].has_module:
+            return
+        _note_output(calls[0], step, output)
+        if not calls[0].may_classify:
             return
         try:
             scores = scores_in(output, len(calls[0].inputs))
@@ -308,6 +332,8 @@ class Heads:
         first = nodes[0]
         if first.depth >= _MOST_OPERATIONS or class_uses.selects_rows(operation):
             return False
+        if operation.is_in_place and not operation.args:  # `nn.init` passes its tensor by name.
+            return False
         if not all(_have_same_inputs(node.calls[0], first.calls[0]) for node in nodes):
             return False
         for tensor in operation.tensors:
@@ -325,6 +351,7 @@ class Heads:
         is_one_logit = (
             use == "classes"
             and node.calls[0].has_module
+            and node.calls[0].may_classify
             and node.value.numel() == len(node.calls[0].inputs)
         )
         if node.has_score_shape or is_one_logit:
@@ -342,6 +369,8 @@ class Heads:
             self._end(node)
         else:
             self._remove([call])
+            if call.output_step and not call.latest:
+                self._on_other(call)
 
     def _end(self, scores: Node) -> None:
         """Announce a query with these scores, after ending the calls that began before it."""
@@ -375,6 +404,19 @@ class Heads:
         self._pending = [call for call in self._pending if call not in calls]
         keys = [key for key, node in self.nodes.items() if not set(calls).isdisjoint(node.calls)]
         return {key: self.nodes.pop(key) for key in keys}
+
+
+def _note_output(call: PendingCall, step: ReplayStep, output: Any) -> None:
+    """Note what the call has given so far. Keep a copy if a margin or masks may judge it."""
+    tensors = dense_tensors_in(output)
+    call.output_step = step
+    call.is_dense = bool(tensors) and tensors[0].ndim > 2
+    query = call.query
+    query.uses.hint = query.uses.hint or task_hints.of_output(output)
+    query.output = None
+    if call.keeps_output and (call.is_dense or not call.may_classify):
+        with graphs.outside_transforms():
+            query.output = map_tensors(lambda part: graphs.plain_values(part).clone(), output)
 
 
 def _let_go(nodes: dict[int, Node]) -> None:

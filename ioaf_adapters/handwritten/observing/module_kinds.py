@@ -50,6 +50,11 @@ def only_normalises(model: Any, inputs: Tensor, output: Any) -> bool:
     return getattr(output, "shape", None) == inputs.shape and is_weightless(model)
 
 
+def is_loss(output: Any, inputs: Tensor) -> bool:
+    """Return whether a module has returned one number, or one for each row."""
+    return isinstance(output, Tensor) and output.shape in ((), inputs.shape[:1])
+
+
 def are_scores(output: Any, inputs: Tensor, heads: Heads) -> bool:
     """Return whether the output may be scores. One number for each row is mostly a loss."""
     try:

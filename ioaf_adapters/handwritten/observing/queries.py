@@ -79,7 +79,7 @@ def tap_backward(run: Callable[[], Any], outputs: Any, inputs: Any) -> Any:
             if is_capturing() and not thread.depth and thread.listener:
                 thread.listener.on_captured_backward(_input_rows(outputs, inputs))
         return run()
-    listener.tap.flush()
+    listener.tap.before_backward(outputs)
     with restoring(), paused():
         thread.reached.clear()
         result = run()
@@ -126,6 +126,6 @@ def _observe(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if listener.tap.is_inside_a_direct_call():
             return function(*args, **kwargs)
         if name in ("backward", "grad"):
-            listener.tap.flush()
+            listener.tap.before_backward(args[0] if args else None)
             return function(*args, **kwargs)
         return listener.tap.run(TorchOperation(function, name, args, kwargs))

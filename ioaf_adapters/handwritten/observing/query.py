@@ -47,6 +47,8 @@ class Backward:
     score_gradient: Tensor | None = None
     input_gradient: Tensor | None = None
     penalty: Penalty | None = None
+    loss: Tensor | None = None  # This is the value that was differentiated.
+    hint: str | None = None  # The loss shows this task: see `task_hints.py`.
     input_hook: Any = None
     # This gives a true value while the query's autograd graph is alive.
     has_graph: Callable[[], object] = lambda: False
@@ -84,6 +86,10 @@ class Uses:
     as_classes: bool = False  # A loss or a prediction has treated them as class scores.
     are_read: bool = False  # They have left PyTorch, or one class was picked by its number.
     labels: Tensor | None = None  # These are a loss's targets, unless the model predicted them.
+    by_pixel: bool = False  # A loss or a prediction has treated them as class scores of pixels.
+    pixel_labels: Tensor | None = None  # Such a loss had these targets.
+    ignore_index: int | None = None  # It was told to leave out the pixels with this label.
+    hint: str | None = None  # The output shows this task: see `task_hints.py`.
     decisions: list[Decision] = field(default_factory=list)
     followers: list[Callable[[Decision], None]] = field(default_factory=list)
 
@@ -109,6 +115,9 @@ class Query:
 
     `leaves` are the tensors that the gradient of the points flows to. The query's `route` is a
     digest of the lines that led to it, and so the same at each step of a loop.
+
+    A model that is no classifier gives a query that is not `of_classes`. Its scores mean nothing
+    until the attack's goal has read them from the `output`, which is kept if some goal may need it.
     """
 
     network: Network
@@ -124,10 +133,17 @@ class Query:
     backward: Backward
     is_in_attack: bool = False  # The attack's own loop or function makes this query.
     monitors: bool = False  # The attack makes it at each step, to follow its own progress.
+    of_classes: bool = True
+    output: Any = None
+    is_on_tokens: bool = False  # The points are the embeddings of tokens.
 
     def __post_init__(self) -> None:
         self.takes_gradient = bool(self.leaves)
         self.route = route_of(self.frames)
+
+    @property
+    def is_by_pixel(self) -> bool:
+        return not self.of_classes and self.uses.by_pixel and self.output is not None
 
     def depth_of(self, frame: FrameType | None) -> int | None:
         """Return how many calls outward from the query this frame is, or None if it is absent."""

@@ -2,9 +2,10 @@
 
 A *query* is one pass from a model's inputs to its class scores. It may take several modules and
 some operations after them, so a module's return does not end it. `queries` sends a `QueryTap` each
-module call and each PyTorch operation. The tap runs it unchanged, and shows it to three helpers:
+module call and each PyTorch operation. The tap runs it unchanged, and shows it to four helpers:
 
 - `Heads` follows a module's output until it is used as class scores, and then announces the query.
+- `OtherOutputs` takes the calls that give no class scores.
 - `Comparisons` follows those scores to the program's predictions.
 - `Projections` keeps the clamps and norms that may show a threat model.
 
@@ -21,7 +22,7 @@ from types import FrameType
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...core import Readout, is_same
@@ -29,7 +30,7 @@ from ...core.autocast import current_autocast
 from ...core.cuda import is_capturing
 from ...core.restoring import restoring
 from ...core.scores import is_single
-from . import direct_calls, graphs
+from . import direct_calls, graphs, task_hints
 from .comparisons import Comparisons
 from .gradients import await_gradient
 from .heads import Heads, Node, PendingCall, outputs_in
@@ -37,12 +38,14 @@ from .module_kinds import (
     are_scores,
     inputs_among,
     is_encoder,
+    is_loss,
     is_weightless,
     only_normalises,
     tensors_among,
 )
 from .network import Network
 from .operations import TorchOperation
+from .other_outputs import OtherOutputs
 from .postponed import PostponedQueries
 from .projections import Projections
 from .query import Backward, Query, Uses, moment_of, route_of, user_frames
@@ -61,6 +64,14 @@ class Listener(Protocol):
     @property
     def is_idle(self) -> bool:
         """This is true while no query can be a step of an attack in progress, or score a result."""
+
+    @property
+    def has_margin(self) -> bool:
+        """This is true if the user's margin judges every output, so that none has class scores."""
+
+    @property
+    def takes_unjudged(self) -> bool:
+        """This is true unless a gradient through no class scores belongs to a known attack."""
 
     def on_query(self, query: Query) -> None:
         """Take a whole query."""
@@ -91,12 +102,14 @@ class QueryTap:
         self.returns = Returns(self._on_return)
         self.direct_call: direct_calls.DirectCall | None = None
         self._listener = listener
-        self._heads = Heads(self._announce)
+        self._others = OtherOutputs(self._deliver)
+        self._heads = Heads(self._announce, self._others.on_call)
         self._comparisons = Comparisons()
         self._postponed = PostponedQueries(self._comparisons, self._pass_on)
         self._direct_start: PendingCall | None = None
         self._withheld: list[Query] | None = None  # See `_with_integers`.
         self._classified: Tensor | None = None  # These inputs got class scores most recently.
+        self._embedded: torch.Size | None = None  # The latest embeddings of tokens had this shape.
 
     @contextmanager
     def _own_work(self) -> Iterator[None]:
@@ -114,6 +127,13 @@ class QueryTap:
                 self._heads.flush()
                 self._postponed.release()
                 self._release()
+
+    def before_backward(self, differentiated: Any) -> None:
+        """Pass on the pending calls, before a backward pass that starts from these tensors."""
+        self.flush()
+        with restoring(), self._own_work():
+            takes_unjudged = self._listener.takes_unjudged
+            self._others.before_backward(differentiated, takes_unjudged=takes_unjudged)
 
     def run(self, operation: TorchOperation) -> Any:
         """Run one PyTorch operation of the program, and return its result."""
@@ -135,6 +155,8 @@ class QueryTap:
         if any(id(tensor) in noted for tensor in operation.tensors):
             with self._own_work():
                 self._comparisons.after(operation, result)
+        if operation.name in task_hints.BY_OPERATION:
+            self._others.hint = task_hints.BY_OPERATION[operation.name]
         if operation.name in Projections.NAMES:
             with self._own_work():
                 thread.projections.note(operation, result)
@@ -146,7 +168,9 @@ class QueryTap:
             inputs = inputs_among(operation.tensors, operation.args)
             if inputs is not None:
                 call = replace(_call_of(operation.function, inputs), has_module=False)
-                self._heads.begin(call, operation.args, operation.kwargs, result)
+                call.may_classify = not self._listener.has_margin
+                is_idle = self._listener.is_idle
+                self._heads.begin(call, operation.args, operation.kwargs, result, is_idle=is_idle)
 
     def call(self, model: Any, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         """Return `run()`, which calls a module with these arguments. Note it if it is a model."""
@@ -158,6 +182,8 @@ class QueryTap:
             # A loss or a softmax is such a module. We observe the operations inside it.
             is_transparent = is_of_scores and (has_integers or is_weightless(model))
             if inputs is None and not is_transparent and is_encoder(model, tensors):
+                if isinstance(model, nn.Embedding) and tensors:
+                    self._embedded = torch.Size([*tensors[0].shape, model.embedding_dim])
                 return run()
         if inputs is None or is_transparent:
             return run()
@@ -205,6 +231,8 @@ class QueryTap:
                     self._heads.add_module(model, inputs, args, kwargs, output)
             elif not only_normalises(model, inputs, output) and not vars(model).get("_is_replica"):
                 query = start.query
+                query.is_on_tokens = "inputs_embeds" in kwargs or inputs.shape == self._embedded
+                start.may_classify = not self._listener.has_margin
                 if is_always_listening() and not _is_further_step(query):
                     with graphs.outside_transforms():
                         query.drawn = has_drawn()
@@ -235,7 +263,10 @@ class QueryTap:
         try:
             output = run()
             with self._own_work():
-                if self._withheld is within and are_scores(output, inputs, self._heads):
+                is_model = are_scores(output, inputs, self._heads)
+                if self._listener.has_margin or task_hints.of_output(output):
+                    is_model = not is_loss(output, inputs)
+                if self._withheld is within and is_model:
                     self._heads.forget()
                     _take_integers[model] = True
                     self._withheld = None
@@ -289,7 +320,9 @@ class QueryTap:
             # Only `ioaf run` follows the backward passes, and empties this set before each.
             reached = thread.reached if is_always_listening() else set()
             await_gradient(query.backward, call.inputs, scores, outputs, reached)
+            self._others.note_awaiting(query)
         query.uses.as_classes = any(member.query.uses.as_classes for member in node.calls)
+        query.output = None
         query.uses.shape = tuple(scores.shape) or (1,)
         self._comparisons.add_scores(values, query.uses)
         with graphs.outside_transforms():
@@ -337,10 +370,13 @@ class QueryTap:
                 query.network = Network(query.network.steps, query.network.autocast, readout)
                 logit = query.scores if on_graph is None else on_graph
                 query.scores = readout(logit, len(query.points)).detach()
-            if self._withheld is None:
-                self._listener.on_query(query)
-            else:
-                self._withheld.append(query)
+            self._deliver(query)
+
+    def _deliver(self, query: Query) -> None:
+        if self._withheld is None:
+            self._listener.on_query(query)
+        else:
+            self._withheld.append(query)
 
 
 def _is_further_step(query: Query) -> bool:
