@@ -8,7 +8,7 @@ import argparse
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..reporting import Evaluation, Report, names, wording
+from ..reporting import Evaluation, Report, names, terms, wording
 from ..reporting.answer import counted
 from ..reporting.changes import LEVEL, Change, Shift, between
 from ..reporting.grids import Grid, GridCell, percent
@@ -23,6 +23,7 @@ _LEGEND = (
     "Accuracies are on the samples that both share, if any. A change is beyond noise at the "
     f"{LEVEL:.0%} level, for all rows together."
 )
+_ON_SEGMENTATION = "For segmentation, the figures and the test are of the pixel accuracy."
 
 
 def add_command(commands: Any) -> None:
@@ -75,7 +76,10 @@ def run(options: argparse.Namespace) -> int:
         conclusion = [f"regression: {regression}." for regression in regressions]
     title = f"Accuracy in {options.old} and in {options.new}"
     grid = Grid(title, _HEADINGS, rows, _NUMERIC_COLUMNS)
-    terminal.show_grid(grid, _LEGEND, [details, conclusion])
+    legend = _LEGEND
+    if any(evaluation.is_segmentation for evaluation in [*old.evaluations, *new.evaluations]):
+        legend += f" {_ON_SEGMENTATION}"
+    terminal.show_grid(grid, legend, [details, conclusion])
     return 1 if options.check and regressions else 0
 
 
@@ -138,7 +142,11 @@ def _differences(change: Change) -> Iterator[str]:
         yield from _differences_in_samples(change.shift, old, new)
         if not change.is_same_model:
             clean_accuracies = f"{percent(old.accuracy.clean)} -> {percent(new.accuracy.clean)}"
-            yield f"another model, clean {clean_accuracies}"
+            what = "another model or margin" if new.has_margin else "another model"
+            yield f"{what}, clean {clean_accuracies}"
+    if old.received_miou != new.received_miou:
+        mious = f"{percent(old.received_miou)} -> {percent(new.received_miou)}"
+        yield f"mIoU {mious} on each report's images, which is not tested"
 
     if wording.source(old) != wording.source(new):
         yield f"{wording.source(old)} -> {wording.source(new)}"
@@ -157,11 +165,12 @@ def _differences(change: Change) -> Iterator[str]:
 
 def _differences_in_samples(shift: Shift, old: Evaluation, new: Evaluation) -> Iterator[str]:
     sizes = f"{old.samples:,} and {new.samples:,}"
+    noun = terms.sample(new)
     if not shift.shared:
-        yield f"no sample is known to be shared ({sizes})"
+        yield f"no {noun} is known to be shared ({sizes})"
         return
     if shift.shared != max(old.samples, new.samples):
-        yield f"{shift.shared:,} samples are shared, of {sizes}"
+        yield f"{shift.shared:,} {noun}s are shared, of {sizes}"
     if shift.fell:
         yield f"{counted(len(shift.fell), 'sample')} newly broken ({_listed(shift.fell)})"
     if shift.rose:

@@ -5,6 +5,8 @@
   `likeliest_cause`. `proofs`, `comparisons` and `epochs` add what several evaluations show
   together. `shards` and `combine` join those of several processes. `candidates` spares them the
   comparison of every evaluation with every other.
+- `segmentation` stores each image's pixels by class. `pixel_overstatement`, `lowest_miou` and
+  `image_intervals` measure errors from those. `terms` has the words of each kind of task.
 - `storage` writes and reads the JSON file. `migration` alone knows of earlier releases' files.
 - `table` arranges the paper's table, and `sections` lists what a report says. `terminal` and `html`
   only set those sections in type.

@@ -7,7 +7,8 @@ backticks at the end of a piece of advice, so that a view can `split` it off and
 
 from dataclasses import replace
 
-from .data import Evaluation, Finding, ThreatFields
+from . import terms
+from .data import MARGIN, SEGMENTATION, Evaluation, Finding, ThreatFields
 from .indicators import Indicator
 from .names import distance
 from .overstatement import BATCH_DEPENDENT, HARD_PARTS
@@ -16,6 +17,7 @@ CHECK_EXAMPLES = (
     "If the model is a classifier and the threat model an Lp ball, state them and pass the "
     "results: `ioaf.check_examples(model, x, y, adversarials, eps=...)`"
 )
+_CHECK_EXAMPLES_OF_TASK = "If the threat model is an Lp ball, state it and pass the results:"
 _RESCALE = "model = ioaf.mitigations.Rescaled(model)"
 _AVERAGE = "Average the gradient over the model's randomness: `model = ioaf.mitigations.EOT(model)`"
 _REPAIR_WITH_TASK = (
@@ -51,7 +53,7 @@ def for_indicator(indicator: Indicator, evaluation: Evaluation) -> str | None:
     if indicator is Indicator.INCOMPLETE_OPTIMISATION:
         return _to_run_longer(evaluation)
     causes = evaluation.finding_codes
-    if "large-logits" in causes:
+    if "large-logits" in causes and terms.has_classes(evaluation):
         return f"Shrink the logits: `{_RESCALE}`"
     if indicator is Indicator.UNCONSTRAINED_FAILURE and "budget-unreachable" in causes:
         return _to_run_longer(evaluation)
@@ -87,8 +89,20 @@ def to_repair(evaluation: Evaluation, why: str = "") -> str | None:
     elif evaluation.is_ours:
         return None
     else:
-        code = "ioaf run --repair SCRIPT"
-    return f"{why} Repair the evaluation: `{code}`".lstrip()
+        margin = "" if terms.has_classes(evaluation) else " --margin FILE:FUNC"
+        code = f"ioaf run --repair{margin} SCRIPT"
+    action = "Repair the evaluation"
+    if not evaluation.is_judged:
+        action = "State a margin, and repair the evaluation"
+    return f"{why} {action}: `{code}`".lstrip()
+
+
+def to_check_examples(evaluation: Evaluation) -> str:
+    """Return the advice for an attack that we could not read."""
+    if not evaluation.has_margin and not evaluation.is_segmentation:
+        return CHECK_EXAMPLES
+    arguments = ["model", "x", "y", "adversarials", "eps=...", *_goal_arguments(evaluation)]
+    return f"{_CHECK_EXAMPLES_OF_TASK} `ioaf.check_examples({', '.join(arguments)})`"
 
 
 def to_iterate(evaluation: Evaluation) -> str:
@@ -98,8 +112,9 @@ def to_iterate(evaluation: Evaluation) -> str:
 
 
 def _has_plain_task(threat: ThreatFields) -> bool:
-    """Return whether eps, the norm, the box and a reject class are all that a repair must know."""
-    if threat.task or threat.targeted or isinstance(threat.reject, str):
+    """Return whether `_call_of_repair` can state all that a repair must know."""
+    further_traits = set(threat.task) - {MARGIN, SEGMENTATION}
+    if further_traits or threat.targeted or isinstance(threat.reject, str):
         return False
     return threat.bounds is not None and threat.norm != "L0"
 
@@ -117,9 +132,20 @@ def _call_of_repair(evaluation: Evaluation, eps: float) -> str:
         arguments.append("reject=...")
     elif evaluation.reject is not None:
         arguments.append(f"reject={evaluation.reject}")
+    arguments += _goal_arguments(evaluation)
     if BATCH_DEPENDENT in evaluation.finding_codes:
         arguments.append("batch_size=...")
     return f"ioaf.repair({', '.join(arguments)})"
+
+
+def _goal_arguments(evaluation: Evaluation) -> list[str]:
+    """Return the arguments that say what a success is, where the labels alone do not."""
+    if not terms.has_classes(evaluation):
+        name = evaluation.margin or ""
+        return [f"margin={name}" if name.isidentifier() else "margin=..."]
+    if evaluation.ignore_index is not None:
+        return [f"ignore_index={evaluation.ignore_index}"]
+    return []
 
 
 def _edge_as_code(edge: float | None) -> str:

@@ -6,6 +6,7 @@ least 6.2 points too high (2 examples found)". A *point* is a percentage point o
 
 from collections.abc import Iterator, Sequence
 
+from . import terms
 from .chance import SHARE_ROUNDING, column_sum
 from .data import Evaluation, Overstatement, Verdict
 from .lucky_draws import programs_accuracy
@@ -45,6 +46,8 @@ def answer(evaluation: Evaluation) -> str:
     if evaluation.received == "repaired" and evaluation.repaired_verdict:
         _, why = of_repair(evaluation)
         return why
+    if evaluation.reason and not evaluation.is_judged:
+        return evaluation.reason.removesuffix(".")
     overstatement = evaluation.overstatement
     clauses = []
     if evaluation.reason:
@@ -71,6 +74,8 @@ def answer_with_cause(evaluation: Evaluation) -> str:
 def meaning_of(verdict: Verdict, evaluations: Sequence[Evaluation]) -> str:
     """Return what the verdict means for those of the evaluations that have it."""
     judged = [evaluation for evaluation in evaluations if evaluation.verdict == verdict]
+    if judged and not any(evaluation.is_judged for evaluation in judged):
+        return "we cannot judge whether the attack succeeded"
     if verdict != "unreliable" or not any(map(_may_be_too_low, judged)):
         return VERDICTS[verdict]
     if all(evaluation.understatement for evaluation in judged):
@@ -95,6 +100,8 @@ def _how_much_too_low(evaluation: Evaluation, understatement: float) -> str:
 
 def _how_much_too_high(evaluation: Evaluation, overstatement: Overstatement) -> str:
     """Say first what examples prove, then what we infer, and last what we estimate."""
+    if evaluation.is_segmentation:
+        return _how_much_both_are_too_high(evaluation, overstatement)
     low = overstatement.interval[0]
     if not low:
         return _why_nothing_was_found(evaluation, overstatement.samples)
@@ -118,6 +125,31 @@ def _how_much_too_high(evaluation: Evaluation, overstatement: Overstatement) -> 
         clause += ", which is within the tolerance"
     if has_estimate(evaluation):
         clause += f"; we estimate the whole error at {in_points(overstatement.estimate)}"
+    return clause
+
+
+def _how_much_both_are_too_high(evaluation: Evaluation, overstatement: Overstatement) -> str:
+    """Give the proved errors of the pixel accuracy and the mIoU, and then what we infer."""
+    low = overstatement.interval[0]
+    of_miou = evaluation.miou_overstatement
+    if not low and not of_miou:
+        return _why_nothing_was_found(evaluation, overstatement.samples)
+    errors = {terms.PIXEL_ACCURACY: overstatement.proved, terms.MIOU: of_miou}
+    clause = ", and ".join(
+        f"the {measure} is at least {in_points(error)} too high"
+        for measure, error in errors.items()
+        if error
+    )
+    if not is_too_high(evaluation):
+        clause += ", which is within the tolerance"
+    if points(low) != points(overstatement.proved):
+        clause += (
+            f"; judging by the {counted(overstatement.samples, 'image')} that we attacked, the "
+            f"pixel accuracy is very likely {in_points(low)} or more too high"
+        )
+    if has_estimate(evaluation):
+        estimate = in_points(overstatement.estimate)
+        clause += f"; we estimate the whole error of the pixel accuracy at {estimate}"
     return clause
 
 
@@ -153,17 +185,21 @@ def is_below_our_mean(evaluation: Evaluation) -> bool:
 def _our_mean(evaluation: Evaluation) -> float:
     """Return the accuracy that the overstatement is counted from."""
     total = column_sum(evaluation.sample_records, evaluation.received)
-    if total is None:
+    if total is None or evaluation.is_segmentation:
         return evaluation.received_accuracy or 0
     return total / evaluation.samples
 
 
 def _why_nothing_was_found(evaluation: Evaluation, attacked: int) -> str:
+    if attacked and evaluation.is_segmentation:
+        return f"a stronger attack on {counted(attacked, 'image')} found nothing"
     if attacked == 1:
         return "a stronger attack on the closest sample found nothing"
     if attacked:
         return f"a stronger attack on the {attacked:,} closest samples found nothing"
     if not evaluation.accuracy.best_point:
+        if evaluation.is_segmentation:
+            return "no pixel is right, so neither measure can be too high"
         return "no sample survives, so the accuracy cannot be too high"
     return "no stronger attack was tried"
 
@@ -171,17 +207,26 @@ def _why_nothing_was_found(evaluation: Evaluation, attacked: int) -> str:
 def interval_and_cost(evaluation: Evaluation) -> Iterator[str]:
     """Yield a sentence on the overstatement's interval, and one on the queries that it took."""
     if evaluation.overstatement and not evaluation.is_our_attack and not evaluation.understatement:
-        low, high = evaluation.overstatement.interval
-        if is_unbounded(evaluation):
-            yield "We cannot bound the error: a stronger attack may break any of the survivors."
-        elif 0 < low < high:
-            yield f"With 95% confidence, the error is {points(low)} to {points(high)} points."
-        elif low < high:
-            yield f"The accuracy may still be up to {points(high)} points too high."
+        yield from _interval_in_words(evaluation, evaluation.overstatement)
     if evaluation.own_queries and evaluation.queries and not evaluation.is_ours:
         attacks = _cost(evaluation.queries, evaluation.passes)
         ours = _cost(evaluation.own_queries, evaluation.own_passes)
         yield f"Model queries: {attacks} by the attack, {ours} by our checks."
+
+
+def _interval_in_words(evaluation: Evaluation, overstatement: Overstatement) -> Iterator[str]:
+    low, high = overstatement.interval
+    error = "the error"
+    survivors = "survivors"
+    if evaluation.is_segmentation:
+        error = "the error of the pixel accuracy"
+        survivors = "pixels that are still right"
+    if is_unbounded(evaluation):
+        yield f"We cannot bound the error: a stronger attack may break any of the {survivors}."
+    elif 0 < low < high:
+        yield f"With 95% confidence, {error} is {points(low)} to {points(high)} points."
+    elif low < high:
+        yield f"The {terms.measure(evaluation)} may still be up to {points(high)} points too high."
 
 
 def _cost(queries: int, passes: int | None) -> str:

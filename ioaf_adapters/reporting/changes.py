@@ -2,6 +2,7 @@
 
 It pairs each evaluation of the new report with its counterpart in the old one. Where the two share
 samples, a paired test compares their accuracies on those, and otherwise a test of two proportions.
+In segmentation both tests are on the pixel accuracy, with the images as the independent draws.
 `ioaf compare` prints the result, and docs/comparing.md describes it for users.
 """
 
@@ -11,15 +12,17 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from . import names, wording
+from . import image_intervals, names, wording
 from .chance import standard_error
-from .data import Evaluation
+from .data import PIXELS, Evaluation
 from .proofs import split_by_model
 from .same_samples import paired_rows, sample_keys, with_shared_ids
+from .shards import differing_samples
 from .sign_flips import p_of_differences, two_sided_p
 from .table import BEST_FIRST
 
 LEVEL = 0.05  # This is the significance level of all a comparison's tests together (Holm, 1979).
+_Z = 1.96  # This many standard errors are half of a 95% interval.
 
 _Key = Callable[[Evaluation], Hashable]
 
@@ -128,6 +131,10 @@ def between(old: Sequence[Evaluation], new: Sequence[Evaluation]) -> list[Change
 def _is_same_model(old: Evaluation, new: Evaluation) -> bool:
     if not new.model or new.model != old.model:
         return False
+    # Other clean margins show that either the model or the stated function has changed.
+    is_under_margin = new.has_margin and old.records and new.records and not new.random_model
+    if is_under_margin and differing_samples(old, new, paired_rows(old, new), ["clean_margin"]):
+        return False
     return len(split_by_model([old, new])) == 1
 
 
@@ -183,6 +190,8 @@ def _shift_of_samples(old: Evaluation, new: Evaluation) -> Shift | None:
     new_accuracy = new.received_accuracy
     if old_accuracy is None or new_accuracy is None:
         return None
+    if new.is_segmentation:
+        return _shift_of_pixels(old, new, Shift(old_accuracy, new_accuracy, p=1.0))
     if old.sample_records and new.sample_records:
         shared_rows = paired_rows(old, new)
         if shared_rows:
@@ -219,6 +228,36 @@ def _shift_on_shared_samples(
         fell=fell,
         rose=rose,
     )
+
+
+def _shift_of_pixels(old: Evaluation, new: Evaluation, untested: Shift) -> Shift:
+    """Compare two pixel accuracies, on the shared images if there are any."""
+    if not old.sample_records or not new.sample_records:
+        return untested
+    old_results: Any = old.sample_records[old.received]
+    new_results: Any = new.sample_records[new.received]
+    pixels: Any = new.sample_records[PIXELS]
+    shared_rows = paired_rows(old, new)
+    shared_pixels = sum(pixels[row] for _, row in shared_rows)
+    if not shared_pixels:
+        half_width = math.hypot(
+            image_intervals.half_width(old.sample_records, old_results),
+            image_intervals.half_width(new.sample_records, new_results),
+        )
+        if not half_width:
+            return untested
+        return replace(untested, p=two_sided_p(_Z * (untested.new - untested.old) / half_width))
+
+    keys = sample_keys(new)
+    gains_by_image: defaultdict[Hashable, float] = defaultdict(float)
+    old_right = 0.0
+    for old_row, row in shared_rows:
+        old_right += old_results[old_row] * pixels[row]
+        gains_by_image[keys[row]] += (new_results[row] - old_results[old_row]) * pixels[row]
+    new_right = old_right + sum(gains_by_image.values())
+    largest = max(1.0, *map(abs, gains_by_image.values()))  # The test takes sizes of up to 1.
+    p = p_of_differences([gain / largest for gain in gains_by_image.values()])
+    return Shift(old_right / shared_pixels, new_right / shared_pixels, p, len(shared_rows))
 
 
 def _p_of_draws(old: Evaluation, new: Evaluation, shift: Shift) -> float:

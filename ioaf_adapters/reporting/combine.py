@@ -11,6 +11,7 @@ from typing import Any
 
 from .answer import counted
 from .data import (
+    PIXELS,
     Accuracy,
     CheckFields,
     Evaluation,
@@ -23,6 +24,7 @@ from .data import (
 )
 from .indicators import BY_CODE
 from .same_samples import keys_in, paired_rows, with_occurrences
+from .segmentation import counts_column
 from .shards import OUTCOME_COLUMNS, ShardGroup, differing_samples, group_shards
 from .verdicts import with_findings
 
@@ -106,10 +108,14 @@ def _outcome(table: Records, row: int) -> list[Any]:
 
 def as_received(records: Records, fixed_rows: Iterable[int]) -> Records:
     """Return the records with what the program got as `reported`, where some rows were fixed."""
-    reported = list(records["reported"])
+    sources = {"reported": "best_point"}
+    if counts_column("reported") in records:
+        sources[counts_column("reported")] = counts_column("best_point")
+    received = {column: list(records[column]) for column in sources}
     for row in fixed_rows:
-        reported[row] = records["best_point"][row]
-    return records | {"reported": reported}
+        for column, source in sources.items():
+            received[column][row] = records[source][row]
+    return records | received
 
 
 def partly_fixed(fixed: int, samples: int) -> str:
@@ -137,7 +143,10 @@ def with_records(evaluation: Evaluation, records: Records) -> Evaluation:
 
 
 def leading_to(accuracy: float, steps: list[Step], samples: int) -> list[Step]:
-    """Return a repair's steps, each with the accuracy that it left if the last left `accuracy`."""
+    """Return a repair's steps, each with the accuracy that it left if the last left `accuracy`.
+
+    In segmentation the gains are shares already, so `samples` must be 1.
+    """
     updated = []
     for index, step in enumerate(steps):
         broken_later = sum(later.gain for later in steps[index + 1 :])
@@ -236,9 +245,12 @@ def _repair_steps(parts: list[Evaluation], accuracy: Accuracy) -> list[Step]:
     """Each process repairs its own samples. A step that several of them took is added up."""
     if accuracy.best_point is None or accuracy.repaired is None:
         return []
+    total_weight = sum(map(_weight, parts))
     steps_by_action: dict[Hashable, list[Step]] = {}
     for part in parts:
         for step in part.repair:
+            if part.is_segmentation:  # Its gain is a share of this part's pixels alone.
+                step = replace(step, gain=step.gain * _weight(part) / total_weight)
             steps_by_action.setdefault((step.mitigation, step.action), []).append(step)
     totals = []
     for steps in steps_by_action.values():
@@ -250,7 +262,15 @@ def _repair_steps(parts: list[Evaluation], accuracy: Accuracy) -> list[Step]:
             passes=_known_total(step.passes for step in steps),
         )
         totals.append(total)
-    return leading_to(accuracy.repaired, totals, sum(part.samples for part in parts))
+    if parts[0].is_segmentation:
+        return leading_to(accuracy.repaired, totals, samples=1)
+    return leading_to(accuracy.repaired, totals, total_weight)
+
+
+def _weight(part: Evaluation) -> int:
+    """Return the part's weight in an accuracy: its number of samples, or of counted pixels."""
+    pixels: Any = part.sample_records.get(PIXELS)
+    return part.samples if pixels is None else sum(pixels)
 
 
 def _remaining(parts: list[Evaluation]) -> list[str] | None:
@@ -270,9 +290,9 @@ def _search(parts: list[Evaluation]) -> SearchOutcome | None:
         if part.search is None:
             return None
         attacks.append(part.search.attack)
-        robust += part.search.accuracy * part.samples
-    samples = sum(part.samples for part in parts)
-    return SearchOutcome(" | ".join(dict.fromkeys(attacks)), robust / samples)
+        robust += part.search.accuracy * _weight(part)
+    total_weight = max(1, sum(map(_weight, parts)))
+    return SearchOutcome(" | ".join(dict.fromkeys(attacks)), robust / total_weight)
 
 
 def _severity_of_checks(part: CheckFields) -> list[int]:

@@ -11,12 +11,13 @@ from itertools import groupby
 from statistics import fmean
 from typing import Any
 
+from . import terms
 from .chance import BEYOND_CHANCE, SHARE_ROUNDING, standard_error
 from .data import AttackFields, Evaluation, Finding, SampleFields, ThreatFields
 from .lucky_draws import SINGLE_PASS
 from .names import distance
 from .overstatement import BATCH_DEPENDENT
-from .proofs import split_by_model
+from .proofs import keys_with_masks, split_by_model
 from .same_samples import sample_keys
 from .verdicts import with_findings
 
@@ -82,8 +83,12 @@ class _StrongestResult:
 
 
 def worst_cases(evaluations: Iterable[Evaluation]) -> list[WorstCase]:
-    """Return the worst case at each eps, wherever several evaluations can be compared."""
-    return [case for group in _comparable_groups(evaluations) for case in _worst_cases_of(group)]
+    """Return the worst case at each eps, wherever several evaluations can be compared.
+
+    Segmentation has none, since a worst case is a share of samples.
+    """
+    of_samples = [evaluation for evaluation in evaluations if not evaluation.is_segmentation]
+    return [case for group in _comparable_groups(of_samples) for case in _worst_cases_of(group)]
 
 
 def _worst_cases_of(group: list[Evaluation]) -> Iterator[WorstCase]:
@@ -146,7 +151,8 @@ def flag_rises(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
 
 def _with_rise(evaluation: Evaluation, in_smaller_ball: Evaluation) -> Evaluation:
     message = (
-        f"The accuracy is {_reported(evaluation):.1%} here and {_reported(in_smaller_ball):.1%} at "
+        f"The {terms.measure(evaluation)} is {_reported(evaluation):.1%} here and "
+        f"{_reported(in_smaller_ball):.1%} at "
         f"eps={distance(_rounded_eps(in_smaller_ball))}. A larger ball holds the smaller one, so "
         "the attack fails here: check its step size, and keep the successes of smaller balls."
     )
@@ -161,7 +167,8 @@ def _comparable_groups(evaluations: Iterable[Evaluation]) -> list[list[Evaluatio
     """Return the groups of two or more that share their model, their norm and their samples."""
     by_key: dict[Hashable, list[Evaluation]] = {}
     for evaluation in filter(_is_comparable, evaluations):
-        key = (evaluation.model, evaluation.norm, frozenset(sample_keys(evaluation)))
+        samples = frozenset(keys_with_masks(evaluation))
+        key = (evaluation.model, evaluation.norm, samples)
         by_key.setdefault(key, []).append(evaluation)
     groups = []
     for group in by_key.values():
@@ -177,6 +184,8 @@ def _is_comparable(evaluation: Evaluation) -> bool:
         return False
     if BATCH_DEPENDENT in evaluation.finding_codes:  # An example holds only in its own batch.
         return False
+    if evaluation.has_margin:  # A function is known only by its name.
+        return False
     return bool(evaluation.records) and not evaluation.targeted and evaluation.verdict != "invalid"
 
 
@@ -190,7 +199,9 @@ def _reported(evaluation: SampleFields) -> float:
 
 def _noise(evaluation: Evaluation, other: Evaluation) -> float:
     """Return by how much chance alone may part the two evaluations' reported accuracies."""
-    noise = max(_NOISE_SAMPLES / evaluation.samples, _NOISE_SHARE)
+    noise = _NOISE_SHARE
+    if not evaluation.is_segmentation:  # An image's result does not flip as a whole.
+        noise = max(noise, _NOISE_SAMPLES / evaluation.samples)
     if evaluation.random_model:
         of_draws = BEYOND_CHANCE * math.hypot(_error_of(evaluation), _error_of(other))
         noise = max(noise, 1 / math.sqrt(evaluation.samples), of_draws)

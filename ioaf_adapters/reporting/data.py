@@ -9,6 +9,7 @@ The field names are the JSON keys of the stored format, so none may be renamed. 
 default, which it gets in the files that lack it.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -27,6 +28,10 @@ PIXELS = "pixels"  # In segmentation, this column has each image's number of cou
 
 OUR_LIBRARY = "ioaf_adapters"
 GIVEN_EXAMPLES = "given examples"  # This is the `attack` of an evaluation by `check_examples`.
+# The `task` has one of these if the user stated a margin, or if the model labels each pixel.
+MARGIN = "margin"
+SEGMENTATION = "segmentation"
+NOT_JUDGED = "not-judged"  # With this finding, we do not know what a success of the attack is.
 
 
 @dataclass(frozen=True)
@@ -67,12 +72,18 @@ def _mean(records: Records, column: str) -> float | None:
     values: Any = records.get(column)
     if not values or None in values:
         return None
-    if PIXELS not in records:
-        return sum(values) / len(values)
-    pixels: Any = records[PIXELS]
-    if not any(pixels):
+    if PIXELS in records and not any(records[PIXELS]):
         return None
-    return sum(share * count for share, count in zip(values, pixels, strict=True)) / sum(pixels)
+    return weighted_mean(records, values)
+
+
+def weighted_mean(records: Records, shares: Sequence[float]) -> float:
+    """Return the mean of a share for each row. An image weighs as much as its counted pixels."""
+    if PIXELS not in records:
+        return sum(shares) / len(shares)
+    pixels: Any = records[PIXELS]
+    total = sum(share * count for share, count in zip(shares, pixels, strict=True))
+    return total / max(1, sum(pixels))
 
 
 @dataclass(frozen=True)
@@ -146,7 +157,8 @@ class Curve:
     """This is one sample's loss over the steps of the attack, which tries to lower it.
 
     Attributes:
-        sample: The sample's row in the records.
+        sample: The sample's row in the records. If success is not judged, the loss is that of a
+            whole batch, and this is the batch's number.
         steps: The steps at which the loss was kept.
         losses: The loss at each of those steps.
         best: The step of the best point, or None if that is the point that the library returned.
@@ -192,7 +204,7 @@ class Step:
         mitigation: The mitigation's name.
         action: What the step did.
         how: How to do the same in one's own script.
-        gain: The number of samples that it broke.
+        gain: The number of samples that it broke, or in segmentation the share of all pixels.
         accuracy: The accuracy after it.
         seconds: The time that it took.
         queries: The number of rows that it sent to the model.
@@ -400,6 +412,16 @@ class ThreatFields:
     task: list[str] = field(default_factory=list)
     inferred: list[str] = field(default_factory=list)
 
+    @property
+    def has_margin(self) -> bool:
+        """Whether a function of the user's says what a success is."""
+        return MARGIN in self.task
+
+    @property
+    def is_segmentation(self) -> bool:
+        """Whether a sample is an image, and its result a pixel accuracy."""
+        return SEGMENTATION in self.task
+
 
 @dataclass(frozen=True, kw_only=True)
 class SampleFields:
@@ -489,6 +511,11 @@ class VerdictFields:
     def is_judged_by_size(self) -> bool:
         """Whether it has a tolerance. Without one, any sign of failure counts, however small."""
         return "tolerance" in self.thresholds
+
+    @property
+    def is_judged(self) -> bool:
+        """Whether we know what a success of the attack is."""
+        return NOT_JUDGED not in self.finding_codes
 
     @property
     def tolerance(self) -> float:
@@ -615,3 +642,8 @@ class Evaluation(
     def received_accuracy(self) -> float | None:
         """The accuracy that the program got, if it was measured."""
         return getattr(self.accuracy, self.received)
+
+    @property
+    def received_miou(self) -> float | None:
+        """In segmentation, the mIoU on the points that the program got."""
+        return getattr(self.miou, self.received, None)

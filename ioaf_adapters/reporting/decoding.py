@@ -13,7 +13,8 @@ import types
 import typing
 from typing import Any, Literal
 
-from .data import Evaluation, Integer, Records, Scalar
+from . import segmentation
+from .data import PIXELS, Accuracy, Evaluation, Integer, Records, Scalar
 from .notices import printable
 
 _PLAIN_TYPES: dict[Any, str] = {
@@ -45,6 +46,7 @@ _COLUMN_RANGES = {
     "repaired_variance": (0, _LARGEST_COUNT),
     "pass_variance": (0, _LARGEST_COUNT),
     "largest_loss": (0, _LARGEST_COUNT),
+    PIXELS: (0, _LARGEST_COUNT),
     "first_success": (0, math.inf),
     "distance": (0, math.inf),
     "attacks": (0, math.inf),
@@ -142,9 +144,9 @@ def _mismatch(where: str, wanted: str, value: Any) -> ReportError:
 
 def validate(evaluation: Evaluation, where: str) -> None:
     """Raise `ReportError` if a value is out of its range, or a list has the wrong length."""
-    for name, share in vars(evaluation.accuracy).items():
-        if share is not None and not 0 <= share <= 1:
-            raise ReportError(f"{where}.accuracy.{name} should lie between 0 and 1, not {share}")
+    _validate_shares(evaluation.accuracy, f"{where}.accuracy")
+    if evaluation.miou:
+        _validate_shares(evaluation.miou, f"{where}.miou")
     for code, result in evaluation.indicators.items():
         if not 0 <= result.count <= result.of:
             raise ReportError(f"{where}.indicators.{code} counts {result.count} of {result.of}")
@@ -155,15 +157,24 @@ def validate(evaluation: Evaluation, where: str) -> None:
         _validate_pair(evaluation.overstatement.interval, f"{where}.overstatement.interval")
 
     samples = evaluation.samples
+    weights = []
+    if evaluation.is_segmentation or PIXELS in evaluation.sample_records:
+        weights = [PIXELS]
     if evaluation.records:
-        required = ["clean", "reported", "best_point"]
+        required = ["clean", "reported", "best_point", *weights]
         _validate_records(evaluation.records, samples, required, f"{where}.records")
     if evaluation.search_records:
-        required = ["repaired"]
+        required = ["repaired", *weights]
         _validate_records(evaluation.search_records, samples, required, f"{where}.search_records")
     for curve in evaluation.curves:
         if not curve.steps or len(curve.steps) != len(curve.losses):
             raise ReportError(f"{where}.curves should have one loss for each step")
+
+
+def _validate_shares(shares: Accuracy, where: str) -> None:
+    for name, share in vars(shares).items():
+        if share is not None and not 0 <= share <= 1:
+            raise ReportError(f"{where}.{name} should lie between 0 and 1, not {share}")
 
 
 def _validate_pair(ends: list[Any] | None, where: str) -> None:
@@ -182,3 +193,16 @@ def _validate_records(records: Records, samples: int, required: list[str], where
             values = [value for value in values if value is not None]
         if not all(type(value) in (int, float) and least <= value <= most for value in values):
             raise ReportError(f"{where}.{column} should hold numbers from {least:g} to {most:g}")
+    for column, texts in records.items():
+        if column.startswith(segmentation.COUNTS_PREFIX):
+            _validate_counts(texts, f"{where}.{column}")
+
+
+def _validate_counts(texts: list[Scalar], where: str) -> None:
+    for row, text in enumerate(texts):
+        if text is None:
+            continue
+        try:
+            segmentation.parsed(text)
+        except ValueError as error:
+            raise ReportError(f"{where}[{row}] should hold counts of pixels, but {error}") from None

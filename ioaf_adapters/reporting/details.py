@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from . import advice, wording
+from . import advice, terms, wording
 from .answer import answer, interval_and_cost
 from .data import Evaluation, Finding, Run, Verdict, VerdictFields
 from .indicators import INDICATORS
@@ -78,12 +78,19 @@ class Narrator:
         return rows
 
     def _accuracies(self, evaluation: Evaluation) -> Iterator[Statement]:
-        accuracies = list(wording.shown_accuracies(evaluation, self._run))
-        for start in range(0, len(accuracies), _ACCURACIES_PER_LINE):
-            label = "accuracy" if start == 0 else ""
-            line = "   ".join(accuracies[start : start + _ACCURACIES_PER_LINE])
-            yield Statement(label, line, "strong")
+        measures = {
+            terms.measure(evaluation): wording.accuracies(evaluation),
+            terms.MIOU: wording.mious(evaluation),
+        }
+        for measure, values in measures.items():
+            figures = list(wording.labelled(values, evaluation, self._run))
+            for start in range(0, len(figures), _ACCURACIES_PER_LINE):
+                label = measure if start == 0 else ""
+                line = "   ".join(figures[start : start + _ACCURACIES_PER_LINE])
+                yield Statement(label, line, "strong")
         remarks = [*wording.on_draws(evaluation), *interval_and_cost(evaluation)]
+        if evaluation.has_margin and evaluation.received_accuracy is not None:
+            remarks.append(terms.on_margin(evaluation))
         remarks += wording.remarks(evaluation)
         if remarks:
             yield Statement("", " ".join(remarks), "quiet")
@@ -106,17 +113,18 @@ class Narrator:
 
     def _triggered(self, code: str, evaluation: Evaluation) -> Iterator[Statement]:
         result = evaluation.indicators[code]
-        count = f"{INDICATORS.get(code, code)}: {result.count} of {result.of} samples"
+        noun = terms.sample(evaluation)
+        count = f"{INDICATORS.get(code, code)}: {result.count} of {result.of} {noun}s"
         if wording.is_harmless(code, evaluation):
             yield Statement(code, f"{count}, {wording.HARMLESS}", "quiet")
             return
         yield Statement(code, count, "alarming")
-        explanation = wording.meaning(code, result)
+        explanation = wording.meaning(code, evaluation)
         if explanation not in self._explanations:
             self._explanations.add(explanation)
             yield Statement("", explanation)
         # Pintor et al. call the mitigation of I1 "M1", and so on.
-        yield self._advice("", f"Fix (M{code[1:]}): ", wording.cure(code, result))
+        yield self._advice("", f"Fix (M{code[1:]}): ", wording.cure(code, evaluation))
 
     def _outcome(self, evaluation: Evaluation) -> Iterator[Statement]:
         """Yield the verdict on the repair if one ran, or else what to do next."""

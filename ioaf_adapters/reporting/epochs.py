@@ -12,12 +12,13 @@ signs shows it:
 
 Both must be beyond sampling noise. `OverfittingWatch` looks for them epoch by epoch, so that a
 running training can be warned at once, and `Report` looks again at all the epochs that it has.
+The signs are those of classifiers, so we do not look for them under a margin or in segmentation.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from . import names
+from . import names, terms
 from .data import Evaluation, Finding
 from .overstatement import wilson
 from .plots import MOST_LINES, Line, Plot, Point
@@ -74,6 +75,8 @@ class OverfittingWatch:
         if not cells or not row.epoch or not row.clean:
             return None
         if any(evaluation.targeted or evaluation.eps is None for evaluation in row.evaluations):
+            return None
+        if row.is_segmentation or row.evaluations[0].has_margin:
             return None
         single_steps = [
             (cell.accuracy, attack)
@@ -216,12 +219,13 @@ def plots(table: Table) -> Iterator[Plot]:
         rows_by_threat.setdefault(row.threat, []).append(row)
     for threat, rows in rows_by_threat.items():
         lines = _lines(rows, attacks)
-        caption = f"Accuracy under {threat}."
+        measure = terms.measure(rows[0].evaluations[0])
+        caption = f"{measure.capitalize()} under {threat}."
         rule = None
         if onset and onset.threat == threat:
             rule = onset.epoch
             caption += f" The vertical line marks epoch {rule}."
-        yield Plot(lines, caption, "epoch", "accuracy", shows_shares=True, rule=rule)
+        yield Plot(lines, caption, "epoch", measure, shows_shares=True, rule=rule)
 
 
 def _lines(rows: list[Row], attacks: list[str]) -> list[Line]:

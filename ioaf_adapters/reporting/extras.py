@@ -4,7 +4,9 @@ They show the accuracy of each tag, the steps of a repair, the result of a searc
 checks and the masking metrics, wherever the evaluation has them.
 """
 
-from .data import CheckFields, Evaluation, RepairFields
+from . import terms
+from .answer import points
+from .data import CheckFields, Evaluation
 from .grids import Grid, GridCell, percent
 from .wording import spaced
 
@@ -54,7 +56,7 @@ def _tags(evaluation: Evaluation) -> Grid:
     return Grid(title, ["tag", *columns], rows, numeric=range(1, len(columns) + 1))
 
 
-def _repair(evaluation: RepairFields) -> Grid:
+def _repair(evaluation: Evaluation) -> Grid:
     rows = []
     for step in evaluation.repair:
         name = f"{step.indicator} -> {step.mitigation}" if step.indicator else step.mitigation
@@ -64,17 +66,20 @@ def _repair(evaluation: RepairFields) -> Grid:
         else:
             action = f"{step.action}."
             status = "clear"  # The views dim such a row.
-        cells = [name, f"{step.gain:g}", percent(step.accuracy), action]
+        gain = points(step.gain) if evaluation.is_segmentation else f"{step.gain:g}"
+        cells = [name, gain, percent(step.accuracy), action]
         rows.append([GridCell(text, status) for text in cells])
-    return Grid("Repair", ["step", "broke", "accuracy", "what it did"], rows, numeric=range(1, 3))
+    gained = "points" if evaluation.is_segmentation else "broke"
+    heading = ["step", gained, terms.measure(evaluation), "what it did"]
+    return Grid("Repair", heading, rows, numeric=range(1, 3))
 
 
-def _search(evaluation: RepairFields) -> Grid:
+def _search(evaluation: Evaluation) -> Grid:
     rows = []
     if evaluation.search:
         accuracy = percent(evaluation.search.accuracy)
         rows.append([GridCell(accuracy), GridCell(under(evaluation.search.attack))])
-    return Grid("Search", ["accuracy", "attack"], rows, numeric=range(1))
+    return Grid("Search", [terms.measure(evaluation), "attack"], rows, numeric=range(1))
 
 
 def _checks(evaluation: Evaluation) -> Grid:
@@ -82,7 +87,8 @@ def _checks(evaluation: Evaluation) -> Grid:
     if evaluation.checked_accuracy is not None:
         title += f": the worst case over their attacks is {evaluation.checked_accuracy:.1%}"
         if evaluation.checked_samples not in (None, evaluation.samples):
-            title += f", on {evaluation.checked_samples} of the {evaluation.samples} samples"
+            noun = terms.sample(evaluation)
+            title += f", on {evaluation.checked_samples} of the {evaluation.samples} {noun}s"
     rows = []
     for name, check in evaluation.checks.items():
         result = GridCell(spaced(check.status), check.status)

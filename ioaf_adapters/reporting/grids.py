@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .answer import counted
-from .table import Cell, Row, Table
+from . import terms
+from .table import Figures, Row, Table
 from .wording import interval, spaced
 
 GAP = 2  # This many letters stand before each column.
@@ -37,12 +37,16 @@ class GridCell(NamedTuple):
 
 @dataclass(frozen=True)
 class Grid:
-    """This is a table of text. The columns whose indices are in `numeric` align to the right."""
+    """This is a table of text. The columns whose indices are in `numeric` align to the right.
+
+    The `notes` say what its figures are, where they are no classifier's accuracies.
+    """
 
     title: str
     heading: list[str]
     rows: list[list[GridCell]]
     numeric: range
+    notes: tuple[str, ...] = ()
 
 
 def percent(share: float | None, unit: str = "%") -> str:
@@ -80,8 +84,13 @@ class _GridMaker:
         self._rows = table.rows
         self._unit = unit
         self._title, self._labels = _title_and_labels(table, unit)
-        self._first_number = len(self._labels)
-        if "samples" in self._labels:  # That is the last of the labels, and a number too.
+        self._notes = tuple(terms.on_measures(row.evaluations[0] for row in table.rows))
+        self._shows_measure = table.is_segmentation
+        self._lead_heading = list(self._labels)
+        if self._shows_measure:
+            self._lead_heading.append("measure")
+        self._first_number = len(self._lead_heading)
+        if self._lead_heading[-1] == "samples":  # That label is a number too.
             self._first_number -= 1
         self._indices_by_attack: dict[str, list[int]] = {}
         for index, row in enumerate(table.rows):
@@ -92,35 +101,45 @@ class _GridMaker:
         """Return a grid of all the rows, with the clean accuracy, the lowest and the verdict."""
         lines = []
         for index, row in enumerate(self._rows):
-            clean = GridCell(percent(row.clean, self._unit))
-            accuracies = self._accuracies(index, attacks)
-            lowest = _lowest(row, self._unit)
             verdict = GridCell(spaced(row.verdict), row.verdict)
-            lines.append([*self._lead(index), clean, *accuracies, lowest, verdict])
-        heading = [*self._labels, "clean", *attacks, _LOWEST, "verdict"]
-        return Grid(self._title, heading, lines, range(self._first_number, len(heading) - 1))
+            for figures in row.figures:
+                clean = GridCell(percent(figures.clean, self._unit))
+                accuracies = self._accuracies(row, figures, attacks)
+                lowest = _lowest(figures, self._unit)
+                lines.append([*self._lead(index, figures), clean, *accuracies, lowest, verdict])
+        heading = [*self._lead_heading, "clean", *attacks, _LOWEST, "verdict"]
+        numeric = range(self._first_number, len(heading) - 1)
+        return Grid(self._title, heading, lines, numeric, self._notes)
 
     def continued(self, attacks: list[str]) -> Grid:
         """Return a further grid, with only the rows that have any of these attacks."""
         indices = {index for attack in attacks for index in self._indices_by_attack[attack]}
-        lines = [self._lead(index) + self._accuracies(index, attacks) for index in sorted(indices)]
-        heading = [*self._labels, *attacks]
+        lines = []
+        for index in sorted(indices):
+            row = self._rows[index]
+            for figures in row.figures:
+                lines.append(self._lead(index, figures) + self._accuracies(row, figures, attacks))
+        heading = [*self._lead_heading, *attacks]
         numeric = range(self._first_number, len(heading))
-        return Grid(f"{self._title}, continued", heading, lines, numeric)
+        return Grid(f"{self._title}, continued", heading, lines, numeric, self._notes)
 
-    def _lead(self, index: int) -> list[GridCell]:
-        return [GridCell(column[index]) for column in self._labels.values()]
+    def _lead(self, index: int, figures: Figures) -> list[GridCell]:
+        cells = [GridCell(column[index]) for column in self._labels.values()]
+        if self._shows_measure:
+            cells.append(GridCell(figures.measure))
+        return cells
 
-    def _accuracies(self, index: int, attacks: list[str]) -> list[GridCell]:
-        cells = self._rows[index].cells
-        return [_accuracy(cells.get(attack), self._unit) for attack in attacks]
+    def _accuracies(self, row: Row, figures: Figures, attacks: list[str]) -> list[GridCell]:
+        return [_accuracy(row, figures, attack, self._unit) for attack in attacks]
 
 
 def _title_and_labels(table: Table, unit: str) -> tuple[str, dict[str, list[str]]]:
     """Return a title with what all the rows share, and the columns that tell the rows apart."""
     rows = table.rows
     first = rows[0]
-    title = "Accuracy" if unit else "Accuracy (%)"
+    title = "Pixel accuracy and mIoU" if table.is_segmentation else "Accuracy"
+    if not unit:
+        title += " (%)"
     row_names = [str(row.epoch or row.model) for row in rows]
     if table.is_training:
         title += f" of {first.model} by epoch"
@@ -132,25 +151,27 @@ def _title_and_labels(table: Table, unit: str) -> tuple[str, dict[str, list[str]
     elif first.threat:
         title += f" under {first.threat}"
     if any(row.samples != first.samples for row in rows):
-        labels["samples"] = [f"{row.samples:,}" for row in rows]
+        labels[f"{terms.sample(first.evaluations[0])}s"] = [f"{row.samples:,}" for row in rows]
     else:
-        title += f", on {counted(first.samples, 'sample')}"
+        title += f", on {first.counted_samples}"
     return title, labels
 
 
-def _accuracy(cell: Cell | None, unit: str) -> GridCell:
+def _accuracy(row: Row, figures: Figures, attack: str, unit: str) -> GridCell:
+    cell = row.cells.get(attack)
     if cell is None:
         return GridCell("-")
-    text = percent(cell.accuracy, unit)
+    text = percent(figures.by_attack[attack], unit)
     if cell.verdict in _MARKS:
         return GridCell(text, cell.verdict, _MARKS[cell.verdict])
     return GridCell(text)
 
 
-def _lowest(row: Row, unit: str) -> GridCell:
-    if row.lowest is None:
-        return GridCell("-")
-    return GridCell(f"{percent(row.lowest, unit)} {interval(row.interval)}")
+def _lowest(figures: Figures, unit: str) -> GridCell:
+    text = percent(figures.lowest, unit)
+    if figures.interval:
+        text += f" {interval(figures.interval)}"
+    return GridCell(text)
 
 
 def width(grid: Grid, *, wrapped: bool = False) -> int:
@@ -173,10 +194,13 @@ def width(grid: Grid, *, wrapped: bool = False) -> int:
 
 def legend(grids: Iterable[Grid]) -> str:
     """Return the note below these grids, which explains only the marks that they use."""
+    grids = list(grids)
     columns = (
         f"{_LOWEST.capitalize()} counts every adversarial example found, and has its 95% interval. "
         "The verdict is on the row's strongest attack."
     )
+    notes = dict.fromkeys(note for grid in grids for note in grid.notes)
+    columns = " ".join([columns, *notes])
     used = {entry.mark for grid in grids for row in grid.rows for entry in row}
     marks = [f"{mark} {spaced(verdict)}" for verdict, mark in _MARKS.items() if mark in used]
     if marks:

@@ -33,6 +33,8 @@ class EvaluationKey:
     norm: str | None
     eps: float | None
     targeted: bool
+    margin: str | None
+    ignore_index: int | None
     on_target: bool
     settings: frozenset[tuple[str, Scalar]]
     thresholds: frozenset[tuple[str, Scalar]]
@@ -48,6 +50,7 @@ class EvaluationKey:
         """Return the evaluation's key, with `exact_fields` in place of what it records."""
         # What was inferred may differ from batch to batch, so it tells no evaluations apart.
         eps = None if "eps" in evaluation.inferred else evaluation.eps
+        ignore_index = None if "ignore_index" in evaluation.inferred else evaluation.ignore_index
         key = cls(
             library=evaluation.library,
             attack=evaluation.attack,
@@ -56,6 +59,8 @@ class EvaluationKey:
             norm=evaluation.norm,
             eps=eps,
             targeted=evaluation.targeted and "labels" not in evaluation.inferred,
+            margin=evaluation.margin,
+            ignore_index=ignore_index,
             on_target=evaluation.on_target,
             settings=frozenset(evaluation.settings.items()),
             thresholds=frozenset(evaluation.thresholds.items()),

@@ -12,10 +12,10 @@ data, so the cause also holds after reports are combined, and whoever found the 
 from collections.abc import Callable
 from typing import NamedTuple
 
-from . import advice, names
+from . import advice, names, terms
 from .data import Cause, Evaluation, Finding
 from .indicators import Indicator
-from .overstatement import gains
+from .overstatement import mean_gain
 
 SINGLE_STEP = "single-step"
 
@@ -42,6 +42,7 @@ class _Row(NamedTuple):
     words: str
     test: Callable[[Evaluation], bool] | None = None
     needs_gradients: bool = False  # It cannot hinder a black-box attack.
+    needs_classes: bool = False  # It says nothing where the user states a margin.
 
 
 def _is_of_kind(evaluation: Evaluation, reason: str) -> bool:
@@ -61,8 +62,11 @@ def _lost_most_examples(evaluation: Evaluation) -> bool:
     """Return whether the attack's own path holds at least half of the error."""
     if evaluation.overstatement is None:
         return False
-    on_path = sum(gains(evaluation, ["best_point"])) / evaluation.samples
-    return 2 * on_path >= evaluation.overstatement.interval[0]
+    error = evaluation.overstatement.interval[0]
+    if evaluation.miou and error <= evaluation.tolerance:  # Only the mIoU is too high.
+        on_path = (evaluation.received_miou or 0) - (evaluation.miou.best_point or 0)
+        return 2 * on_path >= (evaluation.miou_overstatement or 0)
+    return 2 * mean_gain(evaluation, ["best_point"]) >= error
 
 
 def _has_harmful_defect(evaluation: Evaluation) -> bool:
@@ -87,13 +91,22 @@ def _of_gradients(code: str, words: str) -> _Row:
     return _Row(code, words, needs_gradients=True)
 
 
+def _of_logits(code: str, words: str) -> _Row:
+    return _Row(code, words, needs_gradients=True, needs_classes=True)
+
+
 _CAUSES = [
+    _Row(
+        "I3",
+        "the attack passed through stronger points than it returned",
+        lambda evaluation: evaluation.is_segmentation and _lost_most_examples(evaluation),
+    ),
     _Row("I3", "the attack found adversarial examples and returned others", _lost_most_examples),
     # These are mistakes in the set-up.
     _Row("inputs-overwritten", "the attack wrote into its clean inputs"),
     _Row("channel-axis", "the declared channel axis contradicts the inputs' shape"),
     _Row("wrong-direction", "the attack's steps lead away from its goal"),
-    _Row("constant-model", "the model predicts one class for every input"),
+    _Row("constant-model", "the model predicts one class for every input", needs_classes=True),
     _Row("known-defect", "this release of the library has a known defect", _has_harmful_defect),
     _Row(
         "transfer",
@@ -105,8 +118,8 @@ _CAUSES = [
     _of_gradients("opaque-head", "the head that decides gives the attack no gradient"),
     _of_gradients("obstacle", "a step inside the model stops or bends the attack's gradient"),
     _Row("saturated-scores", "the model's scores saturate, and so give the attack no direction"),
-    _of_gradients("probability-output", "the attack's loss takes probabilities for logits"),
-    _of_gradients("large-logits", "the logits are so large that cross-entropy has no slope"),
+    _of_logits("probability-output", "the attack's loss takes probabilities for logits"),
+    _of_logits("large-logits", "the logits are so large that cross-entropy has no slope"),
     _of_gradients("wrong-backward", "the model's backward pass disagrees with its forward pass"),
     _of_gradients(_NO_GRADIENT, "the attack had no gradient to follow"),
     _of_gradients("no-gradient", "the model gives no useful gradient"),
@@ -114,7 +127,7 @@ _CAUSES = [
     _of_gradients("dead-gradients", "some features have no gradient, so the attack leaves them"),
     _Row(_UNSTABLE, "the attack follows single draws of a random model", _is_misled_by_draws),
     _Row(_UNSTABLE, "the model's output jumps between nearby inputs, which misleads the attack"),
-    _of_gradients("small-logits", "the logits are so small that cross-entropy aims at no class"),
+    _of_logits("small-logits", "the logits are so small that cross-entropy aims at no class"),
     # These are attacks that are too short.
     _Row("budget-unreachable", "the attack's steps add up to less than eps"),
     _Row("step-exceeds-ball", "the attack's steps are too long for the ball"),
@@ -134,6 +147,11 @@ _CAUSES = [
         "unseen-attack",
         "the attack behind these examples, which we did not see, had too few steps or restarts",
         lambda evaluation: evaluation.is_of_examples,
+    ),
+    _Row(
+        "local-optimum",
+        "the attack settled on local optima, and missed points that another loss or start finds",
+        lambda evaluation: evaluation.has_margin or evaluation.is_segmentation,
     ),
     _Row(
         "local-optimum",
@@ -182,6 +200,8 @@ def cause_of(evaluation: Evaluation) -> Cause:
 
 def _applies(row: _Row, evaluation: Evaluation) -> bool:
     if row.needs_gradients and _is_black_box(evaluation):
+        return False
+    if row.needs_classes and not terms.has_classes(evaluation):
         return False
     if row.test:
         return row.test(evaluation)

@@ -7,9 +7,9 @@ The first table has a row for each evaluation with its indicators, after Table 1
 import re
 from collections.abc import Iterable, Iterator
 
-from . import attention, grids, names, wording
+from . import attention, grids, names, terms, wording
 from .answer import answer_with_cause
-from .data import Run
+from .data import Evaluation, Run
 from .indicators import INDICATORS
 from .notices import printable
 from .table import Overview
@@ -43,8 +43,16 @@ def _table_of(heading: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(map(_escaped, cells))} |" for cells in lines)
 
 
+def _accuracies(evaluation: Evaluation) -> dict[str, str]:
+    """Return the cell of each accuracy, by its label. In segmentation it has both measures."""
+    cells = wording.accuracies(evaluation)
+    for label, miou in wording.mious(evaluation).items():
+        cells[label] = f"{terms.PIXEL_ACCURACY} {cells[label]}, {terms.MIOU} {miou}"
+    return cells
+
+
 def _indicator_table(overview: Overview) -> str:
-    all_accuracies = [wording.accuracies(evaluation) for evaluation in overview.evaluations]
+    all_accuracies = [_accuracies(evaluation) for evaluation in overview.evaluations]
     labels = ["clean", "reported", "best point"]
     for label in (wording.FIRST_ATTACK, "repaired"):
         if any(label in accuracies for accuracies in all_accuracies):
@@ -77,6 +85,8 @@ def _notes(overview: Overview, run: Run) -> Iterator[str]:
     for evaluation in overview.evaluations:
         if evaluation.overstatement or evaluation.understatement:
             yield f"{overview.name_of(evaluation)}: {answer_with_cause(evaluation)}"
+    if len(overview.evaluations) == 1:  # Otherwise the captions of the paper's tables say this.
+        yield from terms.on_measures(overview.evaluations)
     if any(evaluation.standard_error for evaluation in overview.evaluations):
         yield wording.ERROR_LEGEND
     for evaluation in overview.evaluations:

@@ -10,7 +10,8 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
-from .data import AttackFields, Evaluation, Scalar, ThreatFields
+from . import terms
+from .data import MARGIN, SEGMENTATION, AttackFields, Evaluation, Scalar, ThreatFields
 
 _GREY_LEVELS = 255
 _LEVEL_TOLERANCE = 1e-3  # This share of a level covers an eps that was read off float32 points.
@@ -57,10 +58,18 @@ def threat(evaluation: ThreatFields) -> str:
         facts.append(f"minimum {evaluation.norm}")
     elif evaluation.norm:
         facts.append(evaluation.norm)
-    facts += evaluation.task
+    facts += [_trait_in_words(trait, evaluation) for trait in evaluation.task]
     if evaluation.reject is not None:
         facts.append("rejection")
     return ", ".join(facts)
+
+
+def _trait_in_words(trait: str, evaluation: ThreatFields) -> str:
+    if trait == MARGIN:
+        return terms.margin(evaluation)
+    if trait == SEGMENTATION and evaluation.ignore_index is not None:
+        return f"{trait} ignoring label {evaluation.ignore_index}"
+    return trait
 
 
 def _numeric_setting(evaluation: AttackFields, pattern: re.Pattern[str]) -> float | None:

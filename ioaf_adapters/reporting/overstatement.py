@@ -6,14 +6,16 @@ the others. The overstatement therefore has a proved part, which counts the veri
 we hold, and an estimate with an interval for the survivors that we did not try.
 
 `verdicts` calls this whenever an evaluation's records change. docs/verdicts.md derives the
-interval, and benchmarks/verdicts.py checks it.
+interval, and benchmarks/verdicts.py checks it. Segmentation has `pixel_overstatement` instead.
 """
 
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .data import Evaluation, Overstatement, SampleFields
+from . import image_intervals
+from .chance import SHARE_ROUNDING
+from .data import Evaluation, Overstatement, SampleFields, weighted_mean
 from .indicators import Indicator
 from .same_samples import count_distinct_inputs, count_distinct_samples
 from .thresholds import Thresholds
@@ -29,6 +31,9 @@ _LEAST_GAINS = {
     "repaired": _UNCONFIRMED_GAIN,
     "other_attacks": _UNCONFIRMED_GAIN,
 }
+
+# On a random model, a smaller fall in an image's pixel accuracy is noise.
+CLEAR_PIXEL_GAIN = 0.01
 
 # These findings name parts of a model that only a long attack gets past.
 HARD_PARTS = frozenset({"hard-decision", "opaque-head", "saturated-scores"})
@@ -84,6 +89,11 @@ def sampling_interval(evaluation: Evaluation, accuracy: str) -> list[float] | No
     samples = count_distinct_inputs(evaluation)
     if share is None or not samples:
         return None
+    if evaluation.is_segmentation:
+        records = evaluation.sample_records
+        if accuracy not in records:
+            return None
+        return image_intervals.around(share, records, records[accuracy])
     return wilson(share, samples)
 
 
@@ -92,8 +102,8 @@ def gains(
 ) -> list[float]:
     """Return for each sample by how much a verified example in `columns` lowers its accuracy.
 
-    That is 1 or 0 on a deterministic model. The gain is over the column `over`, by default the
-    accuracy that the program got.
+    That is 1 or 0 on a deterministic model, except in segmentation. The gain is over the column
+    `over`, by default the accuracy that the program got.
     """
     records: Any = evaluation.sample_records
     if over is None:
@@ -103,13 +113,27 @@ def gains(
     baseline = records[over]
     largest = [0.0] * len(baseline)
     for column in columns:
+        least_gain = _least_gain(evaluation, column)
         for row, share in enumerate(records.get(column, ())):
             if share is None:
                 continue
             gain = baseline[row] - share
-            if gain >= _LEAST_GAINS[column]:
+            if gain >= least_gain:
                 largest[row] = max(largest[row], gain)
     return largest
+
+
+def _least_gain(evaluation: Evaluation, column: str) -> float:
+    if not evaluation.is_segmentation:
+        return _LEAST_GAINS[column]
+    if evaluation.random_model:
+        return CLEAR_PIXEL_GAIN + SHARE_ROUNDING
+    return 0.0
+
+
+def mean_gain(evaluation: Evaluation, columns: Sequence[str] = tuple(_LEAST_GAINS)) -> float:
+    """Return by how much the verified examples in `columns` lower the accuracy that was got."""
+    return weighted_mean(evaluation.sample_records, gains(evaluation, columns))
 
 
 def overstatement_of(evaluation: Evaluation) -> Overstatement | None:
@@ -144,13 +168,13 @@ def overstatement_of(evaluation: Evaluation) -> Overstatement | None:
     low = max(proved, breakable.low)
     estimate = min(robust, max(low, breakable.estimate))
     high = max(breakable.high, estimate, on_path + (proved - on_path) / _LEAST_POWER)
-    if high > robust or _is_blind(evaluation):
+    if high > robust or is_blind(evaluation):
         high = robust
     interval = [low / samples, high / samples]
     return Overstatement(proved / samples, estimate / samples, interval, breakable.attacked)
 
 
-def _is_blind(evaluation: Evaluation) -> bool:
+def is_blind(evaluation: Evaluation) -> bool:
     """Return whether our attack's failure says nothing, so that any survivor might break."""
     if Indicator.UNSTABLE_PREDICTIONS.code in evaluation.triggered or evaluation.random_model:
         return True

@@ -6,9 +6,9 @@ and which software was used. It speaks as the paper's authors do, so "we" are th
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
-from . import epochs, names, wording
+from . import advice, epochs, names, terms, wording
 from .answer import counted, in_points, is_below_our_mean, points
 from .data import Check, Evaluation, Run, Verdict
 from .indicators import INDICATORS
@@ -60,6 +60,7 @@ def paragraph(overview: Overview, run: Run) -> str:
         sentences.append(f"{wording.NOTHING_SEEN.capitalize()}.")
     if rows:
         sentences.append(_what_ran(rows, evaluations))
+        sentences += terms.on_measures(evaluations)
         sentences += _how_checked(evaluations, run)
         sentences.append(_verdicts(evaluations))
         sentences += _failures(evaluations)
@@ -68,8 +69,11 @@ def paragraph(overview: Overview, run: Run) -> str:
     for table in overview.tables:
         sentences += epochs.overfitting(table)
     unmeasured = [unlisted for unlisted in overview.unlisted if not wording.is_aside(unlisted)]
-    if unmeasured:
-        sentences.append(f"We could not measure {_listed(map(overview.name_of, unmeasured))}.")
+    unread = [evaluation for evaluation in unmeasured if evaluation.is_judged]
+    if unread:
+        sentences.append(f"We could not measure {_listed(map(overview.name_of, unread))}.")
+    unjudged = [evaluation for evaluation in unmeasured if not evaluation.is_judged]
+    sentences += _not_judged(unjudged, overview, run)
     if run.partial:
         sentences.append(f"The run is partial: {run.ended_by or 'it did not finish'}.")
     software = [
@@ -98,6 +102,36 @@ def _with_version(name: str, version: str | None) -> str:
     return f"{name} {version}" if version else name
 
 
+def _tool(run: Run) -> str:
+    return _with_version("ioaf_adapters", run.versions.get("ioaf_adapters"))
+
+
+def _not_judged(evaluations: list[Evaluation], overview: Overview, run: Run) -> Iterator[str]:
+    """Yield what we saw of the attacks whose success we cannot judge, and what to do about it."""
+    if not evaluations:
+        return
+    attacks = []
+    codes = set[str]()
+    remedies = []
+    for evaluation in evaluations:
+        attack = f"{overview.name_of(evaluation)} on {counted(evaluation.samples, 'sample')}"
+        if names.threat(evaluation):
+            attack += f" under {names.threat(evaluation)}"
+        attacks.append(attack)
+        codes.update(wording.causes(evaluation))
+        remedies += [wording.cure(code, evaluation) for code in evaluation.triggered]
+        remedies += [finding.message for finding in wording.findings(evaluation)]
+    yield (
+        f"We watched {_listed(attacks)} with {_tool(run)}, which could not judge success, and so "
+        "gives no accuracy."
+    )
+    if codes:
+        yield f"Even so, it found {_listed(map(_sign_of_failure, sorted(codes)))}."
+    for remedy in list(dict.fromkeys(remedies))[:_LONGEST_LIST]:
+        prose, code = advice.split(remedy)
+        yield f"{prose} {code}." if code else prose
+
+
 def _what_ran(rows: list[Row], evaluations: list[Evaluation]) -> str:
     """Return the sentence that names the models, the samples, the threat models and the attacks."""
     sources = []
@@ -109,7 +143,8 @@ def _what_ran(rows: list[Row], evaluations: list[Evaluation]) -> str:
 
     fewest = min(row.samples for row in rows)
     most = max(row.samples for row in rows)
-    setting = counted(most, "sample")
+    are_images = all(row.is_segmentation for row in rows)
+    setting = counted(most, "image" if are_images else "sample")
     if fewest < most:
         setting = f"{fewest:,} to {setting}"
     threats = _listed(row.threat for row in rows if row.threat)
@@ -158,7 +193,7 @@ def _with_step(label: str, evaluation: Evaluation, step_sizes: _StepSizes) -> st
 
 def _how_checked(evaluations: list[Evaluation], run: Run) -> Iterator[str]:
     """Yield a sentence for each of our methods that was used, with the paper behind it."""
-    tool = _with_version("ioaf_adapters", run.versions.get("ioaf_adapters"))
+    tool = _tool(run)
     watched = [attack for attack in evaluations if attack.records and not attack.is_ours]
     if watched:
         yield from _how_attacks_were_watched(watched, run, tool)
@@ -191,7 +226,9 @@ def _how_attacks_were_watched(watched: list[Evaluation], run: Run, tool: str) ->
     countered = sum(map(_was_counter_attacked, watched))
     if countered:
         which = "each evaluation" if countered == len(watched) else counted(countered, "evaluation")
-        yield f"In {which}, a stronger attack was run on surviving samples."
+        are_images = all(attack.is_segmentation for attack in watched)
+        samples = "some or all of the images" if are_images else "surviving samples"
+        yield f"In {which}, a stronger attack was run on {samples}."
 
 
 def _was_counter_attacked(evaluation: Evaluation) -> bool:
@@ -250,23 +287,32 @@ def _failures(evaluations: list[Evaluation]) -> Iterator[str]:
     """Yield why the failed evaluations failed, and by how much they are too high or too low."""
     codes = set[str]()
     overstatements = []
+    of_segmenters = []
     for evaluation in evaluations:
         if evaluation.verdict in ("unreliable", "invalid"):
             codes.update(wording.causes(evaluation))
             overstatement = evaluation.overstatement
             # Examples lower the mean over many passes, which the program's own draws may be below.
             is_proved = is_too_high(evaluation) and not is_below_our_mean(evaluation)
-            if is_proved and overstatement and overstatement.proved:
+            if is_proved and overstatement and evaluation.is_segmentation:
+                of_segmenters.append((overstatement.proved, evaluation.miou_overstatement or 0))
+            elif is_proved and overstatement and overstatement.proved:
                 overstatements.append(overstatement.proved)
     if codes:
         yield f"The signs of failure are {_listed(map(_sign_of_failure, sorted(codes)))}."
     if overstatements:
-        least = points(min(overstatements))
-        most = points(max(overstatements))
-        amount = most if least == most else f"{least} to {most}"
+        amount = _range_in_points(overstatements)
         count = len(overstatements)
         which = "the accuracy" if len(evaluations) == 1 else f"{count} of the accuracies"
         yield f"Further adversarial examples prove {which} too high, by {amount} points."
+    if of_segmenters:
+        of_pixels, of_miou = map(_range_in_points, zip(*of_segmenters, strict=True))
+        count = len(of_segmenters)
+        which = "the results" if len(evaluations) == 1 else counted(count, "evaluation")
+        yield (
+            f"Further adversarial examples prove {which} too high, by {of_pixels} points of pixel "
+            f"accuracy and {of_miou} points of mIoU."
+        )
     too_low = [other.understatement for other in evaluations if other.understatement]
     if too_low:
         which = "the accuracy" if len(evaluations) == 1 else f"{len(too_low)} of the accuracies"
@@ -277,6 +323,12 @@ def _failures(evaluations: list[Evaluation]) -> Iterator[str]:
         )
 
 
+def _range_in_points(shares: Sequence[float]) -> str:
+    least = points(min(shares))
+    most = points(max(shares))
+    return most if least == most else f"{least} to {most}"
+
+
 def _sign_of_failure(code: str) -> str:
     if code in INDICATORS:
         return f"{INDICATORS[code]} ({code})"
@@ -284,8 +336,32 @@ def _sign_of_failure(code: str) -> str:
 
 
 def _lowest_accuracies(overview: Overview) -> Iterator[str]:
-    """Yield the lowest accuracy of each model. Of a training, only the last epoch counts."""
+    """Yield the lowest accuracy of each model, and for a segmenter also its lowest mIoU."""
     accuracies = []
+    pixel_accuracies = []
+    mious = []
+    for row, subject in _rows_to_quote(overview):
+        phrase = f"{row.lowest:.1%} {wording.interval(row.interval)} for {subject}"
+        if not row.is_segmentation:
+            accuracies.append(phrase)
+            continue
+        pixel_accuracies.append(phrase)
+        if row.lowest_miou is not None:
+            mious.append(f"{row.lowest_miou:.1%} for {subject}")
+    opening = "Counting every adversarial example found, the robust"
+    if accuracies:
+        yield f"{opening} accuracy is at most {_listed(accuracies)} (95% Wilson intervals)."
+    if pixel_accuracies:
+        yield (
+            f"{opening} pixel accuracy is at most {_listed(pixel_accuracies)} (95% intervals over "
+            "images)."
+        )
+    if mious:
+        yield f"The robust mIoU is at most {_listed(mious)}."
+
+
+def _rows_to_quote(overview: Overview) -> Iterator[tuple[Row, str]]:
+    """Yield each row that proves an accuracy, with its name. A training gives its last epoch."""
     for table in overview.tables:
         rows = [row for row in table.rows if row.epoch == table.rows[-1].epoch]
         threats_differ = len({row.threat for row in rows}) > 1
@@ -293,16 +369,13 @@ def _lowest_accuracies(overview: Overview) -> Iterator[str]:
         for row in rows:
             if row.lowest is None:
                 continue
-            phrase = f"{row.lowest:.1%} {wording.interval(row.interval)} for {row.model}"
+            subject = row.model
             if table.is_training:
-                phrase += f" at epoch {row.epoch}"
+                subject += f" at epoch {row.epoch}"
+            if row.evaluations[0].has_margin and len(rows) > 1:  # Each attack has its own row.
+                subject += f" against {_bracketed(next(iter(row.cells)))}"
             if threats_differ:
-                phrase += f" under {row.threat}"
+                subject += f" under {row.threat}"
             if sizes_differ:
-                phrase += f" on {counted(row.samples, 'sample')}"
-            accuracies.append(phrase)
-    if accuracies:
-        yield (
-            "Counting every adversarial example found, the robust accuracy is at most "
-            f"{_listed(accuracies)} (95% Wilson intervals)."
-        )
+                subject += f" on {row.counted_samples}"
+            yield row, subject

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from . import terms
 from .data import Check, Curve, Evaluation, SampleFields
 
 Point = tuple[float, float]
@@ -89,13 +90,18 @@ def of_attack(evaluation: Evaluation) -> Iterator[Plot]:
     ]
     loss = (evaluation.loss or "loss").partition(" (")[0]
     has_several_losses = "," in loss  # An ensemble's curves cannot share an axis.
+    if not evaluation.is_judged:
+        if curves:
+            yield _loss_by_batch(curves)
+        return
     if curves and not has_several_losses:
+        noun = terms.sample(evaluation)
         caption = (
-            f"Loss of {len(curves)} samples: {evaluation.loss}. "
+            f"Loss of {len(curves)} {noun}s: {evaluation.loss}. "
             "● marks the best point, and ✕ the returned one."
         )
-        yield Plot([_loss_line(curve, loss) for curve in curves], caption, "step", loss)
-    if evaluation.random_model:
+        yield Plot([_loss_line(curve, loss, noun) for curve in curves], caption, "step", loss)
+    if evaluation.random_model or evaluation.is_segmentation:  # No step breaks a sample for good.
         return
     if evaluation.minimum_norm:
         yield from _accuracy_by_distance(evaluation)
@@ -103,7 +109,20 @@ def of_attack(evaluation: Evaluation) -> Iterator[Plot]:
         yield from _accuracy_by_step(evaluation)
 
 
-def _loss_line(curve: Curve, loss: str) -> Line:
+def _loss_by_batch(curves: list[Curve]) -> Plot:
+    """Where we cannot judge success, we know only the attack's own loss on each whole batch."""
+    lines = []
+    for curve in curves:
+        points = list(zip(curve.steps, curve.losses, strict=True))[:_MOST_POINTS]
+        best = next((point for point in points if point[0] == curve.best), None)
+        lines.append(Line(f"batch {curve.sample}", points, dot=best))
+    caption = "The attack's loss on each batch, turned so that lower is better for the attacker."
+    if any(line.dot for line in lines):
+        caption += " ● marks the best step."
+    return Plot(lines, caption, "step", "loss")
+
+
+def _loss_line(curve: Curve, loss: str, noun: str) -> Line:
     def shown(value: float) -> float:
         """A stored loss is one that the attack lowers, such as minus the cross-entropy."""
         return abs(value) if loss.endswith("cross-entropy") else value
@@ -113,7 +132,7 @@ def _loss_line(curve: Curve, loss: str) -> Line:
     if curve.returned is not None:
         returned = (points[-1][0] + 1, shown(curve.returned))
     best = next((point for point in points if point[0] == curve.best), returned)
-    return Line(f"sample {curve.sample}", points, dot=best, cross=returned)
+    return Line(f"{noun} {curve.sample}", points, dot=best, cross=returned)
 
 
 def _values_of_broken(evaluation: SampleFields, column: str) -> list[float]:
@@ -164,10 +183,12 @@ def _accuracy_by_step(evaluation: Evaluation) -> Iterator[Plot]:
 
 def of_checks(evaluation: Evaluation) -> Iterator[Plot]:
     """Yield the curves of the sanity checks, and the loss along the gradient."""
+    measure = terms.measure(evaluation)
     for name, x_name in _X_NAMES_OF_CHECKS.items():
         if name in evaluation.checks:
             lines = _lines_of_check(evaluation.checks[name])
-            yield Plot(lines, f"Accuracy against {x_name}.", x_name, "accuracy", shows_shares=True)
+            caption = f"{measure.capitalize()} against {x_name}."
+            yield Plot(lines, caption, x_name, measure, shows_shares=True)
 
     lines = []
     for model, pairs in list(evaluation.cross_section.items())[:MOST_LINES]:
@@ -176,7 +197,8 @@ def of_checks(evaluation: Evaluation) -> Iterator[Plot]:
             points = [(x, abs(y)) for x, y in points]
         lines.append(Line(model, points))
     if lines:
-        yield Plot(lines, "The mean loss along the gradient.", "multiples of eps", "cross-entropy")
+        loss = "loss" if evaluation.has_margin else "cross-entropy"
+        yield Plot(lines, "The mean loss along the gradient.", "multiples of eps", loss)
 
 
 def _lines_of_check(check: Check) -> list[Line]:

@@ -7,6 +7,9 @@ the other's eps. It is entered in the column `other_attacks` of the other's reco
 A model's digest misses some settings, such as one that is read from the environment. So two
 evaluations are of the same model only if they also give their shared samples the same margins on
 the clean inputs.
+
+A stated margin is known only by its name, so its evaluations share nothing. In segmentation, an
+example is any point with a lower pixel accuracy, and it brings its counts of pixels with it.
 """
 
 import math
@@ -16,10 +19,12 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from . import segmentation
 from .candidates import SettingsIndex, ValueIndex, all_groups, largest_magnitude, numbers_in
 from .data import Evaluation, SampleFields, Scalar
 from .overstatement import BATCH_DEPENDENT
 from .same_samples import largest_clean_margin, sample_keys, with_shared_ids
+from .segmentation import counts_column
 from .verdicts import with_findings
 
 _SAME_EPS = 1.0001  # Distances are stored to five digits.
@@ -27,12 +32,16 @@ _SAME_MARGIN = 2e-3  # This share of the largest margin covers TF32 and other ba
 
 
 class _KnownExample(NamedTuple):
-    """The example lies within `distance`, and its sample survives `robust_share` of the draws."""
+    """The example lies within `distance`, and its sample survives `robust_share` of the draws.
+
+    In segmentation that share is the pixel accuracy, and `counts` are the pixels behind it.
+    """
 
     sample: Hashable
     distance: float
     robust_share: float
     source: Evaluation
+    counts: Scalar
 
 
 @dataclass
@@ -69,12 +78,12 @@ class _ExamplesInBall:
             of_others = [other for other in weaker if other.source is not strongest.source]
             self._strongest[example.sample] = [strongest, *of_others[:1]]
 
-    def lowest_share(self, sample: Hashable, *, apart_from: Evaluation) -> float:
-        """Return the sample's lowest robust share in the other evaluations, or else infinity."""
+    def strongest(self, sample: Hashable, *, apart_from: Evaluation) -> _KnownExample | None:
+        """Return the sample's strongest example from the other evaluations, if there is one."""
         for example in self._strongest.get(sample, ()):
             if example.source is not apart_from:
-                return example.robust_share
-        return math.inf
+                return example
+        return None
 
 
 def split_by_model(evaluations: Sequence[Evaluation]) -> list[list[Evaluation]]:
@@ -108,10 +117,25 @@ def has_clean_margins(evaluation: SampleFields) -> bool:
 
 def _clean_margins(evaluation: Evaluation) -> dict[Hashable, float]:
     margins: Any = evaluation.sample_records.get("clean_margin")
-    if not margins:
+    # Stated margins may differ because their functions do, so they say nothing about the model.
+    if not margins or evaluation.has_margin:
         return {}
-    pairs = zip(sample_keys(evaluation), margins, strict=True)
+    pairs = zip(keys_with_masks(evaluation), margins, strict=True)
     return {sample: margin for sample, margin in pairs if margin is not None}
+
+
+def keys_with_masks(evaluation: Evaluation) -> Sequence[Hashable]:
+    """Return each row's key. An image has no one label, so its pixels by class stand for one."""
+    keys = sample_keys(evaluation)
+    if not evaluation.is_segmentation:
+        return keys
+    texts = _counts_of(evaluation, "clean" if evaluation.records else "repaired")
+    masks = [segmentation.labelled_pixels(text or "") for text in texts]
+    return list(zip(keys, masks, strict=True))
+
+
+def _counts_of(evaluation: Evaluation, column: str) -> list[Scalar]:
+    return evaluation.sample_records.get(counts_column(column), [None] * evaluation.samples)
 
 
 def with_proofs(
@@ -147,8 +171,8 @@ def _groups_that_share_examples(evaluations: Sequence[Evaluation]) -> Iterator[l
 def _can_share_examples(evaluation: Evaluation) -> bool:
     if not (evaluation.model and evaluation.norm and evaluation.bounds):
         return False
-    if isinstance(evaluation.reject, str):  # A detector function is known only by its name.
-        return False
+    if isinstance(evaluation.reject, str) or evaluation.has_margin:
+        return False  # A function is known only by its name.
     if BATCH_DEPENDENT in evaluation.finding_codes:  # An example holds only in its own batch.
         return False
     return has_clean_margins(evaluation) and evaluation.verdict != "invalid"
@@ -161,17 +185,18 @@ def _eps_of(evaluation: Evaluation) -> float:
 def _examples_of(evaluation: Evaluation) -> Iterator[_KnownExample]:
     """Yield each adversarial example that the evaluation knows of."""
     records: Any = evaluation.sample_records
-    samples = sample_keys(evaluation)
+    samples = keys_with_masks(evaluation)
     eps = _eps_of(evaluation)
     distances = records.get("distance")  # These are the distances of the best points.
     for column in ("best_point", "counter_attack", "repaired"):
+        counts = _counts_of(evaluation, column)
         for row, share in enumerate(records.get(column, ())):
-            if share is None or share > 0.5:
+            if share is None or (share > 0.5 and not evaluation.is_segmentation):
                 continue
             distance = eps
             if column == "best_point" and distances and distances[row] is not None:
                 distance = min(eps, distances[row])
-            yield _KnownExample(samples[row], distance, share, evaluation)
+            yield _KnownExample(samples[row], distance, share, evaluation, counts[row])
 
 
 def _with_examples(evaluation: Evaluation, examples: _ExamplesInBall) -> Evaluation:
@@ -180,14 +205,18 @@ def _with_examples(evaluation: Evaluation, examples: _ExamplesInBall) -> Evaluat
     results = records["best_point"] if "best_point" in records else records["repaired"]
     before = records.get("other_attacks", [None] * evaluation.samples)
     after: list[Scalar] = list(before)
-    for row, sample in enumerate(sample_keys(evaluation)):
+    counts = list(_counts_of(evaluation, "other_attacks"))
+    for row, sample in enumerate(keys_with_masks(evaluation)):
         lowest = results[row] if before[row] is None else before[row]
-        share = examples.lowest_share(sample, apart_from=evaluation)
-        if share < lowest:
-            after[row] = share
+        example = examples.strongest(sample, apart_from=evaluation)
+        if example and example.robust_share < lowest:
+            after[row] = example.robust_share
+            counts[row] = example.counts
     if after == before:
         return evaluation
     records = records | {"other_attacks": after}
+    if evaluation.is_segmentation:
+        records[counts_column("other_attacks")] = counts
     if evaluation.records:
         return with_findings(evaluation, evaluation.findings, records=records)
     return with_findings(evaluation, evaluation.findings, search_records=records)

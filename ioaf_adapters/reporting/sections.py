@@ -95,6 +95,7 @@ class EvaluationDetails:
         attack_plots: The attack's losses and successes over its steps.
         pictures: Some samples with their best points.
         pictures_caption: What those pictures show.
+        shows_classes: Whether each picture has a label and a predicted class.
         grids: The tables of its repair, search, checks, metrics and tags.
         check_plots: The curves of its sanity checks.
         settings: Lines of names and values, for a view that can fold them away.
@@ -108,6 +109,7 @@ class EvaluationDetails:
     attack_plots: list[Plot] = field(default_factory=list)
     pictures: list[Picture] = field(default_factory=list)
     pictures_caption: str = ""
+    shows_classes: bool = True
     grids: list[Grid]
     check_plots: list[Plot]
     settings: list[str]
@@ -259,6 +261,7 @@ def _details(
         attack_plots=attack_plots,
         pictures=evaluation.pictures[:_MOST_PICTURES],
         pictures_caption=f"Each shows an input, {best_point}, and their magnified difference.",
+        shows_classes=not evaluation.has_margin and not evaluation.is_segmentation,
     )
 
 

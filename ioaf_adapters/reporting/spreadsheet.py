@@ -2,6 +2,7 @@
 
 All of a report's tables become one, with a line for each row and the accuracies in percent. What
 the other views show as marks and notes is in further columns: each attack's verdict and scorer.
+With segmentation there is also a column "measure", and each of its rows has a line for the mIoU.
 """
 
 import csv
@@ -9,7 +10,7 @@ import io
 
 from .data import Scalar
 from .notices import printable
-from .table import REPAIRED, Overview, Row
+from .table import REPAIRED, Figures, Overview, Row
 from .wording import spaced
 
 _FORMULA_SIGNS = ("=", "+", "-", "@")
@@ -20,7 +21,11 @@ def table(overview: Overview) -> str:
     attacks = list(dict.fromkeys(name for part in overview.tables for name in part.attacks))
     has_epochs = any(part.is_training for part in overview.tables)
     heading = ["model", "epoch"] if has_epochs else ["model"]
-    heading += ["threat model", "samples", "clean", *attacks]
+    heading += ["threat model", "samples"]
+    has_measures = any(part.is_segmentation for part in overview.tables)
+    if has_measures:
+        heading.append("measure")
+    heading += ["clean", *attacks]
     heading += ["lowest proved", "interval low", "interval high", "verdict"]
     heading += [f"{attack} verdict" for attack in attacks]
     heading += [f"{attack} scored by" for attack in attacks]
@@ -30,22 +35,25 @@ def table(overview: Overview) -> str:
     writer.writerow(map(_harmless, heading))
     for part in overview.tables:
         for row in part.rows:
-            writer.writerow(map(_harmless, _line(row, attacks, has_epochs=has_epochs)))
+            for figures in row.figures:
+                line: list[Scalar] = [row.model, row.epoch] if has_epochs else [row.model]
+                line += [row.threat, row.samples]
+                if has_measures:
+                    line.append(figures.measure)
+                line += _results(row, figures, attacks)
+                writer.writerow(map(_harmless, line))
     return text.getvalue()
 
 
-def _line(row: Row, attacks: list[str], *, has_epochs: bool) -> list[Scalar]:
-    accuracies = {attack: _percent(cell.accuracy) for attack, cell in row.cells.items()}
+def _results(row: Row, figures: Figures, attacks: list[str]) -> list[Scalar]:
     verdicts = {attack: spaced(cell.verdict) for attack, cell in row.cells.items()}
-    line: list[Scalar] = [row.model]
-    if has_epochs:
-        line.append(row.epoch)
-    line += [row.threat, row.samples, _percent(row.clean)]
-    line += [accuracies.get(attack) for attack in attacks]
-    if row.lowest is None:
-        line += [None, None, None]
+    line: list[Scalar] = [_percent(figures.clean)]
+    line += [_percent(figures.by_attack.get(attack)) for attack in attacks]
+    line.append(_percent(figures.lowest))
+    if figures.interval is None:
+        line += [None, None]
     else:
-        line += map(_percent, [row.lowest, *row.interval])
+        line += map(_percent, figures.interval)
     line.append(spaced(row.verdict))
     line += [verdicts.get(attack) for attack in attacks]
     line += [_scored_by(row, attack) for attack in attacks]

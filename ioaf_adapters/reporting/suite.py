@@ -9,11 +9,12 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
+from . import terms
 from .answer import counted
-from .data import Evaluation, VerdictFields
+from .data import Evaluation
 from .indicators import Indicator
 from .notices import printable
-from .wording import NOTHING_SEEN, spaced
+from .wording import NOTHING_SEEN, general_meaning, spaced
 
 EvaluationsByTest = Mapping[str, Sequence[Evaluation]]
 
@@ -57,7 +58,7 @@ def _sightings_by_attack(tests: EvaluationsByTest) -> dict[str, _Sightings]:
     return sightings_by_attack
 
 
-def _faults_of(evaluation: VerdictFields) -> Iterator[tuple[str, str]]:
+def _faults_of(evaluation: Evaluation) -> Iterator[tuple[str, str]]:
     """Yield the code and the message of each of the evaluation's faults."""
     fault_codes = [_KNOWN_DEFECT, "non-finite"]
     # If a test's inputs lie outside the box, the attack is not to blame for where its results lie.
@@ -69,8 +70,10 @@ def _faults_of(evaluation: VerdictFields) -> Iterator[tuple[str, str]]:
     silent_success = Indicator.SILENT_SUCCESS
     if silent_success.code in evaluation.triggered:
         result = evaluation.indicators[silent_success.code]
-        count = f"{silent_success.code}, on {result.count} of {result.of} samples."
-        yield "lost-success", f"{count} {silent_success.meaning} {silent_success.mitigation}"
+        noun = terms.sample(evaluation)
+        count = f"{silent_success.code}, on {result.count} of {result.of} {noun}s."
+        meaning = general_meaning(silent_success.code, evaluation)
+        yield "lost-success", f"{count} {meaning} {silent_success.mitigation}"
 
 
 def _all_evaluations(tests: EvaluationsByTest) -> list[Evaluation]:

@@ -4,6 +4,9 @@ A row is one model under one threat model, on one number of samples. A further r
 attack gets a further row, and each training run gets a table of its own, with a row per epoch. The
 arrangement also gives each evaluation its name, which says what tells it from the others.
 
+Segmentation has a table of its own, whose rows have two measures. Attacks under a stated margin
+share no row, since two functions of one name may ask for different things.
+
 `Overview` holds the result, and every view starts from one. `grids` turns its tables into text.
 Evaluations cannot be hashed, so the dicts here find them, and the rows, by their `id`.
 """
@@ -15,10 +18,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from . import names
+from . import image_intervals, names, terms
 from .answer import counted
 from .comparisons import worst_cases
-from .data import Evaluation, Verdict
+from .data import Evaluation, Verdict, weighted_mean
 from .overstatement import distinct_samples, gains, wilson
 from .proofs import has_clean_margins, split_by_model
 from .same_samples import lowest_by_sample, sample_keys
@@ -34,6 +37,18 @@ class Cell:
     accuracy: float
     verdict: Verdict
     evaluation: Evaluation
+    miou: float | None = None
+
+
+@dataclass(frozen=True)
+class Figures:
+    """These are a row's values of one `measure`. Only an accuracy has an `interval`."""
+
+    measure: str
+    clean: float | None
+    by_attack: dict[str, float | None]
+    lowest: float | None
+    interval: list[float] | None
 
 
 @dataclass
@@ -51,6 +66,19 @@ class Row:
         """The row's evaluations. One that was repaired has two cells, and is listed once."""
         by_id = {id(cell.evaluation): cell.evaluation for cell in self.cells.values()}
         return list(by_id.values())
+
+    @property
+    def is_segmentation(self) -> bool:
+        return self.evaluations[0].is_segmentation
+
+    @property
+    def counted_samples(self) -> str:
+        """The number of samples in words, such as "20 images"."""
+        return counted(self.samples, terms.sample(self.evaluations[0]))
+
+    @property
+    def _valid(self) -> list[Evaluation]:
+        return [evaluation for evaluation in self.evaluations if evaluation.verdict != "invalid"]
 
     @property
     def clean(self) -> float | None:
@@ -72,7 +100,7 @@ class Row:
     @cached_property
     def lowest(self) -> float | None:
         """The share of samples with no known adversarial example, if we measured a valid one."""
-        valid = [evaluation for evaluation in self.evaluations if evaluation.verdict != "invalid"]
+        valid = self._valid
         accuracies = [accuracy for evaluation in valid for accuracy in _upper_bounds(evaluation)]
         # Evaluations without clean margins have not been given each other's examples.
         unshared = [evaluation for evaluation in valid if not has_clean_margins(evaluation)]
@@ -82,7 +110,48 @@ class Row:
     @property
     def interval(self) -> list[float]:
         """The 95% interval of the `lowest` accuracy."""
-        return wilson(self.lowest or 0, max(1, self.samples))
+        if not self.is_segmentation:
+            return wilson(self.lowest or 0, max(1, self.samples))
+        measured = [evaluation for evaluation in self._valid if evaluation.sample_records]
+        if not measured:
+            return [0.0, 1.0]
+        strongest = min(measured, key=lambda evaluation: min(_upper_bounds(evaluation)))
+        shares = _lowest_shares(strongest)
+        return image_intervals.around(self.lowest or 0, strongest.sample_records, shares)
+
+    @property
+    def lowest_miou(self) -> float | None:
+        """In segmentation, the lowest mIoU that any valid evaluation of the row proves."""
+        bounds = []
+        for evaluation in self._valid:
+            if evaluation.received_miou is not None:
+                bounds.append(evaluation.received_miou - (evaluation.miou_overstatement or 0))
+            if evaluation.miou and evaluation.miou.repaired is not None:
+                bounds.append(evaluation.miou.repaired)
+        return min(bounds, default=None)
+
+    @cached_property
+    def figures(self) -> list[Figures]:
+        """The row's accuracies, and in segmentation also its mIoUs."""
+        first = self.evaluations[0]
+        accuracies = Figures(
+            measure=terms.measure(first),
+            clean=self.clean,
+            by_attack={attack: cell.accuracy for attack, cell in self.cells.items()},
+            lowest=self.lowest,
+            interval=None if self.lowest is None else self.interval,
+        )
+        if not self.is_segmentation:
+            return [accuracies]
+        known = [evaluation.miou for evaluation in self.evaluations if evaluation.miou]
+        mious = Figures(
+            measure=terms.MIOU,
+            clean=next((miou.clean for miou in known if miou.clean is not None), None),
+            by_attack={attack: cell.miou for attack, cell in self.cells.items()},
+            lowest=self.lowest_miou,
+            interval=None,
+        )
+        return [accuracies, mious]
 
     def enter(self, attack: str, cell: Cell) -> None:
         """Add an attack's cell, and that of its repair if that is the lowest in the row."""
@@ -93,19 +162,24 @@ class Row:
             return
         if REPAIRED not in self.cells or repaired < self.cells[REPAIRED].accuracy:
             verdict = evaluation.repaired_verdict or "not_checked"
-            self.cells[REPAIRED] = Cell(repaired, verdict, evaluation)
+            miou = evaluation.miou.repaired if evaluation.miou else None
+            self.cells[REPAIRED] = Cell(repaired, verdict, evaluation, miou)
+
+
+def _lowest_shares(evaluation: Evaluation) -> list[float]:
+    """Return each sample's result under the strongest example that we hold for it."""
+    received: Any = evaluation.sample_records[evaluation.received]
+    robust = [share - gain for share, gain in zip(received, gains(evaluation), strict=True)]
+    if evaluation.random_model:
+        return robust
+    lowest = lowest_by_sample(evaluation, robust)  # A repeated sample is broken if it ever was.
+    return [lowest[sample] for sample in sample_keys(evaluation)]
 
 
 def _upper_bounds(evaluation: Evaluation) -> Iterator[float]:
     """Yield each accuracy that the evaluation proves with adversarial examples."""
-    records: Any = evaluation.sample_records
-    if records:
-        pairs = zip(records[evaluation.received], gains(evaluation), strict=True)
-        robust = [share - gain for share, gain in pairs]
-        if not evaluation.random_model:  # A repeated sample is broken if it ever was.
-            lowest = lowest_by_sample(evaluation, robust)
-            robust = [lowest[sample] for sample in sample_keys(evaluation)]
-        yield sum(robust) / len(robust)
+    if evaluation.sample_records:
+        yield weighted_mean(evaluation.sample_records, _lowest_shares(evaluation))
     if evaluation.accuracy.repaired is not None:
         yield evaluation.accuracy.repaired
     checks_saw_all = evaluation.checked_samples in (None, evaluation.samples)
@@ -129,13 +203,17 @@ class Table:
     def is_training(self) -> bool:
         return self.rows[0].epoch is not None
 
+    @property
+    def is_segmentation(self) -> bool:
+        return self.rows[0].is_segmentation
+
 
 class Overview:
     """This is a report's evaluations, arranged in tables and named.
 
     Attributes:
         evaluations: All of them, in the report's order.
-        tables: The table of the models, and then one for each training run.
+        tables: The table of the models, that of the segmenters, and one for each training run.
         unlisted: The evaluations that are in no table, since they have no accuracy.
     """
 
@@ -223,7 +301,7 @@ def _arrange(
 ) -> tuple[list[Table], dict[int, Row]]:
     """Return the tables, and the row of each evaluation that has an accuracy."""
     rows_by_setting: defaultdict[Hashable, _RowsOfSetting] = defaultdict(_RowsOfSetting)
-    rows_by_run: defaultdict[str | None, list[Row]] = defaultdict(list)
+    rows_by_table: defaultdict[tuple[str | None, bool], list[Row]] = defaultdict(list)
     row_of = {}
     for evaluation, attack in zip(evaluations, attacks, strict=True):
         accuracy = evaluation.received_accuracy
@@ -232,18 +310,19 @@ def _arrange(
         model = models[id(evaluation)]
         threat = names.threat(evaluation)
         samples = distinct_samples(evaluation)
-        alike = rows_by_setting[model, threat, samples, evaluation.epoch]
+        only_attack = attack if evaluation.has_margin else None
+        alike = rows_by_setting[model, threat, samples, evaluation.epoch, only_attack]
         row = alike.first_without(attack)
         if row is None:
             if alike.rows:
                 model += f" ({alike.name_of_repeat(evaluation, attack)})"
             row = Row(model, threat, samples, evaluation.epoch)
             alike.rows.append(row)
-            rows_by_run[evaluation.training_run].append(row)
-        row.enter(attack, Cell(accuracy, evaluation.verdict, evaluation))
+            rows_by_table[evaluation.training_run, evaluation.is_segmentation].append(row)
+        row.enter(attack, Cell(accuracy, evaluation.verdict, evaluation, evaluation.received_miou))
         row_of[id(evaluation)] = row
-    runs = sorted(rows_by_run, key=lambda run: run is not None)
-    return [Table(_sorted_rows(rows_by_run[run])) for run in runs], row_of
+    keys = sorted(rows_by_table, key=lambda key: (key[0] is not None, key[1]))
+    return [Table(_sorted_rows(rows_by_table[key])) for key in keys], row_of
 
 
 def _sorted_rows(rows: list[Row]) -> list[Row]:
@@ -256,14 +335,15 @@ def _sorted_rows(rows: list[Row]) -> list[Row]:
 def _settings_that_differ(rows: list[Row]) -> dict[int, list[str]]:
     """Return each row's threat model and number of samples, as far as its name needs them."""
     threats_differ = len({row.threat for row in rows}) > 1
-    counts = Counter((row.model, row.threat, row.epoch) for row in rows)
+    sizes = {(row.model, row.threat, row.epoch, row.samples) for row in rows}
+    counts = Counter(size[:-1] for size in sizes)
     settings = {}
     for row in rows:
         words = []
         if threats_differ:
             words.append(row.threat)
         if counts[row.model, row.threat, row.epoch] > 1:
-            words.append(counted(row.samples, "sample"))
+            words.append(row.counted_samples)
         settings[id(row)] = words
     return settings
 

@@ -9,21 +9,32 @@ combined or another attack's examples are added. The verdict is the first of the
 - "not_checked": something went unmeasured. The finding "scored-otherwise" gives this verdict even
   where "unreliable" would apply.
 - "no_known_failure".
+
+An attack whose success we cannot judge has no accuracy, and is always "not_checked".
 """
 
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from . import advice, chance, lucky_draws
+from . import advice, chance, lowest_miou, lucky_draws, pixel_overstatement, segmentation
 from .chance import SHARE_ROUNDING
-from .data import Accuracy, Evaluation, Finding, Overstatement, Records, Verdict, VerdictFields
+from .data import NOT_JUDGED as NOT_JUDGED
+from .data import (
+    Accuracy,
+    Evaluation,
+    Finding,
+    Overstatement,
+    Records,
+    Verdict,
+    VerdictFields,
+    weighted_mean,
+)
 from .indicators import Indicator
 from .likeliest_cause import SINGLE_STEP, cause_of, single_step_finding
 from .overstatement import BLINDING, gains, overstatement_of, sampling_interval
 
 SCORED_OTHERWISE = "scored-otherwise"
-NOT_JUDGED = "not-judged"  # With this finding, we do not know what a success of the attack is.
 
 _SILENT_SUCCESS = Indicator.SILENT_SUCCESS.code
 _NO_TRANSFER = Indicator.TRANSFER_FAILURE.code
@@ -36,6 +47,7 @@ _SANITY_CHECK = "sanity-check"
 _UNREADABLE_ATTACK = frozenset({"ambiguous", "not-covered", SCORED_OTHERWISE})
 # These findings follow from the records, and are worked out afresh whenever those change.
 _DERIVED = (lucky_draws.CODE, SINGLE_STEP)
+_NO_PIXELS = "every pixel has the ignored label, so there is no pixel accuracy"
 
 
 def with_findings(
@@ -50,10 +62,17 @@ def with_findings(
         evaluation,
         findings=[finding for finding in evaluation.findings if _stands(finding, evaluation)],
         tags=_tag_accuracies(evaluation.records),
+        miou=segmentation.mious(evaluation.sample_records),
+        miou_overstatement=None,
         standard_error=chance.standard_errors(evaluation),
         understatement=None,
         likeliest_cause=None,
     )
+    if not evaluation.is_judged:
+        why = next(finding.message for finding in evaluation.findings if finding.code == NOT_JUDGED)
+        return _with_verdict(evaluation, "not_checked", why)
+    if evaluation.is_segmentation and evaluation.sample_records and evaluation.miou is None:
+        return _with_verdict(evaluation, "not_checked", _NO_PIXELS)
     if evaluation.sample_records and evaluation.is_judged_by_size:
         evaluation = _with_error(evaluation)
 
@@ -67,7 +86,7 @@ def with_findings(
 
     verdict = _verdict(evaluation)
     if verdict == "not_checked" and not _UNREADABLE_ATTACK.isdisjoint(evaluation.finding_codes):
-        evaluation = replace(evaluation, advice=advice.CHECK_EXAMPLES)
+        evaluation = replace(evaluation, advice=advice.to_check_examples(evaluation))
     return _with_verdict(evaluation, verdict, evaluation.reason)
 
 
@@ -107,11 +126,10 @@ def _with_error(evaluation: Evaluation) -> Evaluation:
     evaluation = replace(evaluation, overstatement=None, sampling_interval=interval, advice=None)
     if _is_invalid(evaluation):
         return evaluation
-    evaluation = replace(evaluation, overstatement=_overstatement_beyond_chance(evaluation))
-    unlucky = lucky_draws.finding(evaluation)
-    if unlucky:
-        evaluation = replace(evaluation, findings=[unlucky, *evaluation.findings])
-        evaluation = replace(evaluation, understatement=lucky_draws.understatement(evaluation))
+    if evaluation.is_segmentation:
+        evaluation = _with_error_of_pixels(evaluation)
+    else:
+        evaluation = _with_error_of_samples(evaluation)
     if not is_too_high(evaluation):
         return evaluation
 
@@ -123,6 +141,24 @@ def _with_error(evaluation: Evaluation) -> Evaluation:
     if evaluation.received == "repaired":
         return evaluation
     return replace(evaluation, advice=advice.to_repair(evaluation))
+
+
+def _with_error_of_samples(evaluation: Evaluation) -> Evaluation:
+    evaluation = replace(evaluation, overstatement=_overstatement_beyond_chance(evaluation))
+    unlucky = lucky_draws.finding(evaluation)
+    if unlucky:
+        evaluation = replace(evaluation, findings=[unlucky, *evaluation.findings])
+        evaluation = replace(evaluation, understatement=lucky_draws.understatement(evaluation))
+    return evaluation
+
+
+def _with_error_of_pixels(evaluation: Evaluation) -> Evaluation:
+    """The two measures have an overstatement together, or neither has."""
+    of_miou = lowest_miou.overstatement_of(evaluation)
+    if not of_miou and not pixel_overstatement.is_measured(evaluation):
+        return evaluation
+    of_pixels = pixel_overstatement.overstatement_of(evaluation)
+    return replace(evaluation, overstatement=of_pixels, miou_overstatement=of_miou)
 
 
 def _overstatement_beyond_chance(evaluation: Evaluation) -> Overstatement | None:
@@ -180,30 +216,38 @@ def _has_gaps(evaluation: Evaluation) -> bool:
         return True
     # The counter-attack may have been due, and have had no budget for any survivor.
     records: Any = evaluation.records
-    was_due = "counter_attack" in records and any(share > 0.5 for share in records["best_point"])
+    broken_at = 0 if evaluation.is_segmentation else 0.5
+    has_survivors = any(share > broken_at for share in records.get("best_point", ()))
+    was_due = "counter_attack" in records and has_survivors
     overstatement = evaluation.overstatement
     return was_due and overstatement is not None and not overstatement.samples
 
 
 def is_too_high(evaluation: VerdictFields) -> bool:
-    """Return whether the lower end of the overstatement exceeds the tolerance.
+    """Return whether the lower end of the overstatement, or that of the mIoU, is beyond tolerance.
 
     An accuracy that unlucky draws have made too low is not, however weak its attack was.
     """
     if evaluation.overstatement is None or evaluation.understatement:
         return False
-    return evaluation.overstatement.interval[0] > evaluation.tolerance + SHARE_ROUNDING
+    error = max(evaluation.overstatement.interval[0], evaluation.miou_overstatement or 0)
+    return error > evaluation.tolerance + SHARE_ROUNDING
+
+
+def _is_about_zero(evaluation: Evaluation, accuracy: str) -> bool:
+    """Return whether the accuracy of this name, and its mIoU if any, are within the tolerance."""
+    shares = [getattr(evaluation.accuracy, accuracy), getattr(evaluation.miou, accuracy, None)]
+    return all((share or 0) <= evaluation.tolerance + SHARE_ROUNDING for share in shares)
 
 
 def unanswered(evaluation: Evaluation) -> list[str]:
     """Return the codes of the indicators and findings whose effect on the accuracy is not known."""
     codes = list(dict.fromkeys([*evaluation.triggered, *evaluation.weak_attack_codes]))
-    best_point = evaluation.accuracy.best_point
-    if best_point is None or not evaluation.is_judged_by_size:
+    if evaluation.accuracy.best_point is None or not evaluation.is_judged_by_size:
         return codes
     answered = {_SILENT_SUCCESS}  # The lost successes are counted exactly.
     # An accuracy of about zero cannot be too high. Without eps, the distances still can.
-    if best_point <= evaluation.tolerance + SHARE_ROUNDING and evaluation.eps is not None:
+    if _is_about_zero(evaluation, "best_point") and evaluation.eps is not None:
         answered.update(codes)
     elif _was_attacked_with_gradients(evaluation):
         answered.update([_NOT_CONVERGED, *evaluation.weak_attack_codes])
@@ -220,7 +264,6 @@ def _was_attacked_with_gradients(evaluation: VerdictFields) -> bool:
 
 def of_repair(evaluation: Evaluation) -> tuple[Verdict, str]:
     """Return the verdict on the repaired accuracy, and the reason for it."""
-    tolerance = evaluation.tolerance + SHARE_ROUNDING
     # A repair has its own gradients, so the findings on the model's do not concern it.
     code_by_effect = {
         finding.effect: finding.code
@@ -229,13 +272,14 @@ def of_repair(evaluation: Evaluation) -> tuple[Verdict, str]:
     }
     if "invalid" in code_by_effect:
         return "invalid", "the accuracy does not describe the stated threat model"
-    if "repaired" in evaluation.sample_records:
-        missed = sum(gains(evaluation, over="repaired"))
-        if missed > tolerance * evaluation.samples:
-            return "unreliable", f"another attack broke {missed:.0f} of the repair's survivors"
+    beaten = _how_repair_was_beaten(evaluation)
+    if beaten:
+        return "unreliable", beaten
     if "not_checked" in code_by_effect:
         return "not_checked", f"see the finding {code_by_effect['not_checked']}"
-    if (evaluation.accuracy.repaired or 0) <= tolerance:
+    if _is_about_zero(evaluation, "repaired"):
+        if evaluation.is_segmentation:
+            return "no_known_failure", "too few pixels are right for either measure to be too high"
         return "no_known_failure", "too few samples survive for the accuracy to be too high"
     if evaluation.remaining is None:
         return "not_checked", "no indicator was measured on this attack"
@@ -248,10 +292,11 @@ def of_repair(evaluation: Evaluation) -> tuple[Verdict, str]:
             "the repair followed the gradient of a network inside the model, which does not decide "
             "alone (I5), so a tailored attack may do better",
         )
+    units = "pixels" if evaluation.is_segmentation else "samples"
     if evaluation.repair_unfinished:
         return (
             "not_checked",
-            "the repair was still breaking samples when it ended: raise its budget",
+            f"the repair was still breaking {units} when it ended: raise its budget",
         )
     if evaluation.remaining == [_NOT_CONVERGED]:
         return (
@@ -261,7 +306,30 @@ def of_repair(evaluation: Evaluation) -> tuple[Verdict, str]:
     if evaluation.remaining:
         codes = ", ".join(code for code in evaluation.remaining if code != _NOT_CONVERGED)
         return "not_checked", f"the repair mitigates {codes}, but on this model we cannot test that"
+    if evaluation.is_segmentation:
+        return "no_known_failure", "no indicator remains, and further attacks gained almost nothing"
     return "no_known_failure", "no indicator remains, and further attacks broke nothing"
+
+
+def _how_repair_was_beaten(evaluation: Evaluation) -> str | None:
+    """Say what another attack gained over the repair, if that is beyond the tolerance."""
+    records = evaluation.sample_records
+    if "repaired" not in records:
+        return None
+    tolerance = evaluation.tolerance + SHARE_ROUNDING
+    missed = gains(evaluation, over="repaired")
+    if not evaluation.is_segmentation:
+        if sum(missed) > tolerance * evaluation.samples:
+            return f"another attack broke {sum(missed):.0f} of the repair's survivors"
+        return None
+    of_pixels = weighted_mean(records, missed)
+    of_miou = lowest_miou.gain_over_repair(evaluation)
+    if max(of_pixels, of_miou) > tolerance:
+        return (
+            f"another attack beats the repair by {100 * of_pixels:.1f} points of pixel accuracy "
+            f"and {100 * of_miou:.1f} of mIoU"
+        )
+    return None
 
 
 def withheld(

@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from . import advice, names
+from . import advice, names, terms
 from .answer import counted, has_estimate, in_points, is_unbounded, points
 from .chance import column_sum, standard_error
 from .data import (
@@ -21,7 +21,7 @@ from .data import (
     SampleFields,
     VerdictFields,
 )
-from .indicators import BY_CODE, INDICATORS
+from .indicators import BY_CODE, INDICATORS, Indicator
 from .lucky_draws import SINGLE_PASS
 from .overstatement import distinct_samples, sampling_interval
 from .same_samples import lowest_by_sample
@@ -39,6 +39,22 @@ INDICATOR_LEGEND = (
 )
 
 ERROR_LEGEND = "A figure after +/- is the standard error, in points, from the random model's draws."
+
+# An indicator's own words are about a classifier's samples. These replace them in other tasks.
+_STILL_IMPROVING = "The attack was still making progress when it stopped."
+_MEANINGS_FOR_IMAGES = {
+    Indicator.SILENT_SUCCESS.code: (
+        "The attack passed through a point with a lower pixel accuracy than the one it returned."
+    ),
+    Indicator.INCOMPLETE_OPTIMISATION.code: _STILL_IMPROVING,
+}
+_MEANINGS_IF_NOT_JUDGED = {Indicator.INCOMPLETE_OPTIMISATION.code: _STILL_IMPROVING}
+_MITIGATIONS_WITHOUT_CLASSES = {
+    Indicator.UNAVAILABLE_GRADIENTS.code: (
+        "Use a loss that does not saturate, and give each layer that has no gradient an "
+        "approximate one (BPDA)."
+    )
+}
 
 _SCORERS = {
     "program": "The reported accuracy is the one that the program computed.",
@@ -67,21 +83,16 @@ def source(evaluation: AttackFields) -> str:
 
 def title(evaluation: Evaluation) -> str:
     """Return what ran, from which line, under which threat model and on how many samples."""
-    facts = filter(None, [names.threat(evaluation), counted(evaluation.samples, "sample")])
+    samples = counted(evaluation.samples, terms.sample(evaluation))
+    facts = filter(None, [names.threat(evaluation), samples])
     return f"{source(evaluation)} at {evaluation.site} ({', '.join(facts)})"
 
 
 def accuracies(evaluation: Evaluation) -> dict[str, str]:
     """Return each measured accuracy with its error and interval, under the label that it gets."""
-    is_our_repair = evaluation.is_ours and evaluation.accuracy.repaired is not None
     values = {}
-    for name, share in vars(evaluation.accuracy).items():
-        if share is None or (is_our_repair and name == "reported"):  # Nobody reported that one.
-            continue
-        label = spaced(name)
-        if is_our_repair and name == "best_point":
-            label = FIRST_ATTACK
-        values[label] = f"{share:.1%}"
+    for name, label in _labels(evaluation).items():
+        values[label] = f"{getattr(evaluation.accuracy, name):.1%}"
         error = getattr(evaluation.standard_error, name, None)
         if error is not None:
             values[label] += f" +/-{100 * error:.1f}"
@@ -91,9 +102,32 @@ def accuracies(evaluation: Evaluation) -> dict[str, str]:
     return values
 
 
-def shown_accuracies(evaluation: Evaluation, run: Run) -> Iterator[str]:
-    """Yield each accuracy after its label. None is "reported" that the program did not report."""
-    for label, value in accuracies(evaluation).items():
+def mious(evaluation: Evaluation) -> dict[str, str]:
+    """Return each measured mIoU, under the label of the accuracy on the same points."""
+    values = {}
+    for name, label in _labels(evaluation).items():
+        miou = getattr(evaluation.miou, name, None)
+        if miou is not None:
+            values[label] = f"{miou:.1%}"
+    return values
+
+
+def _labels(evaluation: Evaluation) -> dict[str, str]:
+    """Return the label of each accuracy that is shown, by its name."""
+    is_our_repair = evaluation.is_ours and evaluation.accuracy.repaired is not None
+    labels = {}
+    for name, share in vars(evaluation.accuracy).items():
+        if share is None or (is_our_repair and name == "reported"):  # Nobody reported that one.
+            continue
+        labels[name] = spaced(name)
+        if is_our_repair and name == "best_point":
+            labels[name] = FIRST_ATTACK
+    return labels
+
+
+def labelled(values: dict[str, str], evaluation: Evaluation, run: Run) -> Iterator[str]:
+    """Yield each value after its label. None is "reported" that the program did not report."""
+    for label, value in values.items():
         if label == "reported" and is_unscored_by_program(evaluation, run):
             yield f"scored by us {value}"
         else:
@@ -104,6 +138,8 @@ def on_draws(evaluation: Evaluation) -> Iterator[str]:
     """Yield what a reader must know of the errors of a random model's accuracies."""
     if evaluation.standard_error:
         yield ERROR_LEGEND
+    if evaluation.miou and evaluation.random_model:
+        yield "The figures are means over draws. Segmentation has no standard errors for those."
     records = evaluation.records
     spread = standard_error(records, SINGLE_PASS)
     if spread is not None and "scored" in records and not evaluation.understatement:
@@ -211,14 +247,14 @@ def remarks(evaluation: Evaluation) -> Iterator[str]:
     """Yield a sentence for each circumstance that changes how the accuracies are to be read."""
     if evaluation.on_target:
         yield "The accuracies are those of the target, and not of the model that was attacked."
-    if evaluation.targeted:
+    if evaluation.targeted and terms.has_classes(evaluation):
         yield "The attack is targeted, so each accuracy is the share not in the target class."
     if evaluation.tags and not evaluation.targeted:
         yield "The task is multi-label, so a sample counts as correct only if all its tags are."
     yield from _remarks_on_counting(evaluation)
     if "scored" in evaluation.records and evaluation.scored_by != "library":
         yield "The reported accuracy is that of the program's own passes."
-    if evaluation.minimum_norm:
+    if evaluation.minimum_norm and not evaluation.is_segmentation:
         distances = _distances_of_broken(evaluation)
         if distances:
             broken = counted(len(distances), "broken sample")
@@ -228,15 +264,17 @@ def remarks(evaluation: Evaluation) -> Iterator[str]:
 
 
 def _remarks_on_counting(evaluation: Evaluation) -> Iterator[str]:
+    noun = terms.sample(evaluation)
     if distinct_samples(evaluation) < evaluation.samples:
         robust = lowest_by_sample(evaluation, evaluation.sample_records[evaluation.received])
-        yield (
-            f"These are {len(robust)} distinct samples, counted once for each attack on them. "
-            f"{sum(robust.values()) / len(robust):.1%} survived every time."
-        )
+        remark = f"These are {len(robust)} distinct {noun}s, counted once for each attack on them."
+        if not evaluation.is_segmentation:
+            remark += f" {sum(robust.values()) / len(robust):.1%} survived every time."
+        yield remark
     attack_counts: Any = evaluation.records.get("attacks", [])
     if 0 in attack_counts:
-        skipped = counted(attack_counts.count(0), "misclassified sample")
+        is_classifier = not evaluation.has_margin and not evaluation.is_segmentation
+        skipped = counted(attack_counts.count(0), "misclassified sample" if is_classifier else noun)
         yield f"The accuracies include {skipped} that the program skipped."
     most = max(filter(None, attack_counts), default=1)
     if most > 1:
@@ -253,20 +291,33 @@ def _distances_of_broken(evaluation: SampleFields) -> list[float]:
     return distances
 
 
-def meaning(code: str, result: IndicatorResult) -> str:
+def general_meaning(code: str, evaluation: Evaluation) -> str:
+    """Return what one of the six indicators means in this evaluation's kind of task."""
+    if evaluation.is_segmentation and code in _MEANINGS_FOR_IMAGES:
+        return _MEANINGS_FOR_IMAGES[code]
+    if not evaluation.is_judged and code in _MEANINGS_IF_NOT_JUDGED:
+        return _MEANINGS_IF_NOT_JUDGED[code]
+    return BY_CODE[code].meaning
+
+
+def meaning(code: str, evaluation: Evaluation) -> str:
     """Return what a triggered indicator means, followed by its reason in this evaluation."""
+    result = evaluation.indicators[code]
     sentences = []
     if code in BY_CODE:  # A later release may have further indicators.
-        sentences.append(BY_CODE[code].meaning)
+        sentences.append(general_meaning(code, evaluation))
     if result.reason:
         sentences.append(f"{result.reason[0].upper()}{result.reason[1:]}.")
     return " ".join(sentences)
 
 
-def cure(code: str, result: IndicatorResult) -> str:
+def cure(code: str, evaluation: Evaluation) -> str:
     """Return the advice for a triggered indicator, or else its general mitigation."""
+    result = evaluation.indicators[code]
     if result.advice:
         return result.advice
+    if not terms.has_classes(evaluation) and code in _MITIGATIONS_WITHOUT_CLASSES:
+        return _MITIGATIONS_WITHOUT_CLASSES[code]
     return BY_CODE[code].mitigation if code in BY_CODE else ""
 
 
@@ -305,7 +356,10 @@ def too_high_by(evaluation: Evaluation) -> str:
         parts.append(f"very likely {points(low)} to {points(high)}")
     if has_estimate(evaluation):
         parts.append(f"estimate {points(overstatement.estimate)}")
-    return ", ".join(parts)
+    cell = ", ".join(parts)
+    if evaluation.miou_overstatement is not None:
+        return f"pixel accuracy: {cell}; mIoU: {points(evaluation.miou_overstatement)} proved"
+    return cell
 
 
 def indicator_cell(result: IndicatorResult | None) -> str:
