@@ -153,6 +153,8 @@ def _edge_as_code(edge: float | None) -> str:
 
 
 def _to_run_longer(evaluation: Evaluation) -> str | None:
+    if not evaluation.is_judged:  # More steps need no margin, while a repair does.
+        return _with_more_steps(evaluation)
     return _with_more_steps(evaluation) or to_repair(evaluation)
 
 

@@ -73,7 +73,7 @@ def paragraph(overview: Overview, run: Run) -> str:
     if unread:
         sentences.append(f"We could not measure {_listed(map(overview.name_of, unread))}.")
     unjudged = [evaluation for evaluation in unmeasured if not evaluation.is_judged]
-    sentences += _not_judged(unjudged, overview, run)
+    sentences += _not_judged(unjudged, run)
     if run.partial:
         sentences.append(f"The run is partial: {run.ended_by or 'it did not finish'}.")
     software = [
@@ -106,7 +106,7 @@ def _tool(run: Run) -> str:
     return _with_version("ioaf_adapters", run.versions.get("ioaf_adapters"))
 
 
-def _not_judged(evaluations: list[Evaluation], overview: Overview, run: Run) -> Iterator[str]:
+def _not_judged(evaluations: list[Evaluation], run: Run) -> Iterator[str]:
     """Yield what we saw of the attacks whose success we cannot judge, and what to do about it."""
     if not evaluations:
         return
@@ -114,7 +114,11 @@ def _not_judged(evaluations: list[Evaluation], overview: Overview, run: Run) -> 
     codes = set[str]()
     remedies = []
     for evaluation in evaluations:
-        attack = f"{overview.name_of(evaluation)} on {counted(evaluation.samples, 'sample')}"
+        attack = _bracketed(names.attack(evaluation))
+        model = evaluation.given_name or evaluation.model_class
+        if model:
+            attack += f" against {model}"
+        attack += f" on {counted(evaluation.samples, 'sample')}"
         if names.threat(evaluation):
             attack += f" under {names.threat(evaluation)}"
         attacks.append(attack)

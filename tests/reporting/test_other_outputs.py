@@ -392,6 +392,7 @@ def test_an_attack_that_is_not_judged_still_shows_what_triggered(tmp_path):
     evaluation = evaluation_of({}, findings, samples=4, indicators=indicators, curves=curves)
     assert (evaluation.verdict, evaluation.reason) == ("not_checked", reason)
     assert "margin=..." in advice.for_indicator(Indicator.UNAVAILABLE_GRADIENTS, evaluation)
+    assert advice.for_indicator(Indicator.INCOMPLETE_OPTIMISATION, evaluation) is None
 
     views = views_of(evaluation)
     for name in ("terminal", "page", "paragraph"):
