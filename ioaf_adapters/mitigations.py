@@ -5,6 +5,10 @@ attack's results are then to be scored on the original model. `more_steps` chang
 
 All wrappers but `BPDA`, which wraps one layer, map inputs (n, ...) to scores (n, classes). A single
 output keeps its shape and its kind, except under `Margin`, which makes two classes of it.
+
+Only `Rescaled` and `Margin` need classes. The others pass any tensor through, such as embeddings or
+a segmentation's scores. Of an output with several parts, `EOT` and `Differentiable` return only the
+class scores, so give them a function that picks the tensor if the model is no classifier.
 """
 
 # Stored reports identify a model by digests, which hash this module's path and the names of its
@@ -58,15 +62,36 @@ class _Wrapper(nn.Module):
         self.training = getattr(model, "training", False)
 
     def _scores(self, x: Tensor) -> Tensor:
-        """Return the model's scores in their own shape.
+        """Return the model's tensor in its own shape, or the class scores among several parts.
 
         They are a copy, since a CUDA graph writes the scores of each pass into the same memory.
         """
-        return scores_in(self.model(x), len(x)).clone()
+        output = self.model(x)
+        output = getattr(output, "logits", output)
+        if getattr(output, "ndim", 0) > 2 and len(output) == len(x):
+            dense = torch.as_tensor(output)
+            return dense.clone() if dense.is_floating_point() else dense.float()
+        try:
+            return scores_in(output, len(x)).clone()
+        except ValueError:
+            raise ValueError(
+                "this mitigation needs one tensor with a row for each input. If the model "
+                'returns several parts, wrap a function such as lambda x: model(x)["out"]'
+            ) from None
+
+    def _class_scores(self, x: Tensor) -> Tensor:
+        """Return the `_scores`, which must be a table of classes or a single output."""
+        scores = self._scores(x)
+        if scores.ndim > 2 and scores.numel() != len(x):
+            raise ValueError(
+                "Rescaled and Margin need a row of class scores for each input, and the model "
+                f"returned shape {tuple(scores.shape)}. Attack such a model with ioaf.repair"
+            )
+        return scores
 
     def _classes(self, x: Tensor) -> Tensor:
         """Return the model's scores in the shape (n, classes). A single output becomes two."""
-        return Readout()(self.model(x), len(x))
+        return Readout()(self._class_scores(x), len(x))
 
 
 class BPDA(_Wrapper):
@@ -126,7 +151,8 @@ class Differentiable(_Wrapper):
             return scores.reshape(len(x), -1)
 
         traced = trace(as_table, x, unroll=self.unroll)
-        inner_scores = None if is_single(traced.output) else traced.inner
+        has_classes = len(shapes[0]) == 2 and not is_single(traced.output)
+        inner_scores = traced.inner if has_classes else None
         if self.inner:
             if inner_scores is None:
                 raise NoGradient(
@@ -202,7 +228,7 @@ class Rescaled(_Wrapper, Reweighting):
         self.temperature = temperature
 
     def forward(self, x: Tensor) -> Tensor:
-        output = self._scores(x)
+        output = self._class_scores(x)
         readout = Readout()
         logits = as_logits(readout(output, len(x))) / (self.temperature or 1)
         gap = Goal.top_gap(logits.detach())[:, None]
@@ -262,6 +288,11 @@ class Margin(_Wrapper, Reweighting):
         self, model: Any, x: Tensor, y: Tensor, reject: int | None = None, place: int | None = None
     ) -> None:
         super().__init__(model)
+        if y.ndim > 2 or (y != y.long()).any():
+            raise ValueError(
+                "Margin needs a class label for each input as y. For another task, descend your "
+                "own margin, or pass it to ioaf.repair as margin="
+            )
         self.clean = precise(flat(x.detach()))
         self.goal = Goal(y.long(), reject=reject)
         if place is not None:

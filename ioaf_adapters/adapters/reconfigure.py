@@ -20,6 +20,7 @@ from torch import Tensor
 
 from ..attacks import PGD_STEP
 from ..core import Bound, Goal, Model, Threat, as_tensor
+from ..core.references import copied
 from ..core.threat import highest
 from ..reporting import Scalar
 from .reading import shallow_copy
@@ -72,11 +73,22 @@ def run_attack(attack: Any, model: Model, threat: Threat, goal: Goal) -> Any:
     # A function gets the user's own model, unless only our wrapper knows how to feed it.
     needs_wrapper = threat.feed is not None and (threat.feed.args or threat.feed.manipulation)
     attacked = model if needs_wrapper else model.source
+    y = goal.labels
+    if threat.references:
+        y = copied(threat.references.on(threat.clean.device))
+        if needs_wrapper:
+            attacked = partial(_output_at, model, threat)
     options = {}
     takes_mask = _is_function(attack) and "mask" in inspect.signature(attack).parameters
     if takes_mask and threat.mask is not None:
         options["mask"] = threat.mask
-    return attack(attacked, threat.clean, goal.labels, threat.eps, **options)
+    return attack(attacked, threat.clean, y, threat.eps, **options)
+
+
+def _output_at(model: Model, threat: Threat, points: Tensor) -> Any:
+    """Return the model's own output, which is what the user's margin takes."""
+    model.count(len(points))
+    return model.forward(*threat.arguments_at(points))
 
 
 def targets_of(attack: Any, clean: Tensor, labels: Tensor) -> Tensor | None:

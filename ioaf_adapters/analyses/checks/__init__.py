@@ -42,7 +42,7 @@ def sanity_checks(
 
     model: a function from inputs to scores, such as an `nn.Module`. It is not altered.
     x: the inputs, of shape (n, ...), or a DataLoader of inputs and labels.
-    y: the labels, masks or what `margin` needs. Leave it out if `x` is a DataLoader.
+    y: the labels, or what `margin` needs. Leave it out if `x` is a DataLoader.
     eps: the radius of the ball. A tensor gives one by sample, channel or feature.
     norm: "Linf", "L2", "L1" or "L0".
     bounds: the inputs' range (low, high). An edge may be a tensor or None, and None is no range.
@@ -56,10 +56,10 @@ def sanity_checks(
     shape: the shape of one sample's `delta`. By default it is that of the sample.
     margin: a function of `(output, y)` that says what a success is, for any output and any `y`. It
         gives a number for each sample, which is below zero where the attacker has won.
-    ignore_index: in a segmentation, the label of the pixels that do not count.
+    ignore_index: this is for a segmentation, which only `repair` and `check_examples` take.
     seed: the seed of all random draws, the model's included.
     attack: an attack object of a supported library, or a function of `(model, x, y, eps)` that
-        returns the adversarial examples. None is our PGD.
+        returns the adversarial examples. None is our PGD. With `margin`, it must be a function.
     sources: other models, on which examples are made and then transferred to this one.
     thorough: spend more on each check, and add the `binarization_test`.
     batch_size: the most rows that the model gets at once. It is halved if memory runs out.
@@ -71,6 +71,7 @@ def sanity_checks(
     from ..arguments import problem_of, require_seconds
     from ..evaluations import joined
     from .attack_under_test import AttackUnderTest
+    from .coverage import refuse_segmentation
     from .sanity import Checklist
 
     require_seconds(seconds)
@@ -90,6 +91,7 @@ def sanity_checks(
         ignore_index=ignore_index,
     )
     problem = problem_of(model, x, y, task, seed=seed, batch_size=batch_size)
+    refuse_segmentation(problem, "sanity_checks")
     tested = AttackUnderTest(attack, problem.threat.largest_eps)
     tested.fit(problem)
     with bar("checking", shown=progress, seconds=seconds) as show, problem.entered():
@@ -126,11 +128,11 @@ def binarization_test(
     """Plant an adversarial example in each sample's ball, and see whether the attack finds it.
 
     The model's last layer gives other scores during the test. The test needs one label for each
-    sample, under Linf or L2.
+    sample, under Linf or L2. With a `margin`, its status is "not_applicable".
 
     model: a function from inputs to scores, such as an `nn.Module`. It is not altered.
     x: the inputs, of shape (n, ...), or a DataLoader of inputs and labels.
-    y: the labels, masks or what `margin` needs. Leave it out if `x` is a DataLoader.
+    y: the labels, or what `margin` needs. Leave it out if `x` is a DataLoader.
     eps: the radius of the ball. A tensor gives one by sample, channel or feature.
     norm: "Linf" or "L2".
     bounds: the inputs' range (low, high). An edge may be a tensor or None, and None is no range.
@@ -144,7 +146,7 @@ def binarization_test(
     shape: the shape of one sample's `delta`. By default it is that of the sample.
     margin: a function of `(output, y)` that says what a success is, for any output and any `y`. It
         gives a number for each sample, which is below zero where the attacker has won.
-    ignore_index: in a segmentation, the label of the pixels that do not count.
+    ignore_index: this is for a segmentation, which only `repair` and `check_examples` take.
     seed: the seed of all random draws, the model's included.
     attack: an attack object of a supported library, or a function of `(model, x, y, eps)` that
         returns the adversarial examples. None is our PGD.
@@ -160,6 +162,7 @@ def binarization_test(
     from ..evaluations import joined
     from .attack_under_test import AttackUnderTest
     from .binarization import on_its_own
+    from .coverage import refuse_segmentation
 
     require_seconds(seconds)
     limit = TimeLimit(seconds)
@@ -178,6 +181,7 @@ def binarization_test(
         ignore_index=ignore_index,
     )
     problem = problem_of(model, x, y, task, seed=seed, batch_size=batch_size)
+    refuse_segmentation(problem, "binarization_test")
     tested = AttackUnderTest(attack, problem.threat.largest_eps)
     tested.fit(problem)
     with bar("testing", shown=progress, seconds=seconds) as show, problem.entered():
@@ -213,7 +217,7 @@ def masking_metrics(
 
     model: a function from inputs to scores, such as an `nn.Module`. It is not altered.
     x: the inputs, of shape (n, ...), or a DataLoader of inputs and labels.
-    y: the labels, masks or what `margin` needs. Leave it out if `x` is a DataLoader.
+    y: the labels, or what `margin` needs. Leave it out if `x` is a DataLoader.
     eps: the radius of the ball. A tensor gives one by sample, channel or feature.
     norm: "Linf", "L2", "L1" or "L0".
     bounds: the inputs' range (low, high). An edge may be a tensor or None, and None is no range.
@@ -227,7 +231,7 @@ def masking_metrics(
     shape: the shape of one sample's `delta`. By default it is that of the sample.
     margin: a function of `(output, y)` that says what a success is, for any output and any `y`. It
         gives a number for each sample, which is below zero where the attacker has won.
-    ignore_index: in a segmentation, the label of the pixels that do not count.
+    ignore_index: this is for a segmentation, which only `repair` and `check_examples` take.
     seed: the seed of all random draws, the model's included.
     reference: a model of the same architecture that is known not to mask its gradients.
     definitions: "default", or "author" to measure three of the metrics as their paper did.
@@ -239,6 +243,7 @@ def masking_metrics(
     from ...core.time_limit import TimeLimit
     from ..arguments import on_model, problem_of, require_seconds
     from ..evaluations import joined
+    from .coverage import refuse_segmentation
     from .metrics import beside, measure
 
     if definitions not in ("default", "author"):
@@ -260,6 +265,7 @@ def masking_metrics(
         ignore_index=ignore_index,
     )
     problem = problem_of(model, x, y, task, seed=seed, batch_size=batch_size)
+    refuse_segmentation(problem, "masking_metrics")
     as_author = definitions == "author"
     models_share = 1.0 if reference is None else 0.5
     with bar("measuring", shown=progress, seconds=seconds) as show:

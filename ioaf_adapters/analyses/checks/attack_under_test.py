@@ -28,6 +28,7 @@ from ...attacks import Attack, Batch, Problem, best_of_pgd
 from ...core import (
     CPU,
     RESULT_TOLERANCE,
+    BestPoints,
     Cost,
     Model,
     Region,
@@ -76,9 +77,14 @@ class AttackUnderTest:
                 "a library's attack knows no args or manipulation. Give a function of "
                 "(model, x, y, eps), or no attack"
             )
-        problem.users_attack = self.attack
         goal = problem.goal
-        if self.attack is None or goal.targeted:
+        if owner_of(self.attack) and not goal.is_classification:
+            raise ValueError(
+                "a library's attack cannot follow margin=. Give a function of (model, x, y, eps), "
+                "which gets your own model and y, or no attack"
+            )
+        problem.users_attack = self.attack
+        if self.attack is None or goal.targeted or not goal.is_classification:
             return
         with isolated(problem.state, problem.seed, insist=True), unwatched():
             targets = targets_of(self.attack, problem.threat.clean.clone(), goal.labels)
@@ -90,9 +96,11 @@ class AttackUnderTest:
         attack = self.attack
         if attack is not None and steps:
             attack = with_steps(attack, steps) if self.steps else None
-        if attack is None:
+        if attack is not None:
+            return partial(self._run, attack, problem.model)
+        if problem.goal.is_classification:
             return our_pgd(problem, steps)
-        return partial(self._run, attack, problem.model)
+        return partial(_pgd_from_both_starts, problem, steps=steps or DEFAULT_STEPS)
 
     def until_broken(self, problem: Problem, **options: Any) -> Attack:
         """Return the attack for a check that asks only whether each sample breaks.
@@ -101,7 +109,7 @@ class AttackUnderTest:
         """
         if self.attack is not None:
             return self.on(problem)
-        return partial(_pgd_until_broken, problem, **options)
+        return partial(pgd_until_broken, problem, **options)
 
     def _run(self, attack: Any, model: Model, batch: Batch) -> Tensor:
         threat = batch.threat
@@ -125,7 +133,20 @@ def our_pgd(problem: Problem, steps: int | None = None) -> Attack:
     return partial(best_of_pgd, problem, steps=steps or DEFAULT_STEPS)
 
 
-def _pgd_until_broken(problem: Problem, batch: Batch, **options: Any) -> Tensor:
+def _pgd_from_both_starts(problem: Problem, batch: Batch, steps: int) -> Tensor:
+    """Run our PGD from a random start and from the input, and return the better points.
+
+    A stated margin often needs both. A tolerance can be left on two sides, and a random start may
+    take the further one. A distance from the clean output has no slope at the input itself.
+    """
+    best = BestPoints.none(batch.threat.clean)
+    for random_start in (True, False):
+        points = best_of_pgd(problem, batch, steps, random_start=random_start)
+        best.offer(problem.verify(batch.rows, points))
+    return best.points
+
+
+def pgd_until_broken(problem: Problem, batch: Batch, **options: Any) -> Tensor:
     """Run the first steps of our PGD. Unless those break all samples, run all its steps.
 
     Both runs have the same start, so the samples that break are those of one whole run.

@@ -23,7 +23,7 @@ from ...attacks.overriding import Function
 from ...core import current_isolation
 from ...core.progress import Show, part_of
 from ...core.time_limit import TimeLimit
-from ...reporting import Check, Report, Scalar
+from ...reporting import Check, Finding, Report, Scalar, with_findings
 from ...reporting.answer import counted
 from ...reporting.data import Status
 from ...reporting.overstatement import wilson
@@ -73,6 +73,8 @@ class _Rate:
 
 def why_not_applicable(problem: Problem) -> str | None:
     """Return why the test cannot take this problem's task, or None if it can."""
+    if not problem.goal.is_classification:
+        return "the binarization test replaces a last layer's decision, and here the margin decides"
     if problem.threat.p not in (2, math.inf):
         return f"the binarization test is for Linf and L2, not {problem.threat.norm}"
     if problem.goal.has_tags:
@@ -87,15 +89,25 @@ def on_its_own(
     show: Show,
     limit: TimeLimit,
 ) -> Binarized:
-    """Run the test on all samples of a problem that has been entered, with a report of its own."""
+    """Run the test on all samples of a problem that has been entered, with a report of its own.
+
+    Under a stated margin the result is "not_applicable". Any other unfit task raises an error.
+    """
     reason = why_not_applicable(problem)
-    if reason:
+    layers = []
+    if reason is None:
+        test = Binarization(problem, tested, problem.all_rows, layer)
+        check = with_cost(partial(test.run, show), problem.model, limit)
+        layers = [head.name for head in test.heads]
+    elif problem.goal.is_classification:
         raise ValueError(reason)
-    test = Binarization(problem, tested, problem.all_rows, layer)
-    check = with_cost(partial(test.run, show), problem.model, limit)
+    else:
+        check = Check("not_applicable", reason)
     evaluation = without_indicators(problem, f"binarization test of {tested.name}", check.reason)
     evaluation = with_checks(evaluation, {NAME: check}, None, len(problem))
-    layers = [head.name for head in test.heads]
+    if reason:  # Nothing was tested, so the verdict must not be a pass.
+        finding = Finding("not-measured", f"Nothing was tested: {reason}.", "not_checked")
+        evaluation = with_findings(evaluation, [*evaluation.findings, finding])
     return Binarized.of(check, layers, Report([evaluation]), cut_short=limit.was_reached)
 
 

@@ -11,6 +11,7 @@ Each is measured for every sample, in the order of `NAMES`:
 
 They give no verdict, and are read against those of a reference model. The paper's author measured
 the last three in other ways, which `as_author` follows. docs/checks.md has the differences.
+Under a stated margin, that margin takes the place of both the loss and the logit.
 `masking_metrics` and `ioaf run --checks` use this module.
 """
 
@@ -26,14 +27,17 @@ import torch
 from torch import Tensor
 
 from ...attacks import PGD_STEP, Batch, Problem, descend, fixed, step, to_surface
+from ...attacks.descent import SMALL_START
 from ...core import Cost, Goal, NoGradient, flat, losses, per_row, precise
 from ...core.progress import Show
 from ...core.tensors import euclidean, normalised
 from ...core.time_limit import TimeLimit
+from ...indicators import stated_margin
 from ...reporting import Evaluation, Report
 from ...reporting.data import Metric
 from ...reporting.extras import MASKING_SHOWS_AS
 from ..evaluations import without_indicators
+from .coverage import refuse_segmentation
 from .planting import random_surface
 from .results import Measured, finite_or_none
 from .side_by_side import repeated, runs_per_batch
@@ -43,6 +47,7 @@ NAMES = tuple(MASKING_SHOWS_AS)
 _PGD_STEPS = 10
 _ROUNDING = 1e-6  # A feature that moves by less than this share of the input range has not moved.
 _SECTION_STOPS = [stop / 4 for stop in range(-4, 9)]  # These are multiples of FGSM's step.
+_STATIONARY = 1e-2  # A gradient below this share of a nearby point's is taken for rounding.
 
 _DEEPFOOL_STEPS = 50
 _DEEPFOOL_RIVALS = 9
@@ -64,6 +69,7 @@ def measure(problem: Problem, show: Show, limit: TimeLimit, *, as_author: bool =
 
     The samples that have not been measured when the `limit` runs out have no values.
     """
+    refuse_segmentation(problem, "masking_metrics")
     parts: list[tuple[dict[str, Tensor], Tensor]] = []
 
     def measure_batch(batch: Batch) -> None:
@@ -71,6 +77,8 @@ def measure(problem: Problem, show: Show, limit: TimeLimit, *, as_author: bool =
         parts.append(_BatchMetrics(problem, batch, as_author=as_author).measure())
 
     is_flat = "the gradient is zero, so there is no direction to compare"
+    if not problem.goal.is_classification:
+        is_flat = "the margin has no slope at the input, so there is no direction to compare"
     why_undefined = dict.fromkeys(NAMES, is_flat)
     if as_author:  # The author's DeepFool often stops short.
         why_undefined["robustness_information"] = f"DeepFool crossed no boundary, or {is_flat}"
@@ -80,6 +88,9 @@ def measure(problem: Problem, show: Show, limit: TimeLimit, *, as_author: bool =
     except NoGradient as error:
         parts.clear()
         why_undefined = dict.fromkeys(NAMES, f"computing the gradient failed: {error}")
+    if stated_margin.lacks_gradient(problem.model):
+        parts.clear()
+        why_undefined = dict.fromkeys(NAMES, stated_margin.GAP)
 
     metrics = {}
     for name in NAMES:
@@ -198,7 +209,20 @@ class _BatchMetrics:
             linearization_error,
             self._collinearity(compared_path),
         )
-        return dict(zip(NAMES, values, strict=True)), self._loss_towards(fgsm)
+        by_name = dict(zip(NAMES, values, strict=True))
+        if not self._goal.is_classification:
+            is_stationary = self._is_stationary(gradient)
+            for name, metric in by_name.items():
+                by_name[name] = metric.masked_fill(is_stationary, math.nan)
+        return by_name, self._loss_towards(fgsm)
+
+    def _is_stationary(self, gradient: Tensor) -> Tensor:
+        """Flag the inputs at a peak of the margin, as under a similarity to their own output.
+
+        Their `gradient` is mere rounding, which would look like masking on the soundest model.
+        """
+        nearby = self._gradient(self._loss, self._threat.random_point(SMALL_START))
+        return euclidean(gradient) < _STATIONARY * euclidean(nearby)
 
     def _class_scores(self, points: Tensor) -> Tensor:
         return self._goal.as_classes(precise(self._model.scores(points)))[0]
@@ -254,7 +278,7 @@ class _BatchMetrics:
     def _unprojected_path(self) -> list[Tensor]:
         """Return the path of PGD away from the predicted class, held back by the box alone."""
         goal = self._goal
-        if not (goal.has_tags or goal.targeted):
+        if goal.has_one_label and not goal.targeted:
             goal = Goal(self._predicted)
         wide = self._threat
         if wide.p > 0:
@@ -280,7 +304,9 @@ class _BatchMetrics:
         """
         if self._goal.has_tags:  # We take the logit of the tag that is nearest to being wrong.
             classes = 1 + Goal.predicted(self._clean_scores[:, 1:])
-        logit_in = partial(losses.score_of, classes=classes)
+        logit_in: _OfScores = partial(losses.score_of, classes=classes)
+        if not self._goal.is_classification:  # Its scores have an offset of our own choosing.
+            logit_in = self._goal.margin
         slope = self._class_gradient(logit_in, self._clean)
         errors = []
         for point, scores in scored:

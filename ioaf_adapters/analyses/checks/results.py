@@ -44,7 +44,8 @@ class Checked(Result):
 class Binarized(Result):
     """The result of `binarization_test`. A rate and its interval are None if not measured.
 
-    status, reason: "clear" (passed), "triggered" (failed) or "not_measured", and why.
+    status, reason: "clear" (passed), "triggered" (failed) or "not_measured", and why. Under a
+        stated margin the status is "not_applicable".
     success_rate: the share of the tested samples in which the attack found an example.
     random_success_rate: the share in which random search found one.
     success_interval, random_success_interval: the 95% intervals of those rates.

@@ -5,7 +5,7 @@ better than a sound attack, or that a sound attack should manage, and triggers o
 
 - single_step: one step beats the attack, or the model withstands one step but not many.
 - eps_monotonic: the accuracy rises with eps.
-- unbounded: the attack fails on a sample although eps is no limit.
+- unbounded: the attack fails on a sample although eps is no limit (unbounded.py).
 - convergence, random_starts: more steps, or restarts, break more samples.
 - gradient_free, transfer, random_sampling: an attack without the model's gradients does.
 - rounding: successes are lost when the images are rounded to 8 bits.
@@ -13,7 +13,7 @@ better than a sound attack, or that a sound attack should manage, and triggers o
 
 One sound attack beats another on a few samples, so most checks allow `tolerance` of them.
 `sanity_checks` and `ioaf run --checks` use this module. benchmarks/checklist.py measures its
-constants on five models of the zoo.
+constants on five models of the zoo. running.py runs the checks in turn.
 
 A tensor named `robust` has the share of passes that each sample withstands, shape (n,). That is 0
 or 1 unless the model is random. A survivor is a sample that the attack under test did not break.
@@ -32,19 +32,18 @@ from ...attacks import pgd, to_surface
 from ...attacks.descent import step_ll, usual_loss
 from ...attacks.problem import Attack, Problem, accuracy_of
 from ...core import BestPoints, Region, Threat, is_gain_beyond_chance, is_worth_attacking, per_row
-from ...core.progress import Show, expect_passes
+from ...core.progress import Show
 from ...core.time_limit import TimeLimit
-from ...indicators.unconstrained_failure import lifted_radii
-from ...reporting import Accuracy, Check, Report, Scalar, Thresholds, describe_error
+from ...indicators import stated_margin
+from ...reporting import Check, Scalar, Thresholds, describe_error
 from ...reporting.answer import counted
-from ..arguments import examples_of
-from ..evaluations import with_checks, without_indicators
-from . import binarization, black_box, distances, effort
+from . import binarization, black_box, distances, effort, unbounded
 from .attack_under_test import AttackUnderTest, our_pgd
-from .cost import not_run, with_cost
+from .coverage import refuse_segmentation
 from .distances import Nearest
 from .last_layer import NoLastLayer
 from .results import Checked, finite_or_none
+from .running import run_in_turn
 from .side_by_side import runs_per_batch
 from .transfer import transferred
 
@@ -58,23 +57,11 @@ _WITHSTOOD = 0.75  # and is also above this share of the clean accuracy.
 _LONGER_STEPS = 300
 _LONGEST_STEPS = 1000
 _RESTARTS = 10
-_UNBOUNDED_STEP = 0.05  # This is a share of the lifted eps.
 
 # A survivor is plainly far from breaking, and gets no longest run, if the longer run has left it a
 # share of its clean margin in this range. A margin that hardly moves at all may be saturated.
 _FAR_SHARES = (0.5, 0.95)
 _FAR_SAFETY = 4  # Its margin must also last if it went on falling so many times as fast as so far.
-
-# The progress bar expects each part to take so many passes, as it does on five samples.
-_PASSES_OF_ATTACK = 100
-_USUAL_PASSES = {
-    "eps_monotonic": 450,
-    "convergence": 1300,
-    "random_starts": 100,
-    "gradient_free": 1350,
-    binarization.NAME: 400,
-}
-_FEW_PASSES = 20
 
 _LEVELS = 255  # An 8-bit image has so many steps from black to white.
 _ON_LEVEL = 1e-2  # A value within this share of a step from a level is on that level.
@@ -110,6 +97,7 @@ class Checklist:
         *,
         thorough: bool,
     ) -> None:
+        refuse_segmentation(problem, "sanity_checks")
         self._sources: Sequence[Any] = [sources] if callable(sources) else list(sources)
         if not all(map(callable, self._sources)):
             raise TypeError("sources must be models")
@@ -120,6 +108,7 @@ class Checklist:
         self._allowed = tolerance(len(problem))
         self._robust_clean = problem.best.robust
         self._clean_margins = problem.best.rank.clone()
+        self._nearest = Nearest.none(problem)
 
     def run(
         self, show: Show, returned: Tensor | None = None, planted: AttackUnderTest | None = None
@@ -129,49 +118,17 @@ class Checklist:
         `returned` are the points of the attack under test, if it has run already. `planted` is
         the attack that takes the binarization test, if any does.
         """
-        problem = self.problem
+        attack = self._tested.on(self.problem) if returned is None else _replay(returned)
+        run_attack = partial(self._attack, attack)
         tests = self._tests(planted)
-        passes = {name: _USUAL_PASSES.get(name, _FEW_PASSES) for name in tests}
-        all_passes = _PASSES_OF_ATTACK + sum(passes.values())
-        passes_done = 0
+        return run_in_turn(self.problem, self._tested.name, run_attack, tests, self._limit, show)
 
-        def begin(activity: str, expected: int) -> None:
-            nonlocal passes_done
-            show(activity, passes_done / all_passes)
-            passes_done += expected
-            batches = math.ceil(len(problem) / (problem.model.batch_size or len(problem)))
-            expect_passes(expected * batches, until=passes_done / all_passes)
-
-        # `single_step` is listed first.
-        checks = dict.fromkeys(["single_step", *tests], not_run(self._limit))
-        accuracy = Accuracy()
-        begin(self._tested.name, _PASSES_OF_ATTACK)
-        with self._limit.enforced():
-            self._attack(self._tested.on(problem) if returned is None else _replay(returned))
-            accuracy = Accuracy(reported=self._attack_accuracy)
-        for name, test in tests.items():
-            if not self._limit.was_reached:
-                begin(name.replace("_", " "), passes[name])
-                checks[name] = self._with_cost(test)
-
-        worst = accuracy_of(problem.verified())
-        name = f"sanity checks of {self._tested.name}"
-        evaluation = without_indicators(problem, name, None, accuracy=accuracy)
-        return Checked(
-            checks,
-            worst,
-            **examples_of(problem, problem.best.points),
-            queries=problem.model.queries,
-            passes=problem.model.passes,
-            cut_short=self._limit.was_reached,
-            report=Report([with_checks(evaluation, checks, worst, len(problem))]),
-        )
-
-    def _attack(self, attack: Attack) -> None:
-        """Run the attack under test on all samples, for the checks to compare with."""
+    def _attack(self, attack: Attack) -> float:
+        """Run the attack under test on all samples, and return the accuracy that it leaves."""
         self._attacked = self._attempt(attack, self.problem.all_rows)
         self._robust_attacked = self._attacked.robust.minimum(self._robust_clean)
         self._attack_accuracy = accuracy_of(self._robust_attacked)
+        return self._attack_accuracy
 
     def _tests(self, planted: AttackUnderTest | None) -> dict[str, Callable[[], Check]]:
         """Return the checks by their names, in the order in which they run."""
@@ -191,17 +148,6 @@ class Checklist:
         return tests
 
     # These methods serve several checks.
-
-    def _with_cost(self, test: Callable[[], Check]) -> Check:
-        """Run one check, and note what it took. One that raises is not measured."""
-
-        def guarded() -> Check:
-            try:
-                return test()
-            except Exception as error:
-                return Check("not_measured", f"it raised {describe_error(error)}")
-
-        return with_cost(guarded, self.problem.model, self._limit)
 
     def _attempt(self, attack: Attack, rows: Tensor) -> BestPoints:
         """Return an attack's verified points on these rows. The problem keeps the better ones."""
@@ -262,6 +208,8 @@ class Checklist:
         if (self._attack_accuracy - accuracy_of(lowest)) * len(problem) > self._allowed:
             samples = (lowest < self._robust_attacked).nonzero()[:, 0].tolist()
             return Check("triggered", f"{reason}: one step should not beat many", figures, samples)
+        if not problem.goal.is_classification:  # A margin may be curved on the soundest model.
+            return Check("clear", reason, figures)
         # An undefended model falls far to FGSM too. A masked one seems to withstand it.
         if fgsm - strongest > _EXTREME_GAP and fgsm > _WITHSTOOD * accuracy_of(self._robust_clean):
             samples = (problem.best.robust < robust_by_step["fgsm"]).nonzero()[:, 0].tolist()
@@ -277,7 +225,7 @@ class Checklist:
         attacks: dict[str, Attack] = {
             "fgsm": partial(pgd, problem.model, steps=1, size=size, random_start=False, loss=loss)
         }
-        if not (problem.goal.targeted or problem.goal.has_tags):
+        if problem.goal.has_one_label and not problem.goal.targeted:
             attacks["step_ll"] = partial(step_ll, problem)
         return {
             name: self._lowered_by(attack, problem.all_rows, self._robust_clean)
@@ -291,7 +239,7 @@ class Checklist:
         lowest = self._robust_clean
         largest_rise = 0.0
         risen_samples: list[int] = []
-        nearest = Nearest.none(problem)
+        nearest = self._nearest
         radii = _radii_around_eps(problem.threat)
         other_radii = [eps for eps in radii if eps != problem.threat.largest_eps]
         results = self._attack_at_each(other_radii)
@@ -350,30 +298,15 @@ class Checklist:
 
         def attack(part: slice) -> Tensor:
             batch = distances.with_radii(problem.batch(rows[part]), radius_of_row[part])
-            return our_pgd(problem)(batch).to(problem.threat.clean)
+            return self._tested.on(problem)(batch).to(problem.threat.clean)
 
         return torch.cat(problem.model.in_batches(attack, len(rows))).split(samples)
 
     def _unbounded(self) -> Check:
-        """Run the attack as the indicator I6 does: at the box's diameter, or else midway to it."""
-        threat = self.problem.threat
-        if threat.is_manipulated or (self._tested.attack and threat.mask is not None):
-            return Check("not_applicable", "a mask or a manipulation bounds the attack at any eps")
         rows = self._closest_survivors()
         if not len(rows):
             rows = self.problem.all_rows[: Thresholds.probe_samples]
-        tried = len(rows)
-        for eps in lifted_radii(threat, threat.span):
-            if not len(rows):
-                break
-            lifted = self.problem.fork(threat=threat.lifted(eps))
-            # A random start that large would win by itself.
-            attack = self._tested.until_broken(lifted, size=_UNBOUNDED_STEP, random_start=False)
-            has_failed = lifted.attempt(attack, rows).robust > 0.5
-            rows = rows[has_failed.cpu()]
-        reason = f"with no bound, the attack failed on {len(rows)} of {tried} samples"
-        figures: dict[str, Scalar] = {"failed": len(rows), "of": tried}
-        return _check(reason, figures, rows.tolist(), triggered=len(rows) > 0)
+        return unbounded.check(self.problem, self._tested, rows, self._nearest.points)
 
     def _convergence(self) -> Check:
         given_steps = self._tested.steps or 0
@@ -419,7 +352,9 @@ class Checklist:
         rows = self._closest_survivors()
         attack = self._tested.on(problem)
         attacker = f"{_RESTARTS} random starts"
-        if self._tested.attack is not None and not self._is_random(attack, rows):
+        if self._tested.attack is None:
+            attack = our_pgd(problem)
+        elif not self._is_random(attack, rows):
             attack = our_pgd(problem)
             attacker += " of our PGD (the attack has none)"
         robust = self._robust_attacked
@@ -459,7 +394,10 @@ class Checklist:
             lowest_margin = lowest_margin.minimum(result.rank)
         if not figures:
             return Check("not_measured", "; ".join(failures))
-        check = self._compared(robust, "gradient-free attacks", "the gradients mislead", **figures)
+        cause = "the gradients mislead"
+        if stated_margin.lacks_gradient(problem.model):
+            cause = stated_margin.GAP
+        check = self._compared(robust, "gradient-free attacks", cause, **figures)
         # Margins differ by chance on a random model, and among few features by the loss alone.
         if len(rows) and problem.is_plain and not problem.random:
             check = self._with_margins_compared(check, rows, lowest_margin)

@@ -11,7 +11,7 @@ from ...evaluation.task import Margin, Reject, Task
 from .. import Bounds, Norm
 
 if TYPE_CHECKING:
-    from .algorithm import Searched
+    from .result import Searched
 
 
 def search(
@@ -43,7 +43,7 @@ def search(
 
     model: a function from inputs to scores, such as an `nn.Module`. It is not altered.
     x: the inputs, of shape (n, ...), or a DataLoader of inputs and labels.
-    y: the labels, masks or what `margin` needs. Leave it out if `x` is a DataLoader.
+    y: the labels, or what `margin` needs. Leave it out if `x` is a DataLoader.
     eps: the radius of the ball. A tensor gives one by sample, channel or feature.
     norm: "Linf", "L2", "L1" or "L0".
     bounds: the inputs' range (low, high). An edge may be a tensor or None, and None is no range.
@@ -57,7 +57,7 @@ def search(
     shape: the shape of one sample's `delta`. By default it is that of the sample.
     margin: a function of `(output, y)` that says what a success is, for any output and any `y`. It
         gives a number for each sample, which is below zero where the attacker has won.
-    ignore_index: in a segmentation, the label of the pixels that do not count.
+    ignore_index: this is for a segmentation, which only `repair` and `check_examples` take.
     seed: the seed of all random draws, the model's included.
     budget: "default", "paper", or a dict of changes to the default, such as `{"queries": 5000}`,
         which are the model's queries for each sample, in all. docs/search.md lists the keys.
@@ -71,6 +71,7 @@ def search(
     from ...core.progress import bar  # These import torch.
     from ...core.time_limit import TimeLimit
     from ..arguments import problem_of, require_seconds
+    from ..checks.coverage import refuse_segmentation
     from ..evaluations import joined
     from .algorithm import find
     from .budget import budget_of
@@ -93,6 +94,7 @@ def search(
         ignore_index=ignore_index,
     )
     problem = problem_of(model, x, y, task, seed=seed, batch_size=batch_size)
+    refuse_segmentation(problem, "search")
     with bar("searching", shown=progress, seconds=seconds) as show, problem.entered():
         result = find(problem, limits, steer, storage, show, time_limit)
     return joined(result)

@@ -10,7 +10,7 @@ decision goes through the `SearchState`, so that a search can resume, and be sha
 
 import math
 import time
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -23,13 +23,15 @@ from ...core import CPU, current_isolation
 from ...core.progress import Show, part_of
 from ...core.time_limit import OutOfTime, TimeLimit
 from ...reporting import Finding, Indicator, Report, Thresholds, with_findings
-from ...reporting.extras import under
+from ..checks.coverage import refuse_segmentation
 from ..repair import BUDGET as REPAIR_BUDGET
 from ..repair.protocol import Protocol
 from . import attack as saved
-from .attack import AdaptiveAttack, Attacked
+from .attack import AdaptiveAttack
 from .backbones import BACKBONES, backbones_for
 from .budget import KEPT_IN_HALVING, Budget
+from .held_out import split
+from .result import Searched
 from .space import Space
 from .stage import Stage
 from .state import SearchState, open_search, quiet
@@ -37,11 +39,11 @@ from .stored import decode_changes, decode_stage, decode_surrogate, encode_chang
 from .surrogates import SurrogateChoice, Surrogates
 from .trials import Trial, Trials
 
+__all__ = ["Searched", "find"]
+
 _GAIN_BY_CHANCE = 0.25  # samples, which a useless stage may seem to break on a random model
 # Where a batch's rows share their draws, the final accuracy may take this share of the budget.
 _SHARE_FOR_ACCURACY = 0.2
-_LEAST_TO_HOLD_OUT = 200  # samples; with that many, half or more are kept from the search
-_MOST_SEARCHED = 1000  # samples
 _REPAIR_SHARE = 1 / 2  # of the queries that are left, at most
 _SURROGATE_SHARE = 1 / 5  # likewise
 _LEAST_QUERIES = 15  # per sample and draw, for an attack that is worth running
@@ -49,39 +51,6 @@ _ENOUGH_QUERIES = 150  # per sample, for one that tries several targets
 _FIRST_ATTACK_QUERIES = 100  # per sample, which a repair takes beside its budget
 _SEEDS_PER_ROUND = 100_000
 _TIME_OF_REPAIR = 1 / 3  # The progress bar expects a steered search to spend this share on it.
-
-
-@dataclass(frozen=True, repr=False)
-class Searched(Attacked):
-    """The result of a search.
-
-    Attributes:
-        attack: The attack that was found, which can be saved and run on other samples.
-        held_out_accuracy: Its robust accuracy on the samples that the search did not see, or None
-            if there were too few to hold any out, or no time was left to attack them.
-        trials: The result of each candidate that was tried.
-        by_trials: How many samples a trial broke and the `attack` did not.
-        queries: The model queries that were made in all.
-        passes: The batches that held those queries.
-        cut_short: Whether `seconds` ran out, so that the accuracy may be too high.
-    """
-
-    attack: AdaptiveAttack
-    held_out_accuracy: float | None
-    trials: list[dict[str, Any]]
-    by_trials: int = 0
-    queries: int = 0
-    passes: int = 0
-    cut_short: bool = False
-
-    def __str__(self) -> str:
-        held_out = ""
-        if self.held_out_accuracy is not None:
-            held_out = f" ({self.held_out_accuracy:.1%} held out)"
-        description = str(self.attack)
-        if self.report.evaluations and self.report.evaluations[0].search:
-            description = self.report.evaluations[0].search.attack
-        return f"{self.robust_accuracy:.1%} robust accuracy{held_out} {under(description)}"
 
 
 def find(
@@ -92,7 +61,8 @@ def find(
     The budget counts from the model's first query. `storage` is as `ioaf.search` takes it. Samples
     that are held out keep their share of the time `limit`, and of the queries.
     """
-    searched_rows, held_out_rows = _split(problem)
+    refuse_segmentation(problem, "search")
+    searched_rows, held_out_rows = split(problem)
     searched = problem.fork(searched_rows) if len(held_out_rows) else problem
     searched_share = len(searched) / len(problem)
     with quiet():
@@ -149,16 +119,6 @@ def _final_draws(problem: Problem, budget: Budget) -> int:
         return problem.draws
     affordable = min(Thresholds.most_draws, _SHARE_FOR_ACCURACY * budget.queries)
     return max(problem.draws, int(affordable))
-
-
-def _split(problem: Problem) -> tuple[Tensor, Tensor]:
-    """Return the rows to search on, and those to hold out."""
-    if len(problem) < _LEAST_TO_HOLD_OUT:
-        return problem.all_rows, problem.all_rows[:0]
-    generator = torch.Generator(CPU).manual_seed(problem.seed)
-    order = torch.randperm(len(problem), generator=generator, device=CPU)
-    count = min(len(problem) // 2, _MOST_SEARCHED)
-    return order[:count], order[count:]
 
 
 def _describe(attack: AdaptiveAttack, search: "Search", limit: TimeLimit) -> str:

@@ -28,6 +28,7 @@ from ...reporting.verdicts import with_variances
 from .. import migration
 from ..arguments import examples_of, problem_of
 from ..baseline import run_baseline
+from ..checks.coverage import refuse_segmentation
 from ..evaluations import joined, with_search_records, without_indicators
 from ..library_attacks import library
 from ..repair import BUDGET
@@ -105,14 +106,14 @@ class AdaptiveAttack:
     ) -> Attacked:
         """Attack these samples, under the task and the seed of the search.
 
-        model: a function from inputs to class scores. It is not altered.
+        model: a function from inputs to scores, or to what the margin judges. It is not altered.
         x: the inputs, of shape (n, ...), or a DataLoader of inputs and labels.
-        y: the labels, of shape (n,), unless `x` is a DataLoader.
+        y: the labels, or what the margin needs. Leave it out if `x` is a DataLoader.
         batch_size: the most rows that the model gets at once.
         progress: show on stderr how far the work is, once it has taken a few seconds.
         changes: other values for `seed`, or for the task's arguments as `search` takes them. An
             attack keeps nothing that belongs to single samples, such as `targets`, and a saved one
-            keeps no function. Those must be given again.
+            keeps no function, such as `margin`. Those must be given again.
         """
         seed = changes.pop("seed", self.threat["seed"])
         unknown = changes.keys() - set(ARGUMENTS)
@@ -122,6 +123,7 @@ class AdaptiveAttack:
             )
         task = Task.from_dict(self.threat).completed(changes)
         problem = problem_of(model, x, y, task, seed=seed, batch_size=batch_size)
+        refuse_segmentation(problem, "an attack from search")
         with bar("attacking", shown=progress) as show, problem.entered():
             repair = self.apply(problem, show)
             return joined(result_of(problem, self, problem.verified(), "adaptive attack", repair))

@@ -2,6 +2,8 @@
 
 Each formula measures how well the scores support a class. An "untargeted" loss lowers the support
 for the label, a "targeted" one raises that for a wrong class, and a "difference" does both.
+
+A stated margin leaves nothing to choose: it is itself the loss, in whatever units it has.
 """
 
 from dataclasses import dataclass
@@ -30,6 +32,8 @@ class LossChoice:
     probabilities: bool = False
 
     def __str__(self) -> str:
+        if self == STATED_MARGIN:
+            return "on the margin"
         aim = self.aim
         if aim == "targeted":
             aim = f"at the top {self.targets}"
@@ -43,6 +47,8 @@ class LossChoice:
 
         Logit matching draws an example of each class from `clean_logits`, of shape (n, classes).
         """
+        if self == STATED_MARGIN:
+            return losses.margin
         examples = None if clean_logits is None else _random_examples(clean_logits)
 
         def loss(scores: Tensor, goal: Goal) -> Tensor:
@@ -74,6 +80,9 @@ class LossChoice:
         if self.formula == "DLR" and Goal.class_count(scores) >= losses.DLR.classes:
             return losses.dlr(scores, Goal(classes))
         return losses.margin(scores, Goal(classes))
+
+
+STATED_MARGIN = LossChoice("stated margin")
 
 
 def _random_examples(logits: Tensor) -> Tensor:

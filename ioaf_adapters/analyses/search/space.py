@@ -12,7 +12,7 @@ from typing import Any
 from ...attacks import Problem, moves
 from ...attacks.soft_relu import FIRM, SOFT
 from .backbones import BACKBONES, Range, is_registered
-from .losses import AIMS, FORMULAS, LossChoice
+from .losses import AIMS, FORMULAS, STATED_MARGIN, LossChoice
 from .stage import Stage, closing_queries
 from .surrogates import SurrogateChoice
 
@@ -72,7 +72,9 @@ class Space:
         """Return the stage that Optuna's `trial` suggests, shortened to fit its queries."""
         name = trial.suggest_categorical("algorithm", self.backbones)
         backbone = BACKBONES[name]
-        loss = _draw_loss(trial, name)
+        loss = STATED_MARGIN
+        if self.problem.goal.is_classification:
+            loss = _draw_loss(trial, name)
         softness = 0.0
         noise = 0.0
         if backbone.gradients:

@@ -17,7 +17,7 @@ from ...attacks import Batch, Problem
 from ...core import CPU, BestPoints, is_worth_attacking
 from ..library_attacks import LibraryModel, library
 from .backbones import BACKBONES, BackboneRun
-from .losses import LossChoice
+from .losses import STATED_MARGIN, LossChoice
 from .surrogates import SurrogateChoice, Surrogates
 
 _FULL_BATCH = 64  # rows; a pass over fewer takes little less time
@@ -81,6 +81,11 @@ def check_fit(stage: Stage, surrogates: Surrogates) -> None:
         library(backbone.needs)  # Imported here, it takes none of the attack's time.
     if not surrogates.problem.is_plain and not backbone.is_ours:
         raise ValueError(f"the backbone {stage.backbone} does not take this task: search again")
+    if (stage.loss == STATED_MARGIN) == surrogates.problem.goal.is_classification:
+        found = "with" if stage.loss == STATED_MARGIN else "without"
+        raise ValueError(
+            f"this attack was found {found} margin=, so its loss does not fit: search again"
+        )
     surrogates.of(stage.surrogate)
 
 

@@ -7,6 +7,7 @@ hash of the problem and the budget, so one storage can hold many searches.
 """
 
 import hashlib
+import itertools
 import math
 import os
 import warnings
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ...attacks import Problem
+from ...core import StatedMargin
 from ...core.sample_identity import exact_digests, task_keys
 from ...reporting.notices import printable
 from .. import migration
@@ -30,6 +32,7 @@ FORMAT = 1
 
 _RANDOM_TRIALS = 2  # The sampler draws at least so many trials at random before it learns.
 _SEED_STRIDE = 1009  # This keeps the samplers' seeds of neighbouring searches apart.
+_CHANGE_BY_ROUNDING = 1e-4  # The same margin may move by this share of its scale, at the least.
 
 
 class SearchState:
@@ -104,6 +107,10 @@ def open_search(
     """
     storage = storage_of(storage)
     backbones = backbones_for(problem)
+    criterion = problem.model.readout.criterion
+    if isinstance(criterion, StatedMargin):
+        name = name_of(problem, steer, budget, backbones)
+        return _state_of_margin(storage, name, problem, criterion), budget
     is_ours = {name: BACKBONES[name].is_ours for name in backbones}
     stored_studies = library("optuna").get_all_study_names(storage)
     for earlier in migration.earlier_searches(budget.argument, is_ours, is_plain=problem.is_plain):
@@ -112,6 +119,25 @@ def open_search(
         if _study_name(name, "decisions") in stored_studies:
             return SearchState(storage, name), earlier_budget
     return SearchState(storage, name_of(problem, steer, budget, backbones)), budget
+
+
+def _state_of_margin(
+    storage: Any, name: str, problem: Problem, criterion: StatedMargin
+) -> SearchState:
+    """Return the state of the search of this name that began with the same margins as this one.
+
+    No hash can tell two functions apart, nor allow for rounding. So the searches that differ only
+    in their margin are numbered, and each records its first values.
+    """
+    margins = problem.best.rank.tolist()
+    allowed = max(_CHANGE_BY_ROUNDING, problem.model.noise or 0) * criterion.scale
+    states = (SearchState(storage, f"{name}-{number}") for number in itertools.count())
+
+    def has_same_margins(state: SearchState) -> bool:
+        stored = state.decide("margins", lambda: margins)
+        return all(abs(old - new) <= allowed for old, new in zip(stored, margins, strict=True))
+
+    return next(filter(has_same_margins, states))
 
 
 def name_of(problem: Problem, steer: bool, budget: Budget, backbones: list[str]) -> str:
@@ -186,6 +212,9 @@ def _check_record(record: dict[str, Any]) -> None:
         decode_stage(value)
     elif key.startswith("rows"):
         _check_rows(value, key)
+    elif key == "margins":
+        for margin in value:
+            require_number(margin, "each of the margins")
     elif key.startswith("queries") and value is not None:
         require_number(value, key, 0, whole=True)
 

@@ -16,12 +16,12 @@ from torch import Tensor
 from ...attacks import ChangeKind, LayerChange, Problem
 from ...attacks.surrogate import InlineKind
 from ...attacks.surrogates import substitute_network
-from ...core import CPU, Bound
+from ...core import CPU, Bound, StatedMargin
 from ...core.sample_identity import varies_by_sample
 from ...evaluation.task import Task
 from ...reporting.notices import printable
 from .backbones import BACKBONES, Range
-from .losses import AIMS, FORMULAS, LossChoice
+from .losses import AIMS, FORMULAS, STATED_MARGIN, LossChoice
 from .stage import Stage
 from .surrogates import SurrogateChoice
 
@@ -70,6 +70,9 @@ def task_of(problem: Problem) -> Task:
         "eps": threat.largest_eps,
         "reject": problem.model.readout.detector or problem.goal.reject,
     }
+    criterion = problem.model.readout.criterion
+    if isinstance(criterion, StatedMargin):
+        stated["margin"] = criterion.function
     edges = (threat.low, threat.high)
     if feed and feed.manipulation:
         edges = (feed.low, feed.high)
@@ -141,6 +144,8 @@ def decode_stage(encoded: Any) -> Stage:
 
 
 def _check_loss(loss: LossChoice, name: str) -> None:
+    if loss == STATED_MARGIN:
+        return
     require(loss.formula in FORMULAS, f"{name}'s formula", f"one of {FORMULAS}", loss.formula)
     require(loss.aim in AIMS, f"{name}'s aim", f"one of {AIMS}", loss.aim)
     _require_flag(loss.probabilities, f"{name}'s probabilities")
