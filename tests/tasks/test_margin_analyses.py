@@ -195,7 +195,7 @@ def test_an_attack_function_gets_the_output_and_the_y_of_its_rows(args):
     case.model = lambda x, gain=1: network(x * gain)
 
     def attack(model, x, y, eps, steps=20, targeted=True):  # The margin alone sets the goal.
-        nudge = 0.1 * EPS  # The check without a bound starts so far from the input.
+        nudge = 0.1 * EPS  # The check without a bound starts beside the input.
         assert torch.allclose(model(x)["embedding"], y["enrolled"], atol=nudge + 1e-5)
         points = own_pgd(case.margin, model, x, y, eps, steps)
         y["enrolled"].zero_()  # We must have given it a copy.

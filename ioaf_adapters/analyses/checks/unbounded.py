@@ -14,7 +14,6 @@ from typing import Any
 from torch import Tensor
 
 from ...attacks import Problem
-from ...attacks.descent import SMALL_START
 from ...core import is_broken
 from ...indicators import stated_margin
 from ...indicators.unconstrained_failure import lifted_radii
@@ -35,9 +34,7 @@ def check(problem: Problem, tested: AttackUnderTest, rows: Tensor, successes: Te
     threat = problem.threat
     if threat.is_manipulated or (tested.attack and threat.mask is not None):
         return Check("not_applicable", "a mask or a manipulation bounds the attack at any eps")
-    has_margin = not problem.goal.is_classification
-    if has_margin:  # A distance from the clean output has no slope at the input itself.
-        threat = replace(threat, clean=threat.rounded(threat.random_point(SMALL_START)))
+    threat = replace(threat, clean=threat.rounded(threat.start_of_descent()))
     tried = len(rows)
     lifted_problems = []
     for eps in lifted_radii(threat, threat.span):
@@ -50,7 +47,7 @@ def check(problem: Problem, tested: AttackUnderTest, rows: Tensor, successes: Te
         rows = rows[has_failed.cpu()]
 
     left_out = 0
-    if has_margin and len(rows):
+    if len(rows) and not problem.goal.is_classification:
         if stated_margin.lacks_gradient(problem.model):
             return Check("not_measured", stated_margin.GAP)
         is_avoidable = _is_avoidable(lifted_problems, rows, successes)
