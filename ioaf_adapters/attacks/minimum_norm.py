@@ -27,7 +27,7 @@ def nearest_distances(model: Model, threat: Threat, goal: Goal) -> Tensor:
     """
     clean = threat.clean
     margin = partial(losses.logit_margin, goal=goal)
-    points = clean
+    points = threat.start_of_descent()
     radius = flat(threat.radius).amax(1)
     nearest = torch.full_like(radius, math.inf)
     for number in range(STEPS):

@@ -24,6 +24,8 @@ from .tensors import flat, largest, norms, per_row, running_sum
 _ONE_LEVEL = 0.6
 _SLACK = 1e-6  # The budget grows by this share, so that whole steps may use all of it.
 
+_BESIDE = 1e-3  # of the inputs' range
+
 
 def lowest(bound: Bound) -> float:
     """Return the least value of a bound, which may be a number or a tensor."""
@@ -243,6 +245,16 @@ class Threat:
         if box_holds_back:
             return replace(self, eps=eps, mask=None, low=lowest(self.low), high=highest(self.high))
         return replace(self, eps=eps, mask=None)
+
+    def start_of_descent(self) -> Tensor:
+        """Return the clean inputs or, under a stated margin, random points just beside them.
+
+        A margin may be a distance from the clean output, which has no slope at that very point.
+        """
+        if self.references is None:
+            return self.clean
+        noise = _BESIDE * self.span * torch.randn_like(self.clean)
+        return self.confine(self.clean + noise)
 
     def for_target(self) -> "Threat":
         """Return the threat model for a transfer's target, which takes the points as they are."""

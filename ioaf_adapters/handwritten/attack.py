@@ -211,7 +211,7 @@ class HandwrittenAttack:
         loop = self.loop
         points = loop.trail.latest.points if result is None else result
         description = self._describer.describe(points, None, is_returned=self.returned is not None)
-        call = description.recording.call
+        call = loop.losses.with_clamped_ball(description.recording.call, loop.operations, points)
         self.watched.skip_unjudged(self._why_unjudged(), loop.loss_path(result), call)
 
     def _why_unjudged(self) -> str:

@@ -25,8 +25,9 @@ from . import ball
 from .ball import Ball, HeldNumbers
 from .input_candidates import InputGuess
 from .matching import is_rounded
-from .observing import projections
-from .observing.projections import Iterate, KeptOperation, ObservedBounds
+from .observing import observed_bounds
+from .observing.observed_bounds import Iterate, ObservedBounds
+from .observing.projections import KeptOperation
 from .origin import Origin
 from .space import InputSpace, of_pixels
 
@@ -152,7 +153,7 @@ class ThreatEvidence:
             inputs = clean if samples is None else clean[samples.to(clean.device)]
             iterates.append(Iterate(inputs, guess.space.from_model(step)))
         return ObservedThreat(
-            guess, points, projections.read(self.operations, iterates, clean.dtype)
+            guess, points, observed_bounds.read(self.operations, iterates, clean.dtype)
         )
 
     def _result_and_last_step(self, observed: ObservedThreat) -> Iterator[Tensor]:
@@ -198,9 +199,9 @@ def ball_around(
     if observed.ball and observed.ball.source == "projection":
         return None
     centres = observed.guess.space.from_model(centres)
-    bounds = projections.read(operations, [Iterate(centres, observed.result)], centres.dtype)
+    bounds = observed_bounds.read(operations, [Iterate(centres, observed.result)], centres.dtype)
     if not bounds.radii and is_same(centres, observed.result):
-        bounds = replace(bounds, radii=projections.radii_around_the_iterate(operations))
+        bounds = replace(bounds, radii=observed_bounds.radii_around_the_iterate(operations))
     return _projected(replace(observed, bounds=bounds), numbers)
 
 

@@ -8,6 +8,10 @@ An attack on tokens replaces whole tokens, so no query of it follows a gradient,
 does not take it for an attack. `TokenAttacks` lists it from its gradients alone.
 """
 
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -17,6 +21,9 @@ from ..evaluation.options import Options
 from ..evaluation.session import Session
 from ..evaluation.watched_call import WatchedCall
 from ..indicators.unjudged import LossPath
+from ..recording import Call
+from .observing.observed_bounds import clamped_radius
+from .observing.projections import KeptOperation
 from .observing.query import Query, site_of
 from .unaccounted import source_at
 
@@ -29,6 +36,7 @@ _SAY_SUCCESS = (
     "--margin FILE:FUNC under ioaf run"
 )
 _SAME_POINT = 1e-3  # of a usual step's change in a row's checksum
+_ROUNDED_UP = 1.001  # A step that is read off float32 values may be too small by this factor.
 _SAME_TOKENS = 0.5  # A further query is on the same batch if it keeps this share of the tokens.
 
 
@@ -46,9 +54,13 @@ class LossLog:
         self.hint: str | None = None
         self._losses: list[Tensor] = []
         self._checksums: list[Tensor] = []
+        self._variable: Tensor | None = None  # The attack optimises this, as of its latest step.
+        self._step_sizes: list[Tensor] = []
 
     def restart(self) -> None:
         self._losses = []
+        self._step_sizes = []
+        self._variable = None
 
     def add(self, query: Query) -> None:
         """Take a step whose gradient has been taken."""
@@ -56,6 +68,32 @@ class LossLog:
         if query.backward.loss is not None:
             self._losses.append(query.backward.loss)
             self._checksums.append(_checksums_of(query.points))
+        earlier = self._variable
+        variable = self._variable = query.variable
+        if earlier is not None and variable is not None and earlier.shape == variable.shape:
+            self._step_sizes.append((variable - earlier).abs().max())
+
+    def with_clamped_ball(
+        self, call: Call, operations: Sequence[KeptOperation], points: Tensor
+    ) -> Call:
+        """Return a call that has no ball with the one that its variable is clamped to, if any.
+
+        Speech is normalised clip by clip, so the model's `points` do not show the attack's ball.
+        """
+        if call.has_ball or not self._step_sizes:
+            return call
+        step = float(torch.stack(self._step_sizes).max())
+        radius = clamped_radius(operations, points, step)
+        if radius is None or not step:
+            return call
+        reach = _ROUNDED_UP * step * (len(self._step_sizes) + 1)
+        return replace(
+            call,
+            threat=replace(call.threat, p=math.inf, eps=radius),
+            methods=(replace(call.methods[0], reach=reach),),
+            has_ball=True,
+            inferred=("norm", "eps"),
+        )
 
     def path(self, first: Query, samples: int, ascent: float, result: Tensor | None) -> LossPath:
         """Return the path of an attack that began with this query, and has this `result`.

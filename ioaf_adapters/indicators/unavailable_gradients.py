@@ -13,17 +13,13 @@ from ..recording import Call
 from . import stated_margin
 from .rule import Count, Evidence, Rule, unless_gradients
 
-_NEARBY = 1e-3  # of the inputs' range
-
 
 def _count(
     call: Call, threat: Threat, goal: Goal, scores: Tensor, *, attack_had_gradients: bool
 ) -> Count:
     """`scores` are the model's at any points of these samples."""
     model = call.model.under(threat)
-    points = threat.clean
-    if not goal.is_classification:  # A distance has no slope where it is zero.
-        points = threat.confine(points + _NEARBY * threat.span * torch.randn_like(points))
+    points = threat.start_of_descent()
     note = None
     is_unavailable = torch.ones(len(scores), dtype=torch.bool, device=scores.device)
     for loss in call.losses:

@@ -118,7 +118,7 @@ def test_a_weak_attack_is_judged_against_the_eps_that_it_projects_with(run):
 def test_an_output_that_is_no_class_scores_gives_no_accuracy(name, run):
     evaluation = run.evaluation(name)
     assert set(evaluation["accuracy"].values()) == {None}
-    assert "no classifier" in evaluation["reason"] and evaluation["overstatement"] is None
+    assert "--margin FILE:FUNC" in evaluation["reason"] and evaluation["overstatement"] is None
 
 
 @pytest.mark.costly

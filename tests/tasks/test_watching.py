@@ -85,7 +85,7 @@ def test_a_regression_is_no_classifier():
     model, x = nn.Linear(24, 1).eval(), torch.rand(20, 24)
     loss = functional.mse_loss
     evaluation = audited(lambda: ioaf.watch(loop)(model, x, torch.rand(20, 1), 0.1, loss))[1]
-    assert evaluation["verdict"] == "not_checked" and findings(evaluation) == {"not-covered"}
+    assert evaluation["verdict"] == "not_checked" and findings(evaluation) == {"not-judged"}
 
 
 @pytest.mark.parametrize("library", ["art", "torchattacks", "cleverhans", "handwritten"])

@@ -199,7 +199,7 @@ class Protocol:
         def rerun(landscape: Landscape, lifted: Threat, goal: Goal, _visit: object) -> Tensor:
             attack = moves.UNBOUNDED.attack(landscape, _UNBOUNDED_STEPS)
             batch = Batch(row_numbers(len(lifted.clean)), lifted, goal)
-            return replace(attack, start=lifted.clean)(batch)
+            return replace(attack, start=lifted.start_of_descent())(batch)
 
         batch = problem.batch(problem.unbroken[: Thresholds.probe_samples])
         threat = batch.threat

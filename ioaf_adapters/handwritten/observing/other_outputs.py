@@ -59,6 +59,8 @@ class OtherOutputs:
         self._unjudged = None
         is_awaited = any(backward.is_pending for backward in self._awaiting)
         if call and takes_unjudged and not is_awaited:
+            with graphs.outside_transforms():
+                call.query.variable = graphs.plain_values(call.query.leaves[0]).clone()
             self._announce(call)
         if self._awaiting:
             loss = _total_of(differentiated)

@@ -135,6 +135,7 @@ class Query:
     monitors: bool = False  # The attack makes it at each step, to follow its own progress.
     of_classes: bool = True
     output: Any = None
+    variable: Tensor | None = None  # This copies the first of the `leaves`, if nothing judges it.
     is_on_tokens: bool = False  # The points are the embeddings of tokens.
 
     def __post_init__(self) -> None:
