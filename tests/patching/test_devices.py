@@ -12,8 +12,10 @@ import torch
 import torchattacks as ta
 from cleverhans.torch.attacks.hop_skip_jump_attack import hop_skip_jump_attack
 from cleverhans.torch.attacks.projected_gradient_descent import projected_gradient_descent
-from drivers import audited, ensemble, foolbox_model, pgd
+from drivers import audited, ensemble, foolbox_model, pgd, secmlt_run
 from flawed import Rounding, flawed
+from secmlt.adv.evasion.fmn import FMN
+from secmlt.adv.evasion.pgd import PGD
 from second_device import DEVICE, AsDefault, Refusing, SecondDevice, TwoGpus
 from torch import nn
 from torch.utils._device import _device_constructors
@@ -94,6 +96,40 @@ def test_the_recorder_does_not_wait_for_the_device_at_each_step(attack):
 
     network, (x, y) = zoo.load("adversarial"), (part[:6] for part in zoo.mnist())
     assert 0 < ours(90) == ours(30)
+
+
+@pytest.mark.costly_except("native-large logits")
+@pytest.mark.parametrize("flaw", ["large logits", "rounding", "softmax"])
+@pytest.mark.parametrize("backend", ["native", "foolbox"])
+@pytest.mark.slow
+def test_secmlt_takes_samples_on_the_cpu_and_a_model_elsewhere(backend, flaw):
+    def outcome(device):
+        model = flawed(flaw, zoo.load("standard")).to(device)
+        attack = PGD("linf", 0.2, 3, 0.01, False, backend=backend)
+        _, evaluation = audited(lambda: secmlt_run(attack, model, x, y), thresholds=FEW)
+        return [evaluation[key] for key in ("accuracy", "overstatement", "verdict")]
+
+    x, y = (part[:6] for part in zoo.mnist())
+    expected = outcome("cpu")
+    with SecondDevice():
+        assert outcome(DEVICE) == expected
+
+
+@pytest.mark.costly_except("PGD")
+@pytest.mark.parametrize("name", ["PGD", "FMN"])
+@pytest.mark.slow
+def test_the_checks_run_secmlts_own_attacks_on_a_model_elsewhere(name, small):
+    def statuses(*given):
+        result = ioaf.sanity_checks(*given, eps=0.005, attack=attacks[name], progress=False)
+        return {check: outcome["status"] for check, outcome in result.to_dict().items()}
+
+    attacks = {
+        "PGD": PGD("linf", 0.005, 3, 0.002, False, backend="native"),
+        "FMN": FMN("linf", 3, 1.0, backend="native"),
+    }
+    expected = statuses(*small)
+    with SecondDevice():
+        assert statuses(*(part.to(DEVICE) for part in small)) == expected
 
 
 def hand_written(model, x, y, eps=0.005):

@@ -7,13 +7,14 @@ model's `decision_function`, except Foolbox's: it is given the bare network, and
 
 import math
 from dataclasses import replace
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ...core import Goal, Model, Threat, as_tensor
+from ...core import CPU, Goal, Model, Threat, as_tensor
 from ...recording import Call, Method
 from .. import reading
 from ..foolbox.attacks import FoolboxInterceptor, calls_of, foolbox_model
@@ -37,15 +38,20 @@ def hooks(module: ModuleType) -> list[Hook]:
 
 def run(attack: Any, model: Model, threat: Threat, goal: Goal) -> Tensor:
     """Run a copy of the attack on our model, in the threat's ball."""
+    model_device = threat.clean.device
+    # Its own attacks keep their state on the CPU, and raise on samples that are elsewhere.
+    device = CPU if hasattr(attack, "manipulation_function") else model_device
     # SecML-Torch reads the device off a network's weights, so our stand-in needs some.
-    network = nn.Linear(1, 1, device=threat.clean.device).eval()
-    vars(network)["forward"] = model
+    network = nn.Linear(1, 1, device=device).eval()
+    vars(network)["forward"] = lambda points: model(points.to(model_device)).to(device)
     copy = native.resized(attack, threat.largest_eps)
     if goal.targeted:
         if len(goal.labels.unique()) > 1:
             raise ValueError("SecML-Torch's attacks take one target class for all samples")
         copy = reading.shallow_copy(copy, y_target=int(goal.labels[0]))
-    return copy._run(copy._ensure_wrapped(network), threat.clean, goal.labels)[0]
+    wrapped = copy._ensure_wrapped(network)
+    points, _ = copy._run(wrapped, threat.clean.to(device), goal.labels.to(device))
+    return points.to(model_device)
 
 
 def targets(attack: Any, _: Tensor, labels: Tensor) -> Tensor | None:
@@ -126,7 +132,7 @@ def _describe(invocation: Invocation) -> Interceptor:
     call = Call(
         attack=type(attack).__name__,
         settings=settings,
-        model=Model(model, model),
+        model=Model(partial(_scores_beside_points, model), model),
         threat=Threat(clean, p=math.inf, eps=math.inf),
         goal=goal,
         methods=(Method("observed", aligned=False),),
@@ -139,6 +145,11 @@ def _describe(invocation: Invocation) -> Interceptor:
         tapped = _tapped_foolbox_attack(attack.foolbox_attack, interceptor)
         invocation.replace(0, reading.shallow_copy(attack, foolbox_attack=tapped))
     return interceptor
+
+
+def _scores_beside_points(model: Any, points: Tensor) -> Tensor:
+    """Return the scores on the points' device. The model moves its inputs to its network's."""
+    return model(points).to(points.device)
 
 
 def _result_of(clean: Tensor) -> tuple[Tensor, Tensor]:
