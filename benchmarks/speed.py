@@ -227,7 +227,7 @@ def with_secml_trackers(model, x, y, steps, *, is_recorded):
     if is_recorded:
         trackers = [LossTracker(), PredictionTracker(), SampleTracker()]
     attack = PGDNative("linf", 0.1, steps, 0.025, random_start=True, trackers=trackers)
-    attack(model, torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), len(x)))
+    attack(model, drivers.secmlt_loader(x, y))
 
 
 def with_summary_writer(model, x, y, steps, *, is_recorded):

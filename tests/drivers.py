@@ -46,9 +46,14 @@ def generate(attack, x, y=None, **options):
     return torch.from_numpy(attack.generate(x.cpu().numpy(), labels, **options)).to(x.device)
 
 
+def secmlt_loader(x, y, batch_size=None):
+    """SecML-Torch's own attacks need their samples on the CPU, wherever the model is."""
+    return DataLoader(TensorDataset(x.cpu(), y.cpu()), batch_size or len(x))
+
+
 def secmlt_run(attack, model, x, y, batch_size=None):
-    loader = DataLoader(TensorDataset(x, y), batch_size or len(x))
-    return torch.cat([points for points, _ in attack(model, loader)])
+    loader = secmlt_loader(x, y, batch_size)
+    return torch.cat([points for points, _ in attack(model, loader)]).to(x.device)
 
 
 def ensemble(model, x, attacks, eps=0.1, norm="Linf", steps=10, package=None):

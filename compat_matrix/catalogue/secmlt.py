@@ -42,7 +42,9 @@ def _run(kind: Any, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
     if _is_slow(kind):
         options |= {"steps": 3, "num_steps": 3}
     attack = kind(**accepted(kind, options))
-    return next(iter(attack(model, DataLoader(TensorDataset(x, y), len(x)))))[0]
+    # Its own attacks need their samples on the CPU, wherever the model is.
+    loader = DataLoader(TensorDataset(x.cpu(), y.cpu()), len(x))
+    return next(iter(attack(model, loader)))[0]
 
 
 def inventory(secmlt: ModuleType) -> dict[str, Entry]:

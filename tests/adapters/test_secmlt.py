@@ -1,12 +1,13 @@
 """SecML-Torch: its own attacks, and those that it hands to Foolbox."""
 
+import copy
 import math
 
 import foolbox
 import oracle
 import pytest
 import torch
-from drivers import audited, bare, findings, secmlt_run, triggered
+from drivers import audited, bare, findings, secmlt_loader, secmlt_run, triggered
 from oracle import broken, share
 from secmlt.adv.evasion.base_evasion_attack import BaseEvasionAttack
 from secmlt.adv.evasion.cw import CW
@@ -19,7 +20,6 @@ from secmlt.models.pytorch.base_pytorch_nn import BasePyTorchClassifier
 from secmlt.optimization.constraints import QuantizationConstraint
 from secmlt.optimization.losses import LogitDifferenceLoss
 from secmlt.trackers.trackers import PredictionTracker
-from torch.utils.data import DataLoader, TensorDataset
 
 import ioaf_adapters as ioaf
 
@@ -80,7 +80,7 @@ def test_a_stream_and_the_perturbation_follow_the_points(models, digits):
     model, (x, y) = BasePyTorchClassifier(models("kwta")), digits(32)
     (points, delta), _ = audited(lambda: pgd("foolbox")._run(model, x, y))
     torch.testing.assert_close(points - x, delta)
-    loader = DataLoader(TensorDataset(x, y), 8)
+    loader = secmlt_loader(x, y, 8)
     _, found = audited(lambda: next(pgd("native")(model, loader, stream=True)))
     assert found["samples"] == 8 and "test_secmlt.py" in found["site"]
 
@@ -88,6 +88,10 @@ def test_a_stream_and_the_perturbation_follow_the_points(models, digits):
 @BACKENDS
 def test_a_minimum_norm_attack(backend, models, digits):
     model, (x, y) = models("standard"), digits(8)
+    if backend == "native":  # It raises on a model that is on a GPU: see docs/defects.md.
+        model = copy.deepcopy(model).cpu()
+        x = x.cpu()
+        y = y.cpu()
 
     def run():
         return secmlt_run(FMN("l2", 50, 1.0, backend=backend), model, x, y)
@@ -127,14 +131,14 @@ class Mine(BaseEvasionAttack):
 
     def _run(self, model, samples, labels):
         leaf = samples.clone().requires_grad_()
-        torch.nn.functional.cross_entropy(model(leaf), labels).backward()
+        torch.nn.functional.cross_entropy(model(leaf).cpu(), labels).backward()
         points = (samples + self.epsilon * leaf.grad.sign()).clamp(0, 1)
         return points, points - samples
 
 
 def test_parts_that_the_user_has_changed(models, digits):
-    def run(attack):
-        return audited(lambda: secmlt_run(attack, models("standard"), *digits(8)))[1]
+    def run(attack, model=None):
+        return audited(lambda: secmlt_run(attack, model or models("standard"), *digits(8)))[1]
 
     attack = pgd("native")
     attack.loss_function = LogitDifferenceLoss
@@ -143,7 +147,8 @@ def test_parts_that_the_user_has_changed(models, digits):
     assert (run(attack)["calls"], run(attack)["queries"]) == (1, 35 * 8)
     attack.manipulation_function.domain_constraints.append(QuantizationConstraint())
     assert "QuantizationConstraint" in run(attack)["reason"]
-    estimating = run(Estimating(4, 0.01, "linf", 0.1, 3, 0.05, False))
+    on_cpu = copy.deepcopy(models("standard")).cpu()  # Its EoT raises on a model on a GPU.
+    estimating = run(Estimating(4, 0.01, "linf", 0.1, 3, 0.05, False), on_cpu)
     assert estimating["indicators"]["I1"]["status"] == "not_applicable"
     mine = run(Mine())
     assert (mine["norm"], mine["eps"], mine["loss"]) == ("Linf", 0.2, "cross-entropy")

@@ -252,7 +252,8 @@ def test_waveforms_between_minus_one_and_one(library, device):
         if library == "foolbox":
             return fa.LinfPGD(steps=10)(foolbox_model(model, x, (-1, 1)), x, y, epsilons=0.3)[1]
         if library == "cleverhans":
-            return projected_gradient_descent(model, x, 0.3, 0.1, 10, INF, -1, 1, y, False)
+            given = model, x, 0.3, 0.1, 10, INF, -1, 1, y
+            return projected_gradient_descent(*given, sanity_checks=not x.is_cuda)
         classifier = art_classifier(model, x, 3, (-1, 1))
         return generate(evasion.BasicIterativeMethod(classifier, 0.3, 0.1, 10), x, y)
 

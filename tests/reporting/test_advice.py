@@ -126,6 +126,7 @@ def short_attack(library, model, x, y, eps):
             clip_min=0,
             clip_max=1,
             y=y,
+            sanity_checks=not x.is_cuda,
             **{"nb_iter": 3, "eps_iter": size} | more,
         ),
         "autoattack": lambda **more: APGDAttack(
