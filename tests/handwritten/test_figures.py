@@ -90,9 +90,10 @@ def test_a_scoring_that_cannot_be_confirmed_gives_no_accuracy(name, run):
     assert "check_examples" in evaluation["advice"]
 
 
-def test_results_that_the_program_never_scores_are_scored_by_us(run, models):
+def test_results_that_the_program_never_scores_are_scored_by_us(run, models, device):
     saved = np.load(run.folder / "never_scored.npz")
-    predicted = models("standard")(torch.from_numpy(saved["points"])).argmax(1).numpy()
+    points = torch.from_numpy(saved["points"]).to(device)
+    predicted = models("standard")(points).argmax(1).cpu().numpy()
     evaluation = run.evaluation("never_scored")
     assert evaluation["accuracy"]["reported"] == pytest.approx(
         (predicted == saved["labels"]).mean()
@@ -129,10 +130,11 @@ def test_fix_leaves_a_task_that_is_no_classification_alone(run, tmp_path):
 
 
 @pytest.mark.costly
-def test_the_examples_that_we_find_fool_the_whole_model(tmp_path, models):
+def test_the_examples_that_we_find_fool_the_whole_model(tmp_path, models, device):
     name = "a_prior_on_the_classes"
     evaluation = Run(tmp_path, "--examples", "found.npz", SCRIPT, name).evaluation(name)
     saved = np.load(tmp_path / "found.npz")
     labels = torch.tensor(evaluation["records"]["label"])[saved["0/samples"]]
-    scores = models("standard")(torch.from_numpy(saved["0/points"])) + torch.linspace(-3, 3, 10)
+    points = torch.from_numpy(saved["0/points"]).to(device)
+    scores = models("standard")(points).cpu() + torch.linspace(-3, 3, 10)
     assert len(labels) and (scores.argmax(1) != labels).all()

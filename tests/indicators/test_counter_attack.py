@@ -358,7 +358,7 @@ def test_an_error_of_ours_leaves_the_fix_and_passes_nothing(models, digits, monk
 
 @pytest.mark.costly
 @pytest.mark.slow
-def test_across_processes(models, digits, tmp_path):
+def test_across_processes(models, device, tmp_path):
     script = """
         import multiprocessing, torchattacks
         from ioaf_adapters import zoo
@@ -384,7 +384,7 @@ def test_across_processes(models, digits, tmp_path):
     assert evaluation["thresholds"]["tolerance"] == 0.05
     assert evaluation["overstatement"]["proved"] == len(rows) / 60
     assert rows.min() < 30 <= rows.max()
-    assert broken(models("adversarial").cpu(), points, labels).all()
+    assert broken(models("adversarial"), points.to(device), labels.to(device)).all()
     assert {path.name for path in tmp_path.iterdir()} == {"script.py", "report.json", "found.npz"}
 
 
