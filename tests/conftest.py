@@ -70,6 +70,16 @@ def short_convergence(monkeypatch):
     monkeypatch.setattr(sanity, "_RESTARTS", 3)
 
 
+@pytest.fixture
+def exact_zeros(monkeypatch):
+    """For a test whose result depends on the sign of a gradient where that is zero.
+
+    At some batch sizes, cuDNN's convolutions leave rounding errors there, and `sign` makes a full
+    step of each. Torch's own kernels leave zeros, as on a CPU.
+    """
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
+
+
 @pytest.fixture(scope="session")
 def device(request):
     chosen = torch.device(request.config.getoption("--device"))

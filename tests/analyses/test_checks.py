@@ -229,7 +229,7 @@ def test_step_ll_is_that_of_torchattacks(models, digits):
     assert ((points - attack(x, y)).abs() > 1e-6).float().mean() < 1e-3
 
 
-def test_the_authors_definitions_match_plain_code(models, digits):
+def test_the_authors_definitions_match_plain_code(models, digits, exact_zeros):
     model = models("adversarial")
     x, y = digits(5)
     result = ioaf.masking_metrics(model, x, y, eps=0.1, definitions="author")

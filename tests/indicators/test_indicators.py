@@ -106,7 +106,7 @@ def test_an_attack_that_dies_for_want_of_a_gradient_is_reported_as_i1(library, m
     assert triggered(evaluation) == {"I1"}
 
 
-def test_without_probes_nothing_is_passed(models, digits):
+def test_without_probes_nothing_is_passed(models, digits, exact_zeros):
     model = models("adversarial")
     _, evaluation = audited(lambda: pgd("art", model, *digits(16), steps=100), probes=False)
     for code in ("I1", "I2", "I6"):
