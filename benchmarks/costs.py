@@ -325,8 +325,7 @@ def main():
         print_long_run(OPTIONS.long_run)
         return
     results = record.Results("costs", "Fixed costs", OPTIONS)
-    for name in OPTIONS.cases:
-        CASES[name](results)
+    timing.run_cases(CASES, results)
     results.finish()
 
 

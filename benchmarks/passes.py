@@ -144,8 +144,7 @@ def main():
     parser.add_argument("--cache", dest="folder", help="a folder that keeps AutoAttack's result")
     timing.start(parser)
     results = record.Results("passes", "Passes and time on real models", OPTIONS, "--cache CACHE")
-    for name in OPTIONS.cases:
-        CASES[name](results)
+    timing.run_cases(CASES, results)
     results.finish()
     # A GPU run keeps a missed target in its rows, and would take the status for a crash.
     sys.exit(not results.meets_targets and not OPTIONS.json)

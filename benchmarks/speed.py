@@ -376,8 +376,7 @@ def main():
         parser.error("the case `peers` needs another package: pip install tensorboardX")
     results = record.Results("speed", "Speed", OPTIONS)
     warm_up()
-    for name in OPTIONS.cases:
-        CASES[name](results)
+    timing.run_cases(CASES, results)
     results.finish()
 
 

@@ -49,6 +49,15 @@ def start(parser):
     logging.disable(logging.WARNING)
 
 
+def run_cases(cases, results):
+    """Run the cases that the command line names, and mark the end of each in the `--json` file."""
+    for name in OPTIONS.cases:
+        began = time.monotonic()
+        cases[name](results)
+        ioaf.reset()  # The next case must not count the evaluations of this one.
+        _add_json_line({"finished": name, "seconds": round(time.monotonic() - began)})
+
+
 def clock(device):
     """Return CPU seconds on the CPU. On a GPU, wait for it, and return wall-clock seconds."""
     if device == "cpu":
@@ -89,6 +98,10 @@ def add_row(results, title, method, name, values, target=None):
 
 def add_json_row(name, values, target=None):
     """Add a row to the `--json` file, if there is one. A GPU run keeps these rows."""
+    _add_json_line({"name": name, "target": target, "values": values})
+
+
+def _add_json_line(line):
     if OPTIONS.json:
         with OPTIONS.json.open("a") as file:
-            print(json.dumps({"name": name, "target": target, "values": values}), file=file)
+            print(json.dumps(line), file=file)

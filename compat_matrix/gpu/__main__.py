@@ -124,7 +124,8 @@ def _run(options: argparse.Namespace, packages: list[Path], start: float) -> rec
     inherited = [Path(folder).resolve() for folder in search_path if folder]
     checkout = environments.checkout(after=[*packages, *inherited])
     with tempfile.TemporaryDirectory() as folder, checkout as env:
-        launcher = Launcher(env | _OFFLINE, Path(folder), output / "log.txt")
+        variables = _caching_bytecode(env, Path(folder, "bytecode")) | _OFFLINE
+        launcher = Launcher(variables, Path(folder), output / "log.txt")
         run: record.Run = {
             "device": options.device,
             "date": datetime.date.today().isoformat(),
@@ -156,6 +157,17 @@ def _run(options: argparse.Namespace, packages: list[Path], start: float) -> rec
     record.save(run, output / "run.json")
     print(f"run.json and log.txt are in {output}.")
     return run
+
+
+def _caching_bytecode(variables: dict[str, str], cache: Path) -> dict[str, str]:
+    """Return the variables with this folder for bytecode, if they forbid writing it elsewhere.
+
+    Containers often do, and hold none. Each process would then compile torch again.
+    """
+    changed = dict(variables)
+    if changed.pop("PYTHONDONTWRITEBYTECODE", ""):
+        changed["PYTHONPYCACHEPREFIX"] = str(cache)
+    return changed
 
 
 def _narrowed(options: argparse.Namespace) -> str:

@@ -24,17 +24,22 @@ PACKAGES = {
 }
 # The cases that need only the installed packages and seconds, with their scripts.
 BENCHMARKS = {
-    # The machine has no network, so these take the ResNet-18 that pyautoattack ships.
-    "photos": ["passes.py", "--photos=cifar10"],
-    "counts": ["passes.py"],
-    "cnn": ["speed.py"],
-    "resnet": ["speed.py"],
-    "robust": ["speed.py"],
-    "many": ["speed.py", "--samples=1024"],
-    "memory": ["costs.py"],
-    "call": ["costs.py", "--first-calls=300"],
-    "handwritten": ["costs.py", "--first-calls=300"],
-    "repair": ["passes.py", "--photos=cifar10"],
+    "photos": "passes.py",
+    "counts": "passes.py",
+    "repair": "passes.py",
+    "memory": "costs.py",
+    "call": "costs.py",
+    "handwritten": "costs.py",
+    "cnn": "speed.py",
+    "robust": "speed.py",
+    "many": "speed.py",
+    "resnet": "speed.py",
+}
+_SCRIPT_OPTIONS = {
+    # The machine has no network, so this takes the ResNet-18 that pyautoattack ships.
+    "passes.py": ["--photos=cifar10"],
+    "costs.py": ["--first-calls=50", "--rounds=1"],
+    "speed.py": ["--samples=1024", "--rounds=3"],
 }
 
 
@@ -81,14 +86,35 @@ def speed(plan: Plan, deadline: float) -> dict[str, Outcome]:
     if not plan.installed:
         note = "there is no library"
         return {case: {"status": "not run", "note": note} for case in plan.benchmarks}
-    results = {}
-    for case in plan.benchmarks:
-        script, *case_options = BENCHMARKS[case]
-        file = plan.launcher.folder / f"{case}.jsonl"
-        options = [f"--device={plan.device}", f"--json={file}", "--rounds=3", *case_options]
-        command = [str(ROOT / "benchmarks" / script), case, *options, "--libraries"]
+    results: dict[str, Outcome] = {}
+    waiting = list(dict.fromkeys(plan.benchmarks))
+    while waiting:
+        # The cases of a script share a process, since starting one takes as long as a case.
+        script = BENCHMARKS[waiting[0]]
+        cases = [case for case in waiting if BENCHMARKS[case] == script]
+        file = plan.launcher.folder / f"{cases[0]}.jsonl"
+        options = [f"--device={plan.device}", f"--json={file}", *_SCRIPT_OPTIONS[script]]
+        command = [str(ROOT / "benchmarks" / script), *cases, *options, "--libraries"]
         (ended,) = plan.launcher.run([[*command, *plan.installed]], deadline)
-        results[case] = ended.outcome() | {"rows": _lines(file)}
+        results |= case_outcomes(cases, _lines(file), ended)
+        waiting = [case for case in waiting if case not in results]
+    return results
+
+
+def case_outcomes(cases: Sequence[str], lines: Sequence[Any], ended: Ended) -> dict[str, Outcome]:
+    """Return the outcomes of the cases that a process reached. The last gets the process's own."""
+    results: dict[str, Outcome] = {}
+    remaining_lines = iter(lines)
+    for case in cases:
+        outcome = results[case] = {"status": "passed", "rows": []}
+        for line in remaining_lines:
+            if "finished" in line:
+                outcome["seconds"] = line["seconds"]
+                break
+            outcome["rows"].append(line)
+        if "seconds" not in outcome:
+            break
+    outcome.update(ended.outcome())
     return results
 
 

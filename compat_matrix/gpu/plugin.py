@@ -21,7 +21,15 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     """Should the time run out, let it take the slow tests, and not those of the hardware."""
-    items.sort(key=lambda item: (item.path.name != "test_accelerator.py", "slow" in item.keywords))
+    items.sort(key=_turn)
+
+
+def _turn(item: pytest.Item) -> int:
+    if item.path.name == "test_accelerator.py":
+        return 0
+    if item.name.startswith("test_every_attack_of_"):  # Each would hold a worker for minutes.
+        return 3
+    return 2 if "slow" in item.keywords else 1
 
 
 class _Writer:
@@ -48,7 +56,7 @@ class _Writer:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self.pytest_collectreport(report)
         if report.passed and report.when == "call":
-            self._write(report.nodeid, {"status": "passed"})
+            self._write(report.nodeid, {"status": "passed", "seconds": round(report.duration, 1)})
 
     def _write(self, test: str, outcome: Outcome) -> None:
         with self._path.open("a") as file:

@@ -18,9 +18,11 @@ from compat_matrix.gpu.__main__ import main
 from compat_matrix.gpu.processes import Ended, Launcher
 
 SUITE = """
+import sys
 import pytest
 
 def test_passes(digits): assert len(digits(2)[0]) == 2
+def test_caches_bytecode(device): assert sys.pycache_prefix and not sys.dont_write_bytecode
 def test_fails(device): assert device.type == "cuda"
 def test_lacks_a_library(device): import foolbox
 def test_needs_a_gpu(gpu): assert gpu.type == "cuda"
@@ -47,6 +49,7 @@ def test_a_rehearsal_says_how_each_part_went_and_records_nothing(tmp_path):
     command = f"-m compat_matrix.gpu --device cpu --jobs 1 --commit abc {narrowed}".split()
     cache = str(environments.default_cache())
     variables = os.environ | {"PYTHONPATH": str(site), "IOAF_MATRIX_CACHE": cache}
+    variables["PYTHONDONTWRITEBYTECODE"] = "1"
     done = subprocess.run(
         [sys.executable, *command], cwd=checkout, env=variables, capture_output=True, text=True
     )
@@ -61,6 +64,7 @@ def test_a_rehearsal_says_how_each_part_went_and_records_nothing(tmp_path):
     assert [list(row["values"]) for row in run["speed"]["call"]["rows"]] == [["cleverhans"]] * 2
     assert statuses(run["tests"]) == {
         "test_passes": "passed",
+        "test_caches_bytecode": "passed",
         "test_fails": "failed",
         "test_lacks_a_library": "not run",
         "test_needs_a_gpu": "skipped",
@@ -165,6 +169,32 @@ def test_a_suite_that_does_not_finish_keeps_its_outcomes_and_is_not_sound(ended,
     entries = parts.outcomes(lines, ended)
     assert statuses(entries) == {"a": "passed", "pytest": status}
     assert not record.is_sound({"matrix": {}, "speed": {}, "tests": entries})
+
+
+SCRIPT = """
+import json, sys
+(path,) = (word.removeprefix("--json=") for word in sys.argv if word.startswith("--json="))
+for case in (word for word in sys.argv if word in ("photos", "counts", "repair")):
+    with open(path, "a") as file:
+        print(json.dumps({"name": case}), file=file)
+        if case == "counts":
+            sys.exit("it broke")
+        print(json.dumps({"finished": case, "seconds": 1}), file=file)
+"""
+
+
+def test_benchmarks_share_a_process_and_go_on_after_a_failure(tmp_path, monkeypatch):
+    (tmp_path / "benchmarks").mkdir()
+    (tmp_path / "benchmarks" / "passes.py").write_text(SCRIPT)
+    monkeypatch.setattr(parts, "ROOT", tmp_path)
+    launcher = Launcher(os.environ, tmp_path, tmp_path / "log.txt")
+    plan = parts.Plan(launcher, "cpu", {"art": True}, ["photos", "counts", "repair"], [], 1)
+    too_late = parts.speed(plan, time.monotonic())
+    assert statuses(too_late) == dict.fromkeys(plan.benchmarks, "cut short")
+    outcomes = parts.speed(plan, time.monotonic() + 60)
+    assert statuses(outcomes) == {"photos": "passed", "counts": "failed", "repair": "passed"}
+    assert all(outcome["rows"] == [{"name": case}] for case, outcome in outcomes.items())
+    assert launcher.log.read_text().count("$ python") == 2
 
 
 @pytest.fixture
