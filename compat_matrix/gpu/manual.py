@@ -54,15 +54,27 @@ def _feature_table(tests: dict[str, Outcome]) -> Iterator[str]:
 
 
 def _speed_table(run: Run) -> Iterator[str]:
-    measured = [row for case in run["speed"].values() for row in case.get("rows", ())]
-    if not measured:
-        return
-    libraries = list(dict.fromkeys(library for row in measured for library in row["values"]))
     lines = []
-    for row in measured:
-        values = [_number(row["values"].get(library)) for library in libraries]
-        lines.append([row["name"], *values])
-    yield from table(["speed on that GPU", *libraries], *lines)
+    for benchmark, outcome in run["speed"].items():
+        for row in outcome.get("rows", ()):
+            values = [f"{column} {_number(value)}" for column, value in row["values"].items()]
+            lines.append([f"`{benchmark}`", row["name"], ", ".join(values), _target(row)])
+    if not lines:
+        return
+    yield (
+        "A benchmark passes if it runs to its end, whether or not it meets its targets. A figure\n"
+        "with no unit is a ratio, of watched to bare wall-clock time or of `repair` to\n"
+        "AutoAttack.\n"
+    )
+    yield from table(["benchmark", "case", "on that GPU", "target"], *lines)
+
+
+def _target(row: Outcome) -> str:
+    if row["target"] is None:
+        return ""
+    is_met = round(max(row["values"].values()), 2) <= row["target"]
+    verdict = "met" if is_met else "**missed**"
+    return f"at most {row['target']:g}: {verdict}"
 
 
 def _setting(run: Run) -> Iterator[str]:
@@ -76,7 +88,9 @@ def _setting(run: Run) -> Iterator[str]:
     names = ("a slice of the matrix, by library", "benchmarks", "tests")
     outcomes = [counts(run[part].values()) for part in PARTS]
     yield from table(["part", "outcome"], *zip(names, outcomes, strict=True))
+    if "pytest" in run["tests"]:
+        yield f"The tests' count includes pytest itself, as {run['tests']['pytest']['status']}.\n"
 
 
-def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:.2f}"
+def _number(value: float) -> str:
+    return str(value) if isinstance(value, int) else f"{value:.2f}"

@@ -234,7 +234,8 @@ def test_a_recorded_slice_is_shown_as_a_slice(made_up):
     assert (counts["passed"], counts["not run"]) == (1, 7)
     assert "| 1 passed, 7 not run |" in documents["README.md"]
     page = documents["hardware.md"]
-    assert "1 x Imaginary" in page and "Nothing has run" not in page and "| A | 3.00 |" in page
+    assert "1 x Imaginary" in page and "Nothing has run" not in page
+    assert "| `cnn` | A | art 3 | at most 1: **missed** |" in page
     for feature, outcome in {"TF32": "1 failed", "GPUs": "1 skipped", "MPS": "not run"}.items():
         assert re.search(rf"{feature} \|.*\| {outcome} \|", page)
 
