@@ -227,7 +227,7 @@ def with_secml_trackers(model, x, y, steps, *, is_recorded):
     if is_recorded:
         trackers = [LossTracker(), PredictionTracker(), SampleTracker()]
     attack = PGDNative("linf", 0.1, steps, 0.025, random_start=True, trackers=trackers)
-    attack(model, torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), len(x)))
+    attack(model, drivers.secmlt_loader(x, y))
 
 
 def with_summary_writer(model, x, y, steps, *, is_recorded):
@@ -376,8 +376,7 @@ def main():
         parser.error("the case `peers` needs another package: pip install tensorboardX")
     results = record.Results("speed", "Speed", OPTIONS)
     warm_up()
-    for name in OPTIONS.cases:
-        CASES[name](results)
+    timing.run_cases(CASES, results)
     results.finish()
 
 
