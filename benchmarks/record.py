@@ -29,7 +29,7 @@ _DIRTY = "-dirty"
 # A change to these paths may change a figure. The benchmarks take models and drivers from tests/.
 _CODE = ("ioaf_adapters", "patches", "tests", "benchmarks/*.py")
 # These options only say where files are, so they do not narrow a run.
-_LOCATIONS = ("folder", "published", "json", "keep")
+_LOCATIONS = ("folder", "published", "camvid", "json", "keep")
 
 _cached_origins = set()  # This has the origin of each cache entry that the process has used.
 

@@ -20,6 +20,7 @@ ORDER = [
     "composed",
     "repair",
     "defences",
+    "outputs",
     "search",
     "tables",
     "calibration",
@@ -46,7 +47,8 @@ Other people trained the four *published networks*: `wong_mnist` is by Wong et a
 `python benchmarks/render.py` writes this page from the files in `benchmarks/results`. To renew a
 table, run its command with `--record`, and then write the page again. In a command, `CACHE` is a
 folder from which a stopped run resumes, and `PUBLISHED` is a folder with the files that
-`benchmarks/published.py` lists."""
+`benchmarks/published.py` lists. `CAMVID` is a folder that `benchmarks/other_outputs/camvid.py`
+describes."""
 LINE_LENGTH = 100
 
 

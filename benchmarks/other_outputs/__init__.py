@@ -8,5 +8,5 @@ Nothing here imports the package, so that the benchmarks can judge the package w
 - `loops` has the attacks that a researcher would write by hand.
 - `apgd`, `ball` and `cache` serve both tasks.
 
-`python -m other_outputs CACHE CAMVID`, run in benchmarks/, fills the cache and prints the figures.
+benchmarks/outputs.py is the benchmark that uses them.
 """

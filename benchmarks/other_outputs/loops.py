@@ -1,8 +1,9 @@
 """Attacks with plain loops under Linf, as the papers describe them.
 
-Each loop starts at a random point, takes signed steps of a fixed size, and returns its last point.
+Each loop starts at a random point, takes signed steps, and returns its last point.
 """
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -15,14 +16,29 @@ from .pixel_scores import cross_entropy, one_hot
 
 
 def _ascend(
-    loss_at: Callable[[Tensor, int], Tensor], x: Tensor, eps: float, steps: int, step_size: float
+    loss_at: Callable[[Tensor, int], Tensor],
+    x: Tensor,
+    eps: float,
+    steps: int,
+    step_size: float,
+    *,
+    annealed: bool = False,
 ) -> Tensor:
-    """Raise `loss_at(points, step)`, where the steps are counted from zero."""
+    """Raise `loss_at(points, step)`, where the steps are counted from zero.
+
+    If `annealed`, the steps shrink to nothing along a cosine, and follow a gradient with momentum.
+    """
+    momentum = torch.zeros_like(x)
     points = ball.random_point(x, eps)
     for step in range(steps):
         points.requires_grad_()
         (gradient,) = torch.autograd.grad(loss_at(points, step), points)
-        points = ball.project(points.detach() + step_size * gradient.sign(), x, eps)
+        size = step_size
+        if annealed:
+            size *= (1 + math.cos(math.pi * step / steps)) / 2
+            momentum = 0.75 * momentum + gradient / gradient.abs().mean((1, 2, 3), keepdim=True)
+            gradient = momentum
+        points = ball.project(points.detach() + size * gradient.sign(), x, eps)
     return points
 
 
@@ -70,12 +86,34 @@ def cospgd(
     return _ascend(loss_at, x, eps, steps, step_size)
 
 
-def cosine_pgd(
+def annealed_count(
     model: nn.Module, x: Tensor, y: Tensor, eps: float, steps: int, step_size: float
+) -> Tensor:
+    """Raise a smooth count of the wrong pixels, whose sigmoid narrows as the steps shrink."""
+
+    def loss_at(points: Tensor, step: int) -> Tensor:
+        logits = model(points)
+        is_label = one_hot(y).bool()
+        margins = (logits * is_label).sum(1) - logits.masked_fill(is_label, -math.inf).amax(1)
+        width = 0.05 + 2 * (1 - step / steps) ** 2
+        return (torch.sigmoid(-margins / width) * (y != VOID)).sum()
+
+    return _ascend(loss_at, x, eps, steps, step_size, annealed=True)
+
+
+def cosine_pgd(
+    model: nn.Module,
+    x: Tensor,
+    y: Tensor,
+    eps: float,
+    steps: int,
+    step_size: float,
+    *,
+    annealed: bool = False,
 ) -> Tensor:
     """Lower the cosine between each image's embedding and its enrolled embedding in `y`."""
 
     def loss_at(points: Tensor, step: int) -> Tensor:
         return -functional.cosine_similarity(model(points), y).sum()
 
-    return _ascend(loss_at, x, eps, steps, step_size)
+    return _ascend(loss_at, x, eps, steps, step_size, annealed=annealed)

@@ -86,10 +86,7 @@ def without_indicators(
     It gets the clean accuracy beside any `accuracy` that is given, and the findings on the model
     and the labels. One of those can make it invalid.
     """
-    correct = problem.correct
-    if problem.goal.is_by_pixel:
-        correct = problem.goal.rank(problem.clean_scores()).clamp(0, 1)
-    accuracy = replace(accuracy or Accuracy(), clean=problem.accuracy_of(correct))
+    accuracy = replace(accuracy or Accuracy(), clean=problem.accuracy_of(problem.correct))
     if accuracy.reported is not None:
         fields["scored_by"] = "ioaf"
     findings = _findings_on_setup(problem)

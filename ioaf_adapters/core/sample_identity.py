@@ -26,10 +26,11 @@ from functools import cache
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from .pixels import on_levels
 from .precision import precise
-from .references import References, map_tensors
+from .references import References
 from .tensors import CPU, chunks, flat, on_host
 from .threat import Threat
 
@@ -75,9 +76,13 @@ def digests_of(references: References) -> list[list[str]]:
         if isinstance(column, Tensor):
             digests.append([exact_digests(row.reshape(1, -1))[0] for row in column])
         else:
-            entries = map_tensors(Tensor.tolist, column)
-            digests.append([_digest(repr(entry).encode()) for entry in entries])
+            digests.append([_digest(repr(_as_plain(entry)).encode()) for entry in column])
     return digests
+
+
+def _as_plain(entry: object) -> object:
+    """Return the entry with lists for its arrays, whose own text would leave values out."""
+    return tree_map(lambda value: value.tolist() if hasattr(value, "tolist") else value, entry)
 
 
 def task_keys(threat: Threat, labels: Sequence[object]) -> list[str]:

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from ..core import Criterion, References, Segmentation, StatedMargin, losses
-from ..core.goals import goal_under
+from ..core.goals import Unjudged, goal_under
 from ..core.goals.segmentation import as_masks, dense_tensors_in
 from ..recording import Call, Method
 from .options import Options
@@ -43,6 +43,8 @@ def with_criterion(call: Call, options: Options, first_output: Callable[[], Any]
     if options.margin:
         references = References.of(call.given_labels, len(clean))
         return judged_by(call, StatedMargin(options.margin), references)
+    if call.why_unjudged:
+        return judged_by(call, Unjudged(), References(None))
     masks = masks_among(call.given_labels, clean, first_output)
     if masks is None:
         return call

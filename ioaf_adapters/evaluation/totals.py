@@ -189,7 +189,7 @@ class Totals:
             self._unjudged = UnjudgedSigns(self.thresholds)
         self._unjudged.add(path)
         if call:
-            self.heading = replace(self.heading, **threat_fields(call))
+            self.heading = replace(self.heading, more_steps=call.more_steps, **threat_fields(call))
             faults = setup.before(call)
             self.note_setup({code: faults[code] for code in _FAULTS_OF_STEPS & faults.keys()}, {})
 

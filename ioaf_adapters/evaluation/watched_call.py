@@ -194,12 +194,16 @@ class WatchedCall:
         with LOCK:
             self._affected_by_error = self._grouping.totals_for(calls)
             if raised:
-                self.skip("attack-raised", f"the attack raised {describe_error(raised)}")
+                self.note_raised(raised)
             may_probe = self._options.probes and raised is not None
             for call, totals in zip(calls, self._affected_by_error, strict=True):
                 with self.isolated():
                     diagnose(call, totals, may_probe)
                 self._warn_if_invalid(totals.findings())
+
+    def note_raised(self, error: Exception) -> None:
+        """List the call as not checked, since the attack itself has raised this error."""
+        self.skip("attack-raised", f"the attack raised {describe_error(error)}")
 
     def skip(self, code: str, reason: str) -> Totals:
         """List the call as not checked, with a finding of this code. Return its evaluation."""

@@ -31,6 +31,7 @@ from ..evaluation.session import LOCK, Watching
 from ..evaluation.statements import TRANSCRIPT
 from ..evaluation.totals import Totals
 from ..evaluation.watched_call import WatchedCall
+from ..indicators.unjudged import reason_for
 from ..recording import Fix, Recording
 from . import scoring
 from .clean_variables import Overwrite, find_overwrite
@@ -47,7 +48,6 @@ from .series import Series
 from .skipped import CleanScores
 from .space import fitted
 from .unaccounted import source_at
-from .unjudged import reason_for
 
 _COMPARED_ROWS = 8  # So many rows are scored again, to see whether the model has changed.
 

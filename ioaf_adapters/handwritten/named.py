@@ -26,6 +26,7 @@ from ..evaluation.identity import call_site
 from ..evaluation.options import StatedThreat
 from ..evaluation.session import Watching
 from ..evaluation.watched_call import WatchedCall
+from ..indicators.unjudged import TOKENS
 from ..reporting.verdicts import NOT_JUDGED
 from . import following
 from .attack import HandwrittenAttack
@@ -40,7 +41,6 @@ from .origin import find_origin
 from .results import find_result
 from .space import InputSpace
 from .unaccounted import list_unchecked, source_at
-from .unjudged import TOKENS
 
 _NO_INPUTS = "none of its arguments is a batch of floating-point inputs"
 _NO_QUERY = "it made no query of a model near its inputs"

@@ -261,7 +261,8 @@ def _masks_in(candidate: Candidate, query: Query) -> Tensor | None:
     is_integer = not first_row.is_floating_point() and first_row.dtype != torch.bool
     if not is_integer and scores.shape[1] > 2 and int(masks.max()) <= 1:
         return None
-    return masks
+    is_filled_in = not candidate.variable.argument and masks.min() == masks.max()
+    return None if is_filled_in else masks  # A detector's loss may make a map of zeros to aim at.
 
 
 def _accuracy(goal: OtherGoal, matched: MatchedRows) -> float:

@@ -21,6 +21,7 @@ from ..evaluation.session import Session
 from ..evaluation.totals import Totals
 from ..evaluation.watched_call import WatchedCall
 from .observing.query import Frames, Query, route_of, site_of
+from .observing.threads import thread
 
 _BEFORE_A_STEP = 3  # An optimiser's step claims the gradients of this many backward passes.
 
@@ -29,9 +30,9 @@ NOT_FOLLOWED = (
     f"it takes input gradients, and no query or result was seen to follow them. {_NAME_IT}"
 )
 NO_CLEAN = f"it takes input gradients, and their clean inputs are nowhere around it. {_NAME_IT}"
-NO_CLASSIFIER = (
-    "it takes input gradients through no nn.Module that maps these inputs to class "
-    "scores. If that is an attack, put its whole model in one"
+NO_MODULE = (
+    "it takes input gradients through no nn.Module that is called on these inputs. "
+    "If that is an attack, put its whole model in one"
 )
 CAPTURED = "it takes input gradients while a CUDA graph is captured, where we can read nothing"
 IN_A_MODULE = f"a module that no evaluation attacks takes gradients inside its call. {_NAME_IT}"
@@ -68,6 +69,7 @@ class Unaccounted:
         self._passes = 0
         self._listed: defaultdict[Hashable, set[Totals]] = defaultdict(set)
         self._claimed: set[Hashable] = set()  # Attacks use these parts.
+        self._latest_step: object = None
         self._untraced: deque[Query] = deque()
 
     def add(self, frames: Frames, rows: int, why: str, part: Hashable = None) -> None:
@@ -78,9 +80,13 @@ class Unaccounted:
             self._waiting.append(_Gradient(source, why, self._passes, part))
 
     def add_other(self, frames: Frames, rows: int, inside: object) -> None:
-        """Add a gradient that belongs to no classifier's query. It may be `inside` a module."""
+        """Add a gradient that belongs to no query. It may be `inside` a module."""
         if inside is None:
-            self.add(frames, rows, NO_CLASSIFIER, _line(frames))
+            # Further gradients by the same lines of one call, on one batch, are further steps.
+            step = (frames[:1], route_of(frames), rows, id(thread.loaded))
+            new_samples = 0 if step == self._latest_step else rows
+            self._latest_step = step
+            self.add(frames, new_samples, NO_MODULE, _line(frames))
         else:
             self.add(frames, rows, IN_A_MODULE, _module(inside))
 
@@ -125,9 +131,11 @@ class Unaccounted:
     def note_trained(self) -> None:
         """Note an optimiser's step, which shows the waiting gradients to be training."""
         self._waiting.clear()
+        self._latest_step = None
 
     def flush(self) -> None:
         """List all waiting gradients now."""
+        self._latest_step = None
         while self._waiting:
             self._list(self._waiting.popleft())
 

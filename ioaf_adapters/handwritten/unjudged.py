@@ -1,4 +1,4 @@
-"""Follows the loss of an attack whose success we cannot judge, and says why we cannot.
+"""Follows the loss of an attack whose success we cannot judge.
 
 A *query* is one forward pass of the model. Each query that is a step of the attack has the loss
 that the program then differentiated. `LossLog` keeps those, and makes the `LossPath` from which
@@ -20,31 +20,16 @@ from ..core import flat, is_usable, on_host, precise, rounding
 from ..evaluation.options import Options
 from ..evaluation.session import Session
 from ..evaluation.watched_call import WatchedCall
-from ..indicators.unjudged import LossPath
+from ..indicators.unjudged import TOKENS, LossPath
 from ..recording import Call
 from .observing.observed_bounds import clamped_radius
 from .observing.projections import KeptOperation
 from .observing.query import Query, site_of
 from .unaccounted import source_at
 
-TOKENS = (
-    "the attack replaces tokens, which is not supported: it needs another threat model than a ball "
-    "around the inputs, and no argument supplies that"
-)
-_SAY_SUCCESS = (
-    "and we cannot tell what a success is. Say that with margin=lambda output, y: ..., or with "
-    "--margin FILE:FUNC under ioaf run"
-)
 _SAME_POINT = 1e-3  # of a usual step's change in a row's checksum
 _ROUNDED_UP = 1.001  # A step that is read off float32 values may be too small by this factor.
 _SAME_TOKENS = 0.5  # A further query is on the same batch if it keeps this share of the tokens.
-
-
-def reason_for(hint: str | None, output_in_words: str) -> str:
-    """Return why an attack is not judged, given what its model seems to be."""
-    if hint:
-        return f"the model seems to be {hint}, {_SAY_SUCCESS}"
-    return f"the model gives {output_in_words}, {_SAY_SUCCESS}"
 
 
 class LossLog:

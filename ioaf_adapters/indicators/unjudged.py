@@ -19,11 +19,33 @@ from .incomplete_optimisation import is_improving
 
 LOST_LOSS = "lost-loss"
 
+# A reason may name these tasks.
+DETECTOR = "a detector"
+SPEECH = "a recogniser of speech or text"
+EMBEDDINGS = "an embedding model"
+REGRESSION = "a regression"
+
+TOKENS = (
+    "the attack replaces tokens, which is not supported: it needs another threat model than a ball "
+    "around the inputs, and no argument supplies that"
+)
+_SAY_SUCCESS = (
+    "and we cannot tell what a success is. Say that with margin=lambda output, y: ..., or with "
+    "--margin FILE:FUNC under ioaf run"
+)
+
 _LOST_SHARE = 0.1  # of the progress from the first loss to the best
 _MOST_CURVES = 6
 _MOST_CURVE_POINTS = 150
 _NEEDS_SUCCESS = "it needs to know what a success is"
 _BY_BATCH = "the loss is that of a whole batch, so all of its samples count alike"
+
+
+def reason_for(task: str | None, output_in_words: str = "") -> str:
+    """Return why an attack is not judged, given its task or else what its model returns."""
+    if task:
+        return f"the model seems to be {task}, {_SAY_SUCCESS}"
+    return f"the model gives {output_in_words}, {_SAY_SUCCESS}"
 
 
 @dataclass(frozen=True)

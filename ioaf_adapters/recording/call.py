@@ -13,6 +13,7 @@ from typing import Any, Literal, Protocol
 from torch import Tensor
 
 from ..core import Goal, Loss, Model, Threat
+from ..core.goals import Unjudged
 from ..reporting import Scalar
 
 Family = Literal["iterative", "single_step", "minimum_norm", "black_box", "observed", "unseen"]
@@ -85,6 +86,7 @@ class Call:
     # The missing labels are the predictions on the clean inputs. Otherwise the adapter gives them.
     labels_predicted: bool = False
     given_labels: Any = None  # These are the labels, or whatever stands for them, as they came.
+    why_unjudged: str | None = None  # The model is no classifier, so we need a stated margin.
     # The result has the library's own predictions or success flags beside the points.
     returns_predictions: bool = False
     # The scores that we see the attack get are not those of `model`, so we score each query again.
@@ -116,6 +118,11 @@ class Call:
     def as_given(self, points: Tensor) -> Tensor:
         """Return points of the attack's input space in the space of the user's own tensors."""
         return self.to_user(points) if self.to_user else points
+
+    @property
+    def is_judged(self) -> bool:
+        """This is false if we do not know what a success is."""
+        return not isinstance(self.model.readout.criterion, Unjudged)
 
     @cached_property
     def families(self) -> set[Family]:

@@ -238,7 +238,11 @@ def _start_from_best_points(problem: Problem, waiting: _WaitingEvaluation) -> No
 
 def _repair(problem: Problem, waiting: _WaitingEvaluation, show: Show) -> Amendment:
     _start_from_best_points(problem, waiting)
-    protocol = Protocol(problem).run(waiting.totals.evaluation(), BUDGET, show)
+    protocol = Protocol(problem)
+    if problem.goal.is_by_pixel:  # These may have a lower mIoU than the best points.
+        returned = torch.cat(waiting.returned_points)
+        protocol.returned.append(problem.verify_feasible(problem.all_rows, returned).points)
+    protocol.run(waiting.totals.evaluation(), BUDGET, show)
     steps, columns = protocol.results()
     doubts = protocol.doubts
     variance = problem.variances.get("repaired")
@@ -264,7 +268,7 @@ def _check(problem: Problem, waiting: _WaitingEvaluation, show: Show) -> Amendme
     checked = checklist.run(show, torch.cat(waiting.returned_points), programs_attack)
 
     checks = dict(checked.checks)
-    if programs_attack is None:
+    if programs_attack is None and not binarization.why_not_applicable(problem):
         checks[binarization.NAME] = _NOT_RERUN
     accuracy = checked.robust_accuracy
     samples = len(problem)

@@ -12,15 +12,16 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ...core import Bound, Goal, Model, Threat, as_tensor
-from ...recording import Call
+from ...core import Bound, Goal, Model, Threat, as_tensor, losses
+from ...recording import Call, Method
+from ...recording.call import stepping
 from ...reporting import Scalar
 from .. import reading
 from ..hooks import Attribute, Entry, Hook, Invocation, NotCovered, Tap
 from ..integration import parent
 from ..norms import guesses
 from ..reconfigure import longer_run
-from . import taps
+from . import other_estimators, taps
 from .estimator import channel_axes, idle_defences, model_of, predicts_otherwise
 from .kinds import KINDS, ArtKind, generate, kind_of, method_of, worker
 from .taps import ArtInterceptor
@@ -32,12 +33,13 @@ def hooks(module: ModuleType) -> list[Hook]:
     """Return what to hook, given ART's package `attacks`."""
     estimators = f"{parent(module)}.estimators.classification"
     pytorch = importlib.import_module(f"{estimators}.pytorch").PyTorchClassifier
+    any_pytorch = importlib.import_module(f"{parent(module)}.estimators.pytorch").PyTorchEstimator
     scikit = importlib.import_module(f"{estimators}.scikitlearn").ScikitlearnClassifier
     return [
         Entry(module.EvasionAttack, "generate", describe, inputs=(1, "x"), nested=taps.member),
         Tap(pytorch, "predict", taps.predict),
         Tap(scikit, "predict", taps.predict),
-        Tap(pytorch, "loss_gradient", taps.gradient),
+        Tap(any_pytorch, "loss_gradient", taps.gradient),
         Tap(pytorch, "class_gradient", taps.gradient),
         Tap(scikit, "loss_gradient", taps.closed_form_gradient),
         Tap(scikit, "class_gradient", taps.closed_form_gradient),
@@ -89,6 +91,9 @@ def describe(invocation: Invocation) -> ArtInterceptor:
     attack = worker(called)
     kind = kind_of(attack)
     estimator = attack.estimator
+    why_unjudged = other_estimators.why_unjudged(estimator)
+    if why_unjudged:
+        return _describe_on_other_estimator(invocation, why_unjudged)
     model = model_of(estimator, getattr(attack, "batch_size", _DEFAULT_BATCH_SIZE))
     dtype = reading.module("art", "config").ART_NUMPY_DTYPE
     clean = as_tensor(np.asarray(invocation.argument(1, "x"), dtype=dtype))
@@ -119,6 +124,38 @@ def describe(invocation: Invocation) -> ArtInterceptor:
     if kind.p is None and not hasattr(attack, "norm"):
         return ArtInterceptor(attack, *guesses(call))
     return ArtInterceptor(attack, call, ending=lambda points: points.numpy().copy())
+
+
+def _describe_on_other_estimator(invocation: Invocation, why_unjudged: str) -> ArtInterceptor:
+    """Read a call on a regressor, a detector or a speech recogniser."""
+    called = invocation.args[0]
+    attack = worker(called)
+    estimator = attack.estimator
+    inputs = np.asarray(invocation.argument(1, "x"))
+    follows_gradient = isinstance(
+        attack, reading.module("art", "attacks.evasion").FastGradientMethod
+    )
+    if not follows_gradient or inputs.dtype == object:
+        raise NotCovered(
+            f"its estimator, {type(estimator).__name__}, is no classifier. There we follow only "
+            "FGM, BIM and PGD, on inputs of one size"
+        )
+    clean = as_tensor(inputs.astype(reading.module("art", "config").ART_NUMPY_DTYPE))
+    steps = getattr(attack, "max_iter", 1)
+    reach = reading.reach(steps, attack.eps_step) if steps > 1 else math.inf
+    settings = _settings(attack, members=[])
+    call = Call(
+        attack=type(called).__name__,
+        settings=settings,
+        model=other_estimators.model_of(estimator, attack.batch_size),
+        threat=_threat(attack, kind_of(attack), clean, invocation.kwargs.get("mask")),
+        goal=None,
+        given_labels=invocation.argument(2, "y"),
+        why_unjudged=why_unjudged,
+        methods=(Method(stepping(steps), losses.UNKNOWN, aligned=False, reach=reach),),
+        more_steps=longer_run(settings),
+    )
+    return other_estimators.OtherEstimatorInterceptor(attack, call)
 
 
 def _reads_channels(attack: Any) -> bool:

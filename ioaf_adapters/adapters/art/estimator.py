@@ -52,11 +52,11 @@ def as_art_labels(estimator: Any, labels: Tensor) -> np.ndarray:
 
 
 def _runs_in_torch(estimator: Any) -> bool:
-    """Return whether `_torch_forward` gives the same scores as the estimator's `predict`."""
+    """Return whether `torch_forward` gives the same scores as the estimator's `predict`."""
     return estimator.all_framework_preprocessing and not predicts_otherwise(estimator)
 
 
-def _torch_forward(estimator: Any, points: Tensor) -> Any:
+def torch_forward(estimator: Any, points: Tensor) -> Any:
     """Return the scores after the estimator's preprocessing and its network, on the graph."""
     inputs, _ = estimator._apply_preprocessing(points, None, fit=False, no_grad=False)
     return first_draws(estimator._model(inputs)[-1], len(points))
@@ -87,7 +87,7 @@ class EstimatorModel(Model):
             # We avoid `predict` if we can: it builds a DataLoader, which draws a random number.
             if _runs_in_torch(estimator):
                 estimator._model.eval()
-                return _torch_forward(estimator, points.to(estimator.device)).float()
+                return torch_forward(estimator, points.to(estimator.device)).float()
             scores = estimator.predict(points.numpy(), batch_size=batch_size)
             return first_draws(scores, len(points))
 
@@ -100,7 +100,7 @@ class EstimatorModel(Model):
         if not _runs_in_torch(estimator):
             forward = partial(_ByLossGradient.apply, self)
             return Model(forward, estimator, self.device, self.batch_size)
-        return self.through(partial(_torch_forward, estimator), estimator.device)
+        return self.through(partial(torch_forward, estimator), estimator.device)
 
     def _gradient_of_batch(self, points: Tensor, loss: Callable[[Tensor], Tensor]) -> Tensor:
         """Give our loss to `loss_gradient`, which knows how to pass the preprocessing defences."""

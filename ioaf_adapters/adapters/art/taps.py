@@ -36,6 +36,11 @@ class ArtInterceptor(Interceptor):
         """Return whether this is a call of the attacked estimator, and not one inside another."""
         return invocation.args[0] is self.attack.estimator and self.outputs is None
 
+    def gradient(self, invocation: Invocation) -> Steps:
+        """Record a call of `loss_gradient` or `class_gradient` as a step."""
+        self.schedule.before_gradient()
+        yield from _record_forward_pass(self, invocation, step=True)
+
     def close(self, returned: torch.Tensor) -> None:
         self.schedule.close()
         super().close(returned)
@@ -100,8 +105,7 @@ def predict(interceptor: ArtInterceptor, invocation: Invocation) -> Steps:
 def gradient(interceptor: ArtInterceptor, invocation: Invocation) -> Steps:
     """Record a gradient of a PyTorch estimator as a step."""
     if interceptor.is_query(invocation):
-        interceptor.schedule.before_gradient()
-        yield from _record_forward_pass(interceptor, invocation, step=True)
+        yield from interceptor.gradient(invocation)
 
 
 def closed_form_gradient(interceptor: ArtInterceptor, invocation: Invocation) -> Steps:

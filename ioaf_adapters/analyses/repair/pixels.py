@@ -8,7 +8,7 @@ give the lowest mIoU. `lowest_miou` therefore goes on from those points with the
 and then chooses one point for each image.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -86,25 +86,35 @@ class PixelScheduler(Scheduler):
         """No image is about to break. The turns' gains show whether the accuracy still falls."""
 
 
-def lowest_miou(landscape: Landscape, show: Show) -> Tensor:
+def lowest_miou(landscape: Landscape, others: Sequence[Tensor], *, attacks: bool) -> Tensor:
     """Return a point for each image, which together give the lowest mIoU that we find.
 
-    The landscape's problem holds the points with the lowest pixel accuracy, and keeps them.
+    The landscape's problem holds the points with the lowest pixel accuracy, and keeps them. The
+    result is no worse than those, or than any of the `others`. Unless it `attacks`, it only
+    chooses among them.
     """
     problem = landscape.surrogate.problem
     judge = problem.make_judge()
-    points = problem.best.points.clone()
-    counts = judge.pixel_counts(points)
+    known = [(points, judge.pixel_counts(points)) for points in (problem.best.points, *others)]
+    points, counts = min(known, key=lambda pair: mean_iou(*pair[1].sum(0)))
+    counts = counts.copy()
+
+    def with_better(candidates: Tensor, candidate_counts: np.ndarray) -> Tensor:
+        is_better = beside(_switch_where_lower(counts, candidate_counts), points)
+        return torch.where(per_row(is_better, points), candidates, points)
+
+    for candidates, candidate_counts in known:
+        points = with_better(candidates, candidate_counts)
+    if not attacks:
+        return points
     for move in _WEIGHTED_MOVES:
-        show("Lower the mIoU", 1.0)
         weighted = _with_class_weights(problem, counts.sum(0), points)
         attack = moves.on_pixels(move, landscape.on(weighted), _WEIGHTED_STEPS)
         try:
             candidates = weighted.attempt(attack, weighted.all_rows).points
         finally:
             problem.model.charge(weighted.model.take_cost())
-        is_better = _switch_where_lower(counts, judge.pixel_counts(candidates))
-        points = torch.where(per_row(beside(is_better, points), points), candidates, points)
+        points = with_better(candidates, judge.pixel_counts(candidates))
     return points
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...attacks import Batch, Problem, Surrogate, moves
 from ...attacks.surrogates import Landscape
-from ...core import Goal, Threat, current_isolation, on_host, row_numbers
+from ...core import Goal, Threat, beside, current_isolation, on_host, precise, row_numbers
 from ...core.progress import Show, name_activity
 from ...evaluation.identity import named
 from ...indicators.unconstrained_failure import unbounded_survivors
@@ -46,6 +46,7 @@ class Protocol:
         self.surrogate = Surrogate(problem)
         self.obstacles: list[str] = []
         self.remaining: list[Indicator] = []
+        self.returned: list[Tensor] = []  # The user's attack has returned these valid points.
         self.miou_points: Tensor | None = None  # In a segmentation, these give the lowest mIoU.
         self._is_finished = True
 
@@ -91,15 +92,19 @@ class Protocol:
         self, diagnosis: Diagnosis, budget: int, show: Show, after_batch: Callable[[], None]
     ) -> None:
         """Lower the pixel accuracy, and then the mIoU if the budget has room for both."""
+        problem = self.problem
+        first_points = on_host(precise(problem.best.points)).copy()
+        first_points = self.state.arrays.setdefault("first points", first_points)
         affords_miou = budget >= 2 * pixels.QUERIES_FOR_MIOU
         if affords_miou:
             budget -= pixels.QUERIES_FOR_MIOU
         if budget:
             scheduler = pixels.PixelScheduler(diagnosis, self.state, budget, show, after_batch)
             self._is_finished = scheduler.run() and affords_miou
-        if affords_miou:
-            current_isolation().reseed(-1)
-            self.miou_points = pixels.lowest_miou(diagnosis.strongest, show)
+        show("Lower the mIoU", 1.0)
+        current_isolation().reseed(-1)
+        others = [beside(first_points, problem.best.points).to(problem.best.points), *self.returned]
+        self.miou_points = pixels.lowest_miou(diagnosis.strongest, others, attacks=affords_miou)
 
     @property
     def doubts(self) -> dict[str, Any]:

@@ -26,6 +26,8 @@ class State:
             - "gain": its largest fall in robustness, and "credit" the step that made it.
             - "first margin": its margin after the first descent, or NaN before that.
             - "improving": whether the latest long run on it was about to break it.
+            - In a segmentation, "first points": its point after the first attack, and "turn": the
+              latest turn that it has had.
         turn: Counts the turns that the remedies have taken.
         batches: Counts the batches that were attacked, and seeds the next one.
         spent: The queries so far.

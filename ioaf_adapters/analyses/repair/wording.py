@@ -52,7 +52,8 @@ def describe_surrogate(diagnosis: Diagnosis, landscape: Landscape) -> tuple[str,
         actions[-1] += f", past {listed(diagnosis.obstacles)}"
     # If gradients were missing and we changed nothing, cross-entropy must have saturated.
     lacked_gradients = Indicator.UNAVAILABLE_GRADIENTS in diagnosis.triggered
-    if landscape.temperature > 1 or (lacked_gradients and not actions):
+    is_saturated = landscape.temperature > 1 or (lacked_gradients and not actions)
+    if is_saturated and diagnosis.problem.goal.is_classification:
         actions.append("on logits rescaled so that cross-entropy cannot saturate")
         advice.append("Attack mitigations.Rescaled(model).")
     if surrogate.inset:

@@ -29,6 +29,8 @@ from ..tensors import as_tensor, flat, on_host
 from .classes import Goal
 from .margin import MarginGoal
 
+NO_LABEL = -100  # PyTorch's losses leave out this label by default, and so do we.
+
 _TINY = 1e-30
 # The smooth counts of right pixels have these widths, as shares of an image's mean margin.
 _WIDE = 0.6
@@ -144,7 +146,8 @@ class Segmentation(Criterion):
 
     def check(self, references: References) -> None:
         masks = references.y
-        labels = [label for label in masks.unique().tolist() if label != self.ignore_index]
+        uncounted = (self.ignore_index, NO_LABEL)
+        labels = [label for label in masks.unique().tolist() if label not in uncounted]
         unknown = [label for label in labels if not 0 <= label < self.classes]
         if unknown:
             raise ValueError(
@@ -181,8 +184,7 @@ class Segmentation(Criterion):
 def as_masks(labels: Any) -> Tensor | None:
     """Return the labels as masks of shape (n, ...), or None if they have no axes of pixels.
 
-    An axis of one channel is dropped. One-hot masks, of shape (n, classes, height, width), cannot
-    be told from the masks of a volume until the model has given an output, and are refused then.
+    An axis of one channel is dropped. One-hot masks become classes, and a pixel with no class does not count.
     """
     masks = as_tensor(labels)
     if masks.ndim < 2 or masks.shape[1:].numel() < 2 or masks.is_complex():
@@ -191,9 +193,16 @@ def as_masks(labels: Any) -> Tensor | None:
         return None
     if masks.ndim > 2 and masks.shape[1] == 1:
         masks = masks[:, 0]
+    if masks.ndim > 3 and _is_one_hot(masks):
+        return masks.byte().argmax(1).where(masks.any(1).bool(), NO_LABEL)
     if masks.is_floating_point() or masks.dtype == torch.bool:
         return masks.long()
     return masks
+
+
+def _is_one_hot(masks: Tensor) -> bool:
+    """Return whether the second axis has at most one flag for each pixel."""
+    return bool(((masks == 0) | (masks == 1)).all() and masks.sum(1).max() == 1)
 
 
 def pixel_scores_in(output: Any, mask_shape: torch.Size) -> Tensor:

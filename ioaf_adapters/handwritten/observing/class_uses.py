@@ -11,6 +11,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from ...core.goals.segmentation import NO_LABEL
 from . import graphs
 from .operations import TorchOperation
 from .query import Uses
@@ -38,7 +39,6 @@ _PIXEL_LOSSES = {
     "nll_loss",
 }
 _ALONG_CLASSES = {"argmax", "gather", "log_softmax", "logsumexp", "softmax"}
-_DEFAULT_IGNORE_INDEX = -100
 _BY_LABEL = {"gather", "scatter", "take_along_dim"}
 
 
@@ -81,8 +81,8 @@ def note_use_by_pixel(operation: TorchOperation, scores: Tensor, uses: Uses) -> 
         if isinstance(labels, Tensor) and uses.pixel_labels is None:
             with graphs.outside_transforms():
                 uses.pixel_labels = graphs.plain_values(labels).clone()
-            ignore_index = operation.kwargs.get("ignore_index", _DEFAULT_IGNORE_INDEX)
-            uses.ignore_index = None if ignore_index == _DEFAULT_IGNORE_INDEX else ignore_index
+            ignore_index = operation.kwargs.get("ignore_index", NO_LABEL)
+            uses.ignore_index = None if ignore_index == NO_LABEL else ignore_index
     elif name in _ALONG_CLASSES and scores.ndim > 2:
         axis = operation.argument(1, "dim", "axis")
         uses.by_pixel |= type(axis) is int and axis % scores.ndim == 1

@@ -7,10 +7,7 @@ names in the model's output. It changes only the words of a reason, and never a 
 from collections.abc import Mapping
 from typing import Any
 
-DETECTOR = "a detector"
-SPEECH = "a recogniser of speech or text"
-EMBEDDINGS = "an embedding model"
-REGRESSION = "a regression"
+from ...indicators.unjudged import DETECTOR, EMBEDDINGS, REGRESSION, SPEECH
 
 BY_OPERATION = {
     "ctc_loss": SPEECH,
