@@ -31,7 +31,7 @@ NOT_SAVED = 2
 NOTHING_SEEN = 3
 
 _HINT_IF_NOTHING_SEEN = (
-    "if the program does attack a PyTorch classifier, name the attack with --watch FILE:FUNC, "
+    "if the program does attack a PyTorch model, name the attack with --watch FILE:FUNC, "
     "or give its results to ioaf.check_examples. A search that does not adapt to the model's "
     "answers is not found by itself"
 )

@@ -184,7 +184,8 @@ class Segmentation(Criterion):
 def as_masks(labels: Any) -> Tensor | None:
     """Return the labels as masks of shape (n, ...), or None if they have no axes of pixels.
 
-    An axis of one channel is dropped. One-hot masks become classes, and a pixel with no class does not count.
+    An axis of one channel is dropped. One-hot masks become classes, and a pixel with no class does
+    not count.
     """
     masks = as_tensor(labels)
     if masks.ndim < 2 or masks.shape[1:].numel() < 2 or masks.is_complex():
