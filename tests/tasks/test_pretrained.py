@@ -54,8 +54,8 @@ DETR = """
     surest = chances.amax(1).topk(3).indices
     images, objects = images[surest], chances.argmax(1)[surest]
 
-    def still_found(output, y):
-        return output.logits.softmax(-1)[torch.arange(len(y)), :, y].amax(1) - 0.7
+    def still_found(output, objects):
+        return output.logits.softmax(-1)[torch.arange(len(objects)), :, objects].amax(1) - 0.7
 
     def margins(x):
         return still_found(model(pixel_values=normalise(x)), objects)
