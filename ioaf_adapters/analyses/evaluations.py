@@ -32,6 +32,7 @@ from ..patching.registry import REGISTRY
 from ..reporting import INDICATORS, Report, Result, Thresholds, with_findings
 from ..reporting.data import (
     OUR_LIBRARY,
+    SEGMENTATION,
     Accuracy,
     Check,
     Evaluation,
@@ -42,7 +43,6 @@ from ..reporting.data import (
     Step,
     Verdict,
 )
-from ..reporting.segmentation import SEGMENTATION
 from ..reporting.wording import spaced
 
 Analysed = TypeVar("Analysed", bound=Result)

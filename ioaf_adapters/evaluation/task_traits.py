@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..core import Goal, Readout, Segmentation, StatedMargin, Threat, flat
 from ..core.sample_identity import varies_by_sample
-from ..reporting.segmentation import SEGMENTATION
+from ..reporting.data import SEGMENTATION
 
 
 def task_fields(threat: Threat, goal: Goal, readout: Readout) -> dict[str, Any]:

@@ -27,10 +27,17 @@ from ..indicators.unjudged import LossPath, UnjudgedSigns
 from ..recording import Call, Recording
 from ..reporting import BY_CODE, Indicator, Thresholds, advice, tell, with_findings
 from ..reporting.answer import counted
-from ..reporting.data import Accuracy, Evaluation, Finding, IndicatorResult, ScoredBy, Verdict
+from ..reporting.data import (
+    NOT_JUDGED,
+    SEGMENTATION,
+    Accuracy,
+    Evaluation,
+    Finding,
+    IndicatorResult,
+    ScoredBy,
+    Verdict,
+)
 from ..reporting.overstatement import HARD_PARTS
-from ..reporting.segmentation import SEGMENTATION
-from ..reporting.verdicts import NOT_JUDGED
 from ..reporting.wording import TRAINING
 from .fixes import FixLog
 from .indicator_totals import Counts, IndicatorTotals
@@ -312,11 +319,9 @@ class Totals:
         """Return the findings that hold whatever further calls may show."""
         measured = len(self.samples)
         skipped = self._skipped_samples
-        valid_accuracy: float | None = 1 - self._valid_successes / max(1, measured)
-        if (
-            SEGMENTATION in self.heading.task
-        ):  # Its successes are pixels, which this does not count.
-            valid_accuracy = None
+        valid_accuracy = None
+        if SEGMENTATION not in self.heading.task:  # There the successes are pixels.
+            valid_accuracy = 1 - self._valid_successes / max(1, measured)
         findings = [
             setup.finding(code, fault, measured + skipped, valid_accuracy)
             for code, fault in self._faults.items()

@@ -35,7 +35,7 @@ from ..indicators.unjudged import LossPath
 from ..recording import Call, Fix, Recorder, Recording
 from ..recording.early_stop import why_attack_cannot_stop, why_model_cannot_stop
 from ..reporting import EvaluationKey, Finding, describe_error, tell
-from ..reporting.verdicts import NOT_JUDGED
+from ..reporting.data import NOT_JUDGED
 from ..reporting.wording import TRAINING
 from .criteria import with_criterion
 from .grouping import Grouping, Source

@@ -359,9 +359,8 @@ class Discovery:
             return
         scored = [matched for matched in early.matches if not matched.query.backward.happened]
         for matched in scored:
-            if (
-                matched.query.takes_gradient and matched.query.of_classes
-            ):  # A result may be scored with its graph.
+            # A result may be scored with its graph.
+            if matched.query.takes_gradient and matched.query.of_classes:
                 self._scorings.on_query(matched.query)
         weights = weights_digest(state_of(early.first.query.network.parts))
         if is_training or weights != self._early_weights:

@@ -23,19 +23,7 @@ from typing import Any
 from torch import Tensor
 
 from ..adapters.interceptor import Interceptor
-from ..core import (
-    BadMargin,
-    BestPoints,
-    Goal,
-    Model,
-    Threat,
-    flat,
-    is_same,
-    isolated,
-    state_of,
-    unwatched,
-)
-from ..core.goals import Unjudged
+from ..core import BestPoints, Goal, Model, Threat, flat, is_same, isolated, state_of
 from ..evaluation.criteria import judged_by
 from ..evaluation.identity import weights_digest
 from ..evaluation.options import Options, StatedThreat
@@ -99,7 +87,6 @@ class Loop(Interceptor):
         self._step_route = stepping.query.route
         self._previous = [step[0]]
         self._waiting: deque[Query] = deque(maxlen=_MOST_KEPT)
-        self._goal_error: Exception | None = None
         self._step_operations: list[KeptOperation] = []
 
         # What only an inner function holds is one of the attack's queries, and not its inputs.
@@ -119,9 +106,7 @@ class Loop(Interceptor):
         self.has_sure_labels = labels.are_sure(goal, self.origin.labels, first_step)
         # A model with one output is a classifier only if a binary loss uses labels on it.
         is_binary = goal is not None and first_step.is_binary_loss_on(goal.labels)
-        second = step[1]
-        change = (second.points - second.of_samples(self.clean)).nan_to_num(0, 0, 0)
-        self._first_reach = float(change.abs().max()) if not first.query.of_classes else 0.0
+        self._first_reach = 0.0 if first.query.of_classes else self._largest_change(step[1])
         self._ascent = first_step.ascent
         # This is set unless the model is a classifier, or may yet turn out to be one.
         self.other_goal: other_goals.OtherGoal | None = None
@@ -133,7 +118,7 @@ class Loop(Interceptor):
                 for candidate in self.origin.references
                 if candidate.variable.frame not in inner_frames
             ]
-            self.other_goal = self._chosen_goal(options, listed, (first, step[1]))
+            self.other_goal = other_goals.choose(options, listed, (first, step[1]), function.frame)
         has_tags = goal is not None and goal.has_tags
         self.has_binary_loss = is_binary and (self.network.readout.is_single or has_tags)
 
@@ -155,25 +140,13 @@ class Loop(Interceptor):
         if self.other_goal:
             call = judged_by(call, self.other_goal.criterion, self.other_goal.references)
         super().__init__(call)
-        self.error = self._goal_error
-
-    def _chosen_goal(
-        self,
-        options: Options,
-        listed: list[other_goals.Candidate],
-        step: tuple[MatchedRows, MatchedRows],
-    ) -> other_goals.OtherGoal:
-        try:
-            with unwatched():
-                return other_goals.choose(options, listed, step, self.function.frame)
-        except BadMargin as error:
-            self._goal_error = error
-            return other_goals.OtherGoal.unjudged()
+        if self.other_goal:
+            self.error = self.other_goal.error
 
     @property
     def is_unjudged(self) -> bool:
         """This is true if we have known from the start that we cannot judge the attack."""
-        return self.other_goal is not None and isinstance(self.other_goal.criterion, Unjudged)
+        return self.other_goal is not None and self.other_goal.is_unjudged
 
     @property
     def first_query(self) -> Query:
@@ -252,9 +225,12 @@ class Loop(Interceptor):
             return False
         reach = float((self.trail.iterate - self.clean).nan_to_num(0, 0, 0).abs().max())
         for matched in self.match_rows(query)[:1]:
-            distance = (matched.points - matched.of_samples(self.clean)).nan_to_num(0, 0, 0)
-            return bool(distance.abs().max() <= _REACH * max(reach, self._first_reach))
+            return self._largest_change(matched) <= _REACH * max(reach, self._first_reach)
         return False
+
+    def _largest_change(self, matched: MatchedRows) -> float:
+        change = matched.points - matched.of_samples(self.clean)
+        return float(change.nan_to_num(0, 0, 0).abs().max())
 
     def goes_on_with(self, matched: MatchedRows) -> bool:
         """Return whether this is still the same attack on the same samples."""

@@ -27,7 +27,7 @@ from ..evaluation.options import StatedThreat
 from ..evaluation.session import Watching
 from ..evaluation.watched_call import WatchedCall
 from ..indicators.unjudged import TOKENS
-from ..reporting.verdicts import NOT_JUDGED
+from ..reporting.data import NOT_JUDGED
 from . import following
 from .attack import HandwrittenAttack
 from .early_queries import EarlyQueries

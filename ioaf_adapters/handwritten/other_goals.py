@@ -13,7 +13,7 @@ that output is judged against lies in one of the program's variables, and `origi
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
 
@@ -30,6 +30,7 @@ from ..core import (
     StatedMargin,
     as_tensor,
     row_numbers,
+    unwatched,
 )
 from ..core.goals import Unjudged, goal_under
 from ..core.goals.segmentation import as_masks, pixel_scores_in
@@ -77,17 +78,23 @@ class Candidate:
 class OtherGoal:
     """Says how an attack's outputs are judged, and what we `inferred` to do so.
 
-    If they cannot be judged, the criterion is `Unjudged`, and `why_unjudged` may say why.
+    If they cannot be judged, the criterion is `Unjudged`, and `why_unjudged` may say why. If
+    the user's margin is at fault, its `error` does.
     """
 
     criterion: Criterion
     references: References
     inferred: str = ""
     why_unjudged: str | None = None
+    error: BadMargin | None = None
 
     @classmethod
     def unjudged(cls, why: str | None = None) -> "OtherGoal":
         return cls(Unjudged(), References(None), why_unjudged=why)
+
+    @property
+    def is_unjudged(self) -> bool:
+        return isinstance(self.criterion, Unjudged)
 
     def scores_of(self, copies: Sequence[MatchedRows]) -> Tensor:
         """Return the table for a whole query, some of whose rows are `copies` of the samples."""
@@ -140,10 +147,15 @@ def choose(
 ) -> OtherGoal:
     """Return the goal of the attack in this frame, given its first query and the next."""
     first = step[0]
-    if options.margin:
-        return _under_margin(options.margin, _likeliest_first(listed, attack), first)
-    if first.query.is_by_pixel:
-        return _on_masks(options.ignore_index, _likeliest_first(listed, attack), step)
+    groups = _likeliest_first(listed, attack)
+    with unwatched():
+        if options.margin:
+            try:
+                return _under_margin(options.margin, groups, first)
+            except BadMargin as error:
+                return replace(OtherGoal.unjudged(), error=error)
+        if first.query.is_by_pixel:
+            return _on_masks(options.ignore_index, groups, step)
     return OtherGoal.unjudged()
 
 

@@ -72,8 +72,8 @@ _FINDINGS: dict[str, tuple[Verdict | None, str]] = {
     "outside-ball by rounding": (
         "invalid",
         "{count} returned points lie beyond eps, by up to {high:.2f} times, because {names} has "
-        "too few levels for it. {on_valid_points}Keep the inputs in "
-        "float32, and run only the model in half precision, as autocast does.",
+        "too few levels for it. {on_valid_points}Keep the inputs in float32, and run only the "
+        "model in half precision, as autocast does.",
     ),
     "outside-box": (
         "invalid",
@@ -83,8 +83,8 @@ _FINDINGS: dict[str, tuple[Verdict | None, str]] = {
     "outside-box that is inferred": (
         "not_checked",
         "{count} returned points have values from {low:.3g} to {high:.3g}, and the inputs seem to "
-        "be images in [0, 1]. If they are, {so}clip the "
-        "points. State the range with --bounds or ioaf.watch(bounds=...) to have it checked.",
+        "be images in [0, 1]. If they are, clip the points. {on_valid_points}State the range with "
+        "--bounds or ioaf.watch(bounds=...) to have it checked.",
     ),
     "train-mode": (
         "invalid",
@@ -168,10 +168,9 @@ def finding(code: str, fault: Fault, samples: int, valid: float | None = None) -
     `valid` is the accuracy on valid points, which some of the messages quote.
     """
     effect, template = _FINDINGS[code]
-    on_valid_points = so = ""
+    on_valid_points = ""
     if valid is not None:
         on_valid_points = f"On valid points the accuracy is {valid:.1%}. "
-        so = f"the accuracy on valid points is {valid:.1%}: "
     message = template.format(
         count=f"{fault.count} of {samples}",
         low=fault.low,
@@ -179,7 +178,6 @@ def finding(code: str, fault: Fault, samples: int, valid: float | None = None) -
         names=fault.names,
         eps=names.distance(fault.high),
         on_valid_points=on_valid_points,
-        so=so,
     )
     return Finding(code.split()[0], message, effect)
 

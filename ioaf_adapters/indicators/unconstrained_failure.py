@@ -167,9 +167,8 @@ def _our_descent(model: Model, loss: Loss, threat: Threat, goal: Goal, visit: Vi
         return loss.input_gradient(model.under(threat), goal, points)
 
     last = threat.clean
-    for points in descend(
-        threat, threat.start_of_descent(), gradient_at, fixed(1 / _STEPS), _STEPS
-    ):
+    start = threat.start_of_descent()
+    for points in descend(threat, start, gradient_at, fixed(1 / _STEPS), _STEPS):
         last = points
     return last
 

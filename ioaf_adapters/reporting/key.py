@@ -50,7 +50,6 @@ class EvaluationKey:
         """Return the evaluation's key, with `exact_fields` in place of what it records."""
         # What was inferred may differ from batch to batch, so it tells no evaluations apart.
         eps = None if "eps" in evaluation.inferred else evaluation.eps
-        ignore_index = None if "ignore_index" in evaluation.inferred else evaluation.ignore_index
         key = cls(
             library=evaluation.library,
             attack=evaluation.attack,
@@ -60,7 +59,7 @@ class EvaluationKey:
             eps=eps,
             targeted=evaluation.targeted and "labels" not in evaluation.inferred,
             margin=evaluation.margin,
-            ignore_index=ignore_index,
+            ignore_index=evaluation.ignore_index,
             on_target=evaluation.on_target,
             settings=frozenset(evaluation.settings.items()),
             thresholds=frozenset(evaluation.thresholds.items()),

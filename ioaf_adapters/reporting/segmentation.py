@@ -16,7 +16,6 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from .data import PIXELS, Accuracy, Records
-from .data import SEGMENTATION as SEGMENTATION
 
 COUNTS_PREFIX = "counts_"
 # A repair holds two points for each image. It chose the second one to lower the mIoU.

@@ -19,8 +19,8 @@ from typing import Any
 
 from . import advice, chance, lowest_miou, lucky_draws, pixel_overstatement, segmentation
 from .chance import SHARE_ROUNDING
-from .data import NOT_JUDGED as NOT_JUDGED
 from .data import (
+    NOT_JUDGED,
     Accuracy,
     Evaluation,
     Finding,

@@ -28,10 +28,9 @@ from ioaf_adapters.reporting import (
     with_findings,
 )
 from ioaf_adapters.reporting.changes import between
-from ioaf_adapters.reporting.data import Curve, Picture
-from ioaf_adapters.reporting.segmentation import SEGMENTATION, columns_of
+from ioaf_adapters.reporting.data import NOT_JUDGED, SEGMENTATION, Curve, Picture
+from ioaf_adapters.reporting.segmentation import columns_of
 from ioaf_adapters.reporting.table import Overview
-from ioaf_adapters.reporting.verdicts import NOT_JUDGED
 
 CLASSES = 4
 IGNORED = 255

@@ -91,9 +91,8 @@ def _measure(
         suspicion = units.finding(call, points)
         if suspicion:  # It is a guess, which must not overrule the stated eps.
             totals.note(replace(suspicion, effect=None))
-    recorder = Recorder(
-        call, Judge(model, batch.threat, batch.goal).scores, reject=batch.goal.reject
-    )
+    scorer = Judge(model, batch.threat, batch.goal).scores
+    recorder = Recorder(call, scorer, reject=batch.goal.reject)
     recorder.observe_final_check()
     measurement = measure(recorder.finish(points), totals, problem.state, options)
     problem.model.batch_size = model.batch_size  # Measuring may have halved it.

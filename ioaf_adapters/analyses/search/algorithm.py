@@ -39,8 +39,6 @@ from .stored import decode_changes, decode_stage, decode_surrogate, encode_chang
 from .surrogates import SurrogateChoice, Surrogates
 from .trials import Trial, Trials
 
-__all__ = ["Searched", "find"]
-
 _GAIN_BY_CHANCE = 0.25  # samples, which a useless stage may seem to break on a random model
 # Where a batch's rows share their draws, the final accuracy may take this share of the budget.
 _SHARE_FOR_ACCURACY = 0.2
