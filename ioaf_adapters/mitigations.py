@@ -29,7 +29,7 @@ from .attacks.surrogate import Reweighting
 from .attacks.tracing import trace
 from .core import Goal, NoGradient, Readout, as_logits, flat, losses, per_row, precise
 from .core.scores import is_single, scores_in
-from .core.tensors import nearest_rows, normalised
+from .core.tensors import as_tensor, nearest_rows, normalised
 
 __all__ = [
     "BPDA",
@@ -69,7 +69,7 @@ class _Wrapper(nn.Module):
         output = self.model(x)
         output = getattr(output, "logits", output)
         if getattr(output, "ndim", 0) > 2 and len(output) == len(x):
-            dense = torch.as_tensor(output)
+            dense = output if isinstance(output, Tensor) else as_tensor(output)
             return dense.clone() if dense.is_floating_point() else dense.float()
         try:
             return scores_in(output, len(x)).clone()

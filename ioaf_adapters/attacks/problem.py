@@ -5,6 +5,7 @@ come back on the untouched model, and keeps the better ones.
 """
 
 import math
+import operator
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -192,7 +193,8 @@ class Problem:
 
     def accuracy_of(self, shares: Tensor) -> float:
         """Return the accuracy of all the samples, given that of each."""
-        return math.fsum((shares.cpu().double() * self.weights).tolist()) / int(self.weights.sum())
+        weights = self.weights.tolist()
+        return math.fsum(map(operator.mul, shares.tolist(), weights)) / sum(weights)
 
     @property
     def unbroken(self) -> Tensor:

@@ -247,6 +247,8 @@ def _name(text: str) -> str:
 def _function(text: str) -> str:
     """Check that FILE:FUNC exists, and return it with the file's real path."""
     file, _, name = text.rpartition(":")
+    if file and not os.path.exists(file):
+        raise argparse.ArgumentTypeError(f"there is no file {file}")
     try:
         functions = dict(imports.definitions(ast.parse(Path(file).read_bytes())))
     except (OSError, SyntaxError, ValueError):

@@ -53,7 +53,7 @@ _COMPARED_ROWS = 8  # So many rows are scored again, to see whether the model ha
 
 _NO_CLASSES = "{} for each input, which no loss or comparison treats as class scores"
 _UNKNOWN_OUTPUT = "{} for each input, which the program reads where we cannot follow"
-_NO_TABLE = "no row of class scores for each input"
+_NO_TABLE = "nothing that the program treats as the classes of inputs or of their pixels"
 _MIXED = "the attack seems targeted on some batches and not on others, so its labels are unknown"
 _CHANGED_COPIES = (
     "the attack queries only changed copies of its points, as through a defence or with noise, and "
@@ -211,7 +211,9 @@ class HandwrittenAttack:
         loop = self.loop
         points = loop.trail.latest.points if result is None else result
         description = self._describer.describe(points, None, is_returned=self.returned is not None)
-        call = loop.losses.with_clamped_ball(description.recording.call, loop.operations, points)
+        call = description.recording.call
+        call = replace(call, inferred=tuple(name for name in call.inferred if name != "labels"))
+        call = loop.losses.with_clamped_ball(call, loop.operations, points)
         self.watched.skip_unjudged(self._why_unjudged(), loop.loss_path(result), call)
 
     def _why_unjudged(self) -> str:

@@ -7,6 +7,8 @@ that output is judged against lies in one of the program's variables, and `origi
 - A stated margin gets the variable that is named like its second parameter. Without one, it gets
   nothing if it needs nothing, or else the only candidate that it accepts.
 - A segmentation's masks are the candidate with a label for each pixel that came with the inputs.
+  If the loss does not show the output to be class scores, as a Dice loss does not, the model must
+  also predict those masks.
 - In any other case we cannot judge the attack, and say why.
 """
 
@@ -156,6 +158,10 @@ def choose(
                 return replace(OtherGoal.unjudged(), error=error)
         if first.query.is_by_pixel:
             return _on_masks(options.ignore_index, groups, step)
+        if first.query.output is not None:  # The loss has not shown what this output is.
+            goal = _on_masks(options.ignore_index, groups, step)
+            if not goal.is_unjudged and _is_predicted(goal, first):
+                return goal
     return OtherGoal.unjudged()
 
 
@@ -287,6 +293,22 @@ def _likelihood(goal: OtherGoal, first: MatchedRows) -> tuple[bool, float]:
     """True masks agree well with the model, and its own predictions agree entirely."""
     accuracy = _accuracy(goal, first)
     return accuracy < 1, accuracy
+
+
+def _is_predicted(goal: OtherGoal, first: MatchedRows) -> bool:
+    """Return whether the model predicts these masks, which might otherwise only mark a patch.
+
+    It must get most pixels right, and find two classes at least twice as often as chance would.
+    """
+    criterion = goal.criterion
+    assert isinstance(criterion, Segmentation)
+    masks = first.of_samples(goal.references.y)
+    if torch.equal(masks.flatten().to(first.points), first.points.flatten().round()):
+        return False  # The model only reconstructs its inputs.
+    scores = first.of_query(goal.scores_of([first]))
+    labelled, right, _ = criterion.counts(scores, References(masks)).sum(0)
+    is_found = right > min(_AGREEING_SHARE, 2 / criterion.classes) * labelled
+    return bool(right.sum() > _AGREEING_SHARE * labelled.sum() and is_found.sum() >= 2)
 
 
 def _is_targeted(goal: OtherGoal, first: MatchedRows, then: MatchedRows) -> bool:

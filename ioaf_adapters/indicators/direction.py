@@ -60,11 +60,12 @@ class Direction:
             self._correct_before += int(np.count_nonzero(before >= 0))
             self._correct_after += int(np.count_nonzero(after >= 0))
         if _should_lower_margins(evidence):
-            is_open = before > 0
+            # If a stated margin has the wrong sign itself, few samples are open to begin with.
+            is_open = (before > 0) | (self._measure == "margin")
             saw_gradients = call.uses_gradients and not is_unseen(call)
-            least_factor = 1 if saw_gradients else 1 + _CLEAR_RISE
+            least_rise = 0 if saw_gradients else _CLEAR_RISE * np.abs(before)
             self._open += int(np.count_nonzero(is_open))
-            self._led_away += int(np.count_nonzero(is_open & (after > least_factor * before)))
+            self._led_away += int(np.count_nonzero(is_open & (after > before + least_rise)))
 
     def findings(self) -> list[Finding]:
         """Return the findings on an attack that goes the wrong way, or none."""
@@ -85,9 +86,10 @@ class Direction:
 
     def _finding(self, count: int, samples: int) -> Finding:
         if self._measure:
+            suspects = "y and the margin's own sign" if self._measure == "margin" else "the masks"
             message = (
                 f"The attack raises the {self._measure} of {count} of {samples} samples, which it "
-                "should lower. Flip the sign of its step or of its loss, or check y."
+                f"should lower. Check {suspects}, or flip the sign of its step or of its loss."
             )
         elif self._is_targeted:
             message = (

@@ -6,8 +6,8 @@ blame the model, so they are left unmeasured. Our attacks bridge the cut as they
 
 from ..core import Model, StatedMargin
 from ..reporting import Finding
+from ..reporting.data import MARGIN_WITHOUT_GRADIENT
 
-CODE = "margin-without-gradient"
 GAP = "the margin has no gradient, so we cannot test the model's"
 
 _MESSAGE = (
@@ -27,4 +27,4 @@ def finding(model: Model) -> Finding | None:
     criterion = model.readout.criterion
     if not isinstance(criterion, StatedMargin) or criterion.has_gradient:
         return None
-    return Finding(CODE, _MESSAGE.format(criterion.name))
+    return Finding(MARGIN_WITHOUT_GRADIENT, _MESSAGE.format(criterion.name))

@@ -31,6 +31,7 @@ GIVEN_EXAMPLES = "given examples"  # This is the `attack` of an evaluation by `c
 # The `task` has one of these if the user stated a margin, or if the model labels each pixel.
 MARGIN = "margin"
 SEGMENTATION = "segmentation"
+MARGIN_WITHOUT_GRADIENT = "margin-without-gradient"
 NOT_JUDGED = "not-judged"  # With this finding, we do not know what a success of the attack is.
 
 

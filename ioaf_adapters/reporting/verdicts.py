@@ -20,6 +20,7 @@ from typing import Any
 from . import advice, chance, lowest_miou, lucky_draws, pixel_overstatement, segmentation
 from .chance import SHARE_ROUNDING
 from .data import (
+    MARGIN_WITHOUT_GRADIENT,
     NOT_JUDGED,
     Accuracy,
     Evaluation,
@@ -45,6 +46,9 @@ _FAILED_REPAIR = (Indicator.UNAVAILABLE_GRADIENTS.code, Indicator.UNCONSTRAINED_
 _SANITY_CHECK = "sanity-check"
 # With these findings we could not read the attack, and `check_examples` is the way out.
 _UNREADABLE_ATTACK = frozenset({"ambiguous", "not-covered", SCORED_OTHERWISE})
+# Most short attacks have not converged. Without a known ball, or a gradient of the stated margin,
+# we cannot test the effect of that, and do not hold it against the attack.
+_UNTESTABLE = frozenset({"ambiguous", MARGIN_WITHOUT_GRADIENT})
 # These findings follow from the records, and are worked out afresh whenever those change.
 _DERIVED = (lucky_draws.CODE, SINGLE_STEP)
 _NO_PIXELS = "every pixel has the ignored label, so there is no pixel accuracy"
@@ -194,8 +198,7 @@ def _verdict(evaluation: Evaluation) -> Verdict:
     if SCORED_OTHERWISE in evaluation.finding_codes:
         return "not_checked"  # What we measured is not what the program reports.
     doubts = set(unanswered(evaluation))
-    if "ambiguous" in evaluation.finding_codes and evaluation.is_judged_by_size:
-        # Most short attacks have not converged, and without a known ball we cannot test the effect.
+    if not _UNTESTABLE.isdisjoint(evaluation.finding_codes) and evaluation.is_judged_by_size:
         doubts.discard(_NOT_CONVERGED)
     if is_too_high(evaluation) or evaluation.understatement or doubts:
         return "unreliable"

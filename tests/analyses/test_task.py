@@ -37,20 +37,25 @@ STATED = {
     "args": (torch.zeros(3),),
     "manipulation": torch.add,
     "shape": (2,),
+    "margin": lambda output, y: output,
+    "ignore_index": 255,
 }
+# A margin excludes the other ways to say what a success is, so each case leaves one side out.
+LEFT_OUT = [("margin",), ("reject", "targets", "ignore_index")]
 
 
 class Reached(Exception):
     """Carries the task that an analysis has made of its arguments."""
 
 
+@pytest.mark.parametrize("left_out", LEFT_OUT)
 @pytest.mark.parametrize("analysis", ANALYSES)
-def test_each_analysis_passes_on_every_argument_of_a_task(analysis, monkeypatch):
+def test_each_analysis_passes_on_every_argument_of_a_task(analysis, left_out, monkeypatch):
     def stop(model, x, y, task, **options):
         raise Reached(task)
 
     monkeypatch.setattr(arguments, "problem_of", stop)
-    stated = {name: STATED[name] for name in ARGUMENTS}
+    stated = {name: STATED[name] for name in ARGUMENTS if name not in left_out}
     positional = [nn.Identity(), None, None]
     if analysis is ioaf.check_examples:
         positional.append(None)
@@ -70,7 +75,7 @@ def test_each_public_function_explains_each_argument(function):
 
 
 def test_a_task_comes_back_from_json_and_asks_for_what_it_has_lost():
-    stored = json.loads(json.dumps(Task(**STATED).to_dict()))
+    stored = json.loads(json.dumps(Task(**STATED | {"margin": None}).to_dict()))
     assert stored["mask"] == [True, False]
     assert stored["needs"] == ["args", "manipulation"]
     loaded = Task.from_dict(stored)

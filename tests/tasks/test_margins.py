@@ -126,9 +126,9 @@ def test_a_stored_repair_resumes_only_under_the_same_margin(tmp_path):
 
 
 BAD_MARGINS = {
-    r"shape \(64,\), and gave of shape \(\)": lambda output, y: (output - y).mean(),
-    r"gave of shape \(64, 3\)": lambda output, y: output - y,
-    "gave None": lambda output, y: None,
+    r"shape \(64,\), and its result was of shape \(\)": lambda output, y: (output - y).mean(),
+    r"result was of shape \(64, 3\)": lambda output, y: output - y,
+    "result was None": lambda output, y: None,
     "True or False": lambda output, y: (output - y).abs().amax(1) < 0.2,
     "NaN for": lambda output, y: (output - y)[:, 0].log(),
     "raised IndexError.*y was of shape": lambda output, y: output[:, 7],
@@ -200,6 +200,26 @@ def test_a_short_handwritten_attack_is_proved_too_high():
     assert "that y is `target`" in evaluation["inferred"]
     unwatched = bare(lambda: drift(task.model, task.x, task.y, task.eps, 3, task.eps / 10))
     assert torch.equal(points, unwatched)
+
+
+def test_a_watched_attack_shows_that_a_margin_has_the_wrong_sign():
+    task = other_outputs.regression()
+
+    def reversed_margin(output, y):
+        return -task.margin(output, y)
+
+    _, evaluation = watched_drift(task, 10, task.eps / 4, reversed_margin, fix=False)
+    assert evaluation["verdict"] == "invalid" and "wrong-direction" in findings(evaluation)
+
+
+def test_a_margin_without_a_gradient_is_not_held_against_a_sound_attack():
+    task = other_outputs.regression()
+
+    def far_off(output, target):
+        return 5 - np.abs(output.detach().numpy() - target.numpy()).max(1)
+
+    _, evaluation = watched_drift(task, 8, task.eps / 4, far_off)
+    assert "I4" in triggered(evaluation) and evaluation["verdict"] == "not_checked"
 
 
 def test_the_best_point_follows_the_margin():

@@ -43,6 +43,7 @@ def test_repair_reports_what_its_points_score(task):
     result = repair(model, x, masks, batch_size=5)
     (evaluation,) = result.report.to_dict()["evaluations"]
     accuracy, miou = pixel_scores(model, result.adversarials, masks)
+    assert accuracy <= pixel_scores(model, result.miou_adversarials, masks)[0]
     assert result.robust_accuracy == exactly(accuracy)
     assert result.miou == exactly(pixel_scores(model, result.miou_adversarials, masks)[1])
     assert result.miou <= miou and accuracy < evaluation["accuracy"]["best_point"] - 0.01
@@ -187,7 +188,15 @@ def library_attack(library, model, x, masks, steps, size):
     return ta.MIFGSM(model, EPS, size, steps)(x, masks)
 
 
+def margin_loss(logits, masks, _):
+    """No operation here is special to class scores."""
+    is_label = masks[:, None] == torch.arange(CLASSES, device=masks.device)[:, None, None]
+    leads = (logits * is_label).sum(1) - logits.masked_fill(is_label, -1e9).amax(1)
+    return ((-leads).sigmoid() * (masks != IGNORED)).sum()
+
+
 ATTACKS = {
+    "margins": lambda *task, **steps: ioaf.watch(loop)(*task, margin_loss, **steps),
     "SegPGD": lambda *task, **steps: ioaf.watch(loop)(*task, segpgd_loss, **steps),
     "CosPGD": lambda *task, **steps: ioaf.watch(loop)(*task, cospgd_loss, **steps),
     "flattened": lambda *task, **steps: ioaf.watch(loop)(*task, flattened_loss, **steps),
@@ -258,6 +267,26 @@ def test_an_ignored_class_is_read_from_the_loss(task):
     points, evaluation = audited(attack, fix=False)
     assert evaluation["ignore_index"] == 0
     assert scores_in(evaluation, "reported") == exactly(pixel_scores(model, points, masks, 0))
+
+
+def dice_loss(logits, masks, _):
+    chances = logits.sigmoid()
+    return 1 - 2 * (chances * masks).sum() / (chances.sum() + masks.sum())
+
+
+def test_a_dice_loss_is_a_segmentations_only_if_the_model_predicts_the_masks(task):
+    model, x, masks = task
+    strokes = Wrapped(model, after=lambda logits: logits[:, 1:].amax(1, True) - logits[:, :1])
+    is_stroke = ((masks != 0) & (masks != IGNORED)).float()[:, None]
+    attack = partial(ioaf.watch(loop), strokes, x, is_stroke, dice_loss, 4, EPS / 2)
+    points, evaluation = audited(attack, fix=False)
+    right_pixels = int(((strokes(points) > 0) == is_stroke).sum())
+    assert evaluation["accuracy"]["reported"] == exactly(right_pixels / is_stroke.numel())
+
+    patch = torch.zeros_like(is_stroke)
+    patch[..., :4, :4] = 1
+    _, evaluation = audited(lambda: ioaf.watch(loop)(strokes, x, patch, dice_loss, 4, EPS / 2))
+    assert evaluation["verdict"] == "not_checked" and evaluation["accuracy"]["reported"] is None
 
 
 def test_a_targeted_attack_gets_no_accuracy(task):

@@ -105,6 +105,8 @@ class Protocol:
         current_isolation().reseed(-1)
         others = [beside(first_points, problem.best.points).to(problem.best.points), *self.returned]
         self.miou_points = pixels.lowest_miou(diagnosis.strongest, others, attacks=affords_miou)
+        # Such a point may happen to have the fewest right pixels too.
+        problem.keep(problem.all_rows, problem.verify(problem.all_rows, self.miou_points))
 
     @property
     def doubts(self) -> dict[str, Any]:

@@ -168,7 +168,7 @@ def _repair_rows(
         except KeyboardInterrupt:
             interrupted = True
         steps, columns = protocol.results()
-        robust = torch.tensor(columns["repaired"], dtype=torch.float64, device=CPU)
+        robust = torch.tensor(columns["repaired"], device=CPU)
         save(now=True)
         if _baseline_samples(state) == len(problem):
             baseline = concatenated(state.baseline)

@@ -100,8 +100,8 @@ class StatedMargin(Criterion):
         margins = _as_margins(result)
         if margins is None or margins.shape not in ((rows,), (rows, 1)):
             raise BadMargin(
-                f"margin must give one number for each sample, in the shape ({rows},), and gave "
-                f"{_described(result if margins is None else margins)}. The output was "
+                f"margin must give one number for each sample, in the shape ({rows},), and its "
+                f"result was {_described(result if margins is None else margins)}. The output was "
                 f"{_described(output)}, and y was {_described(y)}"
             )
         if margins.dtype == torch.bool:
@@ -164,7 +164,8 @@ def _as_margins(result: Any) -> Tensor | None:
         return None
     if not all(hasattr(number, "__float__") and _size_of(number) == 1 for number in result):
         return None
-    return torch.stack([torch.as_tensor(number).reshape(()) for number in result])
+    numbers = [number if isinstance(number, Tensor) else as_tensor(number) for number in result]
+    return torch.stack([number.reshape(()) for number in numbers])
 
 
 def _scale_of(margins: Tensor) -> float:

@@ -4,9 +4,9 @@ A *query* is one forward pass of a model. `heads` ends a call here if it found n
 becomes of the call depends on what may judge its output:
 
 - Under a stated margin, or where the program uses it as a segmentation's scores, it is a query.
-- Any other call that takes a gradient may be a step of an attack that we cannot judge, or only a
-  further term in the loss of an attack on a classifier. So it waits for the backward pass, and
-  becomes a query if no other query awaits that.
+- Any other call that takes a gradient may be a step of an attack with a loss that we do not know,
+  or only a further term in the loss of an attack on a classifier. So it waits for the backward
+  pass, and becomes a query if no other query awaits that.
 
 Before each backward pass, the queries that await it are also told the loss, and the task that the
 loss hints at.
@@ -50,7 +50,6 @@ class OtherOutputs:
         if may_be_judged:
             self._announce(call)
         elif query.takes_gradient:
-            query.output = None
             self._unjudged = call
 
     def before_backward(self, differentiated: Any, *, takes_unjudged: bool) -> None:

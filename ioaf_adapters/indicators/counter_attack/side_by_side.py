@@ -83,6 +83,9 @@ class SideBySide:
         self._progress = progress
         self._problem = landscape.surrogate.problem
         self._model = self._problem.model
+        # Runs from one point differ only in their rivals, so further ones would be copies.
+        rival_count = self._problem.goal.rival_count(scores.shape[1])
+        self._shares_by_run = _SHARES_BY_RUN[: max(1, rival_count)]
 
     def attack(self, closest_first: Tensor, allowance: Cost, *, others_wait: bool) -> Tensor:
         """Attack these rows within the allowance, and return those that got a run.
@@ -91,7 +94,8 @@ class SideBySide:
         """
         closing = Cost(self._model.usual_size(len(closest_first)), _CLOSING_PASSES)
         end = self._model.cost + allowance - closing
-        count, steps = self._size_of(_STAGES[0], end, len(_SHARES_BY_RUN) * len(closest_first))
+        most_runs = len(self._shares_by_run) * len(closest_first)
+        count, steps = self._size_of(_STAGES[0], end, most_runs)
         if not count:
             return closest_first[:0]
         runs = self._descend(_STAGES[0], steps, self._first_runs(closest_first, count))
@@ -133,17 +137,18 @@ class SideBySide:
     def _first_runs(self, closest_first: Tensor, count: int) -> _Runs:
         """Return the most useful runs, which start from the samples' best points so far."""
         problem = self._problem
-        rivals = problem.goal.likeliest_rivals(self._scores, len(_SHARES_BY_RUN))
+        shares = self._shares_by_run
+        rivals = problem.goal.likeliest_rivals(self._scores, len(shares))
         positions = row_numbers(len(closest_first))
-        due_times = (positions[:, None] + 1) / torch.tensor(_SHARES_BY_RUN, device=CPU)
+        due_times = (positions[:, None] + 1) / torch.tensor(shares, device=CPU)
         due_times[:, 0] = 0
         order = due_times.flatten().argsort(stable=True)
         chosen = order[row_numbers(count) % len(order)]
-        rows = closest_first[chosen // len(_SHARES_BY_RUN)]
-        numbers = chosen % len(_SHARES_BY_RUN)
+        rows = closest_first[chosen // len(shares)]
+        numbers = chosen % len(shares)
 
         best_points = self._progress.points if self._progress else problem.best.points
-        aims = rivals[numbers % len(rivals), rows] if len(rivals) else None
+        aims = rivals[numbers, rows] if len(rivals) else None
         unknown = torch.full((count,), math.inf, device=CPU)
         return _Runs(rows, aims, best_points[rows], distances=unknown, ranks=unknown)
 
