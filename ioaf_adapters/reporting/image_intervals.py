@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from .chance import SHARE_ROUNDING
 from .data import PIXELS, Records
 
 # These are the 97.5% quantiles of Student's t, for 1 to 4 degrees of freedom.
@@ -42,6 +43,9 @@ def half_width(records: Records, shares: Sequence[Any]) -> float:
 def around(mean: float, records: Records, shares: Sequence[Any]) -> list[float]:
     """Return the two ends of the 95% interval of `mean`, which is that of these shares."""
     half = half_width(records, shares)
+    if half < SHARE_ROUNDING:  # All images agree, and yet so large a share of others may not.
+        unseen = 1 - 0.025 ** (1 / len(set(records["id"])))
+        return [mean - unseen * mean, mean + unseen * (1 - mean)]
     return [max(0.0, mean - half), min(1.0, mean + half)]
 
 

@@ -176,6 +176,8 @@ def scoring(evaluation: Evaluation, run: Run) -> str | None:
     if evaluation.is_of_examples:
         return "We scored the given examples ourselves, and I1, I2 and I6 use a loss of ours."
     if is_unscored_by_program(evaluation, run):
+        if evaluation.has_margin or evaluation.is_segmentation:  # There we do not look.
+            return "We scored the attack's results ourselves. The program's own figure may differ."
         return "We scored the attack's results ourselves; the program was not seen to score them."
     return _SCORERS[evaluation.scored_by]
 

@@ -147,6 +147,12 @@ def test_both_measures_are_over_the_pixels_of_the_whole_set():
     assert (evaluation.verdict, evaluation.likeliest_cause.code) == ("unreliable", "I3")
 
 
+def test_a_few_images_that_agree_give_no_interval_of_width_zero():
+    evaluation = segmented(MASKS[:4], {"reported": MASKS[:4]})
+    exact = stats.binomtest(4, 4).proportion_ci()
+    assert evaluation.sampling_interval == pytest.approx(list(exact))
+
+
 @pytest.mark.parametrize("images", [3, 6, 40])
 def test_the_interval_of_equal_images_is_students(images):
     masks = np.random.default_rng(0).integers(0, CLASSES, (images, 400))
