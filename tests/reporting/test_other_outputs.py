@@ -148,7 +148,7 @@ def test_both_measures_are_over_the_pixels_of_the_whole_set():
 
 
 def test_a_few_images_that_agree_give_no_interval_of_width_zero():
-    evaluation = segmented(MASKS[:4], {"reported": MASKS[:4]})
+    evaluation = segmented(MASKS[:4], {"reported": MASKS[:4] % CLASSES})
     exact = stats.binomtest(4, 4).proportion_ci()
     assert evaluation.sampling_interval == pytest.approx(list(exact))
 
