@@ -5,7 +5,8 @@ worst of its four points, which is chosen once for the pixel accuracy and once f
 
 The authors' repository runs three of these losses, without the spherical one. As there, the plain
 cross-entropy steers the step size, and a run returns its point of lowest pixel accuracy. Our class
-weights are the inverse pixel counts of the attacked images.
+weights are the inverse pixel counts of the attacked images. On our two models, the authors'
+own code leaves figures that are 0.2 to 0.7 points higher than this module's.
 """
 
 from collections.abc import Callable
