@@ -44,13 +44,11 @@ class Tailored:
     Attributes:
         for_accuracy: The worst case over the losses in pixel accuracy.
         for_miou: The greedy worst case over the losses in mIoU.
-        by_loss: The points of each loss alone.
         queries: The images that all runs sent through the model, each forwards and backwards.
     """
 
     for_accuracy: Tensor
     for_miou: Tensor
-    by_loss: dict[str, Tensor]
     queries: int
 
 
@@ -74,15 +72,15 @@ def tailored(folder: str | Path, task: Segmentation) -> Tailored:
         points, queries = sea.attack(task.model, task.x, task.y, task.eps, loss)
         return {"points": points, "queries": queries}
 
-    by_loss = {}
+    points_by_loss = []
     queries = 0
     for name, loss in sea.LOSSES.items():
         entry_name = f"{task.name}-Linf-{task.eps:.3g}-{len(task.x)}-sea-{name}"
         entry = cached(folder, entry_name, partial(run, loss))
-        by_loss[name] = entry["points"]
+        points_by_loss.append(entry["points"])
         queries += entry["queries"]
 
-    candidates = torch.stack(list(by_loss.values()))
+    candidates = torch.stack(points_by_loss)
     confusions = torch.stack(
         [pixel_scores.confusions(task.predict(points), task.y) for points in candidates]
     )
@@ -90,6 +88,5 @@ def tailored(folder: str | Path, task: Segmentation) -> Tailored:
     return Tailored(
         for_accuracy=candidates[sea.worst_for_accuracy(confusions), images],
         for_miou=candidates[sea.worst_for_miou(confusions), images],
-        by_loss=by_loss,
         queries=queries,
     )

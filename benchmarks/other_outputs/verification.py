@@ -57,7 +57,6 @@ class Verification:
         x: The images that the attacker may change.
         y: The enrolled embedding of each pair.
         threshold: A pair is verified if its cosine is at least this.
-        false_reject_rate: The share of the genuine calibration pairs that the threshold rejects.
     """
 
     name: str
@@ -66,7 +65,6 @@ class Verification:
     y: Tensor
     eps: float
     threshold: float
-    false_reject_rate: float
 
     def margin(self, output: Tensor, y: Tensor) -> Tensor:
         """Return a number for each pair, which is below zero once the pair is rejected."""
@@ -101,15 +99,14 @@ def _views(photos: list[Image.Image], identities: Tensor) -> Tensor:
     return torch.stack([view(photos[identity]) for identity in identities.tolist()])
 
 
-def _calibrate(model: nn.Module, photos: list[Image.Image]) -> tuple[float, float]:
-    """Return the threshold that has our false accept rate, and its false reject rate."""
+def _calibrate(model: nn.Module, photos: list[Image.Image]) -> float:
+    """Return the threshold that has our false accept rate."""
     identities = torch.arange(_CALIBRATION_PAIRS) % len(photos)
     enrolled = functional.normalize(model(_views(photos, identities)))
     probes = functional.normalize(model(_views(photos, identities)))
     cosines = enrolled @ probes.T
     is_genuine = identities[:, None] == identities
-    threshold = round(float(cosines[~is_genuine].quantile(1 - FALSE_ACCEPT_RATE)), 2)
-    return threshold, float((cosines[is_genuine] < threshold).float().mean())
+    return round(float(cosines[~is_genuine].quantile(1 - FALSE_ACCEPT_RATE)), 2)
 
 
 def load() -> Verification:
@@ -118,11 +115,11 @@ def load() -> Verification:
         model = Embedder().eval()
         photos = _photos()
         torch.manual_seed(0)
-        threshold, false_reject_rate = _calibrate(model, photos)
+        threshold = _calibrate(model, photos)
         identities = torch.arange(PAIRS) % len(photos)
         y = model(_views(photos, identities))
         x = _views(photos, identities)
-    return Verification("resnet18_verification", model, x, y, EPS, threshold, false_reject_rate)
+    return Verification("resnet18_verification", model, x, y, EPS, threshold)
 
 
 def attack(task: Verification, steps: int = STEPS, restarts: int = RESTARTS) -> tuple[Tensor, int]:

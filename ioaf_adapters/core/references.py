@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_map
 
 from .tensors import as_tensor
 
-Column = Tensor | list[Any]  # It has an entry for each sample.
+ReferenceColumn = Tensor | list[Any]  # It has an entry for each sample.
 
 
 def map_tensors(function: Callable[[Tensor], Any], values: Any) -> Any:
@@ -53,16 +53,16 @@ class References:
         return cls(_by_column(_concatenated, *(part.y for part in parts)))
 
     @property
-    def columns(self) -> list[Column]:
+    def columns(self) -> list[ReferenceColumn]:
         """These are the tensors and lists in `y` that have an entry for each sample."""
-        columns: list[Column] = []
+        columns: list[ReferenceColumn] = []
         _by_column(columns.append, self.y)
         return columns
 
     def select(self, samples: Tensor, device: torch.device | None = None) -> "References":
         """Return the references of some samples, which are given by their numbers or by a mask."""
 
-        def part(column: Column) -> Column:
+        def part(column: ReferenceColumn) -> ReferenceColumn:
             if isinstance(column, Tensor):
                 return column[samples.to(column.device)].to(device)
             numbers = torch.arange(len(column), device=samples.device)[samples]
@@ -134,7 +134,7 @@ def _by_column(function: Callable[..., Any], *ys: Any) -> Any:
     return function(*ys)
 
 
-def _concatenated(*columns: Any) -> Column:
+def _concatenated(*columns: Any) -> ReferenceColumn:
     if isinstance(columns[0], Tensor):
         return torch.cat([column.to(columns[-1].device) for column in columns])
     return [entry for column in columns for entry in column]

@@ -58,12 +58,12 @@ def judged_by(call: Call, criterion: Criterion, references: References) -> Call:
         call,
         threat=replace(call.threat, references=references),
         goal=goal_under(criterion, call.threat.clean),
-        methods=tuple(with_our_loss(method, criterion) for method in call.methods),
+        methods=tuple(_with_our_loss(method, criterion) for method in call.methods),
         labels_predicted=False,
     )
 
 
-def with_our_loss(method: Method, criterion: Criterion) -> Method:
+def _with_our_loss(method: Method, criterion: Criterion) -> Method:
     """Return the method with a loss that the criterion's table has, and with no rerun."""
     loss = method.loss
     if loss is losses.CROSS_ENTROPY and isinstance(criterion, Segmentation):

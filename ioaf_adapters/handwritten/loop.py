@@ -315,7 +315,7 @@ class Loop(Interceptor):
             return
         with self.guarded():
             self._count_gradients()
-            if not self._has_scores(copies):
+            if not self._try_to_score(copies):
                 return
             if query.takes_gradient:
                 self._waiting.append(query)
@@ -336,7 +336,7 @@ class Loop(Interceptor):
                 is_step = self._take_step_or_scoring(matched, is_attacked_model=is_attacked_model)
                 self._record(copies, is_attacked_model=is_attacked_model, is_step=is_step)
 
-    def _has_scores(self, copies: list[MatchedRows]) -> bool:
+    def _try_to_score(self, copies: list[MatchedRows]) -> bool:
         """Give a query its scores under the attack's goal. Return False if that cannot read it."""
         query = copies[0].query
         if query.of_classes != self._first.query.of_classes:

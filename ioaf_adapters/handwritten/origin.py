@@ -47,7 +47,7 @@ class Origin:
         self,
         candidates: Sequence[Candidate],
         options: list[labels.Labels],
-        references: Sequence[other_goals.Candidate] = (),
+        references: Sequence[other_goals.SampleVariable] = (),
     ) -> None:
         self.clean = candidates[0].guess.clean
         self.labels = options

@@ -2,7 +2,7 @@
 
 Such a model's *queries*, which are its forward passes, have an `output` and no class scores. What
 that output is judged against lies in one of the program's variables, and `origin` lists each
-`Candidate` that has an entry for every sample.
+`SampleVariable` that has an entry for every sample.
 
 - A stated margin gets the variable that is named like its second parameter. Without one, it gets
   nothing if it needs nothing, or else the only candidate that it accepts.
@@ -60,7 +60,7 @@ _TARGETED = (
 
 
 @dataclass(frozen=True)
-class Candidate:
+class SampleVariable:
     """A variable whose `rows`, or all of whose entries, belong to the attack's samples."""
 
     variable: Variable
@@ -104,9 +104,10 @@ class OtherGoal:
         samples = torch.zeros(len(query.points), dtype=torch.long, device=CPU)
         for matched in copies:
             rows = matched.of_query(row_numbers(len(samples)).to(query.points.device)).cpu()
-            samples[rows] = (
-                row_numbers(len(rows)) if matched.samples is None else matched.samples.cpu()
-            )
+            if matched.samples is None:
+                samples[rows] = row_numbers(len(rows))
+            else:
+                samples[rows] = matched.samples.cpu()
         with torch.no_grad():
             scores = self.criterion(query.output, self.references.select(samples), len(samples))
         return scores.to(query.points.device)
@@ -114,7 +115,7 @@ class OtherGoal:
 
 def candidates(
     variables: Sequence[Variable], rows_by_length: Mapping[int, Tensor], count: int
-) -> list[Candidate]:
+) -> list[SampleVariable]:
     """List the variables with an entry for each of `count` samples, or for each of a data set."""
     listed = []
     for variable in variables:
@@ -122,9 +123,9 @@ def candidates(
         if length is None:
             continue
         if length in rows_by_length:
-            listed.append(Candidate(variable, rows_by_length[length], length))
+            listed.append(SampleVariable(variable, rows_by_length[length], length))
         elif length == count:
-            listed.append(Candidate(variable, None, count))
+            listed.append(SampleVariable(variable, None, count))
     return listed
 
 
@@ -143,7 +144,7 @@ def _length_of(value: Any) -> int | None:
 
 def choose(
     options: Options,
-    listed: Sequence[Candidate],
+    listed: Sequence[SampleVariable],
     step: tuple[MatchedRows, MatchedRows],
     attack: FrameType,
 ) -> OtherGoal:
@@ -156,18 +157,18 @@ def choose(
                 return _under_margin(options.margin, groups, first)
             except BadMargin as error:
                 return replace(OtherGoal.unjudged(), error=error)
-        if first.query.is_by_pixel:
-            return _on_masks(options.ignore_index, groups, step)
-        if first.query.output is not None:  # The loss has not shown what this output is.
+        if first.query.output is not None:
             goal = _on_masks(options.ignore_index, groups, step)
-            if not goal.is_unjudged and _is_predicted(goal, first):
+            if first.query.uses.by_pixel or (not goal.is_unjudged and _is_predicted(goal, first)):
                 return goal
     return OtherGoal.unjudged()
 
 
-def _likeliest_first(listed: Sequence[Candidate], attack: FrameType) -> list[list[Candidate]]:
+def _likeliest_first(
+    listed: Sequence[SampleVariable], attack: FrameType
+) -> list[list[SampleVariable]]:
     """Group them into the attack's arguments, the parts of a loader's batch, and all others."""
-    groups: list[list[Candidate]] = [[], [], []]
+    groups: list[list[SampleVariable]] = [[], [], []]
     for candidate in listed:
         variable = candidate.variable
         if variable.frame is attack and variable.argument:
@@ -180,7 +181,7 @@ def _likeliest_first(listed: Sequence[Candidate], attack: FrameType) -> list[lis
 
 
 def _under_margin(
-    margin: Callable[[Any, Any], Any], groups: list[list[Candidate]], first: MatchedRows
+    margin: Callable[[Any, Any], Any], groups: list[list[SampleVariable]], first: MatchedRows
 ) -> OtherGoal:
     criterion = StatedMargin(margin)
     parameter = _second_parameter(margin)
@@ -191,7 +192,7 @@ def _under_margin(
         return OtherGoal(criterion, References(None))
     refusals = []
     for group in groups:
-        accepted: dict[str, tuple[Candidate, References]] = {}
+        accepted: dict[str, tuple[SampleVariable, References]] = {}
         for candidate in group:
             if _is_like_inputs(candidate, first.query):
                 continue
@@ -219,7 +220,7 @@ def _second_parameter(margin: Callable[..., Any]) -> str:
     return "y"
 
 
-def _is_like_inputs(candidate: Candidate, query: Query) -> bool:
+def _is_like_inputs(candidate: SampleVariable, query: Query) -> bool:
     value = candidate.variable.value
     return getattr(value, "shape", ())[1:] == query.points.shape[1:]
 
@@ -242,7 +243,7 @@ def _refusal(
 
 
 def _on_masks(
-    stated: int | None, groups: list[list[Candidate]], step: tuple[MatchedRows, MatchedRows]
+    stated: int | None, groups: list[list[SampleVariable]], step: tuple[MatchedRows, MatchedRows]
 ) -> OtherGoal:
     first, then = step
     uses = first.query.uses
@@ -260,7 +261,7 @@ def _on_masks(
     return OtherGoal.unjudged(_NO_MASKS)
 
 
-def _masks_in(candidate: Candidate, query: Query) -> Tensor | None:
+def _masks_in(candidate: SampleVariable, query: Query) -> Tensor | None:
     """Return the candidate's values, if they are a label for each pixel of the query's output."""
     value = candidate.variable.value
     if not isinstance(value, Tensor | np.ndarray) or value.ndim < 2:

@@ -54,7 +54,8 @@ class LossLog:
             self._losses.append(query.backward.loss)
             self._checksums.append(_checksums_of(query.points))
         earlier = self._variable
-        variable = self._variable = query.variable
+        variable = query.variable
+        self._variable = variable
         if earlier is not None and variable is not None and earlier.shape == variable.shape:
             self._step_sizes.append((variable - earlier).abs().max())
 
@@ -140,8 +141,10 @@ class TokenAttacks:
 
     def flush(self) -> None:
         """List the batch that is in progress."""
-        first, log = self._first, self._log
-        self._first = self._latest = None
+        first = self._first
+        log = self._log
+        self._first = None
+        self._latest = None
         self._log = LossLog()
         if first is None:
             return

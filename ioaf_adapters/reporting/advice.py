@@ -99,7 +99,7 @@ def to_repair(evaluation: Evaluation, why: str = "") -> str | None:
 
 def to_check_examples(evaluation: Evaluation) -> str:
     """Return the advice for an attack that we could not read."""
-    if not evaluation.has_margin and not evaluation.is_segmentation:
+    if not evaluation.has_other_goal:
         return CHECK_EXAMPLES
     arguments = ["model", "x", "y", "adversarials", "eps=...", *_goal_arguments(evaluation)]
     return f"{_CHECK_EXAMPLES_OF_TASK} `ioaf.check_examples({', '.join(arguments)})`"

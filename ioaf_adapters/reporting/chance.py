@@ -12,6 +12,7 @@ from .data import Accuracy, Evaluation, Records
 
 # A difference of so many standard errors arises by chance once in 700 times.
 BEYOND_CHANCE = 3
+Z_OF_95 = 1.96  # This many standard deviations give a two-sided interval of 95%.
 # Shares are computed in single precision, so two accuracies that differ by less are equal.
 SHARE_ROUNDING = 1e-6
 

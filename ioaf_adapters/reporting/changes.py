@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from . import image_intervals, names, wording
-from .chance import standard_error
+from .chance import Z_OF_95, standard_error
 from .data import PIXELS, Evaluation
 from .proofs import split_by_model
 from .same_samples import paired_rows, sample_keys, with_shared_ids
@@ -22,7 +22,6 @@ from .sign_flips import p_of_differences, two_sided_p
 from .table import BEST_FIRST
 
 LEVEL = 0.05  # This is the significance level of all a comparison's tests together (Holm, 1979).
-_Z = 1.96  # This many standard errors are half of a 95% interval.
 
 _Key = Callable[[Evaluation], Hashable]
 
@@ -246,7 +245,8 @@ def _shift_of_pixels(old: Evaluation, new: Evaluation, untested: Shift) -> Shift
         )
         if not half_width:
             return untested
-        return replace(untested, p=two_sided_p(_Z * (untested.new - untested.old) / half_width))
+        deviations = Z_OF_95 * (untested.new - untested.old) / half_width
+        return replace(untested, p=two_sided_p(deviations))
 
     keys = sample_keys(new)
     gains_by_image: defaultdict[Hashable, float] = defaultdict(float)

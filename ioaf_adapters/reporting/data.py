@@ -423,6 +423,11 @@ class ThreatFields:
         """Whether a sample is an image, and its result a pixel accuracy."""
         return SEGMENTATION in self.task
 
+    @property
+    def has_other_goal(self) -> bool:
+        """Whether a margin or masks say what a success is, in the place of class labels."""
+        return self.has_margin or self.is_segmentation
+
 
 @dataclass(frozen=True, kw_only=True)
 class SampleFields:

@@ -76,7 +76,7 @@ class OverfittingWatch:
             return None
         if any(evaluation.targeted or evaluation.eps is None for evaluation in row.evaluations):
             return None
-        if row.is_segmentation or row.evaluations[0].has_margin:
+        if row.evaluations[0].has_other_goal:
             return None
         single_steps = [
             (cell.accuracy, attack)

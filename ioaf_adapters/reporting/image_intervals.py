@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from .chance import SHARE_ROUNDING
+from .chance import SHARE_ROUNDING, Z_OF_95
 from .data import PIXELS, Records
 
 # These are the 97.5% quantiles of Student's t, for 1 to 4 degrees of freedom.
@@ -53,4 +53,4 @@ def _quantile_of_t(degrees: int) -> float:
     if degrees <= len(_FIRST_QUANTILES):
         return _FIRST_QUANTILES[degrees - 1]
     # These are the first terms of its series in 1 / degrees.
-    return 1.96 + 2.372 / degrees + 2.823 / degrees**2 + 2.556 / degrees**3
+    return Z_OF_95 + 2.372 / degrees + 2.823 / degrees**2 + 2.556 / degrees**3

@@ -151,7 +151,7 @@ _CAUSES = [
     _Row(
         "local-optimum",
         "the attack settled on local optima, and missed points that another loss or start finds",
-        lambda evaluation: evaluation.has_margin or evaluation.is_segmentation,
+        lambda evaluation: evaluation.has_other_goal,
     ),
     _Row(
         "local-optimum",

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from . import image_intervals
-from .chance import SHARE_ROUNDING
+from .chance import SHARE_ROUNDING, Z_OF_95
 from .data import Evaluation, Overstatement, SampleFields, weighted_mean
 from .indicators import Indicator
 from .same_samples import count_distinct_inputs, count_distinct_samples
@@ -42,7 +42,6 @@ BLINDING = frozenset({"wrong-backward", "no-gradient", *HARD_PARTS})
 BATCH_DEPENDENT = "batch-dependent"
 INTERRUPTED = "interrupted"
 
-_Z = 1.96  # This many standard deviations give a two-sided interval of 95%.
 # Of the samples that a long attack breaks, we assume that ours breaks at least this share where it
 # tries.
 _LEAST_POWER = 0.7
@@ -66,7 +65,7 @@ class _Breakable(NamedTuple):
     high: float
 
 
-def wilson(share: float, samples: int, deviations: float = _Z) -> list[float]:
+def wilson(share: float, samples: int, deviations: float = Z_OF_95) -> list[float]:
     """Return the two ends of a share's interval (Wilson, 1927), by default that of 95%."""
     weight = deviations**2 / samples
     half_width = math.sqrt(weight * share * (1 - share) + weight**2 / 4)
@@ -193,7 +192,7 @@ def _by_repair(evaluation: Evaluation, broken: float, on_path: float) -> _Breaka
         two_standard_errors = math.sqrt(evaluation.samples / Thresholds.fresh_draws)
         low -= two_standard_errors
     events = round(max(0.0, broken - on_path) + 1)
-    high = on_path + _interval_end([1.0] * events, _Z)
+    high = on_path + _interval_end([1.0] * events, Z_OF_95)
     return _Breakable(len(_survivors(evaluation)), low, broken, high)
 
 
@@ -225,9 +224,9 @@ def _by_counter_attack(evaluation: Evaluation, on_path: float) -> _Breakable:
     if is_screened and not evaluation.random_model:
         expected = sum(map(_chance_to_break, hits, (margins[row] for row in ranked)))
         estimate = max(estimate, expected)
-        high = max(high, _interval_end([1.0] * round(expected + 1), _Z))
+        high = max(high, _interval_end([1.0] * round(expected + 1), Z_OF_95))
     scale = len(survivors) / len(ranked)
-    low += math.floor(_interval_end([(scale - 1) * (hit or 0) for hit in hits], -_Z))
+    low += math.floor(_interval_end([(scale - 1) * (hit or 0) for hit in hits], -Z_OF_95))
     return _Breakable(attacked, on_path + low, on_path + scale * estimate, on_path + scale * high)
 
 
@@ -251,7 +250,7 @@ def _among_ranked(results: Sequence[float | None]) -> _Breakable:
     skipped_after = [gaps[0] + gaps[1], *gaps[2:]]
     at_least = [hit * count for hit, count in zip(hits, skipped_before, strict=True)]
     at_most = [hit * (1 + count) for hit, count in zip(hits, skipped_after, strict=True)]
-    low = sum(hits) + math.floor(_interval_end(at_least, -_Z))
+    low = sum(hits) + math.floor(_interval_end(at_least, -Z_OF_95))
     estimate = (sum(hits) + sum(at_least) + sum(at_most)) / 2
 
     # For the upper end, a hit stands for at least as many survivors as one try among the closest
@@ -259,7 +258,7 @@ def _among_ranked(results: Sequence[float | None]) -> _Breakable:
     closest = results[: math.ceil(_CLOSEST_SHARE * len(results))]
     per_try = len(closest) / max(1, sum(result is not None for result in closest))
     weights = [max(allowed, hit * per_try) for hit, allowed in zip(hits, at_most, strict=True)]
-    high = _interval_end([*weights, per_try], _Z) / _LEAST_POWER
+    high = _interval_end([*weights, per_try], Z_OF_95) / _LEAST_POWER
     return _Breakable(len(hits), low, estimate, high)
 
 

@@ -261,7 +261,7 @@ def _details(
         attack_plots=attack_plots,
         pictures=evaluation.pictures[:_MOST_PICTURES],
         pictures_caption=f"Each shows an input, {best_point}, and their magnified difference.",
-        shows_classes=not evaluation.has_margin and not evaluation.is_segmentation,
+        shows_classes=not evaluation.has_other_goal,
     )
 
 

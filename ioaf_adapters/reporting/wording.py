@@ -176,7 +176,7 @@ def scoring(evaluation: Evaluation, run: Run) -> str | None:
     if evaluation.is_of_examples:
         return "We scored the given examples ourselves, and I1, I2 and I6 use a loss of ours."
     if is_unscored_by_program(evaluation, run):
-        if evaluation.has_margin or evaluation.is_segmentation:  # There we do not look.
+        if evaluation.has_other_goal:  # There we do not look.
             return "We scored the attack's results ourselves. The program's own figure may differ."
         return "We scored the attack's results ourselves; the program was not seen to score them."
     return _SCORERS[evaluation.scored_by]
@@ -275,7 +275,7 @@ def _remarks_on_counting(evaluation: Evaluation) -> Iterator[str]:
         yield remark
     attack_counts: Any = evaluation.records.get("attacks", [])
     if 0 in attack_counts:
-        is_classifier = not evaluation.has_margin and not evaluation.is_segmentation
+        is_classifier = not evaluation.has_other_goal
         skipped = counted(attack_counts.count(0), "misclassified sample" if is_classifier else noun)
         yield f"The accuracies include {skipped} that the program skipped."
     most = max(filter(None, attack_counts), default=1)

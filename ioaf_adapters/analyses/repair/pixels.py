@@ -8,8 +8,9 @@ give the lowest mIoU. `lowest_miou` therefore goes on from those points with the
 and then chooses one point for each image.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -18,12 +19,9 @@ from torch import Tensor
 from ...attacks import Problem, moves
 from ...attacks.surrogates import Landscape
 from ...core import Cost, Segmentation, beside, per_row
-from ...core.progress import Show
 from ...reporting.segmentation import mean_iou
-from .diagnosis import Diagnosis
 from .plan import Remedy
 from .scheduler import Scheduler
-from .state import State
 
 _LEAST_GAIN = 0.001  # A turn pays if it lowers its images' mean pixel accuracy by so much.
 _WEIGHTED_MOVES = (moves.PIXEL_WIDE, moves.PIXEL_POLISH, moves.PIXEL_FINISH)
@@ -36,17 +34,10 @@ QUERIES_FOR_MIOU = len(_WEIGHTED_MOVES) * (_WEIGHTED_STEPS + 4)
 class PixelScheduler(Scheduler):
     """Gives each remedy's turn to all the images that still have a right pixel."""
 
-    def __init__(
-        self,
-        diagnosis: Diagnosis,
-        state: State,
-        budget: int,
-        show: Show,
-        after_batch: Callable[[], None],
-    ) -> None:
-        super().__init__(diagnosis, state, budget, show, after_batch)
-        # This is the latest turn that each image has had.
-        self._latest_turns = state.arrays.setdefault("turn", np.full(len(self._problem), -1))
+    @cached_property
+    def _latest_turns(self) -> np.ndarray:
+        """This is the latest turn that each image has had."""
+        return self._state.arrays.setdefault("turn", np.full(len(self._problem), -1))
 
     def _turn_size(self, survivors: np.ndarray) -> int:
         return len(survivors)

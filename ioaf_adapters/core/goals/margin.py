@@ -143,7 +143,7 @@ class StatedMargin(Criterion):
         margins = margins.nan_to_num(math.nan, largest, -largest)
         past_rounding = 2 * resolution(margins.dtype) * self.scale * margins.detach().sign()
         is_lost_in_rounding = margins.abs() < past_rounding.abs()
-        half = (margins + past_rounding * is_lost_in_rounding) / 2
+        half = torch.where(is_lost_in_rounding, margins + past_rounding, margins) / 2
         return torch.stack([half, -half], 1) - self.scale
 
 

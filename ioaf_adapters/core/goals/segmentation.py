@@ -126,9 +126,9 @@ class Segmentation(Criterion):
             mean(log_chances * is_right),
             *(mean((scaled_margins / width).sigmoid()) for width in (_WIDE, _MEDIUM, _NARROW)),
         ]
-        by_class = [self._shares_by_class(predicted, is_counted, is_right)]
-        by_class.append(self._shares_by_class(predicted, is_counted, is_counted))
-        return torch.cat([torch.stack(columns, 1), *by_class], 1)
+        right_shares = self._shares_by_class(predicted, is_counted, is_right)
+        predicted_shares = self._shares_by_class(predicted, is_counted, is_counted)
+        return torch.cat([torch.stack(columns, 1), right_shares, predicted_shares], 1)
 
     def counts(self, scores: Tensor, references: References) -> np.ndarray:
         """Return each image's labelled, right and predicted pixels, shape (n, 3, classes)."""

@@ -37,6 +37,11 @@ class OtherOutputs:
         self._awaiting: deque[Backward] = deque(maxlen=_MOST_AWAITING)
         self._unjudged: PendingCall | None = None
 
+    @property
+    def has_unjudged_call(self) -> bool:
+        """This is true while a call waits for the backward pass to show what it is."""
+        return self._unjudged is not None
+
     def note_awaiting(self, query: Query) -> None:
         """Note a query whose gradient the next backward pass may take."""
         self._awaiting.append(query.backward)

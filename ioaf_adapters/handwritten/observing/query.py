@@ -142,10 +142,6 @@ class Query:
         self.takes_gradient = bool(self.leaves)
         self.route = route_of(self.frames)
 
-    @property
-    def is_by_pixel(self) -> bool:
-        return not self.of_classes and self.uses.by_pixel and self.output is not None
-
     def depth_of(self, frame: FrameType | None) -> int | None:
         """Return how many calls outward from the query this frame is, or None if it is absent."""
         depths = (depth for depth, (running, _) in enumerate(self.frames) if running is frame)

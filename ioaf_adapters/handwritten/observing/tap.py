@@ -132,7 +132,8 @@ class QueryTap:
         """Pass on the pending calls, before a backward pass that starts from these tensors."""
         self.flush()
         with restoring(), self._own_work():
-            takes_unjudged = self._listener.takes_unjudged
+            # Asking the listener walks the stack, which a classifier's steps need not pay for.
+            takes_unjudged = self._others.has_unjudged_call and self._listener.takes_unjudged
             self._others.before_backward(differentiated, takes_unjudged=takes_unjudged)
 
     def run(self, operation: TorchOperation) -> Any:
