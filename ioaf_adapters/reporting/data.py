@@ -28,6 +28,7 @@ PIXELS = "pixels"  # In segmentation, this column has each image's number of cou
 
 OUR_LIBRARY = "ioaf_adapters"
 GIVEN_EXAMPLES = "given examples"  # This is the `attack` of an evaluation by `check_examples`.
+ROBUSTNESS_CURVE = "robustness curve"  # This is that of one by `robustness_curve`.
 # The `task` has one of these if the user stated a margin, or if the model labels each pixel.
 MARGIN = "margin"
 SEGMENTATION = "segmentation"
@@ -437,6 +438,8 @@ class SampleFields:
         samples: The number of samples, over all batches.
         accuracy: The shares of them that survived.
         miou: In segmentation, the mIoU on the same points. `accuracy` is then the pixel accuracy.
+        certified: The share that the user's verifier has certified. It is None if no flags were
+            given, or if we hold an adversarial example for a certified sample.
         standard_error: On a random model, the standard error that its draws leave in each accuracy
             that we measured.
         scored_by: Who computed `accuracy.reported`.
@@ -449,6 +452,7 @@ class SampleFields:
     samples: int
     accuracy: Accuracy
     miou: Accuracy | None = None
+    certified: float | None = None
     standard_error: Accuracy | None = None
     scored_by: ScoredBy | None = None
     fixed: bool = False
