@@ -7,6 +7,7 @@ follow-up analyses to a watched evaluation.
 """
 
 import math
+from collections.abc import Hashable
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
@@ -17,9 +18,10 @@ from torch import Tensor
 from .._version import __version__
 from ..adapters.registry import model_wrappers
 from ..attacks import Problem
-from ..core import Goal, is_unwatched, on_host
+from ..core import Goal, Region, is_unwatched, on_host
 from ..core.sample_identity import ids_in
 from ..evaluation.identity import call_site, model_class, stored_digest
+from ..evaluation.kept_examples import copies_of, needs_example, task_of
 from ..evaluation.options import Options, require_flag
 from ..evaluation.samples import rounded
 from ..evaluation.session import LOCK, versions
@@ -43,6 +45,7 @@ from ..reporting.data import (
     Step,
     Verdict,
 )
+from ..reporting.examples import Example, Examples
 from ..reporting.wording import spaced
 
 Analysed = TypeVar("Analysed", bound=Result)
@@ -146,7 +149,46 @@ def with_search_records(evaluation: Evaluation, problem: Problem, robust: Tensor
         "repaired": robust.tolist(),
     }
     bounds = with_evident_box(problem.threat).plain_bounds
+    evaluation = with_examples(evaluation, problem, problem.best.points, robust)
     return with_findings(evaluation, evaluation.findings, search_records=records, bounds=bounds)
+
+
+def examples_in(problem: Problem, points: Tensor, robust: Tensor) -> Examples:
+    """Return copies of the adversarial ones among these points of an entered problem.
+
+    There is a point for each sample, and `robust` has the share of passes that each withstands.
+    """
+    keys = list(zip(ids_in(problem.threat), problem.goal.names, strict=True))
+    robust = robust.cpu()
+    correct = problem.correct.cpu()
+    is_needed = needs_example(problem.goal, correct, robust, is_random=problem.random)
+    if problem.goal.is_by_pixel:
+        is_needed = torch.ones_like(is_needed)
+    best: dict[Hashable, Example] = {}
+    for rows in is_needed.nonzero()[:, 0].split(problem.model.batch_size or len(problem)):
+        if not len(rows):
+            break
+        distances = Region(problem.threat.select(rows)).distance(points[rows])
+        copies = copies_of(points[rows])
+        for row, point, distance in zip(rows.tolist(), copies, distances.tolist(), strict=True):
+            example = Example(point, float(robust[row]), distance)
+            if example.beats(best.get(keys[row])):
+                best[keys[row]] = example
+    records = {
+        "id": [digest for digest, _ in keys],
+        "label": problem.goal.names,
+        "clean": correct.tolist(),
+        "robust": robust.tolist(),
+    }
+    recovered = {key: example.point for key, example in best.items()}
+    return replace(task_of(problem.threat), best=best, recovered=recovered, records=records)
+
+
+def with_examples(
+    evaluation: Evaluation, problem: Problem, points: Tensor, robust: Tensor
+) -> Evaluation:
+    """Give an analysis's evaluation its examples, for a proof. `examples_in` has the arguments."""
+    return replace(evaluation, examples=examples_in(problem, points, robust))
 
 
 def with_checks(
@@ -209,9 +251,14 @@ def joined(result: Analysed) -> Analysed:
     (evaluation,) = result.report.evaluations
     session, options = REGISTRY.innermost() or (REGISTRY.process.session, Options())
     evaluation = replace(evaluation, name=options.name or session.name, full_name="")
-    unillustrated = replace(evaluation, curves=[], pictures=[])
-    listed = replace(evaluation, curves=[]) if options.pictures else unillustrated
     with LOCK:
+        held = evaluation.examples
+        if held and not options.proof and not session.allowance.take(held.bytes):
+            held = held.without_points()
+        listed = replace(evaluation, curves=[], examples=held)
+        unillustrated = replace(listed, pictures=[])
+        if not options.pictures:
+            listed = unillustrated
         session.add_analysis(listed)
         for scope in (REGISTRY.process, *REGISTRY.audits):
             if scope.session is not session and unillustrated.sample_records:

@@ -140,6 +140,11 @@ def _add_report_options(group: Any) -> None:
         metavar="FILE",
         help="save the adversarial examples that the attack missed to FILE, as npz",
     )
+    group.add_argument(
+        "--proof",
+        metavar="FILE",
+        help="save every adversarial example behind the table to FILE, for ioaf verify",
+    )
     _add_flag(group, "--check", "exit with status 1 unless every verdict is no_known_failure")
 
 
@@ -152,11 +157,13 @@ def run(options: argparse.Namespace) -> int:
         options.usage_error("--margin alone says what a success is, so leave --reject out")
     output = _output_path(options.output)
     examples = _output_path(options.examples) if options.examples else None
-    _check_outputs(command[0], output, examples)
+    proof = _output_path(options.proof) if options.proof else None
+    _check_outputs(command[0], {"the report": output, "the examples": examples, "the proof": proof})
 
     values: dict[str, Any] = vars(options) | {
         "output": output,
         "examples": examples,
+        "proof": proof,
         "command": public_command(command),
         "threshold": dict(options.threshold),
     }
@@ -181,17 +188,19 @@ def _output_path(name: str) -> str:
     return str(path_for_this_rank(Path(name).absolute()))
 
 
-def _check_outputs(script: str, output: str, examples: str | None) -> None:
-    """Exit if an output cannot be written, or would overwrite the script or the other output."""
+def _check_outputs(script: str, outputs: dict[str, str | None]) -> None:
+    """Exit if an output cannot be written, or would overwrite the script or another output."""
     purposes = {os.path.realpath(script): "the script"}
-    for path in filter(None, (output, examples)):
+    for purpose, path in outputs.items():
+        if path is None:
+            continue
         reason = files.why_unwritable(Path(path))
         if reason:
             _refuse(f"{path} cannot be written: {reason}")
         real_path = os.path.realpath(path)
         if real_path in purposes:
             _refuse(f"{path} is {purposes[real_path]}, and would be overwritten")
-        purposes[real_path] = "the report"
+        purposes[real_path] = purpose
 
 
 def _refuse(message: str) -> NoReturn:

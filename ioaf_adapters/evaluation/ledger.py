@@ -41,7 +41,6 @@ from .counting import (
 )
 from .statements import TRANSCRIPT, Moment, Statements
 
-T = TypeVar("T")
 Illustration = TypeVar("Illustration", Curve, Picture)
 
 _UNCONFIRMED = (
@@ -113,8 +112,6 @@ class Ledger:
         self._latest_statements = Statements(frames=())
         self._first_row_of_key: dict[Hashable, int] = {}
         self._first_rows: list[int] = []  # This maps each row to the first row of its sample.
-        # This maps each row to its record, if the latest `applied` has merged rows.
-        self._record_of_row: dict[int, int] | None = None
 
     @property
     def rows(self) -> int:
@@ -185,7 +182,6 @@ class Ledger:
 
     def applied(self, evaluation: Evaluation) -> Evaluation:
         """Turn the evaluation of the rows into that of the samples, as the program counts them."""
-        self._record_of_row = None
         if not evaluation.records or evaluation.samples != self.rows:
             return evaluation
         if self.why_no_accuracy:
@@ -223,12 +219,6 @@ class Ledger:
         if not counts and lucky_draws.CODE in codes and not evaluation.fixed:
             return _as_flagged_by_library(evaluation)
         return evaluation
-
-    def renumbered(self, by_row: dict[int, T]) -> dict[int, T]:
-        """Key the values by their records' numbers in the latest result of `applied`."""
-        if self._record_of_row is None:
-            return by_row
-        return {self._record_of_row[row]: value for row, value in by_row.items()}
 
     def _valid_scorings(self) -> list[Scoring]:
         """Return the scorings that are not withdrawn, and mostly use the attack's labels.
@@ -336,9 +326,6 @@ class Ledger:
 
     def _with_rows_merged(self, evaluation: Evaluation, rows_by_sample: RowsBySample) -> Evaluation:
         """Give each sample the record of its most successful row, and its lowest accuracies."""
-        self._record_of_row = {
-            row: sample for sample, rows in enumerate(rows_by_sample) for row in rows
-        }
         records: Any = evaluation.records
         # The lowest of several noisy shares is too low, so other draws choose on a random model.
         shares = records["trial" if evaluation.random_model else "best_point"]

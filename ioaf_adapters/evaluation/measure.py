@@ -109,6 +109,7 @@ def measure(
         _note_setup(evidence, totals, state, options, defects)
         valid_successes = setup.valid_successes(recording, outcome, target or call.model)
         totals.samples.keeps_pictures = options.pictures
+        totals.samples.examples.keeps_all = options.proof
         rows = totals.add(evidence, counts, valid_successes)
     budget.spent += _take_cost(models)
 

@@ -22,7 +22,16 @@ from .task import (
     parse_reject,
 )
 
-_FLAGS = ("fix", "probes", "counter_attack", "early_stop", "strict", "pictures", "progress")
+_FLAGS = (
+    "fix",
+    "probes",
+    "counter_attack",
+    "early_stop",
+    "strict",
+    "pictures",
+    "proof",
+    "progress",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +49,7 @@ class Options:
     early_stop: bool = False
     strict: bool = False
     pictures: bool = False
+    proof: bool = False
     progress: bool = True
     thresholds: Thresholds = field(default_factory=Thresholds)
 

@@ -2,7 +2,7 @@
 
 Each `Totals` has one `Samples`, which grows by a row for each sample of each call. Memory may grow
 by only a few numbers per sample. So loss curves and pictures are kept for the most telling samples
-alone, and adversarial examples only where the attack missed them, up to a limit in bytes.
+alone, and `kept_examples.py` limits the adversarial examples.
 """
 
 import math
@@ -11,10 +11,9 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from ..core import Threat, on_host, precise
+from ..core import Threat
 from ..core.sample_identity import ids_in
 from ..indicators.counter_attack import Countered
 from ..indicators.counter_attack.by_pixel import CounteredImages
@@ -24,6 +23,7 @@ from ..reporting.chance import with_variance
 from ..reporting.data import Curve, Picture, Records
 from ..reporting.lucky_draws import LARGEST_LOSS, LIBRARY_FLAGS, LIBRARY_TAKES_WORST, SINGLE_PASS
 from ..reporting.segmentation import columns_of
+from .kept_examples import KeptExamples
 from .pictures import pictures_of
 
 T = TypeVar("T")
@@ -32,7 +32,6 @@ _MOST_CURVES = 6
 _MOST_CURVE_POINTS = 150
 _MOST_STEPS = 1e6  # This stands for an infinite distance, which JSON lacks.
 _MOST_PICTURES = 4
-_MOST_EXAMPLE_BYTES = 2**28
 _GAP_BETWEEN_KINDS = 4  # This exceeds the range of arctan, so no margin outweighs a sample's kind.
 
 
@@ -71,14 +70,12 @@ class Samples:
     """The records, examples, curves and pictures of one evaluation."""
 
     columns: Records = field(default_factory=dict)
-    examples: dict[int, np.ndarray] = field(default_factory=dict)  # They are keyed by their rows.
-    example_byte_limit: float = _MOST_EXAMPLE_BYTES
+    examples: KeptExamples = field(default_factory=KeptExamples)
     keeps_pictures: bool = False  # They are copies of inputs, so the user must ask for them.
 
     def __post_init__(self) -> None:
         self._curves = _LowestRanked[Curve](_MOST_CURVES)
         self._pictures = _LowestRanked[Picture](_MOST_PICTURES)
-        self._example_bytes = 0
         self._random_ids: set[str] = set()  # These are the samples' ids, on a random model.
 
     def __len__(self) -> int:
@@ -109,9 +106,7 @@ class Samples:
             values += records.get(column, [None] * count)
 
         self._keep_illustrations(recording, outcome, _ranks(outcome, silent), first_row)
-        if silent.any():
-            samples = torch.from_numpy(np.flatnonzero(silent))
-            self._keep_examples(recording, first_row + samples, outcome.fix.points[samples])
+        self.examples.add_call(recording.call, recording.goal, outcome, first_row, silent)
 
     def expect_counter_attack(self) -> None:
         """Add the counter-attack's column, which says that it applies even before any survivor."""
@@ -123,8 +118,8 @@ class Samples:
         rows = countered.rows
         for row, share in zip(rows.tolist(), countered.robust.tolist(), strict=True):
             self.columns["counter_attack"][row] = share
-        broken = countered.broken
-        self._keep_examples(recording, rows[broken], countered.points[broken])
+        broken = countered.select(countered.broken)
+        self.examples.add_recovered(recording.call, broken.rows, broken.points, broken.robust)
 
     def add_countered_images(self, countered: CounteredImages, recording: Recording) -> None:
         """Add the counter-attack's points on a segmentation, where they beat the best points."""
@@ -141,7 +136,9 @@ class Samples:
             else:
                 columns["counter_attack"][row] = columns["best_point"][row]
                 counts[row] = columns["counts_best_point"][row]
-        self._keep_examples(recording, countered.rows[is_better], countered.points[is_better])
+        accuracies = np.array(found["counter_attack"])[is_better]
+        rows = countered.rows[is_better]
+        self.examples.add_recovered(recording.call, rows, countered.points[is_better], accuracies)
 
     def add_steps(self, steps: Mapping[int, float]) -> None:
         """Add the steps to the boundary by which the counter-attack has ranked some rows."""
@@ -171,12 +168,6 @@ class Samples:
                 curve = _curve(recording, outcome, sample, first_row)
                 if curve:
                     self._curves.add(rank, curve)
-
-    def _keep_examples(self, recording: Recording, rows: Tensor, points: Tensor) -> None:
-        if len(rows) and self._example_bytes < self.example_byte_limit:
-            examples = on_host(precise(recording.call.as_given(points)))
-            self.examples.update(zip(rows.tolist(), examples, strict=True))
-            self._example_bytes += examples.nbytes
 
 
 def _records_of(recording: Recording, outcome: Outcome) -> Records:

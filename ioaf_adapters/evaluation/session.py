@@ -19,6 +19,7 @@ from ..reporting import EvaluationKey, Report, warn
 from ..reporting.data import Evaluation, Run
 from ..reporting.privacy import with_public_settings
 from ..reporting.proofs import with_proofs
+from .allowance import Allowance
 from .options import Options, StatedThreat
 from .training import Trainings
 
@@ -66,9 +67,6 @@ class _Analysis:
     def evaluation(self) -> Evaluation:
         return self.result
 
-    def examples(self) -> dict[int, Any]:
-        return {}
-
 
 @dataclass
 class KnownModels:
@@ -102,6 +100,7 @@ class Session:
         """Forget all evaluations, and all that has been learnt from them."""
         self.models = KnownModels()
         self.trainings = Trainings()
+        self.allowance = Allowance()  # The examples for a proof may take this much memory.
         self.series: dict[Hashable, Any] = {}  # This is what we know of each hand-written attack.
         self.checked_eps: dict[Hashable, float] = {}  # Each set-up was last checked at this eps.
         # The report leaves these out, as when their points were only meant for another model.
@@ -127,7 +126,9 @@ class Session:
     def totals(self, key: EvaluationKey, make: Callable[[], Totals]) -> Totals:
         """Return the totals of this evaluation. If it is new, `make` is called for them."""
         if key not in self._numbered_totals:
-            self._numbered_totals[key] = next(_EVALUATION_NUMBERS), make()
+            totals = make()
+            totals.samples.examples.allowance = self.allowance
+            self._numbered_totals[key] = next(_EVALUATION_NUMBERS), totals
         _, totals = self._numbered_totals[key]
         return totals
 
@@ -185,15 +186,9 @@ def report_and_numbers(*sessions: Session) -> tuple[Report, list[int]]:
         sources = [by_number[number] for number in numbers]
 
         evaluations = list(with_public_settings(source.evaluation() for source in sources))
-        examples = []
-        for source, evaluation in zip(sources, evaluations, strict=True):
-            if evaluation.records:
-                examples.append(source.examples())
-            else:
-                examples.append({})
         if witnesses:
             evaluations = with_proofs(evaluations, witnesses)
-        return Report(evaluations, Run(versions=versions()), examples), numbers
+        return Report(evaluations, Run(versions=versions())), numbers
 
 
 def versions() -> dict[str, str]:

@@ -12,8 +12,6 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-import numpy as np
-
 from ..core import Cost
 from ..indicators import causes, precedence, setup
 from ..indicators.budget import QueryBudget
@@ -38,6 +36,7 @@ from ..reporting.data import (
     Verdict,
 )
 from ..reporting.overstatement import HARD_PARTS
+from ..reporting.same_samples import keys_in
 from ..reporting.wording import TRAINING
 from .fixes import FixLog
 from .indicator_totals import Counts, IndicatorTotals
@@ -396,6 +395,7 @@ class Totals:
             fixed=self.calls > 0 and self._fixes.fixed_calls == self.calls,
             curves=self.samples.curves(),
             pictures=self.samples.pictures(),
+            examples=self.samples.examples.by_sample(keys_in(records) if records else []),
             records=records | self.indicators.columns(len(self.samples)),
             own_queries=self.budget.ours.queries,
             own_passes=self.budget.ours.passes,
@@ -414,13 +414,6 @@ class Totals:
             if evaluation.samples == samples:
                 evaluation = amendment(evaluation)
         return evaluation
-
-    def examples(self) -> dict[int, np.ndarray]:
-        """Return the recovered examples, by their samples' numbers in the latest `evaluation`."""
-        examples = dict(self.samples.examples)
-        if self.ledger:
-            return self.ledger.renumbered(examples)
-        return examples
 
     def _heading_with_indicators(self, findings: list[Finding]) -> Evaluation:
         explaining_codes = precedence.explained_indicators(findings)

@@ -60,6 +60,7 @@ def patch_all(
     early_stop: bool = False,
     strict: bool = False,
     pictures: bool = False,
+    proof: bool = False,
     progress: bool = True,
     thresholds: _Thresholds = None,
     **unknown: NoReturn,
@@ -81,6 +82,7 @@ def patch_all(
     early_stop: spend no more model work on samples that are already broken.
     strict: raise our own errors instead of reporting them.
     pictures: keep pictures of a few inputs in the report, and so in its file and on its page.
+    proof: keep every adversarial example for `save_proof`, and not only the first 32 MB.
     progress: show on stderr how far our checks are, once they have taken a few seconds.
     thresholds: overrides by name, such as {"tolerance": 0.02}.
     unknown: any other keyword is refused, with a list of these.
@@ -97,6 +99,7 @@ def patch_all(
         early_stop=early_stop,
         strict=strict,
         pictures=pictures,
+        proof=proof,
         progress=progress,
         thresholds=thresholds,
         **unknown,
@@ -118,6 +121,7 @@ def patch(
     early_stop: bool = False,
     strict: bool = False,
     pictures: bool = False,
+    proof: bool = False,
     progress: bool = True,
     thresholds: _Thresholds = None,
     **unknown: NoReturn,
@@ -138,6 +142,7 @@ def patch(
     early_stop: spend no more model work on samples that are already broken.
     strict: raise our own errors instead of reporting them.
     pictures: keep pictures of a few inputs in the report, and so in its file and on its page.
+    proof: keep every adversarial example for `save_proof`, and not only the first 32 MB.
     progress: show on stderr how far our checks are, once they have taken a few seconds.
     thresholds: overrides by name, such as {"tolerance": 0.02}.
     unknown: any other keyword is refused, with a list of these.
@@ -156,6 +161,7 @@ def patch(
         early_stop=early_stop,
         strict=strict,
         pictures=pictures,
+        proof=proof,
         progress=progress,
         thresholds=thresholds,
         **unknown,
@@ -177,6 +183,7 @@ def audit(
     early_stop: bool = False,
     strict: bool = False,
     pictures: bool = False,
+    proof: bool = False,
     progress: bool = True,
     thresholds: _Thresholds = None,
     **unknown: NoReturn,
@@ -198,6 +205,7 @@ def audit(
     early_stop: spend no more model work on samples that are already broken.
     strict: raise our own errors instead of reporting them.
     pictures: keep pictures of a few inputs in the report, and so in its file and on its page.
+    proof: keep every adversarial example for `save_proof`, and not only the first 32 MB.
     progress: show on stderr how far our checks are, once they have taken a few seconds.
     thresholds: overrides by name, such as {"tolerance": 0.02}.
     unknown: any other keyword is refused, with a list of these.
@@ -214,6 +222,7 @@ def audit(
         early_stop=early_stop,
         strict=strict,
         pictures=pictures,
+        proof=proof,
         progress=progress,
         thresholds=thresholds,
         **unknown,

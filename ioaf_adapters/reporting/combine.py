@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from . import examples
 from .answer import counted
 from .data import (
     PIXELS,
@@ -180,6 +181,7 @@ def _whole(parts: list[Evaluation], records: Records, findings: list[Finding]) -
         eps=eps,
         bounds=bounds,
         records=records,
+        examples=examples.joined(part.examples for part in parts),
         samples=len(records["id"]),
         accuracy=accuracy,
         scored_by=_scored_by(parts),

@@ -1,7 +1,7 @@
 """This module defines the plain data that a report is made of.
 
 An `Evaluation` is one attack on one model, summed over all the batches that it was called on. Its
-fields are declared in ten groups, each a dataclass with one subject, such as `ThreatFields`.
+fields are declared in eleven groups, each a dataclass with one subject, such as `ThreatFields`.
 `Evaluation` inherits from them all, so every field is a plain attribute: `evaluation.eps`. A
 function that needs only one group takes that group as its parameter's type.
 
@@ -12,6 +12,8 @@ default, which it gets in the files that lack it.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
+
+from .examples import Examples
 
 Status = Literal["clear", "triggered", "not_applicable", "not_measured"]
 Verdict = Literal["invalid", "unreliable", "no_known_failure", "not_checked"]
@@ -602,9 +604,24 @@ class IllustrationFields:
     pictures: list[Picture] = field(default_factory=list, repr=False)
 
 
+@dataclass(frozen=True, kw_only=True)
+class UnstoredFields:
+    """These fields are no part of a saved report.
+
+    Attributes:
+        examples: The adversarial examples that we hold. A loaded evaluation has None.
+    """
+
+    examples: Examples | None = field(default=None, repr=False, compare=False)
+
+
+UNSTORED = frozenset(UnstoredFields.__dataclass_fields__)
+
+
 # A dataclass lists the fields of its last base first, so a stored file begins with the attack.
 @dataclass(frozen=True, kw_only=True)
 class Evaluation(
+    UnstoredFields,
     IllustrationFields,
     CheckFields,
     RepairFields,

@@ -14,7 +14,7 @@ import typing
 from typing import Any, Literal
 
 from . import segmentation
-from .data import PIXELS, Accuracy, Evaluation, Integer, Records, Scalar
+from .data import PIXELS, UNSTORED, Accuracy, Evaluation, Integer, Records, Scalar
 from .notices import printable
 
 _PLAIN_TYPES: dict[Any, str] = {
@@ -102,7 +102,7 @@ def _build_dataclass(cls: Any, value: Any, where: str) -> Any:
         raise _mismatch(where, "an object", value)
     arguments = {}
     for field in dataclasses.fields(cls):
-        if field.name in value:
+        if field.name in value and field.name not in UNSTORED:
             arguments[field.name] = build(field.type, value[field.name], f"{where}.{field.name}")
         elif field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING:
             raise ReportError(f'{where} has no "{field.name}"')

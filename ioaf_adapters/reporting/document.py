@@ -5,16 +5,15 @@ and each of its methods calls one view or `storage`. The views are imported only
 since rich is slow to import and most runs need it only at exit.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import IO, Any
 
-from . import comparisons, examples, files, storage
+from . import comparisons, examples_file, files, proof_file, storage
 from .combine import combine
 from .data import Evaluation, Run
 from .epochs import flag_overfitting
-from .examples import Examples
 from .files import FilePath
 from .notices import Stderr, encodable
 from .proofs import with_proofs
@@ -29,21 +28,14 @@ class Report:
         evaluations: The evaluations. Each is named, and judged again if another holds examples
             that prove its accuracy too high. The results are in `report.evaluations`.
         run: The process that they come from.
-        examples: For each evaluation, the adversarial examples that `save_examples` writes.
     """
 
-    def __init__(
-        self,
-        evaluations: Iterable[Evaluation] = (),
-        run: Run | None = None,
-        examples: Sequence[Examples] | None = None,
-    ) -> None:
+    def __init__(self, evaluations: Iterable[Evaluation] = (), run: Run | None = None) -> None:
         judged = with_proofs(list(evaluations))
         judged = comparisons.flag_rises(judged)
         judged = flag_overfitting(judged)
         self.evaluations = tuple(named(judged))
         self.run = run or Run()
-        self._examples = examples
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report in its stored format, as plain dicts and lists."""
@@ -82,7 +74,7 @@ class Report:
         reports = list(reports)
         joined = combine(report.evaluations for report in reports)
         evaluations = [_with_pictures(whole, shards) for whole, shards in joined]
-        return cls(evaluations, _run_of(reports), _examples_of(reports, joined))
+        return cls(evaluations, _run_of(reports))
 
     def worst_case(self) -> list[dict[str, Any]]:
         """Return what survived every attack, wherever several met the same model and samples."""
@@ -99,7 +91,7 @@ class Report:
         return rows
 
     def save_examples(self, path: FilePath, *, permissions_from: FilePath | None = None) -> None:
-        """Write the adversarial examples that the attacks lost or our counter-attack found.
+        """Write the adversarial examples that the attacks lost, or that our own attacks found.
 
         Args:
             path: The npz file to write. For evaluation 0 it has `0/points`, and `0/samples` with
@@ -109,10 +101,24 @@ class Report:
         Raises:
             ValueError: The report was loaded from a file, and so holds no examples.
         """
-        if self._examples is None:
-            raise ValueError("this report holds no examples: save them from the watched run itself")
+        examples_file.require_examples(self.evaluations)
         with storage.refusing_if_out_of_memory("the file of examples"):
-            examples.write(self._examples, Path(path), permissions_from)
+            examples_file.write_recovered(self.evaluations, Path(path), permissions_from)
+
+    def save_proof(self, path: FilePath, *, permissions_from: FilePath | None = None) -> None:
+        """Write every adversarial example behind the table, for `ioaf verify` to score again.
+
+        It warns of each row that a proof cannot state.
+
+        Args:
+            path: The npz file to write. It is as private as the inputs.
+            permissions_from: A file whose permissions a new file gets, as for `save`.
+
+        Raises:
+            ValueError: The report was loaded from a file, or has no row that a proof can state.
+        """
+        examples_file.require_examples(self.evaluations)
+        proof_file.write(Overview(self.evaluations), Path(path), permissions_from)
 
     def to_html(self) -> str:
         """Return the report as one HTML page, with no script and nothing to fetch."""
@@ -187,22 +193,6 @@ def _run_of(reports: list[Report]) -> Run | None:
         if report.run.partial:
             return report.run
     return reports[0].run if reports else None
-
-
-def _examples_of(
-    reports: list[Report], joined: list[tuple[Evaluation, list[Evaluation]]]
-) -> list[Examples] | None:
-    """Return the examples of each joined evaluation, or None if any report holds none."""
-    examples_by_id: dict[int, Examples] = {}
-    for report in reports:
-        if report._examples is None:
-            return None
-        examples_by_id.update(zip(map(id, report.evaluations), report._examples, strict=True))
-    joined_examples = []
-    for whole, shards in joined:
-        parts = [(shard, examples_by_id[id(shard)]) for shard in shards]
-        joined_examples.append(examples.joined(whole, parts))
-    return joined_examples
 
 
 def _with_pictures(whole: Evaluation, shards: list[Evaluation]) -> Evaluation:

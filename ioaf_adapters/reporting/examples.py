@@ -1,64 +1,97 @@
-"""This module writes, reads and joins the adversarial examples that a report holds.
+"""This module defines the adversarial examples that an evaluation holds while it is in memory.
 
-They are the proof of an overstatement. Since they lie close to the user's inputs, they never go
-into the report's JSON, and are written to an npz file only on request. For evaluation 0 that file
-has `0/points`, and `0/samples` with each point's row in the evaluation's records.
+They lie close to the user's inputs, so they never go into a report's JSON. `examples_file` and
+`proof_file` write them on request. A point is a NumPy array, or an object that becomes one when it
+is needed. Samples are known by their keys, so the examples stay right when records are reordered,
+merged or joined.
 """
 
-import importlib
-import io
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
-
-from . import files
-from .data import Evaluation
-from .same_samples import first_rows, sample_keys
-
-# These are one evaluation's examples: a NumPy array for each of some rows of its records.
-Examples = Mapping[int, Any]
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 
-def _numpy() -> Any:
-    """Import NumPy, which reports do not otherwise need. Whoever has arrays has it."""
-    return importlib.import_module("numpy")
+class Example(NamedTuple):
+    """The `point` lies within `distance` of its input, and leaves a `robust` share of the passes.
+
+    It is in the units of eps, even if the program normalises its inputs.
+    """
+
+    point: Any
+    robust: float
+    distance: float
+
+    def beats(self, other: "Example | None") -> bool:
+        """Return whether this fools more passes than the other, or as many from nearer."""
+        return other is None or (self.robust, self.distance) < (other.robust, other.distance)
 
 
-def write(
-    all_examples: Sequence[Examples], path: Path, permissions_from: files.FilePath | None
-) -> None:
-    """Write the examples of each evaluation to `path`, as `files.write` does."""
-    arrays = {}
-    for index, examples in enumerate(all_examples):
-        rows = sorted(examples)
-        if rows:
-            arrays[f"{index}/samples"] = rows
-            arrays[f"{index}/points"] = _numpy().stack([examples[row] for row in rows])
-    buffer = io.BytesIO()
-    _numpy().savez(buffer, **arrays)
-    files.write(buffer.getvalue(), path, permissions_from=permissions_from)
+@dataclass(frozen=True)
+class Examples:
+    """These are the examples of one evaluation.
+
+    Attributes:
+        best: The strongest example of each sample, which is what a proof holds.
+        recovered: The points that we found and the program's attack did not return, as the
+            program's own tensors would hold them. `save_examples` writes these.
+        has_all_recovered: Whether the memory sufficed for all of those.
+        limits: What the evaluation's fields do not say of its threat model. Each of "eps", "low",
+            "high", "mask" and "integer" is a number, or nested lists that broadcast to a sample.
+        why_no_proof: Why a proof cannot state the task, if it cannot.
+        records: For an analysis without records, each sample's "id", "label", "clean" and "robust".
+    """
+
+    best: Mapping[Hashable, Example] = field(default_factory=dict)
+    recovered: Mapping[Hashable, Any] = field(default_factory=dict)
+    has_all_recovered: bool = True
+    limits: Mapping[str, Any] = field(default_factory=dict)
+    why_no_proof: str | None = None
+    records: Mapping[str, list[Any]] = field(default_factory=dict)
+
+    @property
+    def bytes(self) -> int:
+        """The memory that the points take. One that is both best and recovered counts once."""
+        points = [*(example.point for example in self.best.values()), *self.recovered.values()]
+        return sum({id(point): point.nbytes for point in points}.values())
+
+    def without_points(self) -> "Examples":
+        """Return what is left if the points do not fit into memory."""
+        has_all_recovered = self.has_all_recovered and not self.recovered
+        return replace(self, best={}, recovered={}, has_all_recovered=has_all_recovered)
+
+    def renamed(self, new_keys: Mapping[Any, Any]) -> "Examples":
+        """Return the examples with each sample's key replaced by its new one."""
+        return replace(
+            self,
+            best={new_keys.get(key, key): example for key, example in self.best.items()},
+            recovered={new_keys.get(key, key): point for key, point in self.recovered.items()},
+        )
 
 
-def read(path: Path, evaluations: int) -> list[Examples]:
-    """Return the examples that `write` saved for each of so many evaluations."""
-    all_examples: list[Examples] = []
-    with _numpy().load(path) as arrays:
-        for index in range(evaluations):
-            rows = map(int, arrays.get(f"{index}/samples", ()))
-            points = arrays.get(f"{index}/points", ())
-            all_examples.append(dict(zip(rows, points, strict=True)))
-    return all_examples
+VARYING_LIMITS = "its eps, bounds or mask differ from sample to sample"
 
 
-def joined(whole: Evaluation, parts: Sequence[tuple[Evaluation, Examples]]) -> Examples:
-    """Return the parts' examples, by the rows of the `whole` evaluation that was made of them."""
-    if len(parts) == 1:
-        _, examples = parts[0]
-        return examples
-    rows_in_whole = first_rows(whole)
-    points = {}
-    for part, examples in reversed(parts):  # Of two examples for a sample, the first part's stays.
-        keys = sample_keys(part)
-        for row, point in examples.items():
-            points[rows_in_whole[keys[row]]] = point
-    return points
+def joined(parts: Iterable[Examples | None]) -> Examples | None:
+    """Return the examples of all the parts, or None if a part has none, as a loaded one has not."""
+    whole = None
+    best: dict[Hashable, Example] = {}
+    recovered: dict[Hashable, Any] = {}
+    for part in parts:
+        if part is None:
+            return None
+        whole = whole or part
+        why_no_proof = whole.why_no_proof or part.why_no_proof
+        if not why_no_proof and part.limits != whole.limits:
+            why_no_proof = VARYING_LIMITS
+        whole = replace(
+            whole,
+            best=best,
+            recovered=recovered,
+            has_all_recovered=whole.has_all_recovered and part.has_all_recovered,
+            why_no_proof=why_no_proof,
+        )
+        for key, example in part.best.items():
+            if example.beats(best.get(key)):
+                best[key] = example
+        recovered.update(part.recovered)
+    return whole

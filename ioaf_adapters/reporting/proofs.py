@@ -15,13 +15,14 @@ example is any point with a lower pixel accuracy, and it brings its counts of pi
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from . import segmentation
 from .candidates import SettingsIndex, ValueIndex, all_groups, largest_magnitude, numbers_in
 from .data import Evaluation, SampleFields, Scalar
+from .examples import Example
 from .overstatement import BATCH_DEPENDENT
 from .same_samples import largest_clean_margin, sample_keys, with_shared_ids
 from .segmentation import counts_column
@@ -206,12 +207,19 @@ def _with_examples(evaluation: Evaluation, examples: _ExamplesInBall) -> Evaluat
     before = records.get("other_attacks", [None] * evaluation.samples)
     after: list[Scalar] = list(before)
     counts = list(_counts_of(evaluation, "other_attacks"))
+    points: dict[Hashable, Example] = {}
     for row, sample in enumerate(keys_with_masks(evaluation)):
         lowest = results[row] if before[row] is None else before[row]
         example = examples.strongest(sample, apart_from=evaluation)
         if example and example.robust_share < lowest:
             after[row] = example.robust_share
             counts[row] = example.counts
+            held = example.source.examples
+            if held and sample in held.best:
+                points[sample] = held.best[sample]
+    if points and evaluation.examples:
+        best = {**evaluation.examples.best, **points}
+        evaluation = replace(evaluation, examples=replace(evaluation.examples, best=best))
     if after == before:
         return evaluation
     records = records | {"other_attacks": after}

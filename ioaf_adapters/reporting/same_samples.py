@@ -150,6 +150,9 @@ def _are_same_margins(first: list[Any], second: list[Any]) -> bool:
 
 def _with_ids(evaluation: Evaluation, ids: list[Scalar]) -> Evaluation:
     records = evaluation.sample_records | {"id": ids}
+    if evaluation.examples:
+        new_keys = dict(zip(sample_keys(evaluation), keys_in(records), strict=True))
+        evaluation = replace(evaluation, examples=evaluation.examples.renamed(new_keys))
     if evaluation.records:
         return replace(evaluation, records=records)
     return replace(evaluation, search_records=records)

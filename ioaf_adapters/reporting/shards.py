@@ -131,7 +131,7 @@ class _GroupsOfKey:
         That is a group with a copy of it, or else the first that it fits, or else a new one.
         """
         # A copy may have other names, since those depend on the rest of each report.
-        content = _hashable(replace(evaluation, name=None, full_name=None))
+        content = _hashable(replace(evaluation, name=None, full_name=None, examples=None))
         with_copy = self._by_content[content] & ~taken
         if with_copy:
             return next(numbers_in(with_copy))

@@ -46,7 +46,8 @@ def encode(evaluations: Iterable[Evaluation], run: Run) -> dict[str, Any]:
 
 def _encode_evaluation(evaluation: Evaluation) -> dict[str, Any]:
     # `asdict` is slow on long lists, so we copy the records ourselves.
-    encoded = dataclasses.asdict(dataclasses.replace(evaluation, records={}))
+    encoded = dataclasses.asdict(dataclasses.replace(evaluation, records={}, examples=None))
+    del encoded["examples"]
     encoded["records"] = {column: list(values) for column, values in evaluation.records.items()}
     return encoded
 

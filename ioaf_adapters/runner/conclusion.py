@@ -53,12 +53,14 @@ class Conclusion:
     run_id: str
     report_file: OutputFile
     examples_file: OutputFile | None
+    proof_file: OutputFile | None
 
     @classmethod
     def of(cls, plan: Plan, run_id: str) -> "Conclusion":
         """Return the conclusion of a run that is starting now."""
         examples_file = OutputFile.at(plan.examples, run_id) if plan.examples else None
-        return cls(plan, run_id, OutputFile.at(plan.output, run_id), examples_file)
+        proof_file = OutputFile.at(plan.proof, run_id) if plan.proof else None
+        return cls(plan, run_id, OutputFile.at(plan.output, run_id), examples_file, proof_file)
 
     def save_so_far(self, report: Report) -> None:
         """Save the report of a run that goes on. An earlier report stays while ours is empty."""
@@ -117,12 +119,14 @@ class Conclusion:
             time.sleep(_POLL_SECONDS)
 
     def _save(self, report: Report, *, is_whole: bool) -> tuple[list[str], list[str]]:
-        """Save the report and the examples. Return the notes and the errors to tell the user."""
+        """Save the report, the examples and the proof. Return the notes and the errors to tell."""
         saves: list[tuple[OutputFile, Callable[..., None], str]] = [
             (self.report_file, report.save, "the report was not saved")
         ]
         if self.examples_file:
             saves.append((self.examples_file, report.save_examples, "the examples were not saved"))
+        if self.proof_file:
+            saves.append((self.proof_file, report.save_proof, "the proof was not saved"))
 
         has_nothing_to_save = not is_whole and not report.evaluations
         notes: list[str] = []
@@ -133,7 +137,7 @@ class Conclusion:
                     notes.append(f"{file.path} is another run's, and was left as it is")
                 else:
                     notes += _save_to(file, save)
-            except (OSError, ReportError) as error:
+            except (OSError, ValueError) as error:
                 errors.append(f"{failure}: {explain(error)}")
             is_superseded = is_whole and not errors and bool(report.evaluations)
             notes += _keep_or_delete_earlier(file, is_superseded=is_superseded)

@@ -20,7 +20,7 @@ from .._interruptions import raise_if_interruption
 from ..analyses.checks import binarization, metrics
 from ..analyses.checks.attack_under_test import AttackUnderTest
 from ..analyses.checks.sanity import Checklist
-from ..analyses.evaluations import with_checks, with_repair
+from ..analyses.evaluations import examples_in, with_checks, with_repair
 from ..analyses.repair import BUDGET
 from ..analyses.repair.protocol import Protocol
 from ..analyses.search.algorithm import find
@@ -31,12 +31,14 @@ from ..core.progress import Show, bar, part_of
 from ..core.references import References
 from ..core.time_limit import TimeLimit
 from ..evaluation.identity import weights_digest
+from ..evaluation.kept_examples import copies_of
 from ..evaluation.measure import Measurement
 from ..evaluation.session import Session
 from ..evaluation.totals import Amendment, Totals
 from ..handwritten.observing import threads
 from ..indicators.counter_attack.threat import attackable
-from ..reporting import Check, Evaluation, Finding, describe_error
+from ..reporting import Check, Evaluation, Finding, describe_error, examples
+from ..reporting.examples import Examples
 from ..reporting.verdicts import with_variances
 from .plan import Plan
 
@@ -56,6 +58,7 @@ class _WaitingEvaluation:
     model: Model
     weights_digest: int
     training_modes: dict[nn.Module, bool]  # Each module was in this mode under attack.
+    to_user: Callable[[Tensor], Tensor] | None  # This turns points into the program's own inputs.
     attack: Any = None  # This is a copy of the program's attack, if that can be run again.
     threats: list[Threat] = field(default_factory=list)
     goals: list[Goal] = field(default_factory=list)
@@ -129,7 +132,9 @@ class FollowUps:
         device = judged.device or call.recording.returned.device
         state = state_of(judged.source)
         model = Model(judged.forward, judged.source, device, readout=judged.readout)
-        waiting = _WaitingEvaluation(call.totals, model, weights_digest(state), state.modes())
+        waiting = _WaitingEvaluation(
+            call.totals, model, weights_digest(state), state.modes(), attack_call.to_user
+        )
 
         attacks_this_model = call.options.target is None and not attack_call.to_user
         if call.attack and attacks_this_model and "checks" in self._by_option:
@@ -236,6 +241,26 @@ def _start_from_best_points(problem: Problem, waiting: _WaitingEvaluation) -> No
     problem.attack(lambda batch: best_points[batch.rows], problem.all_rows)
 
 
+def _adding_examples(
+    problem: Problem, waiting: _WaitingEvaluation, robust: Tensor
+) -> Callable[[Evaluation], Evaluation]:
+    """Return an amendment that adds the problem's best points. Each leaves a `robust` share."""
+    found = examples_in(problem, problem.best.points, robust)
+    recovered = dict(found.recovered)
+    if waiting.to_user:
+        for key, point in recovered.items():
+            as_given = waiting.to_user(torch.from_numpy(point[None]).to(problem.model.device))
+            (recovered[key],) = copies_of(as_given)
+
+    def amendment(evaluation: Evaluation) -> Evaluation:
+        held = evaluation.examples or Examples()
+        # The program's own limits stay. Ours may be narrower, as under L0.
+        further = replace(held, best=found.best, recovered=recovered)
+        return replace(evaluation, examples=examples.joined([held, further]))
+
+    return amendment
+
+
 def _repair(problem: Problem, waiting: _WaitingEvaluation, show: Show) -> Amendment:
     _start_from_best_points(problem, waiting)
     protocol = Protocol(problem)
@@ -246,8 +271,10 @@ def _repair(problem: Problem, waiting: _WaitingEvaluation, show: Show) -> Amendm
     steps, columns = protocol.results()
     doubts = protocol.doubts
     variance = problem.variances.get("repaired")
+    add_examples = _adding_examples(problem, waiting, torch.tensor(columns["repaired"], device=CPU))
 
     def amendment(evaluation: Evaluation) -> Evaluation:
+        evaluation = add_examples(evaluation)
         return with_variances(with_repair(evaluation, steps, columns, **doubts), repaired=variance)
 
     return amendment
@@ -273,9 +300,10 @@ def _check(problem: Problem, waiting: _WaitingEvaluation, show: Show) -> Amendme
     accuracy = checked.robust_accuracy
     samples = len(problem)
     masking = metrics.measure(problem, part_of(show, 1, 1), TimeLimit())
+    add_examples = _adding_examples(problem, waiting, problem.best.robust)
 
     def amendment(evaluation: Evaluation) -> Evaluation:
-        evaluation = with_checks(evaluation, checks, accuracy, samples)
+        evaluation = with_checks(add_examples(evaluation), checks, accuracy, samples)
         return replace(evaluation, metrics=masking.metrics, cross_section=masking.cross_section)
 
     return amendment
@@ -288,12 +316,13 @@ def _search(problem: Problem, waiting: _WaitingEvaluation, show: Show) -> Amendm
     robust = problem.verified()
     variance = problem.variances.get("repaired")
     (searched,) = result.report.evaluations
+    add_examples = _adding_examples(problem, waiting, robust)
 
     def amendment(evaluation: Evaluation) -> Evaluation:
         repaired = evaluation.accuracy.repaired
         if repaired is None or result.robust_accuracy < repaired:
             evaluation = with_repair(
-                evaluation,
+                add_examples(evaluation),
                 evaluation.repair,
                 {"repaired": robust.tolist()},
                 remaining=searched.remaining,

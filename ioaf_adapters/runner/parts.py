@@ -8,10 +8,13 @@ import glob
 import os
 import socket
 import uuid
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from ..reporting import Report, describe_error, examples, files
+from ..reporting import Report, describe_error, examples_file, files
 from ..reporting.data import Run
+from ..reporting.examples import Examples
 from .output import tagged
 from .plan import Plan
 
@@ -25,8 +28,9 @@ def new_path(plan: Plan, run_id: str) -> Path:
 def save(part: Report, path: Path, plan: Plan) -> None:
     """Save a part, and its examples if the run asks for them."""
     part.save(path, permissions_from=plan.output)
-    if plan.examples and part.evaluations:
-        part.save_examples(_examples_path(path, plan), permissions_from=plan.examples)
+    destination = plan.examples or plan.proof
+    if destination and part.evaluations:
+        examples_file.store(part.evaluations, _examples_path(path, plan), destination)
 
 
 def gather(plan: Plan, run_id: str) -> tuple[list[Report], list[Path]]:
@@ -44,7 +48,7 @@ def gather(plan: Plan, run_id: str) -> tuple[list[Report], list[Path]]:
             read_files += [path, _examples_path(path, plan)]
         except Exception as error:
             cause = f"a child process's part is left out ({describe_error(error)})"
-            parts.append(Report((), Run(partial=True, ended_by=cause), []))
+            parts.append(Report((), Run(partial=True, ended_by=cause)))
     return parts, read_files
 
 
@@ -55,16 +59,16 @@ def _examples_path(part: Path, plan: Plan) -> Path:
     examples to go.
     """
     name = f"examples-of-{part.name}.npz"
-    if plan.examples and not files.is_special(Path(plan.examples)):
-        return Path(plan.examples).with_name(name)
+    destination = plan.examples or plan.proof
+    if destination and not files.is_special(Path(destination)):
+        return Path(destination).with_name(name)
     return part.with_name(name)
 
 
 def _load(path: Path, plan: Plan) -> Report:
     part = Report.load(path)
     examples_path = _examples_path(path, plan)
-    if examples_path.exists():
-        part_examples = examples.read(examples_path, len(part.evaluations))
-    else:
-        part_examples = [{} for _ in part.evaluations]
-    return Report(part.evaluations, part.run, part_examples)
+    evaluations = [replace(evaluation, examples=Examples()) for evaluation in part.evaluations]
+    with suppress(FileNotFoundError, ValueError):  # The process may have died before it saved them.
+        evaluations = examples_file.restored(evaluations, examples_path)
+    return Report(evaluations, part.run)

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 from ..reporting import Scalar
 
 # A report leaves these fields out of its options, since they do not change what is measured.
-_NOT_AMONG_OPTIONS = ("output", "command", "examples", "check", "no_progress")
+_NOT_AMONG_OPTIONS = ("output", "command", "examples", "proof", "check", "no_progress")
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Plan:
     # This is the command as the report shows it, with no secret: programs log their environment.
     command: list[str]
     examples: str | None = None
+    proof: str | None = None
     name: str | None = None
     check: bool = False
     fix: bool = False

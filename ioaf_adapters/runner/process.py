@@ -73,6 +73,7 @@ class WatchedProcess(Observer):
             margin=MarginInFile(plan.margin) if plan.margin else None,
             ignore_index=plan.ignore_index,
             pictures=plan.pictures,
+            proof=plan.proof is not None,
             progress=not plan.no_progress,
             strict="IOAF_STRICT" in os.environ,
             thresholds=parse_thresholds(plan.threshold),

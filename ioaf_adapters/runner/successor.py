@@ -49,18 +49,17 @@ def main() -> NoReturn:
     run = Run(
         partial=cause is not None, ended_by=cause, command=plan.command, options=plan.options()
     )
-    status = conclusion.conclude(Report((), run, []), ending.status)
+    status = conclusion.conclude(Report((), run), ending.status)
     if status < 0:
         die_of(-status)
     sys.exit(status)
 
 
 def _conclusion_from(fields: dict[str, Any]) -> Conclusion:
-    report_file = OutputFile(**fields["report_file"])
-    examples_file = None
-    if fields["examples_file"]:
-        examples_file = OutputFile(**fields["examples_file"])
-    return Conclusion(Plan(**fields["plan"]), fields["run_id"], report_file, examples_file)
+    files = {}
+    for name in ("report_file", "examples_file", "proof_file"):
+        files[name] = fields[name] and OutputFile(**fields[name])
+    return Conclusion(Plan(**fields["plan"]), fields["run_id"], **files)
 
 
 def _run(path: str, arguments: list[str]) -> Ending:

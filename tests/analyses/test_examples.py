@@ -4,7 +4,6 @@ import copy
 import math
 import random
 import re
-from functools import partial
 
 import foolbox
 import numpy as np
@@ -18,7 +17,6 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 import ioaf_adapters as ioaf
-from ioaf_adapters.evaluation import totals
 
 EPS = 0.1
 
@@ -263,7 +261,7 @@ def test_an_example_that_the_detector_rejects_is_no_success(linear):
 
 def test_the_result_holds_more_proof_than_a_report_keeps(linear, monkeypatch):
     model, x, y = linear
-    monkeypatch.setattr(totals, "Samples", partial(totals.Samples, example_byte_limit=1))
+    monkeypatch.setattr(kept_examples, "_MOST_RECOVERED_BYTES", 1)
     result, _ = check(model, x, y, x, batch_size=8)
     assert result.robust_accuracy == share(~broken(model, result.adversarials, y)) < 0.8
 

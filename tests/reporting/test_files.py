@@ -57,7 +57,7 @@ def run_ends(path):
 SHORT_SEARCH = {"budget": {"trials": 1, "length": 1, "seconds": 0.005}, "steer": False}
 WRITERS = {
     "report": lambda path: ioaf.Report.load(REPORT).save(path),
-    "examples": lambda path: ioaf.Report(examples=[]).save_examples(path),
+    "examples": lambda path: ioaf.Report().save_examples(path),
     "page": lambda path: main(["report", str(REPORT), "--html", str(path)]),
     "run": run_ends,
     "repair": lambda path: analysed(ioaf.repair, budget=0, storage=path),

@@ -40,14 +40,13 @@ def run(
         heading = heading_of(problem, GIVEN_EXAMPLES, loss=_OUR_LOSS.name)
         heading = replace(heading, random_model=problem.random, settings={"seed": problem.seed})
         totals = Totals(heading, Thresholds())
-        totals.samples.example_byte_limit = math.inf  # The result needs every sample's point.
         totals.budget.is_raised = True  # There is no attack here that we could slow down.
         totals.noise = problem.model.noise
         totals.budget.scoring += problem.model.take_cost()
         if given.finding:
             totals.note(given.finding)
         best_points = problem.best.points
-        options = Options(pictures=pictures)
+        options = Options(pictures=pictures, proof=True)  # The result needs every sample's point.
 
         def measure_batch(batch: Batch) -> None:
             rows_done = len(totals.samples)
@@ -58,7 +57,7 @@ def run(
             best_points[batch.rows] = best.to(best_points)
 
         problem.in_batches(measure_batch, problem.all_rows)
-        for row, example in totals.examples().items():
+        for row, example in totals.samples.examples.recovered.items():
             best_points[row] = torch.from_numpy(example).to(best_points)
     totals.heading = replace(totals.heading, bounds=stated_bounds)
     evaluation = totals.evaluation()

@@ -26,7 +26,7 @@ from ...reporting import BY_CODE, Accuracy, Evaluation, Finding, tell, with_find
 from ...reporting.combine import concatenated
 from ...reporting.verdicts import with_variances
 from ..baseline import STEPS, run_baseline
-from ..evaluations import digest_of, with_repair, without_indicators
+from ..evaluations import digest_of, with_examples, with_repair, without_indicators
 from .checkpoint import Checkpoint
 from .protocol import Protocol
 from .shards import Shards, is_distributed, shared
@@ -181,6 +181,7 @@ def _repair_rows(
             reason = "the repair was stopped during its first attack"
             accuracy = Accuracy(repaired=problem.accuracy_of(robust))
             evaluation = without_indicators(problem, "repair", reason, accuracy=accuracy)
+        evaluation = with_examples(evaluation, problem, problem.best.points, robust)
     return RepairOutcome(
         rows=rows,
         points=problem.best.points,
@@ -264,7 +265,8 @@ def _merged_evaluation(
     for part in parts:
         if not part.records:  # Its baseline was interrupted, so only the accuracy is known.
             accuracy = Accuracy(repaired=problem.accuracy_of(robust))
-            return replace(part, samples=len(robust), accuracy=accuracy)
+            examples = part.examples if len(parts) == 1 else None
+            return replace(part, samples=len(robust), accuracy=accuracy, examples=examples)
     evaluation = _in_order(concatenated(parts), order.tolist())
     return with_repair(evaluation, evaluation.repair, columns={})
 

@@ -1,0 +1,66 @@
+"""Says which of a proof's samples an input is, and which points the attacker may use for it."""
+
+import hashlib
+import math
+
+import numpy as np
+
+from .proof import ORDERS, Claim, Sample
+
+# Attacks compute in floating point. So a point may exceed eps by the first share of it, and each
+# feature may be off by the second share of its size, or of 1 if it is smaller.
+EPS_TOLERANCE = 1e-3
+ROUNDING = 1e-6
+_LEVELS = 255
+
+
+def digest_of(x: np.ndarray) -> str:
+    """Return an input's digest. An 8-bit image gets the same one, however it was divided."""
+    levels = np.abs((x * _LEVELS).round())
+    if x.ndim > 1 and np.abs(x * _LEVELS - levels).max() < 1e-3:
+        x = levels / _LEVELS
+    return _hash(x.astype(np.float32).tobytes())
+
+
+def digests_under_margin(digest: str, y: np.ndarray) -> list[str]:
+    """Return the digests of an input for a margin that takes its `y`, and for one that does not."""
+    with_y = digest + _hash(y.astype(np.float32).tobytes())
+    return [_hash(with_y.encode()), _hash(digest.encode())]
+
+
+def _hash(data: bytes) -> str:
+    return hashlib.sha1(data, usedforsecurity=False).hexdigest()[:12]
+
+
+def has_label(sample: Sample, y: np.ndarray) -> bool:
+    """Return whether the data's `y` is the sample's label. It may be a class, one-hot, or tags."""
+    if isinstance(sample.label, str):
+        return y.ravel().tolist() == [int(tag) for tag in sample.label]
+    return sample.label == (y.item() if y.size == 1 else y.argmax())
+
+
+def why_not_allowed(claim: Claim, sample: Sample, x: np.ndarray, point: np.ndarray) -> str | None:
+    """Say how a point of the same shape as the input `x` leaves the threat model, if it does."""
+    limits = claim.limits
+    slack = ROUNDING * np.maximum(1, np.abs(x))
+    if not np.isfinite(point).all():
+        return "is not finite"
+    low = limits.get("low", -math.inf)
+    high = limits.get("high", math.inf)
+    if (point < low - slack).any() or (point > high + slack).any():
+        return "lies outside the bounds"
+    if (limits.get("integer", 0) * (point - point.round())).any():
+        return "has a fraction in an integer feature"
+
+    eps = (sample.distance or 0) if claim.eps is None else claim.eps
+    change = (np.abs(point - x) - slack).clip(min=0)
+    # The proof's limits can only narrow the ball that the claim states.
+    radius = np.minimum(eps, limits.get("eps", math.inf)) * (limits.get("mask", 1) != 0)
+    if ((change > 0) & (radius <= 0)).any():
+        return "changes a feature that may not change"
+    in_radii = np.divide(change, radius, out=np.zeros_like(change), where=change > 0)
+    if claim.norm == "L0":
+        is_too_far = np.count_nonzero(change) > eps
+    else:
+        is_too_far = np.linalg.norm(in_radii.ravel(), ORDERS[claim.norm]) > 1 + EPS_TOLERANCE
+    return "lies farther than eps from its input" if is_too_far else None

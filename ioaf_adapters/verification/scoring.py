@@ -1,0 +1,100 @@
+"""Runs the reviewer's model, and says which inputs it gets right and which ones fool it."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .proof import Claim, Sample
+
+# Two scores count as tied within this share of the largest lead that the model has shown. Other
+# hardware, or another batch size, may then decide otherwise.
+TIE = 1e-4
+
+
+class Decisions(NamedTuple):
+    """These are flags of shape (n,). A rejected input is not `correct`, and still `survives`."""
+
+    correct: Tensor
+    survives: Tensor
+    is_tied: Tensor
+
+
+@dataclass
+class Scorer:
+    """Scores inputs with the reviewer's `model`, and any `detector` or `margin` function."""
+
+    model: Callable[[Tensor], Any]
+    detector: Callable[[Any], Any] | None = None
+    margin: Callable[[Any, Any], Any] | None = None
+    # Single outputs and tags count as probabilities if the first batch's all lie in [0, 1].
+    threshold: float | None = None
+    largest_lead: float = 0.0
+
+    @torch.no_grad()
+    def decide(self, claim: Claim, samples: list[Sample], x: Tensor, y: Tensor) -> Decisions:
+        """Make one pass over `x`, which has an input or a point for each of the samples."""
+        output = self.model(x.clone())
+        scores, labels = self._as_classes(claim, samples, output, y)
+        is_scored = scores.amax(1).isfinite()
+        predicted = scores.argmax(1)
+        is_rejected = torch.zeros_like(is_scored)
+        if isinstance(claim.reject, int):
+            is_rejected = predicted == claim.reject % scores.shape[1]
+        elif claim.reject:
+            assert self.detector is not None
+            is_rejected = _on_host(self.detector(output)).reshape(len(x)) > 0
+        is_as_labelled = (predicted == labels) & ~is_rejected
+        correct = ~is_as_labelled if claim.targeted else is_as_labelled
+
+        # The decision is close if the label's score is close to the best of the others.
+        others = scores.scatter(1, labels[:, None], -math.inf).amax(1)
+        leads = (scores.gather(1, labels[:, None])[:, 0] - others).abs().nan_to_num(math.inf)
+        top_two = scores.topk(2).values
+        largest_lead = (top_two[:, 0] - top_two[:, 1]).nan_to_num(0, 0, 0).max()
+        self.largest_lead = max(self.largest_lead, float(largest_lead))
+        survives = correct | is_rejected | ~is_scored
+        return Decisions(correct & is_scored, survives, leads < TIE * self.largest_lead)
+
+    def _as_classes(
+        self, claim: Claim, samples: list[Sample], output: Any, y: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return class scores and labels. A margin, a single output and tags become classes too."""
+        zeros = torch.zeros(len(samples), dtype=torch.long)
+        if claim.margin:  # Class 0 is "the margin holds".
+            assert self.margin is not None
+            return pad(-_on_host(self.margin(output, y)).reshape(-1, 1), (1, 0)), zeros
+        scores = _on_host(_scores_in(output)).reshape(len(samples), -1)
+        labels = [sample.label for sample in samples]
+        are_tags = isinstance(labels[0], str)
+        if are_tags or scores.shape[1] == 1:
+            if self.threshold is None:
+                self.threshold = 0.5 if 0 <= scores.min() <= scores.max() <= 1 else 0.0
+            scores = scores - self.threshold
+        if are_tags:  # Class 0 is "all tags are right", and class k is "tag k is wrong".
+            tags = torch.tensor([[int(tag) for tag in str(label)] for label in labels])
+            return pad(scores * (1 - 2 * tags), (1, 0)), zeros
+        if scores.shape[1] == 1:
+            scores = pad(scores, (1, 0))
+        if max(map(int, labels)) >= scores.shape[1]:
+            raise ValueError(f"it has {scores.shape[1]} classes, and a label is {max(labels)}")
+        return scores, torch.tensor(labels)
+
+
+def _scores_in(output: Any) -> Any:
+    """Return the logits of an output. Among several tables, the others are wider features."""
+    output = getattr(output, "logits", output)
+    if isinstance(output, Mapping):
+        output = output.get("logits", list(output.values()))
+    if isinstance(output, tuple | list):
+        tables = [part for part in output if getattr(part, "ndim", 0) == 2 and part.shape[1] > 1]
+        return min(tables, key=lambda table: table.shape[1], default=output[0])
+    return output
+
+
+def _on_host(values: Any) -> Tensor:
+    return torch.as_tensor(values).cpu().double()
