@@ -9,6 +9,7 @@ from typing import Any
 from ..reporting import Report, ReportError, files
 from ..reporting.notices import encodable
 from ..reporting.storage import refusing_if_out_of_memory
+from ..reporting.table import Overview
 
 # Each of these formats has an option `--NAME`, and a method `Report.to_NAME`.
 _HELP_BY_FORMAT = {
@@ -17,6 +18,7 @@ _HELP_BY_FORMAT = {
     "csv": "print the table for a paper as CSV",
     "paragraph": "print a paragraph for the evaluation section of a paper",
 }
+_CURVE_SUFFIXES = (".csv", ".tex", ".svg")
 
 
 def add_command(commands: Any) -> None:
@@ -28,6 +30,12 @@ def add_command(commands: Any) -> None:
     )
     parser.add_argument("files", nargs="+", metavar="FILE", help="a report that was saved as JSON")
     parser.add_argument("--html", metavar="FILE", help="write one self-contained web page to FILE")
+    parser.add_argument(
+        "--curves",
+        metavar="FILE",
+        type=_path_for_curves,
+        help="write the curves of accuracy against eps to FILE: a .csv, .tex (pgfplots) or .svg",
+    )
     printed = parser.add_mutually_exclusive_group()
     for name, help_text in _HELP_BY_FORMAT.items():
         printed.add_argument(f"--{name}", action="store_true", help=help_text)
@@ -41,9 +49,12 @@ def add_command(commands: Any) -> None:
 def run(options: argparse.Namespace) -> int:
     """Run the subcommand, and return its exit status."""
     report = Report.combine(map(Report.load, options.files))
+    for flag, path in (("--html", options.html), ("--curves", options.curves)):
+        if path and os.path.realpath(path) in map(os.path.realpath, options.files):
+            raise ReportError(f"{flag} would overwrite the report {path}")
+    if options.curves:
+        files.write(_curves(report, options.curves.suffix.lower()), options.curves)
     if options.html:
-        if os.path.realpath(options.html) in map(os.path.realpath, options.files):
-            raise ReportError(f"--html would overwrite the report {options.html}")
         files.write(report.to_html(), Path(options.html))
 
     for name in _HELP_BY_FORMAT:
@@ -51,6 +62,27 @@ def run(options: argparse.Namespace) -> int:
             text = getattr(report, f"to_{name}")()
             print(encodable(text.removesuffix("\n"), sys.stdout))
             return 0
-    if options.details or not options.html:
+    if options.details or not (options.html or options.curves):
         report.show(details=options.details)
     return 0
+
+
+def _path_for_curves(name: str) -> Path:
+    path = Path(name)
+    if path.suffix.lower() not in _CURVE_SUFFIXES:
+        raise argparse.ArgumentTypeError(f"{name} must end in .csv, .tex or .svg")
+    return path
+
+
+def _curves(report: Report, suffix: str) -> str:
+    from ..reporting import curve_export
+
+    export = {
+        ".csv": curve_export.as_csv,
+        ".tex": curve_export.as_latex,
+        ".svg": curve_export.as_svg,
+    }
+    try:
+        return export[suffix](Overview(report.evaluations))
+    except ValueError as error:  # The report has no curve.
+        raise ReportError(str(error)) from None

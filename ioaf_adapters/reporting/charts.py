@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from .plots import Line, Plot, Point
 
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _DASHES = ("none", "7 3", "2 2", "9 3 2 3", "4 4", "1 4")  # These also work in black and white.
 _WHOLE_NUMBER_AXES = ("step", "steps", "starts", "epoch")
 _MOST_INTERVALS = 6  # An axis has at most this many between its ticks.
@@ -42,6 +42,7 @@ class DrawnLine(NamedTuple):
     points: list[Point]
     dot: Point | None
     cross: Point | None
+    marks_points: bool = False
 
 
 class LegendItem(NamedTuple):
@@ -75,24 +76,27 @@ class Chart:
 
     def __init__(self, plot: Plot) -> None:
         self.plot = plot
-        xs = [x for x, _ in plot.points]
-        self._x_values = ticks(min(xs), max(xs), whole=plot.x_name in _WHOLE_NUMBER_AXES)
+        xs = [x * plot.x_scale for x, _ in plot.points]
+        x_numbers = ticks(min(xs), max(xs), whole=plot.x_name in _WHOLE_NUMBER_AXES)
+        self._x_values = [number / plot.x_scale for number in x_numbers]
+        x_labels = [_x_label(number, plot) for number in x_numbers]
         self._y_values = ticks(*plot.y_range)
         if plot.shows_shares:
             y_labels = [f"{100 * value}%" for value in self._y_values]
         else:
             y_labels = [_label(value) for value in self._y_values]
         self.left = _LINE_HEIGHT + 12 + _LETTER_WIDTH * max(map(len, y_labels))
-        self.right = self.width - 6 - _LETTER_WIDTH * len(_label(self._x_values[-1])) / 2
+        self.right = self.width - 6 - _LETTER_WIDTH * len(x_labels[-1]) / 2
 
-        self.x_ticks = [Tick(self._x(value), _label(value)) for value in self._x_values]
+        labelled_values = zip(self._x_values, x_labels, strict=True)
+        self.x_ticks = [Tick(self._x(value), label) for value, label in labelled_values]
         labelled_values = zip(self._y_values, y_labels, strict=True)
         self.y_ticks = [Tick(self._y(value), label) for value, label in labelled_values]
         self.rule = None if plot.rule is None else self._x(plot.rule)
         self.lines = [self._drawn(line, index) for index, line in enumerate(plot.lines)]
         self.height: float = self.bottom + _ROOM_BELOW_AXIS
         self.legend: list[LegendItem] = []
-        if len(plot.lines) > 1:
+        if len(plot.lines) > 1 or plot.names_only_line:
             self._add_legend()
 
     def _x(self, value: float | Fraction) -> float:
@@ -110,11 +114,12 @@ class Chart:
 
     def _drawn(self, line: Line, index: int) -> DrawnLine:
         return DrawnLine(
-            colour=_COLOURS[index % len(_COLOURS)],
+            colour=COLOURS[index % len(COLOURS)],
             dashes=_DASHES[index % len(_DASHES)],
             points=[(self._x(x), self._y(y)) for x, y in line.points],
             dot=self._mark(line.dot),
             cross=self._mark(line.cross),
+            marks_points=line.marks_points,
         )
 
     def _add_legend(self) -> None:
@@ -165,6 +170,12 @@ def ticks(low: float, high: float, *, whole: bool = False) -> list[Fraction]:
 
 def _label(value: Fraction) -> str:
     return f"{float(max(min(value, _LARGEST_FLOAT), -_LARGEST_FLOAT)):.7g}"
+
+
+def _x_label(number: Fraction, plot: Plot) -> str:
+    if number and plot.has_x_in_grey_levels:
+        return f"{_label(number)}/{plot.x_scale}"
+    return _label(number)
 
 
 def _share_of_axis(value: float | Fraction, axis: list[Fraction]) -> float:

@@ -30,7 +30,7 @@ _RECENT_EPOCHS = 3
 _COLLAPSED_SHARE = 1 / 3  # At most this share of an accuracy is left after it has fallen,
 _LEAST_FALL = 0.1  # and it has fallen by at least this much.
 _KEPT_SHARE = 0.7  # At least this share of the clean accuracy stays.
-_SUMMARY_LINES = 3  # Beside the attacks, a plot has the clean, lowest and estimated accuracies.
+_SUMMARY_LINES = 3  # Beside the attacks, a plot has the clean, best known and estimated ones.
 
 
 @dataclass(frozen=True)
@@ -231,7 +231,7 @@ def plots(table: Table) -> Iterator[Plot]:
 def _lines(rows: list[Row], attacks: list[str]) -> list[Line]:
     clean: list[Point] = []
     by_attack: dict[str, list[Point]] = {attack: [] for attack in attacks}
-    lowest: list[Point] = []
+    best_known: list[Point] = []
     estimated: list[Point] = []
     estimate_differs = False
     for row in rows:
@@ -241,15 +241,15 @@ def _lines(rows: list[Row], attacks: list[str]) -> list[Line]:
         for attack in attacks:
             if attack in row.cells:
                 by_attack[attack].append((epoch, row.cells[attack].accuracy))
-        if row.lowest is not None:
+        if row.best_known is not None:
             estimate = _robust_accuracy(row)
-            lowest.append((epoch, row.lowest))
+            best_known.append((epoch, row.best_known))
             estimated.append((epoch, estimate))
-            estimate_differs |= row.lowest - estimate >= _LEAST_FALL
+            estimate_differs |= row.best_known - estimate >= _LEAST_FALL
 
     lines = [Line("clean", clean)]
     lines += [Line(attack, points) for attack, points in by_attack.items()]
-    lines.append(Line("lowest proved", lowest))
+    lines.append(Line(terms.BEST_KNOWN, best_known))
     if estimate_differs:
         lines.append(Line("estimated", estimated))
     return [line for line in lines if line.points]

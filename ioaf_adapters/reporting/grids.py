@@ -15,8 +15,9 @@ from .wording import interval, spaced
 
 GAP = 2  # This many letters stand before each column.
 
-_LOWEST = "lowest proved"
 _MARKS = {"unreliable": "*", "invalid": "!", "not_checked": "?"}
+_ON_BEST_KNOWN = "Best known counts every adversarial example found, and has its 95% interval."
+_ON_CERTIFIED = "Certified is the lower bound that a separate verifier gave."
 _LONGEST_NAME = 40  # A cell of more letters is wrapped.
 _BREAKING_SPACE = re.compile(r"(?<![\d],) ")  # The space within an interval does not break.
 
@@ -86,6 +87,9 @@ class _GridMaker:
         self._title, self._labels = _title_and_labels(table, unit)
         self._notes = tuple(terms.on_measures(row.evaluations[0] for row in table.rows))
         self._shows_measure = table.is_segmentation
+        self._shows_certified = any(
+            row.certified is not None or row.has_broken_certificate for row in table.rows
+        )
         self._lead_heading = list(self._labels)
         if self._shows_measure:
             self._lead_heading.append("measure")
@@ -98,16 +102,21 @@ class _GridMaker:
                 self._indices_by_attack.setdefault(attack, []).append(index)
 
     def first(self, attacks: list[str]) -> Grid:
-        """Return a grid of all the rows, with the clean accuracy, the lowest and the verdict."""
+        """Return a grid of all the rows, with the clean accuracy, the bounds and the verdict."""
         lines = []
         for index, row in enumerate(self._rows):
             verdict = GridCell(spaced(row.verdict), row.verdict)
             for figures in row.figures:
                 clean = GridCell(percent(figures.clean, self._unit))
                 accuracies = self._accuracies(row, figures, attacks)
-                lowest = _lowest(figures, self._unit)
-                lines.append([*self._lead(index, figures), clean, *accuracies, lowest, verdict])
-        heading = [*self._lead_heading, "clean", *attacks, _LOWEST, "verdict"]
+                bounds = [_best_known(figures, self._unit)]
+                if self._shows_certified:
+                    bounds.append(_certified(row, figures, self._unit))
+                lines.append([*self._lead(index, figures), clean, *accuracies, *bounds, verdict])
+        heading = [*self._lead_heading, "clean", *attacks, terms.BEST_KNOWN]
+        if self._shows_certified:
+            heading.append(terms.CERTIFIED)
+        heading.append("verdict")
         numeric = range(self._first_number, len(heading) - 1)
         return Grid(self._title, heading, lines, numeric, self._notes)
 
@@ -167,11 +176,17 @@ def _accuracy(row: Row, figures: Figures, attack: str, unit: str) -> GridCell:
     return GridCell(text)
 
 
-def _lowest(figures: Figures, unit: str) -> GridCell:
-    text = percent(figures.lowest, unit)
+def _best_known(figures: Figures, unit: str) -> GridCell:
+    text = percent(figures.best_known, unit)
     if figures.interval:
         text += f" {interval(figures.interval)}"
     return GridCell(text)
+
+
+def _certified(row: Row, figures: Figures, unit: str) -> GridCell:
+    if row.has_broken_certificate:
+        return GridCell("refuted", "invalid")
+    return GridCell(percent(figures.certified, unit))
 
 
 def width(grid: Grid, *, wrapped: bool = False) -> int:
@@ -195,12 +210,12 @@ def width(grid: Grid, *, wrapped: bool = False) -> int:
 def legend(grids: Iterable[Grid]) -> str:
     """Return the note below these grids, which explains only the marks that they use."""
     grids = list(grids)
-    columns = (
-        f"{_LOWEST.capitalize()} counts every adversarial example found, and has its 95% interval. "
-        "The verdict is on the row's strongest attack."
-    )
-    notes = dict.fromkeys(note for grid in grids for note in grid.notes)
-    columns = " ".join([columns, *notes])
+    sentences = [_ON_BEST_KNOWN]
+    if any(terms.CERTIFIED in grid.heading for grid in grids):
+        sentences.append(_ON_CERTIFIED)
+    sentences.append("The verdict is on the row's strongest attack.")
+    sentences += dict.fromkeys(note for grid in grids for note in grid.notes)
+    columns = " ".join(sentences)
     used = {entry.mark for grid in grids for row in grid.rows for entry in row}
     marks = [f"{mark} {spaced(verdict)}" for verdict, mark in _MARKS.items() if mark in used]
     if marks:

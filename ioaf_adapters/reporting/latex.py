@@ -37,7 +37,10 @@ _LATIN_END = "\u017f"
 # These Greek letters have a command. The others look like Latin ones, or are the final sigma.
 _GREEK = re.compile("[ΓΔΘΛΞΠΣΦΨΩ\u03b1-\u03be\u03c0\u03c1\u03c3-\u03c9]")
 _LIGATURE_START = re.compile(r"-(?=-)|'(?=')")  # TeX would join two of these into one sign.
-_THREAT_MODEL = re.compile(r"\bL(inf|[012]) eps(=| up to )([\d./e+-]+)")
+_NUMBER = r"\d+(?:\.\d+)?(?:e[+-]?\d+)?(?:/255)?"
+_NORM = re.compile(r"\bL(inf|[012])\b(?!\\_)")  # An underscore shows that it is part of a name.
+_NORM_BEFORE_EPS = re.compile(r"\b(L(?:inf|[012])) (?=eps[= ])")
+_EPS = re.compile(rf"\beps\b(?!\\_)(?:(=| up to )({_NUMBER}))?")
 
 
 def tables(overview: Overview, run: Run) -> str:
@@ -54,7 +57,7 @@ def tables(overview: Overview, run: Run) -> str:
 
 def evaluation_section(overview: Overview, run: Run) -> str:
     """Return the paragraph for a paper's evaluation section."""
-    return _with_formulas(paragraph(overview, run))
+    return with_formulas(paragraph(overview, run))
 
 
 def _table(grid: Grid) -> str:
@@ -67,7 +70,7 @@ def _table(grid: Grid) -> str:
         cells = [_cell(entry, heading) for entry, heading in zip(row, grid.heading, strict=True)]
         rows.append(" & ".join(cells) + r" \\")
     rows.append(r"\bottomrule")
-    caption = _with_formulas(f"{grid.title}. {grids.legend([grid])}")
+    caption = with_formulas(f"{grid.title}. {grids.legend([grid])}")
     lines = [
         r"\begin{table}",
         r"  \centering\small\setlength{\tabcolsep}{3pt}",
@@ -90,7 +93,7 @@ def _heading(heading: str) -> str:
 
 def _cell(entry: GridCell, heading: str) -> str:
     if heading == "threat model":
-        text = _guarded(_with_formulas(entry.text))
+        text = _guarded(with_formulas(entry.text))
     else:
         text = _guarded(_escaped(entry.text))
     if entry.mark:
@@ -105,15 +108,22 @@ def _guarded(text: str) -> str:
     return text
 
 
-def _with_formulas(words: str) -> str:
+def with_formulas(words: str) -> str:
     """Escape the words, and set each threat model such as "Linf eps=8/255" as mathematics."""
-    return _THREAT_MODEL.sub(_formula, _escaped(words))
+    text = _NORM_BEFORE_EPS.sub(r"\1, ", _escaped(words))
+    return _EPS.sub(_eps_as_formula, _NORM.sub(_norm_as_formula, text))
 
 
-def _formula(match: re.Match[str]) -> str:
+def _norm_as_formula(match: re.Match[str]) -> str:
     order = match[1].replace("inf", r"\infty")
-    relation = "=" if match[2] == "=" else r"\le"
-    return rf"$\ell_{order}$, $\varepsilon {relation} {match[3]}$"
+    return rf"$\ell_{order}$"
+
+
+def _eps_as_formula(match: re.Match[str]) -> str:
+    if match[2] is None:
+        return r"$\varepsilon$"
+    relation = "=" if match[1] == "=" else r"\le"
+    return rf"$\varepsilon {relation} {match[2]}$"
 
 
 def _escaped(words: str) -> str:

@@ -13,7 +13,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from . import terms
 from .data import MARGIN, SEGMENTATION, AttackFields, Evaluation, Scalar, ThreatFields
 
-_GREY_LEVELS = 255
+GREY_LEVELS = 255
 _LEVEL_TOLERANCE = 1e-3  # This share of a level covers an eps that was read off float32 points.
 _SINGLE_STEP_PASSES = 3  # FGSM may query for the labels, for the gradient and for the result.
 
@@ -39,25 +39,40 @@ def distance(value: float, digits: int = 4) -> str:
     """
     is_round_decimal = math.isclose(value, float(f"{value:.2g}"), rel_tol=1e-5)
     if 0 < value < 1 and not is_round_decimal:
-        levels = round(2 * value * _GREY_LEVELS) / 2
-        if levels and abs(value * _GREY_LEVELS - levels) < _LEVEL_TOLERANCE:
-            return f"{levels:g}/{_GREY_LEVELS}"
+        levels = round(2 * value * GREY_LEVELS) / 2
+        if levels and abs(value * GREY_LEVELS - levels) < _LEVEL_TOLERANCE:
+            return f"{levels:g}/{GREY_LEVELS}"
     return f"{value:.{digits}g}"
+
+
+def is_in_grey_levels(eps: float | None) -> bool:
+    """Return whether this eps reads as a fraction of 255."""
+    return eps is not None and "/" in distance(eps)
 
 
 def threat(evaluation: ThreatFields) -> str:
     """Return the threat model and the goal in words, or "" if nothing of them is known."""
-    facts = []
-    if evaluation.targeted:
-        facts.append("targeted")
+    ball = evaluation.norm
     if evaluation.norm and evaluation.eps is not None:
         eps_varies = any(feature.startswith("eps by") for feature in evaluation.task)
         relation = " up to " if eps_varies else "="
-        facts.append(f"{evaluation.norm} eps{relation}{distance(evaluation.eps)}")
+        ball = f"{evaluation.norm} eps{relation}{distance(evaluation.eps)}"
     elif evaluation.norm and evaluation.minimum_norm:
-        facts.append(f"minimum {evaluation.norm}")
-    elif evaluation.norm:
-        facts.append(evaluation.norm)
+        ball = f"minimum {evaluation.norm}"
+    return _with_goal(ball, evaluation)
+
+
+def threat_without_eps(evaluation: ThreatFields) -> str:
+    """Return what the threat models along a curve of accuracy against eps have in common."""
+    return _with_goal(evaluation.norm, evaluation)
+
+
+def _with_goal(ball: str | None, evaluation: ThreatFields) -> str:
+    facts = []
+    if evaluation.targeted:
+        facts.append("targeted")
+    if ball:
+        facts.append(ball)
     facts += [_trait_in_words(trait, evaluation) for trait in evaluation.task]
     if evaluation.reject is not None:
         facts.append("rejection")

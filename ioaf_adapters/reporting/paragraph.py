@@ -345,13 +345,13 @@ def _lowest_accuracies(overview: Overview) -> Iterator[str]:
     pixel_accuracies = []
     mious = []
     for row, subject in _rows_to_quote(overview):
-        phrase = f"{row.lowest:.1%} {wording.interval(row.interval)} for {subject}"
+        phrase = f"{row.best_known:.1%} {wording.interval(row.interval)} for {subject}"
         if not row.is_segmentation:
             accuracies.append(phrase)
             continue
         pixel_accuracies.append(phrase)
-        if row.lowest_miou is not None:
-            mious.append(f"{row.lowest_miou:.1%} for {subject}")
+        if row.best_known_miou is not None:
+            mious.append(f"{row.best_known_miou:.1%} for {subject}")
     opening = "Counting every adversarial example found, the robust"
     if accuracies:
         yield f"{opening} accuracy is at most {_listed(accuracies)} (95% Wilson intervals)."
@@ -371,7 +371,7 @@ def _rows_to_quote(overview: Overview) -> Iterator[tuple[Row, str]]:
         threats_differ = len({row.threat for row in rows}) > 1
         sizes_differ = len({row.samples for row in rows}) > 1
         for row in rows:
-            if row.lowest is None:
+            if row.best_known is None:
                 continue
             subject = row.model
             if table.is_training:

@@ -1,23 +1,23 @@
 """This module says what is plotted of one evaluation, as lines of points with their captions.
 
 A `Plot` knows nothing of pixels. `charts` lays one out for the page, and `terminal` draws it in
-letters. `epochs` makes the plots of a training run.
+letters. `epochs` makes the plots of a training run, and `eps_curves` those against eps.
 """
 
 import bisect
-import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from . import terms
 from .data import Check, Curve, Evaluation, SampleFields
+from .names import GREY_LEVELS
 
 Point = tuple[float, float]
 
 MOST_LINES = 6  # A plot with more lines could not be read.
+MOST_POINTS = 200  # A line has at most this many.
 
-_MOST_POINTS = 200  # A line has at most this many.
 _FEWEST_STEPS = 2
 _INTERVALS = 100  # An accuracy is plotted over this many intervals of steps or of distance.
 _X_NAMES_OF_CHECKS = {"eps_monotonic": "eps", "convergence": "steps", "random_starts": "starts"}
@@ -25,12 +25,16 @@ _X_NAMES_OF_CHECKS = {"eps_monotonic": "eps", "convergence": "steps", "random_st
 
 @dataclass(frozen=True)
 class Line:
-    """This is one line of a plot. On a loss, `dot` marks the best point and `cross` the result."""
+    """This is one line of a plot. On a loss, `dot` marks the best point and `cross` the result.
+
+    With `marks_points`, each point gets a small dot, since nothing was measured between them.
+    """
 
     name: str
     points: Sequence[Point]
     dot: Point | None = None
     cross: Point | None = None
+    marks_points: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,8 @@ class Plot:
         y_name: The label of the y axis.
         shows_shares: Whether the y axis runs from 0 to 100%.
         rule: An x at which a vertical line is drawn.
+        has_x_in_grey_levels: Whether the x axis is labelled in fractions of 255.
+        names_only_line: Whether even a single line gets a legend.
     """
 
     lines: Sequence[Line]
@@ -52,6 +58,13 @@ class Plot:
     y_name: str
     shows_shares: bool = False
     rule: float | None = None
+    has_x_in_grey_levels: bool = False
+    names_only_line: bool = False
+
+    @property
+    def x_scale(self) -> int:
+        """The factor that turns an x into the number in its label."""
+        return GREY_LEVELS if self.has_x_in_grey_levels else 1
 
     @property
     def points(self) -> list[Point]:
@@ -84,7 +97,7 @@ class Plot:
 
 
 def of_attack(evaluation: Evaluation) -> Iterator[Plot]:
-    """Yield the attack's losses, and its accuracy by step or distance. One step has neither."""
+    """Yield the attack's losses, and its accuracy by step. One step has neither."""
     curves = [
         curve for curve in evaluation.curves[:MOST_LINES] if len(curve.steps) >= _FEWEST_STEPS
     ]
@@ -103,9 +116,7 @@ def of_attack(evaluation: Evaluation) -> Iterator[Plot]:
         yield Plot([_loss_line(curve, loss, noun) for curve in curves], caption, "step", loss)
     if evaluation.random_model or evaluation.is_segmentation:  # No step breaks a sample for good.
         return
-    if evaluation.minimum_norm:
-        yield from _accuracy_by_distance(evaluation)
-    else:
+    if not evaluation.minimum_norm:  # Otherwise the report plots its accuracy against eps.
         yield from _accuracy_by_step(evaluation)
 
 
@@ -113,7 +124,7 @@ def _loss_by_batch(curves: list[Curve]) -> Plot:
     """Where we cannot judge success, we know only the attack's own loss on each whole batch."""
     lines = []
     for curve in curves:
-        points = list(zip(curve.steps, curve.losses, strict=True))[:_MOST_POINTS]
+        points = list(zip(curve.steps, curve.losses, strict=True))[:MOST_POINTS]
         best = next((point for point in points if point[0] == curve.best), None)
         lines.append(Line(f"batch {curve.sample}", points, dot=best))
     caption = "The attack's loss on each batch, turned so that lower is better for the attacker."
@@ -127,7 +138,7 @@ def _loss_line(curve: Curve, loss: str, noun: str) -> Line:
         """A stored loss is one that the attack lowers, such as minus the cross-entropy."""
         return abs(value) if loss.endswith("cross-entropy") else value
 
-    points = list(zip(curve.steps, map(shown, curve.losses), strict=True))[:_MOST_POINTS]
+    points = list(zip(curve.steps, map(shown, curve.losses), strict=True))[:MOST_POINTS]
     returned = points[-1]
     if curve.returned is not None:
         returned = (points[-1][0] + 1, shown(curve.returned))
@@ -135,13 +146,13 @@ def _loss_line(curve: Curve, loss: str, noun: str) -> Line:
     return Line(f"{noun} {curve.sample}", points, dot=best, cross=returned)
 
 
-def _values_of_broken(evaluation: SampleFields, column: str) -> list[float]:
-    """Return the sorted values that the broken samples have in a column of the records."""
+def _first_successes(evaluation: SampleFields) -> list[float]:
+    """Return the sorted steps at which the broken samples first fell."""
     records: Any = evaluation.records
-    if column not in records:
+    if "first_success" not in records:
         return []
-    rows = zip(records[column], records["best_point"], strict=True)
-    return sorted(value for value, survives in rows if value is not None and not survives)
+    rows = zip(records["first_success"], records["best_point"], strict=True)
+    return sorted(step for step, survives in rows if step is not None and not survives)
 
 
 def _accuracy_curve(successes: list[float], samples: int, xs: Iterable[float]) -> list[Point]:
@@ -153,19 +164,8 @@ def _evenly_up_to(end: float) -> list[float]:
     return [end * index / _INTERVALS for index in range(_INTERVALS + 1)]
 
 
-def _accuracy_by_distance(evaluation: Evaluation) -> Iterator[Plot]:
-    distances = _values_of_broken(evaluation, "distance")
-    if not distances:
-        return
-    points = _accuracy_curve(distances, evaluation.samples, _evenly_up_to(distances[-1] or 1))
-    median = statistics.median(distances)
-    caption = f"Accuracy against distance. The median success is at {median:.4g}."
-    x_name = f"{evaluation.norm} distance"
-    yield Plot([Line("accuracy", points)], caption, x_name, "accuracy", shows_shares=True)
-
-
 def _accuracy_by_step(evaluation: Evaluation) -> Iterator[Plot]:
-    first_successes = _values_of_broken(evaluation, "first_success")
+    first_successes = _first_successes(evaluation)
     if not first_successes:
         return
     curve_ends = [curve.steps[-1] + 1 for curve in evaluation.curves]
@@ -212,4 +212,4 @@ def _lines_of_check(check: Check) -> list[Line]:
 
 
 def _as_points(pairs: list[list[float]]) -> list[Point]:
-    return [(pair[0], pair[1]) for pair in pairs[:_MOST_POINTS] if len(pair) == 2]
+    return [(pair[0], pair[1]) for pair in pairs[:MOST_POINTS] if len(pair) == 2]

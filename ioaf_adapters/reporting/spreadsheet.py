@@ -7,7 +7,9 @@ With segmentation there is also a column "measure", and each of its rows has a l
 
 import csv
 import io
+from collections.abc import Iterable, Sequence
 
+from . import terms
 from .data import Scalar
 from .notices import printable
 from .table import REPAIRED, Figures, Overview, Row
@@ -26,35 +28,46 @@ def table(overview: Overview) -> str:
     if has_measures:
         heading.append("measure")
     heading += ["clean", *attacks]
-    heading += ["lowest proved", "interval low", "interval high", "verdict"]
+    heading += [terms.BEST_KNOWN, "interval low", "interval high"]
+    has_certified = any(row.certified is not None for row in overview.rows)
+    if has_certified:
+        heading.append(terms.CERTIFIED)
+    heading.append("verdict")
     heading += [f"{attack} verdict" for attack in attacks]
     heading += [f"{attack} scored by" for attack in attacks]
 
+    lines: list[Sequence[Scalar]] = [heading]
+    for row in overview.rows:
+        for figures in row.figures:
+            line: list[Scalar] = [row.model, row.epoch] if has_epochs else [row.model]
+            line += [row.threat, row.samples]
+            if has_measures:
+                line.append(figures.measure)
+            line += _accuracies(figures, attacks)
+            if has_certified:
+                line.append(_percent(figures.certified))
+            line += _verdicts_and_scorers(row, attacks)
+            lines.append(line)
+    return as_text(lines)
+
+
+def as_text(lines: Iterable[Sequence[Scalar]]) -> str:
+    """Return these lines of values as CSV, in which no text is taken for a formula."""
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    writer.writerow(map(_harmless, heading))
-    for part in overview.tables:
-        for row in part.rows:
-            for figures in row.figures:
-                line: list[Scalar] = [row.model, row.epoch] if has_epochs else [row.model]
-                line += [row.threat, row.samples]
-                if has_measures:
-                    line.append(figures.measure)
-                line += _results(row, figures, attacks)
-                writer.writerow(map(_harmless, line))
+    writer.writerows(map(_harmless, line) for line in lines)
     return text.getvalue()
 
 
-def _results(row: Row, figures: Figures, attacks: list[str]) -> list[Scalar]:
+def _accuracies(figures: Figures, attacks: list[str]) -> list[Scalar]:
+    shares = [figures.clean, *map(figures.by_attack.get, attacks), figures.best_known]
+    shares += figures.interval or [None, None]
+    return list(map(_percent, shares))
+
+
+def _verdicts_and_scorers(row: Row, attacks: list[str]) -> list[Scalar]:
     verdicts = {attack: spaced(cell.verdict) for attack, cell in row.cells.items()}
-    line: list[Scalar] = [_percent(figures.clean)]
-    line += [_percent(figures.by_attack.get(attack)) for attack in attacks]
-    line.append(_percent(figures.lowest))
-    if figures.interval is None:
-        line += [None, None]
-    else:
-        line += map(_percent, figures.interval)
-    line.append(spaced(row.verdict))
+    line: list[Scalar] = [spaced(row.verdict)]
     line += [verdicts.get(attack) for attack in attacks]
     line += [_scored_by(row, attack) for attack in attacks]
     return line

@@ -20,14 +20,16 @@ from typing import Any
 
 from . import image_intervals, names, terms
 from .answer import counted
+from .chance import SHARE_ROUNDING
 from .comparisons import worst_cases
-from .data import Evaluation, Verdict, weighted_mean
+from .data import ROBUSTNESS_CURVE, Evaluation, Verdict, weighted_mean
 from .overstatement import distinct_samples, gains, wilson
 from .proofs import has_clean_margins, split_by_model
 from .same_samples import lowest_by_sample, sample_keys
 
 REPAIRED = "repaired"  # This heads the column of the repairs that followed the program's attacks.
 BEST_FIRST = ("no_known_failure", "not_checked", "unreliable", "invalid")
+CERTIFICATE_BROKEN = "certificate-broken"
 
 
 @dataclass(frozen=True)
@@ -42,13 +44,14 @@ class Cell:
 
 @dataclass(frozen=True)
 class Figures:
-    """These are a row's values of one `measure`. Only an accuracy has an `interval`."""
+    """These are a row's values of one `measure`. Only an accuracy has the last two."""
 
     measure: str
     clean: float | None
     by_attack: dict[str, float | None]
-    lowest: float | None
-    interval: list[float] | None
+    best_known: float | None
+    interval: list[float] | None = None
+    certified: float | None = None
 
 
 @dataclass
@@ -70,6 +73,10 @@ class Row:
     @property
     def is_segmentation(self) -> bool:
         return self.evaluations[0].is_segmentation
+
+    @property
+    def eps(self) -> float | None:
+        return self.evaluations[0].eps
 
     @property
     def counted_samples(self) -> str:
@@ -98,7 +105,7 @@ class Row:
         return min(self.cells.values(), key=strongest_first).verdict
 
     @cached_property
-    def lowest(self) -> float | None:
+    def best_known(self) -> float | None:
         """The share of samples with no known adversarial example, if we measured a valid one."""
         valid = self._valid
         accuracies = [accuracy for evaluation in valid for accuracy in _upper_bounds(evaluation)]
@@ -108,19 +115,40 @@ class Row:
         return min(accuracies, default=None)
 
     @property
+    def claimed_certified(self) -> float | None:
+        """The largest share that a verifier has certified, whether or not examples refute it."""
+        shares = [evaluation.certified for evaluation in self._valid]
+        return max((share for share in shares if share is not None), default=None)
+
+    @property
+    def has_broken_certificate(self) -> bool:
+        """Whether a certified sample fell, or more samples are certified than have survived."""
+        if any(CERTIFICATE_BROKEN in evaluation.finding_codes for evaluation in self.evaluations):
+            return True
+        claimed = self.claimed_certified
+        if claimed is None or self.best_known is None:
+            return False
+        return claimed > self.best_known + SHARE_ROUNDING
+
+    @property
+    def certified(self) -> float | None:
+        """The lower bound from the user's verifier, if there is one and nothing refutes it."""
+        return None if self.has_broken_certificate else self.claimed_certified
+
+    @property
     def interval(self) -> list[float]:
-        """The 95% interval of the `lowest` accuracy."""
+        """The 95% interval of the `best_known` accuracy."""
         if not self.is_segmentation:
-            return wilson(self.lowest or 0, max(1, self.samples))
+            return wilson(self.best_known or 0, max(1, self.samples))
         measured = [evaluation for evaluation in self._valid if evaluation.sample_records]
         if not measured:
             return [0.0, 1.0]
         strongest = min(measured, key=lambda evaluation: min(_upper_bounds(evaluation)))
         shares = _lowest_shares(strongest)
-        return image_intervals.around(self.lowest or 0, strongest.sample_records, shares)
+        return image_intervals.around(self.best_known or 0, strongest.sample_records, shares)
 
     @property
-    def lowest_miou(self) -> float | None:
+    def best_known_miou(self) -> float | None:
         """In segmentation, the lowest mIoU that any valid evaluation of the row proves."""
         bounds = []
         for evaluation in self._valid:
@@ -138,8 +166,9 @@ class Row:
             measure=terms.measure(first),
             clean=self.clean,
             by_attack={attack: cell.accuracy for attack, cell in self.cells.items()},
-            lowest=self.lowest,
-            interval=None if self.lowest is None else self.interval,
+            best_known=self.best_known,
+            interval=None if self.best_known is None else self.interval,
+            certified=self.certified,
         )
         if not self.is_segmentation:
             return [accuracies]
@@ -148,8 +177,7 @@ class Row:
             measure=terms.MIOU,
             clean=next((miou.clean for miou in known if miou.clean is not None), None),
             by_attack={attack: cell.miou for attack, cell in self.cells.items()},
-            lowest=self.lowest_miou,
-            interval=None,
+            best_known=self.best_known_miou,
         )
         return [accuracies, mious]
 
@@ -214,30 +242,50 @@ class Overview:
     Attributes:
         evaluations: All of them, in the report's order.
         tables: The table of the models, that of the segmenters, and one for each training run.
-        unlisted: The evaluations that are in no table, since they have no accuracy.
+        unlisted: The evaluations that are in no table, since they have no accuracy at one eps.
     """
 
     def __init__(self, evaluations: Sequence[Evaluation]) -> None:
         self.evaluations = evaluations
-        self.unlisted = [
-            evaluation for evaluation in evaluations if evaluation.received_accuracy is None
-        ]
-        models = _model_names(evaluations)
+        self.unlisted = [evaluation for evaluation in evaluations if not _gets_cell(evaluation)]
+        self._models = _model_names(evaluations)
         attacks = names.attacks(evaluations)
-        self.tables, row_of = _arrange(evaluations, models, attacks)
+        self._attacks = dict(zip(map(id, evaluations), attacks, strict=True))
+        self.tables, self._rows = _arrange(evaluations, self._models, attacks)
 
-        rows = [row for table in self.tables for row in table.rows]
-        settings = _settings_that_differ(rows)
+        settings = _settings_that_differ(self.rows)
         self._names = {}
         for evaluation, attack in zip(evaluations, attacks, strict=True):
-            row = row_of.get(id(evaluation))
+            row = self.row_of(evaluation)
             if row is None:
-                words = [models.get(id(evaluation), evaluation.given_name), attack]
+                words = [self.model_of(evaluation), attack]
+                if is_our_curve(evaluation):
+                    words.append(names.threat_without_eps(evaluation))
             elif row.epoch:
                 words = [row.model, f"epoch {row.epoch}", attack, *settings[id(row)]]
             else:
                 words = [row.model, attack, *settings[id(row)]]
             self._names[id(evaluation)] = ", ".join(filter(None, words))
+
+    @property
+    def rows(self) -> list[Row]:
+        """The rows of all the tables."""
+        return [row for table in self.tables for row in table.rows]
+
+    def row_of(self, evaluation: Evaluation) -> Row | None:
+        """Return the evaluation's row, unless it is `unlisted`."""
+        return self._rows.get(id(evaluation))
+
+    def model_of(self, evaluation: Evaluation) -> str | None:
+        """Return the name of the evaluation's model, if anything is known of it."""
+        row = self.row_of(evaluation)
+        if row:
+            return row.model
+        return self._models.get(id(evaluation), evaluation.given_name)
+
+    def attack_of(self, evaluation: Evaluation) -> str:
+        """Return the name of the evaluation's attack, as it heads its column."""
+        return self._attacks[id(evaluation)]
 
     def name_of(self, evaluation: Evaluation) -> str:
         """Return the evaluation's model and attack, with whatever tells it from the others."""
@@ -255,6 +303,15 @@ class Overview:
             if rows:
                 part.tables.append(Table(rows))
         return part
+
+
+def is_our_curve(evaluation: Evaluation) -> bool:
+    """Return whether this is the result of `robustness_curve`, which is at no one eps."""
+    return evaluation.is_ours and evaluation.attack == ROBUSTNESS_CURVE
+
+
+def _gets_cell(evaluation: Evaluation) -> bool:
+    return evaluation.received_accuracy is not None and not is_our_curve(evaluation)
 
 
 def named(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
@@ -305,7 +362,7 @@ def _arrange(
     row_of = {}
     for evaluation, attack in zip(evaluations, attacks, strict=True):
         accuracy = evaluation.received_accuracy
-        if accuracy is None:
+        if accuracy is None or not _gets_cell(evaluation):
             continue
         model = models[id(evaluation)]
         threat = names.threat(evaluation)

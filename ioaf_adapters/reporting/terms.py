@@ -11,6 +11,8 @@ from .data import Evaluation, ThreatFields
 ACCURACY = "accuracy"
 PIXEL_ACCURACY = "pixel accuracy"
 MIOU = "mIoU"
+BEST_KNOWN = "best known"  # RobustBench has this name for the lowest accuracy of any attack.
+CERTIFIED = "certified"
 
 _ON_PIXELS = (
     "Pixel accuracy and mIoU are over the counted pixels of all images together. Only the pixel "

@@ -105,7 +105,7 @@ def test_the_page_plots_the_epochs_and_a_saved_report_keeps_them(trained, tmp_pa
     tags, words = elements(f"<svg{chart}")
     lines = [it["points"].split() for tag, it in tags if tag == "polyline"]
     assert list(map(len, lines[:3])) == [EPOCHS] * 3
-    assert all(each in words for each in ("epoch", "clean", "PGD-10", "lowest proved"))
+    assert all(each in words for each in ("epoch", "clean", "PGD-10", "best known"))
 
 
 def test_checkpoints_that_are_loaded_in_turn_are_no_epochs():

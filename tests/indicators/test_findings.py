@@ -316,7 +316,7 @@ def test_the_worst_case_over_attacks_and_eps(models, digits):
     ]
     assert cases == [(0.05, share(~fallen[0]), 1), (0.1, share(~fallen.any(0)), 4)]
     rows = csv.DictReader(io.StringIO(run.report.to_csv()))
-    lowest = [float(row["lowest proved"]) / 100 for row in rows][:2]
+    lowest = [float(row["best known"]) / 100 for row in rows][:2]
     assert lowest == pytest.approx([accuracy for _, accuracy, _ in cases], abs=1e-4)
 
 

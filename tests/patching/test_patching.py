@@ -42,7 +42,7 @@ def test_the_order_of_imports_does_not_matter(order, tmp_path):
         folder=tmp_path,
     )
     assert done.stdout == "" and not list(tmp_path.iterdir())
-    tables = done.stderr.partition("Lowest proved counts")[0]
+    tables = done.stderr.partition("Best known counts")[0]
     headings = {"autoattack": "AutoAttack", "secmlt": "PGDNative-3"}
     assert all(tables.split().count(headings.get(it, it)) == 1 for it in INTEGRATIONS)
     assert tables.count("%") == len(INTEGRATIONS) + 2  # with the clean and the lowest accuracy

@@ -34,7 +34,7 @@ def repaired(models, digits):
 def test_a_repair_is_a_further_column_with_a_verdict_of_its_own(repaired):
     report, _, accuracy = repaired
     (row,) = csv.DictReader(io.StringIO(report.to_csv()))
-    assert float(row["repair"]) == float(row["lowest proved"]) == pytest.approx(100 * accuracy)
+    assert float(row["repair"]) == float(row["best known"]) == pytest.approx(100 * accuracy)
     assert float(row["PGD-10"]) > float(row["repair"]) + 10
     assert (row["model"], row["PGD-10 verdict"]) == ("Distillation", "unreliable")
     assert row["repair verdict"] == row["verdict"] == "no known failure"

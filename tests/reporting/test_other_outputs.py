@@ -282,7 +282,7 @@ def test_every_view_gives_both_measures_and_both_errors():
     assert "eps=8/255, ignore_index=255)" in evaluation.advice
     for line, measure in zip(table_of(evaluation), (pixel_accuracy, miou), strict=True):
         assert float(line["PGD"]) == pytest.approx(100 * measure(MASKS, WEAK), abs=0.01)
-        assert float(line["lowest proved"]) == pytest.approx(100 * measure(MASKS, STRONG), abs=0.01)
+        assert float(line["best known"]) == pytest.approx(100 * measure(MASKS, STRONG), abs=0.01)
 
 
 def test_segmenters_have_a_table_of_their_own():
@@ -364,7 +364,7 @@ def test_evaluations_under_a_margin_share_no_example_and_no_row(other):
     assert report.evaluations[0].overstatement is None
     assert report.worst_case() == []
     lines = table_of(*report.evaluations)
-    assert [(line["model"], line["lowest proved"]) for line in lines] == [
+    assert [(line["model"], line["best known"]) for line in lines] == [
         ("Net", "80.0"),
         ("Net", "20.0"),
     ]

@@ -63,7 +63,7 @@ def test_a_row_for_each_model_and_a_column_for_each_attack(nine, models, digits)
     (report, robust), (x, y) = nine, digits(SAMPLES)
     rows = rows_of(report)
     assert [row["model"] for row in rows] == list(MODELS)
-    assert list(rows[0])[1:8] == ["threat model", "samples", "clean", *ATTACKS, "lowest proved"]
+    assert list(rows[0])[1:8] == ["threat model", "samples", "clean", *ATTACKS, "best known"]
     for row in rows:
         model, own = models(MODELS[row["model"]]), robust[row["model"]]
         assert (row["threat model"], row["samples"]) == ("Linf eps=24/255", str(SAMPLES))
@@ -71,7 +71,7 @@ def test_a_row_for_each_model_and_a_column_for_each_attack(nine, models, digits)
             assert float(row[label]) == pytest.approx(
                 100 * survives.float().mean().item(), abs=0.01
             )
-        left = round(float(row["lowest proved"]) * SAMPLES / 100)
+        left = round(float(row["best known"]) * SAMPLES / 100)
         assert left <= torch.stack(list(own.values())).all(0).sum()
         wilson = [100 * each for each in binomtest(left, SAMPLES).proportion_ci(method="wilson")]
         found = [float(row["interval low"]), float(row["interval high"])]
@@ -89,7 +89,7 @@ def test_the_lowest_accuracy_counts_the_examples_that_can_be_saved(nine, models,
         points = points.to(x.device)
         assert (points - x[rows]).abs().max() <= EPS + 1e-6
         standing[rows] &= ~broken(models("distilled"), points, y[rows])
-    lowest = float(rows_of(report)[2]["lowest proved"])
+    lowest = float(rows_of(report)[2]["best known"])
     assert lowest == pytest.approx(100 * standing.float().mean().item(), abs=0.01)
     assert lowest < float(rows_of(report)[2]["PGD-20, step 6/255"]) - 10
 
@@ -180,7 +180,7 @@ def test_the_latex_compiles_and_keeps_names_as_text(nine, tmp_path):
     command = ["pdftotext", "-layout", "paper.pdf", "-"]
     text = subprocess.run(command, cwd=tmp_path, capture_output=True, encoding="utf-8").stdout
     for row in rows_of(plain):
-        cells = [f"{float(row[each]):.1f}" for each in ("clean", *ATTACKS, "lowest proved")]
+        cells = [f"{float(row[each]):.1f}" for each in ("clean", *ATTACKS, "best known")]
         assert re.search(r"\W+".join([row["model"], *cells]), text)
     for words in (r"\input{x} 50% & $a", "#1", "=HYPERLINK(1)", "[a] <b> |", "(U+6A21)"):
         assert words in text
@@ -202,7 +202,7 @@ def test_the_paragraph_says_what_was_run_and_found_with_versions(nine):
         f"PyTorch {torch.__version__}",
         f"ioaf_adapters {ioaf.__version__}",
         f"{verdicts.count('unreliable')} are unreliable",
-        f"{float(rows_of(nine[0])[2]['lowest proved']):.1f}% [",
+        f"{float(rows_of(nine[0])[2]['best known']):.1f}% [",
     ):
         assert phrase in words
     assert ioaf.Report().to_paragraph() == "No attack was seen, so nothing was checked."
