@@ -12,7 +12,7 @@ from ..core import Goal, Judge, Loss, losses
 from ..evaluation.measure import measure
 from ..evaluation.options import Options
 from ..evaluation.totals import Totals
-from ..recording import Call, Method, Recorder
+from ..recording import Call, Method, Recorder, stepping
 from ..reporting import Evaluation, Thresholds
 from .evaluations import heading_of
 
@@ -20,7 +20,12 @@ STEPS = 50
 
 
 def run_baseline(
-    problem: Problem, name: str, rows: Tensor | None = None, *, pictures: bool = False
+    problem: Problem,
+    name: str,
+    rows: Tensor | None = None,
+    *,
+    steps: int = STEPS,
+    pictures: bool = False,
 ) -> Evaluation:
     """Attack these rows or all, leave the best points in the problem, and return the evaluation.
 
@@ -28,7 +33,7 @@ def run_baseline(
     """
     model = problem.model
     loss = _usual_loss(problem.goal)
-    methods = (Method("iterative", loss),)
+    methods = (Method(stepping(steps), loss),)
     settings = {"baseline": "PGD", "steps": STEPS, "seed": problem.seed}
     totals = Totals(heading_of(problem, name, loss=loss.name, settings=settings), Thresholds())
     totals.noise = model.noise
@@ -46,7 +51,7 @@ def run_baseline(
             return recorder.best.points
 
         with problem.keeping_if_stopped(batch.rows, best_so_far):
-            last_points = pgd(model, batch, STEPS, observe=partial(recorder.observe, step=True))
+            last_points = pgd(model, batch, steps, observe=partial(recorder.observe, step=True))
             returned = threat.rounded(last_points)
             recorder.visit(returned)
             measured_model.batch_size = model.batch_size  # The attack may have halved it.

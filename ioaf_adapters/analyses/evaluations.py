@@ -19,8 +19,10 @@ from .._version import __version__
 from ..adapters.registry import model_wrappers
 from ..attacks import Problem
 from ..core import Goal, Region, is_unwatched, on_host
+from ..core.judge import is_clear_gain
 from ..core.sample_identity import ids_in
 from ..evaluation.identity import call_site, model_class, stored_digest
+from ..evaluation.illustrations import MOST_PICTURES, can_be_pictured, picture_of
 from ..evaluation.kept_examples import copies_of, needs_example, task_of
 from ..evaluation.options import Options, require_flag
 from ..evaluation.samples import rounded
@@ -40,6 +42,7 @@ from ..reporting.data import (
     Evaluation,
     Finding,
     IndicatorResult,
+    Picture,
     Records,
     Run,
     Step,
@@ -229,6 +232,27 @@ def with_repair(
     return with_findings(
         evaluation, findings, accuracy=accuracy, repair=steps, records=records, **doubts
     )
+
+
+def pictures_of_gains(problem: Problem, before: Evaluation, robust: Tensor) -> list[Picture]:
+    """Picture the best points of a few samples that survived `before`, and are not `robust`."""
+    threat = problem.threat
+    if not can_be_pictured(threat, problem.goal):
+        return []
+    survived = torch.tensor(before.records["best_point"], device=robust.device)
+    best = problem.best
+    labels = problem.goal.names
+    pictures = []
+    for row in is_clear_gain(survived - robust).nonzero()[:MOST_PICTURES, 0].tolist():
+        points = (threat.clean[row], best.points[row])
+        pictures.append(picture_of(row, labels[row], best.predicted[row], *points, threat))
+    return [picture for picture in pictures if picture]
+
+
+def with_pictures(evaluation: Evaluation, pictures: list[Picture]) -> Evaluation:
+    """Add these pictures, in the place of any others of the same samples."""
+    by_sample = {picture.sample: picture for picture in [*evaluation.pictures, *pictures]}
+    return replace(evaluation, pictures=list(by_sample.values()))
 
 
 def wants_pictures(asked: bool) -> bool:

@@ -10,7 +10,7 @@ import torch
 from ..attacks.surrogate import InlineMethod
 from ..core import Threat, on_host
 from ..indicators import causes, stated_margin
-from ..indicators.counter_attack import findings
+from ..indicators.counter_attack import Countered, findings
 from ..indicators.counter_attack.survivors import CounteredCall
 from ..indicators.counter_attack.threat import threat_of
 from ..indicators.rule import Evidence, is_unseen
@@ -37,7 +37,7 @@ def counter(evidence: Evidence, totals: Totals, rows: range) -> list[Exception]:
             call = CounteredCall(evidence, threat, rows.start)
             attack = totals.counter_attack
             for countered in attack.run_in_batch(call, has_gradients=not lacks_gradients):
-                totals.samples.add_countered(countered, evidence.recording)
+                _add(countered, evidence, totals)
         else:
             _test_for_causes(evidence, threat, totals)
             _attack(evidence, threat, totals, rows)
@@ -52,6 +52,15 @@ def counter(evidence: Evidence, totals: Totals, rows: range) -> list[Exception]:
         for finding in findings.of_survey(survey, listed(survey.obstacles)):
             totals.note(finding)
     return []
+
+
+def _add(countered: Countered, evidence: Evidence, totals: Totals) -> None:
+    totals.samples.add_countered(countered, evidence.recording)
+    if totals.illustrations.keeps_pictures:
+        broken = countered.select(countered.broken)
+        totals.illustrations.add_countered(
+            broken, evidence.recording, totals.samples.columns["label"]
+        )
 
 
 def _test_for_causes(evidence: Evidence, threat: Threat, totals: Totals) -> None:
@@ -92,7 +101,7 @@ def _attack(evidence: Evidence, threat: Threat, totals: Totals, rows: range) -> 
     has_wrong_gradients = totals.has("wrong-backward", "dead-gradients")
     lacks_gradients = totals.triggers(Indicator.UNAVAILABLE_GRADIENTS)
     for countered in attack.run(_countered_call(evidence, threat, totals, rows)):
-        totals.samples.add_countered(countered, evidence.recording)
+        _add(countered, evidence, totals)
         broken = on_host(countered.rows[countered.broken]) - rows.start
         broken = broken[broken >= 0]  # The others have waited since earlier calls.
         _test_logits(evidence, totals, broken)

@@ -172,6 +172,11 @@ class IndicatorTotals:
             return replace(clear, status="not_measured", reason=skipped_because)
         return clear
 
+    def flags_of_triggered(self) -> list[Mapping[int, bool]]:
+        """Return the flags, by row, of each indicator that triggers on the calls so far."""
+        counts = [self._count(indicator) for indicator in Indicator if self.triggers(indicator)]
+        return [count.flags for count in counts if count]
+
     def columns(self, samples: int) -> Records:
         """Return each indicator's flag for each of so many samples, or None where it has none."""
         columns: Records = {}

@@ -108,7 +108,7 @@ def measure(
         counts = _counts_from_path(evidence)
         _note_setup(evidence, totals, state, options, defects)
         valid_successes = setup.valid_successes(recording, outcome, target or call.model)
-        totals.samples.keeps_pictures = options.pictures
+        totals.illustrations.keeps_pictures = options.pictures
         totals.samples.examples.keeps_all = options.proof
         rows = totals.add(evidence, counts, valid_successes)
     budget.spent += _take_cost(models)
@@ -123,6 +123,7 @@ def measure(
         note_skipped_checks(totals)
         raise
     budget.spent += _take_cost(models)
+    totals.illustrate(evidence, rows)
     if skipping.is_requested():  # It may have come after the last pass.
         totals.skips_checks = True
     return measured

@@ -1,14 +1,13 @@
-"""Keeps an evaluation's numbers for each sample, and more than that for a few samples.
+"""Keeps an evaluation's numbers for each sample, which become the records of its report.
 
 Each `Totals` has one `Samples`, which grows by a row for each sample of each call. Memory may grow
-by only a few numbers per sample. So loss curves and pictures are kept for the most telling samples
-alone, and `kept_examples.py` limits the adversarial examples.
+by only a few numbers per sample, so `kept_examples.py` limits the adversarial examples.
 """
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -20,19 +19,12 @@ from ..indicators.counter_attack.by_pixel import CounteredImages
 from ..recording import Outcome, Recording
 from ..recording.outcome import Spread
 from ..reporting.chance import with_variance
-from ..reporting.data import Curve, Picture, Records
+from ..reporting.data import Records
 from ..reporting.lucky_draws import LARGEST_LOSS, LIBRARY_FLAGS, LIBRARY_TAKES_WORST, SINGLE_PASS
 from ..reporting.segmentation import columns_of
 from .kept_examples import KeptExamples
-from .pictures import pictures_of
 
-T = TypeVar("T")
-
-_MOST_CURVES = 6
-_MOST_CURVE_POINTS = 150
 _MOST_STEPS = 1e6  # This stands for an infinite distance, which JSON lacks.
-_MOST_PICTURES = 4
-_GAP_BETWEEN_KINDS = 4  # This exceeds the range of arctan, so no margin outweighs a sample's kind.
 
 
 def rounded(values: Tensor | np.ndarray) -> list[Any]:
@@ -44,38 +36,14 @@ def _to_five_digits(value: float) -> float | None:
     return float(f"{value:.5g}") if math.isfinite(value) else None
 
 
-class _LowestRanked(Generic[T]):
-    """Keeps the few items that have the lowest ranks so far."""
-
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._ranked: list[tuple[float, T]] = []
-
-    def would_keep(self, rank: float) -> bool:
-        if len(self._ranked) < self._limit:
-            return True
-        highest_rank, _ = self._ranked[-1]
-        return rank < highest_rank
-
-    def add(self, rank: float, item: T) -> None:
-        ranked = sorted([*self._ranked, (rank, item)], key=lambda pair: pair[0])
-        self._ranked = ranked[: self._limit]
-
-    def items(self) -> list[T]:
-        return [item for _, item in self._ranked]
-
-
 @dataclass
 class Samples:
-    """The records, examples, curves and pictures of one evaluation."""
+    """The records and the examples of one evaluation."""
 
     columns: Records = field(default_factory=dict)
     examples: KeptExamples = field(default_factory=KeptExamples)
-    keeps_pictures: bool = False  # They are copies of inputs, so the user must ask for them.
 
     def __post_init__(self) -> None:
-        self._curves = _LowestRanked[Curve](_MOST_CURVES)
-        self._pictures = _LowestRanked[Picture](_MOST_PICTURES)
         self._random_ids: set[str] = set()  # These are the samples' ids, on a random model.
 
     def __len__(self) -> int:
@@ -105,7 +73,6 @@ class Samples:
         for column, values in self.columns.items():
             values += records.get(column, [None] * count)
 
-        self._keep_illustrations(recording, outcome, _ranks(outcome, silent), first_row)
         self.examples.add_call(recording.call, recording.goal, outcome, first_row, silent)
 
     def expect_counter_attack(self) -> None:
@@ -145,29 +112,6 @@ class Samples:
         for row, distance in steps.items():
             column = self.columns.setdefault("steps_to_boundary", [None] * len(self))
             column[row] = _to_five_digits(np.clip(distance, -_MOST_STEPS, _MOST_STEPS))
-
-    def curves(self) -> list[Curve]:
-        return self._curves.items()
-
-    def pictures(self) -> list[Picture]:
-        return self._pictures.items()
-
-    def _keep_illustrations(
-        self, recording: Recording, outcome: Outcome, ranks: np.ndarray, first_row: int
-    ) -> None:
-        """Keep curves and pictures of the samples that are more telling than those we have."""
-        can_be_pictured = not recording.goal.has_tags and not recording.call.threat.is_manipulated
-        wants_pictures = self.keeps_pictures and can_be_pictured
-        candidates = ranks.argsort(kind="stable")[:_MOST_CURVES]
-        for sample, rank in zip(candidates.tolist(), ranks[candidates].tolist(), strict=True):
-            if wants_pictures and self._pictures.would_keep(rank):
-                picture = _picture(recording, outcome, sample, first_row)
-                if picture:
-                    self._pictures.add(rank, picture)
-            if self._curves.would_keep(rank):
-                curve = _curve(recording, outcome, sample, first_row)
-                if curve:
-                    self._curves.add(rank, curve)
 
 
 def _records_of(recording: Recording, outcome: Outcome) -> Records:
@@ -213,61 +157,3 @@ def _first_successes(recording: Recording, outcome: Outcome) -> list[int | None]
     steps = np.where(outcome.correct > 0.5, recording.first_success, 0)
     steps = np.where(outcome.unbroken, -1, steps)
     return [step if step >= 0 else None for step in steps.tolist()]
-
-
-def _ranks(outcome: Outcome, silent: np.ndarray) -> np.ndarray:
-    """Return a rank for each sample, which is lower if the sample is more telling.
-
-    Silent successes come first, and misclassified inputs last. Within each kind a lower margin
-    comes first, so that successes come before the closest misses.
-    """
-    kind = np.where(outcome.correct > 0.5, 0, 2) - np.where(silent, 1, 0)
-    within_kind = np.where(np.isnan(outcome.margin), 0, np.arctan(outcome.margin))
-    return _GAP_BETWEEN_KINDS * kind + within_kind
-
-
-def _picture(recording: Recording, outcome: Outcome, sample: int, first_row: int) -> Picture | None:
-    threat = recording.call.threat
-    images = pictures_of(threat.clean[sample], outcome.fix.points[sample], threat)
-    if images is None:
-        return None
-    label = int(recording.goal.names[sample])
-    predicted = int(outcome.fix.predicted[sample])
-    return Picture(first_row + sample, label, predicted, *images)
-
-
-def _curve(recording: Recording, outcome: Outcome, sample: int, first_row: int) -> Curve | None:
-    """Return a sample's loss at evenly spaced steps and at its best, if two steps are known."""
-    recorded = recording.curve_of(sample)
-    if recorded is None:
-        return None
-    losses, best_step = recorded
-    known_steps = np.flatnonzero(np.isfinite(losses))
-    if len(known_steps) < 2:
-        return None
-
-    count = min(len(known_steps), _MOST_CURVE_POINTS)
-    evenly_spaced = np.linspace(0, len(known_steps) - 1, count).round().astype(int)
-    steps = np.union1d(known_steps[evenly_spaced], known_steps[known_steps == best_step])
-    first_step = int(known_steps[0])
-
-    marked_step = None
-    if outcome.fix.changed[sample] and best_step in steps:
-        marked_step = best_step - first_step
-    return Curve(
-        first_row + sample,
-        (steps - first_step).tolist(),
-        rounded(losses[steps]),
-        marked_step,
-        _returned_loss(recording, outcome, sample),
-        not outcome.unbroken[sample],
-    )
-
-
-def _returned_loss(recording: Recording, outcome: Outcome, sample: int) -> float | None:
-    """Return the loss of the sample's returned point, if the attack has one known loss."""
-    method, *other_methods = recording.call.methods
-    if not method.loss or other_methods:
-        return None
-    losses = method.loss.of(outcome.returned_scores, recording.goal)
-    return _to_five_digits(losses[sample].item())

@@ -39,6 +39,7 @@ from ..reporting.overstatement import HARD_PARTS
 from ..reporting.same_samples import keys_in
 from ..reporting.wording import TRAINING
 from .fixes import FixLog
+from .illustrations import Illustrations, with_most_telling
 from .indicator_totals import Counts, IndicatorTotals
 from .ledger import Ledger
 from .mistakes import Mistakes
@@ -75,6 +76,7 @@ class Totals:
         self.heading = replace(heading, thresholds=asdict(thresholds))
         self.thresholds = thresholds
         self.samples = Samples()
+        self.illustrations = Illustrations()
         self.indicators = IndicatorTotals(thresholds)
         self.distances = Distances()
         self.ledger: Ledger | None = None  # There is one if we follow how the program scores.
@@ -180,6 +182,12 @@ class Totals:
         self._update_heading(evidence)
         self._mistakes.add(evidence, rows, is_our_attack=self.heading.is_our_attack)
         return rows
+
+    def illustrate(self, evidence: Evidence, rows: range) -> None:
+        """Keep curves and pictures of the latest call's samples, once it has been checked."""
+        flags = self.indicators.flags_of_triggered()
+        records = self.samples.columns
+        self.illustrations.add_call(evidence.recording, evidence.outcome, rows, records, flags)
 
     def skip(self, samples: int, code: str, reason: str) -> None:
         """Add a call on this many samples that was not measured, with a finding that says why."""
@@ -393,8 +401,8 @@ class Totals:
             accuracy=Accuracy.of(records),
             scored_by=self._scored_by(),
             fixed=self.calls > 0 and self._fixes.fixed_calls == self.calls,
-            curves=self.samples.curves(),
-            pictures=self.samples.pictures(),
+            curves=list(self.illustrations.curves.values()),
+            pictures=list(self.illustrations.pictures.values()),
             examples=self.samples.examples.by_sample(keys_in(records) if records else []),
             records=records | self.indicators.columns(len(self.samples)),
             own_queries=self.budget.ours.queries,
@@ -413,7 +421,7 @@ class Totals:
         for samples, amendment in self._amendments:
             if evaluation.samples == samples:
                 evaluation = amendment(evaluation)
-        return evaluation
+        return with_most_telling(evaluation)
 
     def _heading_with_indicators(self, findings: list[Finding]) -> Evaluation:
         explaining_codes = precedence.explained_indicators(findings)

@@ -39,6 +39,7 @@ _COLUMN_RANGES = {
     "scored": (0, 1),
     "scored_after_fix": (0, 1),
     "trial": (0, 1),
+    "certified": (0, 1),
     "library_flags": (0, 1),
     "clean_variance": (0, _LARGEST_COUNT),
     "reported_variance": (0, _LARGEST_COUNT),
@@ -147,6 +148,8 @@ def validate(evaluation: Evaluation, where: str) -> None:
     _validate_shares(evaluation.accuracy, f"{where}.accuracy")
     if evaluation.miou:
         _validate_shares(evaluation.miou, f"{where}.miou")
+    if evaluation.certified is not None and not 0 <= evaluation.certified <= 1:
+        raise ReportError(f"{where}.certified should lie between 0 and 1")
     for code, result in evaluation.indicators.items():
         if not 0 <= result.count <= result.of:
             raise ReportError(f"{where}.indicators.{code} counts {result.count} of {result.of}")

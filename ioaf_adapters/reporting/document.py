@@ -10,7 +10,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import IO, Any
 
-from . import comparisons, examples_file, files, proof_file, storage
+from . import comparisons, contradictions, examples_file, files, proof_file, storage
 from .combine import combine
 from .data import Evaluation, Run
 from .epochs import flag_overfitting
@@ -58,11 +58,14 @@ class Report:
     def load(cls, path: FilePath) -> "Report":
         """Read the report that this or an earlier release saved at `path`.
 
+        An evaluation that contradicts its own records is judged again, and gets a finding.
+
         Raises:
             ReportError: The file is not a report, is damaged, or is too large.
         """
         with storage.refusing_if_out_of_memory(path):
-            return cls(*storage.read(Path(path)))
+            evaluations, run = storage.read(Path(path))
+            return cls(map(contradictions.checked, evaluations), run)
 
     @classmethod
     def combine(cls, reports: Iterable["Report"]) -> "Report":
@@ -143,6 +146,27 @@ class Report:
         from . import spreadsheet
 
         return spreadsheet.table(Overview(self.evaluations))
+
+    def curves_to_csv(self) -> str:
+        """Return the accuracy against eps as CSV, for each robustness curve and sweep over eps.
+
+        This and the next two methods raise a ValueError if the report has no such curve.
+        """
+        from . import curve_export
+
+        return curve_export.as_csv(Overview(self.evaluations))
+
+    def curves_to_latex(self) -> str:
+        """Return those curves as a figure for LaTeX."""
+        from . import curve_export
+
+        return curve_export.as_latex(Overview(self.evaluations))
+
+    def curves_to_svg(self) -> str:
+        """Return those curves as an SVG file."""
+        from . import curve_export
+
+        return curve_export.as_svg(Overview(self.evaluations))
 
     def to_paragraph(self, *, latex: bool = False) -> str:
         """Return what was run and found, with versions, for a paper's evaluation section.

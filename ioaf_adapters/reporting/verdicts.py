@@ -17,7 +17,15 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from . import advice, chance, lowest_miou, lucky_draws, pixel_overstatement, segmentation
+from . import (
+    advice,
+    certificates,
+    chance,
+    lowest_miou,
+    lucky_draws,
+    pixel_overstatement,
+    segmentation,
+)
 from .chance import SHARE_ROUNDING
 from .data import (
     MARGIN_WITHOUT_GRADIENT,
@@ -50,7 +58,7 @@ _UNREADABLE_ATTACK = frozenset({"ambiguous", "not-covered", SCORED_OTHERWISE})
 # we cannot test the effect of that, and do not hold it against the attack.
 _UNTESTABLE = frozenset({"ambiguous", MARGIN_WITHOUT_GRADIENT})
 # These findings follow from the records, and are worked out afresh whenever those change.
-_DERIVED = (lucky_draws.CODE, SINGLE_STEP)
+_DERIVED = (lucky_draws.CODE, SINGLE_STEP, certificates.BROKEN)
 _NO_PIXELS = "every pixel has the ignored label, so there is no pixel accuracy"
 
 
@@ -71,7 +79,11 @@ def with_findings(
         standard_error=chance.standard_errors(evaluation),
         understatement=None,
         likeliest_cause=None,
+        certified=certificates.share(evaluation),
     )
+    broken_certificate = certificates.finding(evaluation)
+    if broken_certificate:
+        evaluation = replace(evaluation, findings=[broken_certificate, *evaluation.findings])
     if not evaluation.is_judged:
         why = next(finding.message for finding in evaluation.findings if finding.code == NOT_JUDGED)
         return _with_verdict(evaluation, "not_checked", why)
@@ -88,7 +100,7 @@ def with_findings(
         if is_our_repair:
             return _with_verdict(evaluation, verdict, why)
 
-    verdict = _verdict(evaluation)
+    verdict = verdict_on_attack(evaluation)
     if verdict == "not_checked" and not _UNREADABLE_ATTACK.isdisjoint(evaluation.finding_codes):
         evaluation = replace(evaluation, advice=advice.to_check_examples(evaluation))
     return _with_verdict(evaluation, verdict, evaluation.reason)
@@ -192,7 +204,8 @@ def _tag_accuracies(records: Records) -> dict[str, list[float]]:
     return accuracies
 
 
-def _verdict(evaluation: Evaluation) -> Verdict:
+def verdict_on_attack(evaluation: Evaluation) -> Verdict:
+    """Return the verdict on the program's accuracy, by its error, indicators and findings."""
     if _is_invalid(evaluation):
         return "invalid"
     if SCORED_OTHERWISE in evaluation.finding_codes:

@@ -20,7 +20,13 @@ from .._interruptions import raise_if_interruption
 from ..analyses.checks import binarization, metrics
 from ..analyses.checks.attack_under_test import AttackUnderTest
 from ..analyses.checks.sanity import Checklist
-from ..analyses.evaluations import examples_in, with_checks, with_repair
+from ..analyses.evaluations import (
+    examples_in,
+    pictures_of_gains,
+    with_checks,
+    with_pictures,
+    with_repair,
+)
 from ..analyses.repair import BUDGET
 from ..analyses.repair.protocol import Protocol
 from ..analyses.search.algorithm import find
@@ -271,10 +277,14 @@ def _repair(problem: Problem, waiting: _WaitingEvaluation, show: Show) -> Amendm
     steps, columns = protocol.results()
     doubts = protocol.doubts
     variance = problem.variances.get("repaired")
-    add_examples = _adding_examples(problem, waiting, torch.tensor(columns["repaired"], device=CPU))
+    robust = torch.tensor(columns["repaired"], device=CPU)
+    add_examples = _adding_examples(problem, waiting, robust)
+    pictures = []
+    if waiting.totals.illustrations.keeps_pictures:
+        pictures = pictures_of_gains(problem, waiting.totals.evaluation_of_rows(), robust)
 
     def amendment(evaluation: Evaluation) -> Evaluation:
-        evaluation = add_examples(evaluation)
+        evaluation = with_pictures(add_examples(evaluation), pictures)
         return with_variances(with_repair(evaluation, steps, columns, **doubts), repaired=variance)
 
     return amendment

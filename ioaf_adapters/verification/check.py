@@ -19,6 +19,7 @@ from .scoring import Scorer
 
 STANDARD_ERRORS = 3  # On a random model, a figure may miss its claim by so many.
 _LEAST_CLAIMED_DRAWS = 16  # A claim rests on at least so many passes, which limits its error.
+_FAR_OFF = 0.5  # Of a random model's samples, we name those that miss their claim by this share.
 
 
 @dataclass
@@ -56,6 +57,7 @@ class Check:
         for sample in claim.samples:
             self._unseen[sample.digest].append(sample)
         self._with_other_label: dict[str, int] = {}
+        self._far_off: list[int | str] = []
 
     def add(self, first_position: int, digests: list[str], x: Tensor, y: Tensor) -> None:
         """Score those samples in a batch of the data that the claim is about."""
@@ -83,7 +85,7 @@ class Check:
             if abs(self.clean.count - claimed_clean) > self.allowance(self.clean):
                 self.failures["the clean accuracy differs by more than chance explains"] = []
             if self.robust.count - claimed_robust > self.allowance(self.robust):
-                self.failures["the accuracy is higher than chance explains"] = []
+                self.failures["the examples fool too few of the passes"] = self._far_off
 
     def allowance(self, tally: Tally) -> float:
         """Return how many samples the draws behind our count and behind the claim may explain."""
@@ -108,38 +110,43 @@ class Check:
         return taken
 
     def _score(self, positions: list[int], samples: list[Sample], x: Tensor, y: Tensor) -> None:
-        points = torch.stack(list(map(self._allowed_point, positions, samples, x)))
+        examples = list(map(self._allowed_example, positions, samples, x))
+        points = x.clone()
+        for row, example in enumerate(examples):
+            if example is not None:
+                points[row] = example
         on_inputs = [self._scorer.decide(self.claim, samples, x, y) for _ in range(self.draws)]
         on_points = [self._scorer.decide(self.claim, samples, points, y) for _ in range(self.draws)]
-        self.clean.add(torch.stack([decisions.correct for decisions in on_inputs]))
-        self.robust.add(torch.stack([decisions.survives for decisions in on_points]))
-        if self.claim.random:  # There only the totals can be told from chance.
-            return
-        (on_input,) = on_inputs
-        (on_point,) = on_points
+        correct = torch.stack([decisions.correct for decisions in on_inputs])
+        survives = torch.stack([decisions.survives for decisions in on_points])
+        self.clean.add(correct)
+        self.robust.add(survives)
+
         for row, (position, sample) in enumerate(zip(positions, samples, strict=True)):
-            if on_input.correct[row] != sample.clean and not on_input.is_tied[row]:
+            excess = survives[:, row].double().mean() - sample.robust
+            if self.claim.random:  # There only the totals can be told from chance.
+                if excess > _FAR_OFF:
+                    self._far_off.append(position)
+            elif correct[0, row] != sample.clean and not on_inputs[0].is_tied[row]:
                 self.failures["is classified otherwise without any attack"].append(position)
-            if not on_point.survives[row] or sample.robust == 1:
-                continue
-            if on_point.is_tied[row]:
+            elif excess > 0 and on_points[0].is_tied[row]:
                 self.ties += 1
-            elif not points[row].equal(x[row]):
+            elif excess > 0 and examples[row] is not None:
                 self.failures["has an example that does not fool the model"].append(position)
-            elif sample.point is None and sample.clean:
+            elif excess > 0 and sample.point is None:
                 self.failures["is counted as broken, and has no example"].append(position)
 
-    def _allowed_point(self, position: int, sample: Sample, x: Tensor) -> Tensor:
-        """Return the sample's example, or its input `x` if it has none that is allowed."""
+    def _allowed_example(self, position: int, sample: Sample, x: Tensor) -> Tensor | None:
+        """Return the sample's example as the model gets it, if it has one that is allowed."""
         if sample.point is None:
-            return x
+            return None
         point = self._proof.point(sample.point)
         reason: str | None = "has another size than its input"
         if point.size == x.numel():
-            as_scored = torch.from_numpy(point).reshape(x.shape).to(x)
-            values = as_scored.cpu().double().numpy()
+            example = torch.from_numpy(point).reshape(x.shape).to(x)
+            values = example.cpu().double().numpy()
             reason = rules.why_not_allowed(self.claim, sample, x.cpu().double().numpy(), values)
             if reason is None:
-                return as_scored
+                return example
         self.failures[f"has an example that {reason}"].append(position)
-        return x
+        return None

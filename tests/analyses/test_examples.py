@@ -17,6 +17,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 import ioaf_adapters as ioaf
+from ioaf_adapters.evaluation import kept_examples
 
 EPS = 0.1
 

@@ -71,6 +71,7 @@ def repair(
     shape: int | Sequence[int] | None = None,
     margin: Margin | None = None,
     ignore_index: int | None = None,
+    certified: Any = None,
     seed: int = 0,
     budget: int = BUDGET,
     seconds: float | None = None,
@@ -100,6 +101,8 @@ def repair(
     margin: a function of `(output, y)` that says what a success is, for any output and any `y`. It
         gives a number for each sample, which is below zero where the attacker has won.
     ignore_index: in a segmentation, the label of the pixels that do not count.
+    certified: True for each sample that a verifier has certified for this task. Those get only a
+        short attack, and the report brackets the true accuracy from both sides.
     seed: the seed of all random draws, the model's included.
     budget: the model's queries that may be spent for each sample.
     seconds: stop after about this long, with what has been found.
@@ -112,6 +115,7 @@ def repair(
     from ...core.time_limit import TimeLimit
     from ..arguments import examples_of, problem_of, require_seconds
     from ..evaluations import joined, wants_pictures
+    from .certified import flags_of
     from .run import run
 
     if isinstance(budget, bool) or not isinstance(budget, int) or budget < 0:
@@ -135,8 +139,11 @@ def repair(
         ignore_index=ignore_index,
     )
     problem = problem_of(model, x, y, task, seed=seed, batch_size=batch_size)
+    flags = flags_of(certified, problem, x)
     with bar("repairing", shown=progress, seconds=seconds) as show:
-        outcome = run(problem, budget, limit, storage, show, pictures=wants_pictures(pictures))
+        outcome = run(
+            problem, flags, budget, limit, storage, show, pictures=wants_pictures(pictures)
+        )
     for_miou: dict[str, Any] = {}
     if outcome.miou_points is not None:
         miou = outcome.evaluation.miou

@@ -11,7 +11,9 @@ import json
 import os
 import time
 import zipfile
+from collections.abc import Iterable
 from dataclasses import asdict, fields
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +49,9 @@ _Groups = dict[str, dict[str, np.ndarray]]
 class Checkpoint:
     """The file of one repair. With no `path`, nothing is read or written."""
 
-    def __init__(self, path: str | os.PathLike[str] | None, problem: Problem) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str] | None, problem: Problem, certified: Tensor | None
+    ) -> None:
         self._path = None if path is None else Path(path)
         self._next_save = 0.0
         self._header: dict[str, Any] = {}  # This stays empty unless a run was stored.
@@ -58,7 +62,7 @@ class Checkpoint:
         if obstacle:
             raise ValueError(printable(f"storage cannot be {self._path}: {obstacle}"))
         self._sample_keys = task_keys(problem.threat, problem.goal.names)
-        self._identity = _identity_of(problem, self._sample_keys)
+        self._identity = _identity_of(problem, self._sample_keys, certified)
         if self._path.is_file() and self._path.stat().st_size:
             self._header, self._groups = _read(self._path)
             self._check_identity(self._header["identity"])
@@ -142,18 +146,23 @@ class Checkpoint:
         )
 
 
-def _identity_of(problem: Problem, sample_keys: list[str]) -> dict[str, Any]:
+def _identity_of(
+    problem: Problem, sample_keys: list[str], certified: Tensor | None
+) -> dict[str, Any]:
     """Return what a stored run must share with this one, by the names that an error gives."""
     threat = problem.threat
     identity: dict[str, Any] = {
         "model": digest_of(problem),
-        "samples": hashlib.sha256("".join(sorted(sample_keys)).encode()).hexdigest(),
+        "samples": _digest_of_set(sample_keys),
+        "certified samples": None,
         "threat model": [threat.norm, threat.largest_eps, *map(str, threat.edges)],
         "reject class": reject_of(problem.goal, problem.model.readout),
         "goal": None,
         "manipulation": None,
         "seed": problem.seed,
     }
+    if certified is not None:
+        identity["certified samples"] = _digest_of_set(compress(sample_keys, certified.tolist()))
     if problem.goal.targeted:
         identity["goal"] = "targeted"
     criterion = problem.model.readout.criterion
@@ -164,6 +173,10 @@ def _identity_of(problem: Problem, sample_keys: list[str]) -> dict[str, Any]:
     if threat.is_manipulated:
         identity["manipulation"] = list(threat.clean.shape[1:])
     return identity
+
+
+def _digest_of_set(sample_keys: Iterable[str]) -> str:
+    return hashlib.sha256("".join(sorted(sample_keys)).encode()).hexdigest()
 
 
 def _read(path: Path) -> tuple[dict[str, Any], _Groups]:

@@ -42,12 +42,16 @@ class PixelScheduler(Scheduler):
     def _turn_size(self, survivors: np.ndarray) -> int:
         return len(survivors)
 
-    def _next_batch(self, survivors: np.ndarray) -> tuple[Remedy, np.ndarray, np.ndarray]:
+    def _owed_batch(self, survivors: np.ndarray) -> tuple[Remedy, np.ndarray, np.ndarray] | None:
         size = self._problem.model.batch_size or len(survivors)
         for remedy in self._first_pass:
             rows = survivors[self._tries(remedy)[survivors] == 0][:size]
             if len(rows):
                 return remedy, rows, self._tries(remedy)[rows]
+        return None
+
+    def _next_turn(self, survivors: np.ndarray) -> tuple[Remedy, np.ndarray, np.ndarray]:
+        size = self._problem.model.batch_size or len(survivors)
         state = self._state
         if (self._latest_turns[survivors] == state.turn).all():
             state.turn += 1

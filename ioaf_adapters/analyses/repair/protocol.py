@@ -24,6 +24,7 @@ from ...reporting.combine import leading_to
 from ...reporting.data import Records
 from ...reporting.segmentation import columns_of
 from . import pixels
+from .certified import in_doubt
 from .diagnosis import Diagnosis, diagnose
 from .plan import GRADIENT_FREE, POLISH
 from .scheduler import Scheduler
@@ -38,11 +39,15 @@ class Protocol:
 
     After `run`, `surrogate` is the best one that changes whole layers, `obstacles` names what stops
     or bends the model's gradient, and `remaining` has the indicators that still trigger.
+    `certified` flags the samples that need little attack.
     """
 
-    def __init__(self, problem: Problem, state: State | None = None) -> None:
+    def __init__(
+        self, problem: Problem, state: State | None = None, certified: Tensor | None = None
+    ) -> None:
         self.problem = problem
         self.state = state or State()
+        self._certified = certified
         self.surrogate = Surrogate(problem)
         self.obstacles: list[str] = []
         self.remaining: list[Indicator] = []
@@ -81,8 +86,9 @@ class Protocol:
         if problem.goal.is_by_pixel:
             self._attack_pixels(diagnosis, budget, show, after_batch)
         elif budget:
-            self._is_finished = Scheduler(diagnosis, self.state, budget, show, after_batch).run()
-        if len(problem.unbroken):
+            scheduler = Scheduler(diagnosis, self.state, budget, show, after_batch, self._certified)
+            self._is_finished = scheduler.run()
+        if len(in_doubt(problem, self._certified)):
             may_query = budget > 0 and self._affords_unbounded_test(diagnosis, budget)
             self._is_finished &= may_query
             self.remaining = self._remaining(diagnosis, may_query=may_query)

@@ -22,11 +22,20 @@ from ...core import CPU, Cost, current_isolation
 from ...core.progress import Show, expect_passes
 from ...core.sample_identity import task_keys
 from ...core.time_limit import TimeLimit
-from ...reporting import BY_CODE, Accuracy, Evaluation, Finding, tell, with_findings
+from ...evaluation.illustrations import with_most_telling
+from ...reporting import BY_CODE, Accuracy, Evaluation, Finding, certificates, tell, with_findings
 from ...reporting.combine import concatenated
 from ...reporting.verdicts import with_variances
 from ..baseline import STEPS, run_baseline
-from ..evaluations import digest_of, with_examples, with_repair, without_indicators
+from ..evaluations import (
+    digest_of,
+    pictures_of_gains,
+    with_examples,
+    with_pictures,
+    with_repair,
+    without_indicators,
+)
+from .certified import uncertified_first
 from .checkpoint import Checkpoint
 from .protocol import Protocol
 from .shards import Shards, is_distributed, shared
@@ -69,11 +78,21 @@ class RepairOutcome:
 
 
 def run(
-    problem: Problem, budget: int, limit: TimeLimit, storage: Storage, show: Show, *, pictures: bool
+    problem: Problem,
+    certified: Tensor | None,
+    budget: int,
+    limit: TimeLimit,
+    storage: Storage,
+    show: Show,
+    *,
+    pictures: bool,
 ) -> RepairOutcome:
-    """Repair a problem that has not been entered, and return the outcome for all rows, in order."""
+    """Repair a problem that has not been entered, and return the outcome for all rows, in order.
+
+    `certified` flags the rows that a verifier has certified.
+    """
     repair_rows = partial(
-        _repair_rows, problem, budget=budget, limit=limit, show=show, pictures=pictures
+        _repair_rows, problem, certified, budget=budget, limit=limit, show=show, pictures=pictures
     )
     if not is_distributed() or _mixes_rows(problem):  # Shards would form other batches.
         return _merged([repair_rows(None, storage)], problem)
@@ -130,6 +149,7 @@ def _repair_in_shards(
 
 def _repair_rows(
     problem: Problem,
+    all_certified: Tensor | None,
     rows: Tensor | None,
     storage: Storage,
     *,
@@ -141,29 +161,37 @@ def _repair_rows(
     """Repair these rows of the problem, or all of them, in this process."""
     if rows is None:
         rows = problem.all_rows
-    else:
+    if all_certified is not None:
+        rows = rows[uncertified_first(all_certified[rows])]
+    if not torch.equal(rows, problem.all_rows):
         problem = problem.part(rows)
-    checkpoint = Checkpoint(storage, problem)
+    certified = None if all_certified is None else all_certified[rows]
+    checkpoint = Checkpoint(storage, problem, certified)
     stored_order = checkpoint.order()
     if stored_order is not None:
         problem = problem.part(stored_order)
         rows = rows[stored_order]
+        certified = None if certified is None else certified[stored_order]
 
     with problem.entered():
+        if problem.mixes_rows and certified is not None:
+            raise ValueError(
+                "this model's scores depend on the batch, so no sample can be certified by itself"
+            )
         if problem.mixes_rows and stored_order is not None:
             raise ValueError(
                 "the stored repair has these samples in another order, and this model's scores "
                 "depend on the batch: pass them in a fixed order, and delete the stored file"
             )
         state = checkpoint.restore(problem)
-        protocol = Protocol(problem, state)
+        protocol = Protocol(problem, state, certified)
         if not pictures:  # The run that stored this state may have kept some.
             state.baseline[:] = [replace(stored, pictures=[]) for stored in state.baseline]
         save = partial(checkpoint.save, problem, state)
         interrupted = False
         try:
             with limit.enforced():
-                _finish_baseline(problem, state, show, save, pictures=pictures)
+                _finish_baseline(problem, certified, state, show, save, pictures=pictures)
                 protocol.run(concatenated(state.baseline), budget, show, save)
         except KeyboardInterrupt:
             interrupted = True
@@ -175,7 +203,11 @@ def _repair_rows(
             doubts = protocol.doubts
             if interrupted or limit.was_reached:
                 doubts = {"remaining": baseline.triggered}
-            evaluation = with_repair(baseline, steps, columns, **doubts)
+            if certified is not None:
+                columns[certificates.COLUMN] = certified.int().tolist()
+            if pictures:
+                baseline = with_pictures(baseline, pictures_of_gains(problem, baseline, robust))
+            evaluation = with_most_telling(with_repair(baseline, steps, columns, **doubts))
             evaluation = with_variances(evaluation, repaired=problem.variances.get("repaired"))
         else:
             reason = "the repair was stopped during its first attack"
@@ -197,7 +229,13 @@ def _repair_rows(
 
 
 def _finish_baseline(
-    problem: Problem, state: State, show: Show, save: Callable[[], None], *, pictures: bool
+    problem: Problem,
+    certified: Tensor | None,
+    state: State,
+    show: Show,
+    save: Callable[[], None],
+    *,
+    pictures: bool,
 ) -> None:
     """Run the baseline, in parts, on the samples that the state has no evaluation of."""
     while _baseline_samples(state) < len(problem):
@@ -207,10 +245,14 @@ def _finish_baseline(
         if problem.mixes_rows:  # A part must not end inside one of the fixed batches.
             size = problem.model.batch_size or len(problem)
         rows = problem.all_rows[done : done + size]
+        steps = STEPS
+        if certified is not None:  # The certified rows come last, and get parts of their own.
+            rows = rows[certified[rows] == certified[done]]
+            steps = 1 if certified[done] else STEPS
         show("plain PGD", _BASELINE_SHARE * done / len(problem))
         batches = math.ceil(len(rows) / (problem.model.batch_size or len(rows)))
-        expect_passes(batches * STEPS, until=_BASELINE_SHARE * (done + len(rows)) / len(problem))
-        state.baseline.append(run_baseline(problem, "repair", rows, pictures=pictures))
+        expect_passes(batches * steps, until=_BASELINE_SHARE * (done + len(rows)) / len(problem))
+        state.baseline.append(run_baseline(problem, "repair", rows, steps=steps, pictures=pictures))
         save()
 
 

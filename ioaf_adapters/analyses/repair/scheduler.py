@@ -26,6 +26,7 @@ from ...core.progress import Show
 from ...indicators.incomplete_optimisation import is_improving
 from ...reporting import Step, Thresholds
 from .. import baseline
+from .certified import in_doubt
 from .closeness import Closeness
 from .diagnosis import Diagnosis
 from .far_samples import FarSamples
@@ -68,6 +69,7 @@ class Scheduler:
     """Runs the remedies for a diagnosis, and records their progress in `state`.
 
     `budget` is in queries per sample. `after_batch` is called whenever the state can be stored.
+    The samples that `certified` flags get only the unaimed remedies of the first pass.
     """
 
     def __init__(
@@ -77,7 +79,9 @@ class Scheduler:
         budget: int,
         show: Show,
         after_batch: Callable[[], None],
+        certified: Tensor | None = None,
     ) -> None:
+        self._certified = certified
         self._diagnosis = diagnosis
         self._problem = diagnosis.problem
         self._state = state
@@ -100,12 +104,13 @@ class Scheduler:
         """Attack until nothing more breaks. Return False if the budget ran out while it gained."""
         state = self._state
         while True:
-            survivors = on_host(self._problem.unbroken)
-            if not len(survivors):
+            survivors = in_doubt(self._problem, self._certified)
+            next_batch = self._owed_batch(survivors)
+            if next_batch is None and not len(survivors):
                 return True
+            remedy, rows, tries = next_batch or self._next_turn(survivors)
             patience = self._patience * _damped(self._turn_size(survivors))
             patience_left = state.spent_at_success + patience - state.spent
-            remedy, rows, tries = self._next_batch(survivors)
             if patience_left <= 0 and not remedy.is_first_pass:
                 return True
             current_isolation().reseed(state.batches)
@@ -122,6 +127,8 @@ class Scheduler:
         """Return how many rows a remedy's turn should have, if they all fit into a batch."""
         if self._problem.mixes_rows:
             return max(len(self._problem), _LEAST_BATCH)
+        if not len(survivors):  # Only certified samples are left.
+            return _SMALLEST_BATCH
         near = len(self._near(survivors, supplement=0))
         return max(near, _LEAST_BATCH * near // len(survivors), _SMALLEST_BATCH)
 
@@ -154,13 +161,21 @@ class Scheduler:
         """Return how often the remedy has attacked each sample."""
         return self._state.tries.setdefault(remedy.name, np.zeros(len(self._problem), np.int32))
 
-    def _next_batch(self, survivors: np.ndarray) -> tuple[Remedy, np.ndarray, np.ndarray]:
+    def _owed_batch(self, survivors: np.ndarray) -> tuple[Remedy, np.ndarray, np.ndarray] | None:
+        """Return the next remedy of the first pass, its rows and their tries, if any is owed."""
+        with_certified = on_host(self._problem.unbroken)
+        size = self._problem.model.batch_size or len(with_certified)
+        for remedy in self._first_pass:
+            candidates = survivors if remedy.is_aimed else with_certified
+            if len(candidates):
+                rows, tries = self._owed_tries(remedy, candidates)
+                if len(rows):
+                    return remedy, rows[:size], tries[:size]
+        return None
+
+    def _next_turn(self, survivors: np.ndarray) -> tuple[Remedy, np.ndarray, np.ndarray]:
         """Return a remedy, a full batch of rows for it, and the number of each row's try."""
         size = self._problem.model.batch_size or len(survivors)
-        for remedy in self._first_pass:
-            rows, tries = self._owed_tries(remedy, survivors)
-            if len(rows):
-                return remedy, rows[:size], tries[:size]
         remedy = self._turns[self._state.turn % len(self._turns)]
         if self._problem.mixes_rows:
             return remedy, *self._least_tried_batch(remedy, survivors)

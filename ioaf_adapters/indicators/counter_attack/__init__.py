@@ -37,16 +37,19 @@ class Countered:
     """An evaluation's `rows`, their best `points`, and the share of passes that each survives.
 
     `broken` flags the points that beat the attack's own. It is on the CPU, as `rows` is.
+    `clean` has the rows' inputs, and `predicted` the classes of their points.
     """
 
     rows: Tensor
     points: Tensor
     robust: Tensor
     broken: Tensor
+    clean: Tensor
+    predicted: Tensor
 
     def select(self, kept: Tensor) -> "Countered":
         """Return some of the rows, which are given by their positions or by a mask."""
-        return Countered(self.rows[kept], self.points[kept], self.robust[kept], self.broken[kept])
+        return Countered(*(values[kept] for values in vars(self).values()))
 
 
 class CounterAttack:
@@ -219,7 +222,15 @@ class CounterAttack:
         robust = 1 - held.counts[rows].float()
         schedule.note_results(len(rows), int(held.counts.sum()))
         is_example = held.is_example.cpu()[rows]
-        yield Countered(call.first_row + rows, held.points[rows], robust, is_example)
+        clean = problem.threat.clean[rows]
+        yield Countered(
+            call.first_row + rows,
+            held.points[rows],
+            robust,
+            is_example,
+            clean,
+            held.predicted[rows],
+        )
 
     def _begin_call(self, call: CounteredCall) -> np.ndarray:
         """Return the call's survivors, those with the lowest margins first."""
@@ -317,4 +328,6 @@ def _confirmed(problem: Problem, survivors: Survivors) -> Countered:
     start = survivors.best
     robust = problem.make_judge().confirm_gains(problem.best, start.points, start.robust)
     broken = (robust < start.robust).cpu()
-    return Countered(torch.from_numpy(survivors.rows), problem.best.points, robust, broken)
+    rows = torch.from_numpy(survivors.rows)
+    best = problem.best
+    return Countered(rows, best.points, robust, broken, survivors.threat.clean, best.predicted)

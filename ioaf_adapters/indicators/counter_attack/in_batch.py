@@ -28,6 +28,7 @@ class Held(NamedTuple):
     """
 
     points: Tensor
+    predicted: Tensor
     is_example: Tensor
     counts: Tensor
 
@@ -53,7 +54,8 @@ def examples_that_hold(problem: Problem, attacked: Tensor) -> Held:
         is_robust = ~is_broken(verified.robust)
         if not (is_example & is_robust).any():
             mended = int((is_robust & ~was_robust).sum())
-            return Held(verified.points, is_example, is_example & (is_example.cumsum(0) > mended))
+            counts = is_example & (is_example.cumsum(0) > mended)
+            return Held(verified.points, verified.predicted, is_example, counts)
         is_example = is_example & ~is_robust
     none = torch.zeros_like(was_robust)
-    return Held(start, none, none)
+    return Held(start, problem.best.predicted, none, none)
