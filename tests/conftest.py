@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+import sys
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -113,3 +114,17 @@ def models(device):
 @pytest.fixture(scope="session")
 def digits(device):
     return lambda count: tuple(part[:count].to(device) for part in zoo.mnist("test"))
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """The working directory, with `models.py` in it. What is imported from it is forgotten."""
+    from subjects import MODELS, write
+
+    write(tmp_path / "models.py", MODELS)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield tmp_path
+    for name, module in list(sys.modules.items()):
+        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
+            del sys.modules[name]

@@ -12,6 +12,7 @@ from typing import NoReturn
 from .._version import __version__
 from ..reporting import ReportError, tell
 from ..reporting.notices import drop_unwritten, explain, printable
+from ..sources import SourceError
 from . import compare, demo, doctor, report, run
 
 _COULD_NOT_RUN = 2
@@ -31,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         status = options.command(options)
         print(end="", flush=True)  # A failure to write has to show here, and not at exit.
-    except (ReportError, OSError, ModuleNotFoundError) as error:
+    except (ReportError, SourceError, OSError, ModuleNotFoundError) as error:
         drop_unwritten(sys.stdout)
         if isinstance(error, BrokenPipeError):  # The reader has seen enough, as `head` does.
             return 0

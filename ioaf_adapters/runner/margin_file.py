@@ -8,10 +8,11 @@ it, and has set PyTorch up in its own way. We run the file ourselves only if the
 import inspect
 import os
 import runpy
-import sys
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
+
+from ..sources.functions import imported_from
 
 
 class MarginInFile:
@@ -42,10 +43,9 @@ class MarginInFile:
     def _names_in_file(self) -> dict[str, Any]:
         from ..core import isolated, state_of  # These import torch.
 
-        for module in list(sys.modules.values()):
-            names = object.__getattribute__(module, "__dict__") if inspect.ismodule(module) else {}
-            file = names.get("__file__")
-            if isinstance(file, str) and os.path.realpath(file) == self._path:
-                return names
+        module = imported_from(self._path)
+        if module is not None:
+            return vars(module)
+        # Importing the file would change the program's `sys.path` and `sys.modules`.
         with isolated(state_of(()), 0):  # The file may draw random numbers, or print.
             return runpy.run_path(self._path)
