@@ -23,7 +23,7 @@ from ..core.judge import is_clear_gain
 from ..core.sample_identity import ids_in
 from ..evaluation.identity import call_site, model_class, stored_digest
 from ..evaluation.illustrations import MOST_PICTURES, can_be_pictured, picture_of
-from ..evaluation.kept_examples import copies_of, needs_example, task_of
+from ..evaluation.kept_examples import examples_at, needs_example, task_of
 from ..evaluation.options import Options, require_flag
 from ..evaluation.samples import rounded
 from ..evaluation.session import LOCK, versions
@@ -171,10 +171,10 @@ def examples_in(problem: Problem, points: Tensor, robust: Tensor) -> Examples:
     for rows in is_needed.nonzero()[:, 0].split(problem.model.batch_size or len(problem)):
         if not len(rows):
             break
-        distances = Region(problem.threat.select(rows)).distance(points[rows])
-        copies = copies_of(points[rows])
-        for row, point, distance in zip(rows.tolist(), copies, distances.tolist(), strict=True):
-            example = Example(point, float(robust[row]), distance)
+        threat = problem.threat.select(rows)
+        distances = Region(threat).distance(points[rows])
+        found = examples_at(points[rows], threat, robust[rows], distances)
+        for row, example in zip(rows.tolist(), found, strict=True):
             if example.beats(best.get(keys[row])):
                 best[keys[row]] = example
     records = {
@@ -247,12 +247,6 @@ def pictures_of_gains(problem: Problem, before: Evaluation, robust: Tensor) -> l
         points = (threat.clean[row], best.points[row])
         pictures.append(picture_of(row, labels[row], best.predicted[row], *points, threat))
     return [picture for picture in pictures if picture]
-
-
-def with_pictures(evaluation: Evaluation, pictures: list[Picture]) -> Evaluation:
-    """Add these pictures, in the place of any others of the same samples."""
-    by_sample = {picture.sample: picture for picture in [*evaluation.pictures, *pictures]}
-    return replace(evaluation, pictures=list(by_sample.values()))
 
 
 def wants_pictures(asked: bool) -> bool:

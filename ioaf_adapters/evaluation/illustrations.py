@@ -93,7 +93,7 @@ class Illustrations:
         if not can_be_pictured(threat, recording.goal):
             return
         for index, row in enumerate(broken.rows.tolist()[:_CANDIDATES]):
-            points = (broken.clean[index], broken.points[index])
+            points = (broken.threat.clean[index], broken.points[index])
             self._add_picture(
                 picture_of(row, labels[row], broken.predicted[index], *points, threat)
             )

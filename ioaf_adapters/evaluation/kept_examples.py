@@ -6,9 +6,9 @@ all the evaluations of a session share a smaller `Allowance` for them. The optio
 limits.
 """
 
-import math
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -16,17 +16,28 @@ import torch
 from torch import Tensor
 
 from ..core import Goal, Threat, on_host, precise
-from ..core.sample_identity import varies_by_sample
 from ..recording import Call, Outcome
-from ..reporting.examples import VARYING_LIMITS, Example, Examples
+from ..reporting.examples import Example, Examples, joined
 from .allowance import Allowance
 
 _MOST_RECOVERED_BYTES = 2**28
 
 
-def copies_of(points: Tensor) -> list[np.ndarray]:
-    """Return each point as an array on the host, which shares no memory with the tensor."""
-    return list(on_host(precise(points.detach())).copy())
+def _copies_of(values: Tensor) -> list[np.ndarray]:
+    """Return each row as an array on the host, which shares no memory with the tensor."""
+    if values.is_floating_point():
+        values = precise(values)
+    return list(on_host(values.detach()).copy())
+
+
+def as_given(
+    point: np.ndarray, to_user: Callable[[Tensor], Tensor] | None, device: torch.device | None
+) -> np.ndarray:
+    """Return the point as the program's own tensors hold it. `to_user` is that of its `Call`."""
+    if to_user is None:
+        return point
+    (given,) = _copies_of(to_user(torch.from_numpy(point[None]).to(device)))
+    return given
 
 
 def needs_example(goal: Goal, correct: Any, robust: Any, *, is_random: bool) -> Any:
@@ -36,25 +47,26 @@ def needs_example(goal: Goal, correct: Any, robust: Any, *, is_random: bool) -> 
     return robust < correct
 
 
-def task_of(threat: Threat) -> Examples:
-    """Return no examples yet, but what a proof needs to know of this threat model."""
-    if threat.references and not isinstance(threat.references.y, Tensor | None):
-        return Examples(why_no_proof="the y of its margin is no single array")
-    if threat.feasible:
-        return Examples(why_no_proof="a function bounds its attack")
-    if threat.plain_bounds is not None or threat.is_manipulated:
-        return Examples()
-    limits: dict[str, Any] = {}
+def examples_at(points: Tensor, threat: Threat, robust: Any, distances: Any) -> list[Example]:
+    """Return an example for each of the threat's samples. The last two arguments are arrays."""
+    limits: list[dict[str, np.ndarray]] = [{} for _ in points]
     for name in ("eps", "low", "high", "mask", "integer"):
         limit = getattr(threat, name)
         if isinstance(limit, Tensor):
-            limit = limit.expand_as(threat.clean)
-            if varies_by_sample(limit):
-                return Examples(why_no_proof=VARYING_LIMITS)
-            limits[name] = _compact(limit[0]).double().nan_to_num().tolist()
-        elif limit is not None and math.isfinite(limit):
-            limits[name] = float(limit)
-    return Examples(limits=limits)
+            arrays = _copies_of(_compact(limit.expand_as(threat.clean)))
+            for of_sample, array in zip(limits, cycle(arrays)):
+                of_sample[name] = array
+    return list(map(Example, _copies_of(points), robust.tolist(), distances.tolist(), limits))
+
+
+def task_of(threat: Threat) -> Examples:
+    """Return no examples yet, but what a proof needs to know of this threat model."""
+    why_no_proof = None
+    if threat.references and not isinstance(threat.references.y, Tensor | None):
+        why_no_proof = "the y of its margin is no single array"
+    if threat.feasible:
+        why_no_proof = "a function bounds its attack"
+    return Examples(box=threat.edges, why_no_proof=why_no_proof)
 
 
 def _compact(values: Tensor) -> Tensor:
@@ -81,53 +93,38 @@ class KeptExamples:
         self._best: dict[int, Example] = {}
         self._recovered_allowance = Allowance(_MOST_RECOVERED_BYTES)
         self._has_all_recovered = True
-        self._task: Examples | None = None
+        self._task = Examples()
 
     def add_call(
         self, call: Call, goal: Goal, outcome: Outcome, first_row: int, is_silent: np.ndarray
     ) -> None:
         """Keep the best points of a call. `is_silent` flags those that its attack has lost."""
-        task = task_of(call.threat)
-        if self._task is None or task.why_no_proof:
-            self._task = task
-        elif not self._task.why_no_proof and task.limits != self._task.limits:
-            self._task = Examples(why_no_proof=VARYING_LIMITS)
-
+        self._task = joined([self._task, task_of(call.threat)]) or self._task
         robust = 1 - outcome.broken_at_best
-        points = outcome.fix.points
+
+        def examples_of(samples: np.ndarray) -> list[Example]:
+            chosen = torch.from_numpy(samples)
+            points = outcome.fix.points[chosen]
+            threat = call.threat.select(chosen)
+            return examples_at(points, threat, robust[samples], outcome.distance[samples])
+
         (lost,) = is_silent.nonzero()
-        if len(lost):
-            lost_points = points[torch.from_numpy(lost)]
-            distances = outcome.distance[lost]
-            self.add_recovered(call, first_row + lost, lost_points, robust[lost], distances)
+        if len(lost) and self._may_recover(call, len(lost)):
+            self._add_recovered(call, first_row + lost, examples_of(lost))
         if goal.is_by_pixel or self._task.why_no_proof:
             return
         is_random = outcome.spread is not None
         is_needed = needs_example(goal, outcome.correct, robust, is_random=is_random)
         (returned,) = (is_needed & ~is_silent).nonzero()
-        if len(returned) and self._may_keep(self.allowance, points, len(returned)):
-            arrays = copies_of(points[torch.from_numpy(returned)])
-            self._add_best(
-                first_row + returned, arrays, robust[returned], outcome.distance[returned]
-            )
+        if len(returned) and self._may_keep(self.allowance, call, len(returned)):
+            rows = first_row + returned
+            self._best.update(zip(rows.tolist(), examples_of(returned), strict=True))
 
-    def add_recovered(
-        self, call: Call, rows: Any, points: Tensor, robust: Any, distances: Any = None
-    ) -> None:
-        """Keep points that the attack did not return. By default they lie at eps."""
-        if not len(rows):
-            return
-        if not self._may_keep(self._recovered_allowance, points, len(rows)):
-            self._has_all_recovered = False
-            return
-        arrays = copies_of(points)
-        if distances is None:
+    def add_found(self, call: Call, rows: Any, points: Tensor, threat: Threat, robust: Any) -> None:
+        """Keep points that an attack of ours has found within this threat model of their rows."""
+        if len(rows) and self._may_recover(call, len(rows)):
             distances = np.full(len(rows), call.threat.largest_eps)
-        self._add_best(rows, arrays, robust, distances)
-        as_given = call.as_given(points)
-        if as_given is not points:
-            arrays = copies_of(as_given)
-        self.recovered.update(zip(rows.tolist(), arrays, strict=True))
+            self._add_recovered(call, rows, examples_at(points, threat, robust, distances))
 
     def by_sample(self, keys: Sequence[Hashable]) -> Examples:
         """Return the examples so far, given the key of each row's sample."""
@@ -135,21 +132,24 @@ class KeptExamples:
         for row, example in self._best.items():
             if example.beats(best.get(keys[row])):
                 best[keys[row]] = example
-        task = self._task or Examples()
-        return Examples(
-            best=best,
-            recovered={keys[row]: point for row, point in self.recovered.items()},
-            has_all_recovered=self._has_all_recovered,
-            limits=task.limits,
-            why_no_proof=task.why_no_proof,
+        recovered = {keys[row]: point for row, point in self.recovered.items()}
+        return replace(
+            self._task, best=best, recovered=recovered, has_all_recovered=self._has_all_recovered
         )
 
-    def _may_keep(self, allowance: Allowance | None, points: Tensor, count: int) -> bool:
+    def _may_keep(self, allowance: Allowance | None, call: Call, count: int) -> bool:
         if self.keeps_all:
             return True
-        size = count * points.shape[1:].numel() * precise(points[:0]).element_size()
+        one_point = precise(call.threat.clean[:1])
+        size = count * one_point.numel() * one_point.element_size()
         return allowance is not None and allowance.take(size)
 
-    def _add_best(self, rows: Any, arrays: list[np.ndarray], robust: Any, distances: Any) -> None:
-        examples = map(Example, arrays, robust.tolist(), distances.tolist())
-        self._best.update(zip(rows.tolist(), examples, strict=True))
+    def _may_recover(self, call: Call, count: int) -> bool:
+        has_room = self._may_keep(self._recovered_allowance, call, count)
+        self._has_all_recovered &= has_room
+        return has_room
+
+    def _add_recovered(self, call: Call, rows: Any, examples: list[Example]) -> None:
+        for row, example in zip(rows.tolist(), examples, strict=True):
+            self._best[row] = example
+            self.recovered[row] = as_given(example.point, call.to_user, call.threat.clean.device)

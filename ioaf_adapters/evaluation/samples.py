@@ -86,7 +86,9 @@ class Samples:
         for row, share in zip(rows.tolist(), countered.robust.tolist(), strict=True):
             self.columns["counter_attack"][row] = share
         broken = countered.select(countered.broken)
-        self.examples.add_recovered(recording.call, broken.rows, broken.points, broken.robust)
+        self.examples.add_found(
+            recording.call, broken.rows, broken.points, broken.threat, broken.robust
+        )
 
     def add_countered_images(self, countered: CounteredImages, recording: Recording) -> None:
         """Add the counter-attack's points on a segmentation, where they beat the best points."""
@@ -105,7 +107,9 @@ class Samples:
                 counts[row] = columns["counts_best_point"][row]
         accuracies = np.array(found["counter_attack"])[is_better]
         rows = countered.rows[is_better]
-        self.examples.add_recovered(recording.call, rows, countered.points[is_better], accuracies)
+        points = countered.points[is_better]
+        threat = Threat(points, recording.call.threat.p, 0.0)  # No proof needs an image's limits.
+        self.examples.add_found(recording.call, rows, points, threat, accuracies)
 
     def add_steps(self, steps: Mapping[int, float]) -> None:
         """Add the steps to the boundary by which the counter-attack has ranked some rows."""

@@ -6,6 +6,7 @@ is needed. Samples are known by their keys, so the examples stay right when reco
 merged or joined.
 """
 
+import math
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -14,12 +15,14 @@ from typing import Any, NamedTuple
 class Example(NamedTuple):
     """The `point` lies within `distance` of its input, and leaves a `robust` share of the passes.
 
-    It is in the units of eps, even if the program normalises its inputs.
+    It is in the units of eps, even if the program normalises its inputs. Its sample's `limits` are
+    arrays, for those of "eps", "low", "high", "mask" and "integer" that one number cannot state.
     """
 
     point: Any
     robust: float
     distance: float
+    limits: Mapping[str, Any]
 
     def beats(self, other: "Example | None") -> bool:
         """Return whether this fools more passes than the other, or as many from nearer."""
@@ -35,8 +38,7 @@ class Examples:
         recovered: The points that we found and the program's attack did not return, as the
             program's own tensors would hold them. `save_examples` writes these.
         has_all_recovered: Whether the memory sufficed for all of those.
-        limits: What the evaluation's fields do not say of its threat model. Each of "eps", "low",
-            "high", "mask" and "integer" is a number, or nested lists that broadcast to a sample.
+        box: The lowest and the highest value that the threat model allows any feature.
         why_no_proof: Why a proof cannot state the task, if it cannot.
         records: For an analysis without records, each sample's "id", "label", "clean" and "robust".
     """
@@ -44,15 +46,17 @@ class Examples:
     best: Mapping[Hashable, Example] = field(default_factory=dict)
     recovered: Mapping[Hashable, Any] = field(default_factory=dict)
     has_all_recovered: bool = True
-    limits: Mapping[str, Any] = field(default_factory=dict)
+    box: tuple[float, float] = (math.inf, -math.inf)  # Without any sample, it is empty.
     why_no_proof: str | None = None
     records: Mapping[str, list[Any]] = field(default_factory=dict)
 
     @property
     def bytes(self) -> int:
-        """The memory that the points take. One that is both best and recovered counts once."""
-        points = [*(example.point for example in self.best.values()), *self.recovered.values()]
-        return sum({id(point): point.nbytes for point in points}.values())
+        """The memory that the arrays take. One that is in several places counts once."""
+        arrays = list(self.recovered.values())
+        for example in self.best.values():
+            arrays += [example.point, *example.limits.values()]
+        return sum({id(array): array.nbytes for array in arrays}.values())
 
     def without_points(self) -> "Examples":
         """Return what is left if the points do not fit into memory."""
@@ -68,27 +72,19 @@ class Examples:
         )
 
 
-VARYING_LIMITS = "its eps, bounds or mask differ from sample to sample"
-
-
 def joined(parts: Iterable[Examples | None]) -> Examples | None:
     """Return the examples of all the parts, or None if a part has none, as a loaded one has not."""
-    whole = None
     best: dict[Hashable, Example] = {}
     recovered: dict[Hashable, Any] = {}
+    whole = Examples(best, recovered)
     for part in parts:
         if part is None:
             return None
-        whole = whole or part
-        why_no_proof = whole.why_no_proof or part.why_no_proof
-        if not why_no_proof and part.limits != whole.limits:
-            why_no_proof = VARYING_LIMITS
         whole = replace(
             whole,
-            best=best,
-            recovered=recovered,
             has_all_recovered=whole.has_all_recovered and part.has_all_recovered,
-            why_no_proof=why_no_proof,
+            box=(min(whole.box[0], part.box[0]), max(whole.box[1], part.box[1])),
+            why_no_proof=whole.why_no_proof or part.why_no_proof,
         )
         for key, example in part.best.items():
             if example.beats(best.get(key)):

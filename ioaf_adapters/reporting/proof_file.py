@@ -5,6 +5,7 @@ curve. A claim lists its samples by their digests, with the result of each and i
 package `verification` checks claims, and shares no code with this. docs/proofs.md has the format.
 """
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -103,7 +104,7 @@ def _why_left_out(evaluation: Evaluation) -> str | None:
 
 def _claim(name: str, title: str, evaluation: Evaluation) -> dict[str, Any]:
     examples = evaluation.examples or Examples()
-    low, high = evaluation.bounds or (None, None)
+    widest_box = [edge if math.isfinite(edge) else None for edge in examples.box]
     errors = vars(evaluation.standard_error).values() if evaluation.standard_error else []
     samples = list(_samples(evaluation, examples))
     lost = sum(map(_lacks_example, samples))
@@ -117,7 +118,7 @@ def _claim(name: str, title: str, evaluation: Evaluation) -> dict[str, Any]:
         "model": evaluation.model,
         "norm": evaluation.norm,
         "eps": evaluation.eps,
-        "limits": {"low": low, "high": high, **examples.limits},
+        "bounds": evaluation.bounds or widest_box,
         "targeted": evaluation.targeted,
         "reject": evaluation.reject,
         "margin": evaluation.margin,
@@ -139,6 +140,8 @@ def _samples(evaluation: Evaluation, examples: Examples) -> Iterator[dict[str, A
             sample["robust"] = min(robust, example.robust)
         if example and sample["robust"] < 1:
             sample["point"] = example.point
+            if example.limits:
+                sample["limits"] = example.limits
             if evaluation.eps is None:
                 sample["distance"] = example.distance
         yield sample

@@ -24,7 +24,6 @@ from ..analyses.evaluations import (
     examples_in,
     pictures_of_gains,
     with_checks,
-    with_pictures,
     with_repair,
 )
 from ..analyses.repair import BUDGET
@@ -37,14 +36,13 @@ from ..core.progress import Show, bar, part_of
 from ..core.references import References
 from ..core.time_limit import TimeLimit
 from ..evaluation.identity import weights_digest
-from ..evaluation.kept_examples import copies_of
+from ..evaluation.kept_examples import as_given
 from ..evaluation.measure import Measurement
 from ..evaluation.session import Session
 from ..evaluation.totals import Amendment, Totals
 from ..handwritten.observing import threads
 from ..indicators.counter_attack.threat import attackable
 from ..reporting import Check, Evaluation, Finding, describe_error, examples
-from ..reporting.examples import Examples
 from ..reporting.verdicts import with_variances
 from .plan import Plan
 
@@ -252,17 +250,14 @@ def _adding_examples(
 ) -> Callable[[Evaluation], Evaluation]:
     """Return an amendment that adds the problem's best points. Each leaves a `robust` share."""
     found = examples_in(problem, problem.best.points, robust)
-    recovered = dict(found.recovered)
-    if waiting.to_user:
-        for key, point in recovered.items():
-            as_given = waiting.to_user(torch.from_numpy(point[None]).to(problem.model.device))
-            (recovered[key],) = copies_of(as_given)
+    recovered = {
+        key: as_given(point, waiting.to_user, problem.model.device)
+        for key, point in found.recovered.items()
+    }
+    found = replace(found, recovered=recovered)
 
     def amendment(evaluation: Evaluation) -> Evaluation:
-        held = evaluation.examples or Examples()
-        # The program's own limits stay. Ours may be narrower, as under L0.
-        further = replace(held, best=found.best, recovered=recovered)
-        return replace(evaluation, examples=examples.joined([held, further]))
+        return replace(evaluation, examples=examples.joined([evaluation.examples, found]))
 
     return amendment
 
@@ -284,7 +279,7 @@ def _repair(problem: Problem, waiting: _WaitingEvaluation, show: Show) -> Amendm
         pictures = pictures_of_gains(problem, waiting.totals.evaluation_of_rows(), robust)
 
     def amendment(evaluation: Evaluation) -> Evaluation:
-        evaluation = with_pictures(add_examples(evaluation), pictures)
+        evaluation = replace(add_examples(evaluation), pictures=pictures or evaluation.pictures)
         return with_variances(with_repair(evaluation, steps, columns, **doubts), repaired=variance)
 
     return amendment

@@ -7,6 +7,7 @@ tells another model: any example fools a bad one.
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +19,7 @@ from .proof import Claim, Proof, Sample
 from .scoring import Scorer
 
 STANDARD_ERRORS = 3  # On a random model, a figure may miss its claim by so many.
-_LEAST_CLAIMED_DRAWS = 16  # A claim rests on at least so many passes, which limits its error.
+LEAST_DRAWS = 16  # A claim rests on at least so many passes, which limits its error.
 _FAR_OFF = 0.5  # Of a random model's samples, we name those that miss their claim by this share.
 
 
@@ -50,6 +51,7 @@ class Check:
         self.clean = Tally()
         self.robust = Tally()
         self.failures: defaultdict[str, list[int | str]] = defaultdict(list)
+        self.scored = 0
         self.ties = 0
         self._proof = proof
         self._scorer = scorer
@@ -76,23 +78,27 @@ class Check:
         for digest, samples in self._unseen.items():
             self.robust.count += len(samples)
             if digest in self._with_other_label:
-                self.failures["has another label in DATA"].append(self._with_other_label[digest])
+                self.failures["DATA has another label"].append(self._with_other_label[digest])
             else:
-                self.failures["is not in DATA"].append(digest)
-        if self.claim.random:
+                self.failures["DATA lacks the sample with the digest"].append(digest)
+        if self.claim.random and not self._unseen:
             claimed_clean = sum(sample.clean for sample in self.claim.samples)
             claimed_robust = sum(sample.robust for sample in self.claim.samples)
-            if abs(self.clean.count - claimed_clean) > self.allowance(self.clean):
+            if abs(self.clean.count - claimed_clean) > self._allowance(self.clean):
                 self.failures["the clean accuracy differs by more than chance explains"] = []
-            if self.robust.count - claimed_robust > self.allowance(self.robust):
+            if self.robust.count - claimed_robust > self._allowance(self.robust):
                 self.failures["the examples fool too few of the passes"] = self._far_off
 
-    def allowance(self, tally: Tally) -> float:
+    def standard_error(self, tally: Tally) -> float:
+        """Return the standard error that the model's draws leave in our count."""
+        return math.sqrt(tally.variance / self.draws)
+
+    def _allowance(self, tally: Tally) -> float:
         """Return how many samples the draws behind our count and behind the claim may explain."""
         stated_variance = (self.claim.standard_error * len(self.claim.samples)) ** 2
-        variance_of_claim = min(stated_variance, tally.variance / _LEAST_CLAIMED_DRAWS)
-        one_draw = 1 / _LEAST_CLAIMED_DRAWS  # It may be too rare to have come up in our passes.
-        standard_error = math.sqrt(tally.variance / self.draws + variance_of_claim)
+        variance_of_claim = min(stated_variance, tally.variance / LEAST_DRAWS)
+        one_draw = 1 / LEAST_DRAWS  # It may be too rare to have come up in our passes.
+        standard_error = math.sqrt(self.standard_error(tally) ** 2 + variance_of_claim)
         return STANDARD_ERRORS * max(standard_error, one_draw)
 
     def _take(self, digest: str, y: np.ndarray, position: int) -> list[Sample]:
@@ -119,6 +125,7 @@ class Check:
         on_points = [self._scorer.decide(self.claim, samples, points, y) for _ in range(self.draws)]
         correct = torch.stack([decisions.correct for decisions in on_inputs])
         survives = torch.stack([decisions.survives for decisions in on_points])
+        self.scored += len(samples)
         self.clean.add(correct)
         self.robust.add(survives)
 
@@ -128,25 +135,48 @@ class Check:
                 if excess > _FAR_OFF:
                     self._far_off.append(position)
             elif correct[0, row] != sample.clean and not on_inputs[0].is_tied[row]:
-                self.failures["is classified otherwise without any attack"].append(position)
+                self.failures["MODEL decides otherwise on the clean input"].append(position)
             elif excess > 0 and on_points[0].is_tied[row]:
                 self.ties += 1
             elif excess > 0 and examples[row] is not None:
-                self.failures["has an example that does not fool the model"].append(position)
+                self.failures["the example does not fool MODEL"].append(position)
             elif excess > 0 and sample.point is None:
-                self.failures["is counted as broken, and has no example"].append(position)
+                self.failures["the sample counts as broken, and has no example"].append(position)
 
     def _allowed_example(self, position: int, sample: Sample, x: Tensor) -> Tensor | None:
         """Return the sample's example as the model gets it, if it has one that is allowed."""
         if sample.point is None:
             return None
-        point = self._proof.point(sample.point)
+        point = self._proof.numbers(sample.point)
+        limits = {name: self._proof.numbers(array) for name, array in sample.limits.items()}
         reason: str | None = "has another size than its input"
         if point.size == x.numel():
             example = torch.from_numpy(point).reshape(x.shape).to(x)
             values = example.cpu().double().numpy()
-            reason = rules.why_not_allowed(self.claim, sample, x.cpu().double().numpy(), values)
+            clean = x.cpu().double().numpy()
+            reason = rules.why_not_allowed(self.claim, sample, limits, clean, values)
             if reason is None:
                 return example
-        self.failures[f"has an example that {reason}"].append(position)
+        self.failures[f"the example {reason}"].append(position)
         return None
+
+
+def checked(
+    proof: Proof,
+    claims: list[Claim],
+    scorer: Scorer,
+    batches: Iterable[tuple[Tensor, Tensor]],
+    draws: int,
+) -> list[Check]:
+    """Go once through the reviewer's batches of `(x, y)`, and return a check of each claim."""
+    checks = [Check(proof, claim, scorer, draws) for claim in claims]
+    position = 0
+    for x, y in batches:
+        exact = x if x.dtype == torch.float64 else x.float()
+        digests = [rules.digest_of(row) for row in exact.cpu().numpy()]
+        for check in checks:
+            check.add(position, digests, x, y)
+        position += len(x)
+    for check in checks:
+        check.finish()
+    return checks

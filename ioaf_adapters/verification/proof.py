@@ -27,8 +27,11 @@ class BadProof(ValueError):
 
 @dataclass(frozen=True)
 class Sample:
-    """A claim says that this sample is right on a share `clean` of the passes, and `robust` under
-    attack. `point` names its adversarial example, and a curve gives that point's `distance`.
+    """This is what a claim says of one sample.
+
+    The model is right on a share `clean` of the passes over its input, and survives a share
+    `robust` of those over its example. `point` and `limits` name arrays of the file: the example,
+    and whatever narrows the claim's threat model for it. A curve gives the example's `distance`.
     """
 
     digest: str
@@ -36,6 +39,7 @@ class Sample:
     clean: float
     robust: float
     point: str | None
+    limits: dict[str, str]
     distance: float | None
 
 
@@ -47,7 +51,8 @@ class Claim:
     model: str
     norm: str
     eps: float | None  # A curve has none.
-    limits: dict[str, np.ndarray] = field(repr=False)
+    low: float
+    high: float
     targeted: bool
     reject: int | str | None  # This is a class, or the name of a detector function.
     margin: str | None
@@ -74,8 +79,8 @@ class Proof:
         if version != FORMAT:
             raise BadProof(f"{path} has proof format {version!r:.20}; this release reads {FORMAT}")
 
-    def point(self, name: str) -> np.ndarray:
-        """Return the adversarial example of this name."""
+    def numbers(self, name: str) -> np.ndarray:
+        """Return the example or the limit of this name."""
         try:
             return self._array(name).astype(np.float64, casting="safe")
         except _MALFORMED as error:
@@ -93,13 +98,14 @@ def _claim(stored: dict[str, Any]) -> Claim:
     _require(bool(samples), "a claim has no samples")
     _require(stored["norm"] in ORDERS, "a claim has an unknown norm")
     _require(isinstance(stored["reject"], int | str | None), "reject is no class or name")
-    limits = {name: value for name, value in stored["limits"].items() if value is not None}
+    low, high = stored["bounds"]
     return Claim(
         name=str(stored["name"]),
         model=str(stored["model"]),
         norm=stored["norm"],
         eps=None if stored["eps"] is None else _number(stored["eps"]),
-        limits={name: np.asarray(value, np.float64) for name, value in limits.items()},
+        low=-math.inf if low is None else _number(low, least=-math.inf),
+        high=math.inf if high is None else _number(high, least=-math.inf),
         targeted=bool(stored["targeted"]),
         reject=stored["reject"],
         margin=stored["margin"],
@@ -119,12 +125,13 @@ def _sample(stored: dict[str, Any]) -> Sample:
         clean=_number(stored["clean"], most=1),
         robust=_number(stored["robust"], most=1),
         point=str(stored["point"]["array"]) if "point" in stored else None,
+        limits={name: str(limit["array"]) for name, limit in stored.get("limits", {}).items()},
         distance=_number(stored["distance"]) if "distance" in stored else None,
     )
 
 
-def _number(value: Any, most: float = math.inf) -> float:
-    _require(0 <= value <= most and math.isfinite(value), f"{value!r:.20} is out of range")
+def _number(value: Any, *, least: float = 0, most: float = math.inf) -> float:
+    _require(least <= value <= most and math.isfinite(value), f"{value!r:.20} is out of range")
     return float(value)
 
 

@@ -52,13 +52,15 @@ class Scorer:
         correct = ~is_as_labelled if claim.targeted else is_as_labelled
 
         # The decision is close if the label's score is close to the best of the others.
-        others = scores.scatter(1, labels[:, None], -math.inf).amax(1)
-        leads = (scores.gather(1, labels[:, None])[:, 0] - others).abs().nan_to_num(math.inf)
+        is_label = torch.arange(scores.shape[1]) == labels[:, None]
+        leads = scores.where(is_label, -math.inf).amax(1) - scores.where(~is_label, -math.inf).amax(
+            1
+        )
         top_two = scores.topk(2).values
         largest_lead = (top_two[:, 0] - top_two[:, 1]).nan_to_num(0, 0, 0).max()
         self.largest_lead = max(self.largest_lead, float(largest_lead))
         survives = correct | is_rejected | ~is_scored
-        return Decisions(correct & is_scored, survives, leads < TIE * self.largest_lead)
+        return Decisions(correct & is_scored, survives, leads.abs() < TIE * self.largest_lead)
 
     def _as_classes(
         self, claim: Claim, samples: list[Sample], output: Any, y: Tensor
@@ -80,8 +82,6 @@ class Scorer:
             return pad(scores * (1 - 2 * tags), (1, 0)), zeros
         if scores.shape[1] == 1:
             scores = pad(scores, (1, 0))
-        if max(map(int, labels)) >= scores.shape[1]:
-            raise ValueError(f"it has {scores.shape[1]} classes, and a label is {max(labels)}")
         return scores, torch.tensor(labels)
 
 

@@ -31,7 +31,6 @@ from ..evaluations import (
     digest_of,
     pictures_of_gains,
     with_examples,
-    with_pictures,
     with_repair,
     without_indicators,
 )
@@ -206,7 +205,8 @@ def _repair_rows(
             if certified is not None:
                 columns[certificates.COLUMN] = certified.int().tolist()
             if pictures:
-                baseline = with_pictures(baseline, pictures_of_gains(problem, baseline, robust))
+                of_gains = pictures_of_gains(problem, baseline, robust)
+                baseline = replace(baseline, pictures=of_gains or baseline.pictures)
             evaluation = with_most_telling(with_repair(baseline, steps, columns, **doubts))
             evaluation = with_variances(evaluation, repaired=problem.variances.get("repaired"))
         else:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ...attacks import Batch, Problem, Surrogate
-from ...core import Cost, Judge, Model, on_host
+from ...core import Cost, Judge, Model, Threat, on_host
 from ..budget import QueryBudget
 from . import in_batch, screening
 from .rounds import play_rounds, queries_per_sample
@@ -37,19 +37,26 @@ class Countered:
     """An evaluation's `rows`, their best `points`, and the share of passes that each survives.
 
     `broken` flags the points that beat the attack's own. It is on the CPU, as `rows` is.
-    `clean` has the rows' inputs, and `predicted` the classes of their points.
+    `threat` is that of the rows, and `predicted` the classes of their points.
     """
 
     rows: Tensor
     points: Tensor
     robust: Tensor
     broken: Tensor
-    clean: Tensor
+    threat: Threat
     predicted: Tensor
 
     def select(self, kept: Tensor) -> "Countered":
         """Return some of the rows, which are given by their positions or by a mask."""
-        return Countered(*(values[kept] for values in vars(self).values()))
+        return Countered(
+            self.rows[kept],
+            self.points[kept],
+            self.robust[kept],
+            self.broken[kept],
+            self.threat.select(kept),
+            self.predicted[kept],
+        )
 
 
 class CounterAttack:
@@ -222,13 +229,13 @@ class CounterAttack:
         robust = 1 - held.counts[rows].float()
         schedule.note_results(len(rows), int(held.counts.sum()))
         is_example = held.is_example.cpu()[rows]
-        clean = problem.threat.clean[rows]
+        threat = problem.threat.select(rows)
         yield Countered(
             call.first_row + rows,
             held.points[rows],
             robust,
             is_example,
-            clean,
+            threat,
             held.predicted[rows],
         )
 
@@ -330,4 +337,4 @@ def _confirmed(problem: Problem, survivors: Survivors) -> Countered:
     broken = (robust < start.robust).cpu()
     rows = torch.from_numpy(survivors.rows)
     best = problem.best
-    return Countered(rows, best.points, robust, broken, survivors.threat.clean, best.predicted)
+    return Countered(rows, best.points, robust, broken, survivors.threat, best.predicted)
