@@ -14,6 +14,7 @@ from .proof import Claim, Sample
 # Two scores count as tied within this share of the largest lead that the model has shown. Other
 # hardware, or another batch size, may then decide otherwise.
 TIE = 1e-4
+_CPU = "cpu"
 
 
 class Decisions(NamedTuple):
@@ -52,7 +53,7 @@ class Scorer:
         correct = ~is_as_labelled if claim.targeted else is_as_labelled
 
         # The decision is close if the label's score is close to the best of the others.
-        is_label = torch.arange(scores.shape[1]) == labels[:, None]
+        is_label = torch.arange(scores.shape[1], device=_CPU) == labels[:, None]
         leads = scores.where(is_label, -math.inf).amax(1) - scores.where(~is_label, -math.inf).amax(
             1
         )
@@ -66,7 +67,7 @@ class Scorer:
         self, claim: Claim, samples: list[Sample], output: Any, y: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Return class scores and labels. A margin, a single output and tags become classes too."""
-        zeros = torch.zeros(len(samples), dtype=torch.long)
+        zeros = torch.zeros(len(samples), dtype=torch.long, device=_CPU)
         if claim.margin:  # Class 0 is "the margin holds".
             assert self.margin is not None
             return pad(-_on_host(self.margin(output, y)).reshape(-1, 1), (1, 0)), zeros
@@ -78,11 +79,11 @@ class Scorer:
                 self.threshold = 0.5 if 0 <= scores.min() <= scores.max() <= 1 else 0.0
             scores = scores - self.threshold
         if are_tags:  # Class 0 is "all tags are right", and class k is "tag k is wrong".
-            tags = torch.tensor([[int(tag) for tag in str(label)] for label in labels])
+            tags = torch.tensor([[int(tag) for tag in str(label)] for label in labels], device=_CPU)
             return pad(scores * (1 - 2 * tags), (1, 0)), zeros
         if scores.shape[1] == 1:
             scores = pad(scores, (1, 0))
-        return scores, torch.tensor(labels)
+        return scores, torch.tensor(labels, device=_CPU)
 
 
 def _scores_in(output: Any) -> Any:
@@ -97,4 +98,4 @@ def _scores_in(output: Any) -> Any:
 
 
 def _on_host(values: Any) -> Tensor:
-    return torch.as_tensor(values).cpu().double()
+    return torch.as_tensor(values, device=_CPU).double()

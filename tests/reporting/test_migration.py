@@ -46,6 +46,7 @@ def test_a_stored_rise_with_eps_is_not_judged_again(tmp_path):
     document = json.loads(OLDEST.read_text())
     first = document["evaluations"][0]
     small = first | {"eps": first["eps"] / 2, "accuracy": first["accuracy"] | {"reported": 0.0}}
+    small["records"] = first["records"] | {"reported": [0.0] * 3}
     rise = {"code": "accuracy-rises-with-eps", "message": "It rises.", "effect": "unreliable"}
     large = first | {"findings": [rise], "accuracy": first["accuracy"] | {"reported": 1.0}}
     report = opened(document | {"evaluations": [small, large]}, tmp_path)
@@ -64,6 +65,7 @@ def test_joined_shards_without_a_tolerance_still_count_every_sign_of_failure(tmp
     indicators["I3"] = {"status": "triggered", "count": 1, "of": 3}
     first["records"] |= {"I1": [False] * 3, "I3": [True, False, False], "I6": [False] * 3}
     first["records"]["best_point"][0] = 0.0  # The library lost this sample's success.
+    first["accuracy"]["best_point"] = 2 / 3
     first |= {"indicators": indicators, "findings": [], "fixed": True, "verdict": "unreliable"}
     other_ids = [sample_id[::-1] for sample_id in first["records"]["id"]]
     second = first | {"records": first["records"] | {"id": other_ids}}

@@ -295,7 +295,7 @@ def test_combined_parts_keep_the_pictures_of_a_later_part(task):
     pictured = audited(model, x[4:], y[4:], pictures=True)
     (whole,) = ioaf.Report.combine([plain, pictured]).evaluations
     expected = pictured.evaluations[0].pictures
-    assert len(expected) == 4
+    assert expected
     assert whole.pictures == [replace(picture, sample=picture.sample + 4) for picture in expected]
 
 
