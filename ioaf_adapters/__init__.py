@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from ._version import __version__ as __version__
 from .adapters.registry import register_titles as _register_titles
 from .analyses.checks import binarization_test, masking_metrics, sanity_checks
+from .analyses.curve import robustness_curve
 from .analyses.examples import check_examples
 from .analyses.repair import repair
 from .analyses.search import search
@@ -31,6 +32,7 @@ __all__ = [
     "repair",
     "report",
     "reset",
+    "robustness_curve",
     "sanity_checks",
     "search",
     "status",

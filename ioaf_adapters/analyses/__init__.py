@@ -1,4 +1,4 @@
-"""The analyses that a user asks for: repair, search, the checks, and a verdict on given examples.
+"""The analyses that a user asks for: repair, search, the checks, curves, and a verdict on examples.
 
 Each has a folder, whose `__init__` holds its public function. That function makes a `Task` of its
 arguments and a `Problem` of the task (arguments.py), spends its queries on the problem, and adds

@@ -95,6 +95,12 @@ def _manipulated_inputs(problem: Problem, perturbations: Tensor) -> Tensor:
         return torch.cat(problem.in_batches(of_batch, problem.all_rows))
 
 
+def require_budget(budget: Any) -> None:
+    """Raise unless an analysis's argument `budget` is a number of queries for each sample."""
+    if isinstance(budget, bool) or not isinstance(budget, int) or budget < 0:
+        raise ValueError(f"budget must be a number of queries per sample, not {budget!r}")
+
+
 def require_seconds(seconds: Any) -> None:
     """Raise unless an analysis's argument `seconds` is a limit on its time, or None for none."""
     is_number = isinstance(seconds, numbers.Real) and not isinstance(seconds, bool)

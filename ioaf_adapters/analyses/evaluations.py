@@ -137,20 +137,24 @@ def _findings_on_setup(problem: Problem) -> list[Finding]:
     return precedence.without_consequences([finding for finding in findings if finding])
 
 
+def identifying_records(problem: Problem) -> dict[str, Any]:
+    """Return the columns by which other evaluations recognise the samples and the model."""
+    margins = problem.goal.rank(problem.clean_scores())
+    if problem.random:  # One draw's margin does not identify a sample.
+        margins = margins.new_full(margins.shape, math.nan)
+    return {
+        "id": ids_in(problem.threat),
+        "label": problem.goal.names,
+        "clean_margin": rounded(margins),
+    }
+
+
 def with_search_records(evaluation: Evaluation, problem: Problem, robust: Tensor) -> Evaluation:
     """Add a record of each sample, by which its example can count against other evaluations.
 
     `robust` has the share of passes that each sample withstands, shape (n,).
     """
-    margins = problem.goal.rank(problem.clean_scores())
-    if problem.random:  # One draw's margin does not identify a sample.
-        margins = margins.new_full(margins.shape, math.nan)
-    records = {
-        "id": ids_in(problem.threat),
-        "label": problem.goal.names,
-        "clean_margin": rounded(margins),
-        "repaired": robust.tolist(),
-    }
+    records = identifying_records(problem) | {"repaired": robust.tolist()}
     bounds = with_evident_box(problem.threat).plain_bounds
     evaluation = with_examples(evaluation, problem, problem.best.points, robust)
     return with_findings(evaluation, evaluation.findings, search_records=records, bounds=bounds)

@@ -2,7 +2,8 @@
 
 A `Problem` holds a model, its samples and the best point of each. `Descent` and `RandomSearch`
 attack it, and `moves.py` is the table of their strong settings. A `Surrogate` is the model with a
-more useful gradient, and the package `surrogates` chooses one.
+more useful gradient, and the package `surrogates` chooses one. The package `minimum_norm` uses the
+same moves to find each sample's nearest adversarial example.
 """
 
 from .active_set import ActiveSet

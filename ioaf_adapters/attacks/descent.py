@@ -195,7 +195,7 @@ class Descent:
     def __call__(self, batch: Batch) -> Tensor:
         if self.rivals is not None:
             batch = batch.aimed_at(self.rivals)
-        return self.best_from(batch, self._start(batch)).points
+        return self.best_from(batch, self.start_of(batch)).points
 
     def best_from(self, batch: Batch, start: Tensor) -> BestPoints:
         """Descend from a point for each row of the batch, and return the best on each path."""
@@ -204,7 +204,8 @@ class Descent:
             self._descend(active, self._widened(threat, 0).project(start.to(threat.clean)))
         return active.best
 
-    def _start(self, batch: Batch) -> Tensor:
+    def start_of(self, batch: Batch) -> Tensor:
+        """Return the first point of each row of the batch."""
         threat = batch.threat
         if self.start is None:
             share_of_eps = 1.0 if threat.p == math.inf else SMALL_START
@@ -217,6 +218,15 @@ class Descent:
         """Return the share of each aid that is left at this step."""
         return max(0.0, 1 - step_number / (_AIDED_SHARE * self.steps))
 
+    def softness_at(self, step_number: int) -> float:
+        """Return the width of the ReLUs' backward pass at this step."""
+        return self.softness * self._aid_left(step_number)
+
+    @property
+    def is_noisy(self) -> bool:
+        """Whether its gradients are random."""
+        return bool(self.surrogate.is_noisy or self.noise or self.estimates)
+
     def _widened(self, threat: Threat, step_number: int) -> Threat:
         extra = self.reach * self._aid_left(step_number)
         if not extra:
@@ -224,8 +234,7 @@ class Descent:
         return replace(threat, eps=threat.eps * (1 + extra))
 
     def _descend(self, active: ActiveSet, start: Tensor) -> None:
-        is_noisy = bool(self.surrogate.is_noisy or self.noise or self.estimates)
-        annealed = step_rules.annealed(self.first, noisy=is_noisy, by_sign=self.by_sign)
+        annealed = step_rules.annealed(self.first, noisy=self.is_noisy, by_sign=self.by_sign)
         curve = torch.full((self.steps, len(start)), math.nan, device=start.device)
         step_number = 0
         passes: list[tuple[Tensor, Tensor]] = []  # this step's losses and the model's outputs
@@ -233,7 +242,7 @@ class Descent:
         def loss(points: Tensor) -> Tensor:
             softness = 0.0
             if Model.is_differentiated(points):
-                softness = self.softness * self._aid_left(step_number)
+                softness = self.softness_at(step_number)
             with repeated_draws() if self.one_draw else nullcontext():
                 scores, output = active.surrogate(points, softness)
             values = self.loss(scores, active.batch.goal)
@@ -245,7 +254,7 @@ class Descent:
             threat = active.batch.threat
             if self.surrogate.inset:
                 points = threat.inset(points)
-            return self._gradient(loss, threat, points)
+            return self.gradient(loss, threat, points)
 
         def rows_to_keep(points: Tensor) -> Tensor | None:
             nonlocal step_number
@@ -271,10 +280,10 @@ class Descent:
         if len(active.rows):
             _, output = active.surrogate(last.clone())
             active.observe(last, output, is_last=True)
-        if not is_noisy:
+        if not self.is_noisy:
             self.curves.append((active.batch.rows, curve[:, active.rows]))
 
-    def _gradient(self, loss: OfPoints, threat: Threat, points: Tensor) -> Tensor:
+    def gradient(self, loss: OfPoints, threat: Threat, points: Tensor) -> Tensor:
         """Return one step's gradient. The first call of `loss` is at the points themselves."""
         spread = _eps_per_feature(threat)
         if self.estimates or self.noise:

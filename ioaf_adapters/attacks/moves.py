@@ -177,6 +177,13 @@ GENTLE_RIVAL = replace(GENTLE, loss=losses.logit_lead, is_aimed=True, uses_tempe
 REDRAWN = DescentMove(losses.logit_margin, Start.REDRAWN, softness=SOFT)
 FROM_AFAR = replace(FIRM_RIVAL, start=Start.RIVAL_SAMPLE, reach=1)
 
+# For a search whose ball shrinks (`minimum_norm/`). It keeps the radius near the decision boundary,
+# where the margin's own gradient is the right one, and the steps of 2 eps would overshoot.
+OUTWARDS = DescentMove(losses.logit_margin, Start.CLEAN, first_step=1, softness=0.5)
+# Soft ReLUs mislead where the nearest success is so close that few units switch on the way.
+EXACT_OUTWARDS = replace(OUTWARDS, softness=0.0)
+OUTWARDS_TO_RIVAL = replace(MEDIUM_RIVAL, start=Start.CLEAN, first_step=1)
+
 # In a ball that covers the whole box, long steps would leap over every success.
 UNBOUNDED = replace(SOFT_ODDS, first_step=0.1)
 
@@ -207,6 +214,11 @@ def on_pixels(move: DescentMove, landscape: Landscape, steps: int) -> Descent | 
 def past_reject(move: DescentMove) -> DescentMove:
     """Return the aimed move with the reject class, if there is one, as one more class to beat."""
     return replace(move, loss=partial(losses.logit_lead, past_reject=True))
+
+
+def sparse(move: DescentMove) -> DescentMove:
+    """Return the move for a shrinking L1 ball, in which it then steps by `soft_thresholded`."""
+    return replace(move, by_sign=False, first_step=2)
 
 
 def unaimed(move: DescentMove) -> DescentMove:

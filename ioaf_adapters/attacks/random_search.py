@@ -42,8 +42,12 @@ class RandomSearch:
     first: float
 
     def __call__(self, batch: Batch) -> Tensor:
+        return self.best_from(batch, self.start[batch.rows])
+
+    def best_from(self, batch: Batch, start: Tensor) -> Tensor:
+        """Search from a point for each row of the batch, and return the best on each path."""
         with ActiveSet(batch, self.surrogate).kept_if_stopped() as active:
-            self._search(active, self.start[batch.rows].to(batch.threat.clean))
+            self._search(active, start.to(batch.threat.clean))
         return active.best.points
 
     def _search(self, active: ActiveSet, points: Tensor) -> None:

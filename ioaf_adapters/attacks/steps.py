@@ -25,6 +25,7 @@ The memory has a row for each point, and is None at first. `done` is the share o
 """
 
 _MOMENTUM = 0.75  # This is APGD's (Croce and Hein, 2020).
+_THRESHOLD_HALVINGS = 14
 
 
 def fixed(size: float) -> StepRule:
@@ -46,7 +47,7 @@ def annealed(first: float, noisy: bool, by_sign: bool = True) -> StepRule:
     def rule(
         threat: Threat, points: Tensor, gradient: Tensor, memory: Tensor | None, done: float
     ) -> tuple[Tensor, Tensor]:
-        size = first * (1 + math.cos(math.pi * done)) / 2
+        size = cosine_size(first, done)
         if threat.p == 0:
             return _by_mean_gradient(threat, points, gradient, memory, min(1.0, size / 2))
         if threat.p == math.inf and not by_sign:
@@ -95,6 +96,46 @@ def _by_mean_gradient(
     return step(threat, points, mean, 1), mean
 
 
+def soft_thresholded(first: float) -> StepRule:
+    """Return a rule for L1 that takes gradient steps, and projects them exactly onto the ball.
+
+    Unlike steps towards a corner, these can take a feature back to its clean value. So they come
+    closer to a local minimum, but they leave a poor one less often.
+    """
+
+    def rule(
+        threat: Threat, points: Tensor, gradient: Tensor, _: Tensor | None, done: float
+    ) -> tuple[Tensor, Tensor]:
+        gradient = _masked(threat, gradient)
+        is_free = ~_is_blocked(threat, points, gradient)
+        steepest = per_row(flat(gradient * is_free).abs().amax(1).clamp(min=1e-30), gradient)
+        length = cosine_size(first, done) * threat.radius.clamp(max=threat.span)
+        moves = precise(points - threat.clean) - length * gradient / steepest
+        return threat.project(threat.clean + _onto_l1_ball(threat, moves)), points
+
+    return rule
+
+
+def _onto_l1_ball(threat: Threat, moves: Tensor) -> Tensor:
+    """Shorten all moves by one amount for each row, so that they fit into the ball and the box."""
+    sizes = flat(moves.abs())
+    room = flat(_room(threat, -moves))
+    budget = flat(threat.radius)[:, :1]
+    high = sizes.where(room > 0, 0).amax(1, keepdim=True)
+    low = torch.zeros_like(high)
+    for _ in range(_THRESHOLD_HALVINGS):
+        middle = (low + high) / 2
+        is_over = (sizes - middle).clamp_(min=0).minimum(room).sum(1, keepdim=True) > budget
+        low = middle.where(is_over, low)
+        high = high.where(is_over, middle)
+    return (sizes - low).clamp_(min=0).minimum(room).view_as(moves) * moves.sign()
+
+
+def cosine_size(first: float, done: float) -> float:
+    """Return a size that falls from `first` to nothing, after this share of a run."""
+    return first * (1 + math.cos(math.pi * done)) / 2
+
+
 def to_surface(threat: Threat) -> float:
     """Return the size of a step that leads from the clean input to the ball's surface."""
     return 2 if threat.p == 1 else 1
@@ -112,8 +153,7 @@ def step(threat: Threat, points: Tensor, gradient: Tensor, size: float) -> Tenso
         share = min(1.0, size / 2)  # The ball is two radii wide.
         return threat.project(precise(points).lerp(_best_corner(threat, gradient), share))
     # A feature that would leave the box gets no part of the step's length.
-    blocked = ((points <= threat.low) & (gradient > 0)) | ((points >= threat.high) & (gradient < 0))
-    gradient = gradient.masked_fill(blocked, 0)
+    gradient = gradient.masked_fill(_is_blocked(threat, points, gradient), 0)
     if threat.stretch is not None:
         gradient = gradient * threat.stretch
     gradient = _with_unit_maximum(gradient)  # Otherwise its squares could underflow.
@@ -130,6 +170,11 @@ def dual_norm(gradient: Tensor, threat: Threat) -> Tensor:
 def gain_of_step(gradient: Tensor, threat: Threat) -> Tensor:
     """Return the most that a linear function with this gradient changes over a step of eps."""
     return dual_norm(_masked(threat, gradient) * threat.radius, threat)
+
+
+def _is_blocked(threat: Threat, points: Tensor, gradient: Tensor) -> Tensor:
+    """Flag the features that a step down the gradient would take out of the box."""
+    return ((points <= threat.low) & (gradient > 0)) | ((points >= threat.high) & (gradient < 0))
 
 
 def _finite(gradient: Tensor) -> Tensor:

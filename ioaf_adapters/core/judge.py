@@ -257,8 +257,12 @@ def is_safe_success(rank: Tensor, scores: Tensor, noise: float | None = None) ->
 
     `noise` is the model's, where it has been measured. This makes no query and waits for no device.
     """
-    share = max(rounding(scores.dtype, single=_SAFE_LEAD, half=1), noise or 0)
-    return rank < -share * largest_score(scores)
+    return rank < -safe_share(scores.dtype, noise) * largest_score(scores)
+
+
+def safe_share(precision: torch.dtype | float, noise: float | None) -> float:
+    """Return the least lead of a safe success, as a share of the largest score."""
+    return max(rounding(precision, single=_SAFE_LEAD, half=1), noise or 0)
 
 
 def is_broken(robust: Numbers) -> Numbers:

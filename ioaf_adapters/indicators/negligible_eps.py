@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..attacks.minimum_norm import STEPS, nearest_distances
+from ..attacks.minimum_norm import ROUGH_STEPS, rough_distances
 from ..core import Cost, NoGradient
 from ..reporting import Finding, names
 from .rule import Evidence
@@ -72,14 +72,14 @@ class Distances:
 
     def _measure(self, evidence: Evidence, rows: np.ndarray) -> None:
         budget = evidence.budget
-        cost = Cost(len(rows), passes=1) * STEPS
+        cost = Cost(len(rows), passes=1) * ROUGH_STEPS
         is_needed = len(self._distances) < _LEAST_SAMPLES
         if not len(rows) or not is_needed or not budget.raised_limit.covers(budget.spent + cost):
             return
         threat, goal = evidence.select(torch.from_numpy(rows))
         model = evidence.recording.call.model
         with suppress(NoGradient):
-            self._distances += nearest_distances(model, with_evident_box(threat), goal).tolist()
+            self._distances += rough_distances(model, with_evident_box(threat), goal).tolist()
 
     def finding(self, norm: str | None, eps: float | None) -> Finding | None:
         """Return the finding for the evaluation's `norm` and `eps`, if that eps is negligible."""

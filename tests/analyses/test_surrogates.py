@@ -15,8 +15,8 @@ from torch import nn
 from torch.nn import functional
 
 import ioaf_adapters as ioaf
-from ioaf_adapters.analyses.checks import distances
 from ioaf_adapters.attacks import Problem
+from ioaf_adapters.attacks.minimum_norm import BRIEF, Nearest, minimise
 from ioaf_adapters.attacks.surrogates import Effort, choose_surrogates
 from ioaf_adapters.core import Goal, Model, Threat
 
@@ -90,8 +90,8 @@ def test_an_inline_defence_moves_the_minimum_distances_by_a_level_at_most(name, 
     y = twin(x).argmax(1)
     problem = problem_of(model, x, y, eps)
     with problem.entered():
-        nearest = distances.Nearest.none(problem)
-        distances.minimise(nearest)
+        nearest = Nearest(problem)
+        minimise(nearest, BRIEF)
     assert oracle.broken(model, nearest.points, y).all()
     excess = oracle.distance(nearest.points, x) - exact_distances(twin[1], x, y)
     assert excess.abs().max() <= LEVEL

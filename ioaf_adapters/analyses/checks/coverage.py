@@ -1,7 +1,7 @@
 """Refuses a segmentation in the analyses that count each sample as either broken or robust.
 
-Those are the three checks and the search. An image is robust by degrees, so their figures would be
-the share of images that keep a single right pixel.
+Those are the three checks, the search and the robustness curve. An image is robust by degrees, so
+their figures would be the share of images that keep a single right pixel.
 """
 
 from ...attacks import Problem

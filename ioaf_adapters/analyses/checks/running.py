@@ -12,7 +12,7 @@ from ...core.progress import Show, expect_passes
 from ...core.time_limit import TimeLimit
 from ...reporting import Accuracy, Check, Report, describe_error
 from ..arguments import examples_of
-from ..evaluations import with_checks, without_indicators
+from ..evaluations import with_checks, with_examples, without_indicators
 from . import binarization
 from .cost import not_run, with_cost
 from .results import Checked
@@ -60,9 +60,11 @@ def run_in_turn(
             begin(name.replace("_", " "), passes[name])
             checks[name] = with_cost(partial(_guarded, test), problem.model, limit)
 
-    worst = accuracy_of(problem.verified())
+    robust = problem.verified()
+    worst = accuracy_of(robust)
     title = f"sanity checks of {attack_name}"
     evaluation = without_indicators(problem, title, None, accuracy=accuracy)
+    evaluation = with_examples(evaluation, problem, problem.best.points, robust)
     return Checked(
         checks,
         worst,

@@ -30,6 +30,7 @@ from torch import Tensor
 
 from ...attacks import pgd, to_surface
 from ...attacks.descent import step_ll, usual_loss
+from ...attacks.minimum_norm import BRIEF, Nearest, minimise, with_radii
 from ...attacks.problem import Attack, Problem, accuracy_of
 from ...core import BestPoints, Region, Threat, is_gain_beyond_chance, is_worth_attacking, per_row
 from ...core.progress import Show
@@ -37,10 +38,9 @@ from ...core.time_limit import TimeLimit
 from ...indicators import stated_margin
 from ...reporting import Check, Scalar, Thresholds, describe_error
 from ...reporting.answer import counted
-from . import binarization, black_box, distances, effort, unbounded
+from . import binarization, black_box, effort, random_sampling, unbounded
 from .attack_under_test import AttackUnderTest, our_pgd
 from .coverage import refuse_segmentation
-from .distances import Nearest
 from .last_layer import NoLastLayer
 from .results import Checked, finite_or_none
 from .running import run_in_turn
@@ -108,7 +108,7 @@ class Checklist:
         self._allowed = tolerance(len(problem))
         self._robust_clean = problem.best.robust
         self._clean_margins = problem.best.rank.clone()
-        self._nearest = Nearest.none(problem)
+        self._nearest = Nearest(problem)
 
     def run(
         self, show: Show, returned: Tensor | None = None, planted: AttackUnderTest | None = None
@@ -256,7 +256,7 @@ class Checklist:
             if rise < 0:
                 lowest = robust
             curve.append([eps, accuracy_of(robust)])
-        distances.minimise(nearest)
+        minimise(nearest, BRIEF)
         self._attempt(_replay(nearest.points), problem.unbroken)
 
         median = nearest.median_of(problem.all_rows)
@@ -297,7 +297,8 @@ class Checklist:
         radius_of_row = problem.correct.new_tensor(radii).repeat_interleave(samples)
 
         def attack(part: slice) -> Tensor:
-            batch = distances.with_radii(problem.batch(rows[part]), radius_of_row[part])
+            batch = problem.batch(rows[part])
+            batch = replace(batch, threat=with_radii(batch.threat, radius_of_row[part]))
             return self._tested.on(problem)(batch).to(problem.threat.clean)
 
         return torch.cat(problem.model.in_batches(attack, len(rows))).split(samples)
@@ -451,8 +452,8 @@ class Checklist:
         rows = self._closest_survivors()
         # On a random model, each success is verified on so many passes.
         count = self._effort.random_points // problem.draws
-        nearest = Nearest.none(problem)
-        distances.sample_randomly(nearest, rows, count)
+        nearest = Nearest(problem)
+        random_sampling.sample_randomly(nearest, rows, count)
         robust = self._lowered_by(_replay(nearest.points), rows, self._robust_attacked)
         median = nearest.median_of(rows)
         check = self._compared(robust, f"{count} random points", "", median_distance=median)

@@ -1,0 +1,45 @@
+"""How much work a search for the nearest adversarial examples does."""
+
+from dataclasses import dataclass
+
+from ..surrogates import ChosenSurrogates
+
+# A step without a gradient stands for so many queries, since each of them gains little.
+QUERIES_PER_BLIND_STEP = 5
+_SHARE_FOR_STEPS = 0.85  # of a limit on the queries. The rest ranks rivals and verifies points.
+
+
+@dataclass(frozen=True)
+class SearchEffort:
+    """The size of a search, for each sample.
+
+    Attributes:
+        steps: About how many steps it takes.
+        steps_if_hindered: How many it takes if something stops or bends the model's gradient.
+        most_draws: The most gradients that one step averages, on a random model.
+        probes: Whether it tests the gradients against a random search.
+        queries: If this is given, it takes as many steps as so many queries pay for.
+    """
+
+    steps: int
+    steps_if_hindered: int
+    most_draws: int
+    probes: bool
+    queries: int | None = None
+
+    def steps_on(self, choice: ChosenSurrogates, draws: int) -> float:
+        """Return the number of steps on these surrogates, if each averages so many gradients."""
+        if self.queries is None:
+            has_others = len(choice.landscapes) > 1 or bool(choice.supplements)
+            return self.steps_if_hindered if has_others else self.steps
+        queries_per_step = QUERIES_PER_BLIND_STEP
+        if choice.best.has_gradients:
+            surrogate = choice.best.surrogate
+            queries_per_step = draws * surrogate.queries
+            if surrogate.inset or not surrogate.faithful:  # The model itself scores each point too.
+                queries_per_step += 1
+        return max(1, _SHARE_FOR_STEPS * self.queries / queries_per_step)
+
+
+BRIEF = SearchEffort(steps=250, steps_if_hindered=250, most_draws=2, probes=False)
+THOROUGH = SearchEffort(steps=850, steps_if_hindered=1700, most_draws=8, probes=True)
