@@ -20,6 +20,7 @@ ORDER = [
     "composed",
     "repair",
     "defences",
+    "curves",
     "outputs",
     "search",
     "tables",

@@ -42,4 +42,4 @@ class SearchEffort:
 
 
 BRIEF = SearchEffort(steps=250, steps_if_hindered=250, most_draws=2, probes=False)
-THOROUGH = SearchEffort(steps=850, steps_if_hindered=1700, most_draws=8, probes=True)
+THOROUGH = SearchEffort(steps=800, steps_if_hindered=1600, most_draws=8, probes=True)
