@@ -10,7 +10,9 @@ in the same way for both sides.
 
 import argparse
 import math
+import os
 import sys
+import tempfile
 import types
 from collections import Counter
 from functools import partial
@@ -34,11 +36,12 @@ METHOD = (
     "rivals come from adversarial-library {version}, with 1,000 steps and their default settings. "
     "FMN also runs with the first step of 10 that AttackBench gives it under Linf. A distance "
     "counts if the point is in [0, 1] and misclassified, and under L0 each changed value counts, "
-    "so a colour pixel may count three times. The area under the curve of accuracy against eps "
-    "is AttackBench's: it follows the trapezoid rule through the distances, up to the largest of "
-    "the samples' best known distances. Lower is better. The median is over the correctly "
-    "classified samples. Calls and rows are counted around the model, forward / backward, and "
-    "rows are per sample."
+    "so a colour pixel may count three times. As in AttackBench, the area under the curve of "
+    "accuracy against eps ends at the largest of the samples' best known distances, and lower is "
+    "better. We compare the exact areas. AttackBench's code approximates them by trapezoids, which "
+    "can halve the area of an attack that breaks few samples in that range. The median is over the "
+    "correctly classified samples. Calls and rows are counted around the model, forward / "
+    "backward, and rows are per sample."
 )
 
 
@@ -63,26 +66,36 @@ def our_attack(model, x, y, *, norm):
     return curve.adversarials
 
 
-def counted_run(attack, model, x, y):
-    """Return the attack's points, and how many calls and rows went through the model each way.
+class Logged(torch.nn.Module):
+    """A last layer that writes a line for each forward and backward pass to a file.
 
-    The hook is global, since `robustness_curve` would restore a counter that the model holds.
+    It keeps no count in memory, since `robustness_curve` restores all that a model writes there.
     """
+
+    def __init__(self, descriptor):
+        super().__init__()
+        self.descriptor = descriptor
+
+    def forward(self, scores):
+        self.log("forward", scores)
+        if scores.requires_grad:
+            scores.register_hook(partial(self.log, "backward"))
+        return scores
+
+    def log(self, direction, batch):
+        os.write(self.descriptor, f"{direction} {len(batch)}\n".encode())
+
+
+def counted_run(attack, model, x, y):
+    """Return the attack's points, and how many calls and rows went through the model each way."""
     counts = Counter()
-
-    def count(direction, rows):
-        counts[f"{direction} calls"] += 1
-        counts[f"{direction} rows"] += rows
-
-    def after_forward(module, _, output):
-        if module is model[-1]:
-            count("forward", len(output))
-            if output.requires_grad:
-                output.register_hook(lambda gradient: count("backward", len(gradient)))
-
-    with torch.nn.modules.module.register_module_forward_hook(after_forward):
-        points = attack(model, x.clone(), y).detach()
-    return points, counts
+    with tempfile.TemporaryFile("w+") as log:
+        points = attack(torch.nn.Sequential(*model, Logged(log.fileno())).eval(), x.clone(), y)
+        log.seek(0)
+        for direction, rows in map(str.split, log):
+            counts[f"{direction} calls"] += 1
+            counts[f"{direction} rows"] += int(rows)
+    return points.detach(), counts
 
 
 def distances_of(points, model, x, y, norm):
@@ -94,7 +107,15 @@ def distances_of(points, model, x, y, norm):
 
 
 def area_under_curve(distances, largest_eps):
-    """Return the area from an eps of 0, with the distances clipped to the largest eps."""
+    """Return the exact area under the curve's steps, which is the mean of the clipped distances."""
+    return float(distances.clip(max=largest_eps).mean())
+
+
+def area_by_trapezoids(distances, largest_eps):
+    """Return the approximation in AttackBench's code, which joins the distances by straight lines.
+
+    An attack that breaks nothing below the largest eps gets half of its true area.
+    """
     clipped = distances.clip(max=largest_eps)
     radii = np.unique([0, *clipped])
     accuracies = (clipped > radii[:, None]).mean(1)
@@ -117,6 +138,7 @@ def compare(results, table, network, task, norm, attacks):
         forward_calls, backward_calls, forward_rows, backward_rows = map(counts[name].get, COUNTS)
         cells = [
             f"{areas[name]:.4g}",
+            f"{area_by_trapezoids(values, largest_eps):.4g}",
             f"{np.median(values[values > 0]):.4g}",
             np.isinf(values).sum(),
             f"{forward_calls} / {backward_calls}",
@@ -142,7 +164,7 @@ def main():
     table = Table(
         "Curves against the best minimum-norm attacks",
         METHOD.format(samples=options.samples, version=metadata.version("adv-lib")),
-        ["network", "norm", "attack", "area", "median", "unbroken", "calls", "rows"],
+        ["network", "norm", "attack", "area", "trapezoids", "median", "unbroken", "calls", "rows"],
     )
     shares = []
     for network in published.REQUIRED:

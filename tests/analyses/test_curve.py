@@ -194,7 +194,7 @@ def test_the_points_of_a_trained_network_outlast_coarser_arithmetic(models, digi
     scores = model(curve.adversarials)
     lead = scores.amax(1) - scores.gather(1, y[:, None])[:, 0]
     assert (lead > 1e-3 * scores.abs().amax(1)).all()
-    assert curve.queries <= 300 * len(x) * 1.1
+    assert curve.queries <= 300 * len(x)
 
 
 def test_the_result_has_accuracies_exports_and_a_stored_report(tmp_path):

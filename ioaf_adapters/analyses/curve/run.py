@@ -22,7 +22,7 @@ from .result import RobustnessCurve
 _FIRST_GUESS = 0.03
 _FIRST_SPARSE_GUESS = 0.005  # Under L1 and L0, few features move.
 _REACH_OF_PERTURBATION = 100  # times the inputs' range, for each feature of a manipulation's delta
-_FINAL_DRAWS = 256  # These leave a share of a random model's draws with an error of about 0.03.
+_FINAL_DRAWS = 192  # These measure a random model's share of successes to about 0.03.
 
 _TOO_LARGE = "so the distances may be too large"
 _DOUBT_OF_SHORTFALL = {
@@ -38,8 +38,8 @@ _DOUBT_OF_SHORTFALL = {
 _INTERRUPTED = f"The search was interrupted, {_TOO_LARGE}."
 _OUT_OF_TIME = f"The search ran out of time, {_TOO_LARGE}. Give it more `seconds`."
 _RANDOM = (
-    "The model is random, so a distance is that of a point which succeeds on most draws. The curve "
-    "is not the expected accuracy, which `repair` measures at one eps."
+    "The model is random, so a distance is that of a point which succeeds on about two draws in "
+    "three. The expected accuracy may be lower than the curve: `repair` measures it at one eps."
 )
 
 
@@ -55,6 +55,9 @@ def run(problem: Problem, budget: int | None, limit: TimeLimit, show: Show) -> R
                 "has no distance of its own. repair measures such a model at one eps"
             )
         nearest = Nearest(problem)
+        final_draws = _FINAL_DRAWS if problem.random else 1
+        if budget is not None:
+            budget = max(0, budget - final_draws - problem.model.queries // len(problem))
         try:
             with limit.enforced():
                 shortfall = minimise(nearest, replace(THOROUGH, queries=budget), show)
@@ -65,7 +68,7 @@ def run(problem: Problem, budget: int | None, limit: TimeLimit, show: Show) -> R
             doubts.append(_INTERRUPTED)
         if limit.was_reached:
             doubts.append(_OUT_OF_TIME)
-        distances, robust = _confirmed(nearest)
+        distances, robust = _confirmed(nearest, final_draws)
         evaluation = _evaluation(problem, distances, robust, doubts)
     if interrupted:
         tell("the search was interrupted: its curve has what was found so far")
@@ -98,14 +101,13 @@ def _with_first_guess(threat: Threat) -> Threat:
     return replace(threat, eps=eps)
 
 
-def _confirmed(nearest: Nearest) -> tuple[Tensor, Tensor]:
+def _confirmed(nearest: Nearest, draws: int) -> tuple[Tensor, Tensor]:
     """Make the points the problem's best, and score them afresh in the batches that a user would.
 
     Return each sample's distance, and the share of passes that it withstands. A point that fails
     here is dropped.
     """
     problem = nearest.problem
-    draws = _FINAL_DRAWS if problem.random else 1
     robust = problem.verify(problem.all_rows, nearest.points, draws).robust
     has_failed = ~is_broken(robust) & (nearest.distances > 0)
     clean = problem.threat.clean

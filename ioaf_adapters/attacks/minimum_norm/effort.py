@@ -7,6 +7,7 @@ from ..surrogates import ChosenSurrogates
 # A step without a gradient stands for so many queries, since each of them gains little.
 QUERIES_PER_BLIND_STEP = 5
 _SHARE_FOR_STEPS = 0.85  # of a limit on the queries. The rest ranks rivals and verifies points.
+_SHARE_IF_RANDOM = 0.4  # There it takes many draws to verify a point.
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class SearchEffort:
             queries_per_step = draws * surrogate.queries
             if surrogate.inset or not surrogate.faithful:  # The model itself scores each point too.
                 queries_per_step += 1
-        return max(1, _SHARE_FOR_STEPS * self.queries / queries_per_step)
+        share = _SHARE_IF_RANDOM if choice.best.surrogate.problem.random else _SHARE_FOR_STEPS
+        return max(1, share * self.queries / queries_per_step)
 
 
 BRIEF = SearchEffort(steps=250, steps_if_hindered=250, most_draws=2, probes=False)
