@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from .._version import __version__
+from ..evaluator.request import Refusal
 from ..reporting import ReportError, tell
 from ..reporting.notices import drop_unwritten, explain, printable
 from ..sources import SourceError
-from . import compare, demo, doctor, report, run
+from . import compare, demo, doctor, evaluate, report, run, verify
 
 _COULD_NOT_RUN = 2
 
@@ -26,13 +27,16 @@ class _Parser(argparse.ArgumentParser):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command with these arguments, or with `sys.argv`, and return its exit status."""
-    options = _parser().parse_args(arguments)
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    if words[:1] in (["evaluate"], ["verify"]):
+        words = evaluate.with_lists_joined(words)
+    options = _parser().parse_args(words, argparse.Namespace(words=words))
     if options.command is run.run:  # The errors of the watched program are not ours to explain.
         return run.run(options)
     try:
         status = options.command(options)
         print(end="", flush=True)  # A failure to write has to show here, and not at exit.
-    except (ReportError, SourceError, OSError, ModuleNotFoundError) as error:
+    except (ReportError, SourceError, Refusal, OSError, ModuleNotFoundError) as error:
         drop_unwritten(sys.stdout)
         if isinstance(error, BrokenPipeError):  # The reader has seen enough, as `head` does.
             return 0
@@ -46,6 +50,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"ioaf-adapters {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     demo.add_command(commands)
+    evaluate.add_command(commands)
+    verify.add_command(commands)
     report.add_command(commands)
     compare.add_command(commands)
     run.add_command(commands)

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from time import monotonic
 
 from ..reporting.status_line import StatusLine
-from .restoring import restoring
+from .restoring import assigned, restoring
 
 Show = Callable[[str, float], None]
 """A function that updates the bar. It takes what is being done, and the share that is done."""
@@ -28,6 +28,7 @@ _MOST_OF_EXPECTED = 0.9  # Work that outlasts its expected passes stays at this 
 
 class _Thread(threading.local):
     bars: tuple["bar", ...] = ()
+    outer_show: Show | None = None
 
 
 _thread = _Thread()
@@ -59,6 +60,7 @@ class bar(restoring):
     def __init__(self, title: str, shown: bool, *, seconds: float | None = None) -> None:
         self._title = title
         self._outer_bars = _thread.bars
+        self._outer_show = _thread.outer_show
         self._is_shown = shown and not self._outer_bars
         self._line = StatusLine(sys.stderr)
         self._began = monotonic()
@@ -96,6 +98,8 @@ class bar(restoring):
             self._latest_advance = monotonic()
 
     def _draw(self) -> None:
+        if self._outer_show:
+            self._outer_show(self._activity, self._share_done)
         now = monotonic()
         if self._is_shown and now - self._began >= _SILENT_SECONDS and self._line.is_due(now):
             self._line.draw(self._text(now), now)
@@ -123,6 +127,17 @@ class bar(restoring):
 def part_of(show: Show, start: float, end: float) -> Show:
     """Return the `Show` for a part of the work, which takes the whole from `start` to `end`."""
     return lambda activity, share_done: show(activity, start + share_done * (end - start))
+
+
+def follow_inner_bar(show: Show, activity: str, start: float, end: float) -> assigned:
+    """Return a block whose own bar, such as a repair's, takes `show` from `start` to `end`."""
+    show_part = part_of(show, start, end)
+    show_part(activity, 0)
+
+    def show_inner(inner_activity: str, share_done: float) -> None:
+        show_part(": ".join(filter(None, [activity, inner_activity])), share_done)
+
+    return assigned(_thread, "outer_show", show_inner)
 
 
 def note_pass() -> None:

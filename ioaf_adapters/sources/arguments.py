@@ -29,7 +29,7 @@ def _add_model_options(group: Any) -> None:
     group.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
     group.add_argument(
         "--batch-size",
-        type=_count,
+        type=count,
         metavar="N",
         help="the most inputs that the model gets at once (default: 256, or fewer if they are "
         "large)",
@@ -52,7 +52,7 @@ def _add_model_options(group: Any) -> None:
 def _add_data_options(group: Any) -> None:
     group.add_argument(
         "--samples",
-        type=_count,
+        type=count,
         metavar="N",
         help="take the first N samples, or a fixed random choice if they are sorted by class",
     )
@@ -67,7 +67,7 @@ def _add_data_options(group: Any) -> None:
     )
     group.add_argument(
         "--divide-by",
-        type=_count,
+        type=count,
         metavar="N",
         help="divide the inputs by N (default: 255 for images and uint8, and otherwise 1)",
     )
@@ -77,11 +77,11 @@ def _add_data_options(group: Any) -> None:
         help="the order of axes in which the model takes images (default: the one that it accepts)",
     )
     group.add_argument(
-        "--resize", type=_count, metavar="N", help="resize each image's shorter side to N pixels"
+        "--resize", type=count, metavar="N", help="resize each image's shorter side to N pixels"
     )
     group.add_argument(
         "--crop",
-        type=_count,
+        type=count,
         metavar="N",
         help="cut out each image's central N by N pixels (default: as many as --resize)",
     )
@@ -92,7 +92,8 @@ def _add_data_options(group: Any) -> None:
     )
 
 
-def _count(text: str) -> int:
+def count(text: str) -> int:
+    """Parse an option's value that counts something, and is 1 or more."""
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 1 or more")
     return int(text)

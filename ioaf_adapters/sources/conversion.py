@@ -19,7 +19,7 @@ from .networks import Network, Resizing, scores_in
 from .stores import Store
 
 _CHANNEL_COUNTS = (1, 3, 4)
-_LEAST_WHITE = 16  # Floats that stay below this are not taken for pixels in 0 to 255.
+LEAST_WHITE = 16  # Floats that stay below this are not taken for pixels in 0 to 255.
 _TRIED_SAMPLES = 2
 
 
@@ -136,7 +136,7 @@ def _divisor(inputs: list[Any], network: Network) -> int:
                 "the model takes them so, or --divide-by 255 if they are pixels"
             )
         return 255
-    return 255 if network.takes_pixels and largest >= _LEAST_WHITE else 1
+    return 255 if network.takes_pixels and largest >= LEAST_WHITE else 1
 
 
 def _dtype(stored: Any, network: Network) -> torch.dtype:

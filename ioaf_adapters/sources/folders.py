@@ -59,7 +59,7 @@ class ImageFolder(Store):
         self.label_names = names
         if other_files:
             left_out = listed(file.relative_to(root) for file in other_files)
-            self.notes = [f"these files are no images in a class's folder: {left_out}"]
+            self.notes = [f"left out, since they are no images of a class: {left_out}"]
 
     def __len__(self) -> int:
         return len(self._paths)

@@ -39,7 +39,7 @@ def test_images_of_mixed_sizes_are_read_as_torchvision_reads_them(project):
     assert torch.equal(x, torch.stack([image for image, _ in expected]))
     assert y.tolist() == expected.targets
     assert "the classes are in sorted order: B is 0, a is 1, c is 2" in subject.notes
-    assert any(note.endswith("folder: README") for note in subject.notes)
+    assert any(note.endswith("class: README") for note in subject.notes)
 
 
 def test_every_kind_of_image_gives_the_same_pixels(project):
