@@ -57,7 +57,10 @@ def run(problem: Problem, budget: int | None, limit: TimeLimit, show: Show) -> R
         nearest = Nearest(problem)
         final_draws = _FINAL_DRAWS if problem.random else 1
         if budget is not None:
-            budget = max(0, budget - final_draws - problem.model.queries // len(problem))
+            # The last run's points are verified after the search has ended, and then all again.
+            budget = max(
+                0, budget - 2 * final_draws - math.ceil(problem.model.queries / len(problem))
+            )
         try:
             with limit.enforced():
                 shortfall = minimise(nearest, replace(THOROUGH, queries=budget), show)

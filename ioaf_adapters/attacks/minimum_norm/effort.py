@@ -6,7 +6,8 @@ from ..surrogates import ChosenSurrogates
 
 # A step without a gradient stands for so many queries, since each of them gains little.
 QUERIES_PER_BLIND_STEP = 5
-_SHARE_FOR_STEPS = 0.85  # of a limit on the queries. The rest ranks rivals and verifies points.
+_OTHER_QUERIES = 60  # for each sample, to choose surrogates, rank rivals and test the gradients
+_SHARE_FOR_STEPS = 0.9  # of the remaining queries. The rest verifies points.
 _SHARE_IF_RANDOM = 0.4  # There it takes many draws to verify a point.
 
 
@@ -40,7 +41,7 @@ class SearchEffort:
             if surrogate.inset or not surrogate.faithful:  # The model itself scores each point too.
                 queries_per_step += 1
         share = _SHARE_IF_RANDOM if choice.best.surrogate.problem.random else _SHARE_FOR_STEPS
-        return max(1, share * self.queries / queries_per_step)
+        return max(1, share * (self.queries - _OTHER_QUERIES) / queries_per_step)
 
 
 BRIEF = SearchEffort(steps=250, steps_if_hindered=250, most_draws=2, probes=False)
