@@ -8,9 +8,9 @@ import argparse
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..reporting import Evaluation, Report, names, terms, wording
+from ..reporting import Evaluation, Report, alerts, names, signs, standing, terms, wording
 from ..reporting.answer import counted
-from ..reporting.changes import LEVEL, Change, Shift, between
+from ..reporting.changes import LEVEL, Change, Shift, between, with_repairs_apart
 from ..reporting.grids import Grid, GridCell, percent
 from ..reporting.storage import refusing_if_out_of_memory
 from ..reporting.table import Overview
@@ -48,7 +48,7 @@ def run(options: argparse.Namespace) -> int:
 
     old = Report.load(options.old)
     new = Report.load(options.new)
-    changes = between(old.evaluations, new.evaluations)
+    changes = between(with_repairs_apart(old.evaluations), with_repairs_apart(new.evaluations))
 
     rows = []
     details = []
@@ -79,7 +79,14 @@ def run(options: argparse.Namespace) -> int:
     legend = _LEGEND
     if any(evaluation.is_segmentation for evaluation in [*old.evaluations, *new.evaluations]):
         legend += f" {_ON_SEGMENTATION}"
-    terminal.show_grid(grid, legend, [details, conclusion])
+    warnings = []
+    for path, report in ((options.old, old), (options.new, new)):
+        warnings += [
+            f"{path}: {alert}" for alert in alerts.of_results(Overview(report.evaluations))
+        ]
+    corrections = standing.corrections_in_words(Overview(new.evaluations))
+    details += [f"{options.new}: {correction}" for correction in corrections]
+    terminal.show_grid(grid, legend, [warnings, details, conclusion])
     return 1 if options.check and regressions else 0
 
 
@@ -153,14 +160,19 @@ def _differences(change: Change) -> Iterator[str]:
     if old.fixed != new.fixed:
         yield f"fix {old.fixed} -> {new.fixed}"
     if old.attack == new.attack:
-        yield from _changed_values(old.settings, new.settings)
+        yield from _changed_values(old.settings, new.settings, new.eps)
 
-    new_causes = _causes(new) - _causes(old)
+    if old.certified != new.certified:
+        yield f"certified {percent(old.certified)} -> {percent(new.certified)}"
+
+    causes_before = set(wording.harmful_causes(old))
+    causes_now = set(wording.harmful_causes(new))
+    new_causes = causes_now - causes_before
     if new_causes:
-        yield f"now {', '.join(sorted(new_causes))}"
-    former_causes = _causes(old) - _causes(new)
+        yield f"now {', '.join(map(signs.with_name, sorted(new_causes)))}"
+    former_causes = causes_before - causes_now
     if former_causes:
-        yield f"no longer {', '.join(sorted(former_causes))}"
+        yield f"no longer {', '.join(map(signs.with_name, sorted(former_causes)))}"
 
 
 def _differences_in_samples(shift: Shift, old: Evaluation, new: Evaluation) -> Iterator[str]:
@@ -184,18 +196,11 @@ def _listed(rows: Sequence[int]) -> str:
     return ", ".join(words)
 
 
-def _causes(evaluation: Evaluation) -> set[str]:
-    """Return the codes of the indicators and findings that speak against the evaluation."""
-    codes = wording.causes(evaluation)
-    return {code for code in codes if not wording.is_harmless(code, evaluation)}
-
-
-def _changed_values(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
+def _changed_values(
+    old: dict[str, Any], new: dict[str, Any], eps: float | None = None
+) -> Iterator[str]:
     """Yield "name old -> new" for each name that both have, with different values."""
     for name, old_value in old.items():
         if name in new and old_value != new[name]:
-            yield f"{name} {_shown(old_value)} -> {_shown(new[name])}"
-
-
-def _shown(value: Any) -> str:
-    return names.distance(value) if isinstance(value, float) else str(value)
+            before = names.setting(name, old_value, eps)
+            yield f"{name} {before} -> {names.setting(name, new[name], eps)}"

@@ -65,6 +65,6 @@ class OverwrittenInputs:
         message = (
             f"{fact}, so a ball around them moves with its steps. {self._strayed} results lie "
             f"beyond eps={names.distance(self._eps)} from the true inputs, at distances up to "
-            f"{self._farthest:.4g}. {_CURE}"
+            f"{names.length(self._farthest, self._eps)}. {_CURE}"
         )
         return Finding(CODE, message, "invalid")

@@ -107,7 +107,7 @@ _FINDINGS: dict[str, tuple[Verdict | None, str]] = {
     "channel-axis that is not read": (None, "{names} This attack does not depend on it."),
     "step-exceeds-ball": (
         "unreliable",
-        "Each step is {high:.4g} or more, and the ball is {low:.4g} wide, so the attack leaps from "
+        "Each step is {step} or more, and the ball is {width} wide, so the attack leaps from "
         "side to side and cannot settle. Take steps of a quarter of eps or less.",
     ),
     "probability-output": (
@@ -117,7 +117,7 @@ _FINDINGS: dict[str, tuple[Verdict | None, str]] = {
     ),
     "budget-unreachable": (
         "unreliable",
-        "All steps together go {low:.4g}, less than eps={eps}, so a larger eps changes "
+        "All steps together go {reach}, less than eps={eps}, so a larger eps changes "
         "little. Make steps times step size at least twice eps.",
     ),
     "budget-unused": (
@@ -177,6 +177,9 @@ def finding(code: str, fault: Fault, samples: int, valid: float | None = None) -
         high=fault.high,
         names=fault.names,
         eps=names.distance(fault.high),
+        reach=names.length(fault.low, eps=fault.high),
+        step=names.length(fault.high, eps=fault.low / 2),
+        width=names.length(fault.low, eps=fault.low / 2),
         on_valid_points=on_valid_points,
     )
     return Finding(code.split()[0], message, effect)

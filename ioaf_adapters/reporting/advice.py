@@ -5,12 +5,13 @@ and a call of `ioaf.repair` needs the evaluation's own eps and norm. Code to pas
 backticks at the end of a piece of advice, so that a view can `split` it off and set it apart.
 """
 
+import re
 from dataclasses import replace
 
 from . import terms
 from .data import MARGIN, SEGMENTATION, Evaluation, Finding, ThreatFields
 from .indicators import Indicator
-from .names import distance
+from .names import distance, setting
 from .overstatement import BATCH_DEPENDENT, HARD_PARTS
 
 CHECK_EXAMPLES = (
@@ -24,6 +25,8 @@ _REPAIR_WITH_TASK = (
     "Repair the evaluation, where task holds the keyword arguments that check_examples got: "
     "`ioaf.repair(model, x, y, **task)`"
 )
+_ADVICE_TO_REPAIR = re.compile(r" ?(State a margin, and r|R)epair the evaluation[^`]*`[^`]*`$")
+_DECIMAL_ARGUMENT = re.compile(r"(\w+)=(\d+\.\d+(?:e-\d+)?|\d+e-\d+)")
 # These sentences come before the advice to repair, and say why no change of the attack will do.
 _WHY_REPAIR = {
     Indicator.UNAVAILABLE_GRADIENTS: "No loss helps where a layer passes no gradient.",
@@ -38,6 +41,11 @@ def split(message: str) -> tuple[str, str]:
     if prose and message.endswith("`"):
         return prose, code
     return message, ""
+
+
+def without_repair(message: str) -> str:
+    """Return the message without any advice to repair, for an evaluation that needs none."""
+    return _ADVICE_TO_REPAIR.sub("", message)
 
 
 def for_indicator(indicator: Indicator, evaluation: Evaluation) -> str | None:
@@ -76,6 +84,8 @@ def completed(finding: Finding, evaluation: Evaluation) -> Finding:
 
 def to_repair(evaluation: Evaluation, why: str = "") -> str | None:
     """Return the advice to run a repair, after the sentence `why`, or None if none can run."""
+    if evaluation.accuracy.repaired is not None:  # One has run.
+        return None
     if evaluation.norm not in ("Linf", "L2", "L1", "L0") or not evaluation.eps:
         return None
     if evaluation.is_of_examples and not _has_plain_task(evaluation):
@@ -161,7 +171,13 @@ def _to_run_longer(evaluation: Evaluation) -> str | None:
 def _with_more_steps(evaluation: Evaluation) -> str | None:
     if not evaluation.more_steps:
         return None
-    return f"Give the attack these arguments: `{evaluation.more_steps}`"
+
+    def as_eps_reads(argument: re.Match[str]) -> str:
+        name, value = argument.groups()
+        return f"{name}={setting(name, float(value), evaluation.eps)}"
+
+    arguments = _DECIMAL_ARGUMENT.sub(as_eps_reads, evaluation.more_steps)
+    return f"Give the attack these arguments: `{arguments}`"
 
 
 def _to_keep_best_points(evaluation: Evaluation) -> str:

@@ -6,7 +6,7 @@ least 6.2 points too high (2 examples found)". A *point* is a percentage point o
 
 from collections.abc import Iterator, Sequence
 
-from . import terms
+from . import signs, terms
 from .chance import SHARE_ROUNDING, column_sum
 from .data import Evaluation, Overstatement, Verdict
 from .lucky_draws import programs_accuracy
@@ -22,6 +22,15 @@ VERDICTS: dict[Verdict, str] = {
     "not_checked": "the accuracy is neither confirmed nor refuted",
     "no_known_failure": "a stronger attack may still do better",
 }
+_ON_CURVE: dict[Verdict, str] = {
+    "not_checked": "the curve is an upper bound, and may lie well above the truth",
+    "no_known_failure": "the curve is an upper bound, which a stronger attack may still lower",
+}
+
+
+def rank_of(verdict: Verdict) -> int:
+    """Return 0 for the worst verdict, and 3 for the best."""
+    return list(VERDICTS).index(verdict)
 
 
 def counted(count: int, noun: str) -> str:
@@ -45,18 +54,21 @@ def answer(evaluation: Evaluation) -> str:
     """Return the clause that follows the evaluation's verdict, without a full stop."""
     if evaluation.received == "repaired" and evaluation.repaired_verdict:
         _, why = of_repair(evaluation)
-        return why
+        return signs.spelled_out(why)
     if evaluation.reason and not evaluation.is_judged:
         return evaluation.reason.removesuffix(".")
+    if terms.is_our_curve(evaluation):
+        return _ON_CURVE.get(evaluation.verdict, VERDICTS[evaluation.verdict])
     overstatement = evaluation.overstatement
     clauses = []
     if evaluation.reason:
-        clauses.append(evaluation.reason)
+        clauses.append(signs.spelled_out(evaluation.reason))
     if evaluation.understatement:
         clauses.append(_how_much_too_low(evaluation, evaluation.understatement))
         return "; ".join(clauses)
     if evaluation.verdict == "unreliable" and overstatement and not is_too_high(evaluation):
-        clauses.append(f"{', '.join(unanswered(evaluation))} may hide an error of any size")
+        doubts = signs.in_words(unanswered(evaluation)) or "there are signs of failure"
+        clauses.append(f"{doubts}, which may hide an error of any size")
     if overstatement and evaluation.records:
         clauses.append(_how_much_too_high(evaluation, overstatement))
     if not clauses:
@@ -121,11 +133,20 @@ def _how_much_too_high(evaluation: Evaluation, overstatement: Overstatement) -> 
             clause += f", and very likely {points(low)} or more, {ground}"
     else:
         clause = f"{subject} is very likely {in_points(low)} or more too high, {ground}"
-    if not is_too_high(evaluation):
-        clause += ", which is within the tolerance"
     if has_estimate(evaluation):
         clause += f"; we estimate the whole error at {in_points(overstatement.estimate)}"
-    return clause
+    return clause + _on_tolerance(evaluation, overstatement)
+
+
+def _on_tolerance(evaluation: Evaluation, overstatement: Overstatement) -> str:
+    """Return the words that follow the last figure of an error which does not fail the verdict."""
+    if is_too_high(evaluation):
+        return ""
+    if has_estimate(evaluation) and overstatement.estimate > evaluation.tolerance + SHARE_ROUNDING:
+        return (
+            f", but cannot show that it exceeds the tolerance of {in_points(evaluation.tolerance)}"
+        )
+    return ", which is within the tolerance"
 
 
 def _how_much_both_are_too_high(evaluation: Evaluation, overstatement: Overstatement) -> str:
@@ -140,8 +161,6 @@ def _how_much_both_are_too_high(evaluation: Evaluation, overstatement: Overstate
         for measure, error in errors.items()
         if error
     )
-    if not is_too_high(evaluation):
-        clause += ", which is within the tolerance"
     if points(low) != points(overstatement.proved):
         clause += (
             f"; judging by the {counted(overstatement.samples, 'image')} that we attacked, the "
@@ -150,7 +169,7 @@ def _how_much_both_are_too_high(evaluation: Evaluation, overstatement: Overstate
     if has_estimate(evaluation):
         estimate = in_points(overstatement.estimate)
         clause += f"; we estimate the whole error of the pixel accuracy at {estimate}"
-    return clause
+    return clause + _on_tolerance(evaluation, overstatement)
 
 
 def has_estimate(evaluation: Evaluation) -> bool:
@@ -204,10 +223,14 @@ def _why_nothing_was_found(evaluation: Evaluation, attacked: int) -> str:
     return "no stronger attack was tried"
 
 
-def interval_and_cost(evaluation: Evaluation) -> Iterator[str]:
-    """Yield a sentence on the overstatement's interval, and one on the queries that it took."""
+def on_interval(evaluation: Evaluation) -> Iterator[str]:
+    """Yield a sentence on the overstatement's interval, if there is anything to say."""
     if evaluation.overstatement and not evaluation.is_our_attack and not evaluation.understatement:
         yield from _interval_in_words(evaluation, evaluation.overstatement)
+
+
+def on_cost(evaluation: Evaluation) -> Iterator[str]:
+    """Yield a sentence on the queries of a watched attack, and on those of our checks."""
     if evaluation.own_queries and evaluation.queries and not evaluation.is_ours:
         attacks = _cost(evaluation.queries, evaluation.passes)
         ours = _cost(evaluation.own_queries, evaluation.own_passes)

@@ -14,7 +14,7 @@ from typing import Any
 
 from . import image_intervals, names, wording
 from .chance import Z_OF_95, standard_error
-from .data import PIXELS, Evaluation
+from .data import OUR_LIBRARY, PIXELS, Evaluation
 from .proofs import split_by_model
 from .same_samples import paired_rows, sample_keys, with_shared_ids
 from .shards import differing_samples
@@ -98,6 +98,26 @@ class Change:
                 yield "the attack got weaker"
             if not self.is_same_model and not has_risen:
                 yield "the model got less robust"
+
+
+def with_repairs_apart(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
+    """Return the evaluations, each followed by its repair as a further one, if it has a repair.
+
+    The repaired accuracy has its own verdict in the table, and so gets its own comparison.
+    """
+    apart = []
+    for evaluation in evaluations:
+        apart.append(evaluation)
+        if evaluation.repaired_verdict and evaluation.received != "repaired":
+            repair = replace(
+                evaluation,
+                library=OUR_LIBRARY,
+                library_version=None,
+                attack=f"repair of {evaluation.attack}",
+                verdict=evaluation.repaired_verdict,
+            )
+            apart.append(repair)
+    return apart
 
 
 def between(old: Sequence[Evaluation], new: Sequence[Evaluation]) -> list[Change]:

@@ -5,14 +5,16 @@ each finding, each triggered indicator with its fix, and the indicators that did
 `sections` adds them to a report, and the views only set them in type.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from . import advice, terms, wording
-from .answer import answer, interval_and_cost
-from .data import Evaluation, Finding, Run, Verdict, VerdictFields
+from . import advice, alerts, signs, standing, terms, wording
+from .answer import answer, on_cost, on_interval
+from .data import Evaluation, Finding, IndicatorResult, Run, Verdict
+from .distances import Distances, has_distances
 from .indicators import INDICATORS
+from .table import REPAIRED, Overview
 from .verdicts import of_repair
 
 _ACCURACIES_PER_LINE = 2
@@ -48,95 +50,140 @@ class Narrator:
     explained only once, and a harmless finding gets only its first sentence.
     """
 
-    def __init__(self, run: Run, *, is_folded: bool) -> None:
+    def __init__(self, overview: Overview, run: Run, *, is_folded: bool) -> None:
+        self.is_folded = is_folded
+        self._overview = overview
         self._run = run
-        self._is_folded = is_folded
         self._explanations: set[str] = set()
         self._snippets: set[str] = set()  # This is the code shown for the current evaluation.
 
+    def begin(self) -> None:
+        """Start on the next block of details."""
+        self._snippets.clear()
+        if self.is_folded:
+            self._explanations.clear()
+
     def statements(self, evaluation: Evaluation) -> list[Statement]:
         """Return the rows of the evaluation's details."""
-        self._snippets.clear()
-        if self._is_folded:
-            self._explanations.clear()
+        self.begin()
         rows = [Statement("attack", wording.title(evaluation))]
-        if not self._is_folded:
+        if not self.is_folded:
             rows.append(Statement("verdict", answer(evaluation), verdict=evaluation.verdict))
         if evaluation.likeliest_cause:
             rows.append(Statement("cause", evaluation.likeliest_cause.message))
-        rows += self._accuracies(evaluation)
-        rows += [self._finding(finding, evaluation) for finding in wording.findings(evaluation)]
+        rows += self._replacement(evaluation)
+        if terms.is_our_curve(evaluation):
+            rows += _distances(evaluation)
+        else:
+            rows += self._accuracies(evaluation)
+        rows += self._circumstances(evaluation)
+        rows += [self.finding(finding, evaluation) for finding in wording.findings(evaluation)]
         if evaluation.received == "repaired":
             indicators = wording.of_first_attack(evaluation)
             if indicators:
                 rows.append(Statement("indicators", indicators))
             return rows
         for code in evaluation.triggered:
-            rows += self._triggered(code, evaluation)
-        rows += self._outcome(evaluation)
-        rows += _untriggered(evaluation)
+            rows += self.triggered(code, evaluation)
+        next_step = self.next_step(evaluation)
+        if next_step:
+            rows.append(self.advice("next", "", next_step))
+        rows += untriggered(evaluation.indicators)
         return rows
 
+    def _replacement(self, evaluation: Evaluation) -> Iterator[Statement]:
+        """Yield the result of the evaluation's repair, and that of an attack that supersedes it."""
+        has_own_repair = terms.was_repaired(evaluation)
+        if has_own_repair:
+            verdict, why = of_repair(evaluation)
+            words = f"at {evaluation.accuracy.repaired:.1%}, {signs.spelled_out(why)}"
+            yield Statement("repaired", words, verdict=verdict)
+        row = self._overview.row_of(evaluation)
+        if row and standing.is_superseded(evaluation, self._overview):
+            attack, cell = row.strongest
+            if attack != REPAIRED or cell.evaluation is not evaluation or not has_own_repair:
+                words = f"{standing.strongest_attack(row)} gives {standing.figure_of(cell)}"
+                yield Statement("instead", words, verdict=cell.verdict)
+
     def _accuracies(self, evaluation: Evaluation) -> Iterator[Statement]:
-        measures = {
-            terms.measure(evaluation): wording.accuracies(evaluation),
-            terms.MIOU: wording.mious(evaluation),
-        }
-        for measure, values in measures.items():
-            figures = list(wording.labelled(values, evaluation, self._run))
-            for start in range(0, len(figures), _ACCURACIES_PER_LINE):
-                label = measure if start == 0 else ""
-                line = "   ".join(figures[start : start + _ACCURACIES_PER_LINE])
-                yield Statement(label, line, "strong")
-        remarks = [*wording.on_draws(evaluation), *interval_and_cost(evaluation)]
+        yield from self._figures(
+            terms.measure(evaluation), wording.accuracies(evaluation), evaluation
+        )
+        on_errors = " ".join([*wording.on_draws(evaluation), *on_interval(evaluation)])
+        if on_errors:
+            yield Statement("", on_errors, "quiet")
+        yield from self._figures(terms.MIOU, wording.mious(evaluation), evaluation)
+        row = self._overview.row_of(evaluation)
+        if row and row.certified is not None and evaluation.certified is not None:
+            yield Statement(terms.CERTIFIED, wording.on_bounds(row))
+
+    def _figures(
+        self, measure: str, values: dict[str, str], evaluation: Evaluation
+    ) -> Iterator[Statement]:
+        figures = [
+            f"{wording.shown_label(label, [evaluation], self._run)} {value}"
+            for label, value in values.items()
+        ]
+        for start in range(0, len(figures), _ACCURACIES_PER_LINE):
+            line = "   ".join(figures[start : start + _ACCURACIES_PER_LINE])
+            yield Statement(measure if start == 0 else "", line, "strong")
+
+    def remarks(self, evaluation: Evaluation) -> Iterator[str]:
+        """Yield the sentences on how to read the evaluation's accuracies, and who scored them."""
         if evaluation.has_margin and evaluation.received_accuracy is not None:
-            remarks.append(terms.on_margin(evaluation))
-        remarks += wording.remarks(evaluation)
-        if remarks:
-            yield Statement("", " ".join(remarks), "quiet")
+            yield terms.on_margin(evaluation)
+        yield from wording.remarks(evaluation)
         scoring = wording.scoring(evaluation, self._run)
         if scoring:
-            if wording.is_unscored_by_program(evaluation, self._run):  # This may be a surprise.
-                yield Statement("", scoring)
-            else:
-                yield Statement("", scoring, "quiet")
+            yield scoring
 
-    def _finding(self, finding: Finding, evaluation: Evaluation) -> Statement:
+    def _circumstances(self, evaluation: Evaluation) -> Iterator[Statement]:
+        surprise = None
+        if wording.is_unscored_by_program(evaluation, self._run):
+            surprise = wording.scoring(evaluation, self._run)
+        for index, sentence in enumerate([*self.remarks(evaluation), *on_cost(evaluation)]):
+            label = "notes" if index == 0 else ""
+            yield Statement(label, sentence, "plain" if sentence == surprise else "quiet")
+
+    def finding(self, finding: Finding, evaluation: Evaluation, where: str = "") -> Statement:
+        """Return the row on a finding. In a sweep, `where` says at which eps it holds."""
+        subject = f"{finding.code} {where}".rstrip()
+        message = self._still_needed(finding.message, evaluation)
+        if finding.code in alerts.CODES:
+            return Statement("finding", message, "alarming", lead=f"{subject}: ")
         if not wording.is_harmless(finding.code, evaluation):
-            return self._advice("finding", f"{finding.code}: ", finding.message)
-        lead = f"{finding.code}, {wording.HARMLESS}: "
-        if self._is_folded:
-            return self._advice("finding", lead, finding.message)
-        prose, _ = advice.split(finding.message)
-        first_sentence = prose.partition(". ")[0].rstrip(".")
-        return Statement("finding", f"{lead}{first_sentence}.", "quiet")
+            return self.advice("finding", f"{subject}: ", message)
+        lead = f"{subject}, {wording.HARMLESS}: "
+        if self.is_folded:
+            return self.advice("finding", lead, message)
+        return Statement("finding", lead + wording.first_sentence(message), "quiet")
 
-    def _triggered(self, code: str, evaluation: Evaluation) -> Iterator[Statement]:
+    def triggered(self, code: str, evaluation: Evaluation, where: str = "") -> Iterator[Statement]:
+        """Yield the count of a triggered indicator, and then its meaning and its fix."""
         result = evaluation.indicators[code]
-        noun = terms.sample(evaluation)
-        count = f"{INDICATORS.get(code, code)}: {result.count} of {result.of} {noun}s"
+        subject = f"{INDICATORS.get(code, code)} {where}".rstrip()
+        count = f"{result.count} of {result.of} {terms.sample(evaluation)}s"
         if wording.is_harmless(code, evaluation):
-            yield Statement(code, f"{count}, {wording.HARMLESS}", "quiet")
+            yield Statement(code, f"{subject}: {count}, {wording.HARMLESS}", "quiet")
             return
-        yield Statement(code, count, "alarming")
+        yield Statement(code, f"{subject}: {count}", "alarming")
         explanation = wording.meaning(code, evaluation)
         if explanation not in self._explanations:
             self._explanations.add(explanation)
             yield Statement("", explanation)
-        # Pintor et al. call the mitigation of I1 "M1", and so on.
-        yield self._advice("", f"Fix (M{code[1:]}): ", wording.cure(code, evaluation))
+        cure = wording.cure(code, evaluation)
+        if cure == self._still_needed(cure, evaluation):
+            # Pintor et al. call the mitigation of I1 "M1", and so on.
+            yield self.advice("", f"Fix (M{code[1:]}): ", cure)
 
-    def _outcome(self, evaluation: Evaluation) -> Iterator[Statement]:
-        """Yield the verdict on the repair if one ran, or else what to do next."""
-        if evaluation.repaired_verdict:
-            verdict, why = of_repair(evaluation)
-            yield Statement("repaired", why, verdict=verdict)
-            return
-        next_step = wording.next_step(evaluation)
-        if next_step:
-            yield self._advice("next", "", next_step)
+    def next_step(self, evaluation: Evaluation) -> str:
+        """Return the advice on what to do next, or "" if nothing is left to say."""
+        return self._still_needed(wording.next_step(evaluation) or "", evaluation)
 
-    def _advice(self, label: str, lead: str, message: str) -> Statement:
+    def _still_needed(self, message: str, evaluation: Evaluation) -> str:
+        return standing.with_needed_advice(message, evaluation, self._overview)
+
+    def advice(self, label: str, lead: str, message: str) -> Statement:
         """Set the message's code apart, or point back to it if it has been shown."""
         prose, code = advice.split(message)
         if code in self._snippets:
@@ -146,10 +193,20 @@ class Narrator:
         return Statement(label, prose, lead=lead, code=code)
 
 
-def _untriggered(evaluation: VerdictFields) -> Iterator[Statement]:
+def _distances(evaluation: Evaluation) -> Iterator[Statement]:
+    """Yield what stands for the accuracies of a robustness curve."""
+    if not has_distances(evaluation):
+        return
+    distances = Distances(evaluation)
+    yield Statement("distance", distances.on_median(), "strong")
+    sentences = [f"The clean accuracy is {distances.accuracy(0):.1%}.", *distances.on_accuracies()]
+    yield Statement("accuracy", " ".join(sentences), "strong")
+
+
+def untriggered(results: Mapping[str, IndicatorResult]) -> Iterator[Statement]:
     """Yield a row for each group of indicators that share their status and its reason."""
     codes_by_outcome: dict[tuple[str, str | None], list[str]] = {}
-    for code, result in evaluation.indicators.items():
+    for code, result in results.items():
         if result.status == "triggered":
             continue
         # A clear indicator needs no reason, unless it is clear although the model is random.

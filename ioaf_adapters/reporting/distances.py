@@ -61,13 +61,13 @@ class Distances:
             return names.is_in_grey_levels(evaluation.eps)
         return statistics.median(self._of_broken) < _LARGEST_IN_GREY_LEVELS
 
-    def in_words(self, distance: float) -> str:
+    def _in_words(self, distance: float) -> str:
         """Return a distance as a decimal, or as a fraction of 255."""
         if self.is_in_grey_levels:
             return f"{distance * GREY_LEVELS:.3g}/{GREY_LEVELS}"
         return f"{distance:.4g}"
 
-    def round_radii(self) -> list[float]:
+    def _round_radii(self) -> list[float]:
         """Return a few round values of eps around the median distance of the broken samples."""
         if not self._of_broken:
             return []
@@ -82,10 +82,7 @@ class Distances:
             radii = [float(f"{digit}e{power}") for power in powers for digit in (1, 2, 5)]
         if self._evaluation.norm == "L0":
             radii = [radius for radius in radii if radius >= 1]
-        within_eps = [radius for radius in radii if radius <= (self._evaluation.eps or math.inf)]
-        nearest_first = sorted(
-            within_eps, key=lambda radius: abs(radius - median) / (radius + median)
-        )
+        nearest_first = sorted(radii, key=lambda radius: abs(radius - median) / (radius + median))
         return sorted(nearest_first[:_QUOTED_RADII])
 
     def on_median(self) -> str:
@@ -102,18 +99,26 @@ class Distances:
             )
         sentence = (
             f"The median {self._evaluation.norm} distance to the nearest adversarial example found "
-            f"is {self.in_words(median)}, over {correct}"
+            f"is {self._in_words(median)}, over {correct}"
         )
         if unbroken:
             return f"{sentence}, of which {unbroken:,} could not be broken."
         return f"{sentence}."
 
-    def at_round_radii(self) -> list[str]:
-        """Return phrases such as "62.5% at eps=0.5"."""
-        return [
-            f"{self.accuracy(radius):.1%} at eps={self.in_words(radius)}"
-            for radius in self.round_radii()
+    def summary(self) -> str:
+        """Return the sentence on the median, and any on the accuracies."""
+        return " ".join([self.on_median(), *self.on_accuracies()])
+
+    def on_accuracies(self) -> Iterator[str]:
+        """Yield a sentence on the accuracy at a few round radii, unless the attack has its eps."""
+        if self._evaluation.eps is not None:
+            return
+        phrases = [
+            f"{self.accuracy(radius):.1%} at eps={self._in_words(radius)}"
+            for radius in self._round_radii()
         ]
+        if phrases:
+            yield f"With these examples, the robust accuracy is at most {names.listed(phrases)}."
 
 
 def _distance_of_each_sample(evaluation: Evaluation) -> Iterator[float]:

@@ -32,7 +32,7 @@ def grids(evaluation: Evaluation) -> list[Grid]:
     """Return those of the tables for which the evaluation has any results."""
     candidates = [
         _tags(evaluation),
-        _repair(evaluation),
+        repair_grid(evaluation),
         _search(evaluation),
         _checks(evaluation),
         _metrics(evaluation),
@@ -56,7 +56,8 @@ def _tags(evaluation: Evaluation) -> Grid:
     return Grid(title, ["tag", *columns], rows, numeric=range(1, len(columns) + 1))
 
 
-def _repair(evaluation: Evaluation) -> Grid:
+def repair_grid(evaluation: Evaluation) -> Grid:
+    """Return a row for each step of the evaluation's repair."""
     rows = []
     for step in evaluation.repair:
         name = f"{step.indicator} -> {step.mitigation}" if step.indicator else step.mitigation

@@ -9,7 +9,7 @@ import re
 import textwrap
 import unicodedata
 
-from . import grids
+from . import alerts, grids
 from .data import Run
 from .grids import Grid, GridCell
 from .notices import printable
@@ -46,9 +46,10 @@ _EPS = re.compile(rf"\beps\b(?!\\_)(?:(=| up to )({_NUMBER}))?")
 def tables(overview: Overview, run: Run) -> str:
     """Return the report's tables, followed by its paragraph as a comment."""
     blocks = [r"% Needs \usepackage{booktabs}"]
+    warnings = alerts.of_results(overview)
     for table in overview.tables:
         for grid in grids.paper_grids(table, _LETTERS, unit="", can_wrap=False):
-            blocks.append(_table(grid))
+            blocks.append(_table(grid, warnings))
     words = evaluation_section(overview, run)
     lines = textwrap.wrap(words, _COMMENT_WIDTH, break_long_words=False, break_on_hyphens=False)
     blocks += [f"% {line}" for line in lines]
@@ -60,7 +61,8 @@ def evaluation_section(overview: Overview, run: Run) -> str:
     return with_formulas(paragraph(overview, run))
 
 
-def _table(grid: Grid) -> str:
+def _table(grid: Grid, warnings: list[str]) -> str:
+    """The `warnings` end the caption, in bold."""
     alignments = ["l"] * len(grid.heading)
     for column in grid.numeric:
         alignments[column] = "r"
@@ -71,6 +73,8 @@ def _table(grid: Grid) -> str:
         rows.append(" & ".join(cells) + r" \\")
     rows.append(r"\bottomrule")
     caption = with_formulas(f"{grid.title}. {grids.legend([grid])}")
+    for warning in warnings:
+        caption += r" \textbf{" + with_formulas(warning) + "}"
     lines = [
         r"\begin{table}",
         r"  \centering\small\setlength{\tabcolsep}{3pt}",

@@ -198,6 +198,11 @@ def cause_of(evaluation: Evaluation) -> Cause:
     return Cause(row.code, f"The likeliest cause is that {row.words}.")
 
 
+def words_for(code: str) -> str | None:
+    """Return the clause that describes the cause with this code, if there is such a cause."""
+    return next((row.words for row in _CAUSES if row.code == code), None)
+
+
 def _applies(row: _Row, evaluation: Evaluation) -> bool:
     if row.needs_gradients and _is_black_box(evaluation):
         return False

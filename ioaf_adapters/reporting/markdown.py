@@ -1,17 +1,19 @@
 """This module writes a report as Markdown, for a pull request or an appendix.
 
 The first table has a row for each evaluation with its indicators, after Table 1 of Pintor et al.
-(2022). If there are several evaluations, the paper's table follows. A list of notes comes last.
+(2022). The paper's table follows, unless it would say nothing more. A list of notes comes last.
 """
 
 import re
 from collections.abc import Iterable, Iterator
 
-from . import attention, grids, names, terms, wording
+from . import alerts, attention, grids, names, standing, terms, wording
 from .answer import answer_with_cause
 from .data import Evaluation, Run
+from .distances import Distances, has_distances
 from .indicators import INDICATORS
 from .notices import printable
+from .sweeps import experiments_in
 from .table import Overview
 
 _LETTERS = 140  # A line of a table has room for this many.
@@ -21,16 +23,25 @@ _ENTITIES = str.maketrans({"<": "&lt;", ">": "&gt;", "&": "&amp;"})
 
 def table(overview: Overview, run: Run) -> str:
     """Return the whole report as Markdown."""
+    blocks = [f"**{_escaped(alert)}**" for alert in alerts.of_results(overview)]
     if overview.evaluations:
-        blocks = [_indicator_table(overview), wording.INDICATOR_LEGEND]
+        blocks += [_indicator_table(overview), wording.INDICATOR_LEGEND]
     else:
-        blocks = [wording.NOTHING_SEEN]
-    if len(overview.evaluations) > 1:
+        blocks.append(wording.NOTHING_SEEN)
+    if _needs_paper_tables(overview):
         blocks += _paper_tables(overview)
+    blocks += map(_escaped, standing.corrections_in_words(overview))
     notes = [f"- {_escaped(note)}" for note in _notes(overview, run)]
     if notes:
         blocks.append("\n".join(notes))
     return "\n\n".join(blocks) + "\n"
+
+
+def _needs_paper_tables(overview: Overview) -> bool:
+    """One evaluation needs them only for its repair or its certified accuracy."""
+    if len(overview.evaluations) > 1:
+        return True
+    return any(len(row.cells) > 1 or row.certified is not None for row in overview.rows)
 
 
 def _escaped(words: str) -> str:
@@ -46,6 +57,8 @@ def _table_of(heading: list[str], rows: Iterable[list[str]]) -> str:
 def _accuracies(evaluation: Evaluation) -> dict[str, str]:
     """Return the cell of each accuracy, by its label. In segmentation it has both measures."""
     cells = wording.accuracies(evaluation)
+    if terms.is_our_curve(evaluation):  # Its other accuracies are at no one eps.
+        return {"clean": cells.get("clean", "")}
     for label, miou in wording.mious(evaluation).items():
         cells[label] = f"{terms.PIXEL_ACCURACY} {cells[label]}, {terms.MIOU} {miou}"
     return cells
@@ -67,7 +80,7 @@ def _indicator_table(overview: Overview) -> str:
         row += [wording.indicator_cell(evaluation.indicators.get(code)) for code in INDICATORS]
         row += [accuracies.get(label, "") for label in labels]
         row.append(evaluation.scored_by or "")
-        row += [wording.too_high_by(evaluation), wording.spaced(evaluation.verdict)]
+        row += [wording.too_high_by(evaluation), wording.verdict_cell(evaluation)]
         rows.append(row)
     return _table_of(heading, rows)
 
@@ -85,13 +98,16 @@ def _notes(overview: Overview, run: Run) -> Iterator[str]:
     for evaluation in overview.evaluations:
         if evaluation.overstatement or evaluation.understatement:
             yield f"{overview.name_of(evaluation)}: {answer_with_cause(evaluation)}"
-    if len(overview.evaluations) == 1:  # Otherwise the captions of the paper's tables say this.
+        if has_distances(evaluation):
+            yield f"{overview.name_of(evaluation)}: {Distances(evaluation).summary()}"
+    if not _needs_paper_tables(overview):  # Otherwise their captions say this.
         yield from terms.on_measures(overview.evaluations)
     if any(evaluation.standard_error for evaluation in overview.evaluations):
         yield wording.ERROR_LEGEND
     for evaluation in overview.evaluations:
         for finding in evaluation.findings:
-            yield f"{overview.name_of(evaluation)}, {finding.code}: {finding.message}"
+            message = standing.with_needed_advice(finding.message, evaluation, overview)
+            yield f"{overview.name_of(evaluation)}, {finding.code}: {message}"
     if run.command:  # Otherwise the column "scored by" says all that there is to say.
-        yield from attention.scoring_notes(overview, run, detailed=())
+        yield from attention.scoring_notes(experiments_in(overview), run, detailed=())
     yield from wording.circumstances(run)

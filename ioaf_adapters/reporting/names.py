@@ -8,12 +8,14 @@ names head the columns of the report's table, and appear in every view.
 import math
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from . import terms
 from .data import MARGIN, SEGMENTATION, AttackFields, Evaluation, Scalar, ThreatFields
 
 GREY_LEVELS = 255
+LONGEST_LIST = 8  # A longer list is cut short, since the table has the rest.
+
 _LEVEL_TOLERANCE = 1e-3  # This share of a level covers an eps that was read off float32 points.
 _SINGLE_STEP_PASSES = 3  # FGSM may query for the labels, for the gradient and for the result.
 
@@ -25,6 +27,7 @@ _ABBREVIATIONS = {
     "apgd": "APGD",
 }
 _SPELLED_OUT = re.compile(rf"(?:l1|l2|linf)?({'|'.join(_ABBREVIATIONS)})(?:attack|method|pytorch)?")
+_IN_BRACKETS = re.compile(r"\[[^][]*\]|\([^()]*\)")
 
 # These match the names of settings.
 _STEP_COUNT = re.compile(r"(n|nb|num|max|attack|pgd|perturb)?_?(steps|iter|iters|iterations)")
@@ -45,9 +48,47 @@ def distance(value: float, digits: int = 4) -> str:
     return f"{value:.{digits}g}"
 
 
+def length(value: float, eps: float | None) -> str:
+    """Return a length such as a step's size, as a fraction of 255 wherever eps reads as one."""
+    if value and is_in_grey_levels(eps):
+        return f"{float(f'{value * GREY_LEVELS:.3g}'):g}/{GREY_LEVELS}"
+    return distance(value)
+
+
+def setting(name: str, value: object, eps: float | None) -> str:
+    """Return the value of an attack's setting. Its eps and step size read as `length`s do."""
+    if not isinstance(value, float) or not math.isfinite(value):
+        return str(value)
+    if _RADIUS.fullmatch(name):
+        return distance(value)
+    if _STEP_SIZE.fullmatch(name):
+        return length(value, eps)
+    return f"{value:.7g}"
+
+
+def listed(phrases: Iterable[str], *, most: int = LONGEST_LIST) -> str:
+    """Join the distinct phrases as in "a, b and c", with semicolons if any has a comma."""
+    items = list(dict.fromkeys(filter(None, phrases)))
+    if len(items) > most:
+        shown = items[: most - 1]
+        items = [*shown, f"{len(items) - len(shown)} more"]
+    if len(items) <= 2:
+        return " and ".join(items)
+    *leading, last = items
+    if any(", " in _IN_BRACKETS.sub("", item) for item in items):
+        return f"{'; '.join(leading)}; and {last}"
+    return f"{', '.join(leading)} and {last}"
+
+
+def bracketed(label: str) -> str:
+    """Turn "PGD, 10 steps" into "PGD (10 steps)"."""
+    name, _, settings = label.partition(", ")
+    return f"{name} ({settings})" if settings else name
+
+
 def is_in_grey_levels(eps: float | None) -> bool:
     """Return whether this eps reads as a fraction of 255."""
-    return eps is not None and "/" in distance(eps)
+    return eps is not None and math.isfinite(eps) and "/" in distance(eps)
 
 
 def threat(evaluation: ThreatFields) -> str:
@@ -60,6 +101,28 @@ def threat(evaluation: ThreatFields) -> str:
     elif evaluation.norm and evaluation.minimum_norm:
         ball = f"minimum {evaluation.norm}"
     return _with_goal(ball, evaluation)
+
+
+def threats(evaluations: Iterable[ThreatFields], *, most_listed: int = LONGEST_LIST) -> str:
+    """Return several threat models in words, such as "Linf eps=2/255, 4/255 and 8/255".
+
+    More values of eps than `most_listed` are given by their range.
+    """
+    by_kind: defaultdict[tuple[str, bool], list[ThreatFields]] = defaultdict(list)
+    for evaluation in evaluations:
+        by_kind[threat_without_eps(evaluation), evaluation.eps is None].append(evaluation)
+    phrases = []
+    for alike in by_kind.values():
+        radii = sorted({evaluation.eps or 0 for evaluation in alike})
+        values = list(dict.fromkeys(map(distance, radii)))
+        if len(values) == 1 or not alike[0].norm:
+            phrases.append(threat(alike[0]))
+            continue
+        eps = listed(values)
+        if len(values) > most_listed:
+            eps = f"{values[0]} to {values[-1]} ({len(values):,} values)"
+        phrases.append(_with_goal(f"{alike[0].norm} eps={eps}", alike[0]))
+    return listed(phrases)
 
 
 def threat_without_eps(evaluation: ThreatFields) -> str:
@@ -163,9 +226,9 @@ def _differences(group: list[Evaluation]) -> list[tuple[str, ...]]:
     chosen: list[tuple[str, ...]] = [()] * len(group)
     if len(group) == 1:
         return chosen
-    threats = [threat(evaluation) for evaluation in group]
+    of_threat = [threat(evaluation) for evaluation in group]
     for words in _settings_in_words(group):
-        if _count_distinct(threats, chosen, words) > _count_distinct(threats, chosen):
+        if _count_distinct(of_threat, chosen, words) > _count_distinct(of_threat, chosen):
             chosen = [(*earlier, word) for earlier, word in zip(chosen, words, strict=True)]
     return chosen
 
@@ -187,10 +250,12 @@ def _step_sizes_in_words(group: list[Evaluation]) -> list[str]:
     """Give the step sizes as shares of eps if that makes fewer distinct ones."""
     absolute = [""] * len(group)
     relative = [""] * len(group)
+    # One size must read the same at every eps.
+    eps = next((other.eps for other in group if is_in_grey_levels(other.eps)), None)
     for index, evaluation in enumerate(group):
         size = step_size(evaluation)
         if size:
-            absolute[index] = f"step {distance(size)}"
+            absolute[index] = f"step {length(size, eps)}"
         if size and evaluation.eps:
             relative[index] = f"step {size / evaluation.eps:.3g} eps"
     if all(relative) and len(set(relative)) < len(set(absolute)):

@@ -8,15 +8,32 @@ view only sets it in type. To add something to a report, add it here or in `deta
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from . import attention, epochs, extras, grids, plots, wording
+from . import (
+    alerts,
+    attention,
+    epochs,
+    eps_curves,
+    extras,
+    grids,
+    names,
+    plots,
+    signs,
+    standing,
+    terms,
+    wording,
+)
 from .answer import answer
 from .data import Evaluation, Picture, Run, Verdict
 from .details import Narrator, Statement
+from .distances import Distances, has_distances
 from .grids import Grid, GridCell
+from .headline import headline
 from .indicators import INDICATORS
 from .paragraph import paragraph
 from .plots import Plot
 from .privacy import public_command
+from .sweep_details import SweepNarrator, answer_on_sweep
+from .sweeps import Experiment, experiments_in
 from .table import Overview, Table
 
 MOST_DETAILED = 6  # By default, a view that cannot fold gives details on this many evaluations.
@@ -27,6 +44,7 @@ _MOST_LISTED = 12  # A view that folds lists this many under a heading, and fold
 _MOST_OPEN_EPOCHS = 12  # The table of a longer training run is folded, below its plot.
 _MOST_ILLUSTRATED = 30  # This many evaluations get charts and pictures, the worst verdicts first.
 _MOST_PICTURES = 6
+_MOST_CURVE_PLOTS = 12  # The page has so many plots against eps. An export has them all.
 _NO_PICTURES = (
     "This report holds no pictures. For image inputs, pass pictures=True to audit, patch_all, "
     "repair or check_examples, or use ioaf run --pictures."
@@ -53,7 +71,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Headline:
-    """This section gives the report's worst verdict, and a sentence on it."""
+    """This section gives the report's verdict, and a few sentences on it."""
 
     verdict: Verdict
     text: str
@@ -77,6 +95,21 @@ class PaperTable:
 
 
 @dataclass(frozen=True)
+class Curves:
+    """This section plots the accuracy against eps. Its `note` says how to export the plots."""
+
+    plots: list[Plot]
+    note: str
+
+
+@dataclass(frozen=True)
+class Corrections:
+    """This section says which attacks were too weak, and which figures take their place."""
+
+    sentences: list[str]
+
+
+@dataclass(frozen=True)
 class Alerts:
     """This section has the sentences that no reader should miss."""
 
@@ -85,13 +118,14 @@ class Alerts:
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationDetails:
-    """This is all that is shown of one evaluation.
+    """This is all that is shown of one evaluation, or of one sweep over eps.
 
     Attributes:
         name: What tells the evaluation from the others.
         verdict: Its verdict.
         answer: The clause that follows the verdict.
         statements: The rows on its accuracies, findings and indicators.
+        illustrated_at: In a sweep, a sentence on the eps that the plots and pictures are of.
         attack_plots: The attack's losses and successes over its steps.
         pictures: Some samples with their best points.
         pictures_caption: What those pictures show.
@@ -106,6 +140,7 @@ class EvaluationDetails:
     verdict: Verdict
     answer: str
     statements: list[Statement]
+    illustrated_at: str = ""
     attack_plots: list[Plot] = field(default_factory=list)
     pictures: list[Picture] = field(default_factory=list)
     pictures_caption: str = ""
@@ -162,46 +197,58 @@ class Footer:
     sentences: list[str]
 
 
-Section = Headline | PaperTable | Alerts | DetailsList | Notes | Appendix | Footer
+Section = (
+    Headline | PaperTable | Curves | Corrections | Alerts | DetailsList | Notes | Appendix | Footer
+)
 
 
 def of_report(overview: Overview, run: Run, layout: Layout) -> list[Section]:
     """Return the sections of a report, in the order in which they are read."""
-    needing_attention = attention.needing_attention(overview)
-    narrator = Narrator(run, is_folded=layout.can_fold)
-    detailed = _detailed(overview, needing_attention, layout)
-    details = [
-        _details(evaluation, overview.name_of(evaluation), narrator, layout, rank)
-        for rank, evaluation in enumerate(detailed)
-    ]
-    notes = _notes(overview, run, needing_attention, detailed, layout)
+    experiments = experiments_in(overview)
+    needing_attention = attention.needing_attention(experiments, overview)
+    detailed = _detailed(experiments, needing_attention, layout)
+    maker = _DetailsMaker(overview, run, layout)
+    details = [maker.details(experiment, rank) for rank, experiment in enumerate(detailed)]
+    notes = _notes(overview, run, experiments, needing_attention, detailed, layout)
+    tables = _paper_tables(overview.tables, layout.letters)
+    warnings = Alerts(alerts.of_report(overview))
 
-    sections: list[Section] = []
-    if layout.is_whole_page:
-        sections.append(_headline(overview, run))
-    sections += _paper_tables(overview.tables, layout.letters)
-    sections.append(Alerts(list(attention.warnings(overview))))
-    if layout.is_whole_page:
-        sections.append(notes)
-        sections += _rest_of_page(overview, run, needing_attention, details)
-    elif layout.can_fold:
-        sections += [notes, _folding_list("", details)]
-    else:  # Here the notes are on whatever the details have left out, so they come last.
-        sections += [DetailsList("", details), notes]
-    return sections
+    if layout.is_whole_page:  # Its headline has the corrections.
+        top: list[Section] = [
+            _headline(overview, run),
+            warnings,
+            *tables,
+            notes,
+            *_curves(overview),
+        ]
+        return [*top, *_rest_of_page(overview, run, needing_attention, details)]
+    top = [*tables, warnings, Corrections(list(standing.corrections_in_words(overview)))]
+    if layout.can_fold:
+        return [*top, notes, *_curves(overview), _folding_list("", details)]
+    # Here the notes are on whatever the details have left out, so they come last.
+    return [*top, DetailsList("", details), notes]
 
 
 def of_evaluation(evaluation: Evaluation, name: str, layout: Layout) -> list[Section]:
     """Return the details of one evaluation alone, under this name."""
-    narrator = Narrator(Run(), is_folded=layout.can_fold)
-    return [DetailsList("", [_details(evaluation, name, narrator, layout, rank=0)])]
+    maker = _DetailsMaker(Overview([evaluation]), Run(), layout)
+    return [DetailsList("", [maker.details(Experiment(name, [evaluation]), rank=0)])]
 
 
 def _headline(overview: Overview, run: Run) -> Headline:
-    verdict, text = attention.headline(overview)
+    verdict, text = headline(overview)
     if run.partial:
         text += " The run did not finish, so this is only a part of its results."
     return Headline(verdict, text)
+
+
+def _curves(overview: Overview) -> Iterator[Curves]:
+    all_plots = eps_curves.plots_of(eps_curves.curves_of(overview))
+    note = "For a paper, export the curves with ioaf report --curves FILE, as .tex, .svg or .csv."
+    if len(all_plots) > _MOST_CURVE_PLOTS:
+        note = f"These are the first {_MOST_CURVE_PLOTS} of {len(all_plots):,} plots. {note}"
+    if all_plots:
+        yield Curves(all_plots[:_MOST_CURVE_PLOTS], note)
 
 
 def _paper_tables(tables: list[Table], letters: int) -> list[PaperTable]:
@@ -218,61 +265,96 @@ def _paper_tables(tables: list[Table], letters: int) -> list[PaperTable]:
 
 
 def _detailed(
-    overview: Overview, needing_attention: list[Evaluation], layout: Layout
-) -> list[Evaluation]:
-    """Return the evaluations that get details."""
+    experiments: list[Experiment], needing_attention: list[Experiment], layout: Layout
+) -> list[Experiment]:
+    """Return the experiments that get details."""
     if layout.is_whole_page:
-        return needing_attention + attention.without(overview.evaluations, needing_attention)
+        return needing_attention + attention.without(experiments, needing_attention)
     if layout.can_fold:
         return needing_attention
     if layout.most_detailed is None:
-        return list(overview.evaluations)
+        return experiments
     if len(needing_attention) > _FEW:
         return attention.distinct(needing_attention)[: layout.most_detailed]
     return needing_attention[: layout.most_detailed]
 
 
-def _details(
-    evaluation: Evaluation, name: str, narrator: Narrator, layout: Layout, rank: int
-) -> EvaluationDetails:
-    """`rank` is the number of evaluations whose details come before this one's."""
-    details = EvaluationDetails(
-        name=name,
-        verdict=evaluation.verdict,
-        answer=answer(evaluation),
-        statements=narrator.statements(evaluation),
-        grids=extras.grids(evaluation),
-        check_plots=list(plots.of_checks(evaluation)),
-        settings=list(_settings(evaluation)),
-    )
-    if not layout.can_fold:  # A terminal draws the checks' curves in a line of text each.
-        return details
-    if not layout.is_whole_page or rank >= _MOST_ILLUSTRATED:
-        return replace(details, check_plots=[])
+class _DetailsMaker:
+    """This makes the details of a report's experiments, one after another."""
 
-    if evaluation.received == "repaired":
-        attack_plots = []
-        best_point = f"its best point under {wording.FIRST_ATTACK}"
-    else:
-        attack_plots = list(plots.of_attack(evaluation))
-        best_point = "its best point"
-    return replace(
-        details,
-        attack_plots=attack_plots,
-        pictures=evaluation.pictures[:_MOST_PICTURES],
-        pictures_caption=f"Each shows an input, {best_point}, and their magnified difference.",
-        shows_classes=not evaluation.has_other_goal,
-    )
+    def __init__(self, overview: Overview, run: Run, layout: Layout) -> None:
+        self._overview = overview
+        self._run = run
+        self._layout = layout
+        self._narrator = Narrator(overview, run, is_folded=layout.can_fold)
+
+    def details(self, experiment: Experiment, rank: int) -> EvaluationDetails:
+        """`rank` is the number of experiments whose details come before this one's."""
+        details = self._without_illustrations(experiment)
+        if not self._layout.can_fold:  # A terminal draws the checks' curves in a line of text each.
+            return details
+        if not self._layout.is_whole_page or rank >= _MOST_ILLUSTRATED:
+            return replace(details, check_plots=[])
+
+        evaluation = experiment.worst
+        if evaluation.received == "repaired":
+            attack_plots = []
+            best_point = f"its best point under {wording.FIRST_ATTACK}"
+        else:
+            attack_plots = list(plots.of_attack(evaluation))
+            best_point = "its best point"
+        if experiment.sweep and (attack_plots or evaluation.pictures or details.check_plots):
+            words = f"The illustrations are of {names.threat(evaluation)}."
+            details = replace(details, illustrated_at=words)
+        return replace(
+            details,
+            attack_plots=attack_plots,
+            pictures=evaluation.pictures[:_MOST_PICTURES],
+            pictures_caption=f"Each shows an input, {best_point}, and their magnified difference.",
+            shows_classes=not evaluation.has_other_goal,
+        )
+
+    def _without_illustrations(self, experiment: Experiment) -> EvaluationDetails:
+        evaluation = experiment.worst
+        if experiment.sweep:
+            narrator = SweepNarrator(experiment.sweep, self._narrator, self._overview, self._run)
+            statements = narrator.statements()
+            tables = narrator.grids()
+        else:
+            statements = self._narrator.statements(evaluation)
+            tables = extras.grids(evaluation)
+        return EvaluationDetails(
+            name=experiment.name,
+            verdict=evaluation.verdict,
+            answer=_answer(experiment),
+            statements=statements,
+            grids=tables,
+            check_plots=list(plots.of_checks(evaluation)),
+            settings=list(_settings(experiment)),
+        )
 
 
-def _settings(evaluation: Evaluation) -> Iterator[str]:
-    if evaluation.settings:
-        yield f"The attack's settings: {_listed(evaluation.settings)}"
+def _answer(experiment: Experiment) -> str:
+    if experiment.sweep:
+        return answer_on_sweep(experiment.sweep)
+    return answer(experiment.worst)
+
+
+def _settings(experiment: Experiment) -> Iterator[str]:
+    for evaluation in experiment.evaluations:
+        settings = {
+            name: names.setting(name, value, evaluation.eps)
+            for name, value in evaluation.settings.items()
+        }
+        where = f" under {names.threat(evaluation)}" if experiment.sweep else ""
+        if settings:
+            yield f"The attack's settings{where}: {_listed(settings)}"
+    evaluation = experiment.worst
     if evaluation.thresholds:
         yield f"Our thresholds: {_listed(evaluation.thresholds)}"
     if evaluation.model:
         yield f"The model's digest: {evaluation.model}"
-    yield f"Calls of the attack: {evaluation.calls}"
+    yield f"Calls of the attack: {sum(member.calls for member in experiment.evaluations)}"
 
 
 def _listed(values: Mapping[str, object]) -> str:
@@ -282,30 +364,30 @@ def _listed(values: Mapping[str, object]) -> str:
 def _notes(
     overview: Overview,
     run: Run,
-    needing_attention: list[Evaluation],
-    detailed: list[Evaluation],
+    experiments: list[Experiment],
+    needing_attention: list[Experiment],
+    detailed: list[Experiment],
     layout: Layout,
 ) -> Notes:
     sentences = []
-    if not overview.evaluations and not layout.is_whole_page:  # A page's headline says it.
+    if not experiments and not layout.is_whole_page:  # A page's headline says it.
         sentences.append(f"{wording.NOTHING_SEEN}.")
     if layout.can_fold:  # Who scored an accuracy must be in sight, even if its details are not.
-        sentences += attention.scoring_notes(overview, run, detailed=())
-        sentences += attention.notes(overview, needing_attention)
+        sentences += attention.scoring_notes(experiments, run, detailed=())
+        sentences += attention.notes(overview, experiments, needing_attention)
         sentences += wording.circumstances(run)
         return Notes(sentences)
 
-    sentences += attention.scoring_notes(overview, run, detailed)
-    sentences += attention.notes(overview, detailed)
+    sentences += attention.scoring_notes(experiments, run, detailed)
+    sentences += attention.notes(overview, experiments, detailed)
     sentences += wording.circumstances(run)
     summarised = attention.without(needing_attention, detailed)
     if summarised:
         sentences.append(_pointer_to_details(len(summarised) - _MOST_SUMMARIES))
-    if len(overview.evaluations) <= _FEW:
-        others = attention.without(overview.evaluations, [*needing_attention, *detailed])
-        summarised += [evaluation for evaluation in others if not wording.is_trained_on(evaluation)]
-    one_liners = [_one_liner(evaluation, overview) for evaluation in summarised[:_MOST_SUMMARIES]]
-    return Notes(sentences, one_liners)
+    if len(experiments) <= _FEW:
+        others = attention.without(experiments, [*needing_attention, *detailed])
+        summarised += [other for other in others if not wording.is_trained_on(other.worst)]
+    return Notes(sentences, list(map(_one_liner, summarised[:_MOST_SUMMARIES])))
 
 
 def _pointer_to_details(unmentioned: int) -> str:
@@ -315,15 +397,19 @@ def _pointer_to_details(unmentioned: int) -> str:
     return pointer
 
 
-def _one_liner(evaluation: Evaluation, overview: Overview) -> OneLiner:
-    subject = f"{overview.name_of(evaluation)} ({wording.source(evaluation)} at {evaluation.site})"
-    text = answer(evaluation)
-    causes = wording.causes(evaluation)
-    if causes and evaluation.verdict != "no_known_failure":
-        text += f" [{', '.join(causes)}]"
+def _one_liner(experiment: Experiment) -> OneLiner:
+    evaluation = experiment.worst
+    subject = f"{experiment.name} ({wording.source(evaluation)} at {evaluation.site})"
+    text = _answer(experiment)
+    failed = [member for member in experiment.evaluations if member.verdict != "no_known_failure"]
+    causes = dict.fromkeys(code for member in failed for code in wording.causes(member))
+    if causes:
+        text += f" [{', '.join(map(signs.with_name, causes))}]"
     text += "."
     if evaluation.likeliest_cause:
         text += f" {evaluation.likeliest_cause.message}"
+    if terms.is_our_curve(evaluation) and has_distances(evaluation):
+        text += f" {Distances(evaluation).on_median()}"
     return OneLiner(subject, evaluation.verdict, text)
 
 
@@ -335,22 +421,21 @@ def _folding_list(heading: str, details: list[EvaluationDetails]) -> DetailsList
 def _rest_of_page(
     overview: Overview,
     run: Run,
-    needing_attention: list[Evaluation],
+    needing_attention: list[Experiment],
     details: list[EvaluationDetails],
 ) -> Iterator[Section]:
-    """`details` are those of all the evaluations, beginning with those that need attention."""
-    problems = []
-    further_results = []
-    for evaluation, shown in zip(needing_attention, details, strict=False):
-        shown = replace(shown, is_open=len(overview.evaluations) == 1)
-        if evaluation.verdict == "no_known_failure" or wording.is_aside(evaluation):
-            further_results.append(shown)
+    """`details` are those of all the experiments, beginning with those that need attention."""
+    by_heading: dict[str, list[EvaluationDetails]] = {}
+    for experiment, shown in zip(needing_attention, details, strict=False):
+        if attention.is_a_problem(experiment, overview):
+            heading = "Needs attention"
+        elif standing.is_superseded(experiment.worst, overview):
+            heading = "Attacks that a stronger one replaces"
         else:
-            problems.append(shown)
-    if problems:
-        yield _folding_list("Needs attention", problems)
-    if further_results:
-        yield _folding_list("Notes and further results", further_results)
+            heading = "Notes and further results"
+        by_heading.setdefault(heading, []).append(replace(shown, is_open=len(details) == 1))
+    for heading, listed in by_heading.items():
+        yield _folding_list(heading, listed)
 
     if overview.evaluations:
         indicators = _indicator_grid(overview)
@@ -368,7 +453,7 @@ def _indicator_grid(overview: Overview) -> Grid:
         name = GridCell(overview.name_of(evaluation))
         indicators = [_indicator_entry(code, evaluation) for code in INDICATORS]
         overstatement = GridCell(wording.too_high_by(evaluation))
-        verdict = GridCell(wording.spaced(evaluation.verdict), evaluation.verdict)
+        verdict = GridCell(wording.verdict_cell(evaluation), evaluation.verdict)
         rows.append([name, *indicators, overstatement, verdict])
     heading = ["evaluation", *INDICATORS, wording.error_heading(overview.evaluations), "verdict"]
     return Grid("Indicators of each evaluation", heading, rows, numeric=range(0))

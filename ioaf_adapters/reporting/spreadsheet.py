@@ -3,13 +3,14 @@
 All of a report's tables become one, with a line for each row and the accuracies in percent. What
 the other views show as marks and notes is in further columns: each attack's verdict and scorer.
 With segmentation there is also a column "measure", and each of its rows has a line for the mIoU.
+The columns "certified" and "warning" are there only if some row has a value for them.
 """
 
 import csv
 import io
 from collections.abc import Iterable, Sequence
 
-from . import terms
+from . import alerts, terms
 from .data import Scalar
 from .notices import printable
 from .table import REPAIRED, Figures, Overview, Row
@@ -35,6 +36,9 @@ def table(overview: Overview) -> str:
     heading.append("verdict")
     heading += [f"{attack} verdict" for attack in attacks]
     heading += [f"{attack} scored by" for attack in attacks]
+    has_warnings = any(map(alerts.of_row, overview.rows))
+    if has_warnings:
+        heading.append("warning")
 
     lines: list[Sequence[Scalar]] = [heading]
     for row in overview.rows:
@@ -47,6 +51,8 @@ def table(overview: Overview) -> str:
             if has_certified:
                 line.append(_percent(figures.certified))
             line += _verdicts_and_scorers(row, attacks)
+            if has_warnings:
+                line.append(" ".join(alerts.of_row(row)))
             lines.append(line)
     return as_text(lines)
 

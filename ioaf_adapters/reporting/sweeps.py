@@ -7,9 +7,11 @@ it has one curve, one block of details and one mention in the paragraph.
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 
 from . import names
-from .data import Evaluation
+from .answer import rank_of
+from .data import Evaluation, Verdict
 from .table import REPAIRED, Overview, Row
 
 _FEWEST_VALUES = 3
@@ -27,10 +29,20 @@ class Sweep:
     threat: str
     rows: list[Row]
 
-    @property
+    @cached_property
     def evaluations(self) -> list[Evaluation]:
         """The attack's evaluation in each row."""
         return [row.cells[self.attack].evaluation for row in self.rows]
+
+    @cached_property
+    def positions(self) -> dict[int, int]:
+        """The index of each evaluation, by its `id`."""
+        return {id(evaluation): index for index, evaluation in enumerate(self.evaluations)}
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        """The worst verdict at any eps."""
+        return min((evaluation.verdict for evaluation in self.evaluations), key=rank_of)
 
 
 def sweeps_in(overview: Overview) -> list[Sweep]:
@@ -50,3 +62,41 @@ def sweeps_in(overview: Overview) -> list[Sweep]:
         if len(rows) >= _FEWEST_VALUES:
             sweeps.append(Sweep(model, attack, threat, sorted(rows, key=lambda row: row.eps or 0)))
     return sweeps
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """This is what a report speaks of as one thing: a `sweep`, or else a single evaluation.
+
+    The `evaluations` of a sweep are in the order of their eps.
+    """
+
+    name: str
+    evaluations: list[Evaluation]
+    sweep: Sweep | None = None
+
+    @cached_property
+    def worst(self) -> Evaluation:
+        """The evaluation with the worst verdict, and among those with the largest proved error."""
+
+        def worst_first(evaluation: Evaluation) -> tuple[int, float]:
+            error = evaluation.overstatement.proved if evaluation.overstatement else 0
+            return rank_of(evaluation.verdict), -error
+
+        return min(reversed(self.evaluations), key=worst_first)
+
+
+def experiments_in(overview: Overview) -> list[Experiment]:
+    """Return the overview's evaluations in their order, with those of each sweep together."""
+    of_sweeps: dict[int, Experiment] = {}
+    for sweep in sweeps_in(overview):
+        evaluations = sweep.evaluations
+        name = f"{sweep.model}, {sweep.attack}, {names.threats(evaluations, most_listed=0)}"
+        of_sweeps |= dict.fromkeys(map(id, evaluations), Experiment(name, evaluations, sweep))
+    experiments = {}
+    for evaluation in overview.evaluations:
+        experiment = of_sweeps.get(id(evaluation))
+        if experiment is None:
+            experiment = Experiment(overview.name_of(evaluation), [evaluation])
+        experiments[id(experiment)] = experiment
+    return list(experiments.values())

@@ -18,18 +18,18 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from . import image_intervals, names, terms
+from . import certificates, image_intervals, names, terms
 from .answer import counted
 from .chance import SHARE_ROUNDING
 from .comparisons import worst_cases
-from .data import ROBUSTNESS_CURVE, Evaluation, Verdict, weighted_mean
+from .data import Evaluation, Verdict, weighted_mean
 from .overstatement import distinct_samples, gains, wilson
 from .proofs import has_clean_margins, split_by_model
 from .same_samples import lowest_by_sample, sample_keys
+from .terms import is_our_curve
 
 REPAIRED = "repaired"  # This heads the column of the repairs that followed the program's attacks.
 BEST_FIRST = ("no_known_failure", "not_checked", "unreliable", "invalid")
-CERTIFICATE_BROKEN = "certificate-broken"
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Cell:
     verdict: Verdict
     evaluation: Evaluation
     miou: float | None = None
+    is_repair: bool = False  # A search for an adaptive attack counts as one.
 
 
 @dataclass(frozen=True)
@@ -95,14 +96,26 @@ class Row:
                 return evaluation.accuracy.clean
         return None
 
-    @property
-    def verdict(self) -> Verdict:
-        """The verdict on the strongest valid attack, whose accuracy a paper would report."""
+    @cached_property
+    def strongest(self) -> tuple[str, Cell]:
+        """The name and the cell of the strongest valid attack, which a paper would report."""
 
-        def strongest_first(cell: Cell) -> tuple[bool, float, int]:
+        def strongest_first(attack: str) -> tuple[bool, float, int]:
+            cell = self.cells[attack]
             return cell.verdict == "invalid", cell.accuracy, BEST_FIRST.index(cell.verdict)
 
-        return min(self.cells.values(), key=strongest_first).verdict
+        attack = min(self.cells, key=strongest_first)
+        return attack, self.cells[attack]
+
+    @property
+    def verdict(self) -> Verdict:
+        """The verdict on the strongest attack."""
+        _, cell = self.strongest
+        return cell.verdict
+
+    @cached_property
+    def has_repair(self) -> bool:
+        return any(cell.is_repair for cell in self.cells.values())
 
     @cached_property
     def best_known(self) -> float | None:
@@ -114,16 +127,16 @@ class Row:
         accuracies += [case.accuracy for case in worst_cases(unshared)]
         return min(accuracies, default=None)
 
-    @property
+    @cached_property
     def claimed_certified(self) -> float | None:
         """The largest share that a verifier has certified, whether or not examples refute it."""
         shares = [evaluation.certified for evaluation in self._valid]
         return max((share for share in shares if share is not None), default=None)
 
-    @property
+    @cached_property
     def has_broken_certificate(self) -> bool:
         """Whether a certified sample fell, or more samples are certified than have survived."""
-        if any(CERTIFICATE_BROKEN in evaluation.finding_codes for evaluation in self.evaluations):
+        if any(certificates.BROKEN in evaluation.finding_codes for evaluation in self.evaluations):
             return True
         claimed = self.claimed_certified
         if claimed is None or self.best_known is None:
@@ -191,7 +204,7 @@ class Row:
         if REPAIRED not in self.cells or repaired < self.cells[REPAIRED].accuracy:
             verdict = evaluation.repaired_verdict or "not_checked"
             miou = evaluation.miou.repaired if evaluation.miou else None
-            self.cells[REPAIRED] = Cell(repaired, verdict, evaluation, miou)
+            self.cells[REPAIRED] = Cell(repaired, verdict, evaluation, miou, is_repair=True)
 
 
 def _lowest_shares(evaluation: Evaluation) -> list[float]:
@@ -226,6 +239,11 @@ class Table:
         """The names of the attacks' columns, with that of the repairs last."""
         columns = dict.fromkeys(attack for row in self.rows for attack in row.cells)
         return sorted(columns, key=lambda attack: attack == REPAIRED)
+
+    @property
+    def last_rows(self) -> list[Row]:
+        """The rows of a training run's last epoch, or all the rows of any other table."""
+        return [row for row in self.rows if row.epoch == self.rows[-1].epoch]
 
     @property
     def is_training(self) -> bool:
@@ -305,11 +323,6 @@ class Overview:
         return part
 
 
-def is_our_curve(evaluation: Evaluation) -> bool:
-    """Return whether this is the result of `robustness_curve`, which is at no one eps."""
-    return evaluation.is_ours and evaluation.attack == ROBUSTNESS_CURVE
-
-
 def _gets_cell(evaluation: Evaluation) -> bool:
     return evaluation.received_accuracy is not None and not is_our_curve(evaluation)
 
@@ -376,7 +389,9 @@ def _arrange(
             row = Row(model, threat, samples, evaluation.epoch)
             alike.rows.append(row)
             rows_by_table[evaluation.training_run, evaluation.is_segmentation].append(row)
-        row.enter(attack, Cell(accuracy, evaluation.verdict, evaluation, evaluation.received_miou))
+        is_repair = evaluation.received == REPAIRED
+        cell = Cell(accuracy, evaluation.verdict, evaluation, evaluation.received_miou, is_repair)
+        row.enter(attack, cell)
         row_of[id(evaluation)] = row
     keys = sorted(rows_by_table, key=lambda key: (key[0] is not None, key[1]))
     return [Table(_sorted_rows(rows_by_table[key])) for key in keys], row_of

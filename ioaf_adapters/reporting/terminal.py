@@ -22,7 +22,16 @@ from .details import Statement
 from .grids import GAP, Grid, GridCell
 from .notices import encodable, printable
 from .plots import Plot
-from .sections import Alerts, DetailsList, EvaluationDetails, Layout, Notes, PaperTable, Section
+from .sections import (
+    Alerts,
+    Corrections,
+    DetailsList,
+    EvaluationDetails,
+    Layout,
+    Notes,
+    PaperTable,
+    Section,
+)
 from .table import Overview
 
 _Block = Sequence[RenderableType]
@@ -121,7 +130,7 @@ def _report(
 
 
 def _blocks(content: Iterable[Section], width: int) -> Iterator[_Block]:
-    """The other kinds of section are only on a whole page, which a terminal never asks for."""
+    """The other kinds of section are only in views that can fold, which a terminal cannot."""
     for section in content:
         match section:
             case PaperTable():
@@ -130,6 +139,8 @@ def _blocks(content: Iterable[Section], width: int) -> Iterator[_Block]:
                 yield _titled_grid(section.grids[-1], section.legend, width)
             case Alerts():
                 yield [_text(f"ioaf: {sentence}", "bold red") for sentence in section.sentences]
+            case Corrections():
+                yield [_text(f"ioaf: {sentence}", "bold") for sentence in section.sentences]
             case DetailsList():
                 for details in section.listed:
                     yield list(_details(details))

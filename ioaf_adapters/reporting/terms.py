@@ -6,7 +6,7 @@ user states a margin, or where we cannot judge success at all, the model need no
 
 from collections.abc import Iterable
 
-from .data import Evaluation, ThreatFields
+from .data import ROBUSTNESS_CURVE, AttackFields, Evaluation, ThreatFields
 
 ACCURACY = "accuracy"
 PIXEL_ACCURACY = "pixel accuracy"
@@ -28,6 +28,16 @@ def measure(threat: ThreatFields) -> str:
 def sample(threat: ThreatFields) -> str:
     """Return what one of the evaluation's samples is called."""
     return "image" if threat.is_segmentation else "sample"
+
+
+def is_our_curve(evaluation: AttackFields) -> bool:
+    """Return whether this is the result of `robustness_curve`, which is at no one eps."""
+    return evaluation.is_ours and evaluation.attack == ROBUSTNESS_CURVE
+
+
+def was_repaired(evaluation: Evaluation) -> bool:
+    """Return whether this is an attack of the program's that a repair or a search has followed."""
+    return evaluation.repaired_verdict is not None and evaluation.received != "repaired"
 
 
 def has_classes(evaluation: Evaluation) -> bool:

@@ -5,11 +5,10 @@ findings count against them. `answer` words the verdict, and `attention` what is
 report.
 """
 
-import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from . import advice, names, terms
+from . import advice, names, signs, terms
 from .answer import counted, has_estimate, in_points, is_unbounded, points
 from .chance import column_sum, standard_error
 from .data import (
@@ -18,13 +17,14 @@ from .data import (
     Finding,
     IndicatorResult,
     Run,
-    SampleFields,
     VerdictFields,
 )
+from .distances import Distances, has_distances
 from .indicators import BY_CODE, INDICATORS, Indicator
 from .lucky_draws import SINGLE_PASS
 from .overstatement import distinct_samples, sampling_interval
 from .same_samples import lowest_by_sample
+from .table import Row
 from .verdicts import unanswered
 
 NOTHING_SEEN = "no attack was seen, so nothing was checked"
@@ -56,6 +56,16 @@ _MITIGATIONS_WITHOUT_CLASSES = {
     )
 }
 
+_INFERRED = {
+    "labels": "the labels",
+    "norm": "the norm",
+    "box": "the range of valid inputs",
+    "target": "the target model",
+}
+_SCORERS_AFTER_FIX = {
+    "program": "The program got the best points, and computed the accuracy on those.",
+    "library": "The accuracy without the fix is that of the library's own success flags.",
+}
 _SCORERS = {
     "program": "The reported accuracy is the one that the program computed.",
     "library": "The reported accuracy is that of the library's own success flags.",
@@ -91,7 +101,7 @@ def title(evaluation: Evaluation) -> str:
 def accuracies(evaluation: Evaluation) -> dict[str, str]:
     """Return each measured accuracy with its error and interval, under the label that it gets."""
     values = {}
-    for name, label in _labels(evaluation).items():
+    for name, label in labels(evaluation).items():
         values[label] = f"{getattr(evaluation.accuracy, name):.1%}"
         error = getattr(evaluation.standard_error, name, None)
         if error is not None:
@@ -105,33 +115,51 @@ def accuracies(evaluation: Evaluation) -> dict[str, str]:
 def mious(evaluation: Evaluation) -> dict[str, str]:
     """Return each measured mIoU, under the label of the accuracy on the same points."""
     values = {}
-    for name, label in _labels(evaluation).items():
+    for name, label in labels(evaluation).items():
         miou = getattr(evaluation.miou, name, None)
         if miou is not None:
             values[label] = f"{miou:.1%}"
     return values
 
 
-def _labels(evaluation: Evaluation) -> dict[str, str]:
+def labels(evaluation: Evaluation) -> dict[str, str]:
     """Return the label of each accuracy that is shown, by its name."""
     is_our_repair = evaluation.is_ours and evaluation.accuracy.repaired is not None
-    labels = {}
+    by_name = {}
     for name, share in vars(evaluation.accuracy).items():
         if share is None or (is_our_repair and name == "reported"):  # Nobody reported that one.
             continue
-        labels[name] = spaced(name)
+        by_name[name] = spaced(name)
         if is_our_repair and name == "best_point":
-            labels[name] = FIRST_ATTACK
-    return labels
+            by_name[name] = FIRST_ATTACK
+    return by_name
 
 
-def labelled(values: dict[str, str], evaluation: Evaluation, run: Run) -> Iterator[str]:
-    """Yield each value after its label. None is "reported" that the program did not report."""
-    for label, value in values.items():
-        if label == "reported" and is_unscored_by_program(evaluation, run):
-            yield f"scored by us {value}"
-        else:
-            yield f"{label} {value}"
+def shown_label(label: str, evaluations: Sequence[Evaluation], run: Run) -> str:
+    """Return the label for the details, where nothing is "reported" that the program never got."""
+    if label != "reported":
+        return label
+    if any(map(_was_changed_by_fix, evaluations)):
+        return "without the fix"
+    if all(is_unscored_by_program(evaluation, run) for evaluation in evaluations):
+        return "scored by us"
+    return label
+
+
+def _was_changed_by_fix(evaluation: Evaluation) -> bool:
+    """Return whether the program got other figures than the attack's own results give."""
+    if evaluation.received != "best_point":
+        return False
+    has_other_miou = evaluation.miou and evaluation.miou.reported != evaluation.miou.best_point
+    return evaluation.accuracy.reported != evaluation.accuracy.best_point or bool(has_other_miou)
+
+
+def on_bounds(row: Row) -> str:
+    """Return the sentence on a row that has a certified accuracy."""
+    return (
+        f"The true robust accuracy on these samples lies between {row.certified:.1%}, which your "
+        f"verifier certified, and the best known {row.best_known:.1%}."
+    )
 
 
 def on_draws(evaluation: Evaluation) -> Iterator[str]:
@@ -173,12 +201,16 @@ def scoring(evaluation: Evaluation, run: Run) -> str | None:
     """Return a sentence on who computed the reported accuracy, if one is shown."""
     if evaluation.scored_by is None or "reported" not in accuracies(evaluation):
         return None
+    if terms.is_our_curve(evaluation):
+        return None
     if evaluation.is_of_examples:
         return "We scored the given examples ourselves, and I1, I2 and I6 use a loss of ours."
     if is_unscored_by_program(evaluation, run):
         if evaluation.has_other_goal:  # There we do not look.
             return "We scored the attack's results ourselves. The program's own figure may differ."
         return "We scored the attack's results ourselves; the program was not seen to score them."
+    if _was_changed_by_fix(evaluation) and evaluation.scored_by in _SCORERS_AFTER_FIX:
+        return _SCORERS_AFTER_FIX[evaluation.scored_by]
     return _SCORERS[evaluation.scored_by]
 
 
@@ -208,9 +240,17 @@ def trained_on(evaluation: Evaluation) -> str:
     return " ".join([note, *further_messages])
 
 
-def findings(evaluation: Evaluation) -> list[Finding]:
-    """Return the findings to show, without any that the verdict's reason already says."""
-    shown = [finding for finding in evaluation.findings if finding.message != evaluation.reason]
+def first_sentence(message: str) -> str:
+    """Return the first sentence of a finding's message, which says what happened."""
+    prose, _ = advice.split(message)
+    return prose.partition(". ")[0].rstrip(".") + "."
+
+
+def findings(evaluation: Evaluation, *, with_reason: bool = False) -> list[Finding]:
+    """Return the findings to show. One that is the verdict's reason comes only `with_reason`."""
+    shown = evaluation.findings
+    if not with_reason:
+        shown = [finding for finding in shown if finding.message != evaluation.reason]
     if evaluation.received == "repaired":  # The weakness of its first attack no longer matters.
         return [finding for finding in shown if finding.effect != "unreliable"]
     return shown
@@ -226,6 +266,11 @@ def causes(evaluation: Evaluation) -> list[str]:
     return list(dict.fromkeys(codes))
 
 
+def harmful_causes(evaluation: Evaluation) -> list[str]:
+    """Return those of the `causes` that we have not measured as harmless."""
+    return [code for code in causes(evaluation) if not is_harmless(code, evaluation)]
+
+
 def is_harmless(code: str, evaluation: Evaluation) -> bool:
     """Return whether this indicator or finding suggests a weak attack, which we then ruled out."""
     if evaluation.verdict in ("invalid", "unreliable") or code in unanswered(evaluation):
@@ -237,8 +282,8 @@ def of_first_attack(evaluation: Evaluation) -> str | None:
     """Return which indicators a repair began with and which it left, if any triggered."""
     if not evaluation.triggered:
         return None
-    before = ", ".join(f"{code} ({INDICATORS.get(code, code)})" for code in evaluation.triggered)
-    after = ", ".join(evaluation.remaining) if evaluation.remaining else "none"
+    before = names.listed(map(signs.with_name, evaluation.triggered))
+    after = names.listed(map(signs.with_name, evaluation.remaining or [])) or "none"
     return (
         f"The repair began with {FIRST_ATTACK}, which triggered {before}. "
         f"After the repair, {after} triggered."
@@ -256,13 +301,19 @@ def remarks(evaluation: Evaluation) -> Iterator[str]:
     yield from _remarks_on_counting(evaluation)
     if "scored" in evaluation.records and evaluation.scored_by != "library":
         yield "The reported accuracy is that of the program's own passes."
-    if evaluation.minimum_norm and not evaluation.is_segmentation:
-        distances = _distances_of_broken(evaluation)
-        if distances:
-            broken = counted(len(distances), "broken sample")
-            yield f"The median distance is {statistics.median(distances):.4g}, over {broken}."
-    if evaluation.inferred:
-        yield f"We inferred these from what the attack did: {', '.join(evaluation.inferred)}."
+    if has_distances(evaluation) and not terms.is_our_curve(evaluation):  # That has its own rows.
+        yield Distances(evaluation).summary()
+    yield from _remarks_on_inference(evaluation.inferred)
+
+
+def _remarks_on_inference(inferred: Sequence[str]) -> Iterator[str]:
+    """An entry is the name of a setting, or a clause such as "that y is `boxes`"."""
+    settings = [_INFERRED.get(name, name) for name in inferred if not name.startswith("that ")]
+    if settings:
+        yield f"We inferred {names.listed(settings)} from what the program did."
+    for clause in inferred:
+        if clause.startswith("that "):
+            yield f"We inferred {clause}."
 
 
 def _remarks_on_counting(evaluation: Evaluation) -> Iterator[str]:
@@ -281,16 +332,6 @@ def _remarks_on_counting(evaluation: Evaluation) -> Iterator[str]:
     most = max(filter(None, attack_counts), default=1)
     if most > 1:
         yield f"A sample was attacked up to {most} times, and counts once, with its worst result."
-
-
-def _distances_of_broken(evaluation: SampleFields) -> list[float]:
-    """Return the best point's distance for each sample that was correct and then broken."""
-    records: Any = evaluation.records
-    distances = []
-    for row, distance in enumerate(records.get("distance", ())):
-        if distance is not None and records["clean"][row] > 0.5 >= records["best_point"][row]:
-            distances.append(distance)
-    return distances
 
 
 def general_meaning(code: str, evaluation: Evaluation) -> str:
@@ -362,6 +403,14 @@ def too_high_by(evaluation: Evaluation) -> str:
     if evaluation.miou_overstatement is not None:
         return f"pixel accuracy: {cell}; mIoU: {points(evaluation.miou_overstatement)} proved"
     return cell
+
+
+def verdict_cell(evaluation: Evaluation) -> str:
+    """Return the verdict as a cell of a table, with that on the evaluation's repair if one ran."""
+    if terms.was_repaired(evaluation):
+        of_repair = spaced(evaluation.repaired_verdict or "not_checked")
+        return f"{spaced(evaluation.verdict)}; repaired: {of_repair}"
+    return spaced(evaluation.verdict)
 
 
 def indicator_cell(result: IndicatorResult | None) -> str:

@@ -8,7 +8,7 @@ import torchattacks
 
 import ioaf_adapters as ioaf
 from ioaf_adapters.reporting import Finding, with_findings
-from ioaf_adapters.reporting.answer import answer, interval_and_cost
+from ioaf_adapters.reporting.answer import answer, on_interval
 from ioaf_adapters.reporting.data import Overstatement
 from ioaf_adapters.reporting.wording import too_high_by
 
@@ -113,7 +113,7 @@ def test_proved_inferred_and_estimated_are_told_apart(fgsm):
     assert words.startswith("the accuracy is at least 10 points too high (")
     assert "found), and very likely 15 or more, judging by the samples that we attacked" in words
     assert words.endswith("we estimate the whole error at 20 points")
-    assert "the error is 15 to 30 points" in next(interval_and_cost(sized))
+    assert "the error is 15 to 30 points" in next(on_interval(sized))
     assert too_high_by(sized) == "10 proved, very likely 15 to 30, estimate 20"
 
 
@@ -122,7 +122,7 @@ def test_an_interval_that_ends_at_the_accuracy_is_no_range(fgsm):
     interval = [0.1, evaluation.received_accuracy]
     unbounded = replace(evaluation, overstatement=Overstatement(0.1, 0.1, interval, 10))
     assert "estimate" not in answer(unbounded)
-    assert next(interval_and_cost(unbounded)).startswith("We cannot bound the error")
+    assert next(on_interval(unbounded)).startswith("We cannot bound the error")
     assert too_high_by(unbounded) == "10 proved, no upper bound"
 
 

@@ -1,8 +1,5 @@
 """Reports on stated margins, on segmentation, and on attacks whose success we cannot judge."""
 
-import csv
-import html
-import io
 import itertools
 import json
 import re
@@ -11,6 +8,7 @@ from dataclasses import asdict, replace
 import numpy as np
 import pytest
 from scipy import stats
+from views import lines_of, words_of
 
 from ioaf_adapters.cli import main
 from ioaf_adapters.reporting import (
@@ -58,23 +56,11 @@ def evaluation_of(records, findings=(), **fields):
 
 
 def views_of(*evaluations):
-    """Return the words of each view, on one line and without markup."""
-    report = Report(evaluations)
-    terminal = io.StringIO()
-    report.show(terminal, details=True)
-    page = re.sub(r"<style>.*?</style>|<[^>]+>", " ", report.to_html(), flags=re.DOTALL)
-    views = {
-        "terminal": terminal.getvalue(),
-        "page": html.unescape(page),
-        "paragraph": report.to_paragraph(),
-        "markdown": html.unescape(report.to_markdown().replace("\\", "")),
-        "latex": report.to_latex().replace("\n% ", " ").replace("\\", ""),
-    }
-    return {name: " ".join(text.split()) for name, text in views.items()}
+    return words_of(Report(evaluations))
 
 
 def table_of(*evaluations):
-    return list(csv.DictReader(io.StringIO(Report(evaluations).to_csv())))
+    return lines_of(Report(evaluations).to_csv())
 
 
 # Segmentation. The expected values are computed from whole masks, and never from stored counts.
@@ -285,6 +271,14 @@ def test_every_view_gives_both_measures_and_both_errors():
         assert float(line["best known"]) == pytest.approx(100 * measure(MASKS, STRONG), abs=0.01)
 
 
+def test_the_error_of_the_pixel_accuracy_stands_under_the_pixel_accuracy():
+    evaluation = segmented(MASKS, {"reported": WEAK, "counter_attack": STRONG}, tried=range(6))
+    text = views_of(evaluation)["terminal"]
+    assert re.search(
+        r"pixel accuracy clean.* pixels that are still right. mIoU clean", text
+    )
+
+
 def test_segmenters_have_a_table_of_their_own():
     both = [segmented(MASKS, {"reported": WEAK}), under_margin(None, task=[], model="other")]
     assert [table.is_segmentation for table in Overview(both).tables] == [False, True]
@@ -400,11 +394,13 @@ def test_an_attack_that_is_not_judged_still_shows_what_triggered(tmp_path):
     assert advice.for_indicator(Indicator.INCOMPLETE_OPTIMISATION, evaluation) is None
 
     views = views_of(evaluation)
-    for name in ("terminal", "page", "paragraph"):
+    for name in ("terminal", "page"):
         text = views[name]
         for words in ("4 samples", "unavailable gradients", "Run more steps", "half of eps"):
             assert words in text, name
         assert not re.search(r"ioaf\.check_examples|logits|harmless|=\.\.|\d% \[", text), name
+    assert "the attack had no gradient to follow, it had not converged" in views["paragraph"]
+    assert "Run more steps" not in views["paragraph"]
     assert "loss on each batch" in views["page"]
     Report([evaluation]).save(tmp_path / "report.json")
     assert Report.load(tmp_path / "report.json") == Report([evaluation])

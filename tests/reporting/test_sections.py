@@ -50,7 +50,8 @@ def test_the_banner_names_its_subject_where_the_error_is_tolerated():
     report = ioaf.Report([replace(evaluation, overstatement=small, verdict="no_known_failure")])
     words = words_on_page(report)
     assert "No known failure: the accuracy is at least 0.3 points too high (" in words
-    assert "which is within the tolerance; we estimate the whole error at 2 points." in words
+    assert "error at 2 points, but cannot show that it exceeds the tolerance of 1 point." in words
+    assert "within the tolerance" not in words
 
 
 def test_the_page_says_how_the_report_was_made():

@@ -194,14 +194,14 @@ def test_a_spreadsheet_gets_no_formula(nine):
 
 
 def test_the_paragraph_says_what_was_run_and_found_with_versions(nine):
-    words, verdicts = nine[0].to_paragraph(), [each.verdict for each in nine[0].evaluations]
+    words = nine[0].to_paragraph()
     for phrase in (
         "Standard, PGD training and Distillation on 30 samples under Linf eps=24/255",
         "PGD-20 (step 6/255)",
         f"Torchattacks {torchattacks.__version__}",
         f"PyTorch {torch.__version__}",
         f"ioaf_adapters {ioaf.__version__}",
-        f"{verdicts.count('unreliable')} are unreliable",
+        "PGD training, and is unreliable against",
         f"{float(rows_of(nine[0])[2]['best known']):.1f}% [",
     ):
         assert phrase in words
