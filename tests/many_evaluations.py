@@ -64,6 +64,7 @@ def _growing_eps(index):
 STUDIES = {
     "models": _on_own_model,
     "values of eps": lambda index, samples: evaluation(samples, run=index, eps=_growing_eps(index)),
+    "nearest examples": lambda index, samples: _on_own_model(index, samples, minimum_norm=True),
     "attacks": lambda index, samples: evaluation(samples, run=index, steps=index + 2),
     "seeds": lambda index, samples: evaluation(samples, run=index),
     "reruns": lambda index, samples: evaluation(samples, own_queries=index),

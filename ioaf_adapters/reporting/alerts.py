@@ -4,11 +4,12 @@ That is a stored report that contradicts its own records, a certificate that an 
 refutes, and catastrophic overfitting. Every view shows these.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from . import certificates, contradictions, epochs
 from .data import Evaluation
 from .table import Overview, Row
+from .wording import first_sentence
 
 CODES = (contradictions.CODE, certificates.BROKEN)
 
@@ -38,6 +39,11 @@ def of_results(overview: Overview) -> list[str]:
     return alerts
 
 
+def has_any(evaluations: Iterable[Evaluation]) -> bool:
+    """Return whether any of these evaluations has a finding that is an alert."""
+    return any(code in CODES for evaluation in evaluations for code in evaluation.finding_codes)
+
+
 def of_row(row: Row) -> list[str]:
     """Return the alerts on one row of a table."""
     alerts = [words for evaluation in row.evaluations for words in _of(evaluation)]
@@ -47,7 +53,10 @@ def of_row(row: Row) -> list[str]:
 def _of(evaluation: Evaluation) -> Iterator[str]:
     for finding in evaluation.findings:
         if finding.code in CODES:
-            yield f"{finding.message.removesuffix('.')} ({finding.code})."
+            message = finding.message
+            if finding.code == certificates.BROKEN:  # The rest is advice, which the details have.
+                message = first_sentence(message)
+            yield f"{message.removesuffix('.')} ({finding.code})."
 
 
 def _on_bounds(row: Row) -> Iterator[str]:

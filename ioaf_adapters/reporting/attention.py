@@ -26,8 +26,10 @@ def needing_attention(experiments: Sequence[Experiment], overview: Overview) -> 
     chosen = []
     for experiment in experiments:
         worst = experiment.worst
-        is_other_epoch = worst.epoch and id(worst) not in representatives and not _has_alert(worst)
-        if not is_other_epoch and any(map(_needs_attention, experiment.evaluations)):
+        is_other_epoch = worst.epoch and id(worst) not in representatives
+        if is_other_epoch and not alerts.has_any([worst]):
+            continue
+        if any(map(_needs_attention, experiment.evaluations)):
             chosen.append(experiment)
 
     def most_urgent_first(experiment: Experiment) -> tuple[bool, int]:
@@ -42,11 +44,7 @@ def is_a_problem(experiment: Experiment, overview: Overview) -> bool:
         has_failed = evaluation.verdict != "no_known_failure" and not wording.is_aside(evaluation)
         if has_failed and not standing.is_superseded(evaluation, overview):
             return True
-    return any(map(_has_alert, experiment.evaluations))
-
-
-def _has_alert(evaluation: Evaluation) -> bool:
-    return any(code in alerts.CODES for code in evaluation.finding_codes)
+    return alerts.has_any(experiment.evaluations)
 
 
 def _needs_attention(evaluation: Evaluation) -> bool:

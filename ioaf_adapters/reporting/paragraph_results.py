@@ -50,13 +50,13 @@ class Results:
         by_model: defaultdict[str, list[Row]] = defaultdict(list)
         for row in rows:
             by_model[row.model].append(row)
-        places = []
-        for model, of_model in by_model.items():
-            words = [f"against {model}"] if len(self._rows_by_model) > 1 else []
-            if len(of_model) < len(self._rows_by_model[model]):
-                words.append(_part_of_model(of_model, self._rows_by_model[model]))
-            places.append(" ".join(filter(None, words)))
-        return f" {listed(places)}".rstrip()
+        parts = {
+            model: _part_of_model(of_model, self._rows_by_model[model])
+            for model, of_model in by_model.items()
+        }
+        if len(self._rows_by_model) == 1:
+            return f" {listed(parts.values())}".rstrip()
+        return " against " + listed(f"{model} {part}".rstrip() for model, part in parts.items())
 
     def failures(self) -> Iterator[str]:
         """Yield what failed, and why. Attacks of one name that failed alike share a sentence."""
@@ -76,7 +76,7 @@ class Results:
             yield from self._failure(group)
         further = sum(map(len, worst_first[_MOST_FAILURES:]))
         if further:
-            yield f"The table marks {further:,} more of the accuracies as not to be trusted."
+            yield f"The table marks the other accuracies that did not pass ({further:,})."
 
     def _failure(self, evaluations: list[Evaluation]) -> Iterator[str]:
         first = evaluations[0]
@@ -211,7 +211,9 @@ class Results:
 
 
 def _part_of_model(rows: list[Row], all_rows: list[Row]) -> str:
-    """Return what tells some of a model's rows from the rest."""
+    """Return what tells some of a model's rows from the rest, if there is a rest."""
+    if len(rows) == len(all_rows):
+        return ""
     if rows[0].epoch:
         epochs = list(dict.fromkeys(str(row.epoch) for row in rows))
         return f"at {'epoch' if len(epochs) == 1 else 'epochs'} {listed(epochs)}"

@@ -433,7 +433,8 @@ def _rest_of_page(
             heading = "Attacks that a stronger one replaces"
         else:
             heading = "Notes and further results"
-        by_heading.setdefault(heading, []).append(replace(shown, is_open=len(details) == 1))
+        is_open = len(details) == 1 or alerts.has_any(experiment.evaluations)
+        by_heading.setdefault(heading, []).append(replace(shown, is_open=is_open))
     for heading, listed in by_heading.items():
         yield _folding_list(heading, listed)
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from . import extras, names, signs, standing, terms, wording
 from .answer import answer, meaning_of
-from .data import Evaluation, Finding, IndicatorResult, Run
+from .data import Evaluation, Finding, Run
 from .details import Narrator, Statement, untriggered
 from .grids import Grid, GridCell, percent
 from .sweeps import Sweep
@@ -78,6 +78,7 @@ class SweepNarrator:
             )
         rows += self._causes()
         rows += self._replacements()
+        rows += self._bounds()
         rows += self._remarks()
         rows += self._findings()
         if first.received == "repaired":
@@ -170,6 +171,11 @@ class SweepNarrator:
             _, latest = pairs[-1]
             alike = [evaluation for evaluation, remark in pairs if remark == latest]
             yield Statement("" if index else "notes", self._in_one_place(latest, alike), "quiet")
+        on_errors = wording.largest_error(self._evaluations)
+        if on_errors:
+            yield Statement("" if by_wording else "notes", on_errors, "quiet")
+
+    def _bounds(self) -> Iterator[Statement]:
         for row, evaluation in zip(self._sweep.rows, self._evaluations, strict=True):
             if evaluation.certified is not None and row.certified is not None:
                 bounds = self._in_one_place(wording.on_bounds(row), [evaluation])
@@ -220,16 +226,22 @@ class SweepNarrator:
             yield self._narrator.advice("next", lead, self._narrator.next_step(advised[-1]))
 
     def _untriggered(self) -> Iterator[Statement]:
-        """Yield the indicators that never triggered, each with a gap that it has at any eps."""
-        triggered = {code for evaluation in self._evaluations for code in evaluation.triggered}
-        results: dict[str, IndicatorResult] = {}
+        """Yield the indicators that went unmeasured at some eps, and those that never triggered."""
+        by_gap: defaultdict[str, list[Evaluation]] = defaultdict(list)
+        noted = set[str]()
         for evaluation in self._evaluations:
-            for code, result in evaluation.indicators.items():
-                if code in triggered:
-                    continue
-                if code not in results or results[code].status != "not_measured":
-                    results[code] = result
-        return untriggered(results)
+            gaps = {
+                code: result
+                for code, result in evaluation.indicators.items()
+                if result.status == "not_measured"
+            }
+            noted.update(gaps, evaluation.triggered)
+            for statement in untriggered(gaps):
+                by_gap[statement.text].append(evaluation)
+        for text, evaluations in by_gap.items():
+            yield Statement("unmeasured", f"{self._at(evaluations)}: {text}", "quiet")
+        latest = self._evaluations[-1].indicators
+        yield from untriggered({code: latest[code] for code in latest if code not in noted})
 
 
 def _eps_of(evaluation: Evaluation) -> str:

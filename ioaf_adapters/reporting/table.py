@@ -77,7 +77,7 @@ class Row:
 
     @property
     def eps(self) -> float | None:
-        return self.evaluations[0].eps
+        return next(iter(self.cells.values())).evaluation.eps
 
     @property
     def counted_samples(self) -> str:

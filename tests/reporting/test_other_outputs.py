@@ -274,9 +274,7 @@ def test_every_view_gives_both_measures_and_both_errors():
 def test_the_error_of_the_pixel_accuracy_stands_under_the_pixel_accuracy():
     evaluation = segmented(MASKS, {"reported": WEAK, "counter_attack": STRONG}, tried=range(6))
     text = views_of(evaluation)["terminal"]
-    assert re.search(
-        r"pixel accuracy clean.* pixels that are still right. mIoU clean", text
-    )
+    assert re.search(r"pixel accuracy clean.* pixels that are still right. mIoU clean", text)
 
 
 def test_segmenters_have_a_table_of_their_own():
