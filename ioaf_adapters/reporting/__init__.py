@@ -9,7 +9,10 @@
   `image_intervals` measure errors from those. `terms` has the words of each kind of task.
 - `storage` writes and reads the JSON file. `migration` alone knows of earlier releases' files.
 - `table` arranges the paper's table, and `sections` lists what a report says. `terminal` and `html`
-  only set those sections in type.
+  only set those sections in type. `standing` says which verdicts stand where a stronger attack
+  supersedes a weak one, `alerts` what no view may hide, and `signs` what a code means in words.
+- `distances` and `sweeps` find the accuracy against eps. `eps_curves` plots it, and `curve_export`
+  writes it for a paper.
 """
 
 from .data import Accuracy, Check, Evaluation, Finding, IndicatorResult, Scalar, Step, Verdict

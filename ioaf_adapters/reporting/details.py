@@ -109,9 +109,12 @@ class Narrator:
         yield from self._figures(
             terms.measure(evaluation), wording.accuracies(evaluation), evaluation
         )
-        on_errors = " ".join([*wording.on_draws(evaluation), *on_interval(evaluation)])
+        on_errors = list(wording.on_draws(evaluation))
+        # The interval rests on the evaluation's own attacks, and ignores one that supersedes them.
+        if terms.was_repaired(evaluation) or not standing.is_superseded(evaluation, self._overview):
+            on_errors += on_interval(evaluation)
         if on_errors:
-            yield Statement("", on_errors, "quiet")
+            yield Statement("", " ".join(on_errors), "quiet")
         yield from self._figures(terms.MIOU, wording.mious(evaluation), evaluation)
         row = self._overview.row_of(evaluation)
         if row and row.certified is not None and evaluation.certified is not None:

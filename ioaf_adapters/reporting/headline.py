@@ -7,8 +7,8 @@ evaluation is invalid or has no row.
 from collections import Counter
 
 from . import signs, standing, wording
-from .answer import VERDICTS, answer_with_cause, meaning_of, rank_of
-from .data import Evaluation, Verdict
+from .answer import answer_with_cause, meaning_of, rank_of
+from .data import Verdict
 from .sweep_details import answer_on_sweep
 from .sweeps import experiments_in
 from .table import REPAIRED, Overview, Row
@@ -24,9 +24,9 @@ def headline(overview: Overview) -> tuple[Verdict, str]:
         judged = list(overview.evaluations)
     remaining = [other for other in judged if not standing.is_superseded(other, overview)]
     repaired_rows = [row for row in overview.rows if row.strongest[0] == REPAIRED]
-    counts = Counter(evaluation.verdict for evaluation in remaining)
-    counts.update(row.verdict for row in repaired_rows)
-    worst = min(counts, key=rank_of)
+    verdicts = [evaluation.verdict for evaluation in remaining]
+    verdicts += [row.verdict for row in repaired_rows]
+    worst = min(verdicts, key=rank_of)
 
     if len(judged) == 1 and not repaired_rows:
         return worst, answer_with_cause(judged[0])
@@ -38,9 +38,14 @@ def headline(overview: Overview) -> tuple[Verdict, str]:
         return worst, f"{answer_on_sweep(first.sweep)}. {cause.message if cause else ''}".rstrip()
     is_all_in_one_row = len(rows) == 1 and len(rows[0].evaluations) == len(judged)
     if is_all_in_one_row and has_weaker_attacks and worst == rows[0].verdict:
-        faults = [correction.fault for correction in standing.corrections(overview)]
-        return worst, " ".join([_on_strongest(rows[0]), *faults])
-    sentence = _on_counts(counts, remaining, has_weaker_attacks=has_weaker_attacks)
+        faults = [standing.as_sentence(weak.fault) for weak in standing.corrections(overview)]
+        return worst, " ".join([_on_strongest(rows[0]), *faults[: standing.MOST_CORRECTIONS]])
+    meaning = meaning_of(worst, remaining)
+    if has_weaker_attacks and any(row.verdict == worst for row in rows):
+        sentence = _on_counts(Counter(row.verdict for row in rows), worst, "row", meaning)
+    else:
+        counts = Counter(evaluation.verdict for evaluation in judged)
+        sentence = _on_counts(counts, worst, "evaluation", meaning)
     return worst, " ".join([sentence, *standing.corrections_in_words(overview)])
 
 
@@ -55,19 +60,18 @@ def _on_strongest(row: Row) -> str:
     return f"{words}, but {answer_with_cause(cell.evaluation)}"
 
 
-def _on_counts(
-    counts: Counter[Verdict], remaining: list[Evaluation], *, has_weaker_attacks: bool
-) -> str:
-    worst, *better = sorted(counts, key=rank_of)
+def _on_counts(counts: Counter[Verdict], worst: Verdict, noun: str, meaning: str) -> str:
+    """Say how many rows or evaluations have the `worst` verdict, whose `meaning` is given."""
     total = counts.total()
-    everything = "both evaluations" if total == 2 else f"all {total} evaluations"
+    everything = {1: f"the {noun}", 2: f"both {noun}s"}.get(total, f"all {total:,} {noun}s")
     if worst == "no_known_failure":
-        passing = "each row's strongest attack passes"
-        if not has_weaker_attacks:
-            passing = f"{everything} pass"
-        return f"{passing}, though {VERDICTS[worst]}."
-    meaning = meaning_of(worst, remaining)
-    if not better:
+        passes = "passes" if total == 1 else "pass"
+        return f"{everything} {passes}, though {meaning}."
+    if counts[worst] == total:
         return f"in {everything}, {meaning}."
-    others = " and ".join(f'"{wording.spaced(verdict)}" in {counts[verdict]}' for verdict in better)
-    return f"in {counts[worst]} of {total} evaluations, {meaning}. The verdict is {others}."
+    others = " and ".join(
+        f'"{wording.spaced(verdict)}" in {counts[verdict]:,}'
+        for verdict in sorted(counts, key=rank_of)
+        if verdict != worst
+    )
+    return f"in {counts[worst]:,} of {total:,} {noun}s, {meaning}. The verdict is {others}."

@@ -19,6 +19,7 @@ from .paragraph_results import Results, on_contradictions, on_curves
 from .table import REPAIRED, Overview, Row
 
 _SOFTWARE = {"python": "Python", "torch": "PyTorch", "numpy": "NumPy"}
+_HANDWRITTEN = "handwritten"
 _OUR_METHODS = {"repair": "repair procedure", "search": "search for adaptive attacks"}
 _WITH_MITIGATIONS = "that apply the mitigations of Pintor et al. (2022)"
 
@@ -141,7 +142,11 @@ def _what_ran(rows: list[Row], evaluations: list[Evaluation]) -> str:
     """Return the sentence that names the models, the samples, the threat models and the attacks."""
     sources = []
     for library, labels in _attacks_by_library(rows, evaluations).items():
-        sources.append(f"{listed(map(bracketed, labels))} from {library}")
+        attacks = listed(map(bracketed, labels))
+        if library == _HANDWRITTEN:
+            sources.append(f"our own implementation of {attacks}")
+        else:
+            sources.append(f"{attacks} from {library}")
     if any(evaluation.is_of_examples for evaluation in evaluations):
         sources.append("precomputed adversarial examples")
     attacks = ", and with ".join(sources)
@@ -178,11 +183,7 @@ def _attacks_by_library(rows: list[Row], evaluations: list[Evaluation]) -> dict[
 
 
 def _library_of(evaluation: Evaluation) -> str:
-    if evaluation.library == "handwritten":
-        title = "our own implementation"
-    else:
-        title = title_of(evaluation.library)
-    return _with_version(title, evaluation.library_version)
+    return _with_version(title_of(evaluation.library), evaluation.library_version)
 
 
 def _with_step(label: str, evaluation: Evaluation, step_sizes: _StepSizes) -> str:

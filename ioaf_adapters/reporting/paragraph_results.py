@@ -10,7 +10,7 @@ from typing import Literal
 
 from . import contradictions, names, signs, standing, wording
 from .answer import in_points, rank_of
-from .data import Evaluation, Verdict
+from .data import Cause, Evaluation, Verdict
 from .distances import Distances, has_distances
 from .indicators import Indicator
 from .names import LONGEST_LIST, listed
@@ -36,6 +36,9 @@ class Results:
         for row in self._rows:
             self._rows_by_model[row.model].append(row)
         self._quoted_rows = [row for table in overview.tables for row in table.last_rows]
+        self._sweeps = sweeps_in(overview)
+        swept = {id(row) for sweep in self._sweeps for row in sweep.rows}
+        self._single_rows = [row for row in self._quoted_rows if id(row) not in swept]
         self._threats_differ = len({row.threat for row in self._quoted_rows}) > 1
         self._sizes_differ = len({row.samples for row in self._quoted_rows}) > 1
 
@@ -72,13 +75,15 @@ class Results:
                 is_of_pixels = experiment.worst.is_segmentation
                 groups[attack, fault, is_of_pixels, tuple(_codes(evaluations))] += evaluations
         worst_first = sorted(groups.values(), key=lambda group: rank_of(group[0].verdict))
+        cause_before = None
         for group in worst_first[:_MOST_FAILURES]:
-            yield from self._failure(group)
+            yield from self._failure(group, cause_before)
+            cause_before = _shared_cause(group)
         further = sum(map(len, worst_first[_MOST_FAILURES:]))
         if further:
             yield f"The table marks the other accuracies that did not pass ({further:,})."
 
-    def _failure(self, evaluations: list[Evaluation]) -> Iterator[str]:
+    def _failure(self, evaluations: list[Evaluation], cause_before: Cause | None) -> Iterator[str]:
         first = evaluations[0]
         attack = standing.subject(self._overview.attack_of(first), first)
         where = self._where([row for row in map(self._overview.row_of, evaluations) if row])
@@ -100,22 +105,26 @@ class Results:
                 words = f"{attack} could not be fully checked{where}"
         yield as_sentence(words)
 
-        codes = _codes(evaluations)
-        reasons = signs.in_words(codes, "it")
+        reasons = signs.in_words(_codes(evaluations), "it")
         if reasons:
             yield as_sentence(reasons)
         if any(other.received == "repaired" and other.repair_unfinished for other in evaluations):
             yield "Its budget ran out while it was still making progress."
-        causes = {evaluation.likeliest_cause for evaluation in evaluations}
-        cause = causes.pop() if len(causes) == 1 else None
-        if cause and cause.code not in codes:
-            yield cause.message
+        cause = _shared_cause(evaluations)
+        if cause:
+            yield "The likeliest cause is the same." if cause == cause_before else cause.message
 
     def _verdicts(self) -> Iterator[str]:
         """Yield the verdict on each row's strongest attack, as the table has it."""
         if len(self._rows) == 1:
             yield from _verdict_on_only_row(self._rows[0])
             return
+        repaired = [
+            row for row in self._single_rows if len(row.cells) > 1 and row.strongest[1].is_repair
+        ]
+        if repaired:
+            figures = (standing.figure_of(row.strongest[1]) + self._for(row) for row in repaired)
+            yield as_sentence(f"{standing.strongest_attack(repaired[0])} gives {listed(figures)}")
         by_verdict: defaultdict[Verdict, list[Row]] = defaultdict(list)
         for row in self._rows:
             by_verdict[row.verdict].append(row)
@@ -134,12 +143,11 @@ class Results:
     def _best_known(self) -> Iterator[str]:
         """Yield the best known accuracies. A segmenter has two, and a sweep has one sentence."""
         swept: defaultdict[Hashable, dict[float, Row]] = defaultdict(dict)
-        for sweep in sweeps_in(self._overview):
+        for sweep in self._sweeps:
             setting = (sweep.model, sweep.threat, sweep.rows[0].samples)
             swept[setting] |= {row.eps or 0: row for row in sweep.rows}
-        swept_rows = {id(row) for rows in swept.values() for row in rows.values()}
         measured = [row for row in self._quoted_rows if row.best_known is not None]
-        singles = [row for row in measured if id(row) not in swept_rows]
+        singles = [row for row in self._single_rows if row.best_known is not None]
 
         clauses = []
         for is_of_pixels, measure in ((False, "accuracy"), (True, "pixel accuracy")):
@@ -247,6 +255,13 @@ def _codes(evaluations: list[Evaluation]) -> list[str]:
                 causes.discard(Indicator.SILENT_SUCCESS.code)
             codes |= causes
     return sorted(codes)
+
+
+def _shared_cause(evaluations: list[Evaluation]) -> Cause | None:
+    """Return the likeliest cause of them all, unless their signs of failure already say it."""
+    causes = {evaluation.likeliest_cause for evaluation in evaluations}
+    cause = causes.pop() if len(causes) == 1 else None
+    return None if cause and cause.code in _codes(evaluations) else cause
 
 
 def _verdict_on_only_row(row: Row) -> Iterator[str]:

@@ -17,7 +17,7 @@ from .table import BEST_FIRST, REPAIRED, Cell, Overview, Row
 from .verdicts import is_too_high
 from .wording import FIRST_ATTACK
 
-_MOST_CORRECTIONS = 4  # Further ones are only counted.
+MOST_CORRECTIONS = 4  # A view words so many. The table's marks show the rest.
 
 # Each verdict has a phrase that follows the name of an attack.
 VERDICT_PHRASES: dict[Verdict, str] = {
@@ -131,14 +131,14 @@ class Correction:
 
     @property
     def fault(self) -> str:
-        """A sentence on the superseded attack."""
+        """A clause on the superseded attack."""
         first = self.evaluations[0]
         attack = subject(self.attack, first)
         if is_too_high(first):
-            return as_sentence(f"{attack} was too weak: {excess(self.evaluations)}")
+            return f"{attack} was too weak: {excess(self.evaluations)}"
         if first.verdict == "unreliable":
-            return as_sentence(f"{attack} showed signs of failure")
-        return as_sentence(f"{attack} could not be fully checked")
+            return f"{attack} showed signs of failure"
+        return f"{attack} could not be fully checked"
 
     @property
     def replacement(self) -> str:
@@ -178,9 +178,10 @@ def corrections_in_words(overview: Overview) -> Iterator[str]:
         if threats_differ:
             place += f" under {names.threats(correction.evaluations)}"
         by_replacement[place, correction.replacement].append(correction)
-    for (place, replacement), alike in list(by_replacement.items())[:_MOST_CORRECTIONS]:
-        faults = [correction.fault for correction in alike[:_MOST_CORRECTIONS]]
-        words = " ".join([*faults, replacement])
-        yield f"{place}: {words}" if len(rows) > 1 else words
-    if len(by_replacement) > _MOST_CORRECTIONS:
+    for (place, replacement), alike in list(by_replacement.items())[:MOST_CORRECTIONS]:
+        faults = [correction.fault for correction in alike[:MOST_CORRECTIONS]]
+        if len(rows) > 1:
+            faults[0] = f"Against {place}, {faults[0]}"
+        yield " ".join([*map(as_sentence, faults), replacement])
+    if len(by_replacement) > MOST_CORRECTIONS:
         yield "A stronger attack takes the place of a weak one in further rows too."

@@ -28,6 +28,8 @@ def answer_on_sweep(sweep: Sweep) -> str:
     answers = set(map(answer, worst))
     if len(answers) == 1:
         clause = answers.pop()
+    elif sweep.verdict == "no_known_failure":
+        clause = f"the evaluation passes, though {meaning_of(sweep.verdict, worst)}"
     elif all(map(is_too_high, worst)):
         clause = standing.excess(worst, determiner="the")
     else:
@@ -126,7 +128,8 @@ class SweepNarrator:
         if has_errors:
             heading.append(wording.error_heading(self._evaluations))
         title = f"{terms.measure(self._evaluations[0]).capitalize()} at each eps"
-        return Grid(title, [*heading, "verdict"], rows, numeric=range(len(labels) + 1))
+        heading.append(f"verdict on {self._sweep.attack}")
+        return Grid(title, heading, rows, numeric=range(len(labels) + 1))
 
     def _at(self, evaluations: Sequence[Evaluation]) -> str:
         return _at(evaluations, self._sweep)
