@@ -24,6 +24,7 @@ _Fault = Literal["invalid", "too high", "too low", "in doubt", "not checked"]
 
 _MOST_FAILURES = 5  # So many kinds of failure get sentences of their own.
 _MOST_QUOTED_VALUES = 6  # A longer sweep is quoted at so many values of eps.
+_UNFINISHED = "Its budget ran out before it had finished."
 
 
 class Results:
@@ -105,11 +106,13 @@ class Results:
                 words = f"{attack} could not be fully checked{where}"
         yield as_sentence(words)
 
-        reasons = signs.in_words(_codes(evaluations), "it")
+        is_repair = first.received == "repaired"
+        pronoun = "it" if words.startswith(attack) else "the attack"
+        reasons = signs.in_words(_codes(evaluations), pronoun, is_repair=is_repair)
         if reasons:
             yield as_sentence(reasons)
-        if any(other.received == "repaired" and other.repair_unfinished for other in evaluations):
-            yield "Its budget ran out while it was still making progress."
+        if is_repair and any(evaluation.repair_unfinished for evaluation in evaluations):
+            yield _UNFINISHED
         cause = _shared_cause(evaluations)
         if cause:
             yield "The likeliest cause is the same." if cause == cause_before else cause.message
@@ -276,9 +279,12 @@ def _verdict_on_only_row(row: Row) -> Iterator[str]:
         yield f"The strongest attack, {subject}, gives {standing.figure_of(cell)} and {phrase}."
     elif cell.verdict == "unreliable":  # The other two verdicts have been said.
         yield "The evaluation is therefore unreliable."
-    reasons = signs.in_words(cell.evaluation.remaining or [], "it")
-    if attack == REPAIRED and cell.verdict != "no_known_failure" and reasons:
-        yield as_sentence(reasons)
+    if attack == REPAIRED and cell.verdict != "no_known_failure":
+        reasons = signs.in_words(cell.evaluation.remaining or [], "it", is_repair=True)
+        if reasons:
+            yield as_sentence(reasons)
+        if cell.evaluation.repair_unfinished:
+            yield _UNFINISHED
 
 
 def _with_interval(row: Row) -> str:

@@ -26,7 +26,7 @@ _CLAUSES = {
     "labels-mismatch": "the clean accuracy is no better than chance",
     "non-finite": "its results hold NaN or infinity",
     "non-finite-scores": "the model returned NaN or infinity",
-    "normalised-units": "eps seems to be applied in other units than it was meant for",
+    "normalised-units": "eps seems to be applied in the wrong units",
     "outside-ball": "its results lie beyond eps",
     "outside-box": "its results leave the range of valid inputs",
     "targets-are-labels": "it aimed at the true classes",
@@ -55,6 +55,12 @@ _CLAUSES = {
     "scored-otherwise": "the program's own accuracy could not be confirmed",
     "stateful-model": "queries change the model",
 }
+# A repair mitigates these, so they mean something else if they remain after it.
+_CLAUSES_OF_REPAIR = {
+    "I2": "we could not confirm that it overcame the model's unstable output",
+    "I4": "some of its losses were still falling",
+    "I5": "it followed the gradient of a network inside the model, which does not decide alone",
+}
 # These say no more than the size of the error does, or get a sentence of their own.
 _LEFT_OUT = frozenset({"repaired", "lucky-draws", "not-judged", "contradicts-records"})
 _UNKNOWN = "a further test failed"  # A later release may have further codes.
@@ -63,12 +69,18 @@ _BARE_INDICATOR = re.compile(rf"(?<![(\w])({'|'.join(INDICATORS)})\b")
 _SEE_THE_FINDING = re.compile(r"see the finding ([a-z-]+)")
 
 
-def in_words(codes: Iterable[str], attack: str = "the attack") -> str:
+def in_words(codes: Iterable[str], attack: str = "the attack", *, is_repair: bool = False) -> str:
     """Return what the codes say of the `attack`, without a full stop, or "" if they say nothing.
 
     An example is "PGD had not converged, and its steps could not reach eps".
     """
-    clauses = list(dict.fromkeys(_clause(code) for code in codes if code not in _LEFT_OUT))
+    known = _CLAUSES | _CLAUSES_OF_REPAIR if is_repair else _CLAUSES
+    clauses = [
+        known.get(code) or likeliest_cause.words_for(code) or _UNKNOWN
+        for code in codes
+        if code not in _LEFT_OUT
+    ]
+    clauses = list(dict.fromkeys(clauses))
     if len(clauses) > 1:
         clauses[-1] = f"and {clauses[-1]}"
     words = ", ".join(clauses)
@@ -77,10 +89,6 @@ def in_words(codes: Iterable[str], attack: str = "the attack") -> str:
     return re.sub(
         r"\bit(s?)\b", lambda match: f"{attack}'s" if match[1] else attack, words, count=1
     )
-
-
-def _clause(code: str) -> str:
-    return _CLAUSES.get(code) or likeliest_cause.words_for(code) or _UNKNOWN
 
 
 def with_name(code: str) -> str:

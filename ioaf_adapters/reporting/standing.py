@@ -18,6 +18,7 @@ from .verdicts import is_too_high
 from .wording import FIRST_ATTACK
 
 MOST_CORRECTIONS = 4  # A view words so many. The table's marks show the rest.
+_PLAIN_OPENINGS = ("the", "a", "this", "it", "its", "we", "some", "no", "queries")
 
 # Each verdict has a phrase that follows the name of an attack.
 VERDICT_PHRASES: dict[Verdict, str] = {
@@ -77,7 +78,7 @@ def subject(attack: str, evaluation: Evaluation) -> str:
 
 def as_sentence(words: str) -> str:
     """Begin the words with a capital, unless they begin with a name, and end them with a stop."""
-    if words.startswith(("the ", "it ", "its ", "this ", "some ", "a ", "no ", "queries ")):
+    if words.partition(" ")[0] in _PLAIN_OPENINGS:
         words = words[0].upper() + words[1:]
     return f"{words}."
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from . import extras, names, signs, standing, terms, wording
 from .answer import answer, meaning_of
-from .data import Evaluation, Finding, Run
+from .data import Evaluation, Finding, Run, Verdict
 from .details import Narrator, Statement, untriggered
 from .grids import Grid, GridCell, percent
 from .sweeps import Sweep
@@ -75,9 +75,9 @@ class SweepNarrator:
         facts = f"{len(self._evaluations)} values of eps, {self._sweep.rows[0].counted_samples}"
         rows = [Statement("attack", f"{wording.source(first)} at {first.site} ({facts})")]
         if not self._narrator.is_folded:
-            rows.append(
-                Statement("verdict", answer_on_sweep(self._sweep), verdict=self._sweep.verdict)
-            )
+            words = answer_on_sweep(self._sweep)
+            rows.append(Statement("verdict", words, verdict=self._sweep.verdict))
+        rows += self._further_verdicts()
         rows += self._causes()
         rows += self._replacements()
         rows += self._bounds()
@@ -140,6 +140,18 @@ class SweepNarrator:
             return sentence
         return f"{self._at(evaluations).capitalize()}: {sentence}"
 
+    def _further_verdicts(self) -> Iterator[Statement]:
+        """Yield why the sweep fails at some eps, unless its answer or an error's size says so."""
+        by_reason: defaultdict[tuple[Verdict, str], list[Evaluation]] = defaultdict(list)
+        for evaluation in self._evaluations:
+            if evaluation.verdict != "no_known_failure" and not is_too_high(evaluation):
+                by_reason[evaluation.verdict, answer(evaluation)].append(evaluation)
+        already_said = answer_on_sweep(self._sweep)
+        for (verdict, reason), evaluations in by_reason.items():
+            words = f"{self._at(evaluations)}, {reason}"
+            if words != already_said:
+                yield Statement("verdict", words, verdict=verdict)
+
     def _causes(self) -> Iterator[Statement]:
         by_message: defaultdict[str, list[Evaluation]] = defaultdict(list)
         for evaluation in self._evaluations:
@@ -156,9 +168,8 @@ class SweepNarrator:
         for row, evaluation in zip(self._sweep.rows, self._evaluations, strict=True):
             if terms.was_repaired(evaluation):
                 verdict, why = of_repair(evaluation)
-                by_statement[Statement("repaired", signs.spelled_out(why), verdict=verdict)].append(
-                    evaluation
-                )
+                statement = Statement("repaired", signs.spelled_out(why), verdict=verdict)
+                by_statement[statement].append(evaluation)
             elif standing.is_superseded(evaluation, self._overview):
                 words = f"{standing.strongest_attack(row)} takes this attack's place"
                 by_statement[Statement("instead", words, verdict=row.verdict)].append(evaluation)

@@ -18,7 +18,7 @@ from views import banner_of, lines_of, words_of
 
 import ioaf_adapters as ioaf
 from ioaf_adapters.cli import main
-from ioaf_adapters.reporting import Finding, with_findings
+from ioaf_adapters.reporting import Accuracy, Finding, with_findings
 
 SAMPLES = 20
 LEVELS = (4, 8, 48, 64)  # Ten steps of 2/255 cannot reach the last two.
@@ -99,6 +99,27 @@ def test_a_sweep_loses_no_finding():
             "partial at eps=0.1002 and 0.1005 to 0.1009 (shown for 0.1009): We missed 9 calls.",
         ):
             assert words in re.sub(" +", " ", text)
+
+
+def test_a_sweep_of_repairs_keeps_the_reason_at_each_eps():
+    repairs = []
+    doubts = [
+        {"remaining": []},
+        {"remaining": ["I2"]},
+        {"remaining": [], "repair_unfinished": True},
+    ]
+    for eps, doubt in zip((0.05, 0.1, 0.15), doubts, strict=True):
+        attack = evaluation(SAMPLES, eps=eps, library="ioaf_adapters", model=None)
+        records = attack.records | {"repaired": attack.records["best_point"]}
+        fields = {"attack": "repair", "records": records, "accuracy": Accuracy.of(records)}
+        repairs.append(with_findings(attack, [], **fields, **doubt))
+    report = ioaf.Report(repairs)
+    views = words_of(report)
+    for text in (views["terminal"], views["page"]):
+        assert "at eps=0.1, the repair mitigates unstable predictions (I2)" in text
+        assert "at eps=0.15, the repair was still breaking samples" in text
+    assert "could not confirm that it overcame the model's unstable" in views["paragraph"]
+    assert {line["curve"] for line in lines_of(report.curves_to_csv())} == {"best known"}
 
 
 def test_a_step_that_follows_eps_is_one_attack_even_at_zero():

@@ -146,7 +146,7 @@ def test_nothing_takes_the_place_of_an_invalid_attack(repaired):
     invalid = with_findings(attack, [Finding("outside-ball", "They lie beyond eps.", "invalid")])
     report = ioaf.Report([invalid, repair])
     assert banner_of(report)[0] == "invalid"
-    assert "under PGD-10 is invalid. Its results lie beyond eps." in report.to_paragraph()
+    assert "under PGD-10 is invalid. The attack's results lie beyond eps." in report.to_paragraph()
 
 
 def test_each_code_that_can_fail_a_verdict_has_plain_words():
