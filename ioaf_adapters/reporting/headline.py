@@ -56,8 +56,8 @@ def _on_strongest(row: Row) -> str:
         return f"{words}."
     if attack == REPAIRED:
         _, why = of_repair(cell.evaluation)
-        return f"{words}, but {signs.spelled_out(why)}."
-    return f"{words}, but {answer_with_cause(cell.evaluation)}"
+        return f"{words}; {signs.spelled_out(why)}."
+    return f"{words}; {answer_with_cause(cell.evaluation)}"
 
 
 def _on_counts(counts: Counter[Verdict], worst: Verdict, noun: str, meaning: str) -> str:

@@ -62,10 +62,15 @@ class Results:
             return f" {listed(parts.values())}".rstrip()
         return " against " + listed(f"{model} {part}".rstrip() for model, part in parts.items())
 
-    def failures(self) -> Iterator[str]:
-        """Yield what failed, and why. Attacks of one name that failed alike share a sentence."""
+    def failures(self, *, of_repairs: bool) -> Iterator[str]:
+        """Yield which of the repairs, or of the other attacks, failed and why.
+
+        Attacks of one name that failed alike share their sentences.
+        """
         groups: defaultdict[Hashable, list[Evaluation]] = defaultdict(list)
         for experiment in experiments_in(self._overview):
+            if (experiment.worst.received == "repaired") != of_repairs:
+                continue
             by_fault: defaultdict[Hashable, list[Evaluation]] = defaultdict(list)
             for evaluation in experiment.evaluations:
                 if evaluation.verdict != "no_known_failure" and self._overview.row_of(evaluation):
@@ -273,11 +278,13 @@ def _verdict_on_only_row(row: Row) -> Iterator[str]:
     subject = standing.strongest_attack(row)
     if all(other.verdict == "no_known_failure" for other in row.cells.values()):
         yield f"The evaluation {phrase}."
+    elif attack != REPAIRED and cell.verdict == "not_checked":  # Its failures have said that.
+        return
     elif len(row.cells) > 1 and cell.is_repair:
         yield as_sentence(f"{subject} gives {standing.figure_of(cell)}, and {phrase}")
     elif len(row.cells) > 1:
         yield f"The strongest attack, {subject}, gives {standing.figure_of(cell)} and {phrase}."
-    elif cell.verdict == "unreliable":  # The other two verdicts have been said.
+    elif cell.verdict == "unreliable":  # Its failures have said if it is invalid.
         yield "The evaluation is therefore unreliable."
     if attack == REPAIRED and cell.verdict != "no_known_failure":
         reasons = signs.in_words(cell.evaluation.remaining or [], "it", is_repair=True)

@@ -40,7 +40,7 @@ _CLAUSES = {
     "inputs-returned": "it returned most of its inputs unchanged",
     "known-defect": "this release of its library has a known defect",
     "probability-output": "its loss took probabilities for logits",
-    "random-model": "the model's output is random",
+    "random-model": "the model is random",
     "sanity-check": "it did not pass every sanity check",
     "single-step": "it took a single step",
     "step-exceeds-ball": "its steps were too long for the ball",

@@ -99,7 +99,7 @@ def test_a_repair_in_doubt_gives_the_page_its_own_verdict(followed_up, tmp_path,
     (evaluation,) = followed_up.evaluations
     doubtful = ioaf.Report([with_findings(evaluation, evaluation.findings, remaining=["I6"])])
     verdict, words = banner_of(doubtful)
-    assert verdict == "unreliable" and "but unconstrained failure (I6) still triggered" in words
+    assert verdict == "unreliable" and "; unconstrained failure (I6) still triggered" in words
     assert "and is unreliable. It failed even with no bound" in doubtful.to_paragraph()
     status, words = compared(followed_up, doubtful, tmp_path, capsys)
     assert status == 1 and "repair of PGD: its verdict got worse" in words
