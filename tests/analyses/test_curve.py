@@ -9,7 +9,9 @@ import oracle
 import pytest
 import torch
 from flawed import Around
+from reviewing import Reviewer
 from scipy.optimize import linprog
+from second_device import DEVICE, AsDefault, SecondDevice
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -114,6 +116,7 @@ def test_targeted_distances_are_those_of_a_linear_programme(norm):
 
 
 @pytest.mark.slow
+@pytest.mark.costly_except("tags", "mask", "integer type", "subspace")
 @pytest.mark.parametrize(
     "name",
     [
@@ -286,3 +289,37 @@ def test_tasks_without_a_distance_for_each_sample_are_refused():
         curve_of(lambda points: model(points - points.mean(0)), x, y)
     with pytest.raises(ValueError, match="budget must be"):
         curve_of(model, x, y, budget=-1)
+
+
+@pytest.mark.slow
+@pytest.mark.costly_except("L1-host")
+@pytest.mark.parametrize("samples_on", ["host", "device"])
+@pytest.mark.parametrize("case", [*ORDERS, "random", "no gradient"])
+def test_the_model_may_be_on_another_device(case, samples_on):
+    twin, x, y = linear_task(3, 8, 3)
+    norm = case if case in ORDERS else "L2"
+    exact = exact_distances(twin, x, y, norm)
+    changes = {
+        "random": {"before": lambda x: x + 1e-3 * torch.randn_like(x)},
+        "no gradient": {"after": lambda scores: torch.tensor(scores.tolist(), device=DEVICE)},
+    }
+    with SecondDevice():
+        model = Around(twin, **changes.get(case, {})).to(DEVICE)
+        if samples_on == "device":
+            x, y = x.to(DEVICE), y.to(DEVICE)
+        with AsDefault():
+            curve = curve_of(model, x, y, norm=norm, budget=200 if case in ORDERS else 800)
+        assert curve.adversarials.device == x.device
+        distances = curve.distances.tolist()
+    assert distances == pytest.approx(exact.tolist(), rel=0.02 if case in ORDERS else 0.5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("norm", ["L2", "L0"])
+def test_a_reviewer_can_confirm_a_curve_on_its_model_only(norm, models, digits, tmp_path, capsys):
+    reviewer = Reviewer(tmp_path, capsys)
+    x, y = digits(6)
+    curve = curve_of(models("standard"), x, y, norm=norm, budget=200)
+    curve.report.save_proof(reviewer.proof)
+    assert reviewer.verify(models("standard"), x, y, "--batch-size", 1).status == 0
+    assert reviewer.verify(models("adversarial"), x, y).status == 1
