@@ -220,7 +220,7 @@ def test_the_result_has_accuracies_exports_and_a_stored_report(tmp_path):
 
     plain = json.loads(json.dumps(curve.to_dict(), allow_nan=False))
     assert plain["distances"][:2] == [0, None] and plain["norm"] == "L2"
-    assert "median" in str(curve) and "median" in curve._repr_html_()
+    assert "median" in str(curve) and "<svg" in curve._repr_html_()
     assert f"{nearest},80.0" in curve.to_csv()
     assert "addplot" in curve.to_latex() and "<svg" in curve.to_svg()
     curve.report.save(tmp_path / "report.json")

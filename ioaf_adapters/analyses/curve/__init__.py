@@ -56,7 +56,7 @@ def robustness_curve(
         gives a number for each sample, which is below zero where the attacker has won.
     seed: the seed of all random draws, the model's included.
     budget: the model's queries that may be spent for each sample. By default the search takes about
-        900, and more if the model is random or hides its gradient.
+        850, and more if the model is random or hides its gradient.
     seconds: stop after about this long, with what has been found.
     batch_size: the most rows that the model gets at once. It is halved if memory runs out.
     progress: show the progress on stderr, if the search takes more than a few seconds.
