@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from . import array_file, files, names
+from .best_known import lowest_shares, upper_bounds
 from .data import Evaluation
+from .distances import has_distances
 from .examples import Examples
 from .notices import warn
 from .overstatement import BATCH_DEPENDENT
 from .same_samples import keys_in
-from .table import Overview, Row, _lowest_shares, _upper_bounds
+from .table import Overview, Row
 
 FORMAT = 1
 
@@ -61,28 +63,24 @@ def write(overview: Overview, path: Path, permissions_from: files.FilePath | Non
 
 def _claimants(overview: Overview) -> Iterator[tuple[str, Evaluation]]:
     """Yield the model's name and the strongest evaluation of each row, and of each curve."""
-    in_tables: set[int] = set()
-    for table in overview.tables:
-        for row in table.rows:
-            in_tables.update(map(id, row.evaluations))
-            name = f"{row.model}, epoch {row.epoch}" if row.epoch else row.model
-            yield name, _strongest(row)
-    for evaluation in overview.evaluations:
-        if _is_curve(evaluation) and id(evaluation) not in in_tables:
-            yield evaluation.given_name or evaluation.model_class or "model", evaluation
+    for row in overview.rows:
+        name = f"{row.model}, epoch {row.epoch}" if row.epoch else row.model
+        yield name, _strongest(row)
+    for evaluation in filter(_is_curve, overview.unlisted):
+        yield overview.model_of(evaluation) or "model", evaluation
 
 
 def _strongest(row: Row) -> Evaluation:
     """Each evaluation has been given the others' examples, so one holds all of the row's."""
 
     def strongest_first(evaluation: Evaluation) -> tuple[bool, float]:
-        return evaluation.verdict == "invalid", min(_upper_bounds(evaluation), default=2)
+        return evaluation.verdict == "invalid", min(upper_bounds(evaluation), default=2)
 
     return min(row.evaluations, key=strongest_first)
 
 
 def _is_curve(evaluation: Evaluation) -> bool:
-    return evaluation.minimum_norm and evaluation.eps is None and "distance" in evaluation.records
+    return evaluation.eps is None and has_distances(evaluation)
 
 
 def _why_left_out(evaluation: Evaluation) -> str | None:
@@ -130,7 +128,7 @@ def _claim(name: str, title: str, evaluation: Evaluation) -> dict[str, Any]:
 
 def _samples(evaluation: Evaluation, examples: Examples) -> Iterator[dict[str, Any]]:
     records: Any = evaluation.records or examples.records
-    shares = _lowest_shares(evaluation) if evaluation.sample_records else records["robust"]
+    shares = lowest_shares(evaluation) if evaluation.sample_records else records["robust"]
     is_checked_in_full = evaluation.checked_samples == evaluation.samples
     for key, clean, robust in zip(keys_in(records), records["clean"], shares, strict=True):
         digest, label = key

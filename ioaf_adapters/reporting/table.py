@@ -13,19 +13,18 @@ Evaluations cannot be hashed, so the dicts here find them, and the rows, by thei
 
 import copy
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 from . import certificates, image_intervals, names, terms
 from .answer import counted
+from .best_known import lowest_shares, upper_bounds
 from .chance import SHARE_ROUNDING
 from .comparisons import worst_cases
-from .data import Evaluation, Verdict, weighted_mean
-from .overstatement import distinct_samples, gains, wilson
+from .data import Evaluation, Verdict
+from .overstatement import distinct_samples, wilson
 from .proofs import has_clean_margins, split_by_model
-from .same_samples import lowest_by_sample, sample_keys
 from .terms import is_our_curve
 
 REPAIRED = "repaired"  # This heads the column of the repairs that followed the program's attacks.
@@ -121,7 +120,7 @@ class Row:
     def best_known(self) -> float | None:
         """The share of samples with no known adversarial example, if we measured a valid one."""
         valid = self._valid
-        accuracies = [accuracy for evaluation in valid for accuracy in _upper_bounds(evaluation)]
+        accuracies = [accuracy for evaluation in valid for accuracy in upper_bounds(evaluation)]
         # Evaluations without clean margins have not been given each other's examples.
         unshared = [evaluation for evaluation in valid if not has_clean_margins(evaluation)]
         accuracies += [case.accuracy for case in worst_cases(unshared)]
@@ -156,8 +155,8 @@ class Row:
         measured = [evaluation for evaluation in self._valid if evaluation.sample_records]
         if not measured:
             return [0.0, 1.0]
-        strongest = min(measured, key=lambda evaluation: min(_upper_bounds(evaluation)))
-        shares = _lowest_shares(strongest)
+        strongest = min(measured, key=lambda evaluation: min(upper_bounds(evaluation)))
+        shares = lowest_shares(strongest)
         return image_intervals.around(self.best_known or 0, strongest.sample_records, shares)
 
     @property
@@ -205,27 +204,6 @@ class Row:
             verdict = evaluation.repaired_verdict or "not_checked"
             miou = evaluation.miou.repaired if evaluation.miou else None
             self.cells[REPAIRED] = Cell(repaired, verdict, evaluation, miou, is_repair=True)
-
-
-def _lowest_shares(evaluation: Evaluation) -> list[float]:
-    """Return each sample's result under the strongest example that we hold for it."""
-    received: Any = evaluation.sample_records[evaluation.received]
-    robust = [share - gain for share, gain in zip(received, gains(evaluation), strict=True)]
-    if evaluation.random_model:
-        return robust
-    lowest = lowest_by_sample(evaluation, robust)  # A repeated sample is broken if it ever was.
-    return [lowest[sample] for sample in sample_keys(evaluation)]
-
-
-def _upper_bounds(evaluation: Evaluation) -> Iterator[float]:
-    """Yield each accuracy that the evaluation proves with adversarial examples."""
-    if evaluation.sample_records:
-        yield weighted_mean(evaluation.sample_records, _lowest_shares(evaluation))
-    if evaluation.accuracy.repaired is not None:
-        yield evaluation.accuracy.repaired
-    checks_saw_all = evaluation.checked_samples in (None, evaluation.samples)
-    if evaluation.checked_accuracy is not None and checks_saw_all:
-        yield evaluation.checked_accuracy
 
 
 @dataclass(frozen=True)

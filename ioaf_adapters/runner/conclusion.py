@@ -17,9 +17,9 @@ from functools import partial
 from pathlib import Path
 
 from ..reporting import Evaluation, Finding, Report, ReportError, files, with_findings
+from ..reporting.gate import why_check_fails
 from ..reporting.notices import Stderr, explain, printable
 from ..reporting.storage import refusing_if_out_of_memory
-from ..reporting.wording import is_only_metrics
 from . import parts
 from .ending import ENDED_BY_MAX_SAMPLES
 from .output import OutputFile
@@ -93,17 +93,20 @@ class Conclusion:
             for path in part_files:
                 with suppress(OSError):
                     path.unlink()
+        failure = None
+        if self.plan.check:
+            failure = why_check_fails(report.evaluations) if is_whole else "the report is partial"
         if not program_status and not report.evaluations:
             notes.append(_HINT_IF_NOTHING_SEEN)
-        elif not program_status and self.plan.check and not is_whole:
-            notes.append("--check fails, since the report is partial")
+        elif not program_status and failure:
+            notes.append(f"--check fails, since {failure}")
         _show(report, notes + errors)
 
         if program_status:
             return program_status
         if not report.evaluations:
             return NOTHING_SEEN
-        if self.plan.check and not (is_whole and _has_no_known_failure(report)):
+        if failure:
             return CHECK_FAILED
         return NOT_SAVED if errors else 0
 
@@ -150,18 +153,6 @@ def _show(report: Report, messages: list[str]) -> None:
     report.show(stderr)
     for message in messages:
         stderr.write(f"ioaf: {printable(message).removesuffix('.')}.\n")
-
-
-def _has_no_known_failure(report: Report) -> bool:
-    """Return whether all verdicts pass.
-
-    The gradient-masking metrics judge no attack, so their rows are left out. A report that has
-    nothing else does not pass.
-    """
-    judged = [evaluation for evaluation in report.evaluations if not is_only_metrics(evaluation)]
-    if not judged:
-        judged = list(report.evaluations)
-    return all(evaluation.verdict == "no_known_failure" for evaluation in judged)
 
 
 def _was_cut_short(part: Report) -> bool:

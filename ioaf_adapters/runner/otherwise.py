@@ -39,7 +39,7 @@ def beyond_eps(distance: float, eps: float) -> Finding:
     return Finding(
         "outside-ball",
         f"The program scores points beyond eps={names.distance(eps)}, at distances up to "
-        f"{distance:.4g}, and not the attack's result within it. Foolbox returns the raw points "
+        f"{names.length(distance, eps)}, and not the attack's result within it. Foolbox returns the raw points "
         "first, and the clipped ones second: score those.",
         "invalid",
     )
