@@ -7,6 +7,7 @@ the work.
 import argparse
 import os
 import re
+import shlex
 import signal
 import sys
 from collections.abc import Iterator, Sequence
@@ -19,7 +20,7 @@ from ..analyses.repair import BUDGET
 from ..evaluator.request import Refusal, Request
 from ..reporting import Report, files, tell
 from ..reporting.privacy import public_command
-from ..sources.arguments import count
+from ..sources.arguments import count, words_for_reading
 from .run import _bounds, _name, _positive
 
 _CHECK_FAILED = 1
@@ -180,8 +181,9 @@ def _evaluate(options: argparse.Namespace) -> int:
 
     ranks = Ranks()
     with redirect_stdout(sys.stderr):  # The user's code may print, and stdout is for the table.
+        request = _request_of(options)
         subject = sources.opened(options)
-        evaluator = Evaluator(subject, _request_of(options), ranks)
+        evaluator = Evaluator(subject, request, ranks)
         report = evaluator.run()
     if report is None:
         return 0
@@ -191,7 +193,10 @@ def _evaluate(options: argparse.Namespace) -> int:
         tell(f"the proof was not saved: {evaluator.why_no_proof}")
         return _NOT_SAVED
     if options.proof:
-        tell(f"the proof is in {options.proof}")
+        words = ["ioaf", "verify", str(options.proof), *words_for_reading(options)]
+        if callable(request.reject):
+            words.append(f"--reject={options.reject}")
+        tell(f"the proof is in {options.proof}. To check it, run: {shlex.join(words)}")
     return _CHECK_FAILED if options.check and not _has_no_known_failure(report) else 0
 
 

@@ -54,8 +54,8 @@ class CleanPass:
 class CleanScorer:
     """Scores inputs as a repair will, so that it reads labels and outputs in the same way.
 
-    `model_digest` identifies the model, and `mixes_rows` says whether a sample's scores depend on
-    the others in its batch.
+    `model_digest` identifies the model. `is_random` says whether two passes differ, and
+    `mixes_rows` whether a sample's scores depend on the others in its batch.
     """
 
     def __init__(self, subject: Subject, request: Request) -> None:
@@ -65,11 +65,10 @@ class CleanScorer:
         with _explained():
             problem = self._problem(x, y)
             if not problem.goal.is_classification:
-                raise Refusal(
-                    "ioaf evaluate is for classifiers: give a segmentation to ioaf.repair"
-                )
+                raise Refusal("this command is for classifiers: give a segmentation to ioaf.repair")
             with problem.entered():
                 self.mixes_rows = problem.mixes_rows
+                self.is_random = problem.random
                 self._goal = problem.goal
                 self._outputs = problem.classes
         self.model_digest = _digest_of_model(problem)

@@ -102,7 +102,10 @@ class Evaluator:
 
     def _check_clean_accuracy(self, clean: CleanPass, scorer: CleanScorer) -> None:
         correct = clean.correct
-        tell(f"the clean accuracy is {correct.mean():.1%} ({correct.sum():,} of {len(correct):,})")
+        counts = f"{correct.sum():,} of {len(correct):,}"
+        if scorer.is_random:
+            counts += ", in one pass of this random model"
+        tell(f"the clean accuracy is {correct.mean():.1%} ({counts})")
         if not self._request.checks_clean_accuracy:
             return
         with bar("checking the clean accuracy", self._shows_progress) as show:

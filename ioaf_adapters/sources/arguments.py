@@ -25,6 +25,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_data_options(parser.add_argument_group("how the data is read"))
 
 
+def words_for_reading(options: argparse.Namespace) -> list[str]:
+    """Return MODEL, DATA and those of the given options that change what is read."""
+    parser = argparse.ArgumentParser()
+    add_arguments(parser)
+    defaults = vars(parser.parse_args(["MODEL", "DATA"]))
+    words = [options.model, options.data]
+    for name, default in defaults.items():
+        value = getattr(options, name)
+        if value == default or name in ("model", "data", "device", "batch_size"):
+            continue
+        flag = "--" + name.replace("_", "-")
+        if isinstance(value, list):
+            value = ",".join(map(str, value))
+        words.append(flag if value is True else f"{flag}={value}")
+    return words
+
+
 def _add_model_options(group: Any) -> None:
     group.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
     group.add_argument(

@@ -55,7 +55,8 @@ def from_npz(path: Path, stated_keys: Sequence[str] | None) -> Arrays:
         )
     with explained(f"{path} is damaged"):
         archive = zipfile.ZipFile(path)
-    members = {name.removesuffix(".npy"): name for name in archive.namelist() if ".npy" in name}
+    names = [name for name in archive.namelist() if name.endswith(".npy")]
+    members = {name.removesuffix(".npy"): name for name in names}
     if not members:
         raise SourceError(
             f"{path} holds no NumPy arrays. Unpack it if it holds images, or else load it in a "

@@ -45,7 +45,7 @@ def reading_of(
     if stated == "sorted":
         return _in_sorted_order(store, classes)
     if stated:
-        return _by_name(names, _names_in_file(Path(stated)), f"the lines of {stated}")
+        return _by_name(names, _names_in_file(Path(stated), classes), f"the lines of {stated}")
 
     if model_names and _all_among(names, model_names):
         return _by_name(names, model_names, "the model's own names")
@@ -136,11 +136,16 @@ def _plain(name: str) -> str:
     return " ".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFC", name).casefold()))
 
 
-def _names_in_file(path: Path) -> list[str]:
+def _names_in_file(path: Path, classes: int | None) -> list[str]:
     if not path.is_file():
         raise SourceError(f"--classes is numbers, sorted or a file, and there is no file {path}")
     with explained(f"{path} cannot be read as UTF-8 text"):
         lines = [line.strip() for line in path.read_text("utf-8-sig").rstrip().splitlines()]
+    if not lines or (classes and len(lines) > classes):
+        raise SourceError(
+            f"{path} has {len(lines)} lines, and the model {classes} classes: give one name on "
+            "each line, and no heading"
+        )
     if "" in lines:
         raise SourceError(
             f"line {lines.index('') + 1} of {path} is empty: each line must name one class"

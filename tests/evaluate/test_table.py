@@ -1,6 +1,7 @@
 """The table of `ioaf evaluate`, against the exact accuracy of a linear model."""
 
 import json
+import shlex
 
 import numpy as np
 import pytest
@@ -55,6 +56,16 @@ def test_each_eps_has_one_exact_row_and_a_proof(project, capsys, rows, chunk_siz
     assert verify("linear.py:Linear", "digits.npz") == 0
     assert capsys.readouterr().out.count("the claim holds") == 2
     assert verify("models.py:adversarial", "digits.npz") == 1
+
+
+def test_the_last_line_has_a_command_that_verifies_the_proof(project, capsys):
+    x, y = set_up(project, range(10))
+    np.savez("digits.npz", a=(255 * x).round(), b=y)
+    reading = ["--keys", "a,b", "--divide-by", 255, "--mean", -0.01, "--no-resize", "--samples", 6]
+    task = ["--eps", 0.05, "--reject", "linear.py:detector"]
+    assert evaluate(*reading, *task, "--proof", "my proof.npz") == 0
+    _, _, command = capsys.readouterr().err.partition("To check it, run: ioaf ")
+    assert cli.main(shlex.split(command)) == 0
 
 
 def test_one_chunk_gives_what_repair_gives(project):

@@ -93,6 +93,9 @@ def test_a_file_may_name_the_classes(project):
     x, y = everything(subject)
     assert x.shape == (60, 1, 28, 28)
     assert (subject.model(x).argmax(1) == y).float().mean() > 0.9
+    (project / "names.txt").write_text("\n".join(["name", *WORDS]))
+    with pytest.raises(SourceError, match="has 11 lines, and the model 10 classes"):
+        opened("models.py:standard", "data", "--classes", "names.txt")
 
 
 def test_samples_come_from_all_classes(project):
