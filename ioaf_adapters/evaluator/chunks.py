@@ -11,6 +11,7 @@ from ..analyses.evaluations import with_repair
 from ..analyses.repair import repair
 from ..core import unwatched
 from ..core.progress import Show, follow_inner_bar
+from ..evaluation.illustrations import with_most_telling
 from ..reporting import Evaluation, Finding, Report, examples_file, names, with_findings
 from ..reporting.combine import concatenated
 from ..reporting.proofs import with_proofs
@@ -121,8 +122,18 @@ class ChunkRepairer:
         evaluations = []
         for parts in zip(*by_chunk, strict=True):
             whole = replace(concatenated(list(parts)), name=self._name, full_name="")
-            evaluations.append(with_repair(whole, whole.repair, columns={}))
+            whole = with_repair(whole, whole.repair, columns={})
+            evaluations.append(self._illustrated(whole, parts))
         return _with_examples_of_smaller_balls(evaluations)
+
+    def _illustrated(self, whole: Evaluation, parts: Sequence[Evaluation]) -> Evaluation:
+        """Give the whole the most telling loss curves and pictures of any chunk."""
+        curves = []
+        pictures = []
+        for chunk, part in zip(self.chunks, parts, strict=True):
+            curves += [replace(curve, sample=chunk[curve.sample]) for curve in part.curves]
+            pictures += [replace(image, sample=chunk[image.sample]) for image in part.pictures]
+        return with_most_telling(replace(whole, curves=curves, pictures=pictures))
 
     def _stored(self, chunk: int) -> Sequence[Evaluation]:
         """Return the chunk's evaluations. Their examples stay on disk until a proof needs them."""

@@ -41,25 +41,29 @@ def reading_of(
     """Return the classes of the store's `label_names`, for a model with so many classes."""
     names = store.label_names
     if stated == "numbers":
-        return _as_numbers(names)
+        return _as_numbers(names, classes)
     if stated == "sorted":
         return _in_sorted_order(store, classes)
     if stated:
         return _by_name(names, _names_in_file(Path(stated), classes), f"the lines of {stated}")
 
+    source = "the model's own names"
     if model_names and _all_among(names, model_names):
-        return _by_name(names, model_names, "the model's own names")
+        return _by_name(names, model_names, source)
     if all(name.isdecimal() for name in names):
-        return _as_numbers(names)
+        return _as_numbers(names, classes)
     counts = (len(names), len(names) + len(store.empty_folders))
-    are_wordnet_ids = all(_WORDNET_ID.match(name) for name in names)
-    if classes == _IMAGENET_CLASSES and not (are_wordnet_ids and classes in counts):
-        has_timm = importlib.util.find_spec("timm") is not None
-        if are_wordnet_ids or (has_timm and not model_names):
-            return _by_name(names, _imagenet_names(), "ImageNet's classes")
-    is_partly_named = any(_all_among([name], model_names) for name in names)
+    if classes == _IMAGENET_CLASSES:
+        are_wordnet_ids = all(_WORDNET_ID.match(name) for name in names)
+        if are_wordnet_ids and classes in counts:  # ImageNet's classes are in the order of these.
+            return _in_sorted_order(store, classes)
+        if are_wordnet_ids or (not model_names and importlib.util.find_spec("timm")):
+            model_names = _imagenet_names()
+            source = "ImageNet's classes"
+    known = _classes_by_name(model_names)
+    is_partly_named = any(_key_of(name) in known for name in names)
     if model_names and (is_partly_named or classes not in counts):
-        return _by_name(names, model_names, "the model's own names")
+        return _by_name(names, model_names, source)
     if classes in counts:
         return _in_sorted_order(store, classes)
     raise SourceError(
@@ -69,11 +73,17 @@ def reading_of(
     )
 
 
-def _as_numbers(names: Sequence[str]) -> Reading:
+def _as_numbers(names: Sequence[str], classes: int | None) -> Reading:
     others = [name for name in names if not name.isdecimal()]
     if others:
         raise SourceError(f"--classes numbers does not fit these names: {listed(others)}")
-    return Reading([int(name) for name in names], "the numbers that name them")
+    numbers = [int(name) for name in names]
+    if classes and max(numbers) >= classes:
+        raise SourceError(
+            f"the data names a class {max(numbers)}, but the model's are 0 to {classes - 1}. Give "
+            f"--classes sorted if it was trained on an ImageFolder, or else {_HOW_TO_STATE}"
+        )
+    return Reading(numbers, "the numbers that name them")
 
 
 def _in_sorted_order(store: Store, classes: int | None) -> Reading:

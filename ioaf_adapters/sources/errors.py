@@ -29,7 +29,10 @@ def imported(module: str, *, package: str, purpose: str) -> ModuleType:
     except ImportError as error:
         if error.name == module.partition(".")[0]:
             raise SourceError(f"{purpose} needs a package: pip install {package}") from None
-        raise SourceError(f"{package} cannot be imported: {described(error)}") from error
+        raise SourceError(
+            f"{module} cannot be imported ({described(error)}). Install what it lacks, or install "
+            f"it anew: pip install {package}"
+        ) from error
 
 
 @contextmanager

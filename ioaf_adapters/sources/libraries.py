@@ -17,6 +17,8 @@ from .images import pillow
 from .networks import Network, Normalised, Resizing
 
 _TEST_IMAGE_SIZE = (256, 256)
+# Its authors ask for this. The release on PyPI imports packages that it does not install.
+_ROBUSTBENCH = "git+https://github.com/RobustBench/robustbench.git"
 
 
 def from_timm(name: str) -> Network:
@@ -119,7 +121,7 @@ class _Logits(nn.Module):
 
 def from_robustbench(text: str, folder: str) -> Network:
     """Return the model `NAME` or `DATASET/THREAT/NAME`, whose weights are kept in the folder."""
-    robustbench: Any = imported("robustbench", package="robustbench", purpose=f"robustbench:{text}")
+    robustbench: Any = imported("robustbench", package=_ROBUSTBENCH, purpose=f"robustbench:{text}")
     dataset, threat, name = _robustbench_entry(text, robustbench.model_zoo.model_dicts)
     with explained(f"RobustBench could not load {name}"):
         model = robustbench.load_model(name, folder, dataset.value, threat.value)

@@ -39,6 +39,9 @@ class Subject:
         example: The first input, without a batch's axis.
         positions: Where each sample is in DATA. `--samples` leaves some out.
         notes: Each says how the model or the data was read, where there was a choice.
+        store: All the samples of DATA, as they are stored.
+        conversion: What turns stored inputs into a batch.
+        convert_labels: What turns stored labels into `y`.
     """
 
     model: Callable[[Tensor], Any]

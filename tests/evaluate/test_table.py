@@ -120,6 +120,19 @@ def test_a_chunk_of_hard_samples_does_not_make_the_whole_invalid(project):
     assert verify("linear.py:Linear", "digits.npz") == 0
 
 
+def test_pictures_come_from_any_chunk_and_keep_their_samples(project):
+    x, y = set_up(project, range(100))
+    is_right = linear_layer()(x.flatten(1)).argmax(1) == y
+    survives = torch.tensor(truly_robust(x, y, 0.02)).bool()
+    rows = torch.cat([survives.nonzero()[:6, 0], (is_right & ~survives).nonzero()[:6, 0]])
+    x, y = set_up(project, rows)
+    np.savez("digits.npz", x=x[:, None], y=y)
+    assert evaluate("--eps", 0.02, "--chunk-size", 6, "--pictures") == 0
+    pictures = evaluations()[0].pictures
+    assert any(picture.sample >= 6 for picture in pictures)
+    assert all(picture.label == y[picture.sample] for picture in pictures)
+
+
 def test_certified_flags_follow_their_samples(project):
     x, y = set_up(project, range(30))
     flags = np.array(truly_robust(x, y, 0.04), bool)

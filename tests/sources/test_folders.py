@@ -67,6 +67,8 @@ def test_a_damaged_image_is_named(project):
 def test_numbers_are_classes_and_do_not_sort_as_texts(project):
     save_classes(project / "data", ["0", "2", "10"])
     assert labels_of(project, 11) == [0, 10, 2]
+    with pytest.raises(SourceError, match="names a class 10, but the model's are 0 to 2"):
+        labels_of(project, 3)
     assert labels_of(project, 3, "--classes", "sorted") == [0, 1, 2]
 
 

@@ -113,5 +113,5 @@ def test_robustbench_loads_its_weights_and_asks_which_entry_is_meant(project):
 def test_a_missing_package_is_named(project, monkeypatch, kind, package):
     monkeypatch.setitem(sys.modules, package, None)
     np.savez("data.npz", x=np.zeros((3, 4)), y=np.zeros(3))
-    with pytest.raises(SourceError, match=f"pip install {package}"):
+    with pytest.raises(SourceError, match=f"needs a package: pip install .*{package}"):
         opened(f"{kind}:any", "data.npz")
