@@ -183,6 +183,8 @@ OUTWARDS = DescentMove(losses.logit_margin, Start.CLEAN, first_step=1, softness=
 # Soft ReLUs mislead where the nearest success is so close that few units switch on the way.
 EXACT_OUTWARDS = replace(OUTWARDS, softness=0.0)
 OUTWARDS_TO_RIVAL = replace(MEDIUM_RIVAL, start=Start.CLEAN, first_step=1)
+# Along a ridge the points zigzag, and only very short steps keep them all successes.
+FINE_RIDGES = replace(ALONG_RIDGES, first_step=0.03)
 
 # In a ball that covers the whole box, long steps would leap over every success.
 UNBOUNDED = replace(SOFT_ODDS, first_step=0.1)
@@ -218,7 +220,7 @@ def past_reject(move: DescentMove) -> DescentMove:
 
 def sparse(move: DescentMove) -> DescentMove:
     """Return the move for a shrinking L1 ball, in which it then steps by `soft_thresholded`."""
-    return replace(move, by_sign=False, first_step=2)
+    return replace(move, by_sign=False, first_step=min(2, 4 * move.first_step))
 
 
 def unaimed(move: DescentMove) -> DescentMove:

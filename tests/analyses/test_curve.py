@@ -98,7 +98,7 @@ def test_each_distance_is_within_two_percent_of_the_closed_form(norm, bounds):
 @pytest.mark.slow
 @pytest.mark.parametrize("norm", ["Linf", "L1"])
 def test_targeted_distances_are_those_of_a_linear_programme(norm):
-    model, x, y = linear_task(12, 24, 4)
+    model, x, y = linear_task(60, 24, 4)
     targets = (y + 1) % 4
     curve = curve_of(model, x, y, norm=norm, targets=targets)
     assert torch.equal(model(curve.adversarials).argmax(1), targets)

@@ -165,12 +165,17 @@ class _Search:
         self._runs.descend(moves.FIRM_RIVAL, best, _FINALS, rivals[:_FINALISTS])
         return rivals
 
-    def _polish(self, share: float) -> None:
+    @property
+    def _polishing_moves(self) -> tuple[moves.DescentMove, ...]:
         """Steps by the gradient's sign would stall where a goal needs several things at once."""
         goal = self._problem.goal
-        has_ridges = goal.targeted or goal.reject is not None or not goal.is_classification
-        move = moves.ALONG_RIDGES if has_ridges else moves.POLISH
-        self._runs.descend(move, self._choice.best, share)
+        if goal.targeted or goal.reject is not None or not goal.is_classification:
+            return moves.ALONG_RIDGES, moves.FINE_RIDGES
+        return (moves.POLISH,)
+
+    def _polish(self, share_of_each_move: float) -> None:
+        for move in self._polishing_moves:
+            self._runs.descend(move, self._choice.best, share_of_each_move)
 
     def _is_outdone(self) -> bool:
         """Return whether a short random search comes nearer on many of a few samples."""
@@ -209,7 +214,7 @@ class _Search:
 
     def _take_turns(self, turns: Iterator[_Turn]) -> bool:
         """Take turns until only the polish is left. Return whether the last ones gained much."""
-        last_start = 1 - _POLISH - _TURN / 2
+        last_start = 1 - _POLISH * len(self._polishing_moves) - _TURN / 2
         least_turns = len(self._choice.supplements)  # Each breaks samples that nothing else does.
         earlier = None
         for number, turn in enumerate(turns):
