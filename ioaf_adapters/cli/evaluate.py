@@ -18,10 +18,11 @@ from typing import Any, NoReturn
 from .. import sources
 from ..analyses.repair import BUDGET
 from ..evaluator.request import Refusal, Request
-from ..reporting import Report, files, tell
+from ..reporting import tell
+from ..reporting.gate import why_check_fails
 from ..reporting.privacy import public_command
 from ..sources.arguments import count, words_for_reading
-from .run import _bounds, _name, _positive
+from . import arguments
 
 _CHECK_FAILED = 1
 _NOT_SAVED = 2
@@ -101,7 +102,7 @@ def _add_report_options(group: Any) -> None:
     group.add_argument(
         "--proof", type=Path, metavar="FILE", help="save every example to FILE, for ioaf verify"
     )
-    group.add_argument("--name", type=_name, help="give the model this name in the report")
+    group.add_argument("--name", type=arguments.name, help="give the model this name in the report")
     group.add_argument(
         "--pictures", action="store_true", help="keep pictures of a few inputs in the report"
     )
@@ -197,7 +198,11 @@ def _evaluate(options: argparse.Namespace) -> int:
         if callable(request.reject):
             words.append(f"--reject={options.reject}")
         tell(f"the proof is in {options.proof}. To check it, run: {shlex.join(words)}")
-    return _CHECK_FAILED if options.check and not _has_no_known_failure(report) else 0
+    failure = why_check_fails(report.evaluations)
+    if options.check and failure:
+        tell(f"--check fails, since {failure}")
+        return _CHECK_FAILED
+    return 0
 
 
 def _request_of(options: argparse.Namespace) -> Request:
@@ -225,26 +230,17 @@ def _request_of(options: argparse.Namespace) -> Request:
     )
 
 
-def _has_no_known_failure(report: Report) -> bool:
-    return all(evaluation.verdict == "no_known_failure" for evaluation in report.evaluations)
-
-
 def _check_outputs(options: argparse.Namespace) -> None:
     """Refuse an output that cannot be written, or would overwrite an input or the other output."""
-    inputs = [options.model, options.data, options.reject, options.classes, options.certified]
-    purposes = {}
-    for text in map(str, filter(None, inputs)):
-        for file in (text, text.rpartition(":")[0]):
-            if os.path.isfile(file):
-                purposes[os.path.realpath(file)] = "an input"
-    for path in filter(None, (options.output, options.proof)):
-        reason = files.why_unwritable(path)
-        if reason:
-            raise Refusal(f"{path} cannot be written: {reason}")
-        real_path = os.path.realpath(path)
-        if real_path in purposes:
-            raise Refusal(f"{path} is {purposes[real_path]}, and would be overwritten")
-        purposes[real_path] = "the report"
+    named = [options.model, options.data, options.reject, options.classes, options.certified]
+    inputs = {}
+    for text in map(str, filter(None, named)):
+        for file in filter(os.path.isfile, (text, text.rpartition(":")[0])):
+            inputs[file] = "an input"
+    outputs = {"the report": options.output, "the proof": options.proof}
+    conflict = arguments.why_not_written(outputs, inputs)
+    if conflict:
+        raise Refusal(conflict)
 
 
 class _Stopped(BaseException):
@@ -269,7 +265,7 @@ def _stopping_at_ctrl_c() -> Iterator[None]:
 
 
 def _radii(text: str) -> list[float]:
-    return [_positive(radius) for radius in text.split(",")]
+    return [arguments.positive(radius) for radius in text.split(",")]
 
 
 def _norm(text: str) -> str:
@@ -280,7 +276,7 @@ def _norm(text: str) -> str:
 
 
 def _bounds_or_none(text: str) -> tuple[float, ...] | None:
-    return None if text.lower() == "none" else tuple(_bounds(text))
+    return None if text.lower() == "none" else tuple(arguments.bounds(text))
 
 
 def _whole_number(text: str) -> int:

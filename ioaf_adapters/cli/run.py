@@ -6,20 +6,19 @@ cannot be saved. They then become a `Plan`, and the package `runner` does the re
 
 import argparse
 import ast
-import math
 import os
 from dataclasses import fields
-from fractions import Fraction
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from ..evaluation.options import parse_thresholds
-from ..reporting import files, tell
+from ..reporting import tell
 from ..reporting.privacy import public_command
 from ..runner import imports
 from ..runner.launch import launch
 from ..runner.output import path_for_this_rank
 from ..runner.plan import Plan
+from . import arguments
 
 _USAGE = "ioaf run [options] SCRIPT [ARGS...]\n       ioaf run [options] -m MODULE [ARGS...]"
 _DESCRIPTION = (
@@ -116,10 +115,12 @@ def _add_handwritten_options(group: Any) -> None:
         help="name a function that is an attack; this may be repeated",
     )
     group.add_argument("--norm", choices=["Linf", "L2", "L1"], help="state the attack's norm")
-    group.add_argument("--eps", type=_positive, help="state the attack's eps, such as 8/255")
+    group.add_argument(
+        "--eps", type=arguments.positive, help="state the attack's eps, such as 8/255"
+    )
     group.add_argument(
         "--bounds",
-        type=_bounds,
+        type=arguments.bounds,
         metavar="LOW,HIGH",
         help="state the range of valid inputs, as in --bounds=-1,1",
     )
@@ -133,7 +134,7 @@ def _add_report_options(group: Any) -> None:
         default="ioaf-report.json",
         help="save the report to FILE (default: %(default)s)",
     )
-    group.add_argument("--name", type=_name, help="give the model this name in the report")
+    group.add_argument("--name", type=arguments.name, help="give the model this name in the report")
     _add_flag(group, "--pictures", "keep pictures of a few inputs in the report")
     group.add_argument(
         "--examples",
@@ -158,7 +159,11 @@ def run(options: argparse.Namespace) -> int:
     output = _output_path(options.output)
     examples = _output_path(options.examples) if options.examples else None
     proof = _output_path(options.proof) if options.proof else None
-    _check_outputs(command[0], {"the report": output, "the examples": examples, "the proof": proof})
+    outputs = {"the report": output, "the examples": examples, "the proof": proof}
+    conflict = arguments.why_not_written(outputs, inputs={command[0]: "the script"})
+    if conflict:
+        tell(conflict)
+        raise SystemExit(2)
 
     values: dict[str, Any] = vars(options) | {
         "output": output,
@@ -188,56 +193,14 @@ def _output_path(name: str) -> str:
     return str(path_for_this_rank(Path(name).absolute()))
 
 
-def _check_outputs(script: str, outputs: dict[str, str | None]) -> None:
-    """Exit if an output cannot be written, or would overwrite the script or another output."""
-    purposes = {os.path.realpath(script): "the script"}
-    for purpose, path in outputs.items():
-        if path is None:
-            continue
-        reason = files.why_unwritable(Path(path))
-        if reason:
-            _refuse(f"{path} cannot be written: {reason}")
-        real_path = os.path.realpath(path)
-        if real_path in purposes:
-            _refuse(f"{path} is {purposes[real_path]}, and would be overwritten")
-        purposes[real_path] = purpose
-
-
-def _refuse(message: str) -> NoReturn:
-    tell(message)
-    raise SystemExit(2)
-
-
 # Each of these functions parses the value of one kind of option.
-
-
-def _number(text: str) -> float:
-    try:
-        return float(Fraction(text))
-    except (ValueError, ZeroDivisionError, OverflowError):
-        message = f"{text!r} is not a number, such as 0.3 or 8/255"
-        raise argparse.ArgumentTypeError(message) from None
-
-
-def _positive(text: str) -> float:
-    value = _number(text)
-    if not 0 < value < math.inf:
-        raise argparse.ArgumentTypeError(f"{text} is not above 0")
-    return value
-
-
-def _bounds(text: str) -> list[float]:
-    bounds = [_number(edge) for edge in text.split(",")]
-    if len(bounds) != 2 or bounds[0] >= bounds[1]:
-        raise argparse.ArgumentTypeError(f"{text!r} is not LOW,HIGH, such as 0,1")
-    return bounds
 
 
 def _threshold(text: str) -> tuple[str, float]:
     name, equals_sign, number = text.partition("=")
     if not equals_sign:
         raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE, such as tolerance=0.02")
-    value = _number(number)
+    value = arguments.number(number)
     if value.is_integer():  # Some thresholds are counts.
         value = int(value)
     try:
@@ -245,12 +208,6 @@ def _threshold(text: str) -> tuple[str, float]:
     except (TypeError, ValueError) as error:
         raise argparse.ArgumentTypeError(str(error)) from None
     return name, value
-
-
-def _name(text: str) -> str:
-    if not text.strip():
-        raise argparse.ArgumentTypeError("it is empty")
-    return text
 
 
 def _function(text: str) -> str:

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..analyses.arguments import problem_of
 from ..analyses.evaluations import digest_of
 from ..attacks import Problem
-from ..core import Goal, Model, finite_rows, isolated, state_of, unwatched
+from ..core import CPU, Goal, Model, finite_rows, isolated, state_of, unwatched
 from ..core.progress import Show, expect_passes
 from ..core.sample_identity import exact_digests
 from ..evaluation.task import Task
@@ -102,7 +102,7 @@ class CleanScorer:
             )
         identity = repr((columns["digests"], columns["labels"]))
         return CleanPass(
-            goal=Goal(torch.tensor(columns["labels"]), reject=self._goal.reject),
+            goal=Goal(torch.tensor(columns["labels"], device=CPU), reject=self._goal.reject),
             outputs=self._outputs,
             predicted=np.array(columns["predicted"]),
             correct=np.array(columns["correct"]),

@@ -293,7 +293,7 @@ class Run:
     Attributes:
         partial: Whether the program was cut short, or is still running.
         ended_by: What cut it short, if we saw that.
-        command: The command that `ioaf run` watched. It is empty for any other report.
+        command: The command that `ioaf run` watched, or that of `ioaf evaluate`, or else empty.
         options: The options that `ioaf run` was given.
         versions: The versions of Python, torch, NumPy and this package.
     """

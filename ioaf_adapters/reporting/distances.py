@@ -124,8 +124,10 @@ class Distances:
 def _distance_of_each_sample(evaluation: Evaluation) -> Iterator[float]:
     """A watched attack also stores the distance of a point that failed, which is often 0."""
     records: Any = evaluation.sample_records
+    # A rejected input is not correct, and yet robust until it has an example that is accepted.
+    is_wrong_unless_correct = "clean" in records and evaluation.reject is None
     for row, distance in enumerate(records["distance"]):
-        if "clean" in records and records["clean"][row] <= 0.5:
+        if is_wrong_unless_correct and records["clean"][row] <= 0.5:
             yield 0.0
         elif distance is None or ("best_point" in records and records["best_point"][row] > 0.5):
             yield math.inf

@@ -39,8 +39,8 @@ def beyond_eps(distance: float, eps: float) -> Finding:
     return Finding(
         "outside-ball",
         f"The program scores points beyond eps={names.distance(eps)}, at distances up to "
-        f"{names.length(distance, eps)}, and not the attack's result within it. Foolbox returns the raw points "
-        "first, and the clipped ones second: score those.",
+        f"{names.length(distance, eps)}, and not the attack's result within it. Foolbox returns "
+        "the raw points first, and the clipped ones second: score those.",
         "invalid",
     )
 

@@ -66,7 +66,9 @@ class ImageFolder(Store):
 
     def read(self, positions: Sequence[int]) -> tuple[Iterator[Any], Tensor]:
         images = (read_image(self._paths[position]) for position in positions)
-        return images, torch.tensor([self._labels[position] for position in positions])
+        return images, torch.tensor(
+            [self._labels[position] for position in positions], device="cpu"
+        )
 
     def name_of(self, position: int) -> str:
         return str(self._paths[position])

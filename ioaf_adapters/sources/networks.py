@@ -42,8 +42,8 @@ class Normalised(nn.Module):
     def __init__(self, network: Callable[[Tensor], Any], mean: Any, std: Any) -> None:
         super().__init__()
         self.network = network
-        self.register_buffer("mean", torch.as_tensor(mean, dtype=torch.float32))
-        self.register_buffer("std", torch.as_tensor(std, dtype=torch.float32))
+        self.register_buffer("mean", torch.as_tensor(mean, dtype=torch.float32, device="cpu"))
+        self.register_buffer("std", torch.as_tensor(std, dtype=torch.float32, device="cpu"))
 
     def forward(self, x: Tensor) -> Any:
         shape = (-1,) + (1,) * (x.ndim - 2)

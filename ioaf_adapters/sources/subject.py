@@ -105,7 +105,7 @@ def subject_of(options: argparse.Namespace, *, y_as_stored: bool) -> Subject:
     if store.label_names:
         reading = reading_of(store, options.classes, network.class_names, classes)
         notes.append(f"the classes are {reading.words}")
-        convert_labels = _looked_up_in(torch.tensor(reading.classes))
+        convert_labels = _looked_up_in(torch.tensor(reading.classes, device="cpu"))
     elif options.classes:
         raise SourceError("--classes is for folders, or labels that are texts: these are numbers")
     fitting_batch = max(1, min(_LARGEST_BATCH, _VALUES_PER_BATCH // example.numel()))

@@ -1,5 +1,7 @@
 """Robustness curves, against the exact distances of linear models."""
 
+import csv
+import io
 import json
 import math
 
@@ -323,3 +325,16 @@ def test_a_reviewer_can_confirm_a_curve_on_its_model_only(norm, models, digits, 
     curve.report.save_proof(reviewer.proof)
     assert reviewer.verify(models("standard"), x, y, "--batch-size", 1).status == 0
     assert reviewer.verify(models("adversarial"), x, y).status == 1
+
+
+def test_the_export_counts_a_rejected_input_as_the_curve_does():
+    task = linear.task("detector")
+    reject = task.arguments["reject"]
+    curve = ioaf.robustness_curve(
+        task.model, task.x, task.y, norm="Linf", reject=reject, budget=200
+    )
+    is_rejected = reject(task.model(task.x)) > 0
+    assert is_rejected.any() and (curve.distances[is_rejected] > 0).all()
+    for row in csv.DictReader(io.StringIO(curve.to_csv())):
+        expected = 100 * curve.accuracy(float(row["eps"]))
+        assert float(row["accuracy"]) == pytest.approx(expected, abs=1e-3)

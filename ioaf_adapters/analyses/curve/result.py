@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from ...reporting import Result
 from ..checks.results import finite_or_none
 
@@ -42,6 +40,8 @@ class RobustnessCurve(Result):
 
         A number gives a number, and a list or an array of radii gives a NumPy array of that shape.
         """
+        import numpy as np  # Importing this package must not import it.
+
         radii = np.asarray(eps.tolist() if hasattr(eps, "tolist") else eps)
         if radii.dtype.kind not in "iuf":
             raise TypeError(f"eps must be a number, or a list or an array of them, not {eps!r:.60}")

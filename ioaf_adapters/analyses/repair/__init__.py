@@ -113,13 +113,12 @@ def repair(
     """
     from ...core.progress import bar  # These import torch.
     from ...core.time_limit import TimeLimit
-    from ..arguments import examples_of, problem_of, require_seconds
+    from ..arguments import examples_of, problem_of, require_budget, require_seconds
     from ..evaluations import joined, wants_pictures
     from .certified import flags_of
     from .run import run
 
-    if isinstance(budget, bool) or not isinstance(budget, int) or budget < 0:
-        raise ValueError(f"budget must be a number of queries per sample, not {budget!r}")
+    require_budget(budget)
     if not isinstance(storage, str | os.PathLike | None):
         raise TypeError(f"storage must be the path of a file, not {storage!r:.60}")
     require_seconds(seconds)
