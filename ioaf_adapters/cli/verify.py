@@ -126,6 +126,7 @@ def _title(claim: "Claim") -> str:
     facts = [claim.name, ball, f"inputs in [{claim.low:.4g}, {claim.high:.4g}]"]
     traits = {
         "targeted": claim.targeted,
+        "multi-label": isinstance(claim.samples[0].label, str),
         "with a mask": "mask" in limits,
         "with integer features": "integer" in limits,
         f"rejection by {claim.reject}": isinstance(claim.reject, str),

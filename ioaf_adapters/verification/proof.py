@@ -96,6 +96,7 @@ class Proof:
 def _claim(stored: dict[str, Any]) -> Claim:
     samples = [_sample(sample) for sample in stored["samples"]]
     _require(bool(samples), "a claim has no samples")
+    _require(len({type(sample.label) for sample in samples}) == 1, "classes and tags are mixed")
     _require(stored["norm"] in ORDERS, "a claim has an unknown norm")
     _require(isinstance(stored["reject"], int | str | None), "reject is no class or name")
     low, high = stored["bounds"]

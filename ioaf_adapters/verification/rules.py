@@ -46,6 +46,7 @@ def why_not_allowed(
 
     `limits` are the sample's own. They can only narrow what the claim states.
     """
+    limits = {name: np.broadcast_to(limit, x.shape) for name, limit in limits.items()}
     slack = ROUNDING * np.maximum(1, np.abs(x))
     if not np.isfinite(point).all():
         return "is not finite"

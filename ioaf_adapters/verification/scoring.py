@@ -1,6 +1,5 @@
 """Runs the reviewer's model, and says which inputs it gets right and which ones fool it."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -52,16 +51,15 @@ class Scorer:
         is_as_labelled = (predicted == labels) & ~is_rejected
         correct = ~is_as_labelled if claim.targeted else is_as_labelled
 
-        # The decision is close if the label's score is close to the best of the others.
-        is_label = torch.arange(scores.shape[1], device=_CPU) == labels[:, None]
-        leads = scores.where(is_label, -math.inf).amax(1) - scores.where(~is_label, -math.inf).amax(
-            1
-        )
-        top_two = scores.topk(2).values
-        largest_lead = (top_two[:, 0] - top_two[:, 1]).nan_to_num(0, 0, 0).max()
-        self.largest_lead = max(self.largest_lead, float(largest_lead))
+        # A decision is tied if it is between the label and another class, and could go either way.
+        top_scores, top_classes = scores.topk(2)
+        leads = top_scores[:, 0] - top_scores[:, 1]
+        self.largest_lead = max(self.largest_lead, float(leads.nan_to_num(0, 0, 0).max()))
+        is_tied = (leads < TIE * self.largest_lead) & (top_classes == labels[:, None]).any(1)
+        if isinstance(claim.reject, int):
+            is_tied &= (top_classes != claim.reject % scores.shape[1]).all(1)
         survives = correct | is_rejected | ~is_scored
-        return Decisions(correct & is_scored, survives, leads.abs() < TIE * self.largest_lead)
+        return Decisions(correct & is_scored, survives, is_tied & ~is_rejected)
 
     def _as_classes(
         self, claim: Claim, samples: list[Sample], output: Any, y: Tensor
@@ -80,6 +78,8 @@ class Scorer:
             scores = scores - self.threshold
         if are_tags:  # Class 0 is "all tags are right", and class k is "tag k is wrong".
             tags = torch.tensor([[int(tag) for tag in str(label)] for label in labels], device=_CPU)
+            if tags.shape != scores.shape:
+                raise ValueError("the model does not have one output for each tag")
             return pad(scores * (1 - 2 * tags), (1, 0)), zeros
         if scores.shape[1] == 1:
             scores = pad(scores, (1, 0))

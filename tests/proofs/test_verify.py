@@ -167,6 +167,17 @@ def edited(**fields):
     return lambda header, _: header["claims"][0].update(fields)
 
 
+def with_an_empty_limit(header, arrays):
+    """If it were broadcast against the point, there would be no feature left to test."""
+    arrays["empty"] = np.zeros((0, 1, 1, 1))
+    with_points(header)[0][1]["limits"] = {"eps": {"array": "empty"}}
+
+
+def with_one_tag(header, _):
+    samples = header["claims"][0]["samples"]
+    samples[:] = [it | {"label": str(it["label"])} for it in samples if it["label"] < 2]
+
+
 def pickled(header, arrays):
     name = with_points(header)[0][1]["point"]["array"]
     arrays[name] = np.array([print], dtype=object)
@@ -184,6 +195,8 @@ def pickled(header, arrays):
         (edited(samples=[]), "no samples"),
         (edited(samples=[{"digest": "0"}]), "is damaged"),
         (edited(bounds=[0]), "is damaged"),
+        (with_an_empty_limit, "could not be scored"),
+        (with_one_tag, "one output for each tag"),
         (pickled, "allow_pickle"),
     ],
 )
@@ -337,6 +350,10 @@ def test_a_miss_by_rounding_is_excused_and_not_counted(reviewer):
     assert outcome.status == 0 and "1 example missed by no more than rounding" in outcome.text
     assert outcome.robust == [100]
     assert reviewer.verify(lambda points: model(points + 1e-2), x, y).status == 1
+
+    reviewer.edit(edited(reject="alarm"))
+    outcome = reviewer.verify(model, x, y, reject=lambda output: 1e-3 - output[:, 0].abs())
+    assert outcome.status == 1 and "does not fool MODEL" in outcome.text
 
 
 def test_the_stored_sample_of_format_1_holds(reviewer):
