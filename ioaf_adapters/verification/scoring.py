@@ -38,7 +38,11 @@ class Scorer:
     @torch.no_grad()
     def decide(self, claim: Claim, samples: list[Sample], x: Tensor, y: Tensor) -> Decisions:
         """Make one pass over `x`, which has an input or a point for each of the samples."""
-        output = self.model(x.clone())
+        try:
+            output = self.model(x.clone())
+        except RuntimeError:  # A defence may take gradients of its own.
+            with torch.enable_grad():
+                output = self.model(x.clone())
         scores, labels = self._as_classes(claim, samples, output, y)
         is_scored = scores.amax(1).isfinite()
         predicted = scores.argmax(1)

@@ -305,6 +305,21 @@ def test_a_margin_is_confirmed_with_its_own_y(takes_y, reviewer):
     assert reviewer.verify(model, x, y + 0.01, margin=margin).status == takes_y
 
 
+def test_a_defence_may_take_gradients_of_its_own(reviewer):
+    task = linear.in_ball("Linf", 0.04)
+
+    def purifying(x):
+        copy = x.detach().requires_grad_()
+        (gradient,) = torch.autograd.grad(task.model(copy).logsumexp(1).sum(), copy)
+        return task.model(x + 0.01 * gradient)
+
+    result = repaired(purifying, task.x, task.y, eps=0.04)
+    result.report.save_proof(reviewer.proof)
+    outcome = reviewer.verify(purifying, task.x, task.y)
+    assert outcome.status == 0
+    assert outcome.robust == [percent(share(~broken(purifying, result.adversarials, task.y)))]
+
+
 class Noisy(nn.Module):
     def __init__(self, inner, size, *, is_shared):
         super().__init__()
