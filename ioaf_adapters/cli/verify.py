@@ -4,7 +4,6 @@ This module has the command line and prints the outcome. The package `verificati
 """
 
 import argparse
-import statistics
 import sys
 import textwrap
 from collections.abc import Callable, Iterator
@@ -27,8 +26,9 @@ _BAD_FILE = 2
 _LISTED_SAMPLES = 10
 _WIDTH = 100
 _IF_NONE_IS_FOUND = (
-    "DATA must have the inputs exactly as they were attacked, in the units of eps. If they are "
-    "normalised, give the pixels and let MODEL normalise them. See also --layout and --divide-by."
+    "DATA must have the very inputs that were attacked, in the units and the range above. Those "
+    "are normalised only if eps was: otherwise give the pixels, and let MODEL normalise them. See "
+    "also --layout and --divide-by."
 )
 
 
@@ -89,7 +89,7 @@ def verify(options: argparse.Namespace) -> int:
         print()
     for row in proof.left_out:
         _print(f"Not checked: the proof leaves out {row}.")
-    return _DOES_NOT_HOLD if any(check.failures for check in checks) else 0
+    return 0 if all(check.holds for check in checks) else _DOES_NOT_HOLD
 
 
 def _chosen_claims(proof: "Proof", options: argparse.Namespace) -> list["Claim"]:
@@ -138,38 +138,58 @@ def _title(claim: "Claim") -> str:
 
 def _lines(check: "Check", subject: "Subject", *, lists_all: bool) -> Iterator[tuple[str, str]]:
     """Yield a heading and a text for each thing that there is to say of one claim."""
-    claim = check.claim
-    samples = len(claim.samples)
-    distinct = len({sample.digest for sample in claim.samples})
-    size = counted(samples, "sample")
-    if distinct < samples:
-        size += f" ({distinct:,} distinct)"
-    yield "samples", f"{size}, of {len(subject):,} in DATA"
-    clean = statistics.fmean(sample.clean for sample in claim.samples)
-    robust = statistics.fmean(sample.robust for sample in claim.samples)
-    yield "claimed", f"clean accuracy {clean:.1%}, robust accuracy at most {robust:.1%}"
-    if check.scored:
-        established = f"robust accuracy at most {check.robust.count / samples:.1%}"
-        if claim.random:
-            error = 100 * check.standard_error(check.robust) / samples
-            established += f" +/-{error:.1f}, as a mean over {check.draws} passes"
-        yield "found", f"clean accuracy {check.clean.count / check.scored:.1%}, {established}"
-    else:
-        yield "found", f"none of the samples. {_IF_NONE_IS_FOUND}"
-    distances = [sample.distance for sample in claim.samples if sample.distance]
-    if claim.eps is None and distances:
-        median = statistics.median(distances)
-        yield "curve", f"each example is held to its own distance, whose median is {median:.4g}"
-    if check.ties:
-        yield "note", f"{counted(check.ties, 'example')} missed by no more than rounding"
-
+    samples = len(check.samples)
+    yield "samples", f"{counted(samples, 'sample')}, of {len(subject):,} in DATA"
+    clean = f"clean accuracy {check.clean.claimed / samples:.1%}"
+    yield "claimed", f"{clean}, {_on_robust(check.robust.claimed / samples, check.claim)}"
+    yield "found", _found(check)
+    if check.claim.eps is None and check.holds:
+        median = f"{check.median_distance:.4g}"
+        yield "curve", f"each example is held to its own distance. The median is at most {median}"
+    for note in _notes(check):
+        yield "note", note
     for reason, failed in check.failures.items():
         shown = failed if lists_all else failed[:_LISTED_SAMPLES]
         which = [subject.name_of(sample) if isinstance(sample, int) else sample for sample in shown]
         if len(shown) < len(failed):
             which.append(f"and {len(failed) - len(shown):,} more")
         yield "fails", f"{reason}: {', '.join(which)}" if which else reason
-    yield "result", "the claim does not hold" if check.failures else "the claim holds"
+    yield "result", "the claim holds" if check.holds else "the claim does not hold"
+
+
+def _on_robust(share: float, claim: "Claim") -> str:
+    words = f"robust accuracy at most {share:.1%}"
+    return f"{words} at the largest distance" if claim.eps is None else words
+
+
+def _found(check: "Check") -> str:
+    samples = len(check.samples)
+    if check.missing == samples and "DATA has another label" not in check.failures:
+        return f"none of the samples. {_IF_NONE_IS_FOUND}"
+    robust = _on_robust(check.robust.found / samples, check.claim)
+    if check.missing:
+        return f"{robust}, if the {check.missing:,} that DATA lacks or labels otherwise are robust"
+    if check.claim.random:
+        error = 100 * check.standard_error(check.robust) / samples
+        robust += f" +/-{error:.1f}, as a mean over {check.draws} passes"
+    return f"clean accuracy {check.clean.found / samples:.1%}, {robust}"
+
+
+def _notes(check: "Check") -> Iterator[str]:
+    """Yield what the accuracies mean if that is unusual, and what was left out or excused."""
+    claim = check.claim
+    if claim.targeted:
+        yield "both accuracies count the samples that miss their targets, whatever their labels"
+    if isinstance(claim.samples[0].label, str):
+        yield "each output is a tag of its own, and is decided apart from the others"
+    repeats = len(claim.samples) - len(check.samples)
+    if repeats:
+        yield f"{repeats:,} repeats are left out: a sample counts only as often as DATA has it"
+    if claim.random:
+        points = 100 * check.allowance(check.robust) / len(check.samples)
+        yield f"chance may put the robust accuracy up to {points:.1f} points above the claim"
+    if check.ties:
+        yield f"{counted(check.ties, 'example')} missed by no more than rounding"
 
 
 def _print(text: str, indent: str = "") -> None:

@@ -175,7 +175,11 @@ def _explained() -> Iterator[None]:
     """Turn the complaints about the labels and about the model's output into a refusal."""
     try:
         yield
+    except Refusal:
+        raise
     except (ValueError, TypeError) as error:
         raise Refusal(f"the model and the data do not fit: {error}") from error
-    except RuntimeError as error:
-        raise Refusal(f"the model failed on the clean inputs: {described(error)}") from error
+    except Exception as error:
+        raise Refusal(
+            f"the model or its detector failed on the clean inputs: {described(error)}"
+        ) from error

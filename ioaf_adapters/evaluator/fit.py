@@ -35,7 +35,13 @@ def check_ball(request: Request, features: int) -> None:
 
 
 def check_range(request: Request, clean: CleanPass) -> None:
-    """Refuse inputs that lie outside the bounds."""
+    """Refuse inputs that lie outside the bounds, or in so small a part that eps spans them all."""
+    if request.norm == "Linf" and max(request.eps) >= clean.high - clean.low > 0:
+        raise Refusal(
+            f"the inputs range only from {clean.low:.4g} to {clean.high:.4g}, so Linf eps "
+            f"{max(request.eps):g} lets each become any other. If they are bytes that stay below "
+            "255, give their largest value as --divide-by"
+        )
     if request.bounds is None:
         return
     low, high = request.bounds

@@ -33,6 +33,7 @@ _DEVIATIONS = 3.1  # Chance exceeds so many standard deviations once in 1,000 ti
 _NEAR_CHANCE = 0.1  # This is a share of the way from chance to 100%.
 _LARGE_GAIN = 0.1  # Another reading must get so large a share of the samples right in addition.
 _TRIED_SAMPLES = 256
+_DARK = 0.5  # Inputs that all stay below this may have been divided by too much.
 _LEAST_OF_CLASS = 3  # So many samples of a class must all get the same other class.
 
 # Most published networks take their inputs normalised in one of these ways, by mean and deviation.
@@ -141,6 +142,12 @@ def _other_readings(x: Tensor, clean: CleanPass) -> Iterator[tuple[str, Callable
         advice = "they are scaled to [0, 1]. Give pixels that are not normalised, or --divide-by"
         yield advice, lambda x: (x - clean.low) / (clean.high - clean.low)
         return
+    if 0 < clean.high < _DARK:
+        levels = f"{255 * clean.high:.3g}"
+        advice = (
+            f"they fill [0, 1]. If they are bytes from 0 to {levels}, give --divide-by {levels}"
+        )
+        yield advice, lambda x: x / clean.high
     advice = "they are in 0 to 255. Give --std 0.00392156863, which multiplies them in the model"
     yield advice, lambda x: 255 * x
     for name, (mean, std) in _NORMALISATIONS.items():

@@ -46,6 +46,7 @@ class Results:
     def figures(self) -> Iterator[str]:
         """Yield the verdicts that stand, and the bounds on each robust accuracy."""
         yield from self._verdicts()
+        yield from self._clean()
         yield from self._best_known()
         yield from self._certified()
 
@@ -147,6 +148,19 @@ class Results:
             if verdict in by_verdict
         ]
         yield as_sentence(f"{attack} {', and '.join(clauses)}")
+
+    def _clean(self) -> Iterator[str]:
+        """Yield the clean accuracy of each classifier, unless its rows differ in it."""
+        figures = []
+        for model, rows in self._rows_by_model.items():
+            accuracies = {row.clean for row in rows}
+            first = rows[0].evaluations[0]
+            is_usual = not (first.has_other_goal or first.targeted or first.epoch)
+            if len(accuracies) == 1 and None not in accuracies and is_usual:
+                where = f" for {model}" if len(self._rows_by_model) > 1 else ""
+                figures.append(f"{rows[0].clean:.1%}{where}")
+        if figures:
+            yield f"The clean accuracy is {listed(figures)}."
 
     def _best_known(self) -> Iterator[str]:
         """Yield the best known accuracies. A segmenter has two, and a sweep has one sentence."""

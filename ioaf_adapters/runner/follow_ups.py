@@ -41,7 +41,8 @@ from ..evaluation.measure import Measurement
 from ..evaluation.session import Session
 from ..evaluation.totals import Amendment, Totals
 from ..handwritten.observing import threads
-from ..indicators.counter_attack.threat import attackable
+from ..indicators.counter_attack.threat import attackable, threat_of
+from ..recording import Recording
 from ..reporting import Check, Evaluation, Finding, describe_error, examples
 from ..reporting.verdicts import with_variances
 from .plan import Plan
@@ -75,7 +76,7 @@ class _WaitingEvaluation:
         # A batch as large as the attack's own is known to fit into memory.
         batch_size = min(len(rows), recording.call.model.batch_size or len(rows))
         self.model.batch_size = max(self.model.batch_size or 0, batch_size)
-        threat = recording.call.threat.select(rows, CPU)
+        threat = _in_known_box(recording).select(rows, CPU)
         self.threats.append(threat)
         self.goals.append(recording.goal.select(rows, CPU))
         self.best_points.append(call.outcome.fix.points.to(threat.clean, copy=True))
@@ -182,6 +183,15 @@ class FollowUps:
             _note_not_done(totals, option, describe_error(error))
             if not has_program_ended:
                 raise_if_interruption(error)
+
+
+def _in_known_box(recording: Recording) -> Threat:
+    """Return the call's threat model. Where its box is open, keep to what was surely allowed."""
+    threat = recording.call.threat
+    allowed = threat_of(recording)
+    if threat.boxed or allowed is None:
+        return threat
+    return replace(threat, low=allowed.low, high=allowed.high)
 
 
 def _note_not_done(totals: Totals, option: str, reason: str) -> None:

@@ -10,18 +10,20 @@ from torch.nn.functional import pad
 
 from .proof import Claim, Sample
 
-# Two scores count as tied within this share of the largest lead that the model has shown. Other
-# hardware, or another batch size, may then decide otherwise.
-TIE = 1e-4
 _CPU = "cpu"
 
 
 class Decisions(NamedTuple):
-    """These are flags of shape (n,). A rejected input is not `correct`, and still `survives`."""
+    """Each has the shape (n,). A rejected input is not `correct`, and still `survives`.
+
+    `lead` is that of the top class over the next. `is_open` says that the opposite lead would give
+    the opposite outcome.
+    """
 
     correct: Tensor
     survives: Tensor
-    is_tied: Tensor
+    lead: Tensor
+    is_open: Tensor
 
 
 @dataclass
@@ -33,7 +35,6 @@ class Scorer:
     margin: Callable[[Any, Any], Any] | None = None
     # Single outputs and tags count as probabilities if the first batch's all lie in [0, 1].
     threshold: float | None = None
-    largest_lead: float = 0.0
 
     @torch.no_grad()
     def decide(self, claim: Claim, samples: list[Sample], x: Tensor, y: Tensor) -> Decisions:
@@ -54,16 +55,13 @@ class Scorer:
             is_rejected = _on_host(self.detector(output)).reshape(len(x)) > 0
         is_as_labelled = (predicted == labels) & ~is_rejected
         correct = ~is_as_labelled if claim.targeted else is_as_labelled
-
-        # A decision is tied if it is between the label and another class, and could go either way.
-        top_scores, top_classes = scores.topk(2)
-        leads = top_scores[:, 0] - top_scores[:, 1]
-        self.largest_lead = max(self.largest_lead, float(leads.nan_to_num(0, 0, 0).max()))
-        is_tied = (leads < TIE * self.largest_lead) & (top_classes == labels[:, None]).any(1)
-        if isinstance(claim.reject, int):
-            is_tied &= (top_classes != claim.reject % scores.shape[1]).all(1)
         survives = correct | is_rejected | ~is_scored
-        return Decisions(correct & is_scored, survives, is_tied & ~is_rejected)
+
+        top_scores, top_classes = scores.topk(2)
+        is_open = (top_classes == labels[:, None]).any(1) & ~is_rejected
+        if isinstance(claim.reject, int):
+            is_open &= (top_classes != claim.reject % scores.shape[1]).all(1)
+        return Decisions(correct & is_scored, survives, -top_scores.diff()[:, 0], is_open)
 
     def _as_classes(
         self, claim: Claim, samples: list[Sample], output: Any, y: Tensor

@@ -69,6 +69,16 @@ def test_folders_in_another_order_than_the_models_are_named(project, capsys):
     assert "--classes FILE" in capsys.readouterr().err
 
 
+def test_bytes_of_a_small_range_are_not_taken_for_dark_pixels(project, capsys):
+    x, y = set_up(project, range(100))
+    np.savez("levels.npz", x=(16 * x).round().byte(), y=y)
+    arguments = "models.py:adversarial", "levels.npz", "--eps"
+    assert evaluate(*arguments, 0.1, command=["evaluate"]) == 2
+    assert "range only from 0 to 0.06275" in capsys.readouterr().err
+    assert evaluate(*arguments, 0.01, command=["evaluate"]) == 2
+    assert "give --divide-by 16" in capsys.readouterr().err
+
+
 def test_a_weak_model_is_no_mistake(project):
     x, y = set_up(project, range(200))
     np.savez("digits.npz", x=x, y=torch.where(torch.rand(200) < 0.7, torch.randint(10, (200,)), y))
@@ -100,6 +110,7 @@ def test_the_check_can_be_overruled_and_the_verdict_then_speaks_of_all_samples(p
         (["--certified", "few.npy"], "needs a flag for each of the 8 samples"),
         (["--certified", "linear.py"], "no array from numpy.save"),
         (["--reject", "11"], "reject"),
+        (["--reject", "inspect:getcoroutinestate"], "the model or its detector failed"),
         (["--device", "gpu"], "--device gpu cannot be used"),
     ],
 )

@@ -81,7 +81,7 @@ def test_samples_that_were_attacked_again_or_in_shards(case, reviewer):
                 torchattacks.PGD(model, eps=0.2, alpha=0.05, steps=4)(x[rows], y[rows])
         reports.append(run.report)
     outcome = assert_confirmed(ioaf.Report.combine(reports), reviewer, *case)
-    assert "(30 distinct)" in outcome.text
+    assert "30 samples, of 30 in DATA" in outcome.text
 
 
 def test_a_program_that_normalises_is_verified_in_pixels(case, reviewer):
@@ -104,6 +104,14 @@ def test_a_minimum_norm_attack_is_held_to_its_distances(case, reviewer):
     run.report.save_proof(reviewer.proof)
     outcome = reviewer.verify(*case)
     assert outcome.status == 0 and "held to its own distance" in outcome.text
+
+    def drop_most(header, _):
+        for sample in header["claims"][0]["samples"][5:]:
+            sample.pop("point", None)
+            sample.update(robust=sample["clean"], distance=1e-4)
+
+    reviewer.edit(drop_most)
+    assert "The median is at most inf" in reviewer.verify(*case).text
 
     def shorten(header, _):
         for sample in header["claims"][0]["samples"]:
@@ -238,3 +246,39 @@ def test_ioaf_run_saves_the_proof_of_all_its_processes(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count(f"robust accuracy at most {lowest}%") == 2
     assert "24 samples" in done.stdout
+
+
+NORMALISED = """
+    import torch
+
+    torch.manual_seed(0)
+    deviation = torch.tensor([0.2, 0.25, 0.3]).view(1, 3, 1, 1)
+    low, high = -0.4 / deviation, 0.6 / deviation
+    pixels = torch.randint(256, (60, 3, 4, 4)).where(torch.rand(60, 3, 4, 4) < 0.7, 2) / 255
+    x = (pixels - 0.4) / deviation
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(48, 10)).eval()
+    y = model(x).argmax(1)
+
+    def pgd(x, y, eps=8 / 255 / deviation):
+        points = x.clone()
+        for _ in range(2):
+            points.requires_grad_()
+            loss = torch.nn.functional.cross_entropy(model(points), y)
+            points = points.detach() + eps * 0.6 * torch.autograd.grad(loss, points)[0].sign()
+            points = torch.max(torch.min(points, x + eps), x - eps)
+            points = torch.max(torch.min(points, high), low)
+        return points
+
+    print((model(pgd(x, y)).argmax(1) == y).float().mean().item())
+"""
+
+
+@pytest.mark.slow
+def test_a_repair_keeps_to_a_box_that_the_program_did_not_state(tmp_path):
+    flags = "--repair", "--examples", "found.npz"
+    done, report = ioaf_run(tmp_path, *flags, "script.py", script=NORMALISED)
+    (evaluation,) = report["evaluations"]
+    assert evaluation["accuracy"]["repaired"] < evaluation["accuracy"]["reported"], done.stderr
+    with np.load(tmp_path / "found.npz") as file:
+        pixels = file["0/points"] * np.reshape([0.2, 0.25, 0.3], (3, 1, 1)) + 0.4
+    assert -1e-6 < pixels.min() < pixels.max() < 1 + 1e-6

@@ -91,6 +91,7 @@ def test_other_labels_fail_and_one_hot_ones_do_not(case, reviewer):
     other[17] = (other[17] + 1) % 10
     outcome = reviewer.verify(model, x, other)
     assert outcome.status == 1 and "DATA has another label: sample 17 result" in outcome.text
+    assert not outcome.accuracies()  # The other samples alone would give no true clean accuracy.
 
 
 def test_other_inputs_fail(case, reviewer):
@@ -161,6 +162,40 @@ def test_a_claim_of_more_than_its_examples_show_fails(change, case, reviewer):
     outcome = reviewer.verify(*case, "--draws", 16)
     assert outcome.status == 1
     assert outcome.robust[0] > outcome.accuracies("claimed")[0][1]
+
+
+def test_a_sample_counts_only_as_often_as_the_data_has_it(case, result, reviewer):
+    model, x, y = case
+    repeated = []
+
+    def repeat(header, _):
+        row, sample = with_points(header)[0]
+        header["claims"][0]["samples"] += [sample] * 500
+        repeated.append(row)
+
+    reviewer.edit(repeat)
+    outcome = reviewer.verify(model, x, y)
+    assert outcome.robust == [percent(result.robust_accuracy)] and "500 repeats" in outcome.text
+    assert outcome.accuracies("claimed") == outcome.accuracies()
+    rows = [*range(SAMPLES), *repeated * 10]
+    assert reviewer.verify(model, x[rows], y[rows]).robust == [
+        percent(result.robust_accuracy * 0.8)
+    ]
+
+
+def test_a_huge_point_does_not_widen_what_counts_as_rounding(case, reviewer):
+    def change(header, arrays):
+        honest = copy.deepcopy(header["claims"][0])
+        claim_all_broken(header, arrays)
+        header["claims"][0].update(eps=1e12, bounds=[None, None])
+        name = with_points(header)[0][1]["point"]["array"]
+        arrays["huge"] = 1e10 * arrays[name]
+        with_points(header)[0][1]["point"] = {"array": "huge"}
+        header["claims"].append(honest)
+
+    reviewer.edit(change)
+    outcome = reviewer.verify(*case)
+    assert outcome.status == 1 and "rounding" not in outcome.text
 
 
 def edited(**fields):
@@ -317,7 +352,7 @@ def test_a_defence_may_take_gradients_of_its_own(reviewer):
     result.report.save_proof(reviewer.proof)
     outcome = reviewer.verify(purifying, task.x, task.y)
     assert outcome.status == 0
-    assert outcome.robust == [percent(share(~broken(purifying, result.adversarials, task.y)))]
+    assert outcome.robust == [percent(share(purifying(result.adversarials).argmax(1) == task.y))]
 
 
 class Noisy(nn.Module):

@@ -1,6 +1,5 @@
-"""Says which of a proof's samples an input is, and which points the attacker may use for it."""
+"""Says which points the attacker may use for a sample."""
 
-import hashlib
 import math
 
 import numpy as np
@@ -11,32 +10,6 @@ from .proof import ORDERS, Claim, Sample
 # feature may be off by the second share of its size, or of 1 if it is smaller.
 EPS_TOLERANCE = 1e-3
 ROUNDING = 1e-6
-_LEVELS = 255
-
-
-def digest_of(x: np.ndarray) -> str:
-    """Return an input's digest. An 8-bit image gets the same one, however it was divided."""
-    levels = np.abs((x * _LEVELS).round())
-    if x.ndim > 1 and np.abs(x * _LEVELS - levels).max() < 1e-3:
-        x = levels / _LEVELS
-    return _hash(x.astype(np.float32).tobytes())
-
-
-def digests_under_margin(digest: str, y: np.ndarray) -> list[str]:
-    """Return the digests of an input for a margin that takes its `y`, and for one that does not."""
-    with_y = digest + _hash(y.astype(np.float32).tobytes())
-    return [_hash(with_y.encode()), _hash(digest.encode())]
-
-
-def _hash(data: bytes) -> str:
-    return hashlib.sha1(data, usedforsecurity=False).hexdigest()[:12]
-
-
-def has_label(sample: Sample, y: np.ndarray) -> bool:
-    """Return whether the data's `y` is the sample's label. It may be a class, one-hot, or tags."""
-    if isinstance(sample.label, str):
-        return y.ravel().tolist() == [int(tag) for tag in sample.label]
-    return sample.label == (y.item() if y.size == 1 else y.argmax())
 
 
 def why_not_allowed(
