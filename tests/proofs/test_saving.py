@@ -254,7 +254,8 @@ NORMALISED = """
     torch.manual_seed(0)
     deviation = torch.tensor([0.2, 0.25, 0.3]).view(1, 3, 1, 1)
     low, high = -0.4 / deviation, 0.6 / deviation
-    pixels = torch.randint(256, (60, 3, 4, 4)).where(torch.rand(60, 3, 4, 4) < 0.7, 2) / 255
+    pixels = torch.randint(2, 256, (60, 3, 4, 4)) / 255
+    pixels[:, :, 0] = 2 / 255  # No pixel is black, so nothing shows where the box begins.
     x = (pixels - 0.4) / deviation
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(48, 10)).eval()
     y = model(x).argmax(1)
