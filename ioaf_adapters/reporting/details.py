@@ -202,7 +202,8 @@ def _distances(evaluation: Evaluation) -> Iterator[Statement]:
         return
     distances = Distances(evaluation)
     yield Statement("distance", distances.on_median(), "strong")
-    sentences = [f"The clean accuracy is {distances.accuracy(0):.1%}.", *distances.on_accuracies()]
+    clean = evaluation.accuracy.clean or 0
+    sentences = [f"The clean accuracy is {clean:.1%}.", *distances.on_accuracies()]
     yield Statement("accuracy", " ".join(sentences), "strong")
 
 

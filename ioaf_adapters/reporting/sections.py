@@ -297,12 +297,9 @@ class _DetailsMaker:
             return replace(details, check_plots=[])
 
         evaluation = experiment.worst
-        if evaluation.received == "repaired":
-            attack_plots = []
-            best_point = f"its best point under {wording.FIRST_ATTACK}"
-        else:
+        attack_plots = []
+        if evaluation.received != "repaired":
             attack_plots = list(plots.of_attack(evaluation))
-            best_point = "its best point"
         if experiment.sweep and (attack_plots or evaluation.pictures or details.check_plots):
             words = f"The illustrations are of {names.threat(evaluation)}."
             details = replace(details, illustrated_at=words)
@@ -310,7 +307,7 @@ class _DetailsMaker:
             details,
             attack_plots=attack_plots,
             pictures=evaluation.pictures[:_MOST_PICTURES],
-            pictures_caption=f"Each shows an input, {best_point}, and their magnified difference.",
+            pictures_caption="Each shows an input, its best point, and their magnified difference.",
             shows_classes=not evaluation.has_other_goal,
         )
 

@@ -335,6 +335,7 @@ def test_the_export_counts_a_rejected_input_as_the_curve_does():
     )
     is_rejected = reject(task.model(task.x)) > 0
     assert is_rejected.any() and (curve.distances[is_rejected] > 0).all()
+    assert f"clean accuracy is {oracle.share(~is_rejected):.1%}" in " ".join(str(curve).split())
     for row in csv.DictReader(io.StringIO(curve.to_csv())):
         expected = 100 * curve.accuracy(float(row["eps"]))
         assert float(row["accuracy"]) == pytest.approx(expected, abs=1e-3)
