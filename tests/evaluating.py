@@ -36,7 +36,7 @@ LINEAR = """
     def detector(scores):
         return scores.abs().amax(1) - 1000
 """
-COMMAND = ["evaluate", "linear.py:Linear", "digits.npz", "--device", "cpu", "--budget", "300"]
+COMMAND = ["evaluate", "exact.py:Linear", "digits.npz", "--device", "cpu", "--budget", "300"]
 
 
 @functools.cache
@@ -52,7 +52,7 @@ def linear_layer():
 
 def set_up(folder, rows):
     """Write the model, and the test digits with these numbers. Return those as x and y."""
-    write(folder / "linear.py", LINEAR)
+    write(folder / "exact.py", LINEAR)
     torch.save(linear_layer().state_dict(), folder / "linear.pt")
     x, y = (values[list(rows)] for values in digits_as_bytes(1000))
     np.savez(folder / "digits.npz", x=x, y=y)

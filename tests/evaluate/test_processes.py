@@ -62,7 +62,7 @@ def other_weights():
 
 
 def other_code():
-    model = sys.modules["linear"].Linear
+    model = sys.modules["exact"].Linear
     forward = model.forward
     model.forward = lambda self, x: forward(self, x.sqrt())
 

@@ -49,11 +49,11 @@ def test_each_eps_has_one_exact_row_and_a_proof(project, capsys, rows, chunk_siz
             [f"A stronger attack broke {gained:.0f} more of the {len(x)} samples."],
         )
         row = next(line for line in table.splitlines() if f"eps={levels}/255" in line)
-        assert "linear.py:Linear" in row
+        assert "exact.py:Linear" in row
         assert f"{np.mean(robust):.1%}" in row
     assert not list(project.glob("*.progress"))
 
-    assert verify("linear.py:Linear", "digits.npz") == 0
+    assert verify("exact.py:Linear", "digits.npz") == 0
     assert capsys.readouterr().out.count("the claim holds") == 2
     assert verify("models.py:adversarial", "digits.npz") == 1
 
@@ -62,7 +62,7 @@ def test_the_last_line_has_a_command_that_verifies_the_proof(project, capsys):
     x, y = set_up(project, range(10))
     np.savez("digits.npz", a=(255 * x).round(), b=y)
     reading = ["--keys", "a,b", "--divide-by", 255, "--mean", -0.01, "--no-resize", "--samples", 6]
-    task = ["--eps", 0.05, "--reject", "linear.py:detector"]
+    task = ["--eps", 0.05, "--reject", "exact.py:detector"]
     assert evaluate(*reading, *task, "--proof", "my proof.npz") == 0
     _, _, command = capsys.readouterr().err.partition("To check it, run: ioaf ")
     assert cli.main(shlex.split(command)) == 0
@@ -94,7 +94,7 @@ def test_several_eps_may_be_given_in_any_way(project, words):
     assert [evaluation.eps for evaluation in evaluations()] == [0.01, 0.02]
 
 
-@pytest.mark.parametrize("task", [[], ["--bounds", "none"], ["--reject", "linear.py:detector"]])
+@pytest.mark.parametrize("task", [[], ["--bounds", "none"], ["--reject", "exact.py:detector"]])
 def test_a_larger_ball_counts_the_examples_of_a_smaller_one(project, monkeypatch, task):
     set_up(project, range(20))
 
@@ -109,7 +109,7 @@ def test_a_larger_ball_counts_the_examples_of_a_smaller_one(project, monkeypatch
     assert sum(larger.records["repaired"]) > best_known(larger) == best_known(smaller)
     assert larger.verdict == "unreliable"
     detector = task if "--reject" in task else []
-    assert verify("linear.py:Linear", "digits.npz", *detector) == 0
+    assert verify("exact.py:Linear", "digits.npz", *detector) == 0
 
 
 def test_a_chunk_of_hard_samples_does_not_make_the_whole_invalid(project):
@@ -117,7 +117,7 @@ def test_a_chunk_of_hard_samples_does_not_make_the_whole_invalid(project):
     is_right = linear_layer()(x.flatten(1)).argmax(1) == y
     set_up(project, torch.cat([is_right.nonzero()[:40, 0], (~is_right).nonzero()[:20, 0]]))
     assert evaluate("--eps", 0.01, "--chunk-size", 20, "--proof", "proof.npz", "--check") == 0
-    assert verify("linear.py:Linear", "digits.npz") == 0
+    assert verify("exact.py:Linear", "digits.npz") == 0
 
 
 def test_pictures_come_from_any_chunk_and_keep_their_samples(project):
@@ -163,7 +163,7 @@ def test_one_hot_labels_and_tags_are_both_read(project):
 
 def test_the_report_holds_no_text_of_the_command_line_and_stdout_only_the_table(project, capsys):
     set_up(project, range(4))
-    write(project / "secret" / "net.py", "from linear import Linear\nprint('loading')")
+    write(project / "secret" / "net.py", "from exact import Linear\nprint('loading')")
     (project / "digits.npz").rename("secret/patients.npz")
     command = ["evaluate", "secret/net.py:Linear", "secret/patients.npz"]
     assert evaluate("--eps", 0.01, "--name", "Ours", "-o", "out.json", command=command) == 0
