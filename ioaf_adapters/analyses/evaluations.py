@@ -7,7 +7,6 @@ follow-up analyses to a watched evaluation.
 """
 
 import math
-from collections.abc import Hashable
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
@@ -18,12 +17,9 @@ from torch import Tensor
 from .._version import __version__
 from ..adapters.registry import model_wrappers
 from ..attacks import Problem
-from ..core import Goal, Region, is_unwatched, on_host
-from ..core.judge import is_clear_gain
+from ..core import Goal, is_unwatched, on_host
 from ..core.sample_identity import ids_in
 from ..evaluation.identity import call_site, model_class, stored_digest
-from ..evaluation.illustrations import MOST_PICTURES, can_be_pictured, picture_of
-from ..evaluation.kept_examples import examples_at, needs_example, task_of
 from ..evaluation.options import Options, require_flag
 from ..evaluation.samples import rounded
 from ..evaluation.session import LOCK, versions
@@ -42,14 +38,13 @@ from ..reporting.data import (
     Evaluation,
     Finding,
     IndicatorResult,
-    Picture,
     Records,
     Run,
     Step,
     Verdict,
 )
-from ..reporting.examples import Example, Examples
 from ..reporting.wording import spaced
+from .best_points import examples_in
 
 Analysed = TypeVar("Analysed", bound=Result)
 
@@ -156,46 +151,8 @@ def with_search_records(evaluation: Evaluation, problem: Problem, robust: Tensor
     """
     records = identifying_records(problem) | {"repaired": robust.tolist()}
     bounds = with_evident_box(problem.threat).plain_bounds
-    evaluation = with_examples(evaluation, problem, problem.best.points, robust)
+    evaluation = replace(evaluation, examples=examples_in(problem, robust))
     return with_findings(evaluation, evaluation.findings, search_records=records, bounds=bounds)
-
-
-def examples_in(problem: Problem, points: Tensor, robust: Tensor) -> Examples:
-    """Return copies of the adversarial ones among these points of an entered problem.
-
-    There is a point for each sample, and `robust` has the share of passes that each withstands.
-    """
-    keys = list(zip(ids_in(problem.threat), problem.goal.names, strict=True))
-    robust = robust.cpu()
-    correct = problem.correct.cpu()
-    is_needed = needs_example(problem.goal, correct, robust, is_random=problem.random)
-    if problem.goal.is_by_pixel:
-        is_needed = torch.ones_like(is_needed)
-    best: dict[Hashable, Example] = {}
-    for rows in is_needed.nonzero()[:, 0].split(problem.model.batch_size or len(problem)):
-        if not len(rows):
-            break
-        threat = problem.threat.select(rows)
-        distances = Region(threat).distance(points[rows])
-        found = examples_at(points[rows], threat, robust[rows], distances)
-        for row, example in zip(rows.tolist(), found, strict=True):
-            if example.beats(best.get(keys[row])):
-                best[keys[row]] = example
-    records = {
-        "id": [digest for digest, _ in keys],
-        "label": problem.goal.names,
-        "clean": correct.tolist(),
-        "robust": robust.tolist(),
-    }
-    recovered = {key: example.point for key, example in best.items()}
-    return replace(task_of(problem.threat), best=best, recovered=recovered, records=records)
-
-
-def with_examples(
-    evaluation: Evaluation, problem: Problem, points: Tensor, robust: Tensor
-) -> Evaluation:
-    """Give an analysis's evaluation its examples, for a proof. `examples_in` has the arguments."""
-    return replace(evaluation, examples=examples_in(problem, points, robust))
 
 
 def with_checks(
@@ -236,21 +193,6 @@ def with_repair(
     return with_findings(
         evaluation, findings, accuracy=accuracy, repair=steps, records=records, **doubts
     )
-
-
-def pictures_of_gains(problem: Problem, before: Evaluation, robust: Tensor) -> list[Picture]:
-    """Picture the best points of a few samples that survived `before`, and are not `robust`."""
-    threat = problem.threat
-    if not can_be_pictured(threat, problem.goal):
-        return []
-    survived = torch.tensor(before.records["best_point"], device=robust.device)
-    best = problem.best
-    labels = problem.goal.names
-    pictures = []
-    for row in is_clear_gain(survived - robust).nonzero()[:MOST_PICTURES, 0].tolist():
-        points = (threat.clean[row], best.points[row])
-        pictures.append(picture_of(row, labels[row], best.predicted[row], *points, threat))
-    return [picture for picture in pictures if picture]
 
 
 def wants_pictures(asked: bool) -> bool:

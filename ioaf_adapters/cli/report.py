@@ -9,7 +9,6 @@ from typing import Any
 from ..reporting import Report, ReportError, files
 from ..reporting.notices import encodable
 from ..reporting.storage import refusing_if_out_of_memory
-from ..reporting.table import Overview
 
 # Each of these formats has an option `--NAME`, and a method `Report.to_NAME`.
 _HELP_BY_FORMAT = {
@@ -18,7 +17,11 @@ _HELP_BY_FORMAT = {
     "csv": "print the table for a paper as CSV",
     "paragraph": "print a paragraph for the evaluation section of a paper",
 }
-_CURVE_SUFFIXES = (".csv", ".tex", ".svg")
+_CURVES_BY_SUFFIX = {
+    ".csv": Report.curves_to_csv,
+    ".tex": Report.curves_to_latex,
+    ".svg": Report.curves_to_svg,
+}
 
 
 def add_command(commands: Any) -> None:
@@ -69,20 +72,13 @@ def run(options: argparse.Namespace) -> int:
 
 def _path_for_curves(name: str) -> Path:
     path = Path(name)
-    if path.suffix.lower() not in _CURVE_SUFFIXES:
+    if path.suffix.lower() not in _CURVES_BY_SUFFIX:
         raise argparse.ArgumentTypeError(f"{name} must end in .csv, .tex or .svg")
     return path
 
 
 def _curves(report: Report, suffix: str) -> str:
-    from ..reporting import curve_export
-
-    export = {
-        ".csv": curve_export.as_csv,
-        ".tex": curve_export.as_latex,
-        ".svg": curve_export.as_svg,
-    }
     try:
-        return export[suffix](Overview(report.evaluations))
+        return _CURVES_BY_SUFFIX[suffix](report)
     except ValueError as error:  # The report has no curve.
         raise ReportError(str(error)) from None

@@ -8,9 +8,10 @@
 - `segmentation` stores each image's pixels by class. `pixel_overstatement`, `lowest_miou` and
   `image_intervals` measure errors from those. `terms` has the words of each kind of task.
 - `storage` writes and reads the JSON file. `migration` alone knows of earlier releases' files.
-- `table` arranges the paper's table, and `sections` lists what a report says. `terminal` and `html`
-  only set those sections in type. `standing` says which verdicts stand where a stronger attack
-  supersedes a weak one, `alerts` what no view may hide, and `signs` what a code means in words.
+- `table` arranges the paper's table in `rows`, and `sections` lists what a report says. `terminal`
+  and `html` only set those sections in type. `standing` says which verdicts stand where a stronger
+  attack supersedes a weak one, `alerts` what no view may hide, and `signs` what a code means in
+  words.
 - `distances` and `sweeps` find the accuracy against eps. `eps_curves` plots it, and `curve_export`
   writes it for a paper.
 """

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator
 
 from . import certificates, contradictions, epochs
 from .data import Evaluation
-from .table import Overview, Row
+from .rows import Row
+from .table import Overview
 from .wording import first_sentence
 
 CODES = (contradictions.CODE, certificates.BROKEN)

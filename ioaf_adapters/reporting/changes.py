@@ -12,14 +12,14 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from . import image_intervals, names, wording
+from . import image_intervals, names, terms, wording
 from .chance import Z_OF_95, standard_error
 from .data import OUR_LIBRARY, PIXELS, Evaluation
 from .proofs import split_by_model
+from .rows import BEST_FIRST
 from .same_samples import paired_rows, sample_keys, with_shared_ids
 from .shards import differing_samples
 from .sign_flips import p_of_differences, two_sided_p
-from .table import BEST_FIRST
 
 LEVEL = 0.05  # This is the significance level of all a comparison's tests together (Holm, 1979).
 
@@ -108,13 +108,13 @@ def with_repairs_apart(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
     apart = []
     for evaluation in evaluations:
         apart.append(evaluation)
-        if evaluation.repaired_verdict and evaluation.received != "repaired":
+        if terms.was_repaired(evaluation):
             repair = replace(
                 evaluation,
                 library=OUR_LIBRARY,
                 library_version=None,
                 attack=f"repair of {evaluation.attack}",
-                verdict=evaluation.repaired_verdict,
+                verdict=evaluation.repaired_verdict or "not_checked",
             )
             apart.append(repair)
     return apart

@@ -14,7 +14,8 @@ from .answer import answer, on_cost, on_interval
 from .data import Evaluation, Finding, IndicatorResult, Run, Verdict
 from .distances import Distances, has_distances
 from .indicators import INDICATORS
-from .table import REPAIRED, Overview
+from .rows import REPAIRED
+from .table import Overview
 from .verdicts import of_repair
 
 _ACCURACIES_PER_LINE = 2

@@ -1,8 +1,8 @@
 """This module defines `Report`, the object through which users read, save and combine results.
 
 The work is done elsewhere: a report has its evaluations compared with one another when it is made,
-and each of its methods calls one view or `storage`. The views are imported only when they are used,
-since rich is slow to import and most runs need it only at exit.
+and each of its methods calls one view or `storage`. Those that most runs need only at exit, such
+as the views, are imported when they are used, so that the program starts sooner.
 """
 
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import IO, Any
 
-from . import comparisons, contradictions, examples_file, files, proof_file, storage
+from . import comparisons, files, storage
 from .combine import combine
 from .data import Evaluation, Run
 from .epochs import flag_overfitting
@@ -63,6 +63,8 @@ class Report:
         Raises:
             ReportError: The file is not a report, is damaged, or is too large.
         """
+        from . import contradictions
+
         with storage.refusing_if_out_of_memory(path):
             evaluations, run = storage.read(Path(path))
             return cls(map(contradictions.checked, evaluations), run)
@@ -104,6 +106,8 @@ class Report:
         Raises:
             ValueError: The report was loaded from a file, and so holds no examples.
         """
+        from . import examples_file
+
         examples_file.require_examples(self.evaluations)
         with storage.refusing_if_out_of_memory("the file of examples"):
             examples_file.write_recovered(self.evaluations, Path(path), permissions_from)
@@ -120,6 +124,8 @@ class Report:
         Raises:
             ValueError: The report was loaded from a file, or has no row that a proof can state.
         """
+        from . import examples_file, proof_file
+
         examples_file.require_examples(self.evaluations)
         proof_file.write(Overview(self.evaluations), Path(path), permissions_from)
 

@@ -22,7 +22,8 @@ from . import names, terms
 from .data import Evaluation, Finding
 from .overstatement import wilson
 from .plots import MOST_LINES, Line, Plot, Point
-from .table import Cell, Overview, Row, Table
+from .rows import Cell, Row
+from .table import Overview, Table
 
 OVERFITTING = "catastrophic-overfitting"
 

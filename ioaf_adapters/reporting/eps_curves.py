@@ -14,8 +14,9 @@ from . import names, terms
 from .data import Evaluation
 from .distances import Distances, has_distances
 from .plots import MOST_LINES, MOST_POINTS, Line, Plot, Point
+from .rows import Row
 from .sweeps import Sweep, sweeps_in
-from .table import Overview, Row
+from .table import Overview
 
 
 @dataclass(frozen=True, kw_only=True)

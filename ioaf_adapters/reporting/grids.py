@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from . import terms
-from .table import Figures, Row, Table
+from .rows import Figures, Row
+from .table import Table
 from .wording import interval, spaced
 
 GAP = 2  # This many letters stand before each column.

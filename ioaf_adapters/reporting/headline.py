@@ -9,9 +9,10 @@ from collections import Counter
 from . import signs, standing, wording
 from .answer import answer_with_cause, meaning_of, rank_of
 from .data import Verdict
+from .rows import REPAIRED, Row
 from .sweep_details import answer_on_sweep
 from .sweeps import experiments_in
-from .table import REPAIRED, Overview, Row
+from .table import Overview
 from .verdicts import of_repair
 
 

@@ -16,7 +16,8 @@ from .library_titles import title_of
 from .names import bracketed, listed
 from .notices import printable
 from .paragraph_results import Results, on_contradictions, on_curves
-from .table import REPAIRED, Overview, Row
+from .rows import REPAIRED, Row
+from .table import Overview
 
 _SOFTWARE = {"python": "Python", "torch": "PyTorch", "numpy": "NumPy"}
 _HANDWRITTEN = "handwritten"

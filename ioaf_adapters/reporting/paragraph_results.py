@@ -14,9 +14,10 @@ from .data import Cause, Evaluation, Verdict
 from .distances import Distances, has_distances
 from .indicators import Indicator
 from .names import LONGEST_LIST, listed
+from .rows import REPAIRED, Row
 from .standing import VERDICT_PHRASES, as_sentence
 from .sweeps import experiments_in, sweeps_in
-from .table import REPAIRED, Overview, Row
+from .table import Overview
 from .terms import is_our_curve
 from .verdicts import is_too_high
 

@@ -12,19 +12,20 @@ from typing import Any
 
 from . import array_file, files, names
 from .best_known import lowest_shares, upper_bounds
-from .data import Evaluation
+from .data import SEGMENTATION, Evaluation
 from .distances import has_distances
 from .examples import Examples
 from .notices import warn
 from .overstatement import BATCH_DEPENDENT
+from .rows import Row
 from .same_samples import keys_in
-from .table import Overview, Row
+from .table import Overview
 
 FORMAT = 1
 
 # A proof cannot state a task that has one of these traits.
 _UNCOVERED_TRAITS = {
-    "segmentation": "it is a segmentation",
+    SEGMENTATION: "it is a segmentation",
     "manipulation": "its inputs pass through a manipulation",
     "further inputs": "its model takes further inputs",
 }

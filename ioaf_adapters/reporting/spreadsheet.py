@@ -13,7 +13,8 @@ from collections.abc import Iterable, Sequence
 from . import alerts, terms
 from .data import Scalar
 from .notices import printable
-from .table import REPAIRED, Figures, Overview, Row
+from .rows import REPAIRED, Figures, Row
+from .table import Overview
 from .wording import spaced
 
 _FORMULA_SIGNS = ("=", "+", "-", "@")

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from . import advice, names, terms
 from .answer import in_points, is_below_our_mean, points
 from .data import Evaluation, Verdict
-from .table import BEST_FIRST, REPAIRED, Cell, Overview, Row
+from .rows import BEST_FIRST, REPAIRED, Cell, Row
+from .table import Overview
 from .verdicts import is_too_high
 from .wording import FIRST_ATTACK
 

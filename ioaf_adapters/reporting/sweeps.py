@@ -12,7 +12,8 @@ from functools import cached_property
 from . import names
 from .answer import rank_of
 from .data import Evaluation, Verdict
-from .table import REPAIRED, Overview, Row
+from .rows import REPAIRED, Row
+from .table import Overview
 
 _FEWEST_VALUES = 3
 

@@ -23,8 +23,8 @@ from .distances import Distances, has_distances
 from .indicators import BY_CODE, INDICATORS, Indicator
 from .lucky_draws import SINGLE_PASS
 from .overstatement import distinct_samples, sampling_interval
+from .rows import Row
 from .same_samples import lowest_by_sample
-from .table import Row
 from .verdicts import unanswered
 
 NOTHING_SEEN = "no attack was seen, so nothing was checked"

@@ -17,15 +17,11 @@ import torch
 from torch import Tensor, nn
 
 from .._interruptions import raise_if_interruption
+from ..analyses.best_points import examples_in, pictures_of_gains
 from ..analyses.checks import binarization, metrics
 from ..analyses.checks.attack_under_test import AttackUnderTest
 from ..analyses.checks.sanity import Checklist
-from ..analyses.evaluations import (
-    examples_in,
-    pictures_of_gains,
-    with_checks,
-    with_repair,
-)
+from ..analyses.evaluations import with_checks, with_repair
 from ..analyses.repair import BUDGET
 from ..analyses.repair.protocol import Protocol
 from ..analyses.search.algorithm import find
@@ -188,8 +184,10 @@ class FollowUps:
 def _in_known_box(recording: Recording) -> Threat:
     """Return the call's threat model. Where its box is open, keep to what was surely allowed."""
     threat = recording.call.threat
+    if threat.boxed:
+        return threat
     allowed = threat_of(recording)
-    if threat.boxed or allowed is None:
+    if allowed is None:
         return threat
     return replace(threat, low=allowed.low, high=allowed.high)
 
@@ -259,7 +257,7 @@ def _adding_examples(
     problem: Problem, waiting: _WaitingEvaluation, robust: Tensor
 ) -> Callable[[Evaluation], Evaluation]:
     """Return an amendment that adds the problem's best points. Each leaves a `robust` share."""
-    found = examples_in(problem, problem.best.points, robust)
+    found = examples_in(problem, robust)
     recovered = {
         key: as_given(point, waiting.to_user, problem.model.device)
         for key, point in found.recovered.items()

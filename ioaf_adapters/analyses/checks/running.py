@@ -5,6 +5,7 @@ sanity.py says what the checks are. This module shows their progress, and notes 
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from ...attacks import Problem, accuracy_of
@@ -12,7 +13,8 @@ from ...core.progress import Show, expect_passes
 from ...core.time_limit import TimeLimit
 from ...reporting import Accuracy, Check, Report, describe_error
 from ..arguments import examples_of
-from ..evaluations import with_checks, with_examples, without_indicators
+from ..best_points import examples_in
+from ..evaluations import with_checks, without_indicators
 from . import binarization
 from .cost import not_run, with_cost
 from .results import Checked
@@ -64,7 +66,7 @@ def run_in_turn(
     worst = accuracy_of(robust)
     title = f"sanity checks of {attack_name}"
     evaluation = without_indicators(problem, title, None, accuracy=accuracy)
-    evaluation = with_examples(evaluation, problem, problem.best.points, robust)
+    evaluation = replace(evaluation, examples=examples_in(problem, robust))
     return Checked(
         checks,
         worst,

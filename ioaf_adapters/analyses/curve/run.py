@@ -14,8 +14,9 @@ from ...reporting import Accuracy, Evaluation, Finding, Report, tell, with_findi
 from ...reporting.answer import counted
 from ...reporting.data import ROBUSTNESS_CURVE
 from ..arguments import examples_of
+from ..best_points import examples_in
 from ..checks.results import finite_or_none
-from ..evaluations import identifying_records, with_examples, without_indicators
+from ..evaluations import identifying_records, without_indicators
 from .result import RobustnessCurve
 
 # The search's first radius is this share of the box's diameter, as 8/255 is under Linf.
@@ -137,7 +138,7 @@ def _evaluation(
         "distance": finite_or_none(distances),
     }
     evaluation = without_indicators(problem, ROBUSTNESS_CURVE, None, accuracy=Accuracy.of(records))
-    evaluation = with_examples(evaluation, problem, problem.best.points, robust)
+    evaluation = replace(evaluation, examples=examples_in(problem, robust))
     findings = [Finding("not-measured", doubt, "not_checked") for doubt in doubts]
     return with_findings(
         evaluation,

@@ -27,10 +27,9 @@ from ...reporting import BY_CODE, Accuracy, Evaluation, Finding, certificates, t
 from ...reporting.combine import concatenated
 from ...reporting.verdicts import with_variances
 from ..baseline import STEPS, run_baseline
+from ..best_points import examples_in, pictures_of_gains
 from ..evaluations import (
     digest_of,
-    pictures_of_gains,
-    with_examples,
     with_repair,
     without_indicators,
 )
@@ -213,7 +212,7 @@ def _repair_rows(
             reason = "the repair was stopped during its first attack"
             accuracy = Accuracy(repaired=problem.accuracy_of(robust))
             evaluation = without_indicators(problem, "repair", reason, accuracy=accuracy)
-        evaluation = with_examples(evaluation, problem, problem.best.points, robust)
+        evaluation = replace(evaluation, examples=examples_in(problem, robust))
     return RepairOutcome(
         rows=rows,
         points=problem.best.points,
