@@ -13,11 +13,11 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from ..core import Goal, Model, Threat, as_logits, losses, per_row, precise
+from ..core import Goal, Model, Obstacle, Threat, as_logits, losses, per_row, precise
 from .bpda import with_gradient_of
 from .problem import Batch
 from .steps import gain_of_step
-from .tracing import Bracket, Decision, Obstacle, Overruled, overrule
+from .tracing import Bracket, Decision, Overruled, overrule
 
 RIVAL = -1
 """This outcome of a vote is the class that the attack aims at, or else the voter's runner-up."""

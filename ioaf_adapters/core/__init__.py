@@ -10,6 +10,7 @@ from .best_points import BestPoints, closeness
 from .cost import Cost
 from .errors import NoGradient, is_out_of_memory
 from .feed import Bound, Feed
+from .frameworks import Backend, Bridge, backend_named, backend_of_array
 from .goals import BadMargin, Goal, Segmentation, StatedMargin
 from .isolation import (
     Unrestorable,
@@ -31,6 +32,7 @@ from .judge import (
 from .losses import Loss, LossFunction
 from .model import Model, input_gradient, is_usable
 from .model_state import BatchNorm, ModelState, in_modes, state_of
+from .obstacle import Obstacle
 from .precision import precise, resolution, rounding, rounding_noise
 from .references import References
 from .region import RESULT_TOLERANCE, Region

@@ -20,6 +20,7 @@ from torch.nn import functional
 
 from .cost import Cost
 from .errors import NoGradient, differentiating, is_out_of_memory
+from .frameworks import Backend, Bridge
 from .goals import Goal
 from .isolation import before_query, stream_positions
 from .precision import (
@@ -107,7 +108,27 @@ class Model:
     noise: float | None = None
     varies_with_batch_size: bool = False  # `measure_noise` has found more than rounding.
     readout: Readout = field(default_factory=Readout)
+    backend: Backend | None = None  # This is the user's framework, unless that is PyTorch.
     _resolution: float | None = None  # `resolution` has seen this in the backward pass.
+
+    @classmethod
+    def in_framework(
+        cls,
+        backend: Backend | None,
+        function: Callable[..., Any],
+        source: Any,
+        batch_size: int | None = None,
+    ) -> "Model":
+        """Return the model for a function on the arrays of this back end, or else on tensors."""
+        model = cls(function, source, batch_size=batch_size, backend=backend)
+        model.forward = model.on_tensors(function)
+        return model
+
+    def on_tensors(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a function of the model's framework, such as a margin, as one on tensors."""
+        if self.backend is None:
+            return function
+        return Bridge(function, self.backend)
 
     # These methods control whether the framework records what it needs for gradients.
 
@@ -161,6 +182,7 @@ class Model:
             noise=self.noise,
             varies_with_batch_size=self.varies_with_batch_size,
             readout=self.readout,
+            backend=self.backend,
         )
 
     # These methods count queries and split them into batches.

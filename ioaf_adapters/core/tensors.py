@@ -55,7 +55,16 @@ def as_tensor(values: Any) -> Tensor:
     """Return a tensor off the graph. An array is copied: it may be read-only or reversed."""
     if isinstance(values, Tensor):
         return values.detach()
-    return torch.from_numpy(np.array(values))
+    array = np.array(values)
+    if array.dtype.name == "bfloat16":  # TensorFlow and JAX add this type to NumPy.
+        return torch.from_numpy(array.astype(np.float32)).bfloat16()
+    return torch.from_numpy(array)
+
+
+def as_array(values: Tensor) -> np.ndarray:
+    """Return a copy of a tensor as an array. NumPy has no bfloat16, so that becomes float32."""
+    dtype = torch.float32 if values.dtype == torch.bfloat16 else values.dtype
+    return values.detach().to(CPU, dtype, copy=True).numpy()
 
 
 def on_host(values: Tensor) -> np.ndarray:

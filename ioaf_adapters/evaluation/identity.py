@@ -25,8 +25,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._interruptions import raise_if_interruption
-from ..attacks.tracing import Obstacle
-from ..core import CPU, ModelState
+from ..core import CPU, ModelState, Obstacle
 from ..core.bytecode.frames import stack_from
 from ..core.isolation import refuse_sharded
 from ..reporting.notices import ipython

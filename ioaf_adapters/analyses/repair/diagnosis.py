@@ -13,7 +13,7 @@ from ...attacks.surrogates import (
     has_few_outcomes,
     obstacles_in,
 )
-from ...attacks.tracing import Obstacle
+from ...core import Obstacle
 from ...reporting import BY_CODE, Evaluation, Indicator
 
 

@@ -11,12 +11,12 @@ from functools import partial
 
 from torch import Tensor
 
-from ...core import is_usable
+from ...core import Obstacle, is_usable
 from ..branch import Branch
 from ..layer_analysis import LayerCall, layer_calls
 from ..problem import Batch, Problem
 from ..surrogate import InlineMethod, Surrogate, layers
-from ..tracing import Obstacle, obstacles
+from ..tracing import obstacles
 from .landscape import (
     COMPARED_SAMPLES,
     Landscape,

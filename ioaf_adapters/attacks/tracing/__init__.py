@@ -13,14 +13,13 @@ at which its own gradient stops. `overrule` forces the outcomes of its gates and
 from .cuts import Cut, find_cuts, seeming_larger, trace_with_cuts
 from .decisions import Decision, Overruled, overrule
 from .merits import Bracket
-from .obstacles import Obstacle, obstacles
+from .obstacles import obstacles
 from .tracer import Trace, trace
 
 __all__ = [
     "Bracket",
     "Cut",
     "Decision",
-    "Obstacle",
     "Overruled",
     "Trace",
     "find_cuts",

@@ -10,13 +10,12 @@ hooks and custom backward functions always count.
 """
 
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...core import is_out_of_memory
+from ...core import Obstacle, is_out_of_memory
 from ...core.origins import is_plumbing
 from ...core.precision import graph_nodes
 from .calls import Function, TorchCall
@@ -36,20 +35,6 @@ _OPERATIONS_BY_KIND = {
     ".data": "data",
 }
 _KINDS = {name: kind for kind, names in _OPERATIONS_BY_KIND.items() for name in names.split()}
-
-
-@dataclass(frozen=True)
-class Obstacle:
-    """What stops or bends the gradient, such as "no_grad" or "round", and where it is written."""
-
-    kind: str
-    file: str
-    line: int
-
-    @property
-    def replaces_gradient(self) -> bool:
-        """Whether the model gives a gradient of its own making here, instead of none."""
-        return self.kind in ("custom backward", "gradient hook")
 
 
 def obstacles(model: Function, points: Tensor) -> list[Obstacle]:

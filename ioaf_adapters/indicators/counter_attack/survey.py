@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ...attacks import LayerChange, Problem, Surrogate
 from ...attacks.surrogate import Inline
 from ...attacks.surrogates import Effort, Landscape, choose_surrogates, obstacles_in
-from ...attacks.tracing import Obstacle
+from ...core import Obstacle
 from .screening import queries_per_sample, screen
 
 _KEPT_LANDSCAPES = 2

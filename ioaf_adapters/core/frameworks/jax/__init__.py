@@ -1,0 +1,54 @@
+"""The back end for JAX, and for Keras on it."""
+
+import jax
+import torch
+from jax import numpy as jnp
+from torch import Tensor
+
+from ....reporting import describe_error
+from ...errors import NoGradient, differentiating
+from ...obstacle import Obstacle
+from ...tensors import as_array
+from ..backend import Array, Backend, FlatFunction, Pullback
+from . import obstacles
+
+
+class _Jax(Backend):
+    name = "jax"
+    title = "JAX"
+
+    def is_array(self, value: object) -> bool:
+        return isinstance(value, jax.Array)
+
+    def is_floating(self, array: Array) -> bool:
+        return jnp.issubdtype(array.dtype, jnp.floating)
+
+    def array(self, values: Tensor) -> Array:
+        array = jax.device_put(as_array(values))
+        return array.astype(jnp.bfloat16) if values.dtype == torch.bfloat16 else array
+
+    def differentiate(
+        self, function: FlatFunction, inputs: list[Array]
+    ) -> tuple[list[Array], Pullback]:
+        try:
+            with differentiating():
+                outputs, backward = jax.vjp(function, inputs)
+        except jax.errors.JAXTypeError as error:  # The function hands its values to NumPy.
+            raise NoGradient(describe_error(error)) from error
+
+        def pullback(of_outputs: list[Array]) -> list[Array]:
+            with differentiating():
+                return backward(of_outputs)[0]
+
+        return outputs, pullback
+
+    def differentiate_through_obstacles(
+        self, function: FlatFunction, inputs: list[Array]
+    ) -> tuple[list[Array], Pullback]:
+        return obstacles.differentiate_through(function, inputs)
+
+    def obstacles(self, function: FlatFunction, inputs: list[Array]) -> list[Obstacle]:
+        return obstacles.locate(function, inputs)
+
+
+BACKEND = _Jax()
