@@ -6,15 +6,18 @@ it turns the problem's points into the inputs that a result returns.
 """
 
 import numbers
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..adapters import reading
 from ..attacks import Batch, Problem
 from ..core import (
+    Backend,
     Criterion,
     Model,
     Readout,
@@ -23,12 +26,14 @@ from ..core import (
     StatedMargin,
     Threat,
     as_tensor,
+    backend_for,
     finite_rows,
     isolated,
     state_of,
     unwatched,
 )
 from ..core.goals import goal_under
+from ..core.tensors import as_array
 from ..evaluation.criteria import masks_among
 from ..evaluation.task import Task
 from .task_on_samples import goal_on, threat_on
@@ -40,11 +45,14 @@ def problem_of(model: Any, x: Any, y: Any, task: Task, *, seed: Any, batch_size:
     """Return the problem of attacking these samples. `x` may be a DataLoader, with no `y`."""
     _require_whole_number("seed", seed, least=0)
     _require_whole_number("batch_size", batch_size, least=1)
-    queried = _model_of(model, int(batch_size))
+    queried = _model_of(model, x, int(batch_size))
+    task = _on_tensors(task, queried)
     with torch.inference_mode(False):
         inputs, y = _samples(x, y, task)
         weight = _first_weight(model)
         dtype = torch.float32
+        if queried.backend and isinstance(x, np.ndarray) and x.dtype == np.float64:
+            inputs = inputs.to(_type_of_variables(model))
         if weight is not None:
             dtype = weight.dtype
             if inputs.is_floating_point() and not isinstance(x, Tensor):
@@ -59,12 +67,35 @@ def problem_of(model: Any, x: Any, y: Any, task: Task, *, seed: Any, batch_size:
             goal = goal_under(criterion, inputs)
         else:
             goal = goal_on(task, _labels(y, len(inputs)), inputs)
-    return Problem(queried, threat, goal, int(seed))
+    problem = Problem(queried, threat, goal, int(seed))
+    problem.as_given = _conversion_to(x, queried.backend)
+    return problem
+
+
+def _on_tensors(task: Task, model: Model) -> Task:
+    """Return the task with its functions, which are written in the model's framework, bridged."""
+    functions = {name: getattr(task, name) for name in ("reject", "manipulation", "margin")}
+    bridged: dict[str, Any] = {
+        name: model.on_tensors(f) for name, f in functions.items() if callable(f)
+    }
+    return replace(task, **bridged)
+
+
+def _conversion_to(x: Any, backend: Backend | None) -> Callable[[Tensor], Any]:
+    """Return what turns a tensor into the kind of array in which a result gives it to the user.
+
+    With a model of PyTorch that is always a tensor. Otherwise it is the kind that `x` is.
+    """
+    if backend is None or isinstance(x, Tensor):
+        return lambda values: values
+    if isinstance(x, np.ndarray):
+        return as_array
+    return backend.array
 
 
 def on_model(problem: Problem, other: Any) -> Problem:
     """Return the problem with the same samples and task, for another model."""
-    model = _model_of(other, problem.model.batch_size)
+    model = _model_of(other, problem.as_given(problem.threat.clean[:1]), problem.model.batch_size)
     model.device = model.device or problem.threat.clean.device
     model.readout = Readout(
         problem.model.readout.detector, criterion=problem.model.readout.criterion
@@ -79,10 +110,12 @@ def examples_of(problem: Problem, points: Tensor) -> dict[str, Any]:
     """Return a result's `adversarials`, as the model takes them, and any `perturbations`."""
     feed = problem.threat.feed
     if feed is not None and feed.manipulation:
-        return {"adversarials": _manipulated_inputs(problem, points), "perturbations": points}
-    if feed is not None and feed.dtype:
-        return {"adversarials": points.to(feed.dtype)}
-    return {"adversarials": points}
+        examples = {"adversarials": _manipulated_inputs(problem, points), "perturbations": points}
+    elif feed is not None and feed.dtype:
+        examples = {"adversarials": points.to(feed.dtype)}
+    else:
+        examples = {"adversarials": points}
+    return {name: problem.as_given(values) for name, values in examples.items()}
 
 
 def _manipulated_inputs(problem: Problem, perturbations: Tensor) -> Tensor:
@@ -113,12 +146,22 @@ def _require_whole_number(name: str, value: Any, *, least: int) -> None:
         raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
 
 
-def _model_of(model: Any, batch_size: int | None) -> Model:
+def _model_of(model: Any, x: Any, batch_size: int | None) -> Model:
     if not callable(model):
         raise TypeError(f"model must map inputs to class scores, not be a {type(model).__name__}")
+    backend = backend_for(model, x)
+    if backend:
+        return Model.in_framework(backend, model, model, batch_size)
     weight = _first_weight(model)
     device = None if weight is None else weight.device
     return Model(model, model, device, batch_size)
+
+
+def _type_of_variables(model: Any) -> torch.dtype:
+    """Return the type in which a model of TensorFlow or JAX takes NumPy's double precision."""
+    types = {str(variable.dtype) for variable in state_of(model).variables}
+    is_double = bool(types) and all("float64" in name for name in types)
+    return torch.float64 if is_double else torch.float32
 
 
 def _first_weight(model: Any) -> Tensor | None:

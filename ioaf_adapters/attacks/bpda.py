@@ -9,6 +9,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..core.smooth_gradients import secant
+
 Function = Callable[[Tensor], Tensor]
 
 
@@ -38,25 +40,3 @@ def bpda(
         shapes = f"shape {tuple(value.shape)} and its substitute {tuple(stand_in.shape)}"
         raise ValueError(f"the layer gives {shapes}: pass substitute= or width=")
     return with_gradient_of(stand_in, value)
-
-
-def secant(function: Function, x: Tensor, value: Tensor, width: float) -> Tensor:
-    """Return a linear function of `x` with the slopes of `function` from x - width to x + width.
-
-    `value` is `function(x)`. The function has to map each feature by itself to one or several
-    values in trailing dimensions, or else each pixel's channels to any number of channels.
-    """
-    centre = x.detach()
-
-    def slope(nudge: Tensor | float) -> Tensor:
-        return (function(centre + nudge) - function(centre - nudge)).detach() / (2 * width)
-
-    if value.shape[: x.ndim] == x.shape:
-        trailing = (1,) * (value.ndim - x.ndim)
-        return slope(width) * x.reshape(*x.shape, *trailing)
-    terms = []
-    for channel in range(x.shape[1]):
-        nudge = torch.zeros_like(centre)
-        nudge[:, channel] = width
-        terms.append(slope(nudge) * x[:, channel, None])
-    return torch.stack(terms).sum(0)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -91,6 +91,8 @@ class Problem:
         model.readout.tags = goal.has_tags
         self.state = state_of(model.source)
         self.users_attack: object = None  # one that will run on this problem, and is isolated too
+        # This turns a tensor into the kind of array that the user works with.
+        self.as_given: Callable[[Tensor], Any] = lambda values: values
         self.all_rows = row_numbers(len(threat.clean))
         self.best = BestPoints.none(threat.clean)
         self.random = False
@@ -310,7 +312,9 @@ class Problem:
 
     def part(self, rows: Tensor) -> "Problem":
         """Return some of the samples, as a problem that is still to be entered."""
-        return Problem(self.model, self.threat.select(rows), self.goal.select(rows), self.seed)
+        part = Problem(self.model, self.threat.select(rows), self.goal.select(rows), self.seed)
+        part.as_given = self.as_given
+        return part
 
     def fork(self, rows: Tensor | None = None, threat: Threat | None = None) -> "Problem":
         """Return this entered problem as it was before any attack.

@@ -31,6 +31,7 @@ from .judge import (
 )
 from .losses import Loss, LossFunction
 from .model import Model, input_gradient, is_usable
+from .model_framework import backend_for
 from .model_state import BatchNorm, ModelState, in_modes, state_of
 from .obstacle import Obstacle
 from .precision import precise, resolution, rounding, rounding_noise

@@ -126,7 +126,7 @@ class Model:
 
     def on_tensors(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Return a function of the model's framework, such as a margin, as one on tensors."""
-        if self.backend is None:
+        if self.backend is None or isinstance(function, Bridge):
             return function
         return Bridge(function, self.backend)
 

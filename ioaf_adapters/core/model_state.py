@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .frameworks.variables import is_trainable, value_of
+from .tensors import as_tensor
 from .walker.outline import Outline, fill_in
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
@@ -40,10 +42,15 @@ class ModelState(Outline):
         """Return the parameters, or else the buffers, loose tensors and arrays.
 
         The latter may change as the model runs, so they count only if there are no parameters.
+        Another framework's variables are copied, and its trainable ones count as parameters.
         """
         parameters = self._tensors_in("_parameters")
         if parameters:
             return parameters
+        if self.variables:
+            variables = list(filter(is_trainable, self.variables)) or self.variables
+            copies = [as_tensor(_sampled(np.asarray(value_of(variable)))) for variable in variables]
+            return [(copy, "", copy) for copy in copies]
         loose = [*self.tensors, *map(_as_weight, self.arrays)]
         return self._tensors_in("_buffers") + [(tensor, "", tensor) for tensor in loose]
 
@@ -94,7 +101,11 @@ def _set_modes(modes: dict[nn.Module, bool]) -> None:
 
 
 def _as_weight(array: np.ndarray) -> Tensor:
-    """Return a copy of an array, or of evenly spaced values of a huge one."""
+    return torch.from_numpy(_sampled(array).astype(np.float64))
+
+
+def _sampled(array: np.ndarray) -> np.ndarray:
+    """Return the array, or evenly spaced values of a huge one."""
     if array.size > _HUGE_ARRAY:
-        array = array.flat[:: array.size // _SAMPLE_LENGTH]
-    return torch.from_numpy(array.astype(np.float64))
+        return array.flat[:: array.size // _SAMPLE_LENGTH]
+    return array

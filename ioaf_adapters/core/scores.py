@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .frameworks import backend_of_array
 from .precision import precise, resolution, rounding
 from .references import References
 from .tensors import as_tensor
@@ -45,6 +46,12 @@ def scores_in(output: Any, rows: int) -> Tensor:
         output = output.get("logits", _parts(output))
     if isinstance(output, tuple | list):
         output = _narrowest_table(output, rows)
+    backend = backend_of_array(output)
+    if backend:
+        raise TypeError(
+            f"the model returned an array of {backend.title}, and we had taken it for a model of "
+            f"PyTorch. Pass x as an array of {backend.title}"
+        )
     if not isinstance(output, Tensor | np.ndarray):
         raise TypeError(f"the model returned a {type(output).__name__}, not class scores")
     scores = output if isinstance(output, Tensor) else as_tensor(output)

@@ -42,7 +42,7 @@ def with_criterion(call: Call, options: Options, first_output: Callable[[], Any]
     clean = call.threat.clean
     if options.margin:
         references = References.of(call.given_labels, len(clean))
-        return judged_by(call, StatedMargin(options.margin), references)
+        return judged_by(call, StatedMargin(call.model.on_tensors(options.margin)), references)
     if call.why_unjudged:
         return judged_by(call, Unjudged(), References(None))
     masks = masks_among(call.given_labels, clean, first_output)

@@ -246,7 +246,8 @@ def model_class(state: ModelState, wrappers: tuple[str, ...]) -> str:
 def _main_part(state: ModelState, wrappers: tuple[str, ...]) -> Any:
     """Return the outermost module that is not PyTorch's and has at least half of the weights.
 
-    If there is none, return the outermost module of all, or else the function that is the model.
+    If there is none, return the outermost module of all, or another framework's outermost layer,
+    or else the function that is the model.
     """
     modules = _without_wrappers(state.modules, (*wrappers, *_WRAPPERS, "torch._dynamo."))
     total = _count_values(state.parameters())
@@ -256,6 +257,8 @@ def _main_part(state: ModelState, wrappers: tuple[str, ...]) -> Any:
             return module
     if modules:
         return modules[0]
+    if state.layers:
+        return state.layers[0]
     return getattr(state.source, "model", state.source)
 
 

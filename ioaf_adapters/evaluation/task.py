@@ -167,6 +167,8 @@ def check_eps(eps: Any) -> None:
 def _check_radii(radii: Any) -> None:
     if hasattr(radii, "to_numpy"):  # It is a table of pandas.
         radii = radii.to_numpy()
+    elif not hasattr(radii, "all"):  # It is a tensor of TensorFlow.
+        radii = radii.numpy()
     if not ((radii >= 0) & (radii < math.inf)).all():
         raise ValueError("each value of eps must be a finite number, 0 or more")
 

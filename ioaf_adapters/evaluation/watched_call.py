@@ -27,7 +27,18 @@ from typing import Any
 from torch import Tensor
 
 from .._interruptions import raise_if_interruption
-from ..core import BadMargin, Model, Readout, Unrestorable, isolated, skipping, state_of
+from ..core import (
+    Backend,
+    BadMargin,
+    Bridge,
+    Model,
+    Readout,
+    Unrestorable,
+    backend_for,
+    isolated,
+    skipping,
+    state_of,
+)
 from ..core.isolation import Isolation, Sharded
 from ..indicators import setup, stateful
 from ..indicators.defects import DefectLog
@@ -423,10 +434,22 @@ def _target_model(options: Options, call: Call) -> Model | None:
         source = options.target
         device = next((weight.device for weight in state_of(source).parameters()), device)
     readout = Readout.of(options.reject)
+    backend = _backend_of_target(options, call)
+    if backend and readout.detector:
+        readout.detector = Bridge(readout.detector, backend)
     readout.tags = bool(call.goal and call.goal.has_tags)
     readout.criterion = call.model.readout.criterion
     forward = _target_forward(options, call)
-    return Model(forward, source, device, call.model.batch_size, readout=readout)
+    return Model(forward, source, device, call.model.batch_size, readout=readout, backend=backend)
+
+
+def _backend_of_target(options: Options, call: Call) -> Backend | None:
+    """Return the deciding model's back end. A function takes arrays as the attacked model does."""
+    backend = call.model.backend
+    if options.target is None:
+        return backend
+    inputs = call.threat.clean[:1]
+    return backend_for(options.target, backend.array(inputs) if backend else inputs)
 
 
 def _target_forward(options: Options, call: Call) -> Callable[[Tensor], Any]:
@@ -437,6 +460,9 @@ def _target_forward(options: Options, call: Call) -> Callable[[Tensor], Any]:
     target = options.target
     if target is None:
         return call.model.differentiable().forward
+    backend = _backend_of_target(options, call)
+    if backend and callable(target):
+        target = Bridge(target, backend)
 
     def forward(points: Tensor, *args: Tensor) -> Any:
         points = call.as_given(points)

@@ -18,6 +18,7 @@ _DRIFT = 100  # Scores have drifted beyond so many rounding errors in single pre
 _MOST_NAMES = 4
 # BatchNorm in training mode has a finding of its own, and computes with none of these.
 _STATISTICS = frozenset({"running_mean", "running_var", "num_batches_tracked"})
+_STATISTICS |= {"moving_mean", "moving_variance"}  # These are their names in Keras.
 
 _MATTERS = (
     "The model changes as it is queried ({names}). Each query of ours met it as the attack left "

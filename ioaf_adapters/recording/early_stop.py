@@ -33,6 +33,8 @@ class NoneLeft(BaseException):
 
 def why_attack_cannot_stop(call: Call) -> str | None:
     """Return why broken samples cannot be left out under this attack, or None if they can."""
+    if call.model.backend:
+        return "it works only on models of PyTorch"
     if call.threat.minimal:
         return "the attack minimises the norm, so it goes on after a success"
     if "iterative" not in call.families:

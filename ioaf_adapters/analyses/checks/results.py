@@ -98,7 +98,12 @@ class Binarized(Result):
 
 def finite_or_none(values: "Tensor") -> list[Any]:
     """Return each sample's value for a result, with None for NaN or infinity, which JSON lacks."""
-    return [value if math.isfinite(value) else None for value in values.tolist()]
+    return [value if math.isfinite(value) else None for value in as_numbers(values)]
+
+
+def as_numbers(values: Any) -> list[Any]:
+    """Return an array of any framework as a list. Only TensorFlow's have no `tolist`."""
+    return (values if hasattr(values, "tolist") else values.numpy()).tolist()
 
 
 def _fields_of_run(figures: Mapping[str, Any], prefix: str) -> dict[str, Any]:

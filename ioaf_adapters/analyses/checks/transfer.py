@@ -3,7 +3,7 @@
 If they break samples that the attack under test could not, the model's own gradients mislead.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from torch import Tensor
 from ...attacks import Attack, Problem, pgd
 from ...core import Criterion, Model, References, isolated, losses, state_of
 from ...core.scores import ensemble_scores
+from ..arguments import on_model
 
 _STEPS = 50
 
@@ -35,9 +36,13 @@ def transferred(problem: Problem, sources: Sequence[Any]) -> Iterator[Attack]:
         yield partial(pgd, ensemble, steps=_STEPS, loss=loss)
 
 
+def _on_tensors(problem: Problem, source: Any) -> Callable[..., Any]:
+    return on_model(problem, source).model.forward
+
+
 def _of_classifiers(problem: Problem, sources: Sequence[Any]) -> Model:
     has_tags = problem.goal.has_tags
-    models = [Model(source, source) for source in sources]
+    models = [Model(_on_tensors(problem, source), source) for source in sources]
     for model in models:
         model.readout.tags = has_tags
 
@@ -51,8 +56,10 @@ def _of_classifiers(problem: Problem, sources: Sequence[Any]) -> Model:
 
 
 def _judged_by(criterion: Criterion, problem: Problem, sources: Sequence[Any]) -> Model:
+    functions = [_on_tensors(problem, source) for source in sources]
+
     def forward(*arguments: Tensor) -> list[Any]:
-        return [source(*arguments) for source in sources]
+        return [function(*arguments) for function in functions]
 
     ensemble = Model(forward, tuple(sources), problem.model.device, problem.model.batch_size)
     ensemble.readout.criterion = _MeanOverSources(criterion)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ...reporting import Result
-from ..checks.results import finite_or_none
+from ..checks.results import as_numbers, finite_or_none
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -47,7 +47,7 @@ class RobustnessCurve(Result):
             raise TypeError(f"eps must be a number, or a list or an array of them, not {eps!r:.60}")
         if not (radii >= 0).all():
             raise ValueError(f"eps must be 0 or more, not {eps!r:.60}")
-        distances = np.array(self.distances.tolist())
+        distances = np.array(as_numbers(self.distances))
         found = np.sort(distances[np.isfinite(distances)])
         shares = (len(distances) - np.searchsorted(found, radii, side="right")) / len(distances)
         return shares if radii.ndim else float(shares)

@@ -78,7 +78,7 @@ def run(problem: Problem, budget: int | None, limit: TimeLimit, show: Show) -> R
         tell("the search was interrupted: its curve has what was found so far")
     return RobustnessCurve(
         norm=problem.threat.norm,
-        distances=distances,
+        distances=problem.as_given(distances),
         interrupted=interrupted,
         cut_short=limit.was_reached,
         queries=problem.model.queries,

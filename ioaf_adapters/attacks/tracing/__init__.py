@@ -2,8 +2,9 @@
 
 The model runs as it does at evaluation. Beside each tensor that depends on the input we compute a
 *shadow*: the same values, on a graph of our own that nothing in the model can cut. Where an
-operation has no useful gradient, the shadow gets a smooth one (`rules.py`). Where values leave
-PyTorch and come back, they are joined to the tensor that they resemble (`bridges.py`).
+operation has no useful gradient, the shadow gets a smooth one (`core/smooth_gradients.py`). Where
+values leave PyTorch and come back, they are joined to the tensor that they resemble
+(`core/anchors.py`).
 
 `trace` returns the model's scores with such a gradient. `obstacles` returns the lines of the model
 at which its own gradient stops. `overrule` forces the outcomes of its gates and votes, and

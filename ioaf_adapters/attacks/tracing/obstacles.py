@@ -15,26 +15,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core import Obstacle, is_out_of_memory
+from ...core import Bridge, Obstacle, is_out_of_memory
+from ...core.obstacle import kind_of_operation
 from ...core.origins import is_plumbing
 from ...core.precision import graph_nodes
-from .calls import Function, TorchCall
+from ...core.smooth_gradients import CASTS
+from .calls import Function, TorchCall, mapped
 from .lines import running_line
-from .rules import CASTS
 from .tracer import Trace, Tracer, on_our_graph
 
 _CASTS = CASTS.split()
-# A report calls these operations by a common name, and any other by its own.
-_OPERATIONS_BY_KIND = {
-    "comparison": "gt ge lt le greater greater_equal less less_equal eq ne",
-    "cast to integers": CASTS,
-    "detour outside PyTorch": "numpy array tolist item dlpack",
-    "inner optimisation": "backward grad",
-    "saturation": "sigmoid tanh",
-    "rounding": "floordiv floor_divide div divide remainder mod fmod frac rshift",
-    ".data": "data",
-}
-_KINDS = {name: kind for kind, names in _OPERATIONS_BY_KIND.items() for name in names.split()}
 
 
 def obstacles(model: Function, points: Tensor) -> list[Obstacle]:
@@ -59,7 +49,7 @@ class _Locator(Tracer):
         self._suspects: dict[Obstacle, bool] = {}  # The flag says that the scores depend on it.
         self._first_decisions: dict[int, Obstacle] = {}  # The key is the width of what was decided.
         self._no_grad: Obstacle | None = None  # This is the line that switched gradients off.
-        self._latest_loss: Obstacle | None = None  # A later bridge is blamed on this line.
+        self._latest_loss: Obstacle | None = None  # A tensor that is anchored is blamed on this.
 
     def locate(self, model: Function) -> list[Obstacle]:
         try:
@@ -114,9 +104,15 @@ class _Locator(Tracer):
             self._watch(self._no_grad, result)
         return result
 
+    def follow_other_framework(self, function: Bridge, *arguments: Any) -> Any:
+        with torch.enable_grad():
+            inside = function.obstacles(*mapped(self._shadow_or_copy, arguments))
+        self._suspects |= dict.fromkeys(inside, True)
+        return super().follow_other_framework(function, *arguments)
+
     def lose(self, call: TorchCall, followed: list[Tensor]) -> None:
         super().lose(call, followed)
-        obstacle = _here(_KINDS.get(call.name, call.name))
+        obstacle = _here(kind_of_operation(call.name))
         self._suspects.setdefault(obstacle, False)
         if call.escapes or not self._latest_loss:
             self._latest_loss = obstacle
@@ -128,7 +124,7 @@ class _Locator(Tracer):
         super().stand_in(name, tensor, shadow)
         if name in _CASTS and tensor.is_floating_point():  # A cast back to floats loses nothing.
             return
-        obstacle = _here(_KINDS.get(name, name)) if name else self._latest_loss
+        obstacle = _here(kind_of_operation(name)) if name else self._latest_loss
         if obstacle:
             self._watch(obstacle, tensor)
 

@@ -4,10 +4,12 @@ Each tensor that depends on the input has a *shadow*: the same values, on a grap
 that such a tensor is *followed*. The `Tracer` sees every PyTorch operation of the model, lets it
 run unchanged, and then gives its results their shadows in one of three ways.
 
-1. If `rules.py` has a smooth stand-in for the operation, the shadow takes that one's gradient.
+1. If `core/smooth_gradients.py` has a stand-in for the operation, the shadow takes its gradient.
 2. Otherwise the operation is repeated on the shadows of its arguments.
 3. If that gives no gradient, or the values leave PyTorch, the gradient is lost there. A later
-   tensor that resembles the lost one takes its gradient, by a *bridge* (`bridges.py`).
+   tensor that resembles the lost one takes its gradient: it is *anchored* (`core/anchors.py`).
+
+A function of TensorFlow or JAX is one operation here, and its back end gives it a smooth gradient.
 
 Our surrogates and `mitigations.Differentiable` call `trace`. `obstacles.py` subclasses the tracer.
 """
@@ -23,13 +25,14 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ...core import is_out_of_memory
+from ...core import Bridge, is_out_of_memory
+from ...core.anchors import Anchors
+from ...core.frameworks.bridge import bridged_pass
+from ...core.smooth_gradients import RULES, Operation
 from ..bpda import with_gradient_of
 from ..checkpoints import without_checkpoints
-from .bridges import Bridges
 from .calls import Function, TorchCall, mapped, tensors_in
 from .inner_scores import InnerScores
-from .rules import RULES, Operation
 from .shadows import Shadows, as_float, storage_of
 
 
@@ -84,9 +87,9 @@ class Tracer(TorchFunctionMode):
         self.points = points if points.requires_grad else points.detach().requires_grad_()
         self.shadows = Shadows()
         self._unroll = unroll
-        self._bridges = Bridges(self.points)
+        self._anchors = Anchors(self.points)
         self._inner = InnerScores(self.shadows)
-        self._tried_to_bridge: set[Any] = set()
+        self._tried_to_anchor: set[Any] = set()
         self._lost_widths: set[int] = set()  # These are the last sizes of tensors that were lost.
 
     def run(self, model: Function, inputs: Tensor, reject: int | None) -> Trace:
@@ -100,7 +103,7 @@ class Tracer(TorchFunctionMode):
         through = None
         inner = None
         with on_our_graph():
-            self._try_to_bridge(output)
+            self._try_to_anchor(output)
             if output in self.shadows:
                 through = self.shadows[output]
             inner = self._inner.of(output, reject)
@@ -109,6 +112,8 @@ class Tracer(TorchFunctionMode):
     def __torch_function__(
         self, func: Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if func is bridged_pass:
+            return self.follow_other_framework(*args)
         call = TorchCall(func, args, kwargs or {})
         followed: list[Tensor] = []
         before = None  # If the call writes to a tensor, this is the shadow that it had before.
@@ -131,6 +136,22 @@ class Tracer(TorchFunctionMode):
                 self._follow(call, result, followed, before, repeated)
         return result
 
+    def follow_other_framework(self, function: Bridge, *arguments: Any) -> Any:
+        """Make a pass through TensorFlow or JAX, whose back end has smooth gradients of its own.
+
+        One pass gives both the values and their shadows, so the two share any random draws.
+        """
+        with torch.inference_mode(False), torch.enable_grad():
+            shadows = function.through_obstacles(*mapped(self._shadow_or_copy, arguments))
+
+        def followed_copy(shadow: Tensor) -> Tensor:
+            values = shadow.detach().clone()
+            if shadow.requires_grad:
+                self.shadows[values] = shadow
+            return values
+
+        return mapped(followed_copy, shadows)
+
     def _follow_scripted_layer(self, thread: int, layer: nn.Module, args: Any, result: Any) -> None:
         """Follow a scripted module as one operation, since TorchScript hides those inside it."""
         if isinstance(layer, torch.jit.ScriptModule) and threading.get_ident() == thread:
@@ -141,24 +162,24 @@ class Tracer(TorchFunctionMode):
                     self._follow(call, result, followed, before=None, repeated=None)
 
     def _followed_arguments(self, call: TorchCall) -> list[Tensor]:
-        """Return the call's tensors that have a shadow, or can get one by a bridge."""
-        if self._bridges:
+        """Return the call's tensors that have a shadow, or can get one from an anchor."""
+        if self._anchors:
             for tensor in call.given:
-                self._try_to_bridge(tensor)
+                self._try_to_anchor(tensor)
         return [tensor for tensor in call.given if tensor in self.shadows]
 
     def lose(self, call: TorchCall, followed: list[Tensor]) -> None:
         """Note that the call passes no gradient back to these tensors."""
         for tensor in followed:
-            self._bridges.add(self.shadows.whole(tensor))
-            self._bridges.add(self.shadows[tensor])
+            self._anchors.add(self.shadows.whole(tensor))
+            self._anchors.add(self.shadows[tensor])
             if tensor.ndim > 1:
                 self._lost_widths.add(tensor.shape[-1])
 
     def stand_in(self, name: str | None, tensor: Tensor, shadow: Tensor) -> None:
         """Give the tensor a shadow with its own values and the gradient of `shadow`.
 
-        `name` is that of the rule that the gradient comes from, or None for a bridge.
+        `name` is that of the rule that the gradient comes from, or None for an anchor.
         """
         self.shadows[tensor] = with_gradient_of(shadow.expand(tensor.shape), as_float(tensor))
 
@@ -202,7 +223,7 @@ class Tracer(TorchFunctionMode):
         # PyTorch. It then keeps the gradient that it had.
         is_assignment = call.name in ("copy", "setitem") and len(call.given) > 1
         only_target_is_followed = len(followed) == 1 and followed[0] is output
-        if is_assignment and only_target_is_followed and self._bridges and before is not None:
+        if is_assignment and only_target_is_followed and self._anchors and before is not None:
             self.stand_in(None, output, before)
             return True
         return False
@@ -259,17 +280,17 @@ class Tracer(TorchFunctionMode):
             return tensor.detach()
         return tensor.detach().clone()  # The model may write to it before our backward pass.
 
-    def _try_to_bridge(self, tensor: Tensor) -> None:
+    def _try_to_anchor(self, tensor: Tensor) -> None:
         """Give a tensor that has no shadow the gradient of a lost one that it resembles."""
         is_dense = tensor.layout == torch.strided and not tensor.is_complex() and tensor.ndim > 1
         if not is_dense or isinstance(tensor, nn.Parameter) or tensor in self.shadows:
             return
         version = 0 if tensor.is_inference() else tensor._version  # This counts writes to it.
         key = storage_of(tensor), tensor.shape, tensor.stride(), tensor.storage_offset(), version
-        if not self._bridges or key in self._tried_to_bridge:
+        if not self._anchors or key in self._tried_to_anchor:
             return
-        self._tried_to_bridge.add(key)
-        anchor = self._bridges.to(as_float(tensor))
+        self._tried_to_anchor.add(key)
+        anchor = self._anchors.to(as_float(tensor))
         if anchor is not None:
             self.stand_in(None, tensor, anchor)
             self._inner.exclude(tensor)

@@ -12,6 +12,7 @@ import sys
 
 from .backend import Backend
 from .bridge import Bridge
+from .objects import framework_of_object
 
 __all__ = ["Backend", "Bridge", "backend_named", "backend_of_array", "loaded_backends"]
 
@@ -30,4 +31,7 @@ def loaded_backends() -> list[Backend]:
 
 def backend_of_array(value: object) -> Backend | None:
     """Return the back end of whose framework this is an array, or None for any other value."""
-    return next((backend for backend in loaded_backends() if backend.is_array(value)), None)
+    framework = framework_of_object(value)
+    if framework and backend_named(framework).is_array(value):
+        return backend_named(framework)
+    return None

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
@@ -54,3 +55,9 @@ class Backend(ABC):
     @abstractmethod
     def obstacles(self, function: FlatFunction, inputs: list[Array]) -> list[Obstacle]:
         """Return the lines between the inputs and the outputs at which the gradient stops."""
+
+    def isolate(self, undo: ExitStack, is_ours: Callable[[], bool]) -> None:  # noqa: B027
+        """Shield the state that the model walker cannot see, until `undo` closes.
+
+        `is_ours()` says whether the calling thread is making our queries.
+        """

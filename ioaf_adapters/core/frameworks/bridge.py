@@ -68,6 +68,10 @@ class _Pass:
             if isinstance(leaf, Tensor) and leaf.requires_grad and torch.is_grad_enabled()
         ]
         self.differentiated: list[Tensor] = [self._arguments[index] for index in self._positions]
+        # These are made now, or they would look like values that come back from NumPy in the pass.
+        for position, leaf in enumerate(self._arguments):
+            if isinstance(leaf, Tensor) and position not in self._positions:
+                self._arguments[position] = self.backend.array(leaf)
         self.device = _tensors_among(bridge, *arguments)[0].device
 
     def run(self, differentiate: _Differentiate) -> Any:
@@ -92,15 +96,9 @@ class _Pass:
 
     def flat_function(self, inputs: list[Array]) -> list[Array]:
         """Call the function with these arrays for `differentiated`, and return its floats."""
-        given = dict(zip(self._positions, inputs, strict=True))
-        arguments = []
-        for position, leaf in enumerate(self._arguments):
-            if position in given:
-                arguments.append(given[position])
-            elif isinstance(leaf, Tensor):
-                arguments.append(self.backend.array(leaf))
-            else:
-                arguments.append(leaf)
+        arguments = list(self._arguments)
+        for position, array in zip(self._positions, inputs, strict=True):
+            arguments[position] = array
         output = self._function(*tree_unflatten(arguments, self._layout_of_arguments))
         leaves, self._layout_of_output = tree_flatten(_as_plain_containers(output))
         self._other_outputs = [_FLOATS if self._holds_floats(leaf) else leaf for leaf in leaves]

@@ -18,6 +18,7 @@ deep copy would miss closures and globals, and a forked process cannot use CUDA.
 | The model walker finds all that the model can reach. | `core/walker` |
 | Hooks that only observe are muted. | `hooks` |
 | Compiled code runs eagerly, and no pass waits for another process. | `modules` |
+| TensorFlow's random operations and traces are kept apart. | `core/frameworks` |
 | Files and iterators get stand-ins. | `stand_ins` |
 | The state that a query may write is chosen and copied. | `selection`, `sharing`, `snapshot` |
 """

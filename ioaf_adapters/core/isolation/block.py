@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from ...reporting import warn
+from ..frameworks import backend_named
 from ..model_state import ModelState, state_of
 from ..pacing import before_pass
 from ..restoring import assigned
@@ -100,17 +101,27 @@ class Isolation:
         hides_modules = not self._reachable.modules
         of_companions = None if hides_modules else Reachable().walk(companions)
         self._shield(self._reachable, of_companions)
+        self._isolate_frameworks()
         self._reseed()
         if hides_modules:
             self._shield_modules_when_called()
+
+    def _isolate_frameworks(self) -> None:
+        """Shield what the other frameworks hold themselves, unless an outer block has done so."""
+        frameworks = self._reachable.frameworks
+        if frameworks:
+            self._streams.add_those_of_frameworks(self._undo)
+        isolated_already = [block._reachable.frameworks for block in _thread.blocks]
+        for framework in frameworks.difference(*isolated_already):
+            backend_named(framework).isolate(self._undo, self._threads.is_ours)
 
     def _survey(self, roots: Iterable[object]) -> Reachable:
         return survey(roots, Reachable(only_named=not self._threads.is_alone))
 
     @property
     def has_generators(self) -> bool:
-        """Whether the model can reach a random generator of its own."""
-        return bool(self._reachable.generators)
+        """Whether the model can reach a random generator of its own, or another framework's."""
+        return bool(self._reachable.generators or self._reachable.frameworks)
 
     @property
     def written(self) -> list[Tensor]:
@@ -181,6 +192,7 @@ class Isolation:
             refusal = self._refusal()
             if refusal:  # The model has swallowed this error in an earlier query.
                 raise refusal
+        self._streams.seed_moved_keys()
         # A model that is unchanged so far is looked at only after 1, 2, 4, 8, ... queries.
         is_due = self._queries.bit_count() == 1
         self._queries += 1
@@ -188,7 +200,8 @@ class Isolation:
             self._rewind()
 
     def _rewind(self) -> None:
-        self._snapshots[0].rewind()
+        with self._streams.keys_kept():
+            self._snapshots[0].rewind()
         for stand_in in self._all_stand_ins():
             stand_ins.rewind(stand_in)
 
@@ -228,7 +241,8 @@ class Isolation:
         selection = Selection(reachable, self._threads)
         for name in selection.shared_names:
             self._note_shared(name)
-        self._streams.add(selection.generators)
+        generators = [*selection.generators, *selection.variable_streams]
+        self._streams.add(generators, selection.key_streams)
         snapshot = Snapshot(selection)
         self._snapshots.append(snapshot)
         undo.callback(snapshot.restore)

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..frameworks import streams as of_frameworks
 from ..walker.kinds import Generator
 from .threads import ByThread, Threads, substitute
 
@@ -104,7 +105,9 @@ class RandomStreams:
     """The streams that the queries of one block draw from, until `undo` closes."""
 
     def __init__(self, undo: ExitStack, threads: Threads, is_outermost: bool) -> None:
-        self._generators: list[Generator] = []
+        self._generators: list[Any] = []
+        self._keys: list[of_frameworks.KeyStream] = []
+        self._has_framework = False
         self._program_states: list[tuple[Any, Any]] = []
         undo.callback(self._give_back)
         if not torch.cuda.is_initialized():
@@ -117,28 +120,54 @@ class RandomStreams:
         else:
             self._borrow(_global_streams())
 
-    def add(self, generators: Sequence[Generator]) -> None:
-        """Borrow these generators of the model's too."""
-        self._generators += generators
-        self._borrow(generators)
+    def add(self, generators: Sequence[Any], keys: Sequence[of_frameworks.KeyStream]) -> None:
+        """Borrow these generators of the model's too, and these keys of JAX."""
+        self._generators += [*generators, *keys]
+        self._keys += keys
+        self._borrow([*generators, *keys])
+
+    def add_those_of_frameworks(self, undo: ExitStack) -> None:
+        """Borrow the global generators of Keras and TensorFlow too."""
+        self._has_framework = True
+        of_frameworks.forget_new_generator(undo)
+        self._borrow(of_frameworks.global_streams())
+
+    def seed_moved_keys(self) -> None:
+        """Seed the keys of JAX that the latest query has shown to be random streams."""
+        for key in self._keys:
+            key.seed_once_moved()
+
+    @contextmanager
+    def keys_kept(self) -> Iterator[None]:
+        """Leave the keys of JAX where they are, although this block rewinds what holds them."""
+        states = [key.get_state() for key in self._keys]
+        yield
+        for key, state in zip(self._keys, states, strict=True):
+            key.set_state(state)
+
+    def _further_streams(self) -> list[Any]:
+        """Return the model's generators, and the frameworks', which a query may have just made."""
+        if self._has_framework:
+            return [*self._generators, *of_frameworks.global_streams()]
+        return self._generators
 
     def seed(self, seed: int) -> None:
         """Seed every stream, or the program's next draws would repeat those that we chose on."""
         streams = _global_streams()
         # The model's generators come before the GPUs', to get the same seeds on any machine.
-        streams[_STREAMS_ON_CPU:_STREAMS_ON_CPU] = self._generators
+        streams[_STREAMS_ON_CPU:_STREAMS_ON_CPU] = self._further_streams()
         for number, stream in enumerate(streams):
             _seed(stream, (seed * _STREAM_STRIDE + number) % 2**32)
 
     def positions(self) -> tuple[Any, ...]:
         """Return `stream_positions`, followed by the positions of the model's own generators."""
-        return *stream_positions(), *map(_position, self._generators)
+        return *stream_positions(), *map(_position, self._further_streams())
 
     @contextmanager
     def kept(self) -> Iterator[None]:
         """Let our streams go on after this block from where they were before it."""
         with ExitStack() as undo:
-            for stream in (*_global_streams(), *self._generators):
+            for stream in (*_global_streams(), *self._further_streams()):
                 undo.callback(_set_state, stream, _get_state(stream))
             yield
 

@@ -14,6 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..frameworks.streams import KeyStream, VariableStream
+from ..frameworks.variables import holds_a_stream, is_trainable
 from ..walker.kinds import Generator
 from ..walker.reachable import Reachable
 from ..walker.slots import Slot
@@ -24,6 +26,8 @@ from .threads import Threads
 _FREE_BYTES = 2**23  # So much is copied without asking whether it will be written, smallest first.
 # SciPy and scikit-learn draw from NumPy's global generator, and not through `np.random`.
 _DRAWING_FROM_NUMPY = ("rvs", "check_random_state")
+# Code that uses one of these may write to a trainable variable of TensorFlow or Keras.
+_ASSIGNING = ("assign", "assign_add", "assign_sub", "apply_gradients", "apply", "set_weights")
 
 _written_unexpectedly: set[str] = set()
 
@@ -51,6 +55,11 @@ class Selection:
             self._shared = SharedState(reachable, self._writable, threads)
             self.shared_names = self._shared.names
             self.generators = _named_generators(reachable)
+        self.variables = self._choose_variables()
+        self.variable_streams = [
+            VariableStream(variable) for variable in reachable.variables if holds_a_stream(variable)
+        ]
+        self.key_streams = [KeyStream(slot.get, slot.set) for slot in reachable.keys]
         self.namespaces = reachable.namespaces
         self.all_tensors = [(name, item) for name, item in reachable.tensors if _has_values(item)]
         """The tensors whose gradients we keep, whether or not we copy their values."""
@@ -76,6 +85,14 @@ class Selection:
     def _restores(self, name: str, slot: Slot) -> bool:
         is_scripted = isinstance(slot.owner, torch.jit.ScriptModule)  # We cannot read its code.
         return is_scripted or self.restores_attribute(slot.owner, name)
+
+    def _choose_variables(self) -> list[Any]:
+        """Return the variables of other frameworks. Noting their values costs no memory."""
+        reachable = self._reachable
+        chosen = [variable for variable in reachable.variables if not holds_a_stream(variable)]
+        if self._shared is not None and reachable.used.isdisjoint(_ASSIGNING):
+            return [variable for variable in chosen if not is_trainable(variable)]
+        return chosen
 
     def _choose(self, candidates: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
         """Return the candidates that we copy, and note those that are `too_large`."""

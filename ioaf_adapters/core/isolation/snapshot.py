@@ -8,6 +8,7 @@ A snapshot also tells whether and how the model has changed. That is how we lear
 stateful, as one with test-time adaptation is.
 """
 
+import math
 import operator
 from collections import OrderedDict, deque
 from collections.abc import Iterator
@@ -20,7 +21,9 @@ from torch import Tensor, nn
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 
 from ..errors import is_out_of_memory
-from ..walker.kinds import cached_by_class
+from ..frameworks import variables
+from ..frameworks.streams import may_be_key
+from ..walker.kinds import cached_by_class, kind_of
 from ..walker.slots import ABSENT, Slot
 from .selection import Selection
 
@@ -129,6 +132,32 @@ class _SavedTensor:
             self._version_keeper.__exit__()
 
 
+class _SavedVariable:
+    """The values of a variable of TensorFlow or Keras."""
+
+    def __init__(self, variable: Any) -> None:
+        self.variable = variable
+        self._was_written = False
+        self.copy_values()
+
+    def copy_values(self) -> None:
+        self._values = variables.value_of(self.variable)
+
+    def has_other_values(self) -> bool:
+        return not variables.have_same_values(self._values, variables.value_of(self.variable))
+
+    def restore_values(self, quickly: bool) -> None:
+        if self._was_written or (not quickly and self.has_other_values()):
+            self._was_written = True
+            self.variable.assign(self._values)
+
+    @property
+    def kind_of_change(self) -> ChangeKind:
+        if variables.is_trainable(self.variable):
+            return "weight"
+        return "number" if math.prod(self._values.shape) == 1 else "record"
+
+
 class Snapshot:
     """A copy of what a `Selection` has chosen."""
 
@@ -144,6 +173,7 @@ class Snapshot:
             if tensor.layout == torch.strided:
                 size += tensor.nbytes
             self._tensors.append(_SavedTensor(name, tensor, on_host=size > _ON_DEVICE_BYTES))
+        self._variables = [_SavedVariable(variable) for variable in selection.variables]
         self._gradients = [_SavedGradient(tensor) for _, tensor in selection.all_tensors]
 
     def _copy_plain_state(self) -> None:
@@ -168,6 +198,8 @@ class Snapshot:
         self._copy_plain_state()
         for tensor in self._tensors:
             tensor.copy_values()
+        for variable in self._variables:
+            variable.copy_values()
 
     def missed(self) -> list[tuple[str, Any]]:
         """Return what was too large to copy and has changed all the same, with its names."""
@@ -194,6 +226,7 @@ class Snapshot:
             or any(not _has_items(container, saved) for _, container, saved in self._containers)
             or any(not _has_bytes(array, saved) for _, array, saved in self._arrays)
             or any(tensor.was_touched() for tensor in self._tensors)
+            or any(variable.has_other_values() for variable in self._variables)
         )
 
     def changes(self) -> Changes:
@@ -209,6 +242,9 @@ class Snapshot:
         for saved in self._tensors:
             if saved.has_other_values():
                 changes[saved.name] = _kind_of_change(saved.tensor)
+        for variable in self._variables:
+            if variable.has_other_values():
+                changes[variables.name_of(variable.variable)] = variable.kind_of_change
         return changes
 
     def rewind(self, thoroughly: bool = False) -> None:
@@ -257,6 +293,8 @@ class Snapshot:
                 _overwrite(array, values)
         for tensor in self._tensors:
             tensor.restore_values(quickly)
+        for variable in self._variables:
+            variable.restore_values(quickly)
 
 
 def _bindings(owner: Any) -> dict[str, Any]:
@@ -355,6 +393,8 @@ def _difference(old: Any, new: Any) -> ChangeKind | None:
         return _difference_of_items(_items(old), _items(new))
     if isinstance(old, list | tuple | deque) and isinstance(new, list | tuple | deque):
         return _difference_of_items(old, new)
+    if kind_of(type(old)) == kind_of(type(new)) == "constant":
+        return None if may_be_key(old) else _difference(np.asarray(old), np.asarray(new))
     if isinstance(old, Tensor | np.ndarray) and isinstance(new, Tensor | np.ndarray):
         if old.shape != new.shape:
             return "record"

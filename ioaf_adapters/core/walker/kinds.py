@@ -22,6 +22,7 @@ import torch
 import wrapt
 from torch import Tensor, nn
 
+from ..frameworks.objects import FrameworkKind, framework_kind_of
 from ..origins import is_ours, is_plumbing
 from .parts import WRAPPERS, class_members
 
@@ -46,6 +47,7 @@ Kind = Literal[
     "native method",
     "wrapper",  # a bound method, a partial, a property or a proxy
     "unrestorable",  # a file, an iterator or a connection, whose state we cannot put back
+    FrameworkKind,  # of TensorFlow, Keras or JAX
     "instance",  # of any other class
 ]
 
@@ -115,7 +117,7 @@ def kind_of(cls: type) -> Kind:
     for base, kind in _KINDS:
         if issubclass(cls, base):
             return kind
-    return "instance"
+    return framework_kind_of(cls) or "instance"
 
 
 @cached_by_class

@@ -10,18 +10,22 @@ module. Stored digests hash what it finds, and in which order, so these rules mu
 - A number or a string is a setting. So is a list, a set or a dictionary of them, as a whole.
 - In a list or a dictionary, tensors, arrays and further collections do not count, unless they are
   parameters. Such containers often are logs, which change with each call.
+- A layer of Keras or TensorFlow is treated as a module is. Their arrays, and JAX's, count in any
+  container, since JAX keeps its parameters in nested dictionaries.
 - We do not look inside classes, nor into the objects of a few packages, which are listed below.
 """
 
 import functools
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from torch import Tensor, nn
 
+from ..frameworks import Bridge, objects, variables
+from ..origins import framework_of
 from .kinds import Kind, Plain, kind_of
 from .parts import attributes_of, closure_variables
 
@@ -30,6 +34,7 @@ _LARGEST_CONTAINER = 256  # A longer one is taken for data.
 _OPAQUE_PACKAGES = frozenset({"builtins", "logging", "numpy", "threading", "torch", "_pytest"})
 # A LightningModule holds its trainer, and through it the loops, the data and the logs.
 _OPAQUE_PACKAGES |= {"lightning", "lightning_fabric", "pytorch_lightning"}
+_OF_FRAMEWORKS = frozenset(get_args(objects.FrameworkKind))
 
 _Step = tuple[str, Any, int]
 """An object that waits for its visit: its path, the object, and the number of steps to it."""
@@ -46,6 +51,10 @@ class Outline:
     """The tensors that are no parameter or buffer of a module."""
     arrays: list[np.ndarray] = field(default_factory=list)
     """The arrays of floats, such as the weights of a scikit-learn model."""
+    layers: list[Any] = field(default_factory=list)
+    """The layers and models of Keras, and the modules of TensorFlow."""
+    variables: list[Any] = field(default_factory=list)
+    """The variables and arrays of TensorFlow, Keras and JAX that hold floats."""
     layout: list[str] = field(default_factory=list)
     """The full name of each module's class, function and other callable."""
     code: list[Any] = field(default_factory=list)
@@ -71,6 +80,8 @@ def fill_in(outline: Outline) -> None:
     for path, item, steps in queue:
         if item is None or id(item) in met:
             continue
+        if type(item) is Bridge:  # It is ours, and no part of the model.
+            item = item.__wrapped__
         kind = kind_of(type(item))
         if kind in ("wrapper", "instance"):
             kind = _claimed_kind(item)
@@ -90,9 +101,14 @@ def fill_in(outline: Outline) -> None:
         elif kind == "array":
             if not is_in_container and item.dtype.kind == "f":
                 outline.arrays.append(item)
-        elif kind != "generator" and steps < _MOST_STEPS:
-            _add_code(outline, item)
-            queue += [(path + suffix, part, steps + 1) for suffix, part in _parts(item)]
+        elif kind in _OF_FRAMEWORKS:
+            queue += _add_part_of_framework(outline, (path, item, steps), kind)
+        elif kind != "generator":
+            if steps < _MOST_STEPS:
+                _add_code(outline, item)
+                queue += [(path + suffix, part, steps + 1) for suffix, part in _parts(item)]
+            if kind == "instance" or steps >= _MOST_STEPS:
+                queue += [(path, array, steps) for array in objects.arrays_in_tree(item)]
 
 
 def _claimed_kind(item: object) -> Kind:
@@ -115,6 +131,30 @@ def _add_module(outline: Outline, path: str, module: nn.Module, steps: int) -> l
             parts.append((attribute_path, value, steps + 1))
             outline.attributes[attribute_path] = module, name
     return parts
+
+
+def _add_part_of_framework(outline: Outline, step: _Step, kind: Kind) -> list[_Step]:
+    """Add an object of another framework, and return its parts, to which it is no further step."""
+    path, item, steps = step
+    if kind in ("variable", "constant"):
+        if variables.has_values(item) and variables.holds_floats(item):
+            outline.variables.append(item)
+        return []
+    if kind == "layer":
+        outline.layers.append(item)
+        outline.code.append(type(item))
+        outline.layout.append(_full_name(type(item)))
+    parts: list[_Step] = []
+    for name, part in objects.parts_of(item, is_layer=kind == "layer"):
+        if isinstance(part, list | tuple) and _are_of_frameworks(part):
+            parts += [(f"{path}.{name}.{index}", child, steps) for index, child in enumerate(part)]
+        else:
+            parts.append((f"{path}.{name}", part, steps))
+    return parts
+
+
+def _are_of_frameworks(items: Iterable[Any]) -> bool:
+    return all(kind_of(type(item)) in _OF_FRAMEWORKS for item in items)
 
 
 def _add_code(outline: Outline, item: object) -> None:
@@ -198,4 +238,5 @@ def _parts_of_function(function: types.FunctionType) -> Iterator[tuple[str, Any]
 
 
 def _is_opaque(module: str | None) -> bool:
-    return (module or "").partition(".")[0] in _OPAQUE_PACKAGES
+    package = (module or "").partition(".")[0]
+    return package in _OPAQUE_PACKAGES or bool(framework_of(package))

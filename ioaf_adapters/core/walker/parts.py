@@ -14,11 +14,14 @@ from typing import Any
 import wrapt
 from torch import nn
 
+from ..frameworks import Bridge
+
 MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 """The attributes in which every `nn.Module` keeps its parameters, submodules and hooks."""
 
 _PARTS_OF_WRAPPERS: dict[Any, tuple[str, ...]] = {
     wrapt.ObjectProxy: ("__wrapped__",),
+    Bridge: ("__wrapped__",),
     MethodType: ("__self__", "__func__"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),

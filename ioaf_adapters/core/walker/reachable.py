@@ -14,6 +14,7 @@ counts as the model's code once other code of the model names it. The further ru
   code names them.
 - We do not read the code of PyTorch, NumPy or the standard library. So we follow every attribute
   of their objects, such as a layer or an optimiser.
+- Of an object of TensorFlow, Keras or JAX we follow the parts that `frameworks/objects.py` lists.
 - Of an installed package's globals we follow only functions and random generators. The rest are
   registries and caches.
 - Of a long container we follow only a few items, until `writable.survey` asks for the rest.
@@ -32,19 +33,21 @@ from torch import Tensor, nn
 
 from ..bytecode.names import Names, names_in
 from ..bytecode.writes import ARGUMENT
-from ..origins import is_installed, is_installed_class, is_ours, is_plumbing
+from ..frameworks import objects, variables
+from ..frameworks.streams import may_be_key
+from ..origins import framework_of, is_installed, is_installed_class, is_ours, is_plumbing
 from .kinds import Generator, Kind, Record, has_namespace, layout_of, stateful_kind_of
 from .parts import MODULE_INTERNALS, closure_cells, wrapped_parts
 from .slots import Slot
 
 # Python, PyTorch or a library may call these methods of a model, although none of its code does.
 _ENTRY_METHODS = frozenset(
-    """forward backward predict __call__ __getattr__ __enter__ __exit__ __getitem__ __setitem__
-    __contains__ __iter__ __next__""".split()  # noqa: SIM905
+    """forward backward predict call __call__ __getattr__ __enter__ __exit__ __getitem__
+    __setitem__ __contains__ __iter__ __next__""".split()  # noqa: SIM905
 )
-_FOLLOWED_WITHOUT_A_NAME = frozenset({"tensor", "generator", "module"})
+_FOLLOWED_WITHOUT_A_NAME = frozenset({"tensor", "generator", "module", "variable", "layer"})
 # A container that starts with one of these is a part of the model however long it is, and no data.
-_NEVER_DATA = frozenset({"generator", "module", "function", "unrestorable"})
+_NEVER_DATA = frozenset({"generator", "module", "layer", "function", "unrestorable"})
 _MOST_ITEMS = 4096  # Beyond so many items in all, a container is judged by its first few.
 _EXAMPLES = 8
 
@@ -84,6 +87,14 @@ class Reachable:
         self.tensors: list[tuple[str, Tensor]] = []
         self.arrays: list[tuple[str, Any]] = []
         """NumPy's arrays, and other bare memory."""
+        self.frameworks: set[str] = set()
+        """The frameworks other than PyTorch whose objects or modules we have met."""
+        self.names_torch = False
+        """Whether the user's code names a module of PyTorch."""
+        self.variables: list[Any] = []
+        """The variables of TensorFlow and Keras."""
+        self.keys: list[Slot] = []
+        """The slots that hold a random key of JAX."""
         self.containers: list[tuple[str, Any]] = []
         """The lists, dictionaries, sets and deques."""
         self.long_containers: dict[int, tuple[Any, list[Any]]] = {}
@@ -110,7 +121,7 @@ class Reachable:
         self._items_left = _MOST_ITEMS
         self._queue: list[_Step] = []
         self._unfollowed: list[_Unfollowed] = []
-        self._python_modules: list[dict[str, Any]] = []
+        self._assignable: list[dict[str, Any]] = []  # These are of Python modules and of layers.
 
     def has(self, item: object) -> bool:
         return id(item) in self._met
@@ -177,13 +188,13 @@ class Reachable:
                 if kind is None:
                     continue
                 self._names[id(item)].add(name)
-                if kind == "unrestorable" or id(item) not in self._met:
+                if kind in ("unrestorable", "constant") or id(item) not in self._met:
                     self._met[id(item)] = item
                     self._VISITS[kind](self, item, name, owner, key)
             self._queue = []
             self._follow_newly_named()
-        # Code such as `config.count = 1` may assign a global of any Python module that we met.
-        for namespace in self._python_modules:
+        # Code such as `config.count = 1` may assign a name in any of these namespaces.
+        for namespace in self._assignable:
             self.slots += [(key, Slot(namespace, key)) for key in self._stored]
         return self
 
@@ -290,6 +301,33 @@ class Reachable:
             names = module._concrete_type.get_attributes()
             self.slots += [(name, Slot(module, name)) for name in names]
 
+    def _note_framework(self, item: object) -> None:
+        self.frameworks.update(filter(None, [objects.framework_of_object(item)]))
+
+    def _visit_variable(self, variable: Any, *_: Any) -> None:
+        self._note_framework(variable)
+        if variables.has_values(variable):
+            self.variables.append(variable)
+
+    def _visit_constant(self, array: Any, name: str, owner: Any, key: Any) -> None:
+        self._note_framework(array)
+        if owner is not None and may_be_key(array):
+            self.keys.append(Slot(owner, key))
+
+    def _visit_framework_object(self, item: Any, *_: Any) -> None:
+        """Follow its parts. Of its attributes, we put back those that the user's code assigns."""
+        self._note_framework(item)
+        for cls in layout_of(type(item)).readable_classes:
+            self._follow(cls)
+        is_layer = stateful_kind_of(type(item)) == "layer"
+        namespace = getattr(item, "__dict__", {})
+        for name, part in objects.parts_of(item, is_layer=is_layer):
+            self._follow(part, name, namespace, name)
+        if is_layer:
+            self._assignable.append(namespace)
+            for name in objects.WRITTEN_BY_EACH_PASS:
+                self._follow(namespace.get(name), name)
+
     def _visit_class(self, cls: type, name: str, *_: Any) -> None:
         for base in layout_of(cls).readable_classes:
             if base is cls:
@@ -307,9 +345,11 @@ class Reachable:
 
     def _visit_python_module(self, module: ModuleType, *_: Any) -> None:
         namespace = vars(module)
+        self.frameworks.update(filter(None, [framework_of(module.__name__)]))
+        self.names_torch |= module.__name__.partition(".")[0] == "torch"
         if not is_plumbing(module.__name__) and not is_installed(namespace.get("__file__")):
             self._unfollowed.append(_Unfollowed(namespace, namespace, set(namespace)))
-            self._python_modules.append(namespace)
+            self._assignable.append(namespace)
 
     def _visit_function(self, function: FunctionType, *_: Any) -> None:
         module_name = str(function.__globals__.get("__name__"))
@@ -391,6 +431,10 @@ class Reachable:
         "native method": _visit_native_method,
         "wrapper": _visit_wrapper,
         "unrestorable": _visit_unrestorable,
+        "variable": _visit_variable,
+        "constant": _visit_constant,
+        "layer": _visit_framework_object,
+        "framework object": _visit_framework_object,
         "instance": _visit_instance,
     }
 

@@ -1,5 +1,8 @@
 """The back end for TensorFlow, and for Keras on it."""
 
+from collections.abc import Callable
+from contextlib import ExitStack
+
 import tensorflow as tf
 import torch
 from torch import Tensor
@@ -9,7 +12,7 @@ from ...errors import NoGradient
 from ...obstacle import Obstacle
 from ...tensors import as_array
 from ..backend import Array, Backend, FlatFunction, Pullback
-from . import obstacles
+from . import isolation, obstacles
 
 
 class _TensorFlow(Backend):
@@ -50,6 +53,9 @@ class _TensorFlow(Backend):
 
     def obstacles(self, function: FlatFunction, inputs: list[Array]) -> list[Obstacle]:
         return obstacles.locate(function, inputs)
+
+    def isolate(self, undo: ExitStack, is_ours: Callable[[], bool]) -> None:
+        isolation.isolate(undo, is_ours)
 
 
 BACKEND = _TensorFlow()

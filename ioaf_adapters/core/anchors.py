@@ -4,7 +4,7 @@ The tracer keeps a *shadow* of each tensor that depends on the model's input: th
 a gradient. It cannot follow values that leave PyTorch, as they do in a JPEG defence. But what comes
 back usually resembles what left. So we compare a new tensor with some *anchors*, which are the
 model's input and the latest shadows whose gradient was lost. If it correlates with one of them, it
-takes that anchor's gradient, as in BPDA with the identity. We call that a *bridge*.
+takes that anchor's gradient, as in BPDA with the identity. It is then *anchored*.
 """
 
 from collections import deque
@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from torch import Tensor
 from torch.nn import functional
 
-from ...core import flat, precise
+from .precision import precise
+from .tensors import flat
 
 # A purified input correlates at least so much with the input. This is what noise of three times the
 # image's contrast leaves.
@@ -22,7 +23,7 @@ _CLEAR_LEAD = 0.01  # An earlier anchor must correlate better than a later one b
 _REMEMBERED_SHADOWS = 4
 
 
-class Bridges:
+class Anchors:
     """Holds the anchors of one pass through the model."""
 
     def __init__(self, inputs: Tensor) -> None:

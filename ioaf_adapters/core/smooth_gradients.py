@@ -1,9 +1,9 @@
 """Smooth stand-ins for the operations whose gradient is zero or missing.
 
-The tracer repeats each operation of a model on *shadows*, which are differentiable copies of the
-model's tensors. Shadows are always floats, even those of masks and indices. For an operation that
-is named in `RULES`, it asks the rule first. A rule returns a tensor whose gradient is to be used,
-or None if this call needs no stand-in. The values always stay those that the model computed.
+The tracer in `attacks/tracing` and the back ends of the other frameworks share these rules. A rule
+gets an operation's arguments as *shadows*, which are differentiable copies of the model's tensors.
+Shadows are always floats, even those of masks and indices. It returns a tensor whose gradient is to
+be used, or None if this call needs no stand-in. The values always stay those of the model.
 
 Rounding becomes the identity, a comparison a sigmoid, logic becomes arithmetic on the bits, and a
 lookup in a table gets the slope between neighbouring entries.
@@ -17,8 +17,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-
-from ..bpda import secant
 
 _STEP_WIDTH = 0.25  # A smooth step is as wide as this share of its inputs' mean distance from it.
 _SATURATED = 6  # A sigmoid whose inputs are this large on average is in effect a step.
@@ -45,6 +43,28 @@ class Operation:
 
 
 Rule = Callable[[Operation], Tensor | None]
+
+
+def secant(function: Callable[[Tensor], Tensor], x: Tensor, value: Tensor, width: float) -> Tensor:
+    """Return a linear function of `x` with the slopes of `function` from x - width to x + width.
+
+    `value` is `function(x)`. The function has to map each feature by itself to one or several
+    values in trailing dimensions, or else each pixel's channels to any number of channels.
+    """
+    centre = x.detach()
+
+    def slope(nudge: Tensor | float) -> Tensor:
+        return (function(centre + nudge) - function(centre - nudge)).detach() / (2 * width)
+
+    if value.shape[: x.ndim] == x.shape:
+        trailing = (1,) * (value.ndim - x.ndim)
+        return slope(width) * x.reshape(*x.shape, *trailing)
+    terms = []
+    for channel in range(x.shape[1]):
+        nudge = torch.zeros_like(centre)
+        nudge[:, channel] = width
+        terms.append(slope(nudge) * x[:, channel, None])
+    return torch.stack(terms).sum(0)
 
 
 def _mean_size(values: Tensor) -> Tensor:
