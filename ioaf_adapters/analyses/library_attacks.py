@@ -20,6 +20,7 @@ from ..attacks import Batch, Surrogate
 from ..attacks.bpda import with_gradient_of
 from ..attacks.problem import LEAST_ROWS
 from ..core import Goal, LossFunction, Model, Threat, as_tensor, is_safe_success, precise
+from ..core.image_layout import in_layout_of
 from ..recording import AttackRun, Method
 
 # From its default constant of 1e-5, ART's attack would spend all its time on the first sample.
@@ -258,15 +259,16 @@ def square(model: LibraryModel, objective: LossFunction, n_queries: int, p_init:
         raise ValueError("Square needs images")
 
     def margin_and_loss(points: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-        scores = model(points)
+        scores = model(in_layout_of(model.x, points))
         goal = model.batch.goal.select(rows)
         return goal.margin(scores), objective(scores, goal)
 
     attack.margin_and_loss = margin_and_loss
-    attack.init_hyperparam(model.x)
+    images = with_channels_first(model.x).contiguous()
+    attack.init_hyperparam(images)
     # It hands its labels to the loss with each subset, so row numbers stand in for them.
     rows = torch.arange(len(model.x), device=model.x.device)
-    return attack.attack_single_run(model.x, rows)[1]
+    return in_layout_of(model.x, attack.attack_single_run(images, rows)[1])
 
 
 def spsa(model: LibraryModel, iterations: int, samples: int) -> Tensor:

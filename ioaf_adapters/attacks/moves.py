@@ -19,6 +19,7 @@ from torch.nn import functional
 
 from ..core import CPU, LossFunction, losses
 from ..core.goals.segmentation import Column
+from ..core.image_layout import in_layout_of, with_channels_first
 from .descent import Descent
 from .problem import Batch, Problem
 from .random_search import RandomSearch
@@ -238,8 +239,9 @@ def _partly_redrawn(problem: Problem, batch: Batch) -> Tensor:
     clean = threat.clean
     chances = torch.rand(clean.shape, device=clean.device)
     if clean.ndim == 4:
+        chances = with_channels_first(chances)
         by_patch = chances[:, :1, :_PATCHES_PER_SIDE, :_PATCHES_PER_SIDE]
-        chances = functional.interpolate(by_patch, clean.shape[2:])
+        chances = in_layout_of(clean, functional.interpolate(by_patch, chances.shape[2:]))
     to_corner = threat.radius * threat.random_direction().sign()
     if threat.p != math.inf:
         to_corner = torch.zeros_like(to_corner)

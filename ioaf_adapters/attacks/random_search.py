@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..core import CPU, LossFunction, Threat, flat, per_row, precise
+from ..core.image_layout import has_channels_last, in_layout_of, with_channels_first
 from ..core.tensors import largest
 from .active_set import ActiveSet
 from .problem import Batch
@@ -77,7 +78,10 @@ class RandomSearch:
         """Return the points with one random change each."""
         if threat.p == 0:
             return self._with_swapped_features(threat, points, done)
-        window, signs = self._window(points, done)
+        window, signs = self._window(with_channels_first(points), done)
+        if has_channels_last(points.shape):
+            window = (window[0], *window[2:], window[1])
+            signs = in_layout_of(points, signs)
         if threat.p == math.inf:
             trial = points.clone()
             trial[window] = threat.confine(threat.clean + signs * threat.radius)[window]

@@ -14,7 +14,7 @@ import torch
 
 from ..reporting import describe_error
 
-# These are the words of CUDA's libraries, of MPS and of the CPU's allocator.
+# These are the words of CUDA's libraries, of MPS, of JAX and of the CPU's allocator.
 _NO_MEMORY = re.compile(r"out of memory|ALLOC_FAILED|can't allocate memory|not enough memory", re.I)
 _NO_GRADIENT = re.compile(r"grad|derivative|differentia|backward", re.I)
 _OTHER_TROUBLE = re.compile(r"deterministic|(CUDA|cuDNN|HIP|MPS) error|device", re.I)
@@ -26,6 +26,8 @@ class NoGradient(RuntimeError):
 
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError):
+        return True
+    if type(error).__name__ == "ResourceExhaustedError":  # It is TensorFlow's.
         return True
     return isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error)))
 

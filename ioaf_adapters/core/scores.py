@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .frameworks import backend_of_array
+from .frameworks.bridge import NODE_NAME
 from .precision import precise, resolution, rounding
 from .references import References
 from .tensors import as_tensor
@@ -243,12 +244,17 @@ def _has_spare_score(output: Any, scores: Tensor, rows: int) -> bool:
     return any(part.shape in ((rows,), (rows, 1)) for part in others)
 
 
-def _is_squashed(values: Tensor) -> bool:
-    """Return whether a sigmoid or a softmax follows the last layer with weights."""
+def _is_squashed(values: Tensor) -> bool | None:
+    """Return whether a sigmoid or a softmax follows the last layer with weights.
+
+    The graph of another framework does not show that, and gives None.
+    """
     nodes: list[Any] = [values.grad_fn]
     for node in nodes:
         if node.name().startswith(_SQUASHING_NODES):
             return True
+        if node.name() == NODE_NAME:
+            return None
         if not node.name().startswith(_WEIGHTED_NODES):
             nodes += [source for source, _ in node.next_functions if source and source not in nodes]
     return False

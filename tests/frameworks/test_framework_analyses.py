@@ -164,7 +164,7 @@ def test_the_metrics_agree_with_those_in_pytorch(framework):
         twin(framework), x, y, eps=EPS, reference=zoo.load("standard"), **QUIET
     )
     for metric in measured.metrics.values():
-        assert metric.value == pytest.approx(metric.reference, rel=0.02, abs=0.01)
+        assert metric.mean == pytest.approx(metric.reference, rel=0.02, abs=0.01)
 
 
 def test_a_program_in_pytorch_imports_no_other_framework():
@@ -179,3 +179,20 @@ assert not {"tensorflow", "keras", "jax"} & set(sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_single_sigmoid_is_read_as_a_probability_on_few_samples():
+    x = tf.constant([[0.1], [0.3], [0.45], [0.9]])
+    result = ioaf.repair(lambda x: tf.sigmoid(4 * x - 2), x, [0, 0, 0, 1], eps=0.1, **QUIET)
+    assert result.report.evaluations[0].accuracy.clean == 1
+    assert result.robust_accuracy == 0.75
+
+
+@pytest.mark.parametrize("form", ["classes", "one channel", "one-hot"])
+def test_a_segmentation_may_have_its_classes_last(form):
+    x = np.random.default_rng(0).random((2, 9, 10, 3), dtype=np.float32)
+    masks = x.argmax(3)
+    y = {"classes": masks, "one channel": masks[..., None], "one-hot": np.eye(3)[masks]}[form]
+    result = ioaf.repair(lambda x: 5 * x, tf.constant(x), y, eps=0.1, bounds=None, **QUIET)
+    leads = np.diff(np.sort(x), axis=3)[..., -1]
+    assert result.robust_accuracy == pytest.approx(np.mean(leads > 0.2), abs=0.02)

@@ -144,3 +144,7 @@ class _Differentiated(torch.autograd.Function):
                 gradient = as_tensor(gradient).to(context.device, dtype)
             gradients.append(gradient)
         return None, None, *gradients
+
+
+NODE_NAME = f"{_Differentiated.__name__}Backward"
+"""A bridge's pass has this name in PyTorch's graph."""

@@ -194,6 +194,8 @@ def as_masks(labels: Any) -> Tensor | None:
         return None
     if masks.ndim > 2 and masks.shape[1] == 1:
         masks = masks[:, 0]
+    if masks.ndim > 3 and not _is_one_hot(masks) and _is_one_hot_in_last_axis(masks):
+        masks = masks.movedim(-1, 1)
     if masks.ndim > 3 and _is_one_hot(masks):
         return masks.byte().argmax(1).where(masks.any(1).bool(), NO_LABEL)
     if masks.is_floating_point() or masks.dtype == torch.bool:
@@ -206,6 +208,14 @@ def _is_one_hot(masks: Tensor) -> bool:
     return bool(((masks == 0) | (masks == 1)).all() and masks.sum(1).max() == 1)
 
 
+def _is_one_hot_in_last_axis(masks: Tensor) -> bool:
+    """Return whether most pixels have a class there, as in Keras, unlike in a thin binary mask."""
+    has_class = masks.any(-1).float()
+    return (
+        masks.shape[-1] > 1 and _is_one_hot(masks.movedim(-1, 1)) and bool(has_class.mean() > 0.5)
+    )
+
+
 def pixel_scores_in(output: Any, mask_shape: torch.Size) -> Tensor:
     """Return the scores for masks of this shape within a model's output, as (n, classes, ...)."""
     tensors = dense_tensors_in(output)
@@ -214,6 +224,8 @@ def pixel_scores_in(output: Any, mask_shape: torch.Size) -> Tensor:
             return tensor[:, None]
         if tensor.shape[:1] + tensor.shape[2:] == mask_shape:
             return tensor
+        if mask_shape in (tensor.shape[:-1], (*tensor.shape[:-1], 1)):  # The classes come last.
+            return tensor.movedim(-1, 1)
     given = f"shape {tuple(tensors[0].shape)}" if tensors else f"a {type(output).__name__}"
     wanted = ", ".join(map(str, [mask_shape[0], "classes", *mask_shape[1:]]))
     raise ValueError(

@@ -11,6 +11,7 @@ from dataclasses import replace
 import torch
 
 from ...core import Threat, flat, per_row
+from ...core.image_layout import has_channels_last
 from ...core.tensors import chunks
 from ...recording import Recording
 from ..setup import with_evident_box
@@ -79,7 +80,8 @@ def _within_what_was_tried(threat: Threat, recording: Recording) -> Threat:
     if not threat.boxed:
         axes = list(range(tried.ndim))
         if clean.ndim >= 4:
-            axes.remove(2)  # Each channel of an image has its own range.
+            # Each channel of an image has its own range.
+            axes.remove(4 if has_channels_last(clean.shape) else 2)
         low = tried.amin(axes, keepdim=True)[0].clamp(min=threat.low)
         high = tried.amax(axes, keepdim=True)[0].clamp(max=threat.high)
         threat = replace(threat, low=low, high=high)
