@@ -13,9 +13,11 @@ import numpy as np
 from ioaf_adapters.adapters.hooks import Invocation
 from ioaf_adapters.indicators.defects import Defect, DefectLog
 from ioaf_adapters.patching.replacements import copy_function
-from ioaf_adapters.recording import Fix
 
 from ._functions import reassigned
+from ._tensors import write_back
+
+__all__ = ["examine", "write_back"]
 
 _AFFECTED_METHODS = {
     "AutoProjectedGradientDescent.generate",
@@ -73,12 +75,3 @@ def _with_input_filter(generate: Callable[..., Any]) -> Callable[..., Any]:
         return generate(self, np.asarray(x), labels, **options)
 
     return filtered
-
-
-def write_back(result: np.ndarray, fixes: list[Fix]) -> np.ndarray:
-    """Return the array with the fixed rows replaced."""
-    (fix,) = fixes
-    changed = fix.changed.cpu().numpy()
-    result = result.copy(order="K")  # It may be the user's own input array.
-    result[changed] = fix.points.cpu().numpy()[changed]
-    return result

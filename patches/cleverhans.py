@@ -1,6 +1,6 @@
 """The patch for CleverHans: it writes the best points back, and fixes known defects.
 
-CleverHans returns its last iterate, as one tensor. Its defects lie in helper functions, so we fix
+CleverHans returns its last iterate, as one array. Its defects lie in helper functions, so we fix
 them by running a copy of the attack that finds corrected helpers among its globals.
 """
 
@@ -8,13 +8,14 @@ from typing import Any
 
 from torch import Tensor
 
+from ioaf_adapters.adapters import arrays
+from ioaf_adapters.adapters.cleverhans import framework_of
 from ioaf_adapters.adapters.hooks import Invocation
-from ioaf_adapters.core import per_row
 from ioaf_adapters.core.tensors import euclidean, normalised
 from ioaf_adapters.indicators.defects import Defect, DefectLog
 from ioaf_adapters.patching.replacements import copy_function
 
-from ._tensors import write_back
+from ._tensors import replace_rows, write_back
 
 __all__ = ["examine", "write_back"]
 
@@ -41,9 +42,10 @@ _IGNORED_NORM = Defect(
 def examine(invocation: Invocation, defects: DefectLog) -> None:
     """Note the known defects of this call, and fix those that the log asks for."""
     name = invocation.function.__name__
+    is_for_pytorch = framework_of(invocation.function.__module__) == "torch"
     if name == "fast_gradient_method" and invocation.argument(3, "norm") == 2:
         _lengthen_short_steps(invocation, defects)  # PGD takes each step through this function.
-    elif name == "spsa" and defects.note(_WRONG_POINT):
+    elif name == "spsa" and is_for_pytorch and defects.note(_WRONG_POINT):
         _estimate_at_the_iterate(invocation)
     elif name == "hop_skip_jump_attack":
         arguments = invocation.by_name()
@@ -55,12 +57,14 @@ def _lengthen_short_steps(invocation: Invocation, defects: DefectLog) -> None:
     """Watch for gradients below the floor, and scale them to length one if the log asks for it."""
     stock = invocation.function.__globals__["optimize_linear"]
 
-    def optimize_linear(gradient: Tensor, *args: Any) -> Any:
-        length = euclidean(gradient)
+    def optimize_linear(gradient: Any, *args: Any) -> Any:
+        if gradient is None:  # TensorFlow found none, and the library is about to raise.
+            return stock(gradient, *args)
+        values = arrays.recordable(gradient)
+        length = euclidean(values)
         is_short = (length > 0) & (length < _FLOOR)
         if is_short.any() and defects.note(_SHORT_STEPS):
-            unit = normalised(gradient).to(gradient)
-            gradient = unit.where(per_row(is_short, gradient), gradient)
+            gradient = replace_rows(gradient, normalised(values), is_short)
         return stock(gradient, *args)
 
     invocation.function = copy_function(invocation.function, optimize_linear=optimize_linear)

@@ -62,7 +62,8 @@ def write_back(result: Any, fixes: list[Fix]) -> Any:
     raw, clipped, success = result
     flags = torch.cat([fix.success for fix in fixes])
     changed = torch.cat([fix.changed for fix in fixes])
-    success = _replace_rows(success.flatten(), flags, changed).reshape(success.shape)
+    table, restore_type = eagerpy.astensor_(success)
+    success = restore_type(_replace_rows(table.flatten(), flags, changed).reshape(table.shape))
     return _fixed_points(raw, fixes), _fixed_points(clipped, fixes), success
 
 

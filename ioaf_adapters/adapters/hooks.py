@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from .interceptor import Interceptor, takes_gradient
+from .arrays import takes_gradient
+from .interceptor import Interceptor
 
 # This holds the name of the library whose attack is running, and the name that it was imported by.
 # The two differ for a copy of the library inside a repository.
@@ -88,9 +89,12 @@ class Entry:
 
 @dataclass(frozen=True)
 class Tap:
-    """A method of a class and its subclasses, which `around` surrounds during a watched call."""
+    """What `around` surrounds during a watched call.
 
-    owner: type
+    That is a method of a class and its subclasses, or a function as the code of a module calls it.
+    """
+
+    owner: Any
     name: str
     around: Around
 

@@ -9,6 +9,7 @@ ensemble. A query is a *step* if the attack takes a gradient there.
 """
 
 import copy
+import importlib
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,14 +21,24 @@ import wrapt
 from torch import Tensor
 
 from .._interruptions import raise_if_interruption
-from ..core import as_tensor, on_host
+from ..core import Cost, Model, as_tensor, losses, on_host
+from ..core.pacing import before_pass
 from ..core.restoring import assigned
 from ..core.tensors import chunks, count_changed_rows
 from ..evaluation.measure import Context
 from ..evaluation.watched_call import WatchedCall, WriteBack
 from ..recording import Call, Method, Recorder, Recording, Visit
 from ..recording.early_stop import EarlyStop
+from ..reporting import Finding
 from . import norms
+from .arrays import is_symbolic, raw, recordable, takes_gradient
+from .autograph import as_without_us, never_rewritten
+
+_HIDDEN_PATH = Finding(
+    "path-not-seen",
+    "The attack queried the model inside compiled code, so we saw its results and not its steps. "
+    "I3 and I4 were not measured, and a success that it lost on the way is not recovered.",
+)
 
 
 class Interceptor:
@@ -51,6 +62,7 @@ class Interceptor:
         # that uses an attack library inside its forward pass is not the watched attack.
         self.busy = False
         self.error: Exception | None = None  # This is our own first error, never the attack's.
+        self.is_path_hidden = False  # The attack has queried the model inside compiled code.
 
     @property
     def recorder(self) -> Recorder:
@@ -95,7 +107,11 @@ class Interceptor:
             raise self.error
         if self.early_stops:
             recordings = list(map(EarlyStop.restore, self.early_stops, recordings))
-        return watched.finish(recordings, result, write_back, again)
+        result = watched.finish(recordings, result, write_back, again)
+        if self.is_path_hidden:
+            for totals in watched.totals:
+                totals.note(_HIDDEN_PATH)
+        return result
 
     def on_error(self, watched: WatchedCall, error: Exception) -> None:
         """End the recording of an attack that raised, and look for the cause in its set-up."""
@@ -129,11 +145,14 @@ class Interceptor:
             threats = [call.threat for call in self.calls]
             self.recorders = [self.recorders[norms.fitting(threats, returned)]]
         for recorder in self.recorders:
+            if self.is_path_hidden:
+                _take_as_unseen(recorder)
             recorder.close()
 
     def observe(self, points: Any, output: Any, step: bool) -> None:
         """Record a query that the attack has made, with the model's output."""
-        points = as_tensor(points)
+        points = as_tensor(recordable(points))
+        output = recordable(output)
         for recorder in self._active:
             recorder.observe_output(points, output, step)
 
@@ -150,8 +169,12 @@ class Interceptor:
         early_stop = self.early_stops[self.part or 0]
         return early_stop(model, points)
 
+    @never_rewritten
     def query(self, model: Callable[..., Any], points: Any, *args: Any, **kwargs: Any) -> Any:
         """Call the model once, and record the query."""
+        if is_symbolic(points):
+            self.is_path_hidden |= self.listening
+            return as_without_us(model)(points, *args, **kwargs)
         if not self.listening:
             return model(points, *args, **kwargs)
         with self.paused():
@@ -197,14 +220,12 @@ def _count_overwritten(given: Any, clean: Tensor) -> int:
     )
 
 
-def raw(values: Any) -> Any:
-    """Return the tensor inside one of Foolbox's EagerPy wrappers, and anything else as it is."""
-    return getattr(values, "raw", values)
-
-
-def takes_gradient(points: Any) -> bool:
-    """Return whether the attack is about to take a gradient at these points."""
-    return bool(getattr(raw(points), "requires_grad", False))
+def _take_as_unseen(recorder: Recorder) -> None:
+    """Describe the recorder's call as one of which we have only the results."""
+    is_unbounded = any(method.unbounded for method in recorder.call.methods)
+    method = Method("unseen", losses.UNKNOWN, unbounded=is_unbounded)
+    recorder.call = replace(recorder.call, methods=(method,))
+    recorder.observe_final_check()
 
 
 class ModelProxy(wrapt.ObjectProxy):  # type: ignore[type-arg]
@@ -225,6 +246,11 @@ class ModelProxy(wrapt.ObjectProxy):  # type: ignore[type-arg]
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return ModelProxy(self.__wrapped__.forward, self._self_query)(*args, **kwargs)
 
+    def __tf_tracing_type__(self, context: Any) -> Any:
+        """Make a `tf.function` take the model itself, whose trace it may have already."""
+        trace_types = importlib.import_module("tensorflow.core.function.trace_type")
+        return trace_types.from_value(self.__wrapped__, context)
+
     def __copy__(self) -> Any:
         return copy.copy(self.__wrapped__)
 
@@ -242,14 +268,29 @@ def unwrapped(model: Any) -> Any:
     return model
 
 
+def counting(model: Model) -> Any:
+    """Return a proxy for the user's own model, which counts the passes that are not compiled."""
+
+    @never_rewritten
+    def query(source: Any, points: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_symbolic(points):
+            before_pass()
+            model.charge(Cost(len(points), passes=1))
+        return as_without_us(source)(points, *args, **kwargs)
+
+    return ModelProxy(model.source, query)
+
+
 def visiting(model: Any, visit: Visit) -> Any:
     """Return a proxy for a rerun of the attack, which shows each query to `visit` first.
 
     The points at which a gradient is taken count as the attack's iterates.
     """
 
+    @never_rewritten
     def query(model: Any, points: Any, *args: Any, **kwargs: Any) -> Any:
-        visit(raw(points), takes_gradient(points))
-        return model(points, *args, **kwargs)
+        if not is_symbolic(points):
+            visit(recordable(points), takes_gradient(points))
+        return as_without_us(model)(points, *args, **kwargs)
 
     return ModelProxy(model, query)

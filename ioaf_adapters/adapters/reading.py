@@ -18,8 +18,10 @@ import numpy as np
 from torch import Tensor, nn
 
 from ..core import Bound, Goal, as_tensor
+from ..core.frameworks import Backend
 from ..recording import ChannelAxis
 from ..reporting import Scalar
+from .arrays import backend_of, transformation
 from .hooks import RUNNING, NotCovered
 
 T = TypeVar("T")
@@ -33,6 +35,8 @@ def plain(values: Mapping[str, Any]) -> dict[str, Scalar]:
     """Return the settings that are single values, in a form that JSON can hold."""
     settings: dict[str, Scalar] = {}
     for name, value in values.items():
+        if backend_of(value) and not value.shape:
+            value = as_tensor(value)
         if isinstance(value, np.generic | np.ndarray | Tensor) and value.ndim == 0:
             value = value.item()
         if isinstance(value, float) and not math.isfinite(value):
@@ -170,14 +174,31 @@ def channels_first(attack_name: str) -> ChannelAxis:
     return ChannelAxis(True, f"{attack_name} expects the channels first", cure)
 
 
+def refuse_tracing(backend: Backend | None) -> None:
+    """Raise `NotCovered` if the attack is being traced, and so will return symbolic results."""
+    tracer = backend and transformation(backend)
+    if tracer:
+        raise NotCovered(
+            f"it was called inside {tracer}, where its results have no values that we could read. "
+            "Pass the examples that come out of that to ioaf.check_examples, or call the attack "
+            "outside it"
+        )
+
+
 def inputs(values: Any, batch_size: int | None = None) -> Tensor:
     """Return a private copy of the clean inputs.
 
     A whole test set, which the attack only reads in batches, is copied only to get it to the host.
     """
+    backend = backend_of(values)
+    if backend:
+        refuse_tracing(backend)
+        values = as_tensor(values)
     if not isinstance(values, Tensor) or not values.is_floating_point():
         kind = values.dtype if isinstance(values, Tensor) else type(values).__name__
-        raise NotCovered(f"only floating-point PyTorch inputs are covered, not {kind}")
+        raise NotCovered(
+            f"only floating-point inputs of PyTorch, TensorFlow and JAX are covered, not {kind}"
+        )
     is_whole_set = batch_size is not None and len(values) > batch_size
     if is_whole_set:
         return values.detach().cpu()

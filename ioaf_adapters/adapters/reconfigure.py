@@ -17,12 +17,14 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ..attacks import PGD_STEP
 from ..core import Bound, Goal, Model, Threat, as_tensor
 from ..core.references import copied
 from ..core.threat import highest
 from ..reporting import Scalar
+from .interceptor import counting
 from .reading import shallow_copy
 from .registry import owner_of
 
@@ -72,6 +74,11 @@ def run_attack(attack: Any, model: Model, threat: Threat, goal: Goal) -> Any:
         return run(attack, model, threat, goal)
     # A function gets the user's own model, unless only our wrapper knows how to feed it.
     needs_wrapper = threat.feed is not None and (threat.feed.args or threat.feed.manipulation)
+    if needs_wrapper and model.backend:
+        raise ValueError(
+            f"an attack in {model.backend.title} cannot be given args or a manipulation. "
+            "Leave the attack out, and our PGD is tested"
+        )
     attacked = model if needs_wrapper else model.source
     y = goal.labels
     if threat.references:
@@ -82,7 +89,11 @@ def run_attack(attack: Any, model: Model, threat: Threat, goal: Goal) -> Any:
     takes_mask = _is_function(attack) and "mask" in inspect.signature(attack).parameters
     if takes_mask and threat.mask is not None:
         options["mask"] = threat.mask
-    return attack(attacked, threat.clean, y, threat.eps, **options)
+    arguments = (threat.clean, y, threat.eps)
+    if model.backend:
+        attacked = counting(model)
+        arguments, options = tree_map_only(Tensor, model.backend.array, (arguments, options))
+    return attack(attacked, *arguments, **options)
 
 
 def _output_at(model: Model, threat: Threat, points: Tensor) -> Any:

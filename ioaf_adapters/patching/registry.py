@@ -43,6 +43,7 @@ class Installation:
 
     replacements: Replacements = field(default_factory=Replacements)
     modules: dict[ModuleType, Package] = field(default_factory=dict)
+    hooks: set[object] = field(default_factory=set)  # Two modules may ask for the same one.
     failure: str | None = None
 
 
@@ -149,6 +150,7 @@ class Registry:
 
             hooks = integration.function("hooks")(module)
             library = PatchedLibrary(integration, package)
+            watcher = partial(self.watcher, name)
             with self._lock:
                 # Meanwhile, those imports or another thread may have patched or restored it.
                 is_current = self.installations.get(name) is installation
@@ -156,7 +158,9 @@ class Registry:
                     return
                 installation.modules[module] = package
                 for hook in hooks:
-                    install(installation.replacements, hook, library, partial(self.watcher, name))
+                    if hook not in installation.hooks:
+                        installation.hooks.add(hook)
+                        install(installation.replacements, hook, library, watcher)
         except Exception as error:
             installation.replacements.restore()
             installation.failure = package.why_failed(f"{type(error).__name__}: {error}")

@@ -12,6 +12,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from ..adapters.autograph import never_rewritten
+
 Intercept = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 """A function that is called instead of another, as `intercept(original, args, kwargs)`."""
 
@@ -57,13 +59,20 @@ class Replacements:
         """Swap the function's code, which also reaches names imported earlier and partials."""
         original: Any = functools.update_wrapper(copy_function(function), function)
         del vars(original)["__wrapped__"]  # It would lead back to the changed function.
-        wrapper = _wrapper(original, intercept)
-        template = _trampoline.__code__
-        constants = tuple(wrapper if value == "wrapper" else value for value in template.co_consts)
-        function.__code__ = template.replace(co_consts=constants, co_name=function.__name__)
+        self._undo.callback(setattr, function, "__kwdefaults__", original.__kwdefaults__)
         self._undo.callback(setattr, function, "__code__", original.__code__)
+        wrapper = _wrapper(original, intercept)
+        function.__kwdefaults__ = (original.__kwdefaults__ or {}) | {"_ioaf_wrapper": wrapper}
+        function.__code__ = _trampoline.__code__.replace(co_name=function.__name__)
         self.set(function, "__wrapped__", original)
         self.set(function, "__signature__", inspect.signature(original))
+
+    def wrap_global(self, module: types.ModuleType, name: str, intercept: Intercept) -> None:
+        """Wrap a callable for the code of this one module, which finds it under that name."""
+        original = getattr(module, name)
+        self.set(
+            module, name, never_rewritten(lambda *args, **kwargs: intercept(original, args, kwargs))
+        )
 
     def _on_subclass(self, base: type, react: Callable[[type], None]) -> None:
         """Call `react` with each subclass of `base` that is defined from now on."""
@@ -122,11 +131,11 @@ def _wrapper(original: Callable[..., Any], intercept: Intercept) -> Callable[...
         return intercept(original, args, kwargs)
 
     wrapper.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
-    return wrapper
+    return never_rewritten(wrapper)
 
 
-def _trampoline(*args: Any, **kwargs: Any) -> Any:
-    # `wrap_function` gives a library's function this code, with our wrapper in the place of the
-    # constant. So the library's module gains no name of ours.
-    wrapper: Any = "wrapper"
-    return wrapper(*args, **kwargs)
+def _trampoline(*args: "Any", _ioaf_wrapper: "Any", **kwargs: "Any") -> "Any":
+    # `wrap_function` gives a library's function this code, with our wrapper as a default argument.
+    # So the library's module gains no name of ours. TensorFlow's AutoGraph compiles this source
+    # again among that module's names, which is why the annotations are quoted.
+    return _ioaf_wrapper(*args, **kwargs)

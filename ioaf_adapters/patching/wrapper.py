@@ -13,6 +13,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from ..adapters.autograph import as_without_us
 from ..adapters.hooks import Around, Attribute, Entry, Hook, Invocation, Tap
 from ..adapters.interceptor import Interceptor, unwrapped
 from ..core import is_unwatched
@@ -34,7 +35,10 @@ def install(
     if isinstance(hook, Attribute):
         replacements.set(hook.owner, hook.name, _Disguised(hook, library))
     elif isinstance(hook, Tap):
-        replacements.wrap_methods(hook.owner, hook.name, partial(_tap, library, hook.around))
+        wrap = (
+            replacements.wrap_methods if isinstance(hook.owner, type) else replacements.wrap_global
+        )
+        wrap(hook.owner, hook.name, partial(_tap, library, hook.around))
     elif isinstance(hook.owner, type):
         replacements.wrap_methods(hook.owner, hook.name, partial(_enter, library, hook, watcher))
     else:
@@ -59,7 +63,7 @@ def _enter(
     # We do not watch our own attacks, and cannot read values while a CUDA graph is captured.
     watching = None if is_unwatched() or is_capturing() else watcher()
     if watching is None:
-        return original(*args, **kwargs)
+        return as_without_us(original)(*args, **kwargs)
 
     session, _ = watching
     session.observer.before_attack()
@@ -72,7 +76,7 @@ def _enter(
         if is_recorded:  # The adapter and the patch may have changed the invocation.
             attack = partial(invocation.function, *invocation.args, **invocation.kwargs)
         else:
-            attack = partial(original, *args, **kwargs)
+            attack = partial(as_without_us(original), *args, **kwargs)
         try:
             result = _run_until_all_broken(interceptor, attack)
         except Exception as error:
@@ -106,7 +110,7 @@ def _tap(
     """Call a library's method, inside the generator `around` if a call is being recorded."""
     interceptor = current.listening_to(library)
     if interceptor is None or around is None:
-        return original(*args, **kwargs)
+        return as_without_us(original)(*args, **kwargs)
     invocation = Invocation(original, args, kwargs)
     steps = around(interceptor, invocation)
     with interceptor.guarded():

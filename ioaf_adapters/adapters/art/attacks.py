@@ -1,7 +1,8 @@
 """The adapter for ART: it lists the hooks, and reads a call of `generate` into a `Call`.
 
-`kinds.py` knows each of ART's attacks, `estimator.py` its models, and `taps.py` what happens while
-the attack runs. `run`, `targets` and `copy_of` let the checks run such an attack by themselves.
+`kinds.py` knows each of ART's attacks, `estimator.py` and `bridged.py` its models, and `taps.py`
+what happens while the attack runs. `run`, `targets` and `copy_of` let the checks run such an attack
+by themselves.
 """
 
 import importlib
@@ -30,21 +31,32 @@ _DEFAULT_BATCH_SIZE = 128  # This is the default of an estimator's `predict`.
 
 
 def hooks(module: ModuleType) -> list[Hook]:
-    """Return what to hook, given ART's package `attacks`."""
+    """Return what to hook, given ART's package `attacks` or its module for JAX."""
+    if hasattr(module, "JaxClassifier"):
+        return [
+            Tap(module.JaxClassifier, "predict", taps.predict),
+            Tap(module.JaxClassifier, "loss_gradient", taps.gradient_without_scores),
+        ]
     estimators = f"{parent(module)}.estimators.classification"
     pytorch = importlib.import_module(f"{estimators}.pytorch").PyTorchClassifier
     any_pytorch = importlib.import_module(f"{parent(module)}.estimators.pytorch").PyTorchEstimator
     scikit = importlib.import_module(f"{estimators}.scikitlearn").ScikitlearnClassifier
+    tensorflow = importlib.import_module(f"{estimators}.tensorflow").TensorFlowV2Classifier
     return [
         Entry(module.EvasionAttack, "generate", describe, inputs=(1, "x"), nested=taps.member),
         Tap(pytorch, "predict", taps.predict),
         Tap(scikit, "predict", taps.predict),
         Tap(any_pytorch, "loss_gradient", taps.gradient),
         Tap(pytorch, "class_gradient", taps.gradient),
-        Tap(scikit, "loss_gradient", taps.closed_form_gradient),
-        Tap(scikit, "class_gradient", taps.closed_form_gradient),
+        Tap(scikit, "loss_gradient", taps.gradient_without_scores),
+        Tap(scikit, "class_gradient", taps.gradient_without_scores),
         Tap(pytorch, "compute_loss", taps.compute_loss),
         Attribute(pytorch, "_model", taps.network),
+        Tap(tensorflow, "predict", taps.predict),
+        Tap(tensorflow, "loss_gradient", taps.gradient),
+        Tap(tensorflow, "class_gradient", taps.gradient),
+        Tap(tensorflow, "compute_loss", taps.compute_loss),
+        Attribute(tensorflow, "_model", taps.network),
     ]
 
 
@@ -95,6 +107,7 @@ def describe(invocation: Invocation) -> ArtInterceptor:
     if why_unjudged:
         return _describe_on_other_estimator(invocation, why_unjudged)
     model = model_of(estimator, getattr(attack, "batch_size", _DEFAULT_BATCH_SIZE))
+    reading.refuse_tracing(model.backend)
     dtype = reading.module("art", "config").ART_NUMPY_DTYPE
     clean = as_tensor(np.asarray(invocation.argument(1, "x"), dtype=dtype))
     members = _members(attack)

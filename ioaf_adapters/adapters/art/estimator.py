@@ -3,6 +3,7 @@
 An estimator is ART's wrapper around a PyTorch network or a scikit-learn classifier. It adds
 preprocessing and postprocessing defences, some of which run in NumPy, outside any graph. We measure
 the estimator as its `predict` scores it, and take gradients as its `loss_gradient` does.
+`bridged.py` does the same for the estimators of TensorFlow and JAX.
 """
 
 from collections.abc import Callable
@@ -20,8 +21,11 @@ from ...core.errors import differentiating
 from ...recording import ChannelAxis
 from .. import reading
 from ..hooks import NotCovered
+from . import bridged
+from .formats import as_art_labels, first_draws
 
 _NAMED_LOSSES = {"cross_entropy": losses.CROSS_ENTROPY, "difference_logits_ratio": losses.DLR}
+_CLASSIFIERS = ("PyTorchClassifier", *bridged.FRAMEWORKS)
 _BINARY_LOSSES = (nn.BCELoss, nn.BCEWithLogitsLoss)
 _TRAINING_DEFENCES = ("LabelSmoothing", "Mixup", "CutMix", "Cutout")  # These begin their names.
 
@@ -30,25 +34,19 @@ def model_of(estimator: Any, batch_size: int) -> Model:
     """Return the estimator as a `Model`, or raise `NotCovered`."""
     if _is_scikit(estimator):
         return ScikitModel(estimator)
+    if bridged.backend_of(estimator):
+        return bridged.model_of(estimator, batch_size, by_predict=predicts_otherwise(estimator))
+    if reading.is_a(estimator, "art", "KerasClassifier"):
+        raise NotCovered(
+            "ART's KerasClassifier does not run on Keras 3. Use its TensorFlowV2Classifier, or "
+            "pass the results to ioaf.check_examples"
+        )
     if not isinstance(estimator, _pytorch_classifier()):
         name = type(estimator).__name__
-        raise NotCovered(f"its estimator, {name}, is no PyTorch or scikit-learn classifier")
+        raise NotCovered(
+            f"its estimator, {name}, is no classifier of PyTorch, TensorFlow 2, JAX or scikit-learn"
+        )
     return EstimatorModel(estimator, batch_size)
-
-
-def first_draws(scores: Any, rows: int) -> Any:
-    """Return one row of scores per input. EOT preprocessors make several consecutive rows of it."""
-    is_tiled = len(scores) > rows and len(scores) % rows == 0
-    if is_tiled:
-        return scores[:: len(scores) // rows]
-    return scores
-
-
-def as_art_labels(estimator: Any, labels: Tensor) -> np.ndarray:
-    """Return labels as ART takes them: as one-hot rows, unless they are already rows of tags."""
-    if labels.ndim != 2:
-        labels = nn.functional.one_hot(labels, estimator.nb_classes)
-    return labels.float().cpu().numpy()
 
 
 def _runs_in_torch(estimator: Any) -> bool:
@@ -240,7 +238,9 @@ def predicts_otherwise(estimator: Any) -> bool:
         return False
     postprocessors = estimator.postprocessing_defences or ()
     is_postprocessed = any(defence.apply_predict for defence in postprocessors)
-    return is_postprocessed or type(estimator).predict is not _pytorch_classifier().predict
+    bases = type(estimator).__mro__
+    classifier = next((base for base in bases if base.__name__ in _CLASSIFIERS), None)
+    return is_postprocessed or type(estimator).predict is not getattr(classifier, "predict", None)
 
 
 def loss_of(attack: Any) -> losses.Loss:
@@ -250,6 +250,8 @@ def loss_of(attack: Any) -> losses.Loss:
     """
     estimator = attack.estimator
     loss_type = getattr(attack, "loss_type", None)
+    if bridged.backend_of(estimator) and loss_type != "difference_logits_ratio":
+        return bridged.loss_of(estimator)
     if loss_type in _NAMED_LOSSES:
         return _NAMED_LOSSES[loss_type]
     criterion: Any = getattr(estimator, "loss", None)

@@ -17,7 +17,8 @@ from ...core import Goal, Threat, as_tensor, losses
 from ...recording import Family, Method, Rerun, Visit, stepping
 from .. import reading
 from ..hooks import NotCovered
-from .estimator import as_art_labels, loss_of
+from .estimator import loss_of
+from .formats import as_art_labels
 from .schedules import FixedSteps, Schedule, UnbrokenBatches
 
 
@@ -78,7 +79,8 @@ KINDS = {
 _ATTACKS_BY_REASON = {
     "it is a patch or physical attack, with no Lp bound": (
         "AdversarialPatch AdversarialPatchNumpy AdversarialPatchPyTorch AdversarialTexturePyTorch "
-        "DPatch RobustDPatch GRAPHITEBlackbox GRAPHITEWhiteboxPyTorch LaserAttack"
+        "DPatch RobustDPatch GRAPHITEBlackbox GRAPHITEWhiteboxPyTorch LaserAttack "
+        "AdversarialPatchTensorFlowV2 AdversarialPatchTensorFlow"
     ),
     "its threat model is no Lp ball": (
         "SpatialTransformation Wasserstein ShadowAttack CompositeAdversarialAttackPyTorch "
@@ -88,13 +90,11 @@ _ATTACKS_BY_REASON = {
         "UniversalPerturbation TargetedUniversalPerturbation"
     ),
     "it imitates another input's features, and has no labels": (
-        "FeatureAdversariesNumpy FeatureAdversariesPyTorch"
+        "FeatureAdversariesNumpy FeatureAdversariesPyTorch FeatureAdversariesTensorFlowV2"
     ),
-    "it does not attack a PyTorch classifier": (
-        "AdversarialPatchTensorFlowV2 AdversarialPatchTensorFlow FeatureAdversariesTensorFlowV2 "
-        "MalwareGDTensorFlow ProjectedGradientDescentTensorFlowV2 ImperceptibleASR "
-        "ImperceptibleASRPyTorch CarliniWagnerASR DecisionTreeAttack HighConfidenceLowUncertainty "
-        "OverloadPyTorch SNAL ShapeShifter"
+    "it is made for a kind of model that we do not cover": (
+        "MalwareGDTensorFlow ImperceptibleASR ImperceptibleASRPyTorch CarliniWagnerASR "
+        "DecisionTreeAttack HighConfidenceLowUncertainty OverloadPyTorch SNAL ShapeShifter"
     ),
 }
 _NOT_COVERED = {

@@ -16,7 +16,8 @@ from ...recording import Call
 from .. import reading
 from ..hooks import Invocation, NotCovered, Steps
 from ..interceptor import Interceptor, ModelProxy
-from .estimator import ScikitModel, first_draws, is_alike
+from .estimator import ScikitModel, is_alike
+from .formats import first_draws
 from .kinds import kind_of, method_of, worker
 from .schedules import Schedule
 
@@ -103,13 +104,13 @@ def predict(interceptor: ArtInterceptor, invocation: Invocation) -> Steps:
 
 
 def gradient(interceptor: ArtInterceptor, invocation: Invocation) -> Steps:
-    """Record a gradient of a PyTorch estimator as a step."""
+    """Record a gradient of PyTorch or TensorFlow as a step."""
     if interceptor.is_query(invocation):
         yield from interceptor.gradient(invocation)
 
 
-def closed_form_gradient(interceptor: ArtInterceptor, invocation: Invocation) -> Steps:
-    """Record a gradient of a scikit-learn estimator. It has no forward pass, so we make one."""
+def gradient_without_scores(interceptor: ArtInterceptor, invocation: Invocation) -> Steps:
+    """Record a gradient of scikit-learn or JAX. It shows us no forward pass, so we make one."""
     if interceptor.is_query(invocation):
         interceptor.schedule.before_gradient()
         interceptor.visit(invocation.argument(1, "x"), step=True)
@@ -133,7 +134,7 @@ def _record_forward_pass(interceptor: ArtInterceptor, invocation: Invocation, st
         interceptor.outputs = None
     if outputs:
         points = invocation.argument(1, "x")
-        scores = outputs[0][-1]
+        scores = outputs[0] if interceptor.calls[0].model.backend else outputs[0][-1]
         with interceptor.paused():
             interceptor.observe(points, first_draws(scores, len(points)), step)
 
@@ -141,7 +142,7 @@ def _record_forward_pass(interceptor: ArtInterceptor, invocation: Invocation, st
 def network(interceptor: ArtInterceptor, estimator: Any, wrapper: Any) -> Any:
     """Return the estimator's `_model`, as a proxy while its outputs are to be collected.
 
-    That is ART's wrapper around the network. It returns a list of outputs, with the scores last.
+    Under PyTorch that is ART's wrapper, which returns a list of outputs with the scores last.
     """
     outputs = interceptor.outputs
     if outputs is None or estimator is not interceptor.attack.estimator:

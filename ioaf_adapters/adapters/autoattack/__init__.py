@@ -8,8 +8,13 @@ from types import ModuleType
 from ..integration import Integration, Package, definition, parent
 
 # Each class of member keeps the model in this attribute.
-MODEL_ATTRIBUTES = {"APGDAttack": "model", "FABAttack_PT": "predict", "SquareAttack": "predict"}
-_MODULES = ("autoattack", "autopgd_base", "fab_pt", "square")
+MODEL_ATTRIBUTES = {
+    "APGDAttack": "model",
+    "FABAttack_PT": "predict",
+    "FABAttack_TF": "model",
+    "SquareAttack": "predict",
+}
+_MODULES = ("autoattack", "autopgd_base", "fab_pt", "fab_tf", "square", "utils_tf2")
 
 
 def _package(name: str) -> Package:
@@ -21,7 +26,8 @@ def _root_of_copy(module: ModuleType) -> str | None:
     members = [definition(module, name) for name in MODEL_ATTRIBUTES]
     has_member = any(hasattr(member, "attack_single_run") for member in members)
     has_ensemble = hasattr(definition(module, "AutoAttack"), "run_standard_evaluation")
-    if has_member or has_ensemble:
+    has_adapter = hasattr(definition(module, "ModelAdapter"), "get_logits_loss_grad_xent")
+    if has_member or has_ensemble or has_adapter:
         return parent(module)
     return None
 
@@ -36,6 +42,7 @@ INTEGRATION = Integration(
     packages=(_package("pyautoattack"), _package("autoattack")),
     adapter=f"{__name__}.attacks",
     patch="ioaf_patches.autoattack",
+    model_wrappers=("pyautoattack.utils_tf2.", "autoattack.utils_tf2."),
     root_of_copy=_root_of_copy,
     resembles=_resembles,
 )

@@ -3,6 +3,7 @@
 A call is either the ensemble's `run_standard_evaluation`, or the `perturb` of one member: APGD,
 FAB or Square. Each member holds its own model and eps. We see a member's queries by giving it a
 proxy when it reads its model, and each call of its `attack_single_run` is one run of the recorder.
+`model_adapter.py` has what differs for a model of TensorFlow.
 """
 
 import math
@@ -20,7 +21,7 @@ from .. import reading
 from ..hooks import Attribute, Entry, Hook, Invocation, NotCovered, Steps, Tap
 from ..interceptor import Interceptor, ModelProxy, visiting
 from ..reconfigure import SettingNames, longer_run
-from . import MODEL_ATTRIBUTES
+from . import MODEL_ATTRIBUTES, model_adapter
 
 # For each name in `attacks_to_run`, the ensemble keeps the member in this attribute.
 _MEMBERS = {
@@ -44,6 +45,8 @@ def hooks(module: ModuleType) -> list[Hook]:
         state = getattr(module, "EvaluationState", None)  # Early releases have none.
         if hasattr(state, "to_disk"):
             wanted.append(Tap(module.EvaluationState, "to_disk", _note_robust_flags))
+    if "ModelAdapter" in defined:
+        wanted += model_adapter.taps(module.ModelAdapter)
     for name in defined & MODEL_ATTRIBUTES.keys():
         member = getattr(module, name)
         # FAB's loops are in a base class that it shares with its TensorFlow form.
@@ -120,8 +123,8 @@ def _note_robust_flags(interceptor: _AutoAttackInterceptor, invocation: Invocati
 
 
 def _tapped_model(interceptor: _AutoAttackInterceptor, _: Any, model: Any) -> Any:
-    is_attacked = model is interceptor.recorder.call.model.source
-    if is_attacked:
+    attacked = interceptor.recorder.call.model
+    if model is attacked.source and not attacked.backend:  # A `ModelAdapter` has its own taps.
         return ModelProxy(model, interceptor.query)
     return model
 
@@ -144,12 +147,17 @@ def _is_apgd(member: Any) -> bool:
     return hasattr(member, "eot_iter")
 
 
-def _model_attribute(member: Any) -> str:
-    return "model" if _is_apgd(member) else "predict"
+def _is_for_tensorflow(attack: Any) -> bool:
+    """Return whether the ensemble or the member is set to use the methods of a `ModelAdapter`."""
+    is_fab_for_tensorflow = any(cls.__name__ == "FABAttack_TF" for cls in type(attack).__mro__)
+    return is_fab_for_tensorflow or getattr(attack, "is_tf_model", False)
 
 
 def _model(member: Any) -> Any:
-    return getattr(member, _model_attribute(member))
+    """Return what the member attacks. Under TensorFlow, Square has only the adapter's `predict`."""
+    if _is_apgd(member) or _is_for_tensorflow(member):
+        return member.model
+    return model_adapter.behind(member.predict)
 
 
 def _starts_in_larger_balls(member: Any) -> bool:
@@ -186,8 +194,6 @@ def _describe_ensemble(invocation: Invocation) -> Interceptor:
     if not names or not set(names) <= set(_MEMBERS):
         raise NotCovered(f"its list of attacks is {names}")
     members = [getattr(ensemble, _MEMBERS[name]) for name in names]
-    if getattr(ensemble, "is_tf_model", False):
-        raise NotCovered("TensorFlow models are not covered")
     if any(_model(member) is not ensemble.model for member in members):
         raise NotCovered("its members attack another model than the ensemble's")
 
@@ -201,19 +207,23 @@ def _describe_ensemble(invocation: Invocation) -> Interceptor:
                 settings[f"{_MEMBERS[name]}.{setting}"] = value
     batch_size = arguments.get("bs", arguments.get("batch_size"))  # The two packages differ.
     model = Model(ensemble.model, ensemble.model, torch.device(ensemble.device), batch_size)
+    if _is_for_tensorflow(ensemble):
+        model = model_adapter.model_of(ensemble.model, batch_size)
     return _interceptor(invocation, members, model, settings, methods)
 
 
 def _describe_member(invocation: Invocation) -> Interceptor:
     """Read a call of `perturb` that the program makes itself."""
     member = invocation.args[0]
-    if getattr(member, "is_tf_model", False) or not hasattr(member, _model_attribute(member)):
-        raise NotCovered("TensorFlow models are not covered")
+    if not hasattr(member, "model") and not hasattr(member, "predict"):
+        raise NotCovered("it keeps its model in another attribute than the library's members do")
     device = None
     if member.device:
         device = torch.device(member.device)
     # Each member casts its inputs to single precision.
     model = Model(lambda points: _model(member)(points.float()), _model(member), device)
+    if _is_for_tensorflow(member) or model_adapter.is_adapter(_model(member)):
+        model = model_adapter.model_of(_model(member), batch_size=None)
     method = _method(member, getattr(member, "loss", ""))
     return _interceptor(invocation, [member], model, _settings(member), [method])
 
@@ -290,9 +300,13 @@ def _rerun(member: Any, loss: str) -> Rerun:
             start = clean + _eps(member) * threat.unit(noise)
             return type(member).attack_single_run(copy, clean, labels, x_init=start)
 
+        model = member.model
+        if _is_for_tensorflow(member):  # The copy takes the same gradients through our back end.
+            model = model_adapter.model_of(model, batch_size=None).forward
         copy = reading.shallow_copy(
             member,
-            model=visiting(member.model, visit),
+            model=visiting(model, visit),
+            is_tf_model=False,
             loss=loss,
             eps=threat.eps,
             n_iter=_steps(member),

@@ -15,10 +15,19 @@ ATTACKS = (
     "hop_skip_jump_attack",
     "noise",
     "semantic",
+    "basic_iterative_method",
+    "madry_et_al",
+    "momentum_iterative_method",
 )
 # Before release 4, the attacks for PyTorch were under `future`.
-_FOLDERS = ("cleverhans.torch.attacks", "cleverhans.future.torch.attacks")
-_MODULES = tuple(f"{folder}.{name}" for folder in _FOLDERS for name in ATTACKS)
+_FOLDERS = ("torch", "future.torch", "tf2", "jax")
+_MODULES = tuple(f"cleverhans.{folder}.attacks.{name}" for folder in _FOLDERS for name in ATTACKS)
+
+
+def framework_of(module_name: str) -> str:
+    """Return "torch", "tf2" or "jax": the folder of the library that has this module."""
+    folders = module_name.split(".")
+    return next((folder for folder in ("tf2", "jax") if folder in folders[1:]), "torch")
 
 
 def _takes(function: Any, *names: str) -> bool:
@@ -27,7 +36,8 @@ def _takes(function: Any, *names: str) -> bool:
 
 
 def _root_of_copy(module: ModuleType) -> str | None:
-    if "torch" not in vars(module):  # The attacks for JAX and TensorFlow have the same names.
+    is_for_tensorflow = framework_of(module.__name__) == "tf2"
+    if "torch" not in vars(module) and not is_for_tensorflow:  # Those for JAX have the same names.
         return None
     for name in ATTACKS:
         attack = definition(module, name)

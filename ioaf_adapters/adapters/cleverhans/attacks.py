@@ -1,13 +1,14 @@
 """The adapter for CleverHans: it lists the hooks, and reads a call into a `Call`.
 
 CleverHans' attacks are functions that take all of their settings as arguments. We see their
-queries by handing them a proxy in the place of `model_fn`. `run` and `copy_of` let the checks run
-such an attack by themselves.
+queries by handing them a proxy in the place of `model_fn`, unless TensorFlow compiles those, for
+which there is `tf2.py`. `run` and `copy_of` let the checks run such an attack by themselves.
 """
 
 import inspect
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -16,13 +17,13 @@ import torch
 from torch import Tensor
 
 from ...attacks import PGD_STEP
-from ...core import Goal, Model, Threat, as_tensor, losses
+from ...core import Cost, Goal, Loss, Model, Threat, as_tensor, losses
 from ...recording import Call, Method, Rerun, Visit, stepping
 from .. import reading
-from ..hooks import Entry, Hook, Invocation, NotCovered
+from ..hooks import Entry, Hook, Invocation, NotCovered, Tap
 from ..interceptor import Interceptor, ModelProxy, visiting
 from ..reconfigure import longer_run
-from . import ATTACKS
+from . import ATTACKS, framework_of
 
 # Every other attack with a model takes steps of a fixed size on the cross-entropy.
 _SPECIAL_METHODS = {
@@ -38,11 +39,23 @@ _UNSET = (inspect.Parameter.empty, None, math.inf, -math.inf)  # Such a default 
 
 def hooks(module: ModuleType) -> list[Hook]:
     """Return an entry for each attack that this module of the library defines."""
-    entries: list[Hook] = []
+    framework = framework_of(module.__name__)
+    wanted: list[Hook] = []
+    if framework == "tf2":
+        from . import tf2
+
+        if "CarliniWagnerL2" in vars(module):  # The function of that attack only calls this class.
+            return [
+                Entry(module.CarliniWagnerL2, "attack", _describe_carlini_wagner, inputs=(1,)),
+                Tap(module.CarliniWagnerL2, "attack_step", tf2.optimiser_step),
+            ]
+        if "compute_gradient" in vars(module):
+            wanted.append(Tap(module, "compute_gradient", tf2.gradient_step))
+    describe = {"torch": _describe, "tf2": _describe_for_tensorflow, "jax": _refuse_jax}[framework]
     for name in reading.defined_in(module) & set(ATTACKS):
         position = 0 if name in _WITHOUT_MODEL else 1
-        entries.append(Entry(module, name, _describe, inputs=(position, "x")))
-    return entries
+        wanted.append(Entry(module, name, describe, inputs=(position, "x")))
+    return wanted
 
 
 def run(attack: Any, model: Model, threat: Threat, goal: Goal) -> Tensor:
@@ -60,11 +73,27 @@ def run(attack: Any, model: Model, threat: Threat, goal: Goal) -> Tensor:
         options["sanity_checks"] = False
     if goal.targeted:
         options["targeted"] = True
-    return attack(model_fn=model, x=threat.clean, y=goal.labels, eps=eps, **options)
+    if framework_of(getattr(attack, "func", attack).__module__) != "tf2":
+        return attack(model_fn=model, x=threat.clean, y=goal.labels, eps=eps, **options)
+    from . import tf2
+
+    if model.backend is not tf2.BACKEND:
+        raise ValueError("CleverHans' attacks for TensorFlow need a model of TensorFlow")
+    x = tf2.BACKEND.array(threat.clean)
+    y = tf2.BACKEND.array(goal.labels)
+    if parameters.get("loss_fn") and parameters["loss_fn"].default not in _UNSET:
+        raise ValueError(
+            "with loss_fn=, give a function of (model, x, y, eps) that calls the attack"
+        )
+    steps = options.get("nb_iter") or getattr(parameters.get("nb_iter"), "default", 1)
+    model.charge(Cost(len(threat.clean), passes=1) * steps)
+    return attack(model_fn=model.source, x=x, y=y, eps=eps, **options)
 
 
 def copy_of(invocation: Invocation) -> Any:
     """Return the called function with its settings bound, and without what `run` supplies."""
+    if invocation.function.__name__ not in ATTACKS:  # This is the method of C&W, which has no eps.
+        return None
     supplied = ("model_fn", "x", "y", "eps")
     settings = {name: value for name, value in invocation.by_name().items() if name not in supplied}
     return partial(invocation.function, **settings)
@@ -77,8 +106,7 @@ def _describe(invocation: Invocation) -> Interceptor:
     if "model_fn" not in arguments:
         raise NotCovered("it is given no model, so there is nothing to measure")
     model = arguments["model_fn"]
-    threat = _threat(name, arguments)
-    goal = _goal(arguments)
+    clean = reading.inputs(arguments["x"])
 
     def in_single_precision(points: Tensor) -> Any:
         return model(points.float())
@@ -87,14 +115,67 @@ def _describe(invocation: Invocation) -> Interceptor:
         method = _SPECIAL_METHODS[name]
         forward = model
     else:
-        method = _descent(invocation.function, arguments)
+        method = _descent(arguments, losses.CROSS_ENTROPY, partial(_visiting, invocation.function))
         forward = in_single_precision  # These attacks cast their inputs so.
+    call = _call(name, arguments, Model(forward, model), clean, method)
+    interceptor = Interceptor(call, ending=torch.clone)
+    invocation.replace(0, ModelProxy(model, interceptor.query))
+    return interceptor
+
+
+def _describe_for_tensorflow(invocation: Invocation) -> Interceptor:
+    """Read a call of an attack in the folder `tf2`."""
+    from . import tf2
+
+    attack = invocation.function
+    name = attack.__name__
+    arguments = invocation.by_name()
+    clean = tf2.inputs(arguments["x"])
+    model_fn = arguments["model_fn"]
+    model = Model.in_framework(tf2.BACKEND, model_fn, model_fn)
+    if name == "spsa":  # It is not compiled, and has no other norm.
+        call = _call(name, arguments | {"norm": math.inf}, model, clean, _SPECIAL_METHODS[name])
+        interceptor = Interceptor(call)
+        invocation.replace(0, ModelProxy(model_fn, interceptor.query))
+        return interceptor
+
+    def rerun(visit: Visit, **changed: Any) -> Tensor:
+        return compiled.rerun(attack, visit, **changed)
+
+    method = _descent(arguments, tf2.loss_of(arguments), rerun)
+    compiled = tf2.CompiledInterceptor(_call(name, arguments, model, clean, method))
+    return compiled
+
+
+def _describe_carlini_wagner(invocation: Invocation) -> Interceptor:
+    """Read a call of the method `attack` of C&W for TensorFlow."""
+    from . import tf2
+
+    name = "carlini_wagner_l2"
+    attack = invocation.args[0]
+    clean = tf2.inputs(invocation.argument(1))
+    model = Model.in_framework(tf2.BACKEND, attack.model_fn, attack.model_fn, attack.batch_size)
+    method = replace(_SPECIAL_METHODS[name], aligned=len(clean) <= attack.batch_size)
+    return Interceptor(_call(name, vars(attack), model, clean, method))
+
+
+def _refuse_jax(_: Invocation) -> Interceptor:
+    raise NotCovered(
+        "CleverHans' attacks for JAX do not run on its current releases. Use Foolbox's JAXModel, "
+        "or pass the results to ioaf.check_examples"
+    )
+
+
+def _call(
+    name: str, arguments: dict[str, Any], model: Model, clean: Tensor, method: Method
+) -> Call:
+    goal = _goal(arguments)
     settings = reading.plain(arguments)
-    call = Call(
+    return Call(
         attack=name,
         settings=settings,
-        model=Model(forward, model),
-        threat=threat,
+        model=model,
+        threat=_threat(name, arguments, clean),
         goal=goal,
         given_labels=arguments.get("y"),
         labels_predicted=goal is None,
@@ -102,13 +183,9 @@ def _describe(invocation: Invocation) -> Interceptor:
         keeps_successes=bool(arguments.get("confidence")),
         more_steps=longer_run(settings),
     )
-    interceptor = Interceptor(call, ending=torch.clone)
-    invocation.replace(0, ModelProxy(model, interceptor.query))
-    return interceptor
 
 
-def _threat(name: str, arguments: dict[str, Any]) -> Threat:
-    clean = reading.inputs(arguments["x"])
+def _threat(name: str, arguments: dict[str, Any], clean: Tensor) -> Threat:
     p = reading.order(arguments.get("norm", _FIXED_NORMS.get(name)))
     low, high = reading.box(arguments["clip_min"], arguments["clip_max"], clean)
     eps = float(arguments.get("eps", math.inf))
@@ -127,12 +204,18 @@ def _goal(arguments: dict[str, Any]) -> Goal | None:
     return None
 
 
-def _descent(attack: Callable[..., Tensor], arguments: dict[str, Any]) -> Method:
+def _visiting(attack: Callable[..., Tensor], visit: Visit, **arguments: Any) -> Tensor:
+    """Run an attack for PyTorch, and show each of its queries to `visit`."""
+    return attack(**arguments | {"model_fn": visiting(arguments["model_fn"], visit)})
+
+
+def _descent(arguments: dict[str, Any], loss: Loss, attack: Callable[..., Tensor]) -> Method:
+    """Return the method of a gradient attack, which `attack(visit, **arguments)` runs again."""
     steps = arguments.get("nb_iter", 1)
     step_size = arguments.get("eps_iter")
     return Method(
         stepping(steps),
-        losses.CROSS_ENTROPY,
+        loss,
         _rerun(attack, arguments),
         reach=reading.reach(steps, step_size),
         step=reading.fixed_step(steps, step_size),
@@ -145,7 +228,6 @@ def _rerun(attack: Callable[..., Tensor], arguments: dict[str, Any]) -> Rerun:
     def rerun(threat: Threat, goal: Goal, visit: Visit) -> Tensor:
         eps = threat.largest_eps
         changes = {
-            "model_fn": visiting(arguments["model_fn"], visit),
             "x": threat.clean,
             "y": goal.labels,
             "eps": eps,
@@ -154,11 +236,11 @@ def _rerun(attack: Callable[..., Tensor], arguments: dict[str, Any]) -> Rerun:
         }
         if "rand_minmax" in arguments:
             changes["rand_minmax"] = min(arguments["rand_minmax"] or math.inf, arguments["eps"])
-        else:
+        elif "grad_sparsity" in arguments:
             # This is sparse L1 descent. Its start has no size that we could set, and its sparsity
             # may have a value for each sample of the original batch.
             changes["rand_init"] = False
             changes["grad_sparsity"] = float(as_tensor(arguments["grad_sparsity"]).float().mean())
-        return attack(**arguments | changes)
+        return attack(visit, **arguments | changes)
 
     return rerun

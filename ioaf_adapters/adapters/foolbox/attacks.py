@@ -3,7 +3,8 @@
 A program calls an attack with one or several `epsilons`, and gets the raw points, the clipped
 points and the success flags. It may also call the attack's `run`, which returns only raw points.
 We hand the attack a proxy for its Foolbox model, so we see the inputs before their preprocessing.
-Foolbox passes tensors around in EagerPy's wrappers, which `raw` removes.
+Foolbox passes the arrays of PyTorch, TensorFlow or JAX around in EagerPy's wrappers, which `raw`
+removes.
 
 The adapter for SecML-Torch also uses this module, since that library hands work to Foolbox.
 """
@@ -16,12 +17,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...core import Goal, Model, Threat, losses
+from ...core import Goal, Model, Threat, as_tensor, losses
+from ...core.frameworks import Backend
 from ...recording import Call, ChannelAxis, Method, Rerun, Visit, stepping
 from .. import reading
+from ..arrays import backend_of, in_framework, raw
 from ..hooks import Entry, Hook, Invocation, NotCovered, Steps
-from ..interceptor import Interceptor, ModelProxy, raw, visiting
+from ..interceptor import Interceptor, ModelProxy, visiting
 from ..reconfigure import longer_run
+from .jax_key import on_our_key
 
 
 def hooks(foolbox: ModuleType) -> list[Hook]:
@@ -40,13 +44,14 @@ def run(attack: Any, model: Model, threat: Threat, goal: Goal) -> Tensor:
     return result[1]
 
 
-def _criterion(goal: Goal) -> Any:
+def _criterion(goal: Goal, backend: Backend | None = None) -> Any:
     if goal.has_tags:
         raise ValueError("Foolbox has no criterion for tags")
     criteria = reading.module("foolbox", "criteria")
+    labels = in_framework(backend, goal.labels)
     if goal.targeted:
-        return criteria.TargetedMisclassification(goal.labels)
-    return criteria.Misclassification(goal.labels)
+        return criteria.TargetedMisclassification(labels)
+    return criteria.Misclassification(labels)
 
 
 def foolbox_model(forward: Callable[..., Any], bounds: tuple[float, float], device: Any) -> Any:
@@ -64,20 +69,28 @@ class FoolboxInterceptor(Interceptor):
     """
 
     runs_begun = 0
+    # The attack has code of the user's, which may be compiled, and no run has shown a query yet.
+    may_be_compiled = False
 
     def observe(self, points: Any, output: Any, step: bool) -> None:
         # After a run, Foolbox checks whether the result is adversarial. We score results anyway, so
         # that query is no candidate. Under `Repeated` it is one, as only some results are returned.
         call = self.calls[0]
         if self.recorder.in_run:
-            super().observe(raw(points), raw(output), step)
+            self.may_be_compiled = False
+            super().observe(points, output, step)
         elif call.threat.minimal:
             for recorder in self.recorders:
                 recorder.observe_final_check()
         elif self.runs_begun and "times" not in call.settings:
             self.recorder.observe_final_check(len(points))
         else:
-            super().observe(raw(points), raw(output), step)
+            super().observe(points, output, step)
+
+    def close(self, returned: Tensor) -> None:
+        # Compiled code that was traced in an earlier call makes no query that we could see.
+        self.is_path_hidden |= self.may_be_compiled
+        super().close(returned)
 
     def forward(self, model: Callable[[Any], Any], points: Any) -> Any:
         if not self.early_stops or not hasattr(points, "raw"):
@@ -88,13 +101,12 @@ class FoolboxInterceptor(Interceptor):
     def returned(self, result: Any) -> list[Tensor]:
         clipped = result[1] if isinstance(result, tuple) else result
         per_epsilon = clipped if isinstance(clipped, list) else [clipped]
-        return [raw(points).detach() for points in per_epsilon]
+        return [as_tensor(raw(points)) for points in per_epsilon]
 
     def successes(self, result: Any) -> Tensor | None:
         if not isinstance(result, tuple):  # `run` returns only the points.
             return None
-        flags: Tensor = raw(result[2])
-        return flags.reshape(len(self.calls), -1)
+        return as_tensor(raw(result[2])).reshape(len(self.calls), -1)
 
 
 def _restart(interceptor: FoolboxInterceptor, _: Invocation) -> Steps:
@@ -134,8 +146,17 @@ def _describe(invocation: Invocation, epsilons: list[Any]) -> Interceptor:
     """Read a call, and replace its model with a proxy."""
     attack, model, inputs, criterion = map(invocation.argument, range(4))
     interceptor = FoolboxInterceptor(*calls_of(attack, model, inputs, criterion, epsilons))
+    interceptor.may_be_compiled = bool(backend_of(inputs)) and _has_own_steps(attack)
     invocation.replace(1, ModelProxy(model, interceptor.query))
     return interceptor
+
+
+def _has_own_steps(attack: Any) -> bool:
+    """Return whether the user has replaced a method in which Foolbox queries the model."""
+    if reading.is_a(attack, "foolbox", "Repeated"):
+        attack = attack.attack
+    methods = (name for name in ("run", "get_loss_fn", "value_and_grad") if hasattr(attack, name))
+    return not all(reading.is_stock(attack, name, "foolbox") for name in methods)
 
 
 def calls_of(
@@ -151,6 +172,7 @@ def calls_of(
     if not minimal and not isinstance(attack, base.FixedEpsilonAttack):
         raise NotCovered("it states no Lp distance")
     clean = reading.inputs(raw(inputs))
+    backend = backend_of(inputs)
     goal = _goal(criterion)
     stated_p = _order(attack)
     p = 2 if stated_p is None else stated_p
@@ -163,12 +185,12 @@ def calls_of(
         call = Call(
             attack=type(attack).__name__,
             settings=settings | reading.plain({"epsilon": eps}),
-            model=Model(model, model),
+            model=Model.in_framework(backend, on_our_key(backend, model), model),
             threat=Threat(clean, p, eps, low, high, minimal=minimal),
             goal=goal,
             given_labels=goal.labels,
             returns_predictions=True,
-            methods=(_method(attack, model, eps, minimal=minimal),),
+            methods=(_method(attack, model, backend, eps, minimal=minimal),),
             # Without a stated norm, we cannot tell which of two successes the user would prefer.
             keeps_successes=stated_p is None or bool(getattr(attack, "confidence", 0)),
             channel_axes=_channel_axes(attack, model, clean.ndim),
@@ -222,7 +244,9 @@ def _goal(criterion: Any) -> Goal:
     raise NotCovered(f"the criterion {type(criterion).__name__} has its own idea of success")
 
 
-def _method(attack: Any, model: Any, eps: float, *, minimal: bool) -> Method:
+def _method(
+    attack: Any, model: Any, backend: Backend | None, eps: float, *, minimal: bool
+) -> Method:
     """Return how the attack searches. We know Foolbox's gradient descent, and observe the rest."""
     attacks = reading.module("foolbox", "attacks")
     if isinstance(attack, attacks.VirtualAdversarialAttack):  # Its steps only refine one direction.
@@ -238,14 +262,14 @@ def _method(attack: Any, model: Any, eps: float, *, minimal: bool) -> Method:
     reach = math.inf if has_momentum else reading.reach(attack.steps, step_size)
     return Method(
         stepping(attack.steps),
-        _loss(attack, model),
-        _rerun(attack, model, eps),
+        _loss(attack, model, backend),
+        on_our_key(backend, _rerun(attack, model, backend, eps)),
         reach=reach,
         step=reading.fixed_step(attack.steps, step_size),
     )
 
 
-def _loss(attack: Any, model: Any) -> losses.Loss:
+def _loss(attack: Any, model: Any, backend: Backend | None) -> losses.Loss:
     """Return the loss of a gradient descent. Of a user's own loss, we have only the gradient."""
     import eagerpy
 
@@ -253,14 +277,15 @@ def _loss(attack: Any, model: Any) -> losses.Loss:
         return losses.CROSS_ENTROPY
 
     def gradient(points: Tensor, goal: Goal) -> Tensor:
-        loss = attack.get_loss_fn(model, eagerpy.astensor(goal.labels))
-        _, wrapped_gradient = attack.value_and_grad(loss, eagerpy.astensor(points))
-        return wrapped_gradient.raw
+        loss = attack.get_loss_fn(model, eagerpy.astensor(in_framework(backend, goal.labels)))
+        inputs = eagerpy.astensor(in_framework(backend, points))
+        _, wrapped_gradient = attack.value_and_grad(loss, inputs)
+        return as_tensor(wrapped_gradient.raw)
 
-    return replace(losses.UNKNOWN, gradient=gradient)
+    return replace(losses.UNKNOWN, gradient=on_our_key(backend, gradient))
 
 
-def _rerun(attack: Any, model: Any, eps: float) -> Rerun:
+def _rerun(attack: Any, model: Any, backend: Backend | None, eps: float) -> Rerun:
     """Return a function that runs the attack in a larger ball, from a start in the old one."""
 
     def rerun(threat: Threat, goal: Goal, visit: Visit) -> Tensor:
@@ -268,6 +293,8 @@ def _rerun(attack: Any, model: Any, eps: float) -> Rerun:
         copy.get_random_start = lambda x, _: attack.get_random_start(x, eps)
         if attack.abs_stepsize is not None:
             copy.abs_stepsize = attack.abs_stepsize * threat.eps / eps
-        return copy.run(visiting(model, visit), threat.clean, _criterion(goal), epsilon=threat.eps)
+        clean = in_framework(backend, threat.clean)
+        criterion = _criterion(goal, backend)
+        return as_tensor(copy.run(visiting(model, visit), clean, criterion, epsilon=threat.eps))
 
     return rerun
