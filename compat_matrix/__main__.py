@@ -51,6 +51,8 @@ def main() -> int:
         sources |= dict.fromkeys(names_beginning(start), path)
     chosen_names = {name for start in options.pins or [""] for name in names_beginning(start)}
     chosen = [pin for pin in pins.values() if pin.name in chosen_names]
+    if options.device == "cuda":  # The cells of TensorFlow and JAX are written for the CPU.
+        chosen = [pin for pin in chosen if pin.framework == "torch"]
 
     is_sound = True
     if not options.render:

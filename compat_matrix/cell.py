@@ -25,7 +25,9 @@ from torch import Tensor, nn
 
 import ioaf_adapters as ioaf
 
+from . import frameworks
 from .catalogue import Entry
+from .subject import Threshold
 
 Cell = dict[str, Any]
 CHECKS = ("intercepted", "identical", "indicators", "best_point")
@@ -106,11 +108,6 @@ def _lengths(perturbations: Tensor, p: float) -> Tensor:
     return torch.linalg.vector_norm(perturbations, p, dim=-1)
 
 
-class _Threshold(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        return (x >= 0.5).to(x.dtype)
-
-
 class _SeededRandomState(np.random.RandomState):
     """Some of ART's attacks make a stream of their own, and leave its seed to chance."""
 
@@ -123,6 +120,7 @@ def _run_seeded(entry: Entry, model: nn.Module, x: Tensor, y: Tensor) -> tuple[A
     torch.manual_seed(0)
     np.random.seed(0)
     random.seed(0)
+    frameworks.seed(entry.framework)
     discarded = io.StringIO()
     result: Tensor | str
     with (
@@ -133,11 +131,12 @@ def _run_seeded(entry: Entry, model: nn.Module, x: Tensor, y: Tensor) -> tuple[A
     ):
         warnings.simplefilter("ignore")
         try:
-            result = torch.as_tensor(entry.run(model, x.clone(), y.clone())).detach().to(x)
+            result = frameworks.tensor(entry.run(model, x.clone(), y.clone())).to(x)
         except Exception as error:
             first_line = str(error).strip().partition("\n")[0]
             result = f"{type(error).__name__}: {first_line}"[:150]
-    return result, [float(torch.rand(1, device=x.device)), np.random.rand(), random.random()]
+    draws = [float(torch.rand(1, device=x.device)), np.random.rand(), random.random()]
+    return result, draws + frameworks.next_draws(entry.framework)
 
 
 def _are_same(first: Any, second: Any) -> bool:
@@ -148,10 +147,14 @@ def _are_same(first: Any, second: Any) -> bool:
 
 def test(entry: Entry, model: nn.Module, x: Tensor, y: Tensor) -> Cell:
     """Run the entry's attack on the model, and return the cell as it is recorded."""
+    if entry.is_for_another_framework:
+        return {"status": "not applicable", "note": "it is made for another framework"}
+    if entry.framework != "torch":
+        model = frameworks.Twin(entry.framework, model)
     x = x[: entry.samples]
     y = y[: entry.samples]
     if entry.binary:
-        model = nn.Sequential(_Threshold(), model)
+        model = nn.Sequential(Threshold(), model)
     if entry.targeted:
         y = model(x).scatter(1, y[:, None], -math.inf).argmax(1)  # the likeliest wrong class
 

@@ -35,6 +35,7 @@ class Pin:
     python: str | None = None  # With a version, the pin gets a whole environment, torch included.
     digest: str | None = None  # of the first library's files, where no release number names them
     stand_ins: list[str] = field(default_factory=list)  # modules that are mocked
+    framework: str = "torch"  # The model is in this one, which is shared as torch is.
 
     @property
     def repository(self) -> str | None:

@@ -108,7 +108,8 @@ def _details(cpu: Results, cuda: Results) -> Iterator[str]:
         for device, row in rows.items():
             if row:
                 commit = f" Commit {row['commit']}." if row.get("commit") else ""
-                yield f"{device}: {_SETTING.format(**row)}{commit}"
+                model = f" The model is in {row['framework']}." if "framework" in row else ""
+                yield f"{device}: {_SETTING.format(**row)}{model}{commit}"
                 attacks += row["inventory"]
             else:
                 yield f"{device}: not run."

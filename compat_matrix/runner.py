@@ -46,6 +46,7 @@ def run(
         with tempfile.TemporaryDirectory() as scratch, environments.checkout(packages) as env:
             output = Path(scratch) / "cells.json"
             command = [python, *worker(package, cache, device, only, output, pin.stand_ins)]
+            command.append(f"--framework={pin.framework}")
             done = subprocess.run(command, env=env, cwd=scratch, capture_output=True, text=True)
             if done.returncode:
                 raise RuntimeError(f"{pin.name} crashed in {package}:\n{done.stderr[-3000:]}")

@@ -19,6 +19,13 @@ SIDE = 12
 SAMPLES = 48
 
 
+class Threshold(nn.Module):
+    """Makes the inputs binary, for the one attack that needs such a model."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x >= 0.5).to(x.dtype)
+
+
 def _network() -> nn.Module:
     return nn.Sequential(
         nn.Conv2d(3, 8, 3, stride=2, padding=1),

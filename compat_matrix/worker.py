@@ -1,6 +1,7 @@
 """Runs one library's cells inside a pin's environment, and writes them as JSON."""
 
 import argparse
+import importlib
 import json
 import platform
 import sys
@@ -13,7 +14,9 @@ from unittest import mock
 from .machine import hardware, installed_version
 
 
-def run(package: str, cache: Path, device: str, only: str) -> Iterator[dict[str, Any]]:
+def run(
+    package: str, cache: Path, device: str, only: str, framework: str
+) -> Iterator[dict[str, Any]]:
     """Yield the library's row before the first cell and after each, so that a kill loses none."""
     import numpy
     import torch
@@ -22,7 +25,7 @@ def run(package: str, cache: Path, device: str, only: str) -> Iterator[dict[str,
 
     torch.backends.cudnn.deterministic = True
     model, x, y = subject.load(subject.prepare(cache), device)
-    entries = catalogue.inventory(package)
+    entries = catalogue.inventory(package, framework)
     chosen = {
         name: entry
         for name, entry in entries.items()
@@ -38,6 +41,8 @@ def run(package: str, cache: Path, device: str, only: str) -> Iterator[dict[str,
         "inventory": list(entries),
         "cells": cells,
     }
+    if framework != "torch":
+        row["framework"] = f"{framework} {importlib.import_module(framework).__version__}"
     yield row
     for name, entry in chosen.items():
         cells[name] = cell.test(entry, model, x, y)
@@ -49,10 +54,11 @@ if __name__ == "__main__":
     for name in ("package", "cache", "device", "only", "output"):
         parser.add_argument(name)
     parser.add_argument("stand_ins", nargs="*")
+    parser.add_argument("--framework", default="torch")
     given = parser.parse_args()
     warnings.simplefilter("ignore")
     sys.modules.update({name: mock.MagicMock() for name in given.stand_ins})
     draft = Path(f"{given.output}.draft")  # so that a kill leaves a whole file
-    for so_far in run(given.package, Path(given.cache), given.device, given.only):
+    for so_far in run(given.package, Path(given.cache), given.device, given.only, given.framework):
         draft.write_text(json.dumps(so_far) + "\n")
         draft.replace(given.output)

@@ -7,7 +7,7 @@ itself.
 import importlib
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -35,6 +35,8 @@ class Entry:
     in_order: bool = False  # Its queries keep the batch whole, so row i belongs to sample i.
     targeted: bool = False  # It is given targets in the place of labels.
     binary: bool = False  # It is given a model that thresholds its inputs.
+    framework: str = "torch"  # that of its model: "torch", "tensorflow" or "jax"
+    is_for_another_framework: bool = False
 
 
 def accepted(function: Any, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -45,7 +47,12 @@ def accepted(function: Any, values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name in parameters}
 
 
-def inventory(package: str) -> dict[str, Entry]:
-    """Return every attack of the installed package, by name."""
+def inventory(package: str, framework: str = "torch") -> dict[str, Entry]:
+    """Return every attack of the installed package by name, to be run on that framework's model."""
     module = importlib.import_module(f"{__name__}.{package.removeprefix('py')}")
-    return dict(sorted(module.inventory(importlib.import_module(package)).items()))
+    library = importlib.import_module(package)
+    if framework == "torch":  # Some libraries know no other.
+        entries = module.inventory(library)
+    else:
+        entries = module.inventory(library, framework)
+    return {name: replace(entries[name], framework=framework) for name in sorted(entries)}

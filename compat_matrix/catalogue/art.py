@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ioaf_adapters.adapters.art.kinds import why_not_covered
 
+from .. import frameworks
 from . import EPS, Entry, accepted
 
 _BRIEF = {
@@ -43,11 +44,41 @@ _SLOW: dict[str, dict[str, Any]] = {
     "ZooAttack": {"use_resize": False, "use_importance": False, "nb_parallel": 8, "batch_size": 1},
 }
 _ON_PROBABILITIES = ("SimBA", "VirtualAdversarialMethod", "ZooAttack", "NewtonFool")
+_OF_ONE_FRAMEWORK = {
+    "ProjectedGradientDescentPyTorch": "torch",
+    "ProjectedGradientDescentTensorFlowV2": "tensorflow",
+}
 
 
-def _run(evasion: ModuleType, kind: type, model: nn.Module, x: Tensor, y: Tensor) -> Any:
-    from art.estimators.classification import PyTorchClassifier
+def _classifier(framework: str, model: nn.Module, x: Tensor) -> Any:
+    from art.estimators.classification import PyTorchClassifier, TensorFlowV2Classifier
 
+    native = frameworks.native(framework, model, x)
+    options = {"input_shape": tuple(x.shape[1:]), "nb_classes": 10, "clip_values": (0, 1)}
+    if framework == "torch":
+        device_type = "gpu" if x.is_cuda else "cpu"
+        return PyTorchClassifier(native, nn.CrossEntropyLoss(), device_type=device_type, **options)
+    if framework == "tensorflow":
+        import keras
+
+        cross_entropy = keras.losses.CategoricalCrossentropy(from_logits=True)
+        return TensorFlowV2Classifier(
+            native, loss_object=cross_entropy, channels_first=True, **options
+        )
+    import jax
+    from art.experimental.estimators.classification import JaxClassifier
+
+    def loss(_: Any, inputs: Any, labels: Any) -> Any:
+        return -(jax.nn.log_softmax(native(inputs)) * labels).sum(1).mean()
+
+    return JaxClassifier(
+        [], lambda _, inputs: native(inputs), loss, None, channels_first=True, **options
+    )
+
+
+def _run(
+    evasion: ModuleType, framework: str, kind: type, model: nn.Module, x: Tensor, y: Tensor
+) -> Any:
     name = kind.__name__
     inputs = x.cpu().numpy()
     labels = nn.functional.one_hot(y, 10).float().cpu().numpy()
@@ -57,14 +88,7 @@ def _run(evasion: ModuleType, kind: type, model: nn.Module, x: Tensor, y: Tensor
         return object.__new__(kind).generate(inputs, labels)
     if name in _ON_PROBABILITIES:
         model = nn.Sequential(model, nn.Softmax(1))
-    classifier = PyTorchClassifier(
-        model=model,
-        loss=nn.CrossEntropyLoss(),
-        input_shape=inputs.shape[1:],
-        nb_classes=10,
-        clip_values=(0, 1),
-        device_type="gpu" if x.is_cuda else "cpu",
-    )
+    classifier = _classifier(framework, model, x)
 
     def build(kind: type, **changes: Any) -> Any:
         options = _BRIEF | _SLOW.get(kind.__name__, {}) | changes
@@ -80,13 +104,14 @@ def _run(evasion: ModuleType, kind: type, model: nn.Module, x: Tensor, y: Tensor
     return build(kind).generate(inputs, labels)
 
 
-def inventory(art: ModuleType) -> dict[str, Entry]:
+def inventory(art: ModuleType, framework: str = "torch") -> dict[str, Entry]:
     evasion = importlib.import_module("art.attacks.evasion")
     return {
         name: Entry(
-            partial(_run, evasion, kind),
+            partial(_run, evasion, framework, kind),
             samples=3 if name in _SLOW else 48,
             targeted=name == "SaliencyMapMethod",
+            is_for_another_framework=_OF_ONE_FRAMEWORK.get(name, framework) != framework,
         )
         for name, kind in vars(evasion).items()
         if isinstance(kind, type) and issubclass(kind, art.attacks.EvasionAttack)

@@ -1,9 +1,8 @@
-"""Every module under CleverHans' `torch.attacks`, each named after its function."""
+"""Every module under CleverHans' `attacks` for one framework, each named after its function."""
 
 import importlib
 import math
 import pkgutil
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -11,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .. import frameworks
 from . import EPS, Entry, accepted
 
 _BRIEF = {
@@ -29,20 +29,28 @@ _CHANGES: dict[str, dict[str, Any]] = {
     "hop_skip_jump_attack": {"norm": 2, "num_iterations": 2, "initial_num_evals": 3},
     "spsa": {"nb_iter": 4, "spsa_samples": 4},
 }
+_FOLDERS = {"torch": "torch", "tensorflow": "tf2", "jax": "jax"}
 
 
-def _run(attack: Callable[..., Tensor], model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    options = _BRIEF | _CHANGES.get(attack.__name__, {}) | {"model_fn": model, "x": x, "y": y}
+def _run(module: str, framework: str, model: nn.Module, x: Tensor, y: Tensor) -> Any:
+    """The module is imported only now, since those for JAX fail there."""
+    name = module.rpartition(".")[2]
+    attack = getattr(importlib.import_module(module), name)
+    options = _BRIEF | _CHANGES.get(name, {})
+    options["model_fn"] = frameworks.native(framework, model, x)
+    options["x"] = frameworks.array(framework, x)
+    options["y"] = frameworks.array(framework, y)
     return attack(**accepted(attack, options))
 
 
-def inventory(cleverhans: ModuleType) -> dict[str, Entry]:
+def inventory(cleverhans: ModuleType, framework: str = "torch") -> dict[str, Entry]:
     entries = {}
     for prefix in ("", "future."):
-        folder = Path(cleverhans.__path__[0], prefix.rstrip("."), "torch", "attacks")
+        folder = Path(cleverhans.__path__[0], prefix.rstrip("."), _FOLDERS[framework], "attacks")
         for submodule in pkgutil.iter_modules([str(folder)]):
-            module = importlib.import_module(f"cleverhans.{prefix}torch.attacks.{submodule.name}")
-            is_slow = submodule.name in ("hop_skip_jump_attack", "spsa")
-            run = partial(_run, getattr(module, submodule.name))
-            entries[prefix + submodule.name] = Entry(run, samples=6 if is_slow else 48)
+            module = f"cleverhans.{prefix}{_FOLDERS[framework]}.attacks.{submodule.name}"
+            samples = 6 if submodule.name in ("hop_skip_jump_attack", "spsa") else 48
+            if submodule.name == "spsa" and framework == "tensorflow":  # It takes no batch.
+                samples = 1
+            entries[prefix + submodule.name] = Entry(partial(_run, module, framework), samples)
     return entries

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .. import frameworks
 from . import EPS, Entry, accepted
 
 _BRIEF = {
@@ -29,30 +30,46 @@ def _is_slow(kind: type) -> bool:
     return any(family in kind.__name__ for family in _SLOW)
 
 
-def _run(foolbox: ModuleType, kind: type, model: nn.Module, x: Tensor, y: Tensor) -> Any:
+def _wrapped(foolbox: ModuleType, framework: str, model: nn.Module, x: Tensor) -> Any:
+    native = frameworks.native(framework, model, x)
+    if framework == "tensorflow":
+        return foolbox.TensorFlowModel(native, bounds=(0, 1), device="/CPU:0")
+    if framework == "jax":
+        return foolbox.JAXModel(native, bounds=(0, 1), data_format="channels_first")
+    return foolbox.PyTorchModel(native, bounds=(0, 1), device=x.device)
+
+
+def _run(
+    foolbox: ModuleType, framework: str, kind: type, model: nn.Module, x: Tensor, y: Tensor
+) -> Any:
     name = kind.__name__
     options = _BRIEF | {"distance": foolbox.distances.l2}
     if _is_slow(kind):
         options["steps"] = 3
+    if framework == "tensorflow":  # Foolbox would take Keras's default, which is the last axis.
+        options["channel_axis"] = 1
     attack = kind(**accepted(kind, options))
-    wrapped = foolbox.PyTorchModel(model, bounds=(0, 1), device=x.device)
-    criterion = foolbox.criteria.Misclassification(y)
+    wrapped = _wrapped(foolbox, framework, model, x)
+    inputs = frameworks.array(framework, x)
+    labels = frameworks.array(framework, y)
+    criterion = foolbox.criteria.Misclassification(labels)
     extra = {}
     if _is_slow(kind) or name == "BinarizationRefinementAttack":
         predicted = getattr(model, "model", model)(x).argmax(1)  # past the observer
-        extra["starting_points"] = x[(predicted[None] != y[:, None]).int().argmax(1)]
+        starts = x[(predicted[None] != y[:, None]).int().argmax(1)]
+        extra["starting_points"] = frameworks.array(framework, starts)
     if name == "DatasetAttack":
-        attack.feed(wrapped, x)
+        attack.feed(wrapped, inputs)
     if name == "SpatialAttack":
-        return attack(wrapped, x, criterion)[1]
+        return attack(wrapped, inputs, criterion)[1]
     if name == "GenAttack":
-        criterion = foolbox.criteria.TargetedMisclassification(y)
+        criterion = foolbox.criteria.TargetedMisclassification(labels)
     bounded = isinstance(attack, foolbox.attacks.base.FixedEpsilonAttack)
     epsilon = EPS[attack.distance.p] if bounded else None
-    return attack(wrapped, x, criterion, epsilons=epsilon, **extra)[1]
+    return attack(wrapped, inputs, criterion, epsilons=epsilon, **extra)[1]
 
 
-def inventory(foolbox: ModuleType) -> dict[str, Entry]:
+def inventory(foolbox: ModuleType, framework: str = "torch") -> dict[str, Entry]:
     kinds = {
         kind
         for kind in vars(foolbox.attacks).values()
@@ -60,16 +77,16 @@ def inventory(foolbox: ModuleType) -> dict[str, Entry]:
         and issubclass(kind, foolbox.attacks.base.Attack)
         and not inspect.isabstract(kind)
     }
-    return {kind.__name__: _entry(foolbox, kind) for kind in kinds}
+    return {kind.__name__: _entry(foolbox, framework, kind) for kind in kinds}
 
 
-def _entry(foolbox: ModuleType, kind: type) -> Entry:
+def _entry(foolbox: ModuleType, framework: str, kind: type) -> Entry:
     name = kind.__name__
     unmeasurable: frozenset[str] = frozenset()
     if name == "GenAttack" and foolbox.__version__ == "3.0.4":  # It queries no point in the box.
         unmeasurable = frozenset({"I3"})
     return Entry(
-        partial(_run, foolbox, kind),
+        partial(_run, foolbox, framework, kind),
         samples=3 if _is_slow(kind) else 48,
         targeted=name == "GenAttack",
         binary=name == "BinarizationRefinementAttack",

@@ -35,7 +35,7 @@ def answers(repository):
     return subprocess.run(command, env=variables, capture_output=True).returncode == 0
 
 
-@pytest.mark.parametrize("name", PINS)
+@pytest.mark.parametrize("name", [name for name in PINS if PINS[name].framework == "torch"])
 @pytest.mark.costly
 @pytest.mark.download
 def test_a_quick_slice_of_each_pin_gives_what_is_recorded(name, device):
