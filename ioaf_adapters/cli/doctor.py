@@ -1,11 +1,13 @@
 """`ioaf doctor` says whether each installed library can be patched, and whether we tested it.
 
 It imports each library inside an `audit`, and prints a line for each of its installed packages. For
-a release that we have tested, the line quotes the results of the compatibility matrix.
+a release that we have tested, the line quotes the results of the compatibility matrix. It names
+the releases of TensorFlow, Keras and JAX too, which it reads without importing them.
 """
 
 import argparse
 import importlib
+import importlib.metadata
 import platform
 import sys
 import warnings
@@ -16,6 +18,8 @@ from ..adapters.integration import Integration, Package
 from ..adapters.registry import integrations
 from ..patching.api import audit, status
 from ..reporting.notices import encodable, printable
+
+_FRAMEWORKS = ("tensorflow", "keras", "jax")
 
 
 class _PackageState(NamedTuple):
@@ -42,6 +46,7 @@ def run(_: argparse.Namespace) -> int:
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
     python = platform.python_version()
     print(f"ioaf-adapters {__version__}, Python {python}, torch {torch.__version__}, {gpu}")
+    print(f"other frameworks: {', '.join(_other_frameworks()) or 'none installed'}")
 
     rows = []
     with warnings.catch_warnings(), audit():
@@ -53,6 +58,13 @@ def run(_: argparse.Namespace) -> int:
         print(encodable(line, sys.stdout))
     has_failure = any(row.state == "failed" for row in rows)
     return 1 if has_failure else 0
+
+
+def _other_frameworks() -> list[str]:
+    """Return each installed distribution of a framework, such as "tensorflow_cpu 2.22.1"."""
+    by_package = importlib.metadata.packages_distributions()
+    names = [name for package in _FRAMEWORKS for name in by_package.get(package, ())]
+    return [f"{name} {importlib.metadata.version(name)}" for name in dict.fromkeys(names)]
 
 
 def _states_of(library: Integration) -> list[_PackageState]:

@@ -60,6 +60,7 @@ def add_command(commands: Any) -> None:
 
 def verify(options: argparse.Namespace) -> int:
     """Run the subcommand, and return its exit status."""
+    from ..sources.frameworks import on_tensors
     from ..verification.check import LEAST_DRAWS, checked
     from ..verification.proof import BadProof, Proof
     from ..verification.scoring import Scorer
@@ -77,6 +78,8 @@ def verify(options: argparse.Namespace) -> int:
     subject = sources.opened(options, y_as_stored=margin is not None)
     for note in subject.notes:
         tell(note)
+    detector = detector and on_tensors(detector, subject.framework)
+    margin = margin and on_tensors(margin, subject.framework)
     scorer = Scorer(subject.model, detector, margin)
     batches = ((x.to(subject.device), y.to(subject.device)) for x, y in subject.batches())
     with explained("the proof could not be scored"):  # Status 1 would say that the claim is false.

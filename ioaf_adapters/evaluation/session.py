@@ -194,7 +194,7 @@ def report_and_numbers(*sessions: Session) -> tuple[Report, list[int]]:
 def versions() -> dict[str, str]:
     """Return the versions that a report records, of the packages that have been imported."""
     by_name = {"python": platform.python_version()}
-    for name in ("ioaf_adapters", "torch", "numpy"):
+    for name in ("ioaf_adapters", "torch", "numpy", "tensorflow", "keras", "jax"):
         version = getattr(sys.modules.get(name), "__version__", None)
         if version:
             by_name[name] = str(version)

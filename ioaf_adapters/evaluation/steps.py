@@ -37,6 +37,8 @@ class Steps:
 
     def __init__(self) -> None:
         self.count = 0
+        # TensorFlow 1 trains by running an operation. The code that watches its sessions sets this.
+        self.is_training_operation: Callable[[object], bool] = lambda _: False
         self._stepped: WeakSet[Any] = WeakSet()
         self._waiting: WeakKeyDictionary[Any, Callable[[Any], None]] = WeakKeyDictionary()
         self._hook: Any = None
@@ -75,6 +77,15 @@ class Steps:
             for weight in _weights(optimiser)
         )
 
+    def note_step(self, steps: int = 1) -> None:
+        """Count steps of a training, and call the functions that wait for one."""
+        with self._lock:
+            self.count += steps
+            waiting = list(self._waiting.items())
+            self._waiting.clear()
+        for argument, function in waiting:
+            function(argument)
+
     def _after_step(self, optimiser: Any, *_: Any) -> None:
         is_compiling = getattr(sys.modules["torch"].compiler, "is_compiling", lambda: False)
         if is_compiling() or _is_within_query():
@@ -83,11 +94,7 @@ class Steps:
             return
         with self._lock:
             self._stepped.add(optimiser)
-            self.count += 1
-            waiting = list(self._waiting.items())
-            self._waiting.clear()
-        for argument, function in waiting:
-            function(argument)
+        self.note_step()
 
 
 def _is_within_query() -> bool:

@@ -16,7 +16,7 @@ from ..reporting import Evaluation, Finding, Report, examples_file, names, with_
 from ..reporting.combine import concatenated
 from ..reporting.proofs import with_proofs
 from ..sources.subject import Subject
-from .clean_pass import for_model
+from .clean_pass import for_model, model_of
 from .plausibility import FINDING_CODES
 from .progress_folder import ProgressFolder
 from .request import Refusal, Request
@@ -85,7 +85,7 @@ class ChunkRepairer:
             warnings.filterwarnings("ignore", "ioaf: each rank repairs all its samples")
             try:
                 result = repair(
-                    self.subject.model,
+                    model_of(self.subject),
                     x,
                     y,
                     eps=request.eps[eps_number],

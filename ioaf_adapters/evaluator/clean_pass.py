@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -15,10 +15,12 @@ from ..analyses.arguments import problem_of
 from ..analyses.evaluations import digest_of
 from ..attacks import Problem
 from ..core import CPU, Goal, Model, finite_rows, isolated, state_of, unwatched
+from ..core.frameworks import Bridge, backend_named
 from ..core.progress import Show, expect_passes
 from ..core.sample_identity import exact_digests
 from ..evaluation.task import Task
 from ..sources.errors import described
+from ..sources.frameworks import OnTensors
 from ..sources.subject import Subject
 from .ranks import Ranks
 from .request import Refusal, Request
@@ -151,17 +153,25 @@ class CleanScorer:
         task = Task(eps=0, bounds=None, reject=self._request.reject)
         x = for_model(x, subject)
         return problem_of(
-            subject.model, x, y, task, seed=self._request.seed, batch_size=subject.batch_size
+            model_of(subject), x, y, task, seed=self._request.seed, batch_size=subject.batch_size
         )
 
 
 def _digest_of_model(problem: Problem) -> str:
     """A report's digest samples the weights. This one takes all, to show the least retraining."""
     digest = hashlib.sha256(digest_of(problem).encode())
-    for weight in problem.state.parameters():
+    for weight in problem.state.weights():
         if weight.is_floating_point():
             digest.update(weight.detach().to_dense().cpu().double().numpy().tobytes())
     return digest.hexdigest()
+
+
+def model_of(subject: Subject) -> Callable[[Tensor], Any]:
+    """Return the model for a repair, which needs the gradients of another framework too."""
+    model = subject.model
+    if isinstance(model, OnTensors):
+        return Bridge(model.function, backend_named(model.framework))
+    return model
 
 
 def for_model(x: Tensor, subject: Subject) -> Tensor:

@@ -121,7 +121,7 @@ def _better_reading(
     correct = scorer.correct(x, y)
     best = None
     most_right = 0
-    readings = list(_other_readings(x, clean))
+    readings = list(_other_readings(x, clean, subject.framework))
     for number, (advice, change) in enumerate(readings):
         show("trying other readings of the inputs", number / len(readings))
         with suppress(Exception):  # The model may refuse such inputs.
@@ -136,7 +136,9 @@ def _better_reading(
     return f"Of {count} inputs the model gets {correct.sum()} right, but {most_right} if {best}"
 
 
-def _other_readings(x: Tensor, clean: CleanPass) -> Iterator[tuple[str, Callable[..., Tensor]]]:
+def _other_readings(
+    x: Tensor, clean: CleanPass, framework: str | None
+) -> Iterator[tuple[str, Callable[..., Tensor]]]:
     """Yield what to tell the user about each other reading, and the function that makes it."""
     if clean.low < 0 or clean.high > 1:
         advice = "they are scaled to [0, 1]. Give pixels that are not normalised, or --divide-by"
@@ -151,13 +153,14 @@ def _other_readings(x: Tensor, clean: CleanPass) -> Iterator[tuple[str, Callable
     advice = "they are in 0 to 255. Give --std 0.00392156863, which multiplies them in the model"
     yield advice, lambda x: 255 * x
     for name, (mean, std) in _NORMALISATIONS.items():
-        if len(mean) in (1, x.shape[1]):
+        axis = -1 if framework and x.shape[-1] == len(mean) else 1  # There --mean would apply.
+        if len(mean) in (1, x.shape[axis]):
             options = f"--mean {','.join(map(str, mean))} --std {','.join(map(str, std))}"
             advice = (
                 f"they are normalised as for {name}. Give the mean and deviation of its training, "
                 f"as in {options}"
             )
-            yield advice, partial(_normalised, mean=mean, std=std)
+            yield advice, partial(_normalised, mean=mean, std=std, axis=axis)
     if x.ndim != 4:
         return
     yield "black and white are exchanged. Invert the images", lambda x: 1 - x
@@ -169,8 +172,9 @@ def _other_readings(x: Tensor, clean: CleanPass) -> Iterator[tuple[str, Callable
     yield "rows and columns are exchanged. Transpose the images", lambda x: x.transpose(*sides)
 
 
-def _normalised(x: Tensor, mean: tuple[float, ...], std: tuple[float, ...]) -> Tensor:
-    return Normalised(torch.nn.Identity(), mean, std)(x).to(x.dtype)
+def _normalised(x: Tensor, mean: tuple[float, ...], std: tuple[float, ...], axis: int) -> Tensor:
+    normalise = Normalised(torch.nn.Identity(), mean, std)
+    return normalise(x.movedim(axis, 1)).movedim(1, axis).to(x.dtype)
 
 
 def _is_large_gain(gained: int, lost: int, samples: int) -> bool:

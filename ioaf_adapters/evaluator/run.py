@@ -13,6 +13,7 @@ from ..evaluation.session import versions
 from ..reporting import Report, tell
 from ..reporting.answer import counted
 from ..reporting.data import Run
+from ..sources.frameworks import TITLES
 from ..sources.subject import Subject
 from .chunks import ChunkRepairer, chunk_starts
 from .clean_pass import CleanPass, CleanScorer
@@ -66,7 +67,8 @@ class Evaluator:
         subject = self._subject
         request = self._request
         size = f"{counted(len(subject), 'sample')} of shape {tuple(subject.example.shape)}"
-        self._tell(f"evaluating {subject.name} on {size}, on {subject.device}")
+        place = f"in {TITLES[subject.framework]}" if subject.framework else f"on {subject.device}"
+        self._tell(f"evaluating {subject.name} on {size}, {place}")
         for note in subject.notes:
             self._tell(note)
         check_ball(request, subject.example.numel())

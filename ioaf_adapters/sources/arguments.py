@@ -1,7 +1,7 @@
 """Declares the arguments that name a model and its data, and that say how to read them."""
 
 import argparse
-import math
+from fractions import Fraction
 from typing import Any
 
 LAYOUTS = ("stored", "NCHW", "NHWC", "flat")
@@ -12,8 +12,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model",
         metavar="MODEL",
-        help="file.py:function or module:function, which returns the model; or timm:NAME, hf:NAME "
-        "or robustbench:NAME",
+        help="file.py:function or module:function, which returns the model; or FILE.keras, "
+        "timm:NAME, hf:NAME or robustbench:NAME",
     )
     parser.add_argument(
         "data",
@@ -118,12 +118,10 @@ def count(text: str) -> int:
 
 def _numbers(text: str) -> list[float]:
     try:
-        numbers = [float(part) for part in text.split(",")]
-    except ValueError:
-        numbers = [math.nan]
-    if not all(map(math.isfinite, numbers)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not one number, or one for each channel")
-    return numbers
+        return [float(Fraction(part)) for part in text.split(",")]
+    except (ValueError, ZeroDivisionError, OverflowError):
+        message = f"{text!r} is not one number, or one for each channel"
+        raise argparse.ArgumentTypeError(message) from None
 
 
 def _keys(text: str) -> list[str]:

@@ -2,6 +2,8 @@
 
 Images are resized and cropped, bytes are divided by 255, and the axes are put in the model's order.
 Floats keep their values. Only the model knows its order of axes, so we try each on two samples.
+Where it accepts several, its framework's custom decides: the channels come first in PyTorch, and
+last in TensorFlow and JAX.
 """
 
 import argparse
@@ -13,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import images
+from . import frameworks, images
 from .errors import SourceError, described
 from .networks import Network, Resizing, scores_in
 from .stores import Store
@@ -21,6 +23,16 @@ from .stores import Store
 _CHANNEL_COUNTS = (1, 3, 4)
 LEAST_WHITE = 16  # Floats that stay below this are not taken for pixels in 0 to 255.
 _TRIED_SAMPLES = 2
+
+
+class ModelFails(SourceError):
+    """The model accepts the inputs in no order of axes. `failure` is what the first try gave."""
+
+    def __init__(self, failure: str) -> None:
+        super().__init__(
+            f"the model fails on {failure}. If it takes images of another size, give --resize"
+        )
+        self.failure = failure
 
 
 @dataclass(frozen=True)
@@ -34,6 +46,7 @@ class Conversion:
         finished_shape: The shape (channels, h, w) of an array that needs no more resizing.
         mode: Whether images are read as "RGB", or as "L", which is grey.
         layout: The batch's order of axes, as `--layout` names it.
+        flattens_channels_last: Whether the layout "flat" keeps each pixel's channels together.
     """
 
     divisor: int
@@ -42,6 +55,7 @@ class Conversion:
     finished_shape: tuple[int, ...] | None = None
     mode: str = "RGB"
     layout: str = "stored"
+    flattens_channels_last: bool = False
 
     def batch(self, inputs: Any, name_of_row: Callable[[int], str]) -> Tensor:
         """Return the batch for the inputs that `Store.read` gave."""
@@ -53,7 +67,9 @@ class Conversion:
                 if row.shape != rows[0].shape:
                     raise sizes_differ(name_of_row(0), rows[0], name_of_row(number), row)
             batch = torch.stack(rows)
-        return _in_layout(batch, self.layout).contiguous()
+        return _in_layout(
+            batch, self.layout, channels_last=self.flattens_channels_last
+        ).contiguous()
 
     def _row(self, stored: Any) -> Tensor:
         if images.is_image(stored):
@@ -96,6 +112,7 @@ def conversion_for(
     conversion = Conversion(
         divisor=options.divide_by or _divisor(inputs, network),
         dtype=_dtype(inputs[0], network),
+        flattens_channels_last=network.framework is not None,
     )
     if network.takes_pixels and not images.is_image(inputs[0]):
         _require_pixels(inputs, conversion.divisor, network)
@@ -111,16 +128,16 @@ def conversion_for(
             accepted.append((candidate, _output(network, batch.to(device))))
         except Exception as error:
             failures.append(f"inputs of shape {tuple(batch.shape)}: {described(error)}")
-        if accepted and not _has_colours_last(inputs[0]):
+        if accepted and not _has_colours_against_custom(inputs[0], network):
             break
     if not accepted:
+        raise ModelFails(failures[0])
+    accepted_layouts = [candidate.layout for candidate, _ in accepted[:2]]
+    if accepted_layouts == ["stored", _customary_layouts(network)[0]]:
         raise SourceError(
-            f"the model fails on {failures[0]}. If it takes images of another size, give --resize"
-        )
-    if [candidate.layout for candidate, _ in accepted[:2]] == ["stored", "NCHW"]:
-        raise SourceError(
-            "the data has its channels last, and the model accepts them first or last. Say which "
-            "it was trained on: --layout NCHW or --layout NHWC"
+            f"the data has its channels {'first' if network.framework else 'last'}, and the model "
+            "accepts them first or last. Say which it was trained on: --layout NCHW or "
+            "--layout NHWC"
         )
     return accepted[0]
 
@@ -181,11 +198,11 @@ def _candidates(
     if stated_layout:
         layouts = [stated_layout]
     elif is_read_as_image:
-        layouts = ["stored", "NHWC", "flat"]
+        layouts = ["NHWC", "stored", "flat"] if network.framework else ["stored", "NHWC", "flat"]
     elif network.takes_pixels:
         layouts = ["NCHW"]
     elif _image_shape(stored.shape):
-        layouts = ["stored", "NCHW", "NHWC", "flat"]
+        layouts = ["stored", *_customary_layouts(network), "flat"]
     else:
         layouts = ["stored"]
     for layout in layouts:
@@ -194,19 +211,32 @@ def _candidates(
             yield replace(conversion, layout=layout, mode="L")
 
 
+def _customary_layouts(network: Network) -> list[str]:
+    """Return the two orders of an image's axes, with the usual one of the framework first."""
+    return ["NHWC", "NCHW"] if network.framework else ["NCHW", "NHWC"]
+
+
 def _output(network: Network, batch: Tensor) -> Any:
-    output = network.model(batch)  # A defence may need gradients of its own.
+    inputs = frameworks.as_array_of(network.framework, batch) if network.framework else batch
+    output = network.model(inputs)  # A defence may need gradients of its own.
+    framework = frameworks.framework_of_output(output)
+    if framework != network.framework:
+        raise TypeError(f"its output is not of {frameworks.TITLES[network.framework]}")
+    if framework:
+        output = frameworks.as_tensors(output)
     scores = scores_in(output)
     if scores is not None and scores.ndim > 1 and len(scores) != len(batch):
         raise ValueError(f"its output has shape {tuple(scores.shape)}")
     return output
 
 
-def _has_colours_last(stored: Any) -> bool:
+def _has_colours_against_custom(stored: Any, network: Network) -> bool:
     """Return whether a model that flattens its input would accept this sample in a wrong order."""
     if images.is_image(stored) or stored.ndim != 3:
         return False
-    return stored.shape[0] not in _CHANNEL_COUNTS and stored.shape[2] in _CHANNEL_COUNTS[1:]
+    usual_axis, other_axis = (2, 0) if network.framework else (0, 2)
+    has_colours = stored.shape[other_axis] in _CHANNEL_COUNTS[1:]
+    return has_colours and stored.shape[usual_axis] not in _CHANNEL_COUNTS
 
 
 def _image_shape(shape: Sequence[int]) -> tuple[int, ...] | None:
@@ -231,11 +261,11 @@ def _channels_first(batch: Tensor) -> Tensor:
     return batch.reshape(len(batch), *shape)
 
 
-def _in_layout(batch: Tensor, layout: str) -> Tensor:
+def _in_layout(batch: Tensor, layout: str, *, channels_last: bool = False) -> Tensor:
     if layout == "NCHW":
         return _channels_first(batch)
     if layout == "NHWC":
         return _channels_first(batch).permute(0, 2, 3, 1)
     if layout == "flat":
-        return _channels_first(batch).flatten(1)
+        return _in_layout(batch, "NHWC" if channels_last else "NCHW").flatten(1)
     return batch

@@ -1,7 +1,7 @@
 """Samples that a function of the user's returns: a pair of arrays, a Dataset or a DataLoader.
 
 A DataLoader is read through its Dataset, in the Dataset's order, so that shuffling changes nothing.
-What can only be iterated over is read once, and kept in memory.
+What can only be iterated over, such as a `tf.data.Dataset`, is read once and kept in memory.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,13 +16,15 @@ from .arrays import Arrays
 from .errors import SourceError, explained
 from .functions import object_named
 from .images import is_image
-from .seeding import seeded
+from .seeding import seeded, seeded_loading
 from .stores import Store, keys_among, tensor_of
+
+_ENDLESS = -1  # This is `tf.data.INFINITE_CARDINALITY`.
 
 
 def from_function(text: str, keys: Sequence[str] | None) -> Store:
     """Return the samples that `file.py:function` or `module:function` returns."""
-    with seeded(0):
+    with seeded_loading():
         data = object_named(text)
         if callable(data):
             with explained(f"{text} was called with no arguments to get the data, and failed"):
@@ -39,6 +41,8 @@ def _store_of(data: Any, keys: Sequence[str] | None, owner: str) -> Store:
         return Arrays(_as_array(x), _as_array(y), owner)
     if isinstance(data, DataLoader):
         return _from_loader(data, keys, owner)
+    if hasattr(data, "as_numpy_iterator"):
+        return _from_tensorflow(data, keys, owner)
     if hasattr(data, "shape") or isinstance(data, str) or not _has_samples(data):
         raise SourceError(
             f"{owner} gave a {type(data).__name__}: return (x, y), a Dataset or a DataLoader"
@@ -51,11 +55,7 @@ def _store_of(data: Any, keys: Sequence[str] | None, owner: str) -> Store:
 def _from_loader(loader: DataLoader[Any], keys: Sequence[str] | None, owner: str) -> Store:
     dataset: Any = loader.dataset
     if not _has_positions(dataset) or loader.batch_sampler is None:
-        samples: list[tuple[Tensor, Tensor]] = []
-        for batch in loader:
-            x, y = _pair_in(batch, keys, owner)
-            samples += zip(tensor_of(x, "the inputs"), tensor_of(y, "the labels"), strict=True)
-        return _Items(samples, None, owner)
+        return _from_batches((_pair_in(batch, keys, owner) for batch in loader), owner)
     if isinstance(loader.sampler, DistributedSampler):  # We divide the samples among the ranks.
         indices = list(range(len(dataset)))
     elif loader.batch_size is None:
@@ -64,6 +64,22 @@ def _from_loader(loader: DataLoader[Any], keys: Sequence[str] | None, owner: str
         indices = [int(index) for index in loader.sampler]
     collate = None if loader.collate_fn is default_collate else loader.collate_fn
     return _Items(torch.utils.data.Subset(dataset, sorted(indices)), keys, owner, collate)
+
+
+def _from_tensorflow(dataset: Any, keys: Sequence[str] | None, owner: str) -> Store:
+    """Return the samples of a `tf.data.Dataset`, whose elements may be samples or batches."""
+    if dataset.cardinality() == _ENDLESS:
+        raise SourceError(f"the data of {owner} never ends: leave its repeat() out")
+    pairs = [_pair_in(element, keys, owner) for element in dataset.as_numpy_iterator()]
+    are_batches = all(np.ndim(x) > 1 and np.shape(x)[:1] == np.shape(y)[:1] for x, y in pairs)
+    return _from_batches(pairs, owner) if are_batches else _Items(pairs, None, owner)
+
+
+def _from_batches(batches: Iterable[Sequence[Any]], owner: str) -> Store:
+    samples: list[tuple[Tensor, Tensor]] = []
+    for x, y in batches:
+        samples += zip(tensor_of(x, "the inputs"), tensor_of(y, "the labels"), strict=True)
+    return _Items(samples, None, owner)
 
 
 class _Items(Store):

@@ -9,12 +9,13 @@ import torch
 from torch import nn
 
 from . import libraries
-from .errors import SourceError, explained
+from .errors import SourceError, explained, imported
+from .frameworks import NormalisedArrays, is_network, possible_frameworks
 from .functions import object_named
 from .networks import Network, Normalised
-from .seeding import seeded
+from .seeding import seeded_loading
 
-_KINDS = "file.py:function, module:function, timm:NAME, hf:NAME or robustbench:NAME"
+_KINDS = "file.py:function, module:function, FILE.keras, timm:NAME, hf:NAME or robustbench:NAME"
 
 
 def device_named(name: str | None) -> torch.device:
@@ -34,27 +35,43 @@ def device_named(name: str | None) -> torch.device:
     return device
 
 
-def network_of(options: argparse.Namespace, device: torch.device) -> Network:
-    """Return the model in eval mode. A module is on the device, and a function stays as it is."""
-    with seeded(0):
+def networks_of(options: argparse.Namespace, device: torch.device) -> list[Network]:
+    """Return the model, once for each framework that it may be written in.
+
+    A module is in eval mode and on the device, and a function stays as it is.
+    """
+    with seeded_loading():
         network = _loaded(options)
     if isinstance(network.model, nn.Module):
         with explained(f"the model cannot be moved to {device}"):
             network.model.to(device)
         network.model.eval()
+    return [
+        _normalised(replace(network, framework=framework), options, device)
+        for framework in possible_frameworks(network.model)
+    ]
+
+
+def _normalised(network: Network, options: argparse.Namespace, device: torch.device) -> Network:
     if options.mean is None and options.std is None:
         return network
     if network.takes_pixels:
         raise SourceError(f"{options.model} has its own normalisation: leave --mean and --std out")
     if options.std and min(options.std) <= 0:
         raise SourceError("--std must be above 0")
-    normalised = Normalised(network.model, options.mean or [0.0], options.std or [1.0])
+    mean = options.mean or [0.0]
+    std = options.std or [1.0]
+    if network.framework:
+        return replace(network, model=NormalisedArrays(network.model, mean, std))
+    normalised = Normalised(network.model, mean, std)
     normalised.training = False
     return replace(network, model=normalised.to(device))
 
 
 def _loaded(options: argparse.Namespace) -> Network:
     text: str = options.model
+    if text.endswith(".keras") and not text.startswith(("timm:", "hf:")):
+        return _from_keras_file(text)
     kind, _, name = text.partition(":")
     if not name:
         raise SourceError(_advice_on(text))
@@ -78,9 +95,20 @@ def _advice_on(text: str) -> str:
     return f"MODEL is {_KINDS}, and not {text!r}"
 
 
+def _from_keras_file(path: str) -> Network:
+    """Keras refuses a file that would run code of its own, such as a `Lambda` layer's."""
+    if not os.path.isfile(os.path.expanduser(path)):
+        raise SourceError(f"there is no file {path}")
+    keras = imported("keras", package="tensorflow", purpose=path)
+    failure = f"{path} cannot be loaded. If it has layers of your own, give file.py:function"
+    with explained(failure):
+        model = keras.saving.load_model(os.path.expanduser(path), compile=False)
+    return Network(model, name=os.path.basename(path))
+
+
 def _from_function(text: str) -> Network:
     model = object_named(text)
-    if callable(model) and not isinstance(model, nn.Module):
+    if callable(model) and not is_network(model):
         with explained(f"{text} was called with no arguments to get the model, and failed"):
             model = model()
     if not callable(model):

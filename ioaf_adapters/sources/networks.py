@@ -21,13 +21,15 @@ class Network:
         takes_pixels: Whether it is known to take images in [0, 1], with their channels first.
         resizing: How its library resizes and crops an image.
         class_names: For each class, the text that names it, if the model has such names.
+        framework: "tensorflow" or "jax", if the model takes that one's arrays and no tensors.
     """
 
-    model: Callable[[Tensor], Any]
+    model: Callable[[Any], Any]
     name: str
     takes_pixels: bool = False
     resizing: Resizing | None = None
     class_names: Sequence[str] = ()
+    framework: str | None = None
 
 
 class Normalised(nn.Module):

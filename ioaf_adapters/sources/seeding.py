@@ -5,11 +5,14 @@ rank and the verifier must all get the very same samples.
 """
 
 import random
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
+import wrapt
 
 
 @contextmanager
@@ -27,3 +30,22 @@ def seeded(seed: int) -> Iterator[None]:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
         torch.set_rng_state(torch_state)
+
+
+@contextmanager
+def seeded_loading() -> Iterator[None]:
+    """Seed the code that loads a model or a data set, which may import TensorFlow as it runs."""
+    is_loading = True
+
+    def seed_tensorflow(tensorflow: Any) -> None:
+        if is_loading:  # The hook cannot be withdrawn.
+            tensorflow.random.set_seed(0)
+
+    wrapt.register_post_import_hook(seed_tensorflow, "tensorflow")
+    try:
+        with seeded(0):
+            yield
+    finally:
+        is_loading = False
+        if "tensorflow" in sys.modules:
+            sys.modules["tensorflow"].random.set_seed(None)

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from . import arrays, datasets, images
+from . import arrays, datasets, frameworks, images
 from .classes import reading_of
-from .conversion import Conversion, conversion_for, sizes_differ
+from .conversion import Conversion, ModelFails, conversion_for, sizes_differ
 from .errors import SourceError
 from .folders import ImageFolder
-from .models import device_named, network_of
+from .models import device_named, networks_of
 from .networks import Network, scores_in
 from .stores import Store
 
@@ -31,8 +31,9 @@ class Subject:
 
     Attributes:
         model: A function from a batch to its output, in eval mode. It takes inputs on `device`, in
-            the units of eps.
-        device: Where the model runs.
+            the units of eps. That of another framework is an `OnTensors`, and gives no gradients.
+        framework: "tensorflow" or "jax", or None for PyTorch.
+        device: Where the model runs. Another framework chooses that itself, and gets CPU tensors.
         name: What a table calls the model.
         batch_size: The most inputs that the model should get at once.
         classes: How many classes the model has, or None if its output is no class scores.
@@ -45,6 +46,7 @@ class Subject:
     """
 
     model: Callable[[Tensor], Any]
+    framework: str | None
     device: torch.device
     name: str
     batch_size: int
@@ -85,16 +87,18 @@ def subject_of(options: argparse.Namespace, *, y_as_stored: bool) -> Subject:
     store = _store_of(options)
     if not len(store):
         raise SourceError(f"{options.data} has no samples")
-    network = network_of(options, device)
+    networks = networks_of(options, device)
     positions, notes = _chosen_positions(store, options.samples)
     examined = positions[:_EXAMINED_SAMPLES]
     try:
-        conversion, output = conversion_for(store, examined, network, device, options)
+        network, conversion, output = _first_that_runs(networks, store, examined, device, options)
     except SourceError:
-        if options.device or device.type == "cpu" or isinstance(network.model, nn.Module):
+        if options.device or device.type == "cpu" or isinstance(networks[0].model, nn.Module):
             raise
         device = torch.device("cpu")  # We cannot move a function, and it may run there.
-        conversion, output = conversion_for(store, examined, network, device, options)
+        network, conversion, output = _first_that_runs(networks, store, examined, device, options)
+    if network.framework:
+        device = torch.device("cpu")
     stored_inputs, _ = store.read(positions[:1])
     (stored,) = stored_inputs
     (example,) = conversion.batch([stored], store.name_of)
@@ -110,7 +114,8 @@ def subject_of(options: argparse.Namespace, *, y_as_stored: bool) -> Subject:
         raise SourceError("--classes is for folders, or labels that are texts: these are numbers")
     fitting_batch = max(1, min(_LARGEST_BATCH, _VALUES_PER_BATCH // example.numel()))
     return Subject(
-        model=network.model,
+        model=frameworks.on_tensors(network.model, network.framework),
+        framework=network.framework,
         device=device,
         name=network.name,
         batch_size=options.batch_size or fitting_batch,
@@ -122,6 +127,25 @@ def subject_of(options: argparse.Namespace, *, y_as_stored: bool) -> Subject:
         conversion=conversion,
         convert_labels=convert_labels,
     )
+
+
+def _first_that_runs(
+    networks: list[Network],
+    store: Store,
+    positions: Sequence[int],
+    device: torch.device,
+    options: argparse.Namespace,
+) -> tuple[Network, Conversion, Any]:
+    """Return the model in the framework whose arrays it accepts, its conversion and an output."""
+    failures = []
+    for network in networks:
+        try:
+            return network, *conversion_for(store, positions, network, device, options)
+        except ModelFails as error:
+            if len(networks) == 1:
+                raise
+            failures.append(f"{frameworks.TITLES[network.framework]}'s {error.failure}")
+    raise ModelFails("; and on ".join(failures))
 
 
 def _store_of(options: argparse.Namespace) -> Store:
@@ -185,6 +209,11 @@ def _notes_on(stored: Any, example: Tensor, conversion: Conversion, network: Net
         notes.append(
             f"timm trains this network on normalised inputs: unless the data is normalised, give "
             f"--mean {mean} --std {std}"
+        )
+    if example.max() <= 1 and frameworks.rescales_bytes(network.model):
+        notes.append(
+            "the model has a Rescaling layer for pixels in 0 to 255, and gets them in [0, 1]: give "
+            "--std 1/255, which multiplies them in the model"
         )
     return notes
 

@@ -23,7 +23,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ...core.walker.parts import class_members, is_a
-from ..steps import holds_weights
+from ..steps import STEPS, holds_weights
 from .scopes import UNKNOWN, CodeScope, fields_of
 from .statements import BytecodeStatement, Chain, statements_of
 
@@ -210,6 +210,8 @@ def _parameter_variables(code: CodeType) -> frozenset[str]:
 
 def _calls_fit(statement: BytecodeStatement, chains: list[Chain], scope: CodeScope) -> bool:
     """Return whether the statement trains through code that we cannot read."""
+    if any(STEPS.is_training_operation(scope.value(chain)) for chain in chains):
+        return True
     return _fits_directly(statement) or any(_is_unread_fit(chain, scope) for chain in chains)
 
 

@@ -23,6 +23,7 @@ from ...evaluation.statements import TRANSCRIPT, Moment
 from .network import Network
 
 _PLUMBING = {"ioaf_adapters", "torch", "runpy", "threading", "contextlib", "_pytest", "pluggy"}
+_PLUMBING |= {"tensorflow", "keras", "tf_keras", "jax"}
 _MOST_FRAMES = 12
 
 Frames = tuple[tuple[FrameType, int], ...]
@@ -172,7 +173,7 @@ def site_of(frames: Frames, depth: int = 0) -> Site:
 
 
 def is_plumbing(frame: FrameType) -> bool:
-    """Return whether the frame belongs to PyTorch, to us or to a launcher, and not the program."""
+    """Return whether the frame belongs to a framework, to us or to a launcher."""
     return str(frame.f_globals.get("__name__")).partition(".")[0] in _PLUMBING
 
 
