@@ -20,7 +20,7 @@ from ..attacks import Batch, Surrogate
 from ..attacks.bpda import with_gradient_of
 from ..attacks.problem import LEAST_ROWS
 from ..core import Goal, LossFunction, Model, Threat, as_tensor, is_safe_success, precise
-from ..core.image_layout import in_layout_of
+from ..core.image_layout import in_layout_of, with_channels_first
 from ..recording import AttackRun, Method
 
 # From its default constant of 1e-5, ART's attack would spend all its time on the first sample.
