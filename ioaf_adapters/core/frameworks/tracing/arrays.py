@@ -1,0 +1,77 @@
+"""Defines the little that our backward pass does to a framework's arrays."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from ...errors import is_out_of_memory
+from ...tensors import as_tensor
+from ..backend import Array
+
+
+class Arrays(ABC):
+    """One framework's arrays. The gradient for an array of integers or bits is in float32."""
+
+    detour: str
+    """What a report calls the obstacle where values leave the framework."""
+
+    @abstractmethod
+    def is_continuous(self, array: Array) -> bool:
+        """Return whether the array holds real or complex floats."""
+
+    def takes_gradient(self, array: Array) -> bool:
+        """Return whether the framework itself can differentiate with respect to this array."""
+        return self.is_continuous(array)
+
+    @abstractmethod
+    def as_floats(self, array: Array) -> Array:
+        """Return an array of integers or bits in float32."""
+
+    @abstractmethod
+    def gradient_for(self, array: Array, gradient: Tensor) -> Array:
+        """Return a gradient that PyTorch has computed for the array, in the framework."""
+
+    def add(self, first: Array, second: Array) -> Array:
+        return first + second
+
+
+def shadow_of(array: Array) -> Tensor:
+    """Return the array's values as a tensor of floats that requires a gradient."""
+    values = as_tensor(array)
+    if not values.is_floating_point():
+        values = values.float()
+    return values.requires_grad_()
+
+
+def pull_back(
+    arrays: Arrays,
+    smooth: Tensor,
+    of_output: Array,
+    inputs: Sequence[Array],
+    shadows: Sequence[Tensor],
+) -> list[Array | None]:
+    """Return the gradients for the inputs, from whose shadows PyTorch has computed `smooth`."""
+    weights = as_tensor(of_output).to(smooth.dtype)
+    followed = [shadow for shadow in shadows if shadow.requires_grad]
+    with torch.enable_grad():
+        smooth = smooth.expand(weights.shape)
+    found = iter(torch.autograd.grad(smooth, followed, weights, True, allow_unused=True))
+    gradients = []
+    for array, shadow in zip(inputs, shadows, strict=True):
+        gradient = next(found) if shadow.requires_grad else None
+        gradients.append(None if gradient is None else arrays.gradient_for(array, gradient))
+    return gradients
+
+
+@contextmanager
+def attempt() -> Iterator[None]:
+    """Switch PyTorch's gradients on, and end the block at any error unless memory ran out."""
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
