@@ -31,6 +31,7 @@ ORDER = [
     "passes",
     "speed",
     "costs",
+    "frameworks",
     "large_reports",
 ]
 INTRODUCTION = """\

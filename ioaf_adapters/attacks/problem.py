@@ -144,6 +144,8 @@ class Problem:
         if not self.random:
             model.measure_noise(clean, scores)
         self.mixes_rows = mixes_rows(self.model, self.threat)
+        if not self.mixes_rows:
+            self.model.keep_to_few_sizes(len(self))
         self.best = self.verify(self.all_rows, clean.clone())
         self.wrong = 1 - self.best.robust
         if not self.random:

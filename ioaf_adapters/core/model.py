@@ -23,6 +23,7 @@ from .errors import NoGradient, differentiating, is_out_of_memory
 from .frameworks import Backend, Bridge
 from .goals import Goal
 from .isolation import before_query, stream_positions
+from .padding import padded
 from .precision import (
     evident_resolution,
     graph_resolution,
@@ -233,6 +234,16 @@ class Model:
         """Return these row numbers, and then some of them again, up to a `usual_size`."""
         positions = torch.arange(self.usual_size(len(rows)), device=rows.device)
         return rows[positions % max(1, len(rows))]
+
+    def keep_to_few_sizes(self, samples: int) -> None:
+        """Pad batches from now on, if the framework compiles for each size.
+
+        Call it only if the model does not mix its rows. All the `samples` may go as they are.
+        """
+        is_worthwhile = self.backend is not None and self.backend.compiles_each_size
+        is_safe = not self.varies_with_batch_size and self.readout.criterion is None
+        if is_worthwhile and is_safe and isinstance(self.forward, Bridge):
+            self.forward = padded(self.forward, {samples, self.batch_size or samples})
 
     def in_batches(self, work: Callable[[slice], T], rows: int) -> list[T]:
         """Call `work` on each batch of so many rows. One that runs out of memory is halved."""

@@ -17,7 +17,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ from .._interruptions import raise_if_interruption
 from ..core import CPU, ModelState, Obstacle
 from ..core.bytecode.frames import stack_from
 from ..core.isolation import refuse_sharded
+from ..core.origins import is_of_the_user
 from ..reporting.notices import ipython
 
 _SKETCH_LENGTH = 64  # We pick so many values of each tensor. Stored model digests depend on it.
@@ -259,6 +260,11 @@ def _main_part(state: ModelState, wrappers: tuple[str, ...]) -> Any:
         return modules[0]
     if state.layers:
         return state.layers[0]
+    if state.variables:  # A model of JAX is a function, which a library's object may hold.
+        functions = (part for part in state.code if isinstance(part, FunctionType))
+        for function in functions:
+            if is_of_the_user(function.__code__, function.__globals__):
+                return function
     return getattr(state.source, "model", state.source)
 
 

@@ -4,6 +4,7 @@ import functools
 import json
 import subprocess
 import sys
+import weakref
 
 import jax
 import numpy as np
@@ -196,3 +197,29 @@ def test_a_segmentation_may_have_its_classes_last(form):
     result = ioaf.repair(lambda x: 5 * x, tf.constant(x), y, eps=0.1, bounds=None, **QUIET)
     leads = np.diff(np.sort(x), axis=3)[..., -1]
     assert result.robust_accuracy == pytest.approx(np.mean(leads > 0.2), abs=0.02)
+
+
+def test_jax_compiles_for_few_batch_sizes():
+    apply, parameters = twins.jax_parts(zoo.load("standard"))
+    sizes = weakref.WeakKeyDictionary()  # What a model records elsewhere would be undone.
+
+    def model(x):
+        sizes.setdefault(apply, set()).add(len(x))
+        return apply(parameters, x)
+
+    x, y = samples(24)
+    ioaf.repair(jax.jit(model), x, y, eps=EPS, budget=500, **QUIET)
+    assert {8, 24} <= sizes[apply] <= {2, 3, 8, 16, 24, 32, 64, 128, 256}
+
+
+def test_a_model_that_mixes_its_rows_gets_no_filling():
+    def model(x):
+        lead = x[:, 0] - x[:, 0].mean()
+        return jnp.stack([lead, -lead], 1)
+
+    x = jnp.linspace(0, 1, 11)[:, None] ** 3
+    y = model(x).argmax(1)
+    result = ioaf.repair(model, x, y, eps=0.05, budget=200, **QUIET)
+    assert result.robust_accuracy == pytest.approx(
+        np.mean(model(result.adversarials).argmax(1) == y)
+    )

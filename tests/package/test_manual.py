@@ -1,24 +1,15 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
-from pathlib import Path
 
 import pytest
+from manual import OF_OTHER_FRAMEWORKS, ROOT, examples, run_examples
 
-ROOT = Path(__file__).parents[2]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+RUNNABLE = [page for page in PAGES if examples(page) and page not in OF_OTHER_FRAMEWORKS]
 RELEASED = sorted((ROOT / "tests" / "formats").glob("manual-*/*.md"))
 
 MARKS_BY_PAGE = {"evaluating.md": [pytest.mark.download, pytest.mark.costly]}
-
-
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
-
-
-def run_examples(page):
-    """Run a page's examples in order, as one program."""
-    exec(compile("\n".join(examples(page)), page.name, "exec"), {"__name__": "manual"})
 
 
 def anchors(page):
@@ -32,7 +23,7 @@ def current_case(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [current_case(page) for page in PAGES if examples(page)])
+@pytest.mark.parametrize("page", [current_case(page) for page in RUNNABLE])
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_examples(page)

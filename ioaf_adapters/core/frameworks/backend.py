@@ -24,6 +24,8 @@ class Backend(ABC):
 
     name: str
     title: str
+    compiles_each_size = False
+    """Whether each new batch size takes as long as many passes."""
 
     @abstractmethod
     def is_array(self, value: object) -> bool:

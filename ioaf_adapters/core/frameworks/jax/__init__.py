@@ -16,6 +16,7 @@ from . import obstacles
 class _Jax(Backend):
     name = "jax"
     title = "JAX"
+    compiles_each_size = True
 
     def is_array(self, value: object) -> bool:
         return isinstance(value, jax.Array)
