@@ -23,6 +23,7 @@ from torch import Tensor, nn
 from ..adapters import reading
 from ..core.bytecode.instructions import parameters_of
 from ..core.cuda import is_out_of_reach
+from ..core.origins import framework_of
 from ..core.walker.parts import is_a
 from ..reporting import Scalar
 from .observing.graphs import is_transformed
@@ -148,7 +149,7 @@ def _members(value: Any, reads_fields: bool) -> dict[Any, Any]:
         if len(value) > len(keys):
             return {}
         return dict(zip(keys, value, strict=False))
-    if not reads_fields or not cls.__dictoffset__:
+    if not reads_fields or not cls.__dictoffset__ or framework_of(str(cls.__module__)):
         return {}
     if cls is type:
         fields = dict(vars(value))

@@ -38,6 +38,7 @@ _SHRUNK = 0.75  # A start in tanh space shrinks the inputs too, but keeps this m
 _COUNTED_VALUES = 20_000  # The distinct levels of a batch are counted among this many values.
 _INSPECTED_ROWS = 32  # This many rows are enough to tell what a batch is.
 _BEYOND_CHANCE = 3  # This many samples do not match a query in a regular pattern by chance.
+_IN_LEVELS = 32  # Points with a larger value are neither in [0, 1] nor normalised.
 _LARGEST_ARRAY = 2**22  # Larger NumPy arrays are ignored, since each look at one copies it.
 
 
@@ -198,7 +199,11 @@ def batches_in(variables: Sequence[Variable], points: Tensor) -> Iterator[tuple[
     for variable in variables:
         value = variable.value
         if type(value) is np.ndarray:
-            if value.dtype.kind != "f" or value.size > _LARGEST_ARRAY or value.size % features:
+            if value.size > _LARGEST_ARRAY or value.size % features:
+                continue
+            if value.dtype == np.uint8 and float(points.max()) > _IN_LEVELS:
+                value = value.astype(np.float32)  # The model takes 8-bit images as they are.
+            if value.dtype.kind != "f":
                 continue
             value = as_tensor(value)
         if not issubclass(type(value), Tensor) or not value.is_floating_point():
