@@ -36,15 +36,15 @@ TITLES = {"tensorflow": "Keras", "jax": "JAX"}
 STEPS_METHOD = (
     "A step is the input gradient of the cross-entropy on the zoo's `standard` CNN. A cell is the "
     "CPU time of our step, with its copies and its loss in PyTorch, divided by that of the same "
-    "step written in the framework: under a `GradientTape` or `jax.grad`, around the model as it is "
-    f"given. It is the median of {ROUNDS} rounds of {TIMED_STEPS} steps."
+    "step written in the framework: under a `GradientTape` or `jax.grad`, around the model as it "
+    f"is given. It is the median of {ROUNDS} rounds of {TIMED_STEPS} steps."
 )
 WATCHING_METHOD = (
     f"A cell is the CPU time of a watched attack divided by that of the bare attack: {STEPS} steps "
-    f"of PGD, or of APGD in AutoAttack, on {BATCH_SIZE} digits and the zoo's `standard` CNN. Watching "
-    "has the fix on, and the probes and the counter-attack off. With the default options, the cell "
-    f"is for a first call, which has the whole budget of both. Each is the median of {ROUNDS} "
-    "rounds, after one that compiles."
+    f"of PGD, or of APGD in AutoAttack, on {BATCH_SIZE} digits and the zoo's `standard` CNN. "
+    "Watching has the fix on, and the probes and the counter-attack off. With the default options, "
+    "the cell is for a first call, which has the whole budget of both. Each is the median of "
+    f"{ROUNDS} rounds, after one that compiles."
 )
 
 
