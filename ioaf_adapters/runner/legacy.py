@@ -1,7 +1,8 @@
 """Carries out `ioaf run --legacy`, which restores names that old research code still uses.
 
 Python, NumPy, PyTorch and Pillow have since removed these names. A package gets them back when the
-program imports it, and a name that it still has is left alone.
+program imports it, and a name that it still has is left alone. `tf1/old_api` does the same for
+TensorFlow 1.
 """
 
 import collections
@@ -14,6 +15,8 @@ from types import ModuleType
 from typing import Any
 
 import wrapt
+
+from ..tf1 import old_api
 
 _NUMPY_NEW_NAMES = {
     "product": "prod",
@@ -41,6 +44,7 @@ def restore_old_names() -> None:
     wrapt.register_post_import_hook(_restore_numpy, "numpy")
     wrapt.register_post_import_hook(_restore_torch, "torch")
     wrapt.register_post_import_hook(_restore_pillow, "PIL.Image")
+    old_api.restore_when_needed()
 
 
 def _add_missing(owner: Any, **values: Any) -> None:

@@ -28,6 +28,7 @@ from typing import TYPE_CHECKING, Any
 
 import wrapt
 
+from .. import tf1
 from .._interruptions import raise_if_interruption
 from ..adapters.registry import integrations
 from ..evaluation.options import Options, StatedThreat, parse_thresholds
@@ -111,6 +112,7 @@ class WatchedProcess(Observer):
         if self._plan.cpu:
             cpu_only.hide_gpus()
         wrapt.register_post_import_hook(self._after_import_of_torch, "torch")
+        tf1.watch_sessions((self._session, self._options))
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
         self._signals.disguise()
