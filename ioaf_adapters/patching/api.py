@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar, overload
 
+from ..adapters.autograph import never_rewritten
 from ..adapters.registry import integrations
 from ..evaluation.options import Options, parse_options, parse_threat
 from ..evaluation.session import LOCK, Session, report_of
@@ -285,7 +286,7 @@ def watch(  # type: ignore[misc]
         with restoring(), hooked():
             return run_watched(function, args, kwargs, watching, stated, model)
 
-    return watched
+    return never_rewritten(watched)
 
 
 def unpatch_all() -> None:

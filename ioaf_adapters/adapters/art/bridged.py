@@ -16,7 +16,7 @@ from torch import Tensor
 from ...attacks.bpda import bpda
 from ...core import CPU, Goal, Model, NoGradient, as_tensor, isolated, losses, state_of
 from ...core.frameworks import Backend, Bridge, backend_named
-from ...core.scores import as_logits
+from ...core.scores import as_logits, as_one_operation
 from ...core.tensors import as_array
 from .. import reading
 from .formats import as_art_labels, first_draws
@@ -69,8 +69,13 @@ def _network_scores(estimator: Any, backend: Backend, points: Tensor) -> Tensor:
         network = partial(estimator.predict_func, estimator.model)
     else:
         network = partial(estimator.model, training=False)
-    inputs = _NumpyPreprocessing.apply(estimator, points)
-    return first_draws(Bridge(network, backend)(inputs), len(points))
+    return first_draws(Bridge(network, backend)(_preprocessed(estimator, points)), len(points))
+
+
+@as_one_operation
+def _preprocessed(estimator: Any, points: Tensor) -> Tensor:
+    """The tracer sees this as one operation, and so follows the inputs on into the network."""
+    return _NumpyPreprocessing.apply(estimator, points)
 
 
 class _NumpyPreprocessing(torch.autograd.Function):
