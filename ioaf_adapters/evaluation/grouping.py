@@ -72,6 +72,7 @@ class Grouping:
         self._session = session
         self._given_options = options
         self._clean = call.threat.clean
+        self._is_of_pytorch = call.model.backend is None
         self.withdrawn: list[Totals] = []
         STEPS.listen()
         with LOCK:
@@ -80,6 +81,7 @@ class Grouping:
             self.model = AttackedModel(
                 call.model.source, options.target, source.model_wrappers, session.models
             )
+            STEPS.catch_up()
             self._advance_histories()
             has_trained = self._caller_history.is_training or self._weight_history.is_training
             # Lightning's sanity check is left alone too, but says nothing about earlier calls.
@@ -93,6 +95,7 @@ class Grouping:
 
     def note_end(self) -> None:
         """Note that the steps so far are not between two calls. The attack may have taken them."""
+        STEPS.catch_up()
         self._caller_history.steps = STEPS.count
 
     def has_optimiser(self) -> bool:
@@ -137,7 +140,7 @@ class Grouping:
         self._caller_history.advance(new_steps, weights.digest, self.outlook)
 
         self._weight_history = trainings.weight_history(
-            name, caller, state, weights, self._inputs_digest
+            name, caller, state, weights, self._inputs_digest, is_of_pytorch=self._is_of_pytorch
         )
         self._weight_history.advance(weights, state, self._inputs_digest, new_steps, self.outlook)
 

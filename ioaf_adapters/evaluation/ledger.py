@@ -15,6 +15,7 @@ incomplete rather than wrong, which `tests/patching/test_interruptions.py` check
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any, TypeVar
 
 from ..indicators import labels
@@ -24,7 +25,7 @@ from ..reporting.combine import with_records
 from ..reporting.comparisons import lowest_beyond_chance
 from ..reporting.data import Curve, Evaluation, Finding, IndicatorResult, Picture, Records
 from ..reporting.same_samples import with_occurrences
-from ..reporting.verdicts import SCORED_OTHERWISE, withheld
+from ..reporting.verdicts import SCORED_OTHERWISE, with_findings, withheld
 from .counting import (
     CandidateCount,
     Comparison,
@@ -58,6 +59,11 @@ _NOT_AGAINST_TARGETS = (
     "could not confirm that it computes that share. Have it print the success rate on the targets"
 )
 _UNKNOWN_SAMPLES = "the program's accuracy also counts samples that we did not see it attack"
+_OTHER_ACCURACY = (
+    "the program prints another accuracy than we find for the attack's results, and we cannot see "
+    "how it scores them in this framework. The figures here are not the program's. If it scores "
+    "other points or another model, give those to ioaf.check_examples"
+)
 
 _LABELS_FROM_PREDICTIONS = "labels-from-predictions"
 _FINDINGS_ABOUT_INPUTS = ("eps-covers-range", "input-out-of-range")
@@ -109,7 +115,9 @@ class Ledger:
         self._scorings: dict[ScoringMethod, Scoring] = {}
         self._withdrawn: set[ScoringMethod] = set()
         self._has_met_other_than_targets = False
+        self._is_unobserved = False
         self._latest_statements = Statements(frames=())
+        self._latest_rows = range(0)
         self._first_row_of_key: dict[Hashable, int] = {}
         self._first_rows: list[int] = []  # This maps each row to the first row of its sample.
 
@@ -129,6 +137,7 @@ class Ledger:
         if not is_repeat:
             self._first_row_of_key.update(zip(numbered_keys, rows, strict=True))
         self._first_rows += [self._first_row_of_key[key] for key in numbered_keys]
+        self._latest_rows = rows
         return rows
 
     def samples_of(self, rows: range) -> list[int]:
@@ -168,6 +177,11 @@ class Ledger:
         """Note that the latest call has ended, so that the program may now state an accuracy."""
         self._latest_statements = TRANSCRIPT.since(at.position, at.frames)
 
+    def note_unobserved(self, at: Moment) -> None:
+        """Note the end of a call whose scoring we cannot see, but for what the program prints."""
+        self.note_end(at)
+        self._is_unobserved = True
+
     def withdraw(self, way: ScoringMethod) -> None:
         """Note that the program has turned out not to score in this way."""
         self._withdrawn.add(way)
@@ -198,7 +212,7 @@ class Ledger:
         may_skip = evaluation.random_model or all(records["clean"])
         counts = self._counts(self._valid_scorings(), our_flags, may_skip=may_skip)
         our_counts = []
-        if counts:
+        if counts or self._is_unobserved:
             our_counts = self._counts([self._our_scoring(our_flags)], our_flags, may_skip=may_skip)
 
         if evaluation.random_model or self.why_not_ours or self._withdrawn:
@@ -211,9 +225,16 @@ class Ledger:
         if count:
             return self._as_counted(evaluation, count, counts)
 
-        reason = self._why_ours_cannot_stand_in(counts, our_counts)
-        if reason:
-            return _without_accuracy(evaluation, reason)
+        if counts or self.why_not_ours or not self._is_unobserved:
+            reason = self._why_ours_cannot_stand_in(counts, our_counts)
+            if reason:
+                return _without_accuracy(evaluation, reason)
+        elif self._states_other_accuracy(evaluation, our_counts):
+            findings = [
+                *evaluation.findings,
+                Finding("not-measured", _OTHER_ACCURACY, "not_checked"),
+            ]
+            evaluation = with_findings(evaluation, findings, reason=_OTHER_ACCURACY)
         if self._attacks_only_survivors_again(our_flags):
             return self._with_rows_merged(evaluation, self._rows_by_sample())
         if not counts and lucky_draws.CODE in codes and not evaluation.fixed:
@@ -292,6 +313,25 @@ class Ledger:
         if self.why_not_ours and not has_scored_results:
             return self.why_not_ours
         return _UNCONFIRMED
+
+    def _states_other_accuracy(
+        self, evaluation: Evaluation, our_counts: list[CandidateCount]
+    ) -> bool:
+        """Return whether the program prints an accuracy, and none that our figures explain.
+
+        It may count only the samples that were correct, or those of its latest call. A single pass
+        of a random model may give any figure.
+        """
+        statements = self._latest_statements
+        if evaluation.random_model or not statements.before_next_attack.has_accuracy(self.rows):
+            return False
+        records: Any = evaluation.records
+        flags = records[evaluation.received]
+        of_correct = list(compress(flags, records["clean"]))
+        of_latest_call = flags[self._latest_rows.start :]
+        shares = [(count.total, count.samples) for count in our_counts]
+        shares += [(sum(part), len(part)) for part in (of_correct, of_latest_call) if part]
+        return not any(statements.may_be(*share) for share in shares)
 
     def _as_counted(
         self, evaluation: Evaluation, count: CandidateCount, counts: list[CandidateCount]

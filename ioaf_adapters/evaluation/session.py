@@ -21,6 +21,7 @@ from ..reporting.privacy import with_public_settings
 from ..reporting.proofs import with_proofs
 from .allowance import Allowance
 from .options import Options, StatedThreat
+from .steps import STEPS
 from .training import Trainings
 
 if TYPE_CHECKING:  # These import torch.
@@ -177,6 +178,7 @@ def report_of(*sessions: Session) -> Report:
 def report_and_numbers(*sessions: Session) -> tuple[Report, list[int]]:
     """Return the sessions' report, and the lasting number of each of its evaluations."""
     with LOCK:
+        STEPS.catch_up()  # A step may show that we have fixed what is trained on.
         by_number: dict[int, Totals | _Analysis] = {}
         witnesses = []
         for session in sessions:

@@ -14,6 +14,9 @@ through the same lines of the program:
 - They were loaded, and the same inputs follow: it is a checkpoint, and a new evaluation.
 - Another model has stepped, and the code does not show why: the call is measured, and not fixed.
 
+JAX makes new arrays at each step, so nothing but their values says whether two calls attack one
+model. Weights that are far from the latest count as another model's, unless the program trains.
+
 This module is imported before torch is, so it finds torch in `sys.modules`.
 """
 
@@ -26,6 +29,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
+from .steps import STEPS
 from .validation import Validation
 
 if TYPE_CHECKING:  # These import torch.
@@ -76,11 +80,13 @@ class WeightHistory:
     weights: Fingerprint
     first_inputs: int  # This is a digest of the inputs of the first call on these weights.
     writes: int  # The weights had been written this often at that call.
+    has_no_owner: bool = False  # The weights are another framework's, and belong to no layer.
     is_training: bool = False
     is_validating: bool = False
     # These evaluations were made since the weights began to move, each on weights with this digest.
     evaluations: dict[EvaluationKey, int] = field(default_factory=dict)
     _has_optimiser: bool | None = None
+    _may_be_other_model: bool = False  # The latest call may have attacked another model of JAX.
     _calls: int = 0  # This many calls have been made on the present weights.
     _calls_per_step: int = 0  # This many were made on the weights before them.
     _steps_in_a_row: int = 0  # The latest changes of the weights that looked like steps.
@@ -98,6 +104,8 @@ class WeightHistory:
         `inputs_digest` is called only if the weights have changed.
         """
         if weights.digest != self.weights.digest:
+            is_far = weights.change_from(self.weights) > _LARGEST_STEP
+            self._may_be_other_model = self.has_no_owner and is_far and not outlook.updates
             self._note_change(weights, inputs_digest(), _writes(state), new_steps, outlook)
         elif self.is_training and self._calls > self._calls_per_step:
             # The weights have come to rest.
@@ -119,7 +127,7 @@ class WeightHistory:
 
         if self.is_validating:
             self._steps_in_a_row = 0
-        elif is_checkpoint:
+        elif is_checkpoint or self._may_be_other_model:
             self._steps_in_a_row = 0
             self.evaluations.clear()
         else:
@@ -147,6 +155,8 @@ class WeightHistory:
 
     def has_optimiser(self, state: ModelState) -> bool:
         """Return whether the program holds an optimiser for these weights. We look only once."""
+        if state.variables:  # An optimiser of Keras gets its weights only with its first step.
+            return STEPS.follows_keras
         if self._has_optimiser is None:
             self._has_optimiser = _has_optimiser(state)
         return self._has_optimiser
@@ -160,6 +170,11 @@ def _writes(state: ModelState) -> int:
         if not is_lazy(weight) and not weight.is_inference():
             most_writes = max(most_writes, weight._version)
     return most_writes
+
+
+def _owns_variables(layer: Any) -> bool:
+    """Return False for a layer of Keras that only holds others, or has no weights."""
+    return bool(vars(layer).get("_trainable_variables", True))
 
 
 def _has_optimiser(state: ModelState) -> bool:
@@ -209,13 +224,16 @@ class Trainings:
         state: ModelState,
         weights: Fingerprint,
         inputs_digest: Callable[[], int],
+        *,
+        is_of_pytorch: bool,
     ) -> WeightHistory:
         """Return this caller's history of the model, which is begun if there is none.
 
         `name` is the one that the user has given the evaluation. Wrappers may be built anew for
-        each batch, so a model is known by the modules that own its weights.
+        each batch, so a model is known by the modules or layers that own its weights.
         """
         owners = [module for module in state.modules if len(module._parameters)]
+        owners = owners or [layer for layer in state.layers if _owns_variables(layer)]
         models = self._without_weights
         if owners:
             models = self._by_module.setdefault(owners[-1], {})
@@ -225,6 +243,10 @@ class Trainings:
         histories = models[key]
         if caller not in histories.by_caller:
             histories.by_caller[caller] = WeightHistory(
-                histories.validation, weights, inputs_digest(), _writes(state)
+                histories.validation,
+                weights,
+                inputs_digest(),
+                _writes(state),
+                has_no_owner=not owners and not is_of_pytorch,
             )
         return histories.by_caller[caller]

@@ -18,9 +18,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..adapters.autograph import as_without_us, never_rewritten
 from ..adapters.interceptor import ModelProxy
-from ..core import is_same, is_unwatched, isolated, state_of
+from ..core import backend_for, is_same, is_unwatched, isolated, state_of
 from ..core.cuda import is_capturing
+from ..core.frameworks import Backend, backend_named
+from ..core.frameworks.objects import framework_of_object
 from ..evaluation.grouping import Source
 from ..evaluation.identity import call_site
 from ..evaluation.options import StatedThreat
@@ -38,12 +41,18 @@ from .observing.module_kinds import tensors_among
 from .observing.query import Backward, Query, user_frames
 from .observing.tap import QueryTap
 from .origin import find_origin
+from .other_frameworks.account import explained
+from .other_frameworks.lines import programs_source
 from .results import find_result
 from .space import InputSpace
 from .unaccounted import list_unchecked, source_at
 
 _NO_INPUTS = "none of its arguments is a batch of floating-point inputs"
 _NO_QUERY = "it made no query of a model near its inputs"
+_OTHER_FRAMEWORK = (
+    "watch follows only attacks in PyTorch, and this one works in {}. It runs as it would without "
+    "us. Give its results to ioaf.check_examples"
+)
 
 
 @dataclass(frozen=True)
@@ -215,6 +224,7 @@ class _NamedListener:
         self.watched = self.attack.watched
 
 
+@never_rewritten
 def run_watched(
     function: Any, args: Any, kwargs: Any, watching: Watching, stated: StatedThreat, defended: Any
 ) -> Any:
@@ -225,7 +235,7 @@ def run_watched(
     """
     session, _ = watching
     if is_unwatched() or is_capturing() or isinstance(queries.current_listener(), _NamedListener):
-        return function(*args, **kwargs)
+        return as_without_us(function)(*args, **kwargs)
     session.observer.before_attack()
     source = source_at(call_site(), getattr(function, "__name__", type(function).__name__))
     tensors = tensors_among([*args, *kwargs.values()])
@@ -233,7 +243,15 @@ def run_watched(
     tokens = [tensor for tensor in tensors if tensor.dtype == torch.long and tensor.ndim == 2]
     if not batches and tokens:
         source = replace(source, samples=len(tokens[0]))
-        return _run_on_tokens(partial(function, *args, **kwargs), source, watching)
+        attack = partial(function, *args, **kwargs)
+        return _run_unfollowed(attack, source, watching, NOT_JUDGED, TOKENS)
+    backend = None if batches else _other_framework(function, [*args, *kwargs.values()])
+    if backend:
+        attack = partial(as_without_us(function), *args, **kwargs)
+        source = replace(source, site=programs_source().site)
+        why = _OTHER_FRAMEWORK.format(backend.title)
+        with explained():
+            return _run_unfollowed(attack, source, watching, "not-covered", why)
     if not batches:
         list_unchecked(source, *watching, _NO_INPUTS)
     if not batches or not len(batches[0]):
@@ -260,16 +278,22 @@ def run_watched(
     return value
 
 
-def _run_on_tokens(attack: Callable[[], Any], source: Source, watching: Watching) -> Any:
-    """Run an attack on tokens, and list it unless `discovery` has done so from its gradients."""
+def _other_framework(function: Any, arguments: list[Any]) -> Backend | None:
+    """Return the back end of an attack that is given, holds or names another framework's things."""
+    framework = next(filter(None, map(framework_of_object, arguments)), None)
+    return backend_named(framework) if framework else backend_for(partial(function, *arguments))
+
+
+def _run_unfollowed(
+    attack: Callable[[], Any], source: Source, watching: Watching, code: str, why: str
+) -> Any:
+    """Run an attack that we cannot follow. List it, unless a call within it has been listed."""
     session, _ = watching
     calls_before = session.calls
     value = attack()
     session.observer.before_attack()
     if session.calls == calls_before:
-        watched = WatchedCall(source, *watching)
-        watched.skip(NOT_JUDGED, TOKENS)
-        watched.conclude()
+        list_unchecked(source, *watching, why, code)
     return value
 
 

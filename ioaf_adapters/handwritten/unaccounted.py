@@ -43,10 +43,12 @@ def source_at(site: Site, attack: str = "unknown", samples: int = 0) -> Source:
     return Source("handwritten", None, site, model_wrappers(), attack, samples)
 
 
-def list_unchecked(source: Source, session: Session, options: Options, why: str) -> Totals:
+def list_unchecked(
+    source: Source, session: Session, options: Options, why: str, code: str = "not-covered"
+) -> Totals:
     """Add an entry to the report that says `why` this attack was not checked, and return it."""
     watched = WatchedCall(source, session, options)
-    totals = watched.skip("not-covered", why)
+    totals = watched.skip(code, why)
     watched.conclude()
     return totals
 

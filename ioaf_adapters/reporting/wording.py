@@ -232,10 +232,9 @@ def is_aside(evaluation: Evaluation) -> bool:
 def trained_on(evaluation: Evaluation) -> str:
     """Return the note on an attack that is part of training. Its first finding says just that."""
     calls = counted(evaluation.calls, "call")
-    note = (
-        f"{source(evaluation)} at {evaluation.site} is part of training, and was left alone "
-        f"({calls}, {evaluation.samples:,} samples)."
-    )
+    counts = f" ({calls}, {evaluation.samples:,} samples)" if evaluation.samples else ""
+    attack = f"{source(evaluation)} at {evaluation.site}"
+    note = f"{attack} is part of training, and was left alone{counts}."
     further_messages = [finding.message for finding in evaluation.findings[1:]]
     return " ".join([note, *further_messages])
 

@@ -33,7 +33,7 @@ NOTHING_SEEN = 3
 _HINT_IF_NOTHING_SEEN = (
     "if the program does attack a PyTorch model, name the attack with --watch FILE:FUNC, "
     "or give its results to ioaf.check_examples. A search that does not adapt to the model's "
-    "answers is not found by itself"
+    "answers is not found by itself, and in TensorFlow 2 and JAX none that takes no gradient"
 )
 _UNSEEN_END = "a child process was killed, or is still running"
 

@@ -132,7 +132,9 @@ class FollowUps:
         judged = (call.target or attack_call.model).differentiable()
         device = judged.device or call.recording.returned.device
         state = state_of(judged.source)
-        model = Model(judged.forward, judged.source, device, readout=judged.readout)
+        model = Model(
+            judged.forward, judged.source, device, readout=judged.readout, backend=judged.backend
+        )
         waiting = _WaitingEvaluation(
             call.totals, model, weights_digest(state), state.modes(), attack_call.to_user
         )

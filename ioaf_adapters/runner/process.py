@@ -34,11 +34,22 @@ from ..adapters.registry import integrations
 from ..evaluation.options import Options, StatedThreat, parse_thresholds
 from ..evaluation.session import LOCK, Observer, report_of
 from ..evaluation.task import parse_norm
+from ..handwritten.other_frameworks.account import ACCOUNT
 from ..patching.registry import REGISTRY
 from ..patching.summary import at_worker_exit, is_worker
 from ..reporting import Report, ReportError, tell, warn
 from ..reporting.notices import explain
-from . import cpu_only, exits, imports, legacy, output_numbers, parts, successor, workers
+from . import (
+    cpu_only,
+    exits,
+    gradient_hooks,
+    imports,
+    legacy,
+    output_numbers,
+    parts,
+    successor,
+    workers,
+)
 from .conclusion import Conclusion
 from .ending import Ending, EnoughSamples
 from .journal import Journal
@@ -107,6 +118,7 @@ class WatchedProcess(Observer):
         REGISTRY.watch(dict.fromkeys(integrations(), self._options))
         imports.install(self._plan.watch)
         output_numbers.listen()
+        gradient_hooks.install((self._session, self._options))
         if self._plan.legacy:
             legacy.restore_old_names()
         if self._plan.cpu:
@@ -155,6 +167,7 @@ class WatchedProcess(Observer):
     def _after_fork(self) -> None:
         """Start anew in the child, since the parent's evaluations are the parent's to report."""
         self._session.clear()
+        ACCOUNT.clear()
         self._signals.after_fork()
         self._begin_report(conclusion=None)
         self._inherited_discoveries += self._discoveries
@@ -270,6 +283,7 @@ class WatchedProcess(Observer):
             report = self._final_report(ending)
             self._exit_status = ending.status
             if self._conclusion:
+                gradient_hooks.remove()
                 self._exit_status = self._conclusion.conclude(report, ending.status)
             else:
                 try:

@@ -11,7 +11,8 @@ In each case, `handwritten/scoring.py` then follows the query's scores to the pr
 with the labels, and writes the outcome into that evaluation's ledger.
 
 The attack's own evaluation is called the source of the other two kinds. It is hidden from the
-report while its results have been scored in the last two ways only.
+report while its results have been scored in the last two ways only. That of an attack in
+TensorFlow 2 or JAX is never hidden, since we would not see the first way there.
 """
 
 from collections import deque
@@ -29,7 +30,7 @@ from ..evaluation.identity import stored_digest, weights_digest
 from ..evaluation.ledger import Ledger
 from ..evaluation.measure import Measurement
 from ..evaluation.session import Session
-from ..evaluation.statements import TRANSCRIPT
+from ..evaluation.statements import TRANSCRIPT, Moment
 from ..evaluation.totals import Totals
 from ..handwritten import scoring
 from ..handwritten.matching import are_alike
@@ -100,6 +101,9 @@ class ScoringWatcher:
             threads.note_streams()
             TRANSCRIPT.note_attack()
             ledger = call.totals.open_ledger()
+            if attack_call.model.backend:  # We see no pass of the program in that framework.
+                ledger.note_unobserved(Moment(TRANSCRIPT.position, frames=frozenset()))
+                self._scored_on_attacked_model.add(call.totals)
             clean_scores = getattr(queries.current_listener(), "clean_scores", None)
             if clean_scores:
                 clean_scores.note_attacked(ledger, clean, call.recording.goal.classes)

@@ -14,7 +14,8 @@ each statement does (`effects`). A branch on a flag such as `train` or `phase ==
 as it would be now. The first of these rules that fits gives our `Doubt`:
 
 - `TRAINED_ON`: the points reach a function that updates weights, or Lightning's `training_step`
-  returns what they gave. Or they reach a `backward`, and weights are updated further on.
+  returns what they gave. Or they reach a `backward`, and weights are updated further on. Or a
+  data set yields them while Keras' `fit` runs.
 - `MAY_BE_TRAINED_ON`: they reach a `backward`, or a function that updates weights only if an
   argument says so, or they have passed a model on the way. Or they are put where we cannot follow
   them, such as a data set, a queue or a file, and weights are updated afterwards, by any thread.
@@ -25,6 +26,7 @@ as it would be now. The first of these rules that fits gives our `Doubt`:
   there the first call needs only the optimiser, and the later ones that the points are collected.
 """
 
+import inspect
 import sys
 import threading
 from collections.abc import Hashable, Iterator
@@ -32,15 +34,13 @@ from dataclasses import dataclass
 from enum import Enum
 from types import FrameType
 
-from torch.optim import Optimizer
-
 from ...core.bytecode.frames import stack_from
 from ...core.origins import is_of_the_user
-from ...core.walker.parts import is_a
 from ...reporting.notices import ipython
 from ..identity import Site, is_go_between
-from ..steps import STEPS, holds_weights
+from ..steps import STEPS, is_keras_optimiser, is_optimiser_of_weights
 from .flow import Content, Flow, Follower, jumps
+from .other_frameworks import is_fit_of_keras, is_keras_fitting
 from .scopes import CodeScope, fields_of, package_of
 
 _MOST_STACKS = 256  # We remember the outlooks of so many.
@@ -117,9 +117,12 @@ def outlook_for(
     doubt = _doubt(flows, frames, attack)
     is_interactive = bool(ipython()) or hasattr(sys, "ps1")
     is_kept = is_interactive or any(flow.is_hidden for flow in flows)
-    updates = any(flow.updates for flow in flows)
+    updates = any(flow.updates for flow in flows) or any(map(is_fit_of_keras, frames))
+    optimisers = list(_optimisers_in(scopes))
+    for optimiser in filter(is_keras_optimiser, optimisers):
+        STEPS.follow(optimiser)
     later_doubt = doubt
-    if not doubt and is_kept and _has_idle_optimiser(scopes):
+    if not doubt and is_kept and not all(map(STEPS.has_stepped, optimisers)):
         doubt = Doubt.OPTIMISER_WAITS
         if is_interactive and any(flow.is_collected for flow in flows):
             later_doubt = doubt
@@ -170,6 +173,8 @@ def _doubt(flows: list[Flow], frames: list[FrameType], attack: str) -> Doubt | N
     updates = any(flow.updates for flow in flows)
     if reaches_training is Content.POINTS or (is_differentiated and updates):
         return Doubt.TRAINED_ON
+    if any(map(_gives_batches, flows, frames)) and is_keras_fitting():
+        return Doubt.TRAINED_ON
     may_reach_training = reaches_training is Content.DERIVED
     if is_differentiated or may_reach_training or _is_hidden_before_update(flows, attack):
         return Doubt.MAY_BE_TRAINED_ON
@@ -177,6 +182,13 @@ def _doubt(flows: list[Flow], frames: list[FrameType], attack: str) -> Doubt | N
     if reaches_training or steers or any(map(_is_packages_fit, frames)):
         return Doubt.MAY_STEER
     return None
+
+
+def _gives_batches(flow: Flow, frame: FrameType) -> bool:
+    """Return whether the points come out of the user's generator, or are an item of a data set."""
+    code = frame.f_code
+    is_data = code.co_name == "__getitem__" or bool(code.co_flags & inspect.CO_GENERATOR)
+    return is_data and flow.returned is Content.POINTS and is_of_the_user(code, frame.f_globals)
 
 
 def _is_hidden_before_update(flows: list[Flow], attack: str) -> bool:
@@ -208,15 +220,12 @@ def _is_packages_fit(frame: FrameType) -> bool:
     return is_fit and not is_of_the_user(frame.f_code, frame.f_globals)
 
 
-def _has_idle_optimiser(scopes: list[CodeScope]) -> bool:
-    """Return whether the program has an optimiser of weights that has never stepped.
+def _optimisers_in(scopes: list[CodeScope]) -> Iterator[object]:
+    """Yield the program's optimisers of weights.
 
     Only one that a variable on the stack leads to counts, and none that is merely still alive.
     """
     for scope in scopes:
         values = [*scope.variables.values(), *scope.globals.values()]
         values += [part for value in values for part in fields_of(value)]
-        for value in values:
-            if is_a(value, Optimizer) and holds_weights(value) and not STEPS.has_stepped(value):
-                return True
-    return False
+        yield from filter(is_optimiser_of_weights, values)

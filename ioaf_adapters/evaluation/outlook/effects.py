@@ -8,6 +8,7 @@ A statement updates weights if it
 - calls a `step`, unless its function builds an optimiser and never asks for `parameters`, as an
   attack does for its perturbation;
 - changes a parameter in place, as in `p.data -= rate * p.grad` or `weight.copy_(solution)`;
+- trains in TensorFlow or JAX (see `other_frameworks`);
 - or calls a `fit`, a trainer's `train`, or a function such as `train` that is yet to be imported.
 """
 
@@ -20,14 +21,16 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer
 
 from ...core.walker.parts import class_members, is_a
-from ..steps import STEPS, holds_weights
-from .scopes import UNKNOWN, CodeScope, fields_of
+from ..steps import STEPS, is_optimiser_of_weights
+from .other_frameworks import descends
+from .scopes import UNKNOWN, CodeScope, fields_of, is_compiled
 from .statements import BytecodeStatement, Chain, statements_of
 
-_FITS = re.compile(r"(.*\.)?(partial_)?fit(_generator)?|.*trainer\.train", re.IGNORECASE)
+_FITS = re.compile(
+    r"(.*\.)?((partial_)?fit(_generator)?|train_on_batch)|.*trainer\.train", re.IGNORECASE
+)
 _UNDEFINED_TRAINING = re.compile(r"(re)?train(_(model|step|epoch|one_epoch))?|fine_?tune")
 _OPTIMISERS = frozenset({"optim", "SGD", "Adam", "AdamW", "RMSprop", "LBFGS"})
 _WEIGHTS = frozenset({"parameters", "named_parameters", "params", "param_groups"})
@@ -41,6 +44,8 @@ class Effects:
 
     steps: bool = False
     """Whether the statement itself steps an optimiser or changes a parameter."""
+    descends: bool = False
+    """Whether it does so in TensorFlow or JAX, with a gradient from the values that it reads."""
     trains: bool = False
     """Whether it calls a function that updates weights."""
     surely_trains: bool = False
@@ -82,6 +87,7 @@ class EffectReader:
         trains = _calls_fit(statement, chains, self.scope)
         effects = Effects(
             steps=_steps(statement, self.scope),
+            descends=descends(statement, self.scope),
             trains=trains,
             surely_trains=trains,
             continues_training=_names_optimiser(statement, self.scope),
@@ -138,7 +144,7 @@ class EffectReader:
         methods: dict[str, list[CodeScope]] = defaultdict(list)
         for base in bases.values():
             for name, member in class_members(base):
-                if is_a(member, FunctionType):
+                if is_a(member, FunctionType) or is_compiled(member):
                     methods[name] += self.scope.functions_behind(member)
         return methods
 
@@ -150,6 +156,8 @@ def _class_of(value: Any) -> type:
 
 def _steps(statement: BytecodeStatement, scope: CodeScope) -> bool:
     """Return whether the statement itself steps an optimiser of weights, or changes a parameter."""
+    if descends(statement, scope):
+        return True
     if "step" not in statement.attributes:
         return _changes_parameter(statement, scope)
     for chain in statement.chains:
@@ -158,7 +166,7 @@ def _steps(statement: BytecodeStatement, scope: CodeScope) -> bool:
         owner_chain = chain[:-1] if len(chain) > 1 else chain
         owner = scope.value(owner_chain)
         method = scope.value(chain)
-        if is_a(owner, Optimizer) and holds_weights(owner):
+        if is_optimiser_of_weights(owner):
             return True
         if method is not UNKNOWN and not callable(method):  # It is a setting, such as a step size.
             return False
@@ -236,5 +244,4 @@ def _fits_directly(statement: BytecodeStatement) -> bool:
 def _names_optimiser(statement: BytecodeStatement, scope: CodeScope) -> bool:
     """Return whether the statement uses an optimiser of weights that exists already."""
     starts = (chain[:length] for chain in statement.chains for length in range(1, len(chain) + 1))
-    values = map(scope.value, starts)
-    return any(is_a(value, Optimizer) and holds_weights(value) for value in values)
+    return any(map(is_optimiser_of_weights, map(scope.value, starts)))

@@ -28,6 +28,7 @@ from torch.optim import Optimizer
 
 from ...core.walker.parts import is_a
 from .effects import EffectReader, Effects
+from .other_frameworks import is_layer, scores_with_keras
 from .scopes import UNKNOWN, CodeScope
 from .statements import BytecodeStatement, Chain, Condition, running_at, statements_of
 
@@ -60,7 +61,7 @@ class Flow:
     reaches_training: Content = Content.NOTHING
     """The most of them that it gives to a function which updates weights."""
     is_differentiated: bool = False
-    """Whether they reach a `backward`."""
+    """Whether they reach a `backward`, or another framework's descent."""
     is_tested: bool = False
     """Whether they decide a branch, or are given to a `step` such as a scheduler's."""
     is_collected: bool = False
@@ -173,6 +174,7 @@ class Follower:
             flow.reaches_training = max(flow.reaches_training, min(fact.content, Content.DERIVED))
         flow.is_tested |= statement.branches or effects.steps
         flow.is_differentiated |= any("backward" in name for name in statement.attributes)
+        flow.is_differentiated |= effects.descends
         content = self._result_of(statement, effects, fact)
         if statement.returns:
             flow.returned = max(flow.returned, content)
@@ -191,11 +193,16 @@ class Follower:
 
     def _result_of(self, statement: BytecodeStatement, effects: Effects, fact: _Fact) -> Content:
         """Return what the statement's own value holds, if it uses the fact's."""
-        if statement.branches or _is_scoring(statement):
+        if (
+            statement.branches
+            or _is_scoring(statement)
+            or scores_with_keras(statement, self._scope)
+        ):
             return Content.FIGURES
         if not _PREDICTIONS.isdisjoint(effects.attributes):  # It scores them, or selects some.
             return Content.DERIVED if fact.content is Content.POINTS else Content.FIGURES
-        uses_model = any(is_a(self._scope.value(chain), nn.Module) for chain in statement.chains)
+        values = map(self._scope.value, statement.chains)
+        uses_model = any(is_a(value, nn.Module) or is_layer(value) for value in values)
         if uses_model and fact.variable != _EXPRESSION:
             return min(fact.content, Content.DERIVED)
         return fact.content

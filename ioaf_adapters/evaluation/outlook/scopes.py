@@ -19,6 +19,7 @@ from torch import nn
 
 from ...core.bytecode.frames import variables_of
 from ...core.bytecode.instructions import locals_of, parameters_of
+from ...core.frameworks.objects import framework_of_object
 from ...core.origins import is_of_the_user
 from ...core.walker.parts import closure_variables, is_a
 from .statements import Chain
@@ -26,6 +27,7 @@ from .statements import Chain
 UNKNOWN: Any = object()
 
 _MOST_ITEMS = 32  # A longer list is data, and no list of callbacks.
+_MOST_WRAPPERS = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,6 +117,28 @@ class CodeScope:
             method = _attribute(value, method_name)
             if is_a(method, MethodType | FunctionType):
                 yield from self.functions_behind(method)
+            if is_compiled(value):
+                yield from self.functions_behind(_wrapped(value), instance)
+
+
+def wrapped_by(function: Any) -> Iterator[Any]:
+    """Yield a function, the one that it wraps, and so on."""
+    for _ in range(_MOST_WRAPPERS):
+        yield function
+        function = _wrapped(function)
+        if function is None:
+            return
+
+
+def is_compiled(value: object) -> bool:
+    """Return whether this is a function that TensorFlow or JAX compiles."""
+    return bool(framework_of_object(value)) and _wrapped(value) is not None
+
+
+def _wrapped(function: Any) -> Any:
+    with suppress(AttributeError, TypeError):
+        return object.__getattribute__(function, "__dict__").get("__wrapped__")
+    return None
 
 
 def package_of(namespace: Mapping[str, Any]) -> str:
@@ -149,7 +173,8 @@ def _attribute(owner: Any, name: str) -> Any:
         tables = vars(owner)
         parts = {**tables.get("_modules", {}), **tables.get("_parameters", {})}
         return parts.get(name, UNKNOWN)
-    is_method = is_a(value, FunctionType) and inspect.getattr_static(type(owner), name, 0) is value
+    is_function = is_a(value, FunctionType) or is_compiled(value)
+    is_method = is_function and inspect.getattr_static(type(owner), name, 0) is value
     if is_method:
         return MethodType(value, owner)
     if hasattr(type(value), "__set__"):  # It is a property or a slot.
