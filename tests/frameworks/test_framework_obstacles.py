@@ -1,18 +1,25 @@
 """A defence in TensorFlow or JAX gets its PyTorch twin's gradient, and its line is named."""
 
 import functools
+import gc
 import linecache
+import sys
+import threading
+import weakref
 from functools import partial
 
 import inline
 import inline_jax
 import inline_tensorflow
 import jax
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 import torch
 import twins
+from jax import numpy as jnp
+from tensorflow.python.eager import context, execute
 from torch.nn import functional
 
 from ioaf_adapters import mitigations, zoo
@@ -89,3 +96,231 @@ def test_a_defence_is_opened_as_in_pytorch(framework, name, form):
     first = model.obstacles(x)[0]
     assert first.kind == kind
     assert text_of(first).endswith("# obstacle")
+
+
+@functools.cache
+def sound_keras_model():
+    layers = keras.layers
+    keras.utils.set_random_seed(0)
+    inputs = keras.Input((1, 28, 28))
+    x = layers.Normalization(axis=None, mean=0.1, variance=0.1)(layers.Permute((2, 3, 1))(inputs))
+    x = layers.MaxPooling2D()(layers.ReLU(6)(layers.BatchNormalization()(layers.Conv2D(4, 3)(x))))
+    x = x + layers.DepthwiseConv2D(3, padding="same", activation="silu")(x)
+    x = layers.ReLU(negative_slope=0.1, threshold=0.2)(layers.AveragePooling2D(2)(x))
+    x = layers.LayerNormalization()(layers.Reshape((-1, 4))(x))
+    x = layers.MultiHeadAttention(2, 4)(x, x, use_causal_mask=True)
+    x = layers.GRU(6)(layers.Dense(4, "gelu")(x)[:, -3:])
+    return keras.Model(inputs, layers.Dense(10, "softmax")(layers.Dropout(0.5)(x)))
+
+
+def sound_in_tensorflow(x):
+    x = tf.clip_by_norm(tf.clip_by_value(x - 0.1, -0.5, 0.7), 5.0, axes=[2, 3])
+    mean, variance = tf.nn.moments(x, [2, 3], keepdims=True)
+    scores = sound_keras_model()(tf.nn.leaky_relu((x - mean) / tf.sqrt(variance)))
+    scores = tf.nn.sigmoid_cross_entropy_with_logits(tf.ones_like(scores), 9 * scores - 1)
+    return scores - tf.reduce_logsumexp(scores, 1, keepdims=True)
+
+
+def sound_in_jax(x):
+    x = jax.nn.standardize(jnp.clip(x - 0.1, -0.5, 0.7), (2, 3))
+    x = jax.nn.relu(jax.nn.relu(x)) + jax.nn.leaky_relu(x) + jax.nn.elu(x) + jax.nn.gelu(x)
+    x = jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, 1, 2, 2), (1, 1, 1, 1), "SAME")
+    x = x * jax.random.bernoulli(jax.random.key(0), 0.9, x.shape)
+    scores = jax.nn.softplus(network_in("jax")(x / 10))
+    scores = jax.lax.scan(lambda state, _: (jnp.tanh(state) + state, None), scores, length=2)[0]
+    return (
+        jax.nn.softmax(scores) + jax.nn.log_softmax(scores) - jax.nn.logsumexp(scores, 1)[:, None]
+    )
+
+
+SOUND = {"tensorflow": sound_in_tensorflow, "jax": sound_in_jax}
+in_each_framework = pytest.mark.parametrize("framework", DEFENCES)
+in_each_form = pytest.mark.parametrize("form", ["eager", "compiled"])
+
+
+@in_each_framework
+@in_each_form
+def test_a_sound_network_has_no_obstacle_and_keeps_its_gradient(framework, form):
+    sound_keras_model()
+    model = bridged(framework, SOUND[framework], form)
+    x = noisy_digits(6)
+    assert model.obstacles(x) == []
+    ours = scores_and_gradient(model.through_obstacles, x)[1]
+    own = scores_and_gradient(model, x)[1]
+    assert (ours - own).norm() < 1e-4 * own.norm()
+
+
+@in_each_framework
+@pytest.mark.parametrize("samples", [1, 6])
+def test_an_array_of_numpy_that_resembles_the_input_is_no_detour(framework, samples):
+    mean_digit = zoo.mnist("test")[0][:100].mean(0, keepdim=True).numpy()
+    model = bridged(framework, lambda x: x - mean_digit)
+    x = noisy_digits(samples)
+    assert model.obstacles(x) == []
+    assert (torch.autograd.grad(model.through_obstacles(x).sum(), x)[0] == 1).all()
+
+
+def masked_in_tensorflow(x):
+    mask = tf.numpy_function(lambda: np.random.rand(784).astype("f"), [], tf.float32)
+    return tf.nn.dropout(tf.ones_like(x), 0.5) * tf.reshape(mask, (28, 28)) * (tf.round(x) + 1)
+
+
+def masked_in_jax(x):
+    shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    return jax.pure_callback(lambda: np.random.rand(*x.shape).astype("f"), shape) * (x.round() + 1)
+
+
+@in_each_framework
+@in_each_form
+def test_a_random_model_has_one_new_draw_for_its_values_and_their_gradient(framework, form):
+    masked = {"tensorflow": masked_in_tensorflow, "jax": masked_in_jax}[framework]
+    model = bridged(framework, masked, form)
+    x = noisy_digits(2)
+    masks = []
+    for _ in range(2):
+        output = model.through_obstacles(x)
+        masks.append(torch.autograd.grad(output.sum(), x)[0])
+        torch.testing.assert_close(output, masks[-1] * (x.round() + 1))
+    assert not torch.allclose(*masks)
+
+
+def hard_label_in_tensorflow(x):
+    labels = tf.argmax(network_in("tensorflow")(x), 1)  # obstacle
+    return tf.one_hot(labels, 10)
+
+
+def hard_label_in_jax(x):
+    labels = network_in("jax")(x).argmax(1)  # obstacle
+    return jax.nn.one_hot(labels, 10)
+
+
+@in_each_framework
+@in_each_form
+def test_a_hard_label_gets_the_gradient_of_its_scores(framework, form):
+    hard = {"tensorflow": hard_label_in_tensorflow, "jax": hard_label_in_jax}[framework]
+    soft = bridged(framework, network_in(framework))
+    model = bridged(framework, hard, form)
+    x = noisy_digits(4)
+    gradient = scores_and_gradient(model.through_obstacles, x)[1]
+    assert torch.cosine_similarity(gradient, scores_and_gradient(soft, x)[1]).min() > 0.999
+    (obstacle,) = model.obstacles(x)
+    assert obstacle.kind == "argmax"
+    assert text_of(obstacle).endswith("# obstacle")
+
+
+@in_each_framework
+def test_a_head_in_numpy_is_named_although_it_has_no_gradient(framework):
+    convert = {"tensorflow": tf.constant, "jax": jnp.asarray}[framework]
+    weights = np.random.randn(784, 10).astype("f")
+
+    def opaque(x):
+        features = np.asarray(2 * x).reshape(-1, 784)  # obstacle
+        return convert(features @ weights)
+
+    model = bridged(framework, opaque)
+    x = noisy_digits(4)
+    assert torch.autograd.grad(model.through_obstacles(x).sum(), x, allow_unused=True) == (None,)
+    (obstacle,) = model.obstacles(x)
+    assert obstacle.kind.startswith("detour outside")
+    assert text_of(obstacle).endswith("# obstacle")
+
+
+def test_fake_quantisation_keeps_its_straight_through_gradient():
+    model = bridged("tensorflow", partial(tf.quantization.fake_quant_with_min_max_args, min=-1))
+    x = noisy_digits(2)
+    assert (torch.autograd.grad(model.through_obstacles(x).sum(), x)[0] == 1).all()
+
+
+def as_concrete(function, folder):
+    return tf.function(function).get_concrete_function(tf.TensorSpec([None, 1, 28, 28]))
+
+
+def as_saved_model(function, folder):
+    module = tf.Module()
+    module.weights = [weight.value for weight in network_in("tensorflow").weights]
+    module.scores = tf.function(function, input_signature=[tf.TensorSpec([None, 1, 28, 28])])
+    tf.saved_model.save(module, str(folder))
+    loaded = tf.saved_model.load(str(folder))
+    return lambda x: loaded.scores(x)
+
+
+def with_xla(function, folder):
+    return tf.function(function, jit_compile=True)
+
+
+@pytest.mark.parametrize("compiled", [as_concrete, as_saved_model, with_xla])
+def test_rounding_is_opened_in_any_compiled_form(compiled, tmp_path):
+    network = network_in("tensorflow")
+    function = compiled(lambda x: inline_tensorflow.rounded(network, x), tmp_path)
+    model = bridged("tensorflow", function)
+    x = noisy_digits(3)
+    scores, gradient = scores_and_gradient(model.through_obstacles, x)
+    expected = scores_and_gradient(
+        zoo.load("standard"), (x * 15).round().detach().requires_grad_() / 15
+    )
+    assert torch.equal(scores, model(x.detach()))
+    assert torch.cosine_similarity(gradient, expected[1]).min() > 0.999
+    assert [obstacle.kind for obstacle in model.obstacles(x)] == ["round"]
+
+
+def test_a_model_of_keras_own_operations_names_the_operation():
+    inputs = keras.Input((1, 28, 28))
+    model = bridged("tensorflow", keras.Model(inputs, keras.ops.floor(8 * inputs)))
+    (obstacle,) = model.obstacles(noisy_digits(2))
+    assert obstacle.kind == "floor"
+    assert "floor" in text_of(obstacle)
+
+
+@in_each_framework
+def test_another_thread_keeps_the_frameworks_own_gradient(framework):
+    backend = backend_named(framework)
+    rounding = COMPILERS[framework]({"tensorflow": tf.round, "jax": jnp.round}[framework])
+    x = noisy_digits(2)
+    gradients = []
+
+    def differentiate_plainly():
+        output = Bridge(lambda x: rounding(x) + 2 * x, backend)(x)
+        gradients.append(torch.autograd.grad(output.sum(), x)[0])
+
+    def with_a_thread(x):
+        thread = threading.Thread(target=differentiate_plainly)
+        thread.start()
+        thread.join()
+        return rounding(x) + 2 * x
+
+    ours = torch.autograd.grad(Bridge(with_a_thread, backend).through_obstacles(x).sum(), x)[0]
+    assert (ours == 3).all()
+    assert (gradients[0] == 2).all()
+
+
+@in_each_framework
+def test_a_pass_that_fails_leaves_nothing_behind(framework):
+    def failing(x):
+        raise KeyError(x.shape)
+
+    executor = execute.execute
+    for method in (Bridge.through_obstacles, Bridge.obstacles):
+        with pytest.raises(KeyError):
+            method(bridged(framework, failing), noisy_digits(2))
+    assert execute.execute is executor
+    assert context.context().op_callbacks == []
+    assert sys.getprofile() is None
+    assert jax.grad(jnp.round)(0.3) == 0
+
+
+@in_each_framework
+def test_a_step_frees_its_arrays_at_once(framework):
+    rounding = {"tensorflow": tf.round, "jax": jnp.round}[framework]
+    references = []
+
+    def defended(x):
+        levels = rounding(x * 15)
+        references.append(weakref.ref(levels))
+        return network_in(framework)(inline_jax.in_twentieths(levels / 15))
+
+    gc.disable()
+    try:
+        scores_and_gradient(bridged(framework, defended).through_obstacles, noisy_digits(2))
+        assert references[0]() is None
+    finally:
+        gc.enable()

@@ -62,7 +62,9 @@ def pull_back(
     gradients = []
     for array, shadow in zip(inputs, shadows, strict=True):
         gradient = next(found) if shadow.requires_grad else None
-        gradients.append(None if gradient is None else arrays.gradient_for(array, gradient))
+        if gradient is not None:  # A jump to a huge filler may overflow.
+            gradient = arrays.gradient_for(array, gradient.nan_to_num(0, 0, 0))
+        gradients.append(gradient)
     return gradients
 
 

@@ -63,10 +63,10 @@ class Locator(BackwardPass):
 
     def by_stand_in(self, link: Link, of_outputs: list[Array | None]) -> list[Array | None]:
         gradients = super().by_stand_in(link, of_outputs)
-        if gradients and as_tensor(of_outputs[0]).any():
-            is_cast = link.step.kind == "cast to integers"
-            if not (is_cast and self.path.arrays.is_continuous(link.step.outputs[0])):
-                self._note(link)  # A cast back to floats would have lost nothing.
+        # Integers and masks had lost their gradient before, and we name the line where they did.
+        takes_floats = all(map(self.path.arrays.is_continuous, link.sources))
+        if gradients and takes_floats and as_tensor(of_outputs[0]).any():
+            self._note(link)
         return gradients
 
     def _is_decision(self, loss: Link) -> bool:

@@ -14,7 +14,8 @@ from ...origins import is_installed, is_plumbing
 # a leaky ReLU or a stable softmax. A pattern is a file, a function, or a name scope in a graph.
 _SMOOTH_FUNCTIONS = re.compile(
     r"[/\\](nn|nn_impl|nn_ops|functions|activations|special|indexing|linalg|ad|\w+_grad)\.py:"
-    r"|logsumexp|moments|clip_by_norm|logistic_loss|gelu|:take|gradient(s|_tape)(_\d+)?/",
+    r"|log(sum|add)exp|moments|clip_by_norm|logistic_loss|gelu|nan_to_num|rgb_to_hsv|:take"
+    r"|:_interp$|gradient(s|_tape)(_\d+)?/",
     re.IGNORECASE,
 )
 _STEPS_AMONG_THEM = ("one_hot", "_one_hot", "sigmoid", "tanh")
