@@ -206,6 +206,16 @@ def one_at_a_time(network, x):
     return tf.concat([network(image[None]) for image in images], 0)
 
 
+@twin_of("inner_optimiser", "assignment to a variable", compiles=False)
+def inner_optimiser(network, x):
+    z = tf.Variable(tf.zeros_like(x))
+    for _ in range(3):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.square(z - x))
+        z.assign_sub(0.45 * tape.gradient(loss, z))  # obstacle
+    return network(z.read_value())
+
+
 @tf.custom_gradient
 def _reversed(x):
     def backward(gradient):  # obstacle

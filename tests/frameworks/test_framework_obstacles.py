@@ -22,11 +22,13 @@ from jax import numpy as jnp
 from tensorflow.python.eager import context, execute
 from torch.nn import functional
 
+import ioaf_adapters as ioaf
 from ioaf_adapters import mitigations, zoo
 from ioaf_adapters.core.frameworks import Bridge, backend_named
 
 DEFENCES = {"tensorflow": inline_tensorflow.DEFENCES, "jax": inline_jax.DEFENCES}
 COMPILERS = {"tensorflow": tf.function, "jax": jax.jit}
+CONVERSIONS = {"tensorflow": tf.constant, "jax": jnp.asarray}
 CASES = [
     (framework, name, form)
     for framework, defences in DEFENCES.items()
@@ -210,12 +212,11 @@ def test_a_hard_label_gets_the_gradient_of_its_scores(framework, form):
 
 @in_each_framework
 def test_a_head_in_numpy_is_named_although_it_has_no_gradient(framework):
-    convert = {"tensorflow": tf.constant, "jax": jnp.asarray}[framework]
     weights = np.random.randn(784, 10).astype("f")
 
     def opaque(x):
         features = np.asarray(2 * x).reshape(-1, 784)  # obstacle
-        return convert(features @ weights)
+        return CONVERSIONS[framework](features @ weights)
 
     model = bridged(framework, opaque)
     x = noisy_digits(4)
@@ -324,3 +325,29 @@ def test_a_step_frees_its_arrays_at_once(framework):
         assert references[0]() is None
     finally:
         gc.enable()
+
+
+def repaired(model, convert):
+    x, y = (convert(part[:100].numpy()) for part in zoo.mnist("test"))
+    return ioaf.repair(model, x, y, eps=0.1, budget=100, progress=False)
+
+
+@functools.cache
+def repaired_in_pytorch(twin):
+    network = zoo.load("standard")
+    return repaired(partial(IN_PYTORCH[twin], network) if twin else network, torch.tensor)
+
+
+@in_each_framework
+@pytest.mark.parametrize("name", [None, "rounded", "stopped", "through_numpy"])
+def test_repair_is_within_a_point_of_pytorchs(framework, name):
+    model = network_in(framework)
+    twin = None
+    if name:
+        defence, twin, kind, _ = DEFENCES[framework][name]
+        model = partial(defence, model)
+    result = repaired(model, CONVERSIONS[framework])
+    expected = repaired_in_pytorch(twin).robust_accuracy
+    assert result.robust_accuracy == pytest.approx(expected, abs=0.0101)
+    assert expected < 0.6
+    assert [line.partition(" at ")[0] for line in result.obstacles] == ([kind] if name else [])

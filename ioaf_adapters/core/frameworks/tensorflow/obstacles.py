@@ -121,7 +121,7 @@ class _Tape(Tape):
 
 _tapes: dict[int, _Tape] = {}  # The key is the thread.
 _lock = threading.RLock()
-_replaced: list[Any] = []  # This holds the earlier `execute.execute` while any thread records.
+_execute_for_others = execute.quick_execute
 
 
 def _execute(
@@ -130,7 +130,7 @@ def _execute(
     tape = _tapes.get(threading.get_ident())
     if tape:
         return tape.run(tf.compat.as_str(op_name), num_outputs, list(inputs), attrs)
-    return execute.execute_with_callbacks(op_name, num_outputs, inputs, attrs, ctx, name)
+    return _execute_for_others(op_name, num_outputs, inputs, attrs, ctx, name)
 
 
 class _Recording(restoring):
@@ -140,12 +140,13 @@ class _Recording(restoring):
         self._tape = tape
 
     def __enter__(self) -> None:
+        global _execute_for_others
         super().__enter__()
         context.context().add_op_callback(self._tape.on_operation)
         with _lock:
             _tapes[threading.get_ident()] = self._tape
-            if not _replaced:
-                _replaced.append(execute.execute)
+            if execute.execute is not _execute:
+                _execute_for_others = execute.execute
                 execute.execute = _execute
 
     def restore(self) -> None:
@@ -153,5 +154,5 @@ class _Recording(restoring):
             context.context().remove_op_callback(self._tape.on_operation)
         with _lock:
             _tapes.pop(threading.get_ident(), None)
-            if _replaced and not _tapes:
-                execute.execute = _replaced.pop()
+            if execute.execute is _execute and not _tapes:
+                execute.execute = _execute_for_others

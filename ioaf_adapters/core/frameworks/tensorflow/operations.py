@@ -89,7 +89,6 @@ _LOSSES = {
     **dict.fromkeys(("EncodeJpeg", "EncodeJpegVariableQuality"), "JPEG compression"),
     "ArgMax": "argmax",
     "ArgMin": "argmin",
-    "AssignVariableOp": "assignment to a variable",
 }
 _READ_ONLY_THE_SHAPE = {
     *("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"),
@@ -111,8 +110,9 @@ def step_of(
         return None
     if operation in _CHECKS:
         outputs = []
-    elif operation == "AssignVariableOp":
-        outputs = inputs[:1]  # What is read from this variable later comes from here.
+    elif not outputs and inputs[0].dtype == tf.resource:
+        # What is read from this variable later comes from here.
+        return Step("assignment to a variable", inputs, inputs[:1], gradient=None)
     stand_in = _stand_in(operation, inputs, outputs)
     if operation in _CLIPS and any("convert_image" in frame.function for frame in stack()):
         # A conversion to 8 bits multiplies by 255.5 and clips, so white would have no gradient.

@@ -58,10 +58,12 @@ def pull_back(
     followed = [shadow for shadow in shadows if shadow.requires_grad]
     with torch.enable_grad():
         smooth = smooth.expand(weights.shape)
-    found = iter(torch.autograd.grad(smooth, followed, weights, True, allow_unused=True))
+    of_followed = iter(
+        torch.autograd.grad(smooth, followed, weights, retain_graph=True, allow_unused=True)
+    )
     gradients = []
     for array, shadow in zip(inputs, shadows, strict=True):
-        gradient = next(found) if shadow.requires_grad else None
+        gradient = next(of_followed) if shadow.requires_grad else None
         if gradient is not None:  # A jump to a huge filler may overflow.
             gradient = arrays.gradient_for(array, gradient.nan_to_num(0, 0, 0))
         gradients.append(gradient)

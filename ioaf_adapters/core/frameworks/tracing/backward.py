@@ -7,6 +7,7 @@ from ...tensors import as_tensor
 from ..backend import Array
 from .arrays import attempt, pull_back, shadow_of
 from .path import Link, Path
+from .steps import identity
 
 
 class BackwardPass:
@@ -42,6 +43,8 @@ class BackwardPass:
         step = link.step
         if not step.stand_in:
             return []
+        if step.stand_in.rule is identity:
+            return of_outputs
         with attempt():
             real = list(map(as_tensor, step.inputs))
             shadows = [

@@ -43,6 +43,7 @@ def stand_in_for(name: str, arrange: Callable[..., Sequence[Tensor]] = _as_given
 
 
 def identity(call: Operation) -> Tensor:
+    """This rule hands the gradient to the first input as it is."""
     return call.args[0]
 
 
