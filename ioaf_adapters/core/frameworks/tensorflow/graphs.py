@@ -92,7 +92,7 @@ def stack_in_graphs() -> Stack:
             stack += node.stack
         else:
             frames = [Frame(frame.filename, frame.lineno, frame.name) for frame in node.traceback]
-            stack += _stack_of(node.name, frames)
+            stack += (Frame("", 0, node.name), *reversed(frames))
     return stack
 
 

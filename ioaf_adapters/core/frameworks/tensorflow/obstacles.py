@@ -101,7 +101,8 @@ class _Tape(Tape):
             self._computed.update(output._id for output in outputs)
             self.record_copies(results, outputs)
         else:
-            self.on_operation(name, inputs, attributes, outputs)
+            operation = "a graph that cannot run eagerly" if is_function else name
+            self.on_operation(operation, inputs, attributes, outputs)
         return outputs
 
     def on_return(self, frame: FrameType) -> None:
