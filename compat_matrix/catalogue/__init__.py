@@ -20,7 +20,7 @@ QUICK = {
     *("ProjectedGradientDescent", "AutoProjectedGradientDescent", "SquareAttack"),
     *("PGD", "APGD", "CW"),
     *("projected_gradient_descent", "spsa"),
-    "AutoAttack.run_standard_evaluation",
+    *("AutoAttack.run_standard_evaluation", "FABAttack_TF.perturb"),
     *("PGDNative", "PGDFoolbox", "PGDAdvLib", "FMNAdvLib"),
 }
 

@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from ..core import as_tensor, per_row
-from ..core.frameworks import Backend, backend_of_array
+from ..core.frameworks import Backend, backend_named
+from ..core.frameworks.objects import framework_of_object
+from ..core.frameworks.variables import has_values
 
 
 def raw(values: Any) -> Any:
@@ -23,10 +25,9 @@ def raw(values: Any) -> Any:
 
 def backend_of(values: Any) -> Backend | None:
     """Return the back end of this array's framework, or None for PyTorch and anything else."""
-    values = raw(values)
-    if isinstance(values, Tensor):
-        return None
-    return backend_of_array(values)
+    framework = framework_of_object(values)
+    backend = backend_named(framework) if framework else None
+    return backend if backend and backend.is_array(values) else None
 
 
 def takes_gradient(points: Any) -> bool:
@@ -48,12 +49,13 @@ def is_tape_recording() -> bool:
 def is_symbolic(values: Any) -> bool:
     """Return whether this is an array that has no values yet."""
     values = raw(values)
-    if isinstance(values, Tensor):
+    backend = backend_of(values)
+    if backend is None:
         return False
-    if _is_tracer(values):
-        return values.to_concrete_value() is None
-    tensorflow = sys.modules.get("tensorflow")
-    return tensorflow is not None and tensorflow.is_symbolic_tensor(values)
+    if backend.name == "jax":
+        return _is_tracer(values) and values.to_concrete_value() is None
+    # A variable of a graph has values only within a session.
+    return sys.modules["tensorflow"].is_symbolic_tensor(values) or not has_values(values)
 
 
 def transformation(backend: Backend) -> str | None:

@@ -36,7 +36,7 @@ from .autograph import as_without_us, never_rewritten
 
 _HIDDEN_PATH = Finding(
     "path-not-seen",
-    "The attack queried the model inside compiled code, so we saw its results and not its steps. "
+    "We saw the attack's results and not its steps, as happens when those are compiled. "
     "I3 and I4 were not measured, and a success that it lost on the way is not recovered.",
 )
 
@@ -173,7 +173,7 @@ class Interceptor:
     def query(self, model: Callable[..., Any], points: Any, *args: Any, **kwargs: Any) -> Any:
         """Call the model once, and record the query."""
         if is_symbolic(points):
-            self.is_path_hidden |= self.listening
+            self.note_hidden_query()
             return as_without_us(model)(points, *args, **kwargs)
         if not self.listening:
             return model(points, *args, **kwargs)
@@ -182,6 +182,10 @@ class Interceptor:
             with self.guarded():
                 self.observe(points, output, step=takes_gradient(points))
         return output
+
+    def note_hidden_query(self) -> None:
+        """Note that compiled code has got hold of the model, so that we miss its queries."""
+        self.is_path_hidden |= self.listening
 
     @contextmanager
     def run(self, samples: Tensor | None, method: Method | None) -> Iterator[None]:
@@ -231,12 +235,16 @@ def _take_as_unseen(recorder: Recorder) -> None:
 class ModelProxy(wrapt.ObjectProxy):  # type: ignore[type-arg]
     """Acts as the model does, except that a call goes through `query(model, *args)`.
 
-    A copy or a pickle of the proxy is one of the model, so that nothing of ours stays in it.
+    A copy or a pickle of the proxy is one of the model, so that nothing of ours stays in it. A
+    `tf.function` that is given the proxy gets the model too, and `on_compiled()` is then called.
     """
 
-    def __init__(self, model: Any, query: Callable[..., Any]) -> None:
+    def __init__(
+        self, model: Any, query: Callable[..., Any], on_compiled: Callable[[], None] = lambda: None
+    ) -> None:
         super().__init__(model)
         self._self_query = query  # With this prefix, wrapt does not set it on the model.
+        self._self_on_compiled = on_compiled
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not args:
@@ -248,6 +256,7 @@ class ModelProxy(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
     def __tf_tracing_type__(self, context: Any) -> Any:
         """Make a `tf.function` take the model itself, whose trace it may have already."""
+        self._self_on_compiled()
         trace_types = importlib.import_module("tensorflow.core.function.trace_type")
         return trace_types.from_value(self.__wrapped__, context)
 

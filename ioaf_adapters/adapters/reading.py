@@ -21,7 +21,7 @@ from ..core import Bound, Goal, as_tensor
 from ..core.frameworks import Backend
 from ..recording import ChannelAxis
 from ..reporting import Scalar
-from .arrays import backend_of, transformation
+from .arrays import backend_of, is_symbolic, transformation
 from .hooks import RUNNING, NotCovered
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ def plain(values: Mapping[str, Any]) -> dict[str, Scalar]:
     """Return the settings that are single values, in a form that JSON can hold."""
     settings: dict[str, Scalar] = {}
     for name, value in values.items():
-        if backend_of(value) and not value.shape:
+        if backend_of(value) and not is_symbolic(value) and len(value.shape) == 0:
             value = as_tensor(value)
         if isinstance(value, np.generic | np.ndarray | Tensor) and value.ndim == 0:
             value = value.item()

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._interruptions import ignoring
 from ...attacks.bpda import bpda
 from ...core import CPU, Goal, Model, NoGradient, as_tensor, isolated, losses, state_of
 from ...core.frameworks import Backend, Bridge, backend_named
@@ -42,6 +43,11 @@ def backend_of(estimator: Any) -> Backend | None:
     return backend_named(framework) if framework else None
 
 
+def has_binary_loss(estimator: Any) -> bool:
+    """Return whether its loss is Keras's binary cross-entropy, for one output or for tags."""
+    return type(getattr(estimator, "loss_object", None)).__name__ == "BinaryCrossentropy"
+
+
 def model_of(estimator: Any, batch_size: int, *, by_predict: bool) -> Model:
     """Return the estimator as a `Model`. With `by_predict`, only `predict` has its true scores."""
     backend = backend_of(estimator)
@@ -55,8 +61,7 @@ def model_of(estimator: Any, batch_size: int, *, by_predict: bool) -> Model:
     if by_predict:
         forward = partial(bpda, predict, substitute=forward)
     model = Model(forward, estimator, CPU, batch_size, backend=backend)
-    criterion = getattr(estimator, "loss_object", None)
-    if type(criterion).__name__ == "BinaryCrossentropy" and not criterion.from_logits:
+    if has_binary_loss(estimator) and not estimator.loss_object.from_logits:
         model.readout.is_probability = True
     return model
 
@@ -104,7 +109,7 @@ def loss_of(estimator: Any) -> losses.Loss:
             loss = _CROSS_ENTROPY
     elif type(criterion).__name__ in _CROSS_ENTROPIES and not is_smoothed:
         loss = _CROSS_ENTROPY
-    elif type(criterion).__name__ == "BinaryCrossentropy" and not is_smoothed:
+    elif has_binary_loss(estimator) and not is_smoothed:
         loss = losses.BINARY_CROSS_ENTROPY
     elif criterion is None:  # It has no `loss_gradient`, but the attack may use `class_gradient`.
         return loss
@@ -120,7 +125,8 @@ _CROSS_ENTROPY = replace(losses.CROSS_ENTROPY, of=_cross_entropy, wants_logits=F
 
 
 def _loss_gradient(estimator: Any, points: Tensor, goal: Goal) -> Tensor:
-    if estimator.nb_classes == 2 and estimator.predict(as_array(points[:1])).shape[1] == 1:
+    may_have_one_output = has_binary_loss(estimator) and not goal.has_tags
+    if may_have_one_output and estimator.predict(as_array(points[:1])).shape[1] == 1:
         labels = as_array(goal.labels.float().reshape(-1, 1))
     else:
         labels = as_art_labels(estimator, goal.labels)
@@ -138,7 +144,9 @@ def _computes_cross_entropy(estimator: Any) -> bool:
     That loss is a function of the parameters and the inputs, so only its values can show this.
     """
     if estimator not in _IS_CROSS_ENTROPY:
-        with isolated(state_of(estimator), seed=0):
+        _IS_CROSS_ENTROPY[estimator] = False
+        # The user's functions may fail on a single row, and the loss is then simply unknown.
+        with isolated(state_of(estimator), seed=0), ignoring(Exception):
             _IS_CROSS_ENTROPY[estimator] = (
                 _correlation_with_cross_entropy(estimator) > _LEAST_CORRELATION
             )

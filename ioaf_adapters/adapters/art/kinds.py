@@ -17,6 +17,7 @@ from ...core import Goal, Threat, as_tensor, losses
 from ...recording import Family, Method, Rerun, Visit, stepping
 from .. import reading
 from ..hooks import NotCovered
+from .bridged import has_binary_loss
 from .estimator import loss_of
 from .formats import as_art_labels
 from .schedules import FixedSteps, Schedule, UnbrokenBatches
@@ -148,7 +149,9 @@ def method_of(attack: Any) -> Method:
     step = 0.0
     if kind.schedule is FixedSteps:  # The other attacks shrink their steps.
         step = reading.fixed_step(steps, attack.eps_step)
-    return Method(stepping(steps), loss_of(attack), _rerun(attack), reach=reach, step=step)
+    # A rerun needs labels, and ART's attacks make them one-hot, which does not fit a single output.
+    rerun = None if has_binary_loss(attack.estimator) else _rerun(attack)
+    return Method(stepping(steps), loss_of(attack), rerun, reach=reach, step=step)
 
 
 def _loss(attack: Any, kind: ArtKind) -> losses.Loss | None:

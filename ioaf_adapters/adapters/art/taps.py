@@ -14,6 +14,8 @@ import torch
 from ...core import as_tensor, row_numbers
 from ...recording import Call
 from .. import reading
+from ..arrays import is_symbolic
+from ..autograph import as_without_us, never_rewritten
 from ..hooks import Invocation, NotCovered, Steps
 from ..interceptor import Interceptor, ModelProxy
 from .estimator import ScikitModel, is_alike
@@ -132,9 +134,12 @@ def _record_forward_pass(interceptor: ArtInterceptor, invocation: Invocation, st
         yield
     finally:
         interceptor.outputs = None
-    if outputs:
-        points = invocation.argument(1, "x")
-        scores = outputs[0] if interceptor.calls[0].model.backend else outputs[0][-1]
+    points = invocation.argument(1, "x")
+    is_pytorch = interceptor.calls[0].model.backend is None
+    if not is_pytorch and (not outputs or is_symbolic(outputs[0])):  # A subclass has compiled it.
+        interceptor.visit(points, step)
+    elif outputs:
+        scores = outputs[0][-1] if is_pytorch else outputs[0]
         with interceptor.paused():
             interceptor.observe(points, first_draws(scores, len(points)), step)
 
@@ -148,13 +153,14 @@ def network(interceptor: ArtInterceptor, estimator: Any, wrapper: Any) -> Any:
     if outputs is None or estimator is not interceptor.attack.estimator:
         return wrapper
 
+    @never_rewritten
     def query(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with interceptor.paused():
             if interceptor.early_stops:
                 scores = interceptor.forward(lambda rows: model(rows)[-1], *args)
                 outputs.append([scores])
             else:
-                outputs.append(model(*args, **kwargs))
+                outputs.append(as_without_us(model)(*args, **kwargs))
         return outputs[-1]
 
     return ModelProxy(wrapper, query)

@@ -124,9 +124,12 @@ def _note_robust_flags(interceptor: _AutoAttackInterceptor, invocation: Invocati
 
 def _tapped_model(interceptor: _AutoAttackInterceptor, _: Any, model: Any) -> Any:
     attacked = interceptor.recorder.call.model
-    if model is attacked.source and not attacked.backend:  # A `ModelAdapter` has its own taps.
+    if model_adapter.behind(model) is not attacked.source:
+        return model
+    if not attacked.backend:
         return ModelProxy(model, interceptor.query)
-    return model
+    # A `ModelAdapter` has its own taps, but Square may have taken its `predict` before we came.
+    return model if model is attacked.source else attacked.source.predict
 
 
 def _restart(interceptor: _AutoAttackInterceptor, invocation: Invocation) -> Steps:
@@ -153,11 +156,13 @@ def _is_for_tensorflow(attack: Any) -> bool:
     return is_fab_for_tensorflow or getattr(attack, "is_tf_model", False)
 
 
+def _model_attribute(member: Any) -> str:
+    return "model" if _is_apgd(member) or _is_for_tensorflow(member) else "predict"
+
+
 def _model(member: Any) -> Any:
     """Return what the member attacks. Under TensorFlow, Square has only the adapter's `predict`."""
-    if _is_apgd(member) or _is_for_tensorflow(member):
-        return member.model
-    return model_adapter.behind(member.predict)
+    return model_adapter.behind(getattr(member, _model_attribute(member)))
 
 
 def _starts_in_larger_balls(member: Any) -> bool:
@@ -215,7 +220,7 @@ def _describe_ensemble(invocation: Invocation) -> Interceptor:
 def _describe_member(invocation: Invocation) -> Interceptor:
     """Read a call of `perturb` that the program makes itself."""
     member = invocation.args[0]
-    if not hasattr(member, "model") and not hasattr(member, "predict"):
+    if not hasattr(member, _model_attribute(member)):
         raise NotCovered("it keeps its model in another attribute than the library's members do")
     device = None
     if member.device:

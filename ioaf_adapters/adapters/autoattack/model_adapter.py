@@ -35,9 +35,10 @@ def is_adapter(model: Any) -> bool:
 
 
 def behind(predict: Any) -> Any:
-    """Return the adapter whose method this is, and any other model as it is."""
+    """Return the adapter whose method `predict` this is, and any other model as it is."""
     owner = getattr(predict, "__self__", None)
-    return owner if is_adapter(owner) else predict
+    is_of_adapter = is_adapter(owner) and predict.__name__ == "predict"
+    return owner if is_of_adapter else predict
 
 
 def model_of(adapter: Any, batch_size: int | None) -> Model:

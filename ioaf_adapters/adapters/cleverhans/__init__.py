@@ -19,8 +19,8 @@ ATTACKS = (
     "madry_et_al",
     "momentum_iterative_method",
 )
-# Before release 4, the attacks for PyTorch were under `future`.
-_FOLDERS = ("torch", "future.torch", "tf2", "jax")
+# Before release 4, the attacks for these frameworks were under `future`.
+_FOLDERS = ("torch", "tf2", "jax", "future.torch", "future.tf2", "future.jax")
 _MODULES = tuple(f"cleverhans.{folder}.attacks.{name}" for folder in _FOLDERS for name in ATTACKS)
 
 

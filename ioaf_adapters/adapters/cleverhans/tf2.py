@@ -102,7 +102,8 @@ class CompiledInterceptor(Interceptor):
             return None
         points = tf.convert_to_tensor(arguments["x"])
         gradient_of_copy, logits = scored_gradient(points, tf.convert_to_tensor(arguments["y"]))
-        if gradient_of_copy.numpy().tobytes() != gradient.numpy().tobytes():
+        is_same = gradient_of_copy.numpy().tobytes() == gradient.numpy().tobytes()
+        if not is_same or len(logits) != len(points):  # A segmentation has a row for each pixel.
             return None
         self._scored_gradient = scored_gradient
         return logits

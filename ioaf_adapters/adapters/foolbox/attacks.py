@@ -146,8 +146,8 @@ def _describe(invocation: Invocation, epsilons: list[Any]) -> Interceptor:
     """Read a call, and replace its model with a proxy."""
     attack, model, inputs, criterion = map(invocation.argument, range(4))
     interceptor = FoolboxInterceptor(*calls_of(attack, model, inputs, criterion, epsilons))
-    interceptor.may_be_compiled = bool(backend_of(inputs)) and _has_own_steps(attack)
-    invocation.replace(1, ModelProxy(model, interceptor.query))
+    interceptor.may_be_compiled = bool(backend_of(raw(inputs))) and _has_own_steps(attack)
+    invocation.replace(1, ModelProxy(model, interceptor.query, interceptor.note_hidden_query))
     return interceptor
 
 
@@ -172,7 +172,7 @@ def calls_of(
     if not minimal and not isinstance(attack, base.FixedEpsilonAttack):
         raise NotCovered("it states no Lp distance")
     clean = reading.inputs(raw(inputs))
-    backend = backend_of(inputs)
+    backend = backend_of(raw(inputs))
     goal = _goal(criterion)
     stated_p = _order(attack)
     p = 2 if stated_p is None else stated_p
