@@ -128,7 +128,7 @@ class Account:
                 self._list(line, "not-covered", _NOT_FOLLOWED.format(framework))
 
     def add_gradient_of_weights(self, trace: Trace) -> None:
-        """Take the foreseen input gradients, and those of this trace, for a part of the training."""
+        """Count the foreseen input gradients, and those of this trace, as training."""
         if self._watching is None:
             return
         session, _ = self._watching
