@@ -216,6 +216,8 @@ def batches_in(variables: Sequence[Variable], points: Tensor) -> Iterator[tuple[
 
 def normalisation(query: Query, batches: Sequence[Tensor]) -> InputSpace | None:
     """Find the normalisation that turns a batch, maybe plus a perturbation, into the query."""
+    if not query.may_be_normalised:
+        return None
     for batch in distinct(batches):
         if len(query.points) % len(batch):
             continue

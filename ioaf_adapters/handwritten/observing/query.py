@@ -138,6 +138,7 @@ class Query:
     output: Any = None
     variable: Tensor | None = None  # This copies the first of the `leaves`, if nothing judges it.
     is_on_tokens: bool = False  # The points are the embeddings of tokens.
+    may_be_normalised: bool = True  # Otherwise we have seen its clean inputs in the same units.
 
     def __post_init__(self) -> None:
         self.takes_gradient = bool(self.leaves)
