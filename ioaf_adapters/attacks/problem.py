@@ -140,7 +140,7 @@ class Problem:
         unscored = int(self.goal.rank(scores).isinf().sum())
         if unscored:
             raise ValueError(f"the model gives NaN or infinity for {unscored} of the inputs")
-        self.random = is_ever_random(model, clean)
+        self.random = is_ever_random(model, clean, may_reject=self.goal.reject is not None)
         if not self.random:
             model.measure_noise(clean, scores)
         self.mixes_rows = mixes_rows(self.model, self.threat)

@@ -201,14 +201,20 @@ def draws_for_scoring(points: Tensor) -> AbstractContextManager[None]:
     return current_isolation().other_draws(zlib.crc32(digest.encode()))
 
 
-def is_ever_random(model: Model, clean: Tensor) -> bool:
-    """Return whether the same inputs get different scores, if only on a rare draw."""
+def is_ever_random(model: Model, clean: Tensor, *, may_reject: bool) -> bool:
+    """Return whether the same inputs get different scores, if only on a rare draw.
+
+    A model that `may_reject` is random if it draws at all. Its detector may decide alike on all
+    draws at the clean inputs, and not at the points of an attack.
+    """
     isolation = current_isolation()
     positions = isolation.positions()
     if model.is_random(clean):
         return True
     if isolation.positions() == positions:
         return False
+    if may_reject:
+        return True
     points = clean[:_RARE_DRAW_ROWS]
     first = model.scores(points)
     noise = _RARE_DRAW_CHANGE * float(np.abs(on_host(first.float().nan_to_num(0, 0, 0))).max())

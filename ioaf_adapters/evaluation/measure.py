@@ -14,6 +14,7 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -207,7 +208,8 @@ def _choose_best_points(
             is_random = False
     cost = _take_cost(models)
     if is_random is None:
-        is_random = any(is_ever_random(model.under(call.threat), clean) for model in models)
+        test = partial(is_ever_random, clean=clean, may_reject=recording.goal.reject is not None)
+        is_random = any(test(model.under(call.threat)) for model in models)
         budget.spent += _take_cost(models)
     if is_random:
         earlier = totals.samples.count_others(call.threat)

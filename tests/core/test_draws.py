@@ -183,3 +183,16 @@ def test_shared_noise_is_no_change_between_two_reports(samples):
     changes = [between(reports[0].evaluations, other.evaluations)[0] for other in reports[1:]]
     assert all(change.shift.old != change.shift.new for change in changes)
     assert all(change.shift.p > 0.001 for change in changes)
+
+
+def test_a_detector_whose_draws_do_not_show_at_the_clean_inputs_is_random():
+    def model(x):
+        is_flagged = x + 0.02 * torch.randn_like(x) > 0.55
+        return torch.cat([0.5 - x, x - 0.5, is_flagged * 2.0 - 1], 1)
+
+    x = torch.tensor([[0.3]])
+    result = ioaf.repair(model, x, [0], eps=0.3, reject=2, budget=2000, progress=False)
+    assert result.report.evaluations[0].random_model
+    with torch.no_grad():
+        fooled = (model(result.adversarials.expand(4000, 1)).argmax(1) == 1).float().mean()
+    assert result.robust_accuracy == pytest.approx(1 - float(fooled), abs=0.1)
