@@ -93,9 +93,12 @@ def source(evaluation: AttackFields) -> str:
 
 def title(evaluation: Evaluation) -> str:
     """Return what ran, from which line, under which threat model and on how many samples."""
-    samples = counted(evaluation.samples, terms.sample(evaluation))
-    facts = filter(None, [names.threat(evaluation), samples])
-    return f"{source(evaluation)} at {evaluation.site} ({', '.join(facts)})"
+    facts = [names.threat(evaluation)]
+    if evaluation.samples:  # We do not count those of another framework's hand-written attack.
+        facts.append(counted(evaluation.samples, terms.sample(evaluation)))
+    known_facts = ", ".join(filter(None, facts))
+    attack = f"{source(evaluation)} at {evaluation.site}"
+    return f"{attack} ({known_facts})" if known_facts else attack
 
 
 def accuracies(evaluation: Evaluation) -> dict[str, str]:

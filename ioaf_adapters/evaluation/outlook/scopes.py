@@ -19,7 +19,6 @@ from torch import nn
 
 from ...core.bytecode.frames import variables_of
 from ...core.bytecode.instructions import locals_of, parameters_of
-from ...core.frameworks.objects import framework_of_object
 from ...core.origins import is_of_the_user
 from ...core.walker.parts import closure_variables, is_a
 from .statements import Chain
@@ -131,8 +130,8 @@ def wrapped_by(function: Any) -> Iterator[Any]:
 
 
 def is_compiled(value: object) -> bool:
-    """Return whether this is a function that TensorFlow or JAX compiles."""
-    return bool(framework_of_object(value)) and _wrapped(value) is not None
+    """Return whether this object wraps a function, as a `tf.function` or a `jax.jit` does."""
+    return not is_a(value, FunctionType) and _wrapped(value) is not None
 
 
 def _wrapped(function: Any) -> Any:
