@@ -20,6 +20,8 @@ from ..patching.api import audit, status
 from ..reporting.notices import encodable, printable
 
 _FRAMEWORKS = ("tensorflow", "keras", "jax")
+# A library's module imports one of those if a part of its name is among these.
+_OF_OTHER_FRAMEWORKS = frozenset({"tf2", "utils_tf2", "jax"})
 
 
 class _PackageState(NamedTuple):
@@ -89,8 +91,10 @@ def _state_of(package: Package, library: Integration) -> _PackageState:
 
 
 def _try_to_import(package: Package) -> str | None:
-    """Import the modules that we patch, and return what went wrong, if anything did."""
+    """Import the modules for PyTorch that we patch, and return what went wrong, if anything did."""
     for module in package.modules:
+        if not _OF_OTHER_FRAMEWORKS.isdisjoint(module.split(".")):
+            continue
         try:
             importlib.import_module(module)
         except Exception as error:

@@ -20,7 +20,6 @@ from .rows import REPAIRED, Row
 from .table import Overview
 
 _SOFTWARE = {"python": "Python", "torch": "PyTorch", "numpy": "NumPy"}
-_SOFTWARE |= {"tensorflow": "TensorFlow", "keras": "Keras", "jax": "JAX"}
 _HANDWRITTEN = "handwritten"
 _OUR_METHODS = {"repair": "repair procedure", "search": "search for adaptive attacks"}
 _WITH_MITIGATIONS = "that apply the mitigations of Pintor et al. (2022)"

@@ -93,7 +93,7 @@ def possible_frameworks(model: Any) -> list[str | None]:
         return [None]
     if is_network(model):
         return [_framework_of_network(model)]
-    return [framework for framework in TITLES if framework is None or framework in sys.modules]
+    return [framework for framework in TITLES if framework is None or sys.modules.get(framework)]
 
 
 def framework_of_output(output: Any) -> str | None:

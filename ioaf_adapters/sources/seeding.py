@@ -47,5 +47,5 @@ def seeded_loading() -> Iterator[None]:
             yield
     finally:
         is_loading = False
-        if "tensorflow" in sys.modules:
+        if sys.modules.get("tensorflow"):
             sys.modules["tensorflow"].random.set_seed(None)

@@ -263,3 +263,8 @@ def test_an_interrupted_run_resumes_only_on_the_same_weights(digits, capsys):
     assert evaluate("nets.py:interrupted", *options) == 0
     assert "15 samples are finished" in capsys.readouterr().err
     assert without_times(evaluations()[0]) == without_times(whole)
+
+
+def test_the_doctor_names_the_frameworks_and_no_library_fails_for_their_sake(capsys):
+    assert cli.main(["doctor"]) == 0
+    assert f"keras {keras.__version__}, jax {jax.__version__}" in capsys.readouterr().out

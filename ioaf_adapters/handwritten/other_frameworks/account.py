@@ -104,9 +104,7 @@ class Account:
         """
         if self._watching is None:
             return
-        import_module(
-            "torch"
-        )  # Our hook on that import must not run while our core is half loaded.
+        import_module("torch")  # Our hook on it must not run while our core is half loaded.
         from ...core import is_unwatched
         from .lines import programs_source
 
@@ -115,6 +113,8 @@ class Account:
         source = programs_source()
         line = source.site.path, source.site.line
         with LOCK:
+            if None in self._unexplained[line]:  # No training can take this line off the list.
+                return
             self._sources[line] = source
             is_training = _thread.training == (trace,)
             may_be_read = trace is None and not is_training and not is_stepped
