@@ -28,7 +28,7 @@ class TensorName:
     name: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Generated:
     """One attack in a graph. It computes the tensor `result` from `inputs`, with its `operations`.
 

@@ -13,7 +13,7 @@ All of this depends only on what is fetched and fed, so it is found once for eac
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-from . import roles
+from . import projections, roles
 from .cleverhans_graphs import Generated, attacks_in
 from .gradients import InputGradient, gradients_in
 from .run import Run
@@ -71,6 +71,7 @@ class RunContents:
         written: The variables that it assigns or updates.
         attacks: The attacks of CleverHans whose results it computes.
         passes: Its passes outside those attacks. The ones with a gradient come first.
+        projections: Its operations that may show the threat model of a hand-written attack.
         unfollowed: A reason for each kind of input gradient that belongs to no pass and no attack.
     """
 
@@ -86,6 +87,7 @@ class RunContents:
             attack for attack in attacks_in(self._graph) if self._computes(attack.result)
         ]
         self.passes: list[Pass] = []
+        self.projections: list[projections.GraphProjection] = []
         self.unfollowed: set[str] = set()
         if self.is_training:
             return
@@ -100,8 +102,13 @@ class RunContents:
             self.unfollowed.add(_IN_A_LOOP)
         for gradient in gradients:
             self._add_gradient(gradient)
-        for scores, judgement, loss in self._uses_of_scores():
+        # What lies behind a branch or in a loop may not be computed, and cannot be fetched.
+        certain = wiring.executed(self._roots, stop=("Merge", "Exit"))
+        certain = [operation for operation in certain if not self._is_in_attack(operation)]
+        for scores, judgement, loss in self._uses_of_scores(certain):
             self._add_use(scores, judgement, loss)
+        attacked = {self._tensor(known.inputs) for known in gradients_in(self._graph).of_inputs}
+        self.projections = projections.in_graph(certain, attacked, wiring)
 
     @property
     def takes_gradient(self) -> bool:
@@ -140,7 +147,7 @@ class RunContents:
         if len({self._layers_of(scores, inputs) for scores in all_scores}) != 1:
             self.unfollowed.add(_NO_SCORES)
             return
-        scores = _without_reshapes(all_scores[0])
+        scores = _logits_of(all_scores[0])
         points = roles.assembled_points(inputs, scores, wiring)
         points = self._value_of(inputs, scores) if points is None else points
         if any(known.points is points and known.scores is scores for known in self.passes):
@@ -185,12 +192,9 @@ class RunContents:
     def _computed(self, name: str | None) -> GraphTensor | None:
         return self._tensor(name) if name and self._computes(name) else None
 
-    def _uses_of_scores(self) -> Iterator[tuple[GraphTensor, Judgement | None, Operation | None]]:
+    def _uses_of_scores(self, operations: list[Operation]) -> Iterator[tuple[GraphTensor, Judgement | None, Operation | None]]:
         """Yield each table that is used as scores, with its judgement or else its cross-entropy."""
-        # What lies behind a branch or in a loop may not be computed, and cannot be fetched.
-        for operation in self.wiring.executed(self._roots, stop=("Merge", "Exit")):
-            if self._is_in_attack(operation):
-                continue
+        for operation in operations:
             if operation.type in roles.CROSS_ENTROPIES:
                 yield _without_reshapes(operation.inputs[0]), None, operation
             elif operation.type in ("ArgMax", "InTopK", "InTopKV2"):
@@ -240,11 +244,10 @@ class RunContents:
         found = next((known for known in self.passes if self._is_same_table(known, scores)), None)
         if found is None:
             points = self._points_of(scores)
-            if points is None or _has_same_size(
-                points, scores
-            ):  # That is a model's reconstruction.
+            # A table as wide as the points is their reconstruction.
+            if points is None or roles.width(points) == roles.width(scores):
                 return
-            found = Pass(points, scores)
+            found = Pass(points, _logits_of(scores))
             self.passes.append(found)
         if judgement:
             found.judgements.append(judgement)
@@ -314,6 +317,15 @@ def _without_reshapes(scores: GraphTensor) -> GraphTensor:
     return scores
 
 
+def _logits_of(scores: GraphTensor) -> GraphTensor:
+    """Go back through a softmax, unless the program mistakes its probabilities for logits."""
+    scores = _without_reshapes(scores)
+    users = {operation.type for operation in _after(scores, roles.RESHAPES)}
+    if scores.op.type == "Softmax" and users.isdisjoint(roles.CROSS_ENTROPIES):
+        return _without_reshapes(scores.op.inputs[0])
+    return scores
+
+
 def _constant(operation: Operation, position: int) -> int | None:
     """Return the integer that the operation has as this input, if that is a constant."""
     source = operation.inputs[position].op
@@ -327,5 +339,3 @@ def _may_be_batch(tensor: GraphTensor) -> bool:
     return tensor.dtype.is_floating and (roles.rank(tensor) or 0) > 1
 
 
-def _has_same_size(points: GraphTensor, scores: GraphTensor) -> bool:
-    return bool(points.shape[1:].num_elements() == scores.shape[1:].num_elements())

@@ -16,7 +16,7 @@ from ..handwritten.observing import threads
 from ..handwritten.observing.network import INPUTS, Network, ReplayStep
 from ..handwritten.observing.query import Backward, Decision, Query, Uses, moment_of, user_frames
 from ..handwritten.observing.tap import Listener
-from . import clipping
+from . import projections
 from .model import TensorFlowGraph
 from .passes import Judgement, Pass
 from .wiring import GraphTensor
@@ -36,7 +36,7 @@ def report(found: Pass, model: TensorFlowGraph, value_of: ValueOf, listener: Lis
     model.expect(points, scores)
     has_gradient = found.gradient is not None
     if has_gradient:
-        clipping.observe()
+        projections.observe_numpy()
         threads.thread.projections.features = points.shape[1:].numel()
     frames = user_frames()
     query = Query(

@@ -46,6 +46,12 @@ def rank(tensor: GraphTensor) -> int | None:
     return tensor.shape.ndims
 
 
+def width(tensor: GraphTensor) -> int | None:
+    """Return how many values each row has, if the graph says so."""
+    count: int | None = tensor.shape[1:].num_elements() if (rank(tensor) or 0) > 1 else None
+    return count
+
+
 def is_random(operation: Operation) -> bool:
     return bool(_RANDOM.search(operation.type))
 
@@ -142,7 +148,7 @@ def assembled_points(
             in_model.add(tensor)
             continue
         others = [operand for operand in operands if operand not in path]
-        if operation in _SUMS | _CLIPS and any(_is_data(other, tensor, wiring) for other in others):
+        if operation in _SUMS | _CLIPS and any(is_data(other, tensor, wiring) for other in others):
             points = tensor
         elif any(operand is points for operand in operands):
             if operation in _CLIPS or operation in ("Tanh", "Identity", "StopGradient"):
@@ -154,7 +160,7 @@ def assembled_points(
     return points
 
 
-def _is_data(operand: GraphTensor, like: GraphTensor, wiring: Wiring) -> bool:
+def is_data(operand: GraphTensor, like: GraphTensor, wiring: Wiring) -> bool:
     """Return whether the operand may be a batch of clean inputs, and is no mean and no noise."""
     if rank(operand) != rank(like) or not rank(like):
         return False

@@ -131,9 +131,7 @@ class _WatchedRun:
         self._session.models.note_written(contents.written)
         if contents.is_training:
             STEPS.note_step()
-        real_rows = (
-            cleverhans_runs.rows_before_padding() if contents.passes or contents.attacks else None
-        )
+        real_rows = cleverhans_runs.rows_before_padding()
 
         def value_of(tensor: GraphTensor) -> np.ndarray:
             value = self._feeds[tensor] if tensor in self._feeds else self._values[tensor]
@@ -143,8 +141,12 @@ class _WatchedRun:
             cleverhans_runs.measure(
                 attack, run, contents, self._session.models, value_of, self._watching
             )
+        for projection in contents.projections:
+            projection.offer_centre(value_of)
         for found in contents.passes:
             self._report(found, contents.wiring, value_of)
+        for projection in contents.projections:
+            projection.note(value_of)
         for reason in contents.unfollowed:
             self._list_gradient(reason)
         if self._kind.defences:
@@ -194,6 +196,7 @@ class _WatchedRun:
 def _new_kind(run: Run, wiring: Wiring) -> _Kind:
     contents = RunContents(run, wiring)
     needed = [tensor for found in contents.passes for tensor in found.tensors()]
+    needed += [tensor for projection in contents.projections for tensor in projection.tensors()]
     if not contents.is_training:
         for attack in contents.attacks:
             needed += cleverhans_runs.needed_tensors(attack, run, contents)

@@ -94,9 +94,11 @@ class VariableAttack:
         logits = logits_of(self.smooth)
         mask = tf.one_hot(self.label, 10)
         loss = tf.reduce_sum(mask * logits, 1) - tf.reduce_max(logits - 1e4 * mask, 1)
+        self.loss = tf.reduce_sum(loss)
+        self.steps = tf.train.get_or_create_global_step()
         optimiser = tf.train.GradientDescentOptimizer(epsilon / 4)
-        ((gradient, _),) = optimiser.compute_gradients(loss, [self.image])
-        self.train = optimiser.apply_gradients([(tf.sign(gradient), self.image)])
+        ((gradient, _),) = optimiser.compute_gradients(self.loss, [self.image])
+        self.train = optimiser.apply_gradients([(tf.sign(gradient), self.image)], self.steps)
 
     def perturb(self, x, y, sess):
         self.image.load(x, sess)
