@@ -321,8 +321,11 @@ def _logits_of(scores: GraphTensor) -> GraphTensor:
     """Go back through a softmax, unless the program mistakes its probabilities for logits."""
     scores = _without_reshapes(scores)
     users = {operation.type for operation in _after(scores, roles.RESHAPES)}
-    if scores.op.type == "Softmax" and users.isdisjoint(roles.CROSS_ENTROPIES):
-        return _without_reshapes(scores.op.inputs[0])
+    source = scores.op
+    if source.type in ("Add", "AddV2") and roles.rank(source.inputs[1]) == 0:
+        source = source.inputs[0].op  # A small number keeps the logarithm finite.
+    if source.type == "Softmax" and users.isdisjoint(roles.CROSS_ENTROPIES):
+        return _without_reshapes(source.inputs[0])
     return scores
 
 

@@ -12,10 +12,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from .._interruptions import ignoring
 from ..core import as_tensor
 from ..core.restoring import restoring
+from ..handwritten.matching import is_near
 from ..handwritten.observing import queries, threads
 from ..handwritten.observing.operations import TorchOperation
 from . import roles
@@ -62,6 +64,12 @@ def in_graph(
             centre = _centre(operands[0], attacked, wiring)
             found.append(GraphProjection(operands, operation.outputs[0], centre))
     return found
+
+
+def is_around_centre(points: Tensor) -> bool:
+    """Return whether the points are perturbed copies of the latest centre."""
+    centre = threads.thread.loaded
+    return isinstance(centre, Tensor) and is_near(points, centre)
 
 
 def _centre(change: GraphTensor, attacked: set[GraphTensor], wiring: Wiring) -> GraphTensor | None:

@@ -51,6 +51,7 @@ def report(found: Pass, model: TensorFlowGraph, value_of: ValueOf, listener: Lis
         operations=threads.thread.projections.count,
         uses=Uses(tuple(scores.shape), found.as_classes, are_read=bool(found.judgements)),
         backward=Backward(),
+        may_be_normalised=not projections.is_around_centre(points),
     )
     # One line of the program may run both a step and the scoring of its result.
     query.route = hash((query.route, has_gradient))
