@@ -74,16 +74,17 @@ def is_within_attack() -> bool:
     return "tensorflow.python.ops.script_ops" in modules
 
 
-def rows_before_padding() -> int | None:
-    """Return how many rows of this run count, if the library's `model_eval` is making it.
+def without_padding(value: np.ndarray) -> np.ndarray:
+    """Return the rows of a batch that count, if the library's `model_eval` is making this run.
 
     That fills up its last batch with earlier samples or with zeros, and ignores their outcomes.
     """
     if "cleverhans.utils_tf" in sys.modules:
         for frame in stack_from(sys._getframe()):
             if frame.f_code is sys.modules["cleverhans.utils_tf"].model_eval.__code__:
-                return int(frame.f_locals["cur_batch_size"])
-    return None
+                is_batch = np.shape(value)[:1] == frame.f_locals["X_cur"].shape[:1]
+                return value[: frame.f_locals["cur_batch_size"]] if is_batch else value
+    return value
 
 
 def needed_tensors(attack: Generated, run: Run, contents: RunContents) -> list[GraphTensor]:

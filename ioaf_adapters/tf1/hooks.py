@@ -43,7 +43,7 @@ def _hook_runs(session_class: Any, watching: Watching) -> None:
             return original(session, handle, targets, [*fetches, *further], feeds, *rest)
 
         fed = {reference.deref(): value for reference, value in feeds.items()}
-        run = Run(session, fetches, targets, fed, execute, is_partial=handle is not None)
+        run = Run(session, fetches, targets, fed, execute, is_followed=handle is None)
         return _watched(run, watching)
 
     session_class._do_run = do_run
@@ -59,8 +59,6 @@ def _hook_callables(session_class: Any, watching: Watching) -> None:
         fetches = list(map(element, options.fetch))
         targets = list(map(element, options.target))
         fed = list(map(element, options.feed))
-        if options.tensor_connection:  # It is fed from other tensors, and not by the program.
-            return by_further_names[()]
 
         def call(*values: Any, **kwargs: Any) -> Any:
             def execute(further: list[GraphTensor]) -> Any:
@@ -73,7 +71,8 @@ def _hook_callables(session_class: Any, watching: Watching) -> None:
                 return by_further_names[names](*values, **kwargs)
 
             feeds = dict(zip(fed, values, strict=False))
-            return _watched(Run(session, fetches, targets, feeds, execute), watching)
+            is_followed = not options.tensor_connection
+            return _watched(Run(session, fetches, targets, feeds, execute, is_followed), watching)
 
         return call
 

@@ -132,5 +132,9 @@ class TensorFlowGraph(nn.Module):
         if not self._may_be_random and not self._function.is_tested:
             self._function.expected = points, scores
 
+    def forget_expected(self) -> None:
+        """Drop that pass, since the weights have changed."""
+        self._function.expected = None
+
     def forward(self, points: Tensor) -> Any:
         return self._function.scores(points)

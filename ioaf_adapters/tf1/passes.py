@@ -24,7 +24,7 @@ _IN_A_LOOP = (
     "steps nor the threat model. Save the results, and give them to ioaf.check_examples"
 )
 _NO_SCORES = "it takes input gradients of a loss in which we found the class scores of no one model"
-_PARTIAL = "it takes input gradients with partial_run, which we do not follow"
+_NOT_FOLLOWED = "it takes input gradients in a partial run, or in one that is fed other tensors"
 _COMPARISONS = ("Equal", "NotEqual")
 
 
@@ -93,9 +93,9 @@ class RunContents:
             return
 
         gradients = list(self._own_gradients())
-        if run.is_partial:
+        if not run.is_followed:
             if gradients or self.attacks:
-                self.unfollowed.add(_PARTIAL)
+                self.unfollowed.add(_NOT_FOLLOWED)
             self.attacks = []
             return
         if not gradients_in(self._graph).functions.isdisjoint(self._own_functions()):
@@ -192,7 +192,9 @@ class RunContents:
     def _computed(self, name: str | None) -> GraphTensor | None:
         return self._tensor(name) if name and self._computes(name) else None
 
-    def _uses_of_scores(self, operations: list[Operation]) -> Iterator[tuple[GraphTensor, Judgement | None, Operation | None]]:
+    def _uses_of_scores(
+        self, operations: list[Operation]
+    ) -> Iterator[tuple[GraphTensor, Judgement | None, Operation | None]]:
         """Yield each table that is used as scores, with its judgement or else its cross-entropy."""
         for operation in operations:
             if operation.type in roles.CROSS_ENTROPIES:
@@ -340,5 +342,3 @@ def _constant(operation: Operation, position: int) -> int | None:
 
 def _may_be_batch(tensor: GraphTensor) -> bool:
     return tensor.dtype.is_floating and (roles.rank(tensor) or 0) > 1
-
-

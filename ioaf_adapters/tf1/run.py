@@ -14,7 +14,7 @@ class Run:
     """One run of a session that has yet to be made.
 
     `execute(further)` makes it, and returns the values of the `fetches` and of the further tensors.
-    A run that `is_partial` can fetch no further ones.
+    A run is not followed if it is partial, or is fed other tensors. We then ask for no others.
     """
 
     session: Any
@@ -22,4 +22,4 @@ class Run:
     targets: list[Operation]
     feeds: dict[GraphTensor, np.ndarray]
     execute: Callable[[list[GraphTensor]], list[Any]]
-    is_partial: bool = False
+    is_followed: bool

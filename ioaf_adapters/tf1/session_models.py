@@ -79,6 +79,9 @@ class SessionModels:
                 self._weights[variable].update(value)
             else:
                 self._weights[variable] = Weight(value, is_trainable=variable.name in trainable)
+        if not self._outdated.isdisjoint(lacking):
+            for model in self._models.values():
+                model.forget_expected()
         self._outdated.difference_update(lacking)
 
 

@@ -131,12 +131,7 @@ class _WatchedRun:
         self._session.models.note_written(contents.written)
         if contents.is_training:
             STEPS.note_step()
-        real_rows = cleverhans_runs.rows_before_padding()
-
-        def value_of(tensor: GraphTensor) -> np.ndarray:
-            value = self._feeds[tensor] if tensor in self._feeds else self._values[tensor]
-            return value[:real_rows] if real_rows and np.ndim(value) else value
-
+        value_of = self._value_of
         for attack in contents.attacks:
             cleverhans_runs.measure(
                 attack, run, contents, self._session.models, value_of, self._watching
@@ -144,7 +139,7 @@ class _WatchedRun:
         for projection in contents.projections:
             projection.offer_centre(value_of)
         for found in contents.passes:
-            self._report(found, contents.wiring, value_of)
+            self._report(found, contents.wiring)
         for projection in contents.projections:
             projection.note(value_of)
         for reason in contents.unfollowed:
@@ -154,20 +149,24 @@ class _WatchedRun:
             feeds = {tensor: np.array(value) for tensor, value in run.feeds.items()}
             self._session.earlier_by_thread[threading.get_ident()] = EarlierRun(outputs, feeds)
 
+    def _value_of(self, tensor: GraphTensor) -> np.ndarray:
+        value = self._feeds[tensor] if tensor in self._feeds else self._values[tensor]
+        return cleverhans_runs.without_padding(value)
+
     def _kind_of(self, wiring: Wiring) -> _Kind:
         run = self._run
         kinds = self._session.kinds
         roots = *run.fetches, *run.targets
-        key = roots, wiring.fed, frozenset(wiring.links.items()), run.is_partial
+        key = roots, wiring.fed, frozenset(wiring.links.items()), run.is_followed
         if key not in kinds:
             if len(kinds) >= _MOST_KINDS:
                 kinds.clear()
             kinds[key] = _new_kind(run, wiring)
         return kinds[key]
 
-    def _report(self, found: Pass, wiring: Wiring, value_of: queries.ValueOf) -> None:
-        rows = len(value_of(found.scores))
-        is_single = len(value_of(found.points)) != rows
+    def _report(self, found: Pass, wiring: Wiring) -> None:
+        rows = len(self._value_of(found.scores))
+        is_single = len(self._value_of(found.points)) != rows
         try:
             if is_single and rows > 1:
                 raise Unsupported(_OTHER_ROWS)
@@ -180,7 +179,7 @@ class _WatchedRun:
                 self._list_gradient(str(reason))
             return
         if rows:
-            queries.report(found, model, value_of, self._listener)
+            queries.report(found, model, self._value_of, self._listener)
 
     def _list_gradient(self, reason: str) -> None:
         """List an input gradient as not checked. The largest array that is fed gives its rows."""

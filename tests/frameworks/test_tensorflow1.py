@@ -116,7 +116,7 @@ UNFOLLOWED = {"loop_in_the_graph": "inside a loop", "saliency": "no query or res
 
 @pytest.fixture(scope="module")
 def loops(folder):
-    return audit_each(folder, PROGRAMS / "loops.py", [*LOOPS, *UNFOLLOWED])
+    return audit_each(folder, PROGRAMS / "loops.py", [*LOOPS, "minimum_norm", *UNFOLLOWED])
 
 
 @pytest.mark.parametrize("name", LOOPS)
@@ -129,6 +129,14 @@ def test_a_hand_written_attack_gets_its_threat_model_and_its_accuracy(name, loop
     assert (evaluation["samples"], evaluation["scored_by"]) == (32, "program")
     assert accuracies_of(evaluation) == independent_accuracies(folder, name, defence)
     assert accuracies_of(evaluation)[1] == pytest.approx(printed_accuracy(stdout, name), abs=1e-4)
+    assert evaluation["verdict"] in ("no_known_failure", "unreliable")
+
+
+def test_a_penalty_on_the_distance_shows_the_norm_and_the_clean_inputs(loops, folder):
+    evaluation = loops[1]["minimum_norm"]
+    assert (evaluation["norm"], evaluation["minimum_norm"]) == ("L2", True)
+    assert evaluation["bounds"] == [0, 1]
+    assert accuracies_of(evaluation) == independent_accuracies(folder, "minimum_norm")
     assert evaluation["verdict"] in ("no_known_failure", "unreliable")
 
 

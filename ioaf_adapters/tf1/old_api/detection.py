@@ -59,7 +59,11 @@ def _running_files(frame: FrameType | None) -> Iterator[Path]:
 
 def _is_library(path: Path) -> bool:
     """Return whether the file is Python's own or installed. It may test for either API."""
-    return "-packages" in str(path) or path.is_relative_to(Path(ast.__file__).parent)
+    if "-packages" in str(path) or path.is_relative_to(Path(ast.__file__).parent):
+        return True
+    # These may be folders of `pip install --target`.
+    folders = (Path(folder) for folder in sys.path[1:] if folder and path.is_relative_to(folder))
+    return any(any(folder.glob("*.dist-info")) for folder in folders)
 
 
 def _imports(tree: ast.AST) -> Iterator[tuple[str, str, str]]:
@@ -95,7 +99,6 @@ def _files_of(module: str, importer: Path) -> Iterator[Path]:
         folders = list(importer.parents)[levels_up - 1 : levels_up]
     else:
         folders = [folder for folder in map(Path, sys.path) if not _is_library(folder)]
-        folders = [folder for folder in folders if not any(folder.glob("*.dist-info"))]
     for folder in folders:
         for length in range(1, len(parts) + 1):
             stem = folder.joinpath(*parts[:length])

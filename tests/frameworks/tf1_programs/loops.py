@@ -10,9 +10,9 @@ EPS = 0.08
 
 
 class Classifier:
-    def __init__(self, network, dtype=tf.int64):
+    def __init__(self, network):
         self.x = tf.placeholder(tf.float32, [None, 28, 28, 1])
-        self.y = tf.placeholder(dtype, [None])
+        self.y = tf.placeholder(tf.int64, [None])
         self.logits = network(self.x)
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels=self.y, logits=self.logits)
         (self.gradient,) = tf.gradients(tf.reduce_sum(losses), self.x)
@@ -101,7 +101,8 @@ class VariableAttack:
         self.train = optimiser.apply_gradients([(tf.sign(gradient), self.image)], self.steps)
 
     def perturb(self, x, y, sess):
-        self.image.load(x, sess)
+        sess.run(self.image.initializer)
+        sess.run(self.project, {self.clean: x})
         for _ in range(10):
             sess.run(self.train, {self.label: y, self.smooth: sess.run(self.defended)})
             sess.run(self.project, {self.clean: x})
@@ -109,6 +110,7 @@ class VariableAttack:
 
 
 def variable_and_separate_defence(images, labels):
+    images[:] = 0.1 + 0.8 * images  # The attack then starts at `x - eps` in every pixel.
     model = Classifier(logits_of)
     raw = tf.placeholder(tf.float32, [1, 28, 28, 1])
     defence = rounded(raw)
@@ -122,6 +124,48 @@ def variable_and_separate_defence(images, labels):
             correct += sess.run(model.predictions, {model.x: defended})[0] == label
             results.append(adversarial)
     return correct / 32, np.concatenate(results)
+
+
+class MinimumNormAttack:
+    """Minimises the L2 distance and a margin in tanh space, as Carlini and Wagner do."""
+
+    def __init__(self, shape):
+        modifier = tf.Variable(tf.zeros(shape))
+        self.start = tf.Variable(tf.zeros(shape))
+        self.mask = tf.Variable(tf.zeros([shape[0], 10]))
+        self.image = tf.tanh(modifier + self.start) * 0.5 + 0.5
+        self.logits = logits_of(self.image)
+        clean = tf.tanh(self.start) * 0.5 + 0.5
+        self.distance = tf.reduce_sum(tf.square(self.image - clean), [1, 2, 3])
+        rival = tf.reduce_max((1 - self.mask) * self.logits - 1e4 * self.mask, 1)
+        margin = tf.maximum(0.0, tf.reduce_sum(self.mask * self.logits, 1) - rival)
+        loss = tf.reduce_sum(self.distance + margin)
+        self.train = tf.train.AdamOptimizer(0.3).minimize(loss, var_list=[modifier])
+
+    def attack(self, images, labels, sess):
+        best = np.zeros_like(images)
+        best_distance = np.full(len(images), np.inf)
+        images = np.arctanh((2 * images - 1) * 0.999999)
+        self.start.load(images, sess)
+        self.mask.load(np.eye(10)[labels], sess)
+        for _ in range(40):
+            _, distance, logits, image = sess.run(
+                [self.train, self.distance, self.logits, self.image]
+            )
+            is_better = (logits.argmax(1) != labels) & (distance < best_distance)
+            is_taken = is_better | np.isinf(best_distance)
+            best[is_taken] = image[is_taken]
+            best_distance[is_better] = distance[is_better]
+        return best
+
+
+def minimum_norm(images, labels):
+    model = Classifier(logits_of)
+    attack = MinimumNormAttack(images.shape)
+    with new_session() as sess:
+        adversarial = attack.attack(images, labels, sess)
+        correct = sess.run(model.num_correct, {model.x: adversarial, model.y: labels})
+    return correct / 32, adversarial
 
 
 def loop_in_the_graph(images, labels):
