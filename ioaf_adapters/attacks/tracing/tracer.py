@@ -142,7 +142,7 @@ class Tracer(TorchFunctionMode):
         One pass gives both the values and their shadows, so the two share any random draws.
         """
         with torch.inference_mode(False), torch.enable_grad():
-            shadows = function.through_obstacles(*mapped(self._shadow_or_copy, arguments))
+            shadows, tables = function.with_inner_tables(*mapped(self._shadow_or_copy, arguments))
 
         def followed_copy(shadow: Tensor) -> Tensor:
             values = shadow.detach().clone()
@@ -150,7 +150,9 @@ class Tracer(TorchFunctionMode):
                 self.shadows[values] = shadow
             return values
 
-        return mapped(followed_copy, shadows)
+        output = mapped(followed_copy, shadows)
+        self._inner.follow(mapped(followed_copy, tables), list(tensors_in(output)))
+        return output
 
     def _follow_scripted_layer(self, thread: int, layer: nn.Module, args: Any, result: Any) -> None:
         """Follow a scripted module as one operation, since TorchScript hides those inside it."""

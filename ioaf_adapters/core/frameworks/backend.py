@@ -52,7 +52,10 @@ class Backend(ABC):
     def differentiate_through_obstacles(
         self, function: FlatFunction, inputs: list[Array]
     ) -> tuple[list[Array], Pullback]:
-        """Do as `differentiate` does, with a smooth gradient wherever the function has none."""
+        """Do as `differentiate` does, with a smooth gradient wherever the function has none.
+
+        The outputs are followed by any tables that may hold the scores of a network inside it.
+        """
 
     @abstractmethod
     def obstacles(self, function: FlatFunction, inputs: list[Array]) -> list[Obstacle]:

@@ -36,7 +36,13 @@ class Bridge:
 
     def through_obstacles(self, *arguments: Any) -> Any:
         """Return the same output, with a smooth gradient wherever the function has none."""
-        return _Pass(self, arguments).run(self.backend.differentiate_through_obstacles)
+        return self.with_inner_tables(*arguments)[0]
+
+    def with_inner_tables(self, *arguments: Any) -> tuple[Any, list[Tensor]]:
+        """Return that output, and the tables that may hold the scores of a network inside."""
+        one_pass = _Pass(self, arguments)
+        output = one_pass.run(self.backend.differentiate_through_obstacles)
+        return output, one_pass.inner_tables
 
     def obstacles(self, *arguments: Any) -> list[Obstacle]:
         """Return the lines at which the gradient stops for the arguments that require one."""
@@ -89,6 +95,7 @@ class _Pass:
                 leaves.append(self.tensor(leaf))
             else:
                 leaves.append(leaf)
+        self.inner_tables = list(remaining_floats)
         return tree_unflatten(leaves, self._layout_of_output)
 
     def tensor(self, array: Array) -> Tensor:

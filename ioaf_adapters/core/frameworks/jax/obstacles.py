@@ -22,7 +22,7 @@ from ...restoring import assigned
 from ..backend import Array, FlatFunction, Pullback
 from ..tracing import Stack, Step, Tape, live_stack
 from . import plans
-from .primitives import ARRAYS, LOSSES, gradient_of, has_integers, stand_in_of
+from .primitives import ARRAYS, LOSSES, begins_softmax, gradient_of, has_integers, stand_in_of
 
 
 def differentiate_through(
@@ -119,6 +119,8 @@ class _Tape(Tape):
         follows_constants = any(map(self.follows, constants))
         if not any(flags) and not follows_constants:
             return function(*inputs)
+        if begins_softmax(name, parameters, stack):
+            self.logits.append(inputs[0])
         followed = [array if flag else None for array, flag in zip(inputs, flags, strict=True)]
         stand_in = stand_in_of(name, parameters, followed)
         if stand_in or name not in plans.WITH_JAXPRS:

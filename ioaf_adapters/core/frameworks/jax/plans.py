@@ -15,7 +15,7 @@ from jax.extend import core
 
 from ..backend import Array
 from ..tracing import Frame, Stack, is_plumbing_file
-from .primitives import ARRAYS, CALLBACKS, has_integers, stand_in_of
+from .primitives import ARRAYS, CALLBACKS, begins_softmax, has_integers, stand_in_of
 
 # For each primitive that we can look into, this is the parameter that holds its jaxpr.
 CALLS = {
@@ -137,7 +137,7 @@ def _cut(jaxpr: core.Jaxpr, flags: tuple[bool, ...]) -> list[Part]:
 
 
 def _stands_alone(equation: core.JaxprEqn, followed: set[core.Var]) -> bool:
-    """Return whether an equation may be or hold an obstacle, or must run exactly once."""
+    """Return whether an equation may hold an obstacle, takes logits, or must run only once."""
     if not _is_repeatable(equation):
         return True
     types = [
@@ -150,6 +150,8 @@ def _stands_alone(equation: core.JaxprEqn, followed: set[core.Var]) -> bool:
     name = equation.primitive.name
     if has_integers(types):
         return True
+    if name == "reduce_max" and equation.invars[0].aval.ndim == 2:
+        return begins_softmax(name, equation.params, _stack_of(equation))
     stand_in = stand_in_of(name, equation.params, types)
     if stand_in:
         return stand_in.applies_at(_stack_of(equation))

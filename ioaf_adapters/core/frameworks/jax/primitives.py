@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...tensors import as_array
 from ..backend import Array
-from ..tracing import STOPPED_GRADIENT, Arrays, StandIn, is_plumbing_file, stand_in_for
+from ..tracing import STOPPED_GRADIENT, Arrays, Stack, StandIn, is_plumbing_file, stand_in_for
 
 
 class JaxArrays(Arrays):
@@ -51,6 +51,12 @@ _FUNCTIONS = {
 CALLBACKS = ("pure_callback", "io_callback")
 # These pass no gradient. Each has the name that a report gives it.
 LOSSES = dict.fromkeys(CALLBACKS, ARRAYS.detour) | {"argmax": "argmax", "argmin": "argmin"}
+
+
+def begins_softmax(name: str, parameters: dict[str, Any], stack: Stack) -> bool:
+    """Return whether this primitive finds the largest logit for `jax.nn.softmax`."""
+    is_maximum = "reduce_max" in (parameters["name"] if name == "jit" else name)
+    return is_maximum and any(frame.function == "softmax" for frame in stack)
 
 
 def has_integers(followed: list[Array | None]) -> bool:

@@ -67,7 +67,9 @@ class _Tape(Tape):
         if not any(list(map(self.follows, inputs))):
             return
         inputs = list(inputs)
-        if operation == "ResourceGather":
+        if operation == "Softmax":
+            self.logits.append(inputs[0])
+        elif operation == "ResourceGather":
             operation = "Gather"
             inputs[0] = tf.raw_ops.ReadVariableOp(resource=inputs[0], dtype=outputs[0].dtype)
         step = step_of(operation, inputs, attributes or (), outputs, self.stack)

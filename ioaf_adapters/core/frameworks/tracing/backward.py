@@ -17,9 +17,9 @@ class BackwardPass:
         self.path = path
         self._gradients: dict[int, Array] = {}
 
-    def run(self, of_outputs: list[Array]) -> list[Array | None]:
-        """Return the gradient for each input of the pass, or None if none reaches it."""
-        self._add(self.path.outputs, of_outputs)
+    def run(self, arrays: list[Array], gradients: list[Array]) -> list[Array | None]:
+        """Pull these arrays' gradients back to each input of the pass, or return None for it."""
+        self._add(arrays, gradients)
         for link in reversed(self.path.links):
             arrived = [self._gradients.pop(id(array), None) for array in link.step.outputs]
             if any(gradient is not None for gradient in arrived):

@@ -36,7 +36,7 @@ class Locator(BackwardPass):
         for output in path.outputs:
             drawn = torch.randn(tuple(output.shape), generator=generator, device=CPU)
             weights.append(path.arrays.gradient_for(output, drawn))
-        if all(gradient is None for gradient in self.run(weights)):
+        if all(gradient is None for gradient in self.run(path.outputs, weights)):
             self._note_where_the_gradient_ends()
         first_on_line: dict[tuple[str, int], Obstacle] = {}
         for _, obstacle in sorted(self._found, key=lambda found: found[0]):

@@ -81,6 +81,22 @@ class Path:
         """Return the link at which an array with no gradient lost it, if we saw that."""
         return None if self.has_gradient(array) else self._losses.get(id(array))
 
+    def inner_tables(self, logits: list[Array]) -> list[Array]:
+        """Return the arrays that may hold the class scores of a network inside the model.
+
+        Those are the tables that were lost, as in a vote, the `logits` that a softmax took, and
+        what the last sigmoid took.
+        """
+        squashed = [link.step.inputs[0] for link in self.links if link.step.kind == "saturation"]
+        tables = {
+            id(array): array
+            for array in logits + squashed[-1:] + self._lost
+            if len(array.shape) == 2 and self.has_gradient(array)
+        }
+        for array in self.inputs + self.outputs:
+            tables.pop(id(array), None)
+        return list(filter(self.arrays.is_continuous, tables.values()))
+
     def _add(self, step: Step, position: int) -> None:
         link = Link(step, list(map(self.has_gradient, step.inputs)), position)
         sources = link.sources
@@ -103,7 +119,7 @@ class Path:
             least_axes = 1 if len(step.outputs) == 1 else 2  # BatchNorm also returns statistics.
             unused = [array for array in passed if id(array) not in self._used]
             self._lost += [array for array in unused if len(array.shape) >= least_axes]
-        elif step.outputs:
+        if len(passed) < len(step.outputs):
             self._lost += sources
 
     def _join_detours(self, operands: list[Array], position: int) -> None:

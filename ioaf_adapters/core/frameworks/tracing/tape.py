@@ -27,6 +27,7 @@ class Tape(ABC):
 
     def __init__(self, inputs: list[Array]) -> None:
         self.is_locating = False
+        self.logits: list[Array] = []  # These went into a softmax.
         self._inputs = inputs
         self._steps: list[Step] = []
         self._followed = {id(array): array for array in inputs}
@@ -77,11 +78,15 @@ class Tape(ABC):
             self._custom_backwards.append((Obstacle("custom backward", file, line), outputs))
 
     def differentiate(self, function: FlatFunction) -> tuple[list[Array], Pullback]:
-        """Call the function, and return its outputs with a backward pass through its obstacles."""
+        """Call the function, and return its outputs with a backward pass through its obstacles.
+
+        The outputs are followed by any tables that may hold the scores of a network inside it.
+        """
         with self.recording():
             outputs = call_model(function, self._inputs)
         path = self._path_to(outputs)
-        return outputs, lambda of_outputs: BackwardPass(path).run(of_outputs)
+        returned = outputs + path.inner_tables(self.logits)
+        return returned, lambda gradients: BackwardPass(path).run(returned, gradients)
 
     def locate(self, function: FlatFunction) -> list[Obstacle]:
         """Call the function, and return its obstacles, with custom backward functions first."""
