@@ -24,7 +24,9 @@ from torch.nn import functional
 
 import ioaf_adapters as ioaf
 from ioaf_adapters import mitigations, zoo
+from ioaf_adapters.attacks.tracing import trace
 from ioaf_adapters.core.frameworks import Bridge, backend_named
+from ioaf_adapters.core.padding import padded
 
 DEFENCES = {"tensorflow": inline_tensorflow.DEFENCES, "jax": inline_jax.DEFENCES}
 COMPILERS = {"tensorflow": tf.function, "jax": jax.jit}
@@ -351,3 +353,34 @@ def test_repair_is_within_a_point_of_pytorchs(framework, name):
     assert result.robust_accuracy == pytest.approx(expected, abs=0.0101)
     assert expected < 0.6
     assert [line.partition(" at ")[0] for line in result.obstacles] == ([kind] if name else [])
+
+
+def endings_of(framework):
+    """Return ways to hide a network's logits: a saturated softmax or sigmoid, and a vote."""
+    functions, arrays = (tf.nn, tf) if framework == "tensorflow" else (jax.nn, jnp)
+    one_hot = tf.one_hot if framework == "tensorflow" else jax.nn.one_hot
+
+    def vote(network, x):
+        labels = arrays.argmax(network(arrays.tile(x, (3, 1, 1, 1))), 1)
+        return sum(arrays.split(one_hot(labels, 10), 3))
+
+    return {
+        "softmax": lambda network, x: functions.softmax(100 * network(x)),
+        "sigmoid": lambda network, x: functions.sigmoid(100 * network(x)),
+        "vote": vote,
+    }
+
+
+@in_each_framework
+@in_each_form
+@pytest.mark.parametrize("ending", ["softmax", "sigmoid", "vote"])
+def test_the_logits_inside_are_found_even_in_a_padded_batch(framework, form, ending):
+    defence = endings_of(framework)[ending]
+    network = network_in(framework)
+    model = padded(bridged(framework, lambda x: defence(network, x), form), usual_sizes={6})
+    scale = 1 if ending == "vote" else 100
+    x = noisy_digits(5)
+    scores, gradient = scores_and_gradient(lambda x: trace(model, x).inner, x)
+    expected = scores_and_gradient(lambda x: (scale * zoo.load("standard")(x)).log_softmax(1), x)
+    torch.testing.assert_close(scores, expected[0], rtol=1e-4, atol=1e-4 * scale)
+    assert torch.cosine_similarity(gradient, expected[1]).min() > 0.999

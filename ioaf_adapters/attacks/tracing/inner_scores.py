@@ -39,6 +39,7 @@ class InnerScores:
         self._shadows = shadows
         self._tables: dict[StorageWeakRef, Tensor] = {}
         self._origins: dict[StorageWeakRef, _Origin] = {}
+        self.padded_rows = 0  # A batch for JAX may have been filled up to this size.
 
     def follow(self, given: Sequence[Tensor], made: Sequence[Tensor]) -> None:
         """Note one operation, by the tensors that it took and those that it returned."""
@@ -80,9 +81,10 @@ class InnerScores:
         has_detector = classes > 2 and classes - 1 in widths  # A detector adds one column.
         width = classes - 1 if has_detector else classes
         tables = [as_logits(table) for table in self._tables.values() if table.shape[1] == width]
-        if not tables or sum(map(len, tables)) % rows:
+        given_rows = max(rows, self.padded_rows)
+        if not tables or sum(map(len, tables)) % given_rows:
             return None
-        draws = _by_sample([table.to(output.device) for table in tables], rows)
+        draws = _by_sample([table.to(output.device) for table in tables], given_rows)[:, :rows]
         decisions = Goal.predicted(output.float())
 
         def agreement(scores: Tensor) -> int:

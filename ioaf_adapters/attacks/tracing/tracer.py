@@ -140,6 +140,7 @@ class Tracer(TorchFunctionMode):
         """Make a pass through TensorFlow or JAX, whose back end has smooth gradients of its own.
 
         One pass gives both the values and their shadows, so the two share any random draws.
+        It also gives the tables that may be the scores of the networks inside.
         """
         with torch.inference_mode(False), torch.enable_grad():
             shadows, tables = function.with_inner_tables(*mapped(self._shadow_or_copy, arguments))
@@ -152,6 +153,7 @@ class Tracer(TorchFunctionMode):
 
         output = mapped(followed_copy, shadows)
         self._inner.follow(mapped(followed_copy, tables), list(tensors_in(output)))
+        self._inner.padded_rows = len(next(tensors_in(arguments)))
         return output
 
     def _follow_scripted_layer(self, thread: int, layer: nn.Module, args: Any, result: Any) -> None:
