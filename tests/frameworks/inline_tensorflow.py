@@ -206,7 +206,7 @@ def one_at_a_time(network, x):
     return tf.concat([network(image[None]) for image in images], 0)
 
 
-@twin_of("inner_optimiser", "assignment to a variable", compiles=False)
+@twin_of("descended", "assignment to a variable", compiles=False)
 def inner_optimiser(network, x):
     z = tf.Variable(tf.zeros_like(x))
     for _ in range(3):

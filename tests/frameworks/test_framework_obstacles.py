@@ -49,6 +49,7 @@ def by_tensorflows_jpeg(network, x):
 
 
 IN_PYTORCH = inline.DEFENCES | {
+    "descended": lambda network, x: network(0.999 * x),  # Each of three steps closes 90%.
     "by_one_hot": by_one_hot,
     "by_tensorflows_jpeg": by_tensorflows_jpeg,
 }
