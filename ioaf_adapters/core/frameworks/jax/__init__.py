@@ -10,7 +10,7 @@ from ...errors import NoGradient, differentiating
 from ...obstacle import Obstacle
 from ...tensors import as_array
 from ..backend import Array, Backend, FlatFunction, Pullback
-from . import obstacles
+from .obstacles import JaxTape
 
 
 class _Jax(Backend):
@@ -46,10 +46,10 @@ class _Jax(Backend):
     def differentiate_through_obstacles(
         self, function: FlatFunction, inputs: list[Array]
     ) -> tuple[list[Array], Pullback]:
-        return obstacles.differentiate_through(function, inputs)
+        return JaxTape(inputs).differentiate(function)
 
     def obstacles(self, function: FlatFunction, inputs: list[Array]) -> list[Obstacle]:
-        return obstacles.locate(function, inputs)
+        return JaxTape(inputs).locate(function)
 
 
 BACKEND = _Jax()

@@ -17,22 +17,11 @@ import numpy as np
 from jax import numpy as jnp
 from jax.extend import core
 
-from ...obstacle import Obstacle
 from ...restoring import assigned
-from ..backend import Array, FlatFunction, Pullback
+from ..backend import Array
 from ..tracing import Stack, Step, Tape, live_stack
 from . import plans
 from .primitives import ARRAYS, LOSSES, begins_softmax, gradient_of, has_integers, stand_in_of
-
-
-def differentiate_through(
-    function: FlatFunction, inputs: list[Array]
-) -> tuple[list[Array], Pullback]:
-    return _Tape(inputs).differentiate(function)
-
-
-def locate(function: FlatFunction, inputs: list[Array]) -> list[Obstacle]:
-    return _Tape(inputs).locate(function)
 
 
 class _Thread(threading.local):
@@ -83,7 +72,7 @@ class _Trace(jax.core.Trace):
 _TRACE = _Trace()  # The trace is part of the key of JAX's caches, so a new one would fill them.
 
 
-class _Tape(Tape):
+class JaxTape(Tape):
     arrays = ARRAYS
 
     @contextmanager

@@ -12,7 +12,8 @@ from ...errors import NoGradient
 from ...obstacle import Obstacle
 from ...tensors import as_array
 from ..backend import Array, Backend, FlatFunction, Pullback
-from . import isolation, obstacles
+from . import isolation
+from .obstacles import TensorFlowTape
 
 
 class _TensorFlow(Backend):
@@ -49,10 +50,10 @@ class _TensorFlow(Backend):
     def differentiate_through_obstacles(
         self, function: FlatFunction, inputs: list[Array]
     ) -> tuple[list[Array], Pullback]:
-        return obstacles.differentiate_through(function, inputs)
+        return TensorFlowTape(inputs).differentiate(function)
 
     def obstacles(self, function: FlatFunction, inputs: list[Array]) -> list[Obstacle]:
-        return obstacles.locate(function, inputs)
+        return TensorFlowTape(inputs).locate(function)
 
     def isolate(self, undo: ExitStack, is_ours: Callable[[], bool]) -> None:
         isolation.isolate(undo, is_ours)

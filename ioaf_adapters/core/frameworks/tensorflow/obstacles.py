@@ -17,25 +17,14 @@ from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import op_def_registry, ops
 from tensorflow.python.util import tf_stack
 
-from ...obstacle import Obstacle
 from ...restoring import restoring
-from ..backend import Array, FlatFunction, Pullback
+from ..backend import Array
 from ..tracing import Frame, Stack, Tape, live_stack
 from . import graphs
 from .operations import ARRAYS, registered_gradient, step_of
 
 
-def differentiate_through(
-    function: FlatFunction, inputs: list[Array]
-) -> tuple[list[Array], Pullback]:
-    return _Tape(inputs).differentiate(function)
-
-
-def locate(function: FlatFunction, inputs: list[Array]) -> list[Obstacle]:
-    return _Tape(inputs).locate(function)
-
-
-class _Tape(Tape):
+class TensorFlowTape(Tape):
     arrays = ARRAYS
 
     def __init__(self, inputs: list[Array]) -> None:
@@ -122,7 +111,7 @@ class _Tape(Tape):
             self.note_custom_backward(code.co_filename, code.co_firstlineno, outputs)
 
 
-_tapes: dict[int, _Tape] = {}  # The key is the thread.
+_tapes: dict[int, TensorFlowTape] = {}  # The key is the thread.
 _lock = threading.RLock()
 _execute_for_others = execute.quick_execute
 
@@ -139,7 +128,7 @@ def _execute(
 class _Recording(restoring):
     """Shows this thread's operations to a tape for the length of a block."""
 
-    def __init__(self, tape: _Tape) -> None:
+    def __init__(self, tape: TensorFlowTape) -> None:
         self._tape = tape
 
     def __enter__(self) -> None:
