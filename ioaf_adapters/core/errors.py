@@ -45,6 +45,20 @@ def differentiating() -> Iterator[None]:
         raise NoGradient(describe_error(error)) from error
 
 
+@contextmanager
+def on_our_graph() -> Iterator[None]:
+    """Switch gradients on for work beside the model's, and ignore its errors unless memory ran out.
+
+    A smooth gradient that cannot be had is left out: the model's own pass must not suffer.
+    """
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+
+
 def _is_about_gradient(error: Exception) -> bool:
     lines = str(error).strip().splitlines()
     if not lines:  # A bare assertion has no message, so we read its line of code.

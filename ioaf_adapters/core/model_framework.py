@@ -26,8 +26,10 @@ def _framework_of_function(function: object, inputs: object) -> str | None:
     state = state_of(function)
     if state.modules:
         return None
+    if framework_of_object(inputs):
+        return framework_of_object(inputs)
     reachable = Reachable().walk([function])
     if reachable.modules or reachable.names_torch:
         return None
-    signs = [*map(framework_of_object, [inputs, *state.variables]), *sorted(reachable.frameworks)]
+    signs = [*map(framework_of_object, state.variables), *sorted(reachable.frameworks)]
     return next(filter(None, signs), None)

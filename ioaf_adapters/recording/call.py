@@ -97,6 +97,8 @@ class Call:
     # What the attack does to one sample does not depend on its results for the others. Otherwise
     # `early_stop` would change it.
     independent: bool = True
+    # The attack's scores come from a trace, which may be of the model as it was in an earlier call.
+    has_traced_scores: bool = False
     # We hold a copy of the latest iterates, which only a random model makes worth having.
     keeps_last: bool = True
     stopped_early: bool = False

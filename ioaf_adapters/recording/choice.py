@@ -235,7 +235,8 @@ class Choice:
             path_rank = np.where(margin < 0, path_rank, np.inf)
             is_unsafe = self._within_noise(is_claimed, margin, scores, clean_scores)
         else:
-            if self._is_stale:
+            may_win = (path_rank < returned_rank).any()
+            if self._is_stale or (may_win and self._recording.call.has_traced_scores):
                 path = replace(self._judge.verify(path.points), share=None)
                 path_rank = np.where(path_rank < np.inf, on_host(path.rank), np.inf)
             is_claimed = (path_rank < 0) & (returned_margin >= 0)

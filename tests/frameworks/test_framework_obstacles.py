@@ -72,6 +72,10 @@ def noisy_digits(count):
     return (x + 0.1 * torch.rand_like(x)).clamp(0, 1).requires_grad_()
 
 
+def opened(bridge):
+    return lambda x: bridge.through_obstacles(x)[0]
+
+
 def scores_and_gradient(model, x):
     scores = model(x)
     weights = torch.linspace(-1, 1, scores.numel()).reshape(scores.shape).sin()
@@ -90,7 +94,7 @@ def test_a_defence_is_opened_as_in_pytorch(framework, name, form):
     in_pytorch = partial(IN_PYTORCH[twin], zoo.load("standard"))
     x = noisy_digits(6)
 
-    scores, gradient = scores_and_gradient(model.through_obstacles, x)
+    scores, gradient = scores_and_gradient(opened(model), x)
     expected = scores_and_gradient(mitigations.Differentiable(in_pytorch), x)[1]
     # A graph with a detour is run only once, and so without the compiler's way of rounding.
     noise = 1e-4 if form == "compiled" and kind == inline_tensorflow.DETOUR else 0
@@ -150,7 +154,7 @@ def test_a_sound_network_has_no_obstacle_and_keeps_its_gradient(framework, form)
     model = bridged(framework, SOUND[framework], form)
     x = noisy_digits(6)
     assert model.obstacles(x) == []
-    ours = scores_and_gradient(model.through_obstacles, x)[1]
+    ours = scores_and_gradient(opened(model), x)[1]
     own = scores_and_gradient(model, x)[1]
     assert (ours - own).norm() < 1e-4 * own.norm()
 
@@ -162,7 +166,7 @@ def test_an_array_of_numpy_that_resembles_the_input_is_no_detour(framework, samp
     model = bridged(framework, lambda x: x - mean_digit)
     x = noisy_digits(samples)
     assert model.obstacles(x) == []
-    assert (torch.autograd.grad(model.through_obstacles(x).sum(), x)[0] == 1).all()
+    assert (torch.autograd.grad(opened(model)(x).sum(), x)[0] == 1).all()
 
 
 def masked_in_tensorflow(x):
@@ -183,7 +187,7 @@ def test_a_random_model_has_one_new_draw_for_its_values_and_their_gradient(frame
     x = noisy_digits(2)
     masks = []
     for _ in range(2):
-        output = model.through_obstacles(x)
+        output = opened(model)(x)
         masks.append(torch.autograd.grad(output.sum(), x)[0])
         torch.testing.assert_close(output, masks[-1] * (x.round() + 1))
     assert not torch.allclose(*masks)
@@ -206,7 +210,7 @@ def test_a_hard_label_gets_the_gradient_of_its_scores(framework, form):
     soft = bridged(framework, network_in(framework))
     model = bridged(framework, hard, form)
     x = noisy_digits(4)
-    gradient = scores_and_gradient(model.through_obstacles, x)[1]
+    gradient = scores_and_gradient(opened(model), x)[1]
     assert torch.cosine_similarity(gradient, scores_and_gradient(soft, x)[1]).min() > 0.999
     (obstacle,) = model.obstacles(x)
     assert obstacle.kind == "argmax"
@@ -223,7 +227,7 @@ def test_a_head_in_numpy_is_named_although_it_has_no_gradient(framework):
 
     model = bridged(framework, opaque)
     x = noisy_digits(4)
-    assert torch.autograd.grad(model.through_obstacles(x).sum(), x, allow_unused=True) == (None,)
+    assert torch.autograd.grad(opened(model)(x).sum(), x, allow_unused=True) == (None,)
     (obstacle,) = model.obstacles(x)
     assert obstacle.kind.startswith("detour outside")
     assert text_of(obstacle).endswith("# obstacle")
@@ -232,7 +236,7 @@ def test_a_head_in_numpy_is_named_although_it_has_no_gradient(framework):
 def test_fake_quantisation_keeps_its_straight_through_gradient():
     model = bridged("tensorflow", partial(tf.quantization.fake_quant_with_min_max_args, min=-1))
     x = noisy_digits(2)
-    assert (torch.autograd.grad(model.through_obstacles(x).sum(), x)[0] == 1).all()
+    assert (torch.autograd.grad(opened(model)(x).sum(), x)[0] == 1).all()
 
 
 def as_concrete(function, folder):
@@ -258,7 +262,7 @@ def test_rounding_is_opened_in_any_compiled_form(compiled, tmp_path):
     function = compiled(lambda x: inline_tensorflow.rounded(network, x), tmp_path)
     model = bridged("tensorflow", function)
     x = noisy_digits(3)
-    scores, gradient = scores_and_gradient(model.through_obstacles, x)
+    scores, gradient = scores_and_gradient(opened(model), x)
     expected = scores_and_gradient(
         zoo.load("standard"), (x * 15).round().detach().requires_grad_() / 15
     )
@@ -292,7 +296,7 @@ def test_another_thread_keeps_the_frameworks_own_gradient(framework):
         thread.join()
         return rounding(x) + 2 * x
 
-    ours = torch.autograd.grad(Bridge(with_a_thread, backend).through_obstacles(x).sum(), x)[0]
+    ours = torch.autograd.grad(opened(Bridge(with_a_thread, backend))(x).sum(), x)[0]
     assert (ours == 3).all()
     assert (gradients[0] == 2).all()
 
@@ -324,7 +328,7 @@ def test_a_step_frees_its_arrays_at_once(framework):
 
     gc.disable()
     try:
-        scores_and_gradient(bridged(framework, defended).through_obstacles, noisy_digits(2))
+        scores_and_gradient(opened(bridged(framework, defended)), noisy_digits(2))
         assert references[0]() is None
     finally:
         gc.enable()

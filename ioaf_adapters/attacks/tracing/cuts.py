@@ -17,9 +17,10 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
+from ...core.errors import on_our_graph
 from .calls import Function, TorchCall, has_weights, mapped, tensors_in
 from .shadows import storage_of
-from .tracer import Trace, Tracer, on_our_graph
+from .tracer import Trace, Tracer
 
 _SELECTIONS = ("getitem", "gather", "take_along_dim", "index_select", "scatter")
 

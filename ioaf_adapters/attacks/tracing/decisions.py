@@ -15,10 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...core.errors import on_our_graph
 from .calls import Function, TorchCall
 from .lines import Line, running_line
 from .merits import ESCAPES, OPERATIONS, Bracket, Merits, merits_of
-from .tracer import Trace, Tracer, on_our_graph
+from .tracer import Trace, Tracer
 
 
 @dataclass(frozen=True)

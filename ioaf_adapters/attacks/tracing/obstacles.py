@@ -16,13 +16,14 @@ import torch
 from torch import Tensor
 
 from ...core import Bridge, Obstacle, is_out_of_memory
+from ...core.errors import on_our_graph
 from ...core.obstacle import kind_of_operation
 from ...core.origins import is_plumbing
 from ...core.precision import graph_nodes
 from ...core.smooth_gradients import CASTS
 from .calls import Function, TorchCall, mapped
 from .lines import running_line
-from .tracer import Trace, Tracer, on_our_graph
+from .tracer import Trace, Tracer
 
 _CASTS = CASTS.split()
 

@@ -15,8 +15,6 @@ Our surrogates and `mitigations.Differentiable` call `trace`. `obstacles.py` sub
 """
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,8 +23,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ...core import Bridge, is_out_of_memory
+from ...core import Bridge
 from ...core.anchors import Anchors
+from ...core.errors import on_our_graph
 from ...core.frameworks.bridge import bridged_pass
 from ...core.smooth_gradients import RULES, Operation
 from ..bpda import with_gradient_of
@@ -63,20 +62,6 @@ def trace(
     """
     with torch.no_grad():
         return Tracer(points, unroll=unroll).run(model, points.detach().clone(), reject)
-
-
-@contextmanager
-def on_our_graph() -> Iterator[None]:
-    """Switch gradients on for work on the shadows, and ignore its errors unless memory ran out.
-
-    A shadow that cannot be had is left out, since the model's own pass must not suffer for it.
-    """
-    try:
-        with torch.inference_mode(False), torch.enable_grad():
-            yield
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
 
 
 class Tracer(TorchFunctionMode):
@@ -143,7 +128,7 @@ class Tracer(TorchFunctionMode):
         It also gives the tables that may be the scores of the networks inside.
         """
         with torch.inference_mode(False), torch.enable_grad():
-            shadows, tables = function.with_inner_tables(*mapped(self._shadow_or_copy, arguments))
+            shadows, tables = function.through_obstacles(*mapped(self._shadow_or_copy, arguments))
 
         def followed_copy(shadow: Tensor) -> Tensor:
             values = shadow.detach().clone()

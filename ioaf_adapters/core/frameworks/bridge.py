@@ -30,16 +30,17 @@ class Bridge:
     def __init__(self, function: Callable[..., Any], backend: Backend) -> None:
         self.__wrapped__ = function
         self.backend = backend
+        named = getattr(function, "func", function)  # A `partial` has no name of its own.
+        self.__name__ = getattr(named, "__name__", type(named).__name__)
 
     def __call__(self, *arguments: Any) -> Any:
         return bridged_pass(self, *arguments)
 
-    def through_obstacles(self, *arguments: Any) -> Any:
-        """Return the same output, with a smooth gradient wherever the function has none."""
-        return self.with_inner_tables(*arguments)[0]
+    def through_obstacles(self, *arguments: Any) -> tuple[Any, list[Tensor]]:
+        """Return the same output, with a smooth gradient wherever the function has none.
 
-    def with_inner_tables(self, *arguments: Any) -> tuple[Any, list[Tensor]]:
-        """Return that output, and the tables that may hold the scores of a network inside."""
+        The tables that may hold the scores of a network inside the function come second.
+        """
         one_pass = _Pass(self, arguments)
         output = one_pass.run(self.backend.differentiate_through_obstacles)
         return output, one_pass.inner_tables

@@ -1,13 +1,11 @@
 """Defines the little that our backward pass does to a framework's arrays."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ...errors import is_out_of_memory
 from ...tensors import as_tensor
 from ..backend import Array
 
@@ -68,14 +66,3 @@ def pull_back(
             gradient = arrays.gradient_for(array, gradient.nan_to_num(0, 0, 0))
         gradients.append(gradient)
     return gradients
-
-
-@contextmanager
-def attempt() -> Iterator[None]:
-    """Switch PyTorch's gradients on, and end the block at any error unless memory ran out."""
-    try:
-        with torch.inference_mode(False), torch.enable_grad():
-            yield
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise

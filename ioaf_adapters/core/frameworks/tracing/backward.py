@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from ...errors import on_our_graph
 from ...smooth_gradients import Operation
 from ...tensors import as_tensor
 from ..backend import Array
-from .arrays import attempt, pull_back, shadow_of
+from .arrays import pull_back, shadow_of
 from .path import Link, Path
 from .steps import identity
 
@@ -45,7 +46,7 @@ class BackwardPass:
             return []
         if step.stand_in.rule is identity:
             return of_outputs
-        with attempt():
+        with on_our_graph():
             real = list(map(as_tensor, step.inputs))
             shadows = [
                 shadow_of(values) if is_wanted else values
@@ -63,7 +64,7 @@ class BackwardPass:
         arrays = self.path.arrays
         step = link.step
         for turned in self._integers_to_turn(link):
-            with attempt():
+            with on_our_graph():
                 inputs = [
                     arrays.as_floats(array) if id(array) in turned else array
                     for array in step.inputs

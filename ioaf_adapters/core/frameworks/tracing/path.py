@@ -12,9 +12,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ...anchors import Anchors
+from ...errors import on_our_graph
 from ...tensors import as_tensor
 from ..backend import Array
-from .arrays import Arrays, attempt, pull_back, shadow_of
+from .arrays import Arrays, pull_back, shadow_of
 from .steps import Step
 
 _COMPARED_ANCHORS = 4
@@ -128,7 +129,7 @@ class Path:
             if self.has_gradient(array) or id(array) in self._compared or not self._follows(array):
                 continue
             self._compared.add(id(array))
-            with attempt():
+            with on_our_graph():
                 if not self._join_to_its_source(array, position):
                     self._join_as_batch(array, operands, position)
 
