@@ -32,8 +32,8 @@ _COMPARISONS = ("Equal", "NotEqual")
 class Judgement:
     """Says that the run takes the `top` classes of the `scores`, and compares them with `labels`.
 
-    Without labels, the program gets the scores or the predictions. With them, the outcomes are
-    `summed` if the graph does nothing but add them up.
+    Without labels, the program gets the scores or the predictions. With them, the outcomes
+    `are_summed` if the graph does nothing but add them up.
     """
 
     scores: GraphTensor
@@ -156,7 +156,7 @@ class RunContents:
         found.gradient = self._computed(gradient.on_the_way.get(points.name, gradient.result))
         found.score_gradient = self._computed(gradient.on_the_way.get(scores.name))
         # Predictions show class scores even if this run does not make them.
-        consumers = [*scores.consumers(), *_after(scores, {"Softmax", *roles.RESHAPES})]
+        consumers = _after(scores, {"Softmax", *roles.RESHAPES})
         found.as_classes = any(consumer.type == "ArgMax" for consumer in consumers)
         found.as_classes |= any(tensor.op.type == "OneHot" for tensor in wiring.upstream(*losses))
         if all(tensor in wiring.fed or self._can_fetch(tensor) for tensor in (points, scores)):
@@ -174,17 +174,16 @@ class RunContents:
         """Return the inputs, or if they are a variable, the tensor that first reads that."""
         if inputs.op.type not in roles.VARIABLES:
             return inputs
-        return next(
-            tensor for tensor in self.wiring.between(inputs, scores) if tensor is not inputs
-        )
+        _, first_read, *_ = self.wiring.between(inputs, scores)
+        return first_read
 
     def _can_fetch(self, tensor: GraphTensor) -> bool:
-        """Return whether fetching the tensor adds no random operation to the run."""
+        """Return whether fetching the tensor adds nothing that the program may notice."""
         if not self._graph.is_fetchable(tensor.op):
             return False
         further = self.wiring.upstream(tensor, stop=lambda part: part.op in self.executed)
         added = [part for part in further if part.op not in self.executed]
-        return not any(roles.is_random(part.op) or self._is_unfed(part) for part in added)
+        return not any(roles.has_effect(part.op) or self._is_unfed(part) for part in added)
 
     def _is_unfed(self, tensor: GraphTensor) -> bool:
         return tensor.op.type == "Placeholder" and tensor not in self.wiring.fed
@@ -270,10 +269,7 @@ class RunContents:
         points = self._latest_source(scores)
         if points is None or not (points in self.wiring.fed or self._can_fetch(points)):
             return None
-        has_layer = any(
-            part.op.type in roles.LAYERS for part in self.wiring.between(points, scores)
-        )
-        return points if has_layer else None
+        return points if self._layers_of(scores, points) else None
 
     def _latest_source(self, scores: GraphTensor) -> GraphTensor | None:
         wiring = self.wiring

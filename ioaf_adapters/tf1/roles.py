@@ -7,8 +7,8 @@ Nothing in a graph marks where the model begins and ends, so we go by the types 
 - The *points* are what the model gets. An attack may step on them directly, or on a perturbation
   that the graph adds to the clean inputs and then clips.
 
-A wrong choice here gives no wrong figure. The accuracy is confirmed by the program, and where it
-scores other tensors than we took for the attacked model, those become a model of their own.
+Where the program goes on to score other tensors than we took for the attacked model, and gets other
+scores, those become a model of their own (see `runner/scorings.py`).
 """
 
 import re
@@ -54,6 +54,11 @@ def width(tensor: GraphTensor) -> int | None:
 
 def is_random(operation: Operation) -> bool:
     return bool(_RANDOM.search(operation.type))
+
+
+def has_effect(operation: Operation) -> bool:
+    """Return whether running it once more may change the program, as drawing or dequeuing does."""
+    return bool(operation.op_def.is_stateful) and operation.type not in VARIABLES | READS
 
 
 def source_of(tensor: GraphTensor, through: Collection[str]) -> GraphTensor:
@@ -164,6 +169,8 @@ def is_data(operand: GraphTensor, like: GraphTensor, wiring: Wiring) -> bool:
     """Return whether the operand may be a batch of clean inputs, and is no mean and no noise."""
     if rank(operand) != rank(like) or not rank(like):
         return False
-    if operand.shape.as_list()[1:] != like.shape.as_list()[1:]:
+    rows, *row_shape = operand.shape.as_list()
+    like_rows, *like_row_shape = like.shape.as_list()
+    if row_shape != like_row_shape or (rows == 1 and like_rows != 1):
         return False
     return not any(is_random(tensor.op) for tensor in wiring.upstream(operand))

@@ -203,7 +203,7 @@ def _new_kind(run: Run, wiring: Wiring) -> _Kind:
     for found in contents.passes:
         upstream = wiring.upstream(found.points)
         is_updated = not contents.written.isdisjoint(upstream)
-        if is_updated and not any(roles.is_random(tensor.op) for tensor in upstream):
+        if is_updated and not any(roles.has_effect(tensor.op) for tensor in upstream):
             fetched_before.append(found.points)
     known = {*wiring.fed, *run.fetches, *fetched_before}
     fetched_with = [tensor for tensor in dict.fromkeys(needed) if tensor not in known]

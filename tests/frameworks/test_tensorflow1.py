@@ -168,7 +168,7 @@ def test_any_other_input_gradient_is_listed(name, loops):
 def test_a_seeded_random_model_with_state_runs_bit_for_bit(control_flow, folder):
     program = PROGRAMS / "random_model.py", control_flow
     expected = call(folder, sys.executable, *program)
-    stdout, (evaluation,) = audit(folder, *program)
+    stdout, (evaluation, _) = audit(folder, *program)
     assert stdout == expected.stdout
     assert evaluation["random_model"] and evaluation["own_queries"] > 1000
     assert accuracies_of(evaluation)[1] == pytest.approx(printed_accuracy(stdout), abs=1e-4)

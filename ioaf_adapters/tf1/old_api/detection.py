@@ -26,6 +26,7 @@ _OLD_NAMES = (
     *(f"keras.{name}." for name in _OF_KERAS.split()),
     *(f"cleverhans.{name}." for name in _OF_CLEVERHANS.split()),
 )
+_OF_PYTHON_AND_OURS = Path(ast.__file__).parent, Path(__file__).parents[2]
 
 
 def is_for_tensorflow_1(importer: FrameType) -> bool:
@@ -43,7 +44,9 @@ def is_for_tensorflow_1(importer: FrameType) -> bool:
         if any(f"{name}.".startswith(_OLD_NAMES) for name in used):
             return True
         for module in modules:
-            files += [found for found in _files_of(module, file) if found not in files]
+            for imported in _files_of(module, file):
+                if imported not in files and not _is_library(imported):
+                    files.append(imported)
     return False
 
 
@@ -58,8 +61,8 @@ def _running_files(frame: FrameType | None) -> Iterator[Path]:
 
 
 def _is_library(path: Path) -> bool:
-    """Return whether the file is Python's own or installed. It may test for either API."""
-    if "-packages" in str(path) or path.is_relative_to(Path(ast.__file__).parent):
+    """Return whether the file is Python's, ours or installed. It may test for either API."""
+    if "-packages" in str(path) or any(map(path.is_relative_to, _OF_PYTHON_AND_OURS)):
         return True
     # These may be folders of `pip install --target`.
     folders = (Path(folder) for folder in sys.path[1:] if folder and path.is_relative_to(folder))
@@ -92,13 +95,13 @@ def _attribute_chains(tree: ast.AST, aliases: dict[str, str]) -> Iterator[str]:
 
 
 def _files_of(module: str, importer: Path) -> Iterator[Path]:
-    """Yield the user's files that an import of this name from the file `importer` may run."""
+    """Yield the files that an import of this name from the file `importer` may run."""
     parts = module.lstrip(".").split(".")
     levels_up = len(module) - len(module.lstrip("."))
     if levels_up:
         folders = list(importer.parents)[levels_up - 1 : levels_up]
     else:
-        folders = [folder for folder in map(Path, sys.path) if not _is_library(folder)]
+        folders = list(map(Path, sys.path))
     for folder in folders:
         for length in range(1, len(parts) + 1):
             stem = folder.joinpath(*parts[:length])

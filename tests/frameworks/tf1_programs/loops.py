@@ -31,7 +31,8 @@ def pgd(sess, model, x_nat, y, epsilon, top=1, feed=()):
 
 def fed_steps(images, labels):
     keep_prob = tf.placeholder(tf.float32)
-    model = Classifier(lambda x: logits_of(x, keep_prob))
+    mean = images.mean(0, keepdims=True)
+    model = Classifier(lambda x: logits_of(x - mean + mean, keep_prob))
     results = []
     correct = 0
     with new_session() as sess:

@@ -67,6 +67,16 @@ for rows in (slice(0, 16), slice(16, 32)):
     results.append(pgd(IMAGES[rows], LABELS[rows], 0.08))
     total += sess.run(correct, {x: results[-1], labels: LABELS[rows]})
 print(f"accuracy: {total / 32:.2%}")
+
+# This attack's points depend on a data set's next batch, which no run of ours may consume.
+batches = tf.data.Dataset.from_tensor_slices(IMAGES[200:232]).batch(4)
+delta = tf.Variable(tf.zeros([4, 28, 28, 1]))
+points = tf.data.make_one_shot_iterator(batches).get_next() + delta
+loss = tf.reduce_sum(tf.reduce_max(logits_of(points), 1))
+step = tf.train.GradientDescentOptimizer(0.01).minimize(loss, var_list=[delta])
+sess.run(delta.initializer)
+sess.run(step)
+show("next batch", sess.run(points))
 show("results", results)
 show("next logits", sess.run(logits, {x: IMAGES[100:104]}))
 show("moving mean", sess.run(moving_mean))
