@@ -70,9 +70,12 @@ class Replacements:
     def wrap_global(self, module: types.ModuleType, name: str, intercept: Intercept) -> None:
         """Wrap a callable for the code of this one module, which finds it under that name."""
         original = getattr(module, name)
-        self.set(
-            module, name, never_rewritten(lambda *args, **kwargs: intercept(original, args, kwargs))
-        )
+
+        @never_rewritten
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return intercept(original, args, kwargs)
+
+        self.set(module, name, wrapper)
 
     def _on_subclass(self, base: type, react: Callable[[type], None]) -> None:
         """Call `react` with each subclass of `base` that is defined from now on."""

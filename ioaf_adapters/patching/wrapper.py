@@ -34,11 +34,10 @@ def install(
     """Put one hook into the library. At each call, `watcher()` says who is watching, if anyone."""
     if isinstance(hook, Attribute):
         replacements.set(hook.owner, hook.name, _Disguised(hook, library))
+    elif isinstance(hook, Tap) and isinstance(hook.owner, type):
+        replacements.wrap_methods(hook.owner, hook.name, partial(_tap, library, hook.around))
     elif isinstance(hook, Tap):
-        wrap = (
-            replacements.wrap_methods if isinstance(hook.owner, type) else replacements.wrap_global
-        )
-        wrap(hook.owner, hook.name, partial(_tap, library, hook.around))
+        replacements.wrap_global(hook.owner, hook.name, partial(_tap, library, hook.around))
     elif isinstance(hook.owner, type):
         replacements.wrap_methods(hook.owner, hook.name, partial(_enter, library, hook, watcher))
     else:

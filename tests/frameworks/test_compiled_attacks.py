@@ -95,6 +95,20 @@ def test_the_steps_of_cleverhans_are_seen(variant):
     assert 0 < evaluation["accuracy"]["best_point"] == oracle.share(is_robust) < 1
 
 
+def test_successes_under_an_outdated_trace_do_not_count():
+    """CleverHans goes on attacking the model as it was when its gradient was traced."""
+    offsets = [np.float32(0)]
+
+    def model(x):
+        return linear(x) + offsets[0]
+
+    x, y = (array("tensorflow", values) for values in (X, Y))
+    assert oracle.broken(LINEAR, tensor(cleverhans_pgd(model, x, y)), Y).any()
+    offsets[0] = 100 * np.eye(10, dtype=np.float32)[Y[0]]
+    _, evaluation = drivers.audited(lambda: cleverhans_pgd(model, x, y), probes=False)
+    assert evaluation["accuracy"]["best_point"] == oracle.share(Y.eq(Y[0]))
+
+
 def test_cleverhans_short_l2_steps_are_corrected():
     def faint(x):
         return 1e-9 * linear(x)

@@ -133,7 +133,8 @@ def test_art_on_a_keras_model_that_ends_in_probabilities(outputs):
     points, evaluation = drivers.audited(lambda: attack.generate(X.numpy()))
     assert 0 < evaluation["accuracy"]["best_point"] == (predicted(points) == labels).mean() < 1
     assert "cross-entropy" in evaluation["loss"]
-    assert not drivers.findings(evaluation) and not drivers.triggered(evaluation)
+    assert drivers.findings(evaluation) == {"labels-from-predictions"}
+    assert not drivers.triggered(evaluation)
 
 
 def test_a_loss_of_jax_that_is_not_cross_entropy_is_not_called_so():

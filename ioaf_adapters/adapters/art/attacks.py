@@ -130,6 +130,7 @@ def describe(invocation: Invocation) -> ArtInterceptor:
         rescore=predicts_otherwise(estimator),
         keeps_successes=bool(getattr(attack, "confidence", 0)),
         takes_one_output=True,
+        has_traced_scores=reading.is_a(estimator, "art", "TensorFlowV2Classifier"),
         idle_defences=idle_defences(estimator),
         channel_axes=channel_axes(estimator, is_read=any(map(_reads_channels, [attack, *members]))),
         more_steps=longer_run(settings),

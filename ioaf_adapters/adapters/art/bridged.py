@@ -131,11 +131,12 @@ def _loss_gradient(estimator: Any, points: Tensor, goal: Goal) -> Tensor:
     else:
         labels = as_art_labels(estimator, goal.labels)
     try:
-        return as_tensor(estimator.loss_gradient(as_array(points), labels))
+        gradient = estimator.loss_gradient(as_array(points), labels)
     except AttributeError as error:
         if error.obj is not None:
             raise
         raise NoGradient("TensorFlow gives None for the gradient of the loss") from error
+    return losses.signed(as_tensor(gradient), goal)
 
 
 def _computes_cross_entropy(estimator: Any) -> bool:

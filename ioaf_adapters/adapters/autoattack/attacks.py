@@ -268,6 +268,7 @@ def _interceptor(
         keeps_last=is_one_batch or expects_random_model,
         flags_take_worst=not is_alone,  # It has a pass on the inputs, and one after each member.
         channel_axes=(reading.channels_first("Square"),) if runs_square else (),
+        has_traced_scores=model.backend is not None,
         more_steps=more_steps,
     )
     return _AutoAttackInterceptor(call)

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ...attacks import PGD_STEP
-from ...core import Cost, Goal, Loss, Model, Threat, as_tensor, losses
+from ...core import Goal, Loss, Model, Threat, as_tensor, losses
 from ...recording import Call, Method, Rerun, Visit, stepping
 from .. import reading
 from ..hooks import Entry, Hook, Invocation, NotCovered, Tap
@@ -77,17 +77,7 @@ def run(attack: Any, model: Model, threat: Threat, goal: Goal) -> Tensor:
         return attack(model_fn=model, x=threat.clean, y=goal.labels, eps=eps, **options)
     from . import tf2
 
-    if model.backend is not tf2.BACKEND:
-        raise ValueError("CleverHans' attacks for TensorFlow need a model of TensorFlow")
-    x = tf2.BACKEND.array(threat.clean)
-    y = tf2.BACKEND.array(goal.labels)
-    if parameters.get("loss_fn") and parameters["loss_fn"].default not in _UNSET:
-        raise ValueError(
-            "with loss_fn=, give a function of (model, x, y, eps) that calls the attack"
-        )
-    steps = options.get("nb_iter") or getattr(parameters.get("nb_iter"), "default", 1)
-    model.charge(Cost(len(threat.clean), passes=1) * steps)
-    return attack(model_fn=model.source, x=x, y=y, eps=eps, **options)
+    return tf2.run(partial(attack, eps=eps, **options), model, threat.clean, goal.labels)
 
 
 def copy_of(invocation: Invocation) -> Any:
@@ -181,6 +171,7 @@ def _call(
         labels_predicted=goal is None,
         methods=(method,),
         keeps_successes=bool(arguments.get("confidence")),
+        has_traced_scores=model.backend is not None,
         more_steps=longer_run(settings),
     )
 

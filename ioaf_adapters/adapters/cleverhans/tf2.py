@@ -8,6 +8,7 @@ leave the model alone, and listen to `compute_gradient`. The logits of a step co
 This module is loaded only once the program has imported these attacks, and TensorFlow with them.
 """
 
+import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -17,7 +18,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..._interruptions import ignoring
-from ...core import Goal, Loss, NoGradient, as_tensor, losses
+from ...core import Cost, Goal, Loss, Model, NoGradient, as_tensor, losses
 from ...core.frameworks import backend_named
 from ...core.restoring import assigned
 from ...recording import Call, Visit
@@ -145,6 +146,20 @@ def optimiser_step(interceptor: Interceptor, invocation: Invocation) -> Steps:
             interceptor.observe(points, logits, step=True)
 
 
+def run(attack: Callable[..., Any], model: Model, clean: Tensor, labels: Tensor) -> Tensor:
+    """Run an attack whose settings are all bound, for the checks, and count its compiled steps."""
+    if model.backend is not BACKEND:
+        raise ValueError("CleverHans' attacks for TensorFlow need a model of TensorFlow")
+    parameters = inspect.signature(attack).parameters
+    settings = {name: parameter.default for name, parameter in parameters.items()}
+    if settings.get("loss_fn") is not None:  # We cannot know in which form it takes the labels.
+        raise ValueError(
+            "with loss_fn=, give a function of (model, x, y, eps) that calls the attack"
+        )
+    model.charge(Cost(len(clean), passes=1) * settings.get("nb_iter", 1))
+    return as_tensor(attack(model_fn=model.source, x=BACKEND.array(clean), y=BACKEND.array(labels)))
+
+
 def inputs(values: Any) -> Tensor:
     """Return the clean inputs in single precision. These attacks also take NumPy's arrays."""
     reading.refuse_tracing(BACKEND)
@@ -179,6 +194,6 @@ def loss_of(arguments: dict[str, Any]) -> Loss:
         of_points = tape.gradient(loss, x)
         if of_points is None:
             raise NoGradient("TensorFlow gives None for the gradient of the loss")
-        return as_tensor(of_points)
+        return losses.signed(as_tensor(of_points), goal)
 
     return replace(losses.UNKNOWN, gradient=gradient)

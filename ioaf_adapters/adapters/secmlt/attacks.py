@@ -17,9 +17,10 @@ from torch import Tensor, nn
 from ...core import CPU, Goal, Model, Threat, as_tensor
 from ...recording import Call, Method
 from .. import reading
+from ..arrays import raw
 from ..foolbox.attacks import FoolboxInterceptor, calls_of, foolbox_model
 from ..hooks import Entry, Hook, Invocation, NotCovered, Steps, Tap, record_query
-from ..interceptor import Interceptor, ModelProxy, raw
+from ..interceptor import Interceptor, ModelProxy
 from ..norms import guesses
 from ..reconfigure import SettingNames, longer_run
 from . import native
