@@ -146,9 +146,8 @@ class Account:
 
         assert self._watching is not None
         session, _ = self._watching
-        return outlook_for(
-            source.site, source.library, "", session.trainings.outlooks
-        ).is_trained_on
+        outlook = outlook_for(source.site, source.library, "", session.trainings.outlooks)
+        return outlook.is_trained_on
 
     def _list(self, line: _Line, code: str, why: str) -> None:
         from ..unaccounted import list_unchecked

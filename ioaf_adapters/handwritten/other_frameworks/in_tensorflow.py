@@ -62,6 +62,6 @@ def _trace() -> Trace:
     if not operations.inside_function():
         return None
     graph = operations.get_default_graph()
-    while graph.is_control_flow_graph and graph.outer_graph.building_function:
+    while getattr(graph, "is_control_flow_graph", False):
         graph = graph.outer_graph
-    return weakref.ref(graph)
+    return weakref.ref(graph) if graph.building_function else None  # It may be a session's.
