@@ -4,7 +4,6 @@ It needs both frameworks. Run it on an idle machine. These are the cases:
 
 - `steps` times a gradient step through a back end against the framework's own.
 - `watching` times each library's watched PGD against the bare one.
-- `agreement` attacks the same weights in PyTorch, Keras and JAX.
 """
 
 import contextlib
