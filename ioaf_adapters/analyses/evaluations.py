@@ -68,6 +68,7 @@ def heading_of(problem: Problem, attack: str, **fields: Any) -> Evaluation:
         site=str(call_site()),
         model=digest_of(problem),
         model_class=model_class(problem.state, model_wrappers()),
+        framework=problem.model.framework,
         thresholds=asdict(Thresholds()),
         **task_fields(problem.threat, problem.goal, problem.model.readout),
         **fields,

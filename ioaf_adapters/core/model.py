@@ -125,6 +125,11 @@ class Model:
         model.forward = model.on_tensors(function)
         return model
 
+    @property
+    def framework(self) -> str | None:
+        """This is what a report calls its framework, unless that is PyTorch."""
+        return self.backend.title if self.backend else None
+
     def on_tensors(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Return a function of the model's framework, such as a margin, as one on tensors."""
         if self.backend is None or isinstance(function, Bridge):

@@ -114,7 +114,7 @@ def _attack(evidence: Evidence, threat: Threat, totals: Totals, rows: range) -> 
         is_replaced = any(obstacle.replaces_gradient for obstacle in survey.obstacles)
         was_hindered = has_wrong_gradients or lacks_gradients or is_replaced
         if was_hindered and survey.obstacles and isinstance(survey.strongest.inline, InlineMethod):
-            totals.note(findings.obstacle(listed(survey.obstacles)))
+            totals.note(findings.obstacle(listed(survey.obstacles), totals.heading.framework))
     totals.samples.add_steps(attack.steps)
 
 

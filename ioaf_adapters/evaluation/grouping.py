@@ -201,6 +201,7 @@ class Grouping:
             name=self.options.name or self._session.name,
             targeted=bool(call.goal and call.goal.targeted),
             on_target=self.options.target is not None,
+            framework=call.model.framework,
             loss=", ".join(loss_names) or None,
             settings=dict(call.settings),
             inferred=list(call.inferred),

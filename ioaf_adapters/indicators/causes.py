@@ -76,11 +76,14 @@ def logit_scale(evidence: Evidence, samples: np.ndarray) -> Finding | None:
     has_several_rivals = Goal.class_count(scores) >= 3
     if not are_logits or not has_several_rivals or not 0 < span < _FLAT_RANGE:
         return None
-    cure = f"model = ioaf.mitigations.Rescaled(model, temperature={span / _SATURATED_GAP:.2g})"
+    temperature = f"{span / _SATURATED_GAP:.2g}"
+    cure = f"Scale them up: `model = ioaf.mitigations.Rescaled(model, temperature={temperature})`"
+    if evidence.recording.call.model.framework:
+        cure = f"Divide them by {temperature}."
     return Finding(
         "small-logits",
         f"The logits are too small for cross-entropy: they span only {span:.2g}, so it raises all "
-        f"wrong classes alike, and not the nearest. Scale them up: `{cure}`",
+        f"wrong classes alike, and not the nearest. {cure}",
     )
 
 

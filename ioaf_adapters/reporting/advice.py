@@ -20,7 +20,7 @@ CHECK_EXAMPLES = (
 )
 _CHECK_EXAMPLES_OF_TASK = "If the threat model is an Lp ball, state it and pass the results:"
 _RESCALE = "model = ioaf.mitigations.Rescaled(model)"
-_AVERAGE = "Average the gradient over the model's randomness: `model = ioaf.mitigations.EOT(model)`"
+_EOT = "model = ioaf.mitigations.EOT(model)"
 _REPAIR_WITH_TASK = (
     "Repair the evaluation, where task holds the keyword arguments that check_examples got: "
     "`ioaf.repair(model, x, y, **task)`"
@@ -57,12 +57,14 @@ def for_indicator(indicator: Indicator, evaluation: Evaluation) -> str | None:
         return repair
     is_unstable = Indicator.UNSTABLE_PREDICTIONS.code in evaluation.triggered
     if is_unstable and indicator is not Indicator.UNAVAILABLE_GRADIENTS:
-        return _AVERAGE if evaluation.random_model else repair
+        if not evaluation.random_model:
+            return repair
+        return _to_wrap(evaluation, "Average the gradient over the model's randomness", _EOT)
     if indicator is Indicator.INCOMPLETE_OPTIMISATION:
         return _to_run_longer(evaluation)
     causes = evaluation.finding_codes
     if "large-logits" in causes and terms.has_classes(evaluation):
-        return f"Shrink the logits: `{_RESCALE}`"
+        return _to_wrap(evaluation, "Shrink the logits", _RESCALE)
     if indicator is Indicator.UNCONSTRAINED_FAILURE and "budget-unreachable" in causes:
         return _to_run_longer(evaluation)
     return repair
@@ -76,10 +78,19 @@ def completed(finding: Finding, evaluation: Evaluation) -> Finding:
     elif finding.code in ("budget-unreachable", "step-exceeds-ball"):
         advice = _to_run_longer(evaluation)
     elif finding.code in ("large-logits", "probability-output"):
-        advice = f"Rescale the outputs, so that the loss does not saturate: `{_RESCALE}`"
+        advice = _to_wrap(
+            evaluation, "Rescale the outputs, so that the loss does not saturate", _RESCALE
+        )
     if advice is None:
         return finding
     return replace(finding, message=f"{finding.message} {advice}")
+
+
+def _to_wrap(evaluation: Evaluation, action: str, code: str) -> str:
+    """Return the advice to use one of our mitigations, which take only models of PyTorch."""
+    if evaluation.framework is None:
+        return f"{action}: `{code}`"
+    return to_repair(evaluation, f"{action}.") or f"{action}."
 
 
 def to_repair(evaluation: Evaluation, why: str = "") -> str | None:

@@ -350,6 +350,7 @@ class ModelFields:
     Attributes:
         model: A digest of that model, which is the same in any library and process.
         model_class: The name of its class.
+        framework: "TensorFlow" or "JAX", or None if the attacked model is of neither.
         model_settings: A digest of the settings that its code reads. Only digests from the same
             attack library can be compared.
         random_model: Whether two passes on the same input differ, or None if that is not known.
@@ -360,6 +361,7 @@ class ModelFields:
 
     model: str | None = None
     model_class: str | None = None
+    framework: str | None = None
     model_settings: str | None = None
     random_model: bool | None = None
     on_target: bool = False

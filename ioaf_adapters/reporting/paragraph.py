@@ -20,6 +20,7 @@ from .rows import REPAIRED, Row
 from .table import Overview
 
 _SOFTWARE = {"python": "Python", "torch": "PyTorch", "numpy": "NumPy"}
+_SOFTWARE_OF_FRAMEWORKS = {"tensorflow": "TensorFlow", "jax": "JAX"}  # A model must be of these.
 _HANDWRITTEN = "handwritten"
 _OUR_METHODS = {"repair": "repair procedure", "search": "search for adaptive attacks"}
 _WITH_MITIGATIONS = "that apply the mitigations of Pintor et al. (2022)"
@@ -86,9 +87,10 @@ def paragraph(overview: Overview, run: Run) -> str:
     sentences += on_contradictions(overview)
     if run.partial:
         sentences.append(f"The run is partial: {run.ended_by or 'it did not finish'}.")
-    software = [
-        f"{name} {run.versions[key]}" for key, name in _SOFTWARE.items() if key in run.versions
-    ]
+    frameworks = {evaluation.framework for evaluation in overview.evaluations}
+    used = {key: name for key, name in _SOFTWARE_OF_FRAMEWORKS.items() if name in frameworks}
+    titles = _SOFTWARE | used
+    software = [f"{titles[key]} {run.versions[key]}" for key in titles if key in run.versions]
     if software:
         sentences.append(f"We used {listed(software)}.")
     return printable(" ".join(sentences))

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import subprocess
 import sys
 import weakref
@@ -223,3 +224,18 @@ def test_a_model_that_mixes_its_rows_gets_no_filling():
     assert result.robust_accuracy == pytest.approx(
         np.mean(model(result.adversarials).argmax(1) == y)
     )
+
+
+def test_a_report_names_the_framework_and_advises_no_mitigation_of_pytorch():
+    model = twin("keras")
+    x, y = samples(16)
+
+    def defended(x):
+        return 100 * model(tf.round(16 * x) / 16)
+
+    checked = ioaf.check_examples(defended, tf.constant(x), y, x, eps=EPS, **QUIET)
+    repaired = ioaf.repair(defended, tf.constant(x), y, eps=EPS, budget=200, **QUIET)
+    for report in (checked.report, repaired.report):
+        assert report.to_dict()["evaluations"][0]["framework"] == "TensorFlow"
+        assert f"TensorFlow {tf.__version__}" in report.paragraph()
+        assert not re.search(r"mitigations\.[A-Z]", json.dumps(report.to_dict()) + str(report))

@@ -75,8 +75,8 @@ def why_not_applicable(problem: Problem) -> str | None:
     """Return why the test cannot take this problem's task, or None if it can."""
     if not problem.goal.is_classification:
         return "the binarization test replaces a last layer's decision, and here the margin decides"
-    if problem.model.backend:
-        framework = problem.model.backend.title
+    framework = problem.model.framework
+    if framework:
         return f"the binarization test replaces the last layer, which we cannot do in {framework}"
     if problem.threat.p not in (2, math.inf):
         return f"the binarization test is for Linf and L2, not {problem.threat.norm}"

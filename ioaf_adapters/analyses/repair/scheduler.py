@@ -32,6 +32,7 @@ from .diagnosis import Diagnosis
 from .far_samples import FarSamples
 from .plan import Remedy, plan
 from .state import State
+from .wording import for_framework
 
 # The p-th closest sample gets tries in proportion to (p + offset) ** -focus. The offset is a
 # constant plus a share of the survivors.
@@ -318,7 +319,8 @@ class Scheduler:
         triggered = self._diagnosis.triggered
         answered = [indicator.code for indicator in remedy.answers if indicator in triggered]
         code = answered[0] if answered else None
-        steps.append(Step(code, remedy.mitigation, remedy.action, remedy.how, 0, 0, 0, 0))
+        how = for_framework(remedy.how, self._problem.model.framework)
+        steps.append(Step(code, remedy.mitigation, remedy.action, how, 0, 0, 0, 0))
         return len(steps) - 1
 
     def _note_progress(self, descent: Descent) -> None:

@@ -1,5 +1,7 @@
 """Puts a surrogate into words for a repair's report: what was attacked, and how to do the same."""
 
+import re
+
 from ...attacks.branch import Branch
 from ...attacks.estimated_head import EstimatedHead
 from ...attacks.shortcut import Shortcut
@@ -62,3 +64,10 @@ def describe_surrogate(diagnosis: Diagnosis, landscape: Landscape) -> tuple[str,
     if not actions:
         return None
     return "Attack " + ", ".join(actions), " ".join(advice)
+
+
+def for_framework(how: str, framework: str | None) -> str:
+    """Return the advice on how to repeat a step, without a mitigation that needs PyTorch."""
+    if framework and re.search(r"mitigations\.[A-Z]", how):
+        return f"Use the repair's own examples: our mitigations take no model of {framework}."
+    return how

@@ -50,10 +50,11 @@ def of_survey(survey: Survey, obstacles: str) -> list[Finding]:
     return findings
 
 
-def obstacle(obstacles: str) -> Finding:
+def obstacle(obstacles: str, framework: str | None) -> Finding:
     """Return the finding that the counter-attack got past these lines of the model."""
+    remedy = "ioaf.repair" if framework else "an attack on mitigations.Differentiable(model)"
     return Finding(
         "obstacle",
         f"The model's gradient stops or bends at {obstacles}. The "
-        "counter-attack went past that. So does an attack on mitigations.Differentiable(model).",
+        f"counter-attack went past that. So does {remedy}.",
     )
