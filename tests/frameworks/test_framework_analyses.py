@@ -237,5 +237,5 @@ def test_a_report_names_the_framework_and_advises_no_mitigation_of_pytorch():
     repaired = ioaf.repair(defended, tf.constant(x), y, eps=EPS, budget=200, **QUIET)
     for report in (checked.report, repaired.report):
         assert report.to_dict()["evaluations"][0]["framework"] == "TensorFlow"
-        assert f"TensorFlow {tf.__version__}" in report.paragraph()
+        assert f"TensorFlow {tf.__version__}" in report.to_paragraph()
         assert not re.search(r"mitigations\.[A-Z]", json.dumps(report.to_dict()) + str(report))
