@@ -1,5 +1,7 @@
 """Builds the zoo's small CNN in a graph, from the file that the tests have saved."""
 
+import sys
+
 import numpy as np
 import tensorflow.compat.v1 as tf
 
@@ -40,3 +42,14 @@ def new_session():
 
 def save(name, clean, labels, results):
     np.savez(f"{name}.npz", clean=clean, labels=labels, results=results)
+
+
+def run_each(functions):
+    """Run the functions that the command line names, each with its own digits and graph."""
+    for number, name in enumerate(sys.argv[1:]):
+        rows = slice(32 * number, 32 * number + 32)
+        with tf.Graph().as_default():
+            accuracy, results = functions[name](IMAGES[rows], LABELS[rows])
+        if accuracy is not None:
+            print(f"{name} accuracy: {accuracy:.2%}")
+            save(name, IMAGES[rows], LABELS[rows], results)

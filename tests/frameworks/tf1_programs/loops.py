@@ -1,10 +1,8 @@
 """Hand-written attacks in the styles of the papers of 2017 to 2019. Each has a graph of its own."""
 
-import sys
-
 import numpy as np
 import tensorflow as tf
-from digits_model import IMAGES, LABELS, logits_of, new_session, rounded, save
+from digits_model import logits_of, new_session, rounded, run_each
 
 EPS = 0.08
 
@@ -189,10 +187,4 @@ def saliency(images, labels):
 
 
 np.random.seed(0)
-for number, name in enumerate(sys.argv[1:]):
-    rows = slice(32 * number, 32 * number + 32)
-    with tf.Graph().as_default():
-        accuracy, results = globals()[name](IMAGES[rows], LABELS[rows])
-    if accuracy is not None:
-        print(f"{name} accuracy: {accuracy:.2%}")
-    save(name, IMAGES[rows], LABELS[rows], results)
+run_each(globals())

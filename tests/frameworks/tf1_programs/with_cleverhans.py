@@ -1,13 +1,11 @@
 """Uses CleverHans 3.1 as its tutorials do. Each use has a graph of its own."""
 
-import sys
-
 import numpy as np
 import tensorflow as tf
 from cleverhans import attacks
 from cleverhans.model import CallableModelWrapper
 from cleverhans.utils_tf import model_eval
-from digits_model import IMAGES, LABELS, logits_of, new_session, save
+from digits_model import logits_of, new_session, run_each
 
 BOX = {"clip_min": 0.0, "clip_max": 1.0}
 ONE_HOT = np.eye(10, dtype=np.float32)
@@ -78,11 +76,4 @@ def trained_on(images, labels):
     return None, None
 
 
-for number, name in enumerate(sys.argv[1:]):
-    rows = slice(32 * number, 32 * number + 32)
-    with tf.Graph().as_default():
-        accuracy, results = globals()[name](IMAGES[rows], LABELS[rows])
-    if accuracy is not None:
-        print(f"{name} accuracy: {accuracy:.2%}")
-    if results is not None:
-        save(name, IMAGES[rows], LABELS[rows], results)
+run_each(globals())
