@@ -62,7 +62,7 @@ def _add_program_options(group: Any) -> None:
     )
     _add_flag(group, "--fix", "give the program the best points, and fix known defects")
     _add_flag(group, "--cpu", "run code and checkpoints that need CUDA on the CPU")
-    _add_flag(group, "--legacy", "restore removed names that old code needs, such as np.int")
+    _add_flag(group, "--legacy", "restore what old code needs, such as np.int and TensorFlow 1")
     _add_flag(group, "--no-progress", "do not show on stderr how far our long checks are")
     group.add_argument(
         "--max-samples",

@@ -18,9 +18,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..reporting.data import TENSORFLOW_1
 from .cost import Cost
 from .errors import NoGradient, differentiating, is_out_of_memory
 from .frameworks import Backend, Bridge
+from .frameworks.graph_module import GraphModule
 from .goals import Goal
 from .isolation import before_query, stream_positions
 from .padding import padded
@@ -128,7 +130,10 @@ class Model:
     @property
     def framework(self) -> str | None:
         """This is what a report calls its framework, unless that is PyTorch."""
-        return self.backend.title if self.backend else None
+        if self.backend:
+            return self.backend.title
+        parts = self.source if isinstance(self.source, tuple) else (self.source,)
+        return TENSORFLOW_1 if any(isinstance(part, GraphModule) for part in parts) else None
 
     def on_tensors(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Return a function of the model's framework, such as a margin, as one on tensors."""

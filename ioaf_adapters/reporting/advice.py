@@ -9,7 +9,7 @@ import re
 from dataclasses import replace
 
 from . import terms
-from .data import MARGIN, SEGMENTATION, Evaluation, Finding, ThreatFields
+from .data import MARGIN, SEGMENTATION, TENSORFLOW_1, Evaluation, Finding, ThreatFields
 from .indicators import Indicator
 from .names import distance, setting
 from .overstatement import BATCH_DEPENDENT, HARD_PARTS
@@ -105,7 +105,9 @@ def to_repair(evaluation: Evaluation, why: str = "") -> str | None:
     can_state_task = (
         not evaluation.targeted and evaluation.bounds is not None and evaluation.norm != "L0"
     )
-    if can_state_task:
+    if evaluation.framework == TENSORFLOW_1:
+        code = "ioaf run --legacy --repair SCRIPT"
+    elif can_state_task:
         code = _call_of_repair(evaluation, evaluation.eps)
     elif evaluation.is_ours:
         return None

@@ -35,6 +35,7 @@ ROBUSTNESS_CURVE = "robustness curve"  # This is that of one by `robustness_curv
 MARGIN = "margin"
 SEGMENTATION = "segmentation"
 MARGIN_WITHOUT_GRADIENT = "margin-without-gradient"
+TENSORFLOW_1 = "TensorFlow 1"  # This `framework` has a graph, and no model that a user could pass.
 NOT_JUDGED = "not-judged"  # With this finding, we do not know what a success of the attack is.
 
 
@@ -350,7 +351,7 @@ class ModelFields:
     Attributes:
         model: A digest of that model, which is the same in any library and process.
         model_class: The name of its class.
-        framework: "TensorFlow" or "JAX", or None if the attacked model is of neither.
+        framework: "TensorFlow", "TensorFlow 1" or "JAX", or None for any other model.
         model_settings: A digest of the settings that its code reads. Only digests from the same
             attack library can be compared.
         random_model: Whether two passes on the same input differ, or None if that is not known.

@@ -87,7 +87,7 @@ def paragraph(overview: Overview, run: Run) -> str:
     sentences += on_contradictions(overview)
     if run.partial:
         sentences.append(f"The run is partial: {run.ended_by or 'it did not finish'}.")
-    frameworks = {evaluation.framework for evaluation in overview.evaluations}
+    frameworks = " ".join({evaluation.framework or "" for evaluation in overview.evaluations})
     used = {key: name for key, name in _SOFTWARE_OF_FRAMEWORKS.items() if name in frameworks}
     titles = _SOFTWARE | used
     software = [f"{titles[key]} {run.versions[key]}" for key in titles if key in run.versions]

@@ -17,6 +17,7 @@ from tensorflow.python.eager import context
 from torch import Tensor, nn
 
 from ..core import CPU, Bridge, as_tensor, backend_named
+from ..core.frameworks.graph_module import GraphModule
 from ..handwritten.matching import are_alike
 from . import roles
 from .replay import Replay, Unsupported
@@ -104,7 +105,7 @@ class GraphFunction:
         return self.replay(points, [values[tensor] for tensor in self.replay.further_inputs])
 
 
-class TensorFlowGraph(nn.Module):
+class TensorFlowGraph(GraphModule):
     """Gives the scores of a `GraphFunction`."""
 
     def __init__(self, function: GraphFunction) -> None:

@@ -147,6 +147,8 @@ def test_an_obstacle_is_named_at_the_line_that_built_it(loops):
     assert f"round at digits_model.py:{line}" in findings_of(evaluation)["obstacle"]
     assert evaluation["indicators"]["I1"]["status"] == "triggered"
     assert evaluation["verdict"] == "unreliable"
+    assert evaluation["framework"] == "TensorFlow 1"
+    assert "mitigations" not in json.dumps(evaluation)
 
 
 def test_an_attack_that_feeds_the_defence_to_its_approximation_has_a_gradient(loops):

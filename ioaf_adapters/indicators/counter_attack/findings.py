@@ -52,7 +52,7 @@ def of_survey(survey: Survey, obstacles: str) -> list[Finding]:
 
 def obstacle(obstacles: str, framework: str | None) -> Finding:
     """Return the finding that the counter-attack got past these lines of the model."""
-    remedy = "ioaf.repair" if framework else "an attack on mitigations.Differentiable(model)"
+    remedy = "a repair" if framework else "an attack on mitigations.Differentiable(model)"
     return Finding(
         "obstacle",
         f"The model's gradient stops or bends at {obstacles}. The "

@@ -29,9 +29,9 @@ def jitter(images):
 
 
 def network(images):
-    mean = tf.reduce_mean(images)
-    with tf.control_dependencies([tf.assign_sub(moving_mean, 0.1 * (moving_mean - mean))]):
-        images = tf.identity(images)
+    normalised, mean, _ = tf.nn.fused_batch_norm(images, [0.3], [0.1], is_training=True)
+    with tf.control_dependencies([tf.assign_sub(moving_mean, 0.1 * (moving_mean - mean[0]))]):
+        images = tf.identity(normalised)
     noisy = tf.cond(
         is_noisy, lambda: images + 0.1 * tf.random_normal(tf.shape(images)), lambda: images
     )
