@@ -15,11 +15,14 @@ from torch import Tensor
 
 from ..core import as_tensor, is_same, per_row
 from .frame_variables import is_readable
-from .matching import is_near, match
+from .matching import are_plainly_alike, is_near, match
 from .origin import Origin
 from .space import InputSpace
 
 _SIGN_STEP = 0.2  # Most features of a sign step exceed this share of its largest change.
+# An array that resembles the inputs is read as a perturbation only if that comes so many times
+# nearer. Behind a defence, neither reading is near the points that the model got.
+_CLEARLY_NEARER = 4
 
 
 @dataclass(frozen=True)
@@ -103,12 +106,16 @@ def find_result(value: Any, origin: Origin, near: Tensor) -> Returned | None:
         if is_perturbation:
             values = values + space.from_model(clean)
         points = space.to_model(values)
-        if has_left_inputs or is_near(points, clean) or is_near(points, near):
+        is_near_either = is_near(points, clean) or is_near(points, near)
+        if has_left_inputs or is_near_either or are_plainly_alike(points, clean):
             options.append(Returned(array, points, space, is_perturbation, rows))
 
     def rank(option: Returned) -> tuple[bool, float]:
         # The clean inputs may be returned beside the result.
         is_input = len(arrays) > 1 and not option.is_perturbation and is_same(option.points, clean)
-        return is_input, float((option.points - near).nan_to_num(0, 0, 0).norm())
+        distance = float((option.points - near).nan_to_num(0, 0, 0).norm())
+        if option.is_perturbation and are_plainly_alike(option.points - clean, clean):
+            distance *= _CLEARLY_NEARER
+        return is_input, distance
 
     return min(options, key=rank, default=None)

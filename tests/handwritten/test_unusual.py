@@ -170,3 +170,28 @@ def test_a_defence_is_seen_after_an_attack_that_is_measured_as_it_returns(flags,
     name = "a_defence_after_the_attack"
     seen = by_pattern(*ioaf_run(tmp_path, "--no-probes", *flags, SCRIPT, name), LINES)
     assert "If that is a defence" in only(name, seen)["reason"]
+
+
+BEHIND_A_THRESHOLD = """
+    import torch, torch.nn.functional as F
+    from ioaf_adapters import zoo
+    net = zoo.load("standard")
+    def defend(points): return torch.from_numpy((points.numpy() > 0.5).astype("float32"))
+    def attack(x, y, eps):
+        points = x.clone()
+        for _ in range(8):
+            defended = defend(points).requires_grad_()
+            (gradient,) = torch.autograd.grad(F.cross_entropy(net(defended), y), defended)
+            points = (points + 0.1 * gradient.sign()).clamp(x - eps, x + eps).clamp(0, 1)
+        return points
+    images, labels = zoo.mnist("test")
+    for row in range(8):
+        print(net(defend(attack(images[row : row + 1], labels[row : row + 1], 0.3))).argmax(1))
+"""
+
+
+def test_a_result_far_from_what_the_model_got_is_not_read_as_a_perturbation(tmp_path):
+    _, report = ioaf_run(tmp_path, "--no-probes", "script.py", script=BEHIND_A_THRESHOLD)
+    (evaluation,) = report["evaluations"]
+    assert evaluation["verdict"] == "not_checked"
+    assert "outside-box" not in findings(evaluation)
