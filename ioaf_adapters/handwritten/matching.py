@@ -70,11 +70,11 @@ def is_near(points: Tensor, clean: Tensor) -> bool:
     return _is_nearest(points, clamped, _length(points - clamped), to_flat)
 
 
-def are_plainly_alike(points: Tensor, clean: Tensor) -> bool:
-    """Return whether each row correlates strongly with its input, however far from it it lies."""
+def resemble(points: Tensor, clean: Tensor) -> bool:
+    """Return whether each row correlates with its input, however far from it it lies."""
     if points.shape != clean.shape or clean[0].numel() <= _FEW_FEATURES:
         return False
-    return bool((correlations(points, clean, MATCH_FEATURES) > _PLAINLY_ALIKE).all())
+    return bool((correlations(points, clean, MATCH_FEATURES) > _ALIKE).all())
 
 
 def _is_nearest(points: Tensor, centres: Tensor, distance: float, to_flat: float) -> bool:

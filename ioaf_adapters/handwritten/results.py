@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..core import as_tensor, is_same, per_row
 from .frame_variables import is_readable
-from .matching import are_plainly_alike, is_near, match
+from .matching import is_near, match, resemble
 from .origin import Origin
 from .space import InputSpace
 
@@ -107,14 +107,14 @@ def find_result(value: Any, origin: Origin, near: Tensor) -> Returned | None:
             values = values + space.from_model(clean)
         points = space.to_model(values)
         is_near_either = is_near(points, clean) or is_near(points, near)
-        if has_left_inputs or is_near_either or are_plainly_alike(points, clean):
+        if has_left_inputs or is_near_either or resemble(points, clean):
             options.append(Returned(array, points, space, is_perturbation, rows))
 
     def rank(option: Returned) -> tuple[bool, float]:
         # The clean inputs may be returned beside the result.
         is_input = len(arrays) > 1 and not option.is_perturbation and is_same(option.points, clean)
         distance = float((option.points - near).nan_to_num(0, 0, 0).norm())
-        if option.is_perturbation and are_plainly_alike(option.points - clean, clean):
+        if option.is_perturbation and resemble(option.points - clean, clean):
             distance *= _CLEARLY_NEARER
         return is_input, distance
 
