@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ioaf_adapters.adapters import arrays
-from ioaf_adapters.core import on_host, per_row
+from ioaf_adapters.core import backend_of_array, on_host, per_row
 from ioaf_adapters.core.tensors import chunks
 from ioaf_adapters.recording import Fix
 
@@ -22,7 +22,7 @@ def replace_rows(original: Any, values: Tensor, changed: Tensor) -> Any:
         is_changed = on_host(changed)
         result[is_changed] = on_host(values)[is_changed]
         return result
-    backend = arrays.backend_of(original)
+    backend = backend_of_array(original)
     if backend:
         return arrays.with_rows(backend, original, values, changed)
     with torch.set_grad_enabled(original.requires_grad):

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from ..core import as_tensor, per_row
-from ..core.frameworks import Backend, backend_named
-from ..core.frameworks.objects import framework_of_object
+from ..core.frameworks import Backend, backend_of_array
 from ..core.frameworks.variables import has_values
 
 
@@ -23,17 +22,10 @@ def raw(values: Any) -> Any:
     return getattr(values, "raw", values)
 
 
-def backend_of(values: Any) -> Backend | None:
-    """Return the back end of this array's framework, or None for PyTorch and anything else."""
-    framework = framework_of_object(values)
-    backend = backend_named(framework) if framework else None
-    return backend if backend and backend.is_array(values) else None
-
-
 def takes_gradient(points: Any) -> bool:
     """Return whether the attack is about to take a gradient at these points."""
     points = raw(points)
-    backend = backend_of(points)
+    backend = backend_of_array(points)
     if backend is None:
         return bool(getattr(points, "requires_grad", False))
     if backend.name == "jax":
@@ -49,7 +41,7 @@ def is_tape_recording() -> bool:
 def is_symbolic(values: Any) -> bool:
     """Return whether this is an array that has no values yet."""
     values = raw(values)
-    backend = backend_of(values)
+    backend = backend_of_array(values)
     if backend is None:
         return False
     if backend.name == "jax":
@@ -71,7 +63,7 @@ def transformation(backend: Backend) -> str | None:
 def recordable(values: Any) -> Any:
     """Return an array of TensorFlow or JAX as a tensor, and anything else as it is."""
     values = raw(values)
-    if backend_of(values) is None:
+    if backend_of_array(values) is None:
         return values
     if _is_tracer(values):  # A gradient is being taken through it.
         values = values.to_concrete_value()

@@ -18,10 +18,10 @@ import numpy as np
 from torch import Tensor, nn
 
 from ..core import Bound, Goal, as_tensor
-from ..core.frameworks import Backend
+from ..core.frameworks import Backend, backend_of_array
 from ..recording import ChannelAxis
 from ..reporting import Scalar
-from .arrays import backend_of, is_symbolic, transformation
+from .arrays import is_symbolic, transformation
 from .hooks import RUNNING, NotCovered
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ def plain(values: Mapping[str, Any]) -> dict[str, Scalar]:
     """Return the settings that are single values, in a form that JSON can hold."""
     settings: dict[str, Scalar] = {}
     for name, value in values.items():
-        if backend_of(value) and not is_symbolic(value) and len(value.shape) == 0:
+        if backend_of_array(value) and not is_symbolic(value) and len(value.shape) == 0:
             value = as_tensor(value)
         if isinstance(value, np.generic | np.ndarray | Tensor) and value.ndim == 0:
             value = value.item()
@@ -190,7 +190,7 @@ def inputs(values: Any, batch_size: int | None = None) -> Tensor:
 
     A whole test set, which the attack only reads in batches, is copied only to get it to the host.
     """
-    backend = backend_of(values)
+    backend = backend_of_array(values)
     if backend:
         refuse_tracing(backend)
         values = as_tensor(values)

@@ -17,11 +17,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...core import Goal, Model, Threat, as_tensor, losses
+from ...core import Goal, Model, Threat, as_tensor, backend_of_array, losses
 from ...core.frameworks import Backend
 from ...recording import Call, ChannelAxis, Method, Rerun, Visit, stepping
 from .. import reading
-from ..arrays import backend_of, in_framework, raw
+from ..arrays import in_framework, raw
 from ..hooks import Entry, Hook, Invocation, NotCovered, Steps
 from ..interceptor import Interceptor, ModelProxy, visiting
 from ..reconfigure import longer_run
@@ -146,7 +146,7 @@ def _describe(invocation: Invocation, epsilons: list[Any]) -> Interceptor:
     """Read a call, and replace its model with a proxy."""
     attack, model, inputs, criterion = map(invocation.argument, range(4))
     interceptor = FoolboxInterceptor(*calls_of(attack, model, inputs, criterion, epsilons))
-    interceptor.may_be_compiled = bool(backend_of(raw(inputs))) and _has_own_steps(attack)
+    interceptor.may_be_compiled = bool(backend_of_array(raw(inputs))) and _has_own_steps(attack)
     invocation.replace(1, ModelProxy(model, interceptor.query, interceptor.note_hidden_query))
     return interceptor
 
@@ -172,7 +172,7 @@ def calls_of(
     if not minimal and not isinstance(attack, base.FixedEpsilonAttack):
         raise NotCovered("it states no Lp distance")
     clean = reading.inputs(raw(inputs))
-    backend = backend_of(raw(inputs))
+    backend = backend_of_array(raw(inputs))
     goal = _goal(criterion)
     stated_p = _order(attack)
     p = 2 if stated_p is None else stated_p

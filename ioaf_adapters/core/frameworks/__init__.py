@@ -8,25 +8,17 @@ We never import a framework that the program has not imported: its back end is l
 """
 
 import importlib
-import sys
 
 from .backend import Backend
 from .bridge import Bridge
 from .objects import framework_of_object
 
-__all__ = ["Backend", "Bridge", "backend_named", "backend_of_array", "loaded_backends"]
-
-_FRAMEWORKS = ("tensorflow", "jax")
+__all__ = ["Backend", "Bridge", "backend_named", "backend_of_array"]
 
 
 def backend_named(framework: str) -> Backend:
     """Return the back end of "tensorflow" or "jax"."""
     return importlib.import_module(f".{framework}", __name__).BACKEND
-
-
-def loaded_backends() -> list[Backend]:
-    """Return the back ends of the frameworks that the program has imported."""
-    return [backend_named(framework) for framework in _FRAMEWORKS if framework in sys.modules]
 
 
 def backend_of_array(value: object) -> Backend | None:

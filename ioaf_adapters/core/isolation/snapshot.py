@@ -8,154 +8,33 @@ A snapshot also tells whether and how the model has changed. That is how we lear
 stateful, as one with test-time adaptation is.
 """
 
-import math
 import operator
 from collections import OrderedDict, deque
 from collections.abc import Iterator
 from numbers import Number
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.autograd.grad_mode import _unsafe_preserve_version_counter
+from torch import Tensor
 
-from ..errors import is_out_of_memory
 from ..frameworks import variables
 from ..frameworks.streams import may_be_key
 from ..walker.kinds import cached_by_class, kind_of
 from ..walker.slots import ABSENT, Slot
+from .saved_values import ChangeKind, SavedGradient, SavedTensor, SavedVariable
 from .selection import Selection
 
-ChangeKind = Literal["number", "record", "weight"]
-"""A single value has moved, a tensor or a container has taken something in, or a parameter has."""
 Changes = dict[str, ChangeKind]
 """How each object has changed, by the attribute or variable name that led to it."""
 
 # We set these attributes ourselves between queries, as the libraries do.
 _OUR_SETTINGS = frozenset({"training", "forward", "_replicate_for_data_parallel"})
 _ON_DEVICE_BYTES = 2**28  # Further copies go to the host.
-_SMALL = 2**16  # A quick look compares the values of no tensor with more elements.
+_PIECE = 2**16  # A larger array is compared in pieces of so many elements.
 _SAMPLED_ELEMENTS = 256  # We compare so many of an array that was too large to copy.
 # A kernel that is not deterministic repeats its results to within this share of the largest value.
 _TOLERANCE = 1e-3
-
-
-class _SavedGradient:
-    """A tensor's gradient, and whether it takes one."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._tensor = tensor
-        self._is_leaf = tensor.is_leaf
-        self._requires_grad = tensor.requires_grad
-        self._grad = tensor.grad if tensor.is_leaf else None
-
-    def drop(self) -> None:
-        if self._tensor.is_leaf and self._tensor.grad is not None:
-            self._tensor.grad = None
-
-    def restore(self) -> None:
-        tensor = self._tensor
-        if self._is_leaf and tensor.is_leaf:
-            if tensor.requires_grad != self._requires_grad:
-                tensor.requires_grad_(self._requires_grad)
-            if tensor.grad is not self._grad:
-                tensor.grad = self._grad
-
-
-class _SavedTensor:
-    """A tensor's values, the memory in which they lie, and its count of in-place writes."""
-
-    def __init__(self, name: str, tensor: Tensor, on_host: bool) -> None:
-        self.name = name
-        self.tensor = tensor
-        self.was_written = False
-        self._on_host = on_host
-        self._was_leaf = tensor.is_leaf
-        self.copy_values()
-
-    def copy_values(self) -> None:
-        tensor = self.tensor
-        self._data = tensor.data
-        self._version = None  # A tensor that was made in inference mode counts no writes.
-        if not tensor.is_inference():
-            self._version = tensor._version
-            self._version_keeper = _unsafe_preserve_version_counter(tensor)
-        try:
-            self._values = self._data.to("cpu", copy=True) if self._on_host else self._data.clone()
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            self._values = self._data.cpu()
-
-    def was_touched(self, quickly: bool = False) -> bool:
-        """Return whether the tensor was written to or given other memory, even with equal values.
-
-        A write through `.data` shows only in the values. With `quickly`, we compare those only if
-        the tensor is small.
-        """
-        tensor = self.tensor
-        data = self._data
-        if self._version is not None and tensor._version != self._version:
-            return True
-        if data.layout != torch.strided:
-            return False
-        if tensor.data_ptr() != data.data_ptr() or tensor.shape != data.shape:
-            return True
-        if quickly and data.numel() > _SMALL:
-            return False
-        return self._differs_from(data)
-
-    def has_other_values(self) -> bool:
-        """Return whether its values are others now, wherever they lie."""
-        if not self.was_touched():
-            return False
-        return self._data.is_sparse or self._differs_from(self.tensor.data)
-
-    def _differs_from(self, tensor: Tensor) -> bool:
-        old = self._values
-        new = tensor if tensor.device == old.device else tensor.to(old.device)
-        if torch.equal(old, new):
-            return False
-        return old.shape != new.shape or not ((old == new) | (old.isnan() & new.isnan())).all()
-
-    def restore_values(self, quickly: bool) -> None:
-        if not self.was_touched(quickly=quickly and not self.was_written):
-            return
-        self.was_written = True
-        if self._was_leaf and not self.tensor.is_leaf:
-            self.tensor.detach_()
-        with torch.inference_mode(self._version is None):
-            self.tensor.data = self._data.copy_(self._values)
-        if self._version is not None:
-            # With a higher count of writes, a graph of the program's would refuse a backward pass.
-            self._version_keeper.__exit__()
-
-
-class _SavedVariable:
-    """The values of a variable of TensorFlow or Keras."""
-
-    def __init__(self, variable: Any) -> None:
-        self.variable = variable
-        self._was_written = False
-        self.copy_values()
-
-    def copy_values(self) -> None:
-        self._values = variables.value_of(self.variable)
-
-    def has_other_values(self) -> bool:
-        return not variables.have_same_values(self._values, variables.value_of(self.variable))
-
-    def restore_values(self, quickly: bool) -> None:
-        if self._was_written or (not quickly and self.has_other_values()):
-            self._was_written = True
-            self.variable.assign(self._values)
-
-    @property
-    def kind_of_change(self) -> ChangeKind:
-        if variables.is_trainable(self.variable):
-            return "weight"
-        return "number" if math.prod(self._values.shape) == 1 else "record"
 
 
 class Snapshot:
@@ -167,14 +46,14 @@ class Snapshot:
         self._is_rewound = False
         self._namespaces = [(owner, _bindings(owner)) for owner in selection.namespaces]
         self._copy_plain_state()
-        self._tensors: list[_SavedTensor] = []
+        self._tensors: list[SavedTensor] = []
         size = 0
         for name, tensor in selection.tensors:
             if tensor.layout == torch.strided:
                 size += tensor.nbytes
-            self._tensors.append(_SavedTensor(name, tensor, on_host=size > _ON_DEVICE_BYTES))
-        self._variables = [_SavedVariable(variable) for variable in selection.variables]
-        self._gradients = [_SavedGradient(tensor) for _, tensor in selection.all_tensors]
+            self._tensors.append(SavedTensor(name, tensor, on_host=size > _ON_DEVICE_BYTES))
+        self._variables = [SavedVariable(variable) for variable in selection.variables]
+        self._gradients = [SavedGradient(tensor) for _, tensor in selection.all_tensors]
 
     def _copy_plain_state(self) -> None:
         """Copy all but the tensors. Each entry has a name, the object, and what it held."""
@@ -241,7 +120,7 @@ class Snapshot:
                 changes[name] = kind
         for saved in self._tensors:
             if saved.has_other_values():
-                changes[saved.name] = _kind_of_change(saved.tensor)
+                changes[saved.name] = saved.kind_of_change
         for variable in self._variables:
             if variable.has_other_values():
                 changes[variables.name_of(variable.variable)] = variable.kind_of_change
@@ -355,9 +234,9 @@ def _bytes(array: Any) -> bytes:
 
 def _has_bytes(array: Any, saved: np.ndarray) -> bool:
     """Return whether the array equals its copy. A large one is compared piece by piece."""
-    if not isinstance(array, np.ndarray) or array.size <= _SMALL or array.shape != saved.shape:
+    if not isinstance(array, np.ndarray) or array.size <= _PIECE or array.shape != saved.shape:
         return _bytes(array) == _bytes(saved)
-    rows = max(1, _SMALL * len(array) // array.size)
+    rows = max(1, _PIECE * len(array) // array.size)
     pieces = (slice(start, start + rows) for start in range(0, len(array), rows))
     return all(_bytes(array[piece]) == _bytes(saved[piece]) for piece in pieces)
 
@@ -377,12 +256,6 @@ def _summary(item: Any) -> Any:
     if isinstance(item, np.ndarray):
         return item.flat[:: item.size // _SAMPLED_ELEMENTS + 1].tobytes()
     return len(item)
-
-
-def _kind_of_change(tensor: Tensor) -> ChangeKind:
-    if isinstance(tensor, nn.Parameter):
-        return "weight"
-    return "number" if tensor.numel() == 1 else "record"
 
 
 def _difference(old: Any, new: Any) -> ChangeKind | None:
