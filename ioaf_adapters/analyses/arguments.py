@@ -148,7 +148,10 @@ def _require_whole_number(name: str, value: Any, *, least: int) -> None:
 
 def _model_of(model: Any, x: Any, batch_size: int | None) -> Model:
     if not callable(model):
-        raise TypeError(f"model must map inputs to class scores, not be a {type(model).__name__}")
+        message = f"model must map inputs to class scores, not be a {type(model).__name__}"
+        if hasattr(model, "signatures"):
+            message += ". Pass one of the SavedModel's functions, such as `model.serve`"
+        raise TypeError(message)
     backend = backend_for(model, x)
     if backend:
         return Model.in_framework(backend, model, model, batch_size)

@@ -5,6 +5,7 @@ result refers to the model's own objects and copies none. Evaluations use it to 
 and our attacks to find a model's layers.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -21,6 +22,7 @@ _Dropout = nn.modules.dropout._DropoutNd
 
 _HUGE_ARRAY = 2**22  # Of an array with more values than this, we take only a sample.
 _SAMPLE_LENGTH = 4096
+_FEW_VALUES = 16  # Beside larger ones, an array of JAX with so few values may be a mere setting.
 
 NamedWeight = tuple[object, str, Tensor]
 """A weight, after the module that has it and its name there. A loose tensor is its own owner."""
@@ -48,7 +50,8 @@ class ModelState(Outline):
         if parameters:
             return parameters
         if self.variables:
-            variables = list(filter(is_trainable, self.variables)) or self.variables
+            large = [weight for weight in self.variables if math.prod(weight.shape) > _FEW_VALUES]
+            variables = list(filter(is_trainable, self.variables)) or large or self.variables
             copies = [as_tensor(_sampled(np.asarray(value_of(variable)))) for variable in variables]
             return [(copy, "", copy) for copy in copies]
         loose = [*self.tensors, *map(_as_weight, self.arrays)]

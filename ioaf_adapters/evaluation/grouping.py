@@ -17,6 +17,8 @@ from typing import Any
 
 from torch import Tensor
 
+from .._interruptions import ignoring
+from ..core import isolated
 from ..recording import Call
 from ..reporting import Evaluation, EvaluationKey
 from .attacked_model import AttackedModel
@@ -28,6 +30,7 @@ from .steps import STEPS
 from .totals import Totals, threat_fields
 from .training import CallerHistory, is_lightning_sanity_check
 from .validation import for_validation, without_fix
+from .variants import first_variant
 
 # These doubts come and go within one loop, whose calls belong together.
 _PASSING_DOUBTS = (Doubt.OPTIMISER_WAITS, Doubt.STEPS_BETWEEN)
@@ -107,10 +110,11 @@ class Grouping:
         if self.model.note_written(tensors):
             self._weight_history.weights = self.model.weights
 
-    def totals_for(self, calls: Sequence[Call]) -> list[Totals]:
+    def totals_for(self, calls: Sequence[Call], *, may_query: bool = False) -> list[Totals]:
         """Return the evaluation of each of the calls, once the attack has run.
 
-        An attack that is given several values of eps makes one call for each.
+        An attack that is given several values of eps makes one call for each. If we
+        `may_query` the model, its scores can show that it is another one than in earlier calls.
         """
         settings_before_attack = self.model.state.settings
         if self.model.was_lazy:  # Its first query has made its weights.
@@ -122,6 +126,9 @@ class Grouping:
         for call in calls:
             heading = self._heading(call)
             key = self._key(call, heading)
+            if may_query:
+                with ignoring(Exception):  # Measuring the call will meet the same error.
+                    key = self._with_variant(key, call)
             evaluations.append(self._session.totals(key, partial(self._new_totals, heading, key)))
         return evaluations
 
@@ -222,6 +229,24 @@ class Grouping:
         if call.stage is not None:  # A hand-written attack's calls show its ball bit by bit.
             key = replace(key, norm=None, eps=None, settings=frozenset())
         return key
+
+    def _with_variant(self, key: EvaluationKey, call: Call) -> EvaluationKey:
+        """Return the key, or another one if the model's scores show it to be another model."""
+        totals = self._session.find(key)
+        if totals is None or self.options.judge or self.model.state.mixes_rows():
+            return key
+        known_variants = self._session.models.variants
+        variants = known_variants.get(key) or first_variant(call, totals)
+        if variants is None:
+            return key
+        companions = [self.options.margin]
+        number = variants.number_of(
+            call.model, partial(isolated, self.model.state, seed=0, companions=companions)
+        )
+        if number == 0:
+            return key
+        known_variants[key] = variants
+        return replace(key, model=(key.model, number))
 
     def _options_in_key(self) -> tuple[Any, ...]:
         options = self.options

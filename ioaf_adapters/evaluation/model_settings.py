@@ -23,6 +23,7 @@ from torch import Tensor
 from ..core import ModelState, state_of
 from ..core.bytecode.writes import writes_of
 from ..core.walker.hooks import forward_hooks_in_model
+from ..core.walker.outline import ArrayScalar
 from ..core.walker.query_code import QueryCode
 
 _LONGEST_ARRAY = 16  # A tensor or an array with more values is no setting.
@@ -44,7 +45,7 @@ def stored_settings_digest(state: ModelState, volatile: set[str], wrappers: tupl
     counted = []
     for path, value in settings:
         name = _last_name(path)
-        if _counts(name, code):
+        if _counts(name, code) and not isinstance(value, ArrayScalar):
             counted.append((name, _counted_part(value, code)))
     return hashlib.sha256(repr(counted).encode()).hexdigest()[:8]
 

@@ -27,6 +27,7 @@ from .training import Trainings
 if TYPE_CHECKING:  # These import torch.
     from .measure import Measurement
     from .totals import Totals
+    from .variants import Variants
 
 # This is held while a finished call is measured, and while the totals are read.
 LOCK = threading.RLock()
@@ -83,6 +84,8 @@ class KnownModels:
     aliases: dict[Hashable, Hashable] = field(default_factory=dict)
     # Reports hold these digests, so each stays as it was first computed.
     stored_digests: dict[Hashable, str] = field(default_factory=dict)
+    # The calls with one of these keys have met several models: see `variants.py`.
+    variants: dict[EvaluationKey, Variants] = field(default_factory=dict)
     # This says of each model why `early_stop` cannot be used on it, or has None if it can.
     early_stop_obstacles: dict[Hashable, str | None] = field(default_factory=dict)
 

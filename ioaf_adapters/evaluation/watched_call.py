@@ -178,7 +178,8 @@ class WatchedCall:
         )
         is_to_be_fixed = self._options.fix and is_fixable
         with LOCK:
-            self.totals = self._grouping.totals_for([recording.call for recording in recordings])
+            calls = [recording.call for recording in recordings]
+            self.totals = self._grouping.totals_for(calls, may_query=True)
             self._affected_by_error = self.totals
             with self._listed_if_interrupted():
                 fixes = [

@@ -2,12 +2,15 @@
 
 import random
 import threading
+from functools import partial
 
+import foolbox
 import jax
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from flax import nnx
 from jax import numpy as jnp
 
 import ioaf_adapters as ioaf
@@ -279,3 +282,57 @@ def test_the_variables_of_a_saved_model_are_found(tmp_path):
     before = digest(loaded.scores)
     loaded.weights.assign(2 * WEIGHTS)
     assert digest(loaded.scores) != before
+
+
+class NoisyModule(nnx.Module):
+    def __init__(self):
+        self.rngs = nnx.Rngs(0, noise=1)
+        self.norm = nnx.BatchNorm(6, rngs=self.rngs)
+
+    def __call__(self, x):
+        noise = 0.1 * jax.random.normal(self.rngs.noise(), x.shape)
+        return (x + noise + 0.01 * self.norm(x)) @ WEIGHTS
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_module_of_flax_is_random_and_keeps_its_state(is_compiled):
+    call = nnx.jit(NoisyModule.__call__) if is_compiled else NoisyModule.__call__
+
+    def run(*, with_us):
+        module = NoisyModule()
+        if with_us:
+            result = ioaf.repair(
+                lambda x: call(module, x), jnp.asarray(X), Y, eps=0.2, budget=60, progress=False
+            )
+            (evaluation,) = result.report.evaluations
+            assert evaluation.random_model
+            assert result.robust_accuracy < evaluation.accuracy.clean - 0.1
+        return [np.asarray(part).tobytes() for part in (call(module, X), module.norm.mean[...])]
+
+    assert run(with_us=True) == run(with_us=False)
+
+
+def scaled_in_a_graph(network, scale):
+    inputs = keras.Input((6,))
+    return keras.Model(inputs, network(inputs - scale))
+
+
+@pytest.mark.parametrize("setting", ["graph", "vector", "scalar of JAX", "vector of JAX"])
+def test_each_model_of_a_sweep_gets_its_own_evaluation(setting):
+    network = dense()
+    weights = jnp.asarray(WEIGHTS)
+    make = {
+        "graph": partial(scaled_in_a_graph, network),
+        "vector": lambda shift: partial(lambda c, x: network(x - c), tf.fill((6,), shift)),
+        "scalar of JAX": lambda shift: partial(lambda c, x: (x - c) @ weights, jnp.float32(shift)),
+        "vector of JAX": lambda shift: partial(lambda c, x: (x - c) @ weights, jnp.full(6, shift)),
+    }[setting]
+    is_jax = "JAX" in setting
+    x, y = map(jnp.asarray if is_jax else tf.constant, (X, Y))
+    wrap = foolbox.JAXModel if is_jax else foolbox.TensorFlowModel
+    shifts = (0.0, 0.2, 0.4)
+    with ioaf.audit(probes=False, strict=True) as run:
+        for shift in shifts:
+            foolbox.attacks.FGSM()(wrap(make(shift), (0, 1)), x, y, epsilons=0.01)
+    expected = [np.mean(((X - shift) @ WEIGHTS).argmax(1) == Y) for shift in shifts]
+    assert [each.accuracy.clean for each in run.report.evaluations] == pytest.approx(expected)

@@ -61,7 +61,8 @@ class Backend(ABC):
     def obstacles(self, function: FlatFunction, inputs: list[Array]) -> list[Obstacle]:
         """Return the lines between the inputs and the outputs at which the gradient stops."""
 
-    def isolate(self, undo: ExitStack, is_ours: Callable[[], bool]) -> None:  # noqa: B027
+    @abstractmethod
+    def isolate(self, undo: ExitStack, is_ours: Callable[[], bool]) -> None:
         """Shield the state that the model walker cannot see, until `undo` closes.
 
         `is_ours()` says whether the calling thread is making our queries.

@@ -40,6 +40,10 @@ _Step = tuple[str, Any, int]
 """An object that waits for its visit: its path, the object, and the number of steps to it."""
 
 
+class ArrayScalar(float):
+    """A setting that is a single float of NumPy, TensorFlow or JAX. No stored digest has it."""
+
+
 @dataclass
 class Outline:
     """What a model consists of. All lists are in the order in which we met their items."""
@@ -90,6 +94,10 @@ def fill_in(outline: Outline) -> None:
             if not is_in_container:
                 outline.settings[path] = item
             continue
+        if _is_scalar_array(item, kind):
+            if not is_in_container:
+                outline.settings[path] = ArrayScalar(item)
+            continue
         met.add(id(item))
         if isinstance(item, (list, dict, set, frozenset)) and not is_in_container:
             outline.settings[path] = _plain_items(item)
@@ -109,6 +117,11 @@ def fill_in(outline: Outline) -> None:
                 queue += [(path + suffix, part, steps + 1) for suffix, part in _parts(item)]
             if kind == "instance" or steps >= _MOST_STEPS:
                 queue += [(path, array, steps) for array in objects.arrays_in_tree(item)]
+
+
+def _is_scalar_array(item: Any, kind: Kind) -> bool:
+    is_constant = kind == "constant" and not len(item.shape) and variables.holds_floats(item)
+    return is_constant or issubclass(type(item), np.floating)
 
 
 def _claimed_kind(item: object) -> Kind:

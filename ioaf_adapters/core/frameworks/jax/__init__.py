@@ -1,5 +1,9 @@
 """The back end for JAX, and for Keras on it."""
 
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+
 import jax
 import torch
 from jax import numpy as jnp
@@ -50,6 +54,19 @@ class _Jax(Backend):
 
     def obstacles(self, function: FlatFunction, inputs: list[Array]) -> list[Obstacle]:
         return JaxTape(inputs).locate(function)
+
+    def isolate(self, undo: ExitStack, is_ours: Callable[[], bool]) -> None:
+        """Let a module of Flax NNX update its state while we take its gradient.
+
+        Flax refuses that under a plain `jax.vjp`, lest a traced value stay in the module. We put
+        the module's state back anyway.
+        """
+        tracers = sys.modules.get("flax.nnx.tracers")
+        if tracers is None:
+            return
+        is_valid = tracers.TraceState.is_valid
+        undo.callback(setattr, tracers.TraceState, "is_valid", is_valid)
+        tracers.TraceState.is_valid = lambda state: is_ours() or is_valid(state)
 
 
 BACKEND = _Jax()
