@@ -26,7 +26,7 @@ _TRIED_SAMPLES = 2
 
 
 class ModelFails(SourceError):
-    """The model accepts the inputs in no order of axes. `failure` is what the first try gave."""
+    """The model accepts the inputs in no order of axes. `failure` is what the tries gave."""
 
     def __init__(self, failure: str) -> None:
         super().__init__(
@@ -121,17 +121,18 @@ def conversion_for(
     # One sample would not do: a convolution takes (1, h, w) for one image without a batch.
     tried = (inputs * _TRIED_SAMPLES)[:_TRIED_SAMPLES]
     accepted = []
-    failures = []
+    failures: dict[type, str] = {}  # Another kind of error may show the real cause.
     for candidate in _candidates(conversion, inputs[0], network, options.layout):
         batch = candidate.batch(tried, lambda row: store.name_of(positions[row]))
         try:
             accepted.append((candidate, _output(network, batch.to(device))))
         except Exception as error:
-            failures.append(f"inputs of shape {tuple(batch.shape)}: {described(error)}")
+            failure = f"inputs of shape {tuple(batch.shape)}: {described(error)}"
+            failures.setdefault(type(error), failure)
         if accepted and not _has_colours_against_custom(inputs[0], network):
             break
     if not accepted:
-        raise ModelFails(failures[0])
+        raise ModelFails("; and on ".join(failures.values()))
     accepted_layouts = [candidate.layout for candidate, _ in accepted[:2]]
     if accepted_layouts == ["stored", _customary_layouts(network)[0]]:
         raise SourceError(

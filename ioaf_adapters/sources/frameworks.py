@@ -93,6 +93,8 @@ def possible_frameworks(model: Any) -> list[str | None]:
         return [None]
     if is_network(model):
         return [_framework_of_network(model)]
+    if type(model).__module__.startswith("tensorflow."):  # It is a `tf.function`.
+        return ["tensorflow"]
     return [framework for framework in TITLES if framework is None or sys.modules.get(framework)]
 
 
