@@ -15,6 +15,7 @@ import contextlib
 import io
 import math
 import random
+import sys
 import warnings
 from typing import Any
 from unittest import mock
@@ -159,7 +160,11 @@ def test(entry: Entry, model: nn.Module, x: Tensor, y: Tensor) -> Cell:
         y = model(x).scatter(1, y[:, None], -math.inf).argmax(1)  # the likeliest wrong class
 
     observer = Observer(model)
+    had_tensorflow = "tensorflow" in sys.modules
     returned, draws = _run_seeded(entry, observer, x, y)
+    if not had_tensorflow and "tensorflow" in sys.modules:  # Its import has drawn from NumPy.
+        observer = Observer(model)
+        returned, draws = _run_seeded(entry, observer, x, y)
     with ioaf.audit(fix=False, thresholds={"probe_samples": 3, "variability_draws": 10}) as audit:
         watched, watched_draws = _run_seeded(entry, Observer(model), x, y)
     evaluations = audit.report.evaluations
