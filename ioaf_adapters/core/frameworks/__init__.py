@@ -24,6 +24,7 @@ def backend_named(framework: str) -> Backend:
 def backend_of_array(value: object) -> Backend | None:
     """Return the back end of whose framework this is an array, or None for any other value."""
     framework = framework_of_object(value)
-    if framework and backend_named(framework).is_array(value):
-        return backend_named(framework)
-    return None
+    if not framework:
+        return None
+    backend = backend_named(framework)
+    return backend if backend.is_array(value) else None
