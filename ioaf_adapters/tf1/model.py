@@ -53,11 +53,11 @@ class Weight:
 
     def __init__(self, value: np.ndarray, *, is_trainable: bool) -> None:
         self.is_trainable = is_trainable
-        self.parameter = nn.Parameter(as_tensor(np.array(value)), requires_grad=False)
+        self.parameter = nn.Parameter(as_tensor(value), requires_grad=False)
         self.value = _eagerly(tf.constant)(value)
 
     def update(self, value: np.ndarray) -> None:
-        self.parameter.copy_(as_tensor(np.array(value)))
+        self.parameter.copy_(as_tensor(value))
         self.value = _eagerly(tf.constant)(value)
 
 

@@ -78,7 +78,7 @@ def report(found: Pass, model: TensorFlowGraph, value_of: ValueOf, listener: Lis
 
 def _copy(value: np.ndarray) -> Tensor:
     """Copy a value, since the program may write into the array that it has fed or fetched."""
-    return as_tensor(np.array(value))
+    return as_tensor(value)
 
 
 def _classes(labels: np.ndarray, rows: int) -> Tensor | None:
